@@ -1,0 +1,73 @@
+//! The machines that run sessions.
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{HostId, Name, Resources};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(value_type = BTreeMap<String, String>)]
+pub struct Labels(pub BTreeMap<Name, Name>);
+
+impl Labels {
+    pub fn include(&self, wanted: &Self) -> bool {
+        wanted.0.iter().all(|(key, value)| self.0.get(key) == Some(value))
+    }
+}
+
+impl std::fmt::Display for Labels {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let pairs: Vec<String> =
+            self.0.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        f.write_str(&pairs.join(" "))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Host {
+    pub id: HostId,
+    pub name: String,
+    pub online: bool,
+    /// It gets no new sessions, and those that it has are moved away.
+    pub draining: bool,
+    pub revoked: bool,
+    pub last_seen: Option<DateTime<Utc>>,
+    pub version: String,
+    pub vmm: String,
+    pub labels: Labels,
+    pub capacity: Resources,
+    pub used: Resources,
+    pub sessions: i64,
+    /// Snapshots, templates and volumes that would be lost with it.
+    pub sole_copies: i64,
+}
+
+impl Host {
+    pub fn status(&self) -> &'static str {
+        match self {
+            Self { revoked: true, .. } => "revoked",
+            Self { online: false, .. } => "offline",
+            Self { draining: true, .. } => "draining",
+            _ => "online",
+        }
+    }
+}
+
+/// The host chooses its id and secret, and saves them first, so that enrolment can be repeated
+/// when the answer is lost.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EnrolHost {
+    pub id: HostId,
+    pub name: Name,
+    pub secret: String,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Drain {
+    pub draining: bool,
+}

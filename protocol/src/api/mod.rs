@@ -1,0 +1,243 @@
+//! Bodies of the HTTP API. Requests refuse unknown fields, so that a typo is not ignored.
+
+mod audit;
+mod files;
+mod hosts;
+mod people;
+mod policies;
+mod processes;
+mod runs;
+mod templates;
+mod volumes;
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+pub use self::{
+    audit::*, files::*, hosts::*, people::*, policies::*, processes::*, runs::*, templates::*,
+    volumes::*,
+};
+use crate::{
+    DiskRate, Mebibytes, Name, Resources, SessionId, SnapshotId,
+    policy::{Policy, Preset, Rule},
+};
+
+/// An error, as in RFC 9457.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Problem {
+    pub title: String,
+    pub status: u16,
+    /// Stable, for programs.
+    pub code: String,
+    /// The cause and the next step, for people.
+    pub detail: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Page<T> {
+    pub items: Vec<T>,
+    /// Pass as `cursor` for the next page. Null on the last one.
+    pub next_cursor: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SessionState {
+    Starting,
+    Running,
+    Pausing,
+    Paused,
+    Stopping,
+    Stopped,
+    Failed,
+    Deleting,
+    Deleted,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Session {
+    pub id: SessionId,
+    pub name: String,
+    pub team: String,
+    pub owner: String,
+    /// Hidden from the team's other members, though not from its owners and auditors.
+    pub private: bool,
+    pub state: SessionState,
+    /// The current step while starting, or the reason for a failure.
+    pub detail: Option<String>,
+    pub template: String,
+    #[serde(flatten)]
+    pub size: Resources,
+    /// As its host enforces it.
+    // Not typed, since a newer server may have keys that `Policy` would refuse.
+    #[schema(value_type = Policy)]
+    pub policy: serde_json::Value,
+    /// The named policy that it follows.
+    pub policy_name: Option<String>,
+    pub secrets: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub labels: BTreeMap<String, String>,
+    pub volumes: Vec<VolumeMount>,
+    pub disk_rate: DiskRate,
+    /// Where it is, or last was.
+    pub host: String,
+    /// Its state is in the object store, and it wakes on any host that fits.
+    pub archived: bool,
+    pub host_labels: Labels,
+    /// While false, `state` is the last that the host reported.
+    pub host_online: bool,
+    /// False once its trail has a `gap`.
+    pub audit_healthy: bool,
+    pub idle_seconds: Option<u32>,
+    pub checkpoint_seconds: Option<u32>,
+    /// When it will be deleted.
+    pub expires_at: Option<DateTime<Utc>>,
+    pub created_at: DateTime<Utc>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct CreateSession {
+    /// Generated when absent.
+    pub name: Option<Name>,
+    /// Needed only by someone in several teams.
+    pub team: Option<Name>,
+    /// Hide it from the team's other members.
+    pub private: bool,
+    pub template: Option<Name>,
+    /// A snapshot to start from, as `SESSION:LABEL`, a label or an id. It gives the team and the
+    /// size, but not the policy.
+    pub from: Option<String>,
+    /// Boot that snapshot's disk, at any size, and do without its memory.
+    pub disk_only: bool,
+    /// Pause it after this long with no job running and nobody connected.
+    pub idle_seconds: Option<u32>,
+    /// Delete it this long after it was created.
+    pub ttl_seconds: Option<u32>,
+    /// Take a snapshot this often while it runs.
+    pub checkpoint_seconds: Option<u32>,
+    /// How many of those to keep. Defaults to 3.
+    pub checkpoints_kept: Option<u32>,
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<Mebibytes>,
+    pub disk_mib: Option<Mebibytes>,
+    pub disk_rate: DiskRate,
+    pub volumes: Vec<AttachVolume>,
+    /// Without it, the team's default.
+    pub policy: Option<PolicyChoice>,
+    pub secrets: Vec<Name>,
+    /// These go on top of the policy.
+    pub presets: Vec<Preset>,
+    pub allow: Vec<Rule>,
+    pub deny: Vec<Rule>,
+    /// Let `ssh -R` open a way from the session to the client.
+    pub reverse_forwarding: bool,
+    /// Set for every command.
+    pub env: BTreeMap<String, String>,
+    pub labels: BTreeMap<String, String>,
+    /// It runs only on a host that has all of these.
+    pub host_labels: Labels,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Sharing {
+    pub private: bool,
+}
+
+/// What a session's VM took over the last few seconds, as its host sees it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+pub struct UsageSample {
+    pub time: DateTime<Utc>,
+    pub cpus: f64,
+    /// Resident on the host, so with the guest's page cache.
+    pub memory_bytes: u64,
+    pub sent_per_second: u64,
+    pub received_per_second: u64,
+}
+
+/// What is left out stays as it is. A disk can only grow.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Resize {
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<Mebibytes>,
+    pub disk_mib: Option<Mebibytes>,
+}
+
+impl From<Resources> for Resize {
+    fn from(Resources { cpus, memory, disk }: Resources) -> Self {
+        Self { cpus: Some(cpus), memory_mib: Some(memory), disk_mib: Some(disk) }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Snapshot {
+    pub id: SnapshotId,
+    pub label: String,
+    pub session: SessionId,
+    pub session_name: String,
+    pub team: String,
+    /// Taken by the timer, and deleted when it is old or its session is.
+    pub checkpoint: bool,
+    #[serde(flatten)]
+    pub size: Resources,
+    pub created_at: DateTime<Utc>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CreateSnapshot {
+    pub label: Name,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RestoreSession {
+    /// One of the session's labels, `SESSION:LABEL`, or an id.
+    pub snapshot: String,
+    #[serde(default)]
+    pub disk_only: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Fork {
+    pub names: Vec<Name>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Rescue {
+    /// Of the new session. Generated when absent.
+    pub name: Option<Name>,
+}
+
+/// What a client needs to know of a server.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ServerInfo {
+    pub version: String,
+    pub ssh_port: u16,
+    pub ssh_host_key: String,
+    pub tls_fingerprint: String,
+    /// Checks exported audit trails.
+    pub audit_key: String,
+    /// Where browsers reach it, if its operator has said.
+    pub public_url: Option<String>,
+}
+
+/// The name of a unit variant on the wire, which is also how Postgres and people see it.
+pub fn wire_name(variant: &impl Serialize) -> String {
+    match serde_json::to_value(variant) {
+        Ok(serde_json::Value::String(name)) => name,
+        _ => String::new(),
+    }
+}
+
+/// The reverse of [`wire_name`].
+pub fn from_wire_name<T: serde::de::DeserializeOwned>(name: &str) -> serde_json::Result<T> {
+    serde_json::from_value(name.into())
+}

@@ -1,0 +1,175 @@
+//! Users, teams and their credentials.
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{KeyId, Mebibytes, Name, TeamId, TokenId, UserId, template::Digest};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Owner,
+    Member,
+    /// Reads sessions and their audit trail, and changes nothing.
+    Auditor,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Membership {
+    pub team_id: TeamId,
+    pub team: String,
+    pub role: Role,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct User {
+    pub id: UserId,
+    pub name: String,
+    pub admin: bool,
+    pub teams: Vec<Membership>,
+    /// For the caller, that of the key in use.
+    pub scope: Scope,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CreateUser {
+    pub name: Name,
+    pub team: Name,
+    /// Defaults to `member`.
+    pub role: Option<Role>,
+    #[serde(default)]
+    pub admin: bool,
+    /// Whoever signs in with it through OIDC is this user.
+    pub email: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Team {
+    pub id: TeamId,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CreateTeam {
+    pub name: Name,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SetMember {
+    pub role: Role,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct SshKey {
+    pub id: KeyId,
+    pub fingerprint: String,
+    pub comment: String,
+    pub created_at: DateTime<Utc>,
+    pub expires_at: Option<DateTime<Utc>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AddSshKey {
+    /// One line in OpenSSH's format, as in `id_ed25519.pub`.
+    pub public_key: String,
+}
+
+/// An API key.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Token {
+    pub id: TokenId,
+    pub name: String,
+    pub scope: Scope,
+    pub created_at: DateTime<Utc>,
+    pub expires_at: Option<DateTime<Utc>>,
+    /// Shown once, at creation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CreateToken {
+    pub name: Name,
+    /// An admin may make a key for someone else.
+    pub user: Option<Name>,
+    pub expires_in_seconds: Option<u32>,
+    #[serde(default)]
+    pub scope: Scope,
+    /// The hash of a key that `paddock login` has made, and waits to have approved.
+    pub approve: Option<Digest>,
+}
+
+/// A short-lived JWT, or a one-time code to sign in or enrol a host with.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ExpiringToken {
+    pub token: String,
+    pub expires_at: DateTime<Utc>,
+}
+
+/// The most that an API key may do of what its user may. Each takes in those before it.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Scope {
+    Read,
+    /// Sessions, runs, templates and volumes.
+    Use,
+    /// Also policies, secrets, credentials and administration.
+    #[default]
+    Full,
+}
+
+/// What is left out has no limit. Sessions that are paused or stopped take no CPUs or memory.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Quota {
+    pub sessions: Option<u32>,
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<Mebibytes>,
+    /// With volumes.
+    pub disk_mib: Option<Mebibytes>,
+}
+
+impl Quota {
+    /// Each with its name, for people.
+    pub fn amounts(&self) -> [(&'static str, Option<(u32, String)>); 4] {
+        let (count, size) =
+            (|count: u32| (count, count.to_string()), |size: Mebibytes| (size.0, size.to_string()));
+        [
+            ("sessions", self.sessions.map(count)),
+            ("CPUs", self.cpus.map(count)),
+            ("memory", self.memory_mib.map(size)),
+            ("disk", self.disk_mib.map(size)),
+        ]
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct TeamDetails {
+    pub id: TeamId,
+    pub name: String,
+    pub quota: Quota,
+    pub used: Quota,
+    pub members: Vec<Member>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Member {
+    pub name: String,
+    pub email: Option<String>,
+    pub role: Role,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SetEmail {
+    /// Whoever signs in with it through OIDC is this user.
+    pub email: Option<String>,
+}

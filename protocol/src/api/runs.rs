@@ -1,0 +1,238 @@
+//! Runs, their settings, and webhooks.
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Contact, CreateSession, GapCount, SecretUse, Visited};
+use crate::{Name, RunId, SessionId, secret::SecretValue, template::Digest};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct StartRun {
+    /// Its name is the run's too.
+    pub session: CreateSession,
+    /// An HTTPS address to clone. With `upload`, only where a pull request would go.
+    pub repo: Option<String>,
+    /// A git bundle with `HEAD` in it, to clone instead.
+    pub upload: Option<Digest>,
+    /// The branch to start from. Defaults to the repository's own.
+    pub base: Option<String>,
+    /// A profile, which needs a `prompt`. Or else there is a `command`.
+    pub agent: Option<Name>,
+    pub model: Option<String>,
+    pub prompt: Option<String>,
+    /// A program and its arguments. No shell reads them.
+    pub command: Vec<String>,
+    /// Shell commands, run in the repository.
+    pub setup: Option<String>,
+    pub check: Option<String>,
+    /// Keep the snapshot after set-up under this label, for later runs to start `from`.
+    pub keep_prepared: Option<Name>,
+    pub limits: RunLimits,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct RunLimits {
+    /// For all attempts together.
+    pub budget_usd: Option<f64>,
+    pub until: Option<DateTime<Utc>>,
+    /// From when it leaves the queue. Without this or `until`, 8 hours.
+    pub timeout_seconds: Option<u32>,
+    /// With no output and no model call. Defaults to 30 minutes.
+    pub stall_seconds: Option<u32>,
+    /// Defaults to an hour.
+    pub check_timeout_seconds: Option<u32>,
+    /// How often its work is saved as it goes. Defaults to 5 minutes.
+    pub save_seconds: Option<u32>,
+}
+
+impl RunLimits {
+    /// Either way of giving a deadline replaces both of `other`'s.
+    pub fn or(self, other: Self) -> Self {
+        let deadline =
+            if self.until.is_some() || self.timeout_seconds.is_some() { self } else { other };
+        Self {
+            budget_usd: self.budget_usd.or(other.budget_usd),
+            stall_seconds: self.stall_seconds.or(other.stall_seconds),
+            check_timeout_seconds: self.check_timeout_seconds.or(other.check_timeout_seconds),
+            save_seconds: self.save_seconds.or(other.save_seconds),
+            ..deadline
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ContinueRun {
+    pub prompt: Option<String>,
+    /// What is left out stays as it was, apart from `until`.
+    pub limits: RunLimits,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RunState {
+    Installing,
+    Queued,
+    Cloning,
+    SettingUp,
+    Running,
+    Saving,
+    Checking,
+    Ended,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RunOutcome {
+    Succeeded,
+    Failed,
+    TimedOut,
+    OverBudget,
+    Stalled,
+    Cancelled,
+    Interrupted,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Run {
+    pub id: RunId,
+    pub name: String,
+    pub team: String,
+    pub owner: String,
+    pub state: RunState,
+    /// Null until it has ended.
+    pub outcome: Option<RunOutcome>,
+    /// Why it stopped, or what it is waiting for.
+    pub reason: Option<String>,
+    /// The set-up has worked, and so has the agent's first model call.
+    pub under_way: bool,
+    /// Counts from 1, and rises when the run is continued.
+    pub attempt: i64,
+    pub session: Option<SessionId>,
+    pub repo: Option<String>,
+    pub branch: String,
+    pub agent: Option<String>,
+    pub prompt: Option<String>,
+    pub command: Vec<String>,
+    pub base_commit: Option<String>,
+    /// The last that was saved. Null if nothing has changed.
+    pub head_commit: Option<String>,
+    pub saved_at: Option<DateTime<Utc>>,
+    /// Why its final state could not be saved. An earlier one may have been.
+    pub save_error: Option<String>,
+    pub check: Option<Check>,
+    /// Worked out where the check runs, and not where the agent did.
+    pub diffstat: Option<Diffstat>,
+    pub cost_usd: f64,
+    pub budget_usd: Option<f64>,
+    /// Calls to models that the price table lacks.
+    pub unpriced_calls: i64,
+    /// The agent's own claim.
+    pub last_words: Option<String>,
+    pub pull_request: Option<String>,
+    pub deadline: Option<DateTime<Utc>>,
+    pub created_at: DateTime<Utc>,
+    pub started_at: Option<DateTime<Utc>>,
+    pub ended_at: Option<DateTime<Utc>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Check {
+    pub command: String,
+    pub passed: bool,
+    /// Null if it did not run to its end.
+    pub exit_code: Option<u8>,
+    /// Its last lines, or why it did not run.
+    pub output: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Diffstat {
+    pub files: u64,
+    pub insertions: u64,
+    pub deletions: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Report {
+    #[serde(flatten)]
+    pub run: Run,
+    pub destinations: Vec<Visited>,
+    pub denied: Vec<Contact>,
+    pub secrets: Vec<SecretUse>,
+    /// From the diff, and from the guest's audit for what is outside it.
+    pub risky_files: Vec<RiskyFile>,
+    pub gaps: Vec<GapCount>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct RiskyFile {
+    pub path: String,
+    pub runs_later: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct RunLog {
+    /// As the clone, the set-up, the agent and the check printed it.
+    pub text: String,
+    /// Pass as `cursor`. Null once the run has ended and all has been read.
+    pub next_cursor: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct OpenPullRequest {
+    pub title: Option<String>,
+    /// A secret for the repository's destination. Defaults to the only one.
+    pub secret: Option<Name>,
+}
+
+/// An agent's profile, or the price table.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Document {
+    pub name: String,
+    /// TOML.
+    pub source: String,
+    /// The team has not changed it.
+    pub built_in: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SetDocument {
+    pub source: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum WebhookFormat {
+    #[default]
+    Json,
+    Slack,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SetWebhook {
+    /// It is kept as a secret, since Slack's are.
+    pub url: SecretValue,
+    #[serde(default)]
+    pub format: WebhookFormat,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Webhook {
+    pub name: String,
+    pub destination: String,
+    pub format: WebhookFormat,
+    /// Deliveries that are still being tried.
+    pub pending: i64,
+    /// Of the last delivery, if that failed.
+    pub error: Option<String>,
+    /// Checks signatures. Shown once, when the webhook is set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signing_secret: Option<String>,
+}

@@ -1,0 +1,331 @@
+//! Tamper evidence: the hash chain of a trail, and the bundle that carries one out of the server.
+//!
+//! An event's hash is the SHA-256 of the hash before it, followed by the event's JSON. The server
+//! signs the newest hash every few seconds, so whoever later rewrites the database cannot make the
+//! old signatures fit. A bundle is one [`Line`] of JSON after another, and its last line is signed
+//! too, so that it cannot be cut short.
+
+use std::{fmt, str::FromStr};
+
+use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use chrono::{DateTime, SecondsFormat, TimeDelta, Utc};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, value::RawValue};
+use sha2::{Digest, Sha256};
+use uuid::Uuid;
+
+pub const FORMAT: u32 = 1;
+/// A recording is the longest line.
+pub const MAX_LINE_BYTES: usize = 16 << 20;
+
+/// The first event follows an empty hash.
+pub fn link(previous: &[u8], event: &str) -> Vec<u8> {
+    Sha256::new().chain_update(previous).chain_update(event).finalize().to_vec()
+}
+
+/// The bytes that are hashed. They can be made again from what Postgres stores, and must never change.
+pub fn canonical(
+    session: Option<Uuid>,
+    seq: i64,
+    time: DateTime<Utc>,
+    source: &str,
+    mut event: Value,
+) -> String {
+    if let Some(fields) = event.as_object_mut() {
+        fields.insert("session".to_owned(), session.map(|id| id.to_string()).into());
+        fields.insert("seq".to_owned(), seq.into());
+        fields.insert("time".to_owned(), time.to_rfc3339_opts(SecondsFormat::Micros, true).into());
+        fields.insert("source".to_owned(), source.into());
+    }
+    event.sort_all_objects();
+    event.to_string()
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Line {
+    /// `pruned` vouches for the events that retention has removed, and `hash` is the last one's.
+    PaddockAudit {
+        format: u32,
+        trail: Uuid,
+        pruned: Option<Signed>,
+        #[serde(with = "hex")]
+        hash: Vec<u8>,
+    },
+    Event {
+        #[serde(with = "hex")]
+        hash: Vec<u8>,
+        body: Box<RawValue>,
+    },
+    /// In base64, straight after its event.
+    Recording(String),
+    Checkpoint(Signed),
+    End(Signed),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Signed {
+    pub seq: i64,
+    pub time: DateTime<Utc>,
+    #[serde(with = "hex")]
+    pub signature: Vec<u8>,
+}
+
+/// What a signature says: that the trail had this hash after `seq` events.
+pub struct Claim<'a> {
+    /// A session's id, or the nil id for administration.
+    pub trail: Uuid,
+    pub seq: i64,
+    pub hash: &'a [u8],
+    pub occasion: Occasion,
+}
+
+#[derive(Clone, Copy)]
+pub enum Occasion {
+    Checkpoint,
+    /// Retention has removed all up to here.
+    Pruned,
+    /// The end of a bundle that starts `after` an event.
+    End {
+        after: i64,
+        checkpoints: u64,
+    },
+}
+
+impl Claim<'_> {
+    fn message(&self, time: DateTime<Utc>) -> String {
+        let kind = match self.occasion {
+            Occasion::Checkpoint => "checkpoint".to_owned(),
+            Occasion::Pruned => "pruned".to_owned(),
+            Occasion::End { after, checkpoints } => format!("end {after} {checkpoints}"),
+        };
+        format!(
+            "paddock-audit {FORMAT} {kind} {} {} {} {}",
+            self.trail,
+            self.seq,
+            hex::encode(self.hash),
+            time.timestamp()
+        )
+    }
+}
+
+pub struct SigningKey(Ed25519KeyPair);
+
+impl SigningKey {
+    pub fn from_seed(seed: &[u8]) -> Option<Self> {
+        Ed25519KeyPair::from_seed_unchecked(seed).ok().map(Self)
+    }
+
+    pub fn public(&self) -> PublicKey {
+        PublicKey(self.0.public_key().as_ref().to_vec())
+    }
+
+    pub fn sign(&self, claim: &Claim<'_>) -> Signed {
+        let time = chrono::SubsecRound::trunc_subsecs(Utc::now(), 0);
+        Signed {
+            seq: claim.seq,
+            time,
+            signature: self.0.sign(claim.message(time).as_bytes()).as_ref().to_vec(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PublicKey(Vec<u8>);
+
+impl FromStr for PublicKey {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim().to_ascii_lowercase();
+        let bytes = text.strip_prefix("ed25519:").and_then(|digits| hex::decode(digits).ok());
+        bytes
+            .filter(|bytes| bytes.len() == 32)
+            .map(Self)
+            .ok_or("a key is `ed25519:` and 64 hex digits")
+    }
+}
+
+impl fmt::Display for PublicKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ed25519:{}", hex::encode(&self.0))
+    }
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Verified {
+    pub trail: Uuid,
+    /// Removed by retention, before the first in the bundle.
+    pub pruned: i64,
+    pub events: i64,
+    pub recordings: u64,
+    pub checkpoints: u64,
+    pub gaps: u64,
+    /// The longest that an event went without a signature. Until then it could have been changed.
+    pub longest_unsigned_seconds: i64,
+    pub exported_at: Option<DateTime<Utc>>,
+}
+
+/// Checks a bundle a line at a time, in constant memory.
+pub struct Verifier {
+    keys: Vec<PublicKey>,
+    lines: u64,
+    seq: i64,
+    hash: Vec<u8>,
+    /// The SHA-256 of the recording that must come next.
+    recording: Option<String>,
+    unsigned_since: Option<DateTime<Utc>>,
+    found: Verified,
+}
+
+#[derive(Deserialize)]
+struct Body {
+    seq: i64,
+    time: DateTime<Utc>,
+    kind: String,
+    source: String,
+    sha256: Option<String>,
+}
+
+impl Verifier {
+    pub fn new(keys: Vec<PublicKey>) -> Self {
+        let (lines, seq, hash, recording, unsigned_since, found) = Default::default();
+        Self { keys, lines, seq, hash, recording, unsigned_since, found }
+    }
+
+    pub fn feed(&mut self, line: &[u8]) -> Result<(), String> {
+        self.lines += 1;
+        let line = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).trim_ascii();
+        if line.is_empty() {
+            return Ok(());
+        }
+        self.take(line).map_err(|fault| format!("line {}: {fault}", self.lines))
+    }
+
+    pub fn finish(self) -> Result<Verified, String> {
+        match self.found.exported_at {
+            Some(_) => Ok(self.found),
+            None => Err(format!("it is cut off at line {}, after event {}", self.lines, self.seq)),
+        }
+    }
+
+    fn take(&mut self, line: &[u8]) -> Result<(), String> {
+        let seq = self.seq;
+        let line = serde_json::from_slice(line)
+            .map_err(|_| format!("what follows event {seq} is no line of a bundle"))?;
+        match (line, self.recording.take()) {
+            _ if self.found.exported_at.is_some() => Err("something follows the end".to_owned()),
+            (Line::Recording(data), Some(wanted)) => {
+                self.found.recordings += 1;
+                let is_same = BASE64_STANDARD
+                    .decode(data)
+                    .is_ok_and(|cast| hex::encode(Sha256::digest(cast)) == wanted);
+                is_same
+                    .then_some(())
+                    .ok_or(format!("the recording of event {seq} has been changed"))
+            }
+            (_, Some(_)) => Err(format!("the recording of event {seq} is missing")),
+            (Line::PaddockAudit { format: FORMAT, trail, pruned, hash }, _)
+                if self.found.events == 0 =>
+            {
+                let after = pruned.as_ref().map_or(0, |signed| signed.seq);
+                (self.found.trail, self.found.pruned, self.seq, self.hash) =
+                    (trail, after, after, hash);
+                pruned.map_or(Ok(()), |signed| self.take_signature(&signed, Occasion::Pruned))
+            }
+            (Line::PaddockAudit { format, .. }, _) if format > FORMAT => {
+                Err("a newer Paddock wrote it. Upgrade this one".to_owned())
+            }
+            (Line::Event { hash, body }, _) => self.take_event(hash, body.get()),
+            (Line::Checkpoint(signed), _) => {
+                self.found.checkpoints += 1;
+                self.take_signature(&signed, Occasion::Checkpoint)
+            }
+            (Line::End(signed), _) => {
+                self.found.exported_at = Some(signed.time);
+                self.take_signature(
+                    &signed,
+                    Occasion::End { after: self.found.pruned, checkpoints: self.found.checkpoints },
+                )
+            }
+            _ => Err(format!("what follows event {seq} does not belong there")),
+        }
+    }
+
+    fn take_event(&mut self, hash: Vec<u8>, json: &str) -> Result<(), String> {
+        let due = self.seq.saturating_add(1);
+        let body: Body =
+            serde_json::from_str(json).map_err(|_| format!("event {due} has been changed"))?;
+        if body.seq != due {
+            return Err(format!(
+                "event {due} is missing or out of order. Event {} is in its place",
+                body.seq
+            ));
+        } else if link(&self.hash, json) != hash {
+            return Err(format!("event {due} has been changed"));
+        }
+        (self.seq, self.hash) = (due, hash);
+        self.recording = body.sha256.filter(|_| body.kind == "recording");
+        // A recording is dated by its start, and a guest's event by the guest.
+        if self.recording.is_none() && body.source != "guest" {
+            self.unsigned_since =
+                Some(self.unsigned_since.map_or(body.time, |since| since.min(body.time)));
+        }
+        self.found.events += 1;
+        self.found.gaps += u64::from(body.kind == "gap");
+        Ok(())
+    }
+
+    fn take_signature(&mut self, signed: &Signed, occasion: Occasion) -> Result<(), String> {
+        let Self { seq, hash, found, .. } = self;
+        if signed.seq != *seq {
+            return Err(format!(
+                "this signature is for event {}, and comes after event {seq}. Events are missing or out of order",
+                signed.seq
+            ));
+        }
+        let message = Claim { trail: found.trail, seq: *seq, hash, occasion }.message(signed.time);
+        let fits = |key: &PublicKey| {
+            UnparsedPublicKey::new(&ED25519, &key.0)
+                .verify(message.as_bytes(), &signed.signature)
+                .is_ok()
+        };
+        if !self.keys.iter().any(fits) {
+            return Err(format!(
+                "the signature after event {seq} does not fit. Something before it has been rewritten or removed, or the key is another server's"
+            ));
+        }
+        let waited =
+            self.unsigned_since.take().map_or(TimeDelta::zero(), |since| signed.time - since);
+        found.longest_unsigned_seconds = found.longest_unsigned_seconds.max(waited.num_seconds());
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Bundles that are already out there depend on exactly these bytes.
+    #[test]
+    fn what_is_hashed_never_changes() {
+        let detail = serde_json::json!({"reason": "é\n", "kind": "gap", "lost": 2});
+        let text = canonical(None, 1, DateTime::UNIX_EPOCH, "host", detail);
+        assert_eq!(
+            text,
+            r#"{"kind":"gap","lost":2,"reason":"é\n","seq":1,"session":null,"source":"host","time":"1970-01-01T00:00:00.000000Z"}"#
+        );
+        let claim = Claim {
+            trail: Uuid::nil(),
+            seq: 1,
+            hash: &[0xab],
+            occasion: Occasion::End { after: 0, checkpoints: 2 },
+        };
+        assert_eq!(
+            claim.message(DateTime::UNIX_EPOCH),
+            format!("paddock-audit 1 end 0 2 {} 1 ab 0", Uuid::nil())
+        );
+    }
+}

@@ -1,0 +1,272 @@
+//! The audit trail's entries.
+
+pub mod tree;
+pub mod words;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{SessionId, policy::Verdict};
+
+/// Who saw it. What a guest reports is a claim: root in the guest can forge or withhold it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    Server,
+    Host,
+    Guest,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Event {
+    /// Null for administration.
+    pub session: Option<SessionId>,
+    pub session_name: Option<String>,
+    /// Counts from 1 within a session, in the order of storage.
+    pub seq: i64,
+    pub time: DateTime<Utc>,
+    pub source: Source,
+    #[serde(flatten)]
+    pub detail: Detail,
+    /// For a lookup, connection or request: the process that the guest claims made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub process: Option<ClaimedProcess>,
+    /// For a change to a file that something will run later: what sort of file it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub runs_later: Option<String>,
+}
+
+/// Matched by destination, port and time when the trail is read. It is no part of the hash chain.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct ClaimedProcess {
+    /// Always `guest`.
+    pub source: Source,
+    pub pid: u32,
+    pub exe: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Detail {
+    Dns(Dns),
+    Connect(Connect),
+    /// The end of a connection that was recorded while still open, with its totals.
+    Disconnect(Connect),
+    Http(Http),
+    Git(Git),
+    Model(Model),
+    Exec(Exec),
+    File(File),
+    Socket(Socket),
+    System(System),
+    Recording(Recording),
+    Ssh(Action),
+    Api(Action),
+    Lifecycle(Action),
+    Gap(Gap),
+}
+
+impl Detail {
+    pub const KINDS: &[&str] = &[
+        "dns",
+        "connect",
+        "disconnect",
+        "http",
+        "git",
+        "model",
+        "exec",
+        "file",
+        "socket",
+        "system",
+        "recording",
+        "ssh",
+        "api",
+        "lifecycle",
+        "gap",
+    ];
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Dns {
+    pub destination: String,
+    /// The record type asked for, such as `A`.
+    pub query: String,
+    pub verdict: Verdict,
+    pub rule: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Connect {
+    pub destination: String,
+    /// 0 for protocols that have none.
+    pub port: u16,
+    /// `tcp`, `udp`, `icmp`, or an IP protocol number.
+    pub protocol: String,
+    pub verdict: Verdict,
+    pub rule: Option<String>,
+    /// Why it was refused or failed, when the rule does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// The real address that the host dialled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<String>,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+    /// The counts are not final, and a `disconnect` event follows.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub open: bool,
+}
+
+/// A request that the proxy could read: any in plain HTTP, and those in intercepted TLS.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Http {
+    pub destination: String,
+    pub port: u16,
+    pub method: String,
+    /// With its query, in which whatever looks like a credential is redacted.
+    pub path: String,
+    /// Null if the guest left before there was an answer.
+    pub status: Option<u16>,
+    pub verdict: Verdict,
+    pub rule: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// The names of those that were put in.
+    pub secrets: Vec<String>,
+}
+
+/// A run's call to a model, once it is over.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Model {
+    pub destination: String,
+    pub model: String,
+    /// Null if the answer did not say. Under a budget, the cost is then the most that it could be.
+    pub tokens: Option<crate::run::prices::Tokens>,
+    /// In millionths of a dollar. Null if it is not known.
+    pub cost: Option<u64>,
+}
+
+/// One ref of a push. The git server may still have refused it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Git {
+    pub repo: String,
+    #[serde(rename = "ref")]
+    pub name: String,
+    pub old: String,
+    pub new: String,
+    pub verdict: Verdict,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Exec {
+    pub argv: Vec<String>,
+    /// The true number of arguments, also when `argv` is cut.
+    pub argc: u32,
+    pub exe: String,
+    pub cwd: String,
+    pub uid: u32,
+    pub euid: u32,
+    pub pid: u32,
+    pub ppid: u32,
+    /// `argv` is incomplete.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub truncated: bool,
+    /// Some text was not UTF-8, so `argv`, `exe` and `cwd` use `\xNN` for such bytes and `\\` for
+    /// a backslash.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub escaped: bool,
+}
+
+/// Who did something in the guest. Text that is not UTF-8 has `\xNN` for such bytes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Doer {
+    pub pid: u32,
+    pub uid: u32,
+    pub exe: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = FileEvent)]
+pub struct File {
+    pub op: FileOp,
+    /// Absolute, as the process saw it. It starts with `?` if its folder is not known.
+    pub path: String,
+    /// The new path, after `rename`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub to: Option<String>,
+    /// In octal, after `chmod`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mode: Option<String>,
+    #[serde(flatten)]
+    pub by: Doer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum FileOp {
+    Create,
+    /// It was opened for writing, or truncated.
+    Write,
+    Delete,
+    Rename,
+    Chmod,
+    Chown,
+    /// Only of the paths that are watched as sensitive.
+    Read,
+}
+
+/// An attempt to connect, as the guest saw it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Socket {
+    /// `resolver` for port 53, since every lookup ends at the host's.
+    pub destination: String,
+    pub port: u16,
+    #[serde(flatten)]
+    pub by: Doer,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct System {
+    /// `become_root`, `load_module`, `unload_module`, `mount` or `unmount`.
+    pub op: String,
+    /// The module or the mount point.
+    pub target: Option<String>,
+    #[serde(flatten)]
+    pub by: Doer,
+}
+
+/// What a terminal showed to someone, as an asciicast. The event's time is its start.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Recording {
+    pub id: uuid::Uuid,
+    pub actor: String,
+    pub seconds: u64,
+    pub bytes: u64,
+    pub sha256: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Action {
+    pub actor: String,
+    pub action: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+    /// The fingerprint of the SSH key used.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+}
+
+impl Action {
+    pub fn new(actor: impl Into<String>, action: &str, detail: Option<String>) -> Self {
+        Self { actor: actor.into(), action: action.to_owned(), detail, key: None }
+    }
+}
+
+/// Events are known to be missing here.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Gap {
+    pub reason: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lost: Option<u64>,
+}

@@ -1,0 +1,140 @@
+//! Events in words, for people.
+
+use crate::{
+    api::wire_name,
+    event::{Action, Connect, Detail, Doer, Event, Exec, File, Http},
+    policy::Verdict,
+    run::{dollars, money},
+};
+
+/// Its kind, and what happened.
+pub fn describe(event: &Event) -> (&'static str, String) {
+    let by = |Doer { pid, exe, .. }: &Doer| format!("[{exe}, pid {pid}]");
+    let (kind, mut what) = match &event.detail {
+        Detail::Exec(exec) => ("exec", describe_exec(exec)),
+        Detail::File(File { op, path, to, mode, by: doer }) => {
+            let result = to
+                .as_ref()
+                .or(mode.as_ref())
+                .map_or(String::new(), |result| format!(" to {result}"));
+            ("file", format!("{} {path}{result}  {}", wire_name(op), by(doer)))
+        }
+        Detail::Socket(socket) => {
+            ("socket", format!("{}:{}  {}", socket.destination, socket.port, by(&socket.by)))
+        }
+        Detail::System(system) => (
+            "system",
+            format!(
+                "{} {}  {}",
+                system.op,
+                system.target.as_deref().unwrap_or_default(),
+                by(&system.by)
+            ),
+        ),
+        Detail::Recording(it) => {
+            ("recording", format!("{}'s terminal, for {} s: {}", it.actor, it.seconds, it.id))
+        }
+        Detail::Dns(dns) => {
+            ("dns", format!("{} {} {}", verdict(dns.verdict), dns.destination, dns.query))
+        }
+        Detail::Connect(connect) => ("connect", describe_connect(connect)),
+        Detail::Disconnect(connect) => ("disconnect", describe_connect(connect)),
+        Detail::Http(http) => ("http", describe_http(http)),
+        Detail::Git(git) => (
+            "git",
+            format!(
+                "{} push {} {} {:.8}..{:.8}",
+                verdict(git.verdict),
+                git.repo,
+                git.name,
+                git.old,
+                git.new
+            ),
+        ),
+        Detail::Model(call) => {
+            let tokens = call.tokens.map_or("an answer without a count".to_owned(), |it| {
+                format!(
+                    "{} tokens in, {} out",
+                    [it.cache_read, it.cache_write, it.long_cache_write]
+                        .into_iter()
+                        .fold(it.input, u64::saturating_add),
+                    it.output
+                )
+            });
+            let cost = call.cost.map_or("no price".to_owned(), |cost| money(dollars(cost)));
+            ("model", format!("{} at {}  [{tokens}, {cost}]", call.model, call.destination))
+        }
+        Detail::Ssh(action) => ("ssh", describe_action(action)),
+        Detail::Api(action) => ("api", describe_action(action)),
+        Detail::Lifecycle(action) => ("lifecycle", describe_action(action)),
+        Detail::Gap(gap) => (
+            "gap",
+            gap.lost.map_or(gap.reason.clone(), |lost| {
+                format!("{lost} events are missing: {}", gap.reason)
+            }),
+        ),
+    };
+    if let Some(process) = &event.process {
+        what += &format!("  [the guest says: {}, pid {}]", process.exe, process.pid);
+    }
+    if let Some(sort) = &event.runs_later {
+        what += &format!("  RUNS LATER: {sort}");
+    }
+    (kind, what)
+}
+
+pub fn verdict(verdict: Verdict) -> &'static str {
+    match verdict {
+        Verdict::Allowed => "allowed",
+        Verdict::Denied => "DENIED ",
+        Verdict::WouldDeny => "WOULD DENY",
+    }
+}
+
+pub fn describe_exec(exec: &Exec) -> String {
+    let quote = |word: &String| {
+        let is_plain = |c: char| c.is_alphanumeric() || "-_./:=@%+,".contains(c);
+        match !word.is_empty() && word.chars().all(is_plain) {
+            true => word.clone(),
+            false => format!("'{}'", word.replace('\'', r"'\''")),
+        }
+    };
+    let command = exec.argv.iter().map(quote).collect::<Vec<_>>().join(" ");
+    let cut = if exec.truncated {
+        format!(" … (cut; {} arguments in all)", exec.argc)
+    } else {
+        String::new()
+    };
+    format!("{command}{cut}  [pid {}, uid {}, in {}]", exec.pid, exec.euid, exec.cwd)
+}
+
+fn describe_connect(connect: &Connect) -> String {
+    let Connect { destination, port, protocol, bytes_sent, bytes_received, .. } = connect;
+    let target =
+        if destination.contains(':') { format!("[{destination}]") } else { destination.clone() };
+    let outcome = match (&connect.reason, connect.verdict, &connect.rule) {
+        (Some(reason), ..) => reason.clone(),
+        (None, Verdict::Denied, Some(rule)) => format!("by the rule {rule}"),
+        (None, Verdict::Denied, None) => "no rule allows it".to_owned(),
+        (None, ..) if connect.open => "still open".to_owned(),
+        (None, ..) => format!("{bytes_sent} bytes out, {bytes_received} in"),
+    };
+    let protocol = if protocol == "tcp" { String::new() } else { format!(" {protocol}") };
+    format!("{} {target}:{port}{protocol}  [{outcome}]", verdict(connect.verdict))
+}
+
+fn describe_http(http: &Http) -> String {
+    let Http { method, destination, path, .. } = http;
+    let status = http.status.map_or("no answer".to_owned(), |status| status.to_string());
+    let secrets = http.secrets.iter().map(|name| format!("with the secret {name}"));
+    let notes: Vec<String> =
+        [status].into_iter().chain(secrets).chain(http.reason.clone()).collect();
+    format!("{} {method} {destination}{path}  [{}]", verdict(http.verdict), notes.join(", "))
+}
+
+fn describe_action(Action { actor, action, detail, .. }: &Action) -> String {
+    format!(
+        "{actor} {action}{}",
+        detail.as_ref().map_or(String::new(), |detail| format!(": {detail}"))
+    )
+}

@@ -1,0 +1,74 @@
+//! Programs that the agent brings, so that they work in any image. Each runs as a process of the
+//! user who is named, and explains a failure on its standard error.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tool {
+    /// Applies the image layer on its input to the root filesystem.
+    ApplyLayer,
+    /// Gives a freshly unpacked image the user `agent` and its workspace.
+    AdoptImage,
+    /// The last step of a template.
+    Configure {
+        systemd: Option<bool>,
+        /// For login shells, whose profile would otherwise replace it.
+        path: Option<String>,
+        #[serde(default)]
+        sensitive_paths: Vec<String>,
+    },
+    /// Unpacks the tar on its input into a folder.
+    Unpack {
+        path: String,
+    },
+    /// Prints a tar of what is in a folder.
+    Pack {
+        path: String,
+    },
+    Read {
+        path: String,
+    },
+    /// Replaces a file with its input, but only if that ends with `seal`. An upload that breaks off
+    /// looks like any other end of input.
+    Write {
+        path: String,
+        mode: Option<u32>,
+        seal: [u8; 16],
+    },
+    /// Prints a `FileInfo`.
+    Stat {
+        path: String,
+    },
+    /// Prints a `Page` of them.
+    List {
+        path: String,
+        after: Option<String>,
+        limit: usize,
+    },
+    MakeFolder {
+        path: String,
+    },
+    Move {
+        from: String,
+        to: String,
+    },
+    Remove {
+        path: String,
+        recursive: bool,
+    },
+    /// Prints the bytes that are used on the root disk, and those of the page cache.
+    Usage,
+    /// Prints a `FileChange` a line, until its input ends.
+    Watch {
+        path: String,
+        recursive: bool,
+    },
+}
+
+/// The exit statuses by which a tool says what kind of failure it had.
+pub mod tool_status {
+    pub const OTHER: u8 = 1;
+    pub const NOT_FOUND: u8 = 2;
+    pub const DENIED: u8 = 3;
+}

@@ -1,0 +1,314 @@
+//! The link between a host and the server.
+//!
+//! The host dials the server's HTTPS port and upgrades the connection. HTTP/2 then runs on it with
+//! the roles reversed, so the host needs no open port and one stalled stream stalls no other. The
+//! server opens each [`Stream`] with `CONNECT`.
+
+use std::{io, marker::PhantomData};
+
+use bytes::{Bytes, BytesMut};
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::codec::{Decoder, Encoder, Framed, LengthDelimitedCodec};
+use uuid::Uuid;
+
+use crate::{
+    DiskRate, Name, Resources, SessionId, SnapshotId, SpoolId, VolumeId,
+    api::{Labels, VolumeMount},
+    event::{Detail, Source},
+    policy::Policy,
+    run::{Cutoff, Supervision},
+    secret::{Binding, SecretValue, SecretValues},
+};
+
+/// The versions of the link that this release speaks, newest first. A host offers all of its own in
+/// the `Upgrade` header, and the server answers with one.
+pub const VERSIONS: &[&str] = &["paddock-host-link/1"];
+pub const PATH: &str = "/v1/hosts/link";
+/// The header that says which [`Stream`] is wanted, as JSON.
+pub const STREAM_HEADER: &str = "paddock-stream";
+
+pub const MAX_CHUNK_BYTES: usize = 256 * 1024;
+/// HTTP/2's own is 16 KiB, and each frame costs a system call.
+pub const FRAME_BYTES: u32 = 128 * 1024;
+pub const MAX_STREAMS: u32 = 4096;
+pub const STREAM_WINDOW: u32 = 500 * 1024;
+/// Every stream can fill its own window without filling the connection's.
+pub const CONNECTION_WINDOW: u32 = MAX_STREAMS * STREAM_WINDOW;
+const MAX_MESSAGE_BYTES: usize = 8 << 20;
+
+/// The newest version that both sides speak.
+pub fn negotiate(offer: &str) -> Option<&'static str> {
+    VERSIONS.iter().copied().find(|ours| offer.split(',').any(|theirs| theirs.trim() == *ours))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stream {
+    /// [`ToHost`] goes down and [`FromHost`] comes up.
+    Control,
+    /// [`EventBatch`] comes up and [`BatchStored`] goes down.
+    Events,
+    /// A connection to a session's guest agent. The host only copies bytes.
+    Guest(SessionId),
+    /// Carries nothing. Its acceptance says that the snapshot is gone.
+    RemoveSnapshot(SnapshotId),
+    /// The same, for a volume.
+    RemoveVolume(VolumeId),
+    /// One message comes up, with the last hour of the session's [`crate::api::UsageSample`]s.
+    Usage(SessionId),
+    /// The snapshot comes up as [`chunks`].
+    Export(SnapshotId),
+    /// The same goes down. Then one chunk comes up, which is empty or says what went wrong.
+    Import { snapshot: SnapshotId, sha256: [u8; 32] },
+}
+
+/// Orders a session's intents. A database restored from backup reuses generations, so it gets a
+/// higher epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Revision {
+    pub epoch: i64,
+    pub generation: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToHost {
+    /// The first message on a link, and then daily.
+    Authority(Authority),
+    Desired(Box<Desired>),
+}
+
+/// The CA with which a host intercepts TLS, as PEM. The key of its root stays on the server.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Authority {
+    pub root: String,
+    pub certificate: String,
+    pub common_name: String,
+    pub key: SecretValue,
+}
+
+/// What the user wants of one session. It replaces any intent of a lower revision.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Desired {
+    pub session: SessionId,
+    pub revision: Revision,
+    pub goal: Goal,
+    pub spec: Spec,
+    #[serde(default)]
+    pub orders: Orders,
+    pub traceparent: Option<String>,
+    /// The host keeps these in memory only.
+    #[serde(default)]
+    pub secret_values: SecretValues,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Goal {
+    Running,
+    Paused,
+    Stopped,
+    Deleted,
+    /// Its state is in the object store. The host removes its own, and may be given it again later.
+    Released,
+}
+
+impl Goal {
+    pub fn removes_it(self) -> bool {
+        matches!(self, Self::Deleted | Self::Released)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spec {
+    pub name: Name,
+    pub image: Image,
+    /// Its image is used just this once, so a snapshot of the boot would be wasted.
+    pub is_builder: bool,
+    pub size: Resources,
+    pub disk_rate: DiskRate,
+    pub volumes: Vec<VolumeMount>,
+    /// With its presets, and its secrets' destinations, already in `allow`.
+    pub policy: Policy,
+    pub secrets: Vec<Binding>,
+    /// The host pauses the session when it has been idle for this long.
+    #[serde(default)]
+    pub idle_seconds: Option<u32>,
+    pub run: Option<Supervision>,
+}
+
+/// What a session's disk starts as.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Image {
+    BuiltIn(Name),
+    /// The disk after one step of a template's build.
+    Layer(SnapshotId),
+}
+
+/// What is to happen once. Each order is repeated until its [`Outcome`] has been reported.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Orders {
+    /// Changes whenever someone asks for the session to run. Only that ends a pause which the host
+    /// decided on, or tries a failed start again.
+    pub wake: i64,
+    pub snapshots: Vec<Capture>,
+    pub restore: Option<Restore>,
+    /// Why the snapshot or layer that it starts from could not be brought to the host.
+    pub unavailable: Option<String>,
+    /// It has had a disk, so an empty one must not take the place of that.
+    pub has_run: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Restore {
+    pub operation: Uuid,
+    pub snapshot: SnapshotId,
+    pub mode: RestoreMode,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RestoreMode {
+    Whole,
+    DiskOnly,
+    /// The session boots its own image, with the snapshot's disk as its one volume.
+    Rescue,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Capture {
+    pub snapshot: SnapshotId,
+    pub with_memory: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    /// A restore's own id, or the id of the snapshot that was to be taken.
+    pub operation: Uuid,
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FromHost {
+    /// The first message on a link, and then the heartbeat.
+    Status(HostStatus),
+    Report(Report),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HostStatus {
+    pub version: String,
+    pub vmm: String,
+    pub capacity: Resources,
+    pub labels: Labels,
+    /// The built-in templates that it need not build first.
+    pub built_ins: Vec<String>,
+    /// Memory that one host has saved is restored only by another of the same kind.
+    pub kind: String,
+}
+
+/// What the host sees of one session.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub session: SessionId,
+    /// The intent that the host was following.
+    pub revision: Revision,
+    /// Orders reports within a revision.
+    pub seq: i64,
+    pub state: Observed,
+    /// The session has run, so its disk may hold work.
+    pub has_run: bool,
+    /// The host has paused it for a reason that a login does not overrule.
+    pub is_held: bool,
+    /// The host has ended the run's present attempt.
+    pub cutoff: Option<Cutoff>,
+    #[serde(default)]
+    pub outcomes: Vec<Outcome>,
+    /// The current step while starting, or the reason for a failure.
+    pub detail: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Observed {
+    Starting,
+    Running,
+    Pausing,
+    Paused,
+    Stopping,
+    Stopped,
+    Failed,
+    Deleted,
+    Released,
+}
+
+/// An event as a host keeps it until the server has stored it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HostEvent {
+    pub session: SessionId,
+    pub time: DateTime<Utc>,
+    pub source: Source,
+    pub detail: Detail,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mark: Option<LogMark>,
+}
+
+/// Where in a guest's audit log an event ended. A restarted host reads part of the log again, and
+/// the server drops what is not past the last mark that it stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogMark {
+    pub log: Uuid,
+    pub offset: i64,
+}
+
+/// Events are shipped at least once. The server keeps a cursor for each spool and drops repeats.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EventBatch {
+    pub spool: SpoolId,
+    /// Each event with the spool offset just past it, ascending.
+    pub events: Vec<(i64, HostEvent)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BatchStored {}
+
+/// A stream of length-prefixed JSON messages.
+pub type Messages<S, In, Out> = Framed<S, JsonCodec<In, Out>>;
+
+pub fn messages<S: AsyncRead + AsyncWrite, In, Out>(stream: S) -> Messages<S, In, Out> {
+    let frames = LengthDelimitedCodec::builder().max_frame_length(MAX_MESSAGE_BYTES).new_codec();
+    Framed::new(stream, JsonCodec { frames, types: PhantomData })
+}
+
+/// Length-prefixed bytes. An empty chunk marks the end, which tells that from a broken link.
+pub fn chunks<S: AsyncRead + AsyncWrite>(stream: S) -> Framed<S, LengthDelimitedCodec> {
+    LengthDelimitedCodec::builder().max_frame_length(MAX_CHUNK_BYTES).new_framed(stream)
+}
+
+pub struct JsonCodec<In, Out> {
+    frames: LengthDelimitedCodec,
+    types: PhantomData<fn(Out) -> In>,
+}
+
+impl<In: DeserializeOwned, Out> Decoder for JsonCodec<In, Out> {
+    type Item = In;
+    type Error = io::Error;
+
+    fn decode(&mut self, buffer: &mut BytesMut) -> io::Result<Option<In>> {
+        let frame = self.frames.decode(buffer)?;
+        Ok(frame.map(|frame| serde_json::from_slice(&frame)).transpose()?)
+    }
+}
+
+impl<In, Out: Serialize> Encoder<Out> for JsonCodec<In, Out> {
+    type Error = io::Error;
+
+    fn encode(&mut self, message: Out, buffer: &mut BytesMut) -> io::Result<()> {
+        self.frames.encode(Bytes::from(serde_json::to_vec(&message)?), buffer)
+    }
+}

@@ -1,0 +1,52 @@
+//! Everything that crosses a wire between Paddock's parts, and the policy language.
+//!
+//! Nothing here reads a file, sends a packet or asks a database. Values are parsed once, on entry, into
+//! types that cannot hold a bad one.
+
+pub mod address;
+pub mod api;
+pub mod chain;
+pub mod config;
+pub mod event;
+pub mod guest;
+pub mod host_link;
+mod ids;
+mod name;
+pub mod policy;
+pub mod redact;
+pub mod run;
+pub mod secret;
+mod size;
+pub mod template;
+pub mod text;
+pub mod tls;
+pub mod trace;
+
+pub use ids::*;
+pub use name::{Name, NameError};
+pub use size::{DiskRate, Mebibytes, Resources, SizeError};
+
+/// Implements serde for a type through its `FromStr` and `Display`.
+macro_rules! serde_as_text {
+    ($type:ty) => {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+pub(crate) use serde_as_text;
+
+/// The same cases on every run, so that a red build is never bad luck.
+#[cfg(test)]
+pub(crate) fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

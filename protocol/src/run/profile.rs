@@ -1,0 +1,73 @@
+//! How to install and run one coding agent. People write this as TOML.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Name;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Profile {
+    /// On npm, with its version. Without one, the template must have the agent already.
+    pub package: Option<String>,
+    /// Granted to the run. `{provider}` stands for what comes before the `/` in the model's name.
+    pub secret: String,
+    /// The prompt is on its standard input. An argument with `{model}` is left out if there is none.
+    pub command: Vec<String>,
+    /// Carries on from the last conversation. Defaults to `command`.
+    pub resume: Option<Vec<String>>,
+    /// For a run that names none.
+    pub model: Option<String>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// By their paths under the user's home.
+    #[serde(default)]
+    pub files: BTreeMap<String, String>,
+}
+
+impl Profile {
+    pub fn check(&self) -> Result<(), String> {
+        let texts = self
+            .command
+            .iter()
+            .chain(self.resume.iter().flatten())
+            .chain(self.files.keys())
+            .chain(self.files.values());
+        if self.command.is_empty() || self.resume.as_ref().is_some_and(Vec::is_empty) {
+            Err("`command` and `resume` must name a program".to_owned())
+        } else if texts.chain(&self.model).chain([&self.secret]).any(|text| text.contains('\0')) {
+            Err("a profile holds no NUL".to_owned())
+        } else if self.package.as_ref().is_some_and(|package| !is_word(package)) {
+            Err("write `package` like @acme/agent@1.2.3".to_owned())
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn argv(&self, model: Option<&str>, resume: bool) -> Vec<String> {
+        let words = self.resume.as_ref().filter(|_| resume).unwrap_or(&self.command).iter();
+        let fill = |word: &String| match model.or(self.model.as_deref()) {
+            Some(model) => Some(word.replace("{model}", model)),
+            None => (!word.contains("{model}")).then(|| word.clone()),
+        };
+        words.filter_map(fill).collect()
+    }
+
+    pub fn secret_for(&self, model: Option<&str>) -> Result<Name, crate::NameError> {
+        let provider = model
+            .or(self.model.as_deref())
+            .and_then(|model| model.split('/').next())
+            .unwrap_or_default();
+        self.secret
+            .replace("{provider}", if provider == "google" { "gemini" } else { provider })
+            .parse()
+    }
+}
+
+/// Neither a shell nor a program's options would make anything of it.
+pub fn is_word(text: &str) -> bool {
+    (1..=200).contains(&text.len())
+        && !text.starts_with('-')
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"@/._-:+".contains(&byte))
+}

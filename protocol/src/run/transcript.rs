@@ -1,0 +1,166 @@
+//! Reads what agents print as JSON Lines. The four formats are told apart by their shapes, and a line
+//! of any other is shown as it is.
+
+use serde::Serialize;
+use serde_json::Value;
+
+const MAX_LINE_BYTES: usize = 4 << 20;
+const SHOWN_CHARACTERS: usize = 300;
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(tag = "kind", content = "text", rename_all = "snake_case")]
+pub enum Entry {
+    Said(String),
+    Tool(String),
+    ToolResult(String),
+    Error(String),
+    Plain(String),
+}
+
+#[derive(Default)]
+pub struct Reader {
+    line: String,
+    /// Gemini says things a few words at a time.
+    saying: String,
+    is_raw: bool,
+}
+
+impl Reader {
+    /// With `is_raw`, every line is shown as it is.
+    pub fn new(is_raw: bool) -> Self {
+        Self { is_raw, ..Self::default() }
+    }
+
+    pub fn feed(&mut self, text: &str) -> Vec<Entry> {
+        let mut entries = Vec::new();
+        for piece in text.split_inclusive('\n') {
+            self.line.push_str(piece);
+            if piece.ends_with('\n') || self.line.len() > MAX_LINE_BYTES {
+                self.take_line(&mut entries);
+            }
+        }
+        entries
+    }
+
+    pub fn finish(&mut self) -> Vec<Entry> {
+        let mut entries = Vec::new();
+        if !self.line.is_empty() {
+            self.take_line(&mut entries);
+        }
+        self.end_saying(&mut entries);
+        entries
+    }
+
+    fn take_line(&mut self, entries: &mut Vec<Entry>) {
+        let line = std::mem::take(&mut self.line);
+        let event =
+            if self.is_raw { Value::Null } else { serde_json::from_str(&line).unwrap_or_default() };
+        if event["type"] == "message"
+            && event["role"] == "assistant"
+            && self.saying.len() < MAX_LINE_BYTES
+        {
+            return self.saying.push_str(event["content"].as_str().unwrap_or_default());
+        }
+        self.end_saying(entries);
+        entries.extend(
+            read(&event).unwrap_or_else(|| {
+                vec![Entry::Plain(line.trim_end_matches(['\r', '\n']).to_owned())]
+            }),
+        );
+    }
+
+    fn end_saying(&mut self, entries: &mut Vec<Entry>) {
+        entries.extend(
+            (!self.saying.is_empty()).then(|| Entry::Said(std::mem::take(&mut self.saying))),
+        );
+    }
+}
+
+pub fn entries(text: &str) -> Vec<Entry> {
+    let mut reader = Reader::default();
+    [reader.feed(text), reader.finish()].concat()
+}
+
+fn read(event: &Value) -> Option<Vec<Entry>> {
+    let (item, part) = (&event["item"], &event["part"]);
+    let said = |text: &Value| Entry::Said(text.as_str().unwrap_or_default().to_owned());
+    Some(match (event["type"].as_str()?, item["type"].as_str()) {
+        // Claude Code.
+        ("assistant" | "user", _) => {
+            let blocks = event["message"]["content"].as_array().into_iter().flatten();
+            let entry = |block: &Value| match block["type"].as_str()? {
+                "text" if event["type"] == "assistant" => Some(said(&block["text"])),
+                "tool_use" => Some(tool(&block["name"], &block["input"])),
+                "tool_result" => Some(Entry::ToolResult(brief(&block["content"]))),
+                _ => None,
+            };
+            blocks.filter_map(entry).collect()
+        }
+        ("result", _) if event["is_error"] == true => vec![Entry::Error(brief(&event["result"]))],
+        // Codex.
+        ("item.completed", Some("agent_message")) => vec![said(&item["text"])],
+        ("item.started", Some("command_execution")) => vec![Entry::Tool(brief(&item["command"]))],
+        ("item.completed", Some("command_execution")) => {
+            vec![Entry::ToolResult(brief(&item["aggregated_output"]))]
+        }
+        ("item.completed", Some("file_change")) => vec![tool(&item["type"], &item["changes"][0])],
+        ("item.completed", Some("error")) => vec![Entry::Error(brief(item))],
+        // OpenCode.
+        ("text", _) if part.is_object() => vec![said(&part["text"])],
+        ("tool_use", _) if part.is_object() => vec![
+            tool(&part["tool"], &part["state"]["input"]),
+            Entry::ToolResult(brief(&part["state"]["output"])),
+        ],
+        // Gemini CLI.
+        ("tool_use", _) => vec![tool(&event["tool_name"], &event["parameters"])],
+        ("tool_result", _) => {
+            vec![Entry::ToolResult(brief(event.get("output").unwrap_or(&event["status"])))]
+        }
+        ("error" | "turn.failed" | "result", _)
+            if event["type"] == "error" || event.get("error").is_some() =>
+        {
+            vec![Entry::Error(brief(event.get("error").unwrap_or(event)))]
+        }
+        (kind, _) if is_bookkeeping(kind) => Vec::new(),
+        _ => return None,
+    })
+}
+
+fn is_bookkeeping(kind: &str) -> bool {
+    ["system", "result", "init", "message", "rate_limit_event"].contains(&kind)
+        || ["item.", "turn.", "thread.", "step_"].iter().any(|start| kind.starts_with(start))
+}
+
+fn tool(name: &Value, input: &Value) -> Entry {
+    Entry::Tool(format!("{}: {}", name.as_str().unwrap_or("tool"), brief(input)))
+}
+
+/// The gist of a value, on one line.
+fn brief(value: &Value) -> String {
+    let places = [
+        "",
+        "/command",
+        "/file_path",
+        "/filePath",
+        "/path",
+        "/pattern",
+        "/message",
+        "/data/message",
+        "/0/text",
+    ];
+    let gist = places.iter().find_map(|place| value.pointer(place)?.as_str());
+    let text = gist.map_or_else(|| value.to_string(), |text| text.trim().replace('\n', " ⏎ "));
+    let cut = text.char_indices().nth(SHOWN_CHARACTERS);
+    cut.map_or_else(|| text.clone(), |(end, _)| format!("{}…", &text[..end]))
+}
+
+impl std::fmt::Display for Entry {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Said(text) | Self::Plain(text) => f.write_str(text),
+            Self::Tool(text) => write!(f, "→ {text}"),
+            Self::ToolResult(text) => write!(f, "  ← {text}"),
+            Self::Error(text) => write!(f, "error: {text}"),
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Showing text that someone else chose.
+
+use std::fmt::Write;
+
+/// Makes text harmless on a terminal: whatever could move the cursor, start a line or reorder
+/// what follows is spelled out.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || reorders(c) {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}
+
+pub fn reorders(c: char) -> bool {
+    matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Quotes bad input for an error message, cut to a length that a message can carry.
+pub fn quoted(text: &str) -> String {
+    let start: String = text.chars().take(80).collect();
+    let ellipsis = if start.len() < text.len() { "…" } else { "" };
+    format!("\"{}{ellipsis}\"", printable(&start))
+}
+
+/// Whether JSON and Postgres can hold these bytes as they are.
+pub fn is_plain(bytes: &[u8]) -> bool {
+    str::from_utf8(bytes).is_ok() && !bytes.contains(&0)
+}
+
+/// Writes any bytes reversibly as text: `\\` for a backslash, `\xNN` for NUL and invalid UTF-8.
+pub fn escape_bytes(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        text.push_str(&chunk.valid().replace('\\', r"\\").replace('\0', r"\x00"));
+        for byte in chunk.invalid() {
+            let _ = write!(text, r"\x{byte:02x}");
+        }
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn terminal_controls_are_spelled_out() {
+        assert_eq!(printable("a\x1b[2J\n\u{202e}é"), r"a\u{1b}[2J\n\u{202e}é");
+    }
+
+    #[test]
+    fn escaped_bytes_cannot_be_confused_with_text_that_looks_escaped() {
+        assert_eq!(escape_bytes(b"\xff\0"), r"\xff\x00");
+        assert_eq!(escape_bytes(br"\xff"), r"\\xff");
+    }
+}
