@@ -1,0 +1,122 @@
+//! Starts auditd and forwards its log. The host does the parsing.
+//!
+//! The log is in memory, so a full disk does not stop it. It is also the buffer: a host that
+//! restarts asks again from the offset that it last saved.
+
+mod pulse;
+pub mod rules;
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::FileExt,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+
+use anyhow::Result;
+use paddock_protocol::guest::{Frame, HEARTBEAT, Link, MAX_CHUNK, Pipe, Reply};
+use rustix::fs::{FallocateFlags, inotify};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    time::{Instant, sleep_until},
+};
+
+use self::pulse::Pulse;
+use crate::{
+    init::{bind_at, mount_at},
+    sys, toolbox,
+};
+
+const FOLDER: &str = "/var/log/audit";
+const LOG: &str = "/var/log/audit/audit.log";
+const STARTED: &str = "/run/paddock/auditd-started";
+/// How much stays readable after it was sent. It exceeds all that can be in flight to the host.
+const KEEP_BYTES: u64 = 8 << 20;
+
+static IS_ON: AtomicBool = AtomicBool::new(false);
+
+pub fn is_on() -> bool {
+    IS_ON.load(Relaxed)
+}
+
+/// An agent that has been restarted finds auditd running.
+pub fn start() -> Result<()> {
+    fs::write("/proc/self/loginuid", rules::UNAUDITED.to_string())?;
+    IS_ON.store(true, Relaxed);
+    if fs::exists(STARTED)? {
+        return Ok(());
+    }
+    let root = toolbox::ROOT;
+    mount_at(FOLDER, "tmpfs", "tmpfs", "mode=750,size=25%")?;
+    bind_at(&format!("{root}{FOLDER}"), FOLDER)?;
+    fs::write(format!("{root}/run/auditd.conf"), include_str!("auditd.conf"))?;
+    fs::write(format!("{root}/run/audit.rules"), rules::text())?;
+    // The parent exits once the daemon is receiving.
+    toolbox::run(&["auditd", "-c", "/run"], "")?;
+    // The kernel looks up the watched paths from the caller's root.
+    toolbox::run_unconfined("/usr/sbin/auditctl", &["-R", &format!("{root}/run/audit.rules")])?;
+    Ok(fs::write(STARTED, "")?)
+}
+
+/// Records reach the log a moment after the commands that they describe.
+pub async fn settled_length() -> Result<u64> {
+    let mut length = fs::metadata(LOG)?.len();
+    for _ in 0..20 {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+        if std::mem::replace(&mut length, fs::metadata(LOG)?.len()) == length {
+            break;
+        }
+    }
+    Ok(length)
+}
+
+/// Sends the log from `offset` on. If the log has been cut shorter than that, it starts over, and
+/// the host sees the offset jump.
+pub async fn follow<S>(mut link: Link<S>, mut offset: u64) -> Result<()>
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+{
+    let log = match File::options().read(true).write(true).open(LOG) {
+        Ok(log) => log,
+        Err(error) => {
+            return Ok(link.send(Frame::Reply(Reply::Refused(format!("{LOG}: {error}")))).await?);
+        }
+    };
+    let changes = inotify::init(inotify::CreateFlags::NONBLOCK | inotify::CreateFlags::CLOEXEC)?;
+    inotify::add_watch(&changes, LOG, inotify::WatchFlags::MODIFY)?;
+    let changes = sys::readable(changes)?;
+    link.send(Frame::Reply(Reply::Done)).await?;
+
+    let mut buffer = vec![0; MAX_CHUNK];
+    let (mut pulse, mut next_beat, mut was_full) = (Pulse::new()?, Instant::now(), false);
+    loop {
+        let is_full = rustix::fs::fstatvfs(&log)?.f_bavail == 0;
+        if std::mem::replace(&mut was_full, is_full) != is_full || Instant::now() >= next_beat {
+            link.send(Frame::Reply(pulse.beat(log.metadata()?.len(), is_full).await)).await?;
+            next_beat = Instant::now() + HEARTBEAT;
+        }
+        if log.metadata()?.len() < offset {
+            offset = 0;
+        }
+        let length = log.read_at(&mut buffer, offset)?;
+        if length == 0 {
+            tokio::select! {
+                ready = changes.readable() => {
+                    let mut ready = ready?;
+                    while rustix::io::read(&changes, &mut buffer[..]).is_ok() {}
+                    ready.clear_ready();
+                }
+                () = sleep_until(next_beat) => {}
+                _ = link.receive() => return Ok(()),
+            }
+            continue;
+        }
+        let bytes = buffer[..length].to_vec().into();
+        link.send(Frame::Data { pipe: Pipe::Stdout, offset, bytes }).await?;
+        offset += length as u64;
+        if offset > KEEP_BYTES {
+            let free = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            rustix::fs::fallocate(&log, free, 0, offset - KEEP_BYTES)?;
+        }
+    }
+}

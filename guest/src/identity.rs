@@ -1,0 +1,119 @@
+//! Turns a clone of a snapshot into a machine of its own. Safe to repeat.
+
+use std::{fs, io::ErrorKind, path::Path, sync::Mutex, time::UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use paddock_protocol::guest::{GATEWAY, Identity};
+use rustix::time::{ClockId, clock_settime};
+
+use crate::{Machine, process::account::Account, sys, toolbox, volumes};
+
+pub const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
+/// `update-ca-certificates` rebuilds the bundle from here, and would otherwise drop ours.
+const CA_SOURCE: &str = "/usr/local/share/ca-certificates/paddock.crt";
+
+const LAST: &str = "/run/paddock/identity.json";
+
+/// What the files say. Each snapshot is followed by an identity, which is mostly the same one.
+static WRITTEN: Mutex<Option<Identity>> = Mutex::new(None);
+
+pub fn assume(identity: &Identity, machine: &Machine) -> Result<()> {
+    if matches!(machine, Machine::Virtual) {
+        // The clock stands still in a snapshot, and every clone starts from the same random state.
+        let now = identity.time.duration_since(UNIX_EPOCH)?.try_into()?;
+        clock_settime(ClockId::Realtime, now).context("cannot set the clock")?;
+        sys::reseed(identity.entropy).context("cannot reseed the kernel")?;
+    }
+    let hostname = identity.hostname.as_str();
+    rustix::system::sethostname(hostname.as_bytes()).context("cannot set the hostname")?;
+    // A full or damaged disk must not lock the user out of the machine that they need to repair.
+    if let Ok(mut written) = WRITTEN.lock() {
+        match write_files(identity, written.take()) {
+            Ok(()) => *written = Some(identity.clone()),
+            Err(error) => eprintln!("cannot write the machine's identity: {error:#}"),
+        }
+    }
+    let _ =
+        fs::write(LAST, serde_json::to_vec(&Identity { entropy: [0; 32], ..identity.clone() })?);
+    volumes::place(&identity.volumes)
+}
+
+pub fn write_files_again() -> Result<()> {
+    write_files(&serde_json::from_slice(&fs::read(LAST)?)?, None)
+}
+
+pub fn write_resolver() -> Result<()> {
+    replace("/etc/resolv.conf", &format!("nameserver {GATEWAY}\n"))
+}
+
+fn write_files(new: &Identity, old: Option<Identity>) -> Result<()> {
+    if old.as_ref().is_none_or(|old| old.session != new.session || old.hostname != new.hostname) {
+        write_names(new)?;
+    }
+    if old.is_none_or(|old| old.trusted_cas != new.trusted_cas) {
+        trust(&new.trusted_cas)?;
+    }
+    Ok(())
+}
+
+fn write_names(identity: &Identity) -> Result<()> {
+    let hostname = &identity.hostname;
+    replace("/etc/hostname", &format!("{hostname}\n"))?;
+    replace("/etc/machine-id", &format!("{}\n", identity.session.0.simple()))?;
+    write_resolver()?;
+
+    let hosts = read("/etc/hosts")?;
+    let mut lines: Vec<&str> =
+        hosts.lines().filter(|line| !line.starts_with("127.0.1.1")).collect();
+    if !hosts.contains("localhost") {
+        lines.extend(["127.0.0.1 localhost", "::1 localhost"]);
+    }
+    replace("/etc/hosts", &format!("{}\n127.0.1.1 {hostname}\n", lines.join("\n")))?;
+
+    add_login_name(hostname.as_str())
+}
+
+fn trust(authorities: &str) -> Result<()> {
+    let (previous, bundle) = (read(CA_SOURCE)?, read(CA_BUNDLE)?);
+    if previous != authorities || bundle.is_empty() || !bundle.contains(&previous) {
+        let mut bundle = bundle.replace(&previous, "");
+        if bundle.is_empty() {
+            bundle = read(&format!("{}{CA_BUNDLE}", toolbox::ROOT))?;
+        }
+        replace(CA_BUNDLE, &format!("{}\n{authorities}", bundle.trim_end()))?;
+        replace(CA_SOURCE, authorities)?;
+    }
+    Ok(())
+}
+
+/// SSH tools take the login name for a user, and Ansible asks the shell for `~NAME`.
+fn add_login_name(name: &str) -> Result<()> {
+    const MARK: &str = ":paddock login:";
+    let (passwd, Ok(agent)) = (read("/etc/passwd")?, Account::find("agent")) else { return Ok(()) };
+    let mut kept: String = passwd
+        .lines()
+        .filter(|line| !line.contains(MARK))
+        .map(|line| format!("{line}\n"))
+        .collect();
+    if !kept.lines().any(|line| line.split(':').next() == Some(name)) {
+        let Account { uid, gid, home, shell, .. } = agent;
+        kept += &format!("{name}:*:{}:{}{MARK}{home}:{shell}\n", uid.as_raw(), gid.as_raw());
+    }
+    if kept == passwd { Ok(()) } else { replace("/etc/passwd", &kept) }
+}
+
+fn read(path: &str) -> Result<String> {
+    match fs::read_to_string(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(String::new()),
+        read => read.with_context(|| format!("cannot read {path}")),
+    }
+}
+
+/// Replaces the file itself, since images often hold a dangling symlink in its place.
+pub fn replace(path: &str, content: &str) -> Result<()> {
+    let draft = format!("{path}.new");
+    Path::new(path).parent().map(fs::create_dir_all).transpose()?;
+    fs::write(&draft, content)
+        .and_then(|()| fs::rename(&draft, path))
+        .with_context(|| format!("cannot write {path}"))
+}

@@ -1,0 +1,180 @@
+//! PID 1: from the initramfs to a running agent, and back to a clean disk.
+
+use std::{
+    ffi::CString,
+    fs::{self, File},
+    io::{Seek, SeekFrom},
+    os::unix::fs::symlink,
+    path::Path,
+    process::Command,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use paddock_protocol::guest::{PROBE_MARKER, network_script};
+use rustix::{
+    mount::{self, MountFlags},
+    process::{self, Pid, Resource, Rlimit, Signal, WaitOptions},
+    system::{RebootCommand, finit_module, reboot},
+};
+
+use crate::{identity, services, sys, toolbox, volumes};
+
+/// Where the agent and its C library are found once the session's disk is the root.
+const AGENT_FOLDER: &str = "/run/paddock/agent";
+
+pub fn boot() -> Result<()> {
+    ensure!(process::getpid().is_init(), "`init` runs only as PID 1");
+    load_boot_modules()?;
+    switch_to_disk().context("cannot use the session's disk")?;
+    mount_kernel_filesystems()?;
+    // The kernel refuses once the filesystem has had an error, and its files must stay reachable.
+    if let Err(error) = grow("/dev/vda", "/") {
+        eprintln!("cannot grow the filesystem to fill the disk: {error:#}");
+    }
+    toolbox::mount()?;
+    toolbox::lend_programs()?;
+    toolbox::lend_modules()?;
+    volumes::mount_all();
+    toolbox::run(&["ip", "-batch", "-"], &network_script())?;
+    // The kernel's default is too low for compilers and file watchers.
+    let open_files = Rlimit { current: Some(65_536), maximum: Some(1 << 20) };
+    process::setrlimit(Resource::Nofile, open_files)?;
+    // Services that start now would keep whatever resolver the image names.
+    if let Err(error) = identity::write_resolver().and_then(|()| services::hand_over_to_systemd()) {
+        eprintln!("{error:#}");
+    }
+    supervise(&["serve"])?;
+    let _ = mount::mount_remount("/", MountFlags::RDONLY, "");
+    exit_vm()
+}
+
+/// The part of `boot` that is left when a container's launcher has done the rest.
+pub fn contain(socket: &str) -> Result<()> {
+    ensure!(process::getpid().is_init(), "`init` runs only as PID 1");
+    toolbox::lend_programs()?;
+    supervise(&["serve", socket])
+}
+
+/// Shows that a kernel reached user space on this hypervisor.
+pub fn probe() -> Result<()> {
+    ensure!(process::getpid().is_init(), "`probe` runs only as PID 1");
+    println!("{PROBE_MARKER}");
+    let _ = rustix::termios::tcdrain(std::io::stdout());
+    exit_vm()
+}
+
+/// Firecracker has no power button, and exits when its guest reboots.
+fn exit_vm() -> Result<()> {
+    Ok(reboot(RebootCommand::Restart)?)
+}
+
+pub fn mount_at(target: &str, source: &str, kind: &str, options: &str) -> Result<()> {
+    fs::create_dir_all(target)?;
+    mount::mount(source, target, kind, MountFlags::empty(), CString::new(options)?.as_c_str())
+        .with_context(|| format!("cannot mount {source} on {target}"))
+}
+
+pub fn bind_at(target: &str, source: &str) -> Result<()> {
+    fs::create_dir_all(target)?;
+    mount::mount_bind(source, target).with_context(|| format!("cannot bind {source} on {target}"))
+}
+
+fn load_boot_modules() -> Result<()> {
+    let mut modules = Vec::new();
+    for entry in fs::read_dir("/modules")? {
+        modules.push(entry?.path());
+    }
+    // Their names start with their place in the dependency order.
+    modules.sort();
+    for module in modules {
+        finit_module(File::open(&module)?, c"", 0)
+            .with_context(|| format!("cannot load {}", module.display()))?;
+        fs::remove_file(module)?;
+    }
+    Ok(())
+}
+
+fn switch_to_disk() -> Result<()> {
+    mount_at("/dev", "devtmpfs", "devtmpfs", "")?;
+    // Zeroing inode tables would only turn holes on the host into data.
+    mount_at("/disk", "/dev/vda", "ext4", "noinit_itable")?;
+    mount_at("/disk/run", "tmpfs", "tmpfs", "mode=755")?;
+    bind_at(&format!("/disk{AGENT_FOLDER}"), "/agent")?;
+    process::chdir("/disk")?;
+    mount::mount_move(".", "/")?;
+    process::chroot(".")?;
+    Ok(process::chdir("/")?)
+}
+
+fn mount_kernel_filesystems() -> Result<()> {
+    for (target, kind, options) in [
+        ("/dev", "devtmpfs", ""),
+        ("/dev/pts", "devpts", "gid=5,mode=620,ptmxmode=666"),
+        ("/dev/shm", "tmpfs", "mode=1777"),
+        ("/run/lock", "tmpfs", "mode=1777"),
+        ("/proc", "proc", ""),
+        ("/sys", "sysfs", ""),
+        ("/sys/fs/cgroup", "cgroup2", ""),
+    ] {
+        mount_at(target, kind, kind, options)?;
+    }
+    symlink("/proc/self/fd", "/dev/fd")?;
+    for (descriptor, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {
+        symlink(format!("/proc/self/fd/{descriptor}"), Path::new("/dev").join(name))?;
+    }
+    Ok(())
+}
+
+/// The host only lengthens the file. It never parses a filesystem that a guest could have written.
+pub fn grow(device: &str, mounted: &str) -> Result<()> {
+    let bytes = File::open(device)?.seek(SeekFrom::End(0))?;
+    let block_size = rustix::fs::statvfs(mounted)?.f_bsize;
+    Ok(sys::resize_ext4(&File::open(mounted)?, bytes / block_size)?)
+}
+
+/// This program, with its own C library.
+pub fn agent_command() -> Command {
+    let mut command = Command::new(format!("{AGENT_FOLDER}/ld.so"));
+    command.args(["--library-path", AGENT_FOLDER, &format!("{AGENT_FOLDER}/paddock-guest")]);
+    command
+}
+
+/// Keeps the agent running, and reaps orphans, until the agent asks to power off by exiting with 0.
+fn supervise(arguments: &[&str]) -> Result<()> {
+    loop {
+        let agent = agent_command()
+            .args(arguments)
+            .env_clear()
+            .spawn()
+            .context("cannot start the agent")?;
+        let status = loop {
+            match process::wait(WaitOptions::empty()) {
+                Ok(Some((pid, status))) if pid == Pid::from_child(&agent) => break status,
+                _ => {}
+            }
+        };
+        if status.exit_status() == Some(0) {
+            end_all_processes();
+            return volumes::sync();
+        }
+        eprintln!("the agent ended ({status:?}) and is being started again");
+        sleep(Duration::from_secs(1));
+    }
+}
+
+fn end_all_processes() {
+    for signal in [Signal::TERM, Signal::KILL] {
+        // The group of PID 1 is written -1, which means every other process.
+        let _ = process::kill_process_group(Pid::INIT, signal);
+        let deadline = Instant::now() + Duration::from_secs(3);
+        while Instant::now() < deadline {
+            match process::wait(WaitOptions::NOHANG) {
+                Ok(Some(_)) => {}
+                Ok(None) => sleep(Duration::from_millis(10)),
+                Err(_) => return,
+            }
+        }
+    }
+}

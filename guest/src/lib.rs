@@ -1,0 +1,49 @@
+//! The agent inside each VM.
+//!
+//! One program plays two parts. As PID 1 it boots the machine and reaps orphans ([`init`]). Its
+//! child answers the host ([`link`]) and owns the processes that users start, which therefore
+//! outlive any connection. It depends on nothing in the session's image: it brings its own C
+//! library, and takes auditd and kernel modules from the read-only toolbox disk.
+//!
+//! Nothing here is a security control. Root in the guest can replace all of it.
+
+mod activity;
+mod auditd;
+mod channels;
+mod identity;
+mod init;
+mod jobs;
+mod link;
+mod process;
+mod services;
+mod sockets;
+mod sys;
+mod toolbox;
+mod tools;
+mod volumes;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+
+/// What the agent runs on.
+#[derive(Clone, Debug)]
+enum Machine {
+    /// A VM, reached over vsock.
+    Virtual,
+    /// Namespaces on someone else's kernel, whose clock and audit system are not ours to touch.
+    Container { socket: PathBuf },
+}
+
+pub fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["init"] => init::boot(),
+        ["init", socket] => init::contain(socket),
+        ["probe"] => init::probe(),
+        ["tool", tool] => tools::main(tool),
+        ["serve"] => link::serve(Machine::Virtual),
+        ["serve", socket] => link::serve(Machine::Container { socket: socket.into() }),
+        _ => bail!("this program runs inside Paddock's VMs. You probably want `paddock`"),
+    }
+}

@@ -1,0 +1,67 @@
+//! Users, read from the image's own files. NSS would load the image's C library into ours.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use rustix::process::{Gid, Uid};
+
+pub struct Account {
+    pub name: String,
+    pub uid: Uid,
+    pub gid: Gid,
+    pub groups: Vec<Gid>,
+    pub home: String,
+    pub shell: String,
+}
+
+impl Account {
+    pub fn find(name: &str) -> Result<Self> {
+        let read = |path| fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        // An image that is still being unpacked has no users at all.
+        let passwd = read("/etc/passwd").unwrap_or_default() + "\nroot:x:0:0::/root:";
+        let mut account = Self::parse(name, &passwd, &read("/etc/group").unwrap_or_default())
+            .with_context(|| format!("there is no user {name} in the session"))?;
+        if !fs::exists(&account.shell).unwrap_or(false) {
+            account.shell = format!("{}/sh", crate::toolbox::PROGRAMS);
+        }
+        Ok(account)
+    }
+
+    fn parse(name: &str, passwd: &str, group: &str) -> Option<Self> {
+        let id = |text: &str| text.parse().ok().filter(|id| *id != u32::MAX);
+        let fields = passwd.lines().map(split).find(|fields| fields[0] == name)?;
+        let [_, _, uid, gid, _, home, shell] = fields[..] else { return None };
+        let gid = Gid::from_raw(id(gid)?);
+        let others = group.lines().map(split).filter_map(|fields| match fields[..] {
+            [_, _, gid, members] if members.split(',').any(|member| member == name) => id(gid),
+            _ => None,
+        });
+        Some(Self {
+            name: name.to_owned(),
+            uid: Uid::from_raw(id(uid)?),
+            gid,
+            groups: std::iter::once(gid).chain(others.map(Gid::from_raw)).collect(),
+            home: home.to_owned(),
+            shell: if shell.is_empty() { "/bin/sh" } else { shell }.to_owned(),
+        })
+    }
+}
+
+fn split(line: &str) -> Vec<&str> {
+    line.split(':').collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn groups_are_matched_by_whole_name() {
+        let passwd = "broken\nagent:x:1000:1000::/home/agent:\n";
+        let group = "docker:x:990:bob,agent\nother:x:991:agents\n";
+        let account = Account::parse("agent", passwd, group).unwrap();
+        assert_eq!(account.groups, [1000, 990].map(Gid::from_raw));
+        assert_eq!(account.shell, "/bin/sh");
+        assert!(Account::parse("broken", passwd, group).is_none());
+    }
+}

@@ -1,0 +1,95 @@
+//! What an image starts at boot: systemd if its template asked for that, or else its start scripts.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    os::unix::{fs::symlink, process::CommandExt},
+    path::Path,
+    process::Command,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use rustix::process::{Gid, Uid};
+use tokio::time::sleep;
+
+use crate::{init::agent_command, process::PATH, sys};
+
+pub const WANTS_SYSTEMD: &str = "/etc/paddock/systemd";
+pub const UNIT: &str = "paddock-guest.service";
+const UNITS: &str = "/run/systemd/system";
+/// The agent does their work, or there is nothing for them to do.
+const MASKED: &[&str] = &[
+    "auditd.service",
+    "audit-rules.service",
+    "systemd-journald-audit.socket",
+    "systemd-networkd.service",
+    "systemd-networkd.socket",
+    "systemd-resolved.service",
+    "systemd-timesyncd.service",
+    "systemd-firstboot.service",
+    "getty.target",
+];
+const SCRIPTS: &str = "/etc/paddock/start.d";
+const SCRIPTS_LOG: &str = "/run/paddock/start.log";
+const STARTED: &str = "/run/paddock/started";
+
+pub fn systemd() -> Option<&'static str> {
+    ["/usr/lib/systemd/systemd", "/lib/systemd/systemd"]
+        .into_iter()
+        .find(|it| Path::new(it).exists())
+}
+
+/// Returns if the image does not want systemd, or it cannot be run.
+pub fn hand_over_to_systemd() -> Result<()> {
+    let Some(systemd) = systemd().filter(|_| Path::new(WANTS_SYSTEMD).exists()) else {
+        return Ok(());
+    };
+    let agent = agent_command();
+    let words: Vec<_> = agent.get_args().map(|word| word.to_string_lossy()).collect();
+    // It starts first, so a boot that hangs can be looked into. Rebooting is how this VM ends.
+    let unit = format!(
+        "[Unit]\nDefaultDependencies=no\nIgnoreOnIsolate=yes\nSuccessAction=reboot\n\
+         [Service]\nExecStart={} {} serve\nRestart=on-failure\nKillMode=process\nOOMPolicy=continue\n\
+         TasksMax=infinity\nLimitNOFILE=65536:1048576\nIgnoreSIGPIPE=no\n",
+        agent.get_program().display(),
+        words.join(" "),
+    );
+    fs::create_dir_all(format!("{UNITS}/sysinit.target.wants"))?;
+    fs::write(format!("{UNITS}/{UNIT}"), unit)?;
+    symlink(format!("../{UNIT}"), format!("{UNITS}/sysinit.target.wants/{UNIT}"))?;
+    MASKED.iter().try_for_each(|unit| symlink("/dev/null", format!("{UNITS}/{unit}")))?;
+    Err(Command::new(systemd).env_clear().exec()).context("cannot run systemd")
+}
+
+/// Does nothing for an agent that has been restarted.
+pub async fn start() {
+    let Ok(log) = File::create_new(SCRIPTS_LOG) else { return };
+    let mut commands = Vec::new();
+    if Path::new(UNITS).exists() {
+        let mut wait = Command::new("systemctl");
+        wait.args(["is-system-running", "--wait"]);
+        commands.push(wait);
+    } else {
+        let scripts = fs::read_dir(SCRIPTS).into_iter().flatten().flatten();
+        commands.extend(scripts.map(|script| Command::new(script.path())));
+        commands.sort_by(|first, second| first.get_program().cmp(second.get_program()));
+    }
+    for mut command in commands {
+        let (Ok(stdout), Ok(stderr)) = (log.try_clone(), log.try_clone()) else { break };
+        command.env("PATH", PATH).stdout(stdout).stderr(stderr);
+
+        sys::logged_in(&mut command, Uid::ROOT, Gid::ROOT, Vec::new(), false, true);
+        let program = command.get_program().to_owned();
+        if let Err(error) = tokio::process::Command::from(command).status().await {
+            let _ = writeln!(&log, "{}: {error}", program.display());
+        }
+    }
+    let _ = fs::write(STARTED, "");
+}
+
+pub async fn started() {
+    while !Path::new(STARTED).exists() {
+        sleep(Duration::from_millis(50)).await;
+    }
+}

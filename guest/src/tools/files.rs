@@ -1,0 +1,150 @@
+//! The file API's side in the guest.
+
+use std::{
+    fs::{self, File, Permissions},
+    io::{self, BufWriter, Write, stdin, stdout},
+    os::{
+        fd::AsFd,
+        unix::fs::{FileExt, MetadataExt, PermissionsExt},
+    },
+    path::Path,
+    sync::LazyLock,
+};
+
+use anyhow::{Context, Result, ensure};
+use chrono::DateTime;
+use paddock_protocol::{
+    api::{FileInfo, FileKind, Page},
+    guest::MAX_CHUNK,
+};
+use serde::Serialize;
+
+pub const DRAFT_PREFIX: &str = ".paddock-upload-";
+static USERS: LazyLock<String> =
+    LazyLock::new(|| fs::read_to_string("/etc/passwd").unwrap_or_default());
+static GROUPS: LazyLock<String> =
+    LazyLock::new(|| fs::read_to_string("/etc/group").unwrap_or_default());
+
+fn name_in(table: &str, id: u32) -> String {
+    let id = id.to_string();
+    let row = table.lines().find(|row| row.split(':').nth(2) == Some(&id));
+    row.and_then(|row| row.split(':').next()).map_or(id.clone(), String::from)
+}
+
+pub fn usage() -> Result<()> {
+    let (disk, memory) = (rustix::fs::statvfs("/")?, fs::read_to_string("/proc/meminfo")?);
+    let cached = memory.lines().find_map(|line| {
+        line.strip_prefix("Cached:")?.trim_end_matches("kB").trim().parse::<u64>().ok()
+    });
+    print(&[(disk.f_blocks - disk.f_bfree) * disk.f_frsize, cached.unwrap_or(0) * 1024])
+}
+
+pub fn print(value: &impl Serialize) -> Result<()> {
+    Ok(writeln!(stdout(), "{}", serde_json::to_string(value)?)?)
+}
+
+/// Standard output without its buffering by lines.
+fn raw_output() -> Result<BufWriter<File>> {
+    Ok(BufWriter::with_capacity(MAX_CHUNK, stdout().as_fd().try_clone_to_owned()?.into()))
+}
+
+pub fn describe(path: &Path) -> Result<FileInfo> {
+    let found = fs::metadata(path).or_else(|_| fs::symlink_metadata(path))?;
+    Ok(FileInfo {
+        path: std::path::absolute(path)?.to_string_lossy().into_owned(),
+        kind: match found.file_type() {
+            kind if kind.is_file() => FileKind::File,
+            kind if kind.is_dir() => FileKind::Folder,
+            _ => FileKind::Other,
+        },
+        size: found.len(),
+        mode: found.mode() & 0o7777,
+        uid: found.uid(),
+        gid: found.gid(),
+        owner: name_in(&USERS, found.uid()),
+        group: name_in(&GROUPS, found.gid()),
+        modified_at: DateTime::from_timestamp(found.mtime(), found.mtime_nsec() as u32)
+            .unwrap_or_default(),
+        target: fs::read_link(path).ok().map(|target| target.to_string_lossy().into_owned()),
+    })
+}
+
+pub fn list(folder: &Path, after: Option<String>, limit: usize) -> Result<()> {
+    let mut names = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let name = entry?.file_name();
+        names.push((name.to_string_lossy().into_owned(), name));
+    }
+    names.retain(|(text, _)| Some(text) > after.as_ref());
+    names.sort();
+    let next_cursor = (names.len() > limit).then(|| names[limit - 1].0.clone());
+    // One that has just been removed is left out.
+    let items = names.iter().take(limit).filter_map(|(_, name)| describe(&folder.join(name)).ok());
+    print(&Page { items: items.collect(), next_cursor })
+}
+
+pub fn read(path: &Path) -> Result<()> {
+    ensure!(fs::metadata(path)?.is_file(), "it is not a plain file");
+    let mut output = raw_output()?;
+    io::copy(&mut File::open(path)?, &mut output)?;
+    Ok(output.flush()?)
+}
+
+pub fn write(path: &Path, mode: Option<u32>, seal: [u8; 16]) -> Result<()> {
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let (old, folder) = (fs::metadata(&path).ok(), path.parent().context("it is a folder")?);
+    ensure!(old.as_ref().is_none_or(fs::Metadata::is_file), "it is not a plain file");
+    fs::create_dir_all(folder)?;
+    let mut draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).tempfile_in(folder)?;
+    let length =
+        io::copy(&mut stdin().lock(), draft.as_file_mut())?.saturating_sub(seal.len() as u64);
+    let (file, mut end) = (draft.as_file(), [0; 16]);
+    ensure!(file.read_exact_at(&mut end, length).is_ok() && end == seal, "the upload broke off");
+    file.set_len(length)?;
+    if let Some(old) = &old {
+        // Only root can give it back to its owner.
+        let _ = std::os::unix::fs::fchown(file, Some(old.uid()), Some(old.gid()));
+    }
+    file.set_permissions(Permissions::from_mode(
+        mode.or(old.map(|old| old.mode())).unwrap_or(0o644),
+    ))?;
+    Ok(draft.persist(&path).map(drop).map_err(|failed| failed.error)?)
+}
+
+pub fn remove(path: &Path, recursive: bool) -> Result<()> {
+    Ok(match (fs::symlink_metadata(path)?.is_dir(), recursive) {
+        (true, true) => fs::remove_dir_all(path),
+        (true, false) => fs::remove_dir(path),
+        (false, _) => fs::remove_file(path),
+    }?)
+}
+
+pub fn pack(folder: &Path) -> Result<()> {
+    ensure!(fs::metadata(folder)?.is_dir(), "it is not a folder");
+    let mut tar = tar::Builder::new(raw_output()?);
+    tar.follow_symlinks(false);
+    tar.sparse(false);
+    pack_into(&mut tar, folder, Path::new(""))?;
+    Ok(tar.into_inner()?.flush()?)
+}
+
+/// Leaves out sockets and devices, which a working folder often has and a tar cannot hold.
+fn pack_into(tar: &mut tar::Builder<impl Write>, root: &Path, inside: &Path) -> Result<()> {
+    for entry in fs::read_dir(root.join(inside))? {
+        let entry = entry?;
+        let (name, kind) = (inside.join(entry.file_name()), entry.file_type()?);
+        if kind.is_file() || kind.is_dir() || kind.is_symlink() {
+            tar.append_path_with_name(entry.path(), &name)
+                .with_context(|| name.display().to_string())?;
+        }
+        if kind.is_dir() {
+            pack_into(tar, root, &name)?;
+        }
+    }
+    Ok(())
+}
+
+pub fn unpack(folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    Ok(tar::Archive::new(stdin().lock()).unpack(folder)?)
+}

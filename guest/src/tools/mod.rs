@@ -1,0 +1,45 @@
+//! The agent as a short-lived process of some user. See [`Tool`].
+
+mod files;
+mod image;
+mod layer;
+mod watch;
+
+use std::io::{self, ErrorKind, stdin};
+
+use anyhow::Result;
+use paddock_protocol::guest::{Tool, tool_status};
+
+pub fn main(request: &str) -> Result<()> {
+    if let Err(error) = run(serde_json::from_str(request)?) {
+        eprintln!("{error:#}");
+        let status = match error.root_cause().downcast_ref().map(io::Error::kind) {
+            Some(ErrorKind::NotFound) => tool_status::NOT_FOUND,
+            Some(ErrorKind::PermissionDenied) => tool_status::DENIED,
+            _ => tool_status::OTHER,
+        };
+        std::process::exit(status.into());
+    }
+    Ok(())
+}
+
+fn run(tool: Tool) -> Result<()> {
+    match tool {
+        Tool::ApplyLayer => layer::apply(stdin().lock(), "/".as_ref()),
+        Tool::AdoptImage => image::adopt(),
+        Tool::Configure { systemd, path, sensitive_paths } => {
+            image::configure(systemd, path, &sensitive_paths)
+        }
+        Tool::Unpack { path } => files::unpack(path.as_ref()),
+        Tool::Pack { path } => files::pack(path.as_ref()),
+        Tool::Read { path } => files::read(path.as_ref()),
+        Tool::Write { path, mode, seal } => files::write(path.as_ref(), mode, seal),
+        Tool::Stat { path } => files::print(&files::describe(path.as_ref())?),
+        Tool::List { path, after, limit } => files::list(path.as_ref(), after, limit),
+        Tool::Usage => files::usage(),
+        Tool::MakeFolder { path } => Ok(std::fs::create_dir_all(path)?),
+        Tool::Move { from, to } => Ok(std::fs::rename(from, to)?),
+        Tool::Remove { path, recursive } => files::remove(path.as_ref(), recursive),
+        Tool::Watch { path, recursive } => watch::watch(path.as_ref(), recursive),
+    }
+}

@@ -1,0 +1,55 @@
+//! Volumes are the disks after the toolbox. PID 1 mounts them out of the way, and the host says
+//! later where they belong.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::{MetadataExt, chown},
+    path::Path,
+};
+
+use anyhow::Result;
+
+use crate::{
+    init::{bind_at, grow, mount_at},
+    process::account::Account,
+};
+
+const FOLDER: &str = "/run/paddock/volumes";
+
+pub fn mount_all() {
+    let devices = ('c'..='z').map(|letter| format!("/dev/vd{letter}"));
+    for (index, device) in devices.take_while(|device| Path::new(device).exists()).enumerate() {
+        let target = format!("{FOLDER}/{index}");
+        let mounted = mount_at(&target, &device, "ext4", "noinit_itable");
+        if let Err(error) = mounted.and_then(|()| grow(&device, &target)) {
+            eprintln!("{error:#}");
+        }
+    }
+}
+
+/// Safe to repeat.
+pub fn place(paths: &[String]) -> Result<()> {
+    let device = |path: &str| fs::metadata(path).map(|found| found.dev()).ok();
+    for (index, path) in paths.iter().enumerate() {
+        let source = format!("{FOLDER}/{index}");
+        if device(&source) == device(FOLDER) {
+            // The session must be reachable to repair it, and writes must not land somewhere else.
+            mount_at(&source, "tmpfs", "tmpfs", "ro")?;
+        }
+        if device(path) != device(&source) {
+            bind_at(path, &source)?;
+            let is_new =
+                fs::read_dir(path)?.flatten().all(|entry| entry.file_name() == "lost+found");
+            if let (true, Ok(agent)) = (is_new, Account::find("agent")) {
+                let _ = chown(path, Some(agent.uid.as_raw()), Some(agent.gid.as_raw()));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Writes out the root filesystem and every volume.
+pub fn sync() -> Result<()> {
+    let volumes = fs::read_dir(FOLDER).into_iter().flatten().flatten().map(|entry| entry.path());
+    volumes.chain(["/".into()]).try_for_each(|folder| Ok(rustix::fs::syncfs(File::open(folder)?)?))
+}
