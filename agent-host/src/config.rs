@@ -1,0 +1,145 @@
+//! `host.toml`.
+
+use std::{
+    net::IpAddr,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
+use paddock_protocol::{Mebibytes, Name, api::Labels, policy::Rule, tls::Fingerprint};
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+pub const DEFAULT_CACHE_DIR: &str = "/var/cache/paddock";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub server: Option<Url>,
+    /// The host dials these too. They have the same keys.
+    pub other_servers: Vec<Url>,
+    /// Without it, the server's certificate must come from a CA that this machine trusts.
+    pub fingerprint: Option<Fingerprint>,
+    /// Needed until the first connection.
+    pub enrolment_token: Option<String>,
+    /// In its place. It is read only when it is needed.
+    pub enrolment_token_file: Option<PathBuf>,
+    /// Defaults to the machine's hostname.
+    pub name: Option<Name>,
+    pub state_dir: PathBuf,
+    pub cache_dir: PathBuf,
+    /// The size of the XFS image, when `state_dir` has no reflinks. Defaults to half of what is
+    /// free.
+    pub store_size: Option<Mebibytes>,
+    /// A folder with the operator's own `firecracker` and `jailer`.
+    pub firecracker_dir: Option<PathBuf>,
+    /// PEM files that guests and the proxy trust, beside the usual CAs.
+    pub trusted_cas: Vec<PathBuf>,
+    /// The egress process runs as this uid, and VMs as those after it.
+    pub first_uid: u32,
+    /// Multiplies every deadline, for slow machines.
+    pub deadline_factor: f64,
+    /// Firecracker calls them a developer preview. Without them, each snapshot writes all memory.
+    pub diff_snapshots: bool,
+    /// This is the emulated host, where a Firecracker that is out of support is tolerated.
+    pub emulated: bool,
+    pub labels: Labels,
+    pub capacity: Capacity,
+    pub limits: Limits,
+    pub egress: Egress,
+}
+
+/// What sessions may add up to. Each defaults to a share of the machine.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Capacity {
+    pub cpus: Option<u32>,
+    pub memory: Option<Mebibytes>,
+    pub disk: Option<Mebibytes>,
+}
+
+/// The most that one disk of one session may do in a second.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub disk_rate: Mebibytes,
+    pub disk_iops: u32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { disk_rate: Mebibytes(500), disk_iops: 20_000 }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Egress {
+    /// Private or local addresses that an allowed name may lead to.
+    pub permit_ranges: Vec<IpNet>,
+    /// Addresses that nothing may lead to. Beats `permit_ranges`.
+    pub forbid_ranges: Vec<IpNet>,
+    /// More addresses of this machine, such as one that it has behind NAT.
+    pub own_addresses: Vec<IpAddr>,
+    /// Defaults to those of `/etc/resolv.conf`.
+    pub resolvers: Vec<IpAddr>,
+    /// A corporate proxy to go through, as `http://USER:PASSWORD@HOST:PORT`.
+    pub proxy: Option<Url>,
+    /// Destinations that are dialled directly all the same.
+    pub no_proxy: Vec<Rule>,
+    /// Lookups, connections and requests of one session. A guest that wants more has to wait.
+    pub events_per_second: Option<std::num::NonZeroU32>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            server: None,
+            other_servers: Vec::new(),
+            enrolment_token_file: None,
+            labels: Labels::default(),
+            fingerprint: None,
+            enrolment_token: None,
+            name: None,
+            state_dir: "/var/lib/paddock/host".into(),
+            cache_dir: DEFAULT_CACHE_DIR.into(),
+            store_size: None,
+            firecracker_dir: None,
+            trusted_cas: Vec::new(),
+            // Above what distributions and systemd hand out to users and containers.
+            first_uid: 2_000_000_000,
+            deadline_factor: 1.0,
+            diff_snapshots: true,
+            emulated: false,
+            capacity: Capacity::default(),
+            limits: Limits::default(),
+            egress: Egress::default(),
+        }
+    }
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self> {
+        let read = || -> Result<Self> {
+            let mut config: Self = paddock_protocol::config::parse(&std::fs::read(path)?)?;
+            ensure!(
+                (0.01..=1000.0).contains(&config.deadline_factor),
+                "`deadline_factor` goes from 0.01 to 1000"
+            );
+            ensure!(
+                (100_000..=2_100_000_000).contains(&config.first_uid),
+                "`first_uid` goes from 100000 to 2100000000"
+            );
+            let Limits { disk_rate, disk_iops } = config.limits;
+            ensure!(disk_rate.0 > 0 && disk_iops > 0, "a limit under [limits] cannot be 0");
+            ensure!(
+                config.egress.proxy.as_ref().is_none_or(|url| url.scheme() == "http"),
+                "`proxy` is an http:// URL"
+            );
+            config.state_dir = std::path::absolute(&config.state_dir)?;
+            Ok(config)
+        };
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+}

@@ -1,0 +1,100 @@
+//! Certificates for the destinations that are intercepted.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use chrono::{Datelike, TimeDelta, Utc};
+use paddock_protocol::{host_link::Authority, policy::Destination};
+use rcgen::{
+    CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+    date_time_ymd,
+};
+use rustls::{
+    ServerConfig,
+    crypto::aws_lc_rs,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::NoServerSessionStorage,
+};
+
+use crate::lock;
+
+const KEPT: usize = 2048;
+const KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
+
+pub struct Certificates {
+    /// One key serves every name. It never leaves this process.
+    key: KeyPair,
+    signer: Mutex<Option<Arc<Signer>>>,
+}
+
+struct Signer {
+    source: Authority,
+    issuer: Issuer<'static, KeyPair>,
+    issued: Mutex<HashMap<Destination, (Instant, Arc<ServerConfig>)>>,
+}
+
+impl Certificates {
+    pub fn new() -> Result<Self> {
+        Ok(Self { key: KeyPair::generate()?, signer: Mutex::default() })
+    }
+
+    pub fn issue_by(&self, source: Authority) -> Result<()> {
+        let mut signer = lock(&self.signer);
+        if signer.as_ref().is_none_or(|current| current.source != source) {
+            let mut params = CertificateParams::default();
+            params.distinguished_name.push(DnType::CommonName, &source.common_name);
+            let issuer = Issuer::new(params, KeyPair::from_pem(source.key.expose())?);
+            *signer = Some(Arc::new(Signer { source, issuer, issued: Mutex::default() }));
+        }
+        Ok(())
+    }
+
+    pub fn config_for(&self, destination: &Destination) -> Result<Arc<ServerConfig>> {
+        let signer = lock(&self.signer).clone().context("the host has no CA yet")?;
+        if let Some((_, config)) =
+            lock(&signer.issued).get(destination).filter(|(at, _)| at.elapsed() < KEPT_FOR)
+        {
+            return Ok(config.clone());
+        }
+        let config = Arc::new(self.issue(&signer, destination)?);
+        let mut issued = lock(&signer.issued);
+        if issued.len() >= KEPT {
+            issued.clear();
+        }
+        issued.insert(destination.clone(), (Instant::now(), config.clone()));
+        Ok(config)
+    }
+
+    fn issue(&self, signer: &Signer, destination: &Destination) -> Result<ServerConfig> {
+        let in_days = |days| {
+            let date = Utc::now() + TimeDelta::days(days);
+            date_time_ymd(date.year(), date.month() as u8, date.day() as u8)
+        };
+        let mut params = CertificateParams::new([destination.to_string()])?;
+        params.distinguished_name.push(DnType::CommonName, "Intercepted by Paddock");
+        (params.not_before, params.not_after) = (in_days(-1), in_days(30));
+        params.serial_number = Some(rand::random::<u64>().into());
+        // Strict verifiers, such as Python 3.13's, want all of these.
+        (params.is_ca, params.use_authority_key_identifier_extension) = (IsCa::ExplicitNoCa, true);
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+
+        let leaf = params.signed_by(&self.key, &signer.issuer)?.der().clone();
+        let chain =
+            vec![leaf, CertificateDer::from_pem_slice(signer.source.certificate.as_bytes())?];
+        let mut config =
+            ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
+                .with_safe_default_protocol_versions()?
+                .with_no_client_auth()
+                .with_single_cert(chain, PrivateKeyDer::Pkcs8(self.key.serialize_der().into()))?;
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        // Guests share this configuration, and must share no state through it.
+        (config.session_storage, config.send_tls13_tickets) =
+            (Arc::new(NoServerSessionStorage {}), 0);
+        Ok(config)
+    }
+}

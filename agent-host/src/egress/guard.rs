@@ -1,0 +1,77 @@
+//! Which addresses an allowed name may lead to.
+
+use std::net::IpAddr;
+
+use paddock_protocol::address::is_special;
+
+use crate::config::Egress;
+
+/// Says why `address` may not be dialled.
+pub fn check(
+    address: IpAddr,
+    config: &Egress,
+    is_local: impl Fn(IpAddr) -> bool,
+) -> Result<(), String> {
+    let address = address.to_canonical();
+    if config.forbid_ranges.iter().any(|range| range.contains(&address)) {
+        return Err(format!("{address} is in a range that the operator forbids"));
+    }
+    let kind = if config.permit_ranges.iter().any(|range| range.contains(&address)) {
+        return Ok(());
+    } else if is_special(address) {
+        "a private or special-purpose address"
+    } else if config.own_addresses.contains(&address) || is_local(address) {
+        "the host's own address"
+    } else {
+        return Ok(());
+    };
+    Err(format!("{address} is {kind}. An operator can list it in `permit_ranges`"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn passes(address: &str, config: &Egress) -> bool {
+        check(address.parse().unwrap(), config, |ip| ip.to_string() == "5.5.5.5").is_ok()
+    }
+
+    #[test]
+    fn only_public_addresses_of_other_machines_pass() {
+        let config =
+            Egress { own_addresses: vec!["6.6.6.6".parse().unwrap()], ..Egress::default() };
+        for address in [
+            "127.0.0.1",
+            "0.0.0.0",
+            "10.1.2.3",
+            "169.254.169.254",
+            "100.100.100.200",
+            "255.255.255.255",
+            "::1",
+            "fe80::1",
+            "fd00:ec2::254",
+            "::ffff:10.0.0.1",
+            "64:ff9b::a00:1",
+            "2002:a00:1::",
+            "5.5.5.5",
+            "::ffff:5.5.5.5",
+            "6.6.6.6",
+        ] {
+            assert!(!passes(address, &config), "{address}");
+        }
+        for address in ["1.1.1.1", "172.32.0.1", "2606:4700::1"] {
+            assert!(passes(address, &config), "{address}");
+        }
+    }
+
+    #[test]
+    fn forbidding_beats_permitting() {
+        let ranges = |range: &str| vec![range.parse().unwrap()];
+        let config = Egress {
+            permit_ranges: ranges("10.0.0.0/8"),
+            forbid_ranges: ranges("10.9.0.0/16"),
+            ..Egress::default()
+        };
+        assert!(passes("10.1.0.1", &config) && !passes("10.9.0.1", &config));
+    }
+}

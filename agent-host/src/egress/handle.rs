@@ -1,0 +1,218 @@
+//! The supervisor's side of the egress process: keeps it running, and gives it sessions.
+
+use std::{
+    fs::{self, File},
+    net::IpAddr,
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::fs::{MetadataExt, chown},
+    },
+    path::{Path, PathBuf},
+    process::Command,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use paddock_protocol::{
+    SessionId,
+    host_link::{Authority, Desired},
+};
+use tokio::{sync::watch, time::sleep};
+
+use super::{
+    HOME, Rules, SETTINGS, SOCKET, SPOOL, Settings,
+    control::{self, Reply, Request},
+};
+use crate::{
+    config::Config,
+    deadlines::Deadlines,
+    network::{Namespace, Sockets, firewall},
+    process::Process,
+    records,
+    vm::connect_in_jail,
+};
+
+const RECORD: &str = "egress-process.json";
+const AUTHORITY: &str = "authority.json";
+const RESTART_PAUSE: Duration = Duration::from_millis(500);
+
+pub struct Egress {
+    state_dir: PathBuf,
+    program: PathBuf,
+    deadlines: Deadlines,
+    /// Also changes when the process has been replaced.
+    authority: watch::Sender<Option<Authority>>,
+    operators_cas: String,
+    crashes: AtomicU32,
+}
+
+impl Egress {
+    /// Adopts the running process if it is the same build with the same settings, and otherwise
+    /// replaces it. `program` is the `paddock` binary.
+    pub async fn start(
+        config: &Config,
+        program: PathBuf,
+        operators_cas: String,
+        deadlines: Deadlines,
+    ) -> Result<Arc<Self>> {
+        let (state_dir, settings) =
+            (config.state_dir.clone(), settings(config, &program, &operators_cas)?);
+        firewall::guard_egress(&settings).await?;
+        let authority =
+            watch::Sender::new(records::load(&state_dir.join(AUTHORITY)).ok().flatten());
+        let egress = Arc::new(Self {
+            state_dir,
+            program,
+            deadlines,
+            authority,
+            operators_cas,
+            crashes: AtomicU32::new(0),
+        });
+        fs::create_dir_all(egress.spool())?;
+        chown(egress.spool(), Some(settings.uid), Some(settings.uid))?;
+
+        let saved = egress.state_dir.join(SETTINGS);
+        if records::load(&saved).ok().flatten().as_ref() != Some(&settings) {
+            Self::stop(&egress.state_dir).await?;
+            records::save(&saved, &settings)?;
+        }
+        let process = egress.adopt_or_spawn()?;
+        tokio::spawn(egress.clone().keep_running(process));
+        Ok(egress)
+    }
+
+    pub async fn stop(state_dir: &Path) -> Result<()> {
+        match Process::adopt(&state_dir.join(RECORD)) {
+            Some(process) => process.kill().await,
+            None => Ok(()),
+        }
+    }
+
+    pub fn spool(&self) -> PathBuf {
+        self.state_dir.join(HOME).join(SPOOL)
+    }
+
+    /// Changes when every session must be attached again.
+    pub fn changes(&self) -> watch::Receiver<impl Sized + use<>> {
+        self.authority.subscribe()
+    }
+
+    pub fn crashes(&self) -> u32 {
+        self.crashes.load(Relaxed)
+    }
+
+    pub fn set_authority(&self, authority: Authority) {
+        if let Err(error) = records::save(&self.state_dir.join(AUTHORITY), &authority) {
+            tracing::error!("{error:#}");
+        }
+        self.authority.send_replace(Some(authority));
+    }
+
+    /// What a guest must trust, as PEM.
+    pub fn trusted_cas(&self) -> String {
+        let authority = self.authority.borrow();
+        format!(
+            "{}{}",
+            self.operators_cas,
+            authority.as_ref().map_or("", |authority| &authority.root)
+        )
+    }
+
+    /// Returns once the session's traffic is served by its spec. Safe to repeat. `files` keep the
+    /// addresses that the guest was given, and its ledger.
+    pub async fn attach(
+        &self,
+        desired: &Desired,
+        network: &Namespace,
+        files: [PathBuf; 2],
+    ) -> Result<()> {
+        let rules =
+            Box::new(Rules { spec: desired.spec.clone(), values: desired.secret_values.clone() });
+        let authority = self.authority.borrow().clone();
+        let request =
+            Request::Attach { session: desired.session, rules, authority, network: network.id()? };
+        if self.ask(&request, &[]).await? == Reply::NeedsSockets {
+            let Sockets { proxy, dns_udp, dns_tcp, rejections } = network.listen().await?;
+            let [names, ledger] = files.map(|path| {
+                File::options().read(true).write(true).create(true).truncate(false).open(path)
+            });
+            let fds = [proxy, dns_udp, dns_tcp, rejections, names?.into(), ledger?.into()];
+            self.ask(&request, &fds.each_ref().map(AsFd::as_fd)).await?;
+        }
+        Ok(())
+    }
+
+    /// Closes the session's listeners and connections.
+    pub async fn detach(&self, session: SessionId) -> Result<()> {
+        match self.ask(&Request::Detach(session), &[]).await {
+            Ok(_) => Ok(()),
+            // A process that is gone serves nobody, and a delete must not wait for a stuck one.
+            Err(_) => Self::stop(&self.state_dir).await,
+        }
+    }
+
+    async fn ask(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<Reply> {
+        let ask = async {
+            loop {
+                match connect_in_jail(&self.state_dir.join(SOCKET)).await {
+                    Ok(stream) => return control::ask(stream, request, fds).await,
+                    Err(_) => sleep(self.deadlines.seconds(0.01)).await,
+                }
+            }
+        };
+        self.deadlines.within(15.0, "the egress process did not answer", ask).await
+    }
+
+    fn adopt_or_spawn(&self) -> Result<Process> {
+        let record = self.state_dir.join(RECORD);
+        if let Some(process) = Process::adopt(&record) {
+            return Ok(process);
+        }
+        let mut command = Command::new(&self.program);
+        command.args(["host", "egress"]).arg(&self.state_dir);
+        let log = std::io::stderr().as_fd().try_clone_to_owned()?;
+        Process::spawn(&command, log, &record).context("cannot start the egress process")
+    }
+
+    async fn keep_running(self: Arc<Self>, mut process: Process) {
+        loop {
+            process.exited().await;
+            tracing::error!("the egress process ended. Nothing gets out until it is back");
+            sleep(RESTART_PAUSE).await;
+            match self.adopt_or_spawn() {
+                Ok(replacement) => process = replacement,
+                Err(error) => tracing::error!("{error:#}"),
+            }
+            self.crashes.fetch_add(1, Relaxed);
+            self.authority.send_modify(|_| {});
+        }
+    }
+}
+
+pub fn system_resolvers() -> Result<Vec<IpAddr>> {
+    let (system, _) = hickory_resolver::system_conf::read_system_conf()
+        .context("/etc/resolv.conf names no resolver. Set `resolvers` under [egress]")?;
+    Ok(system.name_servers().iter().map(|server| server.ip).collect())
+}
+
+fn settings(config: &Config, program: &Path, operators_cas: &str) -> Result<Settings> {
+    let mut network = config.egress.clone();
+    if network.resolvers.is_empty() {
+        network.resolvers = system_resolvers()?;
+    }
+    let proxy = network.proxy.as_ref().map(|url| url.socket_addrs(|| None)).transpose();
+    let proxy = proxy.context("cannot resolve `proxy`")?.and_then(|all| all.into_iter().min());
+    let built = fs::metadata(program)?;
+    Ok(Settings {
+        uid: config.first_uid,
+        proxy,
+        operators_cas: operators_cas.to_owned(),
+        network,
+        hosts: fs::read_to_string("/etc/hosts").unwrap_or_default(),
+        program: format!("{} {} {}", built.ino(), built.len(), built.mtime()),
+    })
+}

@@ -1,0 +1,292 @@
+//! The only way out of a VM.
+//!
+//! This runs as a process of its own, without privileges and confined to one folder, because it
+//! reads what hostile guests send. The supervisor hands it sockets from inside each VM's network
+//! namespace, so a session is identified by which socket accepted and not by anything it says. It
+//! keeps serving while the supervisor restarts. While it is down, nothing gets out.
+//!
+//! A guest's lookups never leave the host: [`dns`] answers each name with a made-up address, and
+//! [`proxy`] turns that back into the name, asks the policy, and only then resolves and dials it.
+//! TLS is passed through, unless a secret or a rule on requests needs [`http`] to read them.
+
+mod certificates;
+pub mod client_hello;
+mod control;
+pub mod dns;
+mod guard;
+mod handle;
+pub mod http;
+pub(crate) mod ledger;
+mod meter;
+pub(crate) mod names;
+mod proxy;
+pub(crate) mod rejections;
+mod splice;
+mod upstream;
+
+use std::{
+    collections::HashMap,
+    fs,
+    net::{IpAddr, SocketAddr},
+    os::fd::OwnedFd,
+    path::Path,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+pub(crate) use handle::Egress;
+pub use handle::system_resolvers;
+use paddock_protocol::{
+    SessionId,
+    event::Detail,
+    host_link::Spec,
+    policy::Destination,
+    run::Supervision,
+    secret::{Binding, SecretValues},
+};
+use rustix::{
+    process::{Gid, Resource, Rlimit, Uid},
+    thread,
+};
+use serde::{Deserialize, Serialize};
+use tokio::{
+    net::{TcpListener, UdpSocket, UnixListener},
+    sync::watch,
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use self::{
+    certificates::Certificates,
+    control::{Reply, Request},
+    ledger::Ledger,
+    meter::Bandwidth,
+    names::Names,
+    upstream::Upstream,
+};
+use crate::{
+    audit::{pace::Pace, spool::Spool},
+    config, lock, records,
+};
+
+const SETTINGS: &str = "egress-settings.json";
+const SOCKET: &str = "egress.sock";
+/// The process's root folder, under the host's state.
+const HOME: &str = "egress";
+const SPOOL: &str = "spool";
+const USUAL_EVENTS_PER_SECOND: u32 = 500;
+
+/// All that the process is told at its start. When any of it changes, the process is replaced.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Settings {
+    pub uid: u32,
+    pub network: config::Egress,
+    /// Where `network.proxy` is.
+    pub proxy: Option<SocketAddr>,
+    operators_cas: String,
+    /// The machine's `/etc/hosts`.
+    hosts: String,
+    /// Tells one build of the program from another.
+    program: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Rules {
+    spec: Spec,
+    values: SecretValues,
+}
+
+impl Rules {
+    fn bindings<'a>(
+        &'a self,
+        destination: &'a Destination,
+        port: u16,
+    ) -> impl Iterator<Item = &'a Binding> {
+        self.spec.secrets.iter().filter(move |binding| binding.covers(destination, port))
+    }
+
+    /// Whether each request to it must be read.
+    fn inspects(&self, destination: &Destination, port: u16) -> bool {
+        self.spec.policy.restricts(destination)
+            || self.bindings(destination, port).next().is_some()
+            || self.metering(destination).is_some()
+    }
+
+    fn metering(&self, destination: &Destination) -> Option<&Supervision> {
+        self.spec.run.as_ref().filter(|run| run.prices.meters(destination))
+    }
+
+    /// A supervisor that has restarted with the server away has no values to give.
+    fn keep_values_of(&mut self, older: &Self) {
+        for version in self.spec.secrets.iter().map(|binding| binding.version) {
+            self.values.extend(older.values.get(&version).map(|value| (version, value.clone())));
+        }
+    }
+}
+
+/// One session, as the tasks that serve it see it.
+struct Session {
+    id: SessionId,
+    rules: watch::Sender<Arc<Rules>>,
+    names: Mutex<Names>,
+    ledger: Ledger,
+    pace: Pace,
+    bandwidth: Arc<Bandwidth>,
+    http: http::Shared,
+    spool: Arc<Spool>,
+    upstream: Arc<Upstream>,
+    certificates: Arc<Certificates>,
+    ended: CancellationToken,
+}
+
+impl Session {
+    fn rules(&self) -> Arc<Rules> {
+        self.rules.borrow().clone()
+    }
+
+    fn follow(&self, mut rules: Rules) {
+        rules.keep_values_of(&self.rules());
+        self.bandwidth.set(rules.spec.policy.limits.bandwidth);
+        self.rules.send_replace(Arc::new(rules));
+    }
+
+    /// What the guest means by an address: the name that it was given for, or else itself.
+    fn destination(&self, address: IpAddr) -> Destination {
+        lock(&self.names).destination(address)
+    }
+
+    fn record(&self, detail: Detail) {
+        self.spool.record(self.id, detail);
+    }
+
+    /// Runs a task until the session is detached.
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.ended.clone().run_until_cancelled_owned(task));
+    }
+}
+
+struct Attached {
+    session: Arc<Session>,
+    network: u64,
+    _end: DropGuard,
+}
+
+struct Service {
+    events_per_second: u32,
+    spool: Arc<Spool>,
+    upstream: Arc<Upstream>,
+    certificates: Arc<Certificates>,
+    sessions: HashMap<SessionId, Attached>,
+}
+
+/// The egress process. It must be called as root, before any thread has started.
+pub fn main(state_dir: &Path) -> Result<()> {
+    let settings: Settings =
+        records::load(&state_dir.join(SETTINGS))?.context("the supervisor starts this process")?;
+    // Relative, because a socket's path has a short limit.
+    std::env::set_current_dir(state_dir)?;
+    records::unless_missing(fs::remove_file(SOCKET))?;
+    let listener = std::os::unix::net::UnixListener::bind(SOCKET)?;
+    listener.set_nonblocking(true)?;
+    let workers = std::thread::available_parallelism()?.get();
+    let roots = upstream::trusted_roots(&settings.operators_cas);
+    give_up_privileges(settings.uid).context("cannot drop privileges")?;
+
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    runtime.worker_threads(workers).enable_all().build()?.block_on(async {
+        let mut service = Service {
+            events_per_second: settings
+                .network
+                .events_per_second
+                .map_or(USUAL_EVENTS_PER_SECOND, u32::from),
+            spool: Spool::open(Path::new("/").join(SPOOL))?,
+            upstream: Arc::new(Upstream::new(&settings, roots)?),
+            certificates: Arc::new(Certificates::new()?),
+            sessions: HashMap::new(),
+        };
+        let listener = UnixListener::from_std(listener)?;
+        loop {
+            let answered = match listener.accept().await {
+                Ok((stream, _)) => {
+                    control::answer(stream, |request, fds| service.obey(request, fds)).await
+                }
+                Err(error) => Err(error.into()),
+            };
+            if let Err(error) = answered {
+                tracing::warn!("cannot answer the supervisor: {error:#}");
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        }
+    })
+}
+
+fn give_up_privileges(uid: u32) -> Result<()> {
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    rustix::process::chroot(HOME)?;
+    rustix::process::chdir("/")?;
+    // With one thread, these change the whole process.
+    thread::set_thread_groups(&[])?;
+    thread::set_thread_gid(Gid::from_raw(uid))?;
+    thread::set_thread_uid(Uid::from_raw(uid))?;
+    Ok(thread::set_no_new_privs(true)?)
+}
+
+impl Service {
+    fn obey(&mut self, request: Request, fds: Vec<OwnedFd>) -> Result<Reply> {
+        match request {
+            Request::Detach(session) => drop(self.sessions.remove(&session)),
+            Request::Attach { session, rules, authority, network } => {
+                authority.map(|authority| self.certificates.issue_by(authority)).transpose()?;
+                match self.sessions.get(&session).filter(|known| known.network == network) {
+                    Some(known) => known.session.follow(*rules),
+                    None if fds.is_empty() => return Ok(Reply::NeedsSockets),
+                    None => {
+                        let session = self.serve(session, *rules, fds)?;
+                        let _end = session.ended.clone().drop_guard();
+                        self.sessions.insert(session.id, Attached { session, network, _end });
+                    }
+                }
+            }
+        }
+        Ok(Reply::Done)
+    }
+
+    fn serve(&self, id: SessionId, rules: Rules, fds: Vec<OwnedFd>) -> Result<Arc<Session>> {
+        let fds: [OwnedFd; 6] = fds.try_into().map_err(|_| anyhow!("sockets are missing"))?;
+        fds.iter().try_for_each(|fd| rustix::io::ioctl_fionbio(fd, true))?;
+        let [proxy, dns_udp, dns_tcp, rejected, names, ledger] = fds;
+        let (proxy, dns_tcp) =
+            (TcpListener::from_std(proxy.into())?, TcpListener::from_std(dns_tcp.into())?);
+        let dns_udp = UdpSocket::from_std(dns_udp.into())?;
+        let rejected = crate::sys::readable(rejected)?;
+        let session = Arc::new(Session {
+            id,
+            bandwidth: Arc::new(Bandwidth::new(rules.spec.policy.limits.bandwidth)),
+            rules: watch::Sender::new(Arc::new(rules)),
+            http: http::Shared::new(&self.upstream),
+            certificates: self.certificates.clone(),
+            names: Mutex::new(Names::load(names.into())?),
+            ledger: Ledger::open(ledger.into())?,
+            pace: Pace::new(self.events_per_second, Duration::from_secs(10)),
+            spool: self.spool.clone(),
+            upstream: self.upstream.clone(),
+            ended: CancellationToken::new(),
+        });
+        session.spawn(proxy::serve(session.clone(), proxy));
+        session.spawn(dns::serve_udp(session.clone(), dns_udp));
+        session.spawn(dns::serve_tcp(session.clone(), dns_tcp));
+        session.spawn(rejections::record(session.clone(), rejected));
+        Ok(session)
+    }
+}
+
+/// Accepts a connection, waiting out a shortage of file descriptors.
+async fn accept(listener: &TcpListener) -> tokio::net::TcpStream {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => return stream,
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Records what nftables rejected before it could reach a listener: UDP, ICMP and all of IPv6.
+
+use std::{net::IpAddr, os::fd::OwnedFd, sync::Arc, time::Duration};
+
+use anyhow::{Result, bail};
+use etherparse::{IpNumber, LaxIpSlice};
+use netlink_packet_core::{NetlinkMessage, NetlinkPayload};
+use netlink_packet_netfilter::{
+    NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
+    nflog::{ConfigCmd, ConfigFlags, ConfigMode, PacketNla, Timeout, ULogMessage, config_request},
+};
+use paddock_protocol::{
+    event::{Connect, Detail, Gap},
+    policy::Verdict,
+};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+use tokio::io::{Interest, unix::AsyncFd};
+
+use super::Session;
+
+/// Enough of each packet for its addresses and ports.
+const COPIED_BYTES: u32 = 128;
+
+/// Opens a socket that receives this NFLOG group. That takes root; reading from it does not.
+pub fn subscribe(group: u16) -> Result<OwnedFd> {
+    let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::NETFILTER));
+    let socket = net::socket_with(family, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
+    let settings = vec![
+        ConfigCmd::Bind.into(),
+        ConfigFlags::SEQ.into(),
+        ConfigMode::new_packet(COPIED_BYTES).into(),
+        Timeout::from(Duration::from_millis(10)).into(),
+    ];
+    let request = config_request(NetfilterProtoFamily::IPv4, group, settings);
+    let mut buffer = vec![0; request.buffer_len()];
+    request.serialize(&mut buffer);
+    net::send(&socket, &buffer, SendFlags::empty())?;
+    // The kernel has answered by the time that `send` returns.
+    let mut answer = [0; 1024];
+    let (length, _) = net::recv(&socket, &mut answer, RecvFlags::DONTWAIT)?;
+    match NetlinkMessage::<NetfilterMessage>::deserialize(&answer[..length])?.payload {
+        NetlinkPayload::Error(error) if error.code.is_some() => bail!("cannot read NFLOG: {error}"),
+        _ => Ok(socket),
+    }
+}
+
+pub(super) async fn record(session: Arc<Session>, socket: AsyncFd<OwnedFd>) {
+    let mut buffer = vec![0; 16 * 1024];
+    let mut expected = 0;
+    loop {
+        let read = |socket: &OwnedFd| Ok(rustix::io::read(socket, &mut buffer[..])?);
+        // An overflow is an error here, and shows below as a jump in the sequence.
+        let length = socket.async_io(Interest::READABLE, read).await.unwrap_or(0);
+        let packets = packets(&buffer[..length]);
+        session.pace.take(packets.len().max(1)).await;
+        for (sequence, packet) in packets {
+            if sequence != expected {
+                let reason = "packets were rejected faster than they could be recorded".to_owned();
+                let lost = Some(sequence.wrapping_sub(expected).into());
+                session.record(Detail::Gap(Gap { reason, lost }));
+            }
+            expected = sequence.wrapping_add(1);
+            if let Some((address, protocol, port)) = describe(&packet) {
+                session.record(Detail::Connect(rejected(&session, address, protocol, port)));
+            }
+        }
+    }
+}
+
+fn packets(mut bytes: &[u8]) -> Vec<(u32, Vec<u8>)> {
+    let mut packets = Vec::new();
+    while let Ok(message) = NetlinkMessage::<NetfilterMessage>::deserialize(bytes) {
+        bytes =
+            bytes.get((message.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
+        let NetlinkPayload::InnerMessage(message) = message.payload else { continue };
+        let NetfilterMessageInner::ULog(ULogMessage::Packet(attributes)) = message.inner else {
+            continue;
+        };
+        let mut packet = (0, Vec::new());
+        for attribute in attributes {
+            match attribute {
+                PacketNla::Seq(sequence) => packet.0 = sequence,
+                PacketNla::Payload(payload) => packet.1 = payload,
+                _ => {}
+            }
+        }
+        packets.push(packet);
+    }
+    packets
+}
+
+fn describe(packet: &[u8]) -> Option<(IpAddr, String, u16)> {
+    let (ip, _) = LaxIpSlice::from_slice(packet).ok()?;
+    let port =
+        ip.payload().payload.get(2..4).map_or(0, |port| u16::from_be_bytes([port[0], port[1]]));
+    let (protocol, port) = match ip.payload_ip_number() {
+        IpNumber::TCP => ("tcp".to_owned(), port),
+        IpNumber::UDP => ("udp".to_owned(), port),
+        IpNumber::ICMP | IpNumber::IPV6_ICMP => ("icmp".to_owned(), 0),
+        IpNumber(other) => (other.to_string(), 0),
+    };
+    Some((ip.destination_addr(), protocol, port))
+}
+
+fn rejected(session: &Session, address: IpAddr, protocol: String, port: u16) -> Connect {
+    let reason = match (address, protocol.as_str(), port) {
+        (IpAddr::V6(_), ..) => "sessions have no IPv6",
+        (_, "tcp", _) | (_, "udp", 53) => "the session is opening connections too fast",
+        _ => "only TCP leaves a session",
+    };
+    Connect {
+        destination: session.destination(address).to_string(),
+        port,
+        protocol,
+        verdict: Verdict::Denied,
+        rule: None,
+        reason: Some(reason.to_owned()),
+        address: None,
+        bytes_sent: 0,
+        bytes_received: 0,
+        open: false,
+    }
+}

@@ -1,0 +1,42 @@
+# shellcheck shell=sh
+# Shared by the image recipes, which run as root in the empty folder that they are to fill.
+set -eu
+export PATH=/usr/sbin:/usr/bin:/sbin:/bin
+
+# debian PACKAGES [MMDEBSTRAP_OPTION...] installs Debian into ./tree.
+debian() {
+    packages=$1
+    shift
+    mmdebstrap --variant=apt --include="$packages" \
+        --dpkgopt='path-exclude=/usr/share/doc/*' \
+        --dpkgopt='path-exclude=/usr/share/locale/*' \
+        --dpkgopt='path-exclude=/usr/share/man/*' \
+        "$@" trixie tree
+    # These are the build machine's.
+    rm -f tree/etc/hostname tree/etc/resolv.conf tree/etc/hosts
+}
+
+# workstation [PACKAGE...] installs what every built-in template has, with its user.
+workstation() {
+    set -- "$@" auditd ca-certificates curl e2fsprogs git iproute2 less mount netbase passwd procps \
+        python3 rsync sudo
+    debian "$*"
+    chroot tree useradd --create-home --shell /bin/bash --uid 1000 agent
+    install -d -o 1000 -g 1000 tree/workspace
+    cat >tree/etc/sudoers.d/agent <<'END'
+agent ALL=(ALL:ALL) NOPASSWD: ALL
+Defaults !fqdn
+Defaults env_keep += "SSL_CERT_FILE NODE_EXTRA_CA_CERTS REQUESTS_CA_BUNDLE PIP_CERT"
+Defaults env_keep += "GIT_SSL_CAINFO CARGO_HTTP_CAINFO CURL_CA_BUNDLE AWS_CA_BUNDLE"
+END
+    chmod 440 tree/etc/sudoers.d/agent
+}
+
+# pack FILE SIZE [MKFS_OPTION...] turns ./tree into an ext4 image.
+pack() {
+    file=$1
+    size=$2
+    shift 2
+    mkfs.ext4 -q -b 4096 -m 0 "$@" -d tree "$file" "$size"
+    rm -rf --one-file-system tree
+}

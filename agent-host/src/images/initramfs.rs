@@ -1,0 +1,95 @@
+//! The initramfs that puts the guest agent into any image.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    programs::{command, run},
+    records,
+};
+
+/// Kernel arguments that start the agent from [`for_guests`]. Its own arguments follow.
+pub const START_AGENT: &str = "LD_LIBRARY_PATH=/agent rdinit=/agent/paddock-guest --";
+
+/// An archive in cpio's "newc" format, which is what the kernel unpacks.
+pub struct Initramfs {
+    bytes: Vec<u8>,
+    entries: usize,
+}
+
+impl Initramfs {
+    /// Starts an archive that holds the toolbox's boot modules.
+    pub fn with_modules(toolbox: &Path) -> Result<Self> {
+        let mut archive = Self { bytes: Vec::new(), entries: 0 };
+        archive.folder("modules");
+        for module in records::list(&toolbox.join("modules"))? {
+            let name = module.file_name().unwrap_or_default().display();
+            archive.file(&format!("modules/{name}"), &fs::read(&module)?);
+        }
+        Ok(archive)
+    }
+
+    pub fn folder(&mut self, name: &str) {
+        self.entry(name, 0o040_755, b"");
+    }
+
+    pub fn file(&mut self, name: &str, content: &[u8]) {
+        self.entry(name, 0o100_755, content);
+    }
+
+    fn symlink(&mut self, name: &str, target: &str) {
+        self.entry(name, 0o120_777, target.as_bytes());
+    }
+
+    fn entry(&mut self, name: &str, mode: usize, content: &[u8]) {
+        self.entries += 1;
+        // Inode, mode, owner, group, links, time, size, four device numbers, name size, checksum.
+        let header = [self.entries, mode, 0, 0, 1, 0, content.len(), 0, 0, 0, 0, name.len() + 1, 0];
+        let header: String = header.iter().map(|field| format!("{field:08x}")).collect();
+        for part in [format!("070701{header}{name}\0").as_bytes(), content] {
+            self.bytes.extend(part);
+            self.bytes.resize(self.bytes.len().next_multiple_of(4), 0);
+        }
+    }
+
+    pub fn finish(mut self) -> Vec<u8> {
+        self.entry("TRAILER!!!", 0, b"");
+        self.bytes
+    }
+}
+
+/// `paddock-guest` is installed beside `paddock`.
+pub fn installed_agent() -> Result<PathBuf> {
+    let agent = std::env::current_exe()?.with_file_name("paddock-guest");
+    ensure!(agent.is_file(), "{} is missing. Install it beside `paddock`", agent.display());
+    Ok(agent)
+}
+
+/// The agent, its loader and its libraries, each with its name in a guest's agent folder.
+pub async fn agent_files(agent: &Path) -> Result<Vec<(String, PathBuf)>> {
+    let mut files = vec![("paddock-guest".to_owned(), agent.to_owned())];
+    for line in run(command("ldd").arg(agent)).await?.lines() {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [name, "=>", path, _] => files.push((name.to_owned(), path.into())),
+            [path, _] if path.starts_with('/') => files.push(("ld.so".to_owned(), path.into())),
+            _ => {}
+        }
+    }
+    Ok(files)
+}
+
+pub async fn for_guests(agent: &Path, toolbox: &Path) -> Result<Vec<u8>> {
+    let mut archive = Initramfs::with_modules(toolbox)?;
+    archive.folder("agent");
+    for (name, path) in agent_files(agent).await? {
+        let content = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        archive.file(&format!("agent/{name}"), &content);
+    }
+    archive.folder("lib64");
+    archive.symlink("lib64/ld-linux-x86-64.so.2", "/agent/ld.so");
+    Ok(archive.finish())
+}

@@ -1,0 +1,37 @@
+# shellcheck shell=sh
+# The kernel, and a small read-only Debian that holds its modules. Every guest takes auditd and SFTP
+# from it, and the emulated host boots from it.
+
+# Installing the kernel's package would build an initramfs that nothing here uses.
+cat >kernel-hook <<'END'
+#!/bin/sh -eu
+kernel=$(chroot "$1" apt-cache depends linux-image-cloud-amd64 | awk '/Depends: linux-image/ { print $2 }')
+chroot "$1" sh -c "cd /tmp && apt-get download $kernel && dpkg-deb --extract $kernel*.deb kernel"
+mv "$1"/tmp/kernel/usr/lib/modules "$1"/usr/lib/
+mv "$1"/tmp/kernel/boot/vmlinuz-* vmlinuz
+END
+chmod +x kernel-hook
+debian auditd,busybox-static,ca-certificates,iproute2,kmod,mount,nftables,openssh-sftp-server,xfsprogs \
+    --customize-hook=./kernel-hook
+rm kernel-hook
+release=$(ls tree/usr/lib/modules)
+chroot tree depmod "$release"
+
+# Firecracker boots the ELF kernel, which is the zstd payload of the bzImage. The header gives its
+# offset past the setup sectors, and its length with four trailing bytes that are not zstd's.
+field() { od --address-radix=n --skip-bytes="$1" --read-bytes="$2" --format="u$2" vmlinuz; }
+start=$((($(field 0x1f1 1) + 1) * 512 + $(field 0x248 4)))
+tail -c "+$((start + 1))" vmlinuz | head -c "$(($(field 0x24c 4) - 4))" | zstd -dq >vmlinux
+
+# The modules that must be loaded before any disk can be read, numbered in their order.
+mkdir modules
+chroot tree modprobe --set-version "$release" --show-depends --all \
+    virtio_mmio virtio_blk virtio_net vmw_vsock_virtio_transport |
+    awk '$1 == "insmod" && !seen[$2]++ { printf "%02d %s\n", NR, $2 }' |
+    while read -r number path; do
+        chroot tree busybox xzcat "$path" >"modules/$number-$(basename "$path" .xz)"
+    done
+
+cp tree/usr/bin/busybox busybox
+mkdir -p tree/var/log/audit
+pack toolbox.ext4 352M -O ^has_journal

@@ -1,0 +1,78 @@
+//! What has happened to a session, as far as it cannot be seen by looking.
+
+use std::collections::VecDeque;
+
+use paddock_protocol::{
+    host_link::{Desired, Orders, Outcome},
+    run::Cutoff,
+};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+/// Far more than the server has pending at once.
+const REMEMBERED_OUTCOMES: usize = 64;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Facts {
+    pub has_run: bool,
+    pub failure: Option<Failure>,
+    pub hold: Option<Hold>,
+    /// With the prefix of that attempt's jobs.
+    pub last_cutoff: Option<(String, Cutoff)>,
+    /// An operation that is here is never done again, however often it is ordered.
+    outcomes: VecDeque<Outcome>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Failure {
+    /// It holds until [`Orders::wake`] changes from this.
+    pub wake: i64,
+    pub reason: String,
+}
+
+/// A pause that the host has decided on.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Hold {
+    /// It holds until [`Orders::wake`] changes from this.
+    pub wake: i64,
+    pub reason: String,
+    /// A login may end it.
+    pub is_idle: bool,
+}
+
+impl Facts {
+    pub fn hold(&self, orders: &Orders) -> Option<&Hold> {
+        self.hold.as_ref().filter(|hold| hold.wake == orders.wake)
+    }
+
+    pub fn failure(&self, orders: &Orders) -> Option<&str> {
+        let current = self.failure.as_ref().filter(|failure| failure.wake == orders.wake);
+        current.map(|failure| failure.reason.as_str())
+    }
+
+    pub fn cutoff(&self, desired: &Desired) -> Option<Cutoff> {
+        let (jobs, cutoff) = self.last_cutoff.as_ref()?;
+        (*jobs == desired.spec.run.as_ref()?.jobs).then_some(*cutoff)
+    }
+
+    pub fn is_done(&self, operation: Uuid) -> bool {
+        self.outcomes.iter().any(|outcome| outcome.operation == operation)
+    }
+
+    pub fn finish(&mut self, operation: Uuid, error: Option<String>) {
+        if self.outcomes.len() == REMEMBERED_OUTCOMES {
+            self.outcomes.pop_front();
+        }
+        self.outcomes.push_back(Outcome { operation, error });
+    }
+
+    /// The outcomes that the server is still waiting for.
+    pub fn outcomes_of(&self, orders: &Orders) -> Vec<Outcome> {
+        let is_ordered = |outcome: &&Outcome| {
+            orders.restore.is_some_and(|restore| restore.operation == outcome.operation)
+                || orders.snapshots.iter().any(|capture| capture.snapshot.0 == outcome.operation)
+        };
+        self.outcomes.iter().filter(is_ordered).cloned().collect()
+    }
+}

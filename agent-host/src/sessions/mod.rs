@@ -1,0 +1,181 @@
+//! The sessions on this host.
+//!
+//! An intent is saved before anything acts on it, and each session has one task that converges on
+//! it. A session that the server stops mentioning is left alone: only an explicit delete or release
+//! removes a disk.
+
+mod facts;
+mod plan;
+mod reports;
+mod usage;
+mod worker;
+
+use std::{
+    collections::HashMap,
+    fs,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
+
+use anyhow::Result;
+use paddock_protocol::{
+    SessionId,
+    api::UsageSample,
+    host_link::{Desired, Goal, Observed, Report},
+};
+pub use reports::Reports;
+use tokio::sync::watch;
+
+use self::{facts::Facts, worker::Worker};
+use crate::{
+    audit::spool::Spool,
+    egress::Egress,
+    lock, records,
+    snapshots::Snapshots,
+    store::Store,
+    templates::Templates,
+    vm::{Guest, Launcher},
+    volumes::Volumes,
+};
+
+/// What every session's task shares.
+pub struct Host {
+    pub records: PathBuf,
+    pub store: Store,
+    pub launcher: Arc<Launcher>,
+    pub templates: Arc<Templates>,
+    pub snapshots: Snapshots,
+    pub volumes: Volumes,
+    pub egress: Arc<Egress>,
+    pub spool: Arc<Spool>,
+    pub reports: Reports,
+}
+
+pub struct Sessions {
+    pub host: Arc<Host>,
+    workers: Mutex<HashMap<SessionId, Handle>>,
+}
+
+struct Handle {
+    intent: watch::Sender<Desired>,
+    guest: watch::Receiver<Option<Guest>>,
+    usage: usage::History,
+}
+
+impl Host {
+    fn records_of(&self, session: SessionId) -> PathBuf {
+        self.records.join(session.to_string())
+    }
+}
+
+impl Sessions {
+    /// Carries on from the saved intents, without waiting for the server.
+    pub async fn resume(host: Host) -> Result<Arc<Self>> {
+        fs::create_dir_all(&host.records)?;
+        let sessions = Arc::new(Self { host: Arc::new(host), workers: Mutex::default() });
+        for folder in records::list(&sessions.host.records)? {
+            match records::load(&folder.join("intent.json")) {
+                Ok(Some(desired)) => sessions.spawn(&mut lock(&sessions.workers), desired),
+                Ok(None) => records::remove_folder(&folder).await?,
+                // The server sends the intent again, and the other sessions need not wait for that.
+                Err(error) => tracing::error!("{error:#}"),
+            }
+        }
+        tokio::spawn(sessions.clone().keep_measuring());
+        Ok(sessions)
+    }
+
+    async fn keep_measuring(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(usage::INTERVAL).await;
+            let running: Vec<_> = lock(&self.workers)
+                .iter()
+                .filter_map(|(id, worker)| Some((*id, worker.guest.borrow().as_ref()?.pid)))
+                .collect();
+            for (session, pid) in running {
+                if let (Some(reading), Some(worker)) =
+                    (usage::Reading::of(pid), lock(&self.workers).get_mut(&session))
+                {
+                    worker.usage.add(reading);
+                }
+            }
+        }
+    }
+
+    pub fn usage(&self, session: SessionId) -> Vec<UsageSample> {
+        lock(&self.workers)
+            .get(&session)
+            .map_or(Vec::new(), |worker| worker.usage.samples.iter().copied().collect())
+    }
+
+    pub fn apply(self: &Arc<Self>, desired: Desired) {
+        let (host, session) = (&self.host, desired.session);
+        let mut workers = lock(&self.workers);
+        match host.reports.latest(session) {
+            Some(Report { state: Observed::Deleted, .. }) => {
+                if desired.goal == Goal::Deleted {
+                    host.reports.publish(&desired, Observed::Deleted, &Facts::default(), None);
+                }
+                return;
+            }
+            // Another server's intent may be late.
+            Some(Report { state: Observed::Released, revision, .. })
+                if desired.revision <= revision =>
+            {
+                return;
+            }
+            _ => {}
+        }
+        let known = workers.get(&session).map(|worker| worker.intent.borrow().clone());
+        // An intent that was read from the disk has no secrets' values, so the same one is news.
+        let is_stale = |known: Desired| {
+            known == desired || known.revision > desired.revision || known.goal == Goal::Deleted
+        };
+        if known.is_some_and(is_stale) {
+            return;
+        }
+        let folder = host.records_of(session);
+        let saved = fs::create_dir_all(&folder).map_err(anyhow::Error::from);
+        let without_values = Desired { secret_values: Default::default(), ..desired.clone() };
+        match saved.and_then(|()| records::save(&folder.join("intent.json"), &without_values)) {
+            Err(error) if !desired.goal.removes_it() && !workers.contains_key(&session) => {
+                let reason = format!("its host cannot save it: {error:#}");
+                return host.reports.publish(
+                    &desired,
+                    Observed::Failed,
+                    &Facts::default(),
+                    Some(reason),
+                );
+            }
+            // Deleting is how a full disk gets room again, and the server repeats it if need be.
+            Err(error) => tracing::error!("{error:#}"),
+            Ok(()) => {}
+        }
+        tracing::debug!(step = "intent-saved");
+        match workers.get(&session) {
+            Some(worker) => drop(worker.intent.send_replace(desired)),
+            None => self.spawn(&mut workers, desired),
+        }
+    }
+
+    /// The session's guest, while it is running.
+    pub fn guest(&self, session: SessionId) -> Option<Guest> {
+        lock(&self.workers).get(&session)?.guest.borrow().clone()
+    }
+
+    fn spawn(self: &Arc<Self>, workers: &mut HashMap<SessionId, Handle>, desired: Desired) {
+        let session = desired.session;
+        let (intent, intents) = watch::channel(desired);
+        let (guests, guest) = watch::channel(None);
+        workers.insert(session, Handle { intent, guest, usage: Default::default() });
+        let sessions = self.clone();
+        tokio::spawn(async move {
+            Worker::new(sessions.host.clone(), intents, guests).run().await;
+            // A session that was released may have been given back in the meantime.
+            let last = lock(&sessions.workers)
+                .remove(&session)
+                .map(|worker| worker.intent.borrow().clone());
+            last.into_iter().for_each(|desired| sessions.apply(desired));
+        });
+    }
+}

@@ -1,0 +1,95 @@
+//! A run's limits. They are enforced here, so that they hold with the server away.
+
+use std::{fs::File, path::Path, time::Duration};
+
+use chrono::Utc;
+use paddock_protocol::{
+    guest::{Reply, Request},
+    run::{Cutoff, Supervision},
+};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::{egress::ledger::Balance, vm::Guest};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// Claude Code loses its result to SIGTERM, so SIGINT comes first. Each has this many seconds.
+const POLITE_SIGNALS: [(u8, f64); 2] = [(2, 15.0), (15, 5.0)];
+
+pub enum Breach {
+    Cutoff(Cutoff),
+    /// The session must now be paused.
+    WoundDown,
+}
+
+/// Output and model calls so far, and since when they have been that. It outlasts changes of intent.
+pub type Progress = Option<((u64, u64), Instant)>;
+
+pub fn is_over_budget(run: &Supervision, ledger: &Path) -> bool {
+    run.budget == Some(balance(ledger).exhausted)
+}
+
+/// `has_cutoff` says that a limit has been passed already.
+pub async fn until_breach(
+    run: Option<&Supervision>,
+    has_cutoff: bool,
+    guest: &Guest,
+    ledger: &Path,
+    last: &mut Progress,
+) -> Breach {
+    let Some((run, deadline)) =
+        run.filter(|run| !run.is_sealed).and_then(|run| Some((run, run.deadline?)))
+    else {
+        *last = None;
+        return std::future::pending().await;
+    };
+    if has_cutoff {
+        wind_down(run, guest).await;
+        return Breach::WoundDown;
+    }
+    let (progress, since) = last.get_or_insert(((0, 0), Instant::now()));
+    loop {
+        // A guest that does not answer counts as running, and as getting nowhere.
+        let (output_bytes, is_running) = ask(run, guest, None).await.unwrap_or((progress.0, true));
+        let now = (output_bytes, balance(ledger).answered_calls);
+        if std::mem::replace(progress, now) != now || !is_running {
+            *since = Instant::now();
+        }
+        let has_stalled =
+            run.stall_seconds.is_some_and(|limit| since.elapsed().as_secs() >= limit.into());
+        match (Utc::now() >= deadline, is_running) {
+            _ if is_over_budget(run, ledger) => return Breach::Cutoff(Cutoff::OverBudget),
+            (true, true) => return Breach::Cutoff(Cutoff::TimedOut),
+            // It finished in time, and the server has not come for the result yet.
+            (true, false) => return Breach::WoundDown,
+            _ if has_stalled => return Breach::Cutoff(Cutoff::Stalled),
+            _ => sleep(INTERVAL).await,
+        }
+    }
+}
+
+async fn wind_down(run: &Supervision, guest: &Guest) {
+    for (signal, seconds) in POLITE_SIGNALS {
+        let ended = async {
+            let mut signal = Some(signal);
+            while ask(run, guest, signal.take()).await.is_none_or(|(_, is_running)| is_running) {
+                sleep(INTERVAL / 4).await;
+            }
+        };
+        if timeout(guest.deadlines.seconds(seconds), ended).await.is_ok() {
+            // A server that is there takes over in this time, which saves a pause and a resume.
+            return sleep(2 * INTERVAL).await;
+        }
+    }
+}
+
+async fn ask(run: &Supervision, guest: &Guest, signal: Option<u8>) -> Option<(u64, bool)> {
+    let call = guest.call(|| Request::Jobs { prefix: run.jobs.clone(), signal });
+    match timeout(guest.deadlines.seconds(5.0), call).await {
+        Ok(Ok(Reply::Jobs { output_bytes, is_running })) => Some((output_bytes, is_running)),
+        _ => None,
+    }
+}
+
+fn balance(ledger: &Path) -> Balance {
+    File::open(ledger).and_then(|file| Balance::read(&file)).unwrap_or_default()
+}

@@ -1,0 +1,279 @@
+//! The one task that owns a session's VM. It looks, takes the [`next_step`], and looks again.
+
+mod limits;
+mod save;
+mod serve;
+mod start;
+
+use std::{
+    collections::VecDeque,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use paddock_protocol::{
+    Name, SessionId,
+    event::{Action, Detail, Gap},
+    host_link::{Capture, Desired, Goal, Observed, Restore, Revision},
+    trace,
+};
+use tokio::{sync::watch, time::sleep};
+use tracing::{Instrument, field::Empty, info_span};
+
+use super::{
+    Host,
+    facts::{Facts, Failure},
+    plan::{Machine, Situation, Step, next_step},
+};
+use crate::{
+    audit::GuestAudit,
+    records,
+    vm::{Folder, Guest, Vm},
+};
+
+const LOG_LOST: &str = "the VM ended, and any of its audit log that was unread with it";
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+
+struct Running {
+    vm: Vm,
+    audit: GuestAudit,
+    last_busy: Instant,
+}
+
+pub struct Worker {
+    host: Arc<Host>,
+    session: SessionId,
+    folder: Folder,
+    intents: watch::Receiver<Desired>,
+    guests: watch::Sender<Option<Guest>>,
+    facts: Facts,
+    running: Option<Running>,
+    crashes: VecDeque<Instant>,
+    run_progress: limits::Progress,
+    /// The name that the guest last confirmed. A session from a warm pool gets another.
+    named: Option<Name>,
+    /// Why the session is still running, though this intent said to pause it.
+    pause_refused: Option<(Revision, String)>,
+}
+
+impl Worker {
+    pub fn new(
+        host: Arc<Host>,
+        intents: watch::Receiver<Desired>,
+        guests: watch::Sender<Option<Guest>>,
+    ) -> Self {
+        let session = intents.borrow().session;
+        let folder = Folder(host.store.sessions().join(session.to_string()));
+        let (facts, running, crashes, named, pause_refused) = Default::default();
+        let mut worker = Self {
+            host,
+            session,
+            folder,
+            intents,
+            guests,
+            facts,
+            running,
+            crashes,
+            named,
+            pause_refused,
+            run_progress: None,
+        };
+        match records::load(&worker.facts_record()) {
+            Ok(Some(facts)) => worker.facts = facts,
+            // With no record to say otherwise, a disk that exists may hold work.
+            Ok(None) | Err(_) => worker.facts.has_run = worker.folder.disk().exists(),
+        }
+        if let Some(vm) = worker.host.launcher.adopt(&worker.folder) {
+            worker.take_charge(vm, Instant::now());
+        } else if worker.folder.ready_marker().exists() && !worker.folder.saved().0.exists() {
+            worker.record_gap(LOG_LOST);
+        }
+        worker
+    }
+
+    /// Returns when the session has been deleted or released.
+    pub async fn run(mut self) {
+        loop {
+            let desired = self.intents.borrow_and_update().clone();
+            let step = next_step(self.situation(&desired));
+            let span = info_span!("session", id = %self.session, ?step, trace_id = Empty);
+            let span = trace::continue_in(span, desired.traceparent.as_deref());
+            match self.take(step, &desired).instrument(span.clone()).await {
+                Ok(()) if step == Step::Destroy => return,
+                Ok(()) => {}
+                Err(error) => {
+                    span.in_scope(|| tracing::error!("{error:#}"));
+                    sleep(RETRY_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    fn situation(&self, desired: &Desired) -> Situation {
+        let goal = match desired.goal {
+            Goal::Running if self.held_because(desired).is_some() => Goal::Paused,
+            Goal::Paused if self.refusal(desired).is_some() => Goal::Running,
+            goal => goal,
+        };
+        let machine = match self.running {
+            Some(_) => Machine::Ready,
+            None if self.folder.run().exists() => Machine::Remains,
+            None => Machine::Absent,
+        };
+        Situation {
+            goal,
+            machine,
+            has_run: self.facts.has_run,
+            is_saved: self.folder.saved().0.exists(),
+            failed: self.facts.failure(&desired.orders).is_some(),
+            snapshot_due: self.due_snapshot(desired).is_some(),
+            restore_due: self.due_restore(desired).is_some(),
+        }
+    }
+
+    fn held_because(&self, desired: &Desired) -> Option<String> {
+        self.facts.hold(&desired.orders).map(|hold| hold.reason.clone())
+    }
+
+    fn refusal(&self, desired: &Desired) -> Option<String> {
+        self.pause_refused
+            .clone()
+            .filter(|(revision, _)| *revision == desired.revision)
+            .map(|(_, why)| why)
+    }
+
+    fn due_snapshot(&self, desired: &Desired) -> Option<Capture> {
+        desired
+            .orders
+            .snapshots
+            .iter()
+            .copied()
+            .find(|capture| !self.facts.is_done(capture.snapshot.0))
+    }
+
+    fn due_restore(&self, desired: &Desired) -> Option<Restore> {
+        desired.orders.restore.filter(|restore| !self.facts.is_done(restore.operation))
+    }
+
+    async fn take(&mut self, step: Step, desired: &Desired) -> Result<()> {
+        if matches!(step, Step::Serve | Step::Snapshot | Step::Save | Step::PowerOff) {
+            self.thaw(desired).await;
+        }
+        // A report on this intent tells the server that its policy is in force.
+        if let (Step::Snapshot | Step::Save | Step::PowerOff, Some(running)) = (step, &self.running)
+        {
+            self.connect_egress(desired, &running.vm.network).await?;
+        }
+        match step {
+            Step::Start(origin) => self.start(origin, desired).await,
+            Step::Serve => self.serve(desired).await,
+            Step::Snapshot => self.snapshot(desired).await,
+            Step::Save => self.save(desired).await,
+            Step::Unsave => self.unsave(desired).await,
+            Step::PowerOff => self.power_off(desired).await,
+            Step::Clear => self.clear().await,
+            Step::Rest => self.rest(desired).await,
+            Step::Destroy => self.destroy(desired).await,
+        }
+    }
+
+    fn take_charge(&mut self, vm: Vm, last_busy: Instant) {
+        let audit = GuestAudit::follow(self.session, &vm, self.host.spool.clone());
+        self.guests.send_replace(Some(vm.guest.clone()));
+        self.running = Some(Running { vm, audit, last_busy });
+    }
+
+    fn let_go(&mut self) -> Option<Running> {
+        self.run_progress = None;
+        self.guests.send_replace(None);
+        self.running.take()
+    }
+
+    async fn clear(&mut self) -> Result<()> {
+        self.let_go();
+        self.host.egress.detach(self.session).await?;
+        tracing::debug!(step = "egress-detached");
+        self.host.launcher.clear(&self.folder).await?;
+        tracing::debug!(step = "cleared");
+        Ok(())
+    }
+
+    async fn rest(&mut self, desired: &Desired) -> Result<()> {
+        if !self.facts.has_run {
+            records::remove_folder(&self.folder.0).await?;
+        }
+        match (desired.goal, self.facts.failure(&desired.orders)) {
+            (Goal::Stopped, _) => self.report(desired, Observed::Stopped, None),
+            (_, Some(reason)) => self.report(desired, Observed::Failed, Some(reason.to_owned())),
+            (_, None) => self.report(desired, Observed::Paused, self.held_because(desired)),
+        }
+        Ok(self.intents.changed().await?)
+    }
+
+    async fn destroy(&mut self, desired: &Desired) -> Result<()> {
+        if let Some(running) = &mut self.running {
+            running.audit.drain().await;
+            if desired.spec.volumes.iter().any(|mount| mount.volume.is_some()) {
+                // What was written to a volume must not go with the VM's page cache.
+                let _ = running.vm.power_off().await;
+            }
+        }
+        self.clear().await?;
+        records::remove_folder(&self.folder.0).await?;
+        tracing::debug!(step = "disk-removed");
+        let (action, state) = if desired.goal == Goal::Released {
+            ("archived", Observed::Released)
+        } else {
+            ("deleted", Observed::Deleted)
+        };
+        self.record(action, None);
+        records::remove_folder(&self.host.records_of(self.session)).await?;
+        tracing::debug!(step = "records-removed");
+        self.report(desired, state, None);
+        Ok(())
+    }
+
+    fn fail(&mut self, desired: &Desired, reason: String) -> Result<()> {
+        self.record("failed", Some(reason.clone()));
+        self.crashes.clear();
+        self.facts.failure = Some(Failure { wake: desired.orders.wake, reason });
+        self.save_facts()
+    }
+
+    /// It is not among what a snapshot keeps, so no restore brings money back.
+    fn ledger(&self) -> PathBuf {
+        self.host.records_of(self.session).join("ledger")
+    }
+
+    fn facts_record(&self) -> PathBuf {
+        self.host.records_of(self.session).join("facts.json")
+    }
+
+    /// The facts hold in memory even if the disk is too full to take them.
+    fn save_facts(&self) -> Result<()> {
+        records::save(&self.facts_record(), &self.facts)
+    }
+
+    fn progress(&self, desired: &Desired, doing: &str) {
+        self.report(desired, Observed::Starting, Some(doing.to_owned()));
+    }
+
+    fn report(&self, desired: &Desired, state: Observed, detail: Option<String>) {
+        self.host.reports.publish(desired, state, &self.facts, detail);
+    }
+
+    fn record_gap(&self, reason: &str) {
+        self.host
+            .spool
+            .record(self.session, Detail::Gap(Gap { reason: reason.to_owned(), lost: None }));
+    }
+
+    fn record(&self, action: &str, detail: Option<String>) {
+        tracing::info!(detail, "{action}");
+        self.host
+            .spool
+            .record(self.session, Detail::Lifecycle(Action::new("host", action, detail)));
+    }
+}

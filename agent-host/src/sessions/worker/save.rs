@@ -1,0 +1,91 @@
+//! Snapshots, pausing and stopping. One that fails leaves the session running.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use paddock_protocol::host_link::{Capture, Desired, Observed};
+
+use super::{Running, Worker};
+
+impl Worker {
+    pub(super) async fn snapshot(&mut self, desired: &Desired) -> Result<()> {
+        let Some(Capture { snapshot: id, with_memory }) = self.due_snapshot(desired) else {
+            return Ok(());
+        };
+        let (snapshots, target) = (&self.host.snapshots, self.host.snapshots.named(id));
+        let taken = match &mut self.running {
+            // Taken just before a crash.
+            _ if target.0.exists() => Ok(()),
+            Some(Running { vm, .. }) if !with_memory => snapshots.of_disks(vm, &target).await,
+            Some(Running { vm, audit, .. }) => {
+                let _ = audit.catch_up().await;
+                snapshots.of_running(vm, audit.position(), &target).await
+            }
+            None => snapshots.of_resting(&self.folder, &target).await,
+        };
+        self.thaw(desired).await;
+        let error = taken.err().map(|error| format!("{error:#}"));
+        match &error {
+            None => self.record("snapshot_taken", Some(id.to_string())),
+            Some(_) => self.record("snapshot_failed", error.clone()),
+        }
+        self.facts.finish(id.0, error);
+        self.save_facts()
+    }
+
+    pub(super) async fn save(&mut self, desired: &Desired) -> Result<()> {
+        let restore = self.due_restore(desired);
+        match restore {
+            Some(_) => self.progress(desired, "saving its state, in case the restore fails"),
+            None => self.report(desired, Observed::Pausing, None),
+        }
+        let Some(Running { vm, audit, last_busy }) = &mut self.running else { return Ok(()) };
+        let Err(error) = self.host.snapshots.save(vm, audit).await else {
+            self.let_go();
+            if restore.is_none() {
+                self.record("paused", self.held_because(desired));
+            }
+            return Ok(());
+        };
+        *last_busy = Instant::now();
+        let reason = format!("its state cannot be saved: {error:#}");
+        self.record("pause_failed", Some(reason.clone()));
+        match (restore, self.facts.hold(&desired.orders)) {
+            (Some(restore), _) => self.facts.finish(restore.operation, Some(reason)),
+            // It must not run on, so its memory is the lesser loss.
+            (None, Some(hold)) if !hold.is_idle => return self.power_off(desired).await,
+            (None, _) => self.pause_refused = Some((desired.revision, reason)),
+        }
+        self.facts.hold = None;
+        self.save_facts()
+    }
+
+    /// Lets a VM run again after a snapshot, also one that an earlier supervisor left frozen.
+    pub(super) async fn thaw(&mut self, desired: &Desired) {
+        let Some(Running { vm, last_busy, .. }) = self.running.take_if(|it| it.vm.is_frozen())
+        else {
+            return;
+        };
+        if let Err(error) = vm.thaw(|| self.identity(desired)).await {
+            tracing::error!("{error:#}");
+        }
+        // The snapshot has broken the connection that its audit log was being read on.
+        self.take_charge(vm, last_busy);
+    }
+
+    pub(super) async fn unsave(&mut self, desired: &Desired) -> Result<()> {
+        self.unpack_saved(desired).await?;
+        self.host.snapshots.remove(&self.folder.saved()).await?;
+        self.record("stopped", Some("its saved memory was dropped".to_owned()));
+        Ok(())
+    }
+
+    pub(super) async fn power_off(&mut self, desired: &Desired) -> Result<()> {
+        self.report(desired, Observed::Stopping, None);
+        let Some(Running { vm, mut audit, .. }) = self.let_go() else { return Ok(()) };
+        audit.drain().await;
+        let forced = vm.power_off().await.err().map(|error| format!("by force: {error:#}"));
+        self.record("stopped", forced);
+        Ok(())
+    }
+}

@@ -1,0 +1,126 @@
+//! Watching a VM that runs.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use paddock_protocol::{
+    api::wire_name,
+    guest::{Reply, Request},
+    host_link::{Desired, Goal, Observed},
+    run::Cutoff,
+};
+use tokio::time::{sleep, timeout};
+
+use super::{
+    LOG_LOST, Running, Worker,
+    limits::{self, Breach},
+};
+use crate::{sessions::facts::Hold, vm::Guest};
+
+/// A VM that ends this often within [`CRASH_WINDOW`] is not booted again.
+const MAX_CRASHES: usize = 3;
+const CRASH_WINDOW: Duration = Duration::from_secs(600);
+
+impl Worker {
+    pub(super) async fn serve(&mut self, desired: &Desired) -> Result<()> {
+        let Some(Running { vm, .. }) = &self.running else { return Ok(()) };
+        let egress_crashes = self.host.egress.crashes();
+        let mut egress_changes = self.host.egress.changes();
+        self.connect_egress(desired, &vm.network).await?;
+        if self.named.as_ref() != Some(&desired.spec.name) {
+            return self.rename(desired).await;
+        }
+        let (run, ledger) = (desired.spec.run.as_ref(), self.ledger());
+        // An agent that is refused for its budget may exit before the watch below has seen that.
+        if self.facts.cutoff(desired).is_none()
+            && run.is_some_and(|run| limits::is_over_budget(run, &ledger))
+        {
+            return self.cut_off(desired, Cutoff::OverBudget);
+        }
+        self.report(desired, Observed::Running, self.refusal(desired));
+        let has_cutoff = self.facts.cutoff(desired).is_some();
+
+        let Some(Running { vm, audit, last_busy }) = &mut self.running else { return Ok(()) };
+        let idle_limit = desired.spec.idle_seconds.filter(|_| desired.goal == Goal::Running);
+        tokio::select! {
+            _ = self.intents.changed() => return Ok(()),
+            _ = egress_changes.changed() => {
+                if self.host.egress.crashes() != egress_crashes {
+                    self.record_gap("the egress process ended, and what was under way was not recorded");
+                }
+                return Ok(());
+            }
+            () = until_idle(&vm.guest, idle_limit, last_busy) => {
+                return self.hold(desired, "it was idle".to_owned(), true);
+            }
+            gap = audit.until_gap(), if desired.spec.policy.pause_on_gap => {
+                return self.hold(desired, format!("its audit has a gap: {gap}"), false);
+            }
+            breach = limits::until_breach(run, has_cutoff, &vm.guest, &ledger, &mut self.run_progress) => return match breach {
+                Breach::Cutoff(cutoff) => self.cut_off(desired, cutoff),
+                Breach::WoundDown => self.hold(desired, "its run has reached a limit".to_owned(), false),
+            },
+            () = vm.exited() => {}
+        }
+        let reason = format!("the VM ended by itself{}", vm.last_words().await);
+        self.record("exited", Some(reason.clone()));
+        self.record_gap(LOG_LOST);
+        if desired.spec.policy.pause_on_gap {
+            self.hold(desired, format!("its audit has a gap: {LOG_LOST}"), false)?;
+        }
+        self.let_go();
+        self.crashes.retain(|crash| crash.elapsed() < CRASH_WINDOW);
+        self.crashes.push_back(Instant::now());
+        if self.crashes.len() >= MAX_CRASHES {
+            return self.fail(desired, format!("{MAX_CRASHES} times in a row, {reason}"));
+        }
+        Ok(())
+    }
+
+    fn cut_off(&mut self, desired: &Desired, cutoff: Cutoff) -> Result<()> {
+        self.facts.last_cutoff = desired.spec.run.as_ref().map(|run| (run.jobs.clone(), cutoff));
+        self.record("run_cut_off", Some(wire_name(&cutoff)));
+        self.save_facts()
+    }
+
+    fn hold(&mut self, desired: &Desired, reason: String, is_idle: bool) -> Result<()> {
+        self.facts.hold = Some(Hold { wake: desired.orders.wake, reason, is_idle });
+        self.pause_refused = None;
+        self.save_facts()
+    }
+
+    async fn rename(&mut self, desired: &Desired) -> Result<()> {
+        let Some(Running { vm, .. }) = &self.running else { return Ok(()) };
+        let identify = vm.guest.call(|| self.identity(desired));
+        let renamed =
+            vm.guest.deadlines.within(10.0, "the guest did not take its name", identify).await;
+        let renamed = renamed.and(vm.limit_disks(desired.spec.disk_rate).await);
+        // After a restart of the supervisor this is only a precaution, and a guest that is merely
+        // busy must not lose its memory over it.
+        let is_new_name = self.named.replace(desired.spec.name.clone()).is_some();
+        match (renamed, &mut self.running) {
+            (Err(error), _) if is_new_name => {
+                self.record("exited", Some(format!("{error:#}")));
+                self.let_go();
+            }
+            (_, Some(running)) => running.last_busy = Instant::now(),
+            (_, None) => {}
+        }
+        Ok(())
+    }
+}
+
+/// A guest that does not answer counts as busy.
+async fn until_idle(guest: &Guest, seconds: Option<u32>, last_busy: &mut Instant) {
+    let Some(limit) = seconds.map(|seconds| Duration::from_secs(seconds.into())) else {
+        return std::future::pending().await;
+    };
+    loop {
+        sleep((limit / 4).min(Duration::from_secs(30))).await;
+        match timeout(guest.deadlines.seconds(10.0), guest.call(|| Request::IsBusy)).await {
+            Ok(Ok(Reply::Busy(false))) if last_busy.elapsed() >= limit => return,
+            Ok(Ok(Reply::Busy(false))) => {}
+            _ => *last_busy = Instant::now(),
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! Starting a VM. Whatever it starts from is left whole until the guest has confirmed that it runs.
+
+use std::{
+    fs::{self, File},
+    path::Path,
+    time::{Instant, SystemTime},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use paddock_protocol::{
+    Mebibytes,
+    guest::{Identity, Request},
+    host_link::{Desired, LogMark, Restore, RestoreMode},
+    template,
+};
+use uuid::Uuid;
+
+use super::Worker;
+use crate::{
+    network::Namespace, records, sessions::plan::Origin, snapshots::Snapshot, store::reflink,
+    vm::Vm, volumes::Content,
+};
+
+impl Worker {
+    pub(super) async fn start(&mut self, origin: Origin, desired: &Desired) -> Result<()> {
+        let (mut intents, restore) = (self.intents.clone(), self.due_restore(desired));
+        let has_memory = self.folder.saved().has_memory();
+        tracing::debug!(step = "start");
+        let start = async {
+            match (origin, restore) {
+                (Origin::Snapshot | Origin::Template, _)
+                    if desired.orders.unavailable.is_some() =>
+                {
+                    bail!(desired.orders.unavailable.clone().unwrap_or_default())
+                }
+                (Origin::Template, _) if desired.orders.has_run => {
+                    bail!("its disk is not on this host")
+                }
+                (Origin::Snapshot, Some(restore)) => self.restore(desired, restore).await,
+                (Origin::Saved, _) => self.resume(desired).await,
+                (Origin::Template, _) => self.create(desired).await,
+                _ => self.boot(desired).await,
+            }
+        };
+        let started = tokio::select! {
+            started = start => started,
+            _ = intents.wait_for(|newer| newer.goal.removes_it()) => return Ok(()),
+        };
+        // Before the facts, so that a crash in between repeats a restore instead of undoing it.
+        let started = match started {
+            Ok(vm) => self.host.snapshots.remove(&self.folder.saved()).await.map(|()| vm),
+            failed => failed,
+        };
+        let error = started.as_ref().err().map(|error| format!("{error:#}"));
+        if let Some(restore) = restore {
+            self.facts.finish(restore.operation, error.clone());
+        }
+        let Ok(vm) = started else {
+            if restore.is_some() && self.facts.has_run {
+                self.record("restore_failed", error);
+                return self.save_facts();
+            }
+            return self.fail(desired, error.unwrap_or_default());
+        };
+        (self.facts.has_run, self.facts.failure) = (true, None);
+        self.save_facts()?;
+        tracing::debug!(step = "facts-saved");
+        vm.mark_ready()?;
+        tracing::debug!(step = "ready");
+        match (origin, restore) {
+            (_, Some(restore)) => {
+                self.record("restored", Some(format!("from snapshot {}", restore.snapshot)))
+            }
+            (Origin::Template, _) => self.record("started", None),
+            (Origin::Saved, _) if has_memory => self.record("resumed", None),
+            _ => {
+                self.record("booted", Some("from its disk; what was in memory is lost".to_owned()))
+            }
+        }
+        self.named = Some(desired.spec.name.clone());
+        self.take_charge(vm, Instant::now());
+        Ok(())
+    }
+
+    async fn create(&self, desired: &Desired) -> Result<Vm> {
+        let (spec, progress) = (&desired.spec, |doing: &str| self.progress(desired, doing));
+        self.host.store.require_room(Mebibytes(0), "a new session")?;
+        // A snapshot has a fixed set of disks.
+        if spec.is_builder || !spec.volumes.is_empty() {
+            self.copy_disk(&self.host.templates.disk(&spec.image, progress).await?).await?;
+            let blank = &self.host.templates.built_in(template::BLANK).await?;
+            self.host
+                .volumes
+                .attach(&self.folder, &spec.volumes, Content::Current { blank })
+                .await?;
+            return self.boot(desired).await;
+        }
+        let snapshot =
+            self.host.templates.snapshot(spec, self.host.egress.trusted_cas(), progress).await?;
+        self.progress(desired, "restoring the template's snapshot");
+        self.unpack(&snapshot).await?;
+        let launched = self.launch(desired, Some(&snapshot)).await;
+        if launched.is_err() {
+            // It may be damaged, and would then fail every session of this size.
+            self.host.snapshots.remove(&snapshot).await?;
+        }
+        launched
+    }
+
+    async fn boot(&self, desired: &Desired) -> Result<Vm> {
+        self.progress(desired, "booting from its disk");
+        self.launch(desired, None).await
+    }
+
+    async fn resume(&self, desired: &Desired) -> Result<Vm> {
+        self.progress(desired, "resuming");
+        let (saved, name) = (self.folder.saved(), &desired.spec.name);
+        self.unpack_saved(desired).await?;
+        self.launch_from(desired, &saved, true, |mark| mark).await.with_context(|| {
+            format!(
+                "its memory cannot be restored (`paddock stop {name}` drops it, and keeps the disk)"
+            )
+        })
+    }
+
+    async fn restore(&self, desired: &Desired, restore: Restore) -> Result<Vm> {
+        self.progress(desired, "restoring the snapshot");
+        let snapshot = self.host.snapshots.named(restore.snapshot);
+        ensure!(snapshot.0.exists(), "the snapshot is not on its host");
+        if restore.mode == RestoreMode::Rescue {
+            self.copy_disk(&self.host.templates.disk(&desired.spec.image, |_| {}).await?).await?;
+            reflink(&snapshot.disk(), &self.folder.volume(0), 0o600).await?;
+            return self.boot(desired).await;
+        }
+        if self.facts.has_run && !self.folder.saved().0.exists() {
+            self.host.snapshots.of_resting(&self.folder, &self.folder.saved()).await?;
+        }
+        self.unpack(&snapshot).await?;
+        self.host
+            .volumes
+            .attach(&self.folder, &desired.spec.volumes, Content::Restored(&snapshot))
+            .await?;
+        // From here its audit log differs from the one that the server has seen.
+        let new_log = |mark| LogMark { log: Uuid::now_v7(), ..mark };
+        let launched =
+            self.launch_from(desired, &snapshot, restore.mode == RestoreMode::Whole, new_log).await;
+        launched.context("the snapshot cannot be restored (`--disk-only` does without its memory)")
+    }
+
+    /// For a session that has never run.
+    async fn copy_disk(&self, image: &Path) -> Result<()> {
+        self.save_facts()?;
+        records::remove_folder(&self.folder.0).await?;
+        fs::create_dir_all(&self.folder.0)?;
+        reflink(image, &self.folder.disk(), 0o600).await.map(drop)
+    }
+
+    pub(super) async fn unpack_saved(&self, desired: &Desired) -> Result<()> {
+        let saved = self.folder.saved();
+        self.unpack(&saved).await?;
+        self.host.volumes.attach(&self.folder, &desired.spec.volumes, Content::Paused(&saved)).await
+    }
+
+    /// Makes the snapshot's disk the session's.
+    async fn unpack(&self, snapshot: &Snapshot) -> Result<()> {
+        if !self.facts.has_run {
+            // From here on a missing record means a lost one, and not a session that never ran.
+            self.save_facts()?;
+        }
+        self.host.snapshots.unpack(snapshot, &self.folder).await?;
+        tracing::debug!(step = "disk-created");
+        Ok(())
+    }
+
+    async fn launch_from(
+        &self,
+        desired: &Desired,
+        snapshot: &Snapshot,
+        with_memory: bool,
+        cursor: impl FnOnce(LogMark) -> LogMark,
+    ) -> Result<Vm> {
+        if !(with_memory && snapshot.has_memory()) {
+            return self.launch(desired, None).await;
+        }
+        let mark = records::load(&snapshot.audit_cursor())?.context("it is incomplete")?;
+        let vm = self.launch(desired, Some(snapshot)).await?;
+        records::save_until_reboot(&self.folder.audit_cursor(), &cursor(mark))?;
+        Ok(vm)
+    }
+
+    async fn launch(&self, desired: &Desired, snapshot: Option<&Snapshot>) -> Result<Vm> {
+        let size = desired.spec.size;
+        if fs::metadata(self.folder.disk()).context("its disk is missing")?.len()
+            < size.disk.bytes()
+        {
+            File::options().write(true).open(self.folder.disk())?.set_len(size.disk.bytes())?;
+        }
+        let prepared = self.host.launcher.prepare(&self.folder, size).await?;
+        self.connect_egress(desired, &prepared.network).await?;
+        tracing::debug!(step = "egress-attached");
+        let vm = self.host.launcher.launch(prepared, snapshot, || self.identity(desired)).await?;
+        tracing::debug!(step = "guest-identified");
+        vm.limit_disks(desired.spec.disk_rate).await?;
+        Ok(vm)
+    }
+
+    pub(super) fn identity(&self, desired: &Desired) -> Request {
+        Request::Identify(Identity {
+            session: self.session,
+            hostname: desired.spec.name.clone(),
+            time: SystemTime::now(),
+            entropy: rand::random(),
+            trusted_cas: self.host.egress.trusted_cas(),
+            volumes: desired.spec.volumes.iter().map(|mount| mount.path.clone()).collect(),
+        })
+    }
+
+    pub(super) async fn connect_egress(
+        &self,
+        desired: &Desired,
+        network: &Namespace,
+    ) -> Result<()> {
+        self.host.egress.attach(desired, network, [self.folder.names(), self.ledger()]).await
+    }
+}

@@ -1,0 +1,54 @@
+//! Whether this machine can really run Firecracker. That `/dev/kvm` opens proves nothing: some
+//! nested hypervisors offer one on which no ordinary kernel boots.
+
+use std::{fs, path::Path, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use paddock_protocol::guest::PROBE_MARKER;
+use serde_json::json;
+
+use super::{KERNEL_ARGUMENTS, check_cgroups};
+use crate::{
+    images::initramfs,
+    programs::{Started, command, last_words},
+};
+
+/// The checks that need neither root nor images.
+pub fn check_machine() -> Result<()> {
+    ensure!(cfg!(target_arch = "x86_64"), "Paddock's hosts are x86-64 only");
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
+    ensure!(
+        cpuinfo.split_whitespace().any(|flag| flag == "vmx" || flag == "svm"),
+        "the CPU offers neither VT-x nor AMD-V. Use a bare-metal machine, or turn on nested \
+         virtualisation"
+    );
+    ensure!(
+        Path::new("/dev/kvm").exists(),
+        "there is no /dev/kvm. Run `modprobe kvm_intel` or `modprobe kvm_amd`"
+    );
+    check_cgroups()
+}
+
+/// Boots our own kernel as far as user space. It runs nobody's code, so it needs no jail.
+pub async fn boot(binaries: &Path, toolbox: &Path, limit: Duration) -> Result<()> {
+    check_machine()?;
+    let folder = tempfile::tempdir()?;
+    let (archive, config) = (folder.path().join("initramfs"), folder.path().join("vm.json"));
+    fs::write(&archive, initramfs::for_guests(&initramfs::installed_agent()?, toolbox).await?)?;
+    let vm = json!({
+        "boot-source": {
+            "kernel_image_path": toolbox.join("vmlinux"),
+            "initrd_path": archive,
+            "boot_args": format!("{KERNEL_ARGUMENTS} {} probe", initramfs::START_AGENT),
+        },
+        "drives": [],
+        "machine-config": { "vcpu_count": 1, "mem_size_mib": 256 },
+    });
+    fs::write(&config, vm.to_string())?;
+    let mut firecracker = command(&binaries.join("firecracker").to_string_lossy());
+    firecracker.args(["--no-api", "--config-file"]).arg(&config);
+    let console = Started::new(&mut firecracker)?.finish(b"", limit).await;
+    let console = console.context("a probe VM did not boot")?;
+    ensure!(console.contains(PROBE_MARKER), "a probe VM did not boot: {}", last_words(&console, 5));
+    Ok(())
+}

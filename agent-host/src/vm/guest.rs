@@ -1,0 +1,74 @@
+//! Talking to a VM's guest agent.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use paddock_protocol::guest::{Link, Reply, Request};
+use tokio::{
+    net::UnixStream,
+    sync::watch,
+    time::{sleep, timeout},
+};
+
+use super::{Folder, Vmm};
+use crate::deadlines::Deadlines;
+
+#[derive(Clone)]
+pub struct Guest {
+    pub(super) vmm: Arc<dyn Vmm>,
+    pub(super) folder: Folder,
+    pub deadlines: Deadlines,
+    /// The VMM's.
+    pub pid: i32,
+    pub(super) resets: watch::Sender<()>,
+}
+
+impl Guest {
+    /// Changes after each snapshot. The guest has then dropped all connections, but Firecracker
+    /// leaves our ends of them open.
+    pub fn resets(&self) -> watch::Receiver<()> {
+        self.resets.subscribe()
+    }
+
+    /// One attempt at a connection whose bytes are for someone else.
+    pub async fn connect(&self) -> Result<UnixStream> {
+        self.deadlines.within(3.0, "the guest did not answer", self.vmm.connect(&self.folder)).await
+    }
+
+    /// Tries until the agent greets us. The caller sets the deadline.
+    ///
+    /// The first connection after a restore is often reset or hangs. It may also be merely slow, so
+    /// another is started beside it.
+    pub async fn link(&self) -> Link<UnixStream> {
+        let attempt =
+            async || anyhow::Ok(Link::connect(self.vmm.connect(&self.folder).await?).await?);
+        let (mut attempts, mut patience, mut pause) = (FuturesUnordered::new(), 0.01, 0.001);
+        loop {
+            attempts.push(timeout(self.deadlines.seconds(2.0), attempt()));
+            match timeout(self.deadlines.seconds(patience), attempts.next()).await {
+                Ok(Some(Ok(Ok(link)))) => return link,
+                Ok(_) => {
+                    sleep(self.deadlines.seconds(pause)).await;
+                    pause = f64::min(pause * 1.5, 0.05);
+                }
+                Err(_) => patience = f64::min(patience * 2.0, 1.0),
+            }
+        }
+    }
+
+    /// Makes a request that is safe to repeat. It is built anew for each attempt, as it may hold
+    /// the time.
+    pub async fn call(&self, request: impl Fn() -> Request) -> Result<Reply> {
+        loop {
+            let mut link = self.link().await;
+            match link.call(request()).await {
+                Ok(Reply::Refused(reason) | Reply::Missing(reason)) => {
+                    bail!("the guest says: {reason}")
+                }
+                Ok(reply) => return Ok(reply),
+                Err(_) => sleep(self.deadlines.seconds(0.02)).await,
+            }
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Starting a VM, adopting one that runs, and clearing up after either.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    fs,
+    sync::{Arc, Mutex},
+};
+
+use anyhow::{Context, Result, anyhow};
+use paddock_protocol::{Resources, guest::Request};
+use tokio::sync::watch;
+
+use super::{Console, Folder, Guest, Launch, Run, Vm, Vmm};
+use crate::{
+    deadlines::Deadlines, lock, network::Namespace, process::Process, records, snapshots::Snapshot,
+};
+
+pub(crate) struct Launcher {
+    pub vmm: Arc<dyn Vmm>,
+    pub deadlines: Deadlines,
+    first_uid: u32,
+    uids: Mutex<HashMap<Folder, u32>>,
+}
+
+/// A VM's uid and network, before it starts.
+pub(crate) struct Prepared {
+    folder: Folder,
+    run: Run,
+    pub network: Namespace,
+}
+
+impl Launcher {
+    /// `existing` are the folders whose VMs may still be running, and holding their uids.
+    pub fn new(
+        vmm: Arc<dyn Vmm>,
+        deadlines: Deadlines,
+        first_uid: u32,
+        existing: &[Folder],
+    ) -> Self {
+        let uids =
+            existing.iter().filter_map(|folder| Some((folder.clone(), folder.load_run()?.uid)));
+        Self { vmm, deadlines, first_uid, uids: Mutex::new(uids.collect()) }
+    }
+
+    pub async fn prepare(&self, folder: &Folder, size: Resources) -> Result<Prepared> {
+        fs::create_dir(folder.run())?;
+        let uid = {
+            let mut uids = lock(&self.uids);
+            let taken: BTreeSet<u32> = uids.values().copied().collect();
+            let uid = (self.first_uid..).find(|uid| !taken.contains(uid)).context("no free uid")?;
+            uids.insert(folder.clone(), uid);
+            uid
+        };
+        let run = Run { uid, size };
+        records::save_until_reboot(&folder.run_record(), &run)?;
+        let network = Namespace::create(&self.vmm.add_tap(uid)).await?;
+        tracing::debug!(step = "network-created");
+        Ok(Prepared { folder: folder.clone(), run, network })
+    }
+
+    /// Returns once the guest agent has answered `greeting`.
+    pub async fn launch(
+        &self,
+        Prepared { folder, run, network }: Prepared,
+        snapshot: Option<&Snapshot>,
+        greeting: impl Fn() -> Request,
+    ) -> Result<Vm> {
+        let launch = Launch { folder: &folder, uid: run.uid, size: run.size, snapshot };
+        let command = self.vmm.prepare(&launch)?;
+        let output = Console::create(&folder.console())?;
+        let console = Console::read(&folder.console())?;
+        let record = folder.process_record();
+        let process =
+            network.enter(move || Process::at_gate(&command, output, &record)).await?.release()?;
+        tracing::debug!(step = "vmm-spawned");
+        let vm = Vm {
+            folder: folder.clone(),
+            network,
+            guest: self.guest(&folder, &process),
+            run,
+            process,
+            console,
+        };
+
+        let ready = self.deadlines.within(60.0, "the guest did not get ready", async {
+            self.vmm.start(&launch).await?;
+            tracing::debug!(step = "vm-started");
+            vm.guest.call(greeting).await.map(drop)
+        });
+        let outcome = tokio::select! {
+            outcome = ready => outcome,
+            () = vm.exited() => Err(anyhow!("the VM ended before it was ready")),
+        };
+        match outcome {
+            Ok(()) if snapshot.is_some() => Ok(vm),
+            Ok(()) => {
+                // A service that is slow to start is no reason to fail.
+                let settle = vm.guest.call(|| Request::Settle(self.deadlines.seconds(45.0)));
+                let _ = self.deadlines.within(50.0, "no answer", settle).await;
+                Ok(vm)
+            }
+            Err(error) => Err(anyhow!("{error:#}{}", vm.last_words().await)),
+        }
+    }
+
+    pub fn adopt(&self, folder: &Folder) -> Option<Vm> {
+        let process = Process::adopt(&folder.process_record())?;
+        let is_worth_it = folder.ready_marker().exists() && !folder.saved().0.exists();
+        let (network, run) =
+            (Namespace::of(&process).ok().filter(|_| is_worth_it)?, folder.load_run()?);
+        let (guest, console) =
+            (self.guest(folder, &process), Console::read(&folder.console()).unwrap_or_default());
+        Some(Vm { folder: folder.clone(), network, guest, run, process, console })
+    }
+
+    /// Ends the folder's VM if there is one, and leaves only the disk.
+    pub async fn clear(&self, folder: &Folder) -> Result<()> {
+        if let Some(process) = Process::adopt(&folder.process_record()) {
+            process.kill().await?;
+            tracing::debug!(step = "vm-killed");
+        }
+        self.vmm.release(folder).await?;
+        records::remove_folder(&folder.run()).await?;
+        lock(&self.uids).remove(folder);
+        Ok(())
+    }
+
+    fn guest(&self, folder: &Folder, process: &Process) -> Guest {
+        Guest {
+            pid: process.pid(),
+            vmm: self.vmm.clone(),
+            folder: folder.clone(),
+            deadlines: self.deadlines,
+            resets: watch::Sender::new(()),
+        }
+    }
+}

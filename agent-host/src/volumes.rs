@@ -1,0 +1,83 @@
+//! Volumes. A session that has one holds a hard link to its file, and a session with a private copy
+//! holds a reflink. The server sees to it that only one session has it.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use paddock_protocol::{VolumeId, api::VolumeMount};
+
+use crate::{
+    records,
+    snapshots::Snapshot,
+    store::{Store, reflink},
+    vm::Folder,
+};
+
+pub struct Volumes(pub Store);
+
+/// What a session's volumes are to hold.
+#[derive(Clone, Copy)]
+pub enum Content<'a> {
+    /// What they hold now. One that has never been used starts as this empty disk.
+    Current { blank: &'a Path },
+    /// Private copies are the snapshot's. Shared volumes never go back in time.
+    Restored(&'a Snapshot),
+    /// All are as when the session was paused, which is what its memory expects. A resume that
+    /// failed may have written to them since.
+    Paused(&'a Snapshot),
+}
+
+impl Volumes {
+    pub async fn attach(
+        &self,
+        folder: &Folder,
+        mounts: &[VolumeMount],
+        content: Content<'_>,
+    ) -> Result<()> {
+        for (index, mount) in mounts.iter().enumerate() {
+            let own = folder.volume(index);
+            let file = mount.volume.map_or_else(|| own.clone(), |id| self.file(id));
+            let source = match content {
+                Content::Current { blank } if !file.exists() => Some(blank.to_owned()),
+                Content::Restored(snapshot) if mount.volume.is_none() => {
+                    Some(snapshot.volume(index))
+                }
+                Content::Paused(snapshot) => Some(snapshot.volume(index)),
+                _ => None,
+            };
+            let attach = async {
+                if let Some(source) = source {
+                    self.replace(&file, &source, mount.size_mib.bytes()).await?;
+                }
+                if file != own {
+                    records::unless_missing(fs::remove_file(&own))?;
+                    fs::hard_link(&file, &own)?;
+                }
+                anyhow::Ok(())
+            };
+            attach.await.with_context(|| format!("cannot attach the volume {}", mount.name))?;
+        }
+        Ok(File::open(&folder.0)?.sync_all()?)
+    }
+
+    pub async fn remove(&self, id: VolumeId) -> Result<()> {
+        Ok(records::unless_missing(tokio::fs::remove_file(self.file(id)).await).map(drop)?)
+    }
+
+    async fn replace(&self, file: &Path, source: &Path, bytes: u64) -> Result<()> {
+        let folder = self.0.scratch();
+        fs::create_dir(&folder)?;
+        let copy = reflink(source, &folder.join("volume"), 0o600).await?;
+        copy.set_len(bytes.max(copy.metadata()?.len()))?;
+        fs::rename(folder.join("volume"), file)?;
+        File::open(self.0.volumes())?.sync_all()?;
+        Ok(fs::remove_dir(folder)?)
+    }
+
+    fn file(&self, id: VolumeId) -> PathBuf {
+        self.0.volumes().join(format!("{id}.ext4"))
+    }
+}
