@@ -1,0 +1,153 @@
+//! Reading the audit trail.
+
+use std::sync::Arc;
+
+use axum::{
+    body::Body,
+    extract::State,
+    http::header,
+    response::{IntoResponse, Response},
+};
+use paddock_protocol::{
+    api::{EventFilter, Page, Summary},
+    event::{self, Detail, Event},
+};
+use serde::Deserialize;
+use tokio::time::{Instant, timeout_at};
+use utoipa::IntoParams;
+use utoipa_axum::{router::OpenApiRouter, routes};
+use uuid::Uuid;
+
+use super::{AppState, Json, Path, Query, SessionPath, page_size};
+use crate::{
+    App,
+    auth::{self, Action, credentials::Caller},
+    changes::Change,
+    changes::LONG_POLL,
+    error::{Error, Result},
+    events::{
+        self, bundle,
+        query::{Cursor, Found, Search},
+        summary,
+    },
+    objects, sessions,
+};
+
+pub fn routes() -> OpenApiRouter<Arc<App>> {
+    OpenApiRouter::new()
+        .routes(routes!(list_events))
+        .routes(routes!(summarise))
+        .routes(routes!(export))
+        .routes(routes!(get_recording))
+}
+
+/// List audit events, oldest first
+#[utoipa::path(get, path = "/v1/events", tag = "audit", params(EventFilter), responses((status = 200, body = Page<Event>)))]
+async fn list_events(
+    State(app): AppState,
+    caller: Caller,
+    Query(filter): Query<EventFilter>,
+) -> Result<Json<Page<Event>>> {
+    let (follow, size) = (filter.follow.unwrap_or(false), page_size(filter.limit)?);
+    let mut cursor = match &filter.cursor {
+        Some(text) => Cursor::parse(text)
+            .ok_or_else(|| Error::invalid("`cursor` is not one that this route gave"))?,
+        None => Cursor::default(),
+    };
+    let search = Search::new(&app.db, &caller.user, filter).await?;
+    let (mut changes, deadline) =
+        (app.changes.subscribe(|change| change == Change::Events), Instant::now() + LONG_POLL);
+    let Found { events: rows, is_full } = loop {
+        let newest = sqlx::query_scalar!("select max(id) from events").fetch_one(&app.db).await?;
+        let rows = search.page(&app.db, cursor, size).await?;
+        if !rows.events.is_empty() || !follow {
+            break rows;
+        }
+        // Nothing up to here matches, so it need not be read again.
+        cursor.id = cursor.id.max(newest.unwrap_or(0));
+        let news = changes.next();
+        if timeout_at(deadline, news).await.is_err() || Instant::now() >= deadline {
+            break rows;
+        }
+    };
+    let last = rows.last().map_or(cursor, |(cursor, _)| *cursor);
+    let next_cursor = (follow || is_full).then(|| last.text());
+    Ok(Json(Page { items: rows.into_iter().map(|(_, event)| event).collect(), next_cursor }))
+}
+
+/// Sum up files changed, destinations contacted, secrets used and gaps
+#[utoipa::path(get, path = "/v1/events/summary", tag = "audit", params(EventFilter), responses((status = 200, body = Summary)))]
+async fn summarise(
+    State(app): AppState,
+    caller: Caller,
+    Query(filter): Query<EventFilter>,
+) -> Result<Json<Summary>> {
+    let limit = page_size(filter.limit)?;
+    summary::of(&app.db, &Search::new(&app.db, &caller.user, filter).await?, limit).await.map(Json)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+struct Trail {
+    /// Without it, the trail of administration, which only an admin may export.
+    session: Option<String>,
+}
+
+/// Export a trail as a signed bundle, for `paddock verify`
+#[utoipa::path(
+    get, path = "/v1/events/export", tag = "audit", params(Trail),
+    responses((status = 200, content_type = "application/jsonl", body = String)),
+)]
+async fn export(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Query(Trail { session }): Query<Trail>,
+) -> Result<Response> {
+    let action = event::Action::new(&user.name, "audit.export", None);
+    let session = match session {
+        Some(reference) => Some(
+            sessions::find(&app.db, &user, &reference, |it| Action::View(it.team))
+                .await?
+                .session
+                .id,
+        ),
+        None => auth::require_inspector(&user).map(|()| None)?,
+    };
+    let mut tx = app.db.begin().await?;
+    match session {
+        Some(session) => events::record(&mut tx, session, Detail::Api(action)).await?,
+        None => events::administration(&mut tx, None, action).await?,
+    }
+    tx.commit().await?;
+    let body = Body::from_stream(bundle::export(app, session).await?);
+    Ok(([(header::CONTENT_TYPE, "application/jsonl")], body).into_response())
+}
+
+/// Get a terminal recording
+///
+/// Its id is in its `recording` event. It holds whatever escape sequences the guest sent.
+#[utoipa::path(
+    get, path = "/v1/sessions/{session}/recordings/{recording}", tag = "audit",
+    params(SessionPath, ("recording" = Uuid, Path)),
+    responses((status = 200, content_type = "application/x-asciicast", body = String)),
+)]
+async fn get_recording(
+    State(app): AppState,
+    caller: Caller,
+    Path((reference, id)): Path<(String, Uuid)>,
+) -> Result<Response> {
+    let stored =
+        sessions::find(&app.db, &caller.user, &reference, |it| Action::View(it.team)).await?;
+    let missing = || {
+        Error::not_found(format!(
+            "there is no such recording. `paddock recording ls {}` lists them",
+            stored.session.name
+        ))
+    };
+    let cast = objects::unless_missing(
+        app.objects.bytes(&objects::recording(stored.session.id, id)).await,
+    )?
+    .ok_or_else(missing)?;
+    Ok(([(header::CONTENT_TYPE, "application/x-asciicast")], cast).into_response())
+}

@@ -1,0 +1,96 @@
+//! Pausing, resuming, stopping and starting.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use paddock_protocol::{
+    api::{Resize, Session, SessionState},
+    host_link::Goal,
+};
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use super::{AppState, Json, Path, Query, SessionPath, sessions::Wait};
+use crate::{
+    App,
+    auth::{Action, credentials::Caller},
+    error::Result,
+    sessions::{self, Stored, lifecycle},
+};
+
+pub fn routes() -> OpenApiRouter<Arc<App>> {
+    OpenApiRouter::new()
+        .routes(routes!(pause_session))
+        .routes(routes!(resume_session))
+        .routes(routes!(stop_session))
+        .routes(routes!(start_session))
+}
+
+async fn answer(
+    app: &App,
+    stored: Stored,
+    Wait { wait }: Wait,
+    wanted: SessionState,
+) -> Result<Json<Session>> {
+    let now = match wait {
+        Some(true) => lifecycle::settle(app, stored.session.id, wanted).await?,
+        _ => sessions::load(&app.db, stored.session.id).await?,
+    };
+    Ok(Json(now.session))
+}
+
+/// Pause a session, keeping its memory and freeing the host's
+#[utoipa::path(post, path = "/v1/sessions/{session}/pause", tag = "sessions", params(SessionPath, Wait), responses((status = 200, body = Session)))]
+async fn pause_session(
+    State(app): AppState,
+    caller: Caller,
+    Path(reference): Path<String>,
+    Query(wait): Query<Wait>,
+) -> Result<Json<Session>> {
+    let stored = sessions::find(&app.db, &caller.user, &reference, Stored::control).await?;
+    lifecycle::halt(&app.db, &caller.user.name, stored.session.id, Goal::Paused).await?;
+    answer(&app, stored, wait, SessionState::Paused).await
+}
+
+/// Have a session run again
+#[utoipa::path(post, path = "/v1/sessions/{session}/resume", tag = "sessions", params(SessionPath, Wait), responses((status = 200, body = Session)))]
+async fn resume_session(
+    State(app): AppState,
+    caller: Caller,
+    Path(reference): Path<String>,
+    Query(wait): Query<Wait>,
+) -> Result<Json<Session>> {
+    let stored =
+        sessions::find(&app.db, &caller.user, &reference, |it| Action::Use(it.team)).await?;
+    lifecycle::run(&app.db, &caller.user.name, stored.session.id, Resize::default()).await?;
+    answer(&app, stored, wait, SessionState::Running).await
+}
+
+/// Power a session off, keeping its disk
+#[utoipa::path(post, path = "/v1/sessions/{session}/stop", tag = "sessions", params(SessionPath, Wait), responses((status = 200, body = Session)))]
+async fn stop_session(
+    State(app): AppState,
+    caller: Caller,
+    Path(reference): Path<String>,
+    Query(wait): Query<Wait>,
+) -> Result<Json<Session>> {
+    let stored = sessions::find(&app.db, &caller.user, &reference, Stored::control).await?;
+    lifecycle::halt(&app.db, &caller.user.name, stored.session.id, Goal::Stopped).await?;
+    answer(&app, stored, wait, SessionState::Stopped).await
+}
+
+/// Start a stopped session, at another size if need be
+#[utoipa::path(
+    post, path = "/v1/sessions/{session}/start", tag = "sessions", request_body = Option<Resize>,
+    params(SessionPath, Wait), responses((status = 200, body = Session)),
+)]
+async fn start_session(
+    State(app): AppState,
+    caller: Caller,
+    Path(reference): Path<String>,
+    Query(wait): Query<Wait>,
+    Json(resize): Json<Resize>,
+) -> Result<Json<Session>> {
+    let stored = sessions::find(&app.db, &caller.user, &reference, Stored::control).await?;
+    lifecycle::run(&app.db, &caller.user.name, stored.session.id, resize).await?;
+    answer(&app, stored, wait, SessionState::Running).await
+}

@@ -1,0 +1,242 @@
+//! Policies and presets. A change answers once every host that it concerns enforces it.
+
+use std::sync::Arc;
+
+use axum::{extract::State, http::StatusCode};
+use chrono::{DateTime, Utc};
+use paddock_protocol::{
+    Name,
+    api::{
+        ChangeAccess, ChoosePolicy, Contact, NamedPolicy, Page, PinPreset, PresetRules, Session,
+        SetPolicy,
+    },
+    policy::{Policy, Preset},
+};
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use super::{AppState, InTeam, Json, Path, Query, SessionPath, whole};
+use crate::{
+    App,
+    auth::{self, Action, credentials::Caller},
+    error::Result,
+    policies::{self, access, contacts, presets},
+    sessions::{self, Stored},
+};
+
+pub fn routes() -> OpenApiRouter<Arc<App>> {
+    OpenApiRouter::new()
+        .routes(routes!(list_policies))
+        .routes(routes!(get_policy, set_policy, delete_policy))
+        .routes(routes!(list_policy_versions))
+        .routes(routes!(set_default_policy))
+        .routes(routes!(set_ceiling_policy))
+        .routes(routes!(change_access))
+        .routes(routes!(list_contacts))
+        .routes(routes!(suggest_policy))
+        .routes(routes!(list_presets))
+        .routes(routes!(pin_preset, forget_preset))
+}
+
+/// List a team's policies
+#[utoipa::path(get, path = "/v1/policies", tag = "policies", params(InTeam), responses((status = 200, body = Page<NamedPolicy>)))]
+async fn list_policies(
+    State(app): AppState,
+    caller: Caller,
+    Query(team): Query<InTeam>,
+) -> Result<Json<Page<NamedPolicy>>> {
+    policies::list(&app.db, team.allowing(&app, &caller.user, Action::View).await?, None)
+        .await
+        .map(whole)
+}
+
+/// Show a policy
+#[utoipa::path(get, path = "/v1/policies/{name}", tag = "policies", params(("name" = String, Path), InTeam), responses((status = 200, body = NamedPolicy)))]
+async fn get_policy(
+    app: AppState,
+    caller: Caller,
+    name: Path<Name>,
+    team: Query<InTeam>,
+) -> Result<Json<NamedPolicy>> {
+    Ok(Json(list_policy_versions(app, caller, name, team).await?.0.items.swap_remove(0)))
+}
+
+/// List a policy's versions, newest first
+#[utoipa::path(
+    get, path = "/v1/policies/{name}/versions", tag = "policies", params(("name" = String, Path), InTeam),
+    responses((status = 200, body = Page<NamedPolicy>)),
+)]
+async fn list_policy_versions(
+    State(app): AppState,
+    caller: Caller,
+    Path(name): Path<Name>,
+    Query(team): Query<InTeam>,
+) -> Result<Json<Page<NamedPolicy>>> {
+    policies::list(&app.db, team.allowing(&app, &caller.user, Action::View).await?, Some(&name))
+        .await
+        .map(whole)
+}
+
+/// Save a new version of a policy, for all sessions that follow it
+#[utoipa::path(
+    put, path = "/v1/policies/{name}", tag = "policies", request_body = SetPolicy,
+    params(("name" = String, Path), InTeam), responses((status = 200, body = NamedPolicy)),
+)]
+async fn set_policy(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(name): Path<Name>,
+    Query(team): Query<InTeam>,
+    Json(SetPolicy { source }): Json<SetPolicy>,
+) -> Result<Json<NamedPolicy>> {
+    let team = team.allowing(&app, &user, Action::Configure).await?;
+    access::enforced(&app, &policies::set(&app.db, &user, team, &name, &source).await?).await?;
+    Ok(Json(policies::list(&app.db, team, Some(&name)).await?.swap_remove(0)))
+}
+
+/// Delete a policy that no session follows
+#[utoipa::path(
+    delete, path = "/v1/policies/{name}", tag = "policies", params(("name" = String, Path), InTeam),
+    responses((status = 204, description = "Done.")),
+)]
+async fn delete_policy(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(name): Path<Name>,
+    Query(team): Query<InTeam>,
+) -> Result<StatusCode> {
+    policies::delete(&app.db, &user, team.allowing(&app, &user, Action::Configure).await?, &name)
+        .await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Choose the policy of new sessions that name none
+#[utoipa::path(
+    put, path = "/v1/default-policy", tag = "policies", request_body = ChoosePolicy, params(InTeam),
+    responses((status = 204, description = "Done.")),
+)]
+async fn set_default_policy(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Query(team): Query<InTeam>,
+    Json(request): Json<ChoosePolicy>,
+) -> Result<StatusCode> {
+    policies::set_default(
+        &app.db,
+        &user,
+        team.allowing(&app, &user, Action::Manage).await?,
+        request.name.as_ref(),
+    )
+    .await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Choose the policy that no session of the team can exceed
+#[utoipa::path(
+    put, path = "/v1/ceiling-policy", tag = "policies", request_body = ChoosePolicy, params(InTeam),
+    responses((status = 204, description = "Done.")),
+)]
+async fn set_ceiling_policy(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Query(team): Query<InTeam>,
+    Json(request): Json<ChoosePolicy>,
+) -> Result<StatusCode> {
+    let team = team.allowing(&app, &user, Action::Manage).await?;
+    access::enforced(
+        &app,
+        &policies::set_ceiling(&app.db, &user, team, request.name.as_ref()).await?,
+    )
+    .await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Allow or deny destinations, and grant or revoke secrets, for one session
+///
+/// Connections that this withdraws are cut.
+#[utoipa::path(
+    post, path = "/v1/sessions/{session}/access", tag = "policies", request_body = ChangeAccess,
+    params(SessionPath), responses((status = 200, body = Session)),
+)]
+async fn change_access(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(reference): Path<String>,
+    Json(change): Json<ChangeAccess>,
+) -> Result<Json<Session>> {
+    let session = sessions::find(&app.db, &user, &reference, Stored::control).await?.session.id;
+    access::change(&app.db, &user, session, change).await?;
+    access::enforced(&app, &[session]).await?;
+    Ok(Json(sessions::load(&app.db, session).await?.session))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Since {
+    since: Option<DateTime<Utc>>,
+}
+
+/// Sum up where a session connected and what was denied, most frequent first
+#[utoipa::path(get, path = "/v1/sessions/{session}/contacts", tag = "audit", params(SessionPath, Since), responses((status = 200, body = Page<Contact>)))]
+async fn list_contacts(
+    State(app): AppState,
+    caller: Caller,
+    Path(reference): Path<String>,
+    Query(Since { since }): Query<Since>,
+) -> Result<Json<Page<Contact>>> {
+    let stored =
+        sessions::find(&app.db, &caller.user, &reference, |it| Action::View(it.team)).await?;
+    contacts::list(&app.db, stored.session.id, since.max(Some(DateTime::UNIX_EPOCH)))
+        .await
+        .map(whole)
+}
+
+/// The smallest policy that allows what a session did
+#[utoipa::path(get, path = "/v1/sessions/{session}/suggested-policy", tag = "policies", params(SessionPath), responses((status = 200, body = Policy)))]
+async fn suggest_policy(
+    State(app): AppState,
+    caller: Caller,
+    Path(reference): Path<String>,
+) -> Result<Json<Policy>> {
+    let stored =
+        sessions::find(&app.db, &caller.user, &reference, |it| Action::View(it.team)).await?;
+    contacts::suggest(&app.db, &stored).await.map(Json)
+}
+
+/// List presets
+#[utoipa::path(get, path = "/v1/presets", tag = "policies", responses((status = 200, body = Page<PresetRules>)))]
+async fn list_presets(State(app): AppState, _: Caller) -> Result<Json<Page<PresetRules>>> {
+    let (mut db, mut all) = (app.db.acquire().await?, Vec::new());
+    for preset in Preset::all() {
+        all.push(presets::load(&mut db, preset).await?);
+    }
+    Ok(whole(all))
+}
+
+/// Say what a learned preset allows, for all teams
+#[utoipa::path(
+    put, path = "/v1/presets/{preset}", tag = "policies", request_body = PinPreset, params(("preset" = String, Path)),
+    responses((status = 204, description = "Done.")),
+)]
+async fn pin_preset(
+    State(app): AppState,
+    caller: Caller,
+    Path(preset): Path<Preset>,
+    Json(PinPreset { allow }): Json<PinPreset>,
+) -> Result<StatusCode> {
+    auth::require_admin(&caller.user)?;
+    access::enforced(&app, &presets::pin(&app.db, &caller.user, preset, &allow).await?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Forget what a preset has learned
+#[utoipa::path(delete, path = "/v1/presets/{preset}", tag = "policies", params(("preset" = String, Path)), responses((status = 204, description = "Done.")))]
+async fn forget_preset(
+    State(app): AppState,
+    caller: Caller,
+    Path(preset): Path<Preset>,
+) -> Result<StatusCode> {
+    auth::require_admin(&caller.user)?;
+    presets::forget(&app.db, &caller.user, preset).await.map(|()| StatusCode::NO_CONTENT)
+}

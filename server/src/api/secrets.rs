@@ -1,0 +1,95 @@
+//! Secrets. They can be written and used, and never read.
+
+use std::sync::Arc;
+
+use axum::{extract::State, http::StatusCode};
+use paddock_protocol::{
+    Name,
+    api::{KeyRotation, Page, Secret, SetSecret},
+};
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use super::{AppState, InTeam, Json, Path, Query, whole};
+use crate::{
+    App,
+    auth::{self, Action, credentials::Caller},
+    error::Result,
+    policies::access,
+    secrets,
+};
+
+pub fn routes() -> OpenApiRouter<Arc<App>> {
+    OpenApiRouter::new()
+        .routes(routes!(list_secrets))
+        .routes(routes!(get_secret, set_secret, delete_secret))
+        .routes(routes!(rotate_key))
+}
+
+/// List a team's secrets, without their values
+#[utoipa::path(get, path = "/v1/secrets", tag = "secrets", params(InTeam), responses((status = 200, body = Page<Secret>)))]
+async fn list_secrets(
+    State(app): AppState,
+    caller: Caller,
+    Query(team): Query<InTeam>,
+) -> Result<Json<Page<Secret>>> {
+    let stored =
+        secrets::list(&app.db, team.allowing(&app, &caller.user, Action::View).await?).await?;
+    Ok(whole(stored.into_iter().map(|stored| stored.secret).collect()))
+}
+
+/// Show a secret, without its value
+#[utoipa::path(get, path = "/v1/secrets/{name}", tag = "secrets", params(("name" = String, Path), InTeam), responses((status = 200, body = Secret)))]
+async fn get_secret(
+    State(app): AppState,
+    caller: Caller,
+    Path(name): Path<Name>,
+    Query(team): Query<InTeam>,
+) -> Result<Json<Secret>> {
+    Ok(Json(
+        secrets::find(&app.db, team.allowing(&app, &caller.user, Action::View).await?, &name)
+            .await?
+            .secret,
+    ))
+}
+
+/// Create or replace a secret
+///
+/// Sessions that have it use the new value from the answer on, with the same placeholder.
+#[utoipa::path(
+    put, path = "/v1/secrets/{name}", tag = "secrets", request_body = SetSecret,
+    params(("name" = String, Path), InTeam), responses((status = 200, body = Secret)),
+)]
+async fn set_secret(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(name): Path<Name>,
+    Query(team): Query<InTeam>,
+    Json(request): Json<SetSecret>,
+) -> Result<Json<Secret>> {
+    let team = team.allowing(&app, &user, Action::Configure).await?;
+    access::enforced(&app, &secrets::set(&app, &user, team, &name, request).await?).await?;
+    Ok(Json(secrets::find(&app.db, team, &name).await?.secret))
+}
+
+/// Delete a secret, and revoke it from every session
+#[utoipa::path(
+    delete, path = "/v1/secrets/{name}", tag = "secrets", params(("name" = String, Path), InTeam),
+    responses((status = 204, description = "Done.")),
+)]
+async fn delete_secret(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(name): Path<Name>,
+    Query(team): Query<InTeam>,
+) -> Result<StatusCode> {
+    let team = team.allowing(&app, &user, Action::Configure).await?;
+    access::enforced(&app, &secrets::delete(&app.db, &user, team, &name).await?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Encrypt all teams' secrets under a new key
+#[utoipa::path(post, path = "/v1/secret-keys", tag = "secrets", responses((status = 200, body = KeyRotation)))]
+async fn rotate_key(State(app): AppState, caller: Caller) -> Result<Json<KeyRotation>> {
+    auth::require_admin(&caller.user)?;
+    Ok(Json(KeyRotation { secrets: secrets::rotate_key(&app, &caller.user).await? }))
+}

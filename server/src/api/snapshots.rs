@@ -1,0 +1,186 @@
+//! Snapshots, restores and forks. These routes answer when the work is done. It goes on if the
+//! caller leaves.
+
+use std::sync::Arc;
+
+use axum::{extract::State, http::StatusCode};
+use futures_util::future::join_all;
+use paddock_protocol::api::{
+    CreateSnapshot, Fork, Page, Rescue, RestoreSession, Session, SessionState, Snapshot,
+};
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use super::{AppState, Json, Paging, Path, Query, SessionPath};
+use crate::{
+    App,
+    auth::{Action, credentials::Caller},
+    error::Result,
+    sessions::{
+        self, Stored, create,
+        lifecycle::{self, until_started},
+    },
+    snapshots::{self, Filter, outcomes},
+};
+
+pub fn routes() -> OpenApiRouter<Arc<App>> {
+    OpenApiRouter::new()
+        .routes(routes!(create_snapshot))
+        .routes(routes!(list_snapshots))
+        .routes(routes!(get_snapshot, delete_snapshot))
+        .routes(routes!(restore_session))
+        .routes(routes!(fork_session))
+        .routes(routes!(rescue_session))
+}
+
+/// Take a snapshot of a session
+#[utoipa::path(
+    post, path = "/v1/sessions/{session}/snapshots", tag = "snapshots", request_body = CreateSnapshot,
+    params(SessionPath), responses((status = 201, body = Snapshot)),
+)]
+async fn create_snapshot(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(reference): Path<String>,
+    Json(CreateSnapshot { label }): Json<CreateSnapshot>,
+) -> Result<(StatusCode, Json<Snapshot>)> {
+    let session =
+        sessions::find(&app.db, &user, &reference, |it| Action::Use(it.team)).await?.session.id;
+    let id = snapshots::take(&app.db, &user, session, &label).await?;
+    outcomes::wait(&app, session, id.0, "snapshot_failed").await?;
+    let taken =
+        snapshots::find(&app.db, &user, &id.to_string(), None, |it| Action::View(it.team)).await?;
+    Ok((StatusCode::CREATED, Json(taken.snapshot)))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Of {
+    /// A name, `name.team`, or an id.
+    session: Option<String>,
+}
+
+/// List snapshots, newest first
+#[utoipa::path(get, path = "/v1/snapshots", tag = "snapshots", params(Of, Paging), responses((status = 200, body = Page<Snapshot>)))]
+async fn list_snapshots(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Query(of): Query<Of>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<Page<Snapshot>>> {
+    let mut filter = Filter { before: paging.cursor, ..Filter::default() };
+    if let Some(reference) = of.session {
+        filter.session = Some(
+            sessions::find(&app.db, &user, &reference, |it| Action::View(it.team))
+                .await?
+                .session
+                .id,
+        );
+    }
+    let found = snapshots::list(&app.db, &user, filter, paging.rows_to_fetch()?).await?;
+    paging.page(found.into_iter().map(|stored| stored.snapshot).collect(), |snapshot| snapshot.id.0)
+}
+
+/// Show a snapshot
+#[utoipa::path(
+    get, path = "/v1/snapshots/{snapshot}", tag = "snapshots",
+    params(("snapshot" = String, Path, description = "`SESSION:LABEL`, a label, or an id.")), responses((status = 200, body = Snapshot)),
+)]
+async fn get_snapshot(
+    State(app): AppState,
+    caller: Caller,
+    Path(reference): Path<String>,
+) -> Result<Json<Snapshot>> {
+    Ok(Json(
+        snapshots::find(&app.db, &caller.user, &reference, None, |it| Action::View(it.team))
+            .await?
+            .snapshot,
+    ))
+}
+
+/// Delete a snapshot
+///
+/// Sessions that were made from it are not affected.
+#[utoipa::path(
+    delete, path = "/v1/snapshots/{snapshot}", tag = "snapshots",
+    params(("snapshot" = String, Path, description = "`SESSION:LABEL`, a label, or an id.")), responses((status = 204, description = "Done.")),
+)]
+async fn delete_snapshot(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(reference): Path<String>,
+) -> Result<StatusCode> {
+    let stored = snapshots::find(&app.db, &user, &reference, None, |it| Action::Control {
+        team: it.team,
+        owner: it.owner,
+    })
+    .await?;
+    snapshots::delete(&app.db, &user, &stored).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Put a session back to a snapshot
+///
+/// If that fails, the session carries on as it was.
+#[utoipa::path(
+    post, path = "/v1/sessions/{session}/restore", tag = "snapshots", request_body = RestoreSession,
+    params(SessionPath), responses((status = 200, body = Session)),
+)]
+async fn restore_session(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(reference): Path<String>,
+    Json(RestoreSession { snapshot, disk_only }): Json<RestoreSession>,
+) -> Result<Json<Session>> {
+    let session = sessions::find(&app.db, &user, &reference, Stored::control).await?.session.id;
+    let from = snapshots::find(&app.db, &user, &snapshot, Some(session), |it| Action::Use(it.team))
+        .await?;
+    let operation = snapshots::restore(&app.db, &user, session, &from, disk_only).await?;
+    outcomes::wait(&app, session, operation, "restore_failed").await?;
+    Ok(Json(lifecycle::settle(&app, session, SessionState::Running).await?.session))
+}
+
+/// Fork a session into new ones, with its processes still running
+///
+/// If a name is taken or the host has no room, none is made. A fork that does not start is removed.
+#[utoipa::path(
+    post, path = "/v1/sessions/{session}/fork", tag = "snapshots", request_body = Fork,
+    params(SessionPath), responses((status = 201, body = Page<Session>)),
+)]
+async fn fork_session(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(reference): Path<String>,
+    Json(Fork { names }): Json<Fork>,
+) -> Result<(StatusCode, Json<Page<Session>>)> {
+    let parent =
+        sessions::find(&app.db, &user, &reference, |it| Action::Use(it.team)).await?.session.id;
+    let (snapshot, forks) = create::fork(&app.db, &user, parent, &names).await?;
+    let started = join_all(forks.into_iter().map(|fork| until_started(&app, &user, fork))).await;
+    // If the snapshot failed, that is the better reason.
+    outcomes::wait(&app, parent, snapshot.0, "snapshot_failed").await?;
+    let items = started.into_iter().collect::<Result<_>>()?;
+    Ok((StatusCode::CREATED, super::whole(items)))
+}
+
+/// Get at the files of a session that does not start
+///
+/// This makes a `base` session with no egress, and a copy of the other's disk at `/rescue`.
+#[utoipa::path(
+    post, path = "/v1/sessions/{session}/rescue", tag = "snapshots", request_body = Rescue,
+    params(SessionPath), responses((status = 201, body = Session)),
+)]
+async fn rescue_session(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(reference): Path<String>,
+    Json(Rescue { name }): Json<Rescue>,
+) -> Result<(StatusCode, Json<Session>)> {
+    let broken =
+        sessions::find(&app.db, &user, &reference, |it| Action::Use(it.team)).await?.session.id;
+    let (snapshot, rescuer) = create::rescue(&app, &user, broken, name).await?;
+    let started = until_started(&app, &user, rescuer).await;
+    outcomes::wait(&app, broken, snapshot.0, "snapshot_failed").await?;
+    Ok((StatusCode::CREATED, Json(started?)))
+}

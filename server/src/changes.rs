@@ -1,0 +1,152 @@
+//! Wake-ups, pushed through Postgres so that they reach every server.
+//!
+//! A wake-up carries no state. Whoever wakes reads the database again, and whoever may have missed
+//! one is told so.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use paddock_protocol::{BuildId, HostId, RunId, SessionId};
+use serde::{Deserialize, Serialize};
+use sqlx::{PgConnection, PgPool, postgres::PgListener};
+use tokio::sync::mpsc;
+use uuid::Uuid;
+
+use crate::error::Result;
+
+/// How long a request waits for news. Proxies cut those that are silent for 30 s.
+pub const LONG_POLL: Duration = Duration::from_secs(25);
+const CHANNEL: &str = "paddock_changes";
+const MAX_WAITING: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    Intent {
+        session: SessionId,
+        host: HostId,
+    },
+    Fact {
+        session: SessionId,
+    },
+    /// Hosts may have snapshots or volumes to remove.
+    Garbage,
+    /// A key, a role, a user or a host has been taken away.
+    Access,
+    Build(BuildId),
+    Run(RunId),
+    /// The run has printed more.
+    RunLog(RunId),
+    Deliveries,
+    Events,
+    /// Anything may have changed.
+    Unknown,
+}
+
+#[derive(Clone, Default)]
+pub struct Changes(Arc<Mutex<HashMap<Uuid, Subscriber>>>);
+
+/// It is woken only for what matters to it, as there is one for every open connection.
+struct Subscriber {
+    matters: Box<dyn Fn(Change) -> bool + Send>,
+    queue: mpsc::Sender<Change>,
+}
+
+pub struct Subscription {
+    id: Uuid,
+    changes: Changes,
+    queue: mpsc::Receiver<Change>,
+}
+
+/// Delivered when the transaction commits.
+pub async fn announce(db: &mut PgConnection, change: Change) -> Result<()> {
+    let payload = serde_json::to_string(&change)?;
+    sqlx::query!("select pg_notify($1, $2)", CHANNEL, payload).execute(db).await?;
+    Ok(())
+}
+
+impl Changes {
+    pub async fn listen(db: &PgPool) -> sqlx::Result<Self> {
+        let (changes, db) = (Self::default(), db.clone());
+        let mut listener = connect(&db).await?;
+        let subscribers = changes.clone();
+        tokio::spawn(async move {
+            loop {
+                // `recv` would reconnect without saying that notifications were lost.
+                while let Ok(Some(notification)) = listener.try_recv().await {
+                    let change = serde_json::from_str(notification.payload());
+                    subscribers.tell(change.unwrap_or(Change::Unknown));
+                }
+                listener = loop {
+                    match connect(&db).await {
+                        Ok(listener) => break listener,
+                        Err(_) => tokio::time::sleep(Duration::from_millis(500)).await,
+                    }
+                };
+                subscribers.tell(Change::Unknown);
+            }
+        });
+        Ok(changes)
+    }
+
+    /// Subscribe before reading, so that nothing falls in between.
+    pub fn subscribe(&self, matters: impl Fn(Change) -> bool + Send + 'static) -> Subscription {
+        let (id, (sender, queue)) = (Uuid::now_v7(), mpsc::channel(MAX_WAITING));
+        self.all().insert(id, Subscriber { matters: Box::new(matters), queue: sender });
+        Subscription { id, changes: self.clone(), queue }
+    }
+
+    fn tell(&self, change: Change) {
+        for Subscriber { queue, .. } in
+            self.all().values().filter(|it| change == Change::Unknown || (it.matters)(change))
+        {
+            // The last place stands for all that do not fit.
+            let _ = queue.try_send(if queue.capacity() > 1 { change } else { Change::Unknown });
+        }
+    }
+
+    fn all(&self) -> MutexGuard<'_, HashMap<Uuid, Subscriber>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+async fn connect(db: &PgPool) -> sqlx::Result<PgListener> {
+    let mut listener = PgListener::connect_with(db).await?;
+    listener.eager_reconnect(false);
+    listener.listen(CHANNEL).await?;
+    Ok(listener)
+}
+
+impl Subscription {
+    /// Waits for a change that matters, or for [`Change::Unknown`].
+    pub async fn next(&mut self) -> Change {
+        self.queue.recv().await.unwrap_or(Change::Unknown)
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        self.changes.all().remove(&self.id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_subscriber_that_falls_behind_is_told_so() {
+        let changes = Changes::default();
+        let mut subscription = changes.subscribe(|change| change == Change::Events);
+        (0..2 * MAX_WAITING).for_each(|_| {
+            [Change::Garbage, Change::Events].into_iter().for_each(|change| changes.tell(change))
+        });
+        let heard: Vec<_> = std::iter::from_fn(|| subscription.queue.try_recv().ok()).collect();
+        assert_eq!(heard, [vec![Change::Events; MAX_WAITING - 1], vec![Change::Unknown]].concat());
+        drop(subscription);
+        assert!(changes.all().is_empty());
+    }
+}

@@ -1,0 +1,179 @@
+//! The dashboard. Its pages are rendered here, and only read.
+//!
+//! Every change is a call to the API from `assets/app.js`, with the browser's cookie. So nothing is
+//! authorized, checked or audited in two places.
+
+mod assets;
+mod charts;
+mod runs;
+mod sessions;
+mod settings;
+mod sign_in;
+mod timeline;
+
+use std::sync::Arc;
+
+use askama::Template;
+use axum::{
+    Router,
+    extract::{FromRequestParts, State},
+    http::{HeaderValue, StatusCode, header, request::Parts},
+    response::{Html, IntoResponse, Redirect, Response},
+    routing::get,
+};
+use chrono::{DateTime, SecondsFormat, Utc};
+use paddock_protocol::{
+    TeamId,
+    api::{Team, User, wire_name},
+    text::reorders,
+};
+use serde::Serialize;
+
+use crate::{
+    App,
+    api::{self, Paging},
+    auth::{self, Action, browser, credentials::Caller},
+    error::Error,
+};
+
+const POLICY: &str = "default-src 'none'; script-src 'self'; connect-src 'self'; img-src 'self'; \
+    form-action 'self'; base-uri 'none'; frame-ancestors 'none'; style-src 'self'";
+
+type Page = Result<Response, Failure>;
+
+/// An error, for a person with a browser.
+struct Failure(Error);
+
+/// Who is looking, and what the frame around every page needs.
+struct Viewer {
+    app: Arc<App>,
+    caller: Caller,
+    teams: Vec<Team>,
+    /// The one that they have chosen, for what belongs to a team.
+    team: Team,
+}
+
+#[derive(Template)]
+#[template(path = "failure.html")]
+struct FailurePage {
+    title: String,
+    detail: String,
+}
+
+pub fn routes() -> Router<Arc<App>> {
+    Router::new()
+        .route("/", get(async || Redirect::to("/sessions")))
+        .route("/assets/{name}", get(assets::get))
+        .merge(sign_in::routes())
+        .merge(sessions::routes())
+        .merge(timeline::routes())
+        .merge(runs::routes())
+        .merge(settings::routes())
+}
+
+/// For every answer of ours. Whatever is not a page, such as a guest's file, can do nothing in a browser.
+pub async fn confine(mut response: Response) -> Response {
+    for (name, value) in [
+        (header::CONTENT_SECURITY_POLICY, "default-src 'none'; frame-ancestors 'none'; sandbox"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::REFERRER_POLICY, "same-origin"),
+        (header::CACHE_CONTROL, "no-store"),
+    ] {
+        response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
+    }
+    response
+}
+
+fn render(page: &impl Template) -> Page {
+    render_under(POLICY.to_owned(), page)
+}
+
+/// xterm.js writes styles of its own. These pages have no other text from a guest.
+fn render_terminal(page: &impl Template) -> Page {
+    render_under(format!("{POLICY} 'unsafe-inline'"), page)
+}
+
+fn render_under(policy: String, page: &impl Template) -> Page {
+    // Askama keeps text from being markup, but not from turning what follows it around.
+    let html = page.render().map_err(Error::internal)?.replace(reorders, "\u{fffd}");
+    Ok(([(header::CONTENT_SECURITY_POLICY, policy)], Html(html)).into_response())
+}
+
+impl<E: Into<Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self(error.into())
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let problem = self.0.problem();
+        let page = render(&FailurePage { title: problem.title, detail: problem.detail }).ok();
+        (StatusCode::from_u16(problem.status).unwrap_or_default(), page.unwrap_or_default())
+            .into_response()
+    }
+}
+
+impl FromRequestParts<Arc<App>> for Viewer {
+    type Rejection = Response;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, Response> {
+        let caller = match browser::caller(app, parts).await {
+            Ok(Some(caller)) => caller,
+            Err(error) if !error.is_refusal() => return Err(Failure(error).into_response()),
+            _ => return Err(sign_in::redirect(&parts.uri)),
+        };
+        let teams =
+            api::teams::list_teams(State(app.clone()), caller.clone(), Paging::LONGEST).await;
+        let teams = teams.map_err(|error| Failure(error).into_response())?.0.items;
+        let chosen = teams
+            .iter()
+            .find(|team| Some(team.name.as_str()) == browser::cookie(&parts.headers, "team"));
+        let team = chosen.or(teams.first()).cloned();
+        let team = team.ok_or_else(|| {
+            Failure(Error::forbidden("you are in no team. Ask an admin to add you to one"))
+                .into_response()
+        })?;
+        Ok(Self { app: app.clone(), caller, teams, team })
+    }
+}
+
+/// These only decide which buttons are shown.
+impl Viewer {
+    fn user(&self) -> &User {
+        &self.caller.user
+    }
+
+    fn may(&self, action: Action) -> bool {
+        auth::authorize(self.user(), action).is_ok()
+    }
+
+    fn may_here(&self, action: fn(TeamId) -> Action) -> bool {
+        self.may(action(self.team.id))
+    }
+}
+
+/// How templates show values.
+trait Word: Serialize + Sized {
+    /// A state or the like, which is also its class.
+    fn word(&self) -> String {
+        wire_name(self)
+    }
+}
+
+impl<T: Serialize> Word for T {}
+
+trait Moment {
+    /// The script puts it in the reader's time zone.
+    fn shown(&self) -> askama::filters::Safe<String>;
+}
+
+impl Moment for DateTime<Utc> {
+    fn shown(&self) -> askama::filters::Safe<String> {
+        let exact = self.to_rfc3339_opts(SecondsFormat::Secs, true);
+        askama::filters::Safe(format!(
+            r#"<time datetime="{exact}">{}</time>"#,
+            self.format("%b %d, %H:%M:%S UTC")
+        ))
+    }
+}

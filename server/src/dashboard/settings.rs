@@ -1,0 +1,124 @@
+//! Policies, secrets, templates, hosts, members, and one's own keys.
+
+use std::sync::Arc;
+
+use askama::Template;
+use axum::{Router, extract::State, routing::get};
+use paddock_protocol::api::{
+    Host, NamedPolicy, Secret, SshKey, TeamDetails, Template as SessionTemplate, Token,
+};
+
+use super::{Moment, Page, Viewer, Word, render};
+use crate::{
+    App,
+    api::{
+        Paging, Path, Query,
+        credentials::{Whose, list_keys, list_tokens},
+        teams::get_team,
+    },
+    auth::{self, Action},
+    error::Error,
+};
+
+pub fn routes() -> Router<Arc<App>> {
+    Router::new()
+        .route("/policies", get(policies))
+        .route("/secrets", get(secrets))
+        .route("/templates", get(templates))
+        .route("/hosts", get(hosts))
+        .route("/members", get(members))
+        .route("/account", get(account))
+}
+
+#[derive(Template)]
+#[template(path = "policies.html")]
+struct PoliciesPage {
+    viewer: Viewer,
+    policies: Vec<NamedPolicy>,
+}
+
+impl PoliciesPage {
+    fn height(policy: &NamedPolicy) -> usize {
+        policy.source.lines().count().clamp(3, 24)
+    }
+}
+
+async fn policies(viewer: Viewer) -> Page {
+    render(&PoliciesPage {
+        policies: crate::policies::list(&viewer.app.db, viewer.team.id, None).await?,
+        viewer,
+    })
+}
+
+#[derive(Template)]
+#[template(path = "secrets.html")]
+struct SecretsPage {
+    viewer: Viewer,
+    secrets: Vec<Secret>,
+}
+
+async fn secrets(viewer: Viewer) -> Page {
+    let stored = crate::secrets::list(&viewer.app.db, viewer.team.id).await?;
+    render(&SecretsPage {
+        secrets: stored.into_iter().map(|stored| stored.secret).collect(),
+        viewer,
+    })
+}
+
+#[derive(Template)]
+#[template(path = "templates.html")]
+struct TemplatesPage {
+    viewer: Viewer,
+    templates: Vec<SessionTemplate>,
+}
+
+async fn templates(viewer: Viewer) -> Page {
+    render(&TemplatesPage {
+        templates: crate::templates::list(&viewer.app.db, viewer.team.id).await?,
+        viewer,
+    })
+}
+
+#[derive(Template)]
+#[template(path = "hosts.html")]
+struct HostsPage {
+    viewer: Viewer,
+    hosts: Vec<Host>,
+}
+
+async fn hosts(viewer: Viewer) -> Page {
+    auth::require_inspector(viewer.user())?;
+    let hosts = crate::hosts::list(&mut *viewer.app.db.acquire().await?).await?;
+    render(&HostsPage { hosts, viewer })
+}
+
+#[derive(Template)]
+#[template(path = "members.html")]
+struct MembersPage {
+    viewer: Viewer,
+    team: TeamDetails,
+}
+
+async fn members(viewer: Viewer) -> Page {
+    let name = viewer.team.name.parse().map_err(Error::internal)?;
+    render(&MembersPage {
+        team: get_team(State(viewer.app.clone()), viewer.caller.clone(), Path(name)).await?.0,
+        viewer,
+    })
+}
+
+#[derive(Template)]
+#[template(path = "account.html")]
+struct AccountPage {
+    viewer: Viewer,
+    keys: Vec<SshKey>,
+    tokens: Vec<Token>,
+}
+
+async fn account(viewer: Viewer) -> Page {
+    let (app, caller, own) =
+        (State(viewer.app.clone()), &viewer.caller, || Query(Whose::default()));
+    let keys = list_keys(app.clone(), caller.clone(), own(), Paging::LONGEST).await?.0.items;
+    let tokens = list_tokens(app, caller.clone(), own(), Paging::LONGEST).await?.0.items;
+    render(&AccountPage { viewer, keys, tokens })
+}

@@ -1,0 +1,154 @@
+//! Signing a browser in and out, and approving a `paddock login`.
+
+use std::sync::Arc;
+
+use askama::Template;
+use axum::{
+    Extension, Router,
+    extract::State,
+    http::{HeaderMap, StatusCode, Uri},
+    response::{AppendHeaders, IntoResponse, Redirect, Response},
+    routing::{get, post},
+};
+use chrono::TimeDelta;
+use paddock_protocol::{template::Digest, text::printable};
+use serde::Deserialize;
+
+use super::{Page, Viewer, render};
+use crate::{
+    App,
+    api::{AppState, Json, Path, Query},
+    auth::{
+        browser::{self, Cookies, SESSION},
+        credentials::Caller,
+        oidc,
+    },
+    error::{Error, Result},
+    listener::Peer,
+};
+
+const PENDING: &str = "paddock-oidc";
+
+pub fn routes() -> Router<Arc<App>> {
+    Router::new()
+        .route("/sign-in", get(form).post(redeem))
+        .route("/sign-in/oidc", get(begin))
+        .route(oidc::CALLBACK, get(finish))
+        .route("/sign-out", post(sign_out))
+        .route("/approve/{hash}", get(approve))
+}
+
+pub fn redirect(wanted: &Uri) -> Response {
+    let next: String = url::form_urlencoded::byte_serialize(wanted.path().as_bytes()).collect();
+    Redirect::to(&format!("/sign-in?next={next}")).into_response()
+}
+
+#[derive(Deserialize)]
+struct Next {
+    next: Option<String>,
+}
+
+impl Next {
+    /// One of our own pages, whatever the link said.
+    fn path(self) -> String {
+        let is_plain = |path: &String| {
+            path.len() < 200
+                && path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-.".contains(&byte))
+        };
+        self.next
+            .filter(|path| path.starts_with('/') && !path.contains("//") && is_plain(path))
+            .unwrap_or("/sessions".to_owned())
+    }
+}
+
+#[derive(Template)]
+#[template(path = "sign_in.html")]
+struct SignInPage {
+    has_oidc: bool,
+    next: String,
+}
+
+async fn form(State(app): AppState, Query(next): Query<Next>) -> Page {
+    render(&SignInPage { has_oidc: app.config.oidc.is_some(), next: next.path() })
+}
+
+#[derive(Deserialize)]
+struct Code {
+    code: String,
+}
+
+async fn redeem(
+    State(app): AppState,
+    Extension(peer): Extension<Peer>,
+    headers: HeaderMap,
+    Json(Code { code }): Json<Code>,
+) -> Result<Response> {
+    app.sign_ins.count(peer)?;
+    browser::require_own_page(&app, &headers)?;
+    let secret = browser::redeem(&app.db, &code).await?;
+    Ok((StatusCode::NO_CONTENT, [Cookies::of(&app, peer).set(SESSION, &secret, browser::LIFETIME)])
+        .into_response())
+}
+
+async fn begin(
+    State(app): AppState,
+    Extension(peer): Extension<Peer>,
+    Query(next): Query<Next>,
+) -> Page {
+    app.sign_ins.count(peer)?;
+    let (url, pending) = oidc::begin(&app, next.path()).await?;
+    Ok(([Cookies::of(&app, peer).set(PENDING, &pending, oidc::LIFETIME)], Redirect::to(&url))
+        .into_response())
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Callback {
+    state: String,
+    code: Option<String>,
+    error: String,
+}
+
+async fn finish(
+    State(app): AppState,
+    Extension(peer): Extension<Peer>,
+    headers: HeaderMap,
+    Query(answer): Query<Callback>,
+) -> Page {
+    app.sign_ins.count(peer)?;
+    let cookies = Cookies::of(&app, peer);
+    let said: String = printable(&answer.error).chars().take(40).collect();
+    let code = answer.code.ok_or_else(|| {
+        Error::unauthenticated(&format!("the provider did not sign you in: {said}"))
+    })?;
+    let (secret, next) =
+        oidc::finish(&app, cookies.get(&headers, PENDING), &answer.state, code).await?;
+    let set = [
+        cookies.set(SESSION, &secret, browser::LIFETIME),
+        cookies.set(PENDING, "", TimeDelta::zero()),
+    ];
+    Ok((AppendHeaders(set), Redirect::to(&next)).into_response())
+}
+
+async fn sign_out(
+    State(app): AppState,
+    Extension(peer): Extension<Peer>,
+    caller: Caller,
+) -> Result<Response> {
+    browser::sign_out(&app.db, &caller).await?;
+    Ok((StatusCode::NO_CONTENT, [Cookies::of(&app, peer).set(SESSION, "", TimeDelta::zero())])
+        .into_response())
+}
+
+#[derive(Template)]
+#[template(path = "approve.html")]
+struct ApprovePage {
+    viewer: Viewer,
+    hash: Digest,
+    code: String,
+}
+
+async fn approve(viewer: Viewer, Path(hex): Path<String>) -> Page {
+    let hash: Digest = format!("sha256:{hex}").parse().map_err(Error::invalid)?;
+    render(&ApprovePage { viewer, code: hex::encode(&hash.0[..4]), hash })
+}

@@ -1,0 +1,236 @@
+//! The audit trail. This module stores it, and those below read, sign and prune it.
+//!
+//! Writers take turns under one lock, which each takes last in its transaction. That gives every
+//! session gapless sequence numbers, and lets a reader follow the table by id without missing a
+//! row that commits late.
+
+pub mod bundle;
+pub mod query;
+pub mod recordings;
+pub mod retention;
+mod rows;
+pub mod summary;
+
+use std::collections::{HashMap, HashSet};
+
+use chrono::{DateTime, SubsecRound, Utc};
+use paddock_protocol::{
+    HostId, SessionId, TeamId,
+    api::wire_name,
+    chain,
+    event::{Action, Detail, Source},
+    host_link::{EventBatch, LogMark},
+};
+use serde_json::Value;
+use sqlx::{PgConnection, PgPool};
+use uuid::Uuid;
+
+use self::rows::{Row, Rows};
+use crate::{
+    changes::{Change, announce},
+    error::Result,
+};
+
+/// The advisory lock's key: "paddock" in ASCII.
+const TURN: i64 = 0x0070_6164_646f_636b;
+
+struct NewEvent {
+    session: Option<SessionId>,
+    /// For administration. An event of a session belongs to the session's team.
+    team: Option<TeamId>,
+    time: DateTime<Utc>,
+    source: Source,
+    detail: Detail,
+    mark: Option<LogMark>,
+}
+
+#[derive(Default)]
+struct Head {
+    team: Option<Uuid>,
+    seq: i64,
+    hash: Vec<u8>,
+    gaps: i64,
+    mark: Option<LogMark>,
+}
+
+/// Records something that the server saw, as part of the transaction that does it.
+pub async fn record(tx: &mut PgConnection, session: SessionId, detail: Detail) -> Result<()> {
+    store(tx, vec![from_server(Some(session), None, detail)]).await
+}
+
+/// With no team, only admins see the event.
+pub async fn administration(
+    tx: &mut PgConnection,
+    team: Option<TeamId>,
+    action: Action,
+) -> Result<()> {
+    store(tx, vec![from_server(None, team, Detail::Api(action))]).await
+}
+
+/// Records something before it is done, so that nothing is done unrecorded.
+pub async fn record_now(db: &PgPool, session: SessionId, detail: Detail) -> Result<()> {
+    let mut tx = db.begin().await?;
+    record(&mut tx, session, detail).await?;
+    Ok(tx.commit().await?)
+}
+
+fn from_server(session: Option<SessionId>, team: Option<TeamId>, detail: Detail) -> NewEvent {
+    NewEvent { session, team, time: Utc::now(), source: Source::Server, detail, mark: None }
+}
+
+/// Stores what is new in a host's batch. A host may speak only of its own sessions, and never in
+/// the server's name.
+pub async fn ingest(db: &PgPool, host: HostId, batch: EventBatch) -> Result<()> {
+    let Some(end) = batch.events.last().map(|(offset, _)| *offset) else { return Ok(()) };
+    let mut tx = db.begin().await?;
+    // The update changes nothing, but locks the row against another server with the same batch.
+    let stored = sqlx::query_scalar!(
+        "insert into spool_cursors values ($1, $2, 0)
+         on conflict (host_id, spool_id) do update set stored = spool_cursors.stored returning stored",
+        host.0,
+        batch.spool.0,
+    )
+    .fetch_one(&mut *tx)
+    .await?;
+    if end <= stored {
+        return Ok(());
+    }
+    sqlx::query!(
+        "update spool_cursors set stored = $3 where host_id = $1 and spool_id = $2",
+        host.0,
+        batch.spool.0,
+        end
+    )
+    .execute(&mut *tx)
+    .await?;
+    let named: HashSet<Uuid> = batch.events.iter().map(|(_, event)| event.session.0).collect();
+    let own: HashSet<Uuid> = sqlx::query_scalar!(
+        "select session_id from session_facts where (host_id = $1 or $1 = any(past_hosts)) and session_id = any($2)",
+        host.0,
+        &Vec::from_iter(named),
+    )
+    .fetch_all(&mut *tx)
+    .await?
+    .into_iter()
+    .collect();
+
+    let mut events = Vec::new();
+    for (_, event) in batch.events.into_iter().filter(|(offset, _)| *offset > stored) {
+        let is_servers = event.source == Source::Server
+            || matches!(event.detail, Detail::Api(_) | Detail::Ssh(_));
+        if is_servers || !own.contains(&event.session.0) {
+            tracing::warn!(%host, session = %event.session, "dropped an event that is not the host's to report");
+            continue;
+        }
+        let (session, time, source, mark) =
+            (Some(event.session), event.time, event.source, event.mark);
+        events.push(NewEvent { session, team: None, time, source, detail: event.detail, mark });
+    }
+    store(&mut tx, events).await?;
+    Ok(tx.commit().await?)
+}
+
+async fn take_turn(tx: &mut PgConnection) -> Result<()> {
+    sqlx::query!("select pg_advisory_xact_lock($1)", TURN).execute(tx).await?;
+    Ok(())
+}
+
+async fn store(tx: &mut PgConnection, events: Vec<NewEvent>) -> Result<()> {
+    let trail = |event: &NewEvent| event.session.map_or(Uuid::nil(), |session| session.0);
+    take_turn(tx).await?;
+    let mut heads = load_heads(tx, events.iter().map(trail).collect()).await?;
+
+    let mut rows = Rows::start(tx).await?;
+    for event in events {
+        let head = heads.entry(trail(&event)).or_default();
+        if let (Some(mark), Some(last)) = (event.mark, head.mark)
+            && mark.log == last.log
+            && mark.offset <= last.offset
+        {
+            continue;
+        }
+        head.mark = event.mark.or(head.mark);
+        head.seq += 1;
+        let detail = without_nul(&event.detail)?;
+        // Postgres keeps microseconds, and the hash must be of what it gives back.
+        let (time, source) = (event.time.trunc_subsecs(6), wire_name(&event.source));
+        let session = event.session.map(|session| session.0);
+        let (kind, json) =
+            (detail["kind"].as_str().unwrap_or_default().to_owned(), detail.to_string());
+        head.hash =
+            chain::link(&head.hash, &chain::canonical(session, head.seq, time, &source, detail));
+        head.gaps += i64::from(matches!(event.detail, Detail::Gap(_)));
+        let team = event.team.map(|team| team.0).or(head.team);
+        rows.push(Row {
+            session,
+            team,
+            seq: head.seq,
+            time,
+            source: &source,
+            kind: &kind,
+            detail: &json,
+            hash: &head.hash,
+        })
+        .await?;
+    }
+    rows.finish().await?;
+    save_heads(tx, &heads).await?;
+    announce(tx, Change::Events).await
+}
+
+async fn load_heads(tx: &mut PgConnection, trails: HashSet<Uuid>) -> Result<HashMap<Uuid, Head>> {
+    let trails = Vec::from_iter(trails);
+    let rows = sqlx::query!(
+        r#"select trail as "trail!", s.team_id as "team?", coalesce(seq, 0) as "seq!", coalesce(hash, '') as "hash!",
+                  coalesce(gaps, 0) as "gaps!", guest_log, guest_offset
+           from unnest($1::uuid[]) as trail left join sessions s on s.id = trail left join event_heads on session_id = trail"#,
+        &trails,
+    );
+    let heads = rows.fetch_all(tx).await?.into_iter().map(|row| {
+        let mark = row.guest_log.zip(row.guest_offset).map(|(log, offset)| LogMark { log, offset });
+        (row.trail, Head { team: row.team, seq: row.seq, hash: row.hash, gaps: row.gaps, mark })
+    });
+    Ok(heads.collect())
+}
+
+async fn save_heads(tx: &mut PgConnection, heads: &HashMap<Uuid, Head>) -> Result<()> {
+    let rows = heads.iter().map(|(trail, Head { seq, hash, gaps, mark, .. })| {
+        let (log, offset) = mark.map(|mark| (mark.log, mark.offset)).unzip();
+        serde_json::json!({
+            "session_id": trail, "seq": seq, "hash": bytea(hash), "gaps": gaps,
+            "guest_log": log, "guest_offset": offset,
+        })
+    });
+    sqlx::query!(
+        "insert into event_heads (session_id, seq, hash, gaps, guest_log, guest_offset)
+         select session_id, seq, hash, gaps, guest_log, guest_offset
+         from jsonb_populate_recordset(null::event_heads, $1)
+         on conflict (session_id) do update
+         set seq = excluded.seq, hash = excluded.hash, gaps = excluded.gaps,
+             guest_log = excluded.guest_log, guest_offset = excluded.guest_offset",
+        Value::Array(rows.collect()),
+    )
+    .execute(tx)
+    .await?;
+    Ok(())
+}
+
+fn bytea(bytes: &[u8]) -> String {
+    format!("\\x{}", hex::encode(bytes))
+}
+
+/// Postgres refuses NUL, and one such event would block all that are behind it.
+pub fn without_nul(value: &impl serde::Serialize) -> Result<Value> {
+    let mut value = serde_json::to_value(value)?;
+    replace_nul(&mut value);
+    Ok(value)
+}
+
+fn replace_nul(value: &mut Value) {
+    match value {
+        Value::String(text) if text.contains('\0') => *text = text.replace('\0', r"\x00"),
+        Value::Array(items) => items.iter_mut().for_each(replace_nul),
+        Value::Object(fields) => fields.values_mut().for_each(replace_nul),
+        _ => {}
+    }
+}

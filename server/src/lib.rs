@@ -1,0 +1,137 @@
+//! The API, the dashboard, placement, runs and the SSH gateway.
+//!
+//! All state is in Postgres. A server holds only connections, so it can be killed at any moment,
+//! and sessions keep running without it.
+
+mod api;
+mod auth;
+mod authority;
+pub mod backup;
+mod changes;
+pub mod config;
+mod dashboard;
+mod error;
+mod events;
+mod fleet;
+mod gateway;
+mod hosts;
+mod keys;
+mod leases;
+mod listener;
+mod metrics;
+mod objects;
+mod outbound;
+mod policies;
+mod previews;
+mod quotas;
+mod runs;
+mod secrets;
+mod sessions;
+mod snapshots;
+mod templates;
+mod volumes;
+mod webhooks;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+pub use api::openapi;
+use paddock_protocol::tls::Fingerprint;
+use sqlx::{Connection, Executor, PgPool, postgres::PgPoolOptions};
+use tokio::net::TcpListener;
+
+use self::{
+    auth::browser::Attempts, changes::Changes, config::Config, hosts::Links, keys::Keys,
+    metrics::Metrics, objects::Objects, secrets::Vault,
+};
+
+/// What every request shares.
+pub(crate) struct App {
+    /// Of this process.
+    id: uuid::Uuid,
+    config: Config,
+    db: PgPool,
+    keys: Keys,
+    changes: Changes,
+    links: Links,
+    objects: Objects,
+    vault: Vault,
+    metrics: Metrics,
+    sign_ins: Attempts,
+}
+
+pub async fn serve(config: Config) -> Result<()> {
+    let api = bind(config.listen, "listen").await?;
+    let ssh = bind(config.ssh_listen, "ssh_listen").await?;
+    let keys = Keys::load_or_create(&config)?;
+    let db = open_database(&config).await?;
+    let changes = Changes::listen(&db).await?;
+    tracing::info!(api = %config.listen, ssh = %config.ssh_listen, tls = %keys.fingerprint, "serving");
+    let objects = Objects::open(&config).context("cannot open the object store")?;
+    let vault = Vault::open(&config.state_dir)?;
+    let app = Arc::new(App {
+        id: uuid::Uuid::new_v4(),
+        vault,
+        objects,
+        config,
+        db,
+        keys,
+        changes,
+        links: Links::default(),
+        metrics: Metrics::new()?,
+        sign_ins: Attempts::default(),
+    });
+    tokio::select! {
+        never = listener::serve(app.clone(), api) => match never {},
+        never = sessions::timers::run(app.clone()) => match never {},
+        never = runs::tend(app.clone()) => match never {},
+        never = fleet::tend(app.clone()) => match never {},
+        never = webhooks::deliver(app.clone()) => match never {},
+        never = gateway::serve(app, ssh) => match never {},
+    }
+}
+
+/// Makes a new API key for the user `admin`, and on an empty database that user and its team.
+/// Whoever can reach the database is already in charge.
+pub async fn admin_token(config: &Config) -> Result<String> {
+    Ok(auth::credentials::for_first_admin(&open_database(config).await?).await?)
+}
+
+/// The fingerprint for clients to pin. Any keys that are missing are made.
+pub fn tls_fingerprint(config: &Config) -> Result<Fingerprint> {
+    let keys = Keys::load_or_create(config)?;
+    Vault::open(&config.state_dir).map(|_| keys.fingerprint)
+}
+
+async fn bind(address: SocketAddr, key: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| {
+        format!("cannot listen on {address}. Stop what is using it, or change `{key}`")
+    })
+}
+
+async fn open_database(config: &Config) -> Result<PgPool> {
+    let db = PgPoolOptions::new()
+        .max_connections(16)
+        .acquire_timeout(Duration::from_secs(15))
+        // One that has only just been used is alive, and asking would double most queries' time.
+        .test_before_acquire(false)
+        .before_acquire(|db, state| {
+            Box::pin(async move {
+                if state.idle_for > Duration::from_millis(100) {
+                    db.ping().await?;
+                }
+                Ok(true)
+            })
+        })
+        // Compiling a query takes longer than running any of ours.
+        .after_connect(|db, _| Box::pin(async { db.execute("set jit = off").await.map(drop) }))
+        .connect(&config.database_url()?)
+        .await
+        .context("cannot connect to Postgres. Check that it runs, and its URL")?;
+    sqlx::migrate!("../migrations")
+        .run(&db)
+        .await
+        .context("cannot bring the database up to date")?;
+    events::retention::make_partitions(&db).await?;
+    Ok(db)
+}

@@ -1,0 +1,211 @@
+//! Named policies. Every version is kept, and sessions follow the newest.
+
+pub mod access;
+pub mod contacts;
+pub mod presets;
+
+use paddock_protocol::{
+    Name, SessionId, TeamId,
+    api::{NamedPolicy, User},
+    config, event,
+    policy::Policy,
+};
+use sqlx::{PgConnection, PgPool};
+use uuid::Uuid;
+
+use crate::{
+    auth::{self, Action},
+    error::{Error, Result},
+    events,
+};
+
+fn missing(name: &str) -> Error {
+    Error::not_found(format!("there is no policy {name}. `paddock policy ls` lists yours"))
+}
+
+/// The newest version of each, or with a `name` every version of that one, newest first.
+pub async fn list(db: &PgPool, team: TeamId, name: Option<&Name>) -> Result<Vec<NamedPolicy>> {
+    let found = sqlx::query_as!(
+        NamedPolicy,
+        r#"select p.name, v.version, p.is_default as "default", p.is_ceiling as ceiling, v.source, u.name as author, v.created_at
+           from policies p join policy_versions v on v.policy_id = p.id join users u on u.id = v.author_id
+           where p.team_id = $1 and (p.name = $2 or ($2 is null and v.version = p.version))
+           order by p.name, v.version desc limit 1000"#,
+        team.0,
+        name.map(Name::as_str),
+    );
+    match (found.fetch_all(db).await?, name) {
+        (found, Some(name)) if found.is_empty() => Err(missing(name.as_str())),
+        (found, _) => Ok(found),
+    }
+}
+
+async fn current(tx: &mut PgConnection, team: TeamId, name: &str) -> Result<Policy> {
+    let policy = sqlx::query_scalar!(
+        "select v.policy from policies p join policy_versions v on (v.policy_id, v.version) = (p.id, p.version)
+         where p.team_id = $1 and p.name = $2",
+        team.0,
+        name
+    );
+    Ok(serde_json::from_value(policy.fetch_optional(tx).await?.ok_or_else(|| missing(name))?)?)
+}
+
+async fn ceiling(tx: &mut PgConnection, team: TeamId) -> Result<Option<Policy>> {
+    match sqlx::query_scalar!("select name from policies where team_id = $1 and is_ceiling", team.0)
+        .fetch_optional(&mut *tx)
+        .await?
+    {
+        Some(name) => current(tx, team, &name).await.map(Some),
+        None => Ok(None),
+    }
+}
+
+/// Returns the sessions whose hosts must hear of it.
+pub async fn set_ceiling(
+    db: &PgPool,
+    user: &User,
+    team: TeamId,
+    name: Option<&Name>,
+) -> Result<Vec<SessionId>> {
+    let mut tx = db.begin().await?;
+    access::hold_alone(&mut tx).await?;
+    sqlx::query!("update policies set is_ceiling = false where team_id = $1", team.0)
+        .execute(&mut *tx)
+        .await?;
+    if let Some(name) = name {
+        let set = sqlx::query!(
+            "update policies set is_ceiling = true where team_id = $1 and name = $2 returning id",
+            team.0,
+            name.as_str()
+        );
+        set.fetch_optional(&mut *tx).await?.ok_or_else(|| missing(name.as_str()))?;
+    }
+    access::commit_for_all(
+        tx,
+        Some(team),
+        event::Action::new(&user.name, "policy.ceiling", name.map(Name::to_string)),
+    )
+    .await
+}
+
+/// Says whether it exists, if the user may replace it. The default and the ceiling are the team
+/// owners' alone.
+async fn check_control(
+    tx: &mut PgConnection,
+    user: &User,
+    team: TeamId,
+    name: &Name,
+) -> Result<bool> {
+    let row = sqlx::query!(
+        "select owner_id, is_default, is_ceiling from policies where team_id = $1 and name = $2",
+        team.0,
+        name.as_str()
+    );
+    let Some(row) = row.fetch_optional(tx).await? else { return Ok(false) };
+    let action = if row.is_default || row.is_ceiling {
+        Action::Manage(team)
+    } else {
+        Action::Control { team, owner: row.owner_id.into() }
+    };
+    auth::require(user, action, || missing(name.as_str())).map(|()| true)
+}
+
+/// Returns the sessions whose hosts must hear of it.
+pub async fn set(
+    db: &PgPool,
+    user: &User,
+    team: TeamId,
+    name: &Name,
+    source: &str,
+) -> Result<Vec<SessionId>> {
+    let policy: Policy =
+        config::parse(source.as_bytes()).map_err(|error| Error::invalid(error.to_string()))?;
+    policy.check().map_err(Error::invalid)?;
+    let json = serde_json::to_value(&policy)?;
+    let mut tx = db.begin().await?;
+    access::hold_alone(&mut tx).await?;
+    check_control(&mut tx, user, team, name).await?;
+    presets::expand(&mut tx, &policy.presets).await?;
+    let version = sqlx::query_scalar!(
+        "with policy as (
+             insert into policies (id, team_id, owner_id, name, version) values ($1, $2, $3, $4, 1)
+             on conflict (team_id, name) do update set version = policies.version + 1 returning id, version
+         )
+         insert into policy_versions select id, version, $5, $6, $3 from policy returning version",
+        Uuid::now_v7(),
+        team.0,
+        user.id.0,
+        name.as_str(),
+        source,
+        json,
+    )
+    .fetch_one(&mut *tx)
+    .await?;
+    let action =
+        event::Action::new(&user.name, "policy.set", Some(format!("{name}, version {version}")));
+    access::commit_for_all(tx, Some(team), action).await
+}
+
+/// For new sessions. Those that exist keep the policy that they have.
+pub async fn set_default(
+    db: &PgPool,
+    user: &User,
+    team: TeamId,
+    name: Option<&Name>,
+) -> Result<()> {
+    let mut tx = db.begin().await?;
+    access::hold_alone(&mut tx).await?;
+    sqlx::query!("update policies set is_default = false where team_id = $1", team.0)
+        .execute(&mut *tx)
+        .await?;
+    if let Some(name) = name {
+        let set = sqlx::query!(
+            "update policies set is_default = true where team_id = $1 and name = $2",
+            team.0,
+            name.as_str()
+        );
+        if set.execute(&mut *tx).await?.rows_affected() == 0 {
+            return Err(missing(name.as_str()));
+        }
+    }
+    let action = event::Action::new(&user.name, "policy.default", name.map(Name::to_string));
+    events::administration(&mut tx, Some(team), action).await?;
+    Ok(tx.commit().await?)
+}
+
+pub async fn delete(db: &PgPool, user: &User, team: TeamId, name: &Name) -> Result<()> {
+    let mut tx = db.begin().await?;
+    access::hold_alone(&mut tx).await?;
+    if !check_control(&mut tx, user, team, name).await? {
+        return Err(missing(name.as_str()));
+    }
+    let follower = sqlx::query_scalar!(
+        "select name from sessions where team_id = $1 and goal <> 'deleted' and access ->> 'named' = $2 limit 1",
+        team.0,
+        name.as_str()
+    );
+    if let Some(session) = follower.fetch_optional(&mut *tx).await? {
+        return Err(Error::conflict(
+            "in_use",
+            format!("the session {session} follows {name}. Delete that first"),
+        ));
+    }
+    let deleted = sqlx::query_scalar!(
+        "delete from policies where team_id = $1 and name = $2 returning is_ceiling",
+        team.0,
+        name.as_str()
+    );
+    if deleted.fetch_one(&mut *tx).await? {
+        return Err(Error::conflict(
+            "in_use",
+            format!("{name} is the team's ceiling. Run `paddock policy ceiling --none` first"),
+        ));
+    }
+    events::administration(
+        &mut tx,
+        Some(team),
+        event::Action::new(&user.name, "policy.delete", Some(name.to_string())),
+    )
+    .await?;
+    Ok(tx.commit().await?)
+}

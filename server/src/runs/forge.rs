@@ -1,0 +1,237 @@
+//! Opening a pull request on GitHub or GitHub Enterprise.
+//!
+//! The server pushes the saved work itself, so what is proposed is what was checked, and the session
+//! need not exist. A push is a line of text and a pack, and the bundle already holds the pack.
+
+use futures_util::{StreamExt, stream};
+use paddock_protocol::{
+    Name,
+    api::{OpenPullRequest, RunOutcome, RunState, User},
+    secret::SecretValue,
+    text::printable,
+};
+use reqwest::{Body, Client, Method, RequestBuilder, StatusCode, header};
+use serde_json::{Value, json};
+use url::Url;
+use uuid::Uuid;
+
+use super::{StoredRun, report, save};
+use crate::{
+    App,
+    error::{Error, Result},
+    outbound::{Guard, root_cause},
+    secrets,
+    templates::image::read_file,
+};
+
+const NO_COMMIT: &str = "0000000000000000000000000000000000000000";
+const MAX_ANSWER_BYTES: usize = 32 << 20;
+
+struct Forge {
+    client: Client,
+    repo: Url,
+    token: SecretValue,
+}
+
+fn refused(why: impl Into<String>) -> Error {
+    Error::conflict("pull_request_failed", why)
+}
+
+pub async fn open(app: &App, user: &User, run: &StoredRun, request: OpenPullRequest) -> Result<()> {
+    let (name, branch) = (&run.name, run.branch());
+    let repo = run.plan.request.repo.as_ref().ok_or_else(|| {
+        refused(format!("{name} has no origin. `paddock pull {name}`, and push it yourself"))
+    })?;
+    if run.state != RunState::Ended {
+        return Err(refused(format!("{name} has not ended. See `paddock wait {name}`")));
+    }
+    let (guard, url) =
+        (Guard::new(&app.config.permit_ranges), Url::parse(repo).map_err(Error::internal)?);
+    guard.check_url(&url).map_err(refused)?;
+    let (secret, token) = token(app, run, repo, request.secret).await?;
+    let forge =
+        Forge { client: guard.client().build().map_err(Error::internal)?, repo: url, token };
+
+    let mut locked = run.lock(&app.db).await?;
+    locked
+        .record(
+            &user.name,
+            "run.pull_request",
+            format!("{branch} to {repo}, with the secret {secret}"),
+        )
+        .await?;
+    locked.commit().await?;
+    let pushed = forge.push(app, run).await?;
+    run.update(&app.db, |run| run.progress.pushed = Some(pushed)).await?;
+
+    let report = report::of(app, user, run).await?;
+    let base = match &run.plan.request.base {
+        Some(base) => base.as_str().into(),
+        None => forge.json(forge.api(Method::GET, "")).await?["default_branch"].take(),
+    };
+    let owner = forge.repo.path().split('/').nth(1).unwrap_or_default();
+    let existing = forge
+        .json(forge.api(Method::GET, "/pulls").query(&[("head", format!("{owner}:{branch}"))]))
+        .await?;
+    let pull = match existing[0]["number"].as_u64() {
+        Some(number) => forge
+            .api(Method::PATCH, &format!("/pulls/{number}"))
+            .json(&json!({"body": report.markdown()})),
+        None => {
+            let first_line = run
+                .plan
+                .request
+                .prompt
+                .as_deref()
+                .and_then(|prompt| prompt.trim().lines().next())
+                .unwrap_or(name);
+            let mut title = request.title.unwrap_or_else(|| first_line.chars().take(72).collect());
+            if report.run.outcome != Some(RunOutcome::Succeeded) {
+                title = format!("[{}] {title}", report.run.status());
+            }
+            forge.api(Method::POST, "/pulls").json(
+                &json!({"title": title, "head": branch, "base": base, "body": report.markdown()}),
+            )
+        }
+    };
+    let address = forge.json(pull).await?["html_url"].as_str().map(printable);
+    run.update(&app.db, |run| run.progress.pull_request = address).await
+}
+
+/// Only a secret that is declared for the repository's destination.
+async fn token(
+    app: &App,
+    run: &StoredRun,
+    repo: &str,
+    named: Option<Name>,
+) -> Result<(String, SecretValue)> {
+    let mut fitting = secrets::list(&app.db, run.team).await?;
+    fitting.retain(|it| {
+        it.goes_to(repo) && named.as_ref().is_none_or(|name| it.secret.name == name.as_str())
+    });
+    let binding = match (fitting.pop(), fitting.is_empty()) {
+        (Some(only), true) => only.bind(Uuid::nil()),
+        (Some(_), false) => {
+            return Err(refused(
+                "several secrets go to that repository. Choose one with `--secret`",
+            ));
+        }
+        (None, _) => {
+            return Err(refused(
+                "no such secret goes to that repository. Run `paddock secret set github`",
+            ));
+        }
+    };
+    let value = secrets::values(app, std::slice::from_ref(&binding)).await?.pop_first();
+    Ok((
+        binding.name,
+        value
+            .ok_or_else(|| {
+                Error::conflict("key_missing", "the secret cannot be opened. Set it again")
+            })?
+            .1,
+    ))
+}
+
+impl Forge {
+    /// Replaces the branch only if this run put there what it has now.
+    async fn push(&self, app: &App, run: &StoredRun) -> Result<String> {
+        let (bundle, name) =
+            (report::file(app, run, "bundle").await?, format!("refs/heads/{}", run.branch()));
+        let header = save::read_header(&bundle).await?;
+        let new = header.work.ok_or_else(|| refused("the run's branch has not changed"))?;
+        let refs = self.send(self.git(Method::GET, "info/refs?service=git-receive-pack")).await?;
+        let id_before = |line: &'_ str| {
+            let start = line.split('\0').next()?.strip_suffix(&name)?.strip_suffix(' ')?;
+            save::commit_id(start.get(start.len().checked_sub(NO_COMMIT.len())?..)?).ok()
+        };
+        let old = refs.lines().find_map(id_before).unwrap_or(NO_COMMIT.to_owned());
+        let was_pushed_by_guest = sqlx::query_scalar!(
+            r#"select exists (select from events where session_id = $1 and kind = 'git' and detail ->> 'ref' = $2
+                                and detail ->> 'new' = $3 and detail ->> 'verdict' <> 'denied') as "found!""#,
+            run.session()?.0,
+            name,
+            old,
+        );
+        if old == new {
+            return Ok(new);
+        } else if old != NO_COMMIT
+            && run.progress.pushed.as_ref() != Some(&old)
+            && !was_pushed_by_guest.fetch_one(&app.db).await?
+        {
+            return Err(refused(format!(
+                "{} has commits that this run did not push. Delete it there, or pull and merge",
+                run.branch()
+            )));
+        }
+        let command = format!("{old} {new} {name}\0report-status\n");
+        let start = format!("{:04x}{command}0000", command.len() + 4);
+        let length = start.len() as u64 + bundle.metadata()?.len() - header.length;
+        let body = stream::iter([Ok(start.into())])
+            .chain(read_file(&bundle, header.length, u64::MAX).await?);
+        let push = self
+            .git(Method::POST, "git-receive-pack")
+            .header(header::CONTENT_TYPE, "application/x-git-receive-pack-request");
+        let answer = self
+            .send(push.header(header::CONTENT_LENGTH, length).body(Body::wrap_stream(body)))
+            .await?;
+        match answer.contains(&format!("ok {name}\n")) {
+            true => Ok(new),
+            false => Err(refused(format!(
+                "the push was refused, which happens if the run's base commit is not there: {}",
+                self.quote(&answer)
+            ))),
+        }
+    }
+
+    fn git(&self, method: Method, path: &str) -> RequestBuilder {
+        self.client
+            .request(method, format!("{}/{path}", self.repo))
+            .basic_auth("x-access-token", Some(self.token.expose()))
+    }
+
+    fn api(&self, method: Method, path: &str) -> RequestBuilder {
+        let root = match self.repo.authority() {
+            "github.com" => "api.github.com".to_owned(),
+            other => format!("{other}/api/v3"),
+        };
+        let url =
+            format!("https://{root}/repos{}{path}", self.repo.path().trim_end_matches(".git"));
+        self.client
+            .request(method, url)
+            .bearer_auth(self.token.expose())
+            .header(header::ACCEPT, "application/vnd.github+json")
+    }
+
+    async fn json(&self, request: RequestBuilder) -> Result<Value> {
+        serde_json::from_str(&self.send(request).await?)
+            .map_err(|_| refused(format!("{} does not have GitHub's API", self.repo.authority())))
+    }
+
+    async fn send(&self, request: RequestBuilder) -> Result<String> {
+        let unreachable = |error| {
+            refused(format!("cannot reach {}: {}", self.repo.authority(), root_cause(&error)))
+        };
+        let (mut response, mut bytes) = (request.send().await.map_err(unreachable)?, Vec::new());
+        while bytes.len() < MAX_ANSWER_BYTES
+            && let Some(chunk) = response.chunk().await.map_err(unreachable)?
+        {
+            bytes.extend(chunk);
+        }
+        let text = String::from_utf8_lossy(&bytes).into_owned();
+        match response.status() {
+            StatusCode::OK | StatusCode::CREATED => Ok(text),
+            status => Err(refused(format!(
+                "{} answered {status}: {}",
+                self.repo.authority(),
+                self.quote(&text)
+            ))),
+        }
+    }
+
+    fn quote(&self, answer: &str) -> String {
+        printable(
+            &answer.replace(self.token.expose(), "REDACTED").chars().take(300).collect::<String>(),
+        )
+    }
+}

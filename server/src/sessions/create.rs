@@ -1,0 +1,352 @@
+//! Creating a session: everything is checked, placed and recorded in one transaction, or not at
+//! all.
+
+use std::collections::BTreeMap;
+
+use chrono::{TimeDelta, Utc};
+use paddock_protocol::{
+    Name, Resources, SessionId, SnapshotId,
+    api::{CreateSession, Resize, Session, User, VolumeMount},
+    host_link::RestoreMode,
+    template,
+    text::quoted,
+};
+use sqlx::PgPool;
+
+use super::{
+    draft::{Draft, Part, Settings, generate_name},
+    lifecycle, load,
+};
+use crate::{
+    App,
+    auth::{self, Action, credentials::hash},
+    error::{Error, Result},
+    policies::access::{self, Access, Overlay},
+    snapshots::{self, Purpose},
+    templates::{self, Origin},
+    volumes,
+};
+
+const MAX_FORKS: usize = 64;
+const DEFAULT_CHECKPOINTS: u32 = 3;
+const MAX_CHECKPOINTS: u32 = 100;
+const MAX_ENTRIES: usize = 256;
+/// For all of a session's variables or labels together.
+const MAX_ENTRY_BYTES: usize = 128 * 1024;
+
+/// With an idempotency key that the user has used before, returns that request's session.
+pub async fn create(
+    app: &App,
+    user: &User,
+    request: CreateSession,
+    idempotency_key: Option<&str>,
+) -> Result<SessionId> {
+    create_with(app, user, request, idempotency_key, |_| {}).await
+}
+
+/// `adjust` adds what no request can ask for.
+pub async fn create_with(
+    app: &App,
+    user: &User,
+    request: CreateSession,
+    idempotency_key: Option<&str>,
+    adjust: impl FnOnce(&mut Settings),
+) -> Result<SessionId> {
+    let request_hash = hash(&serde_json::to_string(&request)?);
+    let earlier = async || replay(&app.db, user, idempotency_key, &request_hash).await;
+    if let Some(session) = earlier().await? {
+        return Ok(session);
+    }
+    let insert = async {
+        let (mut draft, from) = draft(app, user, &request).await?;
+        draft.settings.request = idempotency_key.map(|key| (key.to_owned(), request_hash.clone()));
+        adjust(&mut draft.settings);
+        insert(&app.db, user, &draft, from).await
+    };
+    match insert.await {
+        // The same request may have been running beside this one, and have won.
+        Err(error) => earlier().await?.ok_or(error),
+        created => created,
+    }
+}
+
+async fn replay(
+    db: &PgPool,
+    user: &User,
+    key: Option<&str>,
+    request_hash: &[u8],
+) -> Result<Option<SessionId>> {
+    let Some(key) = key else { return Ok(None) };
+    let earlier = sqlx::query!(
+        "select id, request_hash from sessions where owner_id = $1 and idempotency_key = $2",
+        user.id.0,
+        key,
+    );
+    let earlier = earlier.fetch_optional(db).await?;
+    earlier
+        .map(|earlier| {
+            same_request(&earlier.request_hash, request_hash).map(|()| earlier.id.into())
+        })
+        .transpose()
+}
+
+pub fn same_request(earlier_hash: &[u8], hash: &[u8]) -> Result<()> {
+    let reused = || {
+        Error::conflict(
+            "idempotency_key_reused",
+            "this Idempotency-Key was used for another request. Use a new one",
+        )
+    };
+    (earlier_hash == hash).then_some(()).ok_or_else(reused)
+}
+
+/// Checks a request. Also returns the snapshot that the session is to start from.
+pub async fn draft(
+    app: &App,
+    user: &User,
+    request: &CreateSession,
+) -> Result<(Draft, Option<(SnapshotId, RestoreMode)>)> {
+    check(request)?;
+    let request = request.clone();
+    let resize =
+        Resize { cpus: request.cpus, memory_mib: request.memory_mib, disk_mib: request.disk_mib };
+    let from = match &request.from {
+        Some(reference) => {
+            Some(snapshots::find(&app.db, user, reference, None, |it| Action::Use(it.team)).await?)
+        }
+        None => None,
+    };
+    let (mut lineage, mut private) = (None, request.private);
+    let (team, origin, size, volumes) = match &from {
+        Some(from) => {
+            if request.team.as_ref().is_some_and(|team| team.as_str() != from.snapshot.team) {
+                return Err(Error::invalid("a snapshot stays in its team. Leave out `--team`"));
+            }
+            let (source, size) =
+                (load(&app.db, from.snapshot.session).await?, resized(from.snapshot.size, resize)?);
+            snapshots::check_fit(&from.snapshot, size, request.disk_only)?;
+            lineage = Some(source.access.lineage);
+            private |= source.session.private;
+            (
+                from.team,
+                Origin::like(&source, from.snapshot.id)?,
+                size,
+                volumes::private_copies(&source.session.volumes),
+            )
+        }
+        None => {
+            let team = auth::choose_team(&app.db, user, request.team.as_ref(), Action::Use).await?;
+            let name = request.template.as_ref().map_or(template::BASE, Name::as_str);
+            let (mut origin, size) = templates::resolve(app, team, name, resize).await?;
+            let (mounts, hosts): (_, Vec<_>) =
+                volumes::resolve(&app.db, team, &request.volumes).await?.into_iter().unzip();
+            if hosts.into_iter().any(|host| *origin.host.get_or_insert(host) != host) {
+                return Err(Error::invalid("its volumes are not all on one host"));
+            }
+            (team, origin, size, mounts)
+        }
+    };
+    let overlay = Overlay {
+        presets: request.presets,
+        allow: request.allow,
+        deny: request.deny,
+        reverse_forwarding: request.reverse_forwarding,
+    };
+    let access = Access::new(&app.db, team, request.policy, overlay, &request.secrets).await?;
+    let settings = Settings {
+        access: Access { lineage: lineage.unwrap_or(access.lineage), ..access },
+        private,
+        env: request.env,
+        labels: request.labels,
+        host_labels: request.host_labels,
+        disk_rate: request.disk_rate,
+        volumes,
+        idle_seconds: request.idle_seconds,
+        expires_at: request
+            .ttl_seconds
+            .map(|seconds| Utc::now() + TimeDelta::seconds(seconds.into())),
+        checkpoint_seconds: request.checkpoint_seconds,
+        checkpoints_kept: request.checkpoints_kept.unwrap_or(DEFAULT_CHECKPOINTS),
+        ..Settings::default()
+    };
+
+    let name = request.name.as_ref().map_or_else(|| generate_name("s"), Name::to_string);
+    let part = if from.is_some() { Part::Copy } else { Part::Ordinary };
+
+    let mode = if request.disk_only { RestoreMode::DiskOnly } else { RestoreMode::Whole };
+    Ok((
+        Draft { team, owner: user.id, name, origin, size, part, settings },
+        from.map(|from| (from.snapshot.id, mode)),
+    ))
+}
+
+async fn insert(
+    db: &PgPool,
+    user: &User,
+    draft: &Draft,
+    from: Option<(SnapshotId, RestoreMode)>,
+) -> Result<SessionId> {
+    let mut tx = db.begin().await?;
+    let id = draft.write(&mut tx).await?;
+    let stored = load(&mut *tx, id).await?;
+    draft
+        .settings
+        .access
+        .overlay
+        .allow
+        .iter()
+        .filter(|_| !draft.settings.is_passing)
+        .try_for_each(|rule| access::check_under_ceiling(&stored.policy, rule))?;
+    let Session { size, template, policy, secrets, .. } = stored.session;
+    let mut detail = format!("{size}, template {template}, policy {policy}, secrets {secrets:?}");
+    if let Some((snapshot, mode)) = from {
+        snapshots::order_restore(&mut tx, id, snapshot, mode).await?;
+        detail += &format!(", from snapshot {snapshot}");
+    }
+    lifecycle::record(&mut tx, &user.name, id, "session.create", Some(detail)).await?;
+    tx.commit().await?;
+    Ok(id)
+}
+
+pub fn resized(usual: Resources, resize: Resize) -> Result<Resources> {
+    let size = Resources {
+        cpus: resize.cpus.unwrap_or(usual.cpus),
+        memory: resize.memory_mib.unwrap_or(usual.memory),
+        disk: resize.disk_mib.unwrap_or(usual.disk),
+    };
+    size.check().map(|()| size).map_err(Error::invalid)
+}
+
+/// Orders a snapshot of the parent, and a session from it for each name. They have all its settings.
+pub async fn fork(
+    db: &PgPool,
+    user: &User,
+    parent: SessionId,
+    names: &[Name],
+) -> Result<(SnapshotId, Vec<SessionId>)> {
+    if !(1..=MAX_FORKS).contains(&names.len()) {
+        return Err(Error::invalid(format!("give 1 to {MAX_FORKS} names")));
+    }
+    names.iter().try_for_each(check_name)?;
+    let mut tx = db.begin().await?;
+    access::hold(&mut tx).await?;
+    let stored = lifecycle::lock(&mut tx, parent).await?;
+    let snapshot = snapshots::order(&mut tx, &stored, user.id, "fork", Purpose::Fork).await?;
+    let mut forks = Vec::new();
+    for name in names {
+        let draft = Draft {
+            team: stored.team,
+            owner: user.id,
+            name: name.to_string(),
+            origin: Origin::like(&stored, snapshot)?,
+            size: stored.session.size,
+            part: Part::Copy,
+            settings: Settings::inherited_from(&stored),
+        };
+        let id = draft.write(&mut tx).await?;
+        snapshots::order_restore(&mut tx, id, snapshot, RestoreMode::Whole).await?;
+        forks.push(id);
+    }
+    for (&id, name) in forks.iter().zip(names) {
+        let (into, from) = (
+            format!("into {name}, {id}"),
+            format!("as a fork of {}, {parent}", stored.session.name),
+        );
+        lifecycle::record(&mut tx, &user.name, parent, "session.fork", Some(into)).await?;
+        lifecycle::record(&mut tx, &user.name, id, "session.create", Some(from)).await?;
+    }
+    tx.commit().await?;
+    Ok((snapshot, forks))
+}
+
+/// Makes a `base` session that has a copy of another's disk at `/rescue`.
+pub async fn rescue(
+    app: &App,
+    user: &User,
+    broken: SessionId,
+    name: Option<Name>,
+) -> Result<(SnapshotId, SessionId)> {
+    name.iter().try_for_each(check_name)?;
+    let team = load(&app.db, broken).await?.team;
+    let (origin, size) = templates::resolve(app, team, template::BASE, Resize::default()).await?;
+    let mut tx = app.db.begin().await?;
+    access::hold(&mut tx).await?;
+    let stored = lifecycle::lock(&mut tx, broken).await?;
+    let snapshot = snapshots::order(&mut tx, &stored, user.id, "rescue", Purpose::Rescue).await?;
+    let source = &stored.session;
+    let copy = VolumeMount {
+        path: "/rescue".to_owned(),
+        volume: None,
+        name: source.name.clone(),
+        size_mib: source.size.disk,
+    };
+    let draft = Draft {
+        team,
+        owner: user.id,
+        name: name.map_or_else(|| generate_name("rescue"), |name| name.to_string()),
+        origin: Origin { snapshot: Some(snapshot), ..origin },
+        size,
+        part: Part::Copy,
+        settings: Settings { volumes: vec![copy], private: source.private, ..Settings::default() },
+    };
+    let id = draft.write(&mut tx).await?;
+    snapshots::order_restore(&mut tx, id, snapshot, RestoreMode::Rescue).await?;
+    let (into, from) =
+        (format!("into {}, {id}", draft.name), format!("to rescue {}, {broken}", source.name));
+    lifecycle::record(&mut tx, &user.name, broken, "session.rescue", Some(into)).await?;
+    lifecycle::record(&mut tx, &user.name, id, "session.create", Some(from)).await?;
+    tx.commit().await?;
+    Ok((snapshot, id))
+}
+
+fn check_name(name: &Name) -> Result<()> {
+    match name.as_str() {
+        "new" => Err(Error::invalid("the name `new` is reserved. Choose another")),
+        _ => Ok(()),
+    }
+}
+
+fn check(request: &CreateSession) -> Result<()> {
+    request.name.iter().try_for_each(check_name)?;
+    if [request.idle_seconds, request.ttl_seconds, request.checkpoint_seconds].contains(&Some(0)) {
+        return Err(Error::invalid("a time cannot be 0. Leave it out to have no limit"));
+    }
+    if request.checkpoints_kept.is_some_and(|kept| !(1..=MAX_CHECKPOINTS).contains(&kept)) {
+        return Err(Error::invalid(format!("keep 1 to {MAX_CHECKPOINTS} checkpoints")));
+    }
+    if request.from.is_some() && (request.template.is_some() || !request.volumes.is_empty()) {
+        return Err(Error::invalid(
+            "a snapshot has its own disks. Leave out the template and volumes",
+        ));
+    }
+    let rate = request.disk_rate;
+    if [rate.mib_per_second.map(|rate| rate.0), rate.operations_per_second].contains(&Some(0)) {
+        return Err(Error::invalid(
+            "a disk's rate cannot be 0. Leave it out to have the host's limit",
+        ));
+    }
+    if request.host_labels.0.len() > MAX_ENTRIES {
+        return Err(Error::invalid(format!("ask for at most {MAX_ENTRIES} labels of a host")));
+    }
+    check_entries("variable", &request.env)?;
+    check_entries("label", &request.labels)
+}
+
+pub fn check_entries(kind: &str, entries: &BTreeMap<String, String>) -> Result<()> {
+    let bytes: usize = entries.iter().map(|(name, value)| name.len() + value.len()).sum();
+    if entries.len() > MAX_ENTRIES || bytes > MAX_ENTRY_BYTES {
+        return Err(Error::invalid(format!(
+            "there is room for {MAX_ENTRIES} {kind}s of {MAX_ENTRY_BYTES} bytes in all. Use a file for more"
+        )));
+    }
+    let is_plain = |name: &str| {
+        !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'=')
+    };
+    match entries.iter().find(|(name, value)| !is_plain(name) || value.contains('\0')) {
+        Some((name, _)) => Err(Error::invalid(format!(
+            "the {kind} {} is not valid. A name is ASCII without spaces or `=`, and a value holds no NUL",
+            quoted(name)
+        ))),
+        None => Ok(()),
+    }
+}

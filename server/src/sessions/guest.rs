@@ -1,0 +1,336 @@
+//! A process or a connection in a session, as the gateway and the API use it.
+//!
+//! The channel is resumed here, end to end, and the host only copies bytes. So a command rides out
+//! a broken link, a restarted host agent and a snapshot in the same way.
+
+use std::{
+    io::ErrorKind,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use paddock_protocol::{
+    ChannelId,
+    api::{Resize, SessionState},
+    guest::{
+        Attach, Channel, Exit, Item, JobRequest, Link, MAX_CHUNK, Pipe, Reply, Request, Target,
+        tool_status,
+    },
+    host_link::{Goal, Stream},
+    redact::redacted_urls,
+    text::printable,
+    trace,
+};
+use serde::de::DeserializeOwned;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, DuplexStream},
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
+use tracing::Instrument;
+
+use super::{
+    Stored,
+    lifecycle::{self, SETTLE_LIMIT},
+    not_running, wait,
+};
+use crate::{
+    App,
+    error::{Error, Result},
+    events::recordings::Recorder,
+    hosts::HostStream,
+    secrets,
+};
+
+const FIRST_ATTACH_LIMIT: Duration = Duration::from_secs(60);
+/// Shorter than the time for which the guest keeps a detached channel.
+const RESUME_LIMIT: Duration = Duration::from_secs(300);
+const ATTEMPT_LIMIT: Duration = Duration::from_secs(40);
+const CLOSE_LIMIT: Duration = Duration::from_secs(30);
+pub const ANSWER_LIMIT: Duration = Duration::from_secs(600);
+pub const MAX_ANSWER_BYTES: usize = 16 << 20;
+
+pub enum Output {
+    Data(Pipe, Bytes),
+    /// This many bytes of a job's output are no longer kept.
+    Cut(u64),
+    /// For a connection, this is the end of what it sends.
+    Exit(Exit),
+}
+
+/// Dropping this lets go of the process, as a closed SSH channel does.
+pub struct Attachment {
+    pub channel: Channel,
+    failure: Arc<OnceLock<Error>>,
+    is_open: watch::Receiver<bool>,
+    recorder: Recorder,
+}
+
+impl Attachment {
+    /// Returns at once, and wakes a paused session in the name of `actor`. Input may be written
+    /// before the session is ready, and none of it is lost.
+    pub fn start(
+        app: Arc<App>,
+        actor: String,
+        stored: Stored,
+        mut target: Target,
+        channel: Channel,
+    ) -> Self {
+        // A command gets this as its parent, so what it exports joins the same trace.
+        let span = tracing::info_span!("guest", session = %stored.session.id);
+        let terminal = match &target {
+            Target::Process(process)
+            | Target::Terminal { process, .. }
+            | Target::NewJob { process, .. } => {
+                process.terminal.as_ref().map(|terminal| terminal.size)
+            }
+            _ => None,
+        };
+        let recorder = Recorder::new(app.clone(), stored.session.id, actor.clone(), terminal);
+        if let Target::Process(process)
+        | Target::Terminal { process, .. }
+        | Target::NewJob { process, .. }
+        | Target::Jobs(JobRequest::Start { process, .. }) = &mut target
+        {
+            let given = std::mem::replace(&mut process.env, stored.defaults.env.clone());
+            process.env.extend(secrets::variables(&stored.bindings));
+            process.env.extend(stored.session.env.clone());
+            process.env.extend(
+                span.in_scope(trace::current).map(|context| ("TRACEPARENT".to_owned(), context)),
+            );
+            process.env.extend(given);
+            process.user = process.user.take().or(stored.defaults.user.clone());
+        }
+        let (opened, is_open) = watch::channel(false);
+        let attachment =
+            Self { channel: channel.clone(), failure: Arc::default(), is_open, recorder };
+        let failure = attachment.failure.clone();
+        let task = async move {
+            let closed_for_a_while = async {
+                channel.closed().await;
+                sleep(CLOSE_LIMIT).await;
+            };
+            tokio::select! {
+                carried = carry(&app, &actor, stored, target, &channel, &opened) => {
+                    let _ = carried.map_err(|error| failure.set(error));
+                }
+                () = closed_for_a_while => {}
+            }
+            channel.close();
+        };
+        tokio::spawn(task.instrument(span));
+        attachment
+    }
+
+    /// Waits until the guest has accepted the target.
+    pub async fn opened(self) -> Result<Self> {
+        let is_open = self.is_open.clone().wait_for(|is_open| *is_open).await.is_ok();
+        if is_open { Ok(self) } else { Err(self.failure()) }
+    }
+
+    pub async fn output(&self) -> Result<Output> {
+        match self.channel.receive().await.ok_or_else(|| self.failure())? {
+            Item::Data(Pipe::Cut, count) => number_in(&count).map(Output::Cut),
+            Item::Data(pipe, bytes) => {
+                self.recorder.record(self.channel.terminal_size(), &bytes);
+                Ok(Output::Data(pipe, bytes))
+            }
+            Item::End(exit) => Ok(Output::Exit(exit.unwrap_or(Exit::Code(0)))),
+        }
+    }
+
+    /// The next of a tool's standard output, or `None` when it has succeeded.
+    pub async fn result(&self) -> Result<Option<Bytes>> {
+        let mut complaint = String::new();
+        loop {
+            match self.output().await? {
+                Output::Data(Pipe::Stderr, bytes) if complaint.len() < 500 => {
+                    complaint.extend(String::from_utf8_lossy(&bytes).chars().take(500));
+                }
+                Output::Data(Pipe::Stdout, bytes) => return Ok(Some(bytes)),
+                Output::Data(..) | Output::Cut(_) => {}
+                Output::Exit(Exit::Code(0)) => return Ok(None),
+                Output::Exit(exit) => {
+                    let detail = printable(complaint.trim());
+                    return Err(match exit {
+                        Exit::Code(tool_status::NOT_FOUND) => Error::not_found(detail),
+                        Exit::Code(tool_status::DENIED) => {
+                            Error::conflict("permission_denied", detail)
+                        }
+                        _ => Error::conflict("file_error", detail),
+                    });
+                }
+            }
+        }
+    }
+
+    /// All of that output, as JSON. None at all reads as `()`.
+    pub async fn answer<T: DeserializeOwned>(&self) -> Result<T> {
+        let collect = async {
+            let mut json = Vec::new();
+            while let Some(bytes) = self.result().await? {
+                json.extend(bytes);
+                if json.len() > MAX_ANSWER_BYTES {
+                    return Err(broken("its answer is too long"));
+                }
+            }
+            serde_json::from_slice(if json.is_empty() { b"null" } else { &json })
+                .map_err(|_| broken("its answer is not understood"))
+        };
+        timeout(ANSWER_LIMIT, collect).await.map_err(|_| broken("it did not answer in time"))?
+    }
+
+    /// A connection as an ordinary stream, which lasts until that is dropped.
+    pub fn into_stream(self) -> DuplexStream {
+        let (ours, theirs) = tokio::io::duplex(MAX_CHUNK);
+        let (mut reader, mut writer) = tokio::io::split(ours);
+        tokio::spawn(async move {
+            let input = async {
+                let mut buffer = vec![0; MAX_CHUNK];
+                while let Ok(length @ 1..) = reader.read(&mut buffer).await {
+                    let _ = self
+                        .channel
+                        .write(Pipe::Stdin, Bytes::copy_from_slice(&buffer[..length]))
+                        .await;
+                }
+            };
+            let output = async {
+                while let Ok(Output::Data(_, bytes)) = self.output().await
+                    && writer.write_all(&bytes).await.is_ok()
+                {}
+            };
+            tokio::select! {
+                () = input => {}
+                () = output => {}
+            }
+        });
+        theirs
+    }
+
+    fn failure(&self) -> Error {
+        self.failure.get().cloned().unwrap_or_else(|| broken("it let go of the command"))
+    }
+}
+
+pub fn number_in(bytes: &[u8]) -> Result<u64> {
+    bytes.try_into().map(u64::from_be_bytes).map_err(|_| broken("it sent a malformed number"))
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        self.channel.close();
+    }
+}
+
+fn broken(what: impl std::fmt::Display) -> Error {
+    Error::conflict("guest_error", format!("the session's agent misbehaved: {what}"))
+}
+
+async fn carry(
+    app: &App,
+    actor: &str,
+    mut stored: Stored,
+    target: Target,
+    channel: &Channel,
+    opened: &watch::Sender<bool>,
+) -> Result<()> {
+    let (id, mut open) = (ChannelId::generate(), Some(target));
+    let (mut pause, mut failing_since) = (Duration::ZERO, None);
+    loop {
+        // The caller has only just looked, so the first attempt does not look again.
+        if stored.session.state != SessionState::Running || !pause.is_zero() {
+            match until_running(app, actor, &stored, open.is_some()).await {
+                Ok((now, has_waited)) => {
+                    (stored, failing_since) = (now, failing_since.filter(|_| !has_waited))
+                }
+                // A running command does not need the database.
+                Err(error) if error.is_temporary() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        if channel.is_closed() && open.is_some() {
+            return Ok(());
+        }
+        let attach = Attach { channel: id, received: channel.received(), open: open.clone() };
+        let attempt = timeout(ATTEMPT_LIMIT, attach_once(app, &stored, attach)).await;
+        match attempt.unwrap_or_else(|_| Err(anyhow::anyhow!("it does not answer"))) {
+            Err(error)
+                if error.downcast_ref().is_some_and(|cause: &std::io::Error| {
+                    cause.kind() == ErrorKind::InvalidData
+                }) =>
+            {
+                return Err(broken(format!("it sent {error}")));
+            }
+            Ok((link, Reply::Attached { received })) => {
+                (open, failing_since) = (None, None);
+                opened.send_replace(true);
+                match channel.carry(link, received).await {
+                    Ok(()) => return Ok(()),
+                    Err(error) if error.kind() == ErrorKind::InvalidData => {
+                        return Err(broken(format!("it sent {error}")));
+                    }
+                    Err(error) => tracing::debug!("resuming a channel: {error}"),
+                }
+                pause = Duration::ZERO;
+            }
+            Ok((_, Reply::Refused(reason))) => return Err(Error::conflict("exec_refused", reason)),
+            Ok((_, Reply::Missing(reason))) => return Err(Error::not_found(reason)),
+            Ok(_) => return Err(broken("it gave the wrong reply")),
+            Err(error) => {
+                let limit = if open.is_some() { FIRST_ATTACH_LIMIT } else { RESUME_LIMIT };
+                if failing_since.get_or_insert_with(Instant::now).elapsed() > limit {
+                    let name = &stored.session.name;
+                    let detail = format!("cannot reach {name}: {error}. See `paddock show {name}`");
+                    return Err(Error::unavailable("session_unreachable", detail));
+                }
+            }
+        }
+        pause = (pause * 2).clamp(Duration::from_millis(20), Duration::from_secs(1));
+        sleep(pause).await;
+    }
+}
+
+/// A new command wakes any paused session. One that is under way waits out a pause that someone
+/// asked for. Also says whether there was any waiting.
+async fn until_running(
+    app: &App,
+    actor: &str,
+    stored: &Stored,
+    is_new: bool,
+) -> Result<(Stored, bool)> {
+    use SessionState::{Paused, Pausing, Running, Starting};
+    let (id, mut seen) = (stored.session.id, None);
+    loop {
+        let now = wait(app, id, SETTLE_LIMIT, |now| Some(now.session.state) != seen).await?;
+        match now.session.state {
+            Running => return Ok((now, seen.is_some())),
+            Paused if now.is_held => return Err(not_running(&now.session)),
+            Pausing if now.is_held => seen = Some(Pausing),
+            Paused | Pausing if is_new || now.goal == Goal::Running => {
+                lifecycle::run(&app.db, actor, id, Resize::default()).await?;
+                seen = Some(Starting);
+            }
+            state @ (Starting | Pausing | Paused) => seen = Some(state),
+            _ => return Err(not_running(&now.session)),
+        }
+    }
+}
+
+async fn attach_once(
+    app: &App,
+    stored: &Stored,
+    attach: Attach,
+) -> anyhow::Result<(Link<HostStream>, Reply)> {
+    let mut link =
+        Link::connect(app.links.open(stored.host, Stream::Guest(stored.session.id)).await?).await?;
+    let reply = link.call(Request::Attach(Box::new(attach))).await?;
+    Ok((link, reply))
+}
+
+/// A command as the server's own events show it. The guest's `exec` event has all of it.
+pub fn abridged(command: &[u8]) -> String {
+    const SHOWN: usize = 2048;
+    let text = redacted_urls(&String::from_utf8_lossy(&command[..command.len().min(SHOWN)]));
+    if command.len() > SHOWN { format!("{text}… ({} bytes)", command.len()) } else { text }
+}

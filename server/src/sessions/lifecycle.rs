@@ -1,0 +1,208 @@
+//! Changing what is wanted of a session. Requests take turns on its row, and the last one wins.
+
+use std::time::Duration;
+
+use paddock_protocol::{
+    Mebibytes, Resources, SessionId,
+    api::{Resize, Session, SessionState, User, wire_name},
+    event::{Action, Detail},
+    host_link::Goal,
+    trace,
+};
+use sqlx::{PgConnection, PgPool};
+
+use super::{Phase, Stored, archive, create::resized, load, not_running, wait};
+use crate::{
+    App,
+    changes::{Change, announce},
+    error::{Error, Result},
+    events, hosts, quotas, snapshots,
+};
+
+/// For any change to take effect. Hosts give up sooner than this.
+pub const SETTLE_LIMIT: Duration = Duration::from_secs(3600);
+
+pub const DELETE_WAIT: Duration = Duration::from_secs(120);
+
+/// Returns the session as it is once no other request is changing it.
+pub async fn lock(tx: &mut PgConnection, id: SessionId) -> Result<Stored> {
+    sqlx::query!("select id from sessions where id = $1 for no key update", id.0)
+        .fetch_one(&mut *tx)
+        .await?;
+    load(tx, id).await
+}
+
+/// Gives a locked session a new generation, and tells its host.
+pub async fn revise(tx: &mut PgConnection, stored: &Stored, goal: Goal, wake: bool) -> Result<()> {
+    sqlx::query!(
+        "update sessions
+         set goal = $2, generation = generation + 1, traceparent = $4, changed_at = now(),
+             wake = case when $3 then generation + 1 else wake end
+         where id = $1",
+        stored.session.id.0,
+        wire_name(&goal),
+        wake,
+        trace::current(),
+    )
+    .execute(&mut *tx)
+    .await?;
+    announce(tx, Change::Intent { session: stored.session.id, host: stored.host }).await
+}
+
+/// Asks for a locked session to run at this size, if there is the room.
+pub async fn wake(tx: &mut PgConnection, stored: &Stored, size: Resources) -> Result<()> {
+    if !stored.holds_memory {
+        let more = Resources { disk: Mebibytes(size.disk.0 - stored.session.size.disk.0), ..size };
+        match stored.phase {
+            Phase::Here | Phase::Packing => {
+                _ = hosts::place(tx, &hosts::Wish::on(Some(stored.host), more)).await?
+            }
+            Phase::Leaving | Phase::Archived => hosts::take_turn(tx).await?,
+        }
+        quotas::check(tx, stored.team, 0, more).await?;
+    }
+    sqlx::query!(
+        // A run that is over stays sealed until now.
+        r#"update sessions set cpus = $2, memory_mib = $3, disk_mib = $4,
+               run = case when run ->> 'deadline' is null then run || '{"is_sealed": false}' else run end
+           where id = $1"#,
+        stored.session.id.0,
+        i64::from(size.cpus),
+        i64::from(size.memory.0),
+        i64::from(size.disk.0),
+    )
+    .execute(&mut *tx)
+    .await?;
+    revise(tx, stored, Goal::Running, true).await?;
+    archive::recall(tx, stored, size).await
+}
+
+pub async fn record(
+    tx: &mut PgConnection,
+    actor: &str,
+    session: SessionId,
+    action: &str,
+    detail: Option<String>,
+) -> Result<()> {
+    events::record(tx, session, Detail::Api(Action::new(actor, action, detail))).await
+}
+
+/// Resumes, starts, or tries again. Asking twice changes nothing.
+pub async fn run(db: &PgPool, actor: &str, id: SessionId, resize: Resize) -> Result<()> {
+    let mut tx = db.begin().await?;
+    let stored = lock(&mut tx, id).await?;
+    let (name, state, old) = (&stored.session.name, stored.session.state, stored.session.size);
+    let size = resized(old, resize)?;
+    if stored.is_lost() && stored.goal != Goal::Deleted {
+        return Err(Error::conflict(
+            "not_running",
+            format!("{name} was lost with its host. `paddock rm {name}` frees the name"),
+        ));
+    } else if stored.goal == Goal::Deleted {
+        return Err(not_running(&stored.session));
+    } else if size.disk < old.disk {
+        return Err(Error::invalid(format!("a disk can only grow. Ask for {} or more", old.disk)));
+    } else if size != old && state != SessionState::Stopped {
+        return Err(Error::conflict(
+            "not_stopped",
+            format!("to change its size, run `paddock stop {name}` first"),
+        ));
+    } else if stored.goal == Goal::Running
+        && matches!(state, SessionState::Running | SessionState::Starting)
+    {
+        return Ok(());
+    }
+    wake(&mut tx, &stored, size).await?;
+    let action = if stored.goal == Goal::Stopped { "session.start" } else { "session.resume" };
+    record(&mut tx, actor, id, action, (size != old).then(|| size.to_string())).await?;
+    Ok(tx.commit().await?)
+}
+
+/// Pauses, stops or deletes. A delete works from any state, and with the host away.
+pub async fn halt(db: &PgPool, actor: &str, id: SessionId, goal: Goal) -> Result<()> {
+    let mut tx = db.begin().await?;
+    let stored = lock(&mut tx, id).await?;
+    let has_no_memory =
+        stored.goal == Goal::Stopped || stored.session.state == SessionState::Failed;
+    // A pause that the host could not carry out may be asked for again.
+    if stored.goal == goal && stored.session.state != SessionState::Running {
+        return Ok(());
+    } else if stored.goal == Goal::Deleted || (goal == Goal::Paused && has_no_memory) {
+        return Err(not_running(&stored.session));
+    }
+    revise(&mut tx, &stored, goal, false).await?;
+    let action = match goal {
+        Goal::Deleted => "session.delete",
+        Goal::Stopped => "session.stop",
+        _ => "session.pause",
+    };
+    if goal == Goal::Deleted {
+        snapshots::outcomes::drop_checkpoints(&mut tx, id).await?;
+    }
+    archive::note_halt(&mut tx, &stored, goal).await?;
+    record(&mut tx, actor, id, action, None).await?;
+    Ok(tx.commit().await?)
+}
+
+/// Waits until the session is no longer on its way anywhere, and says so if it is not `wanted`.
+pub async fn settle(app: &App, id: SessionId, wanted: SessionState) -> Result<Stored> {
+    use SessionState::{Pausing, Running, Starting, Stopping};
+    let is_moving = |state| matches!(state, Starting | Pausing | Stopping);
+    let stored =
+        wait(app, id, SETTLE_LIMIT, |it| !is_moving(it.session.state) || !it.session.host_online)
+            .await?;
+    let (name, state) = (&stored.session.name, stored.session.state);
+    match (state, &stored.session.detail) {
+        _ if state == wanted => Ok(stored),
+        _ if is_moving(state) => Err(host_is_away(&stored)),
+        (Running, Some(reason)) => {
+            withdraw_pause(&app.db, id).await?;
+            Err(Error::conflict("pause_failed", format!("{name} is still running: {reason}")))
+        }
+        (SessionState::Failed, _) => Err(not_running(&stored.session)),
+        _ => Err(Error::conflict(
+            "superseded",
+            format!("another request came later, and {name} is {}", wire_name(&state)),
+        )),
+    }
+}
+
+/// Whoever is told that a pause failed must not have it happen later after all.
+async fn withdraw_pause(db: &PgPool, id: SessionId) -> Result<()> {
+    let mut tx = db.begin().await?;
+    let stored = lock(&mut tx, id).await?;
+    if (stored.goal, stored.session.state) == (Goal::Paused, SessionState::Running) {
+        revise(&mut tx, &stored, Goal::Running, false).await?;
+    }
+    Ok(tx.commit().await?)
+}
+
+pub fn host_is_away(stored: &Stored) -> Error {
+    let host = &stored.session.host;
+    Error::unavailable(
+        "host_offline",
+        format!("the host {host} has not answered. It will do this when it is back"),
+    )
+}
+
+/// Waits for a new session, and removes it if it fails before it has ever run.
+pub async fn until_started(app: &App, user: &User, id: SessionId) -> Result<Session> {
+    let stored =
+        wait(app, id, SETTLE_LIMIT, |it| it.session.state != SessionState::Starting).await?;
+    match stored.session.state {
+        SessionState::Running | SessionState::Pausing | SessionState::Paused => Ok(stored.session),
+        SessionState::Failed if !stored.has_run => {
+            halt(&app.db, &user.name, id, Goal::Deleted).await?;
+            wait(app, id, DELETE_WAIT, is_gone).await?;
+            let Session { name, detail, .. } = stored.session;
+            let detail =
+                format!("{name} did not start, and was removed: {}", detail.unwrap_or_default());
+            Err(Error::conflict("start_failed", detail))
+        }
+        _ => Err(not_running(&stored.session)),
+    }
+}
+
+pub fn is_gone(Stored { session, .. }: &Stored) -> bool {
+    session.state == SessionState::Deleted || !session.host_online
+}
