@@ -1,0 +1,226 @@
+//! The HTTP API, from the outside.
+
+use std::{io::Write, path::Path, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use paddock_protocol::{
+    Name,
+    api::{Page, Problem},
+    tls,
+};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, header};
+use serde::{Serialize, de::DeserializeOwned};
+use tokio_tungstenite::{
+    WebSocketStream,
+    tungstenite::{handshake::client::generate_key, protocol::Role},
+};
+
+use crate::{
+    output::Progress,
+    saved::{Login, variable},
+};
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(15);
+/// For requests that the server answers at once.
+const ANSWER_LIMIT: Duration = Duration::from_secs(180);
+/// Longer than the server waits for a change to take effect.
+pub const WAIT_LIMIT: Duration = Duration::from_secs(2 * 3600);
+
+pub type Socket = WebSocketStream<reqwest::Upgraded>;
+
+pub struct Client {
+    http: reqwest::Client,
+    pub login: Login,
+    team: Option<Name>,
+}
+
+/// An error that the server explained.
+#[derive(Debug)]
+pub struct Refused(pub Problem);
+
+impl std::fmt::Display for Refused {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0.detail)
+    }
+}
+
+impl std::error::Error for Refused {}
+
+pub fn refusal_code(error: &anyhow::Error) -> Option<&str> {
+    error.downcast_ref().map(|Refused(problem)| problem.code.as_str())
+}
+
+/// The server or its database is away, and may come back.
+pub fn is_temporary(error: &anyhow::Error) -> bool {
+    refusal_code(error).is_none_or(|code| code == "database_unavailable")
+}
+
+impl Client {
+    pub fn logged_in() -> Result<Self> {
+        Self::new(Login::current()?)
+    }
+
+    pub fn new(login: Login) -> Result<Self> {
+        tls::check_server_url(&login.url).map_err(|error| anyhow!(error))?;
+        ensure!(
+            login.token.bytes().all(|byte| byte.is_ascii_graphic()),
+            "the token has spaces or other stray characters in it"
+        );
+        let mut http = reqwest::Client::builder()
+            .http1_only()
+            .connect_timeout(CONNECT_LIMIT)
+            .redirect(reqwest::redirect::Policy::none())
+            .user_agent(concat!("paddock/", env!("CARGO_PKG_VERSION")));
+        if tls::is_loopback(&login.url) {
+            http = http.no_proxy();
+        }
+        if let Some(fingerprint) = login.fingerprint {
+            http = http.tls_backend_preconfigured(fingerprint.client_config()?);
+        } else if login.url.scheme() == "http" {
+            // Reading the system's CAs would take longer than the request.
+            http = http.tls_certs_only([]);
+        }
+        Ok(Self { http: http.build()?, login, team: None })
+    }
+
+    /// Names the team in every request.
+    pub fn in_team(self, team: Option<Name>) -> Self {
+        Self { team, ..self }
+    }
+
+    /// Each part of `path` is one segment under `/v1`, whatever it holds.
+    pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        let mut url = self.login.url.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            // URLs drop these, which would turn the request into one for another route.
+            let kept =
+                path.iter().map(|part| if matches!(*part, "" | "." | "..") { "-" } else { part });
+            segments.clear().push("v1").extend(kept);
+        }
+        let request =
+            self.http.request(method, url).bearer_auth(&self.login.token).timeout(ANSWER_LIMIT);
+        let request = request.query(&[("team", &self.team)]);
+        match variable("TRACEPARENT") {
+            Some(parent) => request.header(paddock_protocol::trace::HEADER, parent),
+            None => request,
+        }
+    }
+
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        let response = request.send().await.map_err(|error| self.unreachable(&error.into()))?;
+        let status = response.status();
+        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
+            return Ok(response);
+        }
+        let not_ours = || format!("{} answered {status}. Is it a Paddock server?", self.login.url);
+        Err(Refused(response.json().await.ok().with_context(not_ours)?).into())
+    }
+
+    pub async fn fetch<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
+        let answer = self.send(request).await?.json().await;
+        answer.with_context(|| format!("cannot read the answer of {}", self.login.url))
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &[&str]) -> Result<T> {
+        self.fetch(self.request(Method::GET, path)).await
+    }
+
+    pub async fn post<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        body: &impl Serialize,
+    ) -> Result<T> {
+        self.fetch(self.request(Method::POST, path).json(body)).await
+    }
+
+    /// A change that takes a while, shown under `title` until it has taken effect.
+    pub async fn perform<T: DeserializeOwned>(
+        &self,
+        title: String,
+        path: &[&str],
+        body: &impl Serialize,
+    ) -> Result<T> {
+        let request = self.request(Method::POST, path).query(&[("wait", true)]).timeout(WAIT_LIMIT);
+        Progress::around(title, self.fetch(request.json(body))).await
+    }
+
+    pub async fn put<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        body: &impl Serialize,
+    ) -> Result<T> {
+        self.fetch(self.request(Method::PUT, path).json(body)).await
+    }
+
+    /// For a route that answers with no content.
+    pub async fn replace(&self, path: &[&str], body: &impl Serialize) -> Result<()> {
+        self.send(self.request(Method::PUT, path).json(body)).await.map(drop)
+    }
+
+    pub async fn delete(&self, path: &[&str]) -> Result<()> {
+        self.send(self.request(Method::DELETE, path)).await.map(drop)
+    }
+
+    pub async fn page<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        query: &impl Serialize,
+        cursor: Option<&str>,
+    ) -> Result<Page<T>> {
+        let request = self.request(Method::GET, path).query(query);
+        self.fetch(request.query(&[("limit", Some("1000")), ("cursor", cursor)])).await
+    }
+
+    /// Every page of a list.
+    pub async fn all<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        query: &impl Serialize,
+    ) -> Result<Vec<T>> {
+        let (mut items, mut cursor) = (Vec::new(), None);
+        loop {
+            let page = self.page(path, query, cursor.as_deref()).await?;
+            items.extend(page.items);
+            cursor = page.next_cursor;
+            if cursor.is_none() {
+                return Ok(items);
+            }
+        }
+    }
+
+    /// The file appears only when all of it has come.
+    pub async fn download(&self, request: RequestBuilder, file: &Path) -> Result<()> {
+        let mut response = self.send(request.timeout(WAIT_LIMIT)).await?;
+        let cannot = || format!("cannot write {}", file.display());
+        let mut draft =
+            tempfile::NamedTempFile::new_in(file.parent().unwrap_or(file)).with_context(cannot)?;
+        while let Some(bytes) = response.chunk().await.context("the download broke off")? {
+            draft.write_all(&bytes).with_context(cannot)?;
+        }
+        draft.persist(file).map(drop).with_context(cannot)
+    }
+
+    pub async fn socket(&self, path: &[&str], query: &impl Serialize) -> Result<Socket> {
+        let request = self
+            .request(Method::GET, path)
+            .query(query)
+            .header(header::CONNECTION, "upgrade")
+            .header(header::UPGRADE, "websocket")
+            .header(header::SEC_WEBSOCKET_VERSION, "13")
+            .header(header::SEC_WEBSOCKET_KEY, generate_key());
+        let stream = self.send(request).await?.upgrade().await?;
+        Ok(WebSocketStream::from_raw_socket(stream, Role::Client, None).await)
+    }
+
+    fn unreachable(&self, error: &anyhow::Error) -> anyhow::Error {
+        let (url, cause) = (&self.login.url, error.root_cause().to_string());
+        let remedy = if cause.contains("certificate") {
+            "Pin the server's own with `paddock login URL --fingerprint`; `paddock doctor` on the server prints it"
+        } else if tls::is_loopback(url) {
+            "Start it with `paddock up`"
+        } else {
+            "Check the address, and that the server is running"
+        };
+        anyhow!("cannot reach {url}: {cause}. {remedy}")
+    }
+}

@@ -1,0 +1,174 @@
+//! `key` and `token`.
+
+use std::{
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use chrono::{DateTime, Utc};
+use clap::Subcommand;
+use paddock_protocol::{
+    KeyId, Name, TokenId,
+    api::{AddSshKey, CreateToken, Scope, SshKey, Token, wire_name},
+    config,
+};
+
+use super::{parse_duration, whole_seconds};
+use crate::{
+    client::Client,
+    output::{self, Format, local_time},
+};
+
+const MAX_KEY_BYTES: u64 = 64 * 1024;
+
+#[derive(Subcommand)]
+pub enum KeyCommand {
+    /// Let a key log in as you
+    Add {
+        /// Such as ~/.ssh/id_ed25519.pub
+        file: PathBuf,
+    },
+    /// List keys
+    Ls {
+        /// An admin may name someone else
+        #[arg(long)]
+        user: Option<Name>,
+    },
+    /// Show a key
+    Show {
+        id: KeyId,
+        /// An admin may name someone else
+        #[arg(long)]
+        user: Option<Name>,
+    },
+    /// Remove a key
+    Rm { id: KeyId },
+}
+
+impl KeyCommand {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let client = Client::logged_in()?;
+        let wanted =
+            if let Self::Show { id: it, .. } = &self { Some(it.to_string()) } else { None };
+        match self {
+            Self::Add { file } => {
+                format.show(&add_key(&client, &file).await?, |key| output::line(&key.fingerprint))
+            }
+            Self::Ls { user } | Self::Show { user, .. } => {
+                let keys: Vec<SshKey> = client.all(&["keys"], &[("user", user)]).await?;
+                format.list_or_one(
+                    wanted,
+                    &keys,
+                    ["ID", "FINGERPRINT", "COMMENT", "ADDED", "EXPIRES"],
+                    |key| {
+                        [
+                            key.id.to_string(),
+                            key.fingerprint.clone(),
+                            key.comment.clone(),
+                            local_time(key.created_at),
+                            expiry(key.expires_at),
+                        ]
+                    },
+                )
+            }
+            Self::Rm { id } => client.delete(&["keys", &id.to_string()]).await,
+        }
+    }
+}
+
+pub async fn add_key(client: &Client, file: &Path) -> Result<SshKey> {
+    let read = || {
+        let mut bytes = Vec::new();
+        File::open(file)?.take(MAX_KEY_BYTES).read_to_end(&mut bytes)?;
+        let text = config::decode(&bytes).context("it is not text")?;
+        // The server would refuse it too, but by then it has left this machine.
+        ensure!(
+            !text.contains("PRIVATE KEY"),
+            "it is a private key. Give the file that ends in .pub"
+        );
+        Ok(text)
+    };
+    let public_key = read().with_context(|| format!("cannot use {}", file.display()))?;
+    client.post(&["keys"], &AddSshKey { public_key }).await
+}
+
+#[derive(Subcommand)]
+pub enum TokenCommand {
+    /// Make an API key, and print it once
+    Create {
+        /// What it is for
+        name: Name,
+        /// An admin may make one for someone else
+        #[arg(long)]
+        user: Option<Name>,
+        /// Such as 30d. Without it, the key lasts until it is revoked
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+        expires: Option<Duration>,
+        /// read, use (sessions and runs) or full
+        #[arg(long, default_value = "full", value_parser = super::parse_word::<Scope>)]
+        scope: Scope,
+    },
+    /// List API keys
+    Ls {
+        /// An admin may name someone else
+        #[arg(long)]
+        user: Option<Name>,
+    },
+    /// Show an API key
+    Show {
+        id: TokenId,
+        /// An admin may name someone else
+        #[arg(long)]
+        user: Option<Name>,
+    },
+    /// Revoke an API key
+    Rm { id: TokenId },
+}
+
+impl TokenCommand {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let client = Client::logged_in()?;
+        let wanted =
+            if let Self::Show { id: it, .. } = &self { Some(it.to_string()) } else { None };
+        match self {
+            Self::Create { name, user, expires, scope } => {
+                let request = CreateToken {
+                    name,
+                    user,
+                    scope,
+                    approve: None,
+                    expires_in_seconds: expires.map(whole_seconds),
+                };
+                let token: Token = client.post(&["tokens"], &request).await?;
+                format
+                    .show(&token, |token| output::line(token.secret.as_deref().unwrap_or_default()))
+            }
+            Self::Ls { user } | Self::Show { user, .. } => {
+                let tokens: Vec<Token> = client.all(&["tokens"], &[("user", user)]).await?;
+                format.list_or_one(
+                    wanted,
+                    &tokens,
+                    ["ID", "NAME", "SCOPE", "CREATED", "EXPIRES"],
+                    |token| {
+                        let expires = expiry(token.expires_at);
+                        [
+                            token.id.to_string(),
+                            token.name.clone(),
+                            wire_name(&token.scope),
+                            local_time(token.created_at),
+                            expires,
+                        ]
+                    },
+                )
+            }
+            Self::Rm { id } => client.delete(&["tokens", &id.to_string()]).await,
+        }
+    }
+}
+
+fn expiry(time: Option<DateTime<Utc>>) -> String {
+    time.map_or("never".to_owned(), local_time)
+}

@@ -1,0 +1,179 @@
+//! `doctor`.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use paddock_protocol::{
+    api::{
+        CreateSession, ExecRequest, ExecResult, Host, PolicyChoice, ServerInfo, User, wire_name,
+    },
+    policy::{Policy, Rule},
+};
+use serde::Serialize;
+use tokio::{io::AsyncReadExt, net::TcpStream, time::timeout};
+
+use super::sessions;
+use crate::{
+    client::Client,
+    output::{self, Format},
+};
+
+#[derive(Args)]
+pub struct Doctor {
+    #[cfg(target_os = "linux")]
+    #[command(flatten)]
+    location: crate::local::Location,
+    /// A web site for the new VM to fetch
+    #[arg(long, value_name = "NAME", default_value = "example.com")]
+    fetch: Rule,
+    /// Do not boot a VM
+    #[arg(long)]
+    no_vm: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Ok,
+    Warning,
+    Failed,
+}
+
+#[derive(Serialize)]
+pub struct Check {
+    name: &'static str,
+    status: Status,
+    detail: String,
+}
+
+impl Check {
+    /// `severity` is the status if the check does not pass.
+    pub fn new(name: &'static str, severity: Status, outcome: Result<String>) -> Self {
+        match outcome {
+            Ok(detail) => Self { name, status: Status::Ok, detail },
+            Err(error) => {
+                Self { name, status: severity, detail: format!("{error:#}").replace('\n', " ") }
+            }
+        }
+    }
+}
+
+impl Doctor {
+    pub async fn run(self, format: Format) -> Result<u8> {
+        let client = Client::logged_in();
+        let mut checks = Vec::new();
+        #[cfg(target_os = "linux")]
+        {
+            let is_laptop = client
+                .as_ref()
+                .is_ok_and(|client| !paddock_protocol::tls::is_loopback(&client.login.url));
+            checks.extend(crate::local::checks(&self.location, is_laptop).await?);
+        }
+        match client {
+            Ok(client) => {
+                let of_server = check_server(&client).await;
+                let is_sound = of_server.iter().all(|check| check.status == Status::Ok);
+                checks.extend(of_server);
+                if is_sound && !self.no_vm {
+                    checks.extend(check_session(&client, self.fetch).await);
+                }
+            }
+            Err(error) => checks.push(Check::new("login", Status::Warning, Err(error))),
+        }
+        format.show(&checks, |checks| {
+            output::table(checks.iter().map(|check| {
+                [wire_name(&check.status), check.name.to_owned(), check.detail.clone()]
+            }));
+        })?;
+        Ok(checks.iter().any(|check| check.status == Status::Failed).into())
+    }
+}
+
+async fn check_server(client: &Client) -> Vec<Check> {
+    let check = |name, outcome| Check::new(name, Status::Failed, outcome);
+    let (server, user): (ServerInfo, User) =
+        match tokio::try_join!(client.get(&["server"]), client.get(&["me"])) {
+            Ok(answers) => answers,
+            Err(error) => return vec![check("server", Err(error))],
+        };
+    let mut checks = vec![
+        check(
+            "server",
+            Ok(format!("{} at {}, as {}", server.version, client.login.url, user.name)),
+        ),
+        check("certificate", Ok(server.tls_fingerprint)),
+        check("gateway", check_gateway(client, server.ssh_port).await),
+    ];
+    if user.admin {
+        checks.push(check("hosts", check_hosts(client).await));
+    }
+    checks
+}
+
+async fn check_gateway(client: &Client, port: u16) -> Result<String> {
+    let address = format!("{}:{port}", client.login.url.host_str().unwrap_or_default());
+    let greet = async {
+        let mut greeting = [0; 15];
+        TcpStream::connect(&address).await?.read_exact(&mut greeting).await?;
+        ensure!(greeting == *b"SSH-2.0-Paddock", "another program answers there");
+        Ok(format!("answers at {address}"))
+    };
+    let greeted =
+        timeout(Duration::from_secs(10), greet).await.unwrap_or_else(|late| Err(late.into()));
+    greeted.with_context(|| format!("open {address} in any firewall on the way"))
+}
+
+async fn check_hosts(client: &Client) -> Result<String> {
+    let hosts: Vec<Host> = client.all(&["hosts"], &()).await?;
+    let online = hosts.iter().filter(|host| host.online).count();
+    ensure!(online > 0, "none is online. Start one with `paddock up` or `paddock host serve`");
+    Ok(format!("{online} of {} online", hosts.len()))
+}
+
+/// Nothing answers to this name, so even a broken proxy would send it nothing.
+const DENIED: &str = "paddock-doctor.invalid";
+
+async fn check_session(client: &Client, site: Rule) -> Vec<Check> {
+    let check = |name, outcome| Check::new(name, Status::Failed, outcome);
+    let boot = async {
+        let team =
+            client.get::<User>(&["me"]).await?.teams.first().and_then(|it| it.team.parse().ok());
+        let policy =
+            Some(PolicyChoice::Inline(Policy { allow: vec![site.clone()], ..Policy::default() }));
+        sessions::create(
+            client,
+            &CreateSession { team, policy, ttl_seconds: Some(3600), ..CreateSession::default() },
+        )
+        .await
+    };
+    let session = match boot.await {
+        Ok(session) => session,
+        Err(error) => return vec![check("vm", Err(error))],
+    };
+    let id = session.id.to_string();
+    let fetch = async |name: &str| {
+        let argv = ["curl", "--silent", "--show-error", "--include", &format!("https://{name}")]
+            .map(String::from)
+            .into();
+        let answer: ExecResult = client
+            .post(&["sessions", &id, "exec"], &ExecRequest { argv, ..ExecRequest::default() })
+            .await?;
+        ensure!(answer.ending.exit_code == 0, "{}", answer.stderr.trim());
+        Ok(answer.stdout.lines().find(|line| line.starts_with("paddock: ")).map(String::from))
+    };
+    let allowed = fetch(&site.to_string()).await.and_then(|refusal| match refusal {
+        Some(refusal) => Err(anyhow::anyhow!("{refusal}. `--fetch` tries another site")),
+        None => Ok(format!("it fetched {site}")),
+    });
+    let denied = fetch(DENIED).await.and_then(|refusal| {
+        ensure!(
+            refusal.is_some_and(|words| words.contains("does not allow")),
+            "{DENIED} was not denied"
+        );
+        Ok(format!("it was denied {DENIED}"))
+    });
+    let booted =
+        sessions::delete(client, &id, false).await.map(|_| format!("one ran on {}", session.host));
+    vec![check("vm", booted), check("egress", allowed), check("denial", denied)]
+}

@@ -1,0 +1,82 @@
+//! `exec`.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use futures_util::SinkExt;
+use paddock_protocol::{
+    Name,
+    api::{ExecInput, ExecRequest, Job, StartProcess},
+};
+
+use super::{
+    parse_duration, parse_pair,
+    stream::{Stream, terminal_size, text},
+    whole_seconds,
+};
+use crate::{
+    client::Client,
+    output::{self, Format},
+    saved::variable,
+};
+
+#[derive(Args)]
+pub struct Exec {
+    name: String,
+    /// Run it on a terminal
+    #[arg(long, short)]
+    tty: bool,
+    /// Leave it running, and print its name for `paddock attach`
+    #[arg(long, short)]
+    background: bool,
+    /// What to call it, in the background
+    #[arg(long = "name", value_name = "PROCESS", requires = "background")]
+    process: Option<Name>,
+    /// [default: /workspace]
+    #[arg(long, value_name = "FOLDER")]
+    cwd: Option<String>,
+    /// [default: agent]
+    #[arg(long)]
+    user: Option<String>,
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
+    env: Vec<(String, String)>,
+    /// Kill it after this long, and exit with 124
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+    /// The program and its arguments. No shell reads them
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+impl Exec {
+    pub async fn run(self, format: Format) -> Result<u8> {
+        let mut env = BTreeMap::from_iter(
+            variable("TERM").filter(|_| self.tty).map(|term| ("TERM".to_owned(), term)),
+        );
+        env.extend(self.env);
+        let request = ExecRequest {
+            argv: self.command,
+            env,
+            cwd: self.cwd,
+            user: self.user,
+            stdin: None,
+            timeout_seconds: self.timeout.map(whole_seconds),
+            terminal: self.tty.then(terminal_size),
+        };
+        let client = Client::logged_in()?;
+        if self.background {
+            let start = StartProcess { name: self.process, command: request };
+            let job: Job = client.post(&["sessions", &self.name, "processes"], &start).await?;
+            return format.show(&job, |job| output::line(job.name.as_str())).map(|()| 0);
+        }
+        let mut socket = client.socket(&["sessions", &self.name, "exec"], &()).await?;
+        socket.send(text(&ExecInput::Start(request))?).await?;
+        let mut stream =
+            Stream { is_terminal: self.tty, with_input: true, is_onlooker: false, offset: 0 };
+        stream
+            .run(socket)
+            .await?
+            .context("the connection to the server broke. The command may still be running")
+    }
+}

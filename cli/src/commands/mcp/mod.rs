@@ -1,0 +1,113 @@
+//! `mcp`. Whoever starts it chooses the policy and the secrets, and no tool has a say in those.
+//!
+//! Nor does any tool reach a session that was made in another way, which may have more of either.
+
+mod bounded;
+mod tools;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use paddock_protocol::{
+    Name,
+    api::{CreateSession, Session, SessionState, User},
+    policy::{Preset, Rule},
+};
+use rmcp::ServiceExt;
+use sha2::{Digest, Sha256};
+
+use super::policies;
+use crate::client::Client;
+
+const LABEL: &str = "mcp";
+
+#[derive(Args)]
+pub struct Mcp {
+    /// For every session that the agent makes: one of the team's policies, or a TOML file [default: the team's default]
+    #[arg(long, value_name = "NAME|FILE")]
+    policy: Option<String>,
+    #[arg(long, value_name = "NAME")]
+    preset: Vec<Preset>,
+    #[arg(long, value_name = "RULE")]
+    allow: Vec<Rule>,
+    #[arg(long, value_name = "NAME")]
+    secret: Vec<Name>,
+    /// Keeps this agent's sessions apart from those of another with the same flags
+    #[arg(long, value_name = "NAME")]
+    group: Option<Name>,
+    /// Needed only if you are in several
+    #[arg(long)]
+    team: Option<Name>,
+}
+
+struct Server {
+    client: Client,
+    user: String,
+    /// What every session is made with.
+    settings: CreateSession,
+}
+
+impl Mcp {
+    pub async fn run(self) -> Result<()> {
+        let client = Client::logged_in()?;
+        let user = client.get::<User>(&["me"]).await?.name;
+        let policy = self.policy.as_deref().map(policies::choose).transpose()?;
+        // So an agent finds its sessions again after a restart, and none that were made with other flags.
+        let flags = serde_json::to_vec(&(
+            &self.group,
+            &self.team,
+            &policy,
+            &self.preset,
+            &self.allow,
+            &self.secret,
+        ))?;
+        let labels =
+            BTreeMap::from([(LABEL.to_owned(), hex::encode(&Sha256::digest(flags)[..16]))]);
+        let settings = CreateSession {
+            team: self.team,
+            policy,
+            presets: self.preset,
+            allow: self.allow,
+            secrets: self.secret,
+            labels,
+            ..CreateSession::default()
+        };
+        let service = Server { client, user, settings }.serve(rmcp::transport::stdio()).await?;
+        Ok(service.waiting().await.map(drop)?)
+    }
+}
+
+impl Server {
+    fn is_own(&self, session: &Session) -> bool {
+        session.owner == self.user
+            && session.labels.get(LABEL) == self.settings.labels.get(LABEL)
+            && session
+                .secrets
+                .iter()
+                .all(|name| self.settings.secrets.iter().any(|ours| ours.as_str() == name))
+    }
+
+    async fn own_sessions(&self) -> Result<Vec<Session>> {
+        let mut all: Vec<Session> = self.client.all(&["sessions"], &()).await?;
+        all.retain(|session| self.is_own(session) && session.state != SessionState::Deleting);
+        Ok(all)
+    }
+
+    /// Its id, so that what has been checked is what is used.
+    async fn own(&self, name: &str) -> Result<String> {
+        let reference = self
+            .settings
+            .team
+            .as_ref()
+            .filter(|_| name.parse::<uuid::Uuid>().is_err())
+            .map_or(name.to_owned(), |team| format!("{name}.{team}"));
+        let found = match self.client.get::<Session>(&["sessions", &reference]).await {
+            Err(error) if crate::client::refusal_code(&error) == Some("not_found") => None,
+            found => Some(found?).filter(|session| self.is_own(session)),
+        };
+        found
+            .map(|session| session.id.to_string())
+            .context("you have no such session. list_sessions shows yours")
+    }
+}

@@ -1,0 +1,163 @@
+//! `team` and `user`.
+
+use anyhow::Result;
+use clap::Subcommand;
+use paddock_protocol::{
+    Name,
+    api::{
+        CreateTeam, CreateUser, Quota, Resize, Role, SetEmail, SetMember, Team, TeamDetails, User,
+        wire_name,
+    },
+};
+
+use super::{parse_word, sessions::Size};
+use crate::{
+    client::Client,
+    output::{self, Format},
+};
+
+#[derive(Subcommand)]
+pub enum TeamCommand {
+    /// Create a team
+    Create { name: Name },
+    /// List teams
+    Ls,
+    /// Show a team's members and quota
+    Show { team: Name },
+    /// Remove a team that has nothing left. Its audit trail stays
+    Rm { team: Name },
+    /// Limit what a team's sessions add up to. What is left out has no limit
+    Quota {
+        team: Name,
+        #[arg(long, value_name = "N")]
+        sessions: Option<u32>,
+        #[command(flatten)]
+        size: Size,
+    },
+    /// Add a user to a team, or change their role in it
+    Add {
+        team: Name,
+        user: Name,
+        /// owner, member or auditor
+        #[arg(long, default_value = "member", value_parser = parse_word::<Role>)]
+        role: Role,
+    },
+    /// Take a user out of a team
+    Remove { team: Name, user: Name },
+}
+
+impl TeamCommand {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let client = Client::logged_in()?;
+        match self {
+            Self::Create { name } => {
+                let team: Team = client.post(&["teams"], &CreateTeam { name }).await?;
+                format.show(&team, |team| output::line(&team.name))
+            }
+            Self::Ls => {
+                let teams: Vec<Team> = client.all(&["teams"], &()).await?;
+                format.list(&teams, ["NAME", "ID"], |team| [team.name.clone(), team.id.to_string()])
+            }
+            Self::Show { team } => {
+                format.show(&client.get::<TeamDetails>(&["teams", team.as_str()]).await?, |team| {
+                    let amounts = team.used.amounts().into_iter().zip(team.quota.amounts());
+                    output::table(amounts.map(|((what, used), (_, limit))| {
+                        [
+                            what.to_owned(),
+                            used.unwrap_or_default().1,
+                            limit.map_or(String::new(), |(_, limit)| format!("of {limit}")),
+                        ]
+                    }));
+                    output::line("");
+                    output::table(team.members.iter().map(|it| {
+                        [it.name.clone(), wire_name(&it.role), it.email.clone().unwrap_or_default()]
+                    }));
+                })
+            }
+            Self::Rm { team } => client.delete(&["teams", team.as_str()]).await,
+            Self::Quota { team, sessions, size } => {
+                let Resize { cpus, memory_mib, disk_mib } = size.into();
+                client
+                    .replace(
+                        &["teams", team.as_str(), "quota"],
+                        &Quota { sessions, cpus, memory_mib, disk_mib },
+                    )
+                    .await
+            }
+            Self::Add { team, user, role } => {
+                client
+                    .replace(
+                        &["teams", team.as_str(), "members", user.as_str()],
+                        &SetMember { role },
+                    )
+                    .await
+            }
+            Self::Remove { team, user } => {
+                client.delete(&["teams", team.as_str(), "members", user.as_str()]).await
+            }
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum UserCommand {
+    /// Create a user. Then give them a key from `paddock token create --user`
+    Create {
+        name: Name,
+        #[arg(long, default_value = "default")]
+        team: Name,
+        /// owner, member or auditor
+        #[arg(long, default_value = "member", value_parser = parse_word::<Role>)]
+        role: Role,
+        /// May do everything, in every team
+        #[arg(long)]
+        admin: bool,
+        /// Whoever signs in with this address through OIDC is this user
+        #[arg(long)]
+        email: Option<String>,
+    },
+    /// Set or remove the address by which a user signs in through OIDC
+    Email { name: Name, email: Option<String> },
+    /// List users
+    Ls,
+    /// Remove a user, with their keys and roles, and end their connections
+    Rm { name: Name },
+    /// Show a user, or who you are logged in as
+    Show { name: Option<Name> },
+}
+
+impl UserCommand {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let client = Client::logged_in()?;
+        let headings = ["NAME", "ADMIN", "TEAMS"];
+        let row = |user: &User| {
+            let teams =
+                user.teams.iter().map(|of| format!("{} ({})", of.team, wire_name(&of.role)));
+            [
+                user.name.clone(),
+                if user.admin { "yes" } else { "no" }.to_owned(),
+                teams.collect::<Vec<_>>().join(", "),
+            ]
+        };
+        match self {
+            Self::Email { name, email } => {
+                client.replace(&["users", name.as_str(), "email"], &SetEmail { email }).await
+            }
+            Self::Create { name, team, role, admin, email } => {
+                let user: User = client
+                    .post(&["users"], &CreateUser { name, team, role: Some(role), admin, email })
+                    .await?;
+                format.show(&user, |user| output::line(&user.name))
+            }
+            Self::Rm { name } => client.delete(&["users", name.as_str()]).await,
+            Self::Ls => format.list(&client.all(&["users"], &()).await?, headings, row),
+            Self::Show { name: Some(name) } => format.list_or_one(
+                Some(name.to_string()),
+                &client.all(&["users"], &()).await?,
+                headings,
+                row,
+            ),
+            Self::Show { name: None } => format.one(&client.get(&["me"]).await?, headings, row),
+        }
+    }
+}

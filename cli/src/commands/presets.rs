@@ -1,0 +1,163 @@
+//! `preset`.
+
+use std::{io::IsTerminal, time::Duration};
+
+use anyhow::{Context, Result, bail, ensure};
+use chrono::{DateTime, Utc};
+use clap::{Args, Subcommand};
+use paddock_protocol::{
+    Name,
+    api::{CreateSession, ExecRequest, ExecResult, PinPreset, PolicyChoice, PresetRules},
+    event::Event,
+    policy::{Mode, Policy, Preset, Rule, Source, Verdict},
+};
+use reqwest::Method;
+
+use super::{InTeam, access, sessions, words};
+use crate::{
+    client::{Client, WAIT_LIMIT},
+    output::{self, Format, Progress},
+};
+
+const PROBE_SECONDS: u32 = 3600;
+const EVENT_LIMIT: Duration = Duration::from_secs(120);
+
+#[derive(Subcommand)]
+pub enum PresetCommand {
+    /// List presets, and what they allow
+    Ls,
+    /// Show a preset
+    Show { preset: Preset },
+    /// Run a package manager in a clean VM, and pin the names that it reaches
+    Learn(Learn),
+    /// Forget what a preset has learned
+    Rm { preset: Preset },
+}
+
+#[derive(Args)]
+pub struct Learn {
+    preset: Preset,
+    /// Run this shell command instead of the preset's own
+    #[arg(long, value_name = "CMD")]
+    probe: Option<String>,
+    /// Such as one that is set up for your own mirror
+    #[arg(long)]
+    template: Option<Name>,
+    /// Pin what it finds without asking
+    #[arg(long, short)]
+    yes: bool,
+}
+
+impl InTeam<PresetCommand> {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let team = self.team.clone();
+        let (client, command) = self.open()?;
+        let preset = match command {
+            PresetCommand::Ls => None,
+            PresetCommand::Rm { preset } => {
+                return client.delete(&["presets", &preset.to_string()]).await;
+            }
+            PresetCommand::Show { preset } => Some(preset),
+            PresetCommand::Learn(learn) => {
+                learn.run(&client, team).await.map(|()| Some(learn.preset))?
+            }
+        };
+        let (all, headings): (Vec<PresetRules>, _) =
+            (client.all(&["presets"], &()).await?, ["NAME", "LEARNED", "ALLOWS"]);
+        let row = |it: &PresetRules| {
+            let allows = it
+                .allow
+                .as_deref()
+                .map_or(format!("nothing yet: paddock preset learn {}", it.name), words);
+            [it.name.clone(), it.learned_at.map_or("-".to_owned(), output::local_time), allows]
+        };
+        match all.iter().find(|it| preset.is_some_and(|preset| it.name == preset.to_string())) {
+            Some(one) => format.one(one, headings, row),
+            None => format.list(&all, headings, row),
+        }
+    }
+}
+
+impl Learn {
+    pub fn usual(preset: Preset) -> Self {
+        Self { preset, probe: None, template: None, yes: false }
+    }
+
+    pub async fn run(&self, client: &Client, team: Option<Name>) -> Result<()> {
+        let Source::Learned { template, setup, probe } = self.preset.source() else {
+            bail!("{} is fixed, and needs no learning", self.preset);
+        };
+        ensure!(
+            self.yes || std::io::stdin().is_terminal(),
+            "there is no terminal to confirm on. Pass --yes"
+        );
+        let (setup, probe) = self.probe.as_deref().map_or((*setup, *probe), |own| ("", own));
+        let request = CreateSession {
+            team,
+            template: self.template.clone().or(template.parse().ok()),
+            policy: Some(PolicyChoice::Inline(Policy { mode: Mode::Observe, ..Policy::default() })),
+            ttl_seconds: Some(3 * PROBE_SECONDS),
+            ..CreateSession::default()
+        };
+        let session = sessions::create(client, &request).await?.id.to_string();
+        let reached =
+            Progress::around(format!("Running {probe}"), observe(client, &session, setup, probe))
+                .await;
+        sessions::delete(client, &session, false).await?;
+        let allow = reached?;
+        ensure!(!allow.is_empty(), "the probe reached nothing");
+        output::note(&format!("It reached {}.", words(&allow)));
+        if !self.yes {
+            let question =
+                format!("Allow these for every session that has the preset {}?", self.preset);
+            ensure!(super::confirm(&question)?, "nothing was changed");
+        }
+        client.replace(&["presets", &self.preset.to_string()], &PinPreset { allow }).await
+    }
+}
+
+async fn observe(client: &Client, session: &str, setup: &str, probe: &str) -> Result<Vec<Rule>> {
+    let since = run_and_mark(client, session, setup, "probe-starts.invalid").await?;
+    run_and_mark(client, session, probe, "probe-ends.invalid").await?;
+    let reached = access::contacts(client, session, Some(since)).await?.into_iter();
+    let reached = reached.filter(|it| it.kind == "connect" && it.verdict != Verdict::Denied);
+    let mut rules: Vec<Rule> =
+        reached.filter_map(|it| Rule::for_connection(&it.destination, it.port?).ok()).collect();
+    rules.sort_by_key(Rule::to_string);
+    rules.dedup();
+    Ok(rules)
+}
+
+/// The host ships events in order. So once a lookup that follows the script has arrived, so has all
+/// that the script did.
+async fn run_and_mark(
+    client: &Client,
+    session: &str,
+    script: &str,
+    marker: &str,
+) -> Result<DateTime<Utc>> {
+    let argv = ["sh", "-c", r#"sh -c "$0" >&2 && sleep 3 && getent hosts "$1""#, script, marker]
+        .map(String::from)
+        .into();
+    let request =
+        ExecRequest { argv, timeout_seconds: Some(PROBE_SECONDS), ..ExecRequest::default() };
+    let exec = client.request(Method::POST, &["sessions", session, "exec"]).timeout(WAIT_LIMIT);
+    let ExecResult { ending, stderr, .. } = client.fetch(exec.json(&request)).await?;
+    let last_words: Vec<&str> = stderr.lines().rev().take(10).collect();
+    ensure!(
+        ending.exit_code == 0,
+        "the probe failed:\n{}",
+        last_words.into_iter().rev().collect::<Vec<_>>().join("\n")
+    );
+    let arrival = async {
+        loop {
+            let events: Vec<Event> =
+                client.all(&["events"], &[("session", session), ("to", marker)]).await?;
+            match events.first() {
+                Some(event) => return Ok(event.time),
+                None => tokio::time::sleep(Duration::from_millis(200)).await,
+            }
+        }
+    };
+    tokio::time::timeout(EVENT_LIMIT, arrival).await.context("the host's events did not arrive")?
+}

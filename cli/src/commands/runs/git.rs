@@ -1,0 +1,93 @@
+//! The user's own repository.
+
+use std::{
+    ffi::OsStr,
+    fs::File,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::output;
+
+pub struct Local {
+    pub bundle: File,
+    pub origin: Option<String>,
+    /// What the present branch is called at the origin.
+    pub branch: Option<String>,
+}
+
+/// No hook runs, and what a guest made is checked as a stranger's would be.
+fn git<A: AsRef<OsStr>>(folder: &Path, arguments: impl IntoIterator<Item = A>) -> Result<String> {
+    let mut command = Command::new("git");
+    command.args([
+        "-c",
+        "core.hooksPath=/dev/null",
+        "-c",
+        "fetch.fsckObjects=true",
+        "-c",
+        "gc.auto=0",
+    ]);
+    let done = command
+        .current_dir(folder)
+        .args(arguments)
+        .stdin(Stdio::null())
+        .output()
+        .context("cannot run git")?;
+    ensure!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr).trim());
+    Ok(String::from_utf8_lossy(&done.stdout).trim_end().to_owned())
+}
+
+pub fn top_folder(within: &Path) -> Result<PathBuf> {
+    git(within, ["rev-parse", "--show-toplevel"]).map(PathBuf::from)
+}
+
+/// All that is committed on the present branch.
+pub fn pack(folder: &Path) -> Result<Local> {
+    top_folder(folder).with_context(|| format!("{} is not a git repository", folder.display()))?;
+    ensure!(
+        git(folder, ["rev-parse", "--is-shallow-repository"])? == "false",
+        "the checkout is shallow. Run `git fetch --unshallow`, or give its address"
+    );
+    if !git(folder, ["status", "--porcelain", "--untracked-files=no"])?.is_empty() {
+        output::note("paddock: changes that are not committed are not sent");
+    }
+    let scratch = tempfile::tempdir()?;
+    let path = scratch.path().join("repo.bundle");
+    git(
+        folder,
+        [
+            "bundle".as_ref(),
+            "create".as_ref(),
+            "--quiet".as_ref(),
+            path.as_os_str(),
+            "HEAD".as_ref(),
+        ],
+    )
+    .context("cannot pack the repository. Has it a commit?")?;
+    let branch = git(folder, ["rev-parse", "--abbrev-ref", "@{upstream}"])
+        .ok()
+        .and_then(|name| Some(name.strip_prefix("origin/")?.to_owned()));
+    Ok(Local {
+        bundle: File::open(path)?,
+        origin: git(folder, ["remote", "get-url", "origin"]).ok(),
+        branch,
+    })
+}
+
+/// A branch that has only what earlier pulls brought is replaced. One that the user has added to is not.
+pub fn fetch_work(bundle: &Path, branch: &str) -> Result<()> {
+    let (here, name, pulled) =
+        (Path::new("."), format!("refs/heads/{branch}"), format!("refs/paddock/{branch}"));
+    let commit = |name: &str| git(here, ["rev-parse", "--quiet", "--verify", name]).ok();
+    let force = if commit(&name) == commit(&pulled) { "+" } else { "" };
+    let mut arguments =
+        Vec::from(["fetch", "--atomic", "--no-tags", "--no-recurse-submodules"].map(OsStr::new));
+    let targets =
+        [format!("{force}refs/paddock/work:{name}"), format!("+refs/paddock/work:{pulled}")];
+    arguments.extend([bundle.as_os_str()].into_iter().chain(targets.iter().map(OsStr::new)));
+    git(here, arguments).map(drop).with_context(|| {
+        format!("cannot update {branch}. This checkout must have the run's base commit (`git fetch`), and not be on that branch or have commits of its own there")
+    })
+}

@@ -1,0 +1,287 @@
+//! Runs: following them, and the morning after.
+
+mod git;
+mod options;
+pub mod settings;
+pub mod start;
+
+use std::{
+    io::{IsTerminal, Write},
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use chrono::{DateTime, TimeDelta, Utc};
+use clap::Args;
+use paddock_protocol::{
+    Name,
+    api::{OpenPullRequest, Report, Run, RunLog, RunOutcome, RunState},
+    run::{money, transcript},
+};
+use reqwest::Method;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::audit::parse_since;
+use crate::{
+    client::{Client, WAIT_LIMIT, is_temporary},
+    output::{self, Format, Progress},
+};
+
+const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
+
+/// A run goes on while the server restarts, and so does whoever waits for it.
+async fn patiently<T: DeserializeOwned>(
+    client: &Client,
+    path: &[&str],
+    query: &impl Serialize,
+) -> Result<T> {
+    let mut has_said = false;
+    loop {
+        match client.fetch(client.request(Method::GET, path).query(query)).await {
+            Err(error) if is_temporary(&error) => {
+                if !std::mem::replace(&mut has_said, true) {
+                    output::note("paddock: the server is away. Waiting for it");
+                }
+                tokio::time::sleep(RECONNECT_PAUSE).await;
+            }
+            answer => return answer,
+        }
+    }
+}
+
+/// Later requests go by its id, so that a new run of the same name does not take over.
+async fn find(name: &str) -> Result<(Client, Run)> {
+    let client = Client::logged_in()?;
+    let run = client.get(&["runs", name]).await?;
+    Ok((client, run))
+}
+
+async fn until_ended(client: &Client, mut run: Run) -> Result<Run> {
+    while run.state != RunState::Ended {
+        run = patiently(client, &["runs", &run.id.to_string()], &[("wait", true)]).await?;
+    }
+    Ok(run)
+}
+
+fn list(runs: &[&Run]) {
+    let rows = runs.iter().map(|run| {
+        [
+            run.name.clone(),
+            run.status(),
+            run.check_result().to_owned(),
+            run.changes(),
+            money(run.cost_usd),
+            run.owner.clone(),
+            output::local_time(run.created_at),
+        ]
+    });
+    output::table(
+        std::iter::once(
+            ["NAME", "STATUS", "CHECK", "CHANGES", "COST", "OWNER", "STARTED"].map(String::from),
+        )
+        .chain(rows),
+    );
+}
+
+pub async fn show_all(format: Format) -> Result<()> {
+    let runs: Vec<Run> = Client::logged_in()?.all(&["runs"], &()).await?;
+    format.show(&runs, |runs| match &runs[..] {
+        [] => output::note("There are no runs. Start one with `paddock run`."),
+        _ => list(&Vec::from_iter(runs)),
+    })
+}
+
+/// The status is 0 only if all of them have succeeded.
+pub async fn wait(names: &[String], format: Format) -> Result<u8> {
+    let mut ended = Vec::new();
+    for name in names {
+        let (client, run) = find(name).await?;
+        ended.push(until_ended(&client, run).await?);
+    }
+    match &ended[..] {
+        [only] => format.show(only, summarise)?,
+        all => format.show(all, |all| all.iter().for_each(summarise))?,
+    }
+    Ok(ended.iter().any(|run| run.outcome != Some(RunOutcome::Succeeded)).into())
+}
+
+fn summarise(run: &Run) {
+    format!("{} {}: {}", run.name, run.status(), run.reason.as_deref().unwrap_or_default())
+        .lines()
+        .for_each(output::line);
+}
+
+pub async fn cancel(name: &str, format: Format) -> Result<()> {
+    let client = Client::logged_in()?;
+    let run = client.post(&["runs", name, "cancel"], &serde_json::json!({})).await?;
+    format.show(
+        &Progress::around(
+            format!("Stopping {name}, and saving its work"),
+            until_ended(&client, run),
+        )
+        .await?,
+        summarise,
+    )
+}
+
+#[derive(Args)]
+pub struct ShowReport {
+    /// Without it, all that are at work or have ended since --since
+    name: Option<String>,
+    /// Such as 18:00, 2d or 2026-03-01 [default: 24h]
+    #[arg(long, value_name = "WHEN", value_parser = parse_since, conflicts_with = "name")]
+    since: Option<DateTime<Utc>>,
+    #[arg(long, conflicts_with = "json")]
+    markdown: bool,
+}
+
+impl ShowReport {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let client = Client::logged_in()?;
+        let print = |report: &Report| match self.markdown {
+            true => report.markdown().lines().for_each(output::line),
+            false => print_report(report),
+        };
+        if let Some(name) = &self.name {
+            return format.show(&client.get(&["runs", name, "report"]).await?, print);
+        }
+        let (since, mut reports) =
+            (self.since.unwrap_or(Utc::now() - TimeDelta::days(1)), Vec::<Report>::new());
+        for run in client.all::<Run>(&["runs"], &[("since", since)]).await?.iter().rev() {
+            reports.push(client.get(&["runs", &run.id.to_string(), "report"]).await?);
+        }
+        format.show(&reports, |reports| {
+            let succeeded = reports
+                .iter()
+                .filter(|report| report.run.outcome == Some(RunOutcome::Succeeded))
+                .count();
+            let cost = money(reports.iter().fold(0.0, |sum, report| sum + report.run.cost_usd));
+            let heading = if self.markdown { "# " } else { "" };
+            output::line(&format!(
+                "{heading}Since {}: {succeeded} of {} runs succeeded, for {cost}",
+                output::local_time(since),
+                reports.len()
+            ));
+            if !self.markdown && !reports.is_empty() {
+                output::line("");
+                list(&Vec::from_iter(reports.iter().map(|report| &report.run)));
+            }
+            for report in reports {
+                output::line("");
+                print(report);
+            }
+        })
+    }
+}
+
+fn print_report(report: &Report) {
+    output::line(&format!("{}: {}", report.run.name, report.run.status()));
+    output::table(report.rows().into_iter().flat_map(|(label, lines)| {
+        lines
+            .into_iter()
+            .enumerate()
+            .map(move |(index, line)| [format!("  {}", if index == 0 { label } else { "" }), line])
+    }));
+}
+
+#[derive(Args)]
+pub struct Logs {
+    name: String,
+    /// Keep printing until the run has ended
+    #[arg(long, short)]
+    follow: bool,
+    /// Print the agent's own JSON Lines
+    #[arg(long)]
+    raw: bool,
+}
+
+impl Logs {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let (client, run) = find(&self.name).await?;
+        let (mut cursor, mut reader) =
+            (Some(0), transcript::Reader::new(self.raw || run.agent.is_none()));
+        while let Some(from) = cursor {
+            let query = [("cursor", from.to_string()), ("follow", self.follow.to_string())];
+            let RunLog { text, next_cursor } =
+                patiently(&client, &["runs", &run.id.to_string(), "log"], &query).await?;
+            cursor = next_cursor.filter(|_| self.follow || !text.is_empty());
+            let mut entries = reader.feed(&text);
+            entries.extend(if cursor.is_none() { reader.finish() } else { Vec::new() });
+            for entry in entries {
+                match format.json {
+                    true => output::json_line(&serde_json::to_string(&entry)?),
+                    false => entry.to_string().split('\n').for_each(output::code_line),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Exact, for `git apply`, unless it goes to a terminal.
+pub async fn diff(name: &str) -> Result<()> {
+    let client = Client::logged_in()?;
+    let patch = client
+        .send(client.request(Method::GET, &["runs", name, "diff"]).timeout(WAIT_LIMIT))
+        .await?
+        .bytes()
+        .await?;
+    if std::io::stdout().is_terminal() {
+        String::from_utf8_lossy(&patch).lines().for_each(output::code_line);
+        return Ok(());
+    }
+    match std::io::stdout().write_all(&patch) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
+    }
+}
+
+#[derive(Args)]
+pub struct Pull {
+    name: String,
+    /// Save the git bundle instead. It also has any other branches, and the stash
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<PathBuf>,
+}
+
+impl Pull {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let (client, run) = find(&self.name).await?;
+        let request = client.request(Method::GET, &["runs", &run.id.to_string(), "bundle"]);
+        if let Some(file) = &self.bundle {
+            return client.download(request, file).await;
+        }
+        git::top_folder(".".as_ref())
+            .context("run this in a checkout of the repository, or use --bundle")?;
+        let folder = tempfile::tempdir()?;
+        let bundle = folder.path().join("work.bundle");
+        client.download(request, &bundle).await?;
+        git::fetch_work(&bundle, &run.branch)?;
+        format.show(&run, |run| output::line(&run.branch))
+    }
+}
+
+#[derive(Args)]
+pub struct PullRequest {
+    name: String,
+    /// [default: the first line of the prompt]
+    #[arg(long)]
+    title: Option<String>,
+    /// Needed only if several go to the repository
+    #[arg(long)]
+    secret: Option<Name>,
+}
+
+impl PullRequest {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let (request, title) = (
+            OpenPullRequest { title: self.title, secret: self.secret },
+            format!("Pushing {}", self.name),
+        );
+        let run: Run = Client::logged_in()?
+            .perform(title, &["runs", &self.name, "pull-request"], &request)
+            .await?;
+        format.show(&run, |run| output::line(run.pull_request.as_deref().unwrap_or_default()))
+    }
+}

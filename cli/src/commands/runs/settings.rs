@@ -1,0 +1,143 @@
+//! `profile`, `prices` and `webhook`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Subcommand;
+use paddock_protocol::{
+    Name,
+    api::{Document, SetDocument, SetWebhook, Webhook, WebhookFormat, wire_name},
+    secret::SecretValue,
+};
+
+use crate::{
+    client::Client,
+    commands::{InTeam, read_secret, read_text},
+    output::{self, Format},
+};
+
+#[derive(Subcommand)]
+pub enum ProfileCommand {
+    /// List the agents that runs can use
+    Ls,
+    /// Print a profile, to edit it
+    Show { name: Name },
+    /// Add or replace a profile
+    Set { name: Name, file: PathBuf },
+    /// Delete a profile, or go back to the one that is built in
+    Rm { name: Name },
+}
+
+#[derive(Subcommand)]
+pub enum PricesCommand {
+    /// Print the price table, to edit it
+    Show,
+    /// Replace it, for runs that start from now on
+    Set { file: PathBuf },
+    /// Go back to the one that is built in
+    Rm,
+}
+
+#[derive(Subcommand)]
+pub enum WebhookCommand {
+    /// Add or replace a webhook, and print the secret that signs it
+    Set {
+        name: Name,
+        /// [default: from standard input or a hidden prompt]
+        url: Option<String>,
+        /// Send what Slack's incoming webhooks take
+        #[arg(long)]
+        slack: bool,
+    },
+    /// List webhooks, and how their deliveries are going
+    Ls,
+    /// Show a webhook
+    Show { name: Name },
+    /// Delete a webhook
+    Rm { name: Name },
+}
+
+async fn show(client: &Client, path: &[&str], format: Format) -> Result<()> {
+    format.show(&client.get::<Document>(path).await?, |document| {
+        document.source.lines().for_each(output::code_line)
+    })
+}
+
+impl InTeam<ProfileCommand> {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let (client, command) = self.open()?;
+        match command {
+            ProfileCommand::Ls => format.list(
+                &client.all(&["profiles"], &()).await?,
+                ["NAME", "FROM"],
+                |it: &Document| {
+                    [it.name.clone(), if it.built_in { "Paddock" } else { "the team" }.to_owned()]
+                },
+            ),
+            ProfileCommand::Show { name } => {
+                show(&client, &["profiles", name.as_str()], format).await
+            }
+            ProfileCommand::Set { name, file } => {
+                client
+                    .replace(
+                        &["profiles", name.as_str()],
+                        &SetDocument { source: read_text(&file)? },
+                    )
+                    .await
+            }
+            ProfileCommand::Rm { name } => client.delete(&["profiles", name.as_str()]).await,
+        }
+    }
+}
+
+impl InTeam<PricesCommand> {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let (client, command) = self.open()?;
+        match command {
+            PricesCommand::Show => show(&client, &["prices"], format).await,
+            PricesCommand::Set { file } => {
+                client.replace(&["prices"], &SetDocument { source: read_text(&file)? }).await
+            }
+            PricesCommand::Rm => client.delete(&["prices"]).await,
+        }
+    }
+}
+
+impl InTeam<WebhookCommand> {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let (client, command) = self.open()?;
+        let wanted = if let WebhookCommand::Show { name: it } = &command {
+            Some(it.to_string())
+        } else {
+            None
+        };
+        match command {
+            WebhookCommand::Set { name, url, slack } => {
+                let url = SecretValue::new(url.map_or_else(|| read_secret("URL: "), Ok)?);
+                let request = SetWebhook {
+                    url,
+                    format: if slack { WebhookFormat::Slack } else { WebhookFormat::Json },
+                };
+                let webhook: Webhook = client.put(&["webhooks", name.as_str()], &request).await?;
+                format.show(&webhook, |it| {
+                    output::line(it.signing_secret.as_deref().unwrap_or_default())
+                })
+            }
+            WebhookCommand::Ls | WebhookCommand::Show { .. } => format.list_or_one(
+                wanted,
+                &client.all(&["webhooks"], &()).await?,
+                ["NAME", "TO", "FORMAT", "PENDING", "LAST ERROR"],
+                |it: &Webhook| {
+                    [
+                        it.name.clone(),
+                        it.destination.clone(),
+                        wire_name(&it.format),
+                        it.pending.to_string(),
+                        it.error.clone().unwrap_or_default(),
+                    ]
+                },
+            ),
+            WebhookCommand::Rm { name } => client.delete(&["webhooks", name.as_str()]).await,
+        }
+    }
+}

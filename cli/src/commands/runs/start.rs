@@ -1,0 +1,182 @@
+//! `run` and `continue`. They return once the run is seen to work, so that it fails before the laptop closes.
+
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, bail, ensure};
+use clap::Args;
+use paddock_protocol::{
+    Name,
+    api::{ContinueRun, Run, RunOutcome, RunState, StartRun},
+    run::profile::is_word,
+};
+use reqwest::Method;
+
+use super::{
+    git,
+    options::{Limits, ProjectFile, Prompt},
+    patiently,
+};
+use crate::{
+    client::Client,
+    commands::{sessions::Create, templates::uploads::upload},
+    output::{self, Format, Progress},
+};
+
+const QUEUE_PATIENCE: Duration = Duration::from_secs(5);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+
+#[derive(Args)]
+#[command(after_help = "A paddock.toml at the top of your checkout can hold these options.")]
+pub struct Start {
+    /// An HTTPS address, or a folder whose commits are sent, such as .
+    #[arg(long, value_name = "URL|FOLDER")]
+    repo: Option<String>,
+    /// The branch to start from [default: the repository's own]
+    #[arg(long, value_name = "BRANCH")]
+    base: Option<String>,
+    /// claude, codex, gemini, opencode, or one of your team's profiles
+    #[arg(long, conflicts_with = "command")]
+    agent: Option<Name>,
+    #[arg(long)]
+    model: Option<String>,
+    #[command(flatten)]
+    prompt: Prompt,
+    /// A shell command to run before the agent
+    #[arg(long, value_name = "CMD")]
+    setup: Option<String>,
+    /// A shell command that says whether the work is good. It runs in a fresh session, with no secrets
+    #[arg(long, value_name = "CMD")]
+    check: Option<String>,
+    /// Keep the snapshot after set-up, so that later runs can skip that with --from LABEL
+    #[arg(long, value_name = "LABEL")]
+    keep_prepared: Option<Name>,
+    #[command(flatten)]
+    limits: Limits,
+    /// Return as soon as the run is accepted
+    #[arg(long, short)]
+    detach: bool,
+    #[command(flatten, next_help_heading = "The session")]
+    session: Create,
+    /// Run this instead of an agent
+    #[arg(last = true, value_name = "CMD", help_heading = None)]
+    command: Vec<String>,
+}
+
+impl Start {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let (file, mut session) = (ProjectFile::find()?, self.session.request()?);
+        file.complete(&mut session)?;
+        let limits = file.limits(self.limits.into())?;
+        let mut request = StartRun {
+            // A prepared snapshot has had the file's.
+            setup: self.setup.or(file.setup.filter(|_| session.from.is_none())),
+            session,
+            repo: self.repo.or(file.repo.map(|repo| {
+                if repo.starts_with('.') {
+                    file.folder.join(repo).display().to_string()
+                } else {
+                    repo
+                }
+            })),
+            upload: None,
+            base: self.base.or(file.base),
+            agent: self.agent.or(file.agent.filter(|_| self.command.is_empty())),
+            model: self.model.or(file.model),
+            prompt: self.prompt.read()?,
+            command: self.command,
+            check: self.check.or(file.check),
+            keep_prepared: self.keep_prepared,
+            limits,
+        };
+        let client = Client::logged_in()?.in_team(request.session.team.clone());
+        if let Some(folder) =
+            request.repo.take_if(|repo| repo.starts_with(['.', '/']) || Path::new(repo).is_dir())
+        {
+            ensure!(
+                request.base.is_none(),
+                "a folder's present branch is what is sent. Check the base out, or give the repository's address"
+            );
+            let local = git::pack(folder.as_ref())?;
+            request.upload = Some(upload(&client, "the repository", Ok(local.bundle)).await?);
+            // An origin is only of use for a pull request, and any login in it is not for the server.
+            request.repo = local.origin.filter(|url| {
+                url.starts_with("git@") || (url.starts_with("https://") && !url.contains('@'))
+            });
+            request.base = local.branch.filter(|branch| is_word(branch));
+        }
+        let post = client
+            .request(Method::POST, &["runs"])
+            .header("idempotency-key", uuid::Uuid::new_v4().to_string());
+        see_off(&client, client.fetch(post.json(&request)).await?, self.detach, format).await
+    }
+}
+
+#[derive(Args)]
+pub struct Continue {
+    name: String,
+    #[command(flatten)]
+    prompt: Prompt,
+    #[command(flatten)]
+    limits: Limits,
+    /// Return as soon as it is accepted
+    #[arg(long, short)]
+    detach: bool,
+}
+
+impl Continue {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let (client, request) = (
+            Client::logged_in()?,
+            ContinueRun { prompt: self.prompt.read()?, limits: self.limits.into() },
+        );
+        see_off(
+            &client,
+            client.post(&["runs", &self.name, "continue"], &request).await?,
+            self.detach,
+            format,
+        )
+        .await
+    }
+}
+
+async fn see_off(client: &Client, mut run: Run, detach: bool, format: Format) -> Result<()> {
+    let (id, name) = (run.id.to_string(), run.name.clone());
+    if !detach {
+        let mut progress = Progress::start(format!("Starting {name}"));
+        let mut queued_since = None;
+        let mut is_stuck_in_queue = |run: &Run| {
+            run.state == RunState::Queued
+                && (run.reason.is_some()
+                    || queued_since.get_or_insert_with(Instant::now).elapsed() > QUEUE_PATIENCE)
+        };
+        while !run.under_way && run.state != RunState::Ended && !is_stuck_in_queue(&run) {
+            progress.detail(match run.state {
+                RunState::Installing => "installing the agent, once",
+                RunState::Queued | RunState::Cloning => "cloning",
+                RunState::SettingUp => "setting up",
+                RunState::Running if run.agent.is_some() => "waiting for its first model call",
+                RunState::Running => "starting the command",
+                _ => "it has stopped, and is being saved",
+            });
+            tokio::time::sleep(PROGRESS_INTERVAL).await;
+            run = patiently(client, &["runs", &id], &()).await?;
+        }
+        let reason = run.reason.as_deref().unwrap_or("other runs are ahead of it");
+        if run.outcome.is_some_and(|outcome| outcome != RunOutcome::Succeeded) && !run.under_way {
+            bail!("{name} {}: {reason}\n`paddock logs {name}` has all of its output", run.status());
+        }
+        progress.done();
+        output::note(&match run.state {
+            RunState::Queued => format!(
+                "{name} is queued, so nothing of it has been tried yet. It waits because {reason}"
+            ),
+            _ => format!(
+                "{name} is under way, and no longer needs this machine. See `paddock logs -f {name}` and `paddock report`"
+            ),
+        });
+    }
+    format.show(&run, |run| output::line(&run.name))
+}

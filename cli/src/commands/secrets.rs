@@ -1,0 +1,120 @@
+//! `secret`.
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use paddock_protocol::{
+    Name,
+    api::{ChangeAccess, KeyRotation, Secret, SetSecret},
+    policy::Rule,
+    secret::{Place, SecretValue},
+};
+
+use super::{InTeam, access, read_secret, words};
+use crate::output::{self, Format};
+
+#[derive(Subcommand)]
+pub enum SecretCommand {
+    /// Create or replace a secret, with its value from standard input or a hidden prompt
+    Set(Set),
+    /// List secrets
+    Ls,
+    /// Show where a secret goes. Its value cannot be read
+    Show { name: Name },
+    /// Delete a secret, and revoke it from every session
+    Rm { name: Name },
+    /// Give secrets to a session that exists
+    Grant(Grants),
+    /// Take secrets from a session
+    Revoke(Grants),
+    /// Encrypt all secrets under a new key
+    RotateKey,
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "anthropic, openai, gemini and github need no options, and nor does a secret that exists."
+)]
+pub struct Set {
+    name: Name,
+    /// A destination that gets the real value
+    #[arg(long, value_name = "RULE")]
+    to: Vec<Rule>,
+    /// A variable that holds the placeholder
+    #[arg(long, value_name = "VAR")]
+    env: Vec<String>,
+    /// The header that it goes in [default: Authorization]
+    #[arg(long, group = "place")]
+    header: Option<String>,
+    /// The query parameter that it goes in
+    #[arg(long, group = "place", value_name = "PARAMETER")]
+    query: Option<String>,
+    /// It is ACCESS_KEY_ID:SECRET_ACCESS_KEY[:SESSION_TOKEN], and requests are signed again with it
+    #[arg(long, group = "place")]
+    aws: bool,
+}
+
+#[derive(Args)]
+pub struct Grants {
+    session: String,
+    #[arg(required = true, value_name = "SECRET")]
+    secrets: Vec<Name>,
+}
+
+impl InTeam<SecretCommand> {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let (client, command) = self.open()?;
+        let headings = ["NAME", "VARIABLES", "TO", "IN", "SET"];
+        let row = |it: &Secret| {
+            [
+                it.name.clone(),
+                it.env.join(" "),
+                words(&it.to),
+                it.place.to_string(),
+                output::local_time(it.updated_at),
+            ]
+        };
+        match command {
+            SecretCommand::Set(Set { name, to, env, header, query, aws }) => {
+                let place = header
+                    .map(Place::Header)
+                    .or(query.map(Place::Query))
+                    .or(aws.then_some(Place::Aws));
+                let value = SecretValue::new(read_secret(&format!("Value of {name}: "))?);
+                format.one(
+                    &client
+                        .put(&["secrets", name.as_str()], &SetSecret { value, to, env, place })
+                        .await?,
+                    headings,
+                    row,
+                )
+            }
+            SecretCommand::Ls => format.list(&client.all(&["secrets"], &()).await?, headings, row),
+            SecretCommand::Show { name } => {
+                format.one(&client.get(&["secrets", name.as_str()]).await?, headings, row)
+            }
+            SecretCommand::Rm { name } => client.delete(&["secrets", name.as_str()]).await,
+            SecretCommand::Grant(Grants { session, secrets }) => {
+                access::change(
+                    &session,
+                    ChangeAccess { grant: secrets, ..ChangeAccess::default() },
+                    format,
+                )
+                .await
+            }
+            SecretCommand::Revoke(Grants { session, secrets }) => {
+                access::change(
+                    &session,
+                    ChangeAccess { revoke: secrets, ..ChangeAccess::default() },
+                    format,
+                )
+                .await
+            }
+            SecretCommand::RotateKey => {
+                let rotation: KeyRotation = client.post(&["secret-keys"], &()).await?;
+                format.show(&rotation, |it| {
+                    output::line(&format!("{} secrets are under the new key.", it.secrets))
+                })
+            }
+        }
+    }
+}

@@ -1,0 +1,353 @@
+//! Creating, listing, pausing, stopping and deleting sessions.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use futures_util::future::join_all;
+use paddock_protocol::{
+    DiskRate, Mebibytes, Name,
+    api::{AttachVolume, CreateSession, Labels, Resize, Session, SessionState, Sharing, wire_name},
+    policy::{Preset, Rule},
+};
+use reqwest::Method;
+
+use super::{parse_duration, parse_pair, policies, whole_seconds};
+use crate::{
+    client::{Client, WAIT_LIMIT},
+    output::{self, Format, Progress},
+};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
+
+#[derive(Args)]
+pub struct Create {
+    /// Generated if left out
+    name: Option<Name>,
+    /// What is on its disk [default: base]
+    #[arg(long)]
+    template: Option<Name>,
+    /// Start from a snapshot instead: NAME:LABEL, a label, or an id
+    #[arg(long, value_name = "SNAPSHOT", conflicts_with = "template")]
+    from: Option<String>,
+    /// Boot that snapshot's disk, at any size, and do without its memory
+    #[arg(long, requires = "from")]
+    disk_only: bool,
+    #[command(flatten)]
+    size: Size,
+    /// Attach a volume, such as cache:/data
+    #[arg(long, value_name = "NAME:PATH", value_parser = parse_volume, conflicts_with = "from")]
+    volume: Vec<AttachVolume>,
+    /// The most that each disk reads and writes in a second, such as 50M
+    #[arg(long, value_name = "SIZE")]
+    disk_rate: Option<Mebibytes>,
+    /// The most operations that each disk does in a second
+    #[arg(long, value_name = "N")]
+    disk_iops: Option<u32>,
+    /// Pause it after this long with no job running and nobody connected. SSH and exec wake it
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    idle: Option<Duration>,
+    /// Delete it this long from now
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    ttl: Option<Duration>,
+    /// Take a snapshot this often while it runs
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    checkpoint: Option<Duration>,
+    /// How many checkpoints to keep [default: 3]
+    #[arg(long, value_name = "N", requires = "checkpoint")]
+    keep: Option<u32>,
+    /// One of the team's policies, or a TOML file [default: the team's default]
+    #[arg(long, value_name = "NAME|FILE")]
+    policy: Option<String>,
+    /// Let it use a secret, and reach that secret's destinations
+    #[arg(long, value_name = "NAME")]
+    secret: Vec<Name>,
+    /// Let it reach a preset's destinations, such as anthropic or npm
+    #[arg(long, value_name = "NAME")]
+    preset: Vec<Preset>,
+    /// Let it reach a destination: example.com, '*.example.org' or db.example.com:5432
+    #[arg(long, value_name = "RULE")]
+    allow: Vec<Rule>,
+    /// Keep it from a destination, whatever --allow says
+    #[arg(long, value_name = "RULE")]
+    deny: Vec<Rule>,
+    /// Let `ssh -R` open a way from it to your machine
+    #[arg(long)]
+    reverse_forwarding: bool,
+    /// Set a variable for every command. The guest can read it
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
+    env: Vec<(String, String)>,
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
+    label: Vec<(String, String)>,
+    /// Run it only on a host with this label
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_host_label)]
+    on: Vec<(Name, Name)>,
+    /// Hide it from the team's other members
+    #[arg(long)]
+    private: bool,
+    /// Needed only if you are in several
+    #[arg(long)]
+    team: Option<Name>,
+}
+
+#[derive(Args, Default)]
+pub struct Size {
+    #[arg(long, value_name = "N")]
+    cpus: Option<u32>,
+    /// Such as 512M or 4G
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Mebibytes>,
+    /// Such as 20G
+    #[arg(long, value_name = "SIZE")]
+    disk: Option<Mebibytes>,
+}
+
+impl From<Size> for Resize {
+    fn from(Size { cpus, memory, disk }: Size) -> Self {
+        Self { cpus, memory_mib: memory, disk_mib: disk }
+    }
+}
+
+fn parse_host_label(text: &str) -> Result<(Name, Name), String> {
+    let (key, value) = parse_pair(text)?;
+    key.parse()
+        .and_then(|key| Ok((key, value.parse()?)))
+        .map_err(|error: paddock_protocol::NameError| error.to_string())
+}
+
+fn parse_volume(text: &str) -> Result<AttachVolume, String> {
+    let (name, path) = text.split_once(':').ok_or("write it as NAME:PATH, such as cache:/data")?;
+    Ok(AttachVolume {
+        name: name.parse().map_err(|error| format!("{error}"))?,
+        path: path.to_owned(),
+    })
+}
+
+impl Create {
+    pub fn request(self) -> Result<CreateSession> {
+        Ok(CreateSession {
+            name: self.name,
+            team: self.team,
+            private: self.private,
+            template: self.template,
+            from: self.from,
+            disk_only: self.disk_only,
+            cpus: self.size.cpus,
+            memory_mib: self.size.memory,
+            disk_mib: self.size.disk,
+            idle_seconds: self.idle.map(whole_seconds),
+            ttl_seconds: self.ttl.map(whole_seconds),
+            checkpoint_seconds: self.checkpoint.map(whole_seconds),
+            checkpoints_kept: self.keep,
+            volumes: self.volume,
+            disk_rate: DiskRate {
+                mib_per_second: self.disk_rate,
+                operations_per_second: self.disk_iops,
+            },
+            policy: self.policy.as_deref().map(policies::choose).transpose()?,
+            secrets: self.secret,
+            presets: self.preset,
+            allow: self.allow,
+            deny: self.deny,
+            reverse_forwarding: self.reverse_forwarding,
+            env: self.env.into_iter().collect(),
+            labels: self.label.into_iter().collect(),
+            host_labels: Labels(self.on.into_iter().collect()),
+        })
+    }
+
+    pub async fn run(self, format: Format) -> Result<()> {
+        let session = create(&Client::logged_in()?, &self.request()?).await?;
+        format.show(&session, |session| output::line(&session.name))
+    }
+}
+
+/// Sends the same request twice: once to learn the session's id, and once to wait for it.
+pub async fn create(client: &Client, request: &CreateSession) -> Result<Session> {
+    let key = uuid::Uuid::new_v4().to_string();
+    let post = || {
+        client.request(Method::POST, &["sessions"]).header("idempotency-key", &key).json(request)
+    };
+    let accepted: Session = client.fetch(post()).await?;
+    let mut progress = Progress::start(format!("Starting {}", accepted.name));
+    let narrate = async {
+        loop {
+            tokio::time::sleep(PROGRESS_INTERVAL).await;
+            if let Ok(Session { state: SessionState::Starting, detail: Some(detail), .. }) =
+                client.get(&["sessions", &accepted.id.to_string()]).await
+            {
+                progress.detail(&detail);
+            }
+        }
+    };
+    let session = tokio::select! {
+        session = client.fetch(post().query(&[("wait", true)]).timeout(WAIT_LIMIT)) => session?,
+        never = narrate => never,
+    };
+    progress.done();
+    Ok(session)
+}
+
+#[derive(Args)]
+pub struct List {
+    /// Include deleted sessions
+    #[arg(long, short)]
+    all: bool,
+}
+
+impl List {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let sessions: Vec<Session> =
+            Client::logged_in()?.all(&["sessions"], &[("all", self.all)]).await?;
+        if sessions.is_empty() && !format.json {
+            output::note("There are no sessions. Start one with `paddock create`.");
+            return Ok(());
+        }
+        let headings = ["NAME", "TEAM", "STATE", "CPUS", "MEMORY", "DISK", "OWNER", "CREATED"];
+        format.list(&sessions, headings, |session| {
+            [
+                session.name.clone(),
+                session.team.clone(),
+                state(session),
+                session.size.cpus.to_string(),
+                session.size.memory.to_string(),
+                session.size.disk.to_string(),
+                session.owner.clone(),
+                output::local_time(session.created_at),
+            ]
+        })
+    }
+}
+
+fn state(session: &Session) -> String {
+    let is_stale = !session.host_online && session.state != SessionState::Deleted;
+    wire_name(&session.state)
+        + if is_stale { " (host offline)" } else { "" }
+        + if session.archived && session.state != SessionState::Deleted {
+            " (archived)"
+        } else {
+            ""
+        }
+        + if session.audit_healthy { "" } else { " (audit unhealthy)" }
+}
+
+pub async fn show(name: &str, format: Format) -> Result<()> {
+    let session: Session = Client::logged_in()?.get(&["sessions", name]).await?;
+    format.show(&session, |session| {
+        let rules = |key: &str, field: &str| {
+            let entries = session.policy[key].as_array().into_iter().flatten();
+            entries.filter_map(|entry| entry.pointer(field)?.as_str()).collect::<Vec<_>>().join(" ")
+        };
+        let labels = session.labels.iter().map(|(key, value)| format!("{key}={value}"));
+        let span = |seconds: Option<u32>| {
+            seconds.map_or(String::new(), |seconds| {
+                humantime::format_duration(Duration::from_secs(seconds.into())).to_string()
+            })
+        };
+        let volumes = session.volumes.iter().map(|mount| {
+            format!(
+                "{}{}:{}",
+                if mount.volume.is_some() { "" } else { "a copy of " },
+                mount.name,
+                mount.path
+            )
+        });
+        let rows = [
+            ("name", session.name.clone()),
+            ("id", session.id.to_string()),
+            ("state", state(session)),
+            ("detail", session.detail.clone().unwrap_or_default()),
+            ("team", session.team.clone()),
+            ("owner", session.owner.clone() + if session.private { " (private)" } else { "" }),
+            ("template", session.template.clone()),
+            ("size", session.size.to_string()),
+            ("volumes", volumes.collect::<Vec<_>>().join(", ")),
+            ("policy", session.policy_name.clone().unwrap_or_default()),
+            (
+                "mode",
+                if session.policy["mode"] == "observe" {
+                    "observe: nothing but `deny` is enforced"
+                } else {
+                    ""
+                }
+                .to_owned(),
+            ),
+            ("allow", rules("allow", "")),
+            ("only some requests to", rules("http", "/destination")),
+            ("git", rules("git", "/repo")),
+            ("deny", rules("deny", "")),
+            ("secrets", session.secrets.join(" ")),
+            ("env", session.env.keys().cloned().collect::<Vec<_>>().join(" ")),
+            ("labels", labels.collect::<Vec<_>>().join(" ")),
+            ("pauses after", span(session.idle_seconds)),
+            ("checkpoints every", span(session.checkpoint_seconds)),
+            ("expires", session.expires_at.map(output::local_time).unwrap_or_default()),
+            (if session.archived { "last host" } else { "host" }, session.host.clone()),
+            ("only on", session.host_labels.to_string()),
+            ("created", output::local_time(session.created_at)),
+        ];
+        let filled = rows.into_iter().filter(|(_, value)| !value.is_empty());
+        output::table(filled.map(|(label, value)| [label.to_owned(), value]));
+    })
+}
+
+/// `verb` is the route, and `doing` is how people say it.
+pub async fn change(
+    name: &str,
+    (verb, doing): (&str, &str),
+    size: Size,
+    format: Format,
+) -> Result<()> {
+    let resize = Resize::from(size);
+    let session: Session = Client::logged_in()?
+        .perform(format!("{doing} {name}"), &["sessions", name, verb], &resize)
+        .await?;
+    format.show(&session, |session| output::line(&session.name))
+}
+
+pub async fn set_private(name: &str, private: bool, format: Format) -> Result<()> {
+    format.show(
+        &Client::logged_in()?
+            .put::<Session>(&["sessions", name, "sharing"], &Sharing { private })
+            .await?,
+        |_| {},
+    )
+}
+
+/// One name that is wrong does not keep the others from being deleted.
+pub async fn remove(names: &[String], force: bool, format: Format) -> Result<u8> {
+    let client = Client::logged_in()?;
+    let (mut removed, mut status) = (Vec::new(), 0);
+    for names in names.chunks(16) {
+        for result in join_all(names.iter().map(|name| delete(&client, name, force))).await {
+            match result {
+                Ok(session) => removed.push(session),
+                Err(error) => {
+                    output::complain(&error);
+                    status = 1;
+                }
+            }
+        }
+    }
+    for Session { name, host, .. } in
+        removed.iter().filter(|session| session.state != SessionState::Deleted)
+    {
+        output::note(&format!(
+            "The host {host} has not confirmed yet. It will delete {name} as soon as it can."
+        ));
+    }
+    format
+        .show(&removed, |removed| removed.iter().for_each(|session| output::line(&session.name)))?;
+    Ok(status)
+}
+
+pub async fn delete(client: &Client, name: &str, force: bool) -> Result<Session> {
+    client
+        .fetch(
+            client
+                .request(Method::DELETE, &["sessions", name])
+                .query(&[("wait", true), ("force", force)])
+                .timeout(WAIT_LIMIT),
+        )
+        .await
+}

@@ -1,0 +1,144 @@
+//! `template`.
+
+mod login;
+pub mod uploads;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use clap::Subcommand;
+use paddock_protocol::{
+    Name,
+    api::{Build, BuildLog, StartBuild, Template, wire_name},
+    template::Definition,
+};
+use reqwest::Method;
+
+use self::login::Login;
+use super::InTeam;
+use crate::{
+    client::Client,
+    output::{self, Format},
+    saved,
+};
+
+#[derive(Subcommand)]
+pub enum TemplateCommand {
+    /// Build a template from a TOML file. Steps that have not changed are not run again
+    Build {
+        name: Name,
+        /// [default: NAME.toml]
+        file: Option<PathBuf>,
+        /// Run every step
+        #[arg(long)]
+        no_cache: bool,
+        #[command(flatten)]
+        login: Login,
+    },
+    /// Pull its image and run every step again, for updates. Its sessions are not touched
+    Rebuild {
+        name: Name,
+        #[command(flatten)]
+        login: Login,
+    },
+    /// Print the last build's log, and follow it if it is still going
+    Logs { name: Name },
+    /// List templates
+    Ls,
+    /// Show a template
+    Show { name: Name },
+    /// Delete a template. Its sessions are not touched
+    Rm { name: Name },
+}
+
+impl InTeam<TemplateCommand> {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let (client, command) = self.open()?;
+        let headings = ["NAME", "FROM", "BUILT", "LAST BUILD"];
+        let get = async |name: &Name| client.get::<Template>(&["templates", name.as_str()]).await;
+        let (name, request) = match command {
+            TemplateCommand::Ls => {
+                return format.list(&client.all(&["templates"], &()).await?, headings, row);
+            }
+            TemplateCommand::Show { name } => return format.one(&get(&name).await?, headings, row),
+            TemplateCommand::Rm { name } => {
+                return client.delete(&["templates", name.as_str()]).await;
+            }
+            TemplateCommand::Logs { name } => {
+                let build = get(&name)
+                    .await?
+                    .last_build
+                    .with_context(|| format!("{name} is built in, and has no log"))?;
+                return follow(&client, &build, output::line).await;
+            }
+            TemplateCommand::Rebuild { name, login } => {
+                let image = get(&name).await?.last_build.and_then(|build| build.definition.image);
+                (
+                    name,
+                    StartBuild {
+                        definition: None,
+                        no_cache: true,
+                        registry_login: login.find(image.as_deref())?,
+                    },
+                )
+            }
+            TemplateCommand::Build { name, file, no_cache, login } => {
+                let file = file.unwrap_or_else(|| format!("{name}.toml").into());
+                let mut definition: Definition = saved::read_toml(&file)?
+                    .with_context(|| format!("there is no file {}", file.display()))?;
+                if let Err(fault) = definition.check() {
+                    bail!("{}: {fault}", file.display());
+                }
+                let registry_login = login.find(definition.image.as_deref())?;
+                uploads::send(&client, &mut definition, file.parent().unwrap_or(&file)).await?;
+                (name, StartBuild { definition: Some(definition), no_cache, registry_login })
+            }
+        };
+        let build = client.post(&["templates", name.as_str(), "builds"], &request).await?;
+        follow(&client, &build, output::note).await?;
+        format.show(&get(&name).await?, |template| output::line(&template.name))
+    }
+}
+
+fn row(template: &Template) -> [String; 4] {
+    let Some(Build { definition, state, error, .. }) = template.last_build.clone() else {
+        return [&template.name, "built in", "", ""].map(String::from);
+    };
+    let parent = definition.from.map_or("base".to_owned(), |name| name.to_string());
+    [
+        template.name.clone(),
+        definition.image.or(definition.archive).unwrap_or(parent),
+        template.built_at.map_or("never".to_owned(), output::local_time),
+        error.unwrap_or_else(|| wire_name(&state)),
+    ]
+}
+
+/// Fails if the build does.
+async fn follow(client: &Client, build: &Build, print: fn(&str)) -> Result<()> {
+    let (id, mut cursor, mut unfinished) = (build.id.to_string(), None, String::new());
+    loop {
+        let request =
+            client.request(Method::GET, &["builds", &id, "log"]).query(&[("cursor", cursor)]);
+        let BuildLog { build, text, next_cursor } = client.fetch(request).await?;
+        unfinished += &text;
+        let whole = unfinished.rfind('\n').filter(|_| next_cursor.is_some()).map(|end| end + 1);
+        let whole = whole.unwrap_or(if next_cursor.is_some() { 0 } else { unfinished.len() });
+        for line in unfinished.drain(..whole).as_str().lines() {
+            // What a progress bar ended as.
+            print(
+                &line
+                    .trim_end_matches('\r')
+                    .rsplit('\r')
+                    .next()
+                    .unwrap_or_default()
+                    .replace('\t', "    "),
+            );
+        }
+        cursor = next_cursor;
+        match (cursor, build.error) {
+            (Some(_), _) => {}
+            (None, Some(error)) => bail!(error),
+            (None, None) => return Ok(()),
+        }
+    }
+}

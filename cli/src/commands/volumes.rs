@@ -1,0 +1,56 @@
+//! `volume`.
+
+use anyhow::Result;
+use clap::Subcommand;
+use paddock_protocol::{
+    Mebibytes, Name,
+    api::{CreateVolume, Volume},
+};
+
+use super::InTeam;
+use crate::output::{self, Format};
+
+#[derive(Subcommand)]
+pub enum VolumeCommand {
+    /// Make an empty volume, for `paddock create --volume`
+    Create {
+        name: Name,
+        #[arg(long, default_value = "10G")]
+        size: Mebibytes,
+    },
+    /// List volumes
+    Ls,
+    /// Show a volume
+    Show { name: Name },
+    /// Delete a volume and all that is on it
+    Rm { name: Name },
+}
+
+impl InTeam<VolumeCommand> {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let (client, command) = self.open()?;
+        let headings = ["NAME", "SIZE", "SESSION", "HOST", "CREATED"];
+        let row = |it: &Volume| {
+            let session = it.session.clone().unwrap_or("-".to_owned());
+            [
+                it.name.clone(),
+                it.size_mib.to_string(),
+                session,
+                it.host.clone(),
+                output::local_time(it.created_at),
+            ]
+        };
+        match command {
+            VolumeCommand::Create { name, size } => {
+                let volume: Volume =
+                    client.post(&["volumes"], &CreateVolume { name, size_mib: size }).await?;
+                format.show(&volume, |volume| output::line(&volume.name))
+            }
+            VolumeCommand::Ls => format.list(&client.all(&["volumes"], &()).await?, headings, row),
+            VolumeCommand::Show { name } => {
+                format.one(&client.get(&["volumes", name.as_str()]).await?, headings, row)
+            }
+            VolumeCommand::Rm { name } => client.delete(&["volumes", name.as_str()]).await,
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! `serve`, and the `host` commands that act on this machine.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use clap::{Args, Subcommand, ValueEnum};
+use paddock_agent_host::{
+    config::{Config, DEFAULT_CACHE_DIR},
+    images::{self, firecracker},
+    supervisor::Supervisor,
+    vm::firecracker::{Firecracker, probe},
+};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tracing_subscriber::util::SubscriberInitExt;
+
+use crate::{commands::parse_duration, logging, output};
+
+pub const HOST_CONFIG: &str = "/etc/paddock/host.toml";
+
+#[derive(Args)]
+pub struct Serve {
+    /// Without it, every setting has its default
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Print a new API key for the user `admin`, creating that user if need be, and exit
+    #[arg(long)]
+    admin_token: bool,
+    /// Make any keys that are missing, print the certificate's fingerprint, and exit
+    #[arg(long)]
+    fingerprint: bool,
+    /// Print the API's OpenAPI description, and exit
+    #[arg(long)]
+    openapi: bool,
+}
+
+impl Serve {
+    pub async fn run(self) -> Result<()> {
+        if self.openapi {
+            paddock_server::openapi().to_pretty_json()?.lines().for_each(output::json_line);
+            return Ok(());
+        }
+        let config = self
+            .config
+            .as_deref()
+            .map(paddock_server::config::Config::load)
+            .transpose()?
+            .unwrap_or_default();
+        if self.fingerprint {
+            output::line(&paddock_server::tls_fingerprint(&config)?.to_string());
+            return Ok(());
+        }
+        if self.admin_token {
+            output::line(&paddock_server::admin_token(&config).await?);
+            return Ok(());
+        }
+        logging::subscriber(Some("paddock-server"), "info")?.init();
+        let most = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+        paddock_server::serve(config).await
+    }
+}
+
+#[derive(Subcommand)]
+pub enum BackupCommand {
+    /// Write them to one file. The server may be running
+    Create(BackupFile),
+    /// Put them back, into an empty database, with the servers stopped
+    Restore(BackupFile),
+}
+
+#[derive(Args)]
+pub struct BackupFile {
+    file: PathBuf,
+    #[arg(long, value_name = "FILE", default_value = "/etc/paddock/server.toml")]
+    config: PathBuf,
+}
+
+impl BackupCommand {
+    pub async fn run(self) -> Result<()> {
+        let (Self::Create(BackupFile { file, config })
+        | Self::Restore(BackupFile { file, config })) = &self;
+        let config = paddock_server::config::Config::load(config)?;
+        match &self {
+            Self::Create(_) => paddock_server::backup::create(&config, file)
+                .with_context(|| format!("cannot write {}", file.display())),
+            Self::Restore(_) => paddock_server::backup::restore(&config, file)
+                .await
+                .with_context(|| format!("cannot restore {}", file.display())),
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum HostCommand {
+    /// Run this machine as a host. Ending it leaves sessions running
+    Serve {
+        #[command(flatten)]
+        file: HostFile,
+        /// Take over from one that is running
+        #[arg(long)]
+        replace: bool,
+    },
+    /// Succeed if this machine's host is running
+    Status(HostFile),
+    /// End this machine's host and pause its sessions until it starts again
+    Stop(HostFile),
+    /// Build or fetch what VMs are made from, ahead of `host serve`
+    Prepare {
+        #[arg(required = true)]
+        parts: Vec<Part>,
+        /// Build them again, from Debian's packages of today. Sessions that exist are not touched
+        #[arg(long)]
+        refresh: bool,
+        #[arg(long, value_name = "FOLDER", default_value = DEFAULT_CACHE_DIR)]
+        cache_dir: PathBuf,
+    },
+    /// Boot a VM, to learn whether KVM really works here
+    Probe {
+        /// A folder with your own `firecracker`
+        #[arg(long, value_name = "FOLDER")]
+        firecracker_dir: Option<PathBuf>,
+        #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = parse_duration)]
+        timeout: Duration,
+    },
+    /// The process that `host serve` starts to carry guests' traffic
+    #[command(hide = true)]
+    Egress { state_dir: PathBuf },
+}
+
+#[derive(Args)]
+pub struct HostFile {
+    #[arg(long, value_name = "FILE", default_value = HOST_CONFIG)]
+    config: PathBuf,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Part {
+    /// The kernel, its modules and auditd
+    Toolbox,
+    /// The `base` template
+    Base,
+    /// The `dev` template
+    Dev,
+    /// The official release
+    Firecracker,
+    /// An older one from a package registry, for the emulated host only
+    FallbackFirecracker,
+}
+
+impl HostCommand {
+    pub async fn run(self) -> Result<()> {
+        logging::subscriber(Some("paddock-host"), "info")?.init();
+        match self {
+            Self::Serve { file, replace } => {
+                let config = Config::load(&file.config)?;
+                probe::check_machine()?;
+                let supervisor = match replace {
+                    true => Supervisor::take_over(config).await?,
+                    false => Supervisor::open(config).await?,
+                };
+                let vmm = Firecracker::new(&supervisor.config, &supervisor.store).await?;
+                supervisor.serve(Arc::new(vmm), std::env::current_exe()?).await
+            }
+            Self::Status(file) => {
+                let running = Supervisor::running(&Config::load(&file.config)?);
+                let process = running
+                    .context("the host is not running. Start it with `paddock host serve`")?;
+                output::line(&format!("running as process {}", process.pid()));
+                Ok(())
+            }
+            Self::Stop(file) => {
+                let supervisor = Supervisor::take_over(Config::load(&file.config)?).await?;
+                let vmm = Firecracker::new(&supervisor.config, &supervisor.store).await?;
+                supervisor.stop(Arc::new(vmm)).await
+            }
+            Self::Prepare { parts, refresh, cache_dir } => {
+                let cache = std::path::absolute(cache_dir)?;
+                let build = async |recipe: images::Recipe| match refresh {
+                    true => recipe.refresh(&cache).await,
+                    false => recipe.build(&cache).await,
+                };
+                for part in parts {
+                    let folder = match part {
+                        Part::Toolbox => build(images::TOOLBOX).await,
+                        Part::Base => build(images::BASE).await,
+                        Part::Dev => build(images::DEV).await,
+                        Part::Firecracker => firecracker::official(&cache).await,
+                        Part::FallbackFirecracker => firecracker::fallback(&cache).await,
+                    };
+                    output::line(&folder?.to_string_lossy());
+                }
+                Ok(())
+            }
+            Self::Probe { firecracker_dir, timeout } => {
+                probe::check_machine()?;
+                let cache = Path::new(DEFAULT_CACHE_DIR);
+                let binaries = match firecracker_dir {
+                    Some(own) => own,
+                    None => firecracker::official(cache).await?,
+                };
+                probe::boot(&binaries, &images::TOOLBOX.build(cache).await?, timeout).await?;
+                output::line("a probe VM booted");
+                Ok(())
+            }
+            Self::Egress { state_dir } => egress(&state_dir),
+        }
+    }
+}
+
+pub fn egress(state_dir: &Path) -> Result<()> {
+    logging::subscriber(None, "info")?.init();
+    paddock_agent_host::egress::main(state_dir)
+}

@@ -1,0 +1,319 @@
+//! The `paddock` command: a client everywhere, and on Linux also the two daemons.
+
+mod client;
+mod commands;
+#[cfg(target_os = "linux")]
+mod daemons;
+#[cfg(target_os = "linux")]
+mod local;
+#[cfg(target_os = "linux")]
+mod logging;
+mod output;
+#[cfg(target_os = "linux")]
+mod package;
+mod saved;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::{
+    commands::{
+        InTeam, access, audit, cp, credentials, doctor, exec, hosts, install, login, mcp, people,
+        policies, pools, port, presets, processes, runs, secrets,
+        sessions::{self, Size},
+        snapshots, ssh, templates, volumes,
+    },
+    output::Format,
+};
+
+/// Firecracker sandboxes for coding agents, on your own hardware
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "NAME is a session's name, `name.team`, or its id.\n\
+    PADDOCK_URL, PADDOCK_TOKEN and PADDOCK_FINGERPRINT override the saved login."
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Print data as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start a server and a host on this machine, with a session to try
+    #[cfg(target_os = "linux")]
+    Up(local::Up),
+    /// Stop what `up` started, keeping the data
+    #[cfg(target_os = "linux")]
+    Down(local::Location),
+    /// Install or upgrade Paddock on a machine that you reach by SSH, and log in to it
+    Install(install::Install),
+    /// Check this machine, the login and a new VM, and say how to fix what is wrong
+    Doctor(doctor::Doctor),
+    /// Log in to a server, through the browser or with an API key
+    Login(login::Login),
+    /// Print a one-time link that signs a browser in, and open it
+    Dashboard,
+    /// Set up OpenSSH, so that `ssh NAME@gateway` works
+    SshConfig(ssh::Configure),
+    /// Create a session, and return when it runs
+    Create(sessions::Create),
+    /// List sessions
+    Ls(sessions::List),
+    /// Show a session
+    Show { name: String },
+    /// Delete sessions and their disks. Their audit trail stays
+    Rm {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+        /// Do not wait for a run's work to be saved
+        #[arg(long)]
+        force: bool,
+    },
+    /// Let the rest of the team see and enter a private session
+    Share { name: String },
+    /// Hide a session from the team's other members
+    Unshare { name: String },
+    /// Save a session's memory to disk, and free the host's. SSH and exec wake it
+    Pause { name: String },
+    /// Have a paused session run again
+    Resume { name: String },
+    /// Power a session off, keeping its disk
+    Stop { name: String },
+    /// Boot a stopped or failed session, at another size if need be
+    Start {
+        name: String,
+        #[command(flatten)]
+        size: Size,
+    },
+    /// Saved states of sessions
+    #[command(subcommand)]
+    Snapshot(snapshots::SnapshotCommand),
+    /// Put a session back to a snapshot
+    Restore(snapshots::Restore),
+    /// Copy a session into new ones, with its processes still running
+    Fork(snapshots::Fork),
+    /// Start a new session that has a copy of a broken one's disk at /rescue
+    Rescue(snapshots::Rescue),
+    /// What sessions' disks start as
+    Template(InTeam<templates::TemplateCommand>),
+    /// Sessions that are started ahead of need
+    Pool(InTeam<pools::PoolCommand>),
+    /// Disks that outlive sessions
+    Volume(InTeam<volumes::VolumeCommand>),
+    /// Start an agent or a command on a repository, and return once it works
+    Run(Box<runs::start::Start>),
+    /// List runs
+    Runs,
+    /// Say how a run went, or all of last night's
+    Report(runs::ShowReport),
+    /// Print a run's output
+    Logs(runs::Logs),
+    /// Wait for runs to end. The status is 0 only if all have succeeded
+    Wait {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+    /// Print a run's changes
+    Diff { name: String },
+    /// Fetch a run's work into this checkout, as the branch agent/NAME
+    Pull(runs::Pull),
+    /// Have the server push a run's work and open a pull request
+    Pr(runs::PullRequest),
+    /// Have a run that has ended carry on, with a new prompt if you like
+    Continue(runs::start::Continue),
+    /// Stop a run, keeping its work
+    Cancel { name: String },
+    /// How agents are installed and started
+    Profile(InTeam<runs::settings::ProfileCommand>),
+    /// What models cost
+    Prices(InTeam<runs::settings::PricesCommand>),
+    /// Be told when a run ends or needs attention
+    Webhook(InTeam<runs::settings::WebhookCommand>),
+    /// Log in to a session with OpenSSH
+    Ssh(ssh::Connect),
+    /// Run a command in a session, passing on its input, output and exit status
+    Exec(exec::Exec),
+    /// List a session's terminals and background processes
+    Ps { name: String },
+    /// Follow a background process, or return to a terminal
+    Attach(processes::Attach),
+    /// End a background process or a terminal
+    Kill(processes::Kill),
+    /// Copy a file or folder into or out of a session
+    Cp(cp::Copy),
+    /// Forward a session's port to this machine
+    Port(port::Port),
+    /// Open a session in VS Code
+    Code(ssh::Code),
+    /// Let a session reach more, and return once its host does
+    Allow(access::Rules),
+    /// Keep a session from a destination, cutting its connections to it
+    Deny(access::Rules),
+    /// Sum up what a session was denied
+    #[command(visible_alias = "denied")]
+    Denials(access::Denied),
+    /// What sessions may reach
+    Policy(InTeam<policies::PolicyCommand>),
+    /// Ready-made sets of destinations
+    Preset(InTeam<presets::PresetCommand>),
+    /// Credentials that sessions can use and never read
+    Secret(InTeam<secrets::SecretCommand>),
+    /// Show what sessions did, and where they connected
+    Audit(audit::Audit),
+    /// Check an exported audit trail. It needs no server
+    Verify(audit::bundle::Verify),
+    /// What terminals showed
+    #[command(subcommand)]
+    Recording(audit::recordings::RecordingCommand),
+    /// Serve sessions to an agent as MCP tools, on standard input and output
+    Mcp(mcp::Mcp),
+    /// Teams and their members
+    #[command(subcommand)]
+    Team(people::TeamCommand),
+    /// Users
+    #[command(subcommand)]
+    User(people::UserCommand),
+    /// SSH keys
+    #[command(subcommand)]
+    Key(credentials::KeyCommand),
+    /// API keys
+    #[command(subcommand)]
+    Token(credentials::TokenCommand),
+    /// The machines that run sessions
+    #[command(subcommand)]
+    Host(hosts::HostCommand),
+    /// Run the server
+    #[cfg(target_os = "linux")]
+    Serve(daemons::Serve),
+    /// The server's database and keys
+    #[cfg(target_os = "linux")]
+    #[command(subcommand)]
+    Backup(daemons::BackupCommand),
+    /// Make a .deb of this very build, and print its path
+    #[cfg(target_os = "linux")]
+    Package {
+        #[arg(default_value = ".")]
+        folder: std::path::PathBuf,
+    },
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+}
+
+fn main() -> ExitCode {
+    let Arguments { command, json } = Arguments::parse();
+    // As with ssh, 255 tells our own failure from the command's.
+    let failure = if matches!(command, Command::Attach(_) | Command::Exec(_) | Command::Ssh(_)) {
+        255
+    } else {
+        1
+    };
+    ExitCode::from(start(command, Format { json }).unwrap_or_else(|error| {
+        output::complain(&error);
+        failure
+    }))
+}
+
+fn completions(shell: clap_complete::Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "paddock", &mut script);
+    String::from_utf8_lossy(&script).into_owned()
+}
+
+fn start(command: Command, format: Format) -> Result<u8> {
+    #[cfg(target_os = "linux")]
+    if let Command::Host(hosts::HostCommand::Local(daemons::HostCommand::Egress { state_dir })) =
+        &command
+    {
+        // It gives up root before any thread exists, so it starts its own runtime.
+        return daemons::egress(state_dir).map(|()| 0);
+    }
+    let runtime = tokio::runtime::Runtime::new()?;
+    let status = runtime.block_on(run(command, format));
+    // A read of standard input cannot be cancelled, and must not keep us alive.
+    runtime.shutdown_background();
+    status
+}
+
+async fn run(command: Command, format: Format) -> Result<u8> {
+    let change = async |name: &str, verb, size| sessions::change(name, verb, size, format).await;
+    match command {
+        #[cfg(target_os = "linux")]
+        Command::Up(up) => up.run().await?,
+        #[cfg(target_os = "linux")]
+        Command::Down(location) => local::down(&location).await?,
+        #[cfg(target_os = "linux")]
+        Command::Serve(serve) => serve.run().await?,
+        #[cfg(target_os = "linux")]
+        Command::Backup(command) => command.run().await?,
+        #[cfg(target_os = "linux")]
+        Command::Package { folder } => {
+            output::line(&package::build(&folder).await?.to_string_lossy())
+        }
+        Command::Completions { shell } => completions(shell).lines().for_each(output::code_line),
+        Command::Install(install) => install.run().await?,
+        Command::Doctor(doctor) => return doctor.run(format).await,
+        Command::Login(login) => login.run().await?,
+        Command::Dashboard => login::dashboard(format).await?,
+        Command::SshConfig(configure) => configure.run().await?,
+        Command::Create(create) => create.run(format).await?,
+        Command::Ls(list) => list.run(format).await?,
+        Command::Show { name } => sessions::show(&name, format).await?,
+        Command::Rm { names, force } => return sessions::remove(&names, force, format).await,
+        Command::Share { name } => sessions::set_private(&name, false, format).await?,
+        Command::Unshare { name } => sessions::set_private(&name, true, format).await?,
+        Command::Pause { name } => change(&name, ("pause", "Pausing"), Size::default()).await?,
+        Command::Resume { name } => change(&name, ("resume", "Resuming"), Size::default()).await?,
+        Command::Stop { name } => change(&name, ("stop", "Stopping"), Size::default()).await?,
+        Command::Start { name, size } => change(&name, ("start", "Starting"), size).await?,
+        Command::Snapshot(command) => command.run(format).await?,
+        Command::Restore(restore) => restore.run(format).await?,
+        Command::Fork(fork) => fork.run(format).await?,
+        Command::Rescue(rescue) => rescue.run(format).await?,
+        Command::Template(command) => command.run(format).await?,
+        Command::Pool(command) => command.run(format).await?,
+        Command::Volume(command) => command.run(format).await?,
+        Command::Run(start) => start.run(format).await?,
+        Command::Runs => runs::show_all(format).await?,
+        Command::Report(report) => report.run(format).await?,
+        Command::Logs(logs) => logs.run(format).await?,
+        Command::Wait { names } => return runs::wait(&names, format).await,
+        Command::Diff { name } => runs::diff(&name).await?,
+        Command::Pull(pull) => pull.run(format).await?,
+        Command::Pr(request) => request.run(format).await?,
+        Command::Continue(again) => again.run(format).await?,
+        Command::Cancel { name } => runs::cancel(&name, format).await?,
+        Command::Profile(command) => command.run(format).await?,
+        Command::Prices(command) => command.run(format).await?,
+        Command::Webhook(command) => command.run(format).await?,
+        Command::Ssh(connect) => connect.run().await?,
+        Command::Exec(exec) => return exec.run(format).await,
+        Command::Ps { name } => processes::list(&name, format).await?,
+        Command::Attach(attach) => return attach.run().await,
+        Command::Kill(kill) => kill.run().await?,
+        Command::Cp(copy) => copy.run().await?,
+        Command::Port(port) => port.run(format).await?,
+        Command::Code(code) => code.run().await?,
+        Command::Allow(rules) => rules.allow(format).await?,
+        Command::Deny(rules) => rules.deny(format).await?,
+        Command::Denials(denied) => denied.run(format).await?,
+        Command::Policy(command) => return command.run(format).await,
+        Command::Preset(command) => command.run(format).await?,
+        Command::Secret(command) => command.run(format).await?,
+        Command::Audit(audit) => audit.run(format).await?,
+        Command::Verify(verify) => verify.run(format)?,
+        Command::Recording(command) => command.run(format).await?,
+        Command::Mcp(mcp) => mcp.run().await?,
+        Command::Team(command) => command.run(format).await?,
+        Command::User(command) => command.run(format).await?,
+        Command::Key(command) => command.run(format).await?,
+        Command::Token(command) => command.run(format).await?,
+        Command::Host(command) => command.run(format).await?,
+    }
+    Ok(0)
+}

@@ -1,0 +1,208 @@
+//! Results go to standard output, and progress and errors to standard error. Text from elsewhere
+//! is made printable here, on its way out.
+
+use std::{
+    io::{IsTerminal, Write},
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use chrono::{DateTime, Local, Utc};
+use indicatif::{ProgressBar, ProgressStyle};
+use paddock_protocol::text::printable;
+use serde::Serialize;
+
+#[derive(Clone, Copy)]
+pub struct Format {
+    pub json: bool,
+}
+
+impl Format {
+    /// Prints `value` as JSON, or else has `for_people` print it.
+    pub fn show<T: Serialize + ?Sized>(self, value: &T, for_people: impl FnOnce(&T)) -> Result<()> {
+        if self.json {
+            serde_json::to_string_pretty(value)?.lines().for_each(json_line);
+        } else {
+            for_people(value);
+        }
+        Ok(())
+    }
+
+    pub fn one<T: Serialize, const N: usize>(
+        self,
+        item: &T,
+        headings: [&str; N],
+        row: impl Fn(&T) -> [String; N],
+    ) -> Result<()> {
+        self.show(item, |item| table([headings.map(String::from), row(item)]))
+    }
+
+    /// For `ls` and `show` alike. With `wanted`, prints the one item that has it in its first column.
+    pub fn list_or_one<T: Serialize, const N: usize>(
+        self,
+        wanted: Option<String>,
+        items: &[T],
+        headings: [&str; N],
+        row: impl Fn(&T) -> [String; N],
+    ) -> Result<()> {
+        let Some(wanted) = wanted else { return self.list(items, headings, row) };
+        let found = items.iter().find(|item| row(item)[0] == wanted);
+        self.one(
+            found
+                .ok_or_else(|| anyhow::anyhow!("there is no {wanted}. `ls` lists what there is"))?,
+            headings,
+            row,
+        )
+    }
+
+    pub fn list<T: Serialize, const N: usize>(
+        self,
+        items: &[T],
+        headings: [&str; N],
+        row: impl Fn(&T) -> [String; N],
+    ) -> Result<()> {
+        self.show(items, |items| {
+            table(std::iter::once(headings.map(String::from)).chain(items.iter().map(row)))
+        })
+    }
+}
+
+pub fn line(text: &str) {
+    write(&printable(text));
+}
+
+/// Keeps tabs.
+pub fn code_line(text: &str) {
+    write(&text.split('\t').map(printable).collect::<Vec<_>>().join("\t"));
+}
+
+/// JSON leaves some control characters bare, and terminals obey them. Escaped, they mean the same.
+pub fn json_line(json: &str) {
+    let escape = |c: char| match c.is_control() {
+        true => format!("\\u{:04x}", u32::from(c)),
+        false => c.to_string(),
+    };
+    match json.contains(char::is_control) {
+        true => write(&json.chars().map(escape).collect::<String>()),
+        false => write(json),
+    }
+}
+
+fn write(text: &str) {
+    if let Err(error) = writeln!(std::io::stdout(), "{text}") {
+        // A reader such as `head` has seen enough. 141 is how a shell reports SIGPIPE.
+        let is_pipe = error.kind() == std::io::ErrorKind::BrokenPipe;
+        if !is_pipe {
+            note(&format!("paddock: cannot write the output: {error}"));
+        }
+        std::process::exit(if is_pipe { 141 } else { 1 });
+    }
+}
+
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) {
+    let rows: Vec<[String; N]> =
+        rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    for row in &rows {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        write(cells.collect::<String>().trim_end());
+    }
+}
+
+pub fn note(text: &str) {
+    for line in text.lines() {
+        let _ = writeln!(std::io::stderr(), "{}", printable(line));
+    }
+}
+
+pub fn complain(error: &anyhow::Error) {
+    note(&format!("paddock: {error:#}"));
+}
+
+pub fn local_time(time: DateTime<Utc>) -> String {
+    time.with_timezone(&Local).format("%Y-%m-%d %H:%M:%S").to_string()
+}
+
+#[derive(Clone)]
+pub struct Meter(Option<ProgressBar>);
+
+impl Meter {
+    pub fn expect(&self, bytes: u64) {
+        self.0.iter().for_each(|bar| bar.set_length(bytes));
+        self.show("{wide_bar} {bytes} of {total_bytes}, {eta} left");
+    }
+
+    pub fn add(&self, bytes: usize) {
+        self.0.iter().for_each(|bar| bar.inc(bytes as u64));
+    }
+
+    fn show(&self, figures: &str) {
+        if let (Some(bar), Ok(style)) =
+            (&self.0, ProgressStyle::with_template(&format!("{{spinner}} {{prefix}} {figures}")))
+        {
+            bar.set_style(style);
+        }
+    }
+}
+
+/// A long step: a spinner on a terminal, and a line for each change anywhere else.
+pub struct Progress {
+    title: String,
+    spinner: Option<ProgressBar>,
+    detail: String,
+    started: Instant,
+}
+
+impl Progress {
+    pub fn start(title: impl Into<String>) -> Self {
+        let title = title.into();
+        let spinner = std::io::stderr().is_terminal().then(|| {
+            let style =
+                ProgressStyle::with_template("{spinner} {prefix} ({elapsed}) {wide_msg:.dim}");
+            let spinner = ProgressBar::new_spinner().with_prefix(printable(&title));
+            spinner.set_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
+            spinner.enable_steady_tick(Duration::from_millis(120));
+            spinner
+        });
+        if spinner.is_none() {
+            note(&format!("{title}…"));
+        }
+        Self { title, spinner, detail: String::new(), started: Instant::now() }
+    }
+
+    /// With a count of bytes beside it.
+    pub fn transfer(title: String) -> (Self, Meter) {
+        let progress = Self::start(title);
+        let meter = Meter(progress.spinner.clone());
+        meter.show("{bytes} at {bytes_per_sec}");
+        (progress, meter)
+    }
+
+    pub fn detail(&mut self, detail: &str) {
+        if detail == self.detail {
+            return;
+        }
+        detail.clone_into(&mut self.detail);
+        match &self.spinner {
+            Some(spinner) => spinner.set_message(printable(detail)),
+            None => note(&format!("  {detail}")),
+        }
+    }
+
+    pub fn done(self) {
+        if let Some(spinner) = &self.spinner {
+            spinner.finish_and_clear();
+            note(&format!("✓ {} ({:.1} s)", self.title, self.started.elapsed().as_secs_f32()));
+        }
+    }
+
+    pub async fn around<T>(
+        title: impl Into<String>,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let progress = Self::start(title);
+        work.await.inspect(|_| progress.done())
+    }
+}

@@ -1,0 +1,80 @@
+//! A Debian package of the running build.
+
+use std::{
+    fs,
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use chrono::DateTime;
+use clap::CommandFactory;
+use clap_complete::Shell;
+use paddock_agent_host::{
+    images::initramfs::installed_agent,
+    programs::{command, run},
+};
+
+use crate::{Arguments, completions};
+
+macro_rules! packaged {
+    ($($folder:literal $name:literal),* $(,)?) => {
+        [$((concat!($folder, "/", $name), include_str!(concat!("../../packaging/", $name)))),*]
+    };
+}
+
+const FILES: [(&str, &str); 6] = packaged![
+    "DEBIAN" "postinst",
+    "DEBIAN" "prerm",
+    "usr/lib/systemd/system" "paddock-host.service",
+    "usr/lib/systemd/system" "paddock-pause.service",
+    "usr/lib/systemd/system" "paddock-server.service",
+    "usr/lib/sysusers.d" "paddock.conf",
+];
+
+pub async fn build(folder: &Path) -> Result<PathBuf> {
+    let (tree, program) = (tempfile::tempdir()?, std::env::current_exe()?);
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    let root = tree.path().join("root");
+    let write = |name: &str, content: &[u8]| {
+        let path = root.join(name);
+        fs::create_dir_all(path.parent().unwrap_or(&root))?;
+        fs::write(&path, content)?;
+        let is_program = content.starts_with(b"#!") || name.starts_with("usr/bin/");
+        fs::set_permissions(
+            path,
+            fs::Permissions::from_mode(if is_program { 0o755 } else { 0o644 }),
+        )
+    };
+    // Each build is newer than the one before, so that apt takes it for an upgrade.
+    let built = DateTime::from_timestamp(program.metadata()?.mtime(), 0).unwrap_or_default();
+    let version = format!("{}+{}", env!("CARGO_PKG_VERSION"), built.format("%Y%m%d%H%M%S"));
+    let glibc = run(command("getconf").arg("GNU_LIBC_VERSION")).await?;
+    let control = format!(
+        include_str!("../../packaging/control"),
+        version = version,
+        glibc = glibc.trim().trim_start_matches("glibc ")
+    );
+
+    FILES.iter().try_for_each(|(name, content)| write(name, content.as_bytes()))?;
+    write("DEBIAN/control", control.as_bytes())?;
+    write("usr/bin/paddock", &fs::read(&program)?)?;
+    write("usr/bin/paddock-guest", &fs::read(installed_agent()?)?)?;
+    write("usr/share/doc/paddock/copyright", include_bytes!("../../LICENSE"))?;
+    write("usr/share/bash-completion/completions/paddock", completions(Shell::Bash).as_bytes())?;
+    write("usr/share/zsh/vendor-completions/_paddock", completions(Shell::Zsh).as_bytes())?;
+    write("usr/share/fish/vendor_completions.d/paddock.fish", completions(Shell::Fish).as_bytes())?;
+    let manual = root.join("usr/share/man/man1");
+    fs::create_dir_all(&manual)?;
+    clap_mangen::generate_to(Arguments::command(), manual)?;
+
+    let package = std::path::absolute(folder)?.join(format!("paddock_{version}_amd64.deb"));
+    let mut pack = command("dpkg-deb");
+    pack.env("SOURCE_DATE_EPOCH", built.timestamp().to_string()).args([
+        "--root-owner-group",
+        "-Zzstd",
+        "--build",
+    ]);
+    run(pack.arg(root).arg(&package)).await.context("cannot make the package")?;
+    Ok(package)
+}
