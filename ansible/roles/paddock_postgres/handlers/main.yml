@@ -1,0 +1,5 @@
+---
+- name: Restart Postgres
+  ansible.builtin.systemd:
+    name: postgresql
+    state: restarted

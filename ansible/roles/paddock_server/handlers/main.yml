@@ -1,0 +1,5 @@
+---
+- name: Restart the server
+  ansible.builtin.systemd:
+    name: paddock-server
+    state: restarted
