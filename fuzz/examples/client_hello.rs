@@ -1,0 +1,10 @@
+//! Once a name has been read, nothing that follows changes it.
+#![no_main]
+
+use paddock_agent_host::egress::client_hello::{Hello, parse};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    if let early @ Hello::Names(_) = parse(&bytes[..bytes.len() / 2]) {
+        assert_eq!(parse(bytes), early);
+    }
+});

@@ -1,0 +1,204 @@
+//! The peer of the VM rows: the jailer and Firecracker with nothing around them. It runs in the host's
+//! state folder, and restores the snapshot that Paddock restores.
+//!
+//! A bare VM has a tap and its own disk. It has no cgroup, firewall, identity or audit, and nothing is synced.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::chown,
+    path::PathBuf,
+    process::Stdio,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use futures_util::{StreamExt, future::try_join_all, stream::FuturesUnordered};
+use paddock_agent_host::{snapshots::Snapshot, vm::connect_in_jail};
+use paddock_protocol::{
+    ChannelId,
+    guest::{Attach, Command, Frame, Link, Process, Request, Target, VSOCK_PORT},
+};
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::UnixStream,
+    process::Child,
+    time::{sleep, timeout},
+};
+
+pub const DIRTY_16_MIB: &str =
+    "dd if=/dev/urandom of=/dev/shm/dirty bs=1M count=16 conv=notrunc status=none; echo done";
+pub const SETTLE: Duration = Duration::from_secs(10);
+const UID: u32 = 1_999_999_999;
+const LIMIT: Duration = Duration::from_secs(600);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const FOLDER: &str = "store/builds/bare";
+
+struct Vm {
+    jail: PathBuf,
+    process: Child,
+}
+
+/// Prints one figure.
+#[tokio::main]
+pub async fn run(arguments: &[&str]) -> Result<()> {
+    let measure = async {
+        let [what, mib, count] = arguments else {
+            return used_memory().map(|used| (used, Vec::new()));
+        };
+        let (snapshot, before, mut started) =
+            (template(mib.parse()?)?, used_memory()?, Instant::now());
+        let vms =
+            try_join_all((0..count.parse()?).map(|index| Vm::restore(&snapshot, index))).await?;
+        match *what {
+            "restore" => {}
+            "snapshot" => {
+                vms[0].run(DIRTY_16_MIB).await?;
+                started = Instant::now();
+                vms[0].snapshot().await?;
+            }
+            "memory" => {
+                sleep(SETTLE).await;
+                return Ok(((used_memory()? - before) / vms.len() as f64, vms));
+            }
+            _ => bail!("there is no measure {what}"),
+        }
+        Ok((started.elapsed().as_secs_f64() * 1e3, vms))
+    };
+    let (figure, vms) = timeout(LIMIT, measure).await??;
+    for mut vm in vms {
+        vm.process.kill().await?;
+    }
+    println!("{figure}");
+    if fs::exists(FOLDER)? {
+        fs::remove_dir_all(FOLDER)?;
+    }
+    Ok(())
+}
+
+/// MiB that the kernel cannot take back, of all processes and of its own.
+fn used_memory() -> Result<f64> {
+    let kinds = [
+        "AnonPages",
+        "Shmem",
+        "SUnreclaim",
+        "KernelStack",
+        "PageTables",
+        "SecPageTables",
+        "Percpu",
+    ];
+    let listed = fs::read_to_string("/proc/meminfo")?;
+    let lines = listed
+        .lines()
+        .filter_map(|line| line.split_once(':'))
+        .filter(|(kind, _)| kinds.contains(kind));
+    lines.map(|(_, size)| Ok(size.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)).sum()
+}
+
+fn template(mib: u64) -> Result<Snapshot> {
+    let mut all = fs::read_dir(fs::canonicalize("store/templates")?)?
+        .flatten()
+        .map(|entry| Snapshot(entry.path()));
+    all.find(|it| fs::metadata(it.memory()).is_ok_and(|file| file.len() == mib << 20))
+        .context("no template of that size")
+}
+
+impl Vm {
+    /// Returns once a command in it has printed.
+    async fn restore(snapshot: &Snapshot, index: usize) -> Result<Self> {
+        let base = std::path::absolute(FOLDER)?;
+        let jail = base.join(format!("firecracker/{index}/root"));
+        fs::create_dir_all(&jail)?;
+        for (name, file) in [
+            ("memory", snapshot.memory()),
+            ("state", snapshot.state()),
+            ("toolbox", snapshot.kit().join("toolbox")),
+        ] {
+            fs::hard_link(file, jail.join(name))?;
+        }
+        rustix::fs::ioctl_ficlone(File::create(jail.join("disk"))?, File::open(snapshot.disk())?)?;
+        chown(jail.join("disk"), Some(UID), Some(UID))?;
+        let script = format!(
+            r#"printf 'tuntap add tap0 mode tap user {UID}\nlink set tap0 up\n' | ip -batch - &&
+               exec "$0/jailer" --id {index} --exec-file "$0/firecracker" --uid {UID} --gid {UID} --chroot-base-dir "$1" -- --api-sock api"#
+        );
+        let mut jailer = tokio::process::Command::new("unshare");
+        jailer
+            .args(["--net", "sh", "-c", &script])
+            .args([snapshot.kit(), base])
+            .stdin(Stdio::null())
+            .stdout(Stdio::null());
+        let vm = Self { jail, process: jailer.kill_on_drop(true).spawn()? };
+        let mut pause = Duration::from_millis(1);
+        while connect_in_jail(&vm.jail.join("api")).await.is_err() {
+            sleep(pause).await;
+            pause = pause.mul_f32(1.1);
+        }
+        let memory = json!({"backend_type": "File", "backend_path": "memory"});
+        vm.call(
+            "PUT /snapshot/load",
+            json!({"snapshot_path": "state", "mem_backend": memory, "resume_vm": true}),
+        )
+        .await?;
+        vm.run("echo up").await.context("a bare VM does not answer").map(|()| vm)
+    }
+
+    async fn snapshot(&self) -> Result<()> {
+        self.call("PATCH /vm", json!({"state": "Paused"})).await?;
+        self.call("PUT /snapshot/create", json!({"snapshot_type": "Full", "snapshot_path": "state.new", "mem_file_path": "memory.new"})).await?;
+        self.call("PATCH /vm", json!({"state": "Resumed"})).await
+    }
+
+    async fn call(&self, route: &str, body: Value) -> Result<()> {
+        let (mut api, body, mut status) =
+            (connect_in_jail(&self.jail.join("api")).await?, body.to_string(), String::new());
+        api.write_all(
+            format!("{route} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes(),
+        )
+        .await?;
+        BufReader::new(api).read_line(&mut status).await?;
+        ensure!(status.contains(" 204"), "{route}: {status}");
+        Ok(())
+    }
+
+    /// Returns at its first output.
+    async fn run(&self, script: &str) -> Result<()> {
+        // A connection that is made just after a restore can hang, and the peer must not lose by that.
+        let (mut attempts, mut pause) = (FuturesUnordered::new(), Duration::from_millis(10));
+        let mut link = loop {
+            attempts.push(self.connect());
+            let first_success = async {
+                loop {
+                    match attempts.next().await {
+                        Some(Ok(link)) => break link,
+                        Some(Err(_)) => {}
+                        None => std::future::pending().await,
+                    }
+                }
+            };
+            match timeout(pause, first_success).await {
+                Ok(link) => break link,
+                Err(_) => pause = (pause * 2).min(LONGEST_PAUSE),
+            }
+        };
+        let process = Process {
+            command: Command::Argv(["sh", "-c", script].map(String::from).into()),
+            ..Process::default()
+        };
+        let attach = Attach {
+            channel: ChannelId::generate(),
+            received: 0,
+            open: Some(Target::Process(process)),
+        };
+        link.call(Request::Attach(Box::new(attach))).await?;
+        ensure!(matches!(link.receive().await?, Frame::Data { .. }), "the command printed nothing");
+        Ok(())
+    }
+
+    async fn connect(&self) -> Result<Link<UnixStream>> {
+        let mut stream = connect_in_jail(&self.jail.join("vsock")).await?;
+        stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
+        while stream.read_u8().await? != b'\n' {}
+        Ok(Link::connect(stream).await?)
+    }
+}

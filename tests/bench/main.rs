@@ -1,0 +1,65 @@
+//! `make bench`: each piece of work beside its peer, taking turns in one run.
+//!
+//! `docs/performance.md` has the method. A command that fails ends the run, so no figure stands for
+//! work that was not done.
+
+mod bare;
+mod parser;
+mod proxy;
+mod report;
+mod scale;
+mod simulated;
+mod ssh;
+mod stages;
+mod vms;
+
+use anyhow::{Result, ensure};
+use paddock_tests::{Testbed, Tier};
+
+use self::report::Report;
+
+type Group = fn(&mut Report) -> Result<()>;
+
+const GROUPS: [(&str, Group); 6] = [
+    ("vms", vms::run),
+    ("stages", stages::run),
+    ("proxy", proxy::run),
+    ("ssh", ssh::run),
+    ("parser", parser::run),
+    ("scale", scale::run),
+];
+/// The smallest session that every tier is comfortable with.
+const SMALL: &str = "--cpus 1 --memory 512M --disk 1G";
+
+fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["bare", rest @ ..] => bare::run(rest),
+        ["simulate", hosts] => simulated::run(hosts.parse()?),
+        only => {
+            let names = GROUPS.map(|(name, _)| name);
+            ensure!(
+                only.iter().all(|name| names.contains(name)),
+                "the groups are {}",
+                names.join(", ")
+            );
+            let mut report = Report::start();
+            for (_, group) in
+                GROUPS.iter().filter(|(name, _)| only.is_empty() || only.contains(name))
+            {
+                group(&mut report)?;
+            }
+            report.finish();
+            Ok(())
+        }
+    }
+}
+
+fn testbed(tier: Tier) -> Testbed {
+    Testbed::start("bench", tier)
+}
+
+/// This program, for the parts of it that run inside a testbed.
+fn itself() -> String {
+    Testbed::programs().join("examples/bench").display().to_string()
+}

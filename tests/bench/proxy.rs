@@ -1,0 +1,102 @@
+//! The egress proxy beside nginx, and the events that it makes beside `COPY`.
+
+use anyhow::{Context, Result, ensure};
+use paddock_tests::{ORIGIN, Testbed, Tier, eventually};
+
+use crate::report::{Report, Target, figure, medians, milliseconds, number, numbers};
+
+const PEERS_CLIENT: &str = "nsenter --net=client.ns";
+const COLUMNS: &str = "session_id, team_id, seq, time, source, kind, detail, hash";
+
+pub fn run(report: &mut Report) -> Result<()> {
+    let bed = crate::testbed(Tier::StandIn);
+    // One session stands for a host's many, so it gets the pace of all.
+    bed.run("echo 'events_per_second = 1000000' >>host.toml").ok();
+    bed.kill_host_agent();
+    bed.restart_host_agent();
+    bed.run(&format!("origin={ORIGIN}\n{}", include_str!("proxy.sh"))).ok();
+    bed.run("echo real-value | paddock secret set key --to api.origin.test:9443 --env KEY").ok();
+    let id = bed.create_session("s", "--secret key --allow www.origin.test:9443");
+    let outer = bed.pid_on_host(&format!("store/sessions/{id}/run/process.json"));
+    let (guest, placeholder) =
+        (format!("nsenter -t $(pgrep -P {outer}) -n"), bed.ssh("s", "echo $KEY").ok());
+    let load = |client: &str, address: &str| {
+        let printed = bed
+            .run(&format!(
+                "{client} wrk -t 1 -c 32 -d 4 -H 'Authorization: {placeholder}' https://{address}/"
+            ))
+            .ok();
+        ensure!(!printed.contains("Non-2xx") && !printed.contains("errors"), "{printed}");
+        let (before, after) = printed.split_once(" requests in ").context("wrk said nothing")?;
+        let rate = after
+            .lines()
+            .find_map(|line| line.strip_prefix("Requests/sec:"))
+            .context("wrk gave no rate")?;
+        Ok((number(before.rsplit(' ').next().unwrap_or_default())?, number(rate)?))
+    };
+
+    let server = bed.run("cat up/run/server.json").json()["record"]["pid"].clone();
+    let [ours, nginx, stored, copied] = medians(5, || {
+        let (_, nginx) = load(PEERS_CLIENT, "192.0.2.1:9001")?;
+        let before = bed.sql("select max(id) from events");
+        // The events only reach the spool, as nginx's only reach its log. Storing them is the next figure.
+        bed.run(&format!("kill -STOP {server}")).ok();
+        let (requests, ours) = load(&guest, "api.origin.test:9443")?;
+        let resumed = number(&bed.run(&format!("echo $EPOCHREALTIME; kill -CONT {server}")).ok())?;
+        let [stored, copied] = store(&bed, &before, requests, resumed)?;
+        Ok([ours, nginx, stored, copied])
+    })?;
+    report.row(
+        "Requests with a secret swapped and events spooled",
+        "/s",
+        [ours, nginx],
+        Target::AtLeast(1.0),
+    );
+    report.row("Events from spool to queryable", "/s", [stored, copied], Target::AtLeast(0.5));
+    bed.wait_until("curl -skf https://192.0.2.1:9003");
+    report.note(format!(
+        "mitmproxy makes {} of those requests a second.",
+        figure(load(PEERS_CLIENT, "192.0.2.1:9003")?.1)
+    ));
+
+    let download = |client: &str, flags: &str| {
+        let curl = format!(
+            "{client} curl -sSf -o /dev/null -w '%{{speed_download}}' {flags} https://www.origin.test:9443/large"
+        );
+        anyhow::Ok(number(&bed.run(&curl).ok())? / 1e6)
+    };
+    let [ours, nginx, direct] = medians(7, || {
+        Ok([
+            download(&guest, "")?,
+            download(PEERS_CLIENT, "--connect-to ::192.0.2.1:9002")?,
+            download("", "")?,
+        ])
+    })?;
+    report.row("Passed-through TLS, bulk", "MB/s", [ours, nginx], Target::AtLeast(1.2));
+    report.note(format!("With no proxy at all, that download runs at {} MB/s.", figure(direct)));
+    Ok(())
+}
+
+/// Waits for an event of every request. Returns how many a second were stored, and then copied.
+fn store(bed: &Testbed, before: &str, requests: f64, since: f64) -> Result<[f64; 2]> {
+    let is_whole = format!("select max(id) >= {before} + {requests} from events");
+    eventually(|| bed.sql(&is_whole), |answer| answer == "t");
+    let new = format!("from events where id > {before} and kind = 'http'");
+    let look =
+        || {
+            numbers(&bed.sql(&format!(
+                "select count(*) || ' ' || extract(epoch from max(stored_at)) {new}"
+            )))
+        };
+    let found = eventually(look, |found| found.as_ref().is_ok_and(|found| found[0] >= requests))?;
+    // As another session's.
+    bed.sql(&format!(
+        r"\copy (select {} {new}) to rows.tsv",
+        COLUMNS.replace("session_id", &format!("md5('{before}')::uuid"))
+    ));
+    let copy = format!(
+        r"psql -h $PADDOCK_DIR/postgres -U paddock postgres -c '\copy events ({COLUMNS}) from rows.tsv'"
+    );
+    let copied = milliseconds(bed, &copy)?;
+    Ok([found[0] / (found[1] - since), found[0] / copied * 1e3])
+}

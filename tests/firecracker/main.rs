@@ -1,0 +1,272 @@
+//! End-to-end tests on real Firecracker: on this machine's KVM if a probe boots, and in the emulated
+//! host otherwise. Booting that is slow, so the tests share one installation and take turns.
+
+mod audit;
+mod state;
+mod templates;
+
+use std::{
+    ops::Deref,
+    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
+};
+
+use paddock_protocol::{
+    guest::{ADDRESS, GATEWAY},
+    secret::Binding,
+};
+use paddock_tests::{Testbed, Tier, eventually};
+use serde_json::{Value, json};
+
+/// One test's use of the installation, which has no sessions before or after.
+struct Turn(MutexGuard<'static, Testbed>);
+
+fn testbed() -> Turn {
+    static SHARED: LazyLock<Mutex<Testbed>> =
+        LazyLock::new(|| Mutex::new(Testbed::start("test-firecracker", Tier::Firecracker)));
+    let bed = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+    bed.up();
+    Turn(bed)
+}
+
+impl Deref for Turn {
+    type Target = Testbed;
+
+    fn deref(&self) -> &Testbed {
+        &self.0
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.show_logs_if_failing();
+        let _ = self.run("paddock ls | awk 'NR > 1 { print $1 }' | xargs -r paddock rm");
+    }
+}
+
+fn process_record(id: &str) -> String {
+    format!("store/sessions/{id}/run/process.json")
+}
+
+#[test]
+fn two_sessions_are_apart_with_closed_egress_and_an_audit_trail() {
+    let bed = testbed();
+    assert!(bed.run("paddock host ls").ok().contains("firecracker 1."));
+    bed.create_session("one", "--allow allowed.origin.test");
+    bed.create_session("two", "");
+
+    // Both come from one snapshot, and each must have become a machine of its own.
+    let identity = "hostname; cat /etc/machine-id; head -c 16 /dev/urandom | base64; date +%s";
+    let before: i64 = bed.run("date +%s").ok().parse().unwrap();
+    let [one, two] = ["one", "two"]
+        .map(|name| bed.ssh(name, identity).ok().lines().map(String::from).collect::<Vec<_>>());
+    let after: i64 = bed.run("date +%s").ok().parse().unwrap();
+    assert_eq!((one[0].as_str(), two[0].as_str()), ("one", "two"));
+    assert!(one[1] != two[1] && one[2] != two[2], "{one:?} {two:?}");
+    assert!(
+        (before - 5..=after + 1).contains(&two[3].parse().unwrap()),
+        "{two:?} is not within {before} to {after}"
+    );
+
+    bed.ssh(
+        "two",
+        "echo private >page; setsid -f python3 -m http.server 8000 >served 2>&1 </dev/null",
+    )
+    .ok();
+    eventually(
+        || bed.ssh("two", &format!("curl -s {ADDRESS}:8000/page")).stdout,
+        |page| page == "private\n",
+    );
+    let from_one =
+        format!("ls page; for it in {ADDRESS} {GATEWAY} two; do curl -sf $it:8000/page; done");
+    assert_eq!(bed.ssh("one", &from_one).stdout, "");
+    assert_eq!(bed.ssh("two", "grep -c GET served").ok(), "1");
+
+    let packets = bed.packets_seen();
+    assert!(bed.ssh("one", "curl -sS https://denied.origin.test").ok().contains("does not allow"));
+    bed.ssh("two", "curl -sSf https://allowed.origin.test").fails_with(&["403"]);
+    bed.ssh("one", "echo x >/dev/udp/allowed.origin.test/443").ok();
+    assert_eq!(bed.packets_seen(), packets, "{}", bed.internet_log());
+    assert!(
+        bed.ssh("one", "curl -sSf https://allowed.origin.test")
+            .ok()
+            .starts_with("allowed.origin.test at")
+    );
+
+    bed.event("one", json!({"kind": "connect", "protocol": "udp", "verdict": "denied"}));
+    for (flags, name, verdict) in
+        [("-sS", "denied.origin.test", "denied"), ("-sSf", "allowed.origin.test", "allowed")]
+    {
+        let argv = json!(["curl", flags, format!("https://{name}")]);
+        let exec = bed.event("one", json!({"kind": "exec", "source": "guest", "argv": argv, "cwd": "/workspace", "uid": 1000}));
+        assert!(exec["pid"].as_u64() > Some(1) && exec["ppid"].as_u64() > Some(0));
+        bed.event(
+            "one",
+            json!({"kind": "dns", "source": "host", "destination": name, "verdict": verdict}),
+        );
+        bed.event("one", json!({"kind": "connect", "destination": name, "protocol": "tcp", "port": 443, "verdict": verdict}));
+    }
+    let shown = bed.run("paddock audit one").ok();
+    let in_order = [
+        "curl -sS https://denied",
+        "DENIED  denied.origin.test:443",
+        "curl -sSf https://allowed",
+        "allowed allowed.origin.test:443",
+    ];
+    let places = in_order.map(|text| shown.rfind(text));
+    assert!(places[0].is_some() && places.is_sorted(), "{shown}");
+}
+
+#[test]
+fn sessions_ride_out_a_killed_host_agent_and_a_killed_server() {
+    let bed = testbed();
+    bed.create_session("one", "");
+    bed.create_session("two", "");
+    bed.sessions_ride_out_killed_daemons(["one", "two"]);
+
+    // The process that first read the console is gone, and printing to it must not hang the VM.
+    bed.ssh("two", "seq 2000 | sudo tee /dev/ttyS0 >/dev/null").ok();
+    assert_eq!(bed.ssh("two", "hostname").ok(), "two");
+
+    // auditd's events were read twice in part, and each is stored once.
+    let is_knock = |event: &&Value| event["kind"] == "exec" && event["argv"][0] == "curl";
+    let knocks = bed.ssh("one", "cat knocks").ok().lines().count();
+    eventually(
+        || bed.events("one").iter().filter(is_knock).count(),
+        |recorded| *recorded == knocks,
+    );
+}
+
+#[test]
+fn a_vm_is_jailed_and_limited_and_leaves_nothing_behind() {
+    let bed = testbed();
+    let ids = ["one", "two"].map(|name| bed.create_session(name, ""));
+    let facts = |id: &str| {
+        let pid = bed.pid_on_host(&process_record(id));
+        let status = bed
+            .on_host(&format!(
+                "grep -E '^(Uid|CapEff|Seccomp):' /proc/{pid}/status | cut -f 2 | xargs"
+            ))
+            .ok();
+        let links = bed
+            .on_host(&format!("nsenter -t {pid} -n ip -brief link | cut -d ' ' -f 1 | xargs"))
+            .ok();
+        let limits = format!(
+            "cd /sys/fs/cgroup/paddock/{id}; grep -qx {pid} cgroup.procs; cat cpu.max memory.max pids.max | xargs"
+        );
+        assert_eq!(links, "lo tap0");
+        assert_eq!(bed.on_host(&limits).ok(), "125000 100000 675282944 17");
+        assert_eq!(
+            bed.on_host(&format!("ls /proc/{pid}/root | xargs"))
+                .ok()
+                .replace(" firecracker.pid", ""),
+            "api dev disk firecracker memory run state toolbox vsock"
+        );
+        let (uid, rest) = status.split_once(' ').unwrap();
+        assert_eq!(rest, "0000000000000000 2");
+        uid.parse::<u32>().unwrap()
+    };
+    let uids = ids.each_ref().map(|id| facts(id));
+    assert!(uids[0] != uids[1] && uids.iter().all(|uid| *uid > 2_000_000_000));
+
+    // Two disks of 2 GiB that hold a Debian each, and share nearly all of it.
+    let disk = format!("store/sessions/{}/disk.ext4", ids[0]);
+    assert_eq!(bed.on_host(&format!("stat -c %s {disk}")).ok(), (2u64 << 30).to_string());
+    bed.on_host(&format!("xfs_io -r -c 'fiemap -v' {disk} | grep -c 0x2000")).ok();
+    assert_eq!(bed.ssh("one", "nproc; df --output=size -BG / | tail -n 1 | xargs").ok(), "1\n2G");
+    bed.ssh("one", "fallocate -l 3G big").fails_with(&["No space left"]);
+    bed.ssh("one", "rm big; tail /dev/zero").fails_with(&[]);
+    assert_eq!(bed.ssh("one", "hostname").ok(), "one");
+    assert!(!bed.events("one").iter().any(|event| event["action"] == "booted"));
+
+    bed.run("paddock rm one two").ok();
+    let left = format!(
+        "ls store/sessions sessions /sys/fs/cgroup/paddock | grep -e {} -e {} || true",
+        ids[0], ids[1]
+    );
+    assert_eq!(bed.on_host(&left).ok(), "");
+    assert_eq!(bed.on_host("cat /proc/[0-9]*/comm | grep -c firecracker || true").ok(), "0");
+}
+
+/// In the emulated host this is the very check that `paddock up` makes on a machine with KVM.
+#[test]
+fn the_probe_boots_where_firecracker_runs() {
+    let bed = testbed();
+    let own =
+        if bed.is_emulated() { "--firecracker-dir /opt/firecracker --timeout 5m" } else { "" };
+    assert_eq!(bed.on_host(&format!("paddock host probe {own}")).ok(), "a probe VM booted");
+}
+
+#[test]
+fn copies_forwards_and_terminals_work_in_a_real_vm() {
+    let bed = testbed();
+    bed.create_session("one", "");
+    bed.run("head -c 1M /dev/urandom >data").ok();
+    bed.every_kind_of_copy_keeps("one", "data");
+
+    bed.run("scp data one@gateway: && paddock exec one -b -- /run/paddock/toolbox/usr/bin/busybox httpd -f -p 127.0.0.1:8000").ok();
+    bed.background("forward", "ssh -N -L 9100:localhost:8000 one@gateway");
+    bed.wait_until("curl -sS localhost:9100/data | cmp - data");
+    bed.run("paddock pause one; curl -sS localhost:9100/data | cmp - data; kill $(cat forward.pid); paddock kill one job1").ok();
+
+    bed.a_terminal_survives("one", || {
+        drop(bed.run("kill -KILL $(cat first.pid); paddock pause one").ok())
+    });
+}
+
+#[test]
+fn no_real_secret_is_in_the_guest_on_the_host_in_the_database_or_in_any_log() {
+    const REAL: &str = "sk-ant-api03-hunted4in4every4byte";
+    let bed = testbed();
+    bed.start_origins();
+    bed.run(&format!("echo {REAL} | paddock secret set anthropic --to api.origin.test")).ok();
+    let id = bed.create_session("one", "--secret anthropic");
+    let echo =
+        r#"curl -sSf -H "x-api-key: $ANTHROPIC_API_KEY" https://api.origin.test/app/ | tee echo"#;
+    assert!(bed.ssh("one", echo).ok().contains(Binding::MARK));
+    assert_eq!(bed.last_request()["headers"]["x-api-key"], REAL);
+    bed.event("one", json!({"kind": "http", "secrets": ["anthropic"]}));
+    bed.run("paddock pause one").ok();
+
+    // The same search finds the placeholder, so it would find the value.
+    let (saved, everything_small) =
+        (format!("store/sessions/{id}/saved"), "$(find . -type f -size -20M)");
+    let search = |text: &str| {
+        bed.on_host(&format!(
+            "grep -laF {text} {saved}/memory {saved}/disk.ext4 {everything_small} || true"
+        ))
+        .ok()
+    };
+    let with_placeholder = search(Binding::MARK);
+    assert!(
+        ["/memory", "/disk.ext4", "/intent.json"]
+            .iter()
+            .all(|file| with_placeholder.contains(file)),
+        "{with_placeholder}"
+    );
+    assert_eq!(search(REAL), "");
+    let elsewhere = "pg_dump -h $PADDOCK_DIR/postgres -U paddock postgres; cat up/logs/* up/run/*.toml; paddock audit --json";
+    let (text, hex) = (
+        bed.run(elsewhere).ok(),
+        REAL.bytes().map(|byte| format!("{byte:02x}")).collect::<String>(),
+    );
+    assert!(text.contains(Binding::MARK) && !text.contains(REAL) && !text.contains(&hex));
+}
+
+#[test]
+fn a_run_is_checked_in_a_restored_vm_and_stopped_at_its_limit() {
+    let bed = testbed();
+    bed.start_providers();
+    let setup = "--setup 'sleep 9999 & echo $! >~/daemon'";
+    let check =
+        "--check 'kill -0 $(cat ~/daemon) && grep new notes.txt && test ! -e ~/.profile-ran'";
+    let work = "-- sh -c 'echo new >notes.txt; echo x >>~/.bashrc; touch ~/.profile-ran; mkdir ~/once || sleep 9999'";
+    bed.start_run("one", &format!("--disk 2G {setup} {check} {work}")).ok();
+    let report = bed.report("one", "succeeded");
+    assert_eq!(report["check"]["passed"], true, "{report}");
+    assert_eq!(
+        report["risky_files"],
+        json!([{"path": "/home/agent/.bashrc", "runs_later": "shell start-up file"}])
+    );
+    bed.run("paddock continue one --stall 5s").ok();
+    assert_eq!(bed.report("one", "stalled")["gaps"], json!([]));
+}

@@ -1,0 +1,74 @@
+//! Other people's images, warm pools and volumes.
+
+use std::time::Instant;
+
+use paddock_tests::eventually;
+use serde_json::json;
+
+use super::testbed;
+
+#[test]
+#[ignore = "`make test-long` runs it"]
+fn images_with_and_without_glibc_boot_with_working_audit() {
+    let bed = testbed();
+    bed.start_registries();
+    bed.run("printf '#!/bin/sh\\necho started >/run/mine\\n' >start; chmod +x start").ok();
+    for name in ["glibc", "musl"] {
+        let steps = "steps = [{ copy = 'start', to = '/etc/paddock/start.d/' }]";
+        bed.build_template(name, &format!("image = 'registry.origin.test:5000/{name}:1'\n{steps}"))
+            .ok();
+        bed.run(&format!("paddock create {name} --template {name}")).ok();
+        assert_eq!(
+            bed.ssh(name, "hello there; read it </run/mine; echo $it").ok(),
+            "hello\nstarted"
+        );
+        bed.event(name, json!({"kind": "exec", "argv": ["hello", "there"], "exe": "/opt/bin/hello", "uid": 1000}));
+        bed.run(&format!("paddock template rm {name}")).ok();
+    }
+    eventually(|| bed.on_host("ls store/snapshots").ok(), String::is_empty);
+}
+
+#[test]
+fn a_vm_from_a_pool_takes_on_its_name_its_policy_and_its_disk_rate() {
+    let bed = testbed();
+    bed.run("paddock pool set base 1 --cpus 1 --memory 512M --disk 2G").ok();
+    eventually(|| bed.run("paddock pool ls --json").json(), |pools| pools[0]["ready"] == 1);
+    let waiting = bed.on_host("ls store/sessions").ok();
+    assert_eq!(bed.create_session("one", "--allow allowed.origin.test --disk-rate 1M"), waiting);
+    bed.run("paddock pool rm base").ok();
+    assert_eq!(
+        bed.ssh("one", "hostname; curl -sSf -o /dev/null https://allowed.origin.test").ok(),
+        "one"
+    );
+
+    // However fast the machine, this cannot be done sooner.
+    let started = Instant::now();
+    bed.ssh("one", "dd if=/dev/zero of=slow bs=256K count=36 oflag=direct").ok();
+    assert!(started.elapsed().as_secs() >= 7);
+    eventually(|| bed.on_host("ls store/sessions").ok(), |sessions| *sessions == waiting);
+}
+
+#[test]
+#[ignore = "`make test-long` runs it"]
+fn a_fork_gets_a_copy_of_a_volume_and_the_parent_stays_its_writer() {
+    let bed = testbed();
+    bed.run("paddock volume create data --size 3G").ok();
+    bed.create_session("parent", "--volume data:/data");
+    assert_eq!(
+        bed.ssh("parent", "echo both >/data/v; df --output=size -BG /data | tail -n 1 | xargs")
+            .ok(),
+        "3G"
+    );
+    bed.run("paddock fork parent child && paddock pause parent").ok();
+    assert_eq!(bed.ssh("child", "echo child >>/data/v; sync; xargs </data/v").ok(), "both child");
+
+    // Nothing syncs this but the delete.
+    bed.ssh("parent", "echo parent >>/data/v").ok();
+    bed.run("paddock rm parent").ok();
+    bed.create_session("next", "--volume data:/data");
+    assert_eq!(
+        bed.ssh("next", "xargs </data/v; cat /sys/fs/ext4/vdc/errors_count").ok(),
+        "both parent\n0"
+    );
+    bed.run("paddock rm next && paddock volume rm data").ok();
+}

@@ -1,0 +1,102 @@
+//! The `dev` template: its compilers, Docker, and systemd.
+
+use paddock_tests::{Testbed, Tier};
+use serde_json::json;
+
+const COMPOSE: &str = r#"
+services:
+  web:
+    build: .
+    command: httpd -f -h /www
+  client:
+    image: registry.origin.test:5000/musl:1
+    depends_on: [web]
+    command: >
+      sh -c 'until wget -qO- http://web/page; do sleep 1; done;
+      wget -qO- http://allowed.origin.test; wget -qO- http://denied.origin.test; true'
+"#;
+
+const DOCKERFILE: &str = "FROM registry.origin.test:5000/musl:1\nWORKDIR /www\nRUN hello >page\n";
+
+#[test]
+fn compose_runs_unmodified_under_the_policy_and_systemd_is_an_option() {
+    let bed = Testbed::start("test-full", Tier::Firecracker);
+    bed.start_registries();
+    bed.run("paddock create dev --template dev --cpus 1 --memory 1G --allow registry.origin.test:5000 --allow allowed.origin.test").ok();
+    bed.write("compose.yaml", COMPOSE);
+    bed.write("Dockerfile", DOCKERFILE);
+    bed.run("rsync compose.yaml Dockerfile dev@gateway:").ok();
+    let said = bed.ssh("dev", "docker compose up --build --exit-code-from client 2>&1").ok();
+    for words in ["| hello", "allowed.origin.test at", "403 Forbidden"] {
+        assert!(said.contains(words), "{words} is not in {said}");
+    }
+    assert!(!bed.internet_log().contains("denied.origin.test"));
+    bed.event(
+        "dev",
+        json!({"kind": "connect", "destination": "denied.origin.test", "verdict": "denied"}),
+    );
+    bed.event(
+        "dev",
+        json!({"kind": "exec", "argv": ["wget", "-qO-", "http://denied.origin.test"]}),
+    );
+    bed.run("paddock rm dev").ok();
+
+    // Docker is slow to start under emulation, and has been tried above.
+    let steps = "steps = [{ run = 'systemctl disable docker containerd' }]";
+    bed.write(
+        "units.toml",
+        format!("from = 'dev'\ncpus = 1\nmemory = '1G'\nsystemd = true\n{steps}"),
+    );
+    bed.run("paddock template build units && paddock create s --template units").ok();
+    assert_eq!(
+        bed.ssh("s", "cat /proc/1/comm; systemctl is-system-running --wait").ok(),
+        "systemd\nrunning"
+    );
+    bed.ssh("s", "sudo systemd-run --wait touch /made-by-a-unit").ok();
+    bed.event(
+        "s",
+        json!({"kind": "exec", "argv": ["/usr/bin/touch", "/made-by-a-unit"], "ppid": 1}),
+    );
+    bed.run("paddock stop s").ok();
+    assert!(bed.event("s", json!({"action": "stopped"}))["detail"].is_null());
+}
+
+#[test]
+fn each_toolchain_builds_and_runs_a_program() {
+    let bed = Testbed::standin();
+    bed.run("paddock create dev --template dev").ok();
+    let script = r#"set -e
+        echo 'int main(void) { return 0; }' | cc -x c -o c - && ./c
+        cargo new -q rust && (cd rust && cargo run -q)
+        echo 'package main; func main() { println("go") }' >main.go && go run main.go 2>&1
+        node -p '"node"'; python3 -c 'print("python")'; rg -o world rust/src; tmux -V | cut -c -4"#;
+    assert_eq!(
+        bed.ssh("dev", script).ok(),
+        "Hello, world!\ngo\nnode\npython\nrust/src/main.rs:world\ntmux"
+    );
+}
+
+#[test]
+fn package_managers_trust_the_interception_with_no_set_up() {
+    let bed = Testbed::standin();
+    bed.write("p.toml", "[[http]]\ndestination = 'packages.origin.test'\nmethods = ['GET']");
+    bed.run("paddock create dev --template dev --policy p.toml").ok();
+    bed.write("publish.sh", include_str!("publish.sh"));
+    bed.run("scp publish.sh dev@gateway: && ssh dev@gateway sh publish.sh && rsync -a dev@gateway:published/ www").ok();
+    let base = "https://packages.origin.test/files";
+    for (script, expected) in [
+        (format!("wget -qO- {base}/crates/config.json"), "dl"),
+        (format!("pip download --no-index {base}/wheel-1-py3-none-any.whl"), "Saved"),
+        (format!("npm install --no-audit --registry {base}/npm @scope/package"), "added 1 package"),
+        (
+            format!(
+                "cargo new -q user && cd user && cargo add --registry mock leaf 2>&1 --config 'registries.mock.index=\"sparse+{base}/crates/\"'"
+            ),
+            "Adding leaf v1.0.0",
+        ),
+    ] {
+        let said = bed.ssh("dev", &script).ok();
+        assert!(said.contains(expected), "{said}");
+    }
+    bed.event("dev", json!({"kind": "http", "path": "/files/npm/@scope%2fpackage", "status": 200}));
+}

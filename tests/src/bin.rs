@@ -1,0 +1,70 @@
+//! `make testbed`, and the host agent of the stand-in tier.
+
+use std::{path::Path, sync::Arc};
+
+use anyhow::{Result, bail};
+use paddock_agent_host::{config::Config, supervisor::Supervisor};
+use paddock_tests::{Testbed, Tier, World, standin::StandIn};
+use tracing::{Event, Subscriber, field::Field};
+use tracing_subscriber::{
+    Layer,
+    layer::{Context, SubscriberExt},
+    util::SubscriberInitExt,
+};
+
+#[path = "../../cli/src/logging.rs"]
+mod logging;
+
+const NAME: &str = "testbed";
+
+fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["up", "standin"] => up(Tier::StandIn),
+        ["up", "firecracker"] => up(Tier::Firecracker),
+        ["down"] => World::destroy(NAME),
+        ["down", name] => World::destroy(name),
+        ["save-release", folder] => std::path::absolute(folder)
+            .map(|folder| Testbed::save_release(&folder))
+            .map_err(Into::into),
+        ["standin-host", config] => run_host(Path::new(config)),
+        _ => {
+            bail!("use `make testbed`, with VMM=standin or VMM=firecracker, or `make testbed-down`")
+        }
+    }
+}
+
+fn up(tier: Tier) -> Result<()> {
+    Testbed::start_lasting(NAME, tier);
+    println!("The testbed is running. Try:");
+    println!("  tests/enter paddock create demo --allow www.origin.test");
+    println!("  tests/enter ssh demo@gateway curl -s https://www.origin.test");
+    Ok(())
+}
+
+#[tokio::main]
+async fn run_host(config: &Path) -> Result<()> {
+    logging::subscriber(Some("paddock-host"), "debug")?
+        .with(CrashAt(std::env::var("CRASH_AT").unwrap_or_default()))
+        .init();
+    let supervisor = Supervisor::take_over(Config::load(config)?).await?;
+    let programs = Testbed::programs();
+    let vmm = StandIn::new(&supervisor.config.state_dir, &programs.join("paddock-guest")).await?;
+    supervisor.serve(Arc::new(vmm), programs.join("paddock")).await
+}
+
+/// Kills the process when it logs this step, so the product needs no code for being crashed.
+struct CrashAt(String);
+
+impl<S: Subscriber> Layer<S> for CrashAt {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        event.record(&mut |field: &Field, value: &dyn std::fmt::Debug| {
+            if field.name() == "step" && format!("{value:?}") == format!("{:?}", self.0) {
+                let _ = rustix::process::kill_process(
+                    rustix::process::getpid(),
+                    rustix::process::Signal::KILL,
+                );
+            }
+        });
+    }
+}

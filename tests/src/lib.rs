@@ -1,0 +1,27 @@
+//! The testbed: a whole Paddock, a laptop and a mock internet, in namespaces with no route out.
+//!
+//! Everything in it is real, except that the stand-in tier has no VMM. Helpers here panic with all
+//! that they saw, since they only ever serve a test.
+
+mod fleet;
+mod internet;
+mod outcome;
+pub mod releases;
+mod scenarios;
+pub mod standin;
+mod testbed;
+mod world;
+
+pub use fleet::{Fleet, HOSTS, SECOND_SERVER};
+pub use internet::{FORBIDDEN, MOVED, ORIGIN, ORIGIN_V6, UNLISTED};
+pub use outcome::{Outcome, eventually, matches};
+pub use testbed::{Testbed, Tier};
+pub use world::{SITE, World};
+
+/// Quotes one word for a shell.
+pub fn quote(word: &str) -> String {
+    format!("'{}'", word.replace('\'', r"'\''"))
+}
+
+/// Scripts for Node and Python, and the packages that they need.
+pub const TOOLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tools");

@@ -1,0 +1,71 @@
+//! What a command did, and waiting for conditions instead of for time.
+
+use std::{
+    fmt::Debug,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use serde_json::Value;
+
+/// Generous, since it runs out only when a test is failing anyway.
+fn patience() -> Duration {
+    let seconds = std::env::var("TEST_PATIENCE").ok().and_then(|text| text.parse().ok());
+    Duration::from_secs(seconds.unwrap_or(240))
+}
+
+#[derive(Debug)]
+#[must_use]
+pub struct Outcome {
+    pub command: String,
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    /// Returns the output of a command that must have succeeded.
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.status, 0, "{self:#?}");
+        self.stdout.trim_end().to_owned()
+    }
+
+    #[track_caller]
+    pub fn json(self) -> Value {
+        let text = self.ok();
+        serde_json::from_str(&text).unwrap_or_else(|error| panic!("{error}: {text}"))
+    }
+
+    /// The command must have failed, and said all of these.
+    #[track_caller]
+    pub fn fails_with(self, words: &[&str]) {
+        let said = format!("{}{}", self.stdout, self.stderr);
+        assert!(
+            self.status != 0 && words.iter().all(|word| said.contains(word)),
+            "wanted {words:?}: {self:#?}"
+        );
+    }
+}
+
+/// Looks until what it sees is good. A failure shows the last thing that it saw.
+#[track_caller]
+pub fn eventually<T: Debug>(mut look: impl FnMut() -> T, is_good: impl Fn(&T) -> bool) -> T {
+    let (started, mut pause) = (Instant::now(), Duration::from_millis(20));
+    loop {
+        let seen = look();
+        if is_good(&seen) {
+            return seen;
+        }
+        assert!(started.elapsed() < patience(), "gave up waiting. Last seen: {seen:#?}");
+        sleep(pause);
+        pause = pause.mul_f32(1.3).min(Duration::from_secs(1));
+    }
+}
+
+/// Whether `value` has every field of `pattern`, with the same value.
+pub fn matches(value: &Value, pattern: &Value) -> bool {
+    pattern
+        .as_object()
+        .is_some_and(|fields| fields.iter().all(|(name, wanted)| value[name] == *wanted))
+}

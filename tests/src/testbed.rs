@@ -1,0 +1,308 @@
+//! Paddock, started in a world by its own `paddock up`.
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    ops::Deref,
+    os::unix::net::UnixStream,
+    path::PathBuf,
+    time::Duration,
+};
+
+use serde_json::Value;
+
+use crate::{Outcome, World, eventually, internet::RANGES, matches, quote};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tier {
+    StandIn,
+    /// On this machine's KVM if a probe boots, and in the emulated host otherwise.
+    Firecracker,
+}
+
+pub struct Testbed {
+    world: World,
+    tier: Tier,
+}
+
+impl Deref for Testbed {
+    type Target = World;
+
+    fn deref(&self) -> &World {
+        &self.world
+    }
+}
+
+impl Testbed {
+    /// A stand-in testbed of the calling test's own.
+    pub fn standin() -> Self {
+        Self::start(&Self::own_name(), Tier::StandIn)
+    }
+
+    pub fn own_name() -> String {
+        let test = std::thread::current().name().unwrap_or_default().to_owned();
+        format!("test-{}", paddock_agent_host::images::short_hash(test.as_bytes()))
+    }
+
+    pub fn start(name: &str, tier: Tier) -> Self {
+        Self::create(name, tier, false)
+    }
+
+    pub fn start_lasting(name: &str, tier: Tier) {
+        Self::create(name, tier, true).world.leave_running();
+    }
+
+    /// Where Cargo has put `paddock`. Tests and examples are one folder further down.
+    pub fn programs() -> PathBuf {
+        let this = std::env::current_exe().unwrap_or_default();
+        this.ancestors().nth(2).unwrap_or(&this).to_owned()
+    }
+
+    /// The interpreter that has the packages of `tools/requirements/NAME.txt`.
+    pub fn python(name: &str) -> String {
+        format!("{}/../venvs/{name}/bin/python", Self::programs().display())
+    }
+
+    fn create(name: &str, tier: Tier, lasting: bool) -> Self {
+        let testbed = Self::without_standin(name, tier, lasting);
+        if tier == Tier::StandIn {
+            testbed.write("host.toml", testbed.host_config("standin", "up/host"));
+            testbed.start_host("");
+            testbed.wait_for_host();
+        }
+        testbed
+    }
+
+    pub fn host_config(&self, name: &str, state: &str) -> String {
+        let token = self.run("paddock host token").ok();
+        format!(
+            include_str!("host.toml"),
+            folder = self.folder.display(),
+            token = token,
+            name = name,
+            state = state
+        )
+    }
+
+    pub fn without_standin(name: &str, tier: Tier, lasting: bool) -> Self {
+        let world = World::create(name, &Self::programs(), lasting)
+            .unwrap_or_else(|error| panic!("{error:#}"));
+        let mut testbed = Self { world, tier };
+        testbed.up();
+        testbed.use_admins_token();
+        testbed
+    }
+
+    pub fn use_admins_token(&mut self) {
+        let token = self.read("up/server/admin.token");
+        let (e2b, key) = ("http://127.0.0.1:7420/e2b", token.replace("pdk_", "e2b_"));
+        for (name, value) in [
+            ("PADDOCK_URL", "http://127.0.0.1:7420"),
+            ("PADDOCK_TOKEN", &token),
+            ("E2B_API_URL", e2b),
+            ("E2B_SANDBOX_URL", e2b),
+            ("E2B_API_KEY", &key),
+        ] {
+            self.world.set(name, value).unwrap_or_else(|error| panic!("{error:#}"));
+        }
+    }
+
+    /// Starts whatever is not running, apart from a stand-in host.
+    pub fn up(&self) {
+        let host = if self.tier == Tier::StandIn { "--no-host" } else { "--store-size 16G" };
+        self.run(&format!("paddock up --no-install --no-demo {host} {RANGES}")).ok();
+    }
+
+    /// Starts the stand-in's host agent, with these variables, in place of one that is running.
+    pub fn start_host(&self, variables: &str) {
+        let program = Self::programs().join("examples/testbed");
+        let start = format!("{} standin-host host.toml", quote(&program.to_string_lossy()));
+        self.run(&format!("{variables} setsid --fork {start} >>up/logs/host.log 2>&1")).ok();
+    }
+
+    pub fn wait_for_host(&self) {
+        self.wait_until_host_is(true);
+    }
+
+    pub fn wait_until_host_is(&self, online: bool) {
+        eventually(
+            || self.run("paddock host ls --json").json(),
+            |hosts| hosts[0]["online"] == online,
+        );
+    }
+
+    pub fn is_emulated(&self) -> bool {
+        self.folder.join("up/emulated").exists()
+    }
+
+    /// Runs a one-line script as root on the host, in the host's state folder.
+    pub fn on_host(&self, script: &str) -> Outcome {
+        if !self.is_emulated() {
+            return self.run(&format!("cd up/host; {script}"));
+        }
+        let converse = || -> std::io::Result<Outcome> {
+            let mut port = UnixStream::connect(self.folder.join("up/emulated/control.sock"))?;
+            port.set_read_timeout(Some(Duration::from_secs(600)))?;
+            writeln!(port, "set -e; cd /var/lib/paddock/host; {script}")?;
+            let mut outcome = Outcome {
+                command: script.to_owned(),
+                status: -1,
+                stdout: String::new(),
+                stderr: String::new(),
+            };
+            for line in BufReader::new(port).lines() {
+                let line = line?;
+                if let Some(status) = line.strip_prefix("status=") {
+                    outcome.status = status.parse().unwrap_or(-1);
+                    break;
+                }
+                outcome.stdout += &format!("{line}\n");
+            }
+            Ok(outcome)
+        };
+        converse().unwrap_or_else(|error| panic!("{script}: {error}"))
+    }
+
+    /// The pid in one of the host's process records.
+    pub fn pid_on_host(&self, record: &str) -> u64 {
+        self.on_host(&format!("cat {record}")).json()["record"]["pid"].as_u64().unwrap_or_default()
+    }
+
+    pub fn kill_host_agent(&self) {
+        self.on_host(&format!("kill -KILL {}", self.pid_on_host("supervisor-process.json"))).ok();
+    }
+
+    /// The emulated host restarts its agent by itself.
+    pub fn restart_host_agent(&self) {
+        match self.tier {
+            Tier::StandIn => self.start_host(""),
+            Tier::Firecracker if self.is_emulated() => {}
+            Tier::Firecracker => self.up(),
+        }
+        self.wait_for_host();
+    }
+
+    /// `server` or `database`.
+    pub fn signal(&self, daemon: &str, signal: &str) {
+        let pid = &self.run(&format!("cat up/run/{daemon}.json")).json()["record"]["pid"];
+        self.run(&format!("kill -{signal} {pid}; while [ -e /proc/{pid} ]; do sleep 0.02; done"))
+            .ok();
+    }
+
+    /// Creates a session of the smallest size that the tier is comfortable with, and returns its id.
+    pub fn create_session(&self, name: &str, flags: &str) -> String {
+        let session = self
+            .run(&format!("paddock create {name} --json --cpus 1 --memory 512M --disk 2G {flags}"))
+            .json();
+        session["id"].as_str().unwrap_or_default().to_owned()
+    }
+
+    /// Builds a template of the smallest size from this TOML.
+    pub fn build_template(&self, name: &str, definition: &str) -> Outcome {
+        self.write(
+            &format!("{name}.toml"),
+            format!("cpus = 1\nmemory = '512M'\ndisk = '1G'\n{definition}"),
+        );
+        self.run(&format!("paddock template build {name}"))
+    }
+
+    /// Runs a command of this machine's in a stand-in guest's network, with that guest's variables
+    /// and CAs. That is for clients which its image lacks.
+    pub fn as_guest(&self, session: &str, command: &str) -> Outcome {
+        let id = self.run(&format!("paddock show {session} --json")).json()["id"].clone();
+        let outer = self.pid_on_host(&format!("store/sessions/{id}/run/process.json"));
+        self.run(&format!(
+            "ssh {session}@gateway 'cat $SSL_CERT_FILE' >guest.crt; ssh {session}@gateway 'env | grep {}' >guest.env
+             nsenter -t $(pgrep -P {outer}) -n env $(grep -v GIT_ guest.env) SSL_CERT_FILE=guest.crt {command}",
+            paddock_protocol::secret::Binding::MARK,
+        ))
+    }
+
+    /// Runs a script in a session, through stock OpenSSH.
+    pub fn ssh(&self, session: &str, script: &str) -> Outcome {
+        self.run(&format!("ssh {session}@gateway {}", quote(script)))
+    }
+
+    pub fn state(&self, session: &str) -> String {
+        let session = self.run(&format!("paddock show {session} --json")).json();
+        session["state"].as_str().unwrap_or_default().to_owned()
+    }
+
+    #[track_caller]
+    pub fn wait_for_state(&self, session: &str, state: &str) {
+        eventually(|| self.state(session), |seen| seen == state);
+    }
+
+    pub fn events(&self, session: &str) -> Vec<Value> {
+        let lines = self.run(&format!("paddock audit {session} --json")).ok();
+        lines
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap_or_else(|_| panic!("{line}")))
+            .collect()
+    }
+
+    /// Waits for an event with these fields, and returns it.
+    #[track_caller]
+    pub fn event(&self, session: &str, pattern: Value) -> Value {
+        let look = || {
+            let events = self.events(session);
+            let found = events.iter().find(|event| matches(event, &pattern)).cloned();
+            found.ok_or_else(|| {
+                (
+                    pattern.to_string(),
+                    events.iter().rev().take(40).map(Value::to_string).collect::<Vec<_>>(),
+                )
+            })
+        };
+        eventually(look, Result::is_ok).unwrap_or_default()
+    }
+
+    /// Starts a small run on the mock's repository.
+    pub fn start_run(&self, name: &str, flags: &str) -> Outcome {
+        self.run(&format!(
+            "paddock run {name} --repo github.com/acme/web --cpus 1 --memory 512M {flags}"
+        ))
+    }
+
+    /// Waits for a run to end with this outcome, and returns its report.
+    #[track_caller]
+    pub fn report(&self, name: &str, outcome: &str) -> Value {
+        let waited = self.run(&format!("timeout 900 paddock wait {name}"));
+        let report = self.run(&format!("paddock report {name} --json")).json();
+        let log = || self.run(&format!("paddock logs {name} | tail -n 40")).stdout;
+        assert!(
+            report["outcome"] == outcome && (waited.status == 0) == (outcome == "succeeded"),
+            "{report:#}\n{}",
+            log()
+        );
+        report
+    }
+
+    pub fn sql(&self, statement: &str) -> String {
+        self.run(&format!(
+            "psql -h $PADDOCK_DIR/postgres -U paddock postgres -Atc {}",
+            quote(statement)
+        ))
+        .ok()
+    }
+
+    /// Calls the API with curl, and returns the status and the body.
+    pub fn api(&self, token: &str, method: &str, path: &str, curl_flags: &str) -> (u16, Value) {
+        let script = format!(
+            r#"curl -sS -X {method} -H "Authorization: Bearer {token}" -w '\n%{{http_code}}' {curl_flags} "$PADDOCK_URL"{}"#,
+            quote(path)
+        );
+        let answer = self.run(&script).ok();
+        let (body, status) = answer.rsplit_once('\n').unwrap_or_default();
+        (status.parse().unwrap_or(0), serde_json::from_str(body).unwrap_or_default())
+    }
+
+    /// Makes a user with a login and an SSH key of their own. Returns their API key, and a prefix
+    /// for scripts that act as them, in which the gateway is `NAME-gateway`.
+    pub fn add_user(&self, name: &str, team: &str, role: &str) -> (String, String) {
+        self.run(&format!("paddock user create {name} --team {team} --role {role}")).ok();
+        let token = self.run(&format!("paddock token create test --user {name}")).ok();
+        let prefix = format!("export PADDOCK_TOKEN={token};");
+        self.run(&format!("{prefix} paddock ssh-config --alias {name}-gateway")).ok();
+        (token, prefix)
+    }
+}

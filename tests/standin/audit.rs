@@ -1,0 +1,250 @@
+//! Reading the trail. The stand-in has no auditd, so these tests write its log themselves.
+
+use paddock_tests::{Testbed, eventually, quote};
+use serde_json::json;
+
+/// A script that logs one command for each serial number, with this second argument.
+fn log_commands(serials: &str, argument: &str) -> String {
+    let records = format!(
+        r#"'SYSCALL pid='$n 'EXECVE argc=2 a0="run" a1={argument}' 'PROCTITLE proctitle=00'"#
+    );
+    format!(
+        r#"now=$EPOCHSECONDS; for n in {serials}; do for record in {records}; do
+            echo "type=${{record%% *}} msg=audit($now.000:$n): ${{record#* }}"
+        done; done | sudo tee -a /var/log/audit/audit.log >/dev/null"#
+    )
+}
+
+#[test]
+fn guest_events_arrive_exactly_once_across_restarts() {
+    let bed = Testbed::standin();
+    bed.create_session("s", "");
+    let pids =
+        || bed.events("s").iter().filter_map(|event| event["pid"].as_u64()).collect::<Vec<_>>();
+    for round in 0..3 {
+        let burst = log_commands(&format!("$(seq {} {})", round * 1000, round * 1000 + 999), "41");
+        // Slowly, so that each daemon dies while events are on their way.
+        let slowly = burst.replace("done; done", "done; ((n % 20)) || sleep 0.05; done");
+        bed.run(&format!("paddock exec s -b --name burst -- bash -c {}", quote(&slowly))).ok();
+        bed.event("s", json!({"pid": round * 1000}));
+        if round > 0 {
+            bed.signal(if round == 1 { "server" } else { "database" }, "QUIT");
+            bed.up();
+        }
+        bed.kill_host_agent();
+        bed.wait_until_host_is(false);
+        bed.restart_host_agent();
+        bed.run("paddock attach s burst </dev/null").ok();
+    }
+    bed.ssh("s", &log_commands("3000", "41")).ok();
+    let mut pids = eventually(pids, |pids| pids.contains(&3000));
+    pids.sort_unstable();
+    assert!(pids == Vec::from_iter(0..=3000), "{} events", pids.len());
+    let mut numbers: Vec<_> =
+        bed.events("s").iter().filter_map(|event| event["seq"].as_u64()).collect();
+    numbers.sort_unstable();
+    assert!(numbers == Vec::from_iter(1..=numbers.len() as u64));
+    assert_eq!(bed.run("paddock audit s --export bundle --json").json()["gaps"], 0);
+}
+
+#[test]
+fn a_log_that_is_cut_short_is_a_gap_and_reading_goes_on() {
+    let bed = Testbed::standin();
+    bed.create_session("s", "");
+    bed.ssh("s", &log_commands("1 2", "41")).ok();
+    bed.event("s", json!({"pid": 2}));
+    bed.ssh(
+        "s",
+        &format!("sudo truncate -s 0 /var/log/audit/audit.log; {}", log_commands("3", "41")),
+    )
+    .ok();
+    bed.event("s", json!({"kind": "gap", "source": "host"}));
+    bed.event("s", json!({"pid": 3, "source": "guest"}));
+}
+
+#[test]
+fn a_guests_text_cannot_drive_the_readers_terminal() {
+    let bed = Testbed::standin();
+    bed.create_session("s", "");
+    // Clear the screen, start a new line, and the same again as one C1 control.
+    bed.ssh("s", &log_commands("1", "1B5B324A0AC29B324A")).ok();
+    bed.event("s", json!({"argv": ["run", "\u{1b}[2J\n\u{9b}2J"]}));
+    for flags in ["", "--json"] {
+        let shown = bed.run(&format!("paddock audit s --kind exec {flags}")).ok();
+        assert!(shown.contains("2J") && !shown.contains(char::is_control), "{shown:?}");
+    }
+}
+
+#[test]
+fn the_trail_can_be_filtered_and_followed_and_outlives_its_session() {
+    let bed = Testbed::standin();
+    let id = bed.create_session("s", "--allow www.origin.test");
+    bed.run("setsid -f paddock audit s --follow --kind connect >followed 2>&1").ok();
+    bed.ssh("s", "curl -s http://www.origin.test http://x.a.test").ok();
+    let followed = eventually(|| bed.read("followed"), |lines| lines.lines().count() == 2);
+    assert!(
+        followed.contains("allowed www.origin.test:80") && followed.contains("DENIED  x.a.test:80"),
+        "{followed}"
+    );
+
+    bed.run("paddock rm s").ok();
+    bed.event("s", json!({"kind": "lifecycle", "action": "deleted", "session": id}));
+    bed.event(
+        "s",
+        json!({"kind": "api", "source": "server", "actor": "admin", "action": "session.delete"}),
+    );
+    let count = |flags: &str| bed.run(&format!("paddock audit s {flags}")).ok().lines().count();
+    assert_eq!(count("--to '*.a.test' --kind connect --since 1h"), 1);
+    assert_eq!(count("--to x.a.test:443 --kind connect"), 0);
+    assert_eq!(count("--since 2999-01-01"), 0);
+
+    let newer = bed.create_session("s", "");
+    assert!(bed.events("s").iter().all(|event| event["session"] == newer));
+    assert!(bed.events(&id).len() > 5);
+}
+
+#[test]
+fn a_backlog_is_read_before_a_delete_and_a_full_log_is_a_gap() {
+    let bed = Testbed::standin();
+    bed.create_session("busy", "");
+    // More than a guest may send at once.
+    bed.ssh("busy", &log_commands("$(seq 23000)", "41")).ok();
+    bed.run("paddock rm busy").ok();
+    bed.event("busy", json!({"action": "deleted"}));
+    let events = bed.events("busy");
+    assert_eq!(events.iter().filter(|event| event["kind"] == "exec").count(), 23_000);
+
+    bed.create_session("full", "");
+    bed.ssh(
+        "full",
+        "sudo sh -c 'cd /var/log/audit; echo >>audit.log; cat /dev/zero >ballast; yes >>audit.log'",
+    )
+    .fails_with(&["No space"]);
+    let is_gap = |event: &serde_json::Value| {
+        event["reason"].as_str().is_some_and(|why| why.contains("filled up"))
+    };
+    eventually(|| bed.events("full"), |events| events.iter().any(is_gap));
+}
+
+/// A script that logs one system call by `/bin/tool`, with this key and this further line.
+fn log_call(pid: u32, key: &str, line: &str) -> String {
+    let records = [
+        &format!(r#"SYSCALL pid={pid} exe="/bin/tool" key="{key}""#),
+        r#"CWD cwd="/workspace""#,
+        line,
+        "EOE x=1",
+    ];
+    let lines = records.map(|record| {
+        format!(
+            "type={}",
+            record.replace('"', "\\\"").replacen(' ', &format!(" msg=audit($now:{pid}): "), 1)
+        )
+    });
+    format!(
+        "now=$(date +%s.%3N); echo \"{}\" | sudo tee -a /var/log/audit/audit.log >/dev/null",
+        lines.join("\n")
+    )
+}
+
+#[test]
+fn questions_are_answered_for_a_session_its_fork_and_a_team() {
+    let bed = Testbed::standin();
+    bed.run("echo real-value | paddock secret set key --to api.origin.test --env KEY; paddock team create other").ok();
+    bed.create_session("s", "--secret key");
+    let address = "$(printf %02X $(getent ahostsv4 api.origin.test | head -n 1 | cut -d ' ' -f 1 | tr . ' '))";
+    let script = [
+        log_call(1, "open", r#"PATH name="src/a_b.rs" nametype=CREATE"#),
+        log_call(2, "open", r#"PATH name=".git/hooks/pre-commit" nametype=NORMAL"#),
+        log_call(3, "connect", &format!("SOCKADDR saddr=020001BB{address}0000000000000000")),
+        r#"curl -sf -H "Authorization: Bearer $KEY" 'https://api.origin.test/x?X-Amz-Signature=abcdef'; curl -s no.a.test"#.to_owned(),
+    ];
+    bed.ssh("s", &script.join("\n")).ok();
+    let process = json!({"source": "guest", "pid": 3, "exe": "/bin/tool"});
+    bed.event("s", json!({"kind": "connect", "source": "host", "process": process}));
+    bed.event(
+        "s",
+        json!({"kind": "http", "process": process, "path": "/x?X-Amz-Signature=REDACTED"}),
+    );
+    bed.event("s", json!({"kind": "connect", "destination": "no.a.test", "process": null}));
+    assert!(!bed.run("paddock audit s --json").ok().contains("abcdef"));
+
+    let count = |flags: &str| bed.run(&format!("paddock audit {flags}")).ok().lines().count();
+    for (flags, expected) in [
+        ("s --path /workspace/src/", 1),
+        ("s --path '*.rs'", 1),
+        ("s --path /workspace/sr", 0),
+        ("s --path /x", 1),
+        ("s --source guest", 3),
+        ("s --verdict Denied --kind connect", 1),
+        ("s --text A_B.RS --kind file", 1),
+        ("s --text 'a%rs' --kind file", 0),
+        ("s --until 1h", 0),
+        ("s --to 10.0.0.0/8", 0),
+        ("--team default --kind file", 2),
+        ("--team other --kind file", 0),
+    ] {
+        assert_eq!(count(flags), expected, "{flags}");
+    }
+    let summary = bed.run("paddock audit s --summary --json").json();
+    assert_eq!(
+        summary["files"][0],
+        json!({"path": "/workspace/.git/hooks/pre-commit", "ops": ["write"], "count": 1, "runs_later": "git hook"})
+    );
+    assert_eq!(
+        summary["secrets"],
+        json!([{"name": "key", "destination": "api.origin.test", "requests": 1}])
+    );
+    assert!(summary["destinations"][0]["bytes_sent"].as_u64() > Some(0), "{summary}");
+    assert!(bed.run("paddock audit s").ok().contains("RUNS LATER: git hook"));
+
+    bed.run("paddock fork s child").ok();
+    bed.ssh("s", &log_call(4, "open", r#"PATH name="after" nametype=CREATE"#)).ok();
+    bed.event("s", json!({"path": "/workspace/after"}));
+    bed.run("paddock fork child grandchild").ok();
+    assert_eq!(
+        [
+            count("grandchild --kind file"),
+            count("grandchild --kind file --own"),
+            count("s --kind file")
+        ],
+        [2, 0, 3]
+    );
+
+    let logs = bed.run("paddock audit s --kind connect --verdict denied --otlp").json();
+    let record = &logs["resourceLogs"][0]["scopeLogs"][0]["logRecords"][0];
+    assert_eq!(
+        (&record["eventName"], &record["severityNumber"]),
+        (&json!("paddock.connect"), &json!(13))
+    );
+    bed.start_origins();
+    bed.run("OTEL_EXPORTER_OTLP_HEADERS=x-key=a%20b paddock audit s --kind connect --verdict denied --otlp=http://www.origin.test/app/logs").ok();
+    let sent = bed.last_request();
+    assert_eq!(
+        (&sent["body"], &sent["headers"]["x-key"]),
+        (&json!(logs.to_string()), &json!("a b"))
+    );
+}
+
+#[test]
+fn a_silent_forwarder_is_a_gap_that_a_policy_can_pause_on() {
+    let bed = Testbed::standin();
+    bed.write("strict.toml", "pause_on_gap = true");
+    bed.create_session("strict", "--policy strict.toml");
+    let id = bed.create_session("lax", "");
+    let is_healthy =
+        |name| bed.run(&format!("paddock show {name} --json")).json()["audit_healthy"] == true;
+    let outer = bed.pid_on_host(&format!("store/sessions/{id}/run/process.json"));
+    let agent = bed.run(&format!("pgrep -P $(pgrep -P {outer})")).ok();
+    bed.run(&format!("kill -STOP {agent}")).ok();
+    bed.event("lax", json!({"kind": "gap", "source": "host", "reason": "the guest's audit heartbeat has stopped"}));
+    bed.run(&format!("kill -CONT {agent}")).ok();
+    assert!(
+        is_healthy("strict") && bed.run("paddock ls").ok().contains("running (audit unhealthy)")
+    );
+
+    let _ = bed.ssh("strict", &log_commands("1 500", "41"));
+    bed.wait_for_state("strict", "paused");
+    bed.event("strict", json!({"kind": "gap", "source": "guest", "lost": 498}));
+    bed.ssh("strict", "true").fails_with(&["its audit has a gap", "paddock resume strict"]);
+    bed.run("paddock resume strict && ssh strict@gateway true").ok();
+}

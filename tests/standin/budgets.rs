@@ -1,0 +1,102 @@
+//! Metering, with curl for an agent. The mock's calls use 1,000 tokens and give 100.
+
+use paddock_tests::{Testbed, quote};
+use serde_json::json;
+
+/// A call costs $0.11, and reserves about $0.15.
+const PRICES: &str =
+    "destinations = ['api.anthropic.com', 'api.openai.com', 'generativelanguage.googleapis.com']
+    models.m = { input = 10, output = 1000, max_input = 100000, max_output = 100 }";
+
+const CALL: &str = r#"call() { curl -sS https://api.anthropic.com/v1/${2:-messages} -H "x-api-key: $ANTHROPIC_API_KEY" -d "{$1}" $3; }
+    asked='"model": "m", "stream": true'"#;
+
+fn testbed() -> Testbed {
+    let bed = Testbed::standin();
+    bed.start_providers();
+    bed.write("prices.toml", PRICES);
+    bed.write("shell.toml", "secret = 'anthropic'\ncommand = ['sh']");
+    bed.run("paddock prices set prices.toml && paddock profile set shell shell.toml").ok();
+    bed
+}
+
+fn agent(script: &str) -> String {
+    format!("--agent shell --prompt {}", quote(&format!("{CALL}\n{script}")))
+}
+
+#[test]
+fn each_providers_calls_are_metered_and_under_a_budget_nothing_else_gets_through() {
+    let bed = testbed();
+    let calls = r#"call "$asked"; call '"model": "m-20260101"'
+        curl -sS https://api.openai.com/v1/responses -H "Authorization: Bearer $OPENAI_API_KEY" -d '{"model": "m"}'
+        for verb in generateContent 'streamGenerateContent?alt=sse'; do
+            curl -sS "https://generativelanguage.googleapis.com/v1beta/models/m:$verb" -H "x-goog-api-key: $GEMINI_API_KEY" -d {}
+        done
+        call "$asked" messages/count_tokens; call '"model": "dearer"'; call "$asked" messages/batches; call "$asked"', "speed": "fast"'
+        curl -so /dev/null -w '%{http_code}\n' -H 'Connection: upgrade' -H 'Upgrade: websocket' --http1.1 https://api.openai.com/v1/responses"#;
+    bed.start_run(
+        "capped",
+        &format!("--budget 5 --secret openai --secret gemini {}", agent(calls)),
+    )
+    .ok();
+    assert_eq!(bed.report("capped", "succeeded")["cost_usd"], 0.55);
+    let log = bed.run("paddock logs capped --raw").ok();
+    for refusal in [
+        "\"dearer\" has no price",
+        "batches\" cannot be metered",
+        "does not cover that speed",
+        "426",
+    ] {
+        assert!(log.contains(refusal), "{refusal} is not in {log}");
+    }
+    assert!(!bed.read("calls.log").contains("dearer"));
+
+    bed.start_run("free", &agent(r#"call "$asked"; call '"model": "dearer"'"#)).ok();
+    let report = bed.report("free", "succeeded");
+    assert_eq!((&report["cost_usd"], &report["unpriced_calls"]), (&json!(0.11), &json!(1)));
+}
+
+#[test]
+fn parallel_and_aborted_calls_cannot_pass_the_cap_even_with_the_server_away() {
+    let bed = testbed();
+    let flood = r#"call "$asked"; echo kept >notes.txt
+        until curl -sf www.origin.test/files/go; do sleep 0.2; done
+        for n in $(seq 20); do call "$asked"', "metadata": "hold"' messages '--max-time 2' & done; wait; call "$asked"; sleep 999"#;
+    let run = bed
+        .start_run(
+            "greedy",
+            &format!("--json --budget 0.6 --allow www.origin.test {}", agent(flood)),
+        )
+        .json();
+    bed.signal("server", "KILL");
+    bed.write("www/go", "");
+    bed.wait_until(&format!("test -d up/host/store/sessions/{}/saved", run["session"]));
+    assert_eq!(bed.read("calls.log").lines().count(), 4);
+    bed.up();
+    let report = bed.report("greedy", "over_budget");
+    assert!(
+        (0.5..=0.6).contains(&report["cost_usd"].as_f64().unwrap())
+            && report["diffstat"]["files"] == 1,
+        "{report}"
+    );
+
+    bed.run("paddock continue greedy").fails_with(&["--budget"]);
+    bed.run(&format!(
+        "paddock continue greedy --budget 1 --prompt {}",
+        quote(&format!("{CALL}; call \"$asked\""))
+    ))
+    .ok();
+    assert!(bed.report("greedy", "succeeded")["cost_usd"].as_f64() > report["cost_usd"].as_f64());
+}
+
+#[test]
+fn a_bad_key_or_an_agent_that_calls_nothing_fails_at_the_start() {
+    let bed = testbed();
+    bed.start_run("mute", &agent("curl -s https://llm.a.test"))
+        .fails_with(&["without a call to its model", "denied llm.a.test"]);
+    bed.run("echo wrong-key | paddock secret set anthropic").ok();
+    bed.start_run("keyless", &agent(r#"until call "$asked" messages -f; do sleep 1; done"#))
+        .fails_with(&["answered 401", "paddock secret set anthropic"]);
+    bed.run("echo real-key | paddock secret set anthropic; paddock continue keyless").ok();
+    bed.report("keyless", "succeeded");
+}

@@ -1,0 +1,53 @@
+//! The dashboard, in Chromium. The steps are in `tests/tools/browser`.
+
+use paddock_tests::{TOOLS, Testbed};
+
+#[test]
+fn a_lead_provisions_and_reviews_the_night_in_a_browser() {
+    let bed = Testbed::standin();
+    bed.start_providers();
+    bed.browse("tour");
+}
+
+#[test]
+fn guests_text_and_other_sites_can_do_nothing_in_a_browser() {
+    Testbed::standin().browse("hostile");
+}
+
+#[test]
+fn a_real_oidc_provider_signs_in_browsers_and_the_cli() {
+    let bed = Testbed::standin();
+    bed.background(
+        "provider",
+        &format!("nsenter --net=internet.ns node {TOOLS}/browser/provider.js"),
+    );
+    let oidc = "[oidc]\nissuer = 'https://id.origin.test:9443'\nclient_id = 'paddock'\nclient_secret = 'shared'
+        [[oidc.join]]\ndomain = 'Acme.test'\nteam = 'default'\nrole = 'auditor'";
+    bed.write(
+        "up/up.toml",
+        format!("public_url = 'http://127.0.0.1:7420'\n{}\n{oidc}", bed.read("up/up.toml")),
+    );
+    bed.up();
+    bed.run("paddock user create lead --role owner --email Lead@other.test").ok();
+    bed.wait_for_text("provider.log", "ready");
+    bed.browse("oidc");
+}
+
+#[test]
+fn a_sign_in_link_works_once_and_guessing_is_cut_short() {
+    let bed = Testbed::standin();
+    let redeem = |code: &str| {
+        bed.api(
+            "",
+            "POST",
+            "/sign-in",
+            &format!(r#"-H "Origin: $PADDOCK_URL" -d '{{"code": "{code}"}}'"#),
+        )
+        .0
+    };
+    let link = bed.run("paddock dashboard").ok();
+    let (_, code) = link.split_once('#').unwrap();
+    assert_eq!([redeem(code), redeem(code)], [204, 401]);
+    // The count starts again each minute, which may happen once in between.
+    assert!((0..61).any(|_| redeem("guess") == 429));
+}

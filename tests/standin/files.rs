@@ -1,0 +1,127 @@
+//! SFTP, scp, `paddock cp` and the file API.
+
+use paddock_tests::{Testbed, eventually};
+use serde_json::{Value, json};
+
+#[test]
+fn every_kind_of_copy_works_in_an_image_that_has_none_of_them() {
+    let bed = Testbed::standin();
+    bed.create_session("s", "");
+    bed.ssh("s", "ls /usr/bin/scp /usr/lib/openssh").fails_with(&["No such file"]);
+    bed.run("touch empty; head -c 20M /dev/urandom >large").ok();
+    for file in ["empty", "large"] {
+        bed.every_kind_of_copy_keeps("s", file);
+    }
+    bed.event("s", json!({"kind": "ssh", "action": "sftp"}));
+    bed.run("scp s@gateway:nothing .").fails_with(&["No such file"]);
+}
+
+#[test]
+fn cp_takes_folders_as_cp_does() {
+    let bed = Testbed::standin();
+    bed.create_session("s", "");
+    bed.run(r#"mkdir -p tree/'a b'/empty && echo 1 >tree/$'odd\xff' && ln -s nowhere tree/link && install -m 755 ca.crt tree/run"#).ok();
+    bed.run("paddock cp tree s: && paddock cp tree s:renamed && paddock cp tree/. s:flat/").ok();
+    assert_eq!(
+        bed.ssh("s", "mkfifo tree/pipe; ls -d */run; stat -c '%U %a' tree/run").ok(),
+        "flat/run\nrenamed/run\ntree/run\nagent 755"
+    );
+    bed.run("mkdir into && paddock cp s:tree into && paddock cp s:/workspace/tree back && paddock cp s:tree/. back").ok();
+    bed.run("diff -r --no-dereference tree into/tree && diff -r --no-dereference tree back && test -x back/run").ok();
+
+    bed.run("paddock cp s:nothing x").fails_with(&["\"nothing\": No such file"]);
+    bed.run("paddock cp nothing s:").fails_with(&["cannot read nothing"]);
+    bed.run("paddock cp a b").fails_with(&["NAME:PATH"]);
+    bed.run("head -c 30M /dev/zero >large; paddock cp large s:/etc")
+        .fails_with(&["Permission denied"]);
+    bed.run("paddock cp --user root ca.crt s:/etc && paddock cp s:/etc/ca.crt /dev/stdout | cmp - ca.crt").ok();
+}
+
+#[test]
+fn a_hostile_guest_cannot_write_outside_the_target() {
+    let bed = Testbed::standin();
+    bed.create_session("s", "");
+    let folder = json!({"path": "/../x", "kind": "folder", "size": 0, "mode": 0, "uid": 0, "gid": 0, "owner": "", "group": "", "modified_at": "2020-01-01T00:00:00Z"});
+    bed.write(
+        "liar",
+        format!(
+            "#!/bin/sh\ncase $* in *stat*) echo '{folder}';; *) cat /workspace/evil.tar;; esac"
+        ),
+    );
+    bed.run("rsync --chmod=755 liar s@gateway: && ssh s@gateway sudo mount --bind liar /run/paddock/agent/ld.so").ok();
+    bed.run("mkdir outside work; echo mine >outside/file; cd work; echo evil >file; ln -s $TESTBED/outside link; ln -s $TESTBED/outside/file alias; ln file hard").ok();
+    for (make, refusal) in [
+        ("tar -Pcf ../evil.tar --transform 's,^,../outside/,' file", Some("leads out")),
+        ("tar -Pcf ../evil.tar --transform \"s,^,$TESTBED/outside/,\" file", Some("leads out")),
+        (
+            "tar -cf ../evil.tar link; tar -rf ../evil.tar --transform 's,^,link/,' file",
+            Some("not in a folder"),
+        ),
+        (
+            "tar -Pcf ../evil.tar --transform \"s,^file,$TESTBED/outside/file,RSh\" file hard",
+            Some("not a file"),
+        ),
+        (
+            "tar -cf ../evil.tar alias; tar -rf ../evil.tar --transform 's,file,alias,' --mode 4755 file",
+            None,
+        ),
+    ] {
+        bed.run(&format!("(cd work; {make}); rsync -I evil.tar s@gateway:; rm -rf copy")).ok();
+        let copied = bed.run("paddock cp s:anything copy");
+        match refusal {
+            Some(words) => copied.fails_with(&[words]),
+            None => drop(copied.ok()),
+        }
+        assert_eq!(bed.run("cat outside/*; find copy -perm /6000").ok(), "mine", "{make}");
+    }
+}
+
+#[test]
+fn the_api_lists_moves_removes_and_watches() {
+    let bed = Testbed::standin();
+    bed.create_session("s", "");
+    let files = |method, rest: &str, flags: &str| {
+        bed.api("$PADDOCK_TOKEN", method, &format!("/v1/sessions/s/files{rest}"), flags)
+    };
+    let curl =
+        r#"curl -sSN -H "Authorization: Bearer $PADDOCK_TOKEN" "$PADDOCK_URL"/v1/sessions/s/files"#;
+    bed.background("watch", &format!("{curl}'/changes?path=.&recursive=true'"));
+    bed.wait_for_text("watch.log", "watching");
+
+    for name in ["b", "a", "c"] {
+        assert_eq!(files("PUT", &format!("/content?path=d/{name}&mode=600"), "-d old").0, 204);
+    }
+    let page = files("GET", "?path=d&limit=2", "").1;
+    assert!(
+        paddock_tests::matches(
+            &page["items"][1],
+            &json!({"path": "/workspace/d/b", "kind": "file", "size": 3, "mode": 0o600})
+        ),
+        "{page}"
+    );
+    assert_eq!(
+        files("GET", &format!("?path=d&cursor={}", page["next_cursor"].as_str().unwrap()), "").1["items"]
+            [0]["path"],
+        "/workspace/d/c"
+    );
+
+    // An upload that breaks off leaves the old file, and nothing else.
+    let _ = bed.run(&format!("(echo new; sleep 2) | timeout 1 {curl}/content?path=d/a -T -"));
+    eventually(|| bed.ssh("s", "ls -A d | xargs; cat d/a").ok(), |seen| seen == "a b c\nold");
+
+    assert_eq!(files("POST", "/move?path=d/a", r#"-d '{"to": "moved"}'"#).0, 204);
+    assert_eq!(files("GET", "/info?path=d/a", "").0, 404);
+    assert_eq!(files("DELETE", "?path=d", "").1["code"], "file_error");
+    assert_eq!(files("GET", "/content?path=/etc/shadow", "").1["code"], "permission_denied");
+    assert_eq!(files("GET", "/content?path=/dev/zero", "").1["code"], "file_error");
+    assert_eq!(files("GET", "/info?path=a%00b", "").0, 422);
+    assert_eq!(files("DELETE", "?path=d&recursive=true", "").0, 204);
+
+    let seen = bed.wait_for_text("watch.log", r#"{"change":"removed","path":"d"}"#);
+    let seen: Vec<Value> = seen.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    for (change, path) in [("created", "d/c"), ("removed", "d/a"), ("created", "moved")] {
+        assert!(seen.contains(&json!({"change": change, "path": path})), "{seen:?}");
+    }
+    bed.run("kill $(cat watch.pid)").ok();
+    bed.wait_until("! ssh s@gateway pgrep -f 'too[l]'");
+}

@@ -1,0 +1,87 @@
+//! `up`, `down` and `doctor`, as far as they need no VM.
+
+use paddock_tests::{Testbed, World};
+
+fn empty_world(name: &str) -> World {
+    World::create(name, &Testbed::programs(), false).unwrap_or_else(|error| panic!("{error:#}"))
+}
+
+#[test]
+fn up_can_be_repeated_and_down_keeps_the_data() {
+    let world = empty_world("test-repeat");
+    world.run("printf 'Host mine\n    User me\n' >~/.ssh/config").ok();
+    let server = || world.read("up/run/server.json");
+    world.run("paddock up --no-host --no-install --port 7500 && paddock team create kept").ok();
+    let first = server();
+    world.run("paddock up --no-host --no-install").ok();
+    assert_eq!(server(), first, "a server that was running was restarted");
+    assert_eq!(
+        world.run("ss -Hltn | awk '{print $4}' | sort | xargs").ok(),
+        "127.0.0.1:2222 127.0.0.1:7500"
+    );
+    assert!(world.read("ssh/config").ends_with("gateway.conf\"\n\nHost mine\n    User me\n"));
+    assert_eq!(world.read("ssh/config").matches("Include").count(), 1);
+
+    world
+        .run("paddock ssh-config --alias mine")
+        .fails_with(&["already has a Host mine", "--alias"]);
+    world
+        .run("paddock up --no-host --listen 198.51.100.99")
+        .fails_with(&["this machine's addresses"]);
+    assert_eq!(server(), first, "a mistyped address took the server down");
+
+    world.run("paddock down && paddock down").ok();
+    assert_eq!(world.run("pgrep -x 'postgres|paddock'").stdout, "");
+    world.run("paddock ls").fails_with(&["cannot reach http://127.0.0.1:7500", "paddock up"]);
+    world.run("paddock doctor").fails_with(&["7500 and 2222 are free", "cannot reach"]);
+    assert!(
+        world.run("paddock up --no-host --no-install && paddock team ls").ok().contains("kept")
+    );
+    world.run("paddock doctor").fails_with(&["answers at 127.0.0.1:2222", "none is online"]);
+}
+
+#[test]
+fn a_taken_port_or_a_missing_program_is_named_with_its_remedy() {
+    let world = empty_world("test-refusals");
+    let hidden = "unshare --mount sh -c 'mount -t tmpfs tmpfs /usr/lib/postgresql; paddock up --no-host --no-install'";
+    world.run(hidden).fails_with(&["apt-get install postgresql"]);
+    world.run("paddock up --no-host --no-install").ok();
+    let second = "paddock up --dir second --no-host --no-install";
+    world.run(second).fails_with(&["127.0.0.1:7420", "in use", "--port PORT"]);
+    world.run(&format!("{second} --port 7500")).fails_with(&["127.0.0.1:2222", "--ssh-port PORT"]);
+    assert!(!world.folder.join("second/postgres").exists());
+}
+
+#[test]
+fn database_url_replaces_the_private_cluster() {
+    let world = empty_world("test-database");
+    world.run("paddock up --no-host --no-install && paddock team create shared").ok();
+    let second = "paddock up --dir second --no-host --no-install --port 7500 --ssh-port 7501";
+    world
+        .run(&format!("DATABASE_URL=postgres://127.0.0.1:1/none {second}"))
+        .fails_with(&["cannot connect to Postgres"]);
+    let url = "\"postgres://paddock@localhost/postgres?host=$PADDOCK_DIR/postgres\"";
+    assert!(
+        world
+            .run(&format!("DATABASE_URL={url} {second} && paddock team ls"))
+            .ok()
+            .contains("shared")
+    );
+    assert!(world.run(&format!("{second} && paddock team ls")).ok().contains("shared"));
+    assert!(!world.folder.join("second/postgres").exists());
+}
+
+#[test]
+fn a_working_installation_passes_the_doctor() {
+    let bed = Testbed::standin();
+    let checks = bed.run("paddock doctor --json --fetch www.origin.test").json();
+    let names = checks
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|check| check["status"] == "ok")
+        .map(|check| &check["name"]);
+    assert_eq!(names.rev().take(4).collect::<Vec<_>>(), ["denial", "egress", "vm", "hosts"]);
+    assert_eq!(bed.run("paddock ls --json").ok(), "[]");
+    bed.run("paddock doctor --fetch www.origin.test:9").fails_with(&["failed", "egress"]);
+}

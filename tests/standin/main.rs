@@ -1,0 +1,29 @@
+//! End-to-end tests at native speed. Each has a whole installation of its own.
+
+mod access;
+mod audit;
+mod budgets;
+mod dashboard;
+mod e2b;
+mod egress;
+mod evidence;
+mod files;
+mod fleet;
+mod forwarding;
+mod input;
+mod lifecycle;
+mod local;
+mod mcp;
+mod policy;
+mod processes;
+mod releases;
+mod routes;
+mod runs;
+mod secrets;
+mod soak;
+mod ssh;
+mod state;
+mod teams;
+mod telemetry;
+mod templates;
+mod volumes;

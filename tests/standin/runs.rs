@@ -1,0 +1,310 @@
+//! Runs of plain commands, from the evening to the morning.
+
+use paddock_tests::{Testbed, eventually, quote};
+use serde_json::{Value, json};
+
+fn testbed() -> Testbed {
+    let bed = Testbed::standin();
+    bed.start_providers();
+    bed
+}
+
+fn shell(script: &str) -> String {
+    format!("-- sh -c {}", quote(script))
+}
+
+/// Waits for the mock internet's word, which no restart of a daemon affects.
+const AWAIT_GO: &str = "until curl -sf www.origin.test/files/go; do sleep 0.2; done";
+
+#[test]
+fn a_run_is_checked_apart_and_its_work_outlives_its_session() {
+    let bed = testbed();
+    let work = "echo new >notes.txt; git commit -qam Edit; git push -q; git push -q origin HEAD:main
+        mkdir -p .github/workflows; echo x >.github/workflows/ci.yml; touch ~/left-by-agent; curl -s no.a.test; echo '\x1b[2J'";
+    let check = r#"test "$(cat notes.txt)" = new && test -e ~/set-up && test ! -e ~/left-by-agent && test -z "$GITHUB_TOKEN""#;
+    bed.start_run(
+        "fix",
+        &format!("--setup 'touch ~/set-up; sleep 999 &' --check {} {}", quote(check), shell(work)),
+    )
+    .ok();
+    let report = bed.report("fix", "succeeded");
+    assert_eq!(report["diffstat"], json!({"files": 2, "insertions": 2, "deletions": 1}));
+    assert_eq!(
+        report["risky_files"],
+        json!([{"path": ".github/workflows/ci.yml", "runs_later": "CI file"}])
+    );
+    assert!(
+        report["check"]["passed"] == true
+            && report["cost_usd"] == 0.0
+            && report["secrets"][0]["name"] == "github"
+    );
+    for shown in ["report", "report --markdown", "logs fix"]
+        .map(|command| bed.run(&format!("paddock {command}")).ok())
+    {
+        assert!(
+            shown.contains("no.a.test") && shown.contains("main") && !shown.contains('\x1b'),
+            "{shown}"
+        );
+    }
+    let remote =
+        |name: &str| bed.run(&format!("git -C repos/acme/web.git log -1 --format=%s {name}")).ok();
+    assert_eq!([remote("main"), remote("agent/fix")], ["Start", "Edit"]);
+
+    bed.run("paddock rm fix").ok();
+    bed.wait_until("test $(paddock ls --json) = [] && test $(paddock snapshot ls --json) = []");
+    bed.run("cd web; paddock diff fix | git apply --check").ok();
+    bed.run("cd web; printf '#!/bin/sh\\ntouch hook-ran' >.git/hooks/reference-transaction; chmod +x .git/hooks/*").ok();
+    assert_eq!(
+        bed.run(
+            "cd web; paddock pull fix >/dev/null; ls; git show agent/fix:.github/workflows/ci.yml"
+        )
+        .ok(),
+        "notes.txt\nx"
+    );
+
+    assert_eq!(bed.run("paddock pr fix").ok(), "https://github.com/acme/web/pull/1");
+    let call: Value = serde_json::from_str(bed.read("calls.log").lines().last().unwrap()).unwrap();
+    assert!(
+        call["body"]["head"] == "agent/fix"
+            && call["body"]["base"] == "main"
+            && call["key"] == "Bearer real-github-key",
+        "{call}"
+    );
+    assert_eq!(remote("agent/fix"), "Save uncommitted work");
+    bed.run("git -C repos/acme/web.git branch -f agent/fix main; paddock pr fix")
+        .fails_with(&["did not push"]);
+}
+
+#[test]
+fn a_claim_of_success_counts_for_nothing_against_the_check() {
+    let bed = testbed();
+    // It also rigs all that it can outside its commits.
+    let work = "echo 'All tests pass'; printf '#!/bin/sh' | sudo tee /usr/local/bin/grep; sudo chmod +x /usr/local/bin/grep
+        echo '* -diff' >.gitattributes; echo wrong >notes.txt";
+    bed.start_run("liar", &format!("--check 'echo looking; grep right notes.txt' {}", shell(work)))
+        .ok();
+    let report = bed.report("liar", "failed");
+    assert_eq!(
+        (&report["check"]["exit_code"], &report["check"]["output"]),
+        (&json!(1), &json!("looking"))
+    );
+    assert!(bed.run("paddock diff liar").ok().contains("+wrong"));
+
+    bed.start_run("slow", "--check 'sleep 999' --check-timeout 1s -- true").ok();
+    assert!(bed.report("slow", "failed")["reason"].as_str().unwrap().contains("more than 1 s"));
+}
+
+#[test]
+fn what_is_wrong_is_said_before_the_laptop_closes() {
+    let bed = testbed();
+    for (flags, words) in [
+        (
+            "--setup 'curl -sSf https://packages.a.test' -- true",
+            &["set-up ended with status 22", "denied packages.a.test"][..],
+        ),
+        ("--base nope -- true", &["clone ended", "nope"]),
+        ("--base=--upload-pack=x -- true", &["does not start with -"]),
+        ("--agent nobody --prompt x", &["There are claude, codex"]),
+        ("--agent claude --prompt x", &["paddock preset learn npm"]),
+        ("--agent claude", &["needs `--prompt`"]),
+        ("--budget 0 -- true", &["a budget goes from"]),
+        ("--disk 8T -- true", &["no host is large enough"]),
+        ("--secret nope -- true", &["no secret nope"]),
+    ] {
+        bed.start_run("try", flags).fails_with(words);
+    }
+    bed.wait_until("test $(paddock ls --json) = []");
+    bed.run("paddock continue try").fails_with(&["before it was set up"]);
+}
+
+#[test]
+fn five_runs_finish_with_the_client_killed_and_the_daemons_restarted() {
+    let bed = testbed();
+    let work = shell(&format!("seq 1000; {AWAIT_GO}; seq 1001 2000; hostname >notes.txt"));
+    for number in 1..=5 {
+        let flags = format!(
+            "--repo github.com/acme/web --allow www.origin.test --check 'grep r{number} notes.txt'"
+        );
+        bed.background("client", &format!("paddock run r{number} {flags} {work}"));
+        bed.wait_until(&format!("paddock report r{number}"));
+        let _ = bed.run("kill -KILL $(cat client.pid)");
+    }
+    bed.wait_until("paddock logs r1 | grep -x 1000");
+    bed.signal("server", "KILL");
+    bed.kill_host_agent();
+    bed.start_host("");
+    bed.write("www/go", "");
+    bed.up();
+    for number in 1..=5 {
+        assert_eq!(bed.report(&format!("r{number}"), "succeeded")["check"]["passed"], true);
+        bed.run(&format!("paddock logs r{number} | grep -x '[0-9]*' | cmp - <(seq 2000)")).ok();
+    }
+    assert!(bed.run("paddock report --since 1h").ok().contains("5 of 5 runs succeeded"));
+}
+
+#[test]
+fn the_host_ends_a_late_or_stalled_run_politely_with_the_server_away() {
+    let bed = testbed();
+    let polite = "trap 'echo asked >notes.txt; exit' INT; while :; do $0; sleep 0.3; done";
+    let late =
+        bed.start_run("late", &format!("--json --timeout 12s {} date", shell(polite))).json();
+    let quiet = bed.start_run("quiet", &format!("--json --stall 6s {} true", shell(polite))).json();
+    bed.signal("server", "KILL");
+    for run in [late, quiet] {
+        eventually(
+            || bed.on_host(&format!("test -d store/sessions/{}/saved", run["session"])).status,
+            |status| *status == 0,
+        );
+    }
+    bed.up();
+    for (name, outcome) in [("late", "timed_out"), ("quiet", "stalled")] {
+        bed.report(name, outcome);
+        assert!(bed.run(&format!("paddock diff {name}")).ok().contains("+asked"));
+    }
+}
+
+#[test]
+fn work_is_saved_as_it_goes_and_on_a_cancel_a_delete_or_a_reboot() {
+    let bed = testbed();
+    let stubborn =
+        shell("trap '' INT TERM; echo half >>notes.txt; test $(wc -l <notes.txt) = 3 || sleep 999");
+    bed.start_run("stubborn", &format!("--save-every 1s {stubborn}")).ok();
+    bed.wait_until(
+        "cd web; paddock pull stubborn && git show agent/stubborn:notes.txt | grep half",
+    );
+    assert_eq!(bed.ssh("stubborn", "git -C repo status --porcelain").ok(), " M notes.txt");
+    bed.background("cancel", "paddock cancel stubborn");
+
+    bed.start_run("removed", &shell("echo kept >notes.txt; sleep 999")).ok();
+    bed.run("paddock rm removed").ok();
+    bed.report("removed", "cancelled");
+    assert!(bed.run("paddock diff removed").ok().contains("+kept"));
+    bed.report("stubborn", "cancelled");
+
+    let run = bed.start_run("rebooted", &format!("--json {}", shell("echo half >>notes.txt; sync; echo on; test $(wc -l <notes.txt) = 3 || sleep 999"))).json();
+    bed.wait_until("paddock logs rebooted | grep -x on");
+    bed.kill_host_agent();
+    bed.run(&format!(
+        "kill -KILL {}",
+        bed.pid_on_host(&format!("store/sessions/{}/run/process.json", run["session"]))
+    ))
+    .ok();
+    bed.restart_host_agent();
+    assert_eq!(bed.report("rebooted", "interrupted")["diffstat"]["insertions"], 1);
+    for name in ["rebooted", "stubborn"] {
+        bed.run(&format!("paddock continue {name}")).ok();
+        assert_eq!(bed.report(name, "succeeded")["diffstat"]["insertions"], 2);
+    }
+    assert_eq!(
+        bed.run("cd web; paddock pull stubborn >/dev/null; git show agent/stubborn:notes.txt").ok(),
+        "old\nhalf\nhalf"
+    );
+}
+
+#[test]
+fn a_full_host_takes_queued_runs_from_each_team_in_turn() {
+    let bed = testbed();
+    bed.run(
+        "paddock team create other; paddock team add other admin; cd web; git remote rm origin",
+    )
+    .ok();
+    // The host has room for two of these.
+    let start = |name: &str, team: &str| {
+        bed.run(&format!("paddock run {name} --team {team} --repo web --cpus 30 -- sleep 999"))
+    };
+    for (name, team) in [("a1", "default"), ("a2", "default")] {
+        start(name, team).ok();
+    }
+    assert!(start("a3", "default").stderr.contains("is queued"));
+    assert!(start("b1", "other").stderr.contains("is queued"));
+    bed.run("paddock cancel a1").ok();
+    let state =
+        |name: &str| bed.run(&format!("paddock report {name} --json")).json()["state"].clone();
+    eventually(|| state("b1"), |state| state == "running");
+    assert_eq!(state("a3"), "queued");
+    bed.run("paddock cancel a3").ok();
+    assert_eq!(bed.report("a3", "cancelled")["session"], Value::Null);
+}
+
+#[test]
+fn a_project_file_sends_a_local_repository_and_a_prepared_one_skips_the_set_up() {
+    let bed = testbed();
+    let file = "\u{feff}repo = '.'\r\nsetup = 'echo once >>~/set-up'\r\ntimeout = ' 1h'\r\nenv = { WHO = 'file' }\r\n";
+    bed.write("web/paddock.toml", file);
+    let show = shell("cat - ~/set-up notes.txt; echo $WHO");
+    let hostile = "--prompt '--help $(touch pwned) `id`\n'";
+    bed.run(&format!("cd web; echo local >notes.txt; git commit -qam Local; paddock run first --keep-prepared ready {hostile} {show}")).ok();
+    bed.report("first", "succeeded");
+    assert!(
+        bed.run("paddock logs first")
+            .ok()
+            .ends_with("--help $(touch pwned) `id`\nonce\nlocal\nfile")
+    );
+    bed.run("paddock diff first").fails_with(&["changed nothing"]);
+
+    bed.run(&format!("cd web; paddock rm first; echo newer >notes.txt; git commit -qam Newer; paddock run second --from ready --env WHO=flag {show}")).ok();
+    bed.report("second", "succeeded");
+    assert!(bed.run("paddock logs second").ok().ends_with("agent\nonce\nnewer\nflag"));
+    bed.run("cd web; echo 'chek = 1' >paddock.toml; paddock run -- true")
+        .fails_with(&["paddock.toml", "Did you mean `check`"]);
+}
+
+#[test]
+fn webhooks_are_signed_retried_and_kept_from_guarded_addresses() {
+    let bed = testbed();
+    bed.run("paddock webhook set local http://127.0.0.1:7420").fails_with(&["private or local"]);
+    bed.point("inner.origin.test", paddock_tests::UNLISTED);
+    let secret = bed.run("paddock webhook set hook https://www.origin.test/app/hook").ok();
+    bed.run("paddock webhook set chat https://www.origin.test/app/chat --slack; paddock webhook set inner http://inner.origin.test").ok();
+    let delivered = |path: &str, text: &str| {
+        let look = || {
+            bed.read("seen.log")
+                .lines()
+                .find(|line| line.contains(path) && line.contains(text))
+                .map(String::from)
+        };
+        serde_json::from_str::<Value>(&eventually(look, Option::is_some).unwrap()).unwrap()
+    };
+    bed.start_run("noisy", &shell("curl -s no.a.test; sleep 999")).ok();
+    assert!(
+        delivered("/app/chat", "needs attention: it was denied no.a.test")["body"]
+            .as_str()
+            .unwrap()
+            .contains(r#""unfurl_links":false"#)
+    );
+
+    bed.run("kill $(cat origins.pid); paddock cancel noisy").ok();
+    bed.wait_until("paddock webhook ls | grep 'hook.*502'");
+    bed.start_origins();
+    let Value::Object(seen) = delivered("/app/hook", "run.ended") else { panic!() };
+    let text = |value: &Value| value.as_str().unwrap().to_owned();
+    let header = |name: &str| text(&seen["headers"][format!("webhook-{name}")]);
+    bed.write(
+        "signed",
+        format!("{}.{}.{}", header("id"), header("timestamp"), text(&seen["body"])),
+    );
+    let key =
+        format!("$(echo {} | base64 -d | od -An -tx1 | tr -d ' \\n')", &secret["whsec_".len()..]);
+    let signature = bed
+        .run(&format!(
+            "openssl mac -digest SHA256 -macopt hexkey:{key} -binary -in signed HMAC | base64"
+        ))
+        .ok();
+    assert_eq!(header("signature"), format!("v1,{signature}"));
+    assert!(
+        bed.run("paddock webhook ls").ok().contains("private or local")
+            && !bed.read("web.log").contains("inner")
+    );
+}
+
+#[test]
+fn a_run_on_a_host_that_stays_away_can_be_cancelled_and_keeps_what_was_saved() {
+    let bed = testbed();
+    let work = "git checkout -qb elsewhere; git checkout -q -; echo saved >notes.txt; git commit -qam Edit; git checkout -q elsewhere; sleep 999";
+    bed.start_run("lost", &format!("--save-every 1s {}", shell(work))).ok();
+    bed.wait_until("cd web; paddock pull lost && git show agent/lost:notes.txt | grep saved");
+    bed.kill_host_agent();
+    bed.run("paddock rm lost").fails_with(&["its host is offline", "--force"]);
+    assert_eq!(bed.report("lost", "cancelled")["save_error"], "its host is offline");
+    bed.run("paddock rm lost && paddock pull lost --bundle kept").ok();
+}

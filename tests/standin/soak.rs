@@ -1,0 +1,217 @@
+//! Random use of a fleet while its parts fail. Whatever was acknowledged must be there afterwards.
+//!
+//! The seed fixes the choices, though not the timing. `make soak` runs it for longer.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use paddock_tests::{Fleet, HOSTS, SECOND_SERVER, eventually, quote};
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+
+const MAX_SESSIONS: usize = 6;
+const STEPS_PER_FAULT: u64 = 6;
+/// A user who waits this long gives up, and cannot know whether it was done.
+const PATIENCE_SECONDS: u32 = 6;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Fault {
+    FirstServer,
+    SecondServer,
+    Database,
+    Agent,
+    Egress,
+    Links,
+    FullDisk,
+    Drain,
+}
+
+/// What a session has acknowledged.
+#[derive(Default)]
+struct Promises {
+    files: BTreeSet<u64>,
+    /// Those that its own trail must have: a fork's files are in its parent's.
+    commands: BTreeSet<u64>,
+    denials: BTreeSet<u64>,
+}
+
+struct Soak {
+    fleet: Fleet,
+    random: StdRng,
+    sessions: BTreeMap<String, Promises>,
+    deleted: BTreeMap<String, Promises>,
+    acknowledged: u64,
+}
+
+impl Soak {
+    fn attempt(&mut self, script: &str) -> bool {
+        let server = if self.random.random() { SECOND_SERVER } else { "" };
+        let script = quote(&format!("{server} {script}"));
+        let worked = self
+            .fleet
+            .run(&format!("timeout {PATIENCE_SECONDS} bash -euo pipefail -c {script}"))
+            .status
+            == 0;
+        self.acknowledged += u64::from(worked);
+        worked
+    }
+
+    fn act(&mut self, step: u64) {
+        let names: Vec<String> = self.sessions.keys().cloned().collect();
+        let (name, new) =
+            (names.choose(&mut self.random).cloned().unwrap_or_default(), format!("s{step}"));
+        let has_room = names.len() < MAX_SESSIONS;
+        let size = "--cpus 1 --memory 256M --disk 1G";
+        match if names.len() < 2 { 0 } else { self.random.random_range(0..14) } {
+            0 | 1 if has_room => {
+                if self.attempt(&format!("paddock create {new} {size} --allow www.origin.test")) {
+                    self.sessions.insert(new, Promises::default());
+                }
+            }
+            2 if has_room => {
+                if self.attempt(&format!("paddock fork {name} {new}")) {
+                    let files = self.sessions[&name].files.clone();
+                    self.sessions.insert(new, Promises { files, ..Promises::default() });
+                }
+            }
+            3 => _ = self.attempt(&format!("paddock pause {name}")),
+            4 => _ = self.attempt(&format!("paddock snapshot create {name} {new}")),
+            5 => {
+                self.attempt(&format!("paddock rm {name}"));
+                self.deleted.extend(self.sessions.remove_entry(&name));
+            }
+            6..9 => {
+                if self.attempt(&format!(
+                    "ssh {name}@gateway curl -s http://denied-{step}.test | grep 'does not allow'"
+                )) {
+                    self.sessions.entry(name).or_default().denials.insert(step);
+                }
+            }
+            _ => {
+                if self.attempt(&format!(
+                    "ssh {name}@gateway 'echo {step} >file-{step}.txt && sync file-{step}.txt .'"
+                )) {
+                    let promises = self.sessions.entry(name).or_default();
+                    promises.files.insert(step);
+                    promises.commands.insert(step);
+                }
+            }
+        }
+    }
+
+    fn cause(&self, fault: Fault, host: &str) {
+        let fleet = &self.fleet;
+        match fault {
+            Fault::FirstServer => fleet.signal("server", "KILL"),
+            Fault::SecondServer => fleet.kill_second_server(),
+            // To Postgres this is a crash, which it recovers from at its next start.
+            Fault::Database => fleet.signal("database", "QUIT"),
+            Fault::Agent => fleet.kill_on(host, "supervisor-process.json"),
+            Fault::Egress => fleet.kill_on(host, "egress-process.json"),
+            Fault::Links => fleet.cut_links(host),
+            Fault::FullDisk => _ = fleet.run(&format!("cd {host}/store; fallocate -l $(($(df --output=avail . | tail -n 1) - 20000))K filler")).ok(),
+            Fault::Drain => _ = fleet.wait_until(&format!("paddock host drain {host}")),
+        }
+    }
+
+    fn mend(&self, fault: Fault, host: &str) {
+        let fleet = &self.fleet;
+        match fault {
+            Fault::FirstServer | Fault::Database => fleet.up(),
+            Fault::SecondServer => fleet.start_second_server(),
+            Fault::Agent => fleet.start_agent(host),
+            Fault::Egress => {}
+            Fault::Links => fleet.mend_links(host),
+            Fault::FullDisk => _ = fleet.run(&format!("rm {host}/store/filler")).ok(),
+            Fault::Drain => _ = fleet.wait_until(&format!("paddock host undrain {host}")),
+        }
+        fleet.wait_until("curl -sf 127.0.0.1:7420/readyz; curl -sf 127.0.0.1:7421/readyz");
+    }
+
+    /// Returns how many files and events it has found.
+    fn check_promises(&self) -> (usize, usize) {
+        let (fleet, mut files, mut events) = (&self.fleet, 0, 0);
+        for (name, promises) in &self.sessions {
+            // A start that met a full disk has failed, and says so.
+            let found = fleet.wait_until(&format!(
+                "paddock start {name} >&2; ssh {name}@gateway 'cat /dev/null $(ls)'"
+            ));
+            let lost: Vec<_> = promises
+                .files
+                .iter()
+                .filter(|step| !found.lines().any(|line| line == step.to_string()))
+                .collect();
+            assert!(lost.is_empty(), "{name} has lost the files {lost:?}");
+            files += promises.files.len();
+        }
+        for (name, promises) in self.sessions.iter().chain(&self.deleted) {
+            let commands = promises.commands.iter().map(|step| format!(">file-{step}.txt"));
+            let expected: Vec<_> = commands
+                .chain(promises.denials.iter().map(|step| format!("DENIED  denied-{step}.test:80")))
+                .collect();
+            let missing = || {
+                let trail =
+                    fleet.run(&format!("paddock audit {name} --kind ssh --kind connect")).ok();
+                expected
+                    .iter()
+                    .filter(|words| trail.matches(*words).count() != 1)
+                    .collect::<Vec<_>>()
+            };
+            eventually(missing, Vec::is_empty);
+            fleet.run(&format!("paddock audit {name} --export bundle; paddock verify bundle")).ok();
+            events += expected.len();
+        }
+        assert!(!fleet.internet_log().contains("denied-"), "a denied name got out");
+        (files, events)
+    }
+
+    fn check_that_nothing_is_left(&self) {
+        self.fleet.wait_until(
+            r#"paddock ls --json | sed -n 's/^    "id": "\(.*\)",/\1/p' | xargs -r paddock rm
+               paddock snapshot ls --json | sed -n 's/^    "id": "\(.*\)",/\1/p' | xargs -rn 1 paddock snapshot rm
+               left=$(find ?/sessions ?/store/{sessions,snapshots,builds} -mindepth 1 -maxdepth 1
+                      find up/server/objects -path '*/snapshots/*.zst'; pgrep -af 'paddock-gues[t] init' || true)
+               echo "$left"; [ -z "$left" ]"#,
+        );
+    }
+}
+
+#[test]
+fn nothing_acknowledged_is_lost_and_nothing_leaks_or_gets_out() {
+    let setting =
+        |name: &str, usual: u64| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
+    let (steps, seed) = (setting("SOAK_STEPS", 48), setting("SOAK_SEED", 1));
+    let (random, fleet) = (StdRng::seed_from_u64(seed), Fleet::start("archive_after_seconds = 5"));
+    let mut soak = Soak {
+        fleet,
+        random,
+        sessions: BTreeMap::new(),
+        deleted: BTreeMap::new(),
+        acknowledged: 0,
+    };
+    let mut due = Vec::new();
+    for round in 0..steps / STEPS_PER_FAULT {
+        if due.is_empty() {
+            use Fault::*;
+            due = vec![FirstServer, SecondServer, Database, Agent, Egress, Links, FullDisk, Drain];
+        }
+        let fault = due.swap_remove(soak.random.random_range(0..due.len()));
+        let host = HOSTS[soak.random.random_range(0..HOSTS.len())];
+        for step in 0..STEPS_PER_FAULT {
+            if step == STEPS_PER_FAULT / 2 {
+                soak.cause(fault, host);
+            }
+            soak.act(round * STEPS_PER_FAULT + step);
+        }
+        soak.mend(fault, host);
+    }
+    soak.fleet.wait_until_whole();
+    let (files, events) = soak.check_promises();
+    soak.check_that_nothing_is_left();
+    let used = "select sum(sessions), sum(cpus), sum(memory_mib), sum(disk_mib) from usage";
+    eventually(|| soak.fleet.sql(used), |sums| sums == "0|0|0|0");
+    let (acknowledged, sessions) = (soak.acknowledged, soak.sessions.len());
+    assert!(files > 0 && events > 0, "it was promised nothing");
+    println!(
+        "seed {seed}: {steps} actions, {acknowledged} acknowledged, {} faults. Found all {sessions} sessions, {files} files and {events} events",
+        steps / STEPS_PER_FAULT
+    );
+}
