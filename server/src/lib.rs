@@ -45,6 +45,10 @@ use self::{
     metrics::Metrics, objects::Objects, secrets::Vault,
 };
 
+/// Compiling a query takes longer than running any of ours. The default cost of a page is that of a
+/// spinning disk, and has Postgres read all sessions to find a hundred.
+const PLANNER: &str = "set jit = off; set random_page_cost = 1.1";
+
 /// What every request shares.
 pub(crate) struct App {
     /// Of this process.
@@ -123,8 +127,7 @@ async fn open_database(config: &Config) -> Result<PgPool> {
                 Ok(true)
             })
         })
-        // Compiling a query takes longer than running any of ours.
-        .after_connect(|db, _| Box::pin(async { db.execute("set jit = off").await.map(drop) }))
+        .after_connect(|db, _| Box::pin(async { db.execute(PLANNER).await.map(drop) }))
         .connect(&config.database_url()?)
         .await
         .context("cannot connect to Postgres. Check that it runs, and its URL")?;

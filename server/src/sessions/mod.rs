@@ -113,7 +113,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
                   s.policy, s.env, s.labels, s.goal, s.created_at, f.host_id, f.state, f.detail,
                   s.idle_seconds, s.checkpoint_seconds, s.expires_at, f.has_run, s.volumes,
                   s.disk_rate, s.process_defaults, s.checkpoints_kept, s.pool_id, s.access, s.bindings, f.is_held, s.run, f.cutoff, s.private, f.phase, s.archive_id, s.host_labels, s.sandbox,
-                  not exists (select from event_heads where session_id = s.id and gaps > 0) as "audit_healthy!",
+                  coalesce((select gaps = 0 from event_heads where session_id = s.id), true) as "audit_healthy!",
                   f.generation >= s.wake as "knows_wake!", (f.generation >= s.generation or f.phase = 'archived') as "is_current!",
                   holds_memory(s, f) as "holds_memory!", t.name as team, u.name as owner, h.name as host,
                   case when h.online_until <= now() and f.phase <> 'archived' then greatest(h.online_until, s.changed_at) end
