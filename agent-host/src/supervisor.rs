@@ -97,7 +97,12 @@ impl Supervisor {
         let host = Host {
             records: config.state_dir.join("sessions"),
             store: store.clone(),
-            templates: Templates::new(store.clone(), launcher.clone(), config.clone()),
+            templates: Templates::new(
+                store.clone(),
+                launcher.clone(),
+                egress.clone(),
+                config.clone(),
+            ),
             snapshots: Snapshots(store.clone()),
             volumes: Volumes(store.clone()),
             launcher,

@@ -23,6 +23,7 @@ use tracing::Instrument;
 
 use crate::{
     config::Config,
+    egress::Egress,
     images::{self, short_hash},
     lock, records,
     snapshots::{Snapshot, Snapshots},
@@ -40,16 +41,23 @@ type Build = Shared<BoxFuture<'static, Result<(), String>>>;
 pub struct Templates {
     store: Store,
     launcher: Arc<Launcher>,
+    egress: Arc<Egress>,
     config: Config,
     imports: tokio::sync::Mutex<()>,
     builds: Mutex<HashMap<PathBuf, Build>>,
 }
 
 impl Templates {
-    pub fn new(store: Store, launcher: Arc<Launcher>, config: Config) -> Arc<Self> {
+    pub fn new(
+        store: Store,
+        launcher: Arc<Launcher>,
+        egress: Arc<Egress>,
+        config: Config,
+    ) -> Arc<Self> {
         Arc::new(Self {
             store,
             launcher,
+            egress,
             config,
             imports: Default::default(),
             builds: Mutex::default(),
@@ -115,7 +123,6 @@ impl Templates {
     pub async fn snapshot(
         self: &Arc<Self>,
         spec: &Spec,
-        trusted_cas: String,
         progress: impl Fn(&str),
     ) -> Result<Snapshot> {
         let image = self.disk(&spec.image, &progress).await?;
@@ -126,7 +133,7 @@ impl Templates {
         );
         if !snapshot.0.exists() {
             progress("booting the template, once for this size");
-            let build = self.shared_build(image, spec.size, trusted_cas, &snapshot);
+            let build = self.shared_build(image, spec.size, &snapshot);
             build.await.map_err(|error| anyhow!("cannot boot the template: {error}"))?;
         }
         File::open(&snapshot.0)?.set_modified(SystemTime::now())?;
@@ -135,17 +142,11 @@ impl Templates {
 
     /// The build has a task of its own, so it is not lost when one of the sessions that wait for
     /// it is deleted.
-    fn shared_build(
-        self: &Arc<Self>,
-        image: PathBuf,
-        size: Resources,
-        trusted_cas: String,
-        target: &Snapshot,
-    ) -> Build {
+    fn shared_build(self: &Arc<Self>, image: PathBuf, size: Resources, target: &Snapshot) -> Build {
         let (templates, key) = (self.clone(), target.0.clone());
         let start = || {
             let build = async move {
-                let built = templates.build(image, size, trusted_cas, Snapshot(key.clone())).await;
+                let built = templates.build(image, size, Snapshot(key.clone())).await;
                 lock(&templates.builds).remove(&key);
                 built.map_err(|error| format!("{error:#}"))
             };
@@ -155,13 +156,7 @@ impl Templates {
         lock(&self.builds).entry(target.0.clone()).or_insert_with(start).clone()
     }
 
-    async fn build(
-        &self,
-        image: PathBuf,
-        size: Resources,
-        trusted_cas: String,
-        target: Snapshot,
-    ) -> Result<()> {
+    async fn build(&self, image: PathBuf, size: Resources, target: Snapshot) -> Result<()> {
         if target.0.exists() {
             return Ok(());
         }
@@ -178,7 +173,7 @@ impl Templates {
                 hostname: "template".parse()?,
                 time: SystemTime::now(),
                 entropy: rand::random(),
-                trusted_cas,
+                trusted_cas: self.egress.trusted_cas(),
                 volumes: Vec::new(),
             };
             let vm = self

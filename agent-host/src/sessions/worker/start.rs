@@ -95,8 +95,7 @@ impl Worker {
                 .await?;
             return self.boot(desired).await;
         }
-        let snapshot =
-            self.host.templates.snapshot(spec, self.host.egress.trusted_cas(), progress).await?;
+        let snapshot = self.host.templates.snapshot(spec, progress).await?;
         self.progress(desired, "restoring the template's snapshot");
         self.unpack(&snapshot).await?;
         let launched = self.launch(desired, Some(&snapshot)).await;
