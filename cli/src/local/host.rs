@@ -224,9 +224,16 @@ pub async fn start(
     Ok(())
 }
 
+/// As `NAME=VALUE`. Neither sudo nor the emulated machine passes them on by itself.
+pub fn log_variables() -> Vec<String> {
+    let assignment = |name| saved::variable(name).map(|value| format!("{name}={value}"));
+    ["PADDOCK_LOG", "PADDOCK_LOG_FORMAT"].into_iter().filter_map(assignment).collect()
+}
+
 /// The supervisor keeps its own record of its process, so sudo need not stay around.
 fn start_on_kvm(installation: &Installation, log: &Path) -> Result<()> {
-    let mut serve = root::command("setsid", "run VMs")?;
+    let mut serve = root::command("env", "run VMs")?;
+    serve.args(log_variables()).arg("setsid");
     // sudo may put a terminal of its own in place of the outputs, so they are set after it.
     serve.args(["--fork", "sh", "-c", r#"exec "$@" </dev/null >>"$0" 2>&1"#]).arg(log);
     serve.arg(std::env::current_exe()?).args(["host", "serve", "--replace", "--config"]);

@@ -17,8 +17,9 @@ address add 10.0.2.15/24 dev eth0
 route add default via 10.0.2.2
 END
 
+mapfile -t variables </etc/paddock/environment
 while [ ! -e /run/stopping ]; do
-    paddock host serve || sleep 2
+    env "${variables[@]}" paddock host serve || sleep 2
 done &
 
 power_off() {

@@ -32,7 +32,11 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Installation, host::Prepared, settings::Settings};
+use super::{
+    Installation,
+    host::{Prepared, log_variables},
+    settings::Settings,
+};
 use crate::{output::Progress, saved};
 
 /// In QEMU's user networking, these stand for this machine's loopback and its resolver.
@@ -156,6 +160,7 @@ async fn build_initramfs(
         ("usr/local/bin/paddock-guest", fs::read(initramfs::installed_agent()?)?),
         ("usr/local/bin/boot", include_bytes!("boot.sh").to_vec()),
         ("etc/paddock/host.toml", config.into_bytes()),
+        ("etc/paddock/environment", log_variables().join("\n").into_bytes()),
         ("etc/fstab", mounts.as_bytes().to_vec()),
         ("etc/hosts", fs::read("/etc/hosts").unwrap_or_default()),
         ("etc/paddock/system-cas.pem", fs::read("/etc/ssl/certs/ca-certificates.crt")?),
