@@ -71,6 +71,7 @@ impl Snapshots {
         self.0.require_room(vm.run.size.memory, "a snapshot")?;
         // Then the disk is also good without the memory. A guest that hangs is saved as it is.
         let _ = vm.guest.deadlines.within(30.0, "no sync", vm.guest.call(|| Request::Sync)).await;
+        tracing::debug!(step = "guest-synced");
         self.commit(target, async |draft| {
             vm.freeze_into(draft).await?;
             copy_volumes(&vm.folder, draft).await?;

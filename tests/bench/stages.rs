@@ -1,58 +1,97 @@
-//! What each stage of a create adds on the stand-in, where no emulation hides it. The host logs its steps.
+//! Where the time of a create or a snapshot goes, from the steps that the host logs.
 
 use anyhow::{Context, Result};
 use chrono::DateTime;
-use paddock_tests::Tier;
+use paddock_tests::{Testbed, Tier, eventually};
 
 use crate::{
     SMALL,
-    report::{Report, figure, medians, numbers},
+    report::{Report, figure, medians, numbers, percentile},
 };
 
-/// The step that ends each stage.
-const STAGES: [(&str, &str); 7] = [
-    ("start", "The CLI, the API, placement and the link"),
+/// Each stage, after the step that ends it. The first stage is all that is outside these steps.
+type Stages = &'static [(&'static str, &'static str)];
+
+pub const CREATE: Stages = &[
+    ("start", "The CLI, the API, placement, the intent and the report"),
     ("disk-created", "The record and the disk, synced"),
     ("network-created", "The namespace, its link and nftables"),
     ("egress-attached", "Handing sockets to the egress process"),
-    ("vmm-spawned", "Starting the VMM's process"),
-    ("guest-identified", "The stand-in's own boot, and the guest's identity"),
+    ("vmm-spawned", "Laying out the jail, and starting its process"),
+    ("vm-started", "The jailer, and loading the snapshot"),
+    ("guest-identified", "Until the guest has its identity"),
     ("ready", "Saving the facts"),
 ];
+pub const FROM_POOL: Stages = &[
+    ("rename", "The CLI, the API, the intent, the new policy and the report"),
+    ("renamed", "Until the guest has its identity"),
+];
+pub const SNAPSHOT: Stages = &[
+    ("snapshot", "The CLI, the API, the intent and the report"),
+    ("audit-read", "Reading the guest's audit log to its end"),
+    ("guest-synced", "The guest writing out its disk"),
+    ("memory-cloned", "Cloning the last memory file"),
+    ("memory-written", "Firecracker writing the dirty pages"),
+    ("snapshot-committed", "Cloning memory, state and disk, synced"),
+    ("thawed", "Until the guest has its clock back"),
+];
+pub const EXEC: &str = "paddock exec s -- sh -c 'echo up'";
 
+/// On the stand-in no emulation hides what Paddock adds.
 pub fn run(report: &mut Report) -> Result<()> {
     let bed = crate::testbed(Tier::StandIn);
-    let now = "echo $EPOCHREALTIME";
-    let figures: [f64; STAGES.len() + 2] = medians(21, || {
-        let times = numbers(
-            &bed.run(&format!(
-                "{now}; paddock create s {SMALL} >&2; {now}; paddock exec s -- echo >&2; {now}"
-            ))
-            .ok(),
-        )?;
-        let log = bed.read("up/logs/host.log");
+    let mut profile = Profile::of(CREATE);
+    medians(21, || {
+        let time = profile.time(&bed, &format!("paddock create s {SMALL}"), Some(EXEC))?;
         bed.run("paddock rm s").ok();
-        let mut ends = vec![times[0]];
-        for (step, _) in STAGES {
-            let line = log
-                .lines()
-                .rfind(|line| line.ends_with(&format!("step=\"{step}\"")))
-                .with_context(|| format!("no step {step}"))?;
-            ends.push(
-                DateTime::parse_from_rfc3339(line.split(' ').next().unwrap_or_default())?
-                    .timestamp_micros() as f64
-                    / 1e6,
-            );
-        }
-        ends.extend(&times[1..]);
-        Ok(std::array::from_fn(|stage| (ends[stage + 1] - ends[stage]) * 1e3))
+        Ok([time])
     })?;
-    let names = STAGES
-        .into_iter()
-        .map(|(_, name)| name)
-        .chain(["The report, back to the CLI", "`paddock exec`, until it has ended"]);
-    let rows: String =
-        names.zip(figures).map(|(name, time)| format!("\n| {name} | {} |", figure(time))).collect();
-    report.note(format!("| Stage of a create on the stand-in | ms |\n|---|---|{rows}"));
+    report.note(profile.table("a create on the stand-in"));
     Ok(())
+}
+
+pub struct Profile {
+    stages: Stages,
+    rounds: Vec<Vec<f64>>,
+}
+
+impl Profile {
+    pub fn of(stages: Stages) -> Self {
+        Self { stages, rounds: Vec::new() }
+    }
+
+    /// Returns the milliseconds of both commands. Only the first is split into stages.
+    pub fn time(&mut self, bed: &Testbed, command: &str, exec: Option<&str>) -> Result<f64> {
+        let (now, logged) = ("echo $EPOCHREALTIME", bed.read("up/logs/host.log").len());
+        let script = format!("{now}; {command} >&2; {now}; {} >&2; {now}", exec.unwrap_or(":"));
+        let times = numbers(&bed.run(&script).ok())?;
+        let steps = || -> Result<Vec<f64>> {
+            let log = bed.read("up/logs/host.log");
+            self.stages.iter().map(|(step, _)| time_of(step, &log[logged..])).collect()
+        };
+        let steps = eventually(steps, Result::is_ok)?;
+        // An emulated host has a clock of its own, so only differences are compared.
+        let inside: Vec<f64> = steps.windows(2).map(|pair| pair[1] - pair[0]).collect();
+        let outside = times[1] - times[0] - inside.iter().sum::<f64>();
+        let all = [outside].into_iter().chain(inside).chain(exec.map(|_| times[2] - times[1]));
+        self.rounds.push(all.map(|seconds| seconds * 1e3).collect());
+        Ok((times[2] - times[0]) * 1e3)
+    }
+
+    /// The medians, without the round of warming up.
+    pub fn table(&self, title: &str) -> String {
+        let names = self.stages.iter().map(|(_, name)| *name);
+        let rows = names.chain(["`paddock exec`, until it has ended"]).zip(0..self.rounds[0].len());
+        rows.fold(format!("| Stage of {title} | ms |\n|---|---|"), |table, (name, stage)| {
+            let median = percentile(self.rounds[1..].iter().map(|round| round[stage]), 50);
+            format!("{table}\n| {name} | {} |", figure(median))
+        })
+    }
+}
+
+fn time_of(step: &str, log: &str) -> Result<f64> {
+    let line = log.lines().find(|line| line.ends_with(&format!("step=\"{step}\"")));
+    let stamp = line.and_then(|line| line.split(' ').next());
+    let time = DateTime::parse_from_rfc3339(stamp.with_context(|| format!("no step {step}"))?)?;
+    Ok(time.timestamp_micros() as f64 / 1e6)
 }

@@ -7,6 +7,7 @@ use crate::{
     SMALL,
     bare::{DIRTY_16_MIB, SETTLE},
     report::{Report, Target, medians, milliseconds, number},
+    stages::{self, EXEC, Profile},
 };
 
 const ROUNDS: usize = 5;
@@ -20,33 +21,38 @@ pub fn run(report: &mut Report) -> Result<()> {
         (crate::itself(), "")
     };
     let bare = |arguments: &str| number(&bed.on_host(&format!("{program} bare {arguments}")).ok());
-    let first_output = format!("paddock create s {SMALL}; paddock exec s -- sh -c 'echo up'");
+    let create = format!("paddock create s {SMALL}");
     let all_answer =
         format!("printf '%s\\n' {FORKS} | xargs -P 8 -I NAME paddock exec NAME -- sh -c 'echo up'");
 
+    let mut profile = Profile::of(stages::CREATE);
     let figures = medians(ROUNDS, || {
-        let ours = milliseconds(&bed, &first_output)?;
+        let ours = profile.time(&bed, &create, Some(EXEC))?;
         bed.run("paddock rm s").ok();
         Ok([ours, bare("restore 512 1")?])
     })?;
     report.row(&format!("Create to first output{mark}"), "ms", figures, Target::AtMost(1.2));
+    report.note(profile.table(&format!("a create{mark}")));
 
+    let mut profile = Profile::of(stages::FROM_POOL);
     let figures = medians(ROUNDS, || {
         bed.run(&format!("paddock pool set base 1 {SMALL}")).ok();
         eventually(|| bed.run("paddock pool ls --json").json(), |pools| pools[0]["ready"] == 1);
         // The pool must not boot its next member on the CPU that is being timed.
         bed.sql("update pools set retry_at = 'infinity'");
         std::thread::sleep(SETTLE / 2);
-        let ours = milliseconds(&bed, &first_output)?;
+        let ours = profile.time(&bed, &create, Some(EXEC))?;
         bed.run(&format!("paddock rm s; paddock pool set base 0 {SMALL}")).ok();
         Ok([ours, bare("restore 512 1")?])
     })?;
     report.row(&format!("The same from a warm pool{mark}"), "ms", figures, Target::AtMost(0.3));
+    report.note(profile.table(&format!("a create from a warm pool{mark}")));
 
     bed.run("paddock create large --cpus 1 --memory 1G --disk 2G").ok();
+    let mut profile = Profile::of(stages::SNAPSHOT);
     let figures = medians(3, || {
         bed.ssh("large", DIRTY_16_MIB).ok();
-        let ours = milliseconds(&bed, "paddock snapshot create large it")?;
+        let ours = profile.time(&bed, "paddock snapshot create large it", None)?;
         bed.run("paddock snapshot rm large:it").ok();
         Ok([ours, bare("snapshot 1024 1")?])
     })?;
@@ -56,8 +62,9 @@ pub fn run(report: &mut Report) -> Result<()> {
         figures,
         Target::AtMost(0.2),
     );
+    report.note(profile.table(&format!("a snapshot{mark}")));
 
-    bed.run(&format!("paddock rm large; {first_output}")).ok();
+    bed.run(&format!("paddock rm large; {create}; {EXEC}")).ok();
     let figures = medians(3, || {
         let ours = milliseconds(&bed, &format!("paddock fork s {FORKS}; {all_answer}"))?;
         bed.run(&format!("paddock rm {FORKS}")).ok();

@@ -109,7 +109,9 @@ impl Testbed {
     /// Starts whatever is not running, apart from a stand-in host.
     pub fn up(&self) {
         let host = if self.tier == Tier::StandIn { "--no-host" } else { "--store-size 16G" };
-        self.run(&format!("paddock up --no-install --no-demo {host} {RANGES}")).ok();
+        // The host's steps are for the benchmarks' profiles, and for reading after a failure.
+        let log = "PADDOCK_LOG=warn,paddock=info,paddock_agent_host=debug";
+        self.run(&format!("{log} paddock up --no-install --no-demo {host} {RANGES}")).ok();
     }
 
     /// Starts the stand-in's host agent, with these variables, in place of one that is running.

@@ -12,6 +12,7 @@ impl Worker {
         let Some(Capture { snapshot: id, with_memory }) = self.due_snapshot(desired) else {
             return Ok(());
         };
+        tracing::debug!(step = "snapshot");
         let (snapshots, target) = (&self.host.snapshots, self.host.snapshots.named(id));
         let taken = match &mut self.running {
             // Taken just before a crash.
@@ -19,6 +20,7 @@ impl Worker {
             Some(Running { vm, .. }) if !with_memory => snapshots.of_disks(vm, &target).await,
             Some(Running { vm, audit, .. }) => {
                 let _ = audit.catch_up().await;
+                tracing::debug!(step = "audit-read");
                 snapshots.of_running(vm, audit.position(), &target).await
             }
             None => snapshots.of_resting(&self.folder, &target).await,
@@ -69,6 +71,7 @@ impl Worker {
         if let Err(error) = vm.thaw(|| self.identity(desired)).await {
             tracing::error!("{error:#}");
         }
+        tracing::debug!(step = "thawed");
         // The snapshot has broken the connection that its audit log was being read on.
         self.take_charge(vm, last_busy);
     }

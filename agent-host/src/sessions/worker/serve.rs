@@ -91,10 +91,12 @@ impl Worker {
 
     async fn rename(&mut self, desired: &Desired) -> Result<()> {
         let Some(Running { vm, .. }) = &self.running else { return Ok(()) };
+        tracing::debug!(step = "rename");
         let identify = vm.guest.call(|| self.identity(desired));
         let renamed =
             vm.guest.deadlines.within(10.0, "the guest did not take its name", identify).await;
         let renamed = renamed.and(vm.limit_disks(desired.spec.disk_rate).await);
+        tracing::debug!(step = "renamed");
         // After a restart of the supervisor this is only a precaution, and a guest that is merely
         // busy must not lose its memory over it.
         let is_new_name = self.named.replace(desired.spec.name.clone()).is_some();

@@ -286,6 +286,7 @@ impl Vmm for Firecracker {
             fchown(reflink(&base, &memory, 0o600).await?, Some(uid), Some(uid))?;
         }
         records::unless_missing(fs::remove_file(&base))?;
+        tracing::debug!(step = "memory-cloned");
 
         let api = Api::at(jail.join("api"));
         let request = SnapshotCreateParams {
@@ -297,6 +298,7 @@ impl Vmm for Firecracker {
         let written = async {
             api.patch("/vm", &VM_STATE_PAUSED).await?;
             api.put("/snapshot/create", &request).await?;
+            tracing::debug!(step = "memory-written");
             // Firecracker trusts snapshot files, so other VMs get copies that this one never had open.
             reflink(&memory, &into.memory(), 0o444).await?;
             reflink(&state, &into.state(), 0o444).await?;
