@@ -33,7 +33,8 @@ fn a_vm_from_a_pool_takes_on_its_name_its_policy_and_its_disk_rate() {
     let bed = testbed();
     bed.run("paddock pool set base 1 --cpus 1 --memory 512M --disk 2G").ok();
     eventually(|| bed.run("paddock pool ls --json").json(), |pools| pools[0]["ready"] == 1);
-    let waiting = bed.on_host("ls store/sessions").ok();
+    let warmed = "select distinct session_id from events where detail::text like '%warms up%'";
+    let waiting = eventually(|| bed.sql(warmed), |session| !session.is_empty());
     assert_eq!(bed.create_session("one", "--allow allowed.origin.test --disk-rate 1M"), waiting);
     bed.run("paddock pool rm base").ok();
     assert_eq!(

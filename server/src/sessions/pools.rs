@@ -1,10 +1,13 @@
 //! Warm pools. A pool's members are ordinary sessions that nobody can see, with no egress, until a
 //! create takes one and gives it a name. A session never goes back.
 
+use std::sync::Arc;
+
 use paddock_protocol::{
-    TeamId,
-    api::{Pool, Resize, SetPool, User},
+    SessionId, TeamId,
+    api::{Pool, Resize, SessionState, SetPool, User},
     event,
+    guest::{Channel, Command, Process, Target},
     host_link::{Goal, Image},
 };
 use sqlx::PgPool;
@@ -13,8 +16,10 @@ use uuid::Uuid;
 use super::{
     archive,
     draft::{Draft, Part, Settings, generate_name},
-    lifecycle,
+    guest::Attachment,
+    lifecycle::{self, SETTLE_LIMIT},
     timers::ACTOR,
+    wait,
 };
 use crate::{
     App,
@@ -27,6 +32,8 @@ use crate::{
 const MAX_COUNT: u32 = 100;
 /// After a failure, so that a broken template is not booted over and over.
 const RETRY_SECONDS: f64 = 30.0;
+/// It is audited like any other command, so it explains itself.
+const WARM_UP: [&str; 3] = ["sh", "-c", ": Paddock warms up a member of its pool"];
 
 pub async fn set(app: &App, user: &User, team: TeamId, request: SetPool) -> Result<()> {
     let SetPool { template, count, cpus, memory_mib, disk_mib } = request;
@@ -78,7 +85,7 @@ pub async fn list(db: &PgPool, team: TeamId) -> Result<Vec<Pool>> {
     Ok(pools.collect())
 }
 
-pub async fn tend(app: &App) -> Result<()> {
+pub async fn tend(app: &Arc<App>) -> Result<()> {
     let orphans = sqlx::query_scalar!(
         "select id from sessions
          where pool_id is not null and goal <> 'deleted' and pool_id not in (select id from pools)"
@@ -122,7 +129,7 @@ async fn discard(db: &PgPool, id: Uuid) -> Result<()> {
     Ok(tx.commit().await?)
 }
 
-async fn fill(app: &App, id: Uuid) -> Result<()> {
+async fn fill(app: &Arc<App>, id: Uuid) -> Result<()> {
     // Held throughout, so that two servers do not both fill it.
     let mut turn = app.db.begin().await?;
     let pool = sqlx::query!(
@@ -165,8 +172,23 @@ async fn fill(app: &App, id: Uuid) -> Result<()> {
             settings: Settings::default(),
         };
         let mut tx = app.db.begin().await?;
-        draft.write(&mut tx).await?;
+        let member = draft.write(&mut tx).await?;
         tx.commit().await?;
+        // One that misses this is only slower.
+        tokio::spawn(warm_up(app.clone(), member));
     }
     Ok(())
+}
+
+/// A restored VM loads each page of its memory at the first touch. That is most of the time that its
+/// first command takes, and nobody is waiting yet.
+async fn warm_up(app: Arc<App>, member: SessionId) -> Result<()> {
+    let stored =
+        wait(&app, member, SETTLE_LIMIT, |it| it.session.state != SessionState::Starting).await?;
+    if !stored.is_pooled || stored.session.state != SessionState::Running {
+        return Ok(());
+    }
+    let command = Command::Argv(WARM_UP.map(String::from).into());
+    let target = Target::Process(Process { command, ..Process::default() });
+    Attachment::start(app, ACTOR.to_owned(), stored, target, Channel::default()).answer().await
 }
