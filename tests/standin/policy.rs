@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use paddock_tests::{ORIGIN, SITE, Testbed, eventually};
-use serde_json::json;
+use serde_json::{Value, json};
 
 fn statuses(bed: &Testbed, session: &str, requests: &[&str]) -> String {
     let each = requests.iter().map(|request| {
@@ -253,6 +253,10 @@ fn one_guest_is_held_to_its_limits_and_starves_no_other() {
     )
     .ok();
     assert!(started.elapsed().as_secs() >= 7);
+    // They keep their places until their last bytes are paid for, and are counted up after that.
+    let has_ended =
+        |event: &Value| event["bytes_received"].as_u64() > Some(4 << 20) && event["open"] != true;
+    eventually(|| bed.events("limited").into_iter().filter(has_ended).count(), |ended| *ended == 2);
 
     let dawdle = "import socket, time
 held = [socket.create_connection(('www.origin.test', 80)) for _ in range(20)]

@@ -30,6 +30,7 @@ await browse(async (open) => {
   const page = await signInAs("lead@other.test", said.match(/http\S+/)[0]);
   await see(page, said.match(/the code (\w+)/)[1]);
   await press(page, "Approve");
+  await page.waitForURL("**/account");
   assert.deepEqual(await ended, [0, null]);
   assert.match(sh(`${ALONE} paddock user show`), /lead +no +default \(owner\)/);
 
