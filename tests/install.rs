@@ -15,7 +15,7 @@ fn an_installed_paddock_does_the_main_job_with_its_checkout_gone() {
     let said = world.run("paddock up --store-size 12G --permit-range 198.51.100.10/32").ok();
     assert!(said.starts_with("Hello from demo, a Firecracker VM"), "{said}");
     assert_eq!(world.run("ssh demo@gateway hostname").ok(), "demo");
-    world.run("ssh demo@gateway curl -sS https://www.origin.test").fails_with(&["access denied"]);
+    world.run("ssh demo@gateway curl -sSf https://www.origin.test").fails_with(&["403"]);
     world.run("paddock create web --allow www.origin.test && ssh web@gateway curl -sSf https://www.origin.test").ok();
     let kinds = || {
         let trail = world.run("paddock audit web --json").ok();
