@@ -15,11 +15,11 @@ mod scrub;
 mod sigv4;
 
 use std::{
-    convert::Infallible,
     sync::{Arc, Mutex, OnceLock, Weak},
     time::Duration,
 };
 
+use futures_util::FutureExt;
 use hyper::{
     server::conn::{http1, http2},
     service::service_fn,
@@ -104,10 +104,7 @@ pub(super) async fn serve(
     transport: Transport,
 ) -> Result<(), Stop> {
     let relay = Relay::new(connection, transport);
-    let service = service_fn(|request| {
-        let relay = relay.clone();
-        async move { Ok::<_, Infallible>(exchange::answer(relay, request).await) }
-    });
+    let service = service_fn(|request| exchange::answer(relay.clone(), request).never_error());
     let converse = async {
         http1::Builder::new()
             .timer(TokioTimer::new())
@@ -135,10 +132,7 @@ pub(super) async fn serve_h2(
     transport: Transport,
 ) -> Result<(), Stop> {
     let relay = Relay::new(connection, transport);
-    let service = service_fn(|request| {
-        let relay = relay.clone();
-        async move { Ok::<_, Infallible>(exchange::answer(relay, request).await) }
-    });
+    let service = service_fn(|request| exchange::answer(relay.clone(), request).never_error());
     let converse = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .keep_alive_interval(HEAD_LIMIT)
