@@ -107,7 +107,7 @@ await browse(async (open) => {
   await press(page, "Done");
   await picture(page, "account");
   await press(page, "Sign out");
-  await page.waitForURL(/sign-in/);
+  await page.waitForURL("**/sign-in");
 
   await signIn(page, "PADDOCK_TOKEN=$(paddock token create it --user security)");
   await visit("web", "What it may reach");
