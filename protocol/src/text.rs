@@ -32,6 +32,11 @@ pub fn is_plain(bytes: &[u8]) -> bool {
     str::from_utf8(bytes).is_ok() && !bytes.contains(&0)
 }
 
+/// How much of a piece of a stream can be decoded now: all but a last character whose rest may be yet to come.
+pub fn decodable_len(bytes: &[u8]) -> usize {
+    bytes.len() - bytes.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len())
+}
+
 /// Writes any bytes reversibly as text: `\\` for a backslash, `\xNN` for NUL and invalid UTF-8.
 pub fn escape_bytes(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());

@@ -85,6 +85,11 @@ fn a_failing_step_says_why_and_leaves_the_last_good_build_in_use() {
     );
     assert_eq!(bed.run("paddock create s --template t >&2; ssh s@gateway cat /v").ok(), "good");
 
+    // Output that arrives cut within a character and within the cause reads as if it had come whole.
+    let pieces = r"printf 'caf\303'; sleep 0.3; printf '\251: No spa'; sleep 0.3; echo ce left; sleep 0.3; echo done; false";
+    bed.build_template("full", &format!("steps = [{{ run = '''{pieces}''' }}]"))
+        .fails_with(&["café: No space left", "The disk is full"]);
+
     for (definition, words) in [
         ("imgae = 'x'", "Did you mean `image`?"),
         ("image = 'r.test/No Good'", "not an image reference"),

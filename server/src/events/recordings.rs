@@ -16,6 +16,7 @@ use paddock_protocol::{
     SessionId,
     event::{Detail, Gap, Recording},
     guest::TerminalSize,
+    text::decodable_len,
 };
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -102,8 +103,7 @@ impl Draft {
             lines = format!("{}\n", json!([at, "r", format!("{}x{}", size.columns, size.rows)]));
         }
         let mut bytes = [&self.partial, output].concat();
-        let invalid_end = bytes.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
-        self.partial = bytes.split_off(bytes.len() - invalid_end);
+        self.partial = bytes.split_off(decodable_len(&bytes));
         lines += &format!("{}\n", json!([at, "o", String::from_utf8_lossy(&bytes)]));
         self.bytes += lines.len();
         self.file.write_all(lines.as_bytes())

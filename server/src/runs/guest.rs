@@ -8,6 +8,7 @@ use paddock_protocol::{
     Name, SessionId,
     api::{ExecEnding, Job, SessionState},
     guest::{Channel, Command, JobRequest, Pipe, Process, Target},
+    text::decodable_len,
 };
 use tokio::time::{Instant, timeout_at};
 
@@ -161,11 +162,8 @@ impl<'a> Guest<'a> {
                     next = timeout_at(flush_at, attachment.output()).await.ok();
                 }
             }
-            // The rest of a character may be yet to come.
-            let unfinished = pending.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
-            let ready: Vec<u8> = pending
-                .drain(..pending.len() - if next.is_none() { unfinished } else { 0 })
-                .collect();
+            let end = if next.is_none() { decodable_len(&pending) } else { pending.len() };
+            let ready: Vec<u8> = pending.drain(..end).collect();
             let (mut text, mut length) =
                 (String::from_utf8_lossy(&ready).into_owned(), ready.len() as i64);
             if let Some(Ok(Output::Cut(bytes))) = next {

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use paddock_protocol::{
     BuildId,
     api::{BuildLog, BuildState, User},
+    text::decodable_len,
 };
 use sqlx::PgPool;
 
@@ -21,6 +22,8 @@ const MAX_BYTES: usize = 8 << 20;
 /// What a row costs beyond its text, so that a step which drips bytes also runs into the limit.
 const ROW_BYTES: usize = 64;
 const PAGE_ROWS: i64 = 64;
+/// Enough to reach back from a package manager's summary to the error that caused it.
+const ENDING_BYTES: usize = 4096;
 
 pub struct Log {
     db: PgPool,
@@ -61,6 +64,35 @@ impl Log {
         .await?;
         announce(&mut tx, Change::Build(self.build)).await?;
         Ok(tx.commit().await?)
+    }
+}
+
+/// One step's output on its way to the log. It arrives in pieces, cut at any byte.
+pub struct StepOutput<'a> {
+    log: &'a Log,
+    unfinished: Vec<u8>,
+    ending: Vec<u8>,
+}
+
+impl<'a> StepOutput<'a> {
+    pub fn new(log: &'a Log) -> Self {
+        Self { log, unfinished: Vec::new(), ending: Vec::new() }
+    }
+
+    pub async fn write(&mut self, piece: &[u8]) -> Result<()> {
+        self.ending.extend_from_slice(piece);
+        self.ending.drain(..self.ending.len().saturating_sub(ENDING_BYTES));
+        let mut bytes = [&self.unfinished, piece].concat();
+        self.unfinished = bytes.split_off(decodable_len(&bytes));
+        self.log.output(&bytes).await
+    }
+
+    /// Returns the last that the step wrote, even where the log had no room for it.
+    pub async fn finish(self) -> Result<String> {
+        if !self.unfinished.is_empty() {
+            self.log.output(&self.unfinished).await?;
+        }
+        Ok(String::from_utf8_lossy(&self.ending).into_owned())
     }
 }
 

@@ -21,7 +21,7 @@ use super::{
     ProcessDefaults,
     builds::TIME_LIMIT,
     lock_layers,
-    log::Log,
+    log::{Log, StepOutput},
     plan::{Plan, Stage, Work},
 };
 use crate::{
@@ -214,18 +214,16 @@ impl Run {
             Ok(())
         };
         let follow = async {
-            let mut last = Bytes::new();
+            let mut output = StepOutput::new(&self.log);
             let exit = loop {
                 match attachment.output().await? {
-                    Output::Data(_, bytes) => {
-                        self.log.output(&bytes).await.map(|()| last = bytes)?
-                    }
+                    Output::Data(_, bytes) => output.write(&bytes).await?,
                     Output::Cut(_) => {}
                     Output::Exit(exit) => break exit,
                 }
             };
             attachment.channel.close();
-            let hint = match String::from_utf8_lossy(&last).contains("No space left") {
+            let hint = match output.finish().await?.contains("No space left") {
                 true => "The disk is full. Raise `disk` in the template".to_owned(),
                 false => format!(
                     "`paddock denials {name}` shows what was denied, and `paddock audit {name}` all that it did"

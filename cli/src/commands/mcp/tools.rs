@@ -8,6 +8,7 @@ use paddock_protocol::{
         wire_name,
     },
     event::{Event, words},
+    text::decodable_len,
 };
 use reqwest::Method;
 use rmcp::{
@@ -198,8 +199,7 @@ impl Server {
             if kept.len() <= MAX_BYTES {
                 return Ok(String::from_utf8_lossy(&kept).into_owned());
             }
-            let end = MAX_BYTES
-                - kept[..MAX_BYTES].utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
+            let end = decodable_len(&kept[..MAX_BYTES]);
             Ok(format!(
                 "{}\n[It was cut here. The offset {} reads on.]",
                 String::from_utf8_lossy(&kept[..end]),
