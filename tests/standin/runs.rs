@@ -175,7 +175,8 @@ fn work_is_saved_as_it_goes_and_on_a_cancel_a_delete_or_a_reboot() {
     assert_eq!(bed.ssh("stubborn", "git -C repo status --porcelain").ok(), " M notes.txt");
     bed.background("cancel", "paddock cancel stubborn");
 
-    bed.start_run("removed", &shell("echo kept >notes.txt; sleep 999")).ok();
+    bed.start_run("removed", &shell("echo kept >notes.txt; echo on; sleep 999")).ok();
+    bed.wait_until("paddock logs removed | grep -x on");
     bed.run("paddock rm removed").ok();
     bed.report("removed", "cancelled");
     assert!(bed.run("paddock diff removed").ok().contains("+kept"));

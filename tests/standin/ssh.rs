@@ -98,8 +98,10 @@ fn the_api_runs_a_command_within_limits_of_time_and_output() {
         exec(json!({"argv": ["sh", "-c", "cat; echo e >&2; exit 5"], "stdin": "o"})),
         json!({"exit_code": 5, "signal": null, "timed_out": false, "stdout": "o", "stderr": "e\n", "truncated": false}),
     );
+    let long = exec(json!({"argv": ["sh", "-c", "yes | head -c 5M"]}));
+    assert!(long["truncated"] == true && long["stdout"].as_str().map(str::len) == Some(4 << 20));
     let endless = exec(json!({"argv": ["yes"], "timeout_seconds": 2}));
-    assert!(endless["timed_out"] == true && endless["truncated"] == true && endless["signal"] == 9);
+    assert!(endless["timed_out"] == true && endless["signal"] == 9);
     assert_eq!(bed.run("paddock exec s --timeout 1s -- sleep 600").status, 124);
     // A command whose client has gone loses its outputs, however fast it is writing.
     let _ = bed.run("paddock exec s -- yes | head -n 1");

@@ -78,12 +78,16 @@ fn a_job_keeps_a_session_awake_and_a_dead_client_does_not() {
     let bed = Testbed::standin();
     bed.create_session("working", "--idle 3s");
     bed.ssh("working", "setsid -f sleep 600 </dev/null >/dev/null 2>&1").ok();
+    // On a busy machine either may pause once before its first command.
+    let pauses = |session| count(&bed, session, "paused");
+    let before = pauses("working");
     bed.create_session("left", "--idle 3s");
     bed.run("mkfifo keys; setsid -f sh -c 'echo $$ >client; exec ssh -tt left@gateway <>keys' >screen 2>&1").ok();
     eventually(|| bed.read("screen"), |screen| screen.contains("agent@left"));
     bed.run("kill -KILL $(cat client)").ok();
     bed.wait_for_state("left", "paused");
-    assert_eq!(count(&bed, "working", "paused"), 0);
+    assert_eq!(pauses("working"), before);
+    let before = eventually(|| pauses("left"), |pauses| *pauses > 0);
 
     // The hold is the host's own, and outlasts it hearing `running` again.
     bed.kill_host_agent();
@@ -91,7 +95,7 @@ fn a_job_keeps_a_session_awake_and_a_dead_client_does_not() {
     bed.restart_host_agent();
     bed.ssh("working", "pkill sleep").ok();
     bed.wait_for_state("working", "paused");
-    assert_eq!((bed.state("left").as_str(), count(&bed, "left", "paused")), ("paused", 1));
+    assert_eq!((bed.state("left").as_str(), pauses("left")), ("paused", before));
     assert_eq!(bed.ssh("left", "hostname").ok(), "left");
 }
 
