@@ -10,6 +10,8 @@ const clock = new Intl.DateTimeFormat(undefined, {
 });
 /** What the server last rendered for each live element. @type {Map<string, string>} */
 const rendered = new Map();
+/** Whether a form is on its way to another page, which a reload would call off. */
+let isLeaving = false;
 
 /** @typedef {HTMLInputElement | HTMLSelectElement | HTMLTextAreaElement} Field */
 
@@ -83,7 +85,7 @@ function isInUse(element) {
 /** @param {Element} [cause] The form that has just been sent. */
 async function refresh(cause) {
   const response = await fetch(location.href);
-  if (response.redirected) return location.reload();
+  if (response.redirected) return isLeaving ? undefined : location.reload();
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   for (const element of document.querySelectorAll("[data-live]")) {
     const newer = page.getElementById(element.id);
@@ -138,7 +140,11 @@ document.addEventListener("submit", async (event) => {
   event.preventDefault();
   if (form.ariaBusy || (form.dataset.confirm && !confirm(form.dataset.confirm))) return;
   form.ariaBusy = "true";
-  await submit(form).catch((error) => notify(error.message, form.closest("dialog") ?? undefined));
+  isLeaving = "then" in form.dataset;
+  await submit(form).catch((error) => {
+    isLeaving = false;
+    notify(error.message, form.closest("dialog") ?? undefined);
+  });
   form.ariaBusy = null;
 });
 
