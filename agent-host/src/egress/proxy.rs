@@ -34,8 +34,9 @@ use super::{
     upstream::Dialled,
 };
 
-/// For a guest's first words on the web's ports, where the client always speaks first.
-const OPENING_LIMIT: Duration = Duration::from_secs(30);
+/// For a guest's first words on the web's ports, where the client always speaks first, and for its
+/// handshake. Git reads every trusted CA in the middle of that, which is slow in a starved guest.
+const OPENING_LIMIT: Duration = Duration::from_secs(120);
 /// A connection that lasts longer is recorded twice: now, and with its totals when it ends.
 const RECORD_WITHIN: Duration = Duration::from_secs(2);
 const GUEST_SOCKET_BYTES: usize = 192 * 1024;
@@ -225,14 +226,15 @@ impl Connection {
         let config = self.session.certificates.config_for(&self.destination);
         let accept = TlsAcceptor::from(config.map_err(|error| Stop::Failed(format!("{error:#}")))?)
             .accept(guest);
-        let guest = timeout(OPENING_LIMIT, accept)
-            .await
-            .unwrap_or_else(|late| Err(late.into()))
-            .map_err(|error| {
-                Stop::Failed(format!(
-                    "the guest broke off TLS, and may not trust Paddock's CA: {error}"
-                ))
-            })?;
+        let late = |_| {
+            let seconds = OPENING_LIMIT.as_secs();
+            Stop::Failed(format!("the guest did not finish its TLS handshake within {seconds} s"))
+        };
+        let guest = timeout(OPENING_LIMIT, accept).await.map_err(late)?.map_err(|error| {
+            Stop::Failed(format!(
+                "the guest broke off TLS, and may not trust Paddock's CA: {error}"
+            ))
+        })?;
         match guest.get_ref().1.alpn_protocol() {
             Some(b"h2") => http::serve_h2(self, guest, transport).await,
             _ => http::serve(self, guest, transport).await,
