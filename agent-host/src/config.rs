@@ -38,7 +38,7 @@ pub struct Config {
     pub trusted_cas: Vec<PathBuf>,
     /// The egress process runs as this uid, and VMs as those after it.
     pub first_uid: u32,
-    /// Multiplies every deadline, for slow machines.
+    /// Multiplies every wait for a VM, for slow machines.
     pub deadline_factor: f64,
     /// Firecracker calls them a developer preview. Without them, each snapshot writes all memory.
     pub diff_snapshots: bool,
