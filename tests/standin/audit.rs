@@ -47,6 +47,50 @@ fn guest_events_arrive_exactly_once_across_restarts() {
     assert_eq!(bed.run("paddock audit s --export bundle --json").json()["gaps"], 0);
 }
 
+/// Stalls Postgres just as it has stored an event from `source`, and lets it go on once the writer has left.
+fn requests_outlast_a_writer_that_leaves(source: &str, write: &str, leave: impl Fn(&Testbed)) {
+    let bed = Testbed::standin();
+    bed.create_session("s", "");
+    bed.sql(&format!(
+        "create table stalled as select;
+         create function stall() returns trigger language plpgsql as $$ begin
+             while exists (select from stalled) loop perform pg_sleep(0.1); end loop;
+             return null;
+         end $$;
+         create trigger stall after insert on events for each row when (new.source = '{source}') execute function stall()"
+    ));
+    let wait_until_stalled = |expected: &str| {
+        let count = "select count(*) from pg_stat_activity where wait_event = 'PgSleep'";
+        eventually(|| bed.sql(count), |stalled| stalled == expected);
+    };
+    bed.background("writer", write);
+    wait_until_stalled("1");
+    leave(&bed);
+    bed.sql("delete from stalled");
+    wait_until_stalled("0");
+
+    // Enough for each of the server's connections to Postgres to have had its turn.
+    bed.run("for n in $(seq 40); do paddock show s || exit; done").ok();
+    let log = bed.read("up/logs/server.log");
+    assert!(!log.contains("ERROR"), "{log}");
+}
+
+#[test]
+fn a_host_that_dies_while_its_events_are_stored_harms_no_request() {
+    let write = format!("ssh s@gateway {}", quote(&log_commands("1", "41")));
+    requests_outlast_a_writer_that_leaves("guest", &write, |bed| {
+        bed.kill_host_agent();
+        bed.wait_until_host_is(false);
+    });
+}
+
+#[test]
+fn a_client_that_leaves_while_its_action_is_recorded_harms_no_request() {
+    requests_outlast_a_writer_that_leaves("server", "paddock allow s www.origin.test", |bed| {
+        bed.run("kill $(cat writer.pid)").ok();
+    });
+}
+
 #[test]
 fn a_log_that_is_cut_short_is_a_gap_and_reading_goes_on() {
     let bed = Testbed::standin();

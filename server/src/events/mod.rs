@@ -23,12 +23,13 @@ use paddock_protocol::{
 };
 use serde_json::Value;
 use sqlx::{PgConnection, PgPool};
+use tracing::Instrument;
 use uuid::Uuid;
 
-use self::rows::{Row, Rows};
+use self::rows::Row;
 use crate::{
     changes::{Change, announce},
-    error::Result,
+    error::{Error, Result},
 };
 
 /// The advisory lock's key: "paddock" in ASCII.
@@ -44,6 +45,12 @@ struct NewEvent {
     mark: Option<LogMark>,
 }
 
+impl NewEvent {
+    fn trail(&self) -> Uuid {
+        self.session.map_or(Uuid::nil(), |session| session.0)
+    }
+}
+
 #[derive(Default)]
 struct Head {
     team: Option<Uuid>,
@@ -55,7 +62,7 @@ struct Head {
 
 /// Records something that the server saw, as part of the transaction that does it.
 pub async fn record(tx: &mut PgConnection, session: SessionId, detail: Detail) -> Result<()> {
-    store(tx, vec![from_server(Some(session), None, detail)]).await
+    store_one(tx, from_server(Some(session), None, detail)).await
 }
 
 /// With no team, only admins see the event.
@@ -64,7 +71,7 @@ pub async fn administration(
     team: Option<TeamId>,
     action: Action,
 ) -> Result<()> {
-    store(tx, vec![from_server(None, team, Detail::Api(action))]).await
+    store_one(tx, from_server(None, team, Detail::Api(action))).await
 }
 
 /// Records something before it is done, so that nothing is done unrecorded.
@@ -81,6 +88,12 @@ fn from_server(session: Option<SessionId>, team: Option<TeamId>, detail: Detail)
 /// Stores what is new in a host's batch. A host may speak only of its own sessions, and never in
 /// the server's name.
 pub async fn ingest(db: &PgPool, host: HostId, batch: EventBatch) -> Result<()> {
+    // In a task of its own, since `rows::copy` must reach its end even if the host's link does not.
+    let task = store_batch(db.clone(), host, batch).in_current_span();
+    tokio::spawn(task).await.map_err(Error::internal)?
+}
+
+async fn store_batch(db: PgPool, host: HostId, batch: EventBatch) -> Result<()> {
     let Some(end) = batch.events.last().map(|(offset, _)| *offset) else { return Ok(()) };
     let mut tx = db.begin().await?;
     // The update changes nothing, but locks the row against another server with the same batch.
@@ -126,7 +139,7 @@ pub async fn ingest(db: &PgPool, host: HostId, batch: EventBatch) -> Result<()> 
             (Some(event.session), event.time, event.source, event.mark);
         events.push(NewEvent { session, team: None, time, source, detail: event.detail, mark });
     }
-    store(&mut tx, events).await?;
+    store_many(&mut tx, events).await?;
     Ok(tx.commit().await?)
 }
 
@@ -135,50 +148,46 @@ async fn take_turn(tx: &mut PgConnection) -> Result<()> {
     Ok(())
 }
 
-async fn store(tx: &mut PgConnection, events: Vec<NewEvent>) -> Result<()> {
-    let trail = |event: &NewEvent| event.session.map_or(Uuid::nil(), |session| session.0);
-    take_turn(tx).await?;
-    let mut heads = load_heads(tx, events.iter().map(trail).collect()).await?;
-
-    let mut rows = Rows::start(tx).await?;
-    for event in events {
-        let head = heads.entry(trail(&event)).or_default();
-        if let (Some(mark), Some(last)) = (event.mark, head.mark)
-            && mark.log == last.log
-            && mark.offset <= last.offset
-        {
-            continue;
-        }
-        head.mark = event.mark.or(head.mark);
-        head.seq += 1;
-        let detail = without_nul(&event.detail)?;
-        // Postgres keeps microseconds, and the hash must be of what it gives back.
-        let (time, source) = (event.time.trunc_subsecs(6), wire_name(&event.source));
-        let session = event.session.map(|session| session.0);
-        let (kind, json) =
-            (detail["kind"].as_str().unwrap_or_default().to_owned(), detail.to_string());
-        head.hash =
-            chain::link(&head.hash, &chain::canonical(session, head.seq, time, &source, detail));
-        head.gaps += i64::from(matches!(event.detail, Detail::Gap(_)));
-        let team = event.team.map(|team| team.0).or(head.team);
-        rows.push(Row {
-            session,
-            team,
-            seq: head.seq,
-            time,
-            source: &source,
-            kind: &kind,
-            detail: &json,
-            hash: &head.hash,
-        })
-        .await?;
+async fn store_one(tx: &mut PgConnection, event: NewEvent) -> Result<()> {
+    let mut heads = lock_heads(tx, HashSet::from([event.trail()])).await?;
+    if let Some(row) = next_row(&mut heads, event)? {
+        row.insert(tx).await?;
     }
-    rows.finish().await?;
-    save_heads(tx, &heads).await?;
-    announce(tx, Change::Events).await
+    save_heads(tx, &heads).await
 }
 
-async fn load_heads(tx: &mut PgConnection, trails: HashSet<Uuid>) -> Result<HashMap<Uuid, Head>> {
+async fn store_many(tx: &mut PgConnection, events: Vec<NewEvent>) -> Result<()> {
+    let mut heads = lock_heads(tx, events.iter().map(NewEvent::trail).collect()).await?;
+    let rows = events.into_iter().filter_map(|event| next_row(&mut heads, event).transpose());
+    rows::copy(tx, rows).await?;
+    save_heads(tx, &heads).await
+}
+
+/// Puts the event at the end of its trail, unless that part of the guest's log is there already.
+fn next_row(heads: &mut HashMap<Uuid, Head>, event: NewEvent) -> Result<Option<Row>> {
+    let head = heads.entry(event.trail()).or_default();
+    if let (Some(mark), Some(last)) = (event.mark, head.mark)
+        && mark.log == last.log
+        && mark.offset <= last.offset
+    {
+        return Ok(None);
+    }
+    head.mark = event.mark.or(head.mark);
+    head.seq += 1;
+    let detail = without_nul(&event.detail)?;
+    // Postgres keeps microseconds, and the hash must be of what it gives back.
+    let (time, source) = (event.time.trunc_subsecs(6), wire_name(&event.source));
+    let session = event.session.map(|session| session.0);
+    let (kind, json) = (detail["kind"].as_str().unwrap_or_default().to_owned(), detail.to_string());
+    head.hash =
+        chain::link(&head.hash, &chain::canonical(session, head.seq, time, &source, detail));
+    head.gaps += i64::from(matches!(event.detail, Detail::Gap(_)));
+    let (team, hash) = (event.team.map(|team| team.0).or(head.team), head.hash.clone());
+    Ok(Some(Row { session, team, seq: head.seq, time, source, kind, detail: json, hash }))
+}
+
+async fn lock_heads(tx: &mut PgConnection, trails: HashSet<Uuid>) -> Result<HashMap<Uuid, Head>> {
+    take_turn(tx).await?;
     let trails = Vec::from_iter(trails);
     let rows = sqlx::query!(
         r#"select trail as "trail!", s.team_id as "team?", coalesce(seq, 0) as "seq!", coalesce(hash, '') as "hash!",
@@ -210,9 +219,9 @@ async fn save_heads(tx: &mut PgConnection, heads: &HashMap<Uuid, Head>) -> Resul
              guest_log = excluded.guest_log, guest_offset = excluded.guest_offset",
         Value::Array(rows.collect()),
     )
-    .execute(tx)
+    .execute(&mut *tx)
     .await?;
-    Ok(())
+    announce(tx, Change::Events).await
 }
 
 fn bytea(bytes: &[u8]) -> String {

@@ -22,7 +22,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use super::{NewEvent, from_server, store, take_turn};
+use super::{NewEvent, from_server, store_one, take_turn};
 use crate::{App, error::Result, objects};
 
 /// Past either of these, a new recording starts.
@@ -164,13 +164,9 @@ async fn seal(app: &App, session: SessionId, id: Uuid, draft: &Path) -> Result<(
         })),
     };
     let is_dropped = matches!(detail, Some(Detail::Gap(_)));
-    store(
-        &mut tx,
-        Vec::from_iter(
-            detail.map(|detail| NewEvent { time, ..from_server(Some(session), None, detail) }),
-        ),
-    )
-    .await?;
+    if let Some(detail) = detail {
+        store_one(&mut tx, NewEvent { time, ..from_server(Some(session), None, detail) }).await?;
+    }
     tx.commit().await?;
     if is_dropped {
         app.objects.remove(&key).await?;

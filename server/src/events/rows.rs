@@ -1,8 +1,8 @@
-//! Events in the binary format of `COPY`. They go in pieces, so Postgres stores one while we hash the next.
+//! Writes events to their table: one by `insert`, and a host's batch in the binary format of `COPY`.
 
 use bytes::BufMut;
 use chrono::{DateTime, Utc};
-use sqlx::{PgConnection, postgres::PgCopyIn};
+use sqlx::PgConnection;
 use uuid::Uuid;
 
 use crate::error::Result;
@@ -15,54 +15,70 @@ const JSONB_VERSION: u8 = 1;
 const EPOCH_MICROS: i64 = 946_684_800_000_000;
 const PIECE_BYTES: usize = 32 * 1024;
 
-pub struct Row<'a> {
+pub struct Row {
     pub session: Option<Uuid>,
     pub team: Option<Uuid>,
     pub seq: i64,
     pub time: DateTime<Utc>,
-    pub source: &'a str,
-    pub kind: &'a str,
+    pub source: String,
+    pub kind: String,
     /// As JSON.
-    pub detail: &'a str,
-    pub hash: &'a [u8],
+    pub detail: String,
+    pub hash: Vec<u8>,
 }
 
-pub struct Rows<'a> {
-    copy: PgCopyIn<&'a mut PgConnection>,
-    piece: Vec<u8>,
-}
-
-impl<'a> Rows<'a> {
-    pub async fn start(tx: &'a mut PgConnection) -> Result<Self> {
-        Ok(Self { copy: tx.copy_in_raw(COPY).await?, piece: HEADER.to_vec() })
-    }
-
-    pub async fn push(&mut self, row: Row<'_>) -> Result<()> {
-        let fields: [Option<&[u8]>; 8] = [
-            row.session.as_ref().map(Uuid::as_ref),
-            row.team.as_ref().map(Uuid::as_ref),
-            Some(&row.seq.to_be_bytes()),
-            Some(&(row.time.timestamp_micros() - EPOCH_MICROS).to_be_bytes()),
-            Some(row.source.as_bytes()),
-            Some(row.kind.as_bytes()),
-            Some(&[&[JSONB_VERSION], row.detail.as_bytes()].concat()),
-            Some(row.hash),
-        ];
-        self.piece.put_i16(fields.len() as i16);
-        for field in fields {
-            self.piece.put_i32(field.map_or(-1, |bytes| bytes.len() as i32));
-            self.piece.put_slice(field.unwrap_or_default());
-        }
-        if self.piece.len() >= PIECE_BYTES {
-            self.copy.send(&self.piece[..]).await?;
-            self.piece.clear();
-        }
+impl Row {
+    pub async fn insert(&self, tx: &mut PgConnection) -> Result<()> {
+        sqlx::query!(
+            "insert into events (session_id, team_id, seq, time, source, kind, detail, hash)
+             values ($1, $2, $3, $4, $5, $6, $7::text::jsonb, $8)",
+            self.session,
+            self.team,
+            self.seq,
+            self.time,
+            self.source,
+            self.kind,
+            self.detail,
+            self.hash,
+        )
+        .execute(tx)
+        .await?;
         Ok(())
     }
 
-    pub async fn finish(mut self) -> Result<()> {
-        self.piece.put_i16(-1);
-        self.copy.send(self.piece).await?;
-        Ok(self.copy.finish().await.map(drop)?)
+    fn encode(&self, piece: &mut Vec<u8>) {
+        let fields: [Option<&[u8]>; 8] = [
+            self.session.as_ref().map(Uuid::as_ref),
+            self.team.as_ref().map(Uuid::as_ref),
+            Some(&self.seq.to_be_bytes()),
+            Some(&(self.time.timestamp_micros() - EPOCH_MICROS).to_be_bytes()),
+            Some(self.source.as_bytes()),
+            Some(self.kind.as_bytes()),
+            Some(&[&[JSONB_VERSION], self.detail.as_bytes()].concat()),
+            Some(&self.hash),
+        ];
+        piece.put_i16(fields.len() as i16);
+        for field in fields {
+            piece.put_i32(field.map_or(-1, |bytes| bytes.len() as i32));
+            piece.put_slice(field.unwrap_or_default());
+        }
     }
+}
+
+/// Sends the rows in pieces, so that Postgres stores one while we hash the next.
+///
+/// **Never cancel this.** sqlx does not count the answer to a `COPY` as pending. The connection would
+/// go back to the pool one answer behind, and give each later query the answer to the one before.
+pub async fn copy(tx: &mut PgConnection, rows: impl Iterator<Item = Result<Row>>) -> Result<()> {
+    let (mut copy, mut piece) = (tx.copy_in_raw(COPY).await?, HEADER.to_vec());
+    for row in rows {
+        row?.encode(&mut piece);
+        if piece.len() >= PIECE_BYTES {
+            copy.send(&piece[..]).await?;
+            piece.clear();
+        }
+    }
+    piece.put_i16(-1);
+    copy.send(piece).await?;
+    Ok(copy.finish().await.map(drop)?)
 }
