@@ -203,6 +203,19 @@ fn work_is_saved_as_it_goes_and_on_a_cancel_a_delete_or_a_reboot() {
 }
 
 #[test]
+fn what_a_save_left_when_it_was_cut_short_does_not_cost_the_next() {
+    let bed = testbed();
+    let leave_remains = shell(
+        "echo kept >notes.txt; blob=.git/objects/$(git hash-object notes.txt | sed 's|..|&/|'); \
+         mkdir -p .git/refs/paddock ${blob%/*}; touch $blob .git/refs/paddock/work .git/refs/paddock/work.lock",
+    );
+    bed.start_run("cut", &leave_remains).ok();
+    bed.report("cut", "succeeded");
+    let pull = "cd web; paddock pull cut >/dev/null; git show agent/cut:notes.txt";
+    assert_eq!(bed.run(pull).ok(), "kept");
+}
+
+#[test]
 fn a_full_host_takes_queued_runs_from_each_team_in_turn() {
     let bed = testbed();
     bed.run(

@@ -5,10 +5,16 @@ set -eu
 cd "$1"
 git() { command git -c core.hooksPath=/dev/null -c core.fsmonitor=false -c commit.gpgSign=false "$@"; }
 
-index=$(git rev-parse --absolute-git-dir)/paddock-index
-rm -f "$index" "$index.lock"
+store=$(git rev-parse --absolute-git-dir)
+index=$store/paddock-index
+# A save that was killed leaves its locks. One that lost power leaves empty files, which git would trust.
+rm -f "$index" "$index.lock" "$store/refs/paddock/work.lock"
+for file in "$store"/objects/??/[0-9a-f]* "$store/refs/paddock/work"; do
+    [ -s "$file" ] || rm -f "$file"
+done
+
 head=$(git rev-parse --quiet --verify HEAD) || head=$2
-cp -p "${index%/*}/index" "$index" || GIT_INDEX_FILE=$index git read-tree "$head"
+cp -p "$store/index" "$index" || GIT_INDEX_FILE=$index git read-tree "$head"
 # One file that cannot be added must not cost the rest.
 GIT_INDEX_FILE=$index git add --all --ignore-errors || [ $? = 1 ]
 tree=$(GIT_INDEX_FILE=$index git write-tree)
@@ -24,11 +30,13 @@ if [ "$tree" != "$(git rev-parse "$head^{tree}")" ] || { [ "$head" != "$2" ] && 
     head=$(git commit-tree -p "$head" -m "Save uncommitted work" "$tree")
     # So that a later attempt builds on it.
     if [ "$3" = true ] && git update-ref HEAD "$head"; then
-        mv "$index" "${index%/*}/index"
-        rm -f "${index%/*}/index.lock"
+        mv "$index" "$store/index"
+        rm -f "$store/index.lock"
     fi
 fi
 git update-ref refs/paddock/work "$head"
 
 set -- refs/paddock/work --branches --glob='refs/stash*' "^$2"
-[ -z "$(git rev-list -1 "$@")" ] || git bundle create --quiet - "$@"
+# On a line of its own, so that a failure is not taken for "nothing is new".
+newest=$(git rev-list -1 "$@")
+[ -z "$newest" ] || git bundle create --quiet - "$@"
