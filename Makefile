@@ -65,12 +65,14 @@ bench:
 fuzz: test-tools
 	scripts/fuzz $(SECONDS)
 
+# The Compose case runs alone: Docker gives a TLS handshake 10 s, which an emulated VM on busy cores can miss.
 test-long: test-build
 	env -u DATABASE_URL $(BUILT)/paddock up --prepare-only --with-dev --dir $(BUILT)/prepare
 	python3 tests/full/mirror_agents.py $(TARGET)/tmp/npm
 	@scripts/install-packages pebble
 	test -x $(TARGET)/seaweedfs/bin/weed || micromamba create -qy -p $(abspath $(TARGET))/seaweedfs -c conda-forge seaweedfs=4.18
-	$(CARGO_TEST) --test full
+	$(CARGO_TEST) --test full -- --skip dev::compose
+	$(CARGO_TEST) --test full dev::compose
 	$(CARGO_TEST) --test firecracker -- --ignored
 	$(AS_ROOT) $(BUILT)/examples/testbed down test-firecracker
 
