@@ -21,7 +21,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::Rules;
+use super::rules::Rules;
 
 const MAX_MESSAGE: u64 = 8 << 20;
 const ANCILLARY_SPACE: usize = rustix::cmsg_space!(ScmRights(8));

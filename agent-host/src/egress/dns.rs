@@ -20,7 +20,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Session, accept};
+use super::{session::Session, sockets::accept};
 use crate::lock;
 
 const MAX_QUERY: usize = 1232;

@@ -24,8 +24,9 @@ use paddock_protocol::{
 use tokio::{sync::watch, time::sleep};
 
 use super::{
-    HOME, Rules, SETTINGS, SOCKET, SPOOL, Settings,
     control::{self, Reply, Request},
+    rules::Rules,
+    settings::{HOME, SETTINGS, SOCKET, SPOOL, Settings},
 };
 use crate::{
     config::Config,

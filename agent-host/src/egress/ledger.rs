@@ -9,7 +9,7 @@ use std::{fs::File, io, os::unix::fs::FileExt, pin::pin, sync::Mutex, time::Dura
 use paddock_protocol::run::{dollars, money};
 use tokio::{sync::Notify, time::timeout};
 
-use super::proxy::Stop;
+use super::stop::Stop;
 use crate::lock;
 
 const FORMAT: u64 = 1;

@@ -21,13 +21,17 @@ mod meter;
 pub(crate) mod names;
 mod proxy;
 pub(crate) mod rejections;
+mod rules;
+mod session;
+pub(crate) mod settings;
+mod sockets;
 mod splice;
+mod stop;
 mod upstream;
 
 use std::{
     collections::HashMap,
     fs,
-    net::{IpAddr, SocketAddr},
     os::fd::OwnedFd,
     path::Path,
     sync::{Arc, Mutex},
@@ -37,19 +41,11 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 pub(crate) use handle::Egress;
 pub use handle::system_resolvers;
-use paddock_protocol::{
-    SessionId,
-    event::Detail,
-    host_link::Spec,
-    policy::Destination,
-    run::Supervision,
-    secret::{Binding, SecretValues},
-};
+use paddock_protocol::SessionId;
 use rustix::{
     process::{Gid, Resource, Rlimit, Uid},
     thread,
 };
-use serde::{Deserialize, Serialize};
 use tokio::{
     net::{TcpListener, UdpSocket, UnixListener},
     sync::watch,
@@ -62,108 +58,17 @@ use self::{
     ledger::Ledger,
     meter::Bandwidth,
     names::Names,
+    rules::Rules,
+    session::Session,
+    settings::{HOME, SETTINGS, SOCKET, SPOOL, Settings},
     upstream::Upstream,
 };
 use crate::{
     audit::{pace::Pace, spool::Spool},
-    config, lock, records,
+    records,
 };
 
-const SETTINGS: &str = "egress-settings.json";
-const SOCKET: &str = "egress.sock";
-/// The process's root folder, under the host's state.
-const HOME: &str = "egress";
-const SPOOL: &str = "spool";
 const USUAL_EVENTS_PER_SECOND: u32 = 500;
-
-/// All that the process is told at its start. When any of it changes, the process is replaced.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Settings {
-    pub uid: u32,
-    pub network: config::Egress,
-    /// Where `network.proxy` is.
-    pub proxy: Option<SocketAddr>,
-    operators_cas: String,
-    /// The machine's `/etc/hosts`.
-    hosts: String,
-    /// Tells one build of the program from another.
-    program: String,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Rules {
-    spec: Spec,
-    values: SecretValues,
-}
-
-impl Rules {
-    fn bindings<'a>(
-        &'a self,
-        destination: &'a Destination,
-        port: u16,
-    ) -> impl Iterator<Item = &'a Binding> {
-        self.spec.secrets.iter().filter(move |binding| binding.covers(destination, port))
-    }
-
-    /// Whether each request to it must be read.
-    fn inspects(&self, destination: &Destination, port: u16) -> bool {
-        self.spec.policy.restricts(destination)
-            || self.bindings(destination, port).next().is_some()
-            || self.metering(destination).is_some()
-    }
-
-    fn metering(&self, destination: &Destination) -> Option<&Supervision> {
-        self.spec.run.as_ref().filter(|run| run.prices.meters(destination))
-    }
-
-    /// A supervisor that has restarted with the server away has no values to give.
-    fn keep_values_of(&mut self, older: &Self) {
-        for version in self.spec.secrets.iter().map(|binding| binding.version) {
-            self.values.extend(older.values.get(&version).map(|value| (version, value.clone())));
-        }
-    }
-}
-
-/// One session, as the tasks that serve it see it.
-struct Session {
-    id: SessionId,
-    rules: watch::Sender<Arc<Rules>>,
-    names: Mutex<Names>,
-    ledger: Ledger,
-    pace: Pace,
-    bandwidth: Arc<Bandwidth>,
-    http: http::Shared,
-    spool: Arc<Spool>,
-    upstream: Arc<Upstream>,
-    certificates: Arc<Certificates>,
-    ended: CancellationToken,
-}
-
-impl Session {
-    fn rules(&self) -> Arc<Rules> {
-        self.rules.borrow().clone()
-    }
-
-    fn follow(&self, mut rules: Rules) {
-        rules.keep_values_of(&self.rules());
-        self.bandwidth.set(rules.spec.policy.limits.bandwidth);
-        self.rules.send_replace(Arc::new(rules));
-    }
-
-    /// What the guest means by an address: the name that it was given for, or else itself.
-    fn destination(&self, address: IpAddr) -> Destination {
-        lock(&self.names).destination(address)
-    }
-
-    fn record(&self, detail: Detail) {
-        self.spool.record(self.id, detail);
-    }
-
-    /// Runs a task until the session is detached.
-    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        tokio::spawn(self.ended.clone().run_until_cancelled_owned(task));
-    }
-}
 
 struct Attached {
     session: Arc<Session>,
@@ -264,7 +169,6 @@ impl Service {
             id,
             bandwidth: Arc::new(Bandwidth::new(rules.spec.policy.limits.bandwidth)),
             rules: watch::Sender::new(Arc::new(rules)),
-            http: http::Shared::new(&self.upstream),
             certificates: self.certificates.clone(),
             names: Mutex::new(Names::load(names.into())?),
             ledger: Ledger::open(ledger.into())?,
@@ -278,15 +182,5 @@ impl Service {
         session.spawn(dns::serve_tcp(session.clone(), dns_tcp));
         session.spawn(rejections::record(session.clone(), rejected));
         Ok(session)
-    }
-}
-
-/// Accepts a connection, waiting out a shortage of file descriptors.
-async fn accept(listener: &TcpListener) -> tokio::net::TcpStream {
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => return stream,
-            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
-        }
     }
 }

@@ -19,18 +19,21 @@ use paddock_protocol::{
 };
 use rustix::net::sockopt;
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
     time::{sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    Rules, Session, accept,
     client_hello::{self, Hello},
     http::{self, Transport},
     meter::{Meter, Metered, Totals},
+    rules::Rules,
+    session::Session,
+    sockets::{Duplex, accept, tune},
     splice::pass_through,
+    stop::Stop,
     upstream::Dialled,
 };
 
@@ -43,24 +46,9 @@ const GUEST_SOCKET_BYTES: usize = 192 * 1024;
 /// A fatal TLS alert: access denied.
 const TLS_REFUSAL: &[u8] = &[21, 3, 3, 0, 2, 2, 49];
 
-/// Why a connection went no further.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Stop {
-    #[error("the policy does not allow it")]
-    Denied,
-    /// The policy allows the destination, but not what the guest did or where the name leads.
-    #[error("{0}")]
-    Refused(String),
-    /// It was allowed, and did not work.
-    #[error("{0}")]
-    Failed(String),
-    /// The same, after the destination may have got the request.
-    #[error("the exchange broke off: {0}")]
-    Broken(String),
-}
-
 pub struct Connection {
     pub session: Arc<Session>,
+    pub http: Arc<http::Shared>,
     pub destination: Destination,
     pub port: u16,
     verdict: Verdict,
@@ -72,25 +60,34 @@ pub struct Connection {
 pub async fn serve(session: Arc<Session>, listener: TcpListener) {
     // Each open connection holds one of these.
     let place = Arc::new(());
+    let http = Arc::new(http::Shared::new(&session.upstream));
     loop {
         session.pace.take(1).await;
         let guest = accept(&listener).await;
         let Ok(original) = sockopt::ip_original_dst(&guest) else { continue };
         let (session, others, place) =
             (session.clone(), Arc::strong_count(&place) - 1, place.clone());
+        let http = http.clone();
         tokio::spawn(async move {
-            handle(session, guest, original.into(), others).await;
+            handle(session, http, guest, original.into(), others).await;
             drop(place);
         });
     }
 }
 
-async fn handle(session: Arc<Session>, guest: TcpStream, original: SocketAddr, others: usize) {
+async fn handle(
+    session: Arc<Session>,
+    http: Arc<http::Shared>,
+    guest: TcpStream,
+    original: SocketAddr,
+    others: usize,
+) {
     let (rules, started) = (session.rules(), Utc::now());
     let (destination, port) = (session.destination(original.ip()), original.port());
     let decision = rules.spec.policy.decide(&destination, Some(port));
     let connection = Arc::new(Connection {
         session: session.clone(),
+        http,
         destination,
         port,
         verdict: decision.verdict,
@@ -329,9 +326,6 @@ impl Connection {
     }
 }
 
-pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
-impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Duplex for T {}
-
 /// Reads into `first` until it is clear what the guest speaks. Nothing is lost if it is cancelled.
 async fn read_opening(guest: &mut TcpStream, first: &mut Vec<u8>) -> Opening {
     // Each read looks at everything again, so a guest that drips bytes is slowed.
@@ -356,11 +350,4 @@ async fn read_opening(guest: &mut TcpStream, first: &mut Vec<u8>) -> Opening {
         }
     }
     Opening::Other
-}
-
-/// No added latency, and no connection kept for a peer that has vanished.
-pub fn tune(stream: &TcpStream) {
-    let _ = stream.set_nodelay(true);
-    let _ = sockopt::set_socket_keepalive(stream, true);
-    let _ = sockopt::set_tcp_keepidle(stream, Duration::from_secs(120));
 }

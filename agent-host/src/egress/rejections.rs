@@ -16,7 +16,7 @@ use paddock_protocol::{
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 use tokio::io::{Interest, unix::AsyncFd};
 
-use super::Session;
+use super::session::Session;
 
 /// Enough of each packet for its addresses and ports.
 const COPIED_BYTES: u32 = 128;

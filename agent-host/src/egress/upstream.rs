@@ -28,10 +28,7 @@ use tokio::{
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::{
-    Settings, guard,
-    proxy::{Stop, tune},
-};
+use super::{guard, settings::Settings, sockets::tune, stop::Stop};
 use crate::config;
 
 const MAX_ADDRESSES: usize = 4;

@@ -18,7 +18,7 @@ use paddock_protocol::address::SPECIAL_RANGES;
 
 use super::{DNS_PORT, PROXY_PORT, SETUP_LIMIT};
 use crate::{
-    egress::Settings,
+    egress::settings::Settings,
     programs::{Started, command},
 };
 

@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use super::{exchange::Flight, models::Call, scrub::Scrubber};
-use crate::egress::proxy::{Duplex, Stop};
+use crate::egress::{sockets::Duplex, stop::Stop};
 
 const SILENCE_LIMIT: Duration = Duration::from_secs(120);
 /// Compressed bytes that are inflated at once. They can grow a thousandfold.

@@ -13,7 +13,7 @@ use percent_encoding::{percent_decode_str, utf8_percent_encode};
 use tokio::sync::Semaphore;
 
 use super::{body::Flow, exchange::set_target, scrub::Scrubber, sigv4};
-use crate::egress::{Rules, proxy::Stop};
+use crate::egress::{rules::Rules, stop::Stop};
 
 /// Where services commonly take a credential, beside the places that the session's secrets declare.
 const USUAL_HEADERS: &[&str] =

@@ -24,7 +24,7 @@ use super::{
     scrub::Scrubber,
 };
 use crate::{
-    egress::{Rules, Session, proxy::Stop},
+    egress::{rules::Rules, session::Session, stop::Stop},
     lock,
 };
 
@@ -154,7 +154,7 @@ async fn forward(
     let guest_upgrade = head.extensions.remove::<hyper::upgrade::OnUpgrade>();
     let is_tls = matches!(relay.transport, Transport::Tls);
     let mut credentials = Credentials::new(&rules, asked, is_tls);
-    credentials.swap(&mut head, body, &session.http.buffers).await?;
+    credentials.swap(&mut head, body, &relay.connection.http.buffers).await?;
     if let Some(foreign) = credentials.foreign(&head).filter(|_| !policy.foreign_credentials) {
         match policy.on_foreign_credentials() {
             Verdict::Denied => return Err(Stop::Refused(foreign)),
@@ -174,7 +174,9 @@ async fn forward(
     }
 
     let mut call = match metering {
-        Some(run) => Call::begin(session, run, asked, &mut head, body).await?,
+        Some(run) => {
+            Call::begin(session, &relay.connection.http, run, asked, &mut head, body).await?
+        }
         None => None,
     };
     // The guest decides how long its body takes, and the rules may have changed in that time.
@@ -234,7 +236,7 @@ fn take_off(relay: &Relay, asked: &policy::Request) -> Result<Arc<Flight>, Stop>
     }
     let busy =
         |_| Stop::Refused(format!("the session already has {MAX_REQUESTS} requests under way"));
-    let _place = session.http.requests.clone().try_acquire_owned().map_err(busy)?;
+    let _place = relay.connection.http.requests.clone().try_acquire_owned().map_err(busy)?;
     let flight = Arc::new(Flight {
         request: asked.clone(),
         secrets: OnceLock::new(),

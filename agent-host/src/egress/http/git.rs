@@ -5,7 +5,7 @@ use http::{HeaderValue, Response, header, request::Parts};
 use paddock_protocol::policy::Verdict;
 
 use super::body::Flow;
-use crate::egress::proxy::Stop;
+use crate::egress::stop::Stop;
 
 const MAX_BYTES: usize = 256 * 1024;
 const MAX_REF_BYTES: usize = 1024;

@@ -30,11 +30,7 @@ pub(super) use origin::Transport;
 use tokio::sync::Semaphore;
 
 use self::{exchange::Flight, origin::Pool, scrub::Scrubber};
-use super::{
-    Rules,
-    proxy::{Connection, Duplex, Stop},
-    upstream::Upstream,
-};
+use super::{proxy::Connection, rules::Rules, sockets::Duplex, stop::Stop, upstream::Upstream};
 use crate::lock;
 
 const MAX_HEAD_BYTES: usize = 128 * 1024;

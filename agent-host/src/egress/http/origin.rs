@@ -31,7 +31,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{MAX_HEAD_BYTES, MAX_REQUESTS, Relay, STREAM_WINDOW, body::Flow};
 use crate::egress::{
-    proxy::Stop,
+    stop::Stop,
     upstream::{Dialled, Upstream},
 };
 
@@ -76,7 +76,7 @@ impl Transport {
         }
         let sent = match self {
             Self::Plain(plain) => plain.lock().await.send(relay, request).await,
-            Self::Tls => relay.connection.session.http.pool.send(relay, request, is_upgrade).await,
+            Self::Tls => relay.connection.http.pool.send(relay, request, is_upgrade).await,
             Self::Refusing(stop) => Err(stop.clone()),
         };
         sent.inspect_err(|stop| drop(relay.stop.set(stop.clone())))

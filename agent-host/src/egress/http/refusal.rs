@@ -8,7 +8,7 @@ use paddock_protocol::{
 };
 
 use super::body::Flow;
-use crate::egress::proxy::Stop;
+use crate::egress::stop::Stop;
 
 pub fn explain(spec: &Spec, request: &Request, stop: &Stop, version: Version) -> Response<Flow> {
     let destination = &request.destination;

@@ -8,7 +8,7 @@ use memchr::memmem;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::{body::Flow, sigv4::RESERVED};
-use crate::egress::proxy::Stop;
+use crate::egress::stop::Stop;
 
 /// An answer up to this long is held whole, so that its `Content-Length` can be put right.
 const HELD_WHOLE: usize = 256 * 1024;

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
 use super::{body::Flow, origin::authority};
-use crate::egress::proxy::Stop;
+use crate::egress::stop::Stop;
 
 /// All but RFC 3986's unreserved characters.
 pub const RESERVED: &AsciiSet =

@@ -19,7 +19,7 @@ use self::{
     question::{Api, Question},
 };
 use super::body::Flow;
-use crate::egress::{Session, proxy::Stop};
+use crate::egress::{session::Session, stop::Stop};
 
 /// Each may hold some megabytes of its answer.
 pub const MAX_CALLS: usize = 32;
@@ -43,6 +43,7 @@ impl Call {
     /// `None` for a request that costs nothing, or without a budget for one that cannot be metered.
     pub(in crate::egress) async fn begin(
         session: &Arc<Session>,
+        http: &super::Shared,
         run: &Supervision,
         asked: &Request,
         head: &mut Parts,
@@ -63,14 +64,13 @@ impl Call {
                 quoted(&asked.path)
             ));
         };
-        let _place = session
-            .http
+        let _place = http
             .model_calls
             .clone()
             .acquire_owned()
             .await
             .map_err(|closed| Stop::Failed(closed.to_string()))?;
-        let bytes = body.hold(&head.headers, MAX_QUESTION_BYTES, &session.http.buffers).await?;
+        let bytes = body.hold(&head.headers, MAX_QUESTION_BYTES, &http.buffers).await?;
         let question = match Question::read(&api, &bytes) {
             Ok(question) => question,
             Err(fault) => return unmetered(&format!("this request cannot be metered: {fault}")),

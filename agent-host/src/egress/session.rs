@@ -1,0 +1,58 @@
+//! One session, as the tasks that serve it see it.
+
+use std::{
+    net::IpAddr,
+    sync::{Arc, Mutex},
+};
+
+use paddock_protocol::{SessionId, event::Detail, policy::Destination};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    certificates::Certificates, ledger::Ledger, meter::Bandwidth, names::Names, rules::Rules,
+    upstream::Upstream,
+};
+use crate::{
+    audit::{pace::Pace, spool::Spool},
+    lock,
+};
+
+pub struct Session {
+    pub id: SessionId,
+    pub rules: watch::Sender<Arc<Rules>>,
+    pub names: Mutex<Names>,
+    pub ledger: Ledger,
+    pub pace: Pace,
+    pub bandwidth: Arc<Bandwidth>,
+    pub spool: Arc<Spool>,
+    pub upstream: Arc<Upstream>,
+    pub certificates: Arc<Certificates>,
+    pub ended: CancellationToken,
+}
+
+impl Session {
+    pub fn rules(&self) -> Arc<Rules> {
+        self.rules.borrow().clone()
+    }
+
+    pub fn follow(&self, mut rules: Rules) {
+        rules.keep_values_of(&self.rules());
+        self.bandwidth.set(rules.spec.policy.limits.bandwidth);
+        self.rules.send_replace(Arc::new(rules));
+    }
+
+    /// What the guest means by an address: the name that it was given for, or else itself.
+    pub fn destination(&self, address: IpAddr) -> Destination {
+        lock(&self.names).destination(address)
+    }
+
+    pub fn record(&self, detail: Detail) {
+        self.spool.record(self.id, detail);
+    }
+
+    /// Runs a task until the session is detached.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.ended.clone().run_until_cancelled_owned(task));
+    }
+}
