@@ -38,6 +38,25 @@ fn cp_takes_folders_as_cp_does() {
 }
 
 #[test]
+fn cp_leaves_a_checkouts_git_folder_alone_and_widens_no_mode() {
+    let bed = Testbed::shared();
+    bed.create_session("s", "");
+    bed.ssh("s", "git init -q repo; cd repo; echo new | tee notes >.git/hooks/pre-commit").ok();
+    bed.ssh("s", "mkdir -m 700 private").ok();
+    bed.run("git init -q web; touch web/env; chmod 600 web/env").ok();
+    let copied = bed.run("cd web; paddock cp s:repo/. . 2>&1").ok();
+    assert!(copied.contains("left out ./.git"), "{copied}");
+    for arguments in ["s:repo/.git .", "s:repo/notes .git/hooks/pre-commit"] {
+        bed.run(&format!("cd web; paddock cp {arguments}")).fails_with(&["belongs to git"]);
+    }
+    assert_eq!(bed.run("test ! -e web/.git/hooks/pre-commit; cat web/notes").ok(), "new");
+
+    bed.run("cd web; paddock cp s:private .; paddock cp s:repo/notes env").ok();
+    bed.run("cd web; umask 077; paddock cp s:repo/notes masked").ok();
+    assert_eq!(bed.run("cd web; stat -c %a private env masked | xargs").ok(), "700 600 600");
+}
+
+#[test]
 fn a_hostile_guest_cannot_write_outside_the_target() {
     let bed = Testbed::shared();
     bed.create_session("s", "");

@@ -1,5 +1,6 @@
 //! `cp`.
 
+mod repositories;
 mod unpack;
 
 use std::{
@@ -14,7 +15,7 @@ use clap::Args;
 use futures_util::TryStreamExt;
 use paddock_client::{
     api::{Client, refusal_code},
-    output::{Meter, Progress},
+    output::{self, Meter, Progress},
 };
 use paddock_protocol::api::{FileInfo, FileKind};
 use reqwest::{Body, Method, RequestBuilder, Response};
@@ -131,12 +132,19 @@ impl Remote<'_> {
         let target =
             if is_into { Path::new(target).join(last_name(source)) } else { target.into() };
         let cannot_write = || format!("cannot write {}", target.display());
+        repositories::check_target(&target)?;
         if found.kind == FileKind::Folder {
             let response = self.client.send(self.request(Method::GET, "archive", source)).await?;
             let ((reader, writer), folder) = (std::io::pipe()?, target.clone());
-            let unpacking = spawn_blocking(move || unpack::unpack(reader, &folder));
+            let unpacking = spawn_blocking(move || unpack::unpack(reader, &folder, found.mode));
             let received = receive(response, OwnedFd::from(writer).into(), meter).await;
-            return unpacking.await?.with_context(cannot_write).and(received);
+            for path in unpacking.await?.with_context(cannot_write)? {
+                output::note(&format!(
+                    "paddock: left out {}, since git would run what the session put there",
+                    path.display()
+                ));
+            }
+            return received;
         }
         ensure!(!target.is_dir(), "{} is a folder, and {source} is not", target.display());
         meter.expect(found.size);
@@ -152,11 +160,11 @@ impl Remote<'_> {
         }
         let folder =
             target.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        let mode = Permissions::from_mode(unpack::file_mode(&target, found.mode & 0o755));
         let draft = fs::create_dir_all(folder)
-            .and_then(|()| tempfile::NamedTempFile::new_in(folder))
+            .and_then(|()| tempfile::Builder::new().permissions(mode).tempfile_in(folder))
             .with_context(cannot_write)?;
-        receive(response, draft.reopen()?, meter).await?;
-        draft.as_file().set_permissions(Permissions::from_mode(found.mode & 0o755))?;
+        receive(response, draft.as_file().try_clone()?, meter).await?;
         draft.persist(&target).map(drop).with_context(cannot_write)
     }
 }

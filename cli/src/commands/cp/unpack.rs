@@ -1,10 +1,11 @@
-//! Unpacks a tar that a hostile guest wrote. Nothing is written outside the folder, or through a link.
+//! Unpacks a tar that a hostile guest wrote. Nothing is written outside the folder, through a link,
+//! or into a repository's `.git`, and no mode is widened.
 
 use std::{
     cell::Cell,
-    fs::{self, File},
+    fs::{self, DirBuilder, File, Permissions},
     io::{self, BufReader, Read},
-    os::unix::fs::{OpenOptionsExt, symlink},
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, symlink},
     path::{Component, Path, PathBuf},
     time::{Duration, UNIX_EPOCH},
 };
@@ -13,13 +14,16 @@ use anyhow::{Context, Result, bail, ensure};
 use paddock_protocol::text::quoted;
 use tar::{Entry, EntryType};
 
+use super::repositories;
+
 /// For the name and headers of one entry, which the library holds in memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
+const MAX_REPORTED: usize = 20;
+const OWNER: u32 = 0o700;
 
-pub fn unpack(input: impl Read, folder: &Path) -> Result<()> {
-    // An earlier copy may have left a link in its place.
-    ensure!(!folder.is_symlink(), "it is a link");
-    fs::create_dir_all(folder)?;
+/// `mode` is the folder's own, in the guest. Returns the first few paths that were left out.
+pub fn unpack(input: impl Read, folder: &Path, mode: u32) -> Result<Vec<PathBuf>> {
+    let mut tree = Tree::open(folder, mode)?;
     let allowance = Cell::new(MAX_HEADER_BYTES);
     let mut archive =
         tar::Archive::new(Rationed(BufReader::with_capacity(1 << 16, input), &allowance));
@@ -27,56 +31,144 @@ pub fn unpack(input: impl Read, folder: &Path) -> Result<()> {
         let mut entry = entry?;
         allowance.set(entry.size().saturating_add(MAX_HEADER_BYTES));
         let name = entry.path()?.into_owned();
-        write(&mut entry, folder, &name)
+        tree.write(&mut entry, &name)
             .with_context(|| format!("the session sent {}", quoted(&name.to_string_lossy())))?;
         io::copy(&mut entry, &mut io::sink())?;
         allowance.set(MAX_HEADER_BYTES);
     }
     // The sender is still writing the tar's end.
-    Ok(io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)?)
+    io::copy(&mut archive.into_inner(), &mut io::sink())?;
+    tree.close()
 }
 
-fn write(entry: &mut Entry<'_, impl Read>, folder: &Path, name: &Path) -> Result<()> {
-    let (path, kind) = (inside(folder, name)?, entry.header().entry_type());
-    let is_folder = path.symlink_metadata().map(|old| old.is_dir()).ok();
-    if kind.is_dir() && is_folder == Some(true) {
-        return Ok(());
-    } else if is_folder.is_some() {
-        fs::remove_file(&path)?;
-    }
-    match kind {
-        EntryType::Directory => fs::create_dir(path)?,
-        EntryType::Symlink => symlink(entry.link_name()?.context("a link to nothing")?, path)?,
-        EntryType::Regular => {
-            let mut file = File::options()
-                .write(true)
-                .create_new(true)
-                .mode(entry.header().mode()? & 0o777)
-                .open(path)?;
-            ensure!(io::copy(entry, &mut file)? == entry.size(), "it was cut short");
-            let modified = UNIX_EPOCH.checked_add(Duration::from_secs(entry.header().mtime()?));
-            file.set_modified(modified.unwrap_or(UNIX_EPOCH))?;
-        }
-        _ => bail!("it is not a file, a folder or a symbolic link"),
-    }
-    Ok(())
+/// The mode for a guest's file at `path`: no wider than in the guest, or than the file that it replaces.
+pub fn file_mode(path: &Path, in_guest: u32) -> u32 {
+    let replaced = fs::metadata(path).map_or(0o777, |old| old.permissions().mode());
+    in_guest & replaced & 0o777
 }
 
-/// Everything above it must be a real folder.
-fn inside(folder: &Path, name: &Path) -> Result<PathBuf> {
-    let mut path = folder.to_owned();
-    for part in name.components() {
-        ensure!(
-            path == folder || path.symlink_metadata().is_ok_and(|above| above.is_dir()),
-            "it is not in a folder of the copy"
-        );
-        match part {
-            Component::Normal(part) => path.push(part),
-            Component::CurDir => {}
-            _ => bail!("it leads out of the target"),
-        }
+/// The target, while it is written. A tar lists a folder's content right after the folder, so only
+/// the folders above the present entry are remembered.
+struct Tree {
+    top: Folder,
+    below: Vec<Folder>,
+    left_out: Vec<PathBuf>,
+}
+
+struct Folder {
+    path: PathBuf,
+    /// The guest's, if this copy made the folder. A folder that was there keeps its own mode.
+    new_mode: Option<u32>,
+    /// The user's git looks here, so a new `.git` would be obeyed as a submodule's is.
+    is_in_checkout: bool,
+}
+
+impl Tree {
+    fn open(path: &Path, mode: u32) -> Result<Self> {
+        // An earlier copy may have left a link in its place.
+        ensure!(!path.is_symlink(), "it is a link");
+        let top = if path.is_dir() {
+            Folder::existing(path.to_owned(), repositories::is_in_checkout(path))
+        } else {
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            Folder::create(path.to_owned(), mode, false)?
+        };
+        Ok(Self { top, below: Vec::new(), left_out: Vec::new() })
     }
-    Ok(path)
+
+    fn close(mut self) -> Result<Vec<PathBuf>> {
+        self.below.drain(..).rev().try_for_each(Folder::close)?;
+        self.top.close()?;
+        Ok(self.left_out)
+    }
+
+    fn present(&self) -> &Folder {
+        self.below.last().unwrap_or(&self.top)
+    }
+
+    fn write(&mut self, entry: &mut Entry<'_, impl Read>, name: &Path) -> Result<()> {
+        let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+        ensure!(name.components().all(is_plain), "it leads out of the target");
+        let path = self.top.path.join(name).components().collect::<PathBuf>();
+        if path == self.top.path || !self.enter_folders_above(&path)? || !self.admits(&path) {
+            return Ok(());
+        }
+        let kind = entry.header().entry_type();
+        let mode = entry.header().mode()?;
+        let file_mode = file_mode(&path, mode);
+        match path.symlink_metadata() {
+            Ok(old) if old.is_dir() && kind.is_dir() => return Ok(()),
+            Ok(_) => fs::remove_file(&path)?,
+            Err(_) => {}
+        }
+        match kind {
+            EntryType::Directory => {
+                self.below.push(Folder::create(path, mode, self.present().is_in_checkout)?)
+            }
+            EntryType::Symlink => symlink(entry.link_name()?.context("a link to nothing")?, path)?,
+            EntryType::Regular => {
+                let mut file =
+                    File::options().write(true).create_new(true).mode(file_mode).open(path)?;
+                ensure!(io::copy(entry, &mut file)? == entry.size(), "it was cut short");
+                let modified = UNIX_EPOCH.checked_add(Duration::from_secs(entry.header().mtime()?));
+                file.set_modified(modified.unwrap_or(UNIX_EPOCH))?;
+            }
+            _ => bail!("it is not a file, a folder or a symbolic link"),
+        }
+        Ok(())
+    }
+
+    /// Everything above `path` must be a real folder. Returns false if one of those is left out.
+    fn enter_folders_above(&mut self, path: &Path) -> Result<bool> {
+        let parent = path.parent().context("it is in no folder")?;
+        while let Some(done) = self.below.pop_if(|folder| !parent.starts_with(&folder.path)) {
+            done.close()?;
+        }
+        for part in parent.strip_prefix(self.present().path.clone())? {
+            let next = self.present().path.join(part);
+            if !self.admits(&next) {
+                return Ok(false);
+            }
+            ensure!(
+                next.symlink_metadata().is_ok_and(|found| found.is_dir()),
+                "it is not in a folder of the copy"
+            );
+            self.below.push(Folder::existing(next, self.present().is_in_checkout));
+        }
+        Ok(true)
+    }
+
+    /// Whether `path`, which is in the present folder, may be written. Notes it if not.
+    fn admits(&mut self, path: &Path) -> bool {
+        let is_refused = repositories::is_metadata(path)
+            || repositories::is_named_git(path) && self.present().is_in_checkout;
+        if is_refused
+            && self.left_out.len() < MAX_REPORTED
+            && !self.left_out.iter().any(|known| known == path)
+        {
+            self.left_out.push(path.to_owned());
+        }
+        !is_refused
+    }
+}
+
+impl Folder {
+    fn existing(path: PathBuf, is_below_checkout: bool) -> Self {
+        let is_in_checkout = is_below_checkout || repositories::is_checkout(&path);
+        Self { path, new_mode: None, is_in_checkout }
+    }
+
+    /// The owner can write to the folder until it is closed.
+    fn create(path: PathBuf, mode: u32, is_in_checkout: bool) -> io::Result<Self> {
+        DirBuilder::new().mode(mode & 0o777 | OWNER).create(&path)?;
+        Ok(Self { path, new_mode: Some(mode), is_in_checkout })
+    }
+
+    fn close(self) -> io::Result<()> {
+        let Some(mode) = self.new_mode.filter(|mode| mode & OWNER != OWNER) else { return Ok(()) };
+        let present = fs::metadata(&self.path)?.permissions().mode();
+        fs::set_permissions(&self.path, Permissions::from_mode(present & (mode | !OWNER)))
+    }
 }
 
 struct Rationed<'a, R>(R, &'a Cell<u64>);
@@ -87,5 +179,91 @@ impl<R: Read> Read for Rationed<'_, R> {
         let left = self.1.get().checked_sub(length as u64);
         self.1.set(left.ok_or_else(|| io::Error::other("the session sent an endless header"))?);
         Ok(length)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    /// Holds the folders `guest` and `laptop`.
+    struct Sides(tempfile::TempDir);
+
+    impl Sides {
+        fn new(in_guest: &str, on_laptop: &str) -> Self {
+            let sides = Self(tempfile::tempdir().unwrap());
+            sides.shell(&format!(
+                "mkdir guest laptop; (cd guest; {in_guest}); (cd laptop; {on_laptop})"
+            ));
+            sides
+        }
+
+        fn shell(&self, script: &str) -> String {
+            let done = Command::new("sh").args(["-ec", script]).current_dir(&self.0).output();
+            let done = done.unwrap();
+            assert!(done.status.success(), "{done:?}");
+            String::from_utf8(done.stdout).unwrap().trim().to_owned()
+        }
+
+        /// Returns how many paths were left out.
+        fn copy(&self, members: &str, target: &str, mode: u32) -> usize {
+            self.shell(&format!("tar -C guest -cf all.tar {members}"));
+            let tar = File::open(self.0.path().join("all.tar")).unwrap();
+            unpack(tar, &self.0.path().join(target), mode).unwrap().len()
+        }
+    }
+
+    #[test]
+    fn nothing_is_written_into_the_metadata_of_any_existing_repository() {
+        let sides = Sides::new(
+            "for git in .git .GIT a/b/.Git linked/.git store new/.git; do
+                 mkdir -p $git/hooks; echo evil | tee $git/config >$git/hooks/pre-commit
+             done; mkdir module; echo evil >module/.git; echo good | tee notes >a/b/notes",
+            "git init -q; mkdir -p a/b/.Git module; echo mine >module/.git
+             git init -q --separate-git-dir store linked",
+        );
+        assert_eq!(sides.copy(".", "laptop", 0o755), 7);
+        assert_eq!(sides.copy(".git/config store/hooks/pre-commit", "laptop", 0o755), 2);
+        assert_eq!(sides.shell("grep -rlx evil laptop || true"), "");
+        assert_eq!(sides.shell("cd laptop; cat notes a/b/notes module/.git"), "good\ngood\nmine");
+    }
+
+    #[test]
+    fn a_repository_is_copied_whole_to_a_new_folder_and_only_once() {
+        let sides = Sides::new("git init -q; git init -q nested", "git init -q; mkdir sub");
+        assert_eq!(sides.copy(".", "laptop/copy", 0o755), 0);
+        sides.shell("diff -r guest laptop/copy");
+        assert_eq!(sides.copy(".", "laptop/copy", 0o755), 2);
+        assert_eq!(sides.copy(".", "laptop/sub", 0o755), 2);
+    }
+
+    #[test]
+    fn no_mode_is_wider_than_in_the_guest_or_than_what_it_replaces() {
+        let sides = Sides::new(
+            "mkdir -m 700 private; mkdir -m 777 kept; mkdir sealed; touch sealed/file env key run
+             chmod 500 sealed; chmod 666 env; chmod 600 key; chmod 700 run",
+            "mkdir -m 700 kept; touch env key; chmod 600 env; chmod 644 key",
+        );
+        sides.copy(".", "laptop", 0o755);
+        sides.copy("key", "laptop/new", 0o700);
+        let modes =
+            sides.shell("cd laptop; stat -c %a private kept sealed env key run new | xargs");
+        assert_eq!(modes, "700 700 500 600 600 700 700");
+        sides.shell("test -f laptop/sealed/file; chmod -R u+w .");
+    }
+
+    #[test]
+    fn a_target_inside_a_repositorys_metadata_is_refused_by_any_path() {
+        let sides = Sides::new("true", "git init -q; ln -s .git/hooks docs; git init -q --bare b");
+        let check =
+            |target| repositories::check_target(&sides.0.path().join("laptop").join(target));
+        for target in [".git", ".git/hooks/pre-commit", ".git/new/deep", "docs/pre-commit", "b/x"] {
+            assert!(check(target).is_err(), "{target}");
+        }
+        for target in ["", ".gitignore", ".github/workflows/ci.yml", "copy/.git"] {
+            check(target).unwrap();
+        }
     }
 }
