@@ -97,6 +97,8 @@ enum Command {
     Volume(InTeam<volumes::VolumeCommand>),
     /// Start an agent or a command on a repository, and return once it works
     Run(Box<runs::start::Start>),
+    /// Show what a checkout's paddock.toml grants, and accept that
+    Trust(runs::trust::Trust),
     /// List runs
     Runs,
     /// Say how a run went, or all of last night's
@@ -280,6 +282,7 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::Pool(command) => command.run(format).await?,
         Command::Volume(command) => command.run(format).await?,
         Command::Run(start) => start.run(format).await?,
+        Command::Trust(trust) => trust.run(format)?,
         Command::Runs => runs::show_all(format).await?,
         Command::Report(report) => report.run(format).await?,
         Command::Logs(logs) => logs.run(format).await?,

@@ -17,6 +17,7 @@ mod local;
 mod mcp;
 mod policy;
 mod processes;
+mod project_file;
 mod releases;
 mod routes;
 mod runs;

@@ -17,18 +17,19 @@ pub struct Local {
     pub branch: Option<String>,
 }
 
-/// No hook runs, and what a guest made is checked as a stranger's would be.
+/// No hook runs, and what a guest made is checked as a stranger's would be. A folder of a clone
+/// can be laid out as a bare repository, whose configuration must not count.
+const SETTINGS: [&str; 5] = [
+    "core.hooksPath=/dev/null",
+    "core.fsmonitor=",
+    "safe.bareRepository=explicit",
+    "fetch.fsckObjects=true",
+    "gc.auto=0",
+];
+
 fn git<A: AsRef<OsStr>>(folder: &Path, arguments: impl IntoIterator<Item = A>) -> Result<String> {
-    let mut command = Command::new("git");
-    command.args([
-        "-c",
-        "core.hooksPath=/dev/null",
-        "-c",
-        "fetch.fsckObjects=true",
-        "-c",
-        "gc.auto=0",
-    ]);
-    let done = command
+    let done = Command::new("git")
+        .args(SETTINGS.iter().flat_map(|setting| ["-c", setting]))
         .current_dir(folder)
         .args(arguments)
         .stdin(Stdio::null())
@@ -42,9 +43,40 @@ pub fn top_folder(within: &Path) -> Result<PathBuf> {
     git(within, ["rev-parse", "--show-toplevel"]).map(PathBuf::from)
 }
 
+pub fn origin(folder: &Path) -> Option<String> {
+    git(folder, ["remote", "get-url", "origin"]).ok()
+}
+
+/// Refuses a path that seems to be in the present checkout, and leads out of it. The repository's
+/// author chose where its links lead.
+pub fn refuse_link_out(path: &Path) -> Result<()> {
+    let top = top_folder(Path::new(".")).and_then(|top| Ok(top.canonicalize()?));
+    let (Ok(top), Ok(real)) = (top, path.canonicalize()) else { return Ok(()) };
+    let is_in_checkout = |path: &Path| path.canonicalize().is_ok_and(|it| it.starts_with(&top));
+    let is_checkouts_link =
+        |part: &Path| part.is_symlink() && part.parent().is_some_and(is_in_checkout);
+    // Without a last slash, which would have the link followed.
+    let written: PathBuf = std::path::absolute(path)?.components().collect();
+    ensure!(
+        real.starts_with(&top) || !written.ancestors().any(is_checkouts_link),
+        "{} is a link out of the checkout. To send what it leads to, name that: {}",
+        path.display(),
+        real.display()
+    );
+    Ok(())
+}
+
 /// All that is committed on the present branch.
 pub fn pack(folder: &Path) -> Result<Local> {
-    top_folder(folder).with_context(|| format!("{} is not a git repository", folder.display()))?;
+    let name = folder.display();
+    let top = top_folder(folder).with_context(|| format!("{name} is not a git repository"))?;
+    ensure!(
+        top.canonicalize()? == folder.canonicalize()?,
+        "{name} is inside the repository {top}, and git can send only all of that. If you mean \
+         to, use `--repo {quoted}`",
+        top = top.display(),
+        quoted = shell_word(&top.to_string_lossy()),
+    );
     ensure!(
         git(folder, ["rev-parse", "--is-shallow-repository"])? == "false",
         "the checkout is shallow. Run `git fetch --unshallow`, or give its address"
@@ -68,11 +100,7 @@ pub fn pack(folder: &Path) -> Result<Local> {
     let branch = git(folder, ["rev-parse", "--abbrev-ref", "@{upstream}"])
         .ok()
         .and_then(|name| Some(name.strip_prefix("origin/")?.to_owned()));
-    Ok(Local {
-        bundle: File::open(path)?,
-        origin: git(folder, ["remote", "get-url", "origin"]).ok(),
-        branch,
-    })
+    Ok(Local { bundle: File::open(path)?, origin: origin(folder), branch })
 }
 
 /// A branch that has only what earlier pulls brought is replaced. One that the user has added to is not.
@@ -89,4 +117,11 @@ pub fn fetch_work(bundle: &Path, branch: &str) -> Result<()> {
     git(here, arguments).map(drop).with_context(|| {
         format!("cannot update {branch}. This checkout must have the run's base commit (`git fetch`), and not be on that branch or have commits of its own there")
     })
+}
+
+fn shell_word(text: &str) -> String {
+    match text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c)) {
+        true => text.to_owned(),
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
 }

@@ -2,8 +2,10 @@
 
 mod git;
 mod options;
+mod project;
 pub mod settings;
 pub mod start;
+pub mod trust;
 
 use std::{
     io::{IsTerminal, Write},

@@ -1,26 +1,14 @@
-//! A run's options, from flags and from `paddock.toml`. That file is read here, and never in a guest.
+//! The flags that `run` and `continue` share.
 
-use std::{
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 use chrono::{DateTime, Local, NaiveTime, TimeDelta, Utc};
 use clap::Args;
-use paddock_client::{output, saved};
-use paddock_protocol::{
-    Mebibytes, Name,
-    api::{CreateSession, RunLimits},
-    policy::{Preset, Rule},
-};
-use serde::Deserialize;
+use paddock_protocol::api::RunLimits;
 
 use super::git;
-use crate::commands::{parse_duration, policies, read_text, whole_seconds};
-
-const FILE: &str = "paddock.toml";
+use crate::commands::{parse_duration, read_text, whole_seconds};
 
 #[derive(Args)]
 pub struct Prompt {
@@ -53,41 +41,11 @@ pub struct Limits {
     save_every: Option<Duration>,
 }
 
-/// Flags win over these, and add to the lists.
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct ProjectFile {
-    #[serde(skip)]
-    pub folder: PathBuf,
-    pub repo: Option<String>,
-    pub base: Option<String>,
-    pub agent: Option<Name>,
-    pub model: Option<String>,
-    pub setup: Option<String>,
-    pub check: Option<String>,
-    budget: Option<f64>,
-    until: Option<String>,
-    timeout: Option<String>,
-    stall: Option<String>,
-    check_timeout: Option<String>,
-    save_every: Option<String>,
-    team: Option<Name>,
-    template: Option<Name>,
-    from: Option<String>,
-    cpus: Option<u32>,
-    memory: Option<Mebibytes>,
-    disk: Option<Mebibytes>,
-    policy: Option<String>,
-    allow: Vec<Rule>,
-    deny: Vec<Rule>,
-    presets: Vec<Preset>,
-    secrets: Vec<Name>,
-    env: BTreeMap<String, String>,
-}
-
 impl Prompt {
     pub fn read(self) -> Result<Option<String>> {
-        Ok(self.prompt_file.as_deref().map(read_text).transpose()?.or(self.prompt))
+        let Some(file) = &self.prompt_file else { return Ok(self.prompt) };
+        git::refuse_link_out(file)?;
+        read_text(file).map(Some)
     }
 }
 
@@ -104,68 +62,6 @@ impl From<Limits> for RunLimits {
     }
 }
 
-impl ProjectFile {
-    /// At the top of the checkout, or else in this folder.
-    pub fn find() -> Result<Self> {
-        let folder = git::top_folder(Path::new(".")).unwrap_or(".".into());
-        let Some(file) = saved::read_toml::<Self>(&folder.join(FILE))? else {
-            return Ok(Self::default());
-        };
-        output::note(&format!("Using {}", folder.join(FILE).display()));
-        Ok(Self { folder, ..file })
-    }
-
-    pub fn limits(&self, flags: RunLimits) -> Result<RunLimits> {
-        let seconds = |key: &str, text: &Option<String>| {
-            let parsed = text.as_deref().map(parse_duration).transpose();
-            parsed
-                .map(|duration| duration.map(whole_seconds))
-                .map_err(|error| anyhow!("`{key}` in {FILE}: {error}"))
-        };
-        let until = self
-            .until
-            .as_deref()
-            .map(parse_until)
-            .transpose()
-            .map_err(|error| anyhow!("`until` in {FILE}: {error}"))?;
-        Ok(flags.or(RunLimits {
-            budget_usd: self.budget,
-            until,
-            timeout_seconds: seconds("timeout", &self.timeout)?,
-            stall_seconds: seconds("stall", &self.stall)?,
-            check_timeout_seconds: seconds("check_timeout", &self.check_timeout)?,
-            save_seconds: seconds("save_every", &self.save_every)?,
-        }))
-    }
-
-    pub fn complete(&self, session: &mut CreateSession) -> Result<()> {
-        if session.template.is_none() && session.from.is_none() {
-            (session.template, session.from) =
-                (self.template.clone().filter(|_| self.from.is_none()), self.from.clone());
-        }
-        if let (None, Some(policy)) = (&session.policy, &self.policy) {
-            let choice = if policy.parse::<Name>().is_ok() {
-                policy.clone()
-            } else {
-                self.folder.join(policy).display().to_string()
-            };
-            session.policy =
-                Some(policies::choose(&choice).with_context(|| format!("`policy` in {FILE}"))?);
-        }
-        session.team = session.team.take().or(self.team.clone());
-        session.cpus = session.cpus.or(self.cpus);
-        session.memory_mib = session.memory_mib.or(self.memory);
-        session.disk_mib = session.disk_mib.or(self.disk);
-        session.allow.extend(self.allow.clone());
-        session.deny.extend(self.deny.clone());
-        session.presets.extend(self.presets.clone());
-        session.secrets.extend(self.secrets.clone());
-        session.env =
-            self.env.clone().into_iter().chain(std::mem::take(&mut session.env)).collect();
-        Ok(())
-    }
-}
-
 fn parse_dollars(text: &str) -> Result<f64, &'static str> {
     text.trim()
         .trim_start_matches('$')
@@ -176,7 +72,7 @@ fn parse_dollars(text: &str) -> Result<f64, &'static str> {
 }
 
 /// A time of day is the next one to come, in the client's time zone.
-fn parse_until(text: &str) -> Result<DateTime<Utc>, &'static str> {
+pub fn parse_until(text: &str) -> Result<DateTime<Utc>, &'static str> {
     let (text, now) = (text.trim(), Local::now());
     let clock = || {
         let time = text.parse::<NaiveTime>().ok()?;

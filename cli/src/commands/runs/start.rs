@@ -20,8 +20,10 @@ use reqwest::Method;
 
 use super::{
     git,
-    options::{Limits, ProjectFile, Prompt},
+    options::{Limits, Prompt},
     patiently,
+    project::{Project, Source},
+    trust,
 };
 use crate::commands::{sessions::Create, templates::uploads::upload};
 
@@ -29,7 +31,8 @@ const QUEUE_PATIENCE: Duration = Duration::from_secs(5);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Args)]
-#[command(after_help = "A paddock.toml at the top of your checkout can hold these options.")]
+#[command(after_help = "A paddock.toml at the top of your checkout can hold these options. \
+    Those that grant, spend or send need `paddock trust` first.")]
 pub struct Start {
     /// An HTTPS address, or a folder whose commits are sent, such as .
     #[arg(long, value_name = "URL|FOLDER")]
@@ -67,20 +70,21 @@ pub struct Start {
 
 impl Start {
     pub async fn run(self, format: Format) -> Result<()> {
-        let (file, mut session) = (ProjectFile::find()?, self.session.request()?);
-        file.complete(&mut session)?;
-        let limits = file.limits(self.limits.into())?;
+        let named = self.repo.map(|repo| Source::new(&repo, Path::new("")));
+        if let Some(Source::Folder(folder)) = &named {
+            git::refuse_link_out(folder)?;
+        }
+        let project = project_for(named.as_ref())?;
+        let source = if named.is_some() { named } else { project.source()? };
+        let mut session = self.session.request()?;
+        project.complete(&mut session);
+        let limits = project.limits(self.limits.into())?;
+        let file = project.keys;
         let mut request = StartRun {
             // A prepared snapshot has had the file's.
             setup: self.setup.or(file.setup.filter(|_| session.from.is_none())),
             session,
-            repo: self.repo.or(file.repo.map(|repo| {
-                if repo.starts_with('.') {
-                    file.folder.join(repo).display().to_string()
-                } else {
-                    repo
-                }
-            })),
+            repo: None,
             upload: None,
             base: self.base.or(file.base),
             agent: self.agent.or(file.agent.filter(|_| self.command.is_empty())),
@@ -92,26 +96,47 @@ impl Start {
             limits,
         };
         let client = Client::logged_in()?.in_team(request.session.team.clone());
-        if let Some(folder) =
-            request.repo.take_if(|repo| repo.starts_with(['.', '/']) || Path::new(repo).is_dir())
-        {
-            ensure!(
-                request.base.is_none(),
-                "a folder's present branch is what is sent. Check the base out, or give the repository's address"
-            );
-            let local = git::pack(folder.as_ref())?;
-            request.upload = Some(upload(&client, "the repository", Ok(local.bundle)).await?);
-            // An origin is only of use for a pull request, and any login in it is not for the server.
-            request.repo = local.origin.filter(|url| {
-                url.starts_with("git@") || (url.starts_with("https://") && !url.contains('@'))
-            });
-            request.base = local.branch.filter(|branch| is_word(branch));
+        match source {
+            Some(Source::Folder(folder)) => send_folder(&client, &folder, &mut request).await?,
+            Some(Source::Address(address)) => request.repo = Some(address),
+            None => {}
         }
         let post = client
             .request(Method::POST, &["runs"])
             .header("idempotency-key", uuid::Uuid::new_v4().to_string());
         see_off(&client, client.fetch(post.json(&request)).await?, self.detach, format).await
     }
+}
+
+/// As much of `paddock.toml` as applies to a run on the repository that `--repo` has named.
+fn project_for(named: Option<&Source>) -> Result<Project> {
+    let Some(project) = Project::find(Path::new("."))? else { return Ok(Project::default()) };
+    let path = project.path();
+    if named.is_some_and(|source| !project.is_for(source)) {
+        output::note(&format!(
+            "{} is for another repository. Only its `deny`, `budget` and `timeout` apply",
+            path.display()
+        ));
+        return Ok(project.into_restrictions());
+    }
+    trust::require(&project)?;
+    output::note(&format!("Using {}", path.display()));
+    Ok(project)
+}
+
+async fn send_folder(client: &Client, folder: &Path, request: &mut StartRun) -> Result<()> {
+    ensure!(
+        request.base.is_none(),
+        "a folder's present branch is what is sent. Check the base out, or give the repository's address"
+    );
+    let local = git::pack(folder)?;
+    request.upload = Some(upload(client, "the repository", Ok(local.bundle)).await?);
+    // An origin is only of use for a pull request, and any login in it is not for the server.
+    request.repo = local.origin.filter(|url| {
+        url.starts_with("git@") || (url.starts_with("https://") && !url.contains('@'))
+    });
+    request.base = local.branch.filter(|branch| is_word(branch));
+    Ok(())
 }
 
 #[derive(Args)]
