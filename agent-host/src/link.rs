@@ -231,6 +231,14 @@ impl Services {
             Some(Stream::Usage(session)) => on_upgrade(request, async move |server| {
                 Ok(messages::<_, (), _>(server).send(self.sessions.usage(session)).await?)
             }),
+            Some(Stream::Intent(session)) => {
+                let Some(intent) = self.sessions.intent(session) else {
+                    return StatusCode::NOT_FOUND;
+                };
+                on_upgrade(request, async move |server| {
+                    Ok(messages::<_, (), _>(server).send(intent).await?)
+                });
+            }
             Some(Stream::Export(id)) => on_upgrade(request, async move |server| {
                 transfer::export(self.sessions.host.snapshots.named(id), server).await
             }),
@@ -274,10 +282,17 @@ impl Services {
         let obey = async {
             while let Some(message) = intents.next().await {
                 match message? {
-                    ToHost::Authority(authority) => {
+                    Ok(ToHost::Authority(authority)) => {
                         self.sessions.host.egress.set_authority(authority)
                     }
-                    ToHost::Desired(desired) => self.sessions.apply(*desired),
+                    Ok(ToHost::Desired(desired)) => self.sessions.apply(*desired),
+                    Err(message) => match message.as_intent(|id| self.sessions.intent(id)) {
+                        Some(faulty) => self.sessions.apply(faulty),
+                        // The parser's complaint could quote the CA's key.
+                        None => {
+                            tracing::error!("cannot read a server's message. Upgrade this host")
+                        }
+                    },
                 }
             }
             Ok(())

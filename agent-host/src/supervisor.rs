@@ -10,7 +10,10 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::future::{LocalBoxFuture, join_all};
-use paddock_protocol::{Mebibytes, Resources, host_link::HostStatus};
+use paddock_protocol::{
+    Mebibytes, Resources,
+    host_link::{Capabilities, HostStatus},
+};
 use rustix::process::{Resource, Rlimit, Signal};
 
 use crate::{
@@ -99,6 +102,7 @@ impl Supervisor {
             labels: config.labels.clone(),
             built_ins: Vec::new(),
             kind: launcher.vmm.describe() + &cpu_identity()?,
+            capabilities: Capabilities::current(),
         };
         let host = Host {
             records: config.state_dir.join("sessions"),

@@ -22,6 +22,11 @@ pub struct NameError {
 }
 
 impl Name {
+    /// For a name in this crate's own source.
+    pub(crate) fn literal(name: &'static str) -> Self {
+        Self(name.to_owned())
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

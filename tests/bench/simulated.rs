@@ -12,7 +12,9 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use paddock_protocol::{
     HostId, Mebibytes, Resources,
     api::{EnrolHost, ExpiringToken},
-    host_link::{self, FromHost, Goal, HostStatus, Observed, Report, Stream, ToHost, messages},
+    host_link::{
+        self, Capabilities, FromHost, Goal, HostStatus, Observed, Report, Stream, ToHost, messages,
+    },
 };
 
 const HEARTBEAT: Duration = Duration::from_secs(10);
@@ -63,6 +65,7 @@ async fn serve(request: Request<Incoming>) -> Result<()> {
         labels: Default::default(),
         built_ins: vec!["base".to_owned()],
         kind: "simulated".to_owned(),
+        capabilities: Capabilities::current(),
     };
     let (mut heartbeat, mut seq) = (tokio::time::interval(HEARTBEAT), 0);
     loop {
@@ -71,7 +74,7 @@ async fn serve(request: Request<Incoming>) -> Result<()> {
                 server.send(FromHost::Status(status.clone())).await?;
                 continue;
             }
-            message = server.next() => match message.transpose()? {
+            message = server.next() => match message.transpose()?.transpose()? {
                 Some(ToHost::Desired(desired)) => desired,
                 Some(ToHost::Authority(_)) => continue,
                 None => return Ok(()),

@@ -17,6 +17,7 @@ use paddock_protocol::{
     host_link::{BatchStored, EventBatch, Messages},
 };
 use rustix::fs::{Mode, OFlags, inotify};
+use serde_json::value::RawValue;
 use tokio::io::{AsyncRead, AsyncWrite, unix::AsyncFd};
 
 use super::spool::{Segment, segments};
@@ -42,7 +43,8 @@ where
             let offset = shipped.entry(oldest.id).or_default();
             if let Some(batch) = read_batch(oldest, offset)? {
                 server.send(batch).await?;
-                server.next().await.context("the server left")??;
+                // Whatever else a newer server's answer says, it says that the batch is stored.
+                let _answer = server.next().await.context("the server left")??;
                 idle = false;
             } else if segments.len() > 1 {
                 fs::remove_file(&oldest.path)?;
@@ -82,12 +84,12 @@ fn read_batch(segment: &Segment, offset: &mut u64) -> Result<Option<EventBatch>>
     for line in bytes.split_inclusive(|byte| *byte == b'\n') {
         if line.ends_with(b"\n") || line.len() == BATCH_BYTES {
             *offset += line.len() as u64;
-            match serde_json::from_slice(line) {
-                Ok(event) => events.push((*offset as i64, event)),
-                Err(error) => {
-                    tracing::error!("{} has a damaged line: {error}", segment.path.display())
-                }
-            }
+            // The server records a gap for whatever is not an event.
+            let event = serde_json::from_slice(line).unwrap_or_else(|error| {
+                tracing::error!("{} has a damaged line: {error}", segment.path.display());
+                RawValue::NULL.to_owned()
+            });
+            events.push((*offset as i64, event));
         }
     }
     Ok((*offset > start).then_some(EventBatch { spool: segment.id, events }))

@@ -108,7 +108,13 @@ impl Sessions {
             .map_or(Vec::new(), |worker| worker.usage.samples.iter().copied().collect())
     }
 
-    pub fn apply(self: &Arc<Self>, desired: Desired) {
+    /// The session's last intent, without its secrets' values.
+    pub fn intent(&self, session: SessionId) -> Option<Desired> {
+        let intent = lock(&self.workers).get(&session)?.intent.borrow().clone();
+        Some(Desired { secret_values: Default::default(), ..intent })
+    }
+
+    pub fn apply(self: &Arc<Self>, mut desired: Desired) {
         let (host, session) = (&self.host, desired.session);
         let mut workers = lock(&self.workers);
         match host.reports.latest(session) {
@@ -127,6 +133,11 @@ impl Sessions {
             _ => {}
         }
         let known = workers.get(&session).map(|worker| worker.intent.borrow().clone());
+        if let Some(known) = known.as_ref().filter(|_| desired.fault.is_some()) {
+            // Nothing runs or gets out by this spec, but it says what the session is.
+            desired.spec = known.spec.clone();
+            desired.provenance = known.provenance.clone();
+        }
         // An intent that was read from the disk has no secrets' values, so the same one is news.
         let is_stale = |known: Desired| {
             known == desired || known.revision > desired.revision || known.goal == Goal::Deleted

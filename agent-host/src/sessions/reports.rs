@@ -39,7 +39,8 @@ impl Reports {
     ) {
         let Desired { session, revision, .. } = *following;
         let (has_run, outcomes) = (facts.has_run, facts.outcomes_of(&following.orders));
-        let is_held = facts.hold(&following.orders).is_some_and(|hold| !hold.is_idle);
+        let is_held = following.fault.is_some()
+            || facts.hold(&following.orders).is_some_and(|hold| !hold.is_idle);
         let cutoff = facts.cutoff(following);
         self.0.send_modify(|board| {
             board.forget(session);

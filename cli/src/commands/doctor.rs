@@ -46,7 +46,7 @@ impl Doctor {
         match client {
             Ok(client) => {
                 let of_server = check_server(&client).await;
-                let is_sound = of_server.iter().all(|check| check.status == Status::Ok);
+                let is_sound = of_server.iter().all(|check| check.status != Status::Failed);
                 checks.extend(of_server);
                 if is_sound && !self.no_vm {
                     checks.extend(check_session(&client, self.fetch).await);
@@ -79,7 +79,13 @@ async fn check_server(client: &Client) -> Vec<Check> {
         check("gateway", check_gateway(client, server.ssh_port).await),
     ];
     if user.admin {
-        checks.push(check("hosts", check_hosts(client).await));
+        match client.all(&["hosts"], &()).await {
+            Ok(hosts) => {
+                checks.push(check("hosts", check_online(&hosts)));
+                checks.extend(check_upgrades(&hosts));
+            }
+            Err(error) => checks.push(check("hosts", Err(error))),
+        }
     }
     checks
 }
@@ -97,11 +103,25 @@ async fn check_gateway(client: &Client, port: u16) -> Result<String> {
     greeted.with_context(|| format!("open {address} in any firewall on the way"))
 }
 
-async fn check_hosts(client: &Client) -> Result<String> {
-    let hosts: Vec<Host> = client.all(&["hosts"], &()).await?;
+fn check_online(hosts: &[Host]) -> Result<String> {
     let online = hosts.iter().filter(|host| host.online).count();
     ensure!(online > 0, "none is online. Start one with `paddock up` or `paddock host serve`");
     Ok(format!("{online} of {} online", hosts.len()))
+}
+
+/// A warning while another host can take new sessions, and a failure once none can.
+fn check_upgrades(hosts: &[Host]) -> Option<Check> {
+    let outdated = hosts.iter().filter(|host| host.needs_upgrade);
+    let names: Vec<&str> = outdated.map(|host| host.name.as_str()).collect();
+    let has_room_elsewhere = hosts.iter().any(|host| host.online && !host.needs_upgrade);
+    (!names.is_empty()).then(|| Check {
+        name: "upgrade",
+        status: if has_room_elsewhere { Status::Warning } else { Status::Failed },
+        detail: format!(
+            "a host that needs an upgrade gets no new sessions: {}. Install this release there, with `paddock install` or the playbook",
+            names.join(", ")
+        ),
+    })
 }
 
 /// Nothing answers to this name, so even a broken proxy would send it nothing.

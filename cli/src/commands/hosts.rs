@@ -56,7 +56,7 @@ impl HostCommand {
                         let Host { used, capacity, .. } = host;
                         [
                             host.name.clone(),
-                            host.status().to_owned(),
+                            host.status(),
                             host.sessions.to_string(),
                             format!("{}/{}", used.cpus, capacity.cpus),
                             format!("{}/{}", used.memory, capacity.memory),

@@ -34,6 +34,12 @@ pub struct Host {
     /// It gets no new sessions, and those that it has are moved away.
     pub draining: bool,
     pub revoked: bool,
+    /// It cannot enforce all that this server asks. It keeps its sessions, and gets no new ones.
+    #[serde(default)]
+    pub needs_upgrade: bool,
+    /// What it cannot enforce.
+    #[serde(default)]
+    pub missing_capabilities: Vec<String>,
     pub last_seen: Option<DateTime<Utc>>,
     pub version: String,
     pub vmm: String,
@@ -46,13 +52,14 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn status(&self) -> &'static str {
-        match self {
+    pub fn status(&self) -> String {
+        let status = match self {
             Self { revoked: true, .. } => "revoked",
             Self { online: false, .. } => "offline",
             Self { draining: true, .. } => "draining",
             _ => "online",
-        }
+        };
+        if self.needs_upgrade { format!("{status}, needs upgrade") } else { status.to_owned() }
     }
 }
 

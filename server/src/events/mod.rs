@@ -5,6 +5,7 @@
 //! row that commits late.
 
 pub mod bundle;
+mod ingest;
 pub mod query;
 pub mod recordings;
 pub mod retention;
@@ -15,21 +16,21 @@ use std::collections::{HashMap, HashSet};
 
 use chrono::{DateTime, SubsecRound, Utc};
 use paddock_protocol::{
-    HostId, SessionId, TeamId,
+    SessionId, TeamId,
     api::wire_name,
     event::{Action, Detail, Source},
-    host_link::{EventBatch, LogMark},
+    host_link::LogMark,
 };
 use paddock_trust::chain;
 use serde_json::Value;
 use sqlx::{PgConnection, PgPool};
-use tracing::Instrument;
 use uuid::Uuid;
 
+pub use self::ingest::{ingest, record_lost_batch};
 use self::rows::Row;
 use crate::{
     changes::{Change, announce},
-    error::{Error, Result},
+    error::Result,
 };
 
 /// The advisory lock's key: "paddock" in ASCII.
@@ -83,64 +84,6 @@ pub async fn record_now(db: &PgPool, session: SessionId, detail: Detail) -> Resu
 
 fn from_server(session: Option<SessionId>, team: Option<TeamId>, detail: Detail) -> NewEvent {
     NewEvent { session, team, time: Utc::now(), source: Source::Server, detail, mark: None }
-}
-
-/// Stores what is new in a host's batch. A host may speak only of its own sessions, and never in
-/// the server's name.
-pub async fn ingest(db: &PgPool, host: HostId, batch: EventBatch) -> Result<()> {
-    // In a task of its own, since `rows::copy` must reach its end even if the host's link does not.
-    let task = store_batch(db.clone(), host, batch).in_current_span();
-    tokio::spawn(task).await.map_err(Error::internal)?
-}
-
-async fn store_batch(db: PgPool, host: HostId, batch: EventBatch) -> Result<()> {
-    let Some(end) = batch.events.last().map(|(offset, _)| *offset) else { return Ok(()) };
-    let mut tx = db.begin().await?;
-    // The update changes nothing, but locks the row against another server with the same batch.
-    let stored = sqlx::query_scalar!(
-        "insert into spool_cursors values ($1, $2, 0)
-         on conflict (host_id, spool_id) do update set stored = spool_cursors.stored returning stored",
-        host.0,
-        batch.spool.0,
-    )
-    .fetch_one(&mut *tx)
-    .await?;
-    if end <= stored {
-        return Ok(());
-    }
-    sqlx::query!(
-        "update spool_cursors set stored = $3 where host_id = $1 and spool_id = $2",
-        host.0,
-        batch.spool.0,
-        end
-    )
-    .execute(&mut *tx)
-    .await?;
-    let named: HashSet<Uuid> = batch.events.iter().map(|(_, event)| event.session.0).collect();
-    let own: HashSet<Uuid> = sqlx::query_scalar!(
-        "select session_id from session_facts where (host_id = $1 or $1 = any(past_hosts)) and session_id = any($2)",
-        host.0,
-        &Vec::from_iter(named),
-    )
-    .fetch_all(&mut *tx)
-    .await?
-    .into_iter()
-    .collect();
-
-    let mut events = Vec::new();
-    for (_, event) in batch.events.into_iter().filter(|(offset, _)| *offset > stored) {
-        let is_servers = event.source == Source::Server
-            || matches!(event.detail, Detail::Api(_) | Detail::Ssh(_));
-        if is_servers || !own.contains(&event.session.0) {
-            tracing::warn!(%host, session = %event.session, "dropped an event that is not the host's to report");
-            continue;
-        }
-        let (session, time, source, mark) =
-            (Some(event.session), event.time, event.source, event.mark);
-        events.push(NewEvent { session, team: None, time, source, detail: event.detail, mark });
-    }
-    store_many(&mut tx, events).await?;
-    Ok(tx.commit().await?)
 }
 
 async fn take_turn(tx: &mut PgConnection) -> Result<()> {

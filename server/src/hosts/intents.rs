@@ -4,23 +4,66 @@ use anyhow::Result;
 use paddock_protocol::{
     HostId, SessionId,
     api::from_wire_name,
-    host_link::{Desired, Goal, Image, Orders, Restore, Revision, Spec},
+    host_link::{Capabilities, Desired, Goal, Image, Orders, Restore, Revision, Spec},
     run::Supervision,
 };
+use serde::Deserialize;
+use serde_json::Value;
+use uuid::Uuid;
 
-use super::resources;
+use super::{resources, skew};
 use crate::{App, sessions::Phase};
 
-/// The intents of all sessions that the host may still hold, or of just one.
-pub async fn desired_of(app: &App, host: HostId, only: Option<SessionId>) -> Result<Vec<Desired>> {
-    let rows = sqlx::query!(
+const UNREADABLE_ROW: &str =
+    "the server cannot read its record in the database. The server's log has the cause";
+
+struct Row {
+    id: Uuid,
+    name: String,
+    cpus: i64,
+    memory_mib: i64,
+    disk_mib: i64,
+    policy: Value,
+    goal: String,
+    generation: i64,
+    traceparent: Option<String>,
+    wake: i64,
+    idle_seconds: Option<i64>,
+    epoch: i64,
+    built_in: Option<String>,
+    layer_id: Option<Uuid>,
+    is_builder: bool,
+    volumes: Value,
+    disk_rate: Value,
+    bindings: Value,
+    run: Option<Value>,
+    fault: Option<String>,
+    phase: String,
+    has_run: bool,
+    spent_elsewhere: i64,
+    unavailable: Option<String>,
+    restore: Option<Uuid>,
+    restored: Option<Uuid>,
+    mode: Option<String>,
+    snapshots: Value,
+}
+
+/// The intents of all sessions that the host may still hold, or of just one, as that host can read them.
+pub async fn desired_of(
+    app: &App,
+    host: HostId,
+    capabilities: &Capabilities,
+    only: Option<SessionId>,
+) -> Result<Vec<Desired>> {
+    let rows = sqlx::query_as!(
+        Row,
         r#"select s.id, s.name, s.cpus, s.memory_mib, s.disk_mib, s.policy, s.goal,
                   s.generation, s.traceparent, s.wake, s.idle_seconds, installation.epoch,
-                  s.built_in, s.layer_id, s.is_builder, s.volumes, s.disk_rate, s.bindings, s.run,
+                  s.built_in, s.layer_id, s.is_builder, s.volumes, s.disk_rate, s.bindings, s.run, s.fault,
                   f.phase, f.has_run, s.spent_elsewhere, copy.error as "unavailable?",
                   r.id as "restore?", r.snapshot_id as "restored?", r.mode as "mode?",
-                  array(select jsonb_build_object('snapshot', id, 'with_memory', with_memory) from snapshots
-                        where session_id = s.id and state = 'pending' order by id)
+                  to_jsonb(array(select jsonb_build_object('snapshot', id, 'with_memory', with_memory) from snapshots
+                                 where session_id = s.id and state = 'pending' order by id))
                       as "snapshots!"
            from installation, session_facts f
            join sessions s on s.id = f.session_id
@@ -38,56 +81,91 @@ pub async fn desired_of(app: &App, host: HostId, only: Option<SessionId>) -> Res
         host.0,
         only.map(|session| session.0),
     );
-    let desired = rows.fetch_all(&app.db).await?.into_iter().map(|row| {
-        let mut run: Option<Supervision> = row.run.map(serde_json::from_value).transpose()?;
-        if let Some(budget) = run.as_mut().and_then(|run| run.budget.as_mut()) {
-            *budget = budget.saturating_sub(row.spent_elsewhere as u64);
+    let intents = rows.fetch_all(&app.db).await?.into_iter().map(|row| {
+        let intent = row.intent().unwrap_or_else(|error| {
+            tracing::error!(session = %row.id, "its row cannot be read: {error:#}");
+            row.faulty_intent()
+        });
+        skew::adapt(intent, capabilities)
+    });
+    Ok(intents.collect())
+}
+
+impl Row {
+    fn intent(&self) -> Result<Desired> {
+        Ok(Desired {
+            session: self.id.into(),
+            revision: self.revision(),
+            goal: self.goal()?,
+            spec: self.spec()?,
+            orders: self.orders()?,
+            traceparent: self.traceparent.clone(),
+            secret_values: Default::default(),
+            fault: self.fault.clone(),
+            provenance: None,
+        })
+    }
+
+    fn faulty_intent(&self) -> Desired {
+        let goal = self.goal().unwrap_or(Goal::Running);
+        Desired {
+            orders: self.orders().unwrap_or(Orders { wake: self.wake, ..Orders::default() }),
+            ..Desired::faulty(self.id.into(), self.revision(), goal, UNREADABLE_ROW.to_owned())
         }
-        let goal = match (from_wire_name(&row.goal)?, from_wire_name(&row.phase)?) {
+    }
+
+    fn revision(&self) -> Revision {
+        Revision { epoch: self.epoch, generation: self.generation }
+    }
+
+    fn goal(&self) -> Result<Goal> {
+        Ok(match (from_wire_name(&self.goal)?, from_wire_name(&self.phase)?) {
             (Goal::Running, Phase::Packing) => Goal::Paused,
             (goal, Phase::Leaving) if goal != Goal::Deleted => Goal::Released,
             (goal, _) => goal,
-        };
-        let (policy, secrets) = match run.as_ref().is_some_and(|run| run.is_sealed) {
-            true => Default::default(),
-            false => (serde_json::from_value(row.policy)?, serde_json::from_value(row.bindings)?),
-        };
-        Ok(Desired {
-            session: row.id.into(),
-            revision: Revision { epoch: row.epoch, generation: row.generation },
-            goal,
-            spec: Spec {
-                name: row.name.parse()?,
-                image: match row.layer_id {
-                    Some(layer) => Image::Layer(layer.into()),
-                    None => Image::BuiltIn(row.built_in.unwrap_or_default().parse()?),
-                },
-                is_builder: row.is_builder,
-                volumes: serde_json::from_value(row.volumes)?,
-                disk_rate: serde_json::from_value(row.disk_rate)?,
-                size: resources(row.cpus, row.memory_mib, row.disk_mib),
-                policy,
-                secrets,
-                run,
-                idle_seconds: row.idle_seconds.map(|seconds| seconds as u32),
-            },
-            orders: Orders {
-                wake: row.wake,
-                has_run: row.has_run,
-                unavailable: row.unavailable,
-                snapshots: serde_json::from_value(row.snapshots.into())?,
-                restore: match (row.restore, row.restored, row.mode) {
-                    (Some(operation), Some(snapshot), Some(mode)) => Some(Restore {
-                        operation,
-                        snapshot: snapshot.into(),
-                        mode: from_wire_name(&mode)?,
-                    }),
-                    _ => None,
-                },
-            },
-            traceparent: row.traceparent,
-            secret_values: Default::default(),
         })
-    });
-    desired.collect()
+    }
+
+    fn spec(&self) -> Result<Spec> {
+        let mut run = self.run.as_ref().map(Supervision::deserialize).transpose()?;
+        if let Some(budget) = run.as_mut().and_then(|run| run.budget.as_mut()) {
+            *budget = budget.saturating_sub(self.spent_elsewhere as u64);
+        }
+        let mut spec = Spec {
+            name: self.name.parse()?,
+            image: match self.layer_id {
+                Some(layer) => Image::Layer(layer.into()),
+                None => Image::BuiltIn(self.built_in.as_deref().unwrap_or_default().parse()?),
+            },
+            is_builder: self.is_builder,
+            volumes: Deserialize::deserialize(&self.volumes)?,
+            disk_rate: Deserialize::deserialize(&self.disk_rate)?,
+            size: resources(self.cpus, self.memory_mib, self.disk_mib),
+            policy: Deserialize::deserialize(&self.policy)?,
+            secrets: Deserialize::deserialize(&self.bindings)?,
+            run,
+            idle_seconds: self.idle_seconds.map(|seconds| seconds as u32),
+        };
+        if self.fault.is_some() || spec.run.as_ref().is_some_and(|run| run.is_sealed) {
+            spec.close();
+        }
+        Ok(spec)
+    }
+
+    fn orders(&self) -> Result<Orders> {
+        let restore = match (self.restore, self.restored, &self.mode) {
+            (Some(operation), Some(snapshot), Some(mode)) => {
+                Some(Restore { operation, snapshot: snapshot.into(), mode: from_wire_name(mode)? })
+            }
+            _ => None,
+        };
+        Ok(Orders {
+            wake: self.wake,
+            has_run: self.has_run,
+            unavailable: self.unavailable.clone(),
+            snapshots: Deserialize::deserialize(&self.snapshots)?,
+            restore,
+            spent: 0,
+        })
+    }
 }

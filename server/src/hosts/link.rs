@@ -1,6 +1,7 @@
 //! One host's connection: intents go down, and reports and events come up.
 //!
-//! Any failure ends the whole link. The host dials again, and both sides send all that they know.
+//! A failure of the connection or the database ends the whole link. The host dials again, and both
+//! sides send all that they know. A message that cannot be read ends nothing.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,30 +11,23 @@ use hyper::{client::conn::http2, upgrade::Upgraded};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use paddock_protocol::{
     HostId,
-    api::wire_name,
-    host_link::{
-        self, BatchStored, EventBatch, FromHost, HostStatus, Observed, Report, Stream, ToHost,
-        messages,
-    },
-    text::printable,
+    host_link::{self, BatchStored, EventBatch, FromHost, Stream, ToHost, messages},
 };
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout, timeout_at},
+};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use super::{Link, intents::desired_of};
-use crate::{
-    App,
-    changes::{Change, announce},
-    events, secrets,
-    sessions::{RECHECK, archive, lifecycle},
-    snapshots::{outcomes, packs},
-    volumes,
+use super::{
+    Link,
+    intents::desired_of,
+    reports::{SILENCE_LIMIT, save_report, save_status, save_unreadable},
 };
+use crate::{App, changes::Change, events, secrets, sessions::RECHECK, snapshots::packs, volumes};
 
 const AUTHORITY_RENEWAL: Duration = Duration::from_secs(24 * 3600);
 const KEEPALIVE: Duration = Duration::from_secs(10);
-/// A host that has been silent for this long is offline, though its sessions may well be running.
-const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 
 pub async fn serve(app: Arc<App>, host: HostId, connection: Upgraded) -> Result<()> {
     let (requests, driver) = http2::Builder::new(TokioExecutor::new())
@@ -118,15 +112,19 @@ async fn supply(app: &App, host: HostId) -> Result<()> {
 async fn control(app: &App, host: HostId, link: &Link) -> Result<()> {
     let (mut intents, mut reports) =
         messages::<_, FromHost, ToHost>(link.open(Stream::Control).await?).split();
+    let (declared, mut declaration) = watch::channel(None);
     let send = async {
-        let (mut changes, mut only) = (app.changes.subscribe(is_for(host)), None);
+        // No intent goes out before the host has said what it can read.
+        let capabilities = declaration.wait_for(Option::is_some).await?.clone().unwrap_or_default();
+        let mut changes = app.changes.subscribe(is_for(host));
+        let mut only = None;
         let mut renew_at = Instant::now();
         loop {
             if Instant::now() >= renew_at {
                 intents.send(ToHost::Authority(app.keys.ca.issue_to(host)?)).await?;
                 renew_at += AUTHORITY_RENEWAL;
             }
-            for mut desired in desired_of(app, host, only).await? {
+            for mut desired in desired_of(app, host, &capabilities, only).await? {
                 if !desired.goal.removes_it() {
                     desired.secret_values = secrets::values(app, &desired.spec.secrets).await?;
                 }
@@ -142,8 +140,17 @@ async fn control(app: &App, host: HostId, link: &Link) -> Result<()> {
     let receive = async {
         while let Some(message) = reports.next().await {
             match message? {
-                FromHost::Status(status) => save_status(app, host, status).await?,
-                FromHost::Report(report) => save_report(app, host, report).await?,
+                Ok(FromHost::Status(status)) => {
+                    declared.send_replace(Some(status.capabilities.clone()));
+                    save_status(app, host, status).await?;
+                }
+                Ok(FromHost::Report(report)) => save_report(app, host, report).await?,
+                Err(message) => {
+                    if let Some(capabilities) = message.part("/status/capabilities") {
+                        declared.send_replace(Some(capabilities));
+                    }
+                    save_unreadable(app, host, &message).await?;
+                }
             }
         }
         Ok(())
@@ -157,9 +164,16 @@ async fn control(app: &App, host: HostId, link: &Link) -> Result<()> {
 async fn receive_events(app: &App, host: HostId, link: &Link) -> Result<()> {
     let mut stream = messages::<_, EventBatch, BatchStored>(link.open(Stream::Events).await?);
     while let Some(batch) = stream.next().await {
-        let batch = batch?;
-        app.metrics.events.add(batch.events.len() as u64, &[]);
-        events::ingest(&app.db, host, batch).await?;
+        match batch? {
+            Ok(batch) => {
+                app.metrics.events.add(batch.events.len() as u64, &[]);
+                events::ingest(&app.db, host, batch).await?;
+            }
+            Err(batch) => {
+                tracing::error!(%host, "cannot read a batch of events: {batch}");
+                events::record_lost_batch(&app.db, host).await?;
+            }
+        }
         stream.send(BatchStored {}).await?;
     }
     Ok(())
@@ -178,63 +192,4 @@ async fn remove_garbage(app: &App, host: HostId, link: &Link) -> Result<()> {
         // Not all is announced: a layer becomes garbage when the last session that waited for it starts.
         let _ = timeout(RECHECK, changes.next()).await;
     }
-}
-
-async fn save_status(app: &App, host: HostId, status: HostStatus) -> Result<()> {
-    sqlx::query!(
-        "with link as (
-             insert into host_links values ($1, $8, now() + make_interval(secs => $7))
-             on conflict (host_id, server_id) do update set until = excluded.until
-         )
-         update hosts set labels = $9, built_ins = $10, kind = $11, version = $2, vmm = $3, cpus = $4, memory_mib = $5, disk_mib = $6,
-                          last_seen = now(), online_until = now() + make_interval(secs => $7)
-         where id = $1 and not revoked",
-        host.0,
-        printable(&status.version),
-        printable(&status.vmm),
-        i64::from(status.capacity.cpus),
-        i64::from(status.capacity.memory.0),
-        i64::from(status.capacity.disk.0),
-        SILENCE_LIMIT.as_secs_f64(), app.id, serde_json::to_value(&status.labels)?, &status.built_ins, printable(&status.kind),
-    )
-    .execute(&app.db)
-    .await?;
-    Ok(())
-}
-
-/// A report that is late, repeated, or about another host's session changes nothing.
-async fn save_report(app: &App, host: HostId, report: Report) -> Result<()> {
-    let mut tx = app.db.begin().await?;
-    if report.state == Observed::Released {
-        let stored = lifecycle::lock(&mut tx, report.session).await?;
-        archive::note_release(&mut tx, &stored, host).await?;
-        return Ok(tx.commit().await?);
-    }
-    // A session is always locked before its facts.
-    sqlx::query!("select from sessions where id = $1 for no key update", report.session.0)
-        .execute(&mut *tx)
-        .await?;
-    let saved = sqlx::query!("update session_facts set state_since = case when state = $3 then state_since else now() end,
-             state = $3, detail = $4, has_run = $8, is_held = $9, cutoff = $10, epoch = $5, generation = $6, seq = $7
-         where session_id = $1 and host_id = $2 and state <> 'deleted' and phase <> 'archived'
-           and (epoch, generation, seq) < ($5, $6, $7)",
-        report.session.0,
-        host.0,
-        wire_name(&report.state),
-        report.detail.as_deref().map(printable),
-        report.revision.epoch,
-        report.revision.generation,
-        report.seq,
-        report.has_run, report.is_held, report.cutoff.map(|cutoff| wire_name(&cutoff)),
-    )
-    .execute(&mut *tx)
-    .await?;
-    if saved.rows_affected() > 0 {
-        outcomes::save(&mut tx, host, &report).await?;
-        if report.state == Observed::Deleted {
-            volumes::release(&mut tx, report.session).await?;
-        }
-        announce(&mut tx, Change::Fact { session: report.session }).await?;
-    }
-    Ok(tx.commit().await?)
 }

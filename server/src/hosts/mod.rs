@@ -3,11 +3,14 @@
 mod intents;
 pub mod link;
 mod placement;
+mod reports;
 pub mod retire;
+mod skew;
 
 use std::{
     collections::HashMap,
     sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
 };
 
 use anyhow::{Context, ensure};
@@ -19,15 +22,18 @@ use hyper::{client::conn::http2::SendRequest, upgrade::Upgraded};
 use hyper_util::rt::TokioIo;
 use paddock_protocol::{
     HostId, Mebibytes, Resources, SessionId,
-    api::{Host, UsageSample},
-    host_link::{STREAM_HEADER, Stream, messages},
+    api::{Host, UsageSample, wire_name},
+    host_link::{Capabilities, STREAM_HEADER, Stream, messages},
 };
 use paddock_telemetry::trace;
+use serde::de::DeserializeOwned;
 use sqlx::PgConnection;
 use tokio_util::sync::CancellationToken;
 
 pub use self::placement::{Wish, choose, place, take_turn};
 use crate::error::Result;
+
+const ANSWER_LIMIT: Duration = Duration::from_secs(5);
 
 pub type HostStream = TokioIo<Upgraded>;
 
@@ -52,17 +58,16 @@ impl Links {
     }
 
     pub async fn usage(&self, host: HostId, session: SessionId) -> Vec<UsageSample> {
-        let ask = async {
-            messages::<_, _, ()>(self.open(host, Stream::Usage(session)).await.ok()?)
-                .next()
-                .await?
-                .ok()
+        self.ask(host, Stream::Usage(session)).await.unwrap_or_default()
+    }
+
+    /// The one message that comes up a stream, if the host gives it in time.
+    async fn ask<T: DeserializeOwned>(&self, host: HostId, stream: Stream) -> Option<T> {
+        let answer = async {
+            let mut answers = messages::<_, T, ()>(self.open(host, stream).await.ok()?);
+            answers.next().await?.ok()?.ok()
         };
-        tokio::time::timeout(std::time::Duration::from_secs(5), ask)
-            .await
-            .ok()
-            .flatten()
-            .unwrap_or_default()
+        tokio::time::timeout(ANSWER_LIMIT, answer).await.ok()?
     }
 
     fn all(&self) -> MutexGuard<'_, HashMap<HostId, Link>> {
@@ -94,7 +99,7 @@ pub fn resources(cpus: i64, memory_mib: i64, disk_mib: i64) -> Resources {
 
 pub async fn list(db: &mut PgConnection) -> Result<Vec<Host>> {
     let rows = sqlx::query!(
-        r#"select h.id, h.name, h.version, h.vmm, h.cpus, h.memory_mib, h.disk_mib, h.last_seen, h.draining, h.revoked, h.labels,
+        r#"select h.id, h.name, h.version, h.vmm, h.cpus, h.memory_mib, h.disk_mib, h.last_seen, h.draining, h.revoked, h.labels, h.capabilities,
                   (select count(*) from unpacked_snapshots where host_id = h.id) + (select count(*) from volumes where host_id = h.id) as "sole_copies!",
                   h.online_until > now() as "online!",
                   coalesce(u.sessions, 0)::bigint as "sessions!", coalesce(u.cpus, 0)::bigint as "used_cpus!",
@@ -106,20 +111,27 @@ pub async fn list(db: &mut PgConnection) -> Result<Vec<Host>> {
            ) u on u.host_id = h.id
            where not h.fenced order by h.id"#
     );
-    let hosts = rows.fetch_all(db).await?.into_iter().map(|row| Host {
-        id: row.id.into(),
-        name: row.name,
-        online: row.online,
-        draining: row.draining,
-        revoked: row.revoked,
-        sole_copies: row.sole_copies,
-        labels: serde_json::from_value(row.labels).unwrap_or_default(),
-        last_seen: row.last_seen,
-        version: row.version,
-        vmm: row.vmm,
-        capacity: resources(row.cpus, row.memory_mib, row.disk_mib),
-        used: resources(row.used_cpus, row.used_memory, row.used_disk),
-        sessions: row.sessions,
+    let hosts = rows.fetch_all(db).await?.into_iter().map(|row| {
+        let capabilities: Capabilities =
+            serde_json::from_value(row.capabilities).unwrap_or_default();
+        let missing = capabilities.missing();
+        Host {
+            id: row.id.into(),
+            name: row.name,
+            online: row.online,
+            draining: row.draining,
+            revoked: row.revoked,
+            needs_upgrade: !missing.is_empty() && row.last_seen.is_some() && !row.revoked,
+            missing_capabilities: missing.iter().map(wire_name).collect(),
+            sole_copies: row.sole_copies,
+            labels: serde_json::from_value(row.labels).unwrap_or_default(),
+            last_seen: row.last_seen,
+            version: row.version,
+            vmm: row.vmm,
+            capacity: resources(row.cpus, row.memory_mib, row.disk_mib),
+            used: resources(row.used_cpus, row.used_memory, row.used_disk),
+            sessions: row.sessions,
+        }
     });
     Ok(hosts.collect())
 }

@@ -18,6 +18,8 @@ pub struct Wish {
     pub built_in: Option<String>,
     /// It must be able to restore memory that this host has saved.
     pub like: Option<HostId>,
+    /// It is on its host already, and so may run there even if the host needs an upgrade.
+    pub is_resident: bool,
 }
 
 struct Candidate {
@@ -29,7 +31,19 @@ struct Candidate {
 
 impl Wish {
     pub fn on(only: Option<HostId>, size: Resources) -> Self {
-        Self { size, only, labels: Labels::default(), snapshot: None, built_in: None, like: None }
+        Self {
+            size,
+            only,
+            labels: Labels::default(),
+            snapshot: None,
+            built_in: None,
+            like: None,
+            is_resident: false,
+        }
+    }
+
+    pub fn staying_on(host: HostId, size: Resources) -> Self {
+        Self { is_resident: true, ..Self::on(Some(host), size) }
     }
 }
 
@@ -74,7 +88,7 @@ pub async fn choose(db: &mut PgConnection, wish: &Wish) -> Result<HostId> {
     best(&candidates.collect::<Vec<_>>(), wish)
 }
 
-fn best(candidates: &[Candidate], Wish { size, labels, .. }: &Wish) -> Result<HostId> {
+fn best(candidates: &[Candidate], Wish { size, labels, is_resident, .. }: &Wish) -> Result<HostId> {
     let free = |Host { capacity, used, .. }: &Host| Resources {
         cpus: capacity.cpus.saturating_sub(used.cpus),
         memory: Mebibytes(capacity.memory.0.saturating_sub(used.memory.0)),
@@ -83,8 +97,11 @@ fn best(candidates: &[Candidate], Wish { size, labels, .. }: &Wish) -> Result<Ho
     let fits = |free: Resources| {
         free.cpus >= size.cpus && free.memory >= size.memory && free.disk >= size.disk
     };
-    let usable = candidates.iter().filter(|it| it.host.online && it.host.labels.include(labels));
-    let best = usable.max_by_key(|it| {
+    let (outdated, usable): (Vec<_>, Vec<_>) = candidates
+        .iter()
+        .filter(|it| it.host.online && it.host.labels.include(labels))
+        .partition(|it| it.host.needs_upgrade && !is_resident);
+    let best = usable.into_iter().max_by_key(|it| {
         (fits(free(&it.host)), it.can_restore_memory, it.has_disk, free(&it.host).memory)
     });
     match best.map(|it| &it.host) {
@@ -96,6 +113,14 @@ fn best(candidates: &[Candidate], Wish { size, labels, .. }: &Wish) -> Result<Ho
                 free(nearest)
             ),
         )),
+        None if !outdated.is_empty() => {
+            let names: Vec<&str> = outdated.iter().map(|it| it.host.name.as_str()).collect();
+            let detail = format!(
+                "each host that could run it needs an upgrade to enforce its policy: {}. An admin can check with `paddock host ls`",
+                names.join(", ")
+            );
+            Err(Error::unavailable("no_host", detail))
+        }
         None => {
             let which = if labels.0.is_empty() { String::new() } else { format!(" with {labels}") };
             let detail = format!(
@@ -110,26 +135,41 @@ fn best(candidates: &[Candidate], Wish { size, labels, .. }: &Wish) -> Result<Ho
 mod tests {
     use super::{super::resources, *};
 
+    fn candidate(online: bool, used: Resources, has_disk: bool) -> Candidate {
+        let host = Host {
+            id: HostId::generate(),
+            name: "rack-1".to_owned(),
+            online,
+            draining: false,
+            revoked: false,
+            needs_upgrade: false,
+            missing_capabilities: Vec::new(),
+            last_seen: None,
+            version: String::new(),
+            vmm: String::new(),
+            labels: Labels::default(),
+            capacity: resources(8, 8192, 8192),
+            used,
+            sessions: 0,
+            sole_copies: 0,
+        };
+        Candidate { host, has_disk, can_restore_memory: true }
+    }
+
+    #[test]
+    fn a_host_that_needs_an_upgrade_wakes_its_own_sessions_and_takes_no_others() {
+        let size = resources(1, 1024, 1024);
+        let mut all = [candidate(true, resources(0, 0, 0), true), candidate(true, size, false)];
+        all[0].host.needs_upgrade = true;
+        let old = all[0].host.id;
+        assert_eq!(best(&all, &Wish::on(None, size)).unwrap(), all[1].host.id);
+        assert_eq!(best(&all[..1], &Wish::staying_on(old, size)).unwrap(), old);
+        let refusal = best(&all[..1], &Wish::on(Some(old), size)).unwrap_err().to_string();
+        assert!(refusal.contains("needs an upgrade") && refusal.contains("rack-1"), "{refusal}");
+    }
+
     #[test]
     fn a_session_goes_where_it_fits_and_its_disk_is_or_else_to_the_roomiest() {
-        let candidate = |online, used, has_disk| {
-            let host = Host {
-                id: HostId::generate(),
-                name: String::new(),
-                online,
-                draining: false,
-                revoked: false,
-                last_seen: None,
-                version: String::new(),
-                vmm: String::new(),
-                labels: Labels::default(),
-                capacity: resources(8, 8192, 8192),
-                used,
-                sessions: 0,
-                sole_copies: 0,
-            };
-            Candidate { host, has_disk, can_restore_memory: true }
-        };
         let all = [
             candidate(false, resources(0, 0, 0), true),
             candidate(true, resources(0, 0, 8000), true),

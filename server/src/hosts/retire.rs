@@ -98,7 +98,7 @@ async fn give_up(tx: &mut PgConnection, actor: &str, stored: &Stored) -> Result<
     volumes::release(tx, id).await?;
     if stored.goal == Goal::Deleted || (stored.archive.is_some() && stored.phase != Phase::Packing)
     {
-        return archive::mark_archived(tx, stored, None).await;
+        return archive::mark_archived(tx, id, None).await;
     }
     let newest = sqlx::query!(
         r#"with newest as (
@@ -125,7 +125,7 @@ async fn give_up(tx: &mut PgConnection, actor: &str, stored: &Stored) -> Result<
         None => "its host was fenced, and it had no snapshot in the object store".to_owned(),
     };
     lifecycle::revise(tx, stored, Goal::Stopped, false).await?;
-    archive::mark_archived(tx, stored, Some(&detail)).await?;
+    archive::mark_archived(tx, id, Some(&detail)).await?;
     lifecycle::record(tx, actor, id, "session.fence", Some(detail)).await?;
     let reason = "its host was fenced, with any events that it had not shipped".to_owned();
     events::record(tx, id, Detail::Gap(Gap { reason, lost: None })).await

@@ -152,29 +152,35 @@ fn wish_of(stored: &Stored, size: Resources) -> Wish {
     }
 }
 
-pub async fn note_release(tx: &mut PgConnection, stored: &Stored, host: HostId) -> Result<()> {
-    if (stored.phase, stored.host) == (Phase::Leaving, host) {
-        mark_archived(tx, stored, None).await?;
+/// For a locked session that `host` says it has let go of.
+pub async fn note_release(tx: &mut PgConnection, session: SessionId, host: HostId) -> Result<()> {
+    let leaving = sqlx::query_scalar!(
+        "select session_id from session_facts where session_id = $1 and host_id = $2 and phase = 'leaving'",
+        session.0,
+        host.0,
+    );
+    match leaving.fetch_optional(&mut *tx).await? {
+        Some(_) => mark_archived(tx, session, None).await,
+        None => Ok(()),
     }
-    Ok(())
 }
 
 /// For a locked session that no host has any more.
 pub async fn mark_archived(
     tx: &mut PgConnection,
-    stored: &Stored,
+    session: SessionId,
     detail: Option<&str>,
 ) -> Result<()> {
     sqlx::query!(
         "update session_facts f set phase = 'archived', detail = $2, generation = s.generation,
              state = case when s.goal = 'deleted' then 'deleted' else 'paused' end
          from sessions s where s.id = $1 and session_id = $1",
-        stored.session.id.0,
+        session.0,
         detail,
     )
     .execute(&mut *tx)
     .await?;
-    announce(tx, Change::Fact { session: stored.session.id }).await
+    announce(tx, Change::Fact { session }).await
 }
 
 /// Does for a locked session what no host is there to do.
@@ -186,7 +192,7 @@ pub async fn note_halt(tx: &mut PgConnection, stored: &Stored, goal: Goal) -> Re
             .await?;
     }
     if stored.phase == Phase::Archived {
-        mark_archived(tx, stored, None).await?;
+        mark_archived(tx, stored.session.id, None).await?;
     }
     Ok(())
 }
@@ -266,7 +272,7 @@ pub async fn land(app: &App, id: SessionId) -> Result<()> {
             recall(&mut tx, &stored, stored.session.size).await?;
         }
         Err(error) if stored.session.detail == Some(error.to_string()) => {}
-        Err(error) => mark_archived(&mut tx, &stored, Some(&error.to_string())).await?,
+        Err(error) => mark_archived(&mut tx, id, Some(&error.to_string())).await?,
     }
     Ok(tx.commit().await?)
 }

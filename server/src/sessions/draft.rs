@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use paddock_protocol::{
     DiskRate, HostId, Mebibytes, Resources, SessionId, TeamId, UserId,
     api::{Labels, VolumeMount},
-    host_link::{Goal, Image},
+    host_link::{Capabilities, Goal, Image},
     run::Supervision,
 };
 use paddock_telemetry::trace;
@@ -142,6 +142,7 @@ impl Draft {
              where s.pool_id is not null and s.goal = 'running' and s.team_id = $1 and s.template = $2
                and (s.built_in = $3 or s.layer_id = $4) and (s.cpus, s.memory_mib, s.disk_mib) = ($5, $6, $7)
                and f.state in ('running', 'starting') and h.online_until > now() and not h.draining and h.labels @> $8
+               and h.capabilities @> $9
              order by f.state = 'running' desc, s.id limit 1 for no key update of s skip locked",
             self.team.0,
             self.origin.template,
@@ -149,7 +150,10 @@ impl Draft {
             layer,
             i64::from(self.size.cpus),
             i64::from(self.size.memory.0),
-            i64::from(self.size.disk.0), serde_json::to_value(&self.settings.host_labels)?,);
+            i64::from(self.size.disk.0),
+            serde_json::to_value(&self.settings.host_labels)?,
+            serde_json::to_value(Capabilities::current())?,
+        );
         Ok(waiting.fetch_optional(tx).await?.map(SessionId))
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use paddock_protocol::{
-    Mebibytes, Resources, SessionId,
+    HostId, Mebibytes, Resources, SessionId,
     api::{Resize, Session, SessionState, User, wire_name},
     event::{Action, Detail},
     host_link::Goal,
@@ -55,7 +55,7 @@ pub async fn wake(tx: &mut PgConnection, stored: &Stored, size: Resources) -> Re
         let more = Resources { disk: Mebibytes(size.disk.0 - stored.session.size.disk.0), ..size };
         match stored.phase {
             Phase::Here | Phase::Packing => {
-                _ = hosts::place(tx, &hosts::Wish::on(Some(stored.host), more)).await?
+                _ = hosts::place(tx, &hosts::Wish::staying_on(stored.host, more)).await?
             }
             Phase::Leaving | Phase::Archived => hosts::take_turn(tx).await?,
         }
@@ -63,7 +63,7 @@ pub async fn wake(tx: &mut PgConnection, stored: &Stored, size: Resources) -> Re
     }
     sqlx::query!(
         // A run that is over stays sealed until now.
-        r#"update sessions set cpus = $2, memory_mib = $3, disk_mib = $4,
+        r#"update sessions set cpus = $2, memory_mib = $3, disk_mib = $4, fault = null,
                run = case when run ->> 'deadline' is null then run || '{"is_sealed": false}' else run end
            where id = $1"#,
         stored.session.id.0,
@@ -75,6 +75,22 @@ pub async fn wake(tx: &mut PgConnection, stored: &Stored, size: Resources) -> Re
     .await?;
     revise(tx, stored, Goal::Running, true).await?;
     archive::recall(tx, stored, size).await
+}
+
+/// Has `host` hold one of its own sessions, with no egress, until someone asks for that session to run.
+pub async fn fail(db: &PgPool, session: SessionId, host: HostId, fault: &str) -> Result<()> {
+    let mut tx = db.begin().await?;
+    let failed = sqlx::query!(
+        "update sessions s set fault = $3, generation = s.generation + 1, changed_at = now()
+         from session_facts f where s.id = $1 and (f.session_id, f.host_id) = ($1, $2) and fault is null",
+        session.0,
+        host.0,
+        fault,
+    );
+    if failed.execute(&mut *tx).await?.rows_affected() > 0 {
+        announce(&mut tx, Change::Intent { session, host }).await?;
+    }
+    Ok(tx.commit().await?)
 }
 
 pub async fn record(

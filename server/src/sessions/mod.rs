@@ -138,8 +138,11 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
         let phase = from_wire_name(&row.phase)?;
         let (state, detail) = derive_between_hosts(goal, phase, row.archive_id.is_some(), &fact)
             .unwrap_or_else(|| derive_state(goal, fact));
-        let (access, bindings): (Access, Vec<Binding>) =
-            (serde_json::from_value(row.access)?, serde_json::from_value(row.bindings)?);
+        let access: Access = serde_json::from_value(row.access)?;
+        // These follow from `access`. A session with an unreadable one is held by its host, and must
+        // still be listed and deleted.
+        let bindings: Vec<Binding> = serde_json::from_value(row.bindings).unwrap_or_default();
+        let policy = serde_json::from_value(row.policy.clone()).unwrap_or_default();
         let session = Session {
             id: row.id.into(),
             name: row.name,
@@ -150,7 +153,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
             detail,
             template: row.template,
             size: resources(row.cpus, row.memory_mib, row.disk_mib),
-            policy: row.policy.clone(),
+            policy: row.policy,
             policy_name: access.named.clone(),
             secrets: bindings.iter().map(|binding| binding.name.clone()).collect(),
             env: serde_json::from_value(row.env)?,
@@ -182,7 +185,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
             holds_memory: row.holds_memory,
             access,
             bindings,
-            policy: serde_json::from_value(row.policy)?,
+            policy,
             is_current: row.is_current,
             defaults: serde_json::from_value(row.process_defaults)?,
             checkpoints_kept: row.checkpoints_kept as u32,

@@ -8,7 +8,7 @@ use paddock_protocol::{
     api::{Pool, Resize, SessionState, SetPool, User},
     event,
     guest::{Channel, Command, Process, Target},
-    host_link::{Goal, Image},
+    host_link::{Capabilities, Goal, Image},
 };
 use sqlx::PgPool;
 use uuid::Uuid;
@@ -142,10 +142,11 @@ async fn fill(app: &Arc<App>, id: Uuid) -> Result<()> {
     let (origin, _) = templates::resolve(app, team, &pool.template, size.into()).await?;
     let layer = if let Image::Layer(layer) = origin.image { Some(layer.0) } else { None };
     let members = sqlx::query!(
-        "select s.id, s.layer_id, f.state, f.detail, h.draining or h.revoked as \"is_retired!\"
+        "select s.id, s.layer_id, f.state, f.detail, h.draining or h.revoked or not h.capabilities @> $2 as \"is_retired!\"
          from sessions s join session_facts f on f.session_id = s.id join hosts h on h.id = f.host_id
          where s.pool_id = $1 and s.goal <> 'deleted' order by s.id",
-        id
+        id,
+        serde_json::to_value(Capabilities::current())?,
     );
     let (mut kept, mut failure) = (0, None);
     for member in members.fetch_all(&app.db).await? {

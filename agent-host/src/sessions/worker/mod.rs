@@ -114,7 +114,9 @@ impl Worker {
     fn situation(&self, desired: &Desired) -> Situation {
         let goal = match desired.goal {
             Goal::Running if self.held_because(desired).is_some() => Goal::Paused,
-            Goal::Paused if self.refusal(desired).is_some() => Goal::Running,
+            Goal::Paused if self.refusal(desired).is_some() && desired.fault.is_none() => {
+                Goal::Running
+            }
             goal => goal,
         };
         let machine = match self.running {
@@ -126,7 +128,8 @@ impl Worker {
             goal,
             machine,
             has_run: self.facts.has_run,
-            is_saved: self.folder.saved().0.exists(),
+            // Dropping saved memory takes the session's volumes, which a faulty spec may not list.
+            is_saved: self.folder.saved().0.exists() && desired.fault.is_none(),
             failed: self.facts.failure(&desired.orders).is_some(),
             snapshot_due: self.due_snapshot(desired).is_some(),
             restore_due: self.due_restore(desired).is_some(),
@@ -134,7 +137,8 @@ impl Worker {
     }
 
     fn held_because(&self, desired: &Desired) -> Option<String> {
-        self.facts.hold(&desired.orders).map(|hold| hold.reason.clone())
+        let hold = self.facts.hold(&desired.orders).map(|hold| hold.reason.clone());
+        desired.fault.clone().or(hold)
     }
 
     fn refusal(&self, desired: &Desired) -> Option<String> {
@@ -206,6 +210,9 @@ impl Worker {
         }
         match (desired.goal, self.facts.failure(&desired.orders)) {
             (Goal::Stopped, _) => self.report(desired, Observed::Stopped, None),
+            (Goal::Running, _) if desired.fault.is_some() => {
+                self.report(desired, Observed::Failed, desired.fault.clone());
+            }
             (_, Some(reason)) => self.report(desired, Observed::Failed, Some(reason.to_owned())),
             (_, None) => self.report(desired, Observed::Paused, self.held_because(desired)),
         }

@@ -55,7 +55,9 @@ impl Worker {
         match (restore, self.facts.hold(&desired.orders)) {
             (Some(restore), _) => self.facts.finish(restore.operation, Some(reason)),
             // It must not run on, so its memory is the lesser loss.
-            (None, Some(hold)) if !hold.is_idle => return self.power_off(desired).await,
+            (None, hold) if desired.fault.is_some() || hold.is_some_and(|hold| !hold.is_idle) => {
+                return self.power_off(desired).await;
+            }
             (None, _) => self.pause_refused = Some((desired.revision, reason)),
         }
         self.facts.hold = None;

@@ -27,6 +27,9 @@ impl Worker {
         let has_memory = self.folder.saved().has_memory();
         tracing::debug!(step = "start");
         let start = async {
+            if let Some(fault) = &desired.fault {
+                bail!("{fault}");
+            }
             match (origin, restore) {
                 (Origin::Snapshot | Origin::Template, _)
                     if desired.orders.unavailable.is_some() =>
@@ -219,6 +222,9 @@ impl Worker {
         desired: &Desired,
         network: &Namespace,
     ) -> Result<()> {
+        if desired.fault.is_some() {
+            return self.host.egress.detach(self.session).await;
+        }
         self.host.egress.attach(desired, network, [self.folder.names(), self.ledger()]).await
     }
 }

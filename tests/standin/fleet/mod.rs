@@ -1,5 +1,7 @@
 //! Several servers and hosts, the object store, and backups.
 
+mod skew;
+
 use paddock_tests::{Fleet, SECOND_SERVER, Testbed, eventually};
 use serde_json::json;
 

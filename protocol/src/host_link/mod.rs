@@ -3,16 +3,23 @@
 //! The host dials the server's HTTPS port and upgrades the connection. HTTP/2 then runs on it with
 //! the roles reversed, so the host needs no open port and one stalled stream stalls no other. The
 //! server opens each [`Stream`] with `CONNECT`.
+//!
+//! The two ends may be of different releases. A host declares its [`Capabilities`], and a message that
+//! is [`Unreadable`] fails only the session that it is about.
 
-use std::{io, marker::PhantomData};
+mod capabilities;
+mod codec;
+mod faults;
 
-use bytes::{Bytes, BytesMut};
 use chrono::{DateTime, Utc};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio_util::codec::{Decoder, Encoder, Framed, LengthDelimitedCodec};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use uuid::Uuid;
 
+pub use self::{
+    capabilities::{Capabilities, Capability},
+    codec::{MAX_CHUNK_BYTES, Messages, Unreadable, chunks, decode, messages},
+};
 use crate::{
     DiskRate, Name, Resources, SessionId, SnapshotId, SpoolId, VolumeId,
     api::{Labels, VolumeMount},
@@ -29,14 +36,12 @@ pub const PATH: &str = "/v1/hosts/link";
 /// The header that says which [`Stream`] is wanted, as JSON.
 pub const STREAM_HEADER: &str = "paddock-stream";
 
-pub const MAX_CHUNK_BYTES: usize = 256 * 1024;
 /// HTTP/2's own is 16 KiB, and each frame costs a system call.
 pub const FRAME_BYTES: u32 = 128 * 1024;
 pub const MAX_STREAMS: u32 = 4096;
 pub const STREAM_WINDOW: u32 = 500 * 1024;
 /// Every stream can fill its own window without filling the connection's.
 pub const CONNECTION_WINDOW: u32 = MAX_STREAMS * STREAM_WINDOW;
-const MAX_MESSAGE_BYTES: usize = 8 << 20;
 
 /// The newest version that both sides speak.
 pub fn negotiate(offer: &str) -> Option<&'static str> {
@@ -58,6 +63,8 @@ pub enum Stream {
     RemoveVolume(VolumeId),
     /// One message comes up, with the last hour of the session's [`crate::api::UsageSample`]s.
     Usage(SessionId),
+    /// One message comes up, with the host's last [`Desired`] for the session, less its secrets' values.
+    Intent(SessionId),
     /// The snapshot comes up as [`chunks`].
     Export(SnapshotId),
     /// The same goes down. Then one chunk comes up, which is empty or says what went wrong.
@@ -66,7 +73,7 @@ pub enum Stream {
 
 /// Orders a session's intents. A database restored from backup reuses generations, so it gets a
 /// higher epoch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Revision {
     pub epoch: i64,
     pub generation: i64,
@@ -102,6 +109,12 @@ pub struct Desired {
     /// The host keeps these in memory only.
     #[serde(default)]
     pub secret_values: SecretValues,
+    /// Why the session must not run. The host cuts off its egress, saves it, and keeps the spec that it had.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fault: Option<String>,
+    /// Opaque to the host. A server whose database has lost the session learns from this whose it was.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub provenance: Option<serde_json::Value>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -139,6 +152,14 @@ pub struct Spec {
     pub run: Option<Supervision>,
 }
 
+impl Spec {
+    /// Takes away all egress and secrets.
+    pub fn close(&mut self) {
+        self.policy = Policy::default();
+        self.secrets.clear();
+    }
+}
+
 /// What a session's disk starts as.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -161,6 +182,9 @@ pub struct Orders {
     pub unavailable: Option<String>,
     /// It has had a disk, so an empty one must not take the place of that.
     pub has_run: bool,
+    /// What the server has counted of its run's calls to models, in millionths of a dollar. The host
+    /// raises its ledger to that.
+    pub spent: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -210,6 +234,8 @@ pub struct HostStatus {
     pub built_ins: Vec<String>,
     /// Memory that one host has saved is restored only by another of the same kind.
     pub kind: String,
+    #[serde(default)]
+    pub capabilities: Capabilities,
 }
 
 /// What the host sees of one session.
@@ -267,48 +293,13 @@ pub struct LogMark {
 }
 
 /// Events are shipped at least once. The server keeps a cursor for each spool and drops repeats.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct EventBatch {
     pub spool: SpoolId,
-    /// Each event with the spool offset just past it, ascending.
-    pub events: Vec<(i64, HostEvent)>,
+    /// Each [`HostEvent`] with the spool offset just past it, ascending. The server reads them one by
+    /// one, so that an unreadable event costs no other.
+    pub events: Vec<(i64, Box<RawValue>)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BatchStored {}
-
-/// A stream of length-prefixed JSON messages.
-pub type Messages<S, In, Out> = Framed<S, JsonCodec<In, Out>>;
-
-pub fn messages<S: AsyncRead + AsyncWrite, In, Out>(stream: S) -> Messages<S, In, Out> {
-    let frames = LengthDelimitedCodec::builder().max_frame_length(MAX_MESSAGE_BYTES).new_codec();
-    Framed::new(stream, JsonCodec { frames, types: PhantomData })
-}
-
-/// Length-prefixed bytes. An empty chunk marks the end, which tells that from a broken link.
-pub fn chunks<S: AsyncRead + AsyncWrite>(stream: S) -> Framed<S, LengthDelimitedCodec> {
-    LengthDelimitedCodec::builder().max_frame_length(MAX_CHUNK_BYTES).new_framed(stream)
-}
-
-pub struct JsonCodec<In, Out> {
-    frames: LengthDelimitedCodec,
-    types: PhantomData<fn(Out) -> In>,
-}
-
-impl<In: DeserializeOwned, Out> Decoder for JsonCodec<In, Out> {
-    type Item = In;
-    type Error = io::Error;
-
-    fn decode(&mut self, buffer: &mut BytesMut) -> io::Result<Option<In>> {
-        let frame = self.frames.decode(buffer)?;
-        Ok(frame.map(|frame| serde_json::from_slice(&frame)).transpose()?)
-    }
-}
-
-impl<In, Out: Serialize> Encoder<Out> for JsonCodec<In, Out> {
-    type Error = io::Error;
-
-    fn encode(&mut self, message: Out, buffer: &mut BytesMut) -> io::Result<()> {
-        self.frames.encode(Bytes::from(serde_json::to_vec(&message)?), buffer)
-    }
-}
