@@ -17,7 +17,7 @@ use url::Url;
 pub struct Config {
     pub listen: SocketAddr,
     pub ssh_listen: SocketAddr,
-    /// Defaults to `DATABASE_URL`.
+    /// Defaults to `DATABASE_URL`. For another machine, its `sslmode` defaults to `verify-full`.
     pub database_url: Option<String>,
     /// Holds the server's keys. Those that are missing are made.
     pub state_dir: PathBuf,
@@ -167,6 +167,7 @@ impl Config {
 
     pub(crate) fn database_url(&self) -> Result<String> {
         let url = self.database_url.clone().or_else(|| std::env::var("DATABASE_URL").ok());
-        url.context("there is no database. Set `database_url` or DATABASE_URL")
+        let url = url.context("there is no database. Set `database_url` or DATABASE_URL")?;
+        crate::database_url::secured(&url, |name| std::env::var(name).ok())
     }
 }

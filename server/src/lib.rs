@@ -10,6 +10,8 @@ pub mod backup;
 mod changes;
 pub mod config;
 mod dashboard;
+mod database_url;
+mod departures;
 mod endpoint;
 mod error;
 mod events;
@@ -138,7 +140,7 @@ async fn open_database(config: &Config) -> Result<PgPool> {
         .after_connect(|db, _| Box::pin(async { db.execute(PLANNER).await.map(drop) }))
         .connect(&config.database_url()?)
         .await
-        .context("cannot connect to Postgres. Check that it runs, and its URL")?;
+        .context(database_url::ADVICE)?;
     sqlx::migrate!("../migrations")
         .run(&db)
         .await

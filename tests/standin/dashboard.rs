@@ -17,6 +17,12 @@ fn guests_text_and_other_sites_can_do_nothing_in_a_browser() {
 }
 
 #[test]
+fn what_a_browser_sends_to_another_port_is_useless_by_itself() {
+    let _turn = heavy();
+    Testbed::shared().browse("neighbour");
+}
+
+#[test]
 fn a_real_oidc_provider_signs_in_browsers_and_the_cli() {
     let _turn = heavy();
     let bed = Testbed::standin();
@@ -51,6 +57,9 @@ fn a_sign_in_link_works_once_and_guessing_is_cut_short() {
     let link = bed.run("paddock dashboard").ok();
     let (_, code) = link.split_once('#').unwrap();
     assert_eq!([redeem(code), redeem(code)], [204, 401]);
+    // Release 0.1.0 put the key itself in the cookie.
+    bed.sql("update api_keys set secret_hash = sha256('pdk_old') where browser_until is not null");
+    assert_eq!(bed.api("pdk_old", "GET", "/v1/me", "").0, 401);
     // The count starts again each minute, which may happen once during these. One curl makes them all.
     let guesses = r#"curl -so /dev/null -w '%{http_code}\n' -H "Origin: $PADDOCK_URL" -d '{"code": "guess"}' "$PADDOCK_URL/sign-in?[1-61]""#;
     let statuses = bed.run(guesses).ok();

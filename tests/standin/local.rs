@@ -1,7 +1,7 @@
 //! `up`, `down` and `doctor`, as far as they need no VM.
 
 use paddock_local::qemu_with_interrupt_fix;
-use paddock_tests::{Testbed, World, shell_line};
+use paddock_tests::{SITE, Testbed, World, shell_line};
 
 fn empty_world() -> World {
     World::create(&World::unique_name(), &Testbed::programs(), false)
@@ -52,6 +52,42 @@ fn a_taken_port_or_a_missing_program_is_named_with_its_remedy() {
     world.run(second).fails_with(&["127.0.0.1:7420", "in use", "--port PORT"]);
     world.run(&format!("{second} --port 7500")).fails_with(&["127.0.0.1:2222", "--ssh-port PORT"]);
     assert!(!world.folder.join("second/postgres").exists());
+}
+
+#[test]
+fn a_database_off_loopback_must_prove_its_name_to_the_server_and_to_a_backup() {
+    let world = empty_world();
+    let postgres = |command: &str| {
+        let programs = "$(ls -d /usr/lib/postgresql/*/bin | tail -n 1)";
+        world.run(&format!("runuser -u postgres -- {programs}/{command} -D db </dev/null")).ok()
+    };
+    world.run("chmod o+x .; install -d -o postgres db").ok();
+    postgres("initdb -U paddock --no-sync");
+    world.write("db/pg_hba.conf", "host all all all trust");
+    postgres(&format!("pg_ctl start -l db/log -o '-h {SITE} --unix_socket_directories='"));
+    let url = format!("postgres://paddock@{SITE}/postgres");
+    let up =
+        |url: &str| world.run(&format!("DATABASE_URL={url} paddock up --no-host --no-install"));
+    up(&url).fails_with(&["does not support TLS", "sslrootcert"]);
+
+    world.write("server.toml", format!("state_dir = 'up/server'\ndatabase_url = '{url}'"));
+    let back_up = "paddock backup create saved.tar --config server.toml";
+    world.run(back_up).fails_with(&["SSL was required"]);
+
+    // The playbook makes its certificate in this way.
+    world
+        .run(&format!(
+            "cd db; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={SITE} \
+                 -addext basicConstraints=critical,CA:FALSE -addext subjectAltName=IP:{SITE} \
+                 -keyout server.key -out server.crt
+             chown postgres: server.*; echo 'ssl = on' >>postgresql.conf"
+        ))
+        .ok();
+    postgres("pg_ctl restart -l db/log");
+    world.run(back_up).fails_with(&["certificate verify failed"]);
+    up(&url).fails_with(&["invalid peer certificate"]);
+    up(&format!("{url}?sslrootcert=$PWD/db/server.crt")).ok();
+    world.run(&format!("SSL_CERT_FILE=$PWD/db/server.crt {back_up}")).ok();
 }
 
 #[test]

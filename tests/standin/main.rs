@@ -15,6 +15,7 @@ mod input;
 mod lifecycle;
 mod local;
 mod mcp;
+mod people;
 mod policy;
 mod processes;
 mod project_file;

@@ -48,6 +48,12 @@ async fn list_events(
     caller: Caller,
     Query(filter): Query<EventFilter>,
 ) -> Result<Json<Page<Event>>> {
+    let follow = filter.follow == Some(true);
+    let page = next_page(&app, &caller, filter);
+    Ok(Json(if follow { caller.while_entitled(&app, page).await? } else { page.await? }))
+}
+
+async fn next_page(app: &App, caller: &Caller, filter: EventFilter) -> Result<Page<Event>> {
     let (follow, size) = (filter.follow.unwrap_or(false), page_size(filter.limit)?);
     let mut cursor = match &filter.cursor {
         Some(text) => Cursor::parse(text)
@@ -72,7 +78,7 @@ async fn list_events(
     };
     let last = rows.last().map_or(cursor, |(cursor, _)| *cursor);
     let next_cursor = (follow || is_full).then(|| last.text());
-    Ok(Json(Page { items: rows.into_iter().map(|(_, event)| event).collect(), next_cursor }))
+    Ok(Page { items: rows.into_iter().map(|(_, event)| event).collect(), next_cursor })
 }
 
 /// Sum up files changed, destinations contacted, secrets used and gaps
@@ -101,18 +107,16 @@ struct Trail {
 )]
 async fn export(
     State(app): AppState,
-    Caller { user, .. }: Caller,
+    caller: Caller,
     Query(Trail { session }): Query<Trail>,
 ) -> Result<Response> {
+    let user = &caller.user;
     let action = event::Action::new(&user.name, "audit.export", None);
     let session = match session {
         Some(reference) => Some(
-            sessions::find(&app.db, &user, &reference, |it| Action::View(it.team))
-                .await?
-                .session
-                .id,
+            sessions::find(&app.db, user, &reference, |it| Action::View(it.team)).await?.session.id,
         ),
-        None => auth::require_inspector(&user).map(|()| None)?,
+        None => auth::require_inspector(user).map(|()| None)?,
     };
     let mut tx = app.db.begin().await?;
     match session {
@@ -120,7 +124,8 @@ async fn export(
         None => events::administration(&mut tx, None, action).await?,
     }
     tx.commit().await?;
-    let body = Body::from_stream(bundle::export(app, session).await?);
+    let trail = bundle::export(app.clone(), session).await?;
+    let body = Body::from_stream(caller.guard(app, trail));
     Ok(([(header::CONTENT_TYPE, "application/jsonl")], body).into_response())
 }
 

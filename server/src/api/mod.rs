@@ -136,7 +136,7 @@ pub fn router(app: Arc<App>) -> Router {
         )
     };
     Router::from(routes())
-        .merge(dashboard::routes())
+        .merge(dashboard::routes(app.clone()))
         .fallback(async || Error::not_found("there is no such route. See /v1/openapi.json"))
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn(e2b::reshape_errors))

@@ -119,8 +119,10 @@ async fn get_run(
     Query(Wait { wait }): Query<Wait>,
 ) -> Result<Json<Run>> {
     let id = named.visible(&app, &caller).await?.id;
-    runs::wait(&app, id, LONG_POLL, |run| wait != Some(true) || run.state == RunState::Ended)
-        .await?;
+    if wait == Some(true) {
+        let ended = runs::wait(&app, id, LONG_POLL, |run| run.state == RunState::Ended);
+        while_visible(&app, &caller, id, ended).await?;
+    }
     current(&app, id).await
 }
 
@@ -151,20 +153,27 @@ async fn get_log(
     Path(named): Path<Named>,
     Query(reading): Query<Reading>,
 ) -> Result<Json<RunLog>> {
-    log::read(
-        &app,
-        named.visible(&app, &caller).await?.id,
-        reading.cursor.unwrap_or(0).max(0),
-        reading.follow == Some(true),
-    )
-    .await
-    .map(Json)
+    let id = named.visible(&app, &caller).await?.id;
+    let cursor = reading.cursor.unwrap_or(0).max(0);
+    let news = log::read(&app, id, cursor, reading.follow == Some(true));
+    while_visible(&app, &caller, id, news).await.map(Json)
 }
 
-async fn download(app: &App, run: StoredRun, kind: &str) -> Result<Response> {
-    let content = read_file(&report::file(app, &run, kind).await?, 0, u64::MAX).await?;
-    Ok(([(header::CONTENT_TYPE, "application/octet-stream")], Body::from_stream(content))
-        .into_response())
+/// While the caller waits, they may lose their role, or the run's session may be made private.
+async fn while_visible<T>(
+    app: &App,
+    caller: &Caller,
+    id: RunId,
+    wait: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let news = caller.while_entitled(app, wait).await?;
+    Named { run: id.to_string() }.visible(app, caller).await.map(|_| news)
+}
+
+async fn download(app: Arc<App>, caller: Caller, run: StoredRun, kind: &str) -> Result<Response> {
+    let content = read_file(&report::file(&app, &run, kind).await?, 0, u64::MAX).await?;
+    let body = Body::from_stream(caller.guard(app, content));
+    Ok(([(header::CONTENT_TYPE, "application/octet-stream")], body).into_response())
 }
 
 /// Get a run's changes, as a patch
@@ -174,7 +183,8 @@ async fn get_diff(
     caller: Caller,
     Path(named): Path<Named>,
 ) -> Result<Response> {
-    download(&app, named.visible(&app, &caller).await?, "diff").await
+    let run = named.visible(&app, &caller).await?;
+    download(app, caller, run, "diff").await
 }
 
 /// Get a run's work, as a git bundle
@@ -186,12 +196,8 @@ async fn get_bundle(
     caller: Caller,
     Path(named): Path<Named>,
 ) -> Result<Response> {
-    download(
-        &app,
-        runs::find(&app.db, &caller.user, &named.run, |run| Action::Use(run.team)).await?,
-        "bundle",
-    )
-    .await
+    let run = runs::find(&app.db, &caller.user, &named.run, |run| Action::Use(run.team)).await?;
+    download(app, caller, run, "bundle").await
 }
 
 /// Cancel a run

@@ -24,6 +24,7 @@ use tracing::Instrument;
 
 use super::{MAX_BODY_BYTES, inside::Inside};
 use crate::{
+    auth::browser,
     error::{Error, Result},
     sessions::guest::{Attachment, Output},
 };
@@ -69,7 +70,7 @@ pub fn serve(
         let _ = timeout(20 * MESSAGE_LIMIT, farewell).await;
     };
     let upgrade = upgrade.max_message_size(MAX_BODY_BYTES).max_frame_size(MAX_BODY_BYTES);
-    upgrade.on_upgrade(|socket| serve(socket).instrument(span))
+    upgrade.protocols([browser::SUBPROTOCOL]).on_upgrade(|socket| serve(socket).instrument(span))
 }
 
 fn text(outcome: &ExecOutcome) -> Result<Message> {

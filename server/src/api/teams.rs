@@ -19,6 +19,7 @@ use crate::{
     App,
     auth::{self, Action, credentials::Caller},
     changes::{Change, announce},
+    departures::Departure,
     endpoint::documented,
     error::{Error, Result, if_taken},
     events, quotas,
@@ -117,6 +118,8 @@ async fn remove_team(
 }
 
 /// Add a user to a team, or change their role in it
+///
+/// Making someone an auditor stops their work in the team, as removing them does.
 #[utoipa::path(
     put, path = "/v1/teams/{team}/members/{user}", tag = "people", request_body = SetMember,
     params(("team" = String, Path), ("user" = String, Path)), responses((status = 204, description = "Done.")),
@@ -132,6 +135,8 @@ async fn set_member(
     let user = find_user(&app.db, &name).await?;
     let mut tx = app.db.begin().await?;
     save_role(&mut tx, team, user, role).await?;
+    // It stops nothing if the new role may still use the team.
+    let departure = Departure::record(&mut tx, &caller.user.name, user, Some(team)).await?;
     announce(&mut tx, Change::Access).await?;
     let action = event::Action::new(
         &caller.user.name,
@@ -140,10 +145,12 @@ async fn set_member(
     );
     events::administration(&mut tx, Some(team), action).await?;
     tx.commit().await?;
-    Ok(StatusCode::NO_CONTENT)
+    departure.carry_out(&app).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Remove a user from a team
+///
+/// Their runs in it are cancelled and saved, and their sessions are paused.
 #[utoipa::path(
     delete, path = "/v1/teams/{team}/members/{user}", tag = "people",
     params(("team" = String, Path), ("user" = String, Path)), responses((status = 204, description = "Done.")),
@@ -160,10 +167,11 @@ async fn remove_member(
         .execute(&mut *tx)
         .await?;
     announce(&mut tx, Change::Access).await?;
+    let departure = Departure::record(&mut tx, &caller.user.name, user, Some(team)).await?;
     let action = event::Action::new(&caller.user.name, "member.remove", Some(name.to_string()));
     events::administration(&mut tx, Some(team), action).await?;
     tx.commit().await?;
-    Ok(StatusCode::NO_CONTENT)
+    departure.carry_out(&app).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Show a team's members and quota

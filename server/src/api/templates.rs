@@ -120,7 +120,8 @@ async fn get_build_log(
     Path(id): Path<BuildId>,
     Query(after): Query<After>,
 ) -> Result<Json<BuildLog>> {
-    templates::read_log(&app, &caller.user, id, after.cursor.unwrap_or(0)).await.map(Json)
+    let news = templates::read_log(&app, &caller.user, id, after.cursor.unwrap_or(0));
+    caller.while_entitled(&app, news).await.map(Json)
 }
 
 /// Upload an image archive, or a tar for a template's step

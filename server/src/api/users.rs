@@ -16,6 +16,7 @@ use crate::{
     App,
     auth::{self, Action, credentials::Caller},
     changes::{Change, announce},
+    departures::Departure,
     endpoint::documented,
     error::{Error, Result, if_taken},
     events,
@@ -96,7 +97,8 @@ async fn list_users(
 
 /// Remove a user, with their keys and roles, and end their connections
 ///
-/// Their sessions stay with their teams.
+/// Their runs are cancelled and saved, and their sessions are paused and stay with their teams. If
+/// that takes too long, the answer has the code `still_stopping`, and the user is removed all the same.
 #[utoipa::path(delete, path = "/v1/users/{user}", tag = "people", params(("user" = String, Path)), responses((status = 204, description = "Done.")))]
 async fn remove_user(
     State(app): AppState,
@@ -118,10 +120,11 @@ async fn remove_user(
     .execute(&mut *tx)
     .await?;
     announce(&mut tx, Change::Access).await?;
+    let departure = Departure::record(&mut tx, &caller.user.name, user, None).await?;
     let action = event::Action::new(&caller.user.name, "user.remove", Some(name.to_string()));
     events::administration(&mut tx, None, action).await?;
     tx.commit().await?;
-    Ok(StatusCode::NO_CONTENT)
+    departure.carry_out(&app).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Set the address by which a user signs in through OIDC

@@ -40,8 +40,18 @@ pub struct Caller {
     /// When the API key behind this call expires.
     pub expires_at: Option<DateTime<Utc>>,
     pub key: TokenId,
-    pub(super) is_jwt: bool,
+    is_jwt: bool,
     pub is_browser: bool,
+}
+
+/// How a request names its API key. A browser's key and a bearer's never stand in for each other.
+pub(super) enum Lookup {
+    /// The hash of a bearer token.
+    Bearer(Vec<u8>),
+    /// The hash of a [`browser::SignIn`].
+    Browser(Vec<u8>),
+    /// From a token that this server has signed.
+    Id(TokenId),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -74,24 +84,26 @@ impl FromRequestParts<Arc<App>> for Caller {
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
         if !parts.headers.contains_key(header::AUTHORIZATION)
-            && let Some(caller) = browser::caller(app, parts).await?
+            && browser::session_cookie(app, parts).is_some()
         {
-            return browser::require_own_page(app, &parts.headers).map(|()| caller);
+            browser::require_own_page(app, &parts.headers)?;
+            return browser::caller(app, parts).await;
         }
         let token = bearer(&parts.headers)?;
-        let is_jwt = !token.starts_with(API_KEY_PREFIX);
-        let named_key = is_jwt.then(|| verify_jwt(&app.keys.jwt, token)).flatten();
-        Ok(Self { is_jwt, ..Self::find(&app.db, hash(token), named_key).await? })
+        match verify_jwt(&app.keys.jwt, token) {
+            Some(key) => Self::with_key(&app.db, key).await,
+            None => Self::with_secret(&app.db, token).await,
+        }
     }
 }
 
 impl Caller {
     pub async fn with_key(db: &PgPool, key: TokenId) -> Result<Self> {
-        Self::find(db, Vec::new(), Some(key)).await
+        Self::find(db, Lookup::Id(key)).await
     }
 
     pub async fn with_secret(db: &PgPool, api_key: &str) -> Result<Self> {
-        Ok(Self { is_jwt: false, ..Self::find(db, hash(api_key), None).await? })
+        Self::find(db, Lookup::Bearer(hash(api_key))).await
     }
 
     /// Returns when the caller may no longer use the session.
@@ -105,16 +117,19 @@ impl Caller {
         until_refused(app, |change| change == Change::Access, check).await
     }
 
-    pub(super) async fn find(
-        db: &PgPool,
-        secret_hash: Vec<u8>,
-        named_key: Option<TokenId>,
-    ) -> Result<Self> {
+    pub(super) async fn find(db: &PgPool, lookup: Lookup) -> Result<Self> {
+        let is_browser = matches!(lookup, Lookup::Browser(_));
+        let (secret_hash, id) = match lookup {
+            Lookup::Bearer(hash) | Lookup::Browser(hash) => (Some(hash), None),
+            Lookup::Id(id) => (None, Some(id.0)),
+        };
         let key = sqlx::query!(
             "select id, user_id, expires_at, scope, browser_until from api_keys
-             where (secret_hash = $1 or id = $2) and coalesce(least(expires_at, browser_until) > now(), true)",
+             where (id = $1 or secret_hash = $2 and (browser_until is not null) = $3)
+               and coalesce(least(expires_at, browser_until) > now(), true)",
+            id,
             secret_hash,
-            named_key.map(|key| key.0),
+            is_browser,
         )
         .fetch_optional(db)
         .await?
@@ -129,7 +144,7 @@ impl Caller {
             user,
             expires_at: key.expires_at,
             key: key.id.into(),
-            is_jwt: true,
+            is_jwt: id.is_some(),
             is_browser: key.browser_until.is_some(),
         })
     }

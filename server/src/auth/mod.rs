@@ -3,6 +3,7 @@
 pub mod browser;
 pub mod credentials;
 pub mod oidc;
+mod streams;
 
 use std::time::Duration;
 
@@ -20,6 +21,9 @@ use crate::{
 
 /// Nothing announces that a key has expired.
 const RECHECK: Duration = Duration::from_secs(30);
+
+/// The owner of what Paddock makes for itself. The migrations add its row.
+pub const SYSTEM: UserId = UserId(uuid::Uuid::from_u128(1));
 
 #[derive(Clone, Copy, Debug)]
 pub enum Action {

@@ -20,6 +20,8 @@ pub const HAS_XTERM: bool = !XTERM.is_empty();
 pub async fn get(Path(name): Path<String>, headers: HeaderMap) -> Response {
     let (kind, content) = match name.as_str() {
         "app.js" => ("text/javascript", include_str!("assets/app.js")),
+        "load.js" => ("text/javascript", include_str!("assets/load.js")),
+        "proof.js" => ("text/javascript", include_str!("assets/proof.js")),
         "terminal.js" => ("text/javascript", include_str!("assets/terminal.js")),
         "style.css" => ("text/css", include_str!("assets/style.css")),
         "icon.svg" => ("image/svg+xml", include_str!("assets/icon.svg")),

@@ -1,7 +1,10 @@
 //! The dashboard. Its pages are rendered here, and only read.
 //!
-//! Every change is a call to the API from `assets/app.js`, with the browser's cookie. So nothing is
+//! Every change is a call to the API from `assets/app.js`, with the browser's sign-in. So nothing is
 //! authorized, checked or audited in two places.
+//!
+//! A navigation carries only the cookie, which is half of a sign-in ([`browser`]). Its answer is an
+//! empty page, whose `assets/load.js` asks for the same address with both halves.
 
 mod assets;
 mod charts;
@@ -16,8 +19,9 @@ use std::sync::Arc;
 use askama::Template;
 use axum::{
     Router,
-    extract::{FromRequestParts, State},
+    extract::{FromRequestParts, MatchedPath, Request, State},
     http::{HeaderValue, StatusCode, header, request::Parts},
+    middleware::{self, Next},
     response::{Html, IntoResponse, Redirect, Response},
     routing::get,
 };
@@ -31,7 +35,7 @@ use serde::Serialize;
 
 use crate::{
     App,
-    api::{self, Paging},
+    api::{self, AppState, Paging},
     auth::{self, Action, browser, credentials::Caller},
     endpoint::endpoint,
     error::Error,
@@ -61,7 +65,11 @@ struct FailurePage {
     detail: String,
 }
 
-pub fn routes() -> Router<Arc<App>> {
+#[derive(Template)]
+#[template(path = "loader.html")]
+struct LoaderPage;
+
+pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
     Router::new()
         .route("/", get(async || Redirect::to("/sessions")))
         .route("/assets/{name}", get(endpoint!(assets::get)))
@@ -70,6 +78,13 @@ pub fn routes() -> Router<Arc<App>> {
         .merge(timeline::routes())
         .merge(runs::routes())
         .merge(settings::routes())
+        .route_layer(middleware::from_fn_with_state(app, check_host))
+}
+
+async fn check_host(State(app): AppState, request: Request, next: Next) -> Result<Response, Error> {
+    let (parts, body) = request.into_parts();
+    browser::require_own_host(&app, &parts)?;
+    Ok(next.run(Request::from_parts(parts, body)).await)
 }
 
 /// For every answer of ours. Whatever is not a page, such as a guest's file, can do nothing in a browser.
@@ -92,6 +107,15 @@ fn render(page: &impl Template) -> Page {
 /// xterm.js writes styles of its own. These pages have no other text from a guest.
 fn render_terminal(page: &impl Template) -> Page {
     render_under(format!("{POLICY} 'unsafe-inline'"), page)
+}
+
+/// The page that the loader fetches runs under the loader's policy, so the two must have the same.
+fn render_loader(parts: &Parts) -> Page {
+    let route = parts.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
+    match sessions::TERMINAL_ROUTES.contains(&route) {
+        true => render_terminal(&LoaderPage),
+        false => render(&LoaderPage),
+    }
 }
 
 fn render_under(policy: String, page: &impl Template) -> Page {
@@ -119,8 +143,12 @@ impl FromRequestParts<Arc<App>> for Viewer {
     type Rejection = Response;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, Response> {
+        if browser::session_cookie(app, parts).is_some() && browser::proof(&parts.headers).is_none()
+        {
+            return Err(render_loader(parts).into_response());
+        }
         let caller = match browser::caller(app, parts).await {
-            Ok(Some(caller)) => caller,
+            Ok(caller) => caller,
             Err(error) if !error.is_refusal() => return Err(Failure(error).into_response()),
             _ => return Err(sign_in::redirect(&parts.uri)),
         };

@@ -30,12 +30,17 @@ use crate::{
 
 const LISTED: i64 = 200;
 
+const TERMINAL: &str = "/sessions/{session}/terminal";
+const RECORDING: &str = "/sessions/{session}/recordings/{recording}";
+/// The routes whose pages hold xterm.js.
+pub const TERMINAL_ROUTES: [&str; 2] = [TERMINAL, RECORDING];
+
 pub fn routes() -> Router<Arc<App>> {
     Router::new()
         .route("/sessions", get(endpoint!(list)))
         .route("/sessions/{session}", get(endpoint!(overview)))
-        .route("/sessions/{session}/terminal", get(endpoint!(terminal)))
-        .route("/sessions/{session}/recordings/{recording}", get(endpoint!(playback)))
+        .route(TERMINAL, get(endpoint!(terminal)))
+        .route(RECORDING, get(endpoint!(playback)))
 }
 
 /// What the forms for a new session and a new run offer.

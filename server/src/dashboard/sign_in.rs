@@ -19,7 +19,7 @@ use crate::{
     App,
     api::{AppState, Json, Path, Query},
     auth::{
-        browser::{self, Cookies, SESSION},
+        browser::{self, Cookies, PROOF, SESSION, SignIn},
         credentials::Caller,
         oidc,
     },
@@ -86,9 +86,10 @@ async fn redeem(
 ) -> Result<Response> {
     app.sign_ins.count(peer)?;
     browser::require_own_page(&app, &headers)?;
-    let secret = browser::redeem(&app.db, &code).await?;
-    Ok((StatusCode::NO_CONTENT, [Cookies::of(&app, peer).set(SESSION, &secret, browser::LIFETIME)])
-        .into_response())
+    let sign_in = SignIn::generate(&headers);
+    browser::redeem(&app.db, &code, &sign_in).await?;
+    let cookie = Cookies::of(&app, peer).set(SESSION, &sign_in.cookie, browser::LIFETIME);
+    Ok((StatusCode::NO_CONTENT, [cookie], [(PROOF, sign_in.proof)]).into_response())
 }
 
 async fn begin(
@@ -110,6 +111,14 @@ struct Callback {
     error: String,
 }
 
+/// Hands the proof to our script, which then goes on to `next`.
+#[derive(Template)]
+#[template(path = "signed_in.html")]
+struct SignedInPage {
+    proof: String,
+    next: String,
+}
+
 async fn finish(
     State(app): AppState,
     Extension(peer): Extension<Peer>,
@@ -122,13 +131,14 @@ async fn finish(
     let code = answer.code.ok_or_else(|| {
         Error::unauthenticated(&format!("the provider did not sign you in: {said}"))
     })?;
-    let (secret, next) =
-        oidc::finish(&app, cookies.get(&headers, PENDING), &answer.state, code).await?;
+    let sign_in = SignIn::generate(&headers);
+    let pending = cookies.get(&headers, PENDING);
+    let next = oidc::finish(&app, pending, &answer.state, code, &sign_in).await?;
     let set = [
-        cookies.set(SESSION, &secret, browser::LIFETIME),
+        cookies.set(SESSION, &sign_in.cookie, browser::LIFETIME),
         cookies.set(PENDING, "", TimeDelta::zero()),
     ];
-    Ok((AppendHeaders(set), Redirect::to(&next)).into_response())
+    Ok((AppendHeaders(set), render(&SignedInPage { proof: sign_in.proof, next })?).into_response())
 }
 
 async fn sign_out(

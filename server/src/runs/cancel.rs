@@ -16,12 +16,29 @@ use crate::{
 
 pub async fn cancel(db: &PgPool, actor: &str, id: RunId) -> Result<()> {
     let mut locked = Locked::take(db, id).await?;
+    ask_to_stop(&mut locked, actor).await?;
+    locked.commit().await
+}
+
+/// Gives the agent no last seconds: its session loses egress and secrets at once, and is then saved.
+pub async fn cancel_and_seal(db: &PgPool, actor: &str, id: RunId) -> Result<()> {
+    let mut locked = Locked::take(db, id).await?;
+    if let Some(session) = locked.run.session.filter(|_| locked.run.state != RunState::Ended) {
+        locked.supervise(session, None, |run| run.is_sealed = true).await?;
+    }
+    ask_to_stop(&mut locked, actor).await?;
+    if locked.run.state == RunState::Running {
+        locked.run.state = RunState::Saving;
+    }
+    locked.commit().await
+}
+
+async fn ask_to_stop(locked: &mut Locked, actor: &str) -> Result<()> {
     if locked.run.state == RunState::Ended || locked.run.progress.attempt.stop.is_some() {
         return Ok(());
     }
     locked.stop((RunOutcome::Cancelled, format!("{actor} cancelled it"))).await?;
-    locked.record(actor, "run.cancel", wire_name(&locked.state_before)).await?;
-    locked.commit().await
+    locked.record(actor, "run.cancel", wire_name(&locked.state_before)).await
 }
 
 /// Before a session is deleted: cancels the run that is at work in it, if there is one.

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::stream;
 use paddock_protocol::{
     RunId,
-    api::{BuildState, RunOutcome, RunState, StartBuild, User},
+    api::{BuildState, RunOutcome, RunState},
     guest::{Command, Process},
     host_link::Goal,
 };
@@ -17,12 +17,12 @@ use super::{
     log, save, until_running, watch,
 };
 use crate::{
-    App, auth,
+    App,
     error::{Error, Result},
     objects,
     sessions::{self, lifecycle},
     snapshots::{self, Purpose, outcomes},
-    templates::{self, builds},
+    templates::agents,
 };
 
 pub const SNAPSHOT_LABEL: &str = "before-agent";
@@ -72,7 +72,10 @@ async fn step(app: &Arc<App>, run: &StoredRun) -> Result<()> {
         RunState::SettingUp => {
             watch::unless_cut_off(app, run, run.session()?, set_up(app, run)).await
         }
-        RunState::Running => work(app, run).await.map(Ok),
+        RunState::Running => tokio::select! {
+            worked = work(app, run) => worked.map(Ok),
+            moved = until_moved_on(app, run) => moved.map(Ok),
+        },
         RunState::Saving => save::finish(app, run).await.map(Ok),
         RunState::Checking => check::verify(app, run).await.map(Ok),
         RunState::Queued | RunState::Ended => return Ok(()),
@@ -101,6 +104,13 @@ async fn step(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     }
 }
 
+/// A run that is sealed as it is cancelled goes on to be saved, whatever its agent does.
+async fn until_moved_on(app: &App, run: &StoredRun) -> Result<()> {
+    let has_moved = |now: &StoredRun| now.state != run.state;
+    while !has_moved(&super::wait(app, run.id, lifecycle::SETTLE_LIMIT, has_moved).await?) {}
+    Ok(())
+}
+
 /// Before the agent has started there is no work to keep, and the name is wanted for the next try.
 async fn give_up(app: &App, run: &StoredRun, mut verdict: Verdict) -> Result<()> {
     if let Some(session) = run.session.filter(|_| run.progress.base_commit.is_none()) {
@@ -123,10 +133,7 @@ async fn install(app: &Arc<App>, run: &StoredRun) -> Result<()> {
         .ok_or_else(|| Error::internal("the run has no template"))?;
     let mut awaited = None;
     loop {
-        let template = templates::list(&app.db, run.team)
-            .await?
-            .into_iter()
-            .find(|it| it.name == name.as_str());
+        let template = agents::find(&app.db, run.team, &name).await?;
         if template.as_ref().is_some_and(|template| template.built_at.is_some()) {
             return run.update(&app.db, |run| run.state = RunState::Queued).await;
         }
@@ -139,11 +146,10 @@ async fn install(app: &Arc<App>, run: &StoredRun) -> Result<()> {
                 )));
             }
             _ => {
-                // The template is the team's, whoever's run happened to need it first.
-                let builder = User { admin: true, ..auth::load_user(&app.db, run.owner).await? };
-                let request =
-                    StartBuild { definition: run.plan.install.clone(), ..StartBuild::default() };
-                match builds::start(app.clone(), builder, run.team, name.clone(), request).await {
+                let definition = run.plan.install.clone();
+                let definition =
+                    definition.ok_or_else(|| Error::internal("the run has nothing to install"))?;
+                match agents::install(app.clone(), run.team, name.clone(), definition).await {
                     Err(error) if error.code() == "busy" => {}
                     started => awaited = Some(started?),
                 }

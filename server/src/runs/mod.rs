@@ -41,7 +41,7 @@ use uuid::Uuid;
 
 use self::locked::{Locked, record};
 pub use self::{
-    cancel::{cancel, cancel_in, drop_unused_snapshots, end_in},
+    cancel::{cancel, cancel_and_seal, cancel_in, drop_unused_snapshots, end_in},
     lookup::{find, list},
 };
 use crate::{

@@ -24,6 +24,7 @@ use crate::{
         draft::{Draft, generate_name},
     },
     snapshots,
+    templates::agents,
 };
 
 const MAX_WAITING: i64 = 500;
@@ -161,10 +162,8 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
         (Some(package), Some(agent)) => {
             let definition = installation(package, &draft, session.template.clone())?;
             policies::presets::expand(&mut *app.db.acquire().await?, &definition.presets).await?;
-            let key = hex::encode(
-                &hash(&format!("{package} {:?} {}", draft.origin.image, draft.size.disk))[..4],
-            );
-            session.template = format!("agent-{:.40}-{key}", agent.as_str()).parse().ok();
+            let inputs = format!("{package} {:?} {}", draft.origin.image, draft.size.disk);
+            session.template = Some(agents::name(agent, &inputs)?);
             Some(definition)
         }
         _ => None,

@@ -28,6 +28,7 @@ pub async fn run(app: Arc<App>) -> Infallible {
         tokio::time::sleep(INTERVAL).await;
         let mut outcomes = vec![
             expire(&app).await,
+            crate::departures::catch_up(&app.db).await,
             checkpoint(&app).await,
             pools::tend(&app).await,
             crate::hosts::merge_usage(&app.db).await,

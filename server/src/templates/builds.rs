@@ -16,7 +16,7 @@ use sqlx::PgPool;
 use tracing::Instrument;
 use uuid::Uuid;
 
-use super::{ProcessDefaults, controlled, drop_unused, lock_layers, missing, run::Run};
+use super::{ProcessDefaults, agents, controlled, drop_unused, lock_layers, missing, run::Run};
 use crate::{
     App,
     changes::{Change, announce},
@@ -55,6 +55,19 @@ pub async fn start(
             "{name} is built in. Choose another name, or update it on each host with `paddock host prepare --refresh`"
         )));
     }
+    match agents::is_reserved(&name) {
+        true => agents::rebuild(app, &user, team, name, &request).await,
+        false => launch(app, user, team, name, request).await,
+    }
+}
+
+pub(super) async fn launch(
+    app: Arc<App>,
+    user: User,
+    team: TeamId,
+    name: Name,
+    request: StartBuild,
+) -> Result<BuildId> {
     let definition = match request.definition {
         Some(definition) => definition,
         None => {

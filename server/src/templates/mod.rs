@@ -4,6 +4,7 @@
 //! Even an image's layers are unpacked in there, onto an empty disk, so no host ever reads them. The
 //! disk after each step is kept as a *layer*, and the last one is the template.
 
+pub mod agents;
 mod archive;
 pub mod builds;
 pub mod image;

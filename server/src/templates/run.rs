@@ -26,6 +26,7 @@ use super::{
 };
 use crate::{
     App,
+    auth::SYSTEM,
     error::{Error, Result},
     objects,
     policies::access::{Access, Overlay},
@@ -127,6 +128,8 @@ impl Run {
         let settings = Settings {
             access: Access::new(&self.app.db, self.team, Some(policy), overlay, &secrets).await?,
             expires_at: Some(Utc::now() + TIME_LIMIT),
+            // Whoever enters a builder can change what it builds.
+            private: self.user.id == SYSTEM,
             ..Settings::default()
         };
         let (team, owner, name, origin) =

@@ -13,6 +13,9 @@
 
 - name: Let servers on other machines in, with a password and over TLS
   when: groups.paddock_servers | map('extract', hostvars, 'paddock_database_over_tcp') | map('bool') | select | list | length > 0
+  vars:
+    paddock_postgres_tls: "{{ paddock_postgres_created.stdout_lines[-1] }}/paddock-{{ paddock_address }}"
+    paddock_postgres_name_type: "{{ 'IP' if paddock_address is match('[0-9.]+$') else 'DNS' }}"
   block:
     - name: Give the role a password
       ansible.builtin.shell:
@@ -26,11 +29,29 @@
         chdir: /
         creates: /etc/paddock/postgres.password
 
+    # The file is named after the address, so a new address gets a new certificate.
+    - name: Make a certificate for the address that the servers connect to
+      ansible.builtin.shell:
+        cmd: |
+          set -euo pipefail
+          openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 36500 \
+            -subj {{ ('/CN=' ~ paddock_address[:64]) | quote }} -addext basicConstraints=critical,CA:FALSE \
+            -addext {{ ('subjectAltName=' ~ paddock_postgres_name_type ~ ':' ~ paddock_address) | quote }} \
+            -keyout {{ paddock_postgres_tls | quote }}.key -out {{ paddock_postgres_tls | quote }}.new
+          chown postgres: {{ paddock_postgres_tls | quote }}.{key,new}
+          mv {{ paddock_postgres_tls | quote }}.{new,crt}
+        executable: /bin/bash
+        creates: "{{ paddock_postgres_tls }}.crt"
+      notify: Restart Postgres
+
     - name: Listen on the network
       ansible.builtin.copy:
         dest: "{{ paddock_postgres_created.stdout_lines[-1] }}/conf.d/paddock.conf"
         content: |
           listen_addresses = '*'
+          ssl = on
+          ssl_cert_file = '{{ paddock_postgres_tls }}.crt'
+          ssl_key_file = '{{ paddock_postgres_tls }}.key'
         mode: "0644"
       notify: Restart Postgres
 
@@ -46,7 +67,7 @@
     - name: Read the password and the certificate, for the servers
       ansible.builtin.slurp:
         src: "{{ item }}"
-      loop: [/etc/paddock/postgres.password, /etc/ssl/certs/ssl-cert-snakeoil.pem]
+      loop: [/etc/paddock/postgres.password, "{{ paddock_postgres_tls }}.crt"]
       register: paddock_postgres_access
       no_log: true
 

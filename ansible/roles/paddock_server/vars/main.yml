@@ -4,7 +4,7 @@ paddock_server_database: "{{ hostvars[groups.paddock_database[0]] }}"
 paddock_server_database_password: "{{ paddock_server_database.paddock_postgres_access.results[0].content | b64decode | trim }}"
 paddock_server_database_url: >-
   {{ 'postgres://paddock:' ~ paddock_server_database_password ~ '@' ~ paddock_server_database.paddock_address
-     ~ '/paddock?sslmode=verify-ca&sslrootcert=/etc/paddock/postgres.crt'
+     ~ '/paddock?sslmode=verify-full&sslrootcert=/etc/paddock/postgres.crt'
      if paddock_database_over_tcp | bool else 'postgres://paddock@localhost/paddock?host=/var/run/postgresql' }}
 paddock_server_url: https://{{ paddock_server_domain or paddock_address }}:7420
 paddock_server_usual:

@@ -66,13 +66,14 @@ pub async fn begin(app: &App, next: String) -> Result<(String, String)> {
     Ok((url.into(), credentials::sign(&app.keys.jwt, &pending)?))
 }
 
-/// Returns the browser's key, and the page that it had asked for.
+/// Returns the page that the browser had asked for.
 pub async fn finish(
     app: &App,
     cookie: Option<&str>,
     state: &str,
     code: String,
-) -> Result<(String, String)> {
+    browser: &browser::SignIn,
+) -> Result<String> {
     let pending = cookie
         .and_then(|cookie| credentials::verify::<Pending>(&app.keys.jwt, cookie, AUDIENCE))
         .filter(|it| it.attempt.state == state);
@@ -91,9 +92,9 @@ pub async fn finish(
 
     let mut tx = app.db.begin().await?;
     let user = find_or_admit(&mut tx, oidc, &identity, email.as_deref()).await?;
-    let secret = browser::sign_in(&mut tx, user, NewKey::default(), "OIDC").await?;
+    browser::sign_in(&mut tx, user, browser, NewKey::default(), "OIDC").await?;
     tx.commit().await?;
-    Ok((secret, pending.next))
+    Ok(pending.next)
 }
 
 async fn find_or_admit(

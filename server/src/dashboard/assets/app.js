@@ -4,6 +4,8 @@
 // nesting. A field in braces goes in the path instead. Afterwards the page goes to `data-then`, or
 // shows the answer's field `data-reveal`. An element with an id and `data-live` follows the server.
 
+import { keepProof, request } from "./proof.js";
+
 const REFRESH_MS = 2500;
 const clock = new Intl.DateTimeFormat(undefined, {
   month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23",
@@ -59,7 +61,7 @@ function fill(template, values) {
 async function submit(form) {
   const [[method, path], body] = [(form.dataset.api ?? "").split(" "), bodyOf(form)];
   const url = fill(path, body);
-  const response = await fetch(url, { method, body: method === "DELETE" ? null : JSON.stringify(body) });
+  const response = await request(url, { method, body: method === "DELETE" ? null : JSON.stringify(body) });
   const answer = response.status === 204 ? {} : await response.json();
   if (!response.ok) throw new Error(answer.detail);
   if (form.dataset.then) return location.assign(fill(form.dataset.then, answer));
@@ -84,7 +86,7 @@ function isInUse(element) {
 
 /** @param {Element} [cause] The form that has just been sent. */
 async function refresh(cause) {
-  const response = await fetch(location.href);
+  const response = await request(location.href);
   if (response.redirected) return isLeaving ? undefined : location.reload();
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   for (const element of document.querySelectorAll("[data-live]")) {
@@ -134,6 +136,14 @@ function offerSignIn() {
   form.querySelector("button")?.focus();
 }
 
+/** The identity provider has sent the browser back, to a page that holds the proof. */
+function finishSignIn() {
+  const link = document.getElementById("signed-in");
+  if (!(link instanceof HTMLAnchorElement) || !link.dataset.proof) return;
+  keepProof(link.dataset.proof);
+  location.replace(link.href);
+}
+
 document.addEventListener("submit", async (event) => {
   const form = /** @type {HTMLFormElement} */ (event.target);
   if (!form.dataset.api) return;
@@ -162,6 +172,7 @@ document.getElementById("team")?.addEventListener("change", ({ target }) => {
 
 addEventListener("hashchange", offerSignIn);
 offerSignIn();
+finishSignIn();
 markCurrentLinks();
 document.querySelectorAll("[data-live]").forEach(adopt);
 adopt(document.body);

@@ -1,6 +1,7 @@
 // A session's terminal, or the playback of a recording. Both show a guest's bytes, which xterm.js
 // only draws: it has no clipboard add-on here, and follows no link.
 
+import { openSocket, request } from "./proof.js";
 import { FitAddon } from "./xterm-fit.js";
 import { Terminal } from "./xterm.js";
 
@@ -36,7 +37,7 @@ function logIn(path) {
   const send = (/** @type {string | Uint8Array<ArrayBuffer>} */ message) => socket.readyState === WebSocket.OPEN && socket.send(message);
   const connect = () => {
     hasEnded = false;
-    socket = new WebSocket(`${location.origin.replace("http", "ws")}${path}?columns=${terminal.cols}&rows=${terminal.rows}`);
+    socket = openSocket(`${path}?columns=${terminal.cols}&rows=${terminal.rows}`);
     socket.binaryType = "arraybuffer";
     socket.onclose = () => hasEnded || setTimeout(connect, RECONNECT_MS);
     socket.onmessage = ({ data }) => {
@@ -60,7 +61,7 @@ function logIn(path) {
 
 /** @param {string} path */
 async function play(path) {
-  const response = await fetch(path);
+  const response = await request(path);
   if (!response.ok) return terminal.write((await response.json()).detail);
   // The last line may have been cut by a crash.
   const [header, ...frames] = (await response.text()).split("\n").slice(0, -1).map((line) => JSON.parse(line));
