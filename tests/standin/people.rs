@@ -21,10 +21,16 @@ fn a_removed_users_work_and_streams_have_stopped_when_the_removal_answers() {
     for (name, command) in [("trail", "audit -f"), ("output", "logs -f night")] {
         bed.background(name, &format!("env PADDOCK_TOKEN={token} paddock {command}"));
     }
+    // The server asks for this body once it has authenticated the caller.
+    bed.write("slow", "until [ -e go ]; do sleep 0.1; done; echo {}");
+    let post = format!("curl -sv -X POST -T - --oauth2-bearer {token} $PADDOCK_URL/v1/sessions");
+    bed.background("held", &format!("{post} < <(sh slow)"));
+    bed.wait_for_text("held.log", "100 Continue");
     bed.wait_for_text("trail.log", "ours");
     bed.wait_for_file("output.log", |text| text.lines().any(|line| line == "on"));
 
-    bed.run("paddock user rm leaver").ok();
+    bed.run("paddock user rm leaver; touch go").ok();
+    bed.wait_for_text("held.log", "401 Unauthorized");
     assert_eq!(bed.run("paddock report night --json").json()["outcome"], "cancelled");
     let states = ["night", "theirs", "ours"].map(|name| bed.state(name));
     assert_eq!(states, ["paused", "paused", "running"]);

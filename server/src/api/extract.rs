@@ -12,7 +12,10 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::error::{Error, Result};
+use crate::{
+    auth::streams::Authentication,
+    error::{Error, Result},
+};
 
 pub const MAX_BODY_BYTES: usize = 2 << 20;
 const BODY_LIMIT: Duration = Duration::from_secs(60);
@@ -34,9 +37,10 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
 }
 
 /// Apart from [`Json`], so that it is compiled once and not for each type of request.
-async fn whole_body(request: Request) -> Result<Bytes> {
+async fn whole_body(mut request: Request) -> Result<Bytes> {
+    let authentication = request.extensions_mut().remove::<Authentication>();
     let refuse = |status, detail: String| Error::new(status, "invalid_request", detail);
-    tokio::time::timeout(BODY_LIMIT, to_bytes(request.into_body(), MAX_BODY_BYTES))
+    let body = tokio::time::timeout(BODY_LIMIT, to_bytes(request.into_body(), MAX_BODY_BYTES))
         .await
         .map_err(|_| refuse(StatusCode::REQUEST_TIMEOUT, "the body came too slowly".to_owned()))?
         .map_err(|_| {
@@ -44,7 +48,11 @@ async fn whole_body(request: Request) -> Result<Bytes> {
                 StatusCode::PAYLOAD_TOO_LARGE,
                 format!("a body holds at most {MAX_BODY_BYTES} bytes"),
             )
-        })
+        })?;
+    if let Some(authentication) = authentication {
+        authentication.confirm_if_stale().await?;
+    }
+    Ok(body)
 }
 
 impl<T: Serialize> IntoResponse for Json<T> {

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use sha2::{Digest, Sha256};
 use sqlx::{PgConnection, PgPool};
 
-use super::{Action as Deed, browser, load_user, until_refused};
+use super::{Action as Deed, browser, load_user, streams::Authentication, until_refused};
 use crate::{
     App,
     changes::Change,
@@ -83,6 +83,14 @@ impl FromRequestParts<Arc<App>> for Caller {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
+        let caller = Self::of(app, parts).await?;
+        parts.extensions.insert(Authentication::new(caller.clone(), app.db.clone()));
+        Ok(caller)
+    }
+}
+
+impl Caller {
+    async fn of(app: &App, parts: &Parts) -> Result<Self> {
         if !parts.headers.contains_key(header::AUTHORIZATION)
             && browser::session_cookie(app, parts).is_some()
         {
@@ -95,9 +103,7 @@ impl FromRequestParts<Arc<App>> for Caller {
             None => Self::with_secret(&app.db, token).await,
         }
     }
-}
 
-impl Caller {
     pub async fn with_key(db: &PgPool, key: TokenId) -> Result<Self> {
         Self::find(db, Lookup::Id(key)).await
     }

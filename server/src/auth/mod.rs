@@ -3,7 +3,7 @@
 pub mod browser;
 pub mod credentials;
 pub mod oidc;
-mod streams;
+pub mod streams;
 
 use std::time::Duration;
 

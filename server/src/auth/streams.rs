@@ -1,6 +1,10 @@
-//! Answers that take long: waits for news, and downloads. Each ends when its caller loses a right.
+//! Requests that take long: slow bodies, waits for news, and downloads. Each ends when its caller
+//! loses a right.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt, stream};
@@ -13,6 +17,28 @@ use crate::{
     changes::Change,
     error::{Error, Result},
 };
+
+/// How long an authentication is taken to be current.
+const FRESH: Duration = Duration::from_millis(100);
+
+/// Travels with a request. Its caller is known from its head, and could hold the body back until
+/// they have been removed.
+#[derive(Clone)]
+pub struct Authentication {
+    caller: Caller,
+    db: PgPool,
+    time: Instant,
+}
+
+impl Authentication {
+    pub(super) fn new(caller: Caller, db: PgPool) -> Self {
+        Self { caller, db, time: Instant::now() }
+    }
+
+    pub async fn confirm_if_stale(&self) -> Result<()> {
+        if self.time.elapsed() < FRESH { Ok(()) } else { self.caller.confirm(&self.db).await }
+    }
+}
 
 impl Caller {
     /// For `work` that waits for news. The notice of a removal may come after the news, so the
