@@ -72,7 +72,13 @@ impl Link {
             client = client.tls_backend_preconfigured(fingerprint.client_config()?);
         }
         let path = config.state_dir.join("identity.json");
-        let identity = match records::load(&path)? {
+        // Its sessions' limits must be enforced even if no server will know this host.
+        let saved = records::load(&path).or_else(|error| {
+            let aside = path.with_extension("damaged");
+            tracing::error!("{error:#}. It is moved to {}", aside.display());
+            std::fs::rename(&path, aside).map(|()| None)
+        });
+        let identity = match saved? {
             Some(identity) => identity,
             None => {
                 let secret = hex::encode(rand::random::<[u8; 32]>());
@@ -255,7 +261,7 @@ impl Services {
                 return status_of(self.sessions.host.volumes.remove(id).await);
             }
             Some(Stream::Guest(session)) => {
-                let Some(guest) = self.sessions.guest(session) else {
+                let Some((guest, visit)) = self.sessions.visit(session) else {
                     return StatusCode::NOT_FOUND;
                 };
                 let mut resets = guest.resets();
@@ -266,6 +272,7 @@ impl Services {
                         _ = copy_bidirectional_with_sizes(&mut server, &mut guest, 1 << 16, 1 << 16) => {}
                         _ = resets.changed() => {}
                     }
+                    drop(visit);
                     Ok(())
                 });
             }

@@ -16,7 +16,7 @@ use std::{
 use anyhow::{Context, Result};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
-use tokio::{io::unix::AsyncFd, time::timeout};
+use tokio::{io::unix::AsyncFd, net::UnixStream, time::timeout};
 
 use crate::{programs, records, sys};
 
@@ -94,6 +94,11 @@ impl Process {
         // Opening first means that the pid cannot be reused between the check and its use.
         let process = Self::open(saved.pid).ok()?;
         (Record::of(saved.pid)? == saved).then_some(process)
+    }
+
+    /// The process that listens at the other end.
+    pub fn behind(connection: &UnixStream) -> Option<Self> {
+        Self::open(connection.peer_cred().ok()?.pid()?).ok()
     }
 
     fn open(pid: i32) -> Result<Self> {

@@ -26,7 +26,7 @@ use crate::{
     network::firewall,
     process::Process,
     records,
-    sessions::{Host, Reports, Sessions},
+    sessions::{Host, RecordStore, Reports, Sessions},
     snapshots::Snapshots,
     store::Store,
     templates::Templates,
@@ -38,6 +38,7 @@ const RECORD: &str = "supervisor-process.json";
 const SPOOL: &str = "spool";
 /// Agents mostly wait for a model, so CPUs are shared. Memory and disk are not.
 const SESSIONS_PER_CPU: u32 = 8;
+const START_OF_2026: i64 = 1_767_225_600;
 
 /// Exclusive use of a host's state.
 pub struct Supervisor {
@@ -105,7 +106,7 @@ impl Supervisor {
             capabilities: Capabilities::current(),
         };
         let host = Host {
-            records: config.state_dir.join("sessions"),
+            records: RecordStore::new(config.state_dir.join("sessions")),
             store: store.clone(),
             templates: Templates::new(
                 store.clone(),
@@ -169,9 +170,12 @@ impl Supervisor {
         })
     }
 
+    /// A number above that of every earlier start. The clock keeps it so if the record is lost.
     fn count_run(&self) -> Result<u32> {
         let path = self.config.state_dir.join("runs.json");
-        let run = records::load(&path)?.unwrap_or(0) + 1;
+        let last: u32 = records::load(&path).ok().flatten().unwrap_or(0);
+        let by_clock = u32::try_from(chrono::Utc::now().timestamp() - START_OF_2026).unwrap_or(0);
+        let run = by_clock.max(last.saturating_add(1));
         records::save(&path, &run)?;
         Ok(run)
     }

@@ -13,6 +13,7 @@ mod fleet;
 mod forwarding;
 mod input;
 mod lifecycle;
+mod limits;
 mod local;
 mod mcp;
 mod people;

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use paddock_protocol::{SessionId, host_link::Authority};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -34,8 +34,12 @@ pub enum Request {
         rules: Box<Rules>,
         authority: Option<Authority>,
         network: u64,
+        /// The least that its ledger may show.
+        spent: u64,
     },
     Detach(SessionId),
+    /// Asks only for a sign of life.
+    Ping,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -45,11 +49,12 @@ pub enum Reply {
     NeedsSockets,
 }
 
+/// The outer error is the connection's, and the inner one is the process's refusal.
 pub async fn ask(
     mut stream: UnixStream,
     request: &Request,
     fds: &[BorrowedFd<'_>],
-) -> Result<Reply> {
+) -> Result<Result<Reply, String>> {
     let send_fds = || -> io::Result<usize> {
         let mut space = [MaybeUninit::uninit(); ANCILLARY_SPACE];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
@@ -60,7 +65,7 @@ pub async fn ask(
     };
     stream.async_io(Interest::WRITABLE, send_fds).await?;
     write(&mut stream, request).await?;
-    read::<Result<Reply, String>>(&mut stream).await?.map_err(|error| anyhow!(error))
+    read(&mut stream).await
 }
 
 pub async fn answer(

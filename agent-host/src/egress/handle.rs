@@ -11,17 +11,20 @@ use std::{
     process::Command,
     sync::{
         Arc,
-        atomic::{AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use paddock_protocol::{
     SessionId,
     host_link::{Authority, Desired},
 };
-use tokio::{sync::watch, time::sleep};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 
 use super::{
     control::{self, Reply, Request},
@@ -31,7 +34,7 @@ use super::{
 use crate::{
     config::Config,
     deadlines::Deadlines,
-    network::{Namespace, Sockets, firewall},
+    network::{Namespace, Sockets, host_table::HostTable},
     process::Process,
     records,
     vm::connect_in_jail,
@@ -40,6 +43,9 @@ use crate::{
 const RECORD: &str = "egress-process.json";
 const AUTHORITY: &str = "authority.json";
 const RESTART_PAUSE: Duration = Duration::from_millis(500);
+/// A process that answers nothing for this many seconds is replaced. A new one gets longer.
+const SILENCE_LIMIT: u32 = 5;
+const START_LIMIT: u32 = 15;
 
 pub struct Egress {
     state_dir: PathBuf,
@@ -49,6 +55,7 @@ pub struct Egress {
     authority: watch::Sender<Option<Authority>>,
     operators_cas: String,
     crashes: AtomicU32,
+    answers: AtomicU64,
 }
 
 impl Egress {
@@ -62,7 +69,7 @@ impl Egress {
     ) -> Result<Arc<Self>> {
         let (state_dir, settings) =
             (config.state_dir.clone(), settings(config, &program, &operators_cas)?);
-        firewall::guard_egress(&settings).await?;
+        tokio::spawn(HostTable::load(&settings).await?.keep_loaded());
         let authority =
             watch::Sender::new(records::load(&state_dir.join(AUTHORITY)).ok().flatten());
         let egress = Arc::new(Self {
@@ -72,12 +79,14 @@ impl Egress {
             authority,
             operators_cas,
             crashes: AtomicU32::new(0),
+            answers: AtomicU64::new(0),
         });
         fs::create_dir_all(egress.spool())?;
         chown(egress.spool(), Some(settings.uid), Some(settings.uid))?;
 
         let saved = egress.state_dir.join(SETTINGS);
-        if records::load(&saved).ok().flatten().as_ref() != Some(&settings) {
+        let is_recorded = Process::adopt(&egress.state_dir.join(RECORD)).is_some();
+        if !is_recorded || records::load(&saved).ok().flatten().as_ref() != Some(&settings) {
             Self::stop(&egress.state_dir).await?;
             records::save(&saved, &settings)?;
         }
@@ -87,7 +96,10 @@ impl Egress {
     }
 
     pub async fn stop(state_dir: &Path) -> Result<()> {
-        match Process::adopt(&state_dir.join(RECORD)) {
+        // A process whose record is lost would otherwise serve its old rules for good.
+        let listener = connect_in_jail(&state_dir.join(SOCKET)).await.ok();
+        let by_socket = || Process::behind(listener.as_ref()?);
+        match Process::adopt(&state_dir.join(RECORD)).or_else(by_socket) {
             Some(process) => process.kill().await,
             None => Ok(()),
         }
@@ -134,8 +146,13 @@ impl Egress {
         let rules =
             Box::new(Rules { spec: desired.spec.clone(), values: desired.secret_values.clone() });
         let authority = self.authority.borrow().clone();
-        let request =
-            Request::Attach { session: desired.session, rules, authority, network: network.id()? };
+        let request = Request::Attach {
+            session: desired.session,
+            rules,
+            authority,
+            network: network.id()?,
+            spent: desired.orders.spent,
+        };
         if self.ask(&request, &[]).await? == Reply::NeedsSockets {
             let Sockets { proxy, dns_udp, dns_tcp, rejections } = network.listen().await?;
             let [names, ledger] = files.map(|path| {
@@ -147,22 +164,24 @@ impl Egress {
         Ok(())
     }
 
-    /// Closes the session's listeners and connections.
-    pub async fn detach(&self, session: SessionId) -> Result<()> {
-        match self.ask(&Request::Detach(session), &[]).await {
-            Ok(_) => Ok(()),
-            // A process that is gone serves nobody, and a delete must not wait for a stuck one.
-            Err(_) => Self::stop(&self.state_dir).await,
-        }
+    /// Closes the session's listeners and connections. Nothing needs to wait long for that: a process
+    /// that is gone serves nobody, and one that is stuck finds the request when it wakes, or is killed.
+    pub async fn detach(&self, session: SessionId) {
+        let _ =
+            timeout(self.deadlines.seconds(1.0), self.ask(&Request::Detach(session), &[])).await;
     }
 
+    /// If the process is replaced in the meantime, the new one is asked.
     async fn ask(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<Reply> {
         let ask = async {
             loop {
-                match connect_in_jail(&self.state_dir.join(SOCKET)).await {
-                    Ok(stream) => return control::ask(stream, request, fds).await,
-                    Err(_) => sleep(self.deadlines.seconds(0.01)).await,
+                if let Ok(stream) = connect_in_jail(&self.state_dir.join(SOCKET)).await
+                    && let Ok(answer) = control::ask(stream, request, fds).await
+                {
+                    self.answers.fetch_add(1, Relaxed);
+                    return answer.map_err(|refusal| anyhow!(refusal));
                 }
+                sleep(self.deadlines.seconds(0.01)).await;
             }
         };
         self.deadlines.within(15.0, "the egress process did not answer", ask).await
@@ -179,9 +198,29 @@ impl Egress {
         Process::spawn(&command, log, &record).context("cannot start the egress process")
     }
 
+    /// Counts pings and not time, so that a supervisor which was itself suspended blames nobody.
+    async fn until_stuck(&self) {
+        let second = self.deadlines.seconds(1.0);
+        let mut tries_left = START_LIMIT;
+        while tries_left > 0 {
+            let before = self.answers.load(Relaxed);
+            let _ = tokio::join!(timeout(second, self.ask(&Request::Ping, &[])), sleep(second));
+            let has_answered = self.answers.load(Relaxed) != before;
+            tries_left = if has_answered { SILENCE_LIMIT } else { tries_left - 1 };
+        }
+    }
+
     async fn keep_running(self: Arc<Self>, mut process: Process) {
         loop {
-            process.exited().await;
+            tokio::select! {
+                () = process.exited() => {}
+                () = self.until_stuck() => {
+                    tracing::error!("the egress process does not answer, and is killed");
+                    if let Err(error) = process.kill().await {
+                        tracing::error!("{error:#}");
+                    }
+                }
+            }
             tracing::error!("the egress process ended. Nothing gets out until it is back");
             sleep(RESTART_PAUSE).await;
             match self.adopt_or_spawn() {

@@ -1,10 +1,19 @@
-//! What a session has spent on models.
+//! What a run and its forks have spent on models.
 //!
 //! A call's worst case is on the disk before the call is sent, and is replaced by its true cost
 //! afterwards. So calls that run in parallel, break off or are lost in a crash cannot pass a budget.
 //! The file is one small record, which the supervisor reads too.
 
-use std::{fs::File, io, os::unix::fs::FileExt, pin::pin, sync::Mutex, time::Duration};
+use std::{
+    collections::HashMap,
+    fs::{self, File},
+    io,
+    os::unix::fs::{FileExt, MetadataExt},
+    path::Path,
+    pin::pin,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
 
 use paddock_protocol::run::{dollars, money};
 use tokio::{sync::Notify, time::timeout};
@@ -25,22 +34,42 @@ pub struct Balance {
     pub exhausted: u64,
 }
 
-pub struct Ledger {
+/// One session's hold on an account.
+pub struct Ledger(Arc<Account>);
+
+struct Account {
     file: File,
     /// With how much of it is only reserved.
     balance: Mutex<(Balance, u64)>,
     settled: Notify,
 }
 
+/// The open accounts, by inode. Sessions that are given the same file spend from the same account.
+#[derive(Default)]
+pub struct Ledgers(HashMap<u64, Weak<Account>>);
+
 impl Balance {
-    pub fn read(file: &File) -> io::Result<Self> {
+    /// A ledger that is missing, empty or cut short is an error, and never a balance of zero.
+    pub fn load(path: &Path) -> io::Result<Self> {
+        Self::read(&File::open(path)?)
+    }
+
+    /// Starts a ledger afresh. The file stays the same one, since the egress process may have it open.
+    pub fn reset(path: &Path, spent: u64) -> io::Result<()> {
+        path.parent().map(fs::create_dir_all).transpose()?;
+        let file = File::options().write(true).create(true).truncate(false).open(path)?;
+        Self { committed: spent, ..Self::default() }.write(&file)?;
+        file.sync_data()
+    }
+
+    fn read(file: &File) -> io::Result<Self> {
         let mut bytes = [0; 32];
-        file.read_at(&mut bytes, 0)?;
+        file.read_exact_at(&mut bytes, 0)?;
         match bytes.as_chunks().0.iter().copied().map(u64::from_be_bytes).collect::<Vec<_>>()[..] {
-            [0 | FORMAT, committed, answered_calls, exhausted] => {
+            [FORMAT, committed, answered_calls, exhausted] => {
                 Ok(Self { committed, answered_calls, exhausted })
             }
-            _ => Err(io::Error::other("a newer Paddock wrote the session's ledger")),
+            _ => Err(io::Error::other("the ledger is damaged, or a newer Paddock wrote it")),
         }
     }
 
@@ -54,15 +83,39 @@ impl Balance {
     }
 }
 
+impl Ledgers {
+    /// Only a budget depends on what the file held before.
+    pub fn open(&mut self, file: File, has_budget: bool) -> io::Result<Ledger> {
+        self.0.retain(|_, account| account.strong_count() > 0);
+        let inode = file.metadata()?.ino();
+        if let Some(account) = self.0.get(&inode).and_then(Weak::upgrade) {
+            return Ok(Ledger(account));
+        }
+        let balance = match Balance::read(&file) {
+            Err(error) if has_budget => return Err(error),
+            balance => balance.unwrap_or_default(),
+        };
+        let account =
+            Arc::new(Account { file, balance: Mutex::new((balance, 0)), settled: Notify::new() });
+        self.0.insert(inode, Arc::downgrade(&account));
+        Ok(Ledger(account))
+    }
+}
+
 impl Ledger {
-    pub fn open(file: File) -> io::Result<Self> {
-        Ok(Self { balance: Mutex::new((Balance::read(&file)?, 0)), file, settled: Notify::new() })
+    /// The server's count also has what was spent on other hosts.
+    pub fn raise_to(&self, spent: u64) {
+        let (balance, reserved) = &mut *lock(&self.0.balance);
+        if spent > balance.committed - *reserved {
+            balance.committed = spent.saturating_add(*reserved);
+            let _ = balance.write(&self.0.file);
+        }
     }
 
     pub async fn reserve(&self, cost: u64, budget: u64) -> Result<(), Stop> {
         let reserve = async {
             loop {
-                let settled = pin!(self.settled.notified());
+                let settled = pin!(self.0.settled.notified());
                 if self.try_reserve(cost, budget)? {
                     return Ok(());
                 }
@@ -76,11 +129,11 @@ impl Ledger {
     }
 
     fn try_reserve(&self, cost: u64, budget: u64) -> Result<bool, Stop> {
-        let (balance, reserved) = &mut *lock(&self.balance);
+        let (balance, reserved) = &mut *lock(&self.0.balance);
         let left = budget.saturating_sub(balance.committed - *reserved);
         if cost > left {
             balance.exhausted = budget;
-            let _ = balance.write(&self.file);
+            let _ = balance.write(&self.0.file);
             let [left, cost] = [left, cost].map(|amount| money(dollars(amount)));
             return Err(Stop::Refused(format!(
                 "the run's budget has {left} left, and this call could cost {cost}"
@@ -90,7 +143,7 @@ impl Ledger {
         }
         let raised = Balance { committed: balance.committed + cost, ..*balance };
         let saved = tokio::task::block_in_place(|| {
-            raised.write(&self.file).and_then(|()| self.file.sync_data())
+            raised.write(&self.0.file).and_then(|()| self.0.file.sync_data())
         });
         saved.map_err(|error| Stop::Failed(format!("the host cannot record its cost: {error}")))?;
         (*balance, *reserved) = (raised, *reserved + cost);
@@ -99,11 +152,45 @@ impl Ledger {
 
     /// If this write is lost, the reservation stands.
     pub fn settle(&self, reservation: u64, cost: u64, was_answered: bool) {
-        let (balance, reserved) = &mut *lock(&self.balance);
+        let (balance, reserved) = &mut *lock(&self.0.balance);
         *reserved -= reservation;
         balance.committed = (balance.committed - reservation).saturating_add(cost);
         balance.answered_calls += u64::from(was_answered);
-        let _ = balance.write(&self.file);
-        self.settled.notify_waiters();
+        let _ = balance.write(&self.0.file);
+        self.0.settled.notify_waiters();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn open(ledgers: &mut Ledgers, path: &Path) -> io::Result<Ledger> {
+        ledgers.open(File::options().read(true).write(true).open(path)?, true)
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn forks_share_one_budget_that_never_shows_less_than_the_servers_count() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        Balance::reset(file.path(), 10).unwrap();
+        let mut ledgers = Ledgers::default();
+        let run = open(&mut ledgers, file.path()).unwrap();
+        let fork = open(&mut ledgers, file.path()).unwrap();
+
+        assert!(run.reserve(50, 100).await.is_ok());
+        fork.raise_to(30);
+        run.settle(50, 50, true);
+        fork.raise_to(5);
+        assert!(fork.reserve(21, 100).await.is_err());
+        assert!(fork.reserve(20, 100).await.is_ok());
+    }
+
+    #[test]
+    fn a_damaged_ledger_is_never_a_fresh_one() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for content in [&[][..], &[0; 32], &[7; 32], &FORMAT.to_be_bytes()] {
+            fs::write(file.path(), content).unwrap();
+            assert!(open(&mut Ledgers::default(), file.path()).is_err(), "{content:?}");
+        }
     }
 }

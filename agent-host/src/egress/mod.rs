@@ -12,6 +12,7 @@
 mod certificates;
 pub mod client_hello;
 mod control;
+mod deadline;
 pub mod dns;
 mod guard;
 mod handle;
@@ -55,7 +56,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use self::{
     certificates::Certificates,
     control::{Reply, Request},
-    ledger::Ledger,
+    ledger::Ledgers,
     meter::Bandwidth,
     names::Names,
     rules::Rules,
@@ -81,6 +82,7 @@ struct Service {
     spool: Arc<Spool>,
     upstream: Arc<Upstream>,
     certificates: Arc<Certificates>,
+    ledgers: Ledgers,
     sessions: HashMap<SessionId, Attached>,
 }
 
@@ -107,6 +109,7 @@ pub fn main(state_dir: &Path) -> Result<()> {
             spool: Spool::open(Path::new("/").join(SPOOL))?,
             upstream: Arc::new(Upstream::new(&settings, roots)?),
             certificates: Arc::new(Certificates::new()?),
+            ledgers: Ledgers::default(),
             sessions: HashMap::new(),
         };
         let listener = UnixListener::from_std(listener)?;
@@ -141,13 +144,18 @@ impl Service {
     fn obey(&mut self, request: Request, fds: Vec<OwnedFd>) -> Result<Reply> {
         match request {
             Request::Detach(session) => drop(self.sessions.remove(&session)),
-            Request::Attach { session, rules, authority, network } => {
+            Request::Ping => {}
+            Request::Attach { session, mut rules, authority, network, spent } => {
+                deadline::close_if_late(&mut rules.spec);
                 authority.map(|authority| self.certificates.issue_by(authority)).transpose()?;
                 match self.sessions.get(&session).filter(|known| known.network == network) {
-                    Some(known) => known.session.follow(*rules),
+                    Some(known) => {
+                        known.session.ledger.raise_to(spent);
+                        known.session.follow(*rules);
+                    }
                     None if fds.is_empty() => return Ok(Reply::NeedsSockets),
                     None => {
-                        let session = self.serve(session, *rules, fds)?;
+                        let session = self.serve(session, *rules, spent, fds)?;
                         let _end = session.ended.clone().drop_guard();
                         self.sessions.insert(session.id, Attached { session, network, _end });
                     }
@@ -157,7 +165,13 @@ impl Service {
         Ok(Reply::Done)
     }
 
-    fn serve(&self, id: SessionId, rules: Rules, fds: Vec<OwnedFd>) -> Result<Arc<Session>> {
+    fn serve(
+        &mut self,
+        id: SessionId,
+        rules: Rules,
+        spent: u64,
+        fds: Vec<OwnedFd>,
+    ) -> Result<Arc<Session>> {
         let fds: [OwnedFd; 6] = fds.try_into().map_err(|_| anyhow!("sockets are missing"))?;
         fds.iter().try_for_each(|fd| rustix::io::ioctl_fionbio(fd, true))?;
         let [proxy, dns_udp, dns_tcp, rejected, names, ledger] = fds;
@@ -165,18 +179,24 @@ impl Service {
             (TcpListener::from_std(proxy.into())?, TcpListener::from_std(dns_tcp.into())?);
         let dns_udp = UdpSocket::from_std(dns_udp.into())?;
         let rejected = crate::sys::readable(rejected)?;
+        let has_budget = rules.spec.run.as_ref().is_some_and(|run| run.budget.is_some());
         let session = Arc::new(Session {
             id,
             bandwidth: Arc::new(Bandwidth::new(rules.spec.policy.limits.bandwidth)),
             rules: watch::Sender::new(Arc::new(rules)),
             certificates: self.certificates.clone(),
             names: Mutex::new(Names::load(names.into())?),
-            ledger: Ledger::open(ledger.into())?,
+            ledger: self
+                .ledgers
+                .open(ledger.into(), has_budget)
+                .context("cannot read its ledger")?,
             pace: Pace::new(self.events_per_second, Duration::from_secs(10)),
             spool: self.spool.clone(),
             upstream: self.upstream.clone(),
             ended: CancellationToken::new(),
         });
+        session.ledger.raise_to(spent);
+        session.spawn(deadline::enforce(session.clone()));
         session.spawn(proxy::serve(session.clone(), proxy));
         session.spawn(dns::serve_udp(session.clone(), dns_udp));
         session.spawn(dns::serve_tcp(session.clone(), dns_tcp));

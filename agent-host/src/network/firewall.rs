@@ -22,7 +22,7 @@ use crate::{
     programs::{Started, command},
 };
 
-const TABLE: &str = "paddock";
+pub(super) const TABLE: &str = "paddock";
 pub const LOG_GROUP: u16 = 1;
 /// Connections and DNS queries a second from one VM, which also bounds its share of conntrack.
 const NEW_FLOWS_PER_SECOND: u32 = 1000;

@@ -5,6 +5,7 @@
 //! it lasts while a VM or a socket is in it, and so cannot be left behind.
 
 pub mod firewall;
+pub mod host_table;
 
 use std::{
     fs::{self, File},

@@ -20,6 +20,10 @@ pub struct Facts {
     pub hold: Option<Hold>,
     /// With the prefix of that attempt's jobs.
     pub last_cutoff: Option<(String, Cutoff)>,
+    /// The earlier record was lost, and with it any hold. The next intent that is whole gets a new hold.
+    pub is_lost: bool,
+    /// The [`Orders::wake`] under which its ledger was last found whole.
+    pub ledger_wake: Option<i64>,
     /// An operation that is here is never done again, however often it is ordered.
     outcomes: VecDeque<Outcome>,
 }
@@ -42,6 +46,11 @@ pub struct Hold {
 }
 
 impl Facts {
+    /// With no record to say otherwise, a disk that exists may hold work.
+    pub fn lost() -> Self {
+        Self { has_run: true, is_lost: true, ..Self::default() }
+    }
+
     pub fn hold(&self, orders: &Orders) -> Option<&Hold> {
         self.hold.as_ref().filter(|hold| hold.wake == orders.wake)
     }

@@ -6,14 +6,14 @@
 
 mod facts;
 mod plan;
+mod record_store;
 mod reports;
 mod usage;
+mod visits;
 mod worker;
 
 use std::{
     collections::HashMap,
-    fs,
-    path::PathBuf,
     sync::{Arc, Mutex},
 };
 
@@ -23,24 +23,30 @@ use paddock_protocol::{
     api::UsageSample,
     host_link::{Desired, Goal, Observed, Report},
 };
+pub use record_store::RecordStore;
 pub use reports::Reports;
 use tokio::sync::watch;
 
-use self::{facts::Facts, worker::Worker};
+use self::{
+    facts::Facts,
+    visits::{Visit, Visits},
+    worker::Worker,
+};
 use crate::{
     audit::spool::Spool,
     egress::Egress,
-    lock, records,
+    lock,
+    network::Namespace,
     snapshots::Snapshots,
     store::Store,
     templates::Templates,
-    vm::{Guest, Launcher},
+    vm::{Folder, Guest, Launcher},
     volumes::Volumes,
 };
 
 /// What every session's task shares.
 pub struct Host {
-    pub records: PathBuf,
+    pub records: RecordStore,
     pub store: Store,
     pub launcher: Arc<Launcher>,
     pub templates: Arc<Templates>,
@@ -59,27 +65,24 @@ pub struct Sessions {
 struct Handle {
     intent: watch::Sender<Desired>,
     guest: watch::Receiver<Option<Guest>>,
+    visits: Visits,
     usage: usage::History,
 }
 
 impl Host {
-    fn records_of(&self, session: SessionId) -> PathBuf {
-        self.records.join(session.to_string())
+    /// Returns once the session's traffic is served by its spec.
+    async fn attach(&self, desired: &Desired, folder: &Folder, network: &Namespace) -> Result<()> {
+        self.egress.attach(desired, network, [folder.names(), self.records.ledger(desired)]).await
     }
 }
 
 impl Sessions {
     /// Carries on from the saved intents, without waiting for the server.
     pub async fn resume(host: Host) -> Result<Arc<Self>> {
-        fs::create_dir_all(&host.records)?;
+        let intents = host.records.recover(&host.store.sessions()).await?;
         let sessions = Arc::new(Self { host: Arc::new(host), workers: Mutex::default() });
-        for folder in records::list(&sessions.host.records)? {
-            match records::load(&folder.join("intent.json")) {
-                Ok(Some(desired)) => sessions.spawn(&mut lock(&sessions.workers), desired),
-                Ok(None) => records::remove_folder(&folder).await?,
-                // The server sends the intent again, and the other sessions need not wait for that.
-                Err(error) => tracing::error!("{error:#}"),
-            }
+        for desired in intents {
+            sessions.spawn(&mut lock(&sessions.workers), desired);
         }
         tokio::spawn(sessions.clone().keep_measuring());
         Ok(sessions)
@@ -145,10 +148,7 @@ impl Sessions {
         if known.is_some_and(is_stale) {
             return;
         }
-        let folder = host.records_of(session);
-        let saved = fs::create_dir_all(&folder).map_err(anyhow::Error::from);
-        let without_values = Desired { secret_values: Default::default(), ..desired.clone() };
-        match saved.and_then(|()| records::save(&folder.join("intent.json"), &without_values)) {
+        match host.records.save_intent(&desired) {
             Err(error) if !desired.goal.removes_it() && !workers.contains_key(&session) => {
                 let reason = format!("its host cannot save it: {error:#}");
                 return host.reports.publish(
@@ -170,18 +170,24 @@ impl Sessions {
     }
 
     /// The session's guest, while it is running.
-    pub fn guest(&self, session: SessionId) -> Option<Guest> {
-        lock(&self.workers).get(&session)?.guest.borrow().clone()
+    pub fn visit(&self, session: SessionId) -> Option<(Guest, Visit)> {
+        let workers = lock(&self.workers);
+        let worker = workers.get(&session)?;
+        Some((worker.guest.borrow().clone()?, worker.visits.begin()))
     }
 
     fn spawn(self: &Arc<Self>, workers: &mut HashMap<SessionId, Handle>, desired: Desired) {
         let session = desired.session;
         let (intent, intents) = watch::channel(desired);
         let (guests, guest) = watch::channel(None);
-        workers.insert(session, Handle { intent, guest, usage: Default::default() });
+        let visits = Visits::default();
+        workers.insert(
+            session,
+            Handle { intent, guest, visits: visits.clone(), usage: Default::default() },
+        );
         let sessions = self.clone();
         tokio::spawn(async move {
-            Worker::new(sessions.host.clone(), intents, guests).run().await;
+            Worker::new(sessions.host.clone(), intents, guests, visits).run().await;
             // A session that was released may have been given back in the meantime.
             let last = lock(&sessions.workers)
                 .remove(&session)

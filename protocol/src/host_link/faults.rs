@@ -36,6 +36,7 @@ impl Spec {
             secrets: Vec::new(),
             idle_seconds: None,
             run: None,
+            fork_of: None,
         }
     }
 }

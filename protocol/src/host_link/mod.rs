@@ -150,6 +150,9 @@ pub struct Spec {
     #[serde(default)]
     pub idle_seconds: Option<u32>,
     pub run: Option<Supervision>,
+    /// In a fork of a run's session, however distant: that session, whose ledger it spends from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fork_of: Option<SessionId>,
 }
 
 impl Spec {

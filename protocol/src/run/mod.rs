@@ -18,11 +18,22 @@ pub struct Supervision {
     /// `None` while the run is not at work. Its budget holds all the same.
     pub deadline: Option<DateTime<Utc>>,
     pub stall_seconds: Option<u32>,
-    /// In millionths of a dollar, for the session's whole life.
+    /// In millionths of a dollar, for the whole life of the session and its forks together.
     pub budget: Option<u64>,
     pub prices: Prices,
-    /// Its work is being saved. Whatever of it still runs reaches nothing.
+    /// The run has ended, or its work is being saved. Whatever of it still runs reaches nothing.
     pub is_sealed: bool,
+}
+
+impl Supervision {
+    /// The run has ended, and nobody has resumed the session since. A login wakes it only to look.
+    pub fn is_over(&self) -> bool {
+        self.is_sealed && self.deadline.is_none()
+    }
+
+    pub fn is_late(&self) -> bool {
+        self.deadline.is_some_and(|deadline| deadline <= Utc::now())
+    }
 }
 
 /// Why a host ended a run.

@@ -53,6 +53,8 @@ async fn pause_session(
 }
 
 /// Have a session run again
+///
+/// If its run has ended, this also gives it back its egress and secrets.
 #[utoipa::path(post, path = "/v1/sessions/{session}/resume", tag = "sessions", params(SessionPath, Wait), responses((status = 200, body = Session)))]
 async fn resume_session(
     State(app): AppState,
@@ -62,7 +64,7 @@ async fn resume_session(
 ) -> Result<Json<Session>> {
     let stored =
         sessions::find(&app.db, &caller.user, &reference, |it| Action::Use(it.team)).await?;
-    lifecycle::run(&app.db, &caller.user.name, stored.session.id, Resize::default()).await?;
+    lifecycle::resume(&app.db, &caller.user.name, stored.session.id).await?;
     answer(&app, stored, wait, SessionState::Running).await
 }
 

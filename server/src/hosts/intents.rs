@@ -14,6 +14,8 @@ use uuid::Uuid;
 use super::{resources, skew};
 use crate::{App, sessions::Phase};
 
+/// How soon the session of an ended run sleeps again, after a login has woken it.
+const SEALED_IDLE_SECONDS: u32 = 30;
 const UNREADABLE_ROW: &str =
     "the server cannot read its record in the database. The server's log has the cause";
 
@@ -40,6 +42,8 @@ struct Row {
     fault: Option<String>,
     phase: String,
     has_run: bool,
+    fork_of: Option<Uuid>,
+    spent: i64,
     spent_elsewhere: i64,
     unavailable: Option<String>,
     restore: Option<Uuid>,
@@ -60,7 +64,8 @@ pub async fn desired_of(
         r#"select s.id, s.name, s.cpus, s.memory_mib, s.disk_mib, s.policy, s.goal,
                   s.generation, s.traceparent, s.wake, s.idle_seconds, installation.epoch,
                   s.built_in, s.layer_id, s.is_builder, s.volumes, s.disk_rate, s.bindings, s.run, s.fault,
-                  f.phase, f.has_run, s.spent_elsewhere, copy.error as "unavailable?",
+                  f.phase, f.has_run, s.fork_of, s.spent_elsewhere, copy.error as "unavailable?",
+                  case when s.run is null then 0 else spent_by_run(coalesce(s.fork_of, s.id)) end as "spent!",
                   r.id as "restore?", r.snapshot_id as "restored?", r.mode as "mode?",
                   to_jsonb(array(select jsonb_build_object('snapshot', id, 'with_memory', with_memory) from snapshots
                                  where session_id = s.id and state = 'pending' order by id))
@@ -86,7 +91,7 @@ pub async fn desired_of(
             tracing::error!(session = %row.id, "its row cannot be read: {error:#}");
             row.faulty_intent()
         });
-        skew::adapt(intent, capabilities)
+        skew::adapt(intent, capabilities, row.spent_elsewhere as u64)
     });
     Ok(intents.collect())
 }
@@ -127,10 +132,7 @@ impl Row {
     }
 
     fn spec(&self) -> Result<Spec> {
-        let mut run = self.run.as_ref().map(Supervision::deserialize).transpose()?;
-        if let Some(budget) = run.as_mut().and_then(|run| run.budget.as_mut()) {
-            *budget = budget.saturating_sub(self.spent_elsewhere as u64);
-        }
+        let run = self.run.as_ref().map(Supervision::deserialize).transpose()?;
         let mut spec = Spec {
             name: self.name.parse()?,
             image: match self.layer_id {
@@ -144,10 +146,15 @@ impl Row {
             policy: Deserialize::deserialize(&self.policy)?,
             secrets: Deserialize::deserialize(&self.bindings)?,
             run,
+            fork_of: self.fork_of.map(SessionId),
             idle_seconds: self.idle_seconds.map(|seconds| seconds as u32),
         };
         if self.fault.is_some() || spec.run.as_ref().is_some_and(|run| run.is_sealed) {
             spec.close();
+        }
+        if spec.run.as_ref().is_some_and(Supervision::is_over) {
+            let own = spec.idle_seconds.unwrap_or(u32::MAX);
+            spec.idle_seconds = Some(own.min(SEALED_IDLE_SECONDS));
         }
         Ok(spec)
     }
@@ -165,7 +172,7 @@ impl Row {
             unavailable: self.unavailable.clone(),
             snapshots: Deserialize::deserialize(&self.snapshots)?,
             restore,
-            spent: 0,
+            spent: self.spent as u64,
         })
     }
 }

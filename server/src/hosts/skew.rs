@@ -4,7 +4,14 @@ use paddock_protocol::host_link::{Capabilities, Capability, Desired, Goal};
 
 /// The one place where an intent is put in terms that its host can read. The first release refuses
 /// a key of a policy or a price table that it does not know, and drops its link over that.
-pub fn adapt(mut intent: Desired, host: &Capabilities) -> Desired {
+///
+/// `spent_elsewhere` is what the session's run had spent when the first release moved it to this host.
+pub fn adapt(mut intent: Desired, host: &Capabilities, spent_elsewhere: u64) -> Desired {
+    if let Some(run) = intent.spec.run.as_mut().filter(|_| !host.has(Capability::SharedLedger)) {
+        // Such a host's ledger has only what one session has spent there.
+        let out_of_reach = if intent.spec.fork_of.is_some() { u64::MAX } else { spent_elsewhere };
+        run.budget = run.budget.map(|budget| budget.saturating_sub(out_of_reach));
+    }
     if !host.has(Capability::FailClosed) && intent.fault.is_some() && !intent.goal.removes_it() {
         // The host would ignore the fault, and start a VM from a spec that only stands in.
         intent.goal = Goal::Paused;
@@ -24,7 +31,7 @@ mod tests {
         let goal_for = |goal, host: &Capabilities| {
             let intent =
                 Desired::faulty(SessionId::generate(), Revision::default(), goal, String::new());
-            adapt(intent, host).goal
+            adapt(intent, host, 0).goal
         };
         assert_eq!(goal_for(Goal::Running, &Capabilities::default()), Goal::Paused);
         assert_eq!(goal_for(Goal::Deleted, &Capabilities::default()), Goal::Deleted);

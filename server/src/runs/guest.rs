@@ -7,7 +7,7 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use paddock_protocol::{
     Name, SessionId,
     api::{ExecEnding, Job, SessionState},
-    guest::{Channel, Command, JobRequest, Pipe, Process, Target},
+    guest::{Command, JobRequest, Pipe, Process, Target},
     text::decodable_len,
 };
 use tokio::time::{Instant, timeout_at};
@@ -57,12 +57,11 @@ impl<'a> Guest<'a> {
         loop {
             let stored = sessions::wait(self.app, self.session, SETTLE_LIMIT, is_awake).await?;
             if is_awake(&stored) {
-                return Ok(Attachment::start(
+                return Ok(Attachment::unattended(
                     self.app.clone(),
                     ACTOR.to_owned(),
                     stored,
                     target,
-                    Channel::default(),
                 ));
             }
         }

@@ -14,7 +14,7 @@ use crate::{
     changes::{Change, announce},
     error::Result,
     events,
-    sessions::lifecycle,
+    sessions::{forks, lifecycle},
     webhooks,
 };
 
@@ -35,7 +35,7 @@ impl Locked {
         Ok(Self { tx, state_before: run.state, run })
     }
 
-    /// Changes what the session's host enforces. A session that has been deleted is left alone.
+    /// Changes what hosts enforce for the session and for its forks, which may outlive it.
     pub async fn supervise(
         &mut self,
         session: SessionId,
@@ -43,19 +43,12 @@ impl Locked {
         change: impl FnOnce(&mut Supervision),
     ) -> Result<()> {
         let stored = lifecycle::lock(&mut self.tx, session).await?;
-        let Some(mut supervision) = stored.run.clone().filter(|_| stored.goal != Goal::Deleted)
-        else {
-            return Ok(());
-        };
+        let Some(mut supervision) = stored.run.clone() else { return Ok(()) };
         change(&mut supervision);
-        sqlx::query!(
-            "update sessions set run = $2 where id = $1",
-            stored.session.id.0,
-            serde_json::to_value(supervision)?
-        )
-        .execute(&mut *self.tx)
-        .await?;
+        lifecycle::set_supervision(&mut self.tx, session, &supervision).await?;
+        forks::follow(&mut self.tx, session, &supervision).await?;
         match goal {
+            _ if stored.goal == Goal::Deleted => Ok(()),
             Some(Goal::Running) => {
                 lifecycle::wake(&mut self.tx, &stored, stored.session.size).await
             }
@@ -78,7 +71,23 @@ impl Locked {
         }
     }
 
+    /// For a run that ends without having been saved, whose session is therefore still at work.
+    async fn seal(&mut self) -> Result<()> {
+        let Some(session) = self.run.session else { return Ok(()) };
+        let stored = lifecycle::lock(&mut self.tx, session).await?;
+        if stored.run.is_none_or(|run| run.deadline.is_none()) {
+            return Ok(());
+        }
+        let goal = (stored.goal == Goal::Running).then_some(Goal::Paused);
+        self.supervise(session, goal, |run| {
+            run.is_sealed = true;
+            run.deadline = None;
+        })
+        .await
+    }
+
     pub async fn end(&mut self, verdict: Verdict) -> Result<()> {
+        self.seal().await?;
         let detail = format!("{}: {}", wire_name(&verdict.0), verdict.1);
         (self.run.state, self.run.progress.attempt.verdict) = (RunState::Ended, Some(verdict));
         self.run.progress.cost_usd = report::describe(&mut self.tx, &self.run).await?.cost_usd;

@@ -25,7 +25,8 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
            from runs r join teams t on t.id = r.team_id join users u on u.id = r.owner_id,
                 lateral (select least(coalesce(sum((detail ->> 'cost')::numeric), 0), 1e18)::bigint as cost,
                                 count(*) filter (where detail ->> 'cost' is null) as unpriced
-                         from events where session_id = r.session_id and kind = 'model' and source = 'host') calls
+                         from events where session_id in (select unnest(sessions_of_run(r.session_id)))
+                           and kind = 'model' and source = 'host') calls
            where r.id = $1"#,
         run.id.0,
     ).fetch_one(db).await?;

@@ -11,7 +11,7 @@ use paddock_protocol::{
 use serde::{Deserialize, Serialize};
 use sqlx::PgConnection;
 
-use super::{Stored, lifecycle, timers::ACTOR};
+use super::{Stored, forks, lifecycle, timers::ACTOR};
 use crate::{
     App,
     changes::{Change, announce},
@@ -152,6 +152,15 @@ fn wish_of(stored: &Stored, size: Resources) -> Wish {
     }
 }
 
+/// An archived session joins any other that is spending from the same budget.
+async fn place(tx: &mut PgConnection, stored: &Stored, size: Resources) -> Result<HostId> {
+    let only = match forks::other_spender(tx, stored.session.id).await? {
+        Some(spender) if spender.is_draining => return Err(spender.refusal()),
+        spender => spender.map(|spender| spender.host),
+    };
+    hosts::place(tx, &Wish { only, ..wish_of(stored, size) }).await
+}
+
 /// For a locked session that `host` says it has let go of.
 pub async fn note_release(tx: &mut PgConnection, session: SessionId, host: HostId) -> Result<()> {
     let leaving = sqlx::query_scalar!(
@@ -207,14 +216,9 @@ pub async fn recall(tx: &mut PgConnection, stored: &Stored, size: Resources) -> 
         return Ok(());
     };
     if stored.phase == Phase::Archived {
-        host = hosts::place(tx, &wish_of(stored, size)).await?;
+        host = place(tx, stored, size).await?;
         sqlx::query!(
-            "with spent as (
-                 update sessions set spent_elsewhere = (
-                     select least(coalesce(sum((detail ->> 'cost')::numeric), 0), 1e18) from events
-                     where session_id = $1 and kind = 'model' and source = 'host'
-                 ) where id = $1 and run is not null
-             ) update session_facts set past_hosts = array_remove(past_hosts, host_id) || host_id, host_id = $2,
+            "update session_facts set past_hosts = array_remove(past_hosts, host_id) || host_id, host_id = $2,
                    phase = 'here', state = 'starting', detail = 'fetching its state', has_run = false, is_held = false, seq = 0
                where session_id = $1",
             id.0,
@@ -257,7 +261,7 @@ pub async fn land(app: &App, id: SessionId) -> Result<()> {
         return Ok(());
     }
     let room = async {
-        hosts::place(&mut tx, &wish_of(&stored, stored.session.size)).await?;
+        place(&mut tx, &stored, stored.session.size).await?;
         quotas::check(
             &mut tx,
             stored.team,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use chrono::{DateTime, Utc};
 use paddock_protocol::{
-    DiskRate, HostId, Mebibytes, Resources, SessionId, TeamId, UserId,
+    DiskRate, Mebibytes, Resources, SessionId, TeamId, UserId,
     api::{Labels, VolumeMount},
     host_link::{Capabilities, Goal, Image},
     run::Supervision,
@@ -13,7 +13,7 @@ use paddock_telemetry::trace;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::{Stored, lifecycle};
+use super::{Stored, forks, lifecycle};
 use crate::{
     changes::{Change, announce},
     error::{Error, Result, if_taken},
@@ -58,6 +58,8 @@ pub struct Settings {
     pub checkpoint_seconds: Option<u32>,
     pub checkpoints_kept: u32,
     pub run: Option<Supervision>,
+    /// The session of the run whose limits it shares.
+    pub fork_of: Option<SessionId>,
     pub sandbox: Option<super::Sandbox>,
     /// It lives for a moment and shares nearly all of its disk, which therefore is not counted.
     pub is_passing: bool,
@@ -81,6 +83,8 @@ impl Settings {
             checkpoint_seconds: session.checkpoint_seconds,
             checkpoints_kept: parent.checkpoints_kept,
             sandbox: parent.sandbox,
+            run: parent.run.as_ref().map(forks::limits_from),
+            fork_of: forks::origin_for(parent),
             ..Self::default()
         }
     }
@@ -103,14 +107,23 @@ impl Draft {
             built_in: self.image().0.map(String::from),
             ..hosts::Wish::on(self.origin.host, Resources { disk, ..self.size })
         };
-        let host = hosts::place(tx, &wish).await;
+        hosts::take_turn(tx).await?;
         self.insert(tx, id).await?;
         self.configure(tx, id).await?;
-        // Only now, because a name that is taken is the more useful error.
+        // Only now, because a name that is taken is a more useful error than a lack of room.
         if !self.settings.is_passing {
             quotas::check(tx, self.team, 1, self.size).await?;
         }
-        let host: HostId = host?;
+        let host = match forks::other_spender(tx, id).await? {
+            Some(spender) => {
+                let beside = hosts::Wish { only: Some(spender.host), ..wish };
+                match hosts::choose(tx, &beside).await {
+                    Err(error) if error.code() == "no_host" => return Err(spender.refusal()),
+                    host => host?,
+                }
+            }
+            None => hosts::choose(tx, &wish).await?,
+        };
         volumes::claim(tx, id, &self.settings.volumes).await?;
         sqlx::query!(
             "insert into session_facts (session_id, host_id) values ($1, $2)",
@@ -193,7 +206,7 @@ impl Draft {
             "update sessions
              set owner_id = $2, name = $3, pool_id = $4, access = $5, env = $6, labels = $7, disk_rate = $8,
                  volumes = $9, traceparent = $10, idempotency_key = $11, request_hash = $12, idle_seconds = $13,
-                 expires_at = $14, checkpoint_seconds = $15, checkpoints_kept = $16, run = $17, private = $18, host_labels = $19, sandbox = $20,
+                 expires_at = $14, checkpoint_seconds = $15, checkpoints_kept = $16, run = $17, private = $18, host_labels = $19, sandbox = $20, fork_of = $21,
                  next_checkpoint_at = now() + make_interval(secs => $15::bigint), created_at = clock_timestamp()
              where id = $1",
             id.0,
@@ -214,6 +227,7 @@ impl Draft {
             i64::from(settings.checkpoints_kept),
             settings.run.as_ref().map(serde_json::to_value).transpose()?,
             settings.private, serde_json::to_value(&settings.host_labels)?, settings.sandbox.map(serde_json::to_value).transpose()?,
+            settings.fork_of.filter(|_| !settings.is_passing).map(|origin| origin.0),
         )
 .execute(&mut *tx).await.map_err(if_taken(
             "name_taken",

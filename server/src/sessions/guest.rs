@@ -5,17 +5,17 @@
 
 use std::{
     io::ErrorKind,
-    sync::{Arc, OnceLock},
+    sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
 use bytes::Bytes;
 use paddock_protocol::{
     ChannelId,
-    api::{Resize, SessionState},
+    api::SessionState,
     guest::{
-        Attach, Channel, Exit, Item, JobRequest, Link, MAX_CHUNK, Pipe, Reply, Request, Target,
-        tool_status,
+        Attach, Channel, Command, Exit, Item, JobRequest, Link, MAX_CHUNK, Pipe, Reply, Request,
+        Target, tool_status,
     },
     host_link::{Goal, Stream},
     redact::redacted_urls,
@@ -65,6 +65,15 @@ pub struct Attachment {
     failure: Arc<OnceLock<Error>>,
     is_open: watch::Receiver<bool>,
     recorder: Recorder,
+    /// Comes before the process's own output.
+    notice: Mutex<Option<Bytes>>,
+}
+
+/// Who has asked for an attachment.
+struct Actor {
+    name: String,
+    /// The server's own commands never end a pause that was asked for.
+    is_person: bool,
 }
 
 impl Attachment {
@@ -73,6 +82,21 @@ impl Attachment {
     pub fn start(
         app: Arc<App>,
         actor: String,
+        stored: Stored,
+        target: Target,
+        channel: Channel,
+    ) -> Self {
+        Self::open(app, Actor { name: actor, is_person: true }, stored, target, channel)
+    }
+
+    /// For what the server does by itself. It waits out a pause that was asked for.
+    pub fn unattended(app: Arc<App>, actor: String, stored: Stored, target: Target) -> Self {
+        Self::open(app, Actor { name: actor, is_person: false }, stored, target, Channel::default())
+    }
+
+    fn open(
+        app: Arc<App>,
+        actor: Actor,
         stored: Stored,
         mut target: Target,
         channel: Channel,
@@ -87,7 +111,8 @@ impl Attachment {
             }
             _ => None,
         };
-        let recorder = Recorder::new(app.clone(), stored.session.id, actor.clone(), terminal);
+        let recorder = Recorder::new(app.clone(), stored.session.id, actor.name.clone(), terminal);
+        let notice = Mutex::new(notice(&stored, &target).filter(|_| actor.is_person));
         if let Target::Process(process)
         | Target::Terminal { process, .. }
         | Target::NewJob { process, .. }
@@ -104,7 +129,7 @@ impl Attachment {
         }
         let (opened, is_open) = watch::channel(false);
         let attachment =
-            Self { channel: channel.clone(), failure: Arc::default(), is_open, recorder };
+            Self { channel: channel.clone(), failure: Arc::default(), is_open, recorder, notice };
         let failure = attachment.failure.clone();
         let task = async move {
             let closed_for_a_while = async {
@@ -130,6 +155,9 @@ impl Attachment {
     }
 
     pub async fn output(&self) -> Result<Output> {
+        if let Some(notice) = self.notice.lock().ok().and_then(|mut notice| notice.take()) {
+            return Ok(Output::Data(Pipe::Stderr, notice));
+        }
         match self.channel.receive().await.ok_or_else(|| self.failure())? {
             Item::Data(Pipe::Cut, count) => number_in(&count).map(Output::Cut),
             Item::Data(pipe, bytes) => {
@@ -213,6 +241,21 @@ impl Attachment {
     }
 }
 
+/// What a command's caller is told of a sealed session. A tool's output is read by a program.
+fn notice(stored: &Stored, target: &Target) -> Option<Bytes> {
+    let (Target::Process(process) | Target::Terminal { process, .. }) = target else { return None };
+    stored
+        .run
+        .as_ref()
+        .filter(|run| run.is_over() && !matches!(process.command, Command::Tool(_)))?;
+    let name = &stored.session.name;
+    let words = format!(
+        "its run has ended, so {name} has no egress and no secrets, and sleeps again when idle. `paddock resume {name}` gives them back"
+    );
+    let line_end = if process.terminal.is_some() { "\r\n" } else { "\n" };
+    Some(format!("paddock: {words}{line_end}").into())
+}
+
 pub fn number_in(bytes: &[u8]) -> Result<u64> {
     bytes.try_into().map(u64::from_be_bytes).map_err(|_| broken("it sent a malformed number"))
 }
@@ -229,7 +272,7 @@ fn broken(what: impl std::fmt::Display) -> Error {
 
 async fn carry(
     app: &App,
-    actor: &str,
+    actor: &Actor,
     mut stored: Stored,
     target: Target,
     channel: &Channel,
@@ -240,7 +283,7 @@ async fn carry(
     loop {
         // The caller has only just looked, so the first attempt does not look again.
         if stored.session.state != SessionState::Running || !pause.is_zero() {
-            match until_running(app, actor, &stored, open.is_some()).await {
+            match until_running(app, actor, &stored, open.is_some(), channel).await {
                 Ok((now, has_waited)) => {
                     (stored, failing_since) = (now, failing_since.filter(|_| !has_waited))
                 }
@@ -291,24 +334,30 @@ async fn carry(
     }
 }
 
-/// A new command wakes any paused session. One that is under way waits out a pause that someone
-/// asked for. Also says whether there was any waiting.
+/// A person's new command wakes any paused session. Any other command waits out a pause that someone
+/// asked for, and one that has been let go of wakes nothing. Also says whether there was any waiting.
 async fn until_running(
     app: &App,
-    actor: &str,
+    actor: &Actor,
     stored: &Stored,
     is_new: bool,
+    channel: &Channel,
 ) -> Result<(Stored, bool)> {
     use SessionState::{Paused, Pausing, Running, Starting};
     let (id, mut seen) = (stored.session.id, None);
+    let may_wake = |now: &Stored| {
+        let ends_pause = is_new && actor.is_person;
+        let is_asleep = matches!(now.session.state, Paused | Pausing) && !now.is_held;
+        is_asleep && !channel.is_closed() && (ends_pause || now.goal == Goal::Running)
+    };
     loop {
         let now = wait(app, id, SETTLE_LIMIT, |now| Some(now.session.state) != seen).await?;
         match now.session.state {
             Running => return Ok((now, seen.is_some())),
             Paused if now.is_held => return Err(not_running(&now.session)),
             Pausing if now.is_held => seen = Some(Pausing),
-            Paused | Pausing if is_new || now.goal == Goal::Running => {
-                lifecycle::run(&app.db, actor, id, Resize::default()).await?;
+            _ if may_wake(&now) => {
+                lifecycle::wake_if(&app.db, &actor.name, id, may_wake).await?;
                 seen = Some(Starting);
             }
             state @ (Starting | Pausing | Paused) => seen = Some(state),

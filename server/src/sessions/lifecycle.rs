@@ -7,11 +7,12 @@ use paddock_protocol::{
     api::{Resize, Session, SessionState, User, wire_name},
     event::{Action, Detail},
     host_link::Goal,
+    run::Supervision,
 };
 use paddock_telemetry::trace;
 use sqlx::{PgConnection, PgPool};
 
-use super::{Phase, Stored, archive, create::resized, load, not_running, wait};
+use super::{Phase, Stored, archive, create::resized, forks, load, not_running, wait};
 use crate::{
     App,
     changes::{Change, announce},
@@ -49,8 +50,11 @@ pub async fn revise(tx: &mut PgConnection, stored: &Stored, goal: Goal, wake: bo
     announce(tx, Change::Intent { session: stored.session.id, host: stored.host }).await
 }
 
-/// Asks for a locked session to run at this size, if there is the room.
+/// Asks for a locked session to run at this size, if there is the room. A seal stays as it is.
 pub async fn wake(tx: &mut PgConnection, stored: &Stored, size: Resources) -> Result<()> {
+    if matches!(stored.phase, Phase::Here | Phase::Packing) {
+        forks::check_one_ledger(tx, stored.session.id, stored.host).await?;
+    }
     if !stored.holds_memory {
         let more = Resources { disk: Mebibytes(size.disk.0 - stored.session.size.disk.0), ..size };
         match stored.phase {
@@ -62,10 +66,7 @@ pub async fn wake(tx: &mut PgConnection, stored: &Stored, size: Resources) -> Re
         quotas::check(tx, stored.team, 0, more).await?;
     }
     sqlx::query!(
-        // A run that is over stays sealed until now.
-        r#"update sessions set cpus = $2, memory_mib = $3, disk_mib = $4, fault = null,
-               run = case when run ->> 'deadline' is null then run || '{"is_sealed": false}' else run end
-           where id = $1"#,
+        "update sessions set cpus = $2, memory_mib = $3, disk_mib = $4, fault = null where id = $1",
         stored.session.id.0,
         i64::from(size.cpus),
         i64::from(size.memory.0),
@@ -103,10 +104,65 @@ pub async fn record(
     events::record(tx, session, Detail::Api(Action::new(actor, action, detail))).await
 }
 
-/// Resumes, starts, or tries again. Asking twice changes nothing.
+/// For a locked session. Its host hears of this with the next revision.
+pub async fn set_supervision(
+    tx: &mut PgConnection,
+    id: SessionId,
+    run: &Supervision,
+) -> Result<()> {
+    sqlx::query!("update sessions set run = $2 where id = $1", id.0, serde_json::to_value(run)?)
+        .execute(tx)
+        .await?;
+    Ok(())
+}
+
+/// Like [`run`], and the only way for an ended run's session to get its egress and secrets back.
+pub async fn resume(db: &PgPool, actor: &str, id: SessionId) -> Result<()> {
+    let mut tx = db.begin().await?;
+    let stored = lock(&mut tx, id).await?;
+    let sealed = stored.run.as_ref().filter(|run| run.is_over() && stored.goal != Goal::Deleted);
+    match sealed {
+        Some(run) if !stored.is_lost() => {
+            let unsealed = forks::unsealed(&mut tx, run, stored.fork_of).await?;
+            set_supervision(&mut tx, id, &unsealed).await?;
+            wake(&mut tx, &stored, stored.session.size).await?;
+            let detail = "with its egress and secrets".to_owned();
+            record(&mut tx, actor, id, "session.resume", Some(detail)).await?;
+        }
+        _ => run_locked(&mut tx, actor, &stored, Resize::default()).await?,
+    }
+    Ok(tx.commit().await?)
+}
+
+/// Wakes a paused session for a command, if `may_wake` still says so once the session is locked.
+pub async fn wake_if(
+    db: &PgPool,
+    actor: &str,
+    id: SessionId,
+    may_wake: impl Fn(&Stored) -> bool,
+) -> Result<()> {
+    let mut tx = db.begin().await?;
+    let stored = lock(&mut tx, id).await?;
+    if may_wake(&stored) {
+        run_locked(&mut tx, actor, &stored, Resize::default()).await?;
+    }
+    Ok(tx.commit().await?)
+}
+
+/// Wakes, starts, or tries again. Asking twice changes nothing.
 pub async fn run(db: &PgPool, actor: &str, id: SessionId, resize: Resize) -> Result<()> {
     let mut tx = db.begin().await?;
     let stored = lock(&mut tx, id).await?;
+    run_locked(&mut tx, actor, &stored, resize).await?;
+    Ok(tx.commit().await?)
+}
+
+async fn run_locked(
+    tx: &mut PgConnection,
+    actor: &str,
+    stored: &Stored,
+    resize: Resize,
+) -> Result<()> {
     let (name, state, old) = (&stored.session.name, stored.session.state, stored.session.size);
     let size = resized(old, resize)?;
     if stored.is_lost() && stored.goal != Goal::Deleted {
@@ -128,10 +184,9 @@ pub async fn run(db: &PgPool, actor: &str, id: SessionId, resize: Resize) -> Res
     {
         return Ok(());
     }
-    wake(&mut tx, &stored, size).await?;
+    wake(tx, stored, size).await?;
     let action = if stored.goal == Goal::Stopped { "session.start" } else { "session.resume" };
-    record(&mut tx, actor, id, action, (size != old).then(|| size.to_string())).await?;
-    Ok(tx.commit().await?)
+    record(tx, actor, stored.session.id, action, (size != old).then(|| size.to_string())).await
 }
 
 /// Pauses, stops or deletes. A delete works from any state, and with the host away.

@@ -6,6 +6,7 @@
 pub mod archive;
 pub mod create;
 pub mod draft;
+pub mod forks;
 pub mod guest;
 pub mod lifecycle;
 mod lookup;
@@ -55,6 +56,8 @@ pub struct Stored {
     /// Its host has paused it, and a login does not overrule that.
     pub is_held: bool,
     pub run: Option<Supervision>,
+    /// In a fork of a run's session, however distant: that session.
+    pub fork_of: Option<SessionId>,
     pub cutoff: Option<Cutoff>,
     pub goal: Goal,
     /// It counts against its host's CPUs and memory.
@@ -112,7 +115,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
         r#"select s.id, s.name, s.team_id, s.owner_id, s.template, s.cpus, s.memory_mib, s.disk_mib,
                   s.policy, s.env, s.labels, s.goal, s.created_at, f.host_id, f.state, f.detail,
                   s.idle_seconds, s.checkpoint_seconds, s.expires_at, f.has_run, s.volumes,
-                  s.disk_rate, s.process_defaults, s.checkpoints_kept, s.pool_id, s.access, s.bindings, f.is_held, s.run, f.cutoff, s.private, f.phase, s.archive_id, s.host_labels, s.sandbox,
+                  s.disk_rate, s.process_defaults, s.checkpoints_kept, s.pool_id, s.access, s.bindings, f.is_held, s.run, s.fork_of, f.cutoff, s.private, f.phase, s.archive_id, s.host_labels, s.sandbox,
                   coalesce((select gaps = 0 from event_heads where session_id = s.id), true) as "audit_healthy!",
                   f.generation >= s.wake as "knows_wake!", (f.generation >= s.generation or f.phase = 'archived') as "is_current!",
                   holds_memory(s, f) as "holds_memory!", t.name as team, u.name as owner, h.name as host,
@@ -143,6 +146,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
         // still be listed and deleted.
         let bindings: Vec<Binding> = serde_json::from_value(row.bindings).unwrap_or_default();
         let policy = serde_json::from_value(row.policy.clone()).unwrap_or_default();
+        let run: Option<Supervision> = row.run.map(serde_json::from_value).transpose()?;
         let session = Session {
             id: row.id.into(),
             name: row.name,
@@ -178,7 +182,8 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
             has_run: row.has_run || row.archive_id.is_some(),
             phase,
             archive: row.archive_id.map(SnapshotId),
-            run: row.run.map(serde_json::from_value).transpose()?,
+            run,
+            fork_of: row.fork_of.map(SessionId),
             cutoff: row.cutoff.as_deref().map(from_wire_name).transpose()?,
             is_held: row.is_held && row.knows_wake,
             goal,

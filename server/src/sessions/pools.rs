@@ -7,7 +7,7 @@ use paddock_protocol::{
     SessionId, TeamId,
     api::{Pool, Resize, SessionState, SetPool, User},
     event,
-    guest::{Channel, Command, Process, Target},
+    guest::{Command, Process, Target},
     host_link::{Capabilities, Goal, Image},
 };
 use sqlx::PgPool;
@@ -191,5 +191,5 @@ async fn warm_up(app: Arc<App>, member: SessionId) -> Result<()> {
     }
     let command = Command::Argv(WARM_UP.map(String::from).into());
     let target = Target::Process(Process { command, ..Process::default() });
-    Attachment::start(app, ACTOR.to_owned(), stored, target, Channel::default()).answer().await
+    Attachment::unattended(app, ACTOR.to_owned(), stored, target).answer().await
 }

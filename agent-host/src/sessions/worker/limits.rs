@@ -1,15 +1,15 @@
 //! A run's limits. They are enforced here, so that they hold with the server away.
 
-use std::{fs::File, path::Path, time::Duration};
+use std::time::Duration;
 
-use chrono::Utc;
 use paddock_protocol::{
     guest::{Reply, Request},
+    host_link::Desired,
     run::{Cutoff, Supervision},
 };
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{egress::ledger::Balance, vm::Guest};
+use crate::{egress::ledger::Balance, sessions::record_store::RecordStore, vm::Guest};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Claude Code loses its result to SIGTERM, so SIGINT comes first. Each has this many seconds.
@@ -19,25 +19,32 @@ pub enum Breach {
     Cutoff(Cutoff),
     /// The session must now be paused.
     WoundDown,
+    LedgerLost,
 }
 
 /// Output and model calls so far, and since when they have been that. It outlasts changes of intent.
 pub type Progress = Option<((u64, u64), Instant)>;
 
-pub fn is_over_budget(run: &Supervision, ledger: &Path) -> bool {
-    run.budget == Some(balance(ledger).exhausted)
+/// The cutoff that the host's records call for: the budget is used up, or this is a fork of a run
+/// that has been cut off.
+pub fn recorded_cutoff(desired: &Desired, records: &RecordStore) -> Option<Cutoff> {
+    let budget = desired.spec.run.as_ref()?.budget;
+    if Balance::load(&records.ledger(desired)).is_ok_and(|it| budget == Some(it.exhausted)) {
+        return Some(Cutoff::OverBudget);
+    }
+    records.load_facts(desired.spec.fork_of?).ok()??.cutoff(desired)
 }
 
 /// `has_cutoff` says that a limit has been passed already.
 pub async fn until_breach(
-    run: Option<&Supervision>,
+    desired: &Desired,
     has_cutoff: bool,
     guest: &Guest,
-    ledger: &Path,
+    records: &RecordStore,
     last: &mut Progress,
 ) -> Breach {
-    let Some((run, deadline)) =
-        run.filter(|run| !run.is_sealed).and_then(|run| Some((run, run.deadline?)))
+    let Some(run) =
+        desired.spec.run.as_ref().filter(|run| !run.is_sealed && run.deadline.is_some())
     else {
         *last = None;
         return std::future::pending().await;
@@ -50,14 +57,20 @@ pub async fn until_breach(
     loop {
         // A guest that does not answer counts as running, and as getting nowhere.
         let (output_bytes, is_running) = ask(run, guest, None).await.unwrap_or((progress.0, true));
-        let now = (output_bytes, balance(ledger).answered_calls);
+        let balance = match Balance::load(&records.ledger(desired)) {
+            Err(_) if run.budget.is_some() => return Breach::LedgerLost,
+            balance => balance.unwrap_or_default(),
+        };
+        if let Some(cutoff) = recorded_cutoff(desired, records) {
+            return Breach::Cutoff(cutoff);
+        }
+        let now = (output_bytes, balance.answered_calls);
         if std::mem::replace(progress, now) != now || !is_running {
             *since = Instant::now();
         }
         let has_stalled =
             run.stall_seconds.is_some_and(|limit| since.elapsed().as_secs() >= limit.into());
-        match (Utc::now() >= deadline, is_running) {
-            _ if is_over_budget(run, ledger) => return Breach::Cutoff(Cutoff::OverBudget),
+        match (run.is_late(), is_running) {
             (true, true) => return Breach::Cutoff(Cutoff::TimedOut),
             // It finished in time, and the server has not come for the result yet.
             (true, false) => return Breach::WoundDown,
@@ -88,8 +101,4 @@ async fn ask(run: &Supervision, guest: &Guest, signal: Option<u8>) -> Option<(u6
         Ok(Ok(Reply::Jobs { output_bytes, is_running })) => Some((output_bytes, is_running)),
         _ => None,
     }
-}
-
-fn balance(ledger: &Path) -> Balance {
-    File::open(ledger).and_then(|file| Balance::read(&file)).unwrap_or_default()
 }

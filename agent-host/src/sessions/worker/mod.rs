@@ -1,13 +1,13 @@
 //! The one task that owns a session's VM. It looks, takes the [`next_step`], and looks again.
 
 mod limits;
+mod recovery;
 mod save;
 mod serve;
 mod start;
 
 use std::{
     collections::VecDeque,
-    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -16,7 +16,7 @@ use anyhow::Result;
 use paddock_protocol::{
     Name, SessionId,
     event::{Action, Detail, Gap},
-    host_link::{Capture, Desired, Goal, Observed, Restore, Revision},
+    host_link::{Capture, Desired, Goal, Observed, Restore, Revision, Spec},
 };
 use paddock_telemetry::trace;
 use tokio::{sync::watch, time::sleep};
@@ -24,8 +24,9 @@ use tracing::{Instrument, field::Empty, info_span};
 
 use super::{
     Host,
-    facts::{Facts, Failure},
+    facts::{Facts, Failure, Hold},
     plan::{Machine, Situation, Step, next_step},
+    visits::Visits,
 };
 use crate::{
     audit::GuestAudit,
@@ -48,12 +49,15 @@ pub struct Worker {
     folder: Folder,
     intents: watch::Receiver<Desired>,
     guests: watch::Sender<Option<Guest>>,
+    visits: Visits,
     facts: Facts,
     running: Option<Running>,
     crashes: VecDeque<Instant>,
     run_progress: limits::Progress,
     /// The name that the guest last confirmed. A session from a warm pool gets another.
     named: Option<Name>,
+    /// The spec that the egress process last confirmed.
+    enforced: Option<Spec>,
     /// Why the session is still running, though this intent said to pause it.
     pause_refused: Option<(Revision, String)>,
 }
@@ -63,28 +67,26 @@ impl Worker {
         host: Arc<Host>,
         intents: watch::Receiver<Desired>,
         guests: watch::Sender<Option<Guest>>,
+        visits: Visits,
     ) -> Self {
         let session = intents.borrow().session;
         let folder = Folder(host.store.sessions().join(session.to_string()));
-        let (facts, running, crashes, named, pause_refused) = Default::default();
+        let facts = recovery::load_facts(&host, session, &folder);
         let mut worker = Self {
             host,
             session,
             folder,
             intents,
             guests,
+            visits,
             facts,
-            running,
-            crashes,
-            named,
-            pause_refused,
+            running: None,
+            crashes: VecDeque::new(),
             run_progress: None,
+            named: None,
+            enforced: None,
+            pause_refused: None,
         };
-        match records::load(&worker.facts_record()) {
-            Ok(Some(facts)) => worker.facts = facts,
-            // With no record to say otherwise, a disk that exists may hold work.
-            Ok(None) | Err(_) => worker.facts.has_run = worker.folder.disk().exists(),
-        }
         if let Some(vm) = worker.host.launcher.adopt(&worker.folder) {
             worker.take_charge(vm, Instant::now());
         } else if worker.folder.ready_marker().exists() && !worker.folder.saved().0.exists() {
@@ -97,6 +99,9 @@ impl Worker {
     pub async fn run(mut self) {
         loop {
             let desired = self.intents.borrow_and_update().clone();
+            if let Err(error) = self.check_records(&desired) {
+                tracing::error!(session = %self.session, "{error:#}");
+            }
             let step = next_step(self.situation(&desired));
             let span = info_span!("session", id = %self.session, ?step, trace_id = Empty);
             let span = trace::continue_in(span, desired.traceparent.as_deref());
@@ -165,10 +170,8 @@ impl Worker {
         if matches!(step, Step::Serve | Step::Snapshot | Step::Save | Step::PowerOff) {
             self.thaw(desired).await;
         }
-        // A report on this intent tells the server that its policy is in force.
-        if let (Step::Snapshot | Step::Save | Step::PowerOff, Some(running)) = (step, &self.running)
-        {
-            self.connect_egress(desired, &running.vm.network).await?;
+        if matches!(step, Step::Snapshot | Step::Save | Step::PowerOff) {
+            self.enforce_or_close(desired).await;
         }
         match step {
             Step::Start(origin) => self.start(origin, desired).await,
@@ -183,6 +186,23 @@ impl Worker {
         }
     }
 
+    /// A report on this intent tells the server that its policy is in force. If the egress process
+    /// will not take the policy, the session has no egress at all.
+    async fn enforce_or_close(&mut self, desired: &Desired) {
+        let Some(Running { vm, .. }) = &self.running else { return };
+        if desired.fault.is_none() {
+            if self.enforced.as_ref() == Some(&desired.spec) {
+                return;
+            }
+            match self.host.attach(desired, &self.folder, &vm.network).await {
+                Ok(()) => return self.enforced = Some(desired.spec.clone()),
+                Err(error) => tracing::error!("{error:#}"),
+            }
+        }
+        self.enforced = None;
+        self.host.egress.detach(self.session).await;
+    }
+
     fn take_charge(&mut self, vm: Vm, last_busy: Instant) {
         let audit = GuestAudit::follow(self.session, &vm, self.host.spool.clone());
         self.guests.send_replace(Some(vm.guest.clone()));
@@ -191,13 +211,14 @@ impl Worker {
 
     fn let_go(&mut self) -> Option<Running> {
         self.run_progress = None;
+        self.enforced = None;
         self.guests.send_replace(None);
         self.running.take()
     }
 
     async fn clear(&mut self) -> Result<()> {
         self.let_go();
-        self.host.egress.detach(self.session).await?;
+        self.host.egress.detach(self.session).await;
         tracing::debug!(step = "egress-detached");
         self.host.launcher.clear(&self.folder).await?;
         tracing::debug!(step = "cleared");
@@ -236,7 +257,7 @@ impl Worker {
             ("deleted", Observed::Deleted)
         };
         self.record(action, None);
-        records::remove_folder(&self.host.records_of(self.session)).await?;
+        self.host.records.remove(self.session).await?;
         tracing::debug!(step = "records-removed");
         self.report(desired, state, None);
         Ok(())
@@ -249,18 +270,15 @@ impl Worker {
         self.save_facts()
     }
 
-    /// It is not among what a snapshot keeps, so no restore brings money back.
-    fn ledger(&self) -> PathBuf {
-        self.host.records_of(self.session).join("ledger")
-    }
-
-    fn facts_record(&self) -> PathBuf {
-        self.host.records_of(self.session).join("facts.json")
+    fn hold(&mut self, desired: &Desired, reason: String, is_idle: bool) -> Result<()> {
+        self.facts.hold = Some(Hold { wake: desired.orders.wake, reason, is_idle });
+        self.pause_refused = None;
+        self.save_facts()
     }
 
     /// The facts hold in memory even if the disk is too full to take them.
     fn save_facts(&self) -> Result<()> {
-        records::save(&self.facts_record(), &self.facts)
+        self.host.records.save_facts(self.session, &self.facts)
     }
 
     fn progress(&self, desired: &Desired, doing: &str) {

@@ -1,21 +1,25 @@
 //! Watching a VM that runs.
 
-use std::time::{Duration, Instant};
+use std::{
+    convert::Infallible,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use paddock_protocol::{
     api::wire_name,
     guest::{Reply, Request},
     host_link::{Desired, Goal, Observed},
-    run::Cutoff,
+    run::{Cutoff, Supervision},
 };
 use tokio::time::{sleep, timeout};
 
 use super::{
-    LOG_LOST, Running, Worker,
+    LOG_LOST, RETRY_PAUSE, Running, Worker,
     limits::{self, Breach},
+    recovery::LEDGER_LOST,
 };
-use crate::{sessions::facts::Hold, vm::Guest};
+use crate::{sessions::visits::Visits, vm::Guest};
 
 /// A VM that ends this often within [`CRASH_WINDOW`] is not booted again.
 const MAX_CRASHES: usize = 3;
@@ -23,26 +27,34 @@ const CRASH_WINDOW: Duration = Duration::from_secs(600);
 
 impl Worker {
     pub(super) async fn serve(&mut self, desired: &Desired) -> Result<()> {
-        let Some(Running { vm, .. }) = &self.running else { return Ok(()) };
-        let egress_crashes = self.host.egress.crashes();
-        let mut egress_changes = self.host.egress.changes();
-        self.connect_egress(desired, &vm.network).await?;
         if self.named.as_ref() != Some(&desired.spec.name) {
             return self.rename(desired).await;
         }
-        let (run, ledger) = (desired.spec.run.as_ref(), self.ledger());
-        // An agent that is refused for its budget may exit before the watch below has seen that.
-        if self.facts.cutoff(desired).is_none()
-            && run.is_some_and(|run| limits::is_over_budget(run, &ledger))
-        {
-            return self.cut_off(desired, Cutoff::OverBudget);
-        }
-        self.report(desired, Observed::Running, self.refusal(desired));
         let has_cutoff = self.facts.cutoff(desired).is_some();
-
+        // An agent that is refused for its budget may exit before the watch below has seen that.
+        if !has_cutoff && let Some(cutoff) = limits::recorded_cutoff(desired, &self.host.records) {
+            return self.cut_off(desired, cutoff);
+        }
+        let refusal = self.refusal(desired);
+        let egress_crashes = self.host.egress.crashes();
+        let mut egress_changes = self.host.egress.changes();
         let Some(Running { vm, audit, last_busy }) = &mut self.running else { return Ok(()) };
-        let idle_limit = desired.spec.idle_seconds.filter(|_| desired.goal == Goal::Running);
+
+        // This runs beside the limits, which never wait for the egress process.
+        let enforce = async {
+            self.enforced.take_if(|spec| *spec != desired.spec);
+            while let Err(error) = self.host.attach(desired, &self.folder, &vm.network).await {
+                tracing::error!("it has no egress for now: {error:#}");
+                self.host.egress.detach(self.session).await;
+                sleep(RETRY_PAUSE).await;
+            }
+            self.enforced = Some(desired.spec.clone());
+            self.host.reports.publish(desired, Observed::Running, &self.facts, refusal);
+            std::future::pending::<Infallible>().await
+        };
+        let records = &self.host.records;
         tokio::select! {
+            never = enforce => match never {},
             _ = self.intents.changed() => return Ok(()),
             _ = egress_changes.changed() => {
                 if self.host.egress.crashes() != egress_crashes {
@@ -50,15 +62,16 @@ impl Worker {
                 }
                 return Ok(());
             }
-            () = until_idle(&vm.guest, idle_limit, last_busy) => {
+            () = until_idle(desired, &vm.guest, &self.visits, last_busy) => {
                 return self.hold(desired, "it was idle".to_owned(), true);
             }
             gap = audit.until_gap(), if desired.spec.policy.pause_on_gap => {
                 return self.hold(desired, format!("its audit has a gap: {gap}"), false);
             }
-            breach = limits::until_breach(run, has_cutoff, &vm.guest, &ledger, &mut self.run_progress) => return match breach {
+            breach = limits::until_breach(desired, has_cutoff, &vm.guest, records, &mut self.run_progress) => return match breach {
                 Breach::Cutoff(cutoff) => self.cut_off(desired, cutoff),
                 Breach::WoundDown => self.hold(desired, "its run has reached a limit".to_owned(), false),
+                Breach::LedgerLost => self.hold(desired, LEDGER_LOST.to_owned(), false),
             },
             () = vm.exited() => {}
         }
@@ -80,12 +93,6 @@ impl Worker {
     fn cut_off(&mut self, desired: &Desired, cutoff: Cutoff) -> Result<()> {
         self.facts.last_cutoff = desired.spec.run.as_ref().map(|run| (run.jobs.clone(), cutoff));
         self.record("run_cut_off", Some(wire_name(&cutoff)));
-        self.save_facts()
-    }
-
-    fn hold(&mut self, desired: &Desired, reason: String, is_idle: bool) -> Result<()> {
-        self.facts.hold = Some(Hold { wake: desired.orders.wake, reason, is_idle });
-        self.pause_refused = None;
         self.save_facts()
     }
 
@@ -113,10 +120,15 @@ impl Worker {
 }
 
 /// A guest that does not answer counts as busy.
-async fn until_idle(guest: &Guest, seconds: Option<u32>, last_busy: &mut Instant) {
+async fn until_idle(desired: &Desired, guest: &Guest, visits: &Visits, last_busy: &mut Instant) {
+    let seconds = desired.spec.idle_seconds.filter(|_| desired.goal == Goal::Running);
     let Some(limit) = seconds.map(|seconds| Duration::from_secs(seconds.into())) else {
         return std::future::pending().await;
     };
+    // Whatever an ended run has left behind must not be able to keep its session awake.
+    if desired.spec.run.as_ref().is_some_and(Supervision::is_over) {
+        return visits.until_none_for(limit).await;
+    }
     loop {
         sleep((limit / 4).min(Duration::from_secs(30))).await;
         match timeout(guest.deadlines.seconds(10.0), guest.call(|| Request::IsBusy)).await {

@@ -17,8 +17,7 @@ use uuid::Uuid;
 
 use super::Worker;
 use crate::{
-    network::Namespace, records, sessions::plan::Origin, snapshots::Snapshot, store::reflink,
-    vm::Vm, volumes::Content,
+    records, sessions::plan::Origin, snapshots::Snapshot, store::reflink, vm::Vm, volumes::Content,
 };
 
 impl Worker {
@@ -198,7 +197,7 @@ impl Worker {
             File::options().write(true).open(self.folder.disk())?.set_len(size.disk.bytes())?;
         }
         let prepared = self.host.launcher.prepare(&self.folder, size).await?;
-        self.connect_egress(desired, &prepared.network).await?;
+        self.host.attach(desired, &self.folder, &prepared.network).await?;
         tracing::debug!(step = "egress-attached");
         let vm = self.host.launcher.launch(prepared, snapshot, || self.identity(desired)).await?;
         tracing::debug!(step = "guest-identified");
@@ -215,16 +214,5 @@ impl Worker {
             trusted_cas: self.host.egress.trusted_cas(),
             volumes: desired.spec.volumes.iter().map(|mount| mount.path.clone()).collect(),
         })
-    }
-
-    pub(super) async fn connect_egress(
-        &self,
-        desired: &Desired,
-        network: &Namespace,
-    ) -> Result<()> {
-        if desired.fault.is_some() {
-            return self.host.egress.detach(self.session).await;
-        }
-        self.host.egress.attach(desired, network, [self.folder.names(), self.ledger()]).await
     }
 }
