@@ -1,16 +1,17 @@
 //! Turns a clone of a snapshot into a machine of its own. Safe to repeat.
 
-use std::{fs, io::ErrorKind, path::Path, sync::Mutex, time::UNIX_EPOCH};
+use std::{fs, sync::Mutex, time::UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use paddock_protocol::guest::{GATEWAY, Identity};
 use rustix::time::{ClockId, clock_settime};
 
-use crate::{Machine, process::account::Account, sys, toolbox, volumes};
-
-pub const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
-/// `update-ca-certificates` rebuilds the bundle from here, and would otherwise drop ours.
-const CA_SOURCE: &str = "/usr/local/share/ca-certificates/paddock.crt";
+use crate::{
+    Machine,
+    account::Account,
+    disk::{self, read},
+    sys, trust, volumes,
+};
 
 const LAST: &str = "/run/paddock/identity.json";
 
@@ -50,8 +51,12 @@ fn write_files(new: &Identity, old: Option<Identity>) -> Result<()> {
     if old.as_ref().is_none_or(|old| old.session != new.session || old.hostname != new.hostname) {
         write_names(new)?;
     }
+    if old.is_none() {
+        // Debian's JDKs fail to install without this folder, which slim images and ours leave out.
+        let _ = fs::create_dir("/usr/share/man/man1");
+    }
     if old.is_none_or(|old| old.trusted_cas != new.trusted_cas) {
-        trust(&new.trusted_cas)?;
+        trust::install(&new.trusted_cas)?;
     }
     Ok(())
 }
@@ -73,19 +78,6 @@ fn write_names(identity: &Identity) -> Result<()> {
     add_login_name(hostname.as_str())
 }
 
-fn trust(authorities: &str) -> Result<()> {
-    let (previous, bundle) = (read(CA_SOURCE)?, read(CA_BUNDLE)?);
-    if previous != authorities || bundle.is_empty() || !bundle.contains(&previous) {
-        let mut bundle = bundle.replace(&previous, "");
-        if bundle.is_empty() {
-            bundle = read(&format!("{}{CA_BUNDLE}", toolbox::ROOT))?;
-        }
-        replace(CA_BUNDLE, &format!("{}\n{authorities}", bundle.trim_end()))?;
-        replace(CA_SOURCE, authorities)?;
-    }
-    Ok(())
-}
-
 /// SSH tools take the login name for a user, and Ansible asks the shell for `~NAME`.
 fn add_login_name(name: &str) -> Result<()> {
     const MARK: &str = ":paddock login:";
@@ -102,18 +94,6 @@ fn add_login_name(name: &str) -> Result<()> {
     if kept == passwd { Ok(()) } else { replace("/etc/passwd", &kept) }
 }
 
-fn read(path: &str) -> Result<String> {
-    match fs::read_to_string(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(String::new()),
-        read => read.with_context(|| format!("cannot read {path}")),
-    }
-}
-
-/// Replaces the file itself, since images often hold a dangling symlink in its place.
-pub fn replace(path: &str, content: &str) -> Result<()> {
-    let draft = format!("{path}.new");
-    Path::new(path).parent().map(fs::create_dir_all).transpose()?;
-    fs::write(&draft, content)
-        .and_then(|()| fs::rename(&draft, path))
-        .with_context(|| format!("cannot write {path}"))
+fn replace(path: &str, content: &str) -> Result<()> {
+    disk::replace(path, content, 0o644)
 }

@@ -6,7 +6,6 @@ use std::{
     io::{Seek, SeekFrom},
     os::unix::fs::symlink,
     path::Path,
-    process::Command,
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -19,10 +18,7 @@ use rustix::{
     system::{RebootCommand, finit_module, reboot},
 };
 
-use crate::{identity, services, sys, toolbox, volumes};
-
-/// Where the agent and its C library are found once the session's disk is the root.
-const AGENT_FOLDER: &str = "/run/paddock/agent";
+use crate::{identity, program, services, sys, toolbox, trust, volumes};
 
 pub fn boot() -> Result<()> {
     ensure!(process::getpid().is_init(), "`init` runs only as PID 1");
@@ -41,6 +37,9 @@ pub fn boot() -> Result<()> {
     // The kernel's default is too low for compilers and file watchers.
     let open_files = Rlimit { current: Some(65_536), maximum: Some(1 << 20) };
     process::setrlimit(Resource::Nofile, open_files)?;
+    if let Err(error) = trust::configure() {
+        eprintln!("{error:#}");
+    }
     // Services that start now would keep whatever resolver the image names.
     if let Err(error) = identity::write_resolver().and_then(|()| services::hand_over_to_systemd()) {
         eprintln!("{error:#}");
@@ -101,7 +100,7 @@ fn switch_to_disk() -> Result<()> {
     // Zeroing inode tables would only turn holes on the host into data.
     mount_at("/disk", "/dev/vda", "ext4", "noinit_itable")?;
     mount_at("/disk/run", "tmpfs", "tmpfs", "mode=755")?;
-    bind_at(&format!("/disk{AGENT_FOLDER}"), "/agent")?;
+    bind_at(&format!("/disk{}", program::FOLDER), "/agent")?;
     process::chdir("/disk")?;
     mount::mount_move(".", "/")?;
     process::chroot(".")?;
@@ -134,17 +133,10 @@ pub fn grow(device: &str, mounted: &str) -> Result<()> {
     Ok(sys::resize_ext4(&File::open(mounted)?, bytes / block_size)?)
 }
 
-/// This program, with its own C library.
-pub fn agent_command() -> Command {
-    let mut command = Command::new(format!("{AGENT_FOLDER}/ld.so"));
-    command.args(["--library-path", AGENT_FOLDER, &format!("{AGENT_FOLDER}/paddock-guest")]);
-    command
-}
-
 /// Keeps the agent running, and reaps orphans, until the agent asks to power off by exiting with 0.
 fn supervise(arguments: &[&str]) -> Result<()> {
     loop {
-        let agent = agent_command()
+        let agent = program::command()
             .args(arguments)
             .env_clear()
             .spawn()

@@ -7,19 +7,23 @@
 //!
 //! Nothing here is a security control. Root in the guest can replace all of it.
 
+mod account;
 mod activity;
 mod auditd;
 mod channels;
+mod disk;
 mod identity;
 mod init;
 mod jobs;
 mod link;
 mod process;
+mod program;
 mod services;
 mod sockets;
 mod sys;
 mod toolbox;
 mod tools;
+mod trust;
 mod volumes;
 
 use std::path::PathBuf;
@@ -42,6 +46,9 @@ pub fn main() -> Result<()> {
         ["init", socket] => init::contain(socket),
         ["probe"] => init::probe(),
         ["tool", tool] => tools::main(tool),
+        ["runtime", name, ..] => trust::containers::run_runtime(name, &arguments[2..]),
+        ["retrofit"] => trust::retrofit::run(),
+        ["watch-launches"] => trust::retrofit::watch_launches(),
         ["serve"] => link::serve(Machine::Virtual),
         ["serve", socket] => link::serve(Machine::Container { socket: socket.into() }),
         _ => bail!("this program runs inside Paddock's VMs. You probably want `paddock`"),

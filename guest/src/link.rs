@@ -11,7 +11,7 @@ use tokio::{
 };
 use tokio_vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockAddr, VsockListener};
 
-use crate::{Machine, activity, auditd, channels::Channels, identity, services, volumes};
+use crate::{Machine, activity, auditd, channels::Channels, identity, services, trust, volumes};
 
 const REQUEST_DEADLINE: Duration = Duration::from_secs(120);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(20);
@@ -29,6 +29,7 @@ pub async fn serve(machine: Machine) -> Result<()> {
     match &agent.machine {
         Machine::Virtual => {
             auditd::start()?;
+            watch_launches();
             tokio::spawn(services::start());
             let listener = VsockListener::bind(VsockAddr::new(VMADDR_CID_ANY, VSOCK_PORT))?;
             loop {
@@ -40,6 +41,7 @@ pub async fn serve(machine: Machine) -> Result<()> {
             }
         }
         Machine::Container { socket } => {
+            watch_launches();
             let _ = fs::remove_file(socket);
             let listener = UnixListener::bind(socket)?;
             loop {
@@ -49,6 +51,13 @@ pub async fn serve(machine: Machine) -> Result<()> {
                 }
             }
         }
+    }
+}
+
+/// Comes after auditd's start, so that the thread is exempt from auditing as the agent is.
+fn watch_launches() {
+    if let Err(error) = trust::launches::watch() {
+        eprintln!("{error:#}");
     }
 }
 

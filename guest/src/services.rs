@@ -13,7 +13,10 @@ use anyhow::{Context, Result};
 use rustix::process::{Gid, Uid};
 use tokio::time::sleep;
 
-use crate::{init::agent_command, process::PATH, sys};
+use crate::{
+    program::{self, PATH},
+    sys, trust,
+};
 
 pub const WANTS_SYSTEMD: &str = "/etc/paddock/systemd";
 pub const UNIT: &str = "paddock-guest.service";
@@ -45,15 +48,12 @@ pub fn hand_over_to_systemd() -> Result<()> {
     let Some(systemd) = systemd().filter(|_| Path::new(WANTS_SYSTEMD).exists()) else {
         return Ok(());
     };
-    let agent = agent_command();
-    let words: Vec<_> = agent.get_args().map(|word| word.to_string_lossy()).collect();
     // It starts first, so a boot that hangs can be looked into. Rebooting is how this VM ends.
     let unit = format!(
         "[Unit]\nDefaultDependencies=no\nIgnoreOnIsolate=yes\nSuccessAction=reboot\n\
-         [Service]\nExecStart={} {} serve\nRestart=on-failure\nKillMode=process\nOOMPolicy=continue\n\
+         [Service]\nExecStart={} serve\nRestart=on-failure\nKillMode=process\nOOMPolicy=continue\n\
          TasksMax=infinity\nLimitNOFILE=65536:1048576\nIgnoreSIGPIPE=no\n",
-        agent.get_program().display(),
-        words.join(" "),
+        program::command_line(),
     );
     fs::create_dir_all(format!("{UNITS}/sysinit.target.wants"))?;
     fs::write(format!("{UNITS}/{UNIT}"), unit)?;
@@ -77,7 +77,7 @@ pub async fn start() {
     }
     for mut command in commands {
         let (Ok(stdout), Ok(stderr)) = (log.try_clone(), log.try_clone()) else { break };
-        command.env("PATH", PATH).stdout(stdout).stderr(stderr);
+        command.env("PATH", PATH).envs(trust::variables()).stdout(stdout).stderr(stderr);
 
         sys::logged_in(&mut command, Uid::ROOT, Gid::ROOT, Vec::new(), false, true);
         let program = command.get_program().to_owned();

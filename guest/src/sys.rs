@@ -4,9 +4,9 @@
 use std::{
     ffi::CString,
     fs::File,
-    io,
+    io::{self, Read, Write},
     os::{
-        fd::{AsRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::process::CommandExt,
     },
     process::Command,
@@ -14,7 +14,7 @@ use std::{
 
 use rustix::{
     fs::{Mode, OFlags},
-    process::{Gid, Uid},
+    process::{Gid, Signal, Uid},
     thread,
 };
 use tokio::io::{Interest, unix::AsyncFd};
@@ -99,4 +99,74 @@ pub fn logged_in(
 pub fn readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` stays open and the same for as long as it is owned.
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}
+
+/// Makes `command` end when this process does, so that killing a wrapper kills what it wraps.
+pub fn dies_with_parent(command: &mut Command) -> &mut Command {
+    let ask = || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?);
+    // SAFETY: the closure makes only a system call, which is all that may happen after a fork.
+    unsafe { command.pre_exec(ask) }
+}
+
+/// Holds each `execve` on the filesystems that it covers, until the call is allowed.
+pub struct Fanotify(File);
+
+impl Fanotify {
+    pub fn open() -> io::Result<Self> {
+        let flags =
+            libc::FAN_CLASS_CONTENT | libc::FAN_REPORT_TID | libc::FAN_CLOEXEC | libc::FAN_NONBLOCK;
+        // SAFETY: the call takes no pointer.
+        match unsafe { libc::fanotify_init(flags, (libc::O_RDONLY | libc::O_CLOEXEC) as u32) } {
+            -1 => Err(io::Error::last_os_error()),
+            // SAFETY: the descriptor is new, and nothing else owns it.
+            group => Ok(Self(unsafe { File::from_raw_fd(group) })),
+        }
+    }
+
+    /// Covers the whole filesystem that holds `folder`.
+    pub fn cover(&self, folder: &File) -> io::Result<()> {
+        self.mark(libc::FAN_MARK_FILESYSTEM, folder)
+    }
+
+    /// Stops holding `program`, until the file is changed or leaves the kernel's cache.
+    pub fn skip(&self, program: &File) -> io::Result<()> {
+        self.mark(libc::FAN_MARK_IGNORED_MASK | libc::FAN_MARK_EVICTABLE, program)
+    }
+
+    fn mark(&self, flags: libc::c_uint, file: &File) -> io::Result<()> {
+        let flags = libc::FAN_MARK_ADD | flags;
+        let group = self.0.as_raw_fd();
+        let events = libc::FAN_OPEN_EXEC_PERM;
+        // SAFETY: the path may be null, and the descriptor is then what is marked.
+        match unsafe {
+            libc::fanotify_mark(group, flags, events, file.as_raw_fd(), std::ptr::null())
+        } {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(()),
+        }
+    }
+
+    /// A thread that is being held, and the program that the thread is about to run.
+    pub fn next(&self) -> io::Result<Option<(i32, File)>> {
+        let mut bytes = [0; size_of::<libc::fanotify_event_metadata>()];
+        match (&self.0).read_exact(&mut bytes) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+            read => read?,
+        }
+        // SAFETY: the sizes are equal, and every field of the structure is an integer.
+        let event: libc::fanotify_event_metadata = unsafe { std::mem::transmute(bytes) };
+        // SAFETY: the kernel has opened the descriptor for this event alone.
+        Ok((event.fd >= 0).then(|| (event.pid, unsafe { File::from_raw_fd(event.fd) })))
+    }
+
+    pub fn allow(&self, program: &File) -> io::Result<()> {
+        (&self.0)
+            .write_all(&[program.as_raw_fd().to_ne_bytes(), libc::FAN_ALLOW.to_ne_bytes()].concat())
+    }
+}
+
+impl AsFd for Fanotify {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
 }

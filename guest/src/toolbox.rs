@@ -64,8 +64,13 @@ pub fn lend_modules() -> Result<()> {
     Ok(())
 }
 
+/// A script that passes its arguments to `command`, and needs no shell in the image.
+pub fn script(command: &str) -> String {
+    format!("#!{PROGRAMS}/sh\nexec {command} \"$@\"\n")
+}
+
 fn write_script(path: &str, command: &str) -> Result<()> {
-    fs::write(path, format!("#!{PROGRAMS}/sh\nexec {command} \"$@\"\n"))?;
+    fs::write(path, script(command))?;
     Ok(fs::set_permissions(path, fs::Permissions::from_mode(0o755))?)
 }
 

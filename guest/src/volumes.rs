@@ -4,14 +4,14 @@
 use std::{
     fs::{self, File},
     os::unix::fs::{MetadataExt, chown},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use anyhow::Result;
 
 use crate::{
+    account::Account,
     init::{bind_at, grow, mount_at},
-    process::account::Account,
 };
 
 const FOLDER: &str = "/run/paddock/volumes";
@@ -48,8 +48,13 @@ pub fn place(paths: &[String]) -> Result<()> {
     Ok(())
 }
 
+/// Where every volume and the root filesystem are mounted.
+pub fn disks() -> impl Iterator<Item = PathBuf> {
+    let volumes = fs::read_dir(FOLDER).into_iter().flatten().flatten().map(|entry| entry.path());
+    volumes.chain(["/".into()])
+}
+
 /// Writes out the root filesystem and every volume.
 pub fn sync() -> Result<()> {
-    let volumes = fs::read_dir(FOLDER).into_iter().flatten().flatten().map(|entry| entry.path());
-    volumes.chain(["/".into()]).try_for_each(|folder| Ok(rustix::fs::syncfs(File::open(folder)?)?))
+    disks().try_for_each(|folder| Ok(rustix::fs::syncfs(File::open(folder)?)?))
 }

@@ -50,7 +50,9 @@ async fn run_host(config: &Path) -> Result<()> {
         .init();
     let supervisor = Supervisor::take_over(Config::load(config)?).await?;
     let programs = Testbed::programs();
-    let vmm = StandIn::new(&supervisor.config.state_dir, &programs.join("paddock-guest")).await?;
+    // For tests of the agents that older releases left running.
+    let agent = std::env::var_os("GUEST_AGENT").map_or(programs.join("paddock-guest"), Into::into);
+    let vmm = StandIn::new(&supervisor.config.state_dir, &agent).await?;
     supervisor.serve(Arc::new(vmm), programs.join("paddock")).await
 }
 

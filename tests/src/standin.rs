@@ -25,6 +25,7 @@ pub const NEVER_READY: &str = "never-ready";
 
 pub struct StandIn {
     state_dir: PathBuf,
+    agent: PathBuf,
 }
 
 impl StandIn {
@@ -36,7 +37,7 @@ impl StandIn {
                 fs::copy(file, folder.join(name))?;
             }
         }
-        Ok(Self { state_dir: state_dir.to_owned() })
+        Ok(Self { state_dir: state_dir.to_owned(), agent: agent.to_owned() })
     }
 }
 
@@ -48,6 +49,10 @@ impl Vmm for StandIn {
 
     fn snapshot_key(&self) -> String {
         self.describe()
+    }
+
+    fn agent(&self) -> &Path {
+        &self.agent
     }
 
     fn add_tap(&self, _uid: u32) -> String {

@@ -265,7 +265,7 @@ impl Testbed {
         let id = self.run(&format!("paddock show {session} --json")).json()["id"].clone();
         let outer = self.pid_on_host(&format!("store/sessions/{id}/run/process.json"));
         self.run(&format!(
-            "ssh {session}@gateway 'cat $SSL_CERT_FILE' >guest.crt; ssh {session}@gateway 'env | grep {}' >guest.env
+            "ssh {session}@gateway 'cat $SSL_CERT_FILE' >guest.crt; ssh {session}@gateway 'env | sed -n /{}/p' >guest.env
              nsenter -t $(pgrep -P {outer}) -n env $(grep -v GIT_ guest.env) SSL_CERT_FILE=guest.crt {command}",
             paddock_protocol::secret::Binding::MARK,
         ))

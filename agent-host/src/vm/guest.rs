@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use paddock_protocol::guest::{Link, Reply, Request};
+use paddock_protocol::guest::{Hello, Link, Reply, Request};
 use tokio::{
     net::UnixStream,
     sync::watch,
@@ -37,17 +37,20 @@ impl Guest {
     }
 
     /// Tries until the agent greets us. The caller sets the deadline.
-    ///
+    pub async fn link(&self) -> Link<UnixStream> {
+        self.greeted().await.0
+    }
+
     /// The first connection after a restore is often reset or hangs. It may also be merely slow, so
     /// another is started beside it.
-    pub async fn link(&self) -> Link<UnixStream> {
+    pub(super) async fn greeted(&self) -> (Link<UnixStream>, Hello) {
         let attempt =
-            async || anyhow::Ok(Link::connect(self.vmm.connect(&self.folder).await?).await?);
+            async || anyhow::Ok(Link::greeted(self.vmm.connect(&self.folder).await?).await?);
         let (mut attempts, mut patience, mut pause) = (FuturesUnordered::new(), 0.01, 0.001);
         loop {
             attempts.push(timeout(self.deadlines.seconds(2.0), attempt()));
             match timeout(self.deadlines.seconds(patience), attempts.next()).await {
-                Ok(Some(Ok(Ok(link)))) => return link,
+                Ok(Some(Ok(Ok(greeted)))) => return greeted,
                 Ok(_) => {
                     sleep(self.deadlines.seconds(pause)).await;
                     pause = f64::min(pause * 1.5, 0.05);
@@ -60,13 +63,18 @@ impl Guest {
     /// Makes a request that is safe to repeat. It is built anew for each attempt, as it may hold
     /// the time.
     pub async fn call(&self, request: impl Fn() -> Request) -> Result<Reply> {
+        self.exchange(request).await.map(|(_, reply)| reply)
+    }
+
+    /// Like [`Self::call`], and also returns the agent's greeting.
+    pub(super) async fn exchange(&self, request: impl Fn() -> Request) -> Result<(Hello, Reply)> {
         loop {
-            let mut link = self.link().await;
+            let (mut link, hello) = self.greeted().await;
             match link.call(request()).await {
                 Ok(Reply::Refused(reason) | Reply::Missing(reason)) => {
                     bail!("the guest says: {reason}")
                 }
-                Ok(reply) => return Ok(reply),
+                Ok(reply) => return Ok((hello, reply)),
                 Err(_) => sleep(self.deadlines.seconds(0.02)).await,
             }
         }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow};
 use paddock_protocol::{Resources, guest::Request};
 use tokio::sync::watch;
 
-use super::{Console, Folder, Guest, Launch, Run, Vm, Vmm};
+use super::{Console, Folder, Guest, Launch, Run, Vm, Vmm, retrofit};
 use crate::{
     deadlines::Deadlines, lock, network::Namespace, process::Process, records, snapshots::Snapshot,
 };
@@ -85,22 +85,25 @@ impl Launcher {
         let ready = self.deadlines.within(60.0, "the guest did not get ready", async {
             self.vmm.start(&launch).await?;
             tracing::debug!(step = "vm-started");
-            vm.guest.call(greeting).await.map(drop)
+            vm.guest.exchange(greeting).await
         });
         let outcome = tokio::select! {
             outcome = ready => outcome,
             () = vm.exited() => Err(anyhow!("the VM ended before it was ready")),
         };
-        match outcome {
-            Ok(()) if snapshot.is_some() => Ok(vm),
-            Ok(()) => {
-                // A service that is slow to start is no reason to fail.
-                let settle = vm.guest.call(|| Request::Settle(self.deadlines.seconds(45.0)));
-                let _ = self.deadlines.within(50.0, "no answer", settle).await;
-                Ok(vm)
-            }
-            Err(error) => Err(anyhow!("{error:#}{}", vm.last_words().await)),
+        let hello = match outcome {
+            Ok((hello, _)) => hello,
+            Err(error) => return Err(anyhow!("{error:#}{}", vm.last_words().await)),
+        };
+        if !hello.installs_trust {
+            retrofit::run(&vm.guest).await;
         }
+        if snapshot.is_none() {
+            // A service that is slow to start is no reason to fail.
+            let settle = vm.guest.call(|| Request::Settle(self.deadlines.seconds(45.0)));
+            let _ = self.deadlines.within(50.0, "no answer", settle).await;
+        }
+        Ok(vm)
     }
 
     pub fn adopt(&self, folder: &Folder) -> Option<Vm> {
@@ -110,6 +113,7 @@ impl Launcher {
             (Namespace::of(&process).ok().filter(|_| is_worth_it)?, folder.load_run()?);
         let (guest, console) =
             (self.guest(folder, &process), Console::read(&folder.console()).unwrap_or_default());
+        retrofit::in_background_if_needed(guest.clone());
         Some(Vm { folder: folder.clone(), network, guest, run, process, console })
     }
 

@@ -9,6 +9,7 @@ pub mod firecracker;
 mod folder;
 mod guest;
 mod launcher;
+mod retrofit;
 
 use std::{
     fs,
@@ -38,6 +39,9 @@ pub trait Vmm: Send + Sync {
 
     /// Changes whenever a snapshot from before would not restore, or would hold an older agent.
     fn snapshot_key(&self) -> String;
+
+    /// The guest agent's program, as VMs that boot now get it.
+    fn agent(&self) -> &Path;
 
     /// The line for `ip -batch` that creates [`TAP`] for a VM that runs as `uid`.
     fn add_tap(&self, uid: u32) -> String;

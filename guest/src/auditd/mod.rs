@@ -39,6 +39,14 @@ pub fn is_on() -> bool {
     IS_ON.load(Relaxed)
 }
 
+/// For a process that does the agent's work, but that the agent has started as a user's command.
+pub fn exempt_self() -> Result<()> {
+    if fs::exists(STARTED)? {
+        fs::write("/proc/self/loginuid", rules::UNAUDITED.to_string())?;
+    }
+    Ok(())
+}
+
 /// An agent that has been restarted finds auditd running.
 pub fn start() -> Result<()> {
     fs::write("/proc/self/loginuid", rules::UNAUDITED.to_string())?;

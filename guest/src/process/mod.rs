@@ -1,6 +1,5 @@
 //! A user's process. It behaves as under OpenSSH's sshd.
 
-pub mod account;
 mod ends;
 mod terminal;
 
@@ -28,25 +27,17 @@ use tokio::{
 };
 
 pub use self::ends::Ends;
-use self::{account::Account, terminal::Master};
-use crate::{identity::CA_BUNDLE, init::agent_command, sys, toolbox};
+use self::terminal::Master;
+use crate::{
+    account::Account,
+    program::{self, PATH},
+    sys, toolbox, trust,
+};
 
 /// For the last of the output. A job may keep that waiting for a slow viewer.
 const DAEMON_PATIENCE: Duration = Duration::from_secs(6);
 const DEFAULT_USER: &str = "agent";
 const DEFAULT_FOLDER: &str = "/workspace";
-pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-/// Tools that bring their own list of CAs, and the variable that points each at the system's.
-pub const CA_VARIABLES: &[&str] = &[
-    "SSL_CERT_FILE",
-    "NODE_EXTRA_CA_CERTS",
-    "REQUESTS_CA_BUNDLE",
-    "PIP_CERT",
-    "GIT_SSL_CAINFO",
-    "CARGO_HTTP_CAINFO",
-    "CURL_CA_BUNDLE",
-    "AWS_CA_BUNDLE",
-];
 
 /// Returns its pid, unless the program could not be run. That is reported as a shell would.
 pub fn start(spec: Process, ends: impl Ends) -> Result<Option<Pid>> {
@@ -123,7 +114,7 @@ fn build_command(spec: &Process, account: &Account) -> Result<std::process::Comm
             &mut command
         }
         Command::Tool(tool) => {
-            command = agent_command();
+            command = program::command();
             command.arg("tool").arg(serde_json::to_string(tool)?)
         }
     };
@@ -140,7 +131,7 @@ fn build_command(spec: &Process, account: &Account) -> Result<std::process::Comm
             ("SHELL", &account.shell),
             ("LANG", "C.UTF-8"),
         ])
-        .envs(CA_VARIABLES.iter().map(|name| (name, CA_BUNDLE)))
+        .envs(trust::variables())
         .envs(&spec.env)
         .env(
             "PATH",

@@ -12,7 +12,7 @@ use rustix::termios::{
     self, InputModes, LocalModes, OptionalActions, OutputModes, SpecialCodeIndex as Code, Winsize,
 };
 
-use super::account::Account;
+use crate::account::Account;
 
 /// Our side of a terminal. Dropping all of it hangs up.
 pub struct Master {

@@ -9,12 +9,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use crate::{
-    auditd::rules::SENSITIVE_PATHS,
-    identity,
-    process::{CA_VARIABLES, account::Account},
-    services,
-};
+use crate::{account::Account, auditd::rules::SENSITIVE_PATHS, disk, identity, services};
 
 const PROFILE: &str = "/etc/profile.d/00-paddock.sh";
 
@@ -33,11 +28,8 @@ pub fn adopt() -> Result<()> {
         fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
     }
     // Also where sudo is missing, as a step may install it.
-    let kept = CA_VARIABLES.join(" ");
-    let rules = format!(
-        "agent ALL=(ALL:ALL) NOPASSWD: ALL\nDefaults !fqdn\nDefaults env_keep += \"{kept}\"\n"
-    );
-    write("/etc/sudoers.d/agent", &rules, 0o440)
+    let rules = "agent ALL=(ALL:ALL) NOPASSWD: ALL\nDefaults !fqdn\n";
+    disk::replace("/etc/sudoers.d/agent", rules, 0o440)
 }
 
 fn add_agent() -> Result<()> {
@@ -73,7 +65,7 @@ pub fn configure(
 ) -> Result<()> {
     if !sensitive_paths.is_empty() {
         let inherited = fs::read_to_string(SENSITIVE_PATHS).unwrap_or_default();
-        write(SENSITIVE_PATHS, &(inherited + &sensitive_paths.join("\n") + "\n"), 0o644)?;
+        disk::replace(SENSITIVE_PATHS, inherited + &sensitive_paths.join("\n") + "\n", 0o644)?;
     }
     match systemd {
         Some(true) => {
@@ -81,21 +73,16 @@ pub fn configure(
                 services::systemd().is_some(),
                 "the image has no systemd. Install it in a step"
             );
-            write(services::WANTS_SYSTEMD, "", 0o644)?;
+            disk::replace(services::WANTS_SYSTEMD, "", 0o644)?;
         }
         Some(false) => drop(fs::remove_file(services::WANTS_SYSTEMD)),
         None => {}
     }
     if let Some(path) = path {
-        write(PROFILE, &format!("export PATH='{}'\n", path.replace('\'', r"'\''")), 0o644)?;
+        disk::replace(PROFILE, format!("export PATH='{}'\n", path.replace('\'', r"'\''")), 0o644)?;
     }
     if !["/usr/bin/sudo", "/bin/sudo"].iter().any(|sudo| Path::new(sudo).exists()) {
         println!("The image has no sudo. Install it in a step, or set `user = \"root\"`.");
     }
     Ok(())
-}
-
-fn write(path: &str, content: &str, mode: u32) -> Result<()> {
-    identity::replace(path, content)?;
-    Ok(fs::set_permissions(path, Permissions::from_mode(mode))?)
 }

@@ -133,7 +133,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     /// The agent's side: greets the caller and reads its request.
     pub async fn accept(stream: S) -> io::Result<(Self, Request)> {
         let mut link = Self(Framed::new(stream, FrameCodec { max_incoming: MAX_FRAME }));
-        link.send(Frame::Hello(Hello { version: VERSION })).await?;
+        link.send(Frame::Hello(Hello { version: VERSION, installs_trust: true })).await?;
         match link.receive().await? {
             Frame::Request(request) => Ok((link, *request)),
             _ => Err(malformed("something other than a request")),
@@ -142,10 +142,15 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
 
     /// The caller's side: waits for the agent's greeting.
     pub async fn connect(stream: S) -> io::Result<Self> {
+        Self::greeted(stream).await.map(|(link, _)| link)
+    }
+
+    /// The same, for a caller that needs to know what the agent can do.
+    pub async fn greeted(stream: S) -> io::Result<(Self, Hello)> {
         let mut link = Self(Framed::new(stream, FrameCodec::FROM_GUEST));
         match link.receive().await? {
-            Frame::Hello(Hello { version: 1..=VERSION }) => Ok(link),
-            Frame::Hello(Hello { version }) => {
+            Frame::Hello(hello @ Hello { version: 1..=VERSION, .. }) => Ok((link, hello)),
+            Frame::Hello(Hello { version, .. }) => {
                 Err(malformed(format!("protocol version {version}")))
             }
             _ => Err(malformed("something other than a greeting")),

@@ -32,6 +32,10 @@ pub const VSOCK_PORT: u32 = 1024;
 pub const HEARTBEAT: Duration = Duration::from_secs(4);
 /// What a probe VM prints on its console once it has booted.
 pub const PROBE_MARKER: &str = "paddock: the probe has booted";
+/// Where the host puts a copy of its own agent, in a guest whose agent does not install the trust.
+pub const LENT_AGENT: &str = "/run/paddock/lent-agent";
+/// Exists once that copy has installed the trust.
+pub const RETROFITTED: &str = "/run/paddock/retrofitted";
 
 /// Every VM has the same addresses, so a clone needs no renumbering.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 1);
@@ -62,6 +66,9 @@ pub fn network_script() -> String {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
     pub version: u32,
+    /// Whether the agent has Java, Chromium and containers trust [`Identity::trusted_cas`] too.
+    #[serde(default)]
+    pub installs_trust: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -68,6 +68,7 @@ pub struct Firecracker {
     binaries: PathBuf,
     version: String,
     toolbox: PathBuf,
+    agent: PathBuf,
     /// Written into each jail that boots, so that a host with a full store still starts.
     initramfs: Vec<u8>,
     cpu: String,
@@ -92,16 +93,18 @@ impl Firecracker {
             images::firecracker::VERSION
         );
         let toolbox = images::TOOLBOX.import(&config.cache_dir, store).await?;
-        let archive = initramfs::for_guests(&initramfs::installed_agent()?, &toolbox).await?;
+        let agent = initramfs::installed_agent()?;
+        let archive = initramfs::for_guests(&agent, &toolbox).await?;
         let (cpu, kernel) = (cpu_identity()?, rustix::system::uname().release().to_owned());
-        let (images, agent) = (toolbox.display(), short_hash(&archive));
+        let images = format!("{} {}", toolbox.display(), short_hash(&archive));
         let snapshot_key =
-            format!("{} {images} {agent} {KERNEL_ARGUMENTS} {cpu} {kernel:?}", binaries.display());
+            format!("{} {images} {KERNEL_ARGUMENTS} {cpu} {kernel:?}", binaries.display());
         let (allows_diffs, limits) = (config.diff_snapshots, config.limits);
         Ok(Self {
             binaries,
             version,
             toolbox,
+            agent,
             initramfs: archive,
             cpu,
             allows_diffs,
@@ -183,6 +186,10 @@ impl Vmm for Firecracker {
 
     fn snapshot_key(&self) -> String {
         self.snapshot_key.clone()
+    }
+
+    fn agent(&self) -> &Path {
+        &self.agent
     }
 
     fn add_tap(&self, uid: u32) -> String {

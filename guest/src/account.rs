@@ -1,6 +1,6 @@
 //! Users, read from the image's own files. NSS would load the image's C library into ours.
 
-use std::fs;
+use std::{fs, path::Path};
 
 use anyhow::{Context, Result};
 use rustix::process::{Gid, Uid};
@@ -25,6 +25,13 @@ impl Account {
             account.shell = format!("{}/sh", crate::toolbox::PROGRAMS);
         }
         Ok(account)
+    }
+
+    /// The first user with this id in the system at `root`, without further groups.
+    pub fn with_uid(root: &Path, uid: u32) -> Option<Self> {
+        let passwd = fs::read_to_string(root.join("etc/passwd")).ok()?;
+        let mut accounts = passwd.lines().filter_map(|line| Self::parse(split(line)[0], line, ""));
+        accounts.find(|account| account.uid.as_raw() == uid)
     }
 
     fn parse(name: &str, passwd: &str, group: &str) -> Option<Self> {
