@@ -1,6 +1,7 @@
 //! What one person of a team can do to another's work, or learn of it.
 
 use paddock_tests::{Testbed, quote};
+use serde_json::json;
 
 #[test]
 fn a_removed_users_work_and_streams_have_stopped_when_the_removal_answers() {
@@ -112,4 +113,16 @@ fn only_the_system_builds_an_agents_template() {
     let output = output_of_run("", "second");
     assert!(output.contains("genuine") && !output.contains("planted"), "{output}");
     bed.run(&format!("paddock template rebuild {name}")).ok();
+}
+
+#[test]
+fn variables_are_shown_only_to_whoever_may_enter() {
+    let bed = Testbed::standin();
+    let (auditor, _) = bed.add_user("auditor", "default", "auditor");
+    let reader = bed.run("paddock token create reader --scope read").ok();
+    bed.create_session("s", "--env KEY=hunter2");
+    for (token, value) in [("$PADDOCK_TOKEN", "hunter2"), (&auditor, ""), (&reader, "")] {
+        assert_eq!(bed.api(token, "GET", "/v1/sessions/s", "").1["env"], json!({"KEY": value}));
+        assert_eq!(bed.api(token, "GET", "/v1/sessions", "").1["items"][0]["env"]["KEY"], value);
+    }
 }

@@ -5,7 +5,7 @@ use axum::{
     http::{HeaderMap, StatusCode},
 };
 use paddock_protocol::{
-    api::{CreateSession, Page, Session, Sharing, UsageSample},
+    api::{CreateSession, Page, Session, Sharing, UsageSample, User},
     host_link::Goal,
 };
 use serde::Deserialize;
@@ -15,7 +15,7 @@ use utoipa_axum::router::OpenApiRouter;
 use super::{AppState, Json, Paging, Path, Query, SessionPath, whole};
 use crate::{
     App,
-    auth::{Action, credentials::Caller},
+    auth::{self, Action, credentials::Caller},
     changes::{Change, announce},
     endpoint::documented,
     error::{Error, Result},
@@ -48,6 +48,14 @@ pub fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>> {
         key.ok_or_else(|| Error::invalid("an Idempotency-Key is 1 to 255 ASCII characters"))
     });
     key.transpose()
+}
+
+/// Whoever may enter a session could read its variables there. Others get only the names.
+fn shown_to(user: &User, Stored { mut session, team, .. }: Stored) -> Session {
+    if auth::authorize(user, Action::Use(team)).is_err() {
+        session.env.values_mut().for_each(String::clear);
+    }
+    session
 }
 
 /// Create a session
@@ -97,7 +105,7 @@ async fn list_sessions(
         paging.rows_to_fetch()?,
     )
     .await?;
-    let sessions = stored.into_iter().map(|stored| stored.session);
+    let sessions = stored.into_iter().map(|stored| shown_to(&user, stored));
     paging.page(sessions.collect(), |session| session.id.0)
 }
 
@@ -114,7 +122,7 @@ async fn get_session(
 ) -> Result<Json<Session>> {
     let stored =
         sessions::find(&app.db, &caller.user, &reference, |it| Action::View(it.team)).await?;
-    Ok(Json(stored.session))
+    Ok(Json(shown_to(&caller.user, stored)))
 }
 
 #[derive(Deserialize, IntoParams)]

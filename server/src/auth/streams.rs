@@ -31,7 +31,7 @@ pub struct Authentication {
 }
 
 impl Authentication {
-    pub(super) fn new(caller: Caller, db: PgPool) -> Self {
+    pub fn new(caller: Caller, db: PgPool) -> Self {
         Self { caller, db, time: Instant::now() }
     }
 

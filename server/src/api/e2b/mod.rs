@@ -35,6 +35,7 @@ use utoipa_axum::router::OpenApiRouter;
 use super::{Json, inside::Inside};
 use crate::{
     App,
+    auth::streams::Authentication,
     auth::{
         Action,
         credentials::{self, API_KEY_PREFIX, Caller, JWT_ISSUER},
@@ -106,7 +107,9 @@ impl FromRequestParts<Arc<App>> for ApiKey {
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
         // Older SDKs insist on E2B's prefix.
         let key = header_text(&parts.headers, "x-api-key").replacen("e2b_", API_KEY_PREFIX, 1);
-        Caller::with_secret(&app.db, &key).await.map(Self)
+        let caller = Caller::with_secret(&app.db, &key).await?;
+        parts.extensions.insert(Authentication::new(caller.clone(), app.db.clone()));
+        Ok(Self(caller))
     }
 }
 
