@@ -143,9 +143,9 @@ enum Command {
     /// Open a session in VS Code
     Code(ssh::Code),
     /// Let a session reach more, and return once its host does
-    Allow(access::Rules),
+    Allow(access::Allow),
     /// Keep a session from a destination, cutting its connections to it
-    Deny(access::Rules),
+    Deny(access::Deny),
     /// Sum up what a session was denied
     #[command(visible_alias = "denied")]
     Denials(access::Denied),
@@ -303,8 +303,8 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::Cp(copy) => copy.run().await?,
         Command::Port(port) => port.run(format).await?,
         Command::Code(code) => code.run().await?,
-        Command::Allow(rules) => rules.allow(format).await?,
-        Command::Deny(rules) => rules.deny(format).await?,
+        Command::Allow(allow) => allow.run(format).await?,
+        Command::Deny(deny) => deny.run(format).await?,
         Command::Denials(denied) => denied.run(format).await?,
         Command::Policy(command) => return command.run(format).await,
         Command::Preset(command) => command.run(format).await?,

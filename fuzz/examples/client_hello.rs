@@ -4,7 +4,7 @@
 use paddock_agent_host::egress::client_hello::{Hello, parse};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let early @ Hello::Names(_) = parse(&bytes[..bytes.len() / 2]) {
+    if let early @ Hello::Complete(_) = parse(&bytes[..bytes.len() / 2]) {
         assert_eq!(parse(bytes), early);
     }
 });

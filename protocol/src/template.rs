@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use crate::{
     Mebibytes, Name,
-    policy::{Preset, Rule},
+    policy::{HttpRule, Preset, RepoRefs, Rule},
     text::quoted,
 };
 
@@ -33,12 +33,20 @@ pub struct Definition {
     pub cpus: Option<u32>,
     pub memory: Option<Mebibytes>,
     pub disk: Option<Mebibytes>,
-    /// What the steps may reach, with `presets`, `allow` and `secrets` on top. Sessions inherit none
+    /// What the steps may reach, with the keys from `presets` to `push` on top. Sessions inherit none
     /// of these.
     pub policy: Option<Name>,
     pub presets: Vec<Preset>,
     pub allow: Vec<Rule>,
     pub secrets: Vec<Name>,
+    /// Allowed, and not intercepted.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub passthrough: Vec<Rule>,
+    /// Allowed beside what presets and secrets allow.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub requests: Vec<HttpRule>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub push: Vec<RepoRefs>,
     /// For the steps, and for every command in its sessions.
     pub env: BTreeMap<String, String>,
     /// Who commands run as in its sessions. Defaults to `agent`.

@@ -27,6 +27,15 @@ pub fn quoted(text: &str) -> String {
     format!("\"{}{ellipsis}\"", printable(&start))
 }
 
+/// Quotes a word, where a shell would make anything else of it.
+pub fn shell_word(word: &str) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || "-_./:=@%+,".contains(c);
+    match !word.is_empty() && word.chars().all(is_plain) {
+        true => word.to_owned(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    }
+}
+
 /// Whether JSON and Postgres can hold these bytes as they are.
 pub fn is_plain(bytes: &[u8]) -> bool {
     str::from_utf8(bytes).is_ok() && !bytes.contains(&0)

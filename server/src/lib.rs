@@ -79,6 +79,7 @@ async fn run(config: Config) -> Result<()> {
     let ssh = bind(config.ssh_listen, "ssh_listen").await?;
     let keys = Keys::load_or_create(&config)?;
     let db = open_database(&config).await?;
+    policies::access::update_outdated(&db).await?;
     let changes = Changes::listen(&db).await?;
     tracing::info!(api = %config.listen, ssh = %config.ssh_listen, tls = %keys.fingerprint, "serving");
     let objects = Objects::open(&config).context("cannot open the object store")?;

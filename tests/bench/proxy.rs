@@ -16,7 +16,7 @@ pub fn run(report: &mut Report) -> Result<()> {
     bed.restart_host_agent();
     bed.run(&format!("origin={ORIGIN}\n{}", include_str!("proxy.sh"))).ok();
     bed.run("echo real-value | paddock secret set key --to api.origin.test:9443 --env KEY").ok();
-    let id = bed.create_session("s", "--secret key --allow www.origin.test:9443");
+    let id = bed.create_session("s", "--secret key --passthrough www.origin.test:9443");
     let outer = bed.pid_on_host(&format!("store/sessions/{id}/run/process.json"));
     let (guest, placeholder) =
         (format!("nsenter -t $(pgrep -P {outer}) -n"), bed.ssh("s", "echo $KEY").ok());

@@ -229,13 +229,15 @@ fn no_real_secret_is_in_the_guest_on_the_host_in_the_database_or_in_any_log() {
     const REAL: &str = "sk-ant-api03-hunted4in4every4byte";
     let bed = testbed();
     bed.start_origins();
-    bed.run(&format!("echo {REAL} | paddock secret set anthropic --to api.origin.test")).ok();
-    let id = bed.create_session("one", "--secret anthropic");
-    let echo =
-        r#"curl -sSf -H "x-api-key: $ANTHROPIC_API_KEY" https://api.origin.test/app/ | tee echo"#;
+    bed.run(&format!(
+        "echo {REAL} | paddock secret set key --to api.origin.test --header x-api-key --env KEY"
+    ))
+    .ok();
+    let id = bed.create_session("one", "--secret key");
+    let echo = r#"curl -sSf -H "x-api-key: $KEY" https://api.origin.test/app/ | tee echo"#;
     assert!(bed.ssh("one", echo).ok().contains(Binding::MARK));
     assert_eq!(bed.last_request()["headers"]["x-api-key"], REAL);
-    bed.event("one", json!({"kind": "http", "secrets": ["anthropic"]}));
+    bed.event("one", json!({"kind": "http", "secrets": ["key"]}));
     bed.run("paddock pause one").ok();
 
     // The same search finds the placeholder, so it would find the value.
@@ -261,6 +263,23 @@ fn no_real_secret_is_in_the_guest_on_the_host_in_the_database_or_in_any_log() {
         REAL.bytes().map(|byte| format!("{byte:02x}")).collect::<String>(),
     );
     assert!(text.contains(Binding::MARK) && !text.contains(REAL) && !text.contains(&hex));
+}
+
+#[test]
+fn a_run_downloads_by_a_preset_calls_its_model_and_uploads_nothing() {
+    let bed = testbed();
+    bed.start_providers();
+    let work = r#"curl -sSf https://api.anthropic.com/v1/messages -H "x-api-key: $ANTHROPIC_API_KEY" -d '{"model": "m"}' &&
+        curl -sS https://api.github.com/repos/acme/lib && git push -q origin HEAD:main
+        curl -sS https://api.github.com/gists -H 'Authorization: token theirs' --data-binary @notes.txt"#;
+    let flags = "--disk 2G --preset github --secret anthropic";
+    bed.start_run("one", &format!("{flags} -- sh -c {}", paddock_tests::quote(work))).ok();
+    let report = bed.report("one", "succeeded");
+    let arrived = bed.run(r#"cut -d '"' -f 4,8,12 calls.log | tr '"' ' '"#).ok();
+    assert_eq!(arrived, "POST /v1/messages real-anthropic-key\nGET /repos/acme/lib");
+    let denied = report["denied"].to_string();
+    assert!(denied.contains("POST /gists") && denied.contains("refs/heads/main"), "{report:#}");
+    assert!(bed.run("paddock logs one").ok().contains("the preset github only downloads"));
 }
 
 #[test]

@@ -43,6 +43,7 @@ there dnsmasq --conf-file=/dev/null --no-resolv --no-hosts --user=root \
     --log-queries --log-facility="$TESTBED/dns.log" --pid-file="$TESTBED/dns.pid"
 
 mkdir www
+# shellcheck disable=SC2016
 cat >nginx.conf <<END
 user root;
 pid nginx.pid;
@@ -66,6 +67,16 @@ http {
         ssl_certificate origin.crt;
         ssl_certificate_key origin.key;
         location /files/ { alias www/; dav_methods PUT; }
+        location /large-head {
+            set \$k $(printf 'x%.0s' $(seq 2000));
+            set \$large $(printf '$k%.0s' $(seq 10));
+            add_header X-Large \$large;
+            set \$trailer \$large;
+            if (\$args = short) { set \$trailer \$k; }
+            add_trailer X-Trailer \$trailer;
+            $(printf 'add_header X-Many %s; ' $(seq 150))
+            return 200 "body\n";
+        }
         location ~ ^/(app|git)/ {
             proxy_pass http://127.0.0.1:8001;
             proxy_set_header Host \$http_host;

@@ -9,6 +9,7 @@ import gzip
 import http.server
 import json
 import os
+import secrets
 import ssl
 import subprocess
 import threading
@@ -34,6 +35,9 @@ class App(http.server.BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
+    def reply_json(self, document: dict[str, object]) -> None:
+        self.reply(json.dumps(document).encode(), 200, {"Content-Type": "application/json"})
+
     def serve(self) -> None:
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         if self.path.startswith("/git/"):
@@ -54,6 +58,17 @@ class App(http.server.BaseHTTPRequestHandler):
                 self.reply(b" " * 2**20 + echo)
             case ["events"]:
                 self.serve_events(echo)
+            case ["challenge", host]:
+                self.reply(b"", 401, {"WWW-Authenticate": f'Bearer realm="https://{host}/app/token"'})
+            case ["token"]:
+                self.reply_json({"token": secrets.token_hex(), "expires_in": 300})
+            case ["presign", *how]:
+                # A body stands for a link of the client's own, which the server repeats.
+                url = f"https://api.origin.test/app/blob?X-Amz-Credential={body.decode() or secrets.token_hex()}"
+                if how:
+                    self.reply(b"", 307, {"Location": url})
+                else:
+                    self.reply_json({"url": url})
             case ["aws", service, *_]:
                 self.reply(b"signed" if self.is_signed(service, body) else b"forged")
             case _:

@@ -36,6 +36,8 @@ def anthropic(request):
     message = {"id": f"msg_{time.time_ns()}", "type": "message", "role": "assistant", "model": request["model"]}
     if not request.get("stream"):
         usage = {"input_tokens": 1000, "output_tokens": 100}
+        if any(it.get("type", "").startswith("web_search") for it in request.get("tools", [])):
+            usage["server_tool_use"] = {"web_search_requests": 2, "web_fetch_requests": 0}
         return message | {"content": [block | {"text": DONE}], "stop_reason": "end_turn", "usage": usage}
     stop = {"stop_reason": "tool_use" if command else "end_turn"}
     message |= {"content": [], "usage": {"input_tokens": 1000, "output_tokens": 1}}

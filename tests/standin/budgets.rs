@@ -43,13 +43,20 @@ fn each_providers_calls_are_metered_and_under_a_budget_nothing_else_gets_through
     let log = bed.run("paddock logs capped --raw").ok();
     for refusal in [
         "\"dearer\" has no price",
-        "batches\" cannot be metered",
+        "the secret anthropic only runs inference",
         "does not cover that speed",
         "426",
     ] {
         assert!(log.contains(refusal), "{refusal} is not in {log}");
     }
     assert!(!bed.read("calls.log").contains("dearer"));
+
+    let search =
+        r#"call '"model": "m", "tools": [{"type": "web_search_20250305", "name": "web_search"}]'"#;
+    bed.write("search.toml", "provider_tools = ['web_search']");
+    bed.start_run("searching", &format!("--budget 5 --policy search.toml {}", agent(search))).ok();
+    assert_eq!(bed.report("searching", "succeeded")["cost_usd"], 0.13);
+    bed.run("paddock rm searching").ok();
 
     bed.start_run("free", &agent(r#"call "$asked"; call '"model": "dearer"'"#)).ok();
     let report = bed.report("free", "succeeded");

@@ -1,5 +1,9 @@
 //! What leaves a session, as the mock internet sees it.
 
+mod interception;
+mod layers;
+mod transparency;
+
 use paddock_protocol::guest::GATEWAY;
 use paddock_tests::{
     FORBIDDEN, MOVED, ORIGIN, ORIGIN_V6, SITE, Testbed, UNLISTED, eventually, heavy, quote,
@@ -179,7 +183,7 @@ for host in ['yes.origin.test', 'yes.origin.test', 'no.origin.test']:
 fn raw_tcp_works_whoever_speaks_first_and_a_websocket_is_upgraded() {
     let bed = Testbed::shared();
     bed.write("servers.py", include_str!("servers.py"));
-    bed.on_internet("setsid -f python3 servers.py >servers.log 2>&1").ok();
+    bed.background("servers", "nsenter --net=internet.ns python3 servers.py");
     bed.wait_for_text("servers.log", "ready");
     bed.create_session("s", "--allow db.test:9000 --allow db.test:9001 --allow db.test:9002");
     let client = r"import socket

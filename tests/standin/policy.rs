@@ -1,5 +1,7 @@
 //! Policies: named, changed while sessions run, and with rules on requests and pushes.
 
+mod reach;
+
 use std::time::Instant;
 
 use paddock_tests::{ORIGIN, SITE, Testbed, eventually, heavy};
@@ -48,7 +50,7 @@ fn sessions_follow_a_named_policy_and_a_typo_leaves_the_old_one_in_force() {
     bed.write("c.toml", "presets = ['openai']\ndeny = ['no.test']\ngit = [{ repo = 'g.test/a/b', push = ['agent/*'] }]");
     let check = |arguments: &str| bed.run(&format!("paddock policy check {arguments}"));
     assert_eq!(
-        check("c.toml api.openai.com/v1").ok(),
+        check("c.toml api.openai.com/v1/models").ok(),
         "allowed, by api.openai.com, of the preset openai"
     );
     assert_eq!(check("web http://b.origin.test").ok(), "allowed, by the rule b.origin.test");
@@ -57,6 +59,7 @@ fn sessions_follow_a_named_policy_and_a_typo_leaves_the_old_one_in_force() {
         "allowed, by the rule git g.test/a/b"
     );
     check("c.toml g.test/a/b --push main").fails_with(&["denied"]);
+    check("c.toml api.openai.com/v1/files").fails_with(&["denied, as the preset openai only"]);
     check("c.toml no.test:22").fails_with(&["denied, by the rule no.test"]);
 }
 
@@ -79,7 +82,10 @@ fn a_denial_says_what_would_allow_it_and_a_change_cuts_what_it_withdraws() {
         bed.background(name, &format!("ssh s@gateway 'curl -sN {url}/app/events; echo ended'"));
         bed.wait_for_text(&format!("{name}.log"), "data: ");
     };
-    bed.run("paddock allow s a.origin.test b.origin.test c.origin.test").ok();
+    bed.run(
+        "paddock allow s b.origin.test; paddock allow s a.origin.test c.origin.test --passthrough",
+    )
+    .ok();
     hold("stays", "https://stays.origin.test");
     hold("passed", "https://a.origin.test");
     hold("plain", "http://b.origin.test");
@@ -210,7 +216,7 @@ fn observing_leads_to_a_suggested_policy_and_to_a_learned_preset() {
     );
 
     let learn = |host: &str| {
-        bed.run(&format!("paddock preset learn apt --yes --probe 'getent hosts asked.test; curl -sSf https://{host}'"))
+        bed.run(&format!("paddock preset learn apt --yes --probe 'getent hosts asked.test; curl -sS --fail-with-body https://{host}'"))
     };
     bed.run("paddock create --preset apt").fails_with(&["paddock preset learn apt"]);
     bed.run("paddock preset learn apt").fails_with(&["--yes"]);
@@ -273,20 +279,18 @@ time.sleep(600)";
 fn no_tunnel_leads_from_an_allowed_name_to_another() {
     let bed = Testbed::shared();
     bed.create_session("s", "--allow yes.origin.test");
-    let hellos = r"import socket, ssl
+    let hellos = r"import contextlib, socket, ssl
 def hello(name):
     out = ssl.MemoryBIO()
     try:
         ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), out, server_hostname=name).do_handshake()
     except ssl.SSLWantReadError:
         return out.read()
-# Its list of groups becomes an encrypted ClientHello.
-plain = hello('yes.origin.test')
-groups = plain.index(b'\0\x0a\0', plain.index(b'yes.origin.test'))
-for first in [b'SSH-2.0-OpenSSH\r\n', plain[:groups] + b'\xfe\x0d' + plain[groups + 2:], hello('no.origin.test')]:
+for first in [b'SSH-2.0-OpenSSH\r\n', b'\x15\3\1\0\2\1\x5a' + hello('yes.origin.test'), hello('no.origin.test')]:
     link = socket.create_connection(('yes.origin.test', 443))
     link.send(first)
-    assert not link.recv(9).startswith(b'\x16')";
+    with contextlib.suppress(ConnectionResetError):
+        assert not link.recv(9).startswith(b'\x16')";
     let before = bed.packets_seen();
     bed.ssh("s", &format!("python3 -c {}", paddock_tests::quote(hellos))).ok();
     bed.ssh("s", "curl -sS --proxy http://yes.origin.test:80 https://no.origin.test")
@@ -295,7 +299,7 @@ for first in [b'SSH-2.0-OpenSSH\r\n', plain[:groups] + b'\xfe\x0d' + plain[group
         .fails_with(&["resolve"]);
     for reason in [
         "port 443 carries only TLS and HTTP",
-        "TLS hid the server's name (Encrypted ClientHello)",
+        "the TLS handshake is malformed",
         "TLS asked for \"no.origin.test\" instead",
         "CONNECT would tunnel to another destination",
     ] {
@@ -325,7 +329,7 @@ fn all_traffic_can_go_through_the_operators_proxy() {
     bed.wait_until_host_is(false);
     bed.restart_host_agent();
     bed.run("echo value | paddock secret set x --to bound.origin.test --env X").ok();
-    bed.create_session("s", "--secret x --allow '*.origin.test'");
+    bed.create_session("s", "--secret x --allow '*.origin.test' --passthrough passed.origin.test");
     bed.point("inner.origin.test", SITE);
     let hosts =
         ["https://passed", "https://bound", "http://plain", "https://direct", "http://inner"]

@@ -31,7 +31,7 @@ fn a_run_is_checked_apart_and_its_work_outlives_its_session() {
     let check = r#"test "$(cat notes.txt)" = new && test -e ~/set-up && test ! -e ~/left-by-agent && test -z "$GITHUB_TOKEN""#;
     bed.start_run(
         "fix",
-        &format!("--setup 'touch ~/set-up; sleep 999 &' --check {} {}", quote(check), shell(work)),
+        &format!("--push github.com/acme/web:agent/fix --setup 'touch ~/set-up; sleep 999 &' --check {} {}", quote(check), shell(work)),
     )
     .ok();
     let report = bed.report("fix", "succeeded");

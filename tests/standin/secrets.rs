@@ -1,5 +1,7 @@
 //! Secrets: what a destination gets, and what a guest never does.
 
+mod downloads;
+
 use paddock_tests::{Lease, Testbed, eventually};
 use serde_json::json;
 

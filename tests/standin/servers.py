@@ -24,6 +24,7 @@ class Upgrader(Echo):
         super().handle()
 
 
+socketserver.TCPServer.allow_reuse_address = True
 for port, handler in enumerate((Greeter, Echo, Upgrader), start=9000):
     threading.Thread(target=socketserver.ThreadingTCPServer(("", port), handler).serve_forever).start()
 print("ready", flush=True)

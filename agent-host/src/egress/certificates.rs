@@ -91,7 +91,7 @@ impl Certificates {
                 .with_safe_default_protocol_versions()?
                 .with_no_client_auth()
                 .with_single_cert(chain, PrivateKeyDer::Pkcs8(self.key.serialize_der().into()))?;
-        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
         // Guests share this configuration, and must share no state through it.
         (config.session_storage, config.send_tls13_tickets) =
             (Arc::new(NoServerSessionStorage {}), 0);

@@ -6,6 +6,7 @@
 const HANDSHAKE_RECORD: u8 = 22;
 const CLIENT_HELLO: u8 = 1;
 const SERVER_NAME: u16 = 0;
+const ALPN: u16 = 16;
 /// Encrypted ClientHello, and the encrypted SNI that came before it.
 const ENCRYPTED_NAME: [u16; 2] = [0xfe0d, 0xffce];
 /// With its record headers. Post-quantum key shares bring a real one to about 2 KB.
@@ -15,13 +16,29 @@ const MAX_BYTES: usize = 32 * 1024;
 pub enum Hello {
     Incomplete,
     Malformed,
-    /// The visible name may be a decoy.
-    Encrypted,
-    Names(Option<String>),
+    Complete(Offer),
 }
 
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Offer {
+    pub name: Option<String>,
+    /// Another name may be hidden in it. Browsers also send that as a decoy, which looks the same.
+    pub is_encrypted: bool,
+    pub protocols: Protocols,
+}
+
+/// What the client says that it will speak, by ALPN.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Protocols {
+    #[default]
+    Unstated,
+    Http,
+    Other,
+}
+
+/// Some servers skip an alert or another record that comes before the handshake.
 pub fn starts_tls(bytes: &[u8]) -> bool {
-    bytes.first() == Some(&HANDSHAKE_RECORD)
+    matches!(bytes, [HANDSHAKE_RECORD, ..] | [20..=23, 3, ..] | [20..=23])
 }
 
 pub fn parse(bytes: &[u8]) -> Hello {
@@ -51,27 +68,37 @@ fn parse_body(mut body: Reader<'_>) -> Option<Hello> {
     for width in [1, 2, 1] {
         body.block(width)?;
     }
+    let mut offer = Offer::default();
     if body.0.is_empty() {
-        return Some(Hello::Names(None));
+        return Some(Hello::Complete(offer));
     }
     let mut extensions = body.block(2).filter(|_| body.0.is_empty())?;
-    let mut name = None;
     while !extensions.0.is_empty() {
         let (kind, mut data) = (extensions.number(2)? as u16, extensions.block(2)?);
-        if ENCRYPTED_NAME.contains(&kind) {
-            return Some(Hello::Encrypted);
+        offer.is_encrypted |= ENCRYPTED_NAME.contains(&kind);
+        if kind == ALPN {
+            offer.protocols = read_protocols(data.block(2)?)?;
         }
         if kind == SERVER_NAME {
             let mut list = data.block(2)?;
             let (name_type, text) = (list.number(1)?, list.block(2)?.0);
-            let is_only_name = name.is_none() && data.0.is_empty() && list.0.is_empty();
+            let is_only_name = offer.name.is_none() && data.0.is_empty() && list.0.is_empty();
             if name_type != 0 || !is_only_name || !text.iter().all(u8::is_ascii_graphic) {
                 return None;
             }
-            name = Some(String::from_utf8_lossy(text).into_owned());
+            offer.name = Some(String::from_utf8_lossy(text).into_owned());
         }
     }
-    Some(Hello::Names(name))
+    Some(Hello::Complete(offer))
+}
+
+fn read_protocols(mut list: Reader<'_>) -> Option<Protocols> {
+    while !list.0.is_empty() {
+        if matches!(list.block(1)?.0, b"h2" | b"http/1.1" | b"http/1.0") {
+            return Some(Protocols::Http);
+        }
+    }
+    Some(Protocols::Other)
 }
 
 struct Reader<'a>(&'a [u8]);
@@ -124,9 +151,14 @@ mod tests {
         (SERVER_NAME, block(2, &list))
     }
 
+    fn naming(name: &str) -> Offer {
+        Offer { name: Some(name.to_owned()), ..Offer::default() }
+    }
+
     fn real_hello() -> Vec<u8> {
         let mut config = Fingerprint::of(b"").client_config().unwrap();
         config.enable_sni = true;
+        config.alpn_protocols.clear();
         let mut client =
             rustls::ClientConnection::new(Arc::new(config), "a.test".try_into().unwrap()).unwrap();
         let mut bytes = Vec::new();
@@ -135,17 +167,15 @@ mod tests {
     }
 
     #[test]
-    fn a_second_or_hidden_name_is_refused() {
+    fn a_second_name_is_refused_and_a_hidden_one_is_noticed() {
         let (a, b) = (names(&["a.test"]), names(&["b.test"]));
-        assert_eq!(
-            parse(&hello_with(std::slice::from_ref(&a))),
-            Hello::Names(Some("a.test".into()))
-        );
-        assert_eq!(parse(&hello_with(&[])), Hello::Names(None));
+        assert_eq!(parse(&hello_with(std::slice::from_ref(&a))), Hello::Complete(naming("a.test")));
+        assert_eq!(parse(&hello_with(&[])), Hello::Complete(Offer::default()));
         assert_eq!(parse(&hello_with(&[a.clone(), b])), Hello::Malformed);
         assert_eq!(parse(&hello_with(&[names(&["a.test", "b.test"])])), Hello::Malformed);
         assert_eq!(parse(&hello_with(&[names(&["b.test\0.a.test"])])), Hello::Malformed);
-        assert_eq!(parse(&hello_with(&[a, (0xfe0d, vec![0])])), Hello::Encrypted);
+        let encrypted = Offer { is_encrypted: true, ..naming("a.test") };
+        assert_eq!(parse(&hello_with(&[(0xfe0d, vec![0]), a])), Hello::Complete(encrypted));
     }
 
     #[test]
@@ -160,7 +190,7 @@ mod tests {
         #[test]
         fn a_real_hello_is_read_however_it_is_fragmented(size in 1usize..600, cut: prop::sample::Index) {
             let bytes: Vec<u8> = real_hello()[5..].chunks(size).flat_map(record).collect();
-            prop_assert_eq!(parse(&bytes), Hello::Names(Some("a.test".into())));
+            prop_assert_eq!(parse(&bytes), Hello::Complete(naming("a.test")));
             prop_assert_eq!(parse(&bytes[..cut.index(bytes.len())]), Hello::Incomplete);
         }
 
@@ -168,7 +198,7 @@ mod tests {
         fn damage_never_yields_a_name_that_is_not_in_the_bytes(place: prop::sample::Index, byte: u8) {
             let mut bytes = hello_with(&[(10, vec![1, 2]), names(&["a.test"])]);
             *place.get_mut(&mut bytes) = byte;
-            if let Hello::Names(Some(name)) = parse(&bytes) {
+            if let Hello::Complete(Offer { name: Some(name), .. }) = parse(&bytes) {
                 prop_assert!(bytes.ends_with(name.as_bytes()));
             }
         }

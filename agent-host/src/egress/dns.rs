@@ -75,7 +75,7 @@ fn answer(session: &Session, query: &[u8]) -> Option<Vec<u8>> {
         let rules = session.rules();
         let decision = rules.spec.policy.decide(&Destination::Name(name.clone()), None);
         event.destination = name.to_string();
-        (event.verdict, event.rule) = (decision.verdict, decision.rule.map(ToString::to_string));
+        (event.verdict, event.rule) = decision.summary();
         Some(lock(&session.names).address_for(&name))
     });
     session.record(Detail::Dns(event));

@@ -7,19 +7,23 @@
 //!
 //! A guest's lookups never leave the host: [`dns`] answers each name with a made-up address, and
 //! [`proxy`] turns that back into the name, asks the policy, and only then resolves and dials it.
-//! TLS is passed through, unless a secret or a rule on requests needs [`http`] to read them.
+//! HTTPS is intercepted unless the policy passes it through, and [`http`] reads each request.
 
 mod certificates;
 pub mod client_hello;
+mod connection;
 mod control;
 mod deadline;
 pub mod dns;
 mod guard;
 mod handle;
 pub mod http;
+mod intercept;
 pub(crate) mod ledger;
 mod meter;
 pub(crate) mod names;
+mod opening;
+mod places;
 mod proxy;
 pub(crate) mod rejections;
 mod rules;

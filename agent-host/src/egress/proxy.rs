@@ -1,353 +1,360 @@
 //! One TCP connection from a guest, from its first byte to its entry in the audit trail.
 //!
-//! Many sites share an address, so dialling the allowed name is not enough: the name that the
-//! guest then asks for, in TLS or HTTP, must be that same one.
+//! | The guest opens with | And then |
+//! |---|---|
+//! | HTTP | Each request is read |
+//! | TLS, to a destination under `passthrough` | The bytes are carried |
+//! | TLS, on the web's ports or to an HTTPS server | It is intercepted, and each request is read |
+//! | Anything else | The bytes are carried, if the port is open to anything |
 
 use std::{
-    io::Cursor,
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
+    os::fd::{AsFd, OwnedFd},
     pin::pin,
-    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use chrono::Utc;
 use paddock_protocol::{
     event::{Connect, Detail},
-    policy::{Destination, MAX_CONNECTIONS, Verdict},
-    text::quoted,
+    policy::{Destination, MAX_CONNECTIONS},
 };
 use rustix::net::sockopt;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
     time::{sleep, timeout},
 };
-use tokio_rustls::TlsAcceptor;
 
 use super::{
-    client_hello::{self, Hello},
+    client_hello::{Offer, Protocols},
+    connection::Connection,
     http::{self, Transport},
-    meter::{Meter, Metered, Totals},
+    intercept::Interceptor,
+    opening::{Guest, OPENING_LIMIT, Opening},
+    places::Places,
     rules::Rules,
     session::Session,
-    sockets::{Duplex, accept, tune},
+    sockets::{accept, tune},
     splice::pass_through,
     stop::Stop,
     upstream::Dialled,
 };
 
-/// For a guest's first words on the web's ports, where the client always speaks first, and for its
-/// handshake. Git reads every trusted CA in the middle of that, which is slow in a starved guest.
-const OPENING_LIMIT: Duration = Duration::from_secs(120);
 /// A connection that lasts longer is recorded twice: now, and with its totals when it ends.
 const RECORD_WITHIN: Duration = Duration::from_secs(2);
+/// Off the web's ports, a guest that is silent for this long may be waiting for the server.
+const SILENT_CLIENT: Duration = Duration::from_millis(200);
 const GUEST_SOCKET_BYTES: usize = 192 * 1024;
+/// The path to the guest is short, so probes are cheap, and they show a connection that it has dropped.
+const GUEST_KEEPALIVE: Duration = Duration::from_secs(15);
 /// A fatal TLS alert: access denied.
 const TLS_REFUSAL: &[u8] = &[21, 3, 3, 0, 2, 2, 49];
 
-pub struct Connection {
-    pub session: Arc<Session>,
-    pub http: Arc<http::Shared>,
-    pub destination: Destination,
-    pub port: u16,
-    verdict: Verdict,
-    rule: Option<String>,
-    pub dialled: OnceLock<IpAddr>,
-    totals: Arc<Totals>,
+/// What one session's connections share.
+struct Proxy {
+    session: Arc<Session>,
+    places: Arc<Places>,
+    interceptor: Interceptor,
+    http: Arc<http::Shared>,
+}
+
+enum Ending {
+    /// With any stop, which the guest has been told of in its own protocol.
+    Close(Option<Stop>),
+    /// A clean end would tell the guest that it has got everything.
+    Reset(Option<Stop>),
+}
+
+impl From<http::Outcome> for Ending {
+    fn from(http::Outcome { stop, is_cut_short }: http::Outcome) -> Self {
+        if is_cut_short { Self::Reset(stop) } else { Self::Close(stop) }
+    }
 }
 
 pub async fn serve(session: Arc<Session>, listener: TcpListener) {
-    // Each open connection holds one of these.
-    let place = Arc::new(());
-    let http = Arc::new(http::Shared::new(&session.upstream));
+    let http = http::Shared::new(&session);
+    let proxy = Arc::new(Proxy {
+        session,
+        places: Arc::default(),
+        interceptor: Interceptor::default(),
+        http,
+    });
     loop {
-        session.pace.take(1).await;
+        proxy.session.pace.take(1).await;
         let guest = accept(&listener).await;
         let Ok(original) = sockopt::ip_original_dst(&guest) else { continue };
-        let (session, others, place) =
-            (session.clone(), Arc::strong_count(&place) - 1, place.clone());
-        let http = http.clone();
-        tokio::spawn(async move {
-            handle(session, http, guest, original.into(), others).await;
-            drop(place);
-        });
+        tokio::spawn(proxy.clone().handle(guest, original.into()));
     }
 }
 
-async fn handle(
-    session: Arc<Session>,
-    http: Arc<http::Shared>,
-    guest: TcpStream,
-    original: SocketAddr,
-    others: usize,
-) {
-    let (rules, started) = (session.rules(), Utc::now());
-    let (destination, port) = (session.destination(original.ip()), original.port());
-    let decision = rules.spec.policy.decide(&destination, Some(port));
-    let connection = Arc::new(Connection {
-        session: session.clone(),
-        http,
-        destination,
-        port,
-        verdict: decision.verdict,
-        rule: decision.rule.map(ToString::to_string),
-        dialled: OnceLock::new(),
-        totals: Arc::default(),
-    });
-    let record = |event| session.spool.record_at(session.id, started, Detail::Connect(event));
-    let limit = rules.spec.policy.limits.connections.unwrap_or(MAX_CONNECTIONS);
-    if others >= limit as usize {
-        let stop = Stop::Refused(format!("the session already has {limit} connections"));
-        return record(connection.stopped(&stop));
-    }
-    tune(&guest);
-    // The kernel would grow these to megabytes, outside the VM's limit. The path is short.
-    let _ = sockopt::set_socket_send_buffer_size(&guest, GUEST_SOCKET_BYTES);
-    let _ = sockopt::set_socket_recv_buffer_size(&guest, GUEST_SOCKET_BYTES);
-    if decision.verdict == Verdict::Denied || !session.spool.has_room() {
-        let full = || Stop::Refused("the host has no room to record it".to_owned());
-        let stop = if decision.verdict == Verdict::Denied { Stop::Denied } else { full() };
-        record(connection.stopped(&stop));
-        session.ended.run_until_cancelled(connection.explain(guest, stop)).await;
-        return;
-    }
-
-    // A connection may outlast many changes, and must not keep a withdrawn secret in memory.
-    drop(rules);
-    let mut relay = pin!(session.ended.run_until_cancelled(connection.relay(guest)));
-    let (outcome, was_long) = match timeout(RECORD_WITHIN, &mut relay).await {
-        Ok(outcome) => (outcome, false),
-        Err(_) => {
-            record(Connect { open: true, ..connection.event() });
-            (relay.await, true)
+impl Proxy {
+    async fn handle(self: Arc<Self>, stream: TcpStream, original: SocketAddr) {
+        let session = &self.session;
+        let started = Utc::now();
+        let record = |event| session.spool.record_at(session.id, started, Detail::Connect(event));
+        let (connection, admission) = self.admit(original);
+        let limit = session.rules().spec.policy.limits.connections.unwrap_or(MAX_CONNECTIONS);
+        let Some(place) = self.places.take(limit).await else {
+            let _ = stream.set_zero_linger();
+            let stop = Stop::Refused(format!("the session already has {limit} connections"));
+            return record(connection.stopped(&stop));
+        };
+        // The stream itself goes to whatever speaks the guest's protocol.
+        let Ok(socket) = prepare(&stream) else { return };
+        let guest = Guest { stream, first: Vec::new() };
+        if let Err(stop) = admission {
+            record(connection.stopped(&stop));
+            let ending = session.ended.run_until_cancelled(self.explain(&connection, guest, stop));
+            close(socket, ending.await.unwrap_or(Ending::Reset(None)));
+            return;
         }
-    };
-    let stop = outcome.and_then(Result::err);
-    if was_long {
-        session.record(Detail::Disconnect(connection.event()));
-    } else if stop.is_none() || connection.dialled.get().is_some() {
-        record(connection.event());
-    }
-    if let Some(stop) = stop {
-        session.record(Detail::Connect(connection.stopped(&stop)));
-    }
-}
 
-/// What a guest's first bytes look like.
-enum Opening {
-    Tls(Hello),
-    Http,
-    Other,
-    Nothing,
-}
-
-impl Connection {
-    async fn relay(self: &Arc<Self>, mut guest: TcpStream) -> Result<(), Stop> {
-        let (mut first, is_inspected) = (Vec::new(), self.is_inspected(&self.session.rules()));
-        let (opening, upstream) = if self.is_web() || is_inspected {
-            let opening = timeout(OPENING_LIMIT, read_opening(&mut guest, &mut first)).await;
-            (opening.unwrap_or(Opening::Nothing), None)
-        } else {
-            // Here the server may speak first, as in SSH or MySQL.
-            let upstream = self.dial(false).await?;
-            tokio::select! {
-                opening = read_opening(&mut guest, &mut first) => (opening, Some(upstream)),
-                _ = upstream.stream.readable() => (Opening::Other, Some(upstream)),
+        let mut relay = pin!(async {
+            let ending = tokio::select! {
+                ending = self.relay(&connection, guest) => ending.unwrap_or_else(|stop| Ending::Reset(Some(stop))),
+                () = place.until_abandoned(&socket, &connection.totals) => Ending::Reset(None),
+                () = session.ended.cancelled() => Ending::Reset(None),
+            };
+            close(socket, ending)
+        });
+        let stop = match timeout(RECORD_WITHIN, &mut relay).await {
+            Ok(stop) => {
+                if stop.is_none() || connection.dialled.get().is_some() {
+                    record(connection.event());
+                }
+                stop
+            }
+            Err(_) => {
+                record(Connect { open: true, ..connection.event() });
+                let stop = relay.await;
+                session.record(Detail::Disconnect(connection.event()));
+                stop
             }
         };
-        // Looked at again, since the guest decides how long its opening takes.
-        let (is_inspected, is_tls) =
-            (self.is_inspected(&self.session.rules()), matches!(opening, Opening::Tls(_)));
+        if let Some(stop) = stop {
+            session.record(Detail::Connect(connection.stopped(&stop)));
+        }
+    }
+
+    fn admit(&self, original: SocketAddr) -> (Arc<Connection>, Result<(), Stop>) {
+        let session = self.session.clone();
+        let destination = session.destination(original.ip());
+        let port = original.port();
+        let decision = session.rules().spec.policy.decide(&destination, Some(port));
+        let admission = match decision.clone().enforce() {
+            Ok(_) if !session.spool.has_room() => Err(Stop::no_room_to_record()),
+            Ok(_) => Ok(()),
+            Err(denial) => Err(Stop::Denied(denial)),
+        };
+        let (verdict, rule) = decision.summary();
+        let connection = Connection {
+            session,
+            destination,
+            port,
+            verdict,
+            rule,
+            dialled: OnceLock::new(),
+            totals: Arc::default(),
+        };
+        (Arc::new(connection), admission)
+    }
+
+    async fn relay(&self, connection: &Arc<Connection>, mut guest: Guest) -> Result<Ending, Stop> {
+        let (opening, upstream) = match self.open(connection, &mut guest).await {
+            Err(stop) if stop.is_refusal() => {
+                return Ok(self.explain(connection, guest, stop).await);
+            }
+            opened => opened?,
+        };
+        let is_open = |rules: &Rules| rules.is_open(&connection.destination, connection.port);
         match opening {
             Opening::Http => {
-                return http::serve(self, self.metered(first, guest), Transport::plain(upstream))
-                    .await;
+                let guest = guest.metered(connection);
+                let transport = Transport::plain(upstream);
+                Ok(http::serve_http1(&self.http, connection, guest, transport).await.into())
             }
-            Opening::Tls(hello) => {
-                if let Err(stop) = self.check_hello(hello) {
-                    let _ = guest.write_all(TLS_REFUSAL).await;
-                    return Err(stop);
+            Opening::Tls(offer) => self.relay_tls(connection, guest, offer, upstream).await,
+            Opening::Nothing if upstream.is_none() => Ok(Ending::Close(None)),
+            // Asked only now, since the guest decides how long its opening takes.
+            Opening::Other | Opening::Nothing => match upstream {
+                Some(upstream) if is_open(&self.session.rules()) => {
+                    carry(connection, guest, upstream, is_open).await
                 }
-                if is_inspected {
-                    return self.intercept(self.metered(first, guest), Transport::Tls).await;
-                }
-            }
-            Opening::Nothing if upstream.is_none() => return Ok(()),
-            Opening::Other if self.is_web() || is_inspected => {
-                return Err(Stop::Refused(format!("port {} carries only TLS and HTTP", self.port)));
-            }
-            Opening::Other | Opening::Nothing => {}
-        }
-        let upstream = match upstream {
-            Some(upstream) => Ok(upstream),
-            None => self.dial(false).await,
-        };
-        let upstream = match upstream {
-            Err(stop @ Stop::Refused(_)) if is_tls => {
-                return self
-                    .intercept(self.metered(first, guest), Transport::Refusing(stop.clone()))
-                    .await
-                    .and(Err(stop));
-            }
-            upstream => upstream?.stream,
-        };
-        let meter = self.meter();
-        tokio::select! {
-            biased;
-            stop = self.withdrawn(|rules| self.is_denied(rules) || self.is_inspected(rules)) => Err(stop),
-            // Either side may reset. The other finds out when its stream is dropped.
-            _ = pass_through(&guest, &first, &upstream, &meter) => Ok(()),
+                _ => Err(connection.only_http()),
+            },
         }
     }
 
-    /// Returns when the session's rules are, or become, such that `is_over`.
-    pub async fn withdrawn(&self, is_over: impl Fn(&Rules) -> bool) -> Stop {
-        drop(self.session.rules.subscribe().wait_for(|rules| is_over(rules)).await);
-        Stop::Refused("it was cut by a change of policy".to_owned())
+    /// Off the web's ports the server may speak first, as in SSH or MySQL, so it is dialled meanwhile.
+    async fn open(
+        &self,
+        connection: &Connection,
+        guest: &mut Guest,
+    ) -> Result<(Opening, Option<Dialled>), Stop> {
+        if connection.is_web() {
+            let opening = timeout(OPENING_LIMIT, guest.read_opening()).await;
+            return Ok((opening.unwrap_or(Opening::Nothing), None));
+        }
+        let expects_http = !self.session.rules().is_open(&connection.destination, connection.port);
+        if expects_http && let Ok(opening) = timeout(SILENT_CLIENT, guest.read_opening()).await {
+            return Ok((opening, None));
+        }
+        let upstream = connection.dial(false).await?;
+        let opening = tokio::select! {
+            opening = guest.read_opening() => opening,
+            _ = upstream.stream.readable() => Opening::Other,
+            () = sleep(OPENING_LIMIT), if expects_http => Opening::Other,
+        };
+        Ok((opening, Some(upstream)))
     }
 
-    fn is_denied(&self, rules: &Rules) -> bool {
-        rules.spec.policy.decide(&self.destination, Some(self.port)).verdict == Verdict::Denied
-    }
-
-    fn is_inspected(&self, rules: &Rules) -> bool {
-        rules.inspects(&self.destination, self.port)
+    async fn relay_tls(
+        &self,
+        connection: &Arc<Connection>,
+        mut guest: Guest,
+        offer: Option<Offer>,
+        mut upstream: Option<Dialled>,
+    ) -> Result<Ending, Stop> {
+        let Connection { destination, port, .. } = &**connection;
+        let offer = match check_offer(connection, offer) {
+            Ok(offer) => offer,
+            Err(stop) => return Ok(refuse_tls(&mut guest, stop).await),
+        };
+        let is_open = |rules: &Rules| rules.is_open(destination, *port);
+        let is_passed = |rules: &Rules| rules.passes_through(destination, *port);
+        // What is hidden in an encrypted hello gets nowhere once the proxy has answered it.
+        let may_pass = !offer.is_encrypted;
+        let is_listed = may_pass && is_passed(&self.session.rules());
+        let is_other_protocol = may_pass
+            && !is_listed
+            && !connection.is_web()
+            && offer.protocols != Protocols::Http
+            && is_open(&self.session.rules())
+            && !self.interceptor.serves_https(connection, &mut upstream).await?;
+        if !is_listed && !is_other_protocol {
+            if offer.protocols == Protocols::Other && !connection.is_web() {
+                return Ok(refuse_tls(&mut guest, connection.only_http()).await);
+            }
+            return self.intercept(connection, guest, Transport::tls(upstream)).await;
+        }
+        match connection.reuse_or_dial(upstream, false).await {
+            Ok(upstream) if is_listed => carry(connection, guest, upstream, is_passed).await,
+            Ok(upstream) => carry(connection, guest, upstream, is_open).await,
+            Err(stop) if stop.is_refusal() => {
+                Ok(self.explain_in_tls(connection, guest, stop).await)
+            }
+            Err(stop) => Err(stop),
+        }
     }
 
     async fn intercept(
-        self: &Arc<Self>,
-        guest: impl Duplex,
+        &self,
+        connection: &Arc<Connection>,
+        guest: Guest,
         transport: Transport,
-    ) -> Result<(), Stop> {
-        let config = self.session.certificates.config_for(&self.destination);
-        let accept = TlsAcceptor::from(config.map_err(|error| Stop::Failed(format!("{error:#}")))?)
-            .accept(guest);
-        let late = |_| {
-            let seconds = OPENING_LIMIT.as_secs();
-            Stop::Failed(format!("the guest did not finish its TLS handshake within {seconds} s"))
+    ) -> Result<Ending, Stop> {
+        let guest = match self.interceptor.accept(connection, guest.metered(connection)).await {
+            Ok(Some(guest)) => guest,
+            left => return Ok(Ending::Close(left.err())),
         };
-        let guest = timeout(OPENING_LIMIT, accept).await.map_err(late)?.map_err(|error| {
-            Stop::Failed(format!(
-                "the guest broke off TLS, and may not trust Paddock's CA: {error}"
-            ))
-        })?;
-        match guest.get_ref().1.alpn_protocol() {
-            Some(b"h2") => http::serve_h2(self, guest, transport).await,
-            _ => http::serve(self, guest, transport).await,
-        }
-    }
-
-    fn is_web(&self) -> bool {
-        self.port == 80 || self.port == 443
-    }
-
-    fn check_hello(&self, hello: Hello) -> Result<(), Stop> {
-        let reason = match (hello, &self.destination) {
-            (Hello::Names(Some(name)), _) => return self.check_name("TLS", &name),
-            (Hello::Names(None), Destination::Address(_)) => return Ok(()),
-            (Hello::Names(None), _) => "TLS named no server",
-            (Hello::Encrypted, _) => "TLS hid the server's name (Encrypted ClientHello)",
-            (Hello::Incomplete | Hello::Malformed, _) => "the TLS handshake is malformed",
+        let outcome = match guest.get_ref().1.alpn_protocol() {
+            Some(b"h2") => http::serve_http2(&self.http, connection, guest, transport).await,
+            _ => http::serve_http1(&self.http, connection, guest, transport).await,
         };
-        Err(Stop::Refused(reason.to_owned()))
+        Ok(outcome.into())
     }
 
-    pub fn check_name(&self, protocol: &str, asked: &str) -> Result<(), Stop> {
-        match asked.parse::<Destination>() {
-            Ok(named) if named == self.destination => Ok(()),
-            _ => Err(Stop::Refused(format!("{protocol} asked for {} instead", quoted(asked)))),
-        }
-    }
-
-    pub async fn dial(&self, is_plain_http: bool) -> Result<Dialled, Stop> {
-        let upstream =
-            self.session.upstream.dial(&self.destination, self.port, is_plain_http).await?;
-        if let Ok(peer) = upstream.stream.peer_addr() {
-            let _ = self.dialled.set(peer.ip());
-        }
-        Ok(upstream)
-    }
-
-    /// The guest's stream, with what was already read put back.
-    fn metered(&self, first: Vec<u8>, guest: TcpStream) -> impl Duplex + use<> {
-        let (reader, writer) = guest.into_split();
-        let guest = tokio::io::join(Cursor::new(first).chain(reader), writer);
-        Metered::new(guest, self.meter())
-    }
-
-    fn meter(&self) -> Meter {
-        Meter { totals: self.totals.clone(), bandwidth: self.session.bandwidth.clone() }
-    }
-
-    /// Tells the guest why, where its protocol has a way to.
-    async fn explain(self: &Arc<Self>, mut guest: TcpStream, stop: Stop) {
-        let (mut first, transport) = (Vec::new(), Transport::Refusing(stop));
-        // On other ports the guest may be waiting for the server, and must not wait long.
-        let patience = if self.is_web() { OPENING_LIMIT } else { Duration::from_millis(200) };
-        match timeout(patience, read_opening(&mut guest, &mut first)).await {
+    /// Tells the guest why it is refused, where its protocol has a way to.
+    async fn explain(&self, connection: &Arc<Connection>, mut guest: Guest, stop: Stop) -> Ending {
+        let patience = if connection.is_web() { OPENING_LIMIT } else { SILENT_CLIENT };
+        match timeout(patience, guest.read_opening()).await {
             Ok(Opening::Http) => {
-                drop(http::serve(self, self.metered(first, guest), transport).await)
+                let transport = Transport::Refusing(stop.clone());
+                http::serve_http1(&self.http, connection, guest.metered(connection), transport)
+                    .await;
+                Ending::Close(Some(stop))
             }
-            Ok(Opening::Tls(hello)) => match self.check_hello(hello) {
-                Ok(()) => drop(self.intercept(self.metered(first, guest), transport).await),
-                Err(_) => drop(guest.write_all(TLS_REFUSAL).await),
+            Ok(Opening::Tls(offer)) => match check_offer(connection, offer) {
+                Ok(_) => self.explain_in_tls(connection, guest, stop).await,
+                Err(_) => refuse_tls(&mut guest, stop).await,
             },
-            _ => drop(guest.set_zero_linger()),
+            Ok(Opening::Other | Opening::Nothing) | Err(_) => Ending::Reset(Some(stop)),
         }
     }
 
-    fn event(&self) -> Connect {
-        Connect {
-            destination: self.destination.to_string(),
-            port: self.port,
-            protocol: "tcp".to_owned(),
-            verdict: self.verdict,
-            rule: self.rule.clone(),
-            reason: None,
-            address: self.dialled.get().map(ToString::to_string),
-            bytes_sent: self.totals.sent.load(Relaxed),
-            bytes_received: self.totals.received.load(Relaxed),
-            open: false,
-        }
+    async fn explain_in_tls(
+        &self,
+        connection: &Arc<Connection>,
+        guest: Guest,
+        stop: Stop,
+    ) -> Ending {
+        drop(self.intercept(connection, guest, Transport::Refusing(stop.clone())).await);
+        Ending::Close(Some(stop))
     }
+}
 
-    fn stopped(&self, stop: &Stop) -> Connect {
-        let event = Connect { address: None, bytes_sent: 0, bytes_received: 0, ..self.event() };
-        match stop.clone() {
-            Stop::Denied => Connect { verdict: Verdict::Denied, ..event },
-            Stop::Refused(why) => {
-                Connect { verdict: Verdict::Denied, rule: None, reason: Some(why), ..event }
-            }
-            Stop::Failed(_) | Stop::Broken(_) => {
-                Connect { reason: Some(stop.to_string()), ..event }
-            }
+/// Sets up a guest's socket, and returns a second handle on it.
+fn prepare(guest: &TcpStream) -> std::io::Result<OwnedFd> {
+    tune(guest);
+    sockopt::set_tcp_keepidle(guest, GUEST_KEEPALIVE)?;
+    // The kernel would grow these to megabytes, outside the VM's limit. The path is short.
+    sockopt::set_socket_send_buffer_size(guest, GUEST_SOCKET_BYTES)?;
+    sockopt::set_socket_recv_buffer_size(guest, GUEST_SOCKET_BYTES)?;
+    guest.as_fd().try_clone_to_owned()
+}
+
+fn close(socket: OwnedFd, ending: Ending) -> Option<Stop> {
+    match ending {
+        Ending::Close(stop) => stop,
+        Ending::Reset(stop) => {
+            let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
+            stop
         }
     }
 }
 
-/// Reads into `first` until it is clear what the guest speaks. Nothing is lost if it is cancelled.
-async fn read_opening(guest: &mut TcpStream, first: &mut Vec<u8>) -> Opening {
-    // Each read looks at everything again, so a guest that drips bytes is slowed.
-    for reads in 0u64.. {
-        if reads > 32 {
-            sleep(Duration::from_millis(reads.min(1000))).await;
+fn check_offer(connection: &Connection, offer: Option<Offer>) -> Result<Offer, Stop> {
+    let offer = offer.ok_or_else(|| Stop::Refused("the TLS handshake is malformed".to_owned()))?;
+    match (&offer.name, &connection.destination) {
+        (Some(name), _) => connection.check_name("TLS", name)?,
+        // There a server has many sites, and would choose one by what follows.
+        (None, Destination::Name(_)) if connection.is_web() => {
+            return Err(Stop::Refused("TLS named no server".to_owned()));
         }
-        first.reserve(4096);
-        if !matches!(guest.read_buf(first).await, Ok(1..)) {
-            return if first.is_empty() { Opening::Nothing } else { Opening::Other };
-        }
-        if client_hello::starts_tls(first) {
-            match client_hello::parse(first) {
-                Hello::Incomplete => continue,
-                hello => return Opening::Tls(hello),
-            }
-        }
-        match http::starts_request(first) {
-            Some(true) => return Opening::Http,
-            Some(false) => return Opening::Other,
-            None => {}
-        }
+        (None, _) => {}
     }
-    Opening::Other
+    Ok(offer)
+}
+
+async fn refuse_tls(guest: &mut Guest, stop: Stop) -> Ending {
+    let _ = guest.stream.write_all(TLS_REFUSAL).await;
+    Ending::Close(Some(stop))
+}
+
+/// Carries bytes unread, for as long as the connection is allowed and `may_go_unread`.
+async fn carry(
+    connection: &Connection,
+    guest: Guest,
+    upstream: Dialled,
+    may_go_unread: impl Fn(&Rules) -> bool,
+) -> Result<Ending, Stop> {
+    let Connection { destination, port, .. } = connection;
+    let is_over = |rules: &Rules| {
+        rules.spec.policy.decide(destination, Some(*port)).enforce().is_err()
+            || rules.check_addresses(&upstream.addresses, *port).is_err()
+            || !may_go_unread(rules)
+    };
+    let meter = connection.meter();
+    let ending = tokio::select! {
+        biased;
+        stop = connection.withdrawn(is_over) => Err(stop),
+        carried = pass_through(&guest.stream, &guest.first, &upstream.stream, &meter) => match carried {
+            Ok(()) => return Ok(Ending::Close(None)),
+            Err(_) => Ok(Ending::Reset(None)),
+        },
+    };
+    let _ = upstream.stream.set_zero_linger();
+    ending
 }

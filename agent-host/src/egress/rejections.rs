@@ -115,6 +115,7 @@ fn rejected(session: &Session, address: IpAddr, protocol: String, port: u16) -> 
         verdict: Verdict::Denied,
         rule: None,
         reason: Some(reason.to_owned()),
+        remedy: None,
         address: None,
         bytes_sent: 0,
         bytes_received: 0,

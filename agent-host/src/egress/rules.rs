@@ -1,12 +1,16 @@
 //! What the egress process is told of one session.
 
+use std::net::IpAddr;
+
 use paddock_protocol::{
     host_link::Spec,
-    policy::Destination,
+    policy::{Denial, Destination, Rule, Widening},
     run::Supervision,
     secret::{Binding, SecretValues},
 };
 use serde::{Deserialize, Serialize};
+
+use super::stop::Stop;
 
 #[derive(Serialize, Deserialize)]
 pub struct Rules {
@@ -23,11 +27,64 @@ impl Rules {
         self.spec.secrets.iter().filter(move |binding| binding.covers(destination, port))
     }
 
-    /// Whether each request to it must be read.
-    pub fn inspects(&self, destination: &Destination, port: u16) -> bool {
-        self.spec.policy.restricts(destination)
-            || self.bindings(destination, port).next().is_some()
+    /// Whether a connection that is allowed may carry anything, so that nothing on it needs reading.
+    pub fn is_open(&self, destination: &Destination, port: u16) -> bool {
+        self.spec.policy.is_open(destination, port) && self.host_reader(destination, port).is_none()
+    }
+
+    /// Names what needs each request to the destination to be read.
+    pub fn reader(&self, destination: &Destination, port: u16) -> Option<String> {
+        self.host_reader(destination, port).or_else(|| self.spec.policy.reader(destination, port))
+    }
+
+    /// The same, of what the policy does not know of.
+    fn host_reader(&self, destination: &Destination, port: u16) -> Option<String> {
+        let secret = self.bindings(destination, port).next();
+        (secret.map(|binding| format!("the secret {}", binding.name)))
+            .or_else(|| self.metering(destination).map(|_| "the run's meter".to_owned()))
+    }
+
+    pub fn passes_through(&self, destination: &Destination, port: u16) -> bool {
+        self.spec.policy.passes_through(destination, port) && self.is_open(destination, port)
+    }
+
+    /// Whether requests to the destination may be calls to a model.
+    pub fn has_models(&self, destination: &Destination, port: u16) -> bool {
+        self.spec.policy.grants.has_models_at(destination, port)
             || self.metering(destination).is_some()
+    }
+
+    /// Fails if `deny` names any of the addresses that a name has led to.
+    pub fn check_addresses(&self, addresses: &[IpAddr], port: u16) -> Result<(), Denial> {
+        let decide = |address: &IpAddr| self.spec.policy.decide_address(*address, port);
+        addresses.iter().try_for_each(|address| decide(address).enforce().map(drop))
+    }
+
+    /// What a person can do about a stop, if anything.
+    pub fn remedy(&self, stop: &Stop, destination: &Destination, port: u16) -> Option<String> {
+        let widening = match stop {
+            Stop::Denied(denial) => denial.widening()?,
+            Stop::Distrusted(_) | Stop::Tls(_) => {
+                let obstacle = self.spec.policy.passthrough_obstacle(destination, port);
+                if obstacle.is_some() || self.host_reader(destination, port).is_some() {
+                    return None;
+                }
+                Widening::Passthrough(Rule::for_connection(&destination.to_string(), port).ok()?)
+            }
+            Stop::Refused(_) | Stop::Failed(_) | Stop::Broken(_) => return None,
+        };
+        Some(self.spell(&widening))
+    }
+
+    pub fn spell(&self, widening: &Widening) -> String {
+        let name = self.spec.name.as_str();
+        if self.spec.is_builder {
+            format!("add to the template's file: {}", widening.template_key())
+        } else if self.spec.run.as_ref().is_some_and(|run| run.is_sealed) {
+            format!("paddock resume {name}")
+        } else {
+            widening.command(name)
+        }
     }
 
     pub fn metering(&self, destination: &Destination) -> Option<&Supervision> {

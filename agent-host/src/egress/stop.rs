@@ -1,16 +1,63 @@
 //! Why a connection or a request went no further.
 
+use paddock_protocol::policy::{Denial, Rule, Verdict};
+
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Stop {
-    #[error("the policy does not allow it")]
-    Denied,
+    #[error("{0}")]
+    Denied(Denial),
     /// The policy allows the destination, but not what the guest did or where the name leads.
     #[error("{0}")]
     Refused(String),
+    /// The client would not take the proxy's certificate.
+    #[error("the client {0}, so it may not trust Paddock's CA, or may pin a certificate")]
+    Distrusted(String),
     /// It was allowed, and did not work.
     #[error("{0}")]
     Failed(String),
+    /// The same, where the client's own TLS might work, with its own CA or its own certificate.
+    #[error("its TLS failed: {0}")]
+    Tls(String),
     /// The same, after the destination may have got the request.
     #[error("the exchange broke off: {0}")]
     Broken(String),
+}
+
+impl From<Denial> for Stop {
+    fn from(denial: Denial) -> Self {
+        Self::Denied(denial)
+    }
+}
+
+impl Stop {
+    pub fn no_room_to_record() -> Self {
+        Self::Refused("the host has no room to record it".to_owned())
+    }
+
+    pub fn cut_by_policy() -> Self {
+        Self::Refused("it was cut by a change of policy".to_owned())
+    }
+
+    /// Whether Paddock stopped it, and not the network or the destination.
+    pub fn is_refusal(&self) -> bool {
+        match self {
+            Self::Denied(_) | Self::Refused(_) | Self::Distrusted(_) => true,
+            Self::Failed(_) | Self::Tls(_) | Self::Broken(_) => false,
+        }
+    }
+
+    /// The verdict, rule and reason for the event of something that had this verdict and rule so far.
+    pub fn for_event(
+        &self,
+        verdict: Verdict,
+        rule: Option<String>,
+    ) -> (Verdict, Option<String>, Option<String>) {
+        match self {
+            Self::Denied(denial) => {
+                (Verdict::Denied, denial.rule().map(Rule::to_string), denial.reason())
+            }
+            _ if self.is_refusal() => (Verdict::Denied, None, Some(self.to_string())),
+            _ => (verdict, rule, Some(self.to_string())),
+        }
+    }
 }

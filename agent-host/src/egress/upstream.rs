@@ -28,7 +28,7 @@ use tokio::{
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::{guard, settings::Settings, sockets::tune, stop::Stop};
+use super::{guard, rules::Rules, settings::Settings, sockets::tune, stop::Stop};
 use crate::config;
 
 const MAX_ADDRESSES: usize = 4;
@@ -43,6 +43,8 @@ pub struct Upstream {
 
 pub struct Dialled {
     pub stream: TcpStream,
+    /// Where it leads. Through the operator's proxy, that may be any address of the name.
+    pub addresses: Vec<IpAddr>,
     /// It leads to the operator's proxy, and this is no tunnel. Each request must name its host in
     /// full, and have the [`Upstream::proxy_login`].
     pub is_proxy: bool,
@@ -88,57 +90,60 @@ impl Upstream {
     /// With `is_plain_http`, a proxy is not asked for a tunnel, which most allow only for TLS.
     pub async fn dial(
         &self,
+        rules: &Rules,
         destination: &Destination,
         port: u16,
         is_plain_http: bool,
     ) -> Result<Dialled, Stop> {
         let is_direct = self.network.no_proxy.iter().any(|rule| rule.covers(destination));
         let Some(proxy) = self.proxy.filter(|_| !is_direct) else {
-            return Ok(Dialled {
-                stream: self.dial_directly(destination, port).await?,
-                is_proxy: false,
-            });
+            return self.dial_directly(rules, destination, port).await;
         };
         // Behind a proxy, outside names often do not resolve here. Those that do must pass the guard.
         let addresses = match destination {
             Destination::Address(address) => vec![*address],
             Destination::Name(name) => self.resolve(&format!("{name}.")).await.unwrap_or_default(),
         };
-        addresses
-            .into_iter()
-            .try_for_each(|address| guard::check(address, &self.network, is_local))
-            .map_err(Stop::Refused)?;
+        addresses.iter().try_for_each(|address| self.check(rules, *address, port))?;
         let open = async {
             let mut stream = TcpStream::connect(proxy).await?;
             tune(&stream);
             if !is_plain_http {
                 self.tunnel(&mut stream, &format!("{destination}:{port}")).await?;
             }
-            anyhow::Ok(Dialled { stream, is_proxy: is_plain_http })
+            anyhow::Ok(Dialled { stream, addresses, is_proxy: is_plain_http })
         };
         let opened = timeout(3 * CONNECT_LIMIT, open).await.unwrap_or_else(|late| Err(late.into()));
         opened.map_err(|error| Stop::Failed(format!("the operator's proxy failed: {error}")))
     }
 
-    /// Verifies the destination's certificate.
-    pub async fn dial_tls(
+    /// `None` if the destination is an address, or cannot be resolved here.
+    pub async fn addresses_of(&self, destination: &Destination) -> Option<Vec<IpAddr>> {
+        let Destination::Name(name) = destination else { return None };
+        self.resolve(&format!("{name}.")).await.ok()
+    }
+
+    /// Starts TLS, and verifies the destination's certificate.
+    pub async fn secure(
         &self,
+        stream: TcpStream,
         destination: &Destination,
-        port: u16,
         protocols: &[&[u8]],
     ) -> Result<TlsStream<TcpStream>, Stop> {
         let name = ServerName::try_from(destination.to_string())
-            .map_err(|error| Stop::Failed(error.to_string()))?;
-        let stream = self.dial(destination, port, false).await?.stream;
-        let (connector, protocols) = (
-            TlsConnector::from(self.tls.clone()),
-            protocols.iter().map(|name| name.to_vec()).collect(),
-        );
-        let secured =
-            timeout(3 * CONNECT_LIMIT, connector.with_alpn(protocols).connect(name, stream)).await;
-        secured
-            .unwrap_or_else(|late| Err(late.into()))
-            .map_err(|error| Stop::Failed(format!("its TLS failed: {error}")))
+            .map_err(|error| Stop::Tls(error.to_string()))?;
+        let connector = TlsConnector::from(self.tls.clone());
+        let protocols = protocols.iter().map(|name| name.to_vec()).collect();
+        let handshake = connector.with_alpn(protocols).connect(name, stream);
+        match timeout(3 * CONNECT_LIMIT, handshake).await {
+            Ok(secured) => secured.map_err(|error| Stop::Tls(error.to_string())),
+            Err(_) => Err(Stop::Failed("it did not finish its TLS handshake".to_owned())),
+        }
+    }
+
+    fn check(&self, rules: &Rules, address: IpAddr, port: u16) -> Result<(), Stop> {
+        rules.check_addresses(&[address], port)?;
+        guard::check(address, &self.network, is_local).map_err(Stop::Refused)
     }
 
     pub fn proxy_login(&self) -> Option<String> {
@@ -172,21 +177,26 @@ impl Upstream {
         Ok(())
     }
 
-    async fn dial_directly(&self, destination: &Destination, port: u16) -> Result<TcpStream, Stop> {
+    async fn dial_directly(
+        &self,
+        rules: &Rules,
+        destination: &Destination,
+        port: u16,
+    ) -> Result<Dialled, Stop> {
         let name = match destination {
-            Destination::Address(address) => return self.dial_any(&[*address], port).await,
+            Destination::Address(address) => return self.dial_any(rules, &[*address], port).await,
             // With the final dot, no search domain can turn it into another name.
             Destination::Name(name) => format!("{name}."),
         };
         let addresses = self.resolve(&name).await?;
-        let failure = match self.dial_any(&addresses, port).await {
+        let failure = match self.dial_any(rules, &addresses, port).await {
             Err(failure @ Stop::Failed(_)) => failure,
             done => return done,
         };
         // The name may have moved since it was cached.
         self.resolver.clear_lookup_cache(name.as_str(), RecordType::A);
         match self.resolve(&name).await {
-            Ok(fresh) if fresh != addresses => self.dial_any(&fresh, port).await,
+            Ok(fresh) if fresh != addresses => self.dial_any(rules, &fresh, port).await,
             _ => Err(failure),
         }
     }
@@ -202,18 +212,23 @@ impl Upstream {
     }
 
     /// The address that was checked is the one that is dialled, so a name cannot change in between.
-    async fn dial_any(&self, addresses: &[IpAddr], port: u16) -> Result<TcpStream, Stop> {
+    async fn dial_any(
+        &self,
+        rules: &Rules,
+        addresses: &[IpAddr],
+        port: u16,
+    ) -> Result<Dialled, Stop> {
         let (mut refusal, mut failure) = (None, None);
         for &address in addresses {
-            if let Err(reason) = guard::check(address, &self.network, is_local) {
-                refusal = Some(Stop::Refused(reason));
+            if let Err(stop) = self.check(rules, address, port) {
+                refusal = Some(stop);
                 continue;
             }
             let address = SocketAddr::new(address.to_canonical(), port);
             match timeout(CONNECT_LIMIT, TcpStream::connect(address)).await {
                 Ok(Ok(stream)) => {
                     tune(&stream);
-                    return Ok(stream);
+                    return Ok(Dialled { stream, addresses: vec![address.ip()], is_proxy: false });
                 }
                 Ok(Err(error)) => failure = Some(Stop::Failed(format!("{address}: {error}"))),
                 Err(_) => failure = Some(Stop::Failed(format!("{address} did not answer"))),

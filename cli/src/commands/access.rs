@@ -9,29 +9,131 @@ use paddock_client::{
 };
 use paddock_protocol::{
     api::{ChangeAccess, Contact, Session},
-    policy::{Rule, Verdict},
+    policy::{HttpRule, Method, ProviderTool, Repo, RepoRefs, Rule, Verdict, path::PathPattern},
 };
+use serde_json::Value;
 
 use super::audit::parse_since;
 
 #[derive(Args)]
-pub struct Rules {
+pub struct Allow {
     name: String,
     /// Such as example.com, '*.example.org' or db.example.com:5432
+    #[arg(value_name = "RULE", required_unless_present_any = ["fetch", "push", "delete", "provider_tool"])]
+    rules: Vec<Rule>,
+    /// Do not intercept TLS there, for pinned or client certificates
+    #[arg(long, requires = "rules", conflicts_with_all = ["method", "path", "foreign_credentials"])]
+    passthrough: bool,
+    /// Allow only requests with this method, beside what is already allowed
+    #[arg(long, value_name = "METHOD", requires = "rules")]
+    method: Vec<Method>,
+    /// Allow only requests to this path, such as '/v2/acme/**'
+    #[arg(long, value_name = "PATH", requires = "rules")]
+    path: Vec<PathPattern>,
+    /// Allow only that it use credentials of its own there, beside a preset or a secret
+    #[arg(long, requires = "rules")]
+    foreign_credentials: bool,
+    /// Let it fetch a repository
+    #[arg(long, value_name = "REPO")]
+    fetch: Vec<Repo>,
+    /// Let it push to a repository, such as 'github.com/acme/web:agent/*'
+    #[arg(long, value_name = "REPO[:BRANCH]")]
+    push: Vec<RepoRefs>,
+    /// Let it delete a repository's branches
+    #[arg(long, value_name = "REPO[:BRANCH]")]
+    delete: Vec<RepoRefs>,
+    /// Let a model's provider run a tool for it, such as web_search
+    #[arg(long, value_name = "TOOL")]
+    provider_tool: Vec<ProviderTool>,
+}
+
+impl Allow {
+    pub async fn run(self, format: Format) -> Result<()> {
+        let mut wanted = ChangeAccess {
+            fetch: self.fetch,
+            push: self.push,
+            delete: self.delete,
+            provider_tools: self.provider_tool,
+            ..ChangeAccess::default()
+        };
+        let names_requests = !self.method.is_empty() || !self.path.is_empty();
+        for rule in self.rules {
+            if self.foreign_credentials {
+                wanted.foreign_credentials.push(rule.clone());
+            }
+            if names_requests {
+                let methods = self.method.clone();
+                wanted.requests.push(HttpRule {
+                    destination: rule,
+                    methods,
+                    paths: self.path.clone(),
+                });
+            } else if self.passthrough {
+                wanted.passthrough.push(rule);
+            } else if !self.foreign_credentials {
+                wanted.allow.push(rule);
+            }
+        }
+        change(&self.name, wanted, format).await
+    }
+}
+
+#[derive(Args)]
+pub struct Deny {
+    name: String,
+    /// Such as example.com, '*.example.org' or 192.0.2.0/24
     #[arg(required = true, value_name = "RULE")]
     rules: Vec<Rule>,
 }
 
-impl Rules {
-    pub async fn allow(self, format: Format) -> Result<()> {
-        change(&self.name, ChangeAccess { allow: self.rules, ..ChangeAccess::default() }, format)
-            .await
-    }
-
-    pub async fn deny(self, format: Format) -> Result<()> {
+impl Deny {
+    pub async fn run(self, format: Format) -> Result<()> {
         change(&self.name, ChangeAccess { deny: self.rules, ..ChangeAccess::default() }, format)
             .await
     }
+}
+
+/// A session's policy, as rows for `paddock show`. It stays JSON, as a newer server may have more keys.
+pub fn describe(policy: &Value) -> Vec<(&'static str, String)> {
+    let entries = |key: &str| policy.pointer(key).and_then(Value::as_array).into_iter().flatten();
+    let words = |list: &Value| {
+        list.as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_str)
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
+    let each = |keys: &[&str], head: &str, lists: &[(&str, &str)]| {
+        let spell = |entry: &Value| {
+            let lists = lists.iter().map(|(key, label)| (label, words(&entry[key])));
+            let lists = lists
+                .filter(|(_, list)| !list.is_empty())
+                .map(|(label, list)| format!(" {label}{list}"));
+            entry[head].as_str().unwrap_or_default().to_owned() + &lists.collect::<String>()
+        };
+        keys.iter().flat_map(|key| entries(key)).map(spell).collect::<Vec<_>>().join(", ")
+    };
+    let requests = [("methods", ""), ("paths", "")];
+    let is_observing = policy["mode"] == "observe";
+    vec![
+        (
+            "mode",
+            if is_observing { "observe: nothing but `deny` is enforced" } else { "" }.to_owned(),
+        ),
+        ("allow", words(&policy["allow"])),
+        ("passthrough", words(&policy["passthrough"])),
+        ("presets", each(&["/grants/presets"], "name", &[("to", "at ")])),
+        ("only some requests to", each(&["/http"], "destination", &requests)),
+        ("also requests to", each(&["/grants/http"], "destination", &requests)),
+        (
+            "git",
+            each(&["/git", "/grants/git"], "repo", &[("push", "push "), ("delete", "delete ")]),
+        ),
+        ("own credentials at", words(&policy["grants"]["foreign_credentials"])),
+        ("provider's tools", words(&policy["provider_tools"])),
+        ("deny", words(&policy["deny"])),
+    ]
 }
 
 pub async fn change(name: &str, change: ChangeAccess, format: Format) -> Result<()> {
@@ -57,27 +159,33 @@ impl Denied {
             return Ok(());
         }
         format.list(&denials, ["COUNT", "DESTINATION", "WHAT", "LAST", "WHY"], |it| {
-            let rule = Rule::for_connection(&it.destination, it.port.unwrap_or(443));
-            let why = match (&it.reason, &it.rule, it.kind.as_str(), rule) {
-                (Some(reason), ..) if it.verdict == Verdict::Denied || it.kind == "http" => {
-                    reason.clone()
-                }
-                (_, Some(rule), "connect", _) => format!("deny = {rule}"),
-                (_, _, "connect", Ok(rule)) => {
-                    format!("no rule: paddock allow {} {rule}", self.name)
-                }
-                _ => format!("no [[{}]] rule matches", it.kind),
-            };
             let observed = if it.verdict == Verdict::WouldDeny { "(only observed) " } else { "" };
             [
                 it.count.to_string(),
                 address(it),
                 it.what.clone(),
                 output::local_time(it.last_at),
-                format!("{observed}{why}"),
+                format!("{observed}{}", why(it, &self.name)),
             ]
         })
     }
+}
+
+fn why(denial: &Contact, session: &str) -> String {
+    let Contact { reason, rule, remedy, kind, .. } = denial;
+    // What only observes has no remedy in its event, since nothing was stopped.
+    let unlisted = || {
+        let rule = Rule::for_connection(&denial.destination, denial.port?).ok()?;
+        Some(format!("paddock allow {session} {rule}"))
+    };
+    let is_failure = denial.verdict.went_through() && kind == "connect";
+    let (cause, remedy) = match (reason, rule, kind.as_str()) {
+        (Some(reason), ..) if !is_failure => (reason.clone(), remedy.clone()),
+        (_, Some(rule), "connect" | "http") => (format!("deny = {rule}"), None),
+        (_, _, "git") => ("another ref of its push was refused".to_owned(), None),
+        _ => ("no rule".to_owned(), remedy.clone().or_else(unlisted)),
+    };
+    remedy.map_or(cause.clone(), |remedy| format!("{cause}: {remedy}"))
 }
 
 pub async fn contacts(

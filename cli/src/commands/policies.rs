@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use clap::{Args, Subcommand};
 use paddock_client::{
     api::Client,
@@ -16,7 +16,7 @@ use paddock_protocol::{
     Name,
     api::{ChoosePolicy, NamedPolicy, PolicyChoice, PresetRules, SetPolicy, wire_name},
     config,
-    policy::{Policy, Request, Source, Verdict},
+    policy::{Body, Decision, GitRequest, Policy, PresetGrant, RefChange, Request},
 };
 use serde_json::{Value, json};
 use url::Url;
@@ -183,52 +183,51 @@ impl Check {
         let Some(url) = &self.url else {
             return format.show(&policy, |_| output::line("The policy is valid.")).map(|()| 0);
         };
-        let mut preset_of = Vec::new();
-        for preset in policy.presets.clone() {
-            let rules = match preset.source() {
-                Source::Fixed(rules) => rules.iter().filter_map(|rule| rule.parse().ok()).collect(),
-                Source::Learned { .. } => {
+        for name in policy.presets.clone() {
+            let grant = match PresetGrant::fixed(name) {
+                Some(fixed) => fixed,
+                None => {
                     let all: Vec<PresetRules> = client()?.all(&["presets"], &()).await?;
-                    let learned = all
-                        .into_iter()
-                        .find(|it| it.name == preset.to_string())
-                        .and_then(|it| it.allow);
-                    learned.with_context(|| format!("{preset} has not been learned yet. An admin runs `paddock preset learn {preset}`"))?
+                    let learned = all.into_iter().find(|it| it.name == name.name());
+                    let to = learned.and_then(|it| it.allow).with_context(|| {
+                        format!("{name} has not been learned yet. An admin runs `paddock preset learn {name}`")
+                    })?;
+                    PresetGrant { name, to }
                 }
             };
-            preset_of.extend(rules.iter().map(|rule| (rule.to_string(), preset)));
-            policy.allow.extend(rules);
+            policy.grants.presets.push(grant);
         }
         let request = self.request(url)?;
-        let mut ruling = policy.decide_request(&request);
-        if let (Some(git), Some(branch), Verdict::Allowed) =
-            (&ruling.git, &self.push, ruling.verdict)
+        let decision = match (policy.decide_request(&request), &self.push, GitRequest::of(&request))
         {
-            let name = if branch.starts_with("refs/") {
-                branch.clone()
-            } else {
-                format!("refs/heads/{branch}")
-            };
-            ruling.verdict = policy.decide_ref(&request, git, &name);
-        }
-        let verdict = wire_name(&ruling.verdict);
-        let why = match (
-            &ruling.rule,
-            preset_of.iter().find(|(rule, _)| Some(rule) == ruling.rule.as_ref()),
-        ) {
-            (Some(rule), Some((_, preset))) if ruling.verdict == Verdict::Allowed => {
-                format!("by {rule}, of the preset {preset}")
+            (Decision::Allow(_), Some(branch), Some(git)) => {
+                let prefix = if branch.starts_with("refs/") { "" } else { "refs/heads/" };
+                policy.decide_ref(&request, &git, &format!("{prefix}{branch}"), RefChange::Push)
             }
-            (Some(rule), _) => format!("by the rule {rule}"),
-            _ if policy.restricts(&request.destination) => {
-                "as none of its destination's http and git rules matches".to_owned()
-            }
-            _ => "as no rule allows it".to_owned(),
+            (decision, ..) => decision,
         };
-        format.show(&json!({ "verdict": verdict, "rule": ruling.rule }), |_| {
-            output::line(&format!("{verdict}, {why}"))
+        let mut presets = policy.grants.presets_at(&request.destination, request.port);
+        let why = match &decision {
+            Decision::Allow(rule) => {
+                let rule = rule.as_deref().unwrap_or_default();
+                match presets
+                    .find(|(_, own)| own.to_string() == rule && !policy.allow.contains(own))
+                {
+                    Some((preset, _)) => format!("by {rule}, of the preset {}", preset.name),
+                    None => format!("by the rule {rule}"),
+                }
+            }
+            Decision::Observe(denial) | Decision::Deny(denial) => match denial.rule() {
+                Some(rule) => format!("by the rule {rule}"),
+                None => format!("as {denial}"),
+            },
+        };
+        let (verdict, rule) = decision.summary();
+        let word = wire_name(&verdict);
+        format.show(&json!({ "verdict": word, "rule": rule }), |_| {
+            output::line(&format!("{word}, {why}"))
         })?;
-        Ok((ruling.verdict == Verdict::Denied).into())
+        Ok((!verdict.went_through()).into())
     }
 
     fn request(&self, text: &str) -> Result<Request> {
@@ -237,17 +236,18 @@ impl Check {
         } else {
             format!("https://{}", text.trim())
         };
-        let url = Url::parse(&whole).with_context(|| format!("{text} is not a URL"))?;
-        let (Some(Ok(destination)), Some(port)) =
-            (url.host_str().map(str::parse), url.port_or_known_default())
-        else {
-            bail!("{text} does not name a destination and a port");
-        };
-        let (mut method, mut path) = (self.method.to_ascii_uppercase(), url.path().to_owned());
+        let mut url = Url::parse(&whole).with_context(|| format!("{text} is not a URL"))?;
+        let mut method = self.method.to_ascii_uppercase();
         if self.push.is_some() {
-            (method, path) =
-                ("POST".to_owned(), format!("{}/git-receive-pack", path.trim_end_matches('/')));
+            method = "POST".to_owned();
+            url.set_path(&format!("{}/git-receive-pack", url.path().trim_end_matches('/')));
         }
-        Ok(Request { destination, port, method, path, query: url.query().map(str::to_owned) })
+        let body = match method.as_str() {
+            "GET" | "HEAD" => Body::Absent,
+            "POST" if url.path().ends_with("/git-upload-pack") => Body::Query,
+            _ => Body::Data,
+        };
+        Request::to_url(&method, &url, body)
+            .with_context(|| format!("{text} does not name a destination and a port"))
     }
 }

@@ -13,7 +13,7 @@ use paddock_protocol::{
     Name,
     api::{CreateSession, ExecRequest, ExecResult, PinPreset, PolicyChoice, PresetRules},
     event::Event,
-    policy::{Mode, Policy, Preset, Rule, Source, Verdict},
+    policy::{Mode, Policy, Preset, Rule, Source},
 };
 use reqwest::Method;
 
@@ -120,7 +120,7 @@ async fn observe(client: &Client, session: &str, setup: &str, probe: &str) -> Re
     let since = run_and_mark(client, session, setup, "probe-starts.invalid").await?;
     run_and_mark(client, session, probe, "probe-ends.invalid").await?;
     let reached = access::contacts(client, session, Some(since)).await?.into_iter();
-    let reached = reached.filter(|it| it.kind == "connect" && it.verdict != Verdict::Denied);
+    let reached = reached.filter(|it| it.kind == "connect" && it.verdict.went_through());
     let mut rules: Vec<Rule> =
         reached.filter_map(|it| Rule::for_connection(&it.destination, it.port?).ok()).collect();
     rules.sort_by_key(Rule::to_string);

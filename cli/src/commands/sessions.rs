@@ -12,11 +12,11 @@ use paddock_client::{
 use paddock_protocol::{
     DiskRate, Mebibytes, Name,
     api::{AttachVolume, CreateSession, Labels, Resize, Session, SessionState, Sharing, wire_name},
-    policy::{Preset, Rule},
+    policy::{Preset, RepoRefs, Rule},
 };
 use reqwest::Method;
 
-use super::{parse_duration, parse_pair, policies, whole_seconds};
+use super::{access, parse_duration, parse_pair, policies, whole_seconds};
 
 #[derive(Args)]
 pub struct Create {
@@ -57,10 +57,10 @@ pub struct Create {
     /// One of the team's policies, or a TOML file [default: the team's default]
     #[arg(long, value_name = "NAME|FILE")]
     policy: Option<String>,
-    /// Let it use a secret, and reach that secret's destinations
+    /// Let it use a secret at that secret's destinations
     #[arg(long, value_name = "NAME")]
     secret: Vec<Name>,
-    /// Let it reach a preset's destinations, such as anthropic or npm
+    /// Let it download from a preset's destinations, such as github or npm
     #[arg(long, value_name = "NAME")]
     preset: Vec<Preset>,
     /// Let it reach a destination: example.com, '*.example.org' or db.example.com:5432
@@ -69,6 +69,12 @@ pub struct Create {
     /// Keep it from a destination, whatever --allow says
     #[arg(long, value_name = "RULE")]
     deny: Vec<Rule>,
+    /// Let it reach a destination without interception, for pinned or client certificates
+    #[arg(long, value_name = "RULE")]
+    passthrough: Vec<Rule>,
+    /// Let it push to a repository, such as 'github.com/acme/web:agent/*'
+    #[arg(long, value_name = "REPO[:BRANCH]")]
+    push: Vec<RepoRefs>,
     /// Let `ssh -R` open a way from it to your machine
     #[arg(long)]
     reverse_forwarding: bool,
@@ -147,6 +153,8 @@ impl Create {
             presets: self.preset,
             allow: self.allow,
             deny: self.deny,
+            passthrough: self.passthrough,
+            push: self.push,
             reverse_forwarding: self.reverse_forwarding,
             env: self.env.into_iter().collect(),
             labels: self.label.into_iter().collect(),
@@ -206,10 +214,6 @@ fn state(session: &Session) -> String {
 pub async fn show(name: &str, format: Format) -> Result<()> {
     let session: Session = Client::logged_in()?.get(&["sessions", name]).await?;
     format.show(&session, |session| {
-        let rules = |key: &str, field: &str| {
-            let entries = session.policy[key].as_array().into_iter().flatten();
-            entries.filter_map(|entry| entry.pointer(field)?.as_str()).collect::<Vec<_>>().join(" ")
-        };
         let labels = session.labels.iter().map(|(key, value)| format!("{key}={value}"));
         let span = |seconds: Option<u32>| {
             seconds.map_or(String::new(), |seconds| {
@@ -235,19 +239,8 @@ pub async fn show(name: &str, format: Format) -> Result<()> {
             ("size", session.size.to_string()),
             ("volumes", volumes.collect::<Vec<_>>().join(", ")),
             ("policy", session.policy_name.clone().unwrap_or_default()),
-            (
-                "mode",
-                if session.policy["mode"] == "observe" {
-                    "observe: nothing but `deny` is enforced"
-                } else {
-                    ""
-                }
-                .to_owned(),
-            ),
-            ("allow", rules("allow", "")),
-            ("only some requests to", rules("http", "/destination")),
-            ("git", rules("git", "/repo")),
-            ("deny", rules("deny", "")),
+        ];
+        let later_rows = [
             ("secrets", session.secrets.join(" ")),
             ("env", session.env.keys().cloned().collect::<Vec<_>>().join(" ")),
             ("labels", labels.collect::<Vec<_>>().join(" ")),
@@ -258,7 +251,8 @@ pub async fn show(name: &str, format: Format) -> Result<()> {
             ("only on", session.host_labels.to_string()),
             ("created", output::local_time(session.created_at)),
         ];
-        let filled = rows.into_iter().filter(|(_, value)| !value.is_empty());
+        let filled = rows.into_iter().chain(access::describe(&session.policy)).chain(later_rows);
+        let filled = filled.filter(|(_, value)| !value.is_empty());
         output::table(filled.map(|(label, value)| [label.to_owned(), value]));
     })
 }

@@ -22,7 +22,7 @@ pub use self::{
 };
 use crate::{
     DiskRate, Mebibytes, Name, Resources, SessionId, SnapshotId,
-    policy::{Policy, Preset, Rule},
+    policy::{Policy, Preset, RepoRefs, Rule},
 };
 
 /// An error, as in RFC 9457.
@@ -133,6 +133,12 @@ pub struct CreateSession {
     pub presets: Vec<Preset>,
     pub allow: Vec<Rule>,
     pub deny: Vec<Rule>,
+    /// Allowed, and not intercepted.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub passthrough: Vec<Rule>,
+    /// The branches that it may push.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub push: Vec<RepoRefs>,
     /// Let `ssh -R` open a way from the session to the client.
     pub reverse_forwarding: bool,
     /// Set for every command.

@@ -6,13 +6,14 @@ use utoipa::ToSchema;
 
 use crate::{
     Name,
-    policy::{Policy, Rule, Verdict},
+    policy::{HttpRule, Policy, ProviderTool, Repo, RepoRefs, Rule, Verdict, Widening},
     secret::{Place, SecretValue},
 };
 
 /// The name of one of the team's policies, or a policy for this session alone.
 #[derive(Clone, Debug, PartialEq, Serialize, ToSchema)]
 #[serde(untagged)]
+#[expect(clippy::large_enum_variant, reason = "a request has only one")]
 pub enum PolicyChoice {
     Named(Name),
     Inline(Policy),
@@ -65,24 +66,72 @@ pub struct ChoosePolicy {
 pub struct ChangeAccess {
     pub allow: Vec<Rule>,
     pub deny: Vec<Rule>,
+    /// Allowed, and not intercepted.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub passthrough: Vec<Rule>,
+    /// Allowed beside what presets and secrets allow. Unlike a policy's `http`, these narrow nothing.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub requests: Vec<HttpRule>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub fetch: Vec<Repo>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub push: Vec<RepoRefs>,
+    /// The refs that it may delete.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub delete: Vec<RepoRefs>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub provider_tools: Vec<ProviderTool>,
+    /// Where it may use credentials of its own, beside a preset or a secret.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub foreign_credentials: Vec<Rule>,
     /// Secrets. Commands that start afterwards have their variables.
     pub grant: Vec<Name>,
     pub revoke: Vec<Name>,
 }
 
+impl ChangeAccess {
+    pub fn widenings(&self) -> Vec<Widening> {
+        let Self {
+            allow,
+            passthrough,
+            requests,
+            fetch,
+            push,
+            delete,
+            provider_tools,
+            foreign_credentials,
+            deny: _,
+            grant: _,
+            revoke: _,
+        } = self.clone();
+        (allow.into_iter().map(Widening::Allow))
+            .chain(passthrough.into_iter().map(Widening::Passthrough))
+            .chain(requests.into_iter().map(Widening::Requests))
+            .chain(fetch.into_iter().map(Widening::Fetch))
+            .chain(push.into_iter().map(Widening::Push))
+            .chain(delete.into_iter().map(Widening::Delete))
+            .chain(provider_tools.into_iter().map(Widening::ProviderTool))
+            .chain(foreign_credentials.into_iter().map(Widening::ForeignCredentials))
+            .collect()
+    }
+}
+
 /// All of a session's connections to one port, or refused requests or pushes, with one verdict.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Contact {
-    /// `connect`, `http` or `git`.
+    /// `connect`, `http`, `git`, or `tool` for one that was removed from requests to a model.
     pub kind: String,
     /// For `git`, the repository.
     pub destination: String,
     pub port: Option<u16>,
-    /// The protocol, the request or the ref.
+    /// The protocol, the request, the ref or the tool.
     pub what: String,
     pub verdict: Verdict,
     pub rule: Option<String>,
     pub reason: Option<String>,
+    /// What a person can do to allow it.
+    #[serde(default)]
+    pub remedy: Option<String>,
     pub count: i64,
     pub bytes_sent: i64,
     pub bytes_received: i64,

@@ -108,6 +108,9 @@ pub struct Connect {
     /// Why it was refused or failed, when the rule does not say.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// What a person can do to allow it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<String>,
     /// The real address that the host dialled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<String>,
@@ -132,8 +135,14 @@ pub struct Http {
     pub rule: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// What a person can do to allow it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<String>,
     /// The names of those that were put in.
     pub secrets: Vec<String>,
+    /// Tools that a model's provider would have run, and that `provider_tools` does not name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removed_tools: Vec<String>,
 }
 
 /// A run's call to a model, once it is over.
@@ -143,6 +152,9 @@ pub struct Model {
     pub model: String,
     /// Null if the answer did not say. Under a budget, the cost is then the most that it could be.
     pub tokens: Option<crate::run::prices::Tokens>,
+    /// How many searches the provider made for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub searches: Option<u64>,
     /// In millionths of a dollar. Null if it is not known.
     pub cost: Option<u64>,
 }
@@ -156,6 +168,11 @@ pub struct Git {
     pub old: String,
     pub new: String,
     pub verdict: Verdict,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// What a person can do to allow it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]

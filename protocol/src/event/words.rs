@@ -5,6 +5,7 @@ use crate::{
     event::{Action, Connect, Detail, Doer, Event, Exec, File, Http},
     policy::Verdict,
     run::{dollars, money},
+    text::shell_word,
 };
 
 /// Its kind, and what happened.
@@ -92,14 +93,7 @@ pub fn verdict(verdict: Verdict) -> &'static str {
 }
 
 pub fn describe_exec(exec: &Exec) -> String {
-    let quote = |word: &String| {
-        let is_plain = |c: char| c.is_alphanumeric() || "-_./:=@%+,".contains(c);
-        match !word.is_empty() && word.chars().all(is_plain) {
-            true => word.clone(),
-            false => format!("'{}'", word.replace('\'', r"'\''")),
-        }
-    };
-    let command = exec.argv.iter().map(quote).collect::<Vec<_>>().join(" ");
+    let command = exec.argv.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" ");
     let cut = if exec.truncated {
         format!(" … (cut; {} arguments in all)", exec.argc)
     } else {
@@ -127,8 +121,9 @@ fn describe_http(http: &Http) -> String {
     let Http { method, destination, path, .. } = http;
     let status = http.status.map_or("no answer".to_owned(), |status| status.to_string());
     let secrets = http.secrets.iter().map(|name| format!("with the secret {name}"));
+    let tools = http.removed_tools.iter().map(|name| format!("the provider's {name} was removed"));
     let notes: Vec<String> =
-        [status].into_iter().chain(secrets).chain(http.reason.clone()).collect();
+        [status].into_iter().chain(secrets).chain(tools).chain(http.reason.clone()).collect();
     format!("{} {method} {destination}{path}  [{}]", verdict(http.verdict), notes.join(", "))
 }
 

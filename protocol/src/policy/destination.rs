@@ -13,6 +13,10 @@ impl Hostname {
         &self.0
     }
 
+    pub(super) fn any_child(&self) -> Self {
+        Self(format!("any.{}", self.0))
+    }
+
     pub(super) fn is_below(&self, parent: &Hostname) -> bool {
         self.0.strip_suffix(&parent.0).is_some_and(|start| start.ends_with('.'))
     }
@@ -55,6 +59,12 @@ impl fmt::Display for Hostname {
 pub enum Destination {
     Name(Hostname),
     Address(IpAddr),
+}
+
+impl Destination {
+    pub(super) fn is_among(&self, names: &[&str]) -> bool {
+        matches!(self, Self::Name(name) if names.contains(&name.as_str()))
+    }
 }
 
 impl FromStr for Destination {

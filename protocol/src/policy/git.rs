@@ -6,14 +6,15 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
-    Policy, Request, Rule, Verdict,
-    path::{Segments, glob},
+    path::{Segments, glob, readings},
+    request::{Body, Request},
+    rule::Rule,
 };
 use crate::text::quoted;
 
 const MAX_BYTES: usize = 512;
 
-/// Allows fetching a repository, and pushing some of its branches.
+/// Allows fetching a repository, and changing some of its branches.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct GitRule {
@@ -21,6 +22,9 @@ pub struct GitRule {
     /// Branches, or with `refs/` any refs. `*` stands for anything.
     #[serde(default)]
     pub push: Vec<String>,
+    /// The refs that may be deleted, written the same way.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub delete: Vec<String>,
 }
 
 /// `HOST/PATH`, in any case and with or without `.git`. `*` stands for anything within a segment.
@@ -70,97 +74,179 @@ impl fmt::Display for Repo {
 
 crate::serde_as_text!(Repo);
 
+/// `REPO:BRANCH`, or `REPO` for all of its branches.
+#[derive(Clone, Debug, PartialEq, Eq, ToSchema)]
+#[schema(value_type = String, example = "github.com/acme/web:agent/*")]
+pub struct RepoRefs((Repo, String));
+
+impl RepoRefs {
+    pub fn new(repo: Repo, pattern: &str) -> Result<Self, String> {
+        check_pattern(pattern).map(|()| Self((repo, pattern.trim().to_owned())))
+    }
+
+    pub fn repo(&self) -> &Repo {
+        &self.0.0
+    }
+
+    pub fn pattern(&self) -> &str {
+        &self.0.1
+    }
+
+    pub fn rule(&self, change: RefChange) -> GitRule {
+        let (repo, pattern) = self.0.clone();
+        match change {
+            RefChange::Push => GitRule { push: vec![pattern], ..GitRule::fetching(repo) },
+            RefChange::Delete => GitRule { delete: vec![pattern], ..GitRule::fetching(repo) },
+        }
+    }
+}
+
+impl FromStr for RepoRefs {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // The other colons, of a scheme and of a port, come before the repository's path.
+        let with_branch = text
+            .rsplit_once(':')
+            .and_then(|(repo, pattern)| Some(Self::new(repo.parse().ok()?, pattern)));
+        with_branch.unwrap_or_else(|| Self::new(text.parse()?, "*"))
+    }
+}
+
+impl fmt::Display for RepoRefs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            (repo, pattern) if pattern == "*" => repo.fmt(f),
+            (repo, pattern) => write!(f, "{repo}:{pattern}"),
+        }
+    }
+}
+
+crate::serde_as_text!(RepoRefs);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RefChange {
+    /// Creates or moves the ref.
+    Push,
+    Delete,
+}
+
+fn check_pattern(pattern: &str) -> Result<(), String> {
+    let trimmed = pattern.trim();
+    if (1..=255).contains(&trimmed.len()) && !trimmed.contains(|c: char| c.is_control() || c == ' ')
+    {
+        return Ok(());
+    }
+    Err(format!("{} is not a branch. Write one like agent/*", quoted(pattern)))
+}
+
+impl GitRule {
+    pub fn fetching(repo: Repo) -> Self {
+        Self { repo, push: Vec::new(), delete: Vec::new() }
+    }
+
+    pub(super) fn check(&self) -> Result<(), String> {
+        self.push.iter().chain(&self.delete).try_for_each(|pattern| check_pattern(pattern))
+    }
+
+    pub(super) fn is_about(&self, request: &Request, git: &GitRequest) -> bool {
+        let Repo((destination, pattern)) = &self.repo;
+        let fits = |(pattern, part): (&str, &str)| glob(pattern.as_bytes(), part.as_bytes());
+        git.is_regular
+            && destination.allows(&request.destination, request.port)
+            && pattern.split('/').count() == git.path.split('/').count()
+            && pattern.split('/').zip(git.path.split('/')).all(fits)
+    }
+
+    pub(super) fn patterns(&self, change: RefChange) -> impl Iterator<Item = &str> {
+        let patterns = match change {
+            RefChange::Push => &self.push,
+            RefChange::Delete => &self.delete,
+        };
+        patterns.iter().map(|pattern| pattern.trim())
+    }
+
+    pub(super) fn allows_ref(&self, name: &str, change: RefChange) -> bool {
+        let fits = |pattern: &str| {
+            let is_full = pattern.starts_with("refs/");
+            let name = if is_full { Some(name) } else { name.strip_prefix("refs/heads/") };
+            name.is_some_and(|name| glob(pattern.as_bytes(), name.as_bytes()))
+        };
+        name.len() <= MAX_BYTES && !name.contains("..") && self.patterns(change).any(fits)
+    }
+}
+
 impl fmt::Display for GitRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "git {}", self.repo)
     }
 }
 
-/// A request that a git server would act on.
+/// A request that a git server, or its server for large files, would act on.
 #[derive(Clone, Debug, PartialEq)]
 pub struct GitRequest {
     /// In lower case, without `.git`.
     pub path: String,
-    /// It asks to push, or it is the push.
-    pub writes: bool,
-    /// Its body starts with the refs to update.
-    pub is_push: bool,
-    /// It is exactly as git itself sends it.
+    pub action: GitAction,
+    /// The request is exactly as git itself sends it.
     is_regular: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GitAction {
+    Fetch,
+    /// Asks what a push would replace, and changes nothing.
+    ListForPush,
+    /// The body starts with the refs to change.
+    Push,
+    /// Stores or locks large files.
+    Upload,
 }
 
 impl GitRequest {
     pub fn of(request: &Request) -> Option<Self> {
-        Self::recognise(request, &super::path::readings(&request.path)?)
+        Self::recognise(request, &readings(&request.path)?)
     }
 
     pub(super) fn recognise(request: &Request, [strict, loose]: &[Segments; 2]) -> Option<Self> {
         let text = String::from_utf8_lossy(&loose.join(&b'/')).to_ascii_lowercase();
-        let suffixes = ["/info/refs", "/git-upload-pack", "/git-receive-pack"];
-        let (path, suffix) =
-            suffixes.into_iter().find_map(|suffix| Some((text.strip_suffix(suffix)?, suffix)))?;
-        let (writes, is_regular) = match (request.method.as_str(), suffix, request.query.as_deref())
+        let method = request.method.as_str();
+        let query = request.query.as_deref();
+        let is_post = method == "POST" && query.is_none();
+        let (path, action, is_regular) = if let Some(path) = text.strip_suffix("/git-receive-pack")
         {
-            ("GET", "/info/refs", Some("service=git-upload-pack"))
-            | ("POST", "/git-upload-pack", None) => (false, true),
-            ("GET", "/info/refs", Some("service=git-receive-pack"))
-            | ("POST", "/git-receive-pack", None) => (true, true),
-            _ => (false, false),
+            (path, GitAction::Push, is_post)
+        } else if let Some(path) = text.strip_suffix("/git-upload-pack") {
+            (path, GitAction::Fetch, is_post)
+        } else if let Some(path) = text.strip_suffix("/info/refs") {
+            match query {
+                Some("service=git-receive-pack") => {
+                    (path, GitAction::ListForPush, request.is_get())
+                }
+                _ => {
+                    let is_smart = query == Some("service=git-upload-pack");
+                    (path, GitAction::Fetch, request.is_get() && is_smart)
+                }
+            }
+        } else {
+            let (path, call) = text.split_once("/info/lfs/")?;
+            // Before each push, Git LFS asks who holds locks.
+            let lists_locks = is_post && call == "locks/verify";
+            let action = match request.body {
+                _ if request.is_get() => GitAction::Fetch,
+                Body::Query => GitAction::Fetch,
+                Body::Absent | Body::Data if lists_locks => GitAction::ListForPush,
+                Body::Absent | Body::Data => GitAction::Upload,
+            };
+            (path, action, true)
         };
         let path = path.strip_suffix(".git").unwrap_or(path).to_owned();
-        Some(Self {
-            path,
-            writes,
-            is_push: suffix == "/git-receive-pack",
-            is_regular: is_regular && strict == loose,
-        })
-    }
-}
-
-impl GitRule {
-    pub(super) fn allows(&self, request: &Request, git: &GitRequest) -> bool {
-        let (Repo((destination, pattern)), path) = (&self.repo, &git.path);
-        let fits = |(pattern, part): (&str, &str)| glob(pattern.as_bytes(), part.as_bytes());
-        git.is_regular
-            && !(git.writes && self.push.is_empty())
-            && destination.allows(&request.destination, request.port)
-            && pattern.split('/').count() == path.split('/').count()
-            && pattern.split('/').zip(path.split('/')).all(fits)
-    }
-}
-
-impl Policy {
-    /// The patterns of the refs that may be pushed.
-    pub fn pushable<'a>(
-        &'a self,
-        request: &'a Request,
-        git: &'a GitRequest,
-    ) -> impl Iterator<Item = &'a str> {
-        self.git
-            .iter()
-            .filter(|rule| rule.allows(request, git))
-            .flat_map(|rule| &rule.push)
-            .map(|pattern| pattern.trim())
+        Some(Self { path, action, is_regular: is_regular && strict == loose })
     }
 
-    pub fn decide_ref(&self, request: &Request, git: &GitRequest, name: &str) -> Verdict {
-        let fits = |pattern: &str| {
-            let name = if pattern.starts_with("refs/") {
-                Some(name)
-            } else {
-                name.strip_prefix("refs/heads/")
-            };
-            name.is_some_and(|name| glob(pattern.as_bytes(), name.as_bytes()))
-        };
-        let above = self.ceiling.as_ref().map(|ceiling| ceiling.decide_ref(request, git, name));
-        if above == Some(Verdict::Denied) || !self.has_git_rules(&request.destination) {
-            return above.unwrap_or(Verdict::Allowed);
-        }
-        let is_sound = name.len() <= MAX_BYTES && !name.contains("..");
-        if is_sound && self.pushable(request, git).any(fits) {
-            Verdict::Allowed
-        } else {
-            self.refusal()
-        }
+    /// `None` if no rule could name the repository, or if a rule would take its name for a pattern.
+    pub fn repo(&self, request: &Request) -> Option<Repo> {
+        let is_nameable = self.is_regular && !self.path.contains('*');
+        format!("{}/{}", request.rule()?, self.path).parse().ok().filter(|_| is_nameable)
     }
 }

@@ -21,6 +21,21 @@ pub type Segments = Vec<Vec<u8>>;
 pub struct PathPattern((String, Segments));
 
 impl PathPattern {
+    /// A pattern for a path that a guest chose: the path itself, or where that has a character which
+    /// a pattern, a shell or a server would read otherwise, what comes before that character.
+    pub(super) fn around(path: &str, readings: &[Segments; 2]) -> Option<Self> {
+        const LONGEST: usize = 200;
+        let path = resolve(path);
+        let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-@:+=,~".contains(byte);
+        let plain = &path[..path.bytes().take(LONGEST).take_while(is_plain).count()];
+        let pattern = match (plain.len() == path.len(), plain.ends_with('/')) {
+            (true, _) => plain.to_owned(),
+            (false, true) => format!("{plain}**"),
+            (false, false) => format!("{plain}*/**"),
+        };
+        pattern.parse().ok().filter(|pattern: &Self| pattern.matches(readings))
+    }
+
     pub fn matches(&self, readings: &[Segments; 2]) -> bool {
         let is_any = |part: &Vec<u8>| part == b"**";
         readings

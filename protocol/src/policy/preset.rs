@@ -74,6 +74,10 @@ impl Preset {
         (0..PRESETS.len()).map(Self)
     }
 
+    pub fn name(self) -> &'static str {
+        PRESETS[self.0].0
+    }
+
     pub fn source(self) -> &'static Source {
         &PRESETS[self.0].1
     }
@@ -83,7 +87,7 @@ impl FromStr for Preset {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        Self::all().find(|preset| PRESETS[preset.0].0.eq_ignore_ascii_case(text.trim())).ok_or_else(
+        Self::all().find(|preset| preset.name().eq_ignore_ascii_case(text.trim())).ok_or_else(
             || {
                 let known: Vec<String> = Self::all().map(|preset| format!("`{preset}`")).collect();
                 let written = crate::text::quoted(text).replace(['"', '`'], "");
@@ -95,7 +99,7 @@ impl FromStr for Preset {
 
 impl fmt::Display for Preset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        PRESETS[self.0].0.fmt(f)
+        self.name().fmt(f)
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 
 use ipnet::Ipv4Net;
 
-use super::{Destination, Hostname};
+use super::destination::{Destination, Hostname};
 use crate::text::quoted;
 
 const WEB_PORTS: [u16; 2] = [80, 443];
@@ -53,6 +53,16 @@ impl Rule {
         } else {
             format!("{destination}:{port}").parse()
         }
+    }
+
+    /// One destination and port that the rule allows, for asking what other rules make of this one.
+    pub fn example(&self) -> (Destination, u16) {
+        let destination = match &self.0.pattern {
+            Pattern::Exact(name) => Destination::Name(name.clone()),
+            Pattern::Below(parent) => Destination::Name(parent.any_child()),
+            Pattern::Range(range) => Destination::Address(range.addr().into()),
+        };
+        (destination, self.port().unwrap_or(443))
     }
 
     pub fn allows(&self, destination: &Destination, port: u16) -> bool {

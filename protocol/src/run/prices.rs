@@ -14,6 +14,29 @@ pub struct Prices {
     /// Those that are metered. Any of them may speak any of the APIs.
     pub destinations: Vec<Rule>,
     pub models: BTreeMap<String, Price>,
+    #[serde(default, skip_serializing_if = "SearchFees::is_usual")]
+    pub search: SearchFees,
+}
+
+/// In dollars for one search that a provider makes, beside its tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SearchFees {
+    pub anthropic: f64,
+    pub openai: f64,
+    pub gemini: f64,
+}
+
+impl Default for SearchFees {
+    fn default() -> Self {
+        Self { anthropic: 0.01, openai: 0.01, gemini: 0.014 }
+    }
+}
+
+impl SearchFees {
+    fn is_usual(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// In dollars for a million tokens, which is millionths of a dollar for one.
@@ -56,6 +79,10 @@ impl Prices {
         if self.models.len() + self.destinations.len() > MAX_MODELS {
             return Err(format!("there are more than {MAX_MODELS} models and destinations"));
         }
+        let SearchFees { anthropic, openai, gemini } = self.search;
+        if ![anthropic, openai, gemini].iter().all(|fee| (0.0..1e3).contains(fee)) {
+            return Err("the fees under [search] are dollars, from 0".to_owned());
+        }
         let is_sound = |price: &Price| {
             let mut rates = [price.input, price.output]
                 .into_iter()
@@ -78,6 +105,11 @@ impl Prices {
             )),
             None => Ok(()),
         }
+    }
+
+    /// Without the keys that a host of release 0.1.0 would refuse.
+    pub fn as_of_first_release(&self) -> Self {
+        Self { search: SearchFees::default(), ..self.clone() }
     }
 
     pub fn meters(&self, destination: &Destination) -> bool {

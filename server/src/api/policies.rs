@@ -22,7 +22,7 @@ use crate::{
     auth::{self, Action, credentials::Caller},
     endpoint::documented,
     error::Result,
-    policies::{self, access, contacts, presets},
+    policies::{self, access, contacts, presets, suggestion},
     sessions::{self, Stored},
 };
 
@@ -153,7 +153,7 @@ async fn set_ceiling_policy(
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Allow or deny destinations, and grant or revoke secrets, for one session
+/// Allow or deny destinations, requests and pushes, and grant or revoke secrets, for one session
 ///
 /// Connections that this withdraws are cut.
 #[utoipa::path(
@@ -202,7 +202,7 @@ async fn suggest_policy(
 ) -> Result<Json<Policy>> {
     let stored =
         sessions::find(&app.db, &caller.user, &reference, |it| Action::View(it.team)).await?;
-    contacts::suggest(&app.db, &stored).await.map(Json)
+    suggestion::suggest(&app.db, &stored).await.map(Json)
 }
 
 /// List presets

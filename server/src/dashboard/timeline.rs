@@ -207,7 +207,7 @@ async fn denials(viewer: Viewer) -> Page {
             .zip(denial.port)
             .filter(|_| denial.what == "tcp" && denial.reason.is_none());
         let is_allowed_now = place.as_ref().is_some_and(|(destination, port)| {
-            stored.policy.decide(destination, Some(*port)).verdict == Verdict::Allowed
+            stored.policy.decide(destination, Some(*port)).summary().0 == Verdict::Allowed
         });
         let place = place.filter(|_| {
             stored.session.state != SessionState::Deleted && viewer.may(stored.control())

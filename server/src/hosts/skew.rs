@@ -17,6 +17,12 @@ pub fn adapt(mut intent: Desired, host: &Capabilities, spent_elsewhere: u64) -> 
         intent.goal = Goal::Paused;
         intent.orders.restore = None;
     }
+    if !host.has(Capability::LeastReach) {
+        intent.spec.policy = intent.spec.policy.as_of_first_release();
+        if let Some(run) = &mut intent.spec.run {
+            run.prices = run.prices.as_of_first_release();
+        }
+    }
     intent
 }
 

@@ -3,25 +3,26 @@
 //! The result is stored with the session, and goes to its host as part of its intent. So whatever
 //! changes one of the parts must work it out again, in the same transaction.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 
 use paddock_protocol::{
     Name, SessionId, TeamId,
     api::{ChangeAccess, PolicyChoice, User},
     event,
     host_link::Goal,
-    policy::{Destination, GitRule, Policy, Preset, Rule, Verdict},
+    policy::{Denial, GitRule, Policy, Repo, Rule, SecretGrant, Widening},
     secret::Binding,
 };
 use serde::{Deserialize, Serialize};
 use sqlx::{PgConnection, PgPool, Postgres, Transaction};
 use uuid::Uuid;
 
+pub use super::overlay::Overlay;
 use super::presets;
 use crate::{
     App,
     error::{Error, Result},
-    events, secrets,
+    events, hosts, secrets,
     sessions::{self, Stored, lifecycle, not_running},
 };
 
@@ -40,8 +41,10 @@ pub struct Access {
     pub secrets: BTreeSet<Uuid>,
     /// Makes its placeholders its own. Whatever starts from its memory has the same.
     pub lineage: Uuid,
-    /// For a run: these replace every permission to push.
-    pub only_pushes: Option<Vec<GitRule>>,
+    /// A run's, which its session may fetch.
+    pub repository: Option<Repo>,
+    /// For a run's check, which pushes nothing whatever the rules say.
+    pub never_pushes: bool,
     pub narrowing: Narrowing,
 }
 
@@ -50,15 +53,6 @@ pub struct Access {
 pub struct Narrowing {
     pub only: Option<Vec<Rule>>,
     pub deny: Vec<Rule>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Overlay {
-    pub presets: Vec<Preset>,
-    pub allow: Vec<Rule>,
-    pub deny: Vec<Rule>,
-    pub reverse_forwarding: bool,
 }
 
 /// For a transaction that reads the parts. It comes before any other lock.
@@ -106,17 +100,17 @@ impl Access {
             Some(name) => super::current(tx, team, name).await?,
             None => self.inline.clone(),
         };
-        let Overlay { presets, allow, deny, reverse_forwarding } = self.overlay.clone();
-        policy.presets.extend(presets);
-        policy.allow.extend(allow);
-        policy.deny.extend(deny.into_iter().chain(self.narrowing.deny.clone()));
-        policy.reverse_forwarding |= reverse_forwarding;
-        if let Some(rules) = &self.only_pushes {
-            policy.git.iter_mut().for_each(|rule| rule.push.clear());
-            policy.git.extend(rules.clone());
-        }
         policy.check().map_err(Error::invalid)?;
-        policy.allow.extend(presets::expand(tx, &policy.presets).await?);
+        self.overlay.apply(&mut policy);
+        policy.deny.extend(self.narrowing.deny.clone());
+        policy.only = self.narrowing.only.clone();
+        policy.git.extend(self.repository.clone().map(GitRule::fetching));
+        if self.never_pushes {
+            let rules = policy.git.iter_mut().chain(&mut policy.grants.git);
+            rules.for_each(|rule| *rule = GitRule::fetching(rule.repo.clone()));
+        }
+        policy.check_size().map_err(Error::invalid)?;
+        policy.grants.presets = presets::expand(tx, &policy.presets).await?;
 
         if self.secrets.len() > MAX_SECRETS {
             return Err(Error::invalid(format!("a session has at most {MAX_SECRETS} secrets")));
@@ -128,23 +122,10 @@ impl Access {
         };
         let granted = all.into_iter().filter(|stored| self.secrets.contains(&stored.id));
         let bindings: Vec<Binding> = granted.map(|stored| stored.bind(self.lineage)).collect();
-        policy.allow.extend(bindings.iter().flat_map(|binding| binding.to.clone()));
-        let mut seen = HashSet::new();
-        policy.allow.retain(|rule| seen.insert(rule.clone()));
-        if let Some(mut ceiling) = super::ceiling(tx, team).await? {
-            ceiling.allow.extend(presets::expand(tx, &ceiling.presets).await?);
+        let grant = |it: &Binding| SecretGrant { name: it.name.clone(), to: it.to.clone() };
+        policy.grants.secrets = bindings.iter().map(grant).collect();
+        if let Some(ceiling) = super::ceiling(tx, team).await? {
             policy = policy.under(ceiling);
-        }
-        if let Some(allow) = self.narrowing.only.clone() {
-            let Policy { reverse_forwarding, foreign_credentials, .. } = policy;
-            let only = Policy {
-                allow,
-                reverse_forwarding,
-                foreign_credentials,
-                ceiling: policy.ceiling.take(),
-                ..Policy::default()
-            };
-            policy = policy.under(only);
         }
         Ok((policy, bindings))
     }
@@ -214,23 +195,22 @@ pub async fn change(
         return Err(not_running(&stored.session));
     }
     let mut access = stored.access.clone();
-    for rules in [&mut access.overlay.allow, &mut access.overlay.deny] {
-        rules.retain(|rule| !change.allow.contains(rule) && !change.deny.contains(rule));
-    }
-    access.overlay.allow.extend(change.allow.clone());
-    access.overlay.deny.extend(change.deny.clone());
+    let widenings = change.widenings();
+    check_host_understands(&mut tx, &stored, &widenings).await?;
+    widenings.iter().for_each(|widening| access.overlay.widen(widening.clone()));
+    change.deny.iter().for_each(|rule| access.overlay.narrow(rule));
     access.secrets.extend(secrets::ids(&mut tx, stored.team, &change.grant).await?);
     for id in secrets::ids(&mut tx, stored.team, &change.revoke).await? {
         access.secrets.remove(&id);
     }
     let policy = access.save(&mut tx, stored.team, session).await?.unwrap_or(stored.policy.clone());
-    change.allow.iter().try_for_each(|rule| check_has_effect(&policy, rule))?;
+    widenings.iter().try_for_each(|widening| check_has_effect(&policy, widening))?;
     lifecycle::revise(&mut tx, &stored, stored.goal, false).await?;
 
     let rules = |rules: &[Rule]| rules.iter().map(Rule::to_string).collect::<Vec<_>>().join(" ");
     let names = |names: &[Name]| names.iter().map(Name::as_str).collect::<Vec<_>>().join(" ");
     let deeds = [
-        ("allow", rules(&change.allow)),
+        ("allow", widenings.iter().map(describe).collect::<Vec<_>>().join(" ")),
         ("deny", rules(&change.deny)),
         ("grant", names(&change.grant)),
         ("revoke", names(&change.revoke)),
@@ -242,41 +222,102 @@ pub async fn change(
     Ok(tx.commit().await?)
 }
 
-/// For what someone asks for by name. The host enforces the ceiling whatever passes here.
-pub fn check_under_ceiling(policy: &Policy, rule: &Rule) -> Result<()> {
-    let Some((ceiling, destination)) =
-        policy.ceiling.as_ref().zip(example_of(&rule.to_string().replace('*', "any")))
-    else {
-        return Ok(());
-    };
-    match ceiling.decide(&destination, Some(rule.port().unwrap_or(443))).verdict {
-        Verdict::Denied => Err(Error::conflict(
-            "above_ceiling",
-            format!("the team's ceiling policy does not allow {rule}. Ask a team owner"),
+/// A host of the first release knows only whole destinations.
+async fn check_host_understands(
+    tx: &mut PgConnection,
+    stored: &Stored,
+    widenings: &[Widening],
+) -> Result<()> {
+    let is_newer =
+        |widening: &&Widening| !matches!(widening, Widening::Allow(_) | Widening::Passthrough(_));
+    let Some(widening) = widenings.iter().find(is_newer) else { return Ok(()) };
+    let hosts = hosts::list(tx).await?;
+    match hosts.iter().find(|host| host.id == stored.host && host.needs_upgrade) {
+        Some(host) if !stored.session.archived => Err(Error::conflict(
+            "no_effect",
+            format!("the host {} cannot enforce {widening} until an admin upgrades it", host.name),
         )),
         _ => Ok(()),
     }
 }
 
-pub fn example_of(rule: &str) -> Option<Destination> {
-    rule.split(':').next()?.parse().ok()
+fn describe(widening: &Widening) -> String {
+    match widening {
+        Widening::Allow(rule) => rule.to_string(),
+        _ => widening.to_string(),
+    }
 }
 
-/// Nobody is told that a destination is allowed when it is not.
-fn check_has_effect(policy: &Policy, rule: &Rule) -> Result<()> {
-    check_under_ceiling(policy, rule)?;
-    let Some(destination) = example_of(&rule.to_string()) else { return Ok(()) };
-    let decision = policy.decide(&destination, Some(rule.port().unwrap_or(443)));
-    let cause = match decision.rule {
-        Some(denial) if decision.verdict == Verdict::Denied => {
-            format!("the rule deny = {denial} beats it")
+/// For what a new session asks for by name. The host enforces the ceiling whatever passes here.
+pub fn check_new(policy: &Policy, overlay: &Overlay) -> Result<()> {
+    for rule in &policy.passthrough {
+        // A named policy is shared, so what a ceiling does not list there is just intercepted.
+        let own = Policy { ceiling: None, ..policy.clone() };
+        own.check_passthrough(rule).map_err(|fault| Error::conflict("no_effect", fault))?;
+    }
+    for widening in overlay.asked_for() {
+        match (policy.check_effect(&widening), &widening) {
+            (Err(denial @ Denial::Ceiling(_)), _) | (Err(denial), Widening::Passthrough(_)) => {
+                return Err(no_effect(&widening, &denial));
+            }
+            (Ok(()) | Err(Denial::Rule(_) | Denial::Unlisted(_) | Denial::Limited { .. }), _) => {}
         }
-        _ if Policy { ceiling: None, ..policy.clone() }.restricts(&destination) => {
-            "only what its [[http]] and [[git]] rules match can reach it".to_owned()
+    }
+    Ok(())
+}
+
+/// Nobody is told that something is allowed when it is not.
+fn check_has_effect(policy: &Policy, widening: &Widening) -> Result<()> {
+    policy.check_effect(widening).map_err(|denial| no_effect(widening, &denial))?;
+    match widening {
+        Widening::Allow(rule) if policy.restricts(&rule.example().0) => Err(Error::conflict(
+            "no_effect",
+            format!(
+                "allowing {rule} would change nothing, as only what its [[http]] and [[git]] rules \
+                 match can reach it. Add `--method` and `--path`, or use `--fetch`"
+            ),
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn no_effect(widening: &Widening, denial: &Denial) -> Error {
+    let asked = describe(widening);
+    match denial {
+        Denial::Ceiling(cause) => Error::conflict(
+            "above_ceiling",
+            format!(
+                "the team's ceiling policy does not allow {asked}, as {cause}. Ask a team owner"
+            ),
+        ),
+        Denial::Rule(_) | Denial::Unlisted(_) | Denial::Limited { .. } => Error::conflict(
+            "no_effect",
+            format!("allowing {asked} would change nothing, as {denial}"),
+        ),
+    }
+}
+
+/// Gives the sessions that an earlier release stored the present defaults. It must end before any host
+/// connects, since each host is then sent all of its intents.
+pub async fn update_outdated(db: &PgPool) -> Result<()> {
+    let outdated = sqlx::query_scalar!("select id from sessions where policy_is_outdated");
+    for id in outdated.fetch_all(db).await? {
+        let mut tx = db.begin().await?;
+        hold(&mut tx).await?;
+        let stored = lifecycle::lock(&mut tx, id.into()).await?;
+        match stored.access.save(&mut tx, stored.team, id.into()).await {
+            Err(error) if error.is_refusal() => {
+                tracing::error!(session = %id, "it reaches nothing until its policy is mended: {error}");
+                let closed = sqlx::query!("update sessions set policy = '{}' where id = $1", id);
+                closed.execute(&mut *tx).await?;
+            }
+            saved => drop(saved?),
         }
-        _ => return Ok(()),
-    };
-    Err(Error::conflict("no_effect", format!("allowing {rule} would change nothing, as {cause}")))
+        let done = sqlx::query!("update sessions set policy_is_outdated = false where id = $1", id);
+        done.execute(&mut *tx).await?;
+        tx.commit().await?;
+    }
+    Ok(())
 }
 
 /// Waits until their hosts enforce all that has been asked.

@@ -2,7 +2,9 @@
 
 pub mod access;
 pub mod contacts;
+mod overlay;
 pub mod presets;
+pub mod suggestion;
 
 use paddock_protocol::{
     Name, SessionId, TeamId,
@@ -50,14 +52,20 @@ async fn current(tx: &mut PgConnection, team: TeamId, name: &str) -> Result<Poli
     Ok(serde_json::from_value(policy.fetch_optional(tx).await?.ok_or_else(|| missing(name))?)?)
 }
 
-async fn ceiling(tx: &mut PgConnection, team: TeamId) -> Result<Option<Policy>> {
+/// With its presets' destinations.
+pub async fn ceiling(tx: &mut PgConnection, team: TeamId) -> Result<Option<Policy>> {
     match sqlx::query_scalar!("select name from policies where team_id = $1 and is_ceiling", team.0)
         .fetch_optional(&mut *tx)
         .await?
     {
-        Some(name) => current(tx, team, &name).await.map(Some),
+        Some(name) => with_presets(current(tx, team, &name).await?, tx).await.map(Some),
         None => Ok(None),
     }
+}
+
+async fn with_presets(mut policy: Policy, tx: &mut PgConnection) -> Result<Policy> {
+    policy.grants.presets = presets::expand(tx, &policy.presets).await?;
+    Ok(policy)
 }
 
 /// Returns the sessions whose hosts must hear of it.
@@ -125,7 +133,9 @@ pub async fn set(
     let mut tx = db.begin().await?;
     access::hold_alone(&mut tx).await?;
     check_control(&mut tx, user, team, name).await?;
-    presets::expand(&mut tx, &policy.presets).await?;
+    let granted = with_presets(policy, &mut tx).await?;
+    let mut passed = granted.passthrough.iter();
+    passed.try_for_each(|rule| granted.check_passthrough(rule)).map_err(Error::invalid)?;
     let version = sqlx::query_scalar!(
         "with policy as (
              insert into policies (id, team_id, owner_id, name, version) values ($1, $2, $3, $4, 1)

@@ -5,7 +5,7 @@ use paddock_protocol::{
     SessionId,
     api::{PresetRules, User},
     event,
-    policy::{Preset, Rule, Source},
+    policy::{Preset, PresetGrant, Rule, Source},
 };
 use sqlx::{PgConnection, PgPool};
 
@@ -16,12 +16,8 @@ const MAX_RULES: usize = 50;
 
 pub async fn load(db: &mut PgConnection, preset: Preset) -> Result<PresetRules> {
     let name = preset.to_string();
-    if let Source::Fixed(rules) = preset.source() {
-        let allow = rules
-            .iter()
-            .map(|rule| rule.parse().map_err(Error::internal))
-            .collect::<Result<_>>()?;
-        return Ok(PresetRules { name, allow: Some(allow), learned_at: None });
+    if let Some(fixed) = PresetGrant::fixed(preset) {
+        return Ok(PresetRules { name, allow: Some(fixed.to), learned_at: None });
     }
     let row = sqlx::query!("select allow, learned_at from presets where name = $1", name)
         .fetch_optional(db)
@@ -31,15 +27,16 @@ pub async fn load(db: &mut PgConnection, preset: Preset) -> Result<PresetRules> 
     Ok(PresetRules { name, allow: allow.transpose()?, learned_at })
 }
 
-pub async fn expand(db: &mut PgConnection, presets: &[Preset]) -> Result<Vec<Rule>> {
-    let mut rules = Vec::new();
+pub async fn expand(db: &mut PgConnection, presets: &[Preset]) -> Result<Vec<PresetGrant>> {
+    let mut grants = Vec::new();
     for preset in Preset::all().filter(|preset| presets.contains(preset)) {
-        rules.extend(load(db, preset).await?.allow.ok_or_else(|| {
+        let to = load(db, preset).await?.allow.ok_or_else(|| {
             let detail = format!("the preset {preset} has not been learned yet. An admin runs `paddock preset learn {preset}`");
             Error::conflict("not_learned", detail)
-        })?);
+        })?;
+        grants.push(PresetGrant { name: preset, to });
     }
-    Ok(rules)
+    Ok(grants)
 }
 
 /// Returns the sessions whose hosts must hear of it.

@@ -167,7 +167,7 @@ async fn create_checker(app: &App, run: &StoredRun) -> Result<SessionId> {
             ..Settings::inherited_from(&parent)
         };
         settings.access.secrets.clear();
-        settings.access.only_pushes = Some(run.git_rules(false));
+        settings.access.never_pushes = true;
     })
     .await?;
     run.update(&app.db, |run| {

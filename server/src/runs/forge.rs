@@ -7,6 +7,7 @@ use futures_util::{StreamExt, stream};
 use paddock_protocol::{
     Name,
     api::{OpenPullRequest, RunOutcome, RunState, User},
+    policy::{Policy, RefChange, RepoRefs, Widening},
     secret::SecretValue,
     text::printable,
 };
@@ -20,7 +21,7 @@ use crate::{
     App,
     error::{Error, Result},
     outbound::{Guard, root_cause},
-    secrets,
+    policies, secrets,
     templates::image::read_file,
 };
 
@@ -48,6 +49,7 @@ pub async fn open(app: &App, user: &User, run: &StoredRun, request: OpenPullRequ
     let (guard, url) =
         (Guard::new(&app.config.permit_ranges), Url::parse(repo).map_err(Error::internal)?);
     guard.check_url(&url).map_err(refused)?;
+    check_ceiling(app, run, repo).await?;
     let (secret, token) = token(app, run, repo, request.secret).await?;
     let forge =
         Forge { client: guard.client().build().map_err(Error::internal)?, repo: url, token };
@@ -96,6 +98,22 @@ pub async fn open(app: &App, user: &User, run: &StoredRun, request: OpenPullRequ
     };
     let address = forge.json(pull).await?["html_url"].as_str().map(printable);
     run.update(&app.db, |run| run.progress.pull_request = address).await
+}
+
+/// `pr` grants the run's own branch, as `--push` would, and the team's ceiling has the last word.
+async fn check_ceiling(app: &App, run: &StoredRun, repo: &str) -> Result<()> {
+    let Some(ceiling) = policies::ceiling(&mut *app.db.acquire().await?, run.team).await? else {
+        return Ok(());
+    };
+    let refs = repo.parse().and_then(|repo| RepoRefs::new(repo, &run.branch())).map_err(refused)?;
+    let mut policy = Policy::default().under(ceiling);
+    policy.grants.git.push(refs.rule(RefChange::Push));
+    policy.check_effect(&Widening::Push(refs.clone())).map_err(|denial| {
+        let name = &run.name;
+        let detail =
+            format!("{refs} cannot be pushed: {denial}. `paddock pull {name}` gets the work");
+        Error::conflict("above_ceiling", detail)
+    })
 }
 
 /// Only a secret that is declared for the repository's destination.

@@ -104,8 +104,8 @@ async fn start(app: &App, run: &StoredRun) -> Result<()> {
         let (owner, key) = (auth::load_user(&app.db, run.owner).await?, format!("run {}", run.id));
         let created =
             create_with(app, &owner, run.plan.request.session.clone(), Some(&key), |settings| {
-                (settings.run, settings.access.only_pushes) =
-                    (Some(supervision), Some(run.git_rules(true)));
+                settings.run = Some(supervision);
+                settings.access.repository = run.cloned_repo();
             });
         (locked.run.session, locked.run.state) = (Some(created.await?), RunState::Cloning);
     }

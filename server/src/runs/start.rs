@@ -3,7 +3,7 @@
 use paddock_protocol::{
     Name, RunId, TeamId,
     api::{ContinueRun, RunLimits, RunOutcome, RunState, StartRun, User, wire_name},
-    policy::{GitRule, Rule},
+    policy::{Repo, Rule},
     run::profile::Profile,
     template::{DEV, Definition, Step},
 };
@@ -229,10 +229,9 @@ async fn check_size(db: &PgPool, draft: &Draft) -> Result<()> {
 
 impl StoredRun {
     /// A repository that was uploaded needs no way to its origin.
-    pub(super) fn git_rules(&self, may_push: bool) -> Vec<GitRule> {
+    pub(super) fn cloned_repo(&self) -> Option<Repo> {
         let repo = self.plan.request.repo.as_ref().filter(|_| self.plan.request.upload.is_none());
-        let push = Vec::from_iter(may_push.then(|| self.branch()));
-        Vec::from_iter(repo.and_then(|repo| Some(GitRule { repo: repo.parse().ok()?, push })))
+        repo?.parse().ok()
     }
 
     pub(super) fn profile(&self) -> Option<&Profile> {

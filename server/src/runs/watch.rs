@@ -7,7 +7,6 @@ use paddock_protocol::{
     RunId, SessionId,
     api::{RunOutcome, RunState, SessionState},
     host_link::Goal,
-    policy,
     run::{Cutoff, money},
 };
 use tokio::time::{sleep, timeout};
@@ -143,7 +142,9 @@ pub async fn denials(app: &App, session: SessionId) -> Result<String> {
 async fn denied_destinations(app: &App, session: SessionId) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for contact in contacts::list(&app.db, session, None).await? {
-        if contact.verdict == policy::Verdict::Denied
+        // A request from which a tool was removed went through.
+        if !contact.verdict.went_through()
+            && contact.kind != "tool"
             && names.len() < MAX_ALERTS
             && !names.contains(&contact.destination)
         {

@@ -151,6 +151,9 @@ pub async fn draft(
         allow: request.allow,
         deny: request.deny,
         reverse_forwarding: request.reverse_forwarding,
+        passthrough: request.passthrough,
+        push: request.push,
+        ..Overlay::default()
     };
     let access = Access::new(&app.db, team, request.policy, overlay, &request.secrets).await?;
     let settings = Settings {
@@ -189,14 +192,9 @@ async fn insert(
     let mut tx = db.begin().await?;
     let id = draft.write(&mut tx).await?;
     let stored = load(&mut *tx, id).await?;
-    draft
-        .settings
-        .access
-        .overlay
-        .allow
-        .iter()
-        .filter(|_| !draft.settings.is_passing)
-        .try_for_each(|rule| access::check_under_ceiling(&stored.policy, rule))?;
+    if !draft.settings.is_passing {
+        access::check_new(&stored.policy, &draft.settings.access.overlay)?;
+    }
     let Session { size, template, policy, secrets, .. } = stored.session;
     let mut detail = format!("{size}, template {template}, policy {policy}, secrets {secrets:?}");
     if let Some((snapshot, mode)) = from {

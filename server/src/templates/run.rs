@@ -29,7 +29,7 @@ use crate::{
     auth::SYSTEM,
     error::{Error, Result},
     objects,
-    policies::access::{Access, Overlay},
+    policies::access::{self, Access, Overlay},
     sessions::{
         self,
         draft::{Draft, Part, Settings, generate_name},
@@ -121,10 +121,11 @@ impl Run {
         if let Some(builder) = self.builder.get() {
             return Ok(*builder);
         }
-        let Definition { policy, presets, allow, secrets, .. } = self.definition.clone();
+        let Definition { policy, presets, allow, secrets, passthrough, requests, push, .. } =
+            self.definition.clone();
         let policy =
             policy.map_or_else(|| PolicyChoice::Inline(Default::default()), PolicyChoice::Named);
-        let overlay = Overlay { presets, allow, ..Overlay::default() };
+        let overlay = Overlay { presets, allow, passthrough, requests, push, ..Overlay::default() };
         let settings = Settings {
             access: Access::new(&self.app.db, self.team, Some(policy), overlay, &secrets).await?,
             expires_at: Some(Utc::now() + TIME_LIMIT),
@@ -138,6 +139,8 @@ impl Run {
             Draft { team, owner, name, origin, size: plan.size, part: Part::Builder, settings };
         let mut tx = self.app.db.begin().await?;
         let id = draft.write(&mut tx).await?;
+        let overlay = Overlay { allow: Vec::new(), ..draft.settings.access.overlay.clone() };
+        access::check_new(&crate::sessions::load(&mut *tx, id).await?.policy, &overlay)?;
         sqlx::query!("update builds set session_id = $2 where id = $1", self.id.0, id.0)
             .execute(&mut *tx)
             .await?;

@@ -2,7 +2,7 @@
 
 use std::{
     collections::VecDeque,
-    io::{self, Write},
+    io,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -10,41 +10,49 @@ use std::{
 };
 
 use bytes::Bytes;
-use flate2::write::MultiGzDecoder;
-use http_body_util::BodyExt;
+use http::HeaderMap;
+use http_body_util::{BodyExt, combinators::BoxBody};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::timeout,
-};
+use tokio::{sync::Semaphore, time::timeout};
 
-use super::{exchange::Flight, models::Call, scrub::Scrubber};
-use crate::egress::{sockets::Duplex, stop::Stop};
+use super::target::content_length;
+use crate::egress::stop::Stop;
 
 const SILENCE_LIMIT: Duration = Duration::from_secs(120);
-/// Compressed bytes that are inflated at once. They can grow a thousandfold.
-const INFLATE_STEP: usize = 512;
 
 #[derive(Default)]
 pub struct Flow {
     /// Ready to be sent.
     ahead: VecDeque<Frame<Bytes>>,
-    rest: Option<Incoming>,
-    inflating: Option<(MultiGzDecoder<Vec<u8>>, Bytes)>,
-    scrubber: Option<Scrubber>,
-    _flight: Option<Arc<Flight>>,
-    room: Option<OwnedSemaphorePermit>,
-    call: Option<Call>,
+    rest: Option<BoxBody<Bytes, io::Error>>,
+    /// What must last for as long as the body is moving.
+    kept: Vec<Box<dyn Send + Sync>>,
+}
+
+/// Sees, and may change, a body that streams.
+pub trait Filter: Send + Sync + Unpin + 'static {
+    fn data(&mut self, bytes: Bytes) -> Bytes;
+
+    /// Returns any data that it has held back.
+    fn finish(&mut self, _trailers: Option<&mut HeaderMap>) -> Bytes {
+        Bytes::new()
+    }
+
+    /// Hears that the body broke off.
+    fn fail(&mut self) {}
 }
 
 impl From<Incoming> for Flow {
     fn from(body: Incoming) -> Self {
-        Self { rest: (!body.is_end_stream()).then_some(body), ..Self::default() }
+        Self::new(body.map_err(io::Error::other))
     }
 }
 
 impl Flow {
+    pub fn new(body: impl Body<Data = Bytes, Error = io::Error> + Send + Sync + 'static) -> Self {
+        Self { rest: (!body.is_end_stream()).then(|| body.boxed()), ..Self::default() }
+    }
+
     pub fn whole(bytes: Bytes) -> Self {
         let mut flow = Self::default();
         flow.put_back(bytes);
@@ -55,18 +63,20 @@ impl Flow {
         std::mem::take(self)
     }
 
-    pub fn during(self, flight: &Arc<Flight>) -> Self {
-        Self { _flight: Some(flight.clone()), ..self }
+    pub fn keeping(mut self, guard: impl Send + Sync + 'static) -> Self {
+        self.kept.push(Box::new(guard));
+        self
     }
 
-    pub fn metered(self, call: Option<Call>) -> Self {
-        Self { call, ..self }
+    pub fn filtered(mut self, filter: impl Filter) -> Self {
+        let kept = std::mem::take(&mut self.kept);
+        Self { kept, ..Self::new(Filtered { source: self, filter: Some(filter), trailers: None }) }
     }
 
     /// Returns all of a request's data, and leaves it to be sent. Until then it takes room from `buffers`.
     pub async fn hold(
         &mut self,
-        headers: &http::HeaderMap,
+        headers: &HeaderMap,
         limit: usize,
         buffers: &Arc<Semaphore>,
     ) -> Result<Bytes, Stop> {
@@ -75,28 +85,28 @@ impl Flow {
                 "this request must be read whole, and is longer than {limit} bytes"
             ))
         };
-        let declared = headers
-            .get(http::header::CONTENT_LENGTH)
-            .and_then(|value| value.to_str().ok()?.parse().ok());
-        let length = Some(declared.unwrap_or(limit))
-            .filter(|length| *length <= limit)
-            .ok_or_else(too_long)?;
-        let room = timeout(
-            SILENCE_LIMIT,
-            buffers.clone().acquire_many_owned(length.div_ceil(1024) as u32),
-        )
-        .await;
-        self.room = Some(
-            room.ok()
-                .and_then(Result::ok)
-                .ok_or_else(|| Stop::Failed("too many large requests are under way".to_owned()))?,
-        );
+        let length = content_length(headers).unwrap_or(limit);
+        if length > limit {
+            return Err(too_long());
+        }
+        self.make_room(length, buffers).await?;
         self.peek_all(length).await?.ok_or_else(too_long)
     }
 
-    pub fn scrubbed(self, scrubber: Scrubber, is_gzip: bool) -> Self {
-        let inflating = is_gzip.then(|| (MultiGzDecoder::new(Vec::new()), Bytes::new()));
-        Self { scrubber: Some(scrubber), inflating, ..self }
+    pub async fn make_room(&mut self, bytes: usize, buffers: &Arc<Semaphore>) -> Result<(), Stop> {
+        let room = buffers.clone().acquire_many_owned(bytes.div_ceil(1024) as u32);
+        let room = timeout(SILENCE_LIMIT, room).await.ok().and_then(Result::ok);
+        let busy = || Stop::Failed("too many large requests are under way".to_owned());
+        self.kept.push(Box::new(room.ok_or_else(busy)?));
+        Ok(())
+    }
+
+    /// Puts other data in place of a body that is held whole.
+    pub fn replace(&mut self, headers: &mut HeaderMap, bytes: Bytes) {
+        headers.remove(http::header::TRANSFER_ENCODING);
+        headers.insert(http::header::CONTENT_LENGTH, bytes.len().into());
+        self.ahead.clear();
+        self.put_back(bytes);
     }
 
     /// `None` at the end of the data. Trailers stay.
@@ -112,18 +122,33 @@ impl Flow {
         Ok(None)
     }
 
-    /// Returns all of the data, and leaves it to be sent. `None` if there is more than `limit`.
+    /// Returns all of the data, or `None` if there is more than `limit`. Either way, all is left to be sent.
     pub async fn peek_all(&mut self, limit: usize) -> Result<Option<Bytes>, Stop> {
-        let mut all = Vec::new();
-        while let Some(bytes) = self.read().await? {
-            if all.len() + bytes.len() > limit {
-                return Ok(None);
-            }
-            all.extend(bytes);
+        let mut start = Vec::new();
+        while start.len() <= limit
+            && let Some(bytes) = self.read().await?
+        {
+            start.extend_from_slice(&bytes);
         }
-        let all = Bytes::from(all);
-        self.put_back(all.clone());
-        Ok(Some(all))
+        let start = Bytes::from(start);
+        self.put_back(start.clone());
+        Ok(Some(start).filter(|all| all.len() <= limit))
+    }
+
+    /// Says whether the body ends in trailers, as far as that shows within `patience`.
+    pub async fn has_trailers(&mut self, patience: Duration) -> io::Result<bool> {
+        let read_ahead = async {
+            while let Some(rest) = &mut self.rest {
+                let frame = rest.frame().await.transpose()?;
+                if frame.as_ref().is_none_or(Frame::is_trailers) || rest.is_end_stream() {
+                    self.rest = None;
+                }
+                self.ahead.extend(frame);
+            }
+            io::Result::Ok(())
+        };
+        timeout(patience, read_ahead).await.unwrap_or(Ok(()))?;
+        Ok(self.ahead.back().is_some_and(Frame::is_trailers))
     }
 
     pub fn put_back(&mut self, bytes: Bytes) {
@@ -141,30 +166,6 @@ impl Flow {
     pub async fn discard_some(&mut self) {
         let _ = timeout(Duration::from_millis(500), self.discard_all()).await;
     }
-
-    fn pass(&mut self, bytes: Bytes) {
-        self.call.iter_mut().for_each(|call| call.see(&bytes));
-        let bytes = match &mut self.scrubber {
-            Some(scrubber) => scrubber.push(bytes),
-            None => bytes,
-        };
-        self.ahead.extend((!bytes.is_empty()).then(|| Frame::data(bytes)));
-    }
-
-    fn finish(&mut self, trailers: Option<http::HeaderMap>) -> io::Result<()> {
-        self.rest = None;
-        if let Some((decoder, _)) = self.inflating.take() {
-            self.pass(decoder.finish()?.into());
-        }
-        let mut trailers = trailers;
-        self.call = None;
-        if let Some(mut scrubber) = self.scrubber.take() {
-            self.pass(scrubber.finish());
-            trailers.iter_mut().for_each(|trailers| scrubber.clean_headers(trailers));
-        }
-        self.ahead.extend(trailers.map(Frame::trailers));
-        Ok(())
-    }
 }
 
 impl Body for Flow {
@@ -172,35 +173,23 @@ impl Body for Flow {
     type Error = io::Error;
 
     fn poll_frame(
-        self: Pin<&mut Self>,
+        mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let this = self.get_mut();
-        while this.ahead.is_empty() {
-            if let Some((decoder, waiting)) =
-                this.inflating.as_mut().filter(|(_, waiting)| !waiting.is_empty())
-            {
-                decoder
-                    .write_all(&waiting.split_to(waiting.len().min(INFLATE_STEP)))
-                    .and_then(|()| decoder.flush())?;
-                let inflated = std::mem::take(decoder.get_mut());
-                this.pass(inflated.into());
-                continue;
-            }
-            let Some(rest) = &mut this.rest else { break };
-            match ready!(Pin::new(rest).poll_frame(context))
-                .transpose()
-                .map_err(io::Error::other)?
-                .map(Frame::into_data)
-            {
-                Some(Ok(bytes)) => match &mut this.inflating {
-                    Some((_, waiting)) => *waiting = bytes,
-                    None => this.pass(bytes),
-                },
-                other => this.finish(other.and_then(|frame| frame.err()?.into_trailers().ok()))?,
-            }
+        if let Some(frame) = self.ahead.pop_front() {
+            return Poll::Ready(Some(Ok(frame)));
         }
-        Poll::Ready(this.ahead.pop_front().map(Ok))
+        let Some(rest) = &mut self.rest else { return Poll::Ready(None) };
+        let frame = ready!(Pin::new(&mut *rest).poll_frame(context));
+        let has_ended = match &frame {
+            Some(Ok(frame)) => frame.is_trailers() || rest.is_end_stream(),
+            Some(Err(_)) => false,
+            None => true,
+        };
+        if has_ended {
+            self.rest = None;
+        }
+        Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
@@ -218,28 +207,42 @@ impl Body for Flow {
     }
 }
 
-pub async fn carry_websocket(
-    mut guest: impl Duplex,
-    mut origin: impl Duplex,
-    scrubber: Option<Scrubber>,
-) {
-    let Some(mut scrubber) = scrubber else {
-        return drop(tokio::io::copy_bidirectional(&mut guest, &mut origin).await);
-    };
-    let ((mut from_guest, mut to_guest), (mut from_origin, mut to_origin)) =
-        (tokio::io::split(guest), tokio::io::split(origin));
-    let up = async {
-        tokio::io::copy(&mut from_guest, &mut to_origin).await?;
-        to_origin.shutdown().await
-    };
-    let down = async {
-        let mut buffer = vec![0; 16 * 1024];
-        while let length @ 1.. = from_origin.read(&mut buffer).await? {
-            to_guest.write_all(&scrubber.push(Bytes::copy_from_slice(&buffer[..length]))).await?;
-            to_guest.flush().await?;
+struct Filtered<F> {
+    source: Flow,
+    /// Dropped at the end of the data.
+    filter: Option<F>,
+    trailers: Option<HeaderMap>,
+}
+
+impl<F: Filter> Body for Filtered<F> {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        let Self { source, filter: slot, trailers } = self.get_mut();
+        while let Some(filter) = slot {
+            let frame = ready!(Pin::new(&mut *source).poll_frame(context)).transpose();
+            let bytes = match frame.inspect_err(|_| filter.fail())?.map(Frame::into_data) {
+                Some(Ok(bytes)) => filter.data(bytes),
+                end => {
+                    *trailers = end.and_then(|frame| frame.err()?.into_trailers().ok());
+                    let held_back = filter.finish(trailers.as_mut());
+                    *slot = None;
+                    held_back
+                }
+            };
+            if !bytes.is_empty() {
+                return Poll::Ready(Some(Ok(Frame::data(bytes))));
+            }
         }
-        to_guest.write_all(&scrubber.finish()).await?;
-        to_guest.shutdown().await
-    };
-    let _: io::Result<_> = tokio::try_join!(up, down);
+        Poll::Ready(
+            trailers
+                .take()
+                .filter(|it| !it.is_empty())
+                .map(|trailers| Ok(Frame::trailers(trailers))),
+        )
+    }
 }

@@ -9,17 +9,18 @@ use paddock_protocol::{
     policy::Request,
     secret::{Binding, Place, SecretValue},
 };
-use percent_encoding::{percent_decode_str, utf8_percent_encode};
+use percent_encoding::utf8_percent_encode;
 use tokio::sync::Semaphore;
 
-use super::{body::Flow, exchange::set_target, scrub::Scrubber, sigv4};
+use super::{
+    body::Flow,
+    foreign::{self, Credential, USUAL_HEADERS},
+    scrub::Scrubber,
+    sigv4,
+    target::set_target,
+};
 use crate::egress::{rules::Rules, stop::Stop};
 
-/// Where services commonly take a credential, beside the places that the session's secrets declare.
-const USUAL_HEADERS: &[&str] =
-    &["authorization", "x-api-key", "api-key", "x-goog-api-key", "private-token", "x-auth-token"];
-const USUAL_PARAMETERS: &[&str] =
-    &["access_token", "api_key", "private_token", "x-amz-credential", "awsaccesskeyid"];
 /// Room for a scheme such as `Token token=`, and none for a second credential.
 const MAX_PREFIX: usize = 16;
 /// The other half of a Basic login is taken for a stranger's key if it is longer, and no address.
@@ -37,7 +38,7 @@ pub struct Credentials<'a> {
 }
 
 impl<'a> Credentials<'a> {
-    pub(in crate::egress) fn new(rules: &'a Rules, request: &'a Request, is_tls: bool) -> Self {
+    pub fn new(rules: &'a Rules, request: &'a Request, is_tls: bool) -> Self {
         let bindings = rules.bindings(&request.destination, request.port).collect();
         Self {
             rules,
@@ -61,15 +62,7 @@ impl<'a> Credentials<'a> {
         buffers: &Arc<Semaphore>,
     ) -> Result<(), Stop> {
         if self.bindings.is_empty() {
-            // Only a connection that began with a grant, or one with rules, is read at all.
-            let is_stray = USUAL_HEADERS
-                .iter()
-                .filter_map(|name| head.headers.get(*name))
-                .any(holds_placeholder);
-            return match self.is_tls && is_stray {
-                true => Err(Stop::Refused("that placeholder's secret is not granted to this session for it. It may have been revoked".into())),
-                false => Ok(()),
-            };
+            return self.handle_strays(head);
         }
         if head.method == http::Method::TRACE {
             return Err(Stop::Refused("TRACE would echo a secret".into()));
@@ -93,12 +86,30 @@ impl<'a> Credentials<'a> {
                     claim
                         .sign_again(self.value(binding)?, self.request, head, body, buffers)
                         .await?;
-                    self.ours.extend(
-                        head.headers
-                            .get(header::AUTHORIZATION)
-                            .map(|value| value.as_bytes().to_vec()),
-                    );
+                    let written =
+                        ["authorization", sigv4::TOKEN].map(|name| head.headers.get(name));
+                    self.ours
+                        .extend(written.into_iter().flatten().map(|it| it.as_bytes().to_vec()));
                 }
+            }
+        }
+        Ok(())
+    }
+
+    /// Tools send a placeholder to more destinations than its secret has, such as a forge's API.
+    fn handle_strays(&self, head: &mut Parts) -> Result<(), Stop> {
+        let Request { destination, port, .. } = self.request;
+        for name in USUAL_HEADERS {
+            let Some(text) = head.headers.get(*name).map(readable) else { continue };
+            let is_granted = |binding: &Binding| text.contains(&binding.placeholder);
+            if self.rules.spec.secrets.iter().any(is_granted) {
+                // There it would count as a credential of the guest's own.
+                if !self.rules.is_open(destination, *port) {
+                    head.headers.remove(*name);
+                }
+            } else if self.is_tls && text.contains(Binding::MARK) {
+                let why = "that placeholder's secret is not granted to this session. It may have been revoked";
+                return Err(Stop::Refused(why.to_owned()));
             }
         }
         Ok(())
@@ -174,43 +185,23 @@ impl<'a> Credentials<'a> {
         Ok(())
     }
 
-    /// Says where the request has a credential that we did not put there. With one, the guest could
-    /// upload to a stranger's account.
-    pub fn foreign(&self, head: &Parts) -> Option<String> {
-        let first = self.bindings.first()?;
-        let declares = |place: Place| self.bindings.iter().any(|binding| binding.place == place);
-        let is_ours = |bytes: &[u8]| self.ours.iter().any(|ours| ours == bytes);
-        let in_header = head.headers.iter().find(|(name, value)| {
-            (USUAL_HEADERS.contains(&name.as_str()) || declares(Place::Header(name.to_string())))
-                && !is_ours(value.as_bytes())
-        });
-        let in_query = || {
-            head.uri.query()?.split(['&', ';']).filter(|pair| !is_ours(pair.as_bytes())).find_map(
-                |pair| {
-                    let name = percent_decode_str(pair.split('=').next()?)
-                        .decode_utf8_lossy()
-                        .into_owned();
-                    // Google takes its key either way.
-                    let is_googles = name.trim_start_matches('$') == "key"
-                        && declares(Place::Header("x-goog-api-key".to_owned()));
-                    let is_credential = is_googles
-                        || USUAL_PARAMETERS.contains(&name.to_ascii_lowercase().as_str())
-                        || declares(Place::Query(name.clone()));
-                    is_credential.then_some(Place::Query(name))
-                },
-            )
-        };
-        let place = in_header.map(|(name, _)| Place::Header(name.to_string())).or_else(in_query)?;
-        let Binding { name, place: declared, env, .. } = first;
-        Some(format!(
-            "{place} holds a credential that is not granted to this session. The secret {name} goes in {declared}, as ${}",
-            env.first().map_or("", String::as_str)
-        ))
+    pub fn foreign(&self, head: &Parts) -> Vec<Credential> {
+        foreign::find(head, &self.bindings, |bytes| self.ours.iter().any(|ours| ours == bytes))
     }
 
-    /// Also changes the request so that its answer can be searched. Every secret of the destination
-    /// is looked for, as it may echo one from an earlier request.
-    pub fn into_scrubber(mut self, head: &mut Parts) -> Option<Scrubber> {
+    /// Says how to use the destination's secret, for a guest that has tried another way.
+    pub fn advice(&self) -> Option<String> {
+        let Binding { name, place, env, .. } = self.bindings.first()?;
+        Some(format!("The secret {name} goes in {place}, as ${}", env.first()?))
+    }
+
+    /// AWS is never sent its secret, so an answer of its own holds at most the key's id and token.
+    pub fn are_all_aws(&self) -> bool {
+        self.bindings.iter().all(|binding| binding.place == Place::Aws)
+    }
+
+    /// Every secret of the destination is looked for, as it may echo one from an earlier request.
+    pub fn into_scrubber(mut self) -> Option<Scrubber> {
         self.bindings.first()?;
         for binding in &self.bindings {
             let Some(value) = self.rules.values.get(&binding.version) else { continue };
@@ -221,19 +212,6 @@ impl<'a> Credentials<'a> {
                     .for_each(|part| self.scrubber.hide(part, &binding.placeholder)),
                 None => self.scrubber.hide(value.expose(), &binding.placeholder),
             }
-        }
-        if !self.rules.spec.policy.foreign_credentials {
-            head.headers.remove(header::COOKIE);
-        }
-        // With these an answer could come compressed, in another charset, or a byte at a time. AWS is
-        // never sent its secret, and its requests are already signed.
-        if self.bindings.iter().any(|binding| binding.place != Place::Aws) {
-            for name in
-                ["accept-charset", "range", "sec-websocket-extensions", "grpc-accept-encoding"]
-            {
-                head.headers.remove(name);
-            }
-            head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         }
         Some(self.scrubber)
     }
@@ -246,9 +224,8 @@ fn basic_pair(value: &str) -> Option<(String, String)> {
     pair.split_once(':').map(|(user, password)| (user.to_owned(), password.to_owned()))
 }
 
-fn holds_placeholder(value: &HeaderValue) -> bool {
+/// With a Basic login decoded.
+fn readable(value: &HeaderValue) -> String {
     let text = value.to_str().unwrap_or_default();
-    text.contains(Binding::MARK)
-        || basic_pair(text)
-            .is_some_and(|(user, password)| (user + &password).contains(Binding::MARK))
+    basic_pair(text).map_or_else(|| text.to_owned(), |(user, password)| user + &password)
 }

@@ -1,315 +1,391 @@
-//! One request: decided, given its secrets, sent, and answered without them.
+//! One request, from its head to its event. [`Exchange::run`] lists the stages.
 
-use std::sync::{Arc, OnceLock};
+use std::{ops::ControlFlow, sync::Arc};
 
+use bytes::Bytes;
 use chrono::{DateTime, Utc};
-use http::{
-    HeaderValue, Method, Request, Response, StatusCode, header, request::Parts, uri::Authority,
-};
-use hyper::body::Incoming;
+use http::{HeaderValue, Method, Request, Response, StatusCode, header, request::Parts};
+use hyper::{body::Body as _, upgrade::OnUpgrade};
 use paddock_protocol::{
-    event::{Detail, Git, Http},
-    policy::{self, GitRequest, Verdict, path},
+    event::{Detail, Http},
+    policy::{self, Body, Denial, Endpoint, GitAction, GitRequest, Permit, Verdict, Widening},
     redact::redacted,
+    text::quoted,
 };
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
-    MAX_REQUESTS, Relay, Transport, Upgrade,
     body::Flow,
+    cleaning::Cleaning,
     credentials::Credentials,
-    git::{self, Push},
-    models::Call,
-    refusal,
-    scrub::Scrubber,
+    flight::Flight,
+    identify::{self, Upgrade},
+    issued::Asking,
+    models::{self, Call, Question},
+    origin::Transport,
+    push,
+    refusal::{self, Form},
+    relay::{self, Relay},
+    target::content_length,
 };
 use crate::{
     egress::{rules::Rules, session::Session, stop::Stop},
     lock,
 };
 
-/// Frameworks obey these over the request line, which is what a rule was matched on.
-const OVERRIDES: &[&str] = &[
-    "x-http-method-override",
-    "x-http-method",
-    "x-method-override",
-    "x-original-url",
-    "x-rewrite-url",
-];
+/// A request with a longer body is not searched for a login, so its answer issues nothing.
+const MAX_SEARCHED_BYTES: usize = 64 * 1024;
 
-/// A request for as long as any of it is still moving.
-pub struct Flight {
-    request: policy::Request,
-    secrets: OnceLock<Vec<String>>,
-    refs: OnceLock<Vec<String>>,
-    _place: OwnedSemaphorePermit,
-}
-
-impl Flight {
-    pub(in crate::egress) fn is_withdrawn(&self, rules: &Rules) -> bool {
-        let (policy, request) = (&rules.spec.policy, &self.request);
-        let ruling = policy.decide_request(request);
-        let is_granted = |name: &String| {
-            rules.bindings(&request.destination, request.port).any(|binding| binding.name == *name)
-        };
-        let is_refused = |name: &String| {
-            ruling
-                .git
-                .as_ref()
-                .is_some_and(|git| policy.decide_ref(request, git, name) == Verdict::Denied)
-        };
-        ruling.verdict == Verdict::Denied
-            || !self.secrets.get().into_iter().flatten().all(is_granted)
-            || self.refs.get().into_iter().flatten().any(is_refused)
-    }
-}
-
-/// The request's event, which is recorded also if the guest leaves before there is an answer.
-struct Record {
-    session: Arc<Session>,
+struct Exchange<'a> {
+    relay: &'a Relay,
+    session: &'a Session,
     time: DateTime<Utc>,
+    asked: policy::Request,
+    upgrade: Option<Upgrade>,
     event: Http,
 }
 
-impl Drop for Record {
-    fn drop(&mut self) {
-        self.session.spool.record_at(self.session.id, self.time, Detail::Http(self.event.clone()));
-    }
+/// What the stages before the request is sent leave for those after.
+struct Authenticated {
+    cleaning: Option<Cleaning>,
+    /// The request's body, if the request is one whose answer can issue a credential.
+    searched_body: Option<Bytes>,
 }
 
-pub(super) async fn answer(relay: Arc<Relay>, request: Request<Incoming>) -> Response<Flow> {
-    let connection = &relay.connection;
-    connection.session.pace.take(1).await;
-    let asked = policy::Request {
-        destination: connection.destination.clone(),
-        port: connection.port,
-        method: request.method().as_str().chars().take(32).collect(),
-        path: request.uri().path().to_owned(),
-        query: request.uri().query().map(str::to_owned),
-    };
-    let event = Http {
-        destination: asked.destination.to_string(),
-        port: asked.port,
-        method: asked.method.clone(),
-        path: redacted(&asked.path, asked.query.as_deref()),
-        status: None,
-        verdict: Verdict::Denied,
-        rule: None,
-        reason: None,
-        secrets: Vec::new(),
-    };
-    let mut record = Record { session: connection.session.clone(), time: Utc::now(), event };
-    let (head, body) = request.into_parts();
-    let (version, mut body) = (head.version, Flow::from(body));
-    let response = match forward(&relay, &asked, head, &mut body, &mut record.event).await {
+pub async fn answer(relay: &Relay, request: Request<Flow>) -> Response<Flow> {
+    relay.connection.session.pace.take(1).await;
+    let (head, mut body) = request.into_parts();
+    let form = Form::of(head.version, &head.headers, head.uri.path());
+    let mut exchange = Exchange::new(relay, &head);
+    let response = match exchange.run(head, &mut body).await {
         Ok(response) => response,
         Err(stop) => {
-            if matches!(stop, Stop::Denied | Stop::Refused(_)) {
-                record.event.verdict = Verdict::Denied;
-            }
-            record.event.reason = (!matches!(stop, Stop::Denied)).then(|| stop.to_string());
+            let response = exchange.refuse(&stop, form);
             body.discard_some().await;
-            refusal::explain(&connection.session.rules().spec, &asked, &stop, version)
+            response
         }
     };
-    record.event.status = Some(response.status().as_u16());
+    exchange.event.status = Some(response.status().as_u16());
     response
 }
 
-async fn forward(
-    relay: &Relay,
-    asked: &policy::Request,
-    mut head: Parts,
-    body: &mut Flow,
-    event: &mut Http,
-) -> Result<Response<Flow>, Stop> {
-    let session = &relay.connection.session;
-    if let Transport::Refusing(stop) = &relay.transport {
-        return Err(stop.clone());
-    }
-    check_names(relay, &head).inspect_err(|stop| drop(relay.stop.set(stop.clone())))?;
-    let flight = take_off(relay, asked)?;
-
-    // Read after the flight is listed, so that any later change finds it.
-    let rules = session.rules();
-    let policy = &rules.spec.policy;
-    let ruling = policy.decide_request(asked);
-    (event.verdict, event.rule) = (ruling.verdict, ruling.rule);
-    if ruling.verdict == Verdict::Denied {
-        return Err(Stop::Denied);
-    }
-    let metering = rules.metering(&asked.destination);
-    if policy.restricts(&asked.destination) || metering.is_some() {
-        OVERRIDES.iter().for_each(|name| drop(head.headers.remove(*name)));
-        set_target(&mut head, &path::resolve(&asked.path), asked.query.as_deref())?;
-    }
-    let is_websocket = keep_only_websocket_upgrade(&mut head);
-    if is_websocket && metering.is_some() {
-        // Codex takes this status as its cue to use plain requests, which can be metered.
-        event.reason = Some("a run's calls to models cannot go over WebSocket".to_owned());
-        let mut response = Response::new(Flow::default());
-        *response.status_mut() = StatusCode::UPGRADE_REQUIRED;
-        return Ok(response);
-    }
-    let guest_upgrade = head.extensions.remove::<hyper::upgrade::OnUpgrade>();
-    let is_tls = matches!(relay.transport, Transport::Tls);
-    let mut credentials = Credentials::new(&rules, asked, is_tls);
-    credentials.swap(&mut head, body, &relay.connection.http.buffers).await?;
-    if let Some(foreign) = credentials.foreign(&head).filter(|_| !policy.foreign_credentials) {
-        match policy.on_foreign_credentials() {
-            Verdict::Denied => return Err(Stop::Refused(foreign)),
-            verdict => (event.verdict, event.reason) = (verdict, Some(foreign)),
-        }
-    }
-    let _ = flight.secrets.set(credentials.used());
-    if let Some(git) =
-        GitRequest::of(asked).filter(|git| git.is_push && head.method == Method::POST)
-    {
-        let push = git::read_push(&head, body).await?;
-        let _ = flight.refs.set(push.updates.iter().map(|update| update.name.clone()).collect());
-        if let Some(refusal) = decide_push(session, asked, &git, &push, event).await {
-            body.discard_all().await;
-            return Ok(refusal);
-        }
-    }
-
-    let mut call = match metering {
-        Some(run) => {
-            Call::begin(session, &relay.connection.http, run, asked, &mut head, body).await?
-        }
-        None => None,
-    };
-    // The guest decides how long its body takes, and the rules may have changed in that time.
-    if flight.is_withdrawn(&session.rules()) {
-        return Err(Stop::Denied);
-    }
-    event.secrets = credentials.used();
-    let scrubber = credentials.into_scrubber(&mut head);
-    drop(rules);
-
-    let (is_head, request) =
-        (head.method == Method::HEAD, Request::from_parts(head, body.take().during(&flight)));
-    let send = relay.transport.send(relay, request, is_websocket);
-    let mut response = match &mut call {
-        Some(call) => call.send(send).await?,
-        None => send.await?,
-    };
-    if let (StatusCode::SWITCHING_PROTOCOLS, Some(guest)) =
-        (response.status(), guest_upgrade.filter(|_| is_websocket))
-    {
-        let (origin, scrubber) =
-            (hyper::upgrade::on(&mut response), scrubber.clone().map(Scrubber::for_websocket));
-        *lock(&relay.upgrade) = Some(Upgrade { guest, origin, scrubber, _flight: flight.clone() });
-    }
-    let response = response.map(|body| Flow::from(body).during(&flight).metered(call));
-    match scrubber {
-        Some(scrubber) => scrubber.clean_response(response, is_head).await,
-        None => Ok(response),
-    }
-}
-
-fn check_names(relay: &Relay, head: &Parts) -> Result<(), Stop> {
-    if head.method == Method::CONNECT {
-        return Err(Stop::Refused("CONNECT would tunnel to another destination".into()));
-    }
-    let hosts: Vec<_> = head.headers.get_all(header::HOST).iter().collect();
-    let host = match hosts[..] {
-        [host] => Authority::try_from(host.as_bytes()).ok(),
-        [] if head.version == http::Version::HTTP_2 => head.uri.authority().cloned(),
-        _ => None,
-    };
-    let host = host.ok_or_else(|| Stop::Refused("the request has no single Host".into()))?;
-    // A server obeys an absolute address in the request line over the header.
-    for authority in [Some(&host), head.uri.authority()].into_iter().flatten() {
-        let has_user = authority.as_str().contains('@');
-        relay
-            .connection
-            .check_name("HTTP", if has_user { authority.as_str() } else { authority.host() })?;
-    }
-    Ok(())
-}
-
-fn take_off(relay: &Relay, asked: &policy::Request) -> Result<Arc<Flight>, Stop> {
-    let session = &relay.connection.session;
-    if !session.spool.has_room() {
-        return Err(Stop::Refused("the host has no room to record it".to_owned()));
-    }
-    let busy =
-        |_| Stop::Refused(format!("the session already has {MAX_REQUESTS} requests under way"));
-    let _place = relay.connection.http.requests.clone().try_acquire_owned().map_err(busy)?;
-    let flight = Arc::new(Flight {
-        request: asked.clone(),
-        secrets: OnceLock::new(),
-        refs: OnceLock::new(),
-        _place,
-    });
-    let mut flights = lock(&relay.flights);
-    flights.retain(|flight| flight.strong_count() > 0);
-    flights.push(Arc::downgrade(&flight));
-    Ok(flight)
-}
-
-pub fn set_target(head: &mut Parts, path: &str, query: Option<&str>) -> Result<(), Stop> {
-    let target = query.map_or_else(|| path.to_owned(), |query| format!("{path}?{query}"));
-    head.uri =
-        target.try_into().map_err(|_| Stop::Refused("the request's path is malformed".into()))?;
-    Ok(())
-}
-
-/// HTTP/2 would carry further host names where we do not look. WebSocket cannot.
-fn keep_only_websocket_upgrade(head: &mut Parts) -> bool {
-    let is_websocket =
-        |protocol: &HeaderValue| protocol.as_bytes().eq_ignore_ascii_case(b"websocket");
-    let protocols = head.headers.get_all(header::UPGRADE);
-    if head.method != Method::GET || !protocols.iter().all(is_websocket) {
-        head.headers.remove(header::UPGRADE);
-    }
-    head.headers.contains_key(header::UPGRADE)
-}
-
-/// Records each ref. One that is not allowed refuses the whole push, and the answer says so.
-async fn decide_push(
-    session: &Session,
-    asked: &policy::Request,
-    git: &GitRequest,
-    push: &Push,
-    event: &mut Http,
-) -> Option<Response<Flow>> {
-    session.pace.take(push.updates.len()).await;
-    let rules = session.rules();
-    let policy = &rules.spec.policy;
-    let verdicts: Vec<Verdict> =
-        push.updates.iter().map(|update| policy.decide_ref(asked, git, &update.name)).collect();
-    let is_refused = verdicts.contains(&Verdict::Denied);
-    let host = policy::Rule::for_connection(&event.destination, asked.port)
-        .map(|rule| rule.to_string())
-        .unwrap_or_default();
-    for (update, verdict) in push.updates.iter().zip(&verdicts) {
-        let (name, old, new) = (update.name.clone(), update.old.clone(), update.new.clone());
-        let verdict = if is_refused { Verdict::Denied } else { *verdict };
-        session.record(Detail::Git(Git {
-            repo: format!("{host}/{}", git.path),
-            name,
-            old,
-            new,
-            verdict,
-        }));
-    }
-    is_refused.then(|| {
-        (event.verdict, event.reason) =
-            (Verdict::Denied, Some("it pushes a ref that is not allowed".to_owned()));
-        let allowed: Vec<&str> = {
-            let refusing = policy.ceiling.as_deref().filter(|ceiling| {
-                push.updates
-                    .iter()
-                    .any(|update| ceiling.decide_ref(asked, git, &update.name) == Verdict::Denied)
-            });
-            refusing.unwrap_or(policy).pushable(asked, git).take(10).collect()
+impl<'a> Exchange<'a> {
+    fn new(relay: &'a Relay, head: &Parts) -> Self {
+        let asked = identify::request_line(&relay.connection, head);
+        let event = Http {
+            destination: asked.destination.to_string(),
+            port: asked.port,
+            method: asked.method.clone(),
+            path: redacted(&asked.path, asked.query.as_deref()),
+            status: None,
+            verdict: Verdict::Denied,
+            rule: None,
+            reason: None,
+            remedy: None,
+            secrets: Vec::new(),
+            removed_tools: Vec::new(),
         };
-        git::refuse(
-            push,
-            &verdicts,
-            &format!("paddock: this session may push only to {}", allowed.join(", ")),
-        )
-    })
+        let session = &relay.connection.session;
+        Self { relay, session, time: Utc::now(), asked, upgrade: None, event }
+    }
+
+    async fn run(&mut self, mut head: Parts, body: &mut Flow) -> Result<Response<Flow>, Stop> {
+        let flight = self.identify(&mut head, body).await?;
+        if let ControlFlow::Break(response) = self.decide(&flight, &mut head, body).await? {
+            return Ok(response);
+        }
+        let question = self.screen(&mut head, body).await?;
+        let authenticated = self.authenticate(&flight, &mut head, body).await?;
+        let mut call = self.meter(question, &mut head).await?;
+        let response = self.forward(&flight, &authenticated, &mut call, head, body.take()).await?;
+        let response = self.scrub(authenticated, call, response).await?;
+        Ok(response.map(|body| body.keeping(flight)))
+    }
+
+    /// Works out what is asked for, and lists the request so that any later change of policy finds it.
+    async fn identify(&mut self, head: &mut Parts, body: &mut Flow) -> Result<Arc<Flight>, Stop> {
+        let Relay { connection, shared, transport, flights, .. } = self.relay;
+        if let Transport::Refusing(stop) = transport {
+            return Err(stop.clone());
+        }
+        identify::check_names(connection, head).inspect_err(|stop| self.relay.note(stop))?;
+        if !self.session.spool.has_room() {
+            return Err(Stop::no_room_to_record());
+        }
+        // The guest has been told to go on, and an origin's own word would only be waited for.
+        head.headers.remove(header::EXPECT);
+        self.upgrade = identify::upgrade(head);
+        if self.upgrade.is_none() {
+            let is_open = self.is_open(&self.session.rules());
+            self.asked.body = identify::classify_body(head, body, is_open, &shared.buffers).await?;
+        }
+        flights.start(self.asked.clone(), &shared.requests)
+    }
+
+    /// Asks the policy. Breaks with an answer where a 403 would not tell the client what to do.
+    async fn decide(
+        &mut self,
+        flight: &Flight,
+        head: &mut Parts,
+        body: &mut Flow,
+    ) -> Result<ControlFlow<Response<Flow>>, Stop> {
+        let rules = self.session.rules();
+        if let Some(response) = self.decide_upgrade(&rules)? {
+            return Ok(ControlFlow::Break(response));
+        }
+        if !self.is_open(&rules) || self.has_models(&rules) {
+            identify::remove_ambiguity(head, &self.asked)?;
+        }
+        let decided = rules.spec.policy.decide_request(&self.asked).enforce();
+        let denial = decided.map(|permit| self.note_permit(&rules, permit)).err();
+        drop(rules);
+        let is_push =
+            |git: &GitRequest| git.action == GitAction::Push && head.method == Method::POST;
+        let Some(git) = GitRequest::of(&self.asked).filter(is_push) else {
+            return denial.map_or(Ok(ControlFlow::Continue(())), |denial| Err(denial.into()));
+        };
+        let decided = push::decide(self.session, flight, git, denial.clone(), head, body).await;
+        match decided.map_err(|stop| denial.map_or(stop, Stop::Denied))? {
+            Some(refusal) => {
+                self.event.verdict = Verdict::Denied;
+                self.event.reason = Some("it pushes a ref that is not allowed".to_owned());
+                Ok(ControlFlow::Break(refusal))
+            }
+            None => Ok(ControlFlow::Continue(())),
+        }
+    }
+
+    fn decide_upgrade(&mut self, rules: &Rules) -> Result<Option<Response<Flow>>, Stop> {
+        let policy::Request { destination, port, .. } = &self.asked;
+        let as_plain_call = || policy::Request { method: "POST".to_owned(), ..self.asked.clone() };
+        match &self.upgrade {
+            Some(Upgrade::Other(protocol)) if !self.is_open(rules) => {
+                let reader = rules.reader(destination, *port).unwrap_or("the policy".to_owned());
+                let protocol = quoted(protocol);
+                Err(Stop::Refused(format!(
+                    "what follows an upgrade to {protocol} cannot be read, and {reader} applies here"
+                )))
+            }
+            Some(Upgrade::WebSocket)
+                if rules.metering(destination).is_some()
+                    || (self.has_models(rules) && Endpoint::of(&as_plain_call()).is_some()) =>
+            {
+                // Codex takes this status as its cue to use plain requests, which can be read.
+                self.event.verdict = self.relay.connection.verdict;
+                self.event.reason = Some("calls to models cannot go over WebSocket".to_owned());
+                let mut response = Response::new(Flow::default());
+                *response.status_mut() = StatusCode::UPGRADE_REQUIRED;
+                Ok(Some(response))
+            }
+            Some(Upgrade::Other(_) | Upgrade::WebSocket) | None => Ok(None),
+        }
+    }
+
+    /// Keeps a model's provider from reaching what the session itself may not.
+    async fn screen(
+        &mut self,
+        head: &mut Parts,
+        body: &mut Flow,
+    ) -> Result<Option<Question>, Stop> {
+        if !self.has_models(&self.session.rules()) {
+            return Ok(None);
+        }
+        let buffers = &self.relay.shared.buffers;
+        let Some(screened) = models::screen(self.session, &self.asked, head, body, buffers).await?
+        else {
+            return Ok(None);
+        };
+        let rules = self.session.rules();
+        screened
+            .permits
+            .into_iter()
+            .filter(|permit| permit.observed.is_some())
+            .for_each(|permit| self.note_permit(&rules, permit));
+        if let Some(tool) = screened.removed_tools.first() {
+            let may_be_named =
+                rules.spec.policy.ceiling.as_ref().is_none_or(|it| it.allows_provider_tool(tool));
+            self.event.remedy =
+                may_be_named.then(|| rules.spell(&Widening::ProviderTool(tool.clone())));
+        }
+        self.event.removed_tools = screened.removed_tools.iter().map(ToString::to_string).collect();
+        Ok(Some(screened.question))
+    }
+
+    /// Puts the session's secrets in, and keeps the guest's own credentials out.
+    async fn authenticate(
+        &mut self,
+        flight: &Flight,
+        head: &mut Parts,
+        body: &mut Flow,
+    ) -> Result<Authenticated, Stop> {
+        let shared = &self.relay.shared;
+        let rules = self.session.rules();
+        let is_tls = matches!(self.relay.transport, Transport::Tls(_));
+        let mut credentials = Credentials::new(&rules, &flight.request, is_tls);
+        credentials.swap(head, body, &shared.buffers).await?;
+        let _ = flight.secrets.set(credentials.used());
+
+        let mut foreign = credentials.foreign(head);
+        foreign.retain(|credential| !shared.issued.covers(&flight.request, credential));
+        let decide = || rules.spec.policy.decide_foreign_credential(&flight.request).enforce();
+        if let Some(credential) = foreign.first() {
+            let explain = |denial: Denial| match denial {
+                Denial::Limited { reason, widening } => {
+                    let place = &credential.place;
+                    let advice =
+                        credentials.advice().map(|it| format!(". {it}")).unwrap_or_default();
+                    let reason = format!(
+                        "{place} holds a credential that is not granted to this session, and {reason}{advice}"
+                    );
+                    Denial::Limited { reason, widening }
+                }
+                Denial::Rule(_) | Denial::Unlisted(_) | Denial::Ceiling(_) => denial,
+            };
+            let permit = decide().map_err(explain)?;
+            if let Some(denial) = permit.observed.clone() {
+                self.note_permit(&rules, Permit { observed: Some(explain(denial)), ..permit });
+            }
+            let _ = flight.has_foreign_credential.set(());
+        }
+        // Clients send cookies unasked, so those are dropped and not refused.
+        if head.headers.contains_key(header::COOKIE) && decide().is_err() {
+            head.headers.remove(header::COOKIE);
+        }
+
+        let has_login = !foreign.is_empty() || head.headers.contains_key(header::COOKIE);
+        let may_issue = !has_login && self.upgrade.is_none() && !self.has_models(&rules);
+        let uses_secret = !credentials.used().is_empty();
+        let searched_body =
+            if may_issue { self.searchable_body(uses_secret, head, body).await? } else { None };
+        let is_aws = credentials.are_all_aws();
+        let scrubber = credentials.into_scrubber();
+        let cleaning = scrubber.map(|scrubber| Cleaning::prepare(scrubber, is_aws, head));
+        Ok(Authenticated { cleaning, searched_body })
+    }
+
+    async fn searchable_body(
+        &self,
+        uses_secret: bool,
+        head: &mut Parts,
+        body: &mut Flow,
+    ) -> Result<Option<Bytes>, Stop> {
+        let will_read = self.relay.shared.issued.will_read(&self.asked);
+        if will_read && !uses_secret && !self.session.rules().spec.policy.grants.is_empty() {
+            head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        }
+        let is_short = content_length(&head.headers).is_some_and(|it| it <= MAX_SEARCHED_BYTES);
+        let is_held = body.size_hint().exact().is_some();
+        if self.asked.body == Body::Absent || is_held || (is_short && (uses_secret || will_read)) {
+            return body.peek_all(MAX_SEARCHED_BYTES).await;
+        }
+        Ok(None)
+    }
+
+    /// Reserves the most that a run's call to a model can cost.
+    async fn meter(
+        &self,
+        question: Option<Question>,
+        head: &mut Parts,
+    ) -> Result<Option<Call>, Stop> {
+        let rules = self.session.rules();
+        let Some(run) = rules.metering(&self.asked.destination) else { return Ok(None) };
+        let Relay { connection, shared, .. } = self.relay;
+        Call::begin(&connection.session, &shared.metered_calls, run, &self.asked, question, head)
+            .await
+    }
+
+    async fn forward(
+        &mut self,
+        flight: &Arc<Flight>,
+        authenticated: &Authenticated,
+        call: &mut Option<Call>,
+        mut head: Parts,
+        body: Flow,
+    ) -> Result<Response<Flow>, Stop> {
+        let Relay { connection, shared, transport, .. } = self.relay;
+        // The guest decides how long its body takes, and the rules may have changed in that time.
+        if flight.is_withdrawn(&self.session.rules()) {
+            return Err(Stop::cut_by_policy());
+        }
+        self.event.secrets = flight.secrets.get().cloned().unwrap_or_default();
+        let guest_upgrade =
+            head.extensions.remove::<OnUpgrade>().filter(|_| self.upgrade.is_some());
+        let request = Request::from_parts(head, body.keeping(flight.clone()));
+        let send = transport.send(&shared.pool, connection, flight, request);
+        let sent = match call {
+            Some(call) => call.send(send).await,
+            None => send.await,
+        };
+        let mut response = sent.inspect_err(|stop| self.relay.note(stop))?;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let unasked = || Stop::Broken("it switched protocols unasked".to_owned());
+            let cleaning = authenticated.cleaning.as_ref();
+            *lock(&self.relay.upgrade) = Some(relay::Upgrade {
+                guest: guest_upgrade.ok_or_else(unasked)?,
+                origin: hyper::upgrade::on(&mut response),
+                scrubber: cleaning.map(|cleaning| cleaning.scrubber.clone().for_websocket()),
+                flight: flight.clone(),
+            });
+        }
+        Ok(response.map(Flow::from))
+    }
+
+    /// Takes the secrets out of the answer. The meter reads it first, and then what it issues is noted.
+    async fn scrub(
+        &self,
+        Authenticated { cleaning, searched_body }: Authenticated,
+        call: Option<Call>,
+        mut response: Response<Flow>,
+    ) -> Result<Response<Flow>, Stop> {
+        if let Some(cleaning) = &cleaning {
+            response = cleaning.inflate(response)?;
+        }
+        if let Some(call) = call {
+            response = response.map(|body| body.filtered(call));
+        }
+        if let Some(cleaning) = cleaning {
+            response = cleaning.scrub(response).await?;
+        }
+        let rules = self.session.rules();
+        let issued = &self.relay.shared.issued;
+        if !self.is_open(&rules) {
+            issued.note_challenge(&self.asked, &response);
+        }
+        let used_secret = !self.event.secrets.is_empty();
+        let asking = searched_body.and_then(|body| Asking::new(&self.asked, &body, used_secret));
+        if let Some(asking) = asking {
+            issued.learn(&rules.spec.policy, &asking, &mut response).await?;
+        }
+        Ok(response)
+    }
+
+    fn note_permit(&mut self, rules: &Rules, Permit { verdict, rule, observed }: Permit) {
+        self.event.verdict = verdict;
+        self.event.rule = rule;
+        self.event.reason = observed.as_ref().and_then(Denial::reason);
+        self.event.remedy = observed.and_then(|it| it.widening()).map(|it| rules.spell(&it));
+    }
+
+    fn refuse(&mut self, stop: &Stop, form: Form) -> Response<Flow> {
+        let rules = self.session.rules();
+        let event = &mut self.event;
+        (event.verdict, event.rule, event.reason) =
+            stop.for_event(event.verdict, event.rule.take());
+        event.remedy = rules.remedy(stop, &self.asked.destination, self.asked.port);
+        refusal::explain(&rules, &self.asked, stop, event.remedy.as_deref(), form)
+    }
+
+    fn is_open(&self, rules: &Rules) -> bool {
+        rules.is_open(&self.asked.destination, self.asked.port)
+    }
+
+    fn has_models(&self, rules: &Rules) -> bool {
+        rules.has_models(&self.asked.destination, self.asked.port)
+    }
+}
+
+/// The last stage, which also happens if the guest leaves before there is an answer.
+impl Drop for Exchange<'_> {
+    fn drop(&mut self) {
+        self.session.spool.record_at(self.session.id, self.time, Detail::Http(self.event.clone()));
+    }
 }

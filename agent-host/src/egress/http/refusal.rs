@@ -1,65 +1,110 @@
-//! What a guest is told in place of an answer. An agent reads it, so it says what would help.
+//! What a guest is told in place of an answer. An agent reads it, so it says what would help, and it
+//! comes in the form that the client shows.
 
-use http::{HeaderValue, Response, StatusCode, Version, header};
+use http::{HeaderMap, HeaderValue, Response, StatusCode, Version, header};
+use hyper::ext::ReasonPhrase;
 use paddock_protocol::{
-    host_link::Spec,
-    policy::{Request, Rule, Verdict},
+    policy::{Denial, Request},
     text::printable,
 };
+use serde_json::json;
 
-use super::body::Flow;
-use crate::egress::stop::Stop;
+use super::{body::Flow, target::header_text};
+use crate::egress::{rules::Rules, stop::Stop};
 
-pub fn explain(spec: &Spec, request: &Request, stop: &Stop, version: Version) -> Response<Flow> {
-    let destination = &request.destination;
-    let (status, text) = match stop {
-        Stop::Denied => (StatusCode::FORBIDDEN, why_denied(spec, request)),
-        Stop::Refused(why) => (StatusCode::FORBIDDEN, format!("Refused {destination}: {why}.")),
-        Stop::Failed(_) | Stop::Broken(_) => {
-            (StatusCode::BAD_GATEWAY, format!("Cannot reach {destination}: {stop}."))
+/// How a client wants to be told of an error.
+#[derive(Clone, Copy)]
+pub struct Form {
+    version: Version,
+    style: Style,
+}
+
+#[derive(Clone, Copy)]
+enum Style {
+    Text,
+    /// npm shows `error` only if that is a string.
+    Npm,
+    /// One document with the keys of the model providers, GitHub, Git LFS, Cargo and image registries.
+    Json,
+}
+
+impl Form {
+    pub fn of(version: Version, headers: &HeaderMap, path: &str) -> Self {
+        let agent = header_text(headers, header::USER_AGENT);
+        let starts = |names: &[&str]| names.iter().any(|name| agent.starts_with(name));
+        let wants_json = header_text(headers, header::ACCEPT).contains("json")
+            || (path.starts_with("/v2/")
+                && starts(&["docker", "containerd", "buildkit", "containers"]))
+            || headers.contains_key("x-goog-api-client");
+        let style = if starts(&["npm/", "pnpm/", "yarn/", "bun/"]) {
+            Style::Npm
+        } else if wants_json && !starts(&["pip/", "uv/"]) {
+            Style::Json
+        } else {
+            Style::Text
+        };
+        Self { version, style }
+    }
+}
+
+pub fn explain(
+    rules: &Rules,
+    request: &Request,
+    stop: &Stop,
+    remedy: Option<&str>,
+    form: Form,
+) -> Response<Flow> {
+    let status = if stop.is_refusal() { StatusCode::FORBIDDEN } else { StatusCode::BAD_GATEWAY };
+    let text = printable(&format!("paddock: {}.{}", cause(request, stop), advice(rules, remedy)));
+    let (content_type, body) = match form.style {
+        // git shows the text only for exactly this type.
+        Style::Text => ("text/plain; charset=utf-8", format!("{text}\n")),
+        Style::Npm => ("application/json", json!({"error": text}).to_string()),
+        Style::Json => {
+            let document = json!({
+                "type": "error",
+                "message": text,
+                "error": {"type": "permission_error", "code": status.as_u16(), "message": text},
+                "errors": [{"code": "DENIED", "message": text, "detail": text}],
+            });
+            ("application/json", document.to_string())
         }
     };
-    let mut response =
-        Response::new(Flow::whole(format!("paddock: {}\n", printable(&text)).into()));
+    let mut response = Response::new(Flow::whole(body.into()));
     *response.status_mut() = status;
-    let headers = response.headers_mut();
-    // git shows the text only for exactly this type.
-    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
-    if version < Version::HTTP_2 {
-        headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    if form.version < Version::HTTP_2 {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        // apt, pip, twine, wget and Maven show only the status line.
+        if let Ok(reason) = ReasonPhrase::try_from(text.into_bytes()) {
+            response.extensions_mut().insert(reason);
+        }
     }
     response
 }
 
-fn why_denied(Spec { name, policy, .. }: &Spec, request: &Request) -> String {
+/// Follows a full stop.
+pub fn advice(rules: &Rules, remedy: Option<&str>) -> String {
+    match remedy {
+        Some(remedy) if rules.spec.is_builder => format!(" To allow it, {remedy}"),
+        Some(command) => format!(" Its owner can run: {command}"),
+        None => String::new(),
+    }
+}
+
+fn cause(request: &Request, stop: &Stop) -> String {
     let Request { destination, port, method, path, .. } = request;
     let denied = format!("This session's policy does not allow {destination}:{port}");
-    if policy
-        .ceiling
-        .as_ref()
-        .is_some_and(|ceiling| ceiling.decide_request(request).verdict == Verdict::Denied)
-    {
-        return format!(
-            "The team's ceiling policy does not allow this request to {destination}:{port}. Only a team owner can change that."
-        );
-    }
-    let connection = policy.decide(destination, Some(*port));
-    match (connection.verdict, connection.rule, policy.decide_request(request).git) {
-        (Verdict::Denied, Some(rule), _) => format!("{denied}, by its rule deny = {rule}."),
-        (_, _, Some(git)) => {
-            let deed = if git.writes { "pushing to" } else { "fetching" };
-            format!(
-                "This session's policy does not allow {deed} {destination}/{}. That takes a [[git]] rule.",
-                git.path
-            )
+    let path: String = path.chars().take(200).collect();
+    match stop {
+        Stop::Denied(Denial::Rule(rule)) => format!("{denied}, by its rule deny = {rule}"),
+        Stop::Denied(Denial::Unlisted(_)) => denied,
+        Stop::Denied(denial @ (Denial::Limited { .. } | Denial::Ceiling(_))) => {
+            format!("Refused {method} {path} at {destination}: {denial}")
         }
-        _ if policy.restricts(destination) => {
-            let path: String = path.chars().take(200).collect();
-            format!("{denied} for {method} {path}. That takes an [[http]] rule.")
+        Stop::Refused(_) | Stop::Distrusted(_) => format!("Refused {destination}: {stop}"),
+        Stop::Failed(_) | Stop::Tls(_) | Stop::Broken(_) => {
+            format!("Cannot reach {destination}: {stop}")
         }
-        _ => match Rule::for_connection(&destination.to_string(), *port) {
-            Ok(rule) => format!("{denied}. Its owner can run: paddock allow {name} {rule}"),
-            Err(_) => format!("{denied}."),
-        },
     }
 }

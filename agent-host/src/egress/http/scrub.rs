@@ -2,16 +2,12 @@
 
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Response, header};
-use hyper::body::Body;
+use http::{HeaderMap, HeaderValue};
 use memchr::memmem;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::{body::Flow, sigv4::RESERVED};
-use crate::egress::stop::Stop;
+use super::{body::Filter, sigv4::RESERVED};
 
-/// An answer up to this long is held whole, so that its `Content-Length` can be put right.
-const HELD_WHOLE: usize = 256 * 1024;
 /// Shorter pieces of base64 would also be found where no secret is.
 const SHORTEST_BASE64: usize = 12;
 
@@ -57,56 +53,17 @@ impl Scrubber {
         Self { keeps_length: true, framing: Some(Framing::new(websocket_header)), ..self }
     }
 
-    pub async fn clean_response(
-        mut self,
-        response: Response<Flow>,
-        is_head: bool,
-    ) -> Result<Response<Flow>, Stop> {
-        let (mut head, body) = response.into_parts();
-        head.extensions.remove::<hyper::ext::ReasonPhrase>();
-        self.clean_headers(&mut head.headers);
-        if is_head || body.is_end_stream() {
-            return Ok(Response::from_parts(head, body));
-        }
-        let text = |name| {
-            head.headers
-                .get_all(name)
-                .iter()
-                .map(|value| value.to_str().unwrap_or("?").trim())
-                .collect::<String>()
-                .to_ascii_lowercase()
-        };
-        let is_gzip = match (
-            &*text("content-encoding"),
-            &*text("transfer-encoding"),
-            &*text("grpc-encoding"),
-        ) {
-            (coding @ ("" | "identity" | "gzip"), "" | "chunked", "" | "identity") => {
-                coding == "gzip"
-            }
-            _ => {
-                return Err(Stop::Failed(
-                    "it compressed its answer unasked, which could hide a secret".to_owned(),
-                ));
-            }
-        };
-        let length = text("content-length").parse::<usize>().ok().filter(|_| !is_gzip);
-        if text("content-type").starts_with("application/grpc")
-            || text("content-type").starts_with("application/connect")
-        {
-            self.framing = Some(Framing::new(grpc_header));
-        }
-        let is_held = self.framing.is_none() && length.is_some_and(|length| length <= HELD_WHOLE);
-        self.keeps_length = self.framing.is_some() || (length.is_some() && !is_held);
-        if is_gzip {
-            head.headers.remove(header::CONTENT_ENCODING);
-            head.headers.remove(header::CONTENT_LENGTH);
-        }
-        let mut body = body.scrubbed(self, is_gzip);
-        if is_held && let Some(all) = body.peek_all(usize::MAX).await? {
-            head.headers.insert(header::CONTENT_LENGTH, all.len().into());
-        }
-        Ok(Response::from_parts(head, body))
+    pub fn for_grpc(self) -> Self {
+        Self { keeps_length: true, framing: Some(Framing::new(grpc_header)), ..self }
+    }
+
+    pub fn keeping_length(self) -> Self {
+        Self { keeps_length: true, ..self }
+    }
+
+    /// Of what it looks for, in bytes.
+    pub fn longest(&self) -> usize {
+        self.pairs.first().map_or(0, |(real, _)| real.len())
     }
 
     pub fn clean_headers(&self, headers: &mut HeaderMap) {
@@ -127,8 +84,7 @@ impl Scrubber {
             false => [&std::mem::take(&mut self.held)[..], &bytes].concat().into(),
         };
         let mut clean = self.replaced(&joined, self.keeps_length).map_or(joined, Bytes::from);
-        let longest =
-            if is_whole { 0 } else { self.pairs.first().map_or(0, |(real, _)| real.len() - 1) };
+        let longest = if is_whole { 0 } else { self.longest().saturating_sub(1) };
         let is_in_word = |byte: &&u8| {
             byte.is_ascii_alphanumeric() || self.pairs.iter().any(|(real, _)| real.contains(byte))
         };
@@ -137,7 +93,7 @@ impl Scrubber {
         clean
     }
 
-    pub fn finish(&mut self) -> Bytes {
+    pub fn release(&mut self) -> Bytes {
         std::mem::take(&mut self.held).into()
     }
 
@@ -162,6 +118,17 @@ impl Scrubber {
             }
         }
         changed
+    }
+}
+
+impl Filter for Scrubber {
+    fn data(&mut self, bytes: Bytes) -> Bytes {
+        self.push(bytes)
+    }
+
+    fn finish(&mut self, trailers: Option<&mut HeaderMap>) -> Bytes {
+        trailers.into_iter().for_each(|trailers| self.clean_headers(trailers));
+        self.release()
     }
 }
 
@@ -238,7 +205,7 @@ mod tests {
             .chunks(step)
             .flat_map(|piece| scrubber.push(piece.to_vec().into()))
             .collect();
-        out.extend(scrubber.finish());
+        out.extend(scrubber.release());
         String::from_utf8(out).unwrap()
     }
 
@@ -275,7 +242,7 @@ mod tests {
         ) {
             let text = parts.concat();
             prop_assert_eq!(run(scrubber(), &text, step), text.replace(REAL, "<placeholder>"));
-            let same_length = Scrubber { keeps_length: true, ..scrubber() };
+            let same_length = scrubber().keeping_length();
             prop_assert_eq!(run(same_length, &text, step), text.replace(REAL, "<placeholder>*****"));
         }
     }

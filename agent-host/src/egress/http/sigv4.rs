@@ -9,14 +9,14 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_e
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
-use super::{body::Flow, origin::authority};
+use super::{body::Flow, target::authority};
 use crate::egress::stop::Stop;
 
 /// All but RFC 3986's unreserved characters.
 pub const RESERVED: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const ALGORITHM: &str = "AWS4-HMAC-SHA256";
-const TOKEN: &str = "x-amz-security-token";
+pub const TOKEN: &str = "x-amz-security-token";
 /// For services other than S3, which do not send the body's hash ahead of it.
 const MAX_BODY_BYTES: usize = 32 << 20;
 
@@ -61,6 +61,8 @@ impl Claim {
             self.headers.push(TOKEN.to_owned());
         }
         // A signature that covers the host is of no use anywhere else.
+        let host = authority(&request.destination, request.port, 443);
+        head.headers.insert(header::HOST, host.try_into().map_err(|_| unusable())?);
         self.headers.push("host".to_owned());
         self.headers.sort();
         self.headers.dedup();
@@ -74,10 +76,7 @@ impl Claim {
             });
             values.collect::<Vec<_>>().join(",")
         };
-        let line = |name: &String| match name.as_str() {
-            "host" => format!("host:{}\n", authority(&request.destination, request.port, 443)),
-            _ => format!("{name}:{}\n", text(name)),
-        };
+        let line = |name: &String| format!("{name}:{}\n", text(name));
         let (lines, names) =
             (self.headers.iter().map(line).collect::<String>(), self.headers.join(";"));
         let (path, query) = (

@@ -13,7 +13,7 @@ use paddock_client::api::Client;
 use paddock_protocol::{
     Name,
     api::{CreateSession, Session, SessionState, User},
-    policy::{Preset, Rule},
+    policy::{Preset, RepoRefs, Rule},
 };
 use rmcp::ServiceExt;
 use sha2::{Digest, Sha256};
@@ -31,6 +31,10 @@ pub struct Mcp {
     preset: Vec<Preset>,
     #[arg(long, value_name = "RULE")]
     allow: Vec<Rule>,
+    #[arg(long, value_name = "RULE")]
+    passthrough: Vec<Rule>,
+    #[arg(long, value_name = "REPO[:BRANCH]")]
+    push: Vec<RepoRefs>,
     #[arg(long, value_name = "NAME")]
     secret: Vec<Name>,
     /// Keeps this agent's sessions apart from those of another with the same flags
@@ -54,7 +58,7 @@ impl Mcp {
         let user = client.get::<User>(&["me"]).await?.name;
         let policy = self.policy.as_deref().map(policies::choose).transpose()?;
         // So an agent finds its sessions again after a restart, and none that were made with other flags.
-        let flags = serde_json::to_vec(&(
+        let mut flags = serde_json::to_vec(&(
             &self.group,
             &self.team,
             &policy,
@@ -62,6 +66,10 @@ impl Mcp {
             &self.allow,
             &self.secret,
         ))?;
+        flags.extend(
+            self.passthrough.iter().flat_map(|it| format!(" --passthrough {it}").into_bytes()),
+        );
+        flags.extend(self.push.iter().flat_map(|it| format!(" --push {it}").into_bytes()));
         let labels =
             BTreeMap::from([(LABEL.to_owned(), hex::encode(&Sha256::digest(flags)[..16]))]);
         let settings = CreateSession {
@@ -69,6 +77,8 @@ impl Mcp {
             policy,
             presets: self.preset,
             allow: self.allow,
+            passthrough: self.passthrough,
+            push: self.push,
             secrets: self.secret,
             labels,
             ..CreateSession::default()

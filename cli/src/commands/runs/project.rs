@@ -12,7 +12,7 @@ use paddock_protocol::{
     Mebibytes, Name,
     api::{CreateSession, PolicyChoice, RunLimits},
     config,
-    policy::{Policy, Preset, Repo, Rule},
+    policy::{Policy, Preset, Repo, RepoRefs, Rule},
     template::{BASE, DEV},
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -71,6 +71,8 @@ pub struct Keys {
     policy: Option<String>,
     allow: Vec<Rule>,
     deny: Vec<Rule>,
+    passthrough: Vec<Rule>,
+    push: Vec<RepoRefs>,
     presets: Vec<Preset>,
     secrets: Vec<Name>,
     env: BTreeMap<String, String>,
@@ -202,6 +204,8 @@ impl Project {
             policy,
             allow,
             deny,
+            passthrough,
+            push,
             presets,
             secrets,
         } = &self.keys;
@@ -212,6 +216,8 @@ impl Project {
         grants.add("secrets", secrets);
         grants.add("presets", presets);
         grants.add("allow", allow);
+        grants.add("passthrough", passthrough);
+        grants.add("push", push);
         grants.add("policy", policy);
         for (key, value) in self.policy.iter().flat_map(|(_, content)| content) {
             grants.add(&format!("policy.{key}"), value);
@@ -283,6 +289,8 @@ impl Project {
         session.disk_mib = session.disk_mib.or(keys.disk);
         session.allow.extend(keys.allow.clone());
         session.deny.extend(keys.deny.clone());
+        session.passthrough.extend(keys.passthrough.clone());
+        session.push.extend(keys.push.clone());
         session.presets.extend(keys.presets.clone());
         session.secrets.extend(keys.secrets.clone());
         session.env =
@@ -393,6 +401,8 @@ mod tests {
             "secrets = ['github']",
             "presets = ['npm']",
             "allow = ['a.test']",
+            "passthrough = ['a.test']",
+            "push = ['a.test/b:main']",
             "policy = 'open'",
             "agent = 'claude'",
             "model = 'm'",

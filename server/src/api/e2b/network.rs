@@ -3,7 +3,7 @@
 use axum::{extract::State, http::StatusCode};
 use paddock_protocol::{
     TeamId,
-    policy::{MAX_RULES, Rule, Verdict},
+    policy::{MAX_RULES, Rule},
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -58,12 +58,8 @@ impl Network {
             .effective(db, team)
             .await?;
         let is_allowed = |rule: &&Rule| {
-            let example = access::example_of(
-                rule.to_string().replace('*', "any").split('/').next().unwrap_or_default(),
-            );
-            example.is_some_and(|it| {
-                policy.decide(&it, Some(rule.port().unwrap_or(443))).verdict != Verdict::Denied
-            })
+            let (destination, port) = rule.example();
+            policy.decide(&destination, Some(port)).enforce().is_ok()
         };
         if let Some(rule) = self.allow_out.iter().find(|rule| !is_allowed(rule)) {
             return Err(Error::forbidden(&format!(

@@ -1,4 +1,4 @@
-//! Finds the count of tokens in a model's answer, as JSON or as server-sent events.
+//! Finds the counts of tokens and searches in a model's answer, as JSON or as server-sent events.
 
 use paddock_protocol::run::prices::Tokens;
 use serde::Deserialize;
@@ -11,6 +11,7 @@ const MAX_BYTES: usize = 4 << 20;
 pub struct Answer {
     buffer: Vec<u8>,
     tokens: Option<Tokens>,
+    searches: u64,
     /// Counts come along the way too, and only the last are whole.
     is_complete: bool,
 }
@@ -24,6 +25,10 @@ struct Message {
     message: Option<Inner>,
     /// OpenAI's last.
     response: Option<Inner>,
+    /// OpenAI's, in an answer that is not streamed.
+    output: Option<Value>,
+    /// OpenAI's, in the event for one finished item.
+    item: Option<Value>,
     usage_metadata: Option<Value>,
     #[serde(default)]
     candidates: Vec<Candidate>,
@@ -32,12 +37,14 @@ struct Message {
 #[derive(Deserialize)]
 struct Inner {
     usage: Option<Value>,
+    output: Option<Value>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Candidate {
     finish_reason: Option<String>,
+    grounding_metadata: Option<Value>,
 }
 
 impl Answer {
@@ -50,9 +57,10 @@ impl Answer {
         }
     }
 
-    pub fn finish(mut self) -> Option<Tokens> {
+    /// The tokens, if the answer was whole, and the searches.
+    pub fn finish(mut self) -> (Option<Tokens>, u64) {
         self.take_buffer();
-        self.tokens.filter(|_| self.is_complete)
+        (self.tokens.filter(|_| self.is_complete), self.searches)
     }
 
     fn take_buffer(&mut self) {
@@ -65,7 +73,27 @@ impl Answer {
         messages.into_iter().flatten().for_each(|message| self.take(message));
     }
 
-    fn take(&mut self, Message { usage, message, response, usage_metadata, candidates }: Message) {
+    fn count_searches(&mut self, message: &Message) {
+        let is_search = |item: &&Value| item["type"] == "web_search_call";
+        let finished =
+            message.item.iter().filter(is_search).filter(|it| it["status"] == "completed");
+        let output =
+            message.output.as_ref().or(message.response.as_ref().and_then(|it| it.output.as_ref()));
+        let listed = output.and_then(Value::as_array).into_iter().flatten().filter(is_search);
+        let groundings = message.candidates.iter().filter_map(|it| it.grounding_metadata.as_ref());
+        let queries = groundings.filter_map(|it| it["webSearchQueries"].as_array()).flatten();
+        let counted = message
+            .usage
+            .as_ref()
+            .and_then(|it| it["server_tool_use"]["web_search_requests"].as_u64());
+        self.searches = (self.searches.saturating_add(finished.count() as u64))
+            .max((listed.count() + queries.count()) as u64)
+            .max(counted.unwrap_or(0));
+    }
+
+    fn take(&mut self, message: Message) {
+        self.count_searches(&message);
+        let Message { usage, message, response, usage_metadata, candidates, .. } = message;
         let last = usage.or(response.and_then(|response| response.usage));
         self.is_complete |=
             last.is_some() || candidates.iter().any(|candidate| candidate.finish_reason.is_some());
@@ -122,13 +150,29 @@ mod tests {
     use super::*;
 
     #[test]
+    fn each_providers_searches_are_counted_once() {
+        let item = r#"{"type": "web_search_call", "status": "completed"}"#;
+        let event = format!("data: {{\"item\": {item}}}\n\n");
+        for text in [
+            r#"data: {"usage": {"server_tool_use": {"web_search_requests": 2}}}"#,
+            &format!(r#"{event}{event}data: {{"response": {{"output": [{item}, {item}]}}}}"#),
+            &format!(r#"{{"output": [{item}, {{"type": "message"}}, {item}]}}"#),
+            r#"{"candidates": [{"groundingMetadata": {"webSearchQueries": ["a", "b"]}}]}"#,
+        ] {
+            let mut answer = Answer::default();
+            answer.feed(text.as_bytes());
+            assert_eq!(answer.finish().1, 2, "{text}");
+        }
+    }
+
+    #[test]
     fn each_providers_counts_are_found_streamed_or_not_and_a_cut_answer_has_none() {
         let start = r#"data: {"message": {"usage": {"input_tokens": 7, "cache_read_input_tokens": 3, "output_tokens": 1}}}"#;
         let gemini = r#"{"candidates": [{"finishReason": "STOP"}], "usageMetadata": {"promptTokenCount": 10, "cachedContentTokenCount": 3, "candidatesTokenCount": 2, "thoughtsTokenCount": 3}}"#;
         let tokens_in = |text: &str| {
             let mut answer = Answer::default();
             text.as_bytes().chunks(5).for_each(|piece| answer.feed(piece));
-            answer.finish().map(|it| (it.input, it.cache_read, it.output))
+            answer.finish().0.map(|it| (it.input, it.cache_read, it.output))
         };
         for text in [
             &format!(

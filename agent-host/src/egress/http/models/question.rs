@@ -1,53 +1,31 @@
 //! The most that a request to a model can cost. The guest wrote it, and may want it misread.
 
-use paddock_protocol::{policy::Request, run::prices::Price};
+use paddock_protocol::{
+    policy::{Endpoint, ProviderTool},
+    run::prices::Price,
+};
 use serde::{Deserialize, de::IgnoredAny};
+
+use super::reading::Reading;
 
 /// What a provider adds to a prompt for tools and the like.
 const OVERHEAD_TOKENS: u64 = 4096;
-/// Keys and types by which a request brings in more input than it holds.
-const OPEN_ENDED: &[&str] = &[
-    "previous_response_id",
-    "item_reference",
-    "file_id",
-    "file_url",
-    "input_file",
-    "file",
-    "image_url",
-    "image",
-    "document",
-    "mcp_servers",
-    "server_url",
-    "vector_store_ids",
-    "code_interpreter",
-    "cachedContent",
-    "cached_content",
-    "fileData",
-    "file_data",
-    "inlineData",
-    "inline_data",
-    "googleSearch",
-    "google_search",
-    "urlContext",
-    "url_context",
-    "codeExecution",
-];
-const OPEN_ENDED_STARTS: &[&str] = &["web_search", "web_fetch", "code_execution"];
-
-pub enum Api {
-    /// These three have the model in the body, and each its own name for the limit on output.
-    Messages,
-    Responses,
-    Chat,
-    Gemini {
-        model: String,
-    },
-}
+/// For a request that sets no limit of its own. A call that searches more is charged in full.
+const USUAL_SEARCHES: u64 = 10;
+/// These cost only their tokens.
+const FREE_TOOLS: &[&str] = &["mcp", "web_fetch"];
 
 pub struct Question {
-    pub model: String,
-    /// An option that changes the price.
-    pub surcharge: Option<&'static str>,
+    pub endpoint: Endpoint,
+    pub model: Option<String>,
+    /// Or why its cost cannot be known.
+    pub bounds: Result<Bounds, String>,
+}
+
+pub struct Bounds {
+    /// An option or a tool that changes the price.
+    pub surcharge: Option<String>,
+    pub searches: u64,
     /// `None` if only the model limits it.
     input: Option<u64>,
     output: Option<u64>,
@@ -55,10 +33,13 @@ pub struct Question {
     may_cache_long: bool,
 }
 
-/// A key that comes twice is an error here, as the provider might read the other.
+#[derive(Deserialize)]
+struct Named {
+    model: Option<String>,
+}
+
 #[derive(Deserialize)]
 struct Fields {
-    model: Option<String>,
     max_tokens: Option<u64>,
     max_output_tokens: Option<u64>,
     max_completion_tokens: Option<u64>,
@@ -81,56 +62,42 @@ struct Generation {
     candidate_count: Option<u64>,
 }
 
-pub fn is_free(path: &str) -> bool {
-    let gemini = path.strip_suffix(":countTokens").and_then(gemini_model);
-    gemini.is_some() || ["/v1/messages/count_tokens", "/v1/responses/input_tokens"].contains(&path)
-}
-
-fn gemini_model(path: &str) -> Option<&str> {
-    let model = path.strip_prefix("/v1beta/models/").or(path.strip_prefix("/v1/models/"))?;
-    model
-        .bytes()
-        .all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
-        .then_some(model)
-}
-
-impl Api {
-    pub fn of(request: &Request) -> Option<Self> {
-        // Google also takes the body's fields as parameters.
-        let is_harmless = |pair: &str| ["alt=sse", "beta=true", ""].contains(&pair);
-        if request.method != "POST"
-            || !request.query.as_deref().unwrap_or_default().split('&').all(is_harmless)
-        {
-            return None;
+impl Question {
+    pub fn read(endpoint: Endpoint, body: &[u8], reading: &Reading) -> Self {
+        let model = match &endpoint {
+            Endpoint::Gemini { model } => Some(model.clone()),
+            _ => serde_json::from_slice(body).ok().and_then(|named: Named| named.model),
+        };
+        let mut question = Self { bounds: Bounds::read(&endpoint, body, reading), endpoint, model };
+        if let (Some(_), Ok(bounds)) = (question.built_in_tool(), &mut question.bounds) {
+            bounds.searches = bounds.searches.max(1);
         }
-        match request.path.split_once(':') {
-            Some((path, "generateContent" | "streamGenerateContent")) => {
-                Some(Self::Gemini { model: gemini_model(path)?.to_owned() })
-            }
-            _ => match request.path.as_str() {
-                "/v1/messages" => Some(Self::Messages),
-                "/v1/responses" | "/v1/responses/compact" | "/v1/embeddings" => {
-                    Some(Self::Responses)
-                }
-                "/v1/chat/completions" => Some(Self::Chat),
-                _ => None,
-            },
-        }
+        question
+    }
+
+    /// Some models search whether or not a request names the tool.
+    pub fn built_in_tool(&self) -> Option<ProviderTool> {
+        let model = self.model.as_deref()?.to_ascii_lowercase();
+        let is_marked = |word: &str| ["search", "research", "online"].contains(&word);
+        // What follows in a fine-tuned model's name is its owner's choice.
+        let searches = !model.starts_with("ft:") && model.split(['-', ':']).skip(1).any(is_marked);
+        searches.then(|| "web_search".parse().ok())?
     }
 }
 
-impl Question {
-    pub fn read(api: &Api, body: &[u8]) -> Result<Self, String> {
+impl Bounds {
+    fn read(endpoint: &Endpoint, body: &[u8], reading: &Reading) -> Result<Self, String> {
         let fields: Fields = serde_json::from_slice(body)
             .map_err(|error| error.to_string().chars().take(200).collect::<String>())?;
-        let (model, output) = match api {
-            Api::Messages => (fields.model, fields.max_tokens),
-            Api::Responses => (fields.model, fields.max_output_tokens),
-            Api::Chat => (fields.model, fields.max_tokens.max(fields.max_completion_tokens)),
-            Api::Gemini { model } => (Some(model.clone()), None),
+        let output = match endpoint {
+            Endpoint::Messages => fields.max_tokens,
+            Endpoint::Responses => fields.max_output_tokens,
+            Endpoint::Chat => fields.max_tokens.max(fields.max_completion_tokens),
+            Endpoint::Gemini { .. } => None,
+            Endpoint::Unmetered | Endpoint::TokenCount | Endpoint::Catalog => {
+                return Err("the price table does not cover this API".to_owned());
+            }
         };
-        let (model, output) =
-            (model.ok_or("it names no model")?, output.filter(|count| *count > 0));
         let is_usual = |option: &Option<String>| {
             option.as_deref().is_none_or(|it| {
                 ["auto", "default", "standard", "standard_only", "flex"].contains(&it)
@@ -142,32 +109,31 @@ impl Question {
             (fields.background == Some(true), "calls in the background"),
             (fields.audio.is_some(), "audio"),
         ];
-        let is_open_ended = |word: &str| {
-            OPEN_ENDED.contains(&word)
-                || OPEN_ENDED_STARTS.iter().any(|start| word.starts_with(start))
-        };
-        let (mut input, mut may_cache_long) = (Some(body.len() as u64 + OVERHEAD_TOKENS), false);
-        input =
-            input.filter(|_| fields.conversation.or(fields.prompt).or(fields.container).is_none());
-        for word in short_strings(body) {
-            input = input.filter(|_| !is_open_ended(&word));
-            may_cache_long |= word == "ttl";
-        }
+        let option = surcharges.into_iter().find_map(|(is_asked, what)| is_asked.then_some(what));
+        let is_search = |tool: &&ProviderTool| tool.as_str() == "web_search";
+        let unpriced_tool = reading
+            .tools
+            .iter()
+            .find(|tool| !is_search(tool) && !FREE_TOOLS.contains(&tool.as_str()));
+        let is_open_ended = reading.is_open_ended
+            || fields.conversation.or(fields.prompt).or(fields.container).is_some();
+        let candidates = fields.generation_config.and_then(|config| config.candidate_count);
         Ok(Self {
-            model,
-            surcharge: surcharges.into_iter().find_map(|(is_asked, what)| is_asked.then_some(what)),
-            input,
-            output,
-            answers: fields
-                .n
-                .max(fields.generation_config.and_then(|it| it.candidate_count))
-                .unwrap_or(1)
-                .max(1),
-            may_cache_long,
+            surcharge: option
+                .map(str::to_owned)
+                .or(unpriced_tool.map(|tool| format!("the tool {tool}"))),
+            searches: match reading.tools.iter().find(is_search) {
+                Some(_) => reading.max_tool_uses.unwrap_or(USUAL_SEARCHES),
+                None => 0,
+            },
+            input: (!is_open_ended).then_some(body.len() as u64 + OVERHEAD_TOKENS),
+            output: output.filter(|count| *count > 0),
+            answers: fields.n.max(candidates).unwrap_or(1).max(1),
+            may_cache_long: reading.may_cache_long,
         })
     }
 
-    /// No token is shorter than a byte.
+    /// Of its tokens, none of which is shorter than a byte.
     pub fn worst_case(&self, price: Price) -> u64 {
         let input = self.input.map_or(price.max_input, |bytes| bytes.min(price.max_input));
         price.worst_case(
@@ -176,29 +142,6 @@ impl Question {
             self.may_cache_long,
         )
     }
-}
-
-/// The keys and short values of valid JSON, unescaped. It builds no tree, whose size the guest would
-/// choose. A name in a tool's schema, which is followed by an object with a `type`, is left out.
-fn short_strings(mut json: &[u8]) -> impl Iterator<Item = String> {
-    const LONGEST: usize = 200;
-    std::iter::from_fn(move || {
-        loop {
-            json = &json[memchr::memchr(b'"', json)?..];
-            let mut end = 1;
-            while *json.get(end)? != b'"' {
-                end += if json[end] == b'\\' { 2 } else { 1 };
-            }
-            let (string, rest) = json.split_at(end + 1);
-            json = rest;
-            let is_in_schema = [&br#":{"type":"string""#[..], br#":{"description":"#]
-                .iter()
-                .any(|start| rest.starts_with(start));
-            if string.len() <= LONGEST && !is_in_schema {
-                return Some(serde_json::from_slice(string).unwrap_or_default());
-            }
-        }
-    })
 }
 
 #[cfg(test)]
@@ -219,18 +162,20 @@ mod tests {
     fn no_way_of_asking_hides_what_a_call_can_cost() {
         let worst = |fields: &str| {
             let body = format!(r#"{{"model": "m", {fields}}}"#);
-            Question::read(&Api::Chat, body.as_bytes()).ok().map(|it| it.worst_case(PRICE) / 1000)
+            let reading = super::super::reading::read(body.as_bytes(), &|_| true).ok()?;
+            let question = Question::read(Endpoint::Chat, body.as_bytes(), &reading);
+            question.bounds.ok().map(|bounds| bounds.worst_case(PRICE) / 1000)
         };
         for (fields, thousands) in [
             (r#""max_tokens": 100"#, Some(5)),
             (
-                r#""max_tokens": 100, "input": "say \"file_id\"", "x": {"file":{"type":"string"}}"#,
+                r#""max_tokens": 100, "input": "say \"file_id\"", "parameters": {"file":{"type":"string"}}"#,
                 Some(5),
             ),
             (r#""max_tokens": 100, "max_completion_tokens": 2000"#, Some(24)),
             (r#""max_tokens": 0"#, Some(14)),
             (r#""max_output_tokens": 1"#, Some(14)),
-            (r#""max_tokens": 100, "tools": [{"required": ["prompt"]}]"#, Some(5)),
+            (r#""max_tokens": 100, "tools": [{"name": "a", "required": ["prompt"]}]"#, Some(5)),
             (r#""n": 3"#, Some(34)),
             (r#""previous_response_\u0069d": "r""#, Some(110)),
             (r#""tools": [{"type": "web_search_20250305"}]"#, Some(110)),

@@ -1,14 +1,11 @@
-//! The start of a push: lines of `OLD NEW REF`, each after its length in four hex digits, and then
-//! `0000`. The pack that follows is only streamed.
+//! Git's wire format. A push starts with lines of `OLD NEW REF`, each after its length in four hex
+//! digits, and then `0000`. The pack that follows is only streamed.
 
-use http::{HeaderValue, Response, header, request::Parts};
-use paddock_protocol::policy::Verdict;
-
-use super::body::Flow;
-use crate::egress::stop::Stop;
+use paddock_protocol::{policy::RefChange, text::printable};
 
 const MAX_BYTES: usize = 256 * 1024;
 const MAX_REF_BYTES: usize = 1024;
+const MAX_REASON_CHARACTERS: usize = 2000;
 /// The most that the smaller of git's two side-bands carries in a line.
 const BAND_BYTES: usize = 995;
 
@@ -73,51 +70,32 @@ pub fn parse(mut bytes: &[u8]) -> Result<Option<Push>, &'static str> {
     }
 }
 
-/// Leaves the body whole.
-pub(super) async fn read_push(head: &Parts, body: &mut Flow) -> Result<Push, Stop> {
-    if head.headers.contains_key(header::CONTENT_ENCODING) {
-        return Err(Stop::Refused("a compressed push cannot be checked".to_owned()));
-    }
-    let mut start = Vec::new();
-    // Each read looks at everything again, so a guest that drips bytes is cut off.
-    for _ in 0..1024 {
-        let Some(bytes) = body.read().await? else { break };
-        start.extend(bytes);
-        if let Some(push) = parse(&start).map_err(|why| Stop::Refused(why.to_owned()))? {
-            body.put_back(start.into());
-            return Ok(push);
+impl Update {
+    pub fn change(&self) -> RefChange {
+        if self.new.bytes().all(|digit| digit == b'0') {
+            RefChange::Delete
+        } else {
+            RefChange::Push
         }
     }
-    Err(Stop::Refused("the push is cut short".to_owned()))
 }
 
-/// After a 403, git would print "Everything up-to-date". So this is a 200 that refuses each ref.
-pub(super) fn refuse(push: &Push, verdicts: &[Verdict], reason: &str) -> Response<Flow> {
-    let line = |bytes: &[u8]| [format!("{:04x}", bytes.len() + 4).as_bytes(), bytes].concat();
-    let reason: String = paddock_protocol::text::printable(reason).chars().take(500).collect();
-    let mut report = line(b"unpack ok\n");
-    for (update, verdict) in push.updates.iter().zip(verdicts) {
-        let why = if *verdict == Verdict::Denied {
-            &reason
-        } else {
-            "paddock: another ref of this push is refused"
-        };
-        report.extend(line(format!("ng {} {why}\n", update.name).as_bytes()));
+impl Push {
+    /// The report of a server that refuses each ref, for these reasons.
+    pub fn refusal(&self, reasons: &[String]) -> Vec<u8> {
+        let line = |bytes: &[u8]| [format!("{:04x}", bytes.len() + 4).as_bytes(), bytes].concat();
+        let mut report = line(b"unpack ok\n");
+        for (update, reason) in self.updates.iter().zip(reasons) {
+            let reason: String = printable(reason).chars().take(MAX_REASON_CHARACTERS).collect();
+            report.extend(line(format!("ng {} {reason}\n", update.name).as_bytes()));
+        }
+        report.extend(b"0000");
+        if !self.has_side_band {
+            return report;
+        }
+        let in_band = report.chunks(BAND_BYTES).flat_map(|piece| line(&[&[1], piece].concat()));
+        in_band.chain(*b"0000").collect()
     }
-    report.extend(b"0000");
-    if push.has_side_band {
-        report = report
-            .chunks(BAND_BYTES)
-            .flat_map(|piece| line(&[&[1], piece].concat()))
-            .chain(*b"0000")
-            .collect();
-    }
-    let mut response = Response::new(Flow::whole(report.into()));
-    response.headers_mut().insert(
-        header::CONTENT_TYPE,
-        HeaderValue::from_static("application/x-git-receive-pack-result"),
-    );
-    response
 }
 
 #[cfg(test)]

@@ -1,0 +1,164 @@
+//! Holds a request to a model to the session's policy.
+
+use std::{io::Read, sync::Arc};
+
+use bytes::Bytes;
+use flate2::read::MultiGzDecoder;
+use http::{header, request::Parts};
+use paddock_protocol::{
+    policy::{Body, Denial, Endpoint, Permit, Policy, ProviderTool, Request, Widening},
+    text::quoted,
+};
+use tokio::{sync::Semaphore, task::block_in_place};
+use url::Url;
+
+use super::{
+    question::Question,
+    reading::{self, Address},
+};
+use crate::egress::{
+    http::{body::Flow, target::header_text},
+    session::Session,
+    stop::Stop,
+};
+
+/// As much as the providers take.
+const MAX_QUESTION_BYTES: usize = 32 << 20;
+
+pub struct Screened {
+    pub question: Question,
+    pub removed_tools: Vec<ProviderTool>,
+    /// One for each address that the provider will fetch.
+    pub permits: Vec<Permit>,
+}
+
+/// `None` for a request that asks nothing of a model.
+pub async fn screen(
+    session: &Session,
+    asked: &Request,
+    head: &mut Parts,
+    body: &mut Flow,
+    buffers: &Arc<Semaphore>,
+) -> Result<Option<Screened>, Stop> {
+    let Some(endpoint) = Endpoint::of(asked).filter(|_| asked.body != Body::Absent) else {
+        return Ok(None);
+    };
+    let bytes = hold_uncompressed(head, body, buffers).await?;
+    let rules = session.rules();
+    let policy = &rules.spec.policy;
+    let unreadable = |fault: String| {
+        let fault: String = fault.chars().take(200).collect();
+        Stop::Refused(format!("a request to a model must be read, and this one cannot be: {fault}"))
+    };
+    let (reading, question) = block_in_place(|| {
+        let reading = reading::read(&bytes, &|tool| policy.allows_provider_tool(tool))?;
+        let question = Question::read(endpoint, &bytes, &reading);
+        Ok((reading, question))
+    })
+    .map_err(unreadable)?;
+    if let Some(tool) = question.built_in_tool().filter(|tool| !policy.allows_provider_tool(tool)) {
+        let reason = "that model searches the web by itself".to_owned();
+        return Err(Denial::Limited { reason, widening: Some(Widening::ProviderTool(tool)) }.into());
+    }
+    let permits = reading.addresses.iter().map(|address| decide(policy, address));
+    let permits = permits.collect::<Result<_, _>>()?;
+    if let Some(rewritten) = reading.rewritten {
+        body.replace(&mut head.headers, rewritten.into());
+    }
+    Ok(Some(Screened {
+        question,
+        removed_tools: reading.removed_tools.into_iter().collect(),
+        permits,
+    }))
+}
+
+async fn hold_uncompressed(
+    head: &mut Parts,
+    body: &mut Flow,
+    buffers: &Arc<Semaphore>,
+) -> Result<Bytes, Stop> {
+    let coding = header_text(&head.headers, header::CONTENT_ENCODING);
+    if ["", "identity"].contains(&coding.as_str()) {
+        return body.hold(&head.headers, MAX_QUESTION_BYTES, buffers).await;
+    }
+    // With no length stated, there is room for the most that the body can grow to.
+    head.headers.remove(header::CONTENT_LENGTH);
+    let compressed = body.hold(&head.headers, MAX_QUESTION_BYTES, buffers).await?;
+    let inflate = || {
+        let decoder: Box<dyn Read> = match coding.as_str() {
+            "gzip" => Box::new(MultiGzDecoder::new(&compressed[..])),
+            "zstd" => Box::new(zstd::Decoder::with_buffer(&compressed[..]).ok()?),
+            _ => return None,
+        };
+        let mut bytes = Vec::new();
+        decoder.take(MAX_QUESTION_BYTES as u64 + 1).read_to_end(&mut bytes).ok()?;
+        (bytes.len() <= MAX_QUESTION_BYTES).then(|| Bytes::from(bytes))
+    };
+    let bytes = block_in_place(inflate).ok_or_else(|| {
+        Stop::Refused("a request to a model is at most 32 MiB, plain or in gzip or zstd".to_owned())
+    })?;
+    head.headers.remove(header::CONTENT_ENCODING);
+    body.replace(&mut head.headers, bytes.clone());
+    Ok(bytes)
+}
+
+/// The provider may do what the session could have done itself.
+fn decide(policy: &Policy, address: &Address) -> Result<Permit, Denial> {
+    let (text, method, body) = match address {
+        Address::Download(text) => (text, "GET", Body::Absent),
+        Address::Server(text) => (text, "POST", Body::Data),
+    };
+    let about = |denial: Denial| Denial::Limited {
+        reason: format!(
+            "the provider would fetch {}, and {denial}",
+            quoted(text.split('?').next().unwrap_or(text))
+        ),
+        widening: denial.widening(),
+    };
+    let request =
+        parse(text).and_then(|url| Request::to_url(method, &url, body)).ok_or_else(|| {
+            about(Denial::Limited {
+                reason: "that is no plain web address".to_owned(),
+                widening: None,
+            })
+        })?;
+    let permit = policy.decide_request(&request).enforce().map_err(about)?;
+    // A server's entry can hold a login, in more places than are worth searching.
+    if body == Body::Data {
+        policy.decide_foreign_credential(&request).enforce().map_err(about)?;
+    }
+    Ok(Permit { observed: permit.observed.map(about), ..permit })
+}
+
+/// Parsers disagree on which host a URL with a login, a backslash or a space names.
+fn parse(text: &str) -> Option<Url> {
+    let (scheme, rest) = text.split_once("://")?;
+    let authority = rest.split(['/', '?', '#']).next()?;
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || ".-_:".contains(letter);
+    let is_web = ["http", "https"].iter().any(|web| web.eq_ignore_ascii_case(scheme));
+    (is_web && !authority.is_empty() && authority.chars().all(is_plain))
+        .then(|| Url::parse(text).ok())?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_passes_only_if_every_parser_would_find_an_allowed_host() {
+        let policy = Policy { allow: vec!["yes.test".parse().unwrap()], ..Policy::default() };
+        let passes = |text: &str| decide(&policy, &Address::Download(text.to_owned())).is_ok();
+        assert!(passes("HTTPS://Yes.test/a@b?c"));
+        for text in [
+            "https://no.test/",
+            "https://yes.test:8443/",
+            "https://yes.test\\@no.test/",
+            "https://yes.test@no.test/",
+            "https:///yes.test",
+            "gs://yes.test/",
+            "yes.test",
+        ] {
+            assert!(!passes(text), "{text}");
+        }
+    }
+}

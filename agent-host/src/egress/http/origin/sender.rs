@@ -1,0 +1,212 @@
+//! One connection to a destination, in HTTP/1 or HTTP/2.
+
+use std::{
+    error::Error,
+    io,
+    net::IpAddr,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use http::{HeaderValue, Request, Response, Uri, header};
+use hyper::{
+    body::Incoming,
+    client::conn::{http1, http2},
+};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use rustls::AlertDescription;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+    time::Instant,
+};
+use tokio_rustls::client::TlsStream;
+
+use crate::{
+    egress::{
+        connection::Connection,
+        http::{
+            body::Flow,
+            flight::Flight,
+            limits::{MAX_HEAD_BYTES, MAX_HEADERS, MAX_REQUESTS, STREAM_WINDOW},
+        },
+        sockets::Duplex,
+        stop::Stop,
+        upstream::Dialled,
+    },
+    lock,
+};
+
+pub struct Origin {
+    sender: Sender,
+    pub addresses: Vec<IpAddr>,
+    /// `None` until it has served a request.
+    pub last_used: Option<Instant>,
+}
+
+enum Sender {
+    Http1(http1::SendRequest<Flow>),
+    Http2(http2::SendRequest<Flow>),
+}
+
+pub struct Failure {
+    pub stop: Stop,
+    /// The request's body, if nothing of the request was sent.
+    pub unsent: Option<Box<Flow>>,
+}
+
+impl From<Stop> for Failure {
+    fn from(stop: Stop) -> Self {
+        Self { stop, unsent: None }
+    }
+}
+
+impl Origin {
+    pub async fn plain(Dialled { stream, addresses, .. }: Dialled) -> Result<Self, Stop> {
+        Ok(Self { sender: start_http1(stream).await?, addresses, last_used: None })
+    }
+
+    pub async fn over_tls(
+        connection: &Connection,
+        unused: Option<Dialled>,
+        protocols: &[&[u8]],
+    ) -> Result<Origin, Stop> {
+        let Dialled { stream, addresses, .. } = connection.reuse_or_dial(unused, false).await?;
+        let upstream = &connection.session.upstream;
+        let stream = upstream.secure(stream, &connection.destination, protocols).await?;
+        let sender = match stream.get_ref().1.alpn_protocol() {
+            Some(b"h2") => start_http2(stream).await?,
+            _ => start_http1(EndsQuietly(stream)).await?,
+        };
+        Ok(Origin { sender, addresses, last_used: None })
+    }
+
+    pub async fn send(
+        &mut self,
+        connection: &Connection,
+        flight: &Flight,
+        mut request: Request<Flow>,
+    ) -> Result<Response<Incoming>, Failure> {
+        lock(&flight.addresses).clone_from(&self.addresses);
+        let checked = connection.session.rules().check_addresses(&self.addresses, connection.port);
+        checked.map_err(Stop::Denied)?;
+        if let Some(address) = self.addresses.first() {
+            let _ = connection.dialled.set(*address);
+        }
+        let sent = match &mut self.sender {
+            Sender::Http1(sender) => sender.try_send_request(request).await,
+            Sender::Http2(sender) => {
+                *request.uri_mut() = absolute("https", &request)?;
+                request.headers_mut().remove(header::HOST);
+                sender.try_send_request(request).await
+            }
+        };
+        sent.map_err(|mut error| Failure {
+            unsent: error.take_message().map(|request| Box::new(request.into_body())),
+            stop: broke_off(&error.into_error()),
+        })
+    }
+
+    /// Another handle on the connection, if that can carry several requests at once.
+    pub fn share(&self) -> Option<Self> {
+        let Sender::Http2(sender) = &self.sender else { return None };
+        let sender = Sender::Http2(sender.clone());
+        Some(Self { sender, addresses: self.addresses.clone(), last_used: self.last_used })
+    }
+
+    pub fn is_closed(&self) -> bool {
+        match &self.sender {
+            Sender::Http1(sender) => !sender.is_ready(),
+            Sender::Http2(sender) => sender.is_closed(),
+        }
+    }
+
+    pub async fn becomes_free(&mut self) -> bool {
+        match &mut self.sender {
+            Sender::Http1(sender) => sender.ready().await.is_ok(),
+            Sender::Http2(sender) => sender.ready().await.is_ok(),
+        }
+    }
+}
+
+pub fn absolute(scheme: &str, request: &Request<Flow>) -> Result<Uri, Stop> {
+    let host = request.headers().get(header::HOST).map_or(&[][..], HeaderValue::as_bytes);
+    let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
+    let uri = Uri::builder().scheme(scheme).authority(host).path_and_query(target).build();
+    uri.map_err(|error| broke_off(&error))
+}
+
+/// Gives the deepest cause. In TLS 1.3 a server asks for a client's certificate only after the
+/// handshake has seemed to end.
+fn broke_off(error: &(dyn Error + 'static)) -> Stop {
+    let cause =
+        std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error);
+    let alert = rustls::Error::AlertReceived(AlertDescription::CertificateRequired).to_string();
+    match cause.to_string() {
+        cause if cause.contains(&alert) => Stop::Tls("it asks for a client certificate".to_owned()),
+        cause => Stop::Broken(cause),
+    }
+}
+
+async fn start_http1(stream: impl Duplex) -> Result<Sender, Stop> {
+    let mut builder = http1::Builder::new();
+    builder
+        .preserve_header_case(true)
+        .max_buf_size(MAX_HEAD_BYTES)
+        .max_header_size(MAX_HEAD_BYTES)
+        .max_headers(MAX_HEADERS)
+        .allow_spaces_after_header_name_in_responses(true)
+        .allow_obsolete_multiline_headers_in_responses(true);
+    let (sender, driver) =
+        builder.handshake(TokioIo::new(stream)).await.map_err(|error| broke_off(&error))?;
+    tokio::spawn(driver.with_upgrades());
+    Ok(Sender::Http1(sender))
+}
+
+async fn start_http2(stream: impl Duplex) -> Result<Sender, Stop> {
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    builder
+        .timer(TokioTimer::new())
+        .max_header_list_size(MAX_HEAD_BYTES as u32)
+        .initial_stream_window_size(2 * STREAM_WINDOW)
+        // Every stream can fill its own window without filling the connection's.
+        .initial_connection_window_size(2 * STREAM_WINDOW * MAX_REQUESTS as u32);
+    let (sender, driver) =
+        builder.handshake(TokioIo::new(stream)).await.map_err(|error| broke_off(&error))?;
+    tokio::spawn(driver);
+    Ok(Sender::Http2(sender))
+}
+
+/// Many servers end a body by closing the socket, without TLS's own farewell.
+struct EndsQuietly(TlsStream<TcpStream>);
+
+impl AsyncRead for EndsQuietly {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(context, buffer).map(|read| match read {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
+            read => read,
+        })
+    }
+}
+
+impl AsyncWrite for EndsQuietly {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(context)
+    }
+}

@@ -1,0 +1,149 @@
+//! Decisions on connections.
+
+use std::net::IpAddr;
+
+use super::{
+    Mode, Policy,
+    decision::{Decision, Denial},
+    destination::Destination,
+    grants::find,
+    rule::Rule,
+};
+
+impl Policy {
+    /// Decides on a connection, or with no port, whether any connection could be allowed.
+    pub fn decide(&self, destination: &Destination, port: Option<u16>) -> Decision {
+        self.ask_layers(&|layer| layer.decide_own_connection(destination, port))
+    }
+
+    /// Decides on the address that an allowed name leads to. Only `deny` speaks of that.
+    pub fn decide_address(&self, address: IpAddr, port: u16) -> Decision {
+        let address = Destination::Address(address.to_canonical());
+        self.ask_layers(&|layer| match layer.denying_rule(&address, Some(port)) {
+            Some(rule) => Decision::Deny(Denial::Rule(rule.clone())),
+            None => Decision::Allow(None),
+        })
+    }
+
+    pub(super) fn decide_own_connection(
+        &self,
+        destination: &Destination,
+        port: Option<u16>,
+    ) -> Decision {
+        if let Some(rule) = self.denying_rule(destination, port) {
+            return Decision::Deny(Denial::Rule(rule.clone()));
+        }
+        let allows = |rule: &&Rule| {
+            port.map_or(rule.covers(destination), |port| rule.allows(destination, port))
+        };
+        if self.only.as_ref().is_some_and(|only| !only.iter().any(|rule| allows(&rule))) {
+            let reason = "the sandbox's network options leave this destination out";
+            return Decision::Deny(Denial::limited(reason, None));
+        }
+        let mut rules = (self.request_rule_destinations())
+            .chain(&self.allow)
+            .chain(self.grants.destinations())
+            .chain(&self.passthrough);
+        match rules.find(allows) {
+            Some(rule) => Decision::Allow(Some(rule.to_string())),
+            None => {
+                let wanted = Rule::for_connection(&destination.to_string(), port.unwrap_or(443));
+                self.refuse(Denial::Unlisted(wanted.ok()))
+            }
+        }
+    }
+
+    fn denying_rule(&self, destination: &Destination, port: Option<u16>) -> Option<&Rule> {
+        // A denial that names no port covers them all.
+        let denies = |rule: &&Rule| {
+            rule.covers(destination) && (rule.port().is_none() || rule.port() == port)
+        };
+        self.deny.iter().find(denies)
+    }
+
+    fn request_rule_destinations(&self) -> impl Iterator<Item = &Rule> {
+        let http = self.http_rules().map(|rule| &rule.destination);
+        http.chain(self.git_rules().map(|rule| rule.repo.destination()))
+    }
+
+    /// Whether the policy's own `http` and `git` rules narrow the destination, on whatever port.
+    pub fn restricts(&self, destination: &Destination) -> bool {
+        self.http.iter().any(|rule| rule.destination.covers(destination))
+            || self.has_git_rules(destination)
+    }
+
+    pub(super) fn has_git_rules(&self, destination: &Destination) -> bool {
+        self.git.iter().any(|rule| rule.repo.destination().covers(destination))
+    }
+
+    pub(super) fn has_secret(&self, destination: &Destination, port: u16) -> bool {
+        self.grants.secrets_at(destination, port).next().is_some()
+    }
+
+    /// The rule by which this layer lets anything at all reach the destination.
+    pub(super) fn opening_rule(&self, destination: &Destination, port: u16) -> Option<&Rule> {
+        if self.restricts(destination) || self.has_secret(destination, port) {
+            return None;
+        }
+        let passthrough = || {
+            find(&self.passthrough, destination, port)
+                .filter(|_| self.own_reader(destination, port).is_none())
+        };
+        find(&self.allow, destination, port).or_else(passthrough)
+    }
+
+    /// Whether a connection that is allowed may carry anything, so that its requests need no deciding.
+    pub fn is_open(&self, destination: &Destination, port: u16) -> bool {
+        let opens = |layer: &Self| {
+            layer.mode == Mode::Observe || layer.opening_rule(destination, port).is_some()
+        };
+        !self.restricts(destination)
+            && !self.has_secret(destination, port)
+            && self.layers().all(opens)
+    }
+
+    /// Names what needs the proxy to read the destination's requests, if anything does.
+    pub fn reader(&self, destination: &Destination, port: u16) -> Option<String> {
+        self.own_reader(destination, port).or_else(|| {
+            Some(format!(
+                "{} of the team's ceiling",
+                self.ceiling.as_ref()?.reader(destination, port)?
+            ))
+        })
+    }
+
+    fn own_reader(&self, destination: &Destination, port: u16) -> Option<String> {
+        let secret = self.grants.secrets_at(destination, port).next();
+        let preset = self.grants.presets_at(destination, port).next();
+        let has_rule = self.restricts(destination)
+            || self.request_rule_destinations().any(|rule| rule.allows(destination, port));
+        (secret.map(|(secret, _)| format!("the secret {}", secret.name)))
+            .or_else(|| preset.map(|(preset, _)| format!("the preset {}", preset.name)))
+            .or_else(|| has_rule.then(|| "an http or git rule".to_owned()))
+    }
+
+    /// Whether TLS to the destination is carried without being intercepted.
+    pub fn passes_through(&self, destination: &Destination, port: u16) -> bool {
+        find(&self.passthrough, destination, port).is_some()
+            && self.passthrough_obstacle(destination, port).is_none()
+    }
+
+    /// Says why listing the destination under `passthrough` would not pass it through.
+    pub fn passthrough_obstacle(&self, destination: &Destination, port: u16) -> Option<String> {
+        if let Some(reader) = self.reader(destination, port) {
+            return Some(format!("{reader} applies there, which needs each request to be read"));
+        }
+        let lists = |ceiling: &Self| find(&ceiling.passthrough, destination, port).is_some();
+        (!self.layers().skip(1).all(lists))
+            .then(|| "the team's ceiling policy does not list it under `passthrough`".to_owned())
+    }
+
+    /// A wildcard passes, though some names below it are intercepted all the same.
+    pub fn check_passthrough(&self, rule: &Rule) -> Result<(), String> {
+        let (destination, port) = rule.example();
+        match self.passthrough_obstacle(&destination, port) {
+            Some(obstacle) => Err(format!("{rule} cannot be passed through: {obstacle}")),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! What one session has on top of its policy: its flags, and later `paddock allow` and `deny`.
+
+use paddock_protocol::policy::{
+    GitRule, HttpRule, Policy, Preset, ProviderTool, RefChange, Repo, RepoRefs, Rule, Widening,
+};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Overlay {
+    pub presets: Vec<Preset>,
+    pub allow: Vec<Rule>,
+    pub deny: Vec<Rule>,
+    pub reverse_forwarding: bool,
+    pub passthrough: Vec<Rule>,
+    pub requests: Vec<HttpRule>,
+    pub fetch: Vec<Repo>,
+    pub push: Vec<RepoRefs>,
+    pub delete: Vec<RepoRefs>,
+    pub provider_tools: Vec<ProviderTool>,
+    pub foreign_credentials: Vec<Rule>,
+}
+
+impl Overlay {
+    /// Rules on requests become grants, so that they narrow nothing.
+    pub fn apply(&self, policy: &mut Policy) {
+        let overlay = self.clone();
+        policy.presets.extend(overlay.presets);
+        overlay.allow.into_iter().for_each(|rule| add(&mut policy.allow, rule));
+        policy.deny.extend(overlay.deny);
+        policy.reverse_forwarding |= overlay.reverse_forwarding;
+        policy.passthrough.extend(overlay.passthrough);
+        policy.provider_tools.extend(overlay.provider_tools);
+        policy.grants.http = overlay.requests;
+        policy.grants.foreign_credentials = overlay.foreign_credentials;
+        policy.grants.git = (overlay.fetch.into_iter().map(GitRule::fetching))
+            .chain(overlay.push.iter().map(|refs| refs.rule(RefChange::Push)))
+            .chain(overlay.delete.iter().map(|refs| refs.rule(RefChange::Delete)))
+            .collect();
+    }
+
+    pub fn widen(&mut self, widening: Widening) {
+        if let Widening::Allow(rule) | Widening::Passthrough(rule) = &widening {
+            self.deny.retain(|denied| denied != rule);
+        }
+        match widening {
+            Widening::Allow(rule) => add(&mut self.allow, rule),
+            Widening::Passthrough(rule) => add(&mut self.passthrough, rule),
+            Widening::ForeignCredentials(rule) => add(&mut self.foreign_credentials, rule),
+            Widening::Requests(rule) => add(&mut self.requests, rule),
+            Widening::Fetch(repo) => add(&mut self.fetch, repo),
+            Widening::Push(refs) => add(&mut self.push, refs),
+            Widening::Delete(refs) => add(&mut self.delete, refs),
+            Widening::ProviderTool(tool) => add(&mut self.provider_tools, tool),
+        }
+    }
+
+    /// Also takes back all that was added for the destination, so that allowing it again starts afresh.
+    pub fn narrow(&mut self, rule: &Rule) {
+        for rules in [&mut self.allow, &mut self.passthrough, &mut self.foreign_credentials] {
+            rules.retain(|added| added != rule);
+        }
+        self.requests.retain(|added| added.destination != *rule);
+        self.fetch.retain(|repo| repo.destination() != rule);
+        for all in [&mut self.push, &mut self.delete] {
+            all.retain(|refs| refs.repo().destination() != rule);
+        }
+        add(&mut self.deny, rule.clone());
+    }
+
+    /// What a request for a new session can name.
+    pub fn asked_for(&self) -> impl Iterator<Item = Widening> {
+        (self.allow.iter().cloned().map(Widening::Allow))
+            .chain(self.passthrough.iter().cloned().map(Widening::Passthrough))
+            .chain(self.push.iter().cloned().map(Widening::Push))
+    }
+}
+
+fn add<T: PartialEq>(list: &mut Vec<T>, entry: T) {
+    if !list.contains(&entry) {
+        list.push(entry);
+    }
+}
