@@ -13,6 +13,8 @@ CARGO_DIR := $(or $(CARGO_HOME),$(HOME)/.cargo)
 PADDOCK := $(or $(CARGO_INSTALL_ROOT),$(CARGO_DIR))/bin/paddock
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 BUILT := $(TARGET)/debug
+RELEASE_0_1_0 := ce68a73
+OLD_AGENT := $(TARGET)/tmp/old-agent/paddock-guest
 # The testbed makes namespaces, which takes root. Building does not.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),env,sudo --preserve-env=PATH,HOME,INSTALLED,TEST_PATIENCE,SOAK_STEPS,SOAK_SEED env)
 # Clippy is the compiler of our own crates, so one pass both lints and builds them. Every command
@@ -27,7 +29,7 @@ PREPARE := $(AS_ROOT) -u DATABASE_URL unshare --pid --fork --kill-child --mount-
 	sh -c '"$$0" up --prepare-only --dir /var/tmp/paddock-prepare "$$@"'
 SIDE_BY_SIDE := $(MAKE) --jobs 2 --keep-going --no-print-directory
 IN_TURN := MAKEFLAGS= $(MAKE) --keep-going --no-print-directory
-FULL_PARTS := test-slow-vms test-dev test-agents test-s3 test-playbook test-schema soak fuzz test-install
+FULL_PARTS := test-slow-vms test-dev test-trust test-agents test-s3 test-playbook test-schema soak fuzz test-install
 TEST_PACKAGES := ansible-core chromium cppcheck curl dnsmasq-base docker-registry flake8 \
 	musl-tools nftables nginx-light openssl procps python3 python3-botocore python3-grpcio \
 	python3-paramiko python3-venv python3-websockets qemu-system-x86 rsync shellcheck skopeo tinyproxy-bin
@@ -99,6 +101,18 @@ test-slow-vms: test-build
 # Docker gives a TLS handshake 10 s, which an emulated VM beside another test can miss.
 test-dev: dev-template
 	$(END_TO_END) --test full -- dev:: gigabyte:: --test-threads 1
+
+test-trust: dev-template $(OLD_AGENT)
+	@scripts/install-packages dpkg-dev
+	$(AS_ROOT) sh tests/full/mirror_tools.sh $(TARGET)/tmp/tools
+	$(END_TO_END) --test full -- tools:: containers:: old_agent:: --test-threads 1
+
+# The guest agent of 0.1.0, which lives on in that release's paused sessions and snapshots.
+$(OLD_AGENT):
+	rm -rf $(@D) && mkdir -p $(@D)/source
+	git archive $(RELEASE_0_1_0) | tar -xC $(@D)/source
+	cargo build --locked --manifest-path $(@D)/source/Cargo.toml --target-dir $(@D)/source/target --package paddock-guest
+	mv $(@D)/source/target/debug/paddock-guest $@ && rm -rf $(@D)/source
 
 test-agents: dev-template
 	python3 tests/full/mirror_agents.py $(TARGET)/tmp/npm

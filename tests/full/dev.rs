@@ -75,28 +75,3 @@ fn each_toolchain_builds_and_runs_a_program() {
         "Hello, world!\ngo\nnode\npython\nrust/src/main.rs:world\ntmux"
     );
 }
-
-#[test]
-fn package_managers_trust_the_interception_with_no_set_up() {
-    let bed = Testbed::standin();
-    bed.write("p.toml", "[[http]]\ndestination = 'packages.origin.test'\nmethods = ['GET']");
-    bed.run("paddock create dev --template dev --policy p.toml").ok();
-    bed.write("publish.sh", include_str!("publish.sh"));
-    bed.run("scp publish.sh dev@gateway: && ssh dev@gateway sh publish.sh && rsync -a dev@gateway:published/ www").ok();
-    let base = "https://packages.origin.test/files";
-    for (script, expected) in [
-        (format!("wget -qO- {base}/crates/config.json"), "dl"),
-        (format!("pip download --no-index {base}/wheel-1-py3-none-any.whl"), "Saved"),
-        (format!("npm install --no-audit --registry {base}/npm @scope/package"), "added 1 package"),
-        (
-            format!(
-                "cargo new -q user && cd user && cargo add --registry mock leaf 2>&1 --config 'registries.mock.index=\"sparse+{base}/crates/\"'"
-            ),
-            "Adding leaf v1.0.0",
-        ),
-    ] {
-        let said = bed.ssh("dev", &script).ok();
-        assert!(said.contains(expected), "{said}");
-    }
-    bed.event("dev", json!({"kind": "http", "path": "/files/npm/@scope%2fpackage", "status": 200}));
-}

@@ -1,8 +1,11 @@
 //! The long cases, which the parts of `make test-full` run.
 
 mod agents;
+mod containers;
 mod dev;
 mod fleet;
 mod gigabyte;
+mod old_agent;
 mod playbook;
 mod schema;
+mod tools;

@@ -30,4 +30,5 @@ mod state;
 mod teams;
 mod telemetry;
 mod templates;
+mod trust;
 mod volumes;

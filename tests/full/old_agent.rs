@@ -1,0 +1,114 @@
+//! Guests that still run the agent of 0.1.0 get today's trust.
+
+use std::path::Path;
+
+use paddock_agent_host::{config::DEFAULT_CACHE_DIR, images::DEV};
+use paddock_tests::{ORIGIN, STARTED_BY_TEST, Testbed, Tier, World, eventually};
+
+use crate::{
+    containers::{NODE, RUN, is_clean, start_docker},
+    tools::{FILES, PAGE, TEXT, assert_each_prints, assert_seen, create_dev},
+};
+
+const OLD_AGENT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/old-agent/paddock-guest");
+
+/// A host whose own agent is the old one has nothing newer to give its guests.
+fn restart_host_with_old_agent(bed: &Testbed) {
+    bed.kill_host_agent();
+    bed.wait_until_host_is(false);
+    bed.on_host(&format!("cp {OLD_AGENT} agent/")).ok();
+    bed.start_host(&format!("GUEST_AGENT={OLD_AGENT}"));
+    bed.wait_for_host();
+}
+
+#[test]
+fn a_session_that_runs_a_container_through_an_upgrade_gets_the_trust() {
+    let bed = Testbed::standin();
+    restart_host_with_old_agent(&bed);
+    create_dev(&bed, "");
+    bed.ssh("dev", &format!("curl -sSf {FILES}/tools/conda/jdk.tar | tar -x")).ok();
+    bed.run("paddock snapshot create dev before").ok();
+    start_docker(&bed, "runtimes");
+    bed.ssh("dev", &format!("{RUN} --detach --name lasting runtimes sleep infinity")).ok();
+    let curl = format!("docker exec lasting env -i curl -sSf {PAGE}lasting");
+    assert_eq!(bed.ssh("dev", &curl).status, 60);
+
+    bed.restart_host_agent();
+    eventually(|| bed.ssh("dev", &curl), |outcome| outcome.status == 0).ok();
+    assert_each_prints(
+        &bed,
+        &[
+            (&format!("docker exec lasting {NODE}"), TEXT),
+            (&format!("{RUN} runtimes java /mnt/Fetch.java $PAGE"), TEXT),
+            (&format!("docker commit lasting kept; {}", is_clean("docker save kept")), "clean"),
+        ],
+    );
+    assert_seen(&bed, "/lasting");
+
+    // The stand-in boots the old agent again, as a snapshot's memory would bring it back.
+    bed.run("paddock restore dev before").ok();
+    assert_each_prints(
+        &bed,
+        &[("/workspace/jvm/bin/java /workspace/published/Fetch.java $PAGE", TEXT)],
+    );
+
+    // The disk names the lent agent, which a boot with today's agent does not have.
+    bed.on_host("rm -r agent").ok();
+    bed.run("paddock stop dev").ok();
+    bed.kill_host_agent();
+    bed.wait_until_host_is(false);
+    bed.restart_host_agent();
+    bed.run("paddock start dev").ok();
+    assert_each_prints(
+        &bed,
+        &[("test ! -e /run/paddock/lent-agent; runc --version", "runc version")],
+    );
+}
+
+/// Restarts a Firecracker host with this guest agent.
+fn install_agent(bed: &Testbed, agent: &Path) {
+    let agent = agent.display();
+    if bed.is_emulated() {
+        // The emulated machine keeps running, since a new one may measure another speed for its clock.
+        bed.run(&format!("cp {agent} www/agent")).ok();
+        let fetch = format!("busybox wget -q -O /run/agent http://{ORIGIN}/files/agent");
+        bed.on_host(&format!("{fetch}; install /run/agent /usr/local/bin/paddock-guest")).ok();
+        bed.kill_host_agent();
+        bed.wait_until_host_is(false);
+        bed.restart_host_agent();
+    } else {
+        let copy = format!("mkdir -p bin; cp $(which paddock) bin; cp {agent} bin/paddock-guest");
+        let up = format!("env -u {STARTED_BY_TEST} bin/paddock up --no-install --no-demo");
+        bed.run(&format!("paddock down; {copy}; {up}")).ok();
+    }
+}
+
+#[test]
+fn a_session_that_was_paused_with_its_memory_gets_the_trust_on_firecracker() {
+    let bed = Testbed::start(&World::unique_name(), Tier::Firecracker);
+    install_agent(&bed, OLD_AGENT.as_ref());
+    bed.write("p.toml", "[[http]]\ndestination = 'www.origin.test'\nmethods = ['GET']");
+    bed.create_session("dev", "--policy p.toml --idle 20s");
+    let disk = DEV.folder(DEFAULT_CACHE_DIR.as_ref()).join("disk.ext4");
+    let keystore = concat!(env!("CARGO_MANIFEST_DIR"), "/../guest/src/trust/stores/example.jks");
+    bed.run(&format!("debugfs -R 'dump /usr/sbin/runc runc' {}", disk.display())).ok();
+    bed.run(&format!("scp runc {keystore} dev@gateway:")).ok();
+    bed.ssh("dev", include_str!("bundle.sh")).ok();
+    let step = "sudo runc run --bundle /workspace step";
+    assert!(bed.ssh("dev", step).stderr.contains("certificate"));
+    bed.run("paddock pause dev").ok();
+
+    install_agent(&bed, &Testbed::programs().join("paddock-guest"));
+    bed.run("paddock resume dev").ok();
+    let java =
+        "install -D /usr/bin/grep bin/java; install -D /workspace/example.jks lib/security/cacerts
+        bin/java -c paddock:0 lib/security/cacerts";
+    let layer = "echo \"layer: <$(sudo find /workspace/upper -type f)>\"";
+    assert_each_prints(&bed, &[(step, TEXT), (layer, "layer: <>"), (java, "1")]);
+    assert_seen(&bed, "/step");
+    // The old agent does not take the watcher for a job.
+    bed.wait_for_state("dev", "paused");
+
+    bed.run("paddock stop dev; paddock start dev").ok();
+    assert_each_prints(&bed, &[(java, "1"), ("runc --version", "runc version")]);
+}
