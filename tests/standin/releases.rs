@@ -63,6 +63,8 @@ fn a_releases_database_host_state_and_audit_export_open_whole() {
         assert_eq!(bed.run("paddock show running --json").json()["labels"]["kept"], "yes");
         bed.wait_until(r#"ssh running@gateway 'mountpoint /data && curl -sf -H "Authorization: $KEY" https://api.origin.test/app/'"#);
         assert_eq!(bed.last_request()["headers"]["authorization"], "real-value");
+        let push = r#"curl -sS --fail-with-body -X PUT -H "Authorization: $KEY" https://api.origin.test/app/r/info/lfs/objects/a"#;
+        bed.ssh("running", push).fails_with(&["paddock allow running --push"]);
         bed.run("paddock resume paused; paddock create copy --from paused:first; ssh copy@gateway curl -sf https://www.origin.test").ok();
         assert_eq!(bed.run("paddock audit running --export again --json").json()["recordings"], 1);
         assert!(bed.run("paddock diff night").ok().contains("+new"));

@@ -81,6 +81,7 @@ fn the_value_goes_only_in_its_declared_place_and_only_to_its_destination() {
         "-H 'X-Api-Key: theirs'",
         "-u a:b",
         "--url-query access_token=theirs",
+        "--url-query token=theirs -d code",
     ] {
         curl(&bed, &format!("{foreign} https://api.origin.test/app/")).fails_with(&[
             "403",

@@ -48,6 +48,9 @@ fn a_preset_only_downloads_until_a_person_allows_one_request_more() {
         format!("-X GET -T /etc/passwd -H 'Transfer-Encoding: chunked' {base}/package"),
         format!("--http1.1 -H 'Connection: upgrade' -H 'Upgrade: websocket' {base}/package"),
         format!("-d code {base}/r/git-upload-pack"),
+        format!(
+            "-d 0000 -H 'Content-Type: application/x-git-upload-pack-request' {base}/r/git-upload-pack?content=code"
+        ),
         format!("-d password=theirs {base}/token"),
         lfs("upload"),
         format!("{theirs} {base}/package"),

@@ -7,10 +7,12 @@ use percent_encoding::percent_decode_str;
 /// Where services commonly take a credential, beside the places that the session's secrets declare.
 pub const USUAL_HEADERS: &[&str] = &[
     "api-key",
+    "apikey",
     "authorization",
     "deploy-token",
     "job-token",
     "private-token",
+    "x-access-token",
     "x-amz-security-token",
     "x-api-key",
     "x-auth-token",
@@ -27,6 +29,8 @@ const USUAL_PARAMETERS: &[&str] = &[
     "x-amz-credential",
     "x-goog-credential",
 ];
+/// Some services take a credential in these. Download links have them for other purposes.
+const UPLOAD_PARAMETERS: &[&str] = &["apikey", "auth", "auth_token", "client_secret", "token"];
 
 pub struct Credential {
     pub place: Place,
@@ -58,7 +62,8 @@ pub fn find(
         });
     let pairs = head.uri.query().unwrap_or_default().split(['&', ';']);
     let in_query = parameters(pairs.filter(|pair| !is_ours(pair.as_bytes()))).filter(|it| {
-        is_usual_parameter(it)
+        is_among(it, USUAL_PARAMETERS)
+            || (!head.method.is_safe() && is_among(it, UPLOAD_PARAMETERS))
             || declares(&it.place)
             || (is_google
                 && matches!(&it.place, Place::Query(name) if name.trim_start_matches('$') == "key"))
@@ -68,7 +73,8 @@ pub fn find(
 
 /// Those in a presigned URL's query.
 pub fn in_query(query: &str) -> impl Iterator<Item = Credential> {
-    parameters(query.split(['&', ';'])).filter(is_usual_parameter)
+    parameters(query.split(['&', ';']))
+        .filter(|it| is_among(it, USUAL_PARAMETERS) || is_among(it, UPLOAD_PARAMETERS))
 }
 
 fn parameters<'a>(pairs: impl Iterator<Item = &'a str>) -> impl Iterator<Item = Credential> {
@@ -79,8 +85,7 @@ fn parameters<'a>(pairs: impl Iterator<Item = &'a str>) -> impl Iterator<Item = 
     })
 }
 
-fn is_usual_parameter(credential: &Credential) -> bool {
-    let is_usual =
-        |name: &str| USUAL_PARAMETERS.iter().any(|usual| usual.eq_ignore_ascii_case(name));
-    matches!(&credential.place, Place::Query(name) if is_usual(name))
+fn is_among(credential: &Credential, parameters: &[&str]) -> bool {
+    let Place::Query(name) = &credential.place else { return false };
+    parameters.iter().any(|parameter| parameter.eq_ignore_ascii_case(name))
 }

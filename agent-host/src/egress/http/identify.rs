@@ -116,9 +116,11 @@ pub async fn classify_body(
     }
     let path = head.uri.path();
     let content_type = header_text(&head.headers, header::CONTENT_TYPE);
+    // Another API at the same path could take its fields from the query.
+    let has_query = head.uri.query().is_some();
     let is_query = if path.ends_with("/git-upload-pack") {
-        content_type == "application/x-git-upload-pack-request"
-    } else if path.ends_with("/info/lfs/objects/batch") {
+        !has_query && content_type == "application/x-git-upload-pack-request"
+    } else if path.ends_with("/info/lfs/objects/batch") && !has_query {
         let batch = peek(head, body, MAX_BATCH_BYTES, buffers).await?;
         batch.is_some_and(|batch| serde_json::from_slice::<LfsDownload>(&batch).is_ok())
     } else if issued::is_token_path(path)

@@ -14,7 +14,7 @@ pub mod guest;
 mod identify;
 mod issued;
 mod limits;
-mod models;
+pub mod models;
 mod origin;
 pub mod pkt_line;
 mod push;

@@ -5,7 +5,7 @@ mod answer;
 mod call;
 mod json;
 mod question;
-mod reading;
+pub mod reading;
 mod screening;
 
-pub use self::{call::Call, question::Question, screening::screen};
+pub(super) use self::{call::Call, question::Question, screening::screen};
