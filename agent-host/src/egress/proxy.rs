@@ -18,7 +18,7 @@ use std::{
 use chrono::Utc;
 use paddock_protocol::{
     event::{Connect, Detail},
-    policy::{Destination, MAX_CONNECTIONS},
+    policy::{Denial, Destination, MAX_CONNECTIONS},
 };
 use rustix::net::sockopt;
 use tokio::{
@@ -146,6 +146,11 @@ impl Proxy {
         let admission = match decision.clone().enforce() {
             Ok(_) if !session.spool.has_room() => Err(Stop::no_room_to_record()),
             Ok(_) => Ok(()),
+            Err(denial) if session.rules().is_sealed() => {
+                let reason =
+                    "its run has ended, so the session has no egress and no secrets".to_owned();
+                Err(Denial::Limited { reason, widening: denial.widening() }.into())
+            }
             Err(denial) => Err(Stop::Denied(denial)),
         };
         let (verdict, rule) = decision.summary();

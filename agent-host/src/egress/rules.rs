@@ -76,11 +76,15 @@ impl Rules {
         Some(self.spell(&widening))
     }
 
+    pub fn is_sealed(&self) -> bool {
+        self.spec.run.as_ref().is_some_and(|run| run.is_sealed)
+    }
+
     pub fn spell(&self, widening: &Widening) -> String {
         let name = self.spec.name.as_str();
         if self.spec.is_builder {
             format!("add to the template's file: {}", widening.template_key())
-        } else if self.spec.run.as_ref().is_some_and(|run| run.is_sealed) {
+        } else if self.is_sealed() {
             format!("paddock resume {name}")
         } else {
             widening.command(name)

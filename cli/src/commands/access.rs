@@ -31,7 +31,7 @@ pub struct Allow {
     #[arg(long, value_name = "PATH", requires = "rules")]
     path: Vec<PathPattern>,
     /// Allow only that it use credentials of its own there, beside a preset or a secret
-    #[arg(long, requires = "rules")]
+    #[arg(long, requires = "rules", conflicts_with_all = ["method", "path"])]
     foreign_credentials: bool,
     /// Let it fetch a repository
     #[arg(long, value_name = "REPO")]
@@ -45,6 +45,9 @@ pub struct Allow {
     /// Let a model's provider run a tool for it, such as web_search
     #[arg(long, value_name = "TOOL")]
     provider_tool: Vec<ProviderTool>,
+    /// Take back what the same arguments added before
+    #[arg(long)]
+    undo: bool,
 }
 
 impl Allow {
@@ -54,14 +57,14 @@ impl Allow {
             push: self.push,
             delete: self.delete,
             provider_tools: self.provider_tool,
+            undo: self.undo,
             ..ChangeAccess::default()
         };
         let names_requests = !self.method.is_empty() || !self.path.is_empty();
         for rule in self.rules {
             if self.foreign_credentials {
-                wanted.foreign_credentials.push(rule.clone());
-            }
-            if names_requests {
+                wanted.foreign_credentials.push(rule);
+            } else if names_requests {
                 let methods = self.method.clone();
                 wanted.requests.push(HttpRule {
                     destination: rule,
@@ -70,7 +73,7 @@ impl Allow {
                 });
             } else if self.passthrough {
                 wanted.passthrough.push(rule);
-            } else if !self.foreign_credentials {
+            } else {
                 wanted.allow.push(rule);
             }
         }

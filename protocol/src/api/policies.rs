@@ -84,6 +84,9 @@ pub struct ChangeAccess {
     /// Where it may use credentials of its own, beside a preset or a secret.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub foreign_credentials: Vec<Rule>,
+    /// Takes back what the keys above, apart from `deny`, have added before.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub undo: bool,
     /// Secrets. Commands that start afterwards have their variables.
     pub grant: Vec<Name>,
     pub revoke: Vec<Name>,
@@ -101,6 +104,7 @@ impl ChangeAccess {
             provider_tools,
             foreign_credentials,
             deny: _,
+            undo: _,
             grant: _,
             revoke: _,
         } = self.clone();

@@ -81,6 +81,10 @@ pub struct RepoRefs((Repo, String));
 
 impl RepoRefs {
     pub fn new(repo: Repo, pattern: &str) -> Result<Self, String> {
+        let host = repo.destination().to_string();
+        if !host.contains(['.', ':']) && !repo.path().contains('/') {
+            return Err(format!("{repo} names no host. Write one like github.com/{repo}"));
+        }
         check_pattern(pattern).map(|()| Self((repo, pattern.trim().to_owned())))
     }
 

@@ -61,7 +61,7 @@ impl fmt::Display for HttpRule {
 }
 
 impl HttpRule {
-    /// About the narrowest rule that matches the request.
+    /// The narrowest rule that matches the request.
     pub(super) fn for_request(request: &Request, path: &[Segments; 2]) -> Option<Self> {
         let method = request
             .method
@@ -71,7 +71,7 @@ impl HttpRule {
         Some(Self {
             destination: request.rule()?,
             methods: Vec::from_iter(method),
-            paths: vec![PathPattern::around(&request.path, path)?],
+            paths: vec![PathPattern::exactly(&request.path, path)?],
         })
     }
 

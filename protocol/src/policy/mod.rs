@@ -173,7 +173,12 @@ impl Policy {
         }
         let opened = self.allow.iter().chain(&self.passthrough).chain(self.grants.destinations());
         let git = self.git.iter().map(|rule| GitRule { delete: Vec::new(), ..rule.clone() });
+        let http = self.http.iter().map(|rule| {
+            let paths = rule.paths.iter().map(path::PathPattern::as_of_first_release);
+            HttpRule { paths: paths.collect(), ..rule.clone() }
+        });
         Self {
+            http: http.collect(),
             allow: opened.cloned().collect(),
             git: git.collect(),
             foreign_credentials,

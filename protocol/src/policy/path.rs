@@ -18,29 +18,33 @@ pub type Segments = Vec<Vec<u8>>;
 /// `*` stands for anything within a segment, and `**` for any number of segments.
 #[derive(Clone, Debug, PartialEq, Eq, utoipa::ToSchema)]
 #[schema(value_type = String, example = "/v2/acme/**")]
-pub struct PathPattern((String, Segments));
+pub struct PathPattern(Box<(String, [Segments; 2])>);
 
 impl PathPattern {
-    /// A pattern for a path that a guest chose: the path itself, or where that has a character which
-    /// a pattern, a shell or a server would read otherwise, what comes before that character.
-    pub(super) fn around(path: &str, readings: &[Segments; 2]) -> Option<Self> {
-        const LONGEST: usize = 200;
+    /// The pattern for just this path, which a guest chose. `None` if that would be a wildcard.
+    pub(super) fn exactly(path: &str, readings: &[Segments; 2]) -> Option<Self> {
         let path = resolve(path);
-        let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-@:+=,~".contains(byte);
-        let plain = &path[..path.bytes().take(LONGEST).take_while(is_plain).count()];
-        let pattern = match (plain.len() == path.len(), plain.ends_with('/')) {
-            (true, _) => plain.to_owned(),
-            (false, true) => format!("{plain}**"),
-            (false, false) => format!("{plain}*/**"),
-        };
-        pattern.parse().ok().filter(|pattern: &Self| pattern.matches(readings))
+        let has_wildcard = readings.iter().flatten().flatten().any(|byte| *byte == b'*');
+        let is_plain = path.bytes().all(|byte| byte.is_ascii_graphic()) && !has_wildcard;
+        path.parse().ok().filter(|pattern: &Self| is_plain && pattern.matches(readings))
     }
 
+    /// Each reading of the path must match the same reading of the pattern.
     pub fn matches(&self, readings: &[Segments; 2]) -> bool {
         let is_any = |part: &Vec<u8>| part == b"**";
-        readings
-            .iter()
-            .all(|path| wildcard(&self.0.1, path, is_any, |part, segment| glob(part, segment)))
+        (self.0.1.iter().zip(readings)).all(|(pattern, path)| {
+            wildcard(pattern, path, is_any, |part, segment| glob(part, segment))
+        })
+    }
+
+    /// Release 0.1.0 refuses a pattern with two readings, and takes an empty list for any path.
+    pub(super) fn as_of_first_release(&self) -> Self {
+        let [strict, loose] = &self.0.1;
+        if strict == loose {
+            return self.clone();
+        }
+        const NOWHERE: &str = "needs-an-upgraded-host";
+        Self(Box::new((format!("/{NOWHERE}"), [vec![NOWHERE.into()], vec![NOWHERE.into()]])))
     }
 }
 
@@ -57,10 +61,8 @@ impl FromStr for PathPattern {
             "it is too long, or holds control characters"
         } else {
             match readings(text) {
-                Some([strict, loose]) if strict == loose => {
-                    return Ok(Self((text.to_owned(), strict)));
-                }
-                _ => "servers read it in different ways. Use ** in place of the part with %2F or ;",
+                Some(readings) => return Ok(Self(Box::new((text.to_owned(), readings)))),
+                None => "it has an encoded `..` or control character, which matches no request",
             }
         };
         Err(format!("{} is not a valid path: {fault}", quoted(text)))

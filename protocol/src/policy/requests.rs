@@ -37,10 +37,7 @@ impl Policy {
         }
         match self.admit_by_grant(request, path) {
             Ok(rule) => Decision::Allow(Some(rule)),
-            Err(reason) => {
-                let wanted = path.and_then(|path| HttpRule::for_request(request, path));
-                self.refuse(Denial::limited(reason, wanted.map(Widening::Requests)))
-            }
+            Err(reason) => self.refuse(Denial::limited(reason, Widening::for_request(request))),
         }
     }
 

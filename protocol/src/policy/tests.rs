@@ -271,8 +271,8 @@ fn the_guests_own_credentials_pass_only_where_a_person_has_allowed_the_request()
 fn each_refusal_has_a_command_that_allows_it_and_closes_nothing() {
     for (line, command) in [
         ("PUT npm.test/name", "npm.test --method PUT --path /name"),
-        ("PUT npm.test/@scope%2fname", "npm.test --method PUT --path '/@scope*/**'"),
-        ("PUT npm.test/a/$(reboot)", "npm.test --method PUT --path '/a/**'"),
+        ("PUT npm.test/@scope%2fname", "npm.test --method PUT --path /@scope%2fname"),
+        ("PUT npm.test/a/$(reboot)", "npm.test --method PUT --path '/a/$(reboot)'"),
         ("GET+data npm.test/socket", "npm.test --path /socket"),
         ("GET api.openai.com/v1/files", "api.openai.com --method GET --path /v1/files"),
         ("GET github.com/a/b.git/info/refs?service=git-receive-pack", "--push github.com/a/b"),
@@ -294,7 +294,12 @@ fn each_refusal_has_a_command_that_allows_it_and_closes_nothing() {
             "POST api.openai.com/v1/responses",
             "POST+query github.com/c/d/git-upload-pack",
         ];
-        let refused = ["PUT npm.test/other", "POST github.com/c/d/git-receive-pack"];
+        let refused = [
+            "PUT npm.test/other",
+            "PUT npm.test/@scope%2fother",
+            "PUT npm.test/@scope/name",
+            "POST github.com/c/d/git-receive-pack",
+        ];
         assert_requests(&policy, &passing, &refused);
     }
     let command = |name| {
@@ -314,7 +319,7 @@ fn a_repository_and_branch_are_told_apart_from_a_port() {
     ] {
         assert_eq!(text.parse::<RepoRefs>().unwrap().to_string(), clean);
     }
-    assert!("git.test/a/b:".parse::<RepoRefs>().is_err());
+    assert!(["git.test/a/b:", "acme/web"].iter().all(|text| text.parse::<RepoRefs>().is_err()));
 }
 
 #[test]

@@ -6,6 +6,8 @@ use super::{
     git::{Repo, RepoRefs},
     http::HttpRule,
     inference::ProviderTool,
+    path::readings,
+    request::Request,
     rule::Rule,
 };
 
@@ -46,6 +48,11 @@ impl fmt::Display for Widening {
 }
 
 impl Widening {
+    /// Allows this method at this path, and no other.
+    pub fn for_request(request: &Request) -> Option<Self> {
+        HttpRule::for_request(request, &readings(&request.path)?).map(Self::Requests)
+    }
+
     pub fn command(&self, session: &str) -> String {
         format!("paddock allow {session} {self}")
     }

@@ -195,7 +195,14 @@ pub async fn change(
         return Err(not_running(&stored.session));
     }
     let mut access = stored.access.clone();
-    let widenings = change.widenings();
+    let (undone, widenings): (Vec<_>, Vec<_>) =
+        change.widenings().into_iter().partition(|_| change.undo);
+    if let Some(absent) = undone.iter().find(|widening| !access.overlay.undo(widening)) {
+        let name = &stored.session.name;
+        let detail =
+            format!("{absent} was not added to {name}. `paddock show {name}` lists what was");
+        return Err(Error::conflict("no_effect", detail));
+    }
     check_host_understands(&mut tx, &stored, &widenings).await?;
     widenings.iter().for_each(|widening| access.overlay.widen(widening.clone()));
     change.deny.iter().for_each(|rule| access.overlay.narrow(rule));
@@ -211,6 +218,7 @@ pub async fn change(
     let names = |names: &[Name]| names.iter().map(Name::as_str).collect::<Vec<_>>().join(" ");
     let deeds = [
         ("allow", widenings.iter().map(describe).collect::<Vec<_>>().join(" ")),
+        ("undo_allow", undone.iter().map(describe).collect::<Vec<_>>().join(" ")),
         ("deny", rules(&change.deny)),
         ("grant", names(&change.grant)),
         ("revoke", names(&change.revoke)),

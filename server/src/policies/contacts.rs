@@ -21,14 +21,25 @@ pub async fn list(
     session: SessionId,
     since: Option<DateTime<Utc>>,
 ) -> Result<Vec<Contact>> {
+    list_with_requests_to(db, session, since, &[]).await
+}
+
+/// The same, with every request to these destinations.
+pub async fn list_with_requests_to(
+    db: &PgPool,
+    session: SessionId,
+    since: Option<DateTime<Utc>>,
+    destinations: &[String],
+) -> Result<Vec<Contact>> {
     let rows = sqlx::query!(
-        r#"with seen as (
-               select kind, time, detail from events
-               where session_id = $1 and time >= $2 and source = 'host'
-                 and (kind in ('connect', 'disconnect', 'git')
-                      or (kind = 'http' and (detail ->> 'verdict' <> 'allowed' or detail ->> 'rule' like '% %' or detail ? 'removed_tools')))
+        r#"with seen as not materialized (
+               select kind, time, detail,
+                      kind <> 'http' or detail ->> 'verdict' <> 'allowed' or detail ->> 'rule' like '% %'
+                          or detail ->> 'destination' = any($4) as is_listed
+               from events
+               where session_id = $1 and time >= $2 and source = 'host' and kind in ('connect', 'disconnect', 'git', 'http')
            ), entries as (
-               select * from seen where not detail ? 'removed_tools' or detail ->> 'verdict' <> 'allowed' or detail ->> 'rule' like '% %'
+               select kind, time, detail from seen where is_listed
                union all
                select 'tool', time, jsonb_build_object(
                    'destination', detail -> 'destination', 'port', detail -> 'port', 'protocol', tool, 'verdict', 'denied',
@@ -49,6 +60,7 @@ pub async fn list(
         session.0,
         since.unwrap_or_default(),
         MAX_GROUPS,
+        destinations,
     );
     let contacts = rows.fetch_all(db).await?.into_iter().map(|row| {
         Ok(Contact {

@@ -55,6 +55,20 @@ impl Overlay {
         }
     }
 
+    /// Says whether the widening was there.
+    pub fn undo(&mut self, widening: &Widening) -> bool {
+        match widening {
+            Widening::Allow(rule) => remove(&mut self.allow, rule),
+            Widening::Passthrough(rule) => remove(&mut self.passthrough, rule),
+            Widening::ForeignCredentials(rule) => remove(&mut self.foreign_credentials, rule),
+            Widening::Requests(rule) => remove(&mut self.requests, rule),
+            Widening::Fetch(repo) => remove(&mut self.fetch, repo),
+            Widening::Push(refs) => remove(&mut self.push, refs),
+            Widening::Delete(refs) => remove(&mut self.delete, refs),
+            Widening::ProviderTool(tool) => remove(&mut self.provider_tools, tool),
+        }
+    }
+
     /// Also takes back all that was added for the destination, so that allowing it again starts afresh.
     pub fn narrow(&mut self, rule: &Rule) {
         for rules in [&mut self.allow, &mut self.passthrough, &mut self.foreign_credentials] {
@@ -80,4 +94,8 @@ fn add<T: PartialEq>(list: &mut Vec<T>, entry: T) {
     if !list.contains(&entry) {
         list.push(entry);
     }
+}
+
+fn remove<T: PartialEq>(list: &mut Vec<T>, entry: &T) -> bool {
+    list.extract_if(.., |listed| listed == entry).count() > 0
 }

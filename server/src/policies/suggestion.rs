@@ -24,22 +24,31 @@ struct Suggestion {
 }
 
 pub async fn suggest(db: &PgPool, stored: &Stored) -> Result<Policy> {
-    let mut suggestion = Suggestion::default();
-    for contact in contacts::list(db, stored.session.id, None).await? {
-        // A guest must not be able to write wildcards into a policy by asking for them.
-        let has_wildcard =
-            |text: &str| text.contains('*') || text.to_ascii_lowercase().contains("%2a");
-        if contact.verdict.went_through()
-            && !has_wildcard(&contact.what)
-            && !has_wildcard(&contact.destination)
-        {
-            suggestion.note(contact);
-        }
-    }
-    Ok(suggestion.into_policy(&stored.policy))
+    let session = stored.session.id;
+    let contacts = contacts::list(db, session, None).await?;
+    let draft = Suggestion::of(contacts.clone()).into_policy(&stored.policy);
+    // A rule in a file narrows its destination, so the file must also list what a grant let through there.
+    let is_narrowed = |name: &String| name.parse().is_ok_and(|it| draft.restricts(&it));
+    let narrowed: Vec<String> =
+        contacts.into_iter().map(|it| it.destination).filter(is_narrowed).collect();
+    let contacts = contacts::list_with_requests_to(db, session, None, &narrowed).await?;
+    Ok(Suggestion::of(contacts).into_policy(&stored.policy))
 }
 
 impl Suggestion {
+    fn of(contacts: Vec<Contact>) -> Self {
+        // A guest must not be able to write wildcards into a policy by asking for them.
+        let has_wildcard =
+            |text: &str| text.contains('*') || text.to_ascii_lowercase().contains("%2a");
+        let mut suggestion = Self::default();
+        for contact in contacts.into_iter().filter(|contact| contact.verdict.went_through()) {
+            if !has_wildcard(&contact.what) && !has_wildcard(&contact.destination) {
+                suggestion.note(contact);
+            }
+        }
+        suggestion
+    }
+
     fn note(&mut self, Contact { kind, destination, port, what, .. }: Contact) -> Option<()> {
         if kind == "git" {
             let branch = what.trim_start_matches("refs/heads/").to_owned();
@@ -74,10 +83,10 @@ impl Suggestion {
     /// What a preset or a secret gave is not written out as a wider rule.
     fn into_policy(mut self, had: &Policy) -> Policy {
         let git = self.repos.into_iter().filter_map(|(repo, push)| {
-            Some(GitRule {
-                push: push.into_iter().collect(),
-                ..GitRule::fetching(repo.parse().ok()?)
-            })
+            let repo = repo.parse().ok()?;
+            let same_repo = had.git_rules().filter(|rule| rule.repo == repo);
+            let delete = same_repo.flat_map(|rule| rule.delete.clone()).collect();
+            Some(GitRule { repo, push: push.into_iter().collect(), delete })
         });
         let mut policy = Policy {
             http: self.requests.into_iter().filter_map(http_rule).collect(),
@@ -94,8 +103,12 @@ impl Suggestion {
             match preset.map(|(preset, _)| preset.name) {
                 _ if had.restricts(&destination) => {}
                 // The suggested rules narrow the destination, which would close its downloads.
-                Some(_) if policy.restricts(&destination) => {
+                Some(_)
+                    if policy.restricts(&destination)
+                        && !had.grants.has_models_at(&destination, port) =>
+                {
                     let methods = Vec::from_iter("GET".parse().ok());
+                    policy.http.retain(|it| it.destination != rule || it.methods != methods);
                     policy.http.push(HttpRule { destination: rule, methods, paths: Vec::new() });
                 }
                 _ if policy.restricts(&destination) || has_secret => {}

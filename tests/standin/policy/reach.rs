@@ -63,7 +63,7 @@ fn a_preset_only_downloads_until_a_person_allows_one_request_more() {
 
     let curl = |arguments: &str| bed.ssh("s", &format!("curl -sS --fail-with-body {arguments}"));
     let publish = format!("{theirs} -X PUT -d code {base}/@acme%2fweb");
-    let command = "paddock allow s npm.origin.test --method PUT --path '/app/@acme*/**'";
+    let command = "paddock allow s npm.origin.test --method PUT --path /app/@acme%2fweb";
     eventually(
         || curl(&publish).stdout + &bed.run("paddock denials s").ok(),
         |it| it.matches(command).count() == 2,
@@ -74,6 +74,15 @@ fn a_preset_only_downloads_until_a_person_allows_one_request_more() {
     let private = format!("{theirs} {base}/package");
     paste_remedy(&bed, curl(&private), "paddock allow s npm.origin.test --foreign-credentials");
     curl(&private).ok();
+
+    bed.run("paddock policy suggest s >again.toml").ok();
+    bed.create_session("again", "--policy again.toml");
+    let repeated =
+        [&publish, &reads[0], &reads[1], &format!("-X PUT -d code {base}/@acme%2fother")];
+    assert_eq!(statuses(&bed, "again", &repeated.map(String::as_str)), "200 200 200 403");
+    bed.run(&format!("{command} --undo")).ok();
+    curl(&publish).fails_with(&["only downloads"]);
+    bed.run(&format!("{command} --undo")).fails_with(&["was not added"]);
 
     let step = format!(
         "steps = [{{ run = 'curl -sS --fail-with-body -d x {base}/upload' }}]\npresets = ['npm']"
@@ -150,7 +159,7 @@ fn a_model_key_runs_inference_and_the_provider_reaches_no_more_than_the_session(
     let mcp = json!({"mcp_servers": [{"type": "url", "url": "https://no.origin.test/mcp"}]});
     for request in [image("https://no.origin.test/?code"), mcp] {
         ask(request.clone())
-            .fails_with(&["the provider would fetch", "paddock allow s no.origin.test"]);
+            .fails_with(&["the provider would fetch", "paddock allow s no.origin.test --method"]);
         bed.ssh("s", &format!("printf %s {} | gzip >request", quote(&request.to_string()))).ok();
         call("messages/count_tokens", "-H 'Content-Encoding: gzip' --data-binary @request")
             .fails_with(&["the provider would fetch"]);

@@ -108,24 +108,24 @@ fn decide(policy: &Policy, address: &Address) -> Result<Permit, Denial> {
         Address::Download(text) => (text, "GET", Body::Absent),
         Address::Server(text) => (text, "POST", Body::Data),
     };
+    let request = parse(text).and_then(|url| Request::to_url(method, &url, body));
     let about = |denial: Denial| Denial::Limited {
         reason: format!(
             "the provider would fetch {}, and {denial}",
             quoted(text.split('?').next().unwrap_or(text))
         ),
-        widening: denial.widening(),
+        widening: match denial {
+            Denial::Unlisted(_) => request.as_ref().and_then(Widening::for_request),
+            Denial::Rule(_) | Denial::Limited { .. } | Denial::Ceiling(_) => denial.widening(),
+        },
     };
-    let request =
-        parse(text).and_then(|url| Request::to_url(method, &url, body)).ok_or_else(|| {
-            about(Denial::Limited {
-                reason: "that is no plain web address".to_owned(),
-                widening: None,
-            })
-        })?;
-    let permit = policy.decide_request(&request).enforce().map_err(about)?;
+    let unreadable =
+        || Denial::Limited { reason: "that is no plain web address".to_owned(), widening: None };
+    let request = request.as_ref().ok_or_else(|| about(unreadable()))?;
+    let permit = policy.decide_request(request).enforce().map_err(about)?;
     // A server's entry can hold a login, in more places than are worth searching.
     if body == Body::Data {
-        policy.decide_foreign_credential(&request).enforce().map_err(about)?;
+        policy.decide_foreign_credential(request).enforce().map_err(about)?;
     }
     Ok(Permit { observed: permit.observed.map(about), ..permit })
 }
