@@ -84,6 +84,7 @@ async fn run(config: Config) -> Result<()> {
     tracing::info!(api = %config.listen, ssh = %config.ssh_listen, tls = %keys.fingerprint, "serving");
     let objects = Objects::open(&config).context("cannot open the object store")?;
     let vault = Vault::open(&config.state_dir)?;
+    secrets::env::reseal(&db, &vault, secrets::env::Reseal::Clear).await?;
     let app = Arc::new(App {
         id: uuid::Uuid::new_v4(),
         vault,

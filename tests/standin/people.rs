@@ -116,13 +116,36 @@ fn only_the_system_builds_an_agents_template() {
 }
 
 #[test]
-fn variables_are_shown_only_to_whoever_may_enter() {
+fn variables_are_encrypted_and_shown_only_to_whoever_may_enter() {
     let bed = Testbed::standin();
+    bed.start_providers();
     let (auditor, _) = bed.add_user("auditor", "default", "auditor");
     let reader = bed.run("paddock token create reader --scope read").ok();
     bed.create_session("s", "--env KEY=hunter2");
-    for (token, value) in [("$PADDOCK_TOKEN", "hunter2"), (&auditor, ""), (&reader, "")] {
-        assert_eq!(bed.api(token, "GET", "/v1/sessions/s", "").1["env"], json!({"KEY": value}));
-        assert_eq!(bed.api(token, "GET", "/v1/sessions", "").1["items"][0]["env"]["KEY"], value);
+    bed.start_run("r", r#"--env KEY=hunter2 --check 'test ${#KEY} = 7' -- true"#).ok();
+    bed.report("r", "succeeded");
+    assert_eq!(bed.run("paddock fork s twin --json").json()[0]["env"]["KEY"], "hunter2");
+    for token in [&auditor, &reader] {
+        assert_eq!(bed.api(token, "GET", "/v1/sessions/s", "").1["env"], json!({"KEY": ""}));
+        let commands = "'ls --all' runs 'report r' audit 'snapshot ls'";
+        let script =
+            format!("for it in {commands}; do PADDOCK_TOKEN={token} paddock $it --json; done");
+        assert!(!bed.run(&script).ok().contains("hunter2"));
     }
+    let dump = || bed.run("pg_dump -h $PADDOCK_DIR/postgres -U paddock postgres").ok();
+    assert!(!dump().contains("hunter2"));
+
+    // Release 0.1.0 stored values in the clear.
+    bed.signal("server", "KILL");
+    bed.sql(r#"update sessions set env = '{"KEY": "hunter3"}' where name = 'twin'"#);
+    bed.sql(r#"update runs set plan = jsonb_set(plan, '{request,session,env,KEY}', '"hunter3"')"#);
+    bed.up();
+    assert!(!dump().contains("hunter3"));
+
+    let sealed_in_run = || bed.sql("select plan #> '{request,session,env}' from runs");
+    let before = sealed_in_run();
+    bed.run("paddock secret rotate-key; sed -i 1d up/server/secrets.keys").ok();
+    assert_ne!(sealed_in_run(), before);
+    let values = ["s", "twin"].map(|name| bed.ssh(name, "echo $KEY").ok());
+    assert_eq!(values, ["hunter2", "hunter3"]);
 }

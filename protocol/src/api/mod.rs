@@ -78,6 +78,7 @@ pub struct Session {
     /// The named policy that it follows.
     pub policy_name: Option<String>,
     pub secrets: Vec<String>,
+    /// Each value is empty for a caller who may not enter the session.
     pub env: BTreeMap<String, String>,
     pub labels: BTreeMap<String, String>,
     pub volumes: Vec<VolumeMount>,

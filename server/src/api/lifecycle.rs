@@ -28,6 +28,7 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
 
 async fn answer(
     app: &App,
+    caller: &Caller,
     stored: Stored,
     Wait { wait }: Wait,
     wanted: SessionState,
@@ -36,7 +37,7 @@ async fn answer(
         Some(true) => lifecycle::settle(app, stored.session.id, wanted).await?,
         _ => sessions::load(&app.db, stored.session.id).await?,
     };
-    Ok(Json(now.session))
+    Ok(Json(now.shown_to(app, &caller.user)))
 }
 
 /// Pause a session, keeping its memory and freeing the host's
@@ -49,7 +50,7 @@ async fn pause_session(
 ) -> Result<Json<Session>> {
     let stored = sessions::find(&app.db, &caller.user, &reference, Stored::control).await?;
     lifecycle::halt(&app.db, &caller.user.name, stored.session.id, Goal::Paused).await?;
-    answer(&app, stored, wait, SessionState::Paused).await
+    answer(&app, &caller, stored, wait, SessionState::Paused).await
 }
 
 /// Have a session run again
@@ -65,7 +66,7 @@ async fn resume_session(
     let stored =
         sessions::find(&app.db, &caller.user, &reference, |it| Action::Use(it.team)).await?;
     lifecycle::resume(&app.db, &caller.user.name, stored.session.id).await?;
-    answer(&app, stored, wait, SessionState::Running).await
+    answer(&app, &caller, stored, wait, SessionState::Running).await
 }
 
 /// Power a session off, keeping its disk
@@ -78,7 +79,7 @@ async fn stop_session(
 ) -> Result<Json<Session>> {
     let stored = sessions::find(&app.db, &caller.user, &reference, Stored::control).await?;
     lifecycle::halt(&app.db, &caller.user.name, stored.session.id, Goal::Stopped).await?;
-    answer(&app, stored, wait, SessionState::Stopped).await
+    answer(&app, &caller, stored, wait, SessionState::Stopped).await
 }
 
 /// Start a stopped session, at another size if need be
@@ -95,5 +96,5 @@ async fn start_session(
 ) -> Result<Json<Session>> {
     let stored = sessions::find(&app.db, &caller.user, &reference, Stored::control).await?;
     lifecycle::run(&app.db, &caller.user.name, stored.session.id, resize).await?;
-    answer(&app, stored, wait, SessionState::Running).await
+    answer(&app, &caller, stored, wait, SessionState::Running).await
 }

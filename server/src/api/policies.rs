@@ -169,7 +169,7 @@ async fn change_access(
     let session = sessions::find(&app.db, &user, &reference, Stored::control).await?.session.id;
     access::change(&app.db, &user, session, change).await?;
     access::enforced(&app, &[session]).await?;
-    Ok(Json(sessions::load(&app.db, session).await?.session))
+    Ok(Json(sessions::load(&app.db, session).await?.shown_to(&app, &user)))
 }
 
 #[derive(Deserialize, IntoParams)]

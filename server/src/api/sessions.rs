@@ -5,6 +5,7 @@ use axum::{
     http::{HeaderMap, StatusCode},
 };
 use paddock_protocol::{
+    SessionId,
     api::{CreateSession, Page, Session, Sharing, UsageSample, User},
     host_link::Goal,
 };
@@ -15,7 +16,7 @@ use utoipa_axum::router::OpenApiRouter;
 use super::{AppState, Json, Paging, Path, Query, SessionPath, whole};
 use crate::{
     App,
-    auth::{self, Action, credentials::Caller},
+    auth::{Action, credentials::Caller},
     changes::{Change, announce},
     endpoint::documented,
     error::{Error, Result},
@@ -50,14 +51,6 @@ pub fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>> {
     key.transpose()
 }
 
-/// Whoever may enter a session could read its variables there. Others get only the names.
-fn shown_to(user: &User, Stored { mut session, team, .. }: Stored) -> Session {
-    if auth::authorize(user, Action::Use(team)).is_err() {
-        session.env.values_mut().for_each(String::clear);
-    }
-    session
-}
-
 /// Create a session
 ///
 /// With `wait`, a session that fails to start is removed again, and the answer is an error with the
@@ -77,9 +70,16 @@ async fn create_session(
     let id = create(&app, &user, request, idempotency_key(&headers)?).await?;
     // A retry may come long after, when the user has left the team.
     let stored = sessions::find(&app.db, &user, &id.to_string(), |it| Action::Use(it.team)).await?;
-    let session =
-        if wait == Some(true) { until_started(&app, &user, id).await? } else { stored.session };
-    Ok((StatusCode::CREATED, Json(session)))
+    if wait != Some(true) {
+        return Ok((StatusCode::CREATED, Json(stored.shown_to(&app, &user))));
+    }
+    Ok((StatusCode::CREATED, Json(started(&app, &user, id).await?)))
+}
+
+/// Waits for a new session, and returns it as its creator sees it.
+pub async fn started(app: &App, user: &User, id: SessionId) -> Result<Session> {
+    until_started(app, user, id).await?;
+    Ok(sessions::load(&app.db, id).await?.shown_to(app, user))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -105,7 +105,7 @@ async fn list_sessions(
         paging.rows_to_fetch()?,
     )
     .await?;
-    let sessions = stored.into_iter().map(|stored| shown_to(&user, stored));
+    let sessions = stored.into_iter().map(|stored| stored.shown_to(&app, &user));
     paging.page(sessions.collect(), |session| session.id.0)
 }
 
@@ -122,7 +122,7 @@ async fn get_session(
 ) -> Result<Json<Session>> {
     let stored =
         sessions::find(&app.db, &caller.user, &reference, |it| Action::View(it.team)).await?;
-    Ok(Json(shown_to(&caller.user, stored)))
+    Ok(Json(stored.shown_to(&app, &caller.user)))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -155,7 +155,7 @@ async fn delete_session(
     }
     lifecycle::halt(&app.db, &user.name, stored.session.id, Goal::Deleted).await?;
     let limit = if wait == Some(true) { DELETE_WAIT } else { Duration::ZERO };
-    Ok(Json(sessions::wait(&app, stored.session.id, limit, is_gone).await?.session))
+    Ok(Json(sessions::wait(&app, stored.session.id, limit, is_gone).await?.shown_to(&app, &user)))
 }
 
 /// Make a session private, or share it with its team
@@ -184,7 +184,7 @@ async fn set_sharing(
     )
     .await?;
     tx.commit().await?;
-    Ok(Json(sessions::load(&app.db, id).await?.session))
+    Ok(Json(sessions::load(&app.db, id).await?.shown_to(&app, &user)))
 }
 
 /// Get a session's CPU, memory and traffic over the last hour

@@ -18,10 +18,7 @@ use crate::{
     auth::{Action, credentials::Caller},
     endpoint::documented,
     error::Result,
-    sessions::{
-        self, Stored, create,
-        lifecycle::{self, until_started},
-    },
+    sessions::{self, Stored, create, lifecycle},
     snapshots::{self, Filter, outcomes},
 };
 
@@ -139,7 +136,7 @@ async fn restore_session(
         .await?;
     let operation = snapshots::restore(&app.db, &user, session, &from, disk_only).await?;
     outcomes::wait(&app, session, operation, "restore_failed").await?;
-    Ok(Json(lifecycle::settle(&app, session, SessionState::Running).await?.session))
+    Ok(Json(lifecycle::settle(&app, session, SessionState::Running).await?.shown_to(&app, &user)))
 }
 
 /// Fork a session into new ones, with its processes still running
@@ -158,7 +155,8 @@ async fn fork_session(
     let parent =
         sessions::find(&app.db, &user, &reference, |it| Action::Use(it.team)).await?.session.id;
     let (snapshot, forks) = create::fork(&app.db, &user, parent, &names).await?;
-    let started = join_all(forks.into_iter().map(|fork| until_started(&app, &user, fork))).await;
+    let started =
+        join_all(forks.into_iter().map(|fork| super::sessions::started(&app, &user, fork))).await;
     // If the snapshot failed, that is the better reason.
     outcomes::wait(&app, parent, snapshot.0, "snapshot_failed").await?;
     let items = started.into_iter().collect::<Result<_>>()?;
@@ -181,7 +179,7 @@ async fn rescue_session(
     let broken =
         sessions::find(&app.db, &user, &reference, |it| Action::Use(it.team)).await?.session.id;
     let (snapshot, rescuer) = create::rescue(&app, &user, broken, name).await?;
-    let started = until_started(&app, &user, rescuer).await;
+    let started = super::sessions::started(&app, &user, rescuer).await;
     outcomes::wait(&app, broken, snapshot.0, "snapshot_failed").await?;
     Ok((StatusCode::CREATED, Json(started?)))
 }

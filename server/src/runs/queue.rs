@@ -102,11 +102,12 @@ async fn start(app: &App, run: &StoredRun) -> Result<()> {
         locked.run.state = RunState::Running;
     } else {
         let (owner, key) = (auth::load_user(&app.db, run.owner).await?, format!("run {}", run.id));
-        let created =
-            create_with(app, &owner, run.plan.request.session.clone(), Some(&key), |settings| {
-                settings.run = Some(supervision);
-                settings.access.repository = run.cloned_repo();
-            });
+        let mut request = run.plan.request.session.clone();
+        request.env = crate::secrets::env::open(&app.vault, run.team, &request.env)?;
+        let created = create_with(app, &owner, request, Some(&key), |settings| {
+            settings.run = Some(supervision);
+            settings.access.repository = run.cloned_repo();
+        });
         (locked.run.session, locked.run.state) = (Some(created.await?), RunState::Cloning);
     }
     let progress = &mut locked.run.progress;

@@ -168,6 +168,8 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
         }
         _ => None,
     };
+    // These values are sealed.
+    session.env = draft.settings.env;
     Ok(Plan { request, profile, secret, install })
 }
 

@@ -1,6 +1,7 @@
 //! A team's secrets. A value comes in through [`set`], and leaves only in [`values`], for a host.
 
 mod declaration;
+pub mod env;
 mod vault;
 
 use paddock_protocol::{
@@ -192,11 +193,13 @@ format!("{} {}", machine.trim(), app.config.state_dir.display()), app.vault.ring
 /// A key cannot reach other servers through the database that it protects, so their operator brings it.
 async fn next_ring(app: &App, tx: &mut PgConnection) -> Result<vault::Ring> {
     let ring = app.vault.ring().map_err(Error::internal)?;
+    let has_older_variables = env::any_under_older_key(&mut *tx, &ring).await?;
     let servers = sqlx::query!(
         r#"select count(*) > 1 as "are_several!", bool_and(newest_secrets_key = $1)
-                  and (select bool_or(substr(sealed, 2, 8) <> $1) from secrets) as have_new_key
+                  and ($2 or (select bool_or(substr(sealed, 2, 8) <> $1) from secrets)) as have_new_key
            from servers where alive_until > now()"#,
         ring.newest_id(),
+        has_older_variables,
     )
     .fetch_one(tx)
     .await?;
@@ -233,5 +236,6 @@ pub async fn rotate_key(app: &App, user: &User) -> Result<usize> {
     )
     .await?;
     tx.commit().await?;
+    env::reseal(&app.db, &app.vault, env::Reseal::NotUnderNewestKey).await?;
     Ok(rows.len())
 }

@@ -64,6 +64,11 @@ impl Ring {
         self.0.last().map(id_of).unwrap_or_default()
     }
 
+    /// What every value that is sealed from now on starts with.
+    pub fn newest_header(&self) -> Vec<u8> {
+        [vec![FORMAT], self.newest_id()].concat()
+    }
+
     /// The result opens only as this team's secret of this name.
     pub fn seal(&self, team: TeamId, name: &str, value: &SecretValue) -> Result<Vec<u8>> {
         let (key, nonce) =

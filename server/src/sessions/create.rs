@@ -22,6 +22,7 @@ use crate::{
     auth::{self, Action, credentials::hash},
     error::{Error, Result},
     policies::access::{self, Access, Overlay},
+    secrets::env,
     snapshots::{self, Purpose},
     templates::{self, Origin},
     volumes,
@@ -159,7 +160,7 @@ pub async fn draft(
     let settings = Settings {
         access: Access { lineage: lineage.unwrap_or(access.lineage), ..access },
         private,
-        env: request.env,
+        env: env::seal(&app.vault, team, request.env)?,
         labels: request.labels,
         host_labels: request.host_labels,
         disk_rate: request.disk_rate,

@@ -76,6 +76,23 @@ struct Actor {
     is_person: bool,
 }
 
+/// Gives a process the session's user and variables, under those that it has itself.
+fn complete(app: &App, stored: &Stored, target: &mut Target) -> Result<()> {
+    if let Target::Process(process)
+    | Target::Terminal { process, .. }
+    | Target::NewJob { process, .. }
+    | Target::Jobs(JobRequest::Start { process, .. }) = target
+    {
+        let given = std::mem::replace(&mut process.env, stored.defaults.env.clone());
+        process.env.extend(secrets::variables(&stored.bindings));
+        process.env.extend(secrets::env::open(&app.vault, stored.team, &stored.session.env)?);
+        process.env.extend(trace::current().map(|context| ("TRACEPARENT".to_owned(), context)));
+        process.env.extend(given);
+        process.user = process.user.take().or(stored.defaults.user.clone());
+    }
+    Ok(())
+}
+
 impl Attachment {
     /// Returns at once, and wakes a paused session in the name of `actor`. Input may be written
     /// before the session is ready, and none of it is lost.
@@ -113,20 +130,7 @@ impl Attachment {
         };
         let recorder = Recorder::new(app.clone(), stored.session.id, actor.name.clone(), terminal);
         let notice = Mutex::new(notice(&stored, &target).filter(|_| actor.is_person));
-        if let Target::Process(process)
-        | Target::Terminal { process, .. }
-        | Target::NewJob { process, .. }
-        | Target::Jobs(JobRequest::Start { process, .. }) = &mut target
-        {
-            let given = std::mem::replace(&mut process.env, stored.defaults.env.clone());
-            process.env.extend(secrets::variables(&stored.bindings));
-            process.env.extend(stored.session.env.clone());
-            process.env.extend(
-                span.in_scope(trace::current).map(|context| ("TRACEPARENT".to_owned(), context)),
-            );
-            process.env.extend(given);
-            process.user = process.user.take().or(stored.defaults.user.clone());
-        }
+        let completed = span.in_scope(|| complete(&app, &stored, &mut target));
         let (opened, is_open) = watch::channel(false);
         let attachment =
             Self { channel: channel.clone(), failure: Arc::default(), is_open, recorder, notice };
@@ -136,8 +140,12 @@ impl Attachment {
                 channel.closed().await;
                 sleep(CLOSE_LIMIT).await;
             };
+            let carried = async {
+                completed?;
+                carry(&app, &actor, stored, target, &channel, &opened).await
+            };
             tokio::select! {
-                carried = carry(&app, &actor, stored, target, &channel, &opened) => {
+                carried = carried => {
                     let _ = carried.map_err(|error| failure.set(error));
                 }
                 () = closed_for_a_while => {}

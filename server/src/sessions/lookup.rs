@@ -1,14 +1,34 @@
 //! Finds the session that someone means by `name`, `name.team` or an id.
 
-use paddock_protocol::{Name, api::User, text::quoted};
+use paddock_protocol::{
+    Name,
+    api::{Session, User},
+    text::quoted,
+};
 use sqlx::PgPool;
 use uuid::Uuid;
 
 use super::{Stored, load_many};
 use crate::{
+    App,
     auth::{self, Action},
     error::{Error, Result},
+    secrets::env,
 };
+
+impl Stored {
+    /// Whoever may enter the session could read its variables there, and so gets their values.
+    /// Others get only the names.
+    pub fn shown_to(self, app: &App, user: &User) -> Session {
+        let Self { mut session, team, .. } = self;
+        let may_enter = auth::authorize(user, Action::Use(team)).is_ok();
+        match may_enter.then(|| env::open(&app.vault, team, &session.env)) {
+            Some(Ok(clear)) => session.env = clear,
+            Some(Err(_)) | None => session.env.values_mut().for_each(String::clear),
+        }
+        session
+    }
+}
 
 /// The same words whether the session does not exist or belongs to another team.
 pub(super) fn missing(reference: &str) -> Error {
