@@ -24,3 +24,27 @@ as $$
         (select max((progress ->> 'cost_usd')::numeric) * 1e6 from runs where session_id = origin)
     )))::bigint
 $$;
+
+-- An `epoch` above this one means that the database has been restored, and nothing has been done about that yet.
+alter table installation add column settled_epoch bigint not null default 0;
+update installation set settled_epoch = epoch;
+
+-- After a restore these open nothing until an admin has adopted them, since any may have been revoked.
+alter table api_keys add column is_restored boolean not null default false;
+alter table ssh_keys add column is_restored boolean not null default false;
+-- The same, for signing in through OIDC.
+alter table users add column is_restored boolean not null default false;
+
+-- Sessions whose rows may be older than what their hosts know.
+create table restored_sessions (
+    session_id uuid primary key references sessions,
+    -- As the backup had it.
+    generation bigint not null,
+    -- Why it waits for an admin. Null while it waits for its host's report.
+    hold text,
+    -- A host has it in a state that the backup lacks, and `intent` is what that host was following.
+    is_found boolean not null default false,
+    intent jsonb,
+    -- The backup had no such session, or had it waiting in a pool.
+    is_new boolean not null default false
+);

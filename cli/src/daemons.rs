@@ -87,9 +87,16 @@ impl BackupCommand {
         match &self {
             Self::Create(_) => paddock_server::backup::create(&config, file)
                 .with_context(|| format!("cannot write {}", file.display())),
-            Self::Restore(_) => paddock_server::backup::restore(&config, file)
-                .await
-                .with_context(|| format!("cannot restore {}", file.display())),
+            Self::Restore(_) => {
+                let restored = paddock_server::backup::restore(&config, file).await;
+                output::line(
+                    &restored.with_context(|| format!("cannot restore {}", file.display()))?,
+                );
+                output::note(
+                    "That is a new API key for admin. The restored keys are suspended. Start the servers, log in with this key, and run `paddock adopt`.",
+                );
+                Ok(())
+            }
         }
     }
 }

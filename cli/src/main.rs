@@ -11,8 +11,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use paddock_client::output::{self, Format};
 
 use self::commands::{
-    InTeam, access, audit, cp, credentials, doctor, exec, hosts, install, login, mcp, people,
-    policies, pools, port, presets, processes, runs, secrets,
+    InTeam, access, adopt, audit, cp, credentials, doctor, exec, hosts, install, login, mcp,
+    people, policies, pools, port, presets, processes, runs, secrets,
     sessions::{self, Size},
     snapshots, ssh, templates, volumes,
 };
@@ -179,6 +179,8 @@ enum Command {
     /// The machines that run sessions
     #[command(subcommand)]
     Host(hosts::HostCommand),
+    /// After a restore from a backup: let held sessions run, or the restored keys work
+    Adopt(adopt::Adopt),
     /// Run the server
     #[cfg(daemons)]
     Serve(daemons::Serve),
@@ -317,6 +319,7 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::User(command) => command.run(format).await?,
         Command::Key(command) => command.run(format).await?,
         Command::Token(command) => command.run(format).await?,
+        Command::Adopt(adopt) => adopt.run(format).await?,
         Command::Host(command) => command.run(format).await?,
     }
     Ok(0)

@@ -10,11 +10,11 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use paddock_protocol::event::Action;
-use sqlx::Connection;
+use sqlx::{Connection, PgPool};
 use tempfile::NamedTempFile;
 use url::Url;
 
-use crate::{config::Config, events};
+use crate::{auth, config::Config, events, sessions};
 
 /// The first entry's name, which carries the format's version.
 const DUMP: &str = "paddock-backup-1.dump";
@@ -69,7 +69,8 @@ pub fn create(config: &Config, file: &Path) -> Result<()> {
 }
 
 /// It overwrites nothing: the database must be empty, and any keys that are there must be the same.
-pub async fn restore(config: &Config, file: &Path) -> Result<()> {
+/// Returns a new API key for the user `admin`, since every restored one is suspended.
+pub async fn restore(config: &Config, file: &Path) -> Result<String> {
     let mut db = sqlx::PgConnection::connect(&config.database_url()?)
         .await
         .context("cannot connect to Postgres")?;
@@ -100,13 +101,29 @@ pub async fn restore(config: &Config, file: &Path) -> Result<()> {
     }
     postgres("pg_restore", config, &["--single-transaction"], dump.path())?;
     // Hosts have seen later generations than the dump has, and must follow these all the same.
+    let db = crate::open_database(config).await?;
     sqlx::query!(
         "update installation set epoch = greatest(epoch + 1, extract(epoch from now())::bigint)"
     )
-    .execute(&mut db)
+    .execute(&db)
     .await?;
-    let mut tx = crate::open_database(config).await?.begin().await?;
-    events::administration(&mut tx, None, Action::new("console", "backup.restore", None)).await?;
+    settle(&db).await?;
+    Ok(auth::credentials::for_first_admin(&db).await?)
+}
+
+/// If the database has been restored since this last ran, stops trusting what may have changed after
+/// the backup. A host's link also calls this, for a restore by Postgres's own means.
+pub(crate) async fn settle(db: &PgPool) -> Result<()> {
+    let mut tx = db.begin().await?;
+    let raised =
+        sqlx::query!("update installation set settled_epoch = epoch where settled_epoch <> epoch");
+    if raised.execute(&mut *tx).await?.rows_affected() > 0 {
+        auth::restored::suspend(&mut tx).await?;
+        sessions::restored::doubt_all(&mut tx).await?;
+        events::administration(&mut tx, None, Action::new("console", "backup.restore", None))
+            .await?;
+        events::administration_gap(&mut tx, sessions::restored::GAP).await?;
+    }
     Ok(tx.commit().await?)
 }
 

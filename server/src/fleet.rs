@@ -43,7 +43,8 @@ pub async fn tend(app: Arc<App>) -> Infallible {
 async fn due(app: &Arc<App>) -> Result<Vec<Job>> {
     let landing = sqlx::query_scalar!(
         "select id from sessions s join session_facts f on f.session_id = s.id
-         where archive_id is not null and goal = 'running' and phase = 'archived' order by changed_at"
+         where archive_id is not null and goal = 'running' and phase = 'archived'
+           and not exists (select from restored_sessions where session_id = s.id) order by changed_at"
     );
     for session in landing.fetch_all(&app.db).await? {
         archive::land(app, session.into()).await?;
@@ -76,6 +77,7 @@ async fn due(app: &Arc<App>) -> Result<Vec<Job>> {
                  and s.pool_id is null and not s.is_builder and s.run ->> 'deadline' is null
                  and not exists (select from runs where session_id = s.id and state <> 'ended')
                  and not exists (select from restores where session_id = s.id and state = 'pending')
+                 and not exists (select from restored_sessions where session_id = s.id)
                  and not exists (select from volumes where session_id = s.id)
                union all select * from session_facts where phase = 'packing' and state <> 'deleted'
            ) select session_id as "id!" from due where host_id = any($1) order by state_since limit 1000"#,

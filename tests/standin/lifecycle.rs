@@ -188,7 +188,7 @@ fn a_vm_that_dies_boots_from_its_disk_until_that_keeps_happening() {
 }
 
 #[test]
-fn a_session_that_the_server_forgets_keeps_running() {
+fn a_session_that_the_server_forgets_is_held_until_an_admin_adopts_it() {
     let bed = Testbed::standin();
     let forgotten = bed.create_session("forgotten", "");
     bed.run("psql -h $PADDOCK_DIR/postgres -U paddock postgres -c 'delete from usage; delete from counted; delete from session_facts; delete from sessions'").ok();
@@ -196,6 +196,9 @@ fn a_session_that_the_server_forgets_keeps_running() {
     bed.wait_until_host_is(false);
     bed.restart_host_agent();
     let known = bed.create_session("known", "");
+    bed.wait_until("paddock ls | grep 'forgotten.* paused'");
+    bed.run(&format!("paddock adopt {forgotten}")).ok();
+    bed.wait_for_state("forgotten", "running");
     assert_only_traces_of(&bed, &[&forgotten, &known]);
 }
 

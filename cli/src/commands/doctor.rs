@@ -11,7 +11,8 @@ use paddock_client::{
 };
 use paddock_protocol::{
     api::{
-        CreateSession, ExecRequest, ExecResult, Host, PolicyChoice, ServerInfo, User, wire_name,
+        CreateSession, ExecRequest, ExecResult, Host, PolicyChoice, Restoration, ServerInfo, User,
+        wire_name,
     },
     policy::{Policy, Rule},
 };
@@ -86,6 +87,7 @@ async fn check_server(client: &Client) -> Vec<Check> {
             }
             Err(error) => checks.push(check("hosts", Err(error))),
         }
+        checks.extend(check_restoration(client).await);
     }
     checks
 }
@@ -120,6 +122,19 @@ fn check_upgrades(hosts: &[Host]) -> Option<Check> {
         detail: format!(
             "a host that needs an upgrade gets no new sessions: {}. Install this release there, with `paddock install` or the playbook",
             names.join(", ")
+        ),
+    })
+}
+
+async fn check_restoration(client: &Client) -> Option<Check> {
+    let Restoration { sessions, keys } = client.get(&["restoration"]).await.ok()?;
+    (sessions.len() + keys.users.len() > 0).then(|| Check {
+        name: "restore",
+        status: Status::Warning,
+        detail: format!(
+            "{} sessions, and the keys of {} users, wait for an admin. `paddock adopt` lists them",
+            sessions.len(),
+            keys.users.len()
         ),
     })
 }

@@ -1,6 +1,7 @@
 //! The commands that need only a server to talk to.
 
 pub mod access;
+pub mod adopt;
 pub mod audit;
 pub mod cp;
 pub mod credentials;

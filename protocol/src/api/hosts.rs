@@ -1,4 +1,4 @@
-//! The machines that run sessions.
+//! The machines that run sessions, and what they know that a restored database does not.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{HostId, Name, Resources};
+use crate::{HostId, Name, Resources, SessionId};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[schema(value_type = BTreeMap<String, String>)]
@@ -77,4 +77,35 @@ pub struct EnrolHost {
 #[serde(deny_unknown_fields)]
 pub struct Drain {
     pub draining: bool,
+}
+
+/// What waits for an admin after the database has been restored from a backup.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Restoration {
+    /// The oldest 1,000.
+    pub sessions: Vec<HeldSession>,
+    pub keys: RestoredKeys,
+}
+
+/// It is paused, with no egress, until it is adopted or deleted.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct HeldSession {
+    pub id: SessionId,
+    pub name: String,
+    pub team: String,
+    pub host: String,
+    pub reason: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct RestoredKeys {
+    /// Those whose API keys, SSH keys and OIDC sign-ins came from the backup.
+    pub users: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Adopt {
+    /// For a session that the backup did not have. By default it stays in the team that it was in.
+    pub team: Option<Name>,
 }

@@ -86,7 +86,7 @@ async fn add_key(
         "insert into ssh_keys (id, user_id, fingerprint, public_key, comment, expires_at)
          values ($1, $2, $3, $4, $5, $6)
          on conflict (fingerprint) do update
-         set expires_at = case when ssh_keys.expires_at is not null then $6::timestamptz end
+         set expires_at = case when ssh_keys.expires_at is not null then $6::timestamptz end, is_restored = false
          where ssh_keys.user_id = $2
          returning id, fingerprint, comment, created_at, expires_at",
         id.0,

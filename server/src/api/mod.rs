@@ -15,6 +15,7 @@ mod paging;
 mod policies;
 mod ports;
 mod processes;
+mod restoration;
 mod run_settings;
 mod runs;
 mod secrets;
@@ -101,6 +102,7 @@ fn routes() -> OpenApiRouter<Arc<App>> {
         .merge(teams::routes())
         .merge(credentials::routes())
         .merge(hosts::routes())
+        .merge(restoration::routes())
         .merge(health::routes())
         .merge(e2b::routes())
 }

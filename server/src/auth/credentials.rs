@@ -130,7 +130,7 @@ impl Caller {
             Lookup::Id(id) => (None, Some(id.0)),
         };
         let key = sqlx::query!(
-            "select id, user_id, expires_at, scope, browser_until from api_keys
+            "select id, user_id, expires_at, scope, browser_until, is_restored from api_keys
              where (id = $1 or secret_hash = $2 and (browser_until is not null) = $3)
                and coalesce(least(expires_at, browser_until) > now(), true)",
             id,
@@ -144,6 +144,9 @@ impl Caller {
                 "the token is unknown, expired or revoked. Run `paddock login` with a new one",
             )
         })?;
+        if key.is_restored {
+            return Err(super::restored::refusal());
+        }
         let user =
             User { scope: from_wire_name(&key.scope)?, ..load_user(db, key.user_id.into()).await? };
         Ok(Self {

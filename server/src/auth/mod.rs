@@ -3,6 +3,7 @@
 pub mod browser;
 pub mod credentials;
 pub mod oidc;
+pub mod restored;
 pub mod streams;
 
 use std::time::Duration;

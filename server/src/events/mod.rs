@@ -18,7 +18,7 @@ use chrono::{DateTime, SubsecRound, Utc};
 use paddock_protocol::{
     SessionId, TeamId,
     api::wire_name,
-    event::{Action, Detail, Source},
+    event::{Action, Detail, Gap, Source},
     host_link::LogMark,
 };
 use paddock_trust::chain;
@@ -73,6 +73,12 @@ pub async fn administration(
     action: Action,
 ) -> Result<()> {
     store_one(tx, from_server(None, team, Detail::Api(action))).await
+}
+
+/// Says that the trail of administration is missing events.
+pub async fn administration_gap(tx: &mut PgConnection, reason: &str) -> Result<()> {
+    let gap = Gap { reason: reason.to_owned(), lost: None };
+    store_one(tx, from_server(None, None, Detail::Gap(gap))).await
 }
 
 /// Records something before it is done, so that nothing is done unrecorded.

@@ -192,7 +192,7 @@ impl Admitted<'_> {
 pub async fn key_owner(app: &App, fingerprint: &str) -> Result<Option<UserId>> {
     let owner = sqlx::query_scalar!(
         "select user_id from ssh_keys
-         where fingerprint = $1 and (expires_at is null or expires_at > now())",
+         where fingerprint = $1 and not is_restored and (expires_at is null or expires_at > now())",
         fingerprint
     );
     Ok(owner.fetch_optional(&app.db).await?.map(UserId))

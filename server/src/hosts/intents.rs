@@ -12,7 +12,10 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use super::{resources, skew};
-use crate::{App, sessions::Phase};
+use crate::{
+    App,
+    sessions::{Phase, restored},
+};
 
 /// How soon the session of an ended run sleeps again, after a login has woken it.
 const SEALED_IDLE_SECONDS: u32 = 30;
@@ -40,6 +43,8 @@ struct Row {
     bindings: Value,
     run: Option<Value>,
     fault: Option<String>,
+    hold: Option<String>,
+    provenance: Value,
     phase: String,
     has_run: bool,
     fork_of: Option<Uuid>,
@@ -64,6 +69,12 @@ pub async fn desired_of(
         r#"select s.id, s.name, s.cpus, s.memory_mib, s.disk_mib, s.policy, s.goal,
                   s.generation, s.traceparent, s.wake, s.idle_seconds, installation.epoch,
                   s.built_in, s.layer_id, s.is_builder, s.volumes, s.disk_rate, s.bindings, s.run, s.fault,
+                  restored.hold,
+                  jsonb_build_object(
+                      'team', s.team_id, 'owner', s.owner_id, 'private', s.private, 'template', s.template,
+                      'process_defaults', s.process_defaults, 'access', s.access, 'deny', coalesce(s.policy -> 'deny', '[]'),
+                      'secrets', jsonb_path_query_array(s.bindings, '$[*].name')
+                  ) as "provenance!",
                   f.phase, f.has_run, s.fork_of, s.spent_elsewhere, copy.error as "unavailable?",
                   case when s.run is null then 0 else spent_by_run(coalesce(s.fork_of, s.id)) end as "spent!",
                   r.id as "restore?", r.snapshot_id as "restored?", r.mode as "mode?",
@@ -76,12 +87,15 @@ pub async fn desired_of(
            left join snapshot_copies copy on (copy.snapshot_id, copy.host_id) = (need.snapshot_id, f.host_id) and not copy.is_leaving
            left join restores r on r.session_id = s.id and r.state = 'pending' and copy.host_id is not null
            left join snapshots source on source.id = r.snapshot_id
+           left join restored_sessions restored on restored.session_id = s.id
            where f.host_id = $1 and f.state <> 'deleted' and ($2::uuid is null or s.id = $2)
              -- A fork waits for its parent's snapshot.
              and (source.state is distinct from 'pending' or s.goal = 'deleted')
              -- One that is new to the host waits until that has what it starts from.
              and (need.snapshot_id is null or copy.host_id is not null or f.has_run or s.goal = 'deleted')
              and f.phase <> 'archived'
+             -- After a restore, its host must first say what it knows.
+             and (restored.session_id is null or restored.hold is not null or s.goal = 'deleted')
            order by s.id"#,
         host.0,
         only.map(|session| session.0),
@@ -106,8 +120,8 @@ impl Row {
             orders: self.orders()?,
             traceparent: self.traceparent.clone(),
             secret_values: Default::default(),
-            fault: self.fault.clone(),
-            provenance: None,
+            fault: self.fault(),
+            provenance: Some(self.provenance.clone()),
         })
     }
 
@@ -119,6 +133,11 @@ impl Row {
         }
     }
 
+    fn fault(&self) -> Option<String> {
+        let hold = self.hold.as_ref().map(|reason| restored::explain(self.id.into(), reason));
+        hold.or(self.fault.clone())
+    }
+
     fn revision(&self) -> Revision {
         Revision { epoch: self.epoch, generation: self.generation }
     }
@@ -127,6 +146,7 @@ impl Row {
         Ok(match (from_wire_name(&self.goal)?, from_wire_name(&self.phase)?) {
             (Goal::Running, Phase::Packing) => Goal::Paused,
             (goal, Phase::Leaving) if goal != Goal::Deleted => Goal::Released,
+            (Goal::Running, _) if self.hold.is_some() => Goal::Paused,
             (goal, _) => goal,
         })
     }
@@ -149,7 +169,7 @@ impl Row {
             fork_of: self.fork_of.map(SessionId),
             idle_seconds: self.idle_seconds.map(|seconds| seconds as u32),
         };
-        if self.fault.is_some() || spec.run.as_ref().is_some_and(|run| run.is_sealed) {
+        if self.fault().is_some() || spec.run.as_ref().is_some_and(|run| run.is_sealed) {
             spec.close();
         }
         if spec.run.as_ref().is_some_and(Supervision::is_over) {

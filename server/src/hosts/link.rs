@@ -24,12 +24,21 @@ use super::{
     intents::desired_of,
     reports::{SILENCE_LIMIT, save_report, save_status, save_unreadable},
 };
-use crate::{App, changes::Change, events, secrets, sessions::RECHECK, snapshots::packs, volumes};
+use crate::{
+    App, backup,
+    changes::Change,
+    events, secrets,
+    sessions::{RECHECK, restored},
+    snapshots::packs,
+    volumes,
+};
 
 const AUTHORITY_RENEWAL: Duration = Duration::from_secs(24 * 3600);
 const KEEPALIVE: Duration = Duration::from_secs(10);
 
 pub async fn serve(app: Arc<App>, host: HostId, connection: Upgraded) -> Result<()> {
+    // The first intent after a restore would overwrite what the host knows.
+    backup::settle(&app.db).await?;
     let (requests, driver) = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .keep_alive_interval(KEEPALIVE)
@@ -141,8 +150,12 @@ async fn control(app: &App, host: HostId, link: &Link) -> Result<()> {
         while let Some(message) = reports.next().await {
             match message? {
                 Ok(FromHost::Status(status)) => {
-                    declared.send_replace(Some(status.capabilities.clone()));
+                    let earlier = declared.send_replace(Some(status.capabilities.clone()));
                     save_status(app, host, status).await?;
+                    // A host reports every session that it has between its first two heartbeats.
+                    if earlier.is_some() {
+                        restored::hold_unreported(&app.db, host).await?;
+                    }
                 }
                 Ok(FromHost::Report(report)) => save_report(app, host, report).await?,
                 Err(message) => {

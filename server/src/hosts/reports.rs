@@ -6,14 +6,17 @@ use anyhow::Result;
 use paddock_protocol::{
     HostId,
     api::wire_name,
-    host_link::{HostStatus, Observed, Report, Unreadable},
+    host_link::{HostStatus, Observed, Report, Stream, Unreadable},
     text::printable,
 };
 
 use crate::{
     App,
     changes::{Change, announce},
-    sessions::{archive, lifecycle},
+    sessions::{
+        archive, lifecycle,
+        restored::{self, Standing},
+    },
     snapshots::outcomes,
     volumes,
 };
@@ -52,12 +55,15 @@ pub async fn save_status(app: &App, host: HostId, status: HostStatus) -> Result<
 pub async fn save_report(app: &App, host: HostId, report: Report) -> Result<()> {
     let mut tx = app.db.begin().await?;
     // A session is always locked before its facts.
-    let known = sqlx::query_scalar!(
-        "select id from sessions where id = $1 for no key update",
-        report.session.0
-    );
-    if known.fetch_optional(&mut *tx).await?.is_none() {
-        return Ok(());
+    match restored::standing(&mut tx, host, &report).await? {
+        Standing::Known => {}
+        Standing::Confirmed => restored::confirm(&mut tx, report.session, host).await?,
+        Standing::Ignored => return Ok(()),
+        Standing::Ahead => {
+            tx.rollback().await?;
+            let intent = app.links.ask(host, Stream::Intent(report.session)).await;
+            return Ok(restored::hold(&app.db, host, &report, intent).await?);
+        }
     }
     if report.state == Observed::Released {
         archive::note_release(&mut tx, report.session, host).await?;

@@ -12,10 +12,13 @@ pub fn adapt(mut intent: Desired, host: &Capabilities, spent_elsewhere: u64) -> 
         let out_of_reach = if intent.spec.fork_of.is_some() { u64::MAX } else { spent_elsewhere };
         run.budget = run.budget.map(|budget| budget.saturating_sub(out_of_reach));
     }
-    if !host.has(Capability::FailClosed) && intent.fault.is_some() && !intent.goal.removes_it() {
-        // The host would ignore the fault, and start a VM from a spec that only stands in.
-        intent.goal = Goal::Paused;
-        intent.orders.restore = None;
+    if !host.has(Capability::FailClosed) {
+        intent.provenance = None;
+        if intent.fault.is_some() && !intent.goal.removes_it() {
+            // The host would ignore the fault, and start a VM from a spec that only stands in.
+            intent.goal = Goal::Paused;
+            intent.orders.restore = None;
+        }
     }
     if !host.has(Capability::LeastReach) {
         intent.spec.policy = intent.spec.policy.as_of_first_release();

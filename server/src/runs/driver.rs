@@ -86,7 +86,7 @@ async fn step(app: &Arc<App>, run: &StoredRun) -> Result<()> {
         Err(error)
             if matches!(
                 error.code(),
-                "no_capacity" | "over_quota" | "no_host" | "host_offline"
+                "no_capacity" | "over_quota" | "no_host" | "host_offline" | "not_adopted"
             ) =>
         {
             if run.progress.attempt.waiting_for != Some(error.to_string()) {

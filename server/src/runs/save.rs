@@ -173,7 +173,7 @@ pub fn lasting<T>(result: Result<T>) -> Result<Result<T>> {
         Err(error)
             if error.code() == "session_unreachable"
                 || (error.is_refusal()
-                    && !matches!(error.code(), "no_capacity" | "over_quota")) =>
+                    && !matches!(error.code(), "no_capacity" | "over_quota" | "not_adopted")) =>
         {
             Ok(Err(error))
         }

@@ -155,7 +155,7 @@ impl Draft {
              where s.pool_id is not null and s.goal = 'running' and s.team_id = $1 and s.template = $2
                and (s.built_in = $3 or s.layer_id = $4) and (s.cpus, s.memory_mib, s.disk_mib) = ($5, $6, $7)
                and f.state in ('running', 'starting') and h.online_until > now() and not h.draining and h.labels @> $8
-               and h.capabilities @> $9
+               and h.capabilities @> $9 and not exists (select from restored_sessions where session_id = s.id)
              order by f.state = 'running' desc, s.id limit 1 for no key update of s skip locked",
             self.team.0,
             self.origin.template,
@@ -227,7 +227,7 @@ impl Draft {
             i64::from(settings.checkpoints_kept),
             settings.run.as_ref().map(serde_json::to_value).transpose()?,
             settings.private, serde_json::to_value(&settings.host_labels)?, settings.sandbox.map(serde_json::to_value).transpose()?,
-            settings.fork_of.filter(|_| !settings.is_passing).map(|origin| origin.0),
+            settings.fork_of.map(|origin| origin.0),
         )
 .execute(&mut *tx).await.map_err(if_taken(
             "name_taken",

@@ -12,7 +12,7 @@ use paddock_protocol::{
 use paddock_telemetry::trace;
 use sqlx::{PgConnection, PgPool};
 
-use super::{Phase, Stored, archive, create::resized, forks, load, not_running, wait};
+use super::{Phase, Stored, archive, create::resized, forks, load, not_running, restored, wait};
 use crate::{
     App,
     changes::{Change, announce},
@@ -52,6 +52,7 @@ pub async fn revise(tx: &mut PgConnection, stored: &Stored, goal: Goal, wake: bo
 
 /// Asks for a locked session to run at this size, if there is the room. A seal stays as it is.
 pub async fn wake(tx: &mut PgConnection, stored: &Stored, size: Resources) -> Result<()> {
+    restored::require_not_held(tx, stored).await?;
     if matches!(stored.phase, Phase::Here | Phase::Packing) {
         forks::check_one_ledger(tx, stored.session.id, stored.host).await?;
     }

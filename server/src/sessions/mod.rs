@@ -3,6 +3,7 @@
 //! Users write intent, in `sessions`. Hosts report fact, in `session_facts`. The state that people
 //! see is derived from the two and stored nowhere.
 
+pub mod adoption;
 pub mod archive;
 pub mod create;
 pub mod draft;
@@ -11,6 +12,7 @@ pub mod guest;
 pub mod lifecycle;
 mod lookup;
 pub mod pools;
+pub mod restored;
 pub mod timers;
 
 use std::time::Duration;

@@ -114,7 +114,12 @@ pub async fn tend(app: &Arc<App>) -> Result<()> {
 async fn discard(db: &PgPool, id: Uuid) -> Result<()> {
     let mut tx = db.begin().await?;
     let stored = lifecycle::lock(&mut tx, id.into()).await?;
-    if stored.is_pooled {
+    // After a restore, someone may have taken it without the database knowing.
+    let is_unconfirmed = sqlx::query_scalar!(
+        r#"select exists (select from restored_sessions where session_id = $1 and hold is null) as "it!""#,
+        id
+    );
+    if stored.is_pooled && !is_unconfirmed.fetch_one(&mut *tx).await? {
         lifecycle::revise(&mut tx, &stored, Goal::Deleted, false).await?;
         archive::note_halt(&mut tx, &stored, Goal::Deleted).await?;
         lifecycle::record(
@@ -142,7 +147,8 @@ async fn fill(app: &Arc<App>, id: Uuid) -> Result<()> {
     let (origin, _) = templates::resolve(app, team, &pool.template, size.into()).await?;
     let layer = if let Image::Layer(layer) = origin.image { Some(layer.0) } else { None };
     let members = sqlx::query!(
-        "select s.id, s.layer_id, f.state, f.detail, h.draining or h.revoked or not h.capabilities @> $2 as \"is_retired!\"
+        "select s.id, s.layer_id, f.state, f.detail, h.draining or h.revoked or not h.capabilities @> $2
+                or exists (select from restored_sessions where session_id = s.id and hold is not null) as \"is_retired!\"
          from sessions s join session_facts f on f.session_id = s.id join hosts h on h.id = f.host_id
          where s.pool_id = $1 and s.goal <> 'deleted' order by s.id",
         id,

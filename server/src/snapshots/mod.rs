@@ -157,6 +157,9 @@ pub async fn order(
     {
         return Err(not_running(session));
     }
+    if purpose == Purpose::Fork {
+        sessions::restored::require_current(tx, stored).await?;
+    }
     ensure_room_for_orders(tx, stored, MAX_PENDING).await?;
     let id = SnapshotId::generate();
     sqlx::query!(

@@ -1,5 +1,6 @@
 //! Several servers and hosts, the object store, and backups.
 
+mod backups;
 mod skew;
 
 use paddock_tests::{Fleet, SECOND_SERVER, Testbed, eventually};
@@ -92,36 +93,4 @@ fn the_link_agrees_on_a_version() {
     bed.wait_for_text("offer.log", "link_version");
     offer("paddock-host-link/9, paddock-host-link/1");
     bed.wait_for_text("offer.log", "upgrade: paddock-host-link/1");
-}
-
-#[test]
-fn a_backup_brings_back_the_database_and_the_keys_under_running_sessions() {
-    let bed = Testbed::standin();
-    bed.start_origins();
-    bed.run("echo real-value | paddock secret set key --to api.origin.test --env KEY").ok();
-    bed.create_session("s", "--secret key");
-    let backup =
-        |verb: &str| bed.run(&format!("paddock backup {verb} --config up/run/server.toml"));
-    backup("create saved.tar").ok();
-    bed.run(
-        "paddock allow s later.test; paddock allow s more.test; ssh s@gateway touch /dev/shm/alive",
-    )
-    .ok();
-    backup("restore saved.tar").fails_with(&["not empty"]);
-
-    bed.signal("server", "KILL");
-    bed.sql("drop schema public cascade; create schema public");
-    bed.run("rm up/server/*.{pem,key,keys} up/server/ssh_*; head -c -4000 saved.tar >short.tar")
-        .ok();
-    backup("restore short.tar").fails_with(&["damaged"]);
-    backup("restore saved.tar").ok();
-    bed.up();
-    bed.wait_until("paddock allow s www.origin.test");
-    bed.ssh(
-        "s",
-        r#"ls /dev/shm/alive && curl -sf -H "Authorization: $KEY" https://api.origin.test/app/"#,
-    )
-    .ok();
-    assert_eq!(bed.last_request()["headers"]["authorization"], "real-value");
-    bed.ssh("s", "curl -sSf http://later.test").fails_with(&["403"]);
 }

@@ -105,11 +105,14 @@ async fn find_or_admit(
 ) -> Result<UserId> {
     // A user who has been removed stays out, until an admin adds their address again.
     let known = sqlx::query!(
-        r#"select id, removed_at is null and coalesce(identity = $1, true) as "may_enter!" from users
-           where identity = $1 or email = $2 order by 2 desc, identity nulls last limit 1"#,
+        r#"select id, is_restored, removed_at is null and coalesce(identity = $1, true) as "may_enter!" from users
+           where identity = $1 or email = $2 order by 3 desc, identity nulls last limit 1"#,
         identity, email,
     ).fetch_optional(&mut *tx).await?;
     let email = match (known, email) {
+        (Some(user), _) if user.may_enter && user.is_restored => {
+            return Err(super::restored::refusal());
+        }
         (Some(user), _) if user.may_enter => {
             sqlx::query!("update users set identity = $2 where id = $1", user.id, identity)
                 .execute(tx)

@@ -1,0 +1,113 @@
+//! An admin's word that a session which was held after a restore may run again.
+
+use paddock_protocol::{
+    Name, SessionId, TeamId,
+    api::{HeldSession, User},
+    host_link::{Desired, Goal},
+};
+use sqlx::{PgConnection, PgPool};
+
+use super::{
+    Stored, lifecycle, not_running,
+    restored::{Provenance, RECOVERY_TEAM},
+};
+use crate::{
+    auth::{self, Action},
+    error::{Error, Result, if_taken},
+    policies::access::{self, Access},
+    secrets,
+};
+
+pub async fn list(db: &PgPool) -> Result<Vec<HeldSession>> {
+    let held = sqlx::query_as!(
+        HeldSession,
+        r#"select s.id, s.name, t.name as team, h.name as host, r.hold as "reason!"
+           from restored_sessions r join sessions s on s.id = r.session_id join teams t on t.id = s.team_id
+           join session_facts f on f.session_id = s.id join hosts h on h.id = f.host_id
+           where r.hold is not null and s.goal <> 'deleted' and s.pool_id is null order by s.id limit 1000"#
+    );
+    Ok(held.fetch_all(db).await?)
+}
+
+/// The session never gets more than its host last knew it to have.
+pub async fn adopt(db: &PgPool, user: &User, session: &Stored, team: Option<&Name>) -> Result<()> {
+    let id = session.session.id;
+    let team = match team.is_some() || session.team == RECOVERY_TEAM {
+        true => auth::choose_team(db, user, team, Action::Use).await?,
+        false => session.team,
+    };
+    let mut tx = db.begin().await?;
+    access::hold(&mut tx).await?;
+    let stored = lifecycle::lock(&mut tx, id).await?;
+    if stored.goal == Goal::Deleted {
+        return Err(not_running(&stored.session));
+    }
+    let held = sqlx::query!(
+        "delete from restored_sessions where session_id = $1 and hold is not null returning is_new, intent",
+        id.0
+    );
+    let held = held.fetch_optional(&mut *tx).await?.ok_or_else(|| {
+        let detail =
+            format!("{} is not held. `paddock adopt` lists those that are", stored.session.name);
+        Error::conflict("not_held", detail)
+    })?;
+    let intent: Option<Desired> = held.intent.and_then(|json| serde_json::from_value(json).ok());
+    let provenance = intent.as_ref().and_then(Provenance::of);
+    if team != stored.team && !held.is_new {
+        return Err(Error::invalid(
+            "a session that the backup had stays in its team. Leave out `--team`",
+        ));
+    }
+    move_to_team(&mut tx, id, team).await?;
+    let access = match provenance {
+        Some(provenance) if held.is_new => recovered(&mut tx, team, provenance).await?,
+        Some(provenance) => narrowed(&mut tx, &stored, provenance).await?,
+        None => stored.access.clone(),
+    };
+    access.save(&mut tx, team, id).await?;
+
+    let stored = super::load(&mut *tx, id).await?;
+    match stored.goal {
+        Goal::Running => lifecycle::wake(&mut tx, &stored, stored.session.size).await?,
+        goal => lifecycle::revise(&mut tx, &stored, goal, false).await?,
+    }
+    lifecycle::record(&mut tx, &user.name, id, "session.adopt", None).await?;
+    Ok(tx.commit().await?)
+}
+
+async fn move_to_team(tx: &mut PgConnection, session: SessionId, team: TeamId) -> Result<()> {
+    let taken = "the team already has a session of that name. Choose another with `--team`";
+    sqlx::query!("update sessions set team_id = $2 where id = $1", session.0, team.0)
+        .execute(tx)
+        .await
+        .map_err(if_taken("name_taken", taken.to_owned()))?;
+    Ok(())
+}
+
+/// The rules that its host remembers. A host's word grants no secret.
+async fn recovered(tx: &mut PgConnection, team: TeamId, host: Provenance) -> Result<Access> {
+    let mut access = host.access;
+    let named = sqlx::query_scalar!(
+        "select name from policies where team_id = $1 and name = $2",
+        team.0,
+        access.named
+    );
+    access.named = named.fetch_optional(tx).await?;
+    access.overlay.deny = host.deny;
+    access.secrets.clear();
+    Ok(access)
+}
+
+/// The backup's rules and secrets, less whatever was denied or revoked afterwards.
+async fn narrowed(tx: &mut PgConnection, stored: &Stored, host: Provenance) -> Result<Access> {
+    let mut access = stored.access.clone();
+    let later_denials = host.deny.into_iter().filter(|rule| !stored.policy.deny.contains(rule));
+    access.overlay.deny.extend(later_denials);
+    access.narrowing.only = host.access.narrowing.only.or(access.narrowing.only);
+    for secret in secrets::list(tx, stored.team).await? {
+        if !host.secrets.contains(&secret.secret.name) {
+            access.secrets.remove(&secret.id);
+        }
+    }
+    Ok(access)
+}

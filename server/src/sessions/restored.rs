@@ -1,0 +1,390 @@
+//! Sessions after the database has gone back in time. A host may know what the database has lost: a
+//! denial, a revoked secret, or a whole session.
+//!
+//! ```text
+//! restore --> unconfirmed --- its host has the same generation ---> ordinary
+//!                  |                                                    ^
+//!                  | a host has a later one, or none has it             | adopt
+//!                  v                                                    |
+//! unknown ------> held -------------------------------------------------+
+//! ```
+//!
+//! No intent goes out for an unconfirmed session, since that would overwrite the host's evidence.
+
+use paddock_protocol::{
+    HostId, SessionId, TeamId, UserId,
+    api::wire_name,
+    event::{Detail, Gap},
+    host_link::{Desired, Goal, Observed, Report, Revision, Spec},
+    policy::Rule,
+    run::Supervision,
+    text::printable,
+};
+use serde::Deserialize;
+use sqlx::{PgConnection, PgPool};
+use uuid::Uuid;
+
+use super::{Stored, draft::generate_name, lifecycle};
+use crate::{
+    changes::{Change, announce},
+    error::{Error, Result},
+    events,
+    policies::access::Access,
+    templates::ProcessDefaults,
+};
+
+/// It has no members, and takes the sessions whose own team the database does not have.
+pub const RECOVERY_TEAM: TeamId = TeamId(Uuid::max());
+/// On one host.
+const MAX_UNKNOWN: i64 = 4096;
+pub const GAP: &str = "the database was restored from a backup, which lacks later events";
+const ACTOR: &str = "restore";
+const IS_NEWER: &str = "it has changed since the backup that the database was restored from";
+const IS_UNKNOWN: &str = "it is newer than the backup that the database was restored from";
+const IS_ABSENT: &str =
+    "no host can say whether it has changed since the backup that the database was restored from";
+
+/// What every intent carries for its host to keep. The query for intents writes it.
+#[derive(Deserialize)]
+pub struct Provenance {
+    team: TeamId,
+    owner: UserId,
+    private: bool,
+    template: String,
+    process_defaults: ProcessDefaults,
+    pub access: Access,
+    /// All that its policy denied, and the names of all its secrets, sealed or not.
+    pub deny: Vec<Rule>,
+    pub secrets: Vec<String>,
+}
+
+impl Provenance {
+    pub fn of(intent: &Desired) -> Option<Self> {
+        Self::deserialize(intent.provenance.as_ref()?).ok()
+    }
+}
+
+/// What a report says of the database.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// The report is stored as usual.
+    Known,
+    /// The same, and it shows that the restored row is current.
+    Confirmed,
+    /// The host follows an intent that the database does not have.
+    Ahead,
+    Ignored,
+}
+
+#[derive(Clone, Copy)]
+struct Row {
+    host_id: Uuid,
+    epoch: i64,
+    generation: i64,
+    restored_generation: Option<i64>,
+    is_held: bool,
+    is_found: bool,
+}
+
+fn judge(row: Option<Row>, host: HostId, revision: Revision, state: Observed) -> Standing {
+    let is_gone = matches!(state, Observed::Deleted | Observed::Released);
+    let ahead = if is_gone { Standing::Ignored } else { Standing::Ahead };
+    let Some(row) = row else { return ahead };
+    let is_its_host = row.host_id == host.0;
+    let Some(restored) = row.restored_generation.filter(|_| revision.epoch < row.epoch) else {
+        // Postgres may have been restored, or have failed over, with no new epoch.
+        let is_later = revision.epoch == row.epoch && revision.generation > row.generation;
+        return if is_its_host && is_later { ahead } else { Standing::Known };
+    };
+    let has_lost_its_intent = revision == Revision::default();
+    if revision.generation > restored && !row.is_found {
+        ahead
+    } else if is_its_host && !row.is_held && !has_lost_its_intent {
+        Standing::Confirmed
+    } else {
+        Standing::Ignored
+    }
+}
+
+/// Locks the report's session, if there is one.
+pub async fn standing(tx: &mut PgConnection, host: HostId, report: &Report) -> Result<Standing> {
+    let row = sqlx::query_as!(
+        Row,
+        r#"select f.host_id, i.epoch, s.generation, r.generation as "restored_generation?",
+                  r.hold is not null as "is_held!", coalesce(r.is_found, false) as "is_found!"
+           from installation i, sessions s join session_facts f on f.session_id = s.id
+           left join restored_sessions r on r.session_id = s.id
+           where s.id = $1 for no key update of s"#,
+        report.session.0
+    );
+    Ok(judge(row.fetch_optional(tx).await?, host, report.revision, report.state))
+}
+
+/// Makes every session unconfirmed. An archived one has no host to ask, and is held at once.
+pub async fn doubt_all(tx: &mut PgConnection) -> Result<()> {
+    let doubted = sqlx::query!(
+        "insert into restored_sessions (session_id, generation, hold)
+         select id, s.generation, case when phase = 'archived' then $1 end
+         from sessions s join session_facts f on f.session_id = s.id where goal <> 'deleted'
+         on conflict (session_id) do update set generation = restored_sessions.generation returning session_id",
+        IS_ABSENT
+    );
+    for row in doubted.fetch_all(&mut *tx).await? {
+        record_gap(tx, row.session_id.into()).await?;
+    }
+    Ok(())
+}
+
+async fn record_gap(tx: &mut PgConnection, session: SessionId) -> Result<()> {
+    events::record(tx, session, Detail::Gap(Gap { reason: GAP.to_owned(), lost: None })).await
+}
+
+pub async fn confirm(tx: &mut PgConnection, session: SessionId, host: HostId) -> Result<()> {
+    sqlx::query!("delete from restored_sessions where session_id = $1 and hold is null", session.0)
+        .execute(&mut *tx)
+        .await?;
+    announce(tx, Change::Intent { session, host }).await
+}
+
+/// For a host that has reported all that it has. The rest were deleted or moved after the backup.
+pub async fn hold_unreported(db: &PgPool, host: HostId) -> Result<()> {
+    let mut tx = db.begin().await?;
+    let held = sqlx::query_scalar!(
+        "update restored_sessions r set hold = $2 from session_facts f
+         where f.session_id = r.session_id and f.host_id = $1 and hold is null returning r.session_id",
+        host.0,
+        IS_ABSENT,
+    );
+    for session in held.fetch_all(&mut *tx).await? {
+        announce(&mut tx, Change::Intent { session: session.into(), host }).await?;
+    }
+    Ok(tx.commit().await?)
+}
+
+/// Holds a session that is [`Standing::Ahead`]. `intent` is what its host follows, if the host can say.
+pub async fn hold(
+    db: &PgPool,
+    host: HostId,
+    report: &Report,
+    intent: Option<Desired>,
+) -> Result<()> {
+    let session = report.session;
+    let mut tx = db.begin().await?;
+    // Another server may have had the same report.
+    sqlx::query!("select pg_advisory_xact_lock(hashtext($1::uuid::text))", session.0)
+        .execute(&mut *tx)
+        .await?;
+    if standing(&mut tx, host, report).await? != Standing::Ahead {
+        return Ok(());
+    }
+    let is_pooled = sqlx::query_scalar!(
+        r#"select pool_id is not null as "it!" from sessions where id = $1"#,
+        session.0
+    );
+    let is_pooled = is_pooled.fetch_optional(&mut *tx).await?;
+    let is_new = is_pooled != Some(false);
+    if is_pooled.is_none() && !has_room_for_unknown(&mut tx, host).await? {
+        tracing::error!(%host, %session, "the host has too many sessions that the database lacks");
+        return Ok(());
+    }
+    if is_new {
+        describe(&mut tx, session, intent.as_ref()).await?;
+    }
+    let size = intent.as_ref().map(|intent| intent.spec.size);
+    let goal = intent.as_ref().map(|intent| intent.goal).filter(|goal| !goal.removes_it());
+    sqlx::query!(
+        "update sessions
+         set generation = greatest(generation, $2) + 1, archive_id = null, changed_at = now(),
+             goal = case when goal = 'deleted' then goal else coalesce($3, goal) end, private = private or $4,
+             cpus = coalesce($5, cpus), memory_mib = coalesce($6, memory_mib), disk_mib = coalesce($7, disk_mib)
+         where id = $1",
+        session.0,
+        report.revision.generation,
+        goal.map(|goal: Goal| wire_name(&goal)),
+        intent.as_ref().and_then(Provenance::of).is_some_and(|it| it.private),
+        size.map(|size| i64::from(size.cpus)),
+        size.map(|size| i64::from(size.memory.0)),
+        size.map(|size| i64::from(size.disk.0)),
+    )
+    .execute(&mut *tx)
+    .await?;
+    // What the backup was about to restore is older than what the host has now.
+    sqlx::query!(
+        "with overtaken as (
+             update restores set state = 'failed', error = $4 where session_id = $1 and state = 'pending'
+         ) insert into session_facts (session_id, host_id, has_run) values ($1, $2, $3)
+           on conflict (session_id) do update set host_id = $2, has_run = $3, phase = 'here'",
+        session.0,
+        host.0,
+        report.has_run,
+        IS_NEWER,
+    )
+    .execute(&mut *tx)
+    .await?;
+    let reason = if is_new { IS_UNKNOWN } else { IS_NEWER };
+    sqlx::query!(
+        "insert into restored_sessions values ($1, 0, $2, true, $3, $4)
+         on conflict (session_id) do update set hold = $2, is_found = true, intent = $3, is_new = $4",
+        session.0,
+        reason,
+        intent.as_ref().map(events::without_nul).transpose()?,
+        is_new,
+    )
+    .execute(&mut *tx)
+    .await?;
+    announce(&mut tx, Change::Intent { session, host }).await?;
+    if is_pooled.is_none() {
+        record_gap(&mut tx, session).await?;
+    }
+    lifecycle::record(&mut tx, ACTOR, session, "session.hold", Some(reason.to_owned())).await?;
+    Ok(tx.commit().await?)
+}
+
+async fn has_room_for_unknown(tx: &mut PgConnection, host: HostId) -> Result<bool> {
+    let count = sqlx::query_scalar!(
+        r#"select count(*) as "count!" from restored_sessions join session_facts using (session_id)
+           where host_id = $1 and is_new and state <> 'deleted'"#,
+        host.0
+    );
+    Ok(count.fetch_one(tx).await? < MAX_UNKNOWN)
+}
+
+/// Writes the row of a session that the backup lacks, so that it can be listed and deleted like any
+/// other. The row allows nothing, and the run that the session may have had is over.
+async fn describe(
+    tx: &mut PgConnection,
+    session: SessionId,
+    intent: Option<&Desired>,
+) -> Result<()> {
+    let spec = intent.map_or_else(Spec::unknown, |intent| intent.spec.clone());
+    let provenance = intent.and_then(Provenance::of);
+    let (team, owner) = team_and_owner(tx, provenance.as_ref()).await?;
+    let run = spec.run.map(|run| Supervision { is_sealed: true, deadline: None, ..run });
+    let template = provenance.as_ref().map(|it| printable(&it.template));
+    let defaults = provenance.map(|it| it.process_defaults).unwrap_or_default();
+    sqlx::query!(
+        "with attached as (update volumes set session_id = $1 where id = any($14) and team_id = $2 and session_id is null)
+         insert into sessions (id, team_id, owner_id, name, template, process_defaults, volumes, run, idle_seconds,
+                               cpus, memory_mib, disk_mib, goal, request_hash, policy, env, labels)
+         values ($1, $2, $3,
+                 case when exists (select from sessions where team_id = $2 and name = $4 and goal <> 'deleted') then $5 else $4 end,
+                 coalesce($6, 'base'), $7, $8, $9, $10, $11, $12, $13, 'paused', '', '{}', '{}', '{}')
+         on conflict (id) do update
+         set pool_id = null, team_id = $2, owner_id = $3, name = excluded.name, run = $9, idle_seconds = $10",
+        session.0,
+        team.0,
+        owner.0,
+        spec.name.as_str(),
+        generate_name(&format!("{:.50}", spec.name.as_str())),
+        template,
+        events::without_nul(&defaults)?,
+        events::without_nul(&spec.volumes)?,
+        run.as_ref().map(events::without_nul).transpose()?,
+        spec.idle_seconds.map(i64::from),
+        i64::from(spec.size.cpus),
+        i64::from(spec.size.memory.0),
+        i64::from(spec.size.disk.0),
+        &spec.volumes.iter().filter_map(|mount| Some(mount.volume?.0)).collect::<Vec<_>>(),
+    )
+    .execute(tx)
+    .await?;
+    Ok(())
+}
+
+/// The session's own where the database has them, and otherwise those that only admins can see.
+async fn team_and_owner(
+    tx: &mut PgConnection,
+    provenance: Option<&Provenance>,
+) -> Result<(TeamId, UserId)> {
+    let found = sqlx::query!(
+        r#"select (select id from teams where id = $1 and removed_at is null) as team,
+                  (select id from users order by id = $2 is true desc, admin and removed_at is null desc, id limit 1) as "owner!""#,
+        provenance.map(|it| it.team.0),
+        provenance.map(|it| it.owner.0),
+    );
+    let found = found.fetch_one(&mut *tx).await?;
+    if found.team.is_none() {
+        sqlx::query!(
+            "insert into teams (id, name) values ($1, $2) on conflict (id) do update set removed_at = null",
+            RECOVERY_TEAM.0,
+            generate_name("recovered"),
+        )
+        .execute(tx)
+        .await?;
+    }
+    Ok((found.team.map_or(RECOVERY_TEAM, TeamId), found.owner.into()))
+}
+
+/// What a held session's users are told.
+pub fn explain(session: SessionId, reason: &str) -> String {
+    format!("{reason}. An admin can run `paddock adopt {session}`, or delete it")
+}
+
+/// For waking a session. An unconfirmed one may be asked to wake, since its host is told nothing yet.
+pub async fn require_not_held(tx: &mut PgConnection, stored: &Stored) -> Result<()> {
+    match doubt(tx, stored).await? {
+        Some(Some(reason)) => Err(refusal(stored, &explain(stored.session.id, &reason))),
+        _ => Ok(()),
+    }
+}
+
+/// For giving a session's policy to another session.
+pub async fn require_current(tx: &mut PgConnection, stored: &Stored) -> Result<()> {
+    match doubt(tx, stored).await? {
+        Some(Some(reason)) => Err(refusal(stored, &explain(stored.session.id, &reason))),
+        Some(None) => {
+            Err(refusal(stored, "its host has not reported since the restore. Try again"))
+        }
+        None => Ok(()),
+    }
+}
+
+async fn doubt(tx: &mut PgConnection, stored: &Stored) -> Result<Option<Option<String>>> {
+    let hold = sqlx::query_scalar!(
+        "select hold from restored_sessions where session_id = $1",
+        stored.session.id.0
+    );
+    Ok(hold.fetch_optional(tx).await?)
+}
+
+fn refusal(stored: &Stored, why: &str) -> Error {
+    Error::conflict("not_adopted", format!("{} is held, because {why}", stored.session.name))
+}
+
+#[cfg(test)]
+mod tests {
+    use Observed::{Released, Running};
+
+    use super::*;
+
+    #[test]
+    fn only_its_own_host_at_the_backups_generation_confirms_a_restored_session() {
+        let own = HostId::generate();
+        let other = HostId::generate();
+        let restored = Row {
+            host_id: own.0,
+            epoch: 9,
+            generation: 8,
+            restored_generation: Some(3),
+            is_held: false,
+            is_found: false,
+        };
+        let ordinary = Row { restored_generation: None, ..restored };
+        for (row, host, epoch, generation, state, expected) in [
+            (Some(restored), own, 1, 3, Running, Standing::Confirmed),
+            (Some(restored), own, 1, 4, Running, Standing::Ahead),
+            (Some(restored), own, 1, 4, Released, Standing::Ignored),
+            (Some(restored), own, 0, 0, Running, Standing::Ignored),
+            (Some(restored), other, 1, 3, Running, Standing::Ignored),
+            (Some(restored), other, 1, 6, Running, Standing::Ahead),
+            (Some(ordinary), own, 1, 20, Running, Standing::Known),
+            (Some(ordinary), own, 9, 9, Running, Standing::Ahead),
+            (Some(ordinary), other, 9, 9, Running, Standing::Known),
+            (None, own, 1, 1, Running, Standing::Ahead),
+            (None, own, 1, 1, Released, Standing::Ignored),
+        ] {
+            let revision = Revision { epoch, generation };
+            assert_eq!(judge(row, host, revision, state), expected, "{revision:?} {state:?}");
+        }
+    }
+}
