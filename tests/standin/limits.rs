@@ -107,6 +107,7 @@ fn an_ended_run_wakes_sealed_by_every_way_in_until_it_is_resumed() {
     bed.run("paddock exec night -b -- sleep 999").ok();
     bed.wait_for_state("night", "paused");
     bed.run(&format!("paddock exec night -- {FETCH}")).fails_with(&[SEALED, "403"]);
+    assert!(bed.run("paddock cp night:repo/notes.txt . 2>&1").ok().contains(SEALED));
     bed.run("paddock stop night; paddock start night; paddock restore night before-agent").ok();
     call(&bed, "night").fails_with(&[SEALED, "403"]);
     assert_eq!(bed.read("calls.log"), "");
@@ -201,4 +202,22 @@ fn a_hosts_damaged_records_hold_their_sessions_and_widen_nothing() {
     bed.ssh("no-facts", "true").fails_with(&["paddock resume"]);
     bed.run("paddock resume no-facts").ok();
     bed.ssh("no-facts", FETCH).ok();
+}
+
+#[test]
+fn what_is_denied_to_a_run_during_its_check_is_denied_to_the_check() {
+    let bed = testbed();
+    bed.write("web.toml", "allow = ['a.origin.test', 'b.origin.test', 'www.origin.test']");
+    bed.run("paddock policy set web").ok();
+    let check = "curl -sf a.origin.test b.origin.test >/dev/null && echo waiting
+        until curl -sf www.origin.test/files/go; do sleep 0.2; done
+        ! curl -sf a.origin.test && ! curl -sf b.origin.test";
+    start_run(&bed, "night", &format!("--policy web --check {}", quote(check)), "true");
+    bed.wait_until("paddock logs night --raw | grep -x waiting");
+
+    bed.run("paddock deny night a.origin.test").ok();
+    bed.write("web.toml", "allow = ['a.origin.test', 'www.origin.test']");
+    bed.run("paddock policy set web").ok();
+    bed.write("www/go", "");
+    assert_eq!(bed.report("night", "succeeded")["check"]["passed"], true);
 }

@@ -34,8 +34,12 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use paddock_client::api::Client;
-use paddock_protocol::{Name, config};
+use paddock_client::{api::Client, output};
+use paddock_protocol::{
+    Name,
+    api::{Session, SessionState},
+    config,
+};
 
 /// A group of commands on things that belong to a team.
 #[derive(Args)]
@@ -111,4 +115,13 @@ fn words(items: &[impl ToString]) -> String {
 
 fn whole_seconds(duration: Duration) -> u32 {
     u32::try_from(duration.as_millis().div_ceil(1000)).unwrap_or(u32::MAX)
+}
+
+/// Tells whoever has just used a session what is unusual about it, such as the seal of an ended run.
+async fn note_state(client: &Client, session: &str) {
+    if let Ok(Session { state: SessionState::Running, detail: Some(detail), name, .. }) =
+        client.get(&["sessions", session]).await
+    {
+        output::note(&format!("{name}: {detail}"));
+    }
 }

@@ -14,7 +14,7 @@ use paddock_protocol::{
     secret::Binding,
 };
 use serde::{Deserialize, Serialize};
-use sqlx::{PgConnection, PgPool, Postgres, Transaction};
+use sqlx::{PgConnection, PgExecutor, PgPool, Postgres, Transaction};
 use uuid::Uuid;
 
 pub use super::overlay::Overlay;
@@ -213,6 +213,7 @@ pub async fn change(
     let policy = access.save(&mut tx, stored.team, session).await?.unwrap_or(stored.policy.clone());
     widenings.iter().try_for_each(|widening| check_has_effect(&policy, widening))?;
     lifecycle::revise(&mut tx, &stored, stored.goal, false).await?;
+    share_with_check(&mut tx, session).await?;
 
     let rules = |rules: &[Rule]| rules.iter().map(Rule::to_string).collect::<Vec<_>>().join(" ");
     let names = |names: &[Name]| names.iter().map(Name::as_str).collect::<Vec<_>>().join(" ");
@@ -328,10 +329,34 @@ pub async fn update_outdated(db: &PgPool) -> Result<()> {
     Ok(())
 }
 
-/// Waits until their hosts enforce all that has been asked.
+/// Gives the session that is checking a run the rules that the run's own session has now. Each of the
+/// two follows a named policy and a ceiling by itself.
+pub async fn share_with_check(tx: &mut PgConnection, session: SessionId) -> Result<()> {
+    let Access { overlay, narrowing, .. } = lifecycle::lock(tx, session).await?.access;
+    let Some(checker) = checkers(&mut *tx, &[session]).await?.pop() else { return Ok(()) };
+    let stored = lifecycle::lock(tx, checker).await?;
+    let shared = Access { overlay, narrowing, ..stored.access.clone() };
+    if stored.goal != Goal::Deleted && shared.save(tx, stored.team, checker).await?.is_some() {
+        lifecycle::revise(tx, &stored, stored.goal, false).await?;
+    }
+    Ok(())
+}
+
+/// The sessions that are checking these sessions' runs.
+async fn checkers(db: impl PgExecutor<'_>, sessions: &[SessionId]) -> Result<Vec<SessionId>> {
+    let ids: Vec<Uuid> = sessions.iter().map(|session| session.0).collect();
+    let checkers = sqlx::query_scalar!(
+        "select (progress #>> '{attempt,checker}')::uuid from runs where session_id = any($1) and state = 'checking'",
+        &ids
+    );
+    Ok(checkers.fetch_all(db).await?.into_iter().flatten().map(SessionId).collect())
+}
+
+/// Waits until their hosts enforce all that has been asked, also of their runs' checks.
 pub async fn enforced(app: &App, sessions: &[SessionId]) -> Result<()> {
     let mut away = None;
-    for session in sessions {
+    let checkers = checkers(&app.db, sessions).await?;
+    for session in sessions.iter().chain(&checkers) {
         let is_settled = |stored: &Stored| stored.is_current || !stored.session.host_online;
         let stored = sessions::wait(app, *session, lifecycle::SETTLE_LIMIT, is_settled).await?;
         away = away.or((!stored.is_current).then(|| lifecycle::host_is_away(&stored)));

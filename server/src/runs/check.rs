@@ -28,6 +28,7 @@ use crate::{
     error::{Error, Result},
     events::query::RUNS_LATER,
     objects,
+    policies::access,
     sessions::{self, create::create_with, draft::Settings, lifecycle},
 };
 
@@ -104,6 +105,11 @@ async fn examine(app: &Arc<App>, run: &StoredRun, command: Option<&String>) -> R
             .await?;
         locked.commit().await?;
     }
+    // The run's rules may have changed while its checker was being made.
+    let mut tx = app.db.begin().await?;
+    access::hold(&mut tx).await?;
+    access::share_with_check(&mut tx, run.session()?).await?;
+    tx.commit().await?;
     until_running(app, checker).await?;
     let guest = Guest::new(app, run, checker);
     if run.progress.head_commit.is_some() && !run.progress.attempt.has_job {
@@ -136,6 +142,7 @@ async fn create_checker(app: &App, run: &StoredRun) -> Result<SessionId> {
         it.session.state != SessionState::Pausing || !it.session.host_online
     };
     let parent = sessions::wait(app, run.session()?, lifecycle::SETTLE_LIMIT, has_let_go).await?;
+    sessions::restored::require_current(&mut *app.db.acquire().await?, &parent).await?;
     let (number, ends_at) = (
         run.progress.attempt.number,
         Utc::now() + APPLY_LIMIT + TimeDelta::seconds(timeout_seconds(run).into()),
@@ -160,6 +167,7 @@ async fn create_checker(app: &App, run: &StoredRun) -> Result<SessionId> {
         *settings = Settings {
             request: settings.request.take(),
             run: Some(supervision),
+            fork_of: None,
             is_passing: true,
             idle_seconds: None,
             expires_at: None,

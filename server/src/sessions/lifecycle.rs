@@ -227,7 +227,7 @@ pub async fn settle(app: &App, id: SessionId, wanted: SessionState) -> Result<St
     match (state, &stored.session.detail) {
         _ if state == wanted => Ok(stored),
         _ if is_moving(state) => Err(host_is_away(&stored)),
-        (Running, Some(reason)) => {
+        (Running, Some(reason)) if stored.goal == Goal::Paused => {
             withdraw_pause(&app.db, id).await?;
             Err(Error::conflict("pause_failed", format!("{name} is still running: {reason}")))
         }

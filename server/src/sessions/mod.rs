@@ -149,6 +149,9 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
         let bindings: Vec<Binding> = serde_json::from_value(row.bindings).unwrap_or_default();
         let policy = serde_json::from_value(row.policy.clone()).unwrap_or_default();
         let run: Option<Supervision> = row.run.map(serde_json::from_value).transpose()?;
+        let is_sealed =
+            state == SessionState::Running && run.as_ref().is_some_and(Supervision::is_over);
+        let detail = detail.or_else(|| is_sealed.then(|| seal_notice(&row.name)));
         let session = Session {
             id: row.id.into(),
             name: row.name,
@@ -205,6 +208,12 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
 
 pub async fn load(db: impl PgExecutor<'_>, id: SessionId) -> Result<Stored> {
     load_many(db, &[id.0]).await?.pop().ok_or_else(|| lookup::missing(&id.to_string()))
+}
+
+fn seal_notice(name: &str) -> String {
+    format!(
+        "its run has ended, so it has no egress and no secrets. `paddock resume {name}` gives them back"
+    )
 }
 
 /// `None` where its host's word counts.

@@ -75,6 +75,9 @@ impl Copy {
             _ => bail!("exactly one side must be in a session, written as NAME:PATH"),
         }
         progress.done();
+        if let Some((session, _)) = in_session(&self.source).or(in_session(&self.target)) {
+            super::note_state(&Client::logged_in()?, session).await;
+        }
         Ok(())
     }
 }

@@ -88,6 +88,7 @@ async fn update(
     let detail = Network::describe(&narrowing).to_string();
     Access { narrowing, ..stored.access.clone() }.save(&mut tx, stored.team, id).await?;
     lifecycle::revise(&mut tx, &stored, stored.goal, false).await?;
+    access::share_with_check(&mut tx, id).await?;
     lifecycle::record(&mut tx, &caller.user.name, id, "session.narrow", Some(detail)).await?;
     tx.commit().await?;
     access::enforced(&app, &[id]).await.map(|()| StatusCode::NO_CONTENT)
