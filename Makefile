@@ -14,7 +14,7 @@ PADDOCK := $(or $(CARGO_INSTALL_ROOT),$(CARGO_DIR))/bin/paddock
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 BUILT := $(TARGET)/debug
 RELEASE_0_1_0 := ce68a73
-OLD_AGENT := $(TARGET)/tmp/old-agent/paddock-guest
+FIRST_RELEASE := $(TARGET)/tmp/0.1.0
 # The testbed makes namespaces, which takes root. Building does not.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),env,sudo --preserve-env=PATH,HOME,INSTALLED,TEST_PATIENCE,SOAK_STEPS,SOAK_SEED env)
 # Clippy is the compiler of our own crates, so one pass both lints and builds them. Every command
@@ -29,7 +29,7 @@ PREPARE := $(AS_ROOT) -u DATABASE_URL unshare --pid --fork --kill-child --mount-
 	sh -c '"$$0" up --prepare-only --dir /var/tmp/paddock-prepare "$$@"'
 SIDE_BY_SIDE := $(MAKE) --jobs 2 --keep-going --no-print-directory
 IN_TURN := MAKEFLAGS= $(MAKE) --keep-going --no-print-directory
-FULL_PARTS := test-slow-vms test-dev test-trust test-agents test-s3 test-playbook test-schema soak fuzz test-install
+FULL_PARTS := test-slow-vms test-dev test-trust test-upgrade test-agents test-s3 test-playbook test-schema soak fuzz test-install
 TEST_PACKAGES := ansible-core chromium cppcheck curl dnsmasq-base docker-registry flake8 \
 	musl-tools nftables nginx-light openssl procps python3 python3-botocore python3-grpcio \
 	python3-paramiko python3-venv python3-websockets qemu-system-x86 rsync shellcheck skopeo tinyproxy-bin
@@ -39,7 +39,7 @@ NODE_TOOLS := tests/tools/node_modules/.bin
 SHELL_SCRIPTS = $(shell git ls-files '*.sh' .ci/run scripts tests/enter packaging/postinst packaging/prerm)
 
 .PHONY: up down client package check test test-full $(FULL_PARTS) bench testbed testbed-down save-release queries openapi \
-	firecracker-tier other-tests standin-tier lint compiler build-tools test-tools test-programs test-build dev-template
+	firecracker-tier other-tests standin-tier lint compiler build-tools test-tools test-programs test-build dev-template trust-tools
 
 up:
 	@echo "Step 1 of 3: installing a C compiler and npm, if they are missing." >&2
@@ -102,17 +102,23 @@ test-slow-vms: test-build
 test-dev: dev-template
 	$(END_TO_END) --test full -- dev:: gigabyte:: --test-threads 1
 
-test-trust: dev-template $(OLD_AGENT)
+test-trust: trust-tools
+	$(END_TO_END) --test full -- tools:: containers:: --test-threads 1
+
+test-upgrade: trust-tools $(FIRST_RELEASE)
+	$(END_TO_END) --test full -- old_host:: old_agent:: --test-threads 1
+
+trust-tools: dev-template
 	@scripts/install-packages dpkg-dev
 	$(AS_ROOT) sh tests/full/mirror_tools.sh $(TARGET)/tmp/tools
-	$(END_TO_END) --test full -- tools:: containers:: old_agent:: --test-threads 1
 
-# The guest agent of 0.1.0, which lives on in that release's paused sessions and snapshots.
-$(OLD_AGENT):
-	rm -rf $(@D) && mkdir -p $(@D)/source
-	git archive $(RELEASE_0_1_0) | tar -xC $(@D)/source
-	cargo build --locked --manifest-path $(@D)/source/Cargo.toml --target-dir $(@D)/source/target --package paddock-guest
-	mv $(@D)/source/target/debug/paddock-guest $@ && rm -rf $(@D)/source
+# The programs of 0.1.0. Its hosts outlast its servers, and its guest agent lives on in snapshots.
+$(FIRST_RELEASE): | compiler
+	rm -rf $@.source && mkdir -p $@.source/programs
+	git archive $(RELEASE_0_1_0) | tar -xC $@.source
+	cd $@.source && SQLX_OFFLINE=true cargo build --locked --workspace --target-dir target --bins --example testbed
+	cd $@.source/target/debug && cp --parents paddock paddock-guest examples/testbed ../../programs
+	mv $@.source/programs $@ && rm -rf $@.source
 
 test-agents: dev-template
 	python3 tests/full/mirror_agents.py $(TARGET)/tmp/npm

@@ -6,6 +6,7 @@ mod dev;
 mod fleet;
 mod gigabyte;
 mod old_agent;
+mod old_host;
 mod playbook;
 mod schema;
 mod tools;

@@ -10,7 +10,7 @@ use crate::{
     tools::{FILES, PAGE, TEXT, assert_each_prints, assert_seen, create_dev},
 };
 
-const OLD_AGENT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/old-agent/paddock-guest");
+const OLD_AGENT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/0.1.0/paddock-guest");
 
 /// A host whose own agent is the old one has nothing newer to give its guests.
 fn restart_host_with_old_agent(bed: &Testbed) {

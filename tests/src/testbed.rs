@@ -135,7 +135,7 @@ impl Testbed {
     }
 
     /// Sets a variable for every later command.
-    pub(crate) fn set(&mut self, name: &str, value: &str) {
+    pub fn set(&mut self, name: &str, value: &str) {
         self.world.set(name, value).unwrap_or_else(|error| panic!("{error:#}"));
     }
 

@@ -142,7 +142,7 @@ pub fn describe(policy: &Value) -> Vec<(&'static str, String)> {
 pub async fn change(name: &str, change: ChangeAccess, format: Format) -> Result<()> {
     let session: Session =
         Client::logged_in()?.post(&["sessions", name, "access"], &change).await?;
-    format.show(&session, |_| {})
+    format.show(&session, super::note_state)
 }
 
 #[derive(Args)]

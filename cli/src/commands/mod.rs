@@ -118,10 +118,8 @@ fn whole_seconds(duration: Duration) -> u32 {
 }
 
 /// Tells whoever has just used a session what is unusual about it, such as the seal of an ended run.
-async fn note_state(client: &Client, session: &str) {
-    if let Ok(Session { state: SessionState::Running, detail: Some(detail), name, .. }) =
-        client.get(&["sessions", session]).await
-    {
+fn note_state(session: &Session) {
+    if let Session { state: SessionState::Running, detail: Some(detail), name, .. } = session {
         output::note(&format!("{name}: {detail}"));
     }
 }

@@ -46,7 +46,7 @@ impl Port {
         }
         // By id from here on, so that a new session of the same name does not take over.
         let session: Session = client.get(&["sessions", &self.name]).await?;
-        super::note_state(&client, &self.name).await;
+        super::note_state(&session);
         let local = self.local.unwrap_or(self.port);
         let listener = TcpListener::bind((self.listen, local)).await;
         let listener = listener.with_context(|| {

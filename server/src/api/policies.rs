@@ -167,7 +167,7 @@ async fn change_access(
     Json(change): Json<ChangeAccess>,
 ) -> Result<Json<Session>> {
     let session = sessions::find(&app.db, &user, &reference, Stored::control).await?.session.id;
-    access::change(&app.db, &user, session, change).await?;
+    policies::change::apply(&app.db, &user, session, change).await?;
     access::enforced(&app, &[session]).await?;
     Ok(Json(sessions::load(&app.db, session).await?.shown_to(&app, &user)))
 }

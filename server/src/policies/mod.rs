@@ -1,6 +1,7 @@
 //! Named policies. Every version is kept, and sessions follow the newest.
 
 pub mod access;
+pub mod change;
 pub mod contacts;
 mod overlay;
 pub mod presets;

@@ -11,7 +11,7 @@ use paddock_protocol::{
 };
 
 use super::{Locked, StoredRun, documents};
-use crate::{App, auth, error::Result, sessions::create::create_with};
+use crate::{App, auth, error::Result, secrets, sessions::create::create_with};
 
 const DEFAULT_TIMEOUT_SECONDS: u32 = 8 * 3600;
 const DEFAULT_STALL_SECONDS: u32 = 30 * 60;
@@ -103,7 +103,7 @@ async fn start(app: &App, run: &StoredRun) -> Result<()> {
     } else {
         let (owner, key) = (auth::load_user(&app.db, run.owner).await?, format!("run {}", run.id));
         let mut request = run.plan.request.session.clone();
-        request.env = crate::secrets::env::open(&app.vault, run.team, &request.env)?;
+        request.env = secrets::env::open(&app.vault, run.team, &request.env)?;
         let created = create_with(app, &owner, request, Some(&key), |settings| {
             settings.run = Some(supervision);
             settings.access.repository = run.cloned_repo();

@@ -21,7 +21,10 @@ use crate::{
     App,
     auth::{self, Action, credentials::hash},
     error::{Error, Result},
-    policies::access::{self, Access, Overlay},
+    policies::{
+        access::{self, Access, Overlay},
+        change,
+    },
     secrets::env,
     snapshots::{self, Purpose},
     templates::{self, Origin},
@@ -194,7 +197,7 @@ async fn insert(
     let id = draft.write(&mut tx).await?;
     let stored = load(&mut *tx, id).await?;
     if !draft.settings.is_passing {
-        access::check_new(&stored.policy, &draft.settings.access.overlay)?;
+        change::check_new(&stored.policy, &draft.settings.access.overlay)?;
     }
     let Session { size, template, policy, secrets, .. } = stored.session;
     let mut detail = format!("{size}, template {template}, policy {policy}, secrets {secrets:?}");

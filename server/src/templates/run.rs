@@ -29,7 +29,10 @@ use crate::{
     auth::SYSTEM,
     error::{Error, Result},
     objects,
-    policies::access::{self, Access, Overlay},
+    policies::{
+        access::{Access, Overlay},
+        change,
+    },
     sessions::{
         self,
         draft::{Draft, Part, Settings, generate_name},
@@ -140,7 +143,7 @@ impl Run {
         let mut tx = self.app.db.begin().await?;
         let id = draft.write(&mut tx).await?;
         let overlay = Overlay { allow: Vec::new(), ..draft.settings.access.overlay.clone() };
-        access::check_new(&crate::sessions::load(&mut *tx, id).await?.policy, &overlay)?;
+        change::check_new(&crate::sessions::load(&mut *tx, id).await?.policy, &overlay)?;
         sqlx::query!("update builds set session_id = $2 where id = $1", self.id.0, id.0)
             .execute(&mut *tx)
             .await?;

@@ -75,8 +75,10 @@ impl Copy {
             _ => bail!("exactly one side must be in a session, written as NAME:PATH"),
         }
         progress.done();
-        if let Some((session, _)) = in_session(&self.source).or(in_session(&self.target)) {
-            super::note_state(&Client::logged_in()?, session).await;
+        if let Some((name, _)) = in_session(&self.source).or(in_session(&self.target))
+            && let Ok(session) = Client::logged_in()?.get(&["sessions", name]).await
+        {
+            super::note_state(&session);
         }
         Ok(())
     }
