@@ -270,7 +270,7 @@ fn a_run_downloads_by_a_preset_calls_its_model_and_uploads_nothing() {
     let bed = testbed();
     bed.start_providers();
     let work = r#"curl -sSf https://api.anthropic.com/v1/messages -H "x-api-key: $ANTHROPIC_API_KEY" -d '{"model": "m"}' &&
-        curl -sS https://api.github.com/repos/acme/lib && git push -q origin HEAD:main
+        curl -sS https://api.github.com/repos/acme/lib && git commit -qm Planted --allow-empty && git push -q origin HEAD:main
         curl -sS https://api.github.com/gists -H 'Authorization: token theirs' --data-binary @notes.txt"#;
     let flags = "--disk 2G --preset github --secret anthropic";
     bed.start_run("one", &format!("{flags} -- sh -c {}", paddock_tests::quote(work))).ok();
