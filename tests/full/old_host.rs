@@ -32,7 +32,7 @@ fn sessions_and_runs_go_on_while_first_the_server_and_then_the_host_is_upgraded(
     bed.start_providers();
     bed.write("prices.toml", PRICES);
     bed.run("paddock prices set prices.toml").ok();
-    bed.create_session("s", "--allow www.origin.test --preset npm --secret github --env A=kept");
+    bed.create_session("s", "--allow www.origin.test --preset openai --secret github --env A=kept");
     let until_told = "sh -c 'until [ -e /tmp/done ]; do sleep 0.1; done; echo new >notes.txt'";
     bed.start_run("early", &format!("-- {until_told}")).ok();
     bed.start_run("night", "--budget 0.5 --secret anthropic -- sleep 999").ok();
@@ -52,9 +52,10 @@ fn sessions_and_runs_go_on_while_first_the_server_and_then_the_host_is_upgraded(
     bed.wait_until("paddock audit s | grep 'DENIED  more.origin.test:80'");
     bed.ssh("night", CALL).ok();
     bed.ssh("early", "touch /tmp/done").ok();
-    bed.report("early", "succeeded");
+    bed.wait_until("paddock report early | grep 'needs an upgrade'");
 
     bed.restart_host_agent();
+    bed.report("early", "succeeded");
     bed.wait_until("paddock create other");
     bed.ssh("s", "curl -sSf https://www.origin.test/app/seen").ok();
     bed.event("s", json!({"kind": "http", "path": "/app/seen"}));
