@@ -73,8 +73,11 @@ impl<F: Framing> Decoder for Escaper<F> {
     }
 
     fn decode_eof(&mut self, input: &mut BytesMut) -> io::Result<Option<Bytes>> {
-        let next = self.decode(input)?;
-        Ok(next.or_else(|| (!input.is_empty()).then(|| input.split().freeze())))
+        if let Some(bytes) = self.decode(input)? {
+            return Ok(Some(bytes));
+        }
+        self.passing = THE_REST;
+        self.decode(input)
     }
 }
 
@@ -299,11 +302,22 @@ mod tests {
                 output.extend(bytes);
             }
         }
+        while let Some(bytes) = escaper.decode_eof(&mut buffer).unwrap() {
+            output.extend(bytes);
+        }
         output
     }
 
     fn frame(kind: u8, payload: &[u8]) -> Vec<u8> {
         [&(payload.len() as u32).to_be_bytes()[1..], &[kind, 4, 0, 0, 0, 1], payload].concat()
+    }
+
+    #[test]
+    fn a_request_that_is_cut_short_anywhere_passes_unchanged() {
+        let request = b"PUT / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\n\r\n";
+        for end in 0..request.len() {
+            assert_eq!(run(Http1::default(), &request[..end], 3), request[..end]);
+        }
     }
 
     proptest! {
