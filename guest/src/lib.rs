@@ -25,6 +25,7 @@ mod toolbox;
 mod tools;
 mod trust;
 mod volumes;
+mod vsock;
 
 use std::path::PathBuf;
 

@@ -11,7 +11,10 @@ use tokio::{
 };
 use tokio_vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockAddr, VsockListener};
 
-use crate::{Machine, activity, auditd, channels::Channels, identity, services, trust, volumes};
+use crate::{
+    Machine, activity, auditd, channels::Channels, identity, services, trust, volumes,
+    vsock::ShortWrites,
+};
 
 const REQUEST_DEADLINE: Duration = Duration::from_secs(120);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(20);
@@ -34,7 +37,9 @@ pub async fn serve(machine: Machine) -> Result<()> {
             let listener = VsockListener::bind(VsockAddr::new(VMADDR_CID_ANY, VSOCK_PORT))?;
             loop {
                 match listener.accept().await {
-                    Ok((stream, peer)) if peer.cid() == VMADDR_CID_HOST => agent.spawn(stream),
+                    Ok((stream, peer)) if peer.cid() == VMADDR_CID_HOST => {
+                        agent.spawn(ShortWrites(stream));
+                    }
                     Ok(_) => {}
                     Err(_) => sleep(ACCEPT_BACKOFF).await,
                 }

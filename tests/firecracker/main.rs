@@ -224,6 +224,22 @@ fn copies_forwards_and_terminals_work_in_a_real_vm() {
     });
 }
 
+/// Each stall fills the socket between Firecracker and the host agent, at another place in a packet.
+#[test]
+fn output_arrives_whole_at_a_host_that_stalls() {
+    let bed = testbed();
+    bed.create_session("one", "");
+    bed.run("head -c 1M /dev/urandom >data; scp data one@gateway:").ok();
+    bed.write("send", "echo begun >&2; for _ in $(seq 16); do cat data; sleep 0.3; done");
+    bed.background("copy", "bash -c 'ssh one@gateway sh <send >back; echo ended $?'");
+    bed.wait_for_text("copy.log", "begun");
+    let agent = bed.pid_on_host("supervisor-process.json");
+    let stall = format!("kill -STOP {agent}; sleep 0.7; kill -CONT {agent}; sleep 0.3");
+    bed.on_host(&format!("for _ in $(seq 8); do {stall}; done")).ok();
+    assert_eq!(bed.wait_for_text("copy.log", "ended").trim(), "begun\nended 0");
+    bed.run("for _ in $(seq 16); do cat data; done | cmp - back").ok();
+}
+
 #[test]
 fn no_real_secret_is_in_the_guest_on_the_host_in_the_database_or_in_any_log() {
     const REAL: &str = "sk-ant-api03-hunted4in4every4byte";
