@@ -1,6 +1,6 @@
 //! An installation of 0.1.0, upgraded as the changelog says: its server first, and then its host.
 
-use paddock_tests::{STARTED_BY_TEST, Testbed};
+use paddock_tests::Testbed;
 use serde_json::json;
 
 const FIRST_RELEASE: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/0.1.0");
@@ -18,11 +18,7 @@ fn install_first_release() -> Testbed {
     bed.set("PATH", &path);
     bed.up();
     bed.use_admins_token();
-    bed.write("host.toml", bed.host_config("standin", "up/host"));
-    bed.make_sparse_store("up/host", "8G");
-    let host = format!("{FIRST_RELEASE}/examples/testbed standin-host host.toml");
-    bed.run(&format!("env -u {STARTED_BY_TEST} setsid --fork {host} >>up/logs/host.log 2>&1")).ok();
-    bed.wait_for_host();
+    bed.add_standin(FIRST_RELEASE.as_ref());
     bed
 }
 

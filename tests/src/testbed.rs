@@ -5,7 +5,7 @@ use std::{
     io::{BufRead, BufReader, Write},
     ops::Deref,
     os::unix::net::UnixStream,
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -80,12 +80,17 @@ impl Testbed {
     fn create(name: &str, tier: Tier, lasting: bool) -> Self {
         let testbed = Self::without_standin(name, tier, lasting);
         if tier == Tier::StandIn {
-            testbed.write("host.toml", testbed.host_config("standin", "up/host"));
-            testbed.make_sparse_store("up/host", "8G");
-            testbed.start_host("");
-            testbed.wait_for_host();
+            testbed.add_standin(&Self::programs());
         }
         testbed
+    }
+
+    /// Enrols a stand-in host that runs the programs in this folder, and waits for the host.
+    pub fn add_standin(&self, programs: &Path) {
+        self.write("host.toml", self.host_config("standin", "up/host"));
+        self.make_sparse_store("up/host", "8G");
+        self.start_host_from(programs, "");
+        self.wait_for_host();
     }
 
     /// Makes the image that a host with this state folder will mount. An image that a host makes
@@ -152,7 +157,11 @@ impl Testbed {
 
     /// Starts the stand-in's host agent, with these variables, in place of one that is running.
     pub fn start_host(&self, variables: &str) {
-        let program = Self::programs().join("examples/testbed");
+        self.start_host_from(&Self::programs(), variables);
+    }
+
+    fn start_host_from(&self, programs: &Path, variables: &str) {
+        let program = programs.join("examples/testbed");
         let start = format!("{} standin-host host.toml", quote(&program.to_string_lossy()));
         self.run(&format!(
             "{variables} env -u {STARTED_BY_TEST} setsid --fork {start} >>up/logs/host.log 2>&1"
