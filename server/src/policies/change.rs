@@ -93,9 +93,9 @@ fn describe(widening: &Widening) -> String {
 
 /// For what a new session asks for by name. The host enforces the ceiling whatever passes here.
 pub fn check_new(policy: &Policy, overlay: &Overlay) -> Result<()> {
-    for rule in &policy.passthrough {
-        // A named policy is shared, so what a ceiling does not list there is just intercepted.
-        let own = Policy { ceiling: None, ..policy.clone() };
+    // A named policy is shared, so what a ceiling does not list there is just intercepted.
+    let own = Policy { ceiling: None, ..policy.clone() };
+    for rule in &own.passthrough {
         own.check_passthrough(rule).map_err(|fault| Error::conflict("no_effect", fault))?;
     }
     for widening in overlay.asked_for() {
