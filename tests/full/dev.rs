@@ -27,7 +27,12 @@ fn compose_runs_unmodified_under_the_policy_and_systemd_is_an_option() {
     bed.write("Dockerfile", DOCKERFILE);
     bed.run("rsync compose.yaml Dockerfile dev@gateway:").ok();
     let said = bed.ssh("dev", "docker compose up --build --exit-code-from client 2>&1").ok();
-    for words in ["| hello", "allowed.origin.test at", "paddock allow dev denied.origin.test"] {
+    for words in [
+        "| hello",
+        "allowed.origin.test at",
+        "HTTP/1.1 403",
+        "paddock allow dev denied.origin.test",
+    ] {
         assert!(said.contains(words), "{words} is not in {said}");
     }
     assert!(!bed.internet_log().contains("denied.origin.test"));
