@@ -18,10 +18,11 @@ use crate::{
     App,
     auth::{self, Action},
     error::{Error, Result},
-    runs,
+    job_failures, runs,
     sessions::{self, Stored, lifecycle},
 };
 
+pub const JOB: &str = "departures";
 /// Clients give up on an answer after three minutes.
 const WAIT_LIMIT: Duration = Duration::from_secs(150);
 
@@ -83,7 +84,8 @@ impl Departure {
         }
     }
 
-    /// Waits for no host, and can be repeated.
+    /// Waits for no host, and can be repeated. If one run or session cannot be stopped, the rest
+    /// still are, and the departure stays for the next try.
     async fn stop_work(&self, db: &PgPool) -> Result<Stopping> {
         let user = auth::load_user(db, self.user).await?;
         let has_lost = |team: Uuid| {
@@ -91,12 +93,14 @@ impl Departure {
                 && auth::authorize(&user, Action::Use(team.into())).is_err()
         };
         let mut stopping = Stopping::default();
+        let mut outcome = Ok(());
         let runs = sqlx::query!(
             "select id, team_id from runs where owner_id = $1 and state <> 'ended'",
             self.user.0
         );
         for run in runs.fetch_all(db).await?.into_iter().filter(|run| has_lost(run.team_id)) {
-            runs::cancel_and_seal(db, &self.actor, run.id.into()).await?;
+            let cancelled = runs::cancel_and_seal(db, &self.actor, run.id.into()).await;
+            outcome = outcome.and(cancelled.map_err(|it| it.about(&format!("run {}", run.id))));
             stopping.runs.push(run.id.into());
         }
         // A run pauses its own session, once its work is saved.
@@ -110,10 +114,13 @@ impl Departure {
             // A build would wake its builder for the next step.
             let goal = if session.is_builder { Goal::Deleted } else { Goal::Paused };
             if !session.has_run {
-                halt(db, &self.actor, session.id.into(), goal).await?;
+                let halted = halt(db, &self.actor, session.id.into(), goal).await;
+                outcome =
+                    outcome.and(halted.map_err(|it| it.about(&sessions::subject(&session.id))));
             }
             stopping.sessions.push(session.id.into());
         }
+        outcome?;
         sqlx::query!("delete from departures where id = $1", self.id).execute(db).await?;
         Ok(stopping)
     }
@@ -122,14 +129,16 @@ impl Departure {
 /// Carries out the departures whose requests did not.
 pub async fn catch_up(db: &PgPool) -> Result<()> {
     let left = sqlx::query!("select id, user_id, team_id, actor from departures");
-    for row in left.fetch_all(db).await? {
+    let left = left.fetch_all(db).await?;
+    let due = job_failures::due(db, JOB, left, |row| format!("user {}", row.user_id)).await?;
+    for (row, attempt) in due {
         let departure = Departure {
             id: row.id,
             user: row.user_id.into(),
             team: row.team_id.map(TeamId),
             actor: row.actor,
         };
-        departure.stop_work(db).await?;
+        attempt.finish(db, &departure.stop_work(db).await).await;
     }
     Ok(())
 }

@@ -16,11 +16,13 @@ pub struct Error {
     status: StatusCode,
     code: &'static str,
     detail: String,
+    /// For admins, where `detail` leaves the cause out.
+    cause: Option<Box<str>>,
 }
 
 impl Error {
     pub fn new(status: StatusCode, code: &'static str, detail: impl Into<String>) -> Self {
-        Self { status, code, detail: detail.into() }
+        Self { status, code, detail: detail.into(), cause: None }
     }
 
     pub fn invalid(detail: impl Into<String>) -> Self {
@@ -51,7 +53,20 @@ impl Error {
     pub fn internal(cause: impl std::fmt::Display) -> Self {
         tracing::error!("{cause:#}");
         let detail = "the server failed. Its log has the cause";
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", detail)
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", detail).caused_by(cause)
+    }
+
+    pub fn caused_by(self, cause: impl std::fmt::Display) -> Self {
+        Self { cause: Some(format!("{cause:#}").into()), ..self }
+    }
+
+    /// The whole cause, which only admins may see.
+    pub fn cause(&self) -> &str {
+        self.cause.as_deref().unwrap_or(&self.detail)
+    }
+
+    pub fn is_database_away(&self) -> bool {
+        self.code == "database_unavailable"
     }
 
     pub fn is_refusal(&self) -> bool {
@@ -64,7 +79,8 @@ impl Error {
 
     /// Says what it is about, ahead of the cause.
     pub fn about(self, subject: &str) -> Self {
-        Self { detail: format!("{subject}: {}", self.detail), ..self }
+        let cause = self.cause.as_ref().map(|cause| format!("{subject}: {cause}").into());
+        Self { detail: format!("{subject}: {}", self.detail), cause, ..self }
     }
 
     pub fn code(&self) -> &'static str {

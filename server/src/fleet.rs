@@ -9,13 +9,25 @@ use tokio::{sync::Semaphore, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use crate::{App, error::Result, leases, sessions::archive, snapshots::packs};
+use crate::{
+    App,
+    error::Result,
+    job_failures::{self, WHOLE_JOB},
+    leases,
+    sessions::{self, archive},
+    snapshots::packs,
+};
 
+const PLANNING: &str = "fleet";
+const LANDING: &str = "waking archived sessions";
+const ARCHIVING: &str = "archiving and draining";
+const UPLOADING: &str = "uploading snapshots";
 const INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_secs(20);
 const TRANSFERS_AT_ONCE: usize = 4;
 const DEFAULT_ARCHIVE_SECONDS: u32 = 24 * 3600;
 
+/// Each job reports its own failure.
 type Job = (Uuid, BoxFuture<'static, Result<()>>);
 
 pub async fn tend(app: Arc<App>) -> Infallible {
@@ -23,13 +35,13 @@ pub async fn tend(app: Arc<App>) -> Infallible {
     loop {
         sleep(INTERVAL).await;
         running.retain(|_, task: &mut AbortOnDropHandle<()>| !task.is_finished());
-        let jobs = due(&app).await.inspect_err(|error| tracing::warn!("the fleet: {error}"));
+        let jobs = due(&app).await;
+        job_failures::record(&app.db, PLANNING, WHOLE_JOB, &jobs).await;
         for (id, job) in jobs.unwrap_or_default() {
             let turns = turns.clone();
             let task = async move {
                 let turn = turns.acquire().await;
-                if let Err(error) = job.await {
-                    tracing::warn!(%id, "it stays where it is for now: {error}");
+                if job.await.is_err() {
                     drop(turn);
                     sleep(RETRY_PAUSE).await;
                 }
@@ -46,8 +58,9 @@ async fn due(app: &Arc<App>) -> Result<Vec<Job>> {
          where archive_id is not null and goal = 'running' and phase = 'archived'
            and not exists (select from restored_sessions where session_id = s.id) order by changed_at"
     );
-    for session in landing.fetch_all(&app.db).await? {
-        archive::land(app, session.into()).await?;
+    let landing = landing.fetch_all(&app.db).await?;
+    for (id, attempt) in job_failures::due(&app.db, LANDING, landing, sessions::subject).await? {
+        attempt.finish(&app.db, &archive::land(app, id.into()).await).await;
     }
     let has_several = sqlx::query_scalar!(
         r#"with deleted as (
@@ -84,33 +97,46 @@ async fn due(app: &Arc<App>) -> Result<Vec<Job>> {
         &linked,
         patience.map(f64::from),
     );
-    for id in leaving.fetch_all(&app.db).await? {
+    let leaving = leaving.fetch_all(&app.db).await?;
+    for (id, attempt) in job_failures::due(&app.db, ARCHIVING, leaving, sessions::subject).await? {
         let app = app.clone();
         let job = async move {
-            leases::alone(&app.db, &format!("archive {id}"), archive::pack(&app, id.into()))
-                .await
-                .map(drop)
+            let lease = format!("archive {id}");
+            let packed = leases::alone(&app.db, &lease, archive::pack(&app, id.into())).await;
+            // Without the lease, the outcome is another server's to report.
+            let Some(packed) = packed.transpose() else { return Ok(()) };
+            attempt.finish(&app.db, &packed).await;
+            packed
         };
         jobs.push((id, job.boxed()));
     }
     let unpacked = sqlx::query!(
         r#"select n.id as "id!", h.id as host from unpacked_snapshots n join hosts h on h.id = n.host_id
-           where h.id = any($1) and ($2 or h.draining) order by n.id desc limit $3"#,
+           where h.id = any($1) and ($2 or h.draining) order by n.id desc limit 1000"#,
         &linked,
         is_worth_it,
-        TRANSFERS_AT_ONCE as i64,
     );
-    for snapshot in unpacked.fetch_all(&app.db).await? {
+    let unpacked = unpacked.fetch_all(&app.db).await?;
+    let unpacked =
+        job_failures::due(&app.db, UPLOADING, unpacked, |it| packs::subject(&it.id)).await?;
+    for (snapshot, attempt) in unpacked.into_iter().take(TRANSFERS_AT_ONCE) {
         let app = app.clone();
         let job = async move {
-            match packs::export(&app, snapshot.id.into(), snapshot.host.into()).await {
-                Err(error) if error.code() == "busy" => Ok(()),
-                exported => exported,
+            let exported = packs::export(&app, snapshot.id.into(), snapshot.host.into()).await;
+            if exported.as_ref().is_err_and(|error| error.code() == "busy") {
+                return Ok(());
             }
+            attempt.finish(&app.db, &exported).await;
+            exported
         };
         jobs.push((snapshot.id, job.boxed()));
     }
     let app = app.clone();
-    jobs.push((Uuid::nil(), async move { packs::prune(&app).await }.boxed()));
+    let prune = async move {
+        let pruned = packs::prune(&app).await;
+        job_failures::record(&app.db, packs::PRUNING, WHOLE_JOB, &pruned).await;
+        pruned
+    };
+    jobs.push((Uuid::nil(), prune.boxed()));
     Ok(jobs)
 }

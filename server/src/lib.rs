@@ -18,6 +18,7 @@ mod events;
 mod fleet;
 mod gateway;
 mod hosts;
+mod job_failures;
 mod keys;
 mod leases;
 mod listener;

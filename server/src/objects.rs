@@ -35,6 +35,7 @@ use crate::{
 const FORMAT: &str = "v1";
 /// S3 takes 10,000 parts, so this limits an object to 320 GiB.
 const PART_BYTES: usize = 32 << 20;
+const PROBE_BYTES: usize = 64 << 10;
 const PART_LIMIT: Duration = Duration::from_secs(600);
 
 pub struct Objects {
@@ -185,9 +186,12 @@ impl Objects {
         unless_missing(self.store.delete(key).await.map_err(Error::from)).map(drop)
     }
 
-    /// Fails if the store takes no writes.
+    /// Fails if the store takes no writes. A full disk would still take an empty file.
     pub async fn probe(&self) -> Result<()> {
-        Ok(self.store.put(&"probe".into(), "".into()).await.map(drop)?)
+        // Random bytes keep their size when they are compressed.
+        let content: Bytes = std::iter::repeat_with(rand::random::<u8>).take(PROBE_BYTES).collect();
+        let draft = self.draft(futures_util::stream::iter([Ok(content)])).await?;
+        self.put(&"probe".into(), &draft).await
     }
 
     pub async fn save_upload(
@@ -202,19 +206,21 @@ impl Objects {
     }
 
     /// Removes the uploads that are older than `age`, unless `is_needed` says so of their hex digest.
+    /// An upload that cannot be removed is reported after the rest have been.
     pub async fn prune_uploads(
         &self,
         age: Duration,
         is_needed: impl Fn(&str) -> bool,
     ) -> Result<()> {
         let mut uploads = self.store.list(Some(&"uploads".into()));
+        let mut outcome = Ok(());
         while let Some(upload) = uploads.try_next().await? {
             let digest = upload.location.as_ref().trim_end_matches(".zst").rsplit('-').next();
             if upload.last_modified + age < Utc::now() && !digest.is_some_and(&is_needed) {
-                self.remove(&upload.location).await?;
+                outcome = outcome.and(self.remove(&upload.location).await);
             }
         }
-        Ok(())
+        outcome
     }
 }
 
@@ -231,6 +237,7 @@ fn away(cause: impl std::fmt::Display) -> Error {
         "store_unavailable",
         "the object store is away or full. The server's log has the cause",
     )
+    .caused_by(format!("the object store: {cause}"))
 }
 
 impl From<object_store::Error> for Error {

@@ -28,11 +28,13 @@ use crate::{
     changes::{Change, announce},
     error::{Error, Result},
     events,
+    job_failures::{self, WHOLE_JOB},
     outbound::{Guard, root_cause},
 };
 
 pub const ENDED: &str = "run.ended";
 pub const NEEDS_ATTENTION: &str = "run.needs_attention";
+const JOB: &str = "webhooks";
 const MAX_WEBHOOKS: usize = 20;
 /// The pause doubles from two seconds, so the last is about five hours after the first.
 const MAX_ATTEMPTS: i64 = 14;
@@ -51,6 +53,10 @@ struct Delivery {
 
 fn missing(name: &Name) -> Error {
     Error::not_found(format!("there is no webhook {name}. `paddock webhook ls` lists yours"))
+}
+
+fn subject(team: TeamId, name: &str) -> String {
+    format!("webhook {name} of team {team}")
 }
 
 /// No secret can have such a name, so neither opens as the other.
@@ -148,7 +154,9 @@ pub async fn delete(db: &PgPool, user: &User, team: TeamId, name: &Name) -> Resu
         Action::new(&user.name, "webhook.delete", Some(name.to_string())),
     )
     .await?;
-    Ok(tx.commit().await?)
+    tx.commit().await?;
+    job_failures::clear(db, JOB, &subject(team, name.as_str())).await;
+    Ok(())
 }
 
 pub async fn queue(
@@ -181,9 +189,7 @@ pub async fn queue(
 pub async fn deliver(app: Arc<App>) -> Infallible {
     let mut changes = app.changes.subscribe(|change| change == Change::Deliveries);
     loop {
-        if let Err(error) = deliver_due(&app).await {
-            tracing::warn!("webhooks: {error}");
-        }
+        job_failures::record(&app.db, JOB, WHOLE_JOB, &deliver_due(&app).await).await;
         let _ = tokio::time::timeout(INTERVAL, changes.next()).await;
     }
 }
@@ -199,6 +205,9 @@ async fn deliver_due(app: &App) -> Result<()> {
     );
     let attempts = due.fetch_all(&app.db).await?.into_iter().map(|delivery| async move {
         let error = send(app, &delivery).await.err().map(|error| printable(&format!("{error:#}")));
+        let subject = subject(delivery.team_id.into(), &delivery.name);
+        let sent = error.as_ref().map_or(Ok(()), |it| Err(Error::unavailable("undelivered", it)));
+        job_failures::record(&app.db, JOB, &subject, &sent).await;
         sqlx::query!(
             "with noted as (update webhooks set error = $3 where id = $2),
                   done as (delete from deliveries where id = $1 and ($3 is null or attempts >= $4))

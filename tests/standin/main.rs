@@ -3,6 +3,7 @@
 
 mod access;
 mod audit;
+mod background;
 mod budgets;
 mod dashboard;
 mod e2b;

@@ -11,8 +11,8 @@ use paddock_client::{
 };
 use paddock_protocol::{
     api::{
-        CreateSession, ExecRequest, ExecResult, Host, PolicyChoice, Restoration, ServerInfo, User,
-        wire_name,
+        CreateSession, Diagnostics, ExecRequest, ExecResult, Host, JobFailure, PolicyChoice,
+        Restoration, ServerInfo, User, wire_name,
     },
     policy::{Policy, Rule},
 };
@@ -80,6 +80,7 @@ async fn check_server(client: &Client) -> Vec<Check> {
         check("gateway", check_gateway(client, server.ssh_port).await),
     ];
     if user.admin {
+        checks.extend(check_background(client).await);
         match client.all(&["hosts"], &()).await {
             Ok(hosts) => {
                 checks.push(check("hosts", check_online(&hosts)));
@@ -137,6 +138,34 @@ async fn check_restoration(client: &Client) -> Option<Check> {
             keys.users.len()
         ),
     })
+}
+
+async fn check_background(client: &Client) -> Vec<Check> {
+    let Diagnostics { object_store_error, job_failures } = match client.get(&["diagnostics"]).await
+    {
+        Ok(diagnostics) => diagnostics,
+        Err(error) => return vec![Check::new("jobs", Status::Warning, Err(error))],
+    };
+    let store = match object_store_error {
+        None => Ok("the object store takes writes".to_owned()),
+        Some(cause) => Err(anyhow::anyhow!(
+            "the object store cannot be written, so runs' work and snapshots cannot be saved there ({cause}). Make room in it, or check `[s3]` in server.toml"
+        )),
+    };
+    let mut checks = vec![Check::new("objects", Status::Failed, store)];
+    if job_failures.is_empty() {
+        checks.push(Check::new("jobs", Status::Warning, Ok("none has failed".to_owned())));
+    }
+    checks.extend(job_failures.iter().map(describe_failure));
+    checks
+}
+
+fn describe_failure(failure: &JobFailure) -> Check {
+    let JobFailure { job, subject, error, first_failed_at, .. } = failure;
+    let subject = subject.as_deref().unwrap_or("the whole job");
+    let since = first_failed_at.format("%F %R UTC");
+    let detail = format!("{job}: {subject} has failed since {since}: {error}");
+    Check { name: "jobs", status: Status::Warning, detail }
 }
 
 /// Nothing answers to this name, so even a broken proxy would send it nothing.

@@ -1,6 +1,7 @@
 //! Bodies of the HTTP API. Requests refuse unknown fields, so that a typo is not ignored.
 
 mod audit;
+mod diagnostics;
 mod files;
 mod hosts;
 mod people;
@@ -17,8 +18,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::{
-    audit::*, files::*, hosts::*, people::*, policies::*, processes::*, runs::*, templates::*,
-    volumes::*,
+    audit::*, diagnostics::*, files::*, hosts::*, people::*, policies::*, processes::*, runs::*,
+    templates::*, volumes::*,
 };
 use crate::{
     DiskRate, Mebibytes, Name, Resources, SessionId, SnapshotId,

@@ -7,23 +7,27 @@ use axum::{
     http::header,
     response::{IntoResponse, Response},
 };
+use paddock_protocol::api::Diagnostics;
 use utoipa_axum::router::OpenApiRouter;
 
-use super::AppState;
+use super::{AppState, Json};
 use crate::{
     App,
     auth::{self, credentials::Caller},
     endpoint::documented,
     error::{Error, Result},
+    job_failures,
 };
 
 const READY_LIMIT: Duration = Duration::from_secs(2);
+const PROBE_LIMIT: Duration = Duration::from_secs(20);
 
 pub fn routes() -> OpenApiRouter<Arc<App>> {
     OpenApiRouter::new()
         .routes(documented!(health))
         .routes(documented!(readiness))
         .routes(documented!(metrics))
+        .routes(documented!(get_diagnostics))
 }
 
 /// Whether the server is running
@@ -52,4 +56,15 @@ async fn metrics(State(app): AppState, caller: Caller) -> Result<Response> {
     auth::require_inspector(&caller.user)?;
     app.metrics.measure(&app.db).await?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], app.metrics.text()?).into_response())
+}
+
+/// Test the object store, and list what background jobs could not do
+#[utoipa::path(get, path = "/v1/diagnostics", tag = "server", responses((status = 200, body = Diagnostics)))]
+async fn get_diagnostics(State(app): AppState, caller: Caller) -> Result<Json<Diagnostics>> {
+    auth::require_inspector(&caller.user)?;
+    let object_store_error = match tokio::time::timeout(PROBE_LIMIT, app.objects.probe()).await {
+        Ok(probed) => probed.err().map(|error| error.cause().to_owned()),
+        Err(_) => Some(format!("no answer within {} s", PROBE_LIMIT.as_secs())),
+    };
+    Ok(Json(Diagnostics { object_store_error, job_failures: job_failures::list(&app.db).await? }))
 }

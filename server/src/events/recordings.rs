@@ -23,8 +23,9 @@ use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use super::{NewEvent, from_server, store_one, take_turn};
-use crate::{App, error::Result, objects};
+use crate::{App, error::Result, job_failures, objects};
 
+pub const JOB: &str = "recordings";
 /// Past either of these, a new recording starts.
 const MAX_BYTES: usize = 8 << 20;
 const MAX_DURATION: Duration = Duration::from_secs(3600);
@@ -118,13 +119,24 @@ pub async fn seal_finished(app: &App) -> Result<()> {
         else {
             continue;
         };
-        let draft = File::open(&path)?;
-        if draft.try_lock().is_ok() {
-            draft.sync_all()?;
-            seal(app, session, id, &path).await?;
-        }
+        let sealed = match lock_finished(&path) {
+            Ok(None) => continue,
+            Ok(Some(_lock)) => seal(app, session, id, &path).await,
+            Err(error) => Err(error.into()),
+        };
+        let subject = format!("recording {id} of session {session}");
+        job_failures::record(&app.db, JOB, &subject, &sealed).await;
     }
     Ok(())
+}
+
+/// `None` while the draft is still being written.
+fn lock_finished(path: &Path) -> io::Result<Option<File>> {
+    let draft = File::open(path)?;
+    if draft.try_lock().is_err() {
+        return Ok(None);
+    }
+    draft.sync_all().map(|()| Some(draft))
 }
 
 /// The draft goes last, so a crash at any point is mended by doing it all again.

@@ -22,12 +22,13 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use super::{
     Link,
     intents::desired_of,
-    reports::{SILENCE_LIMIT, save_report, save_status, save_unreadable},
+    reports::{SILENCE_LIMIT, UnsavedReports, save_status, save_unreadable},
 };
 use crate::{
     App, backup,
     changes::Change,
-    events, secrets,
+    error::Error,
+    events, job_failures, secrets,
     sessions::{RECHECK, restored},
     snapshots::packs,
     volumes,
@@ -147,17 +148,19 @@ async fn control(app: &App, host: HostId, link: &Link) -> Result<()> {
         }
     };
     let receive = async {
+        let mut unsaved = UnsavedReports::default();
         while let Some(message) = reports.next().await {
             match message? {
                 Ok(FromHost::Status(status)) => {
                     let earlier = declared.send_replace(Some(status.capabilities.clone()));
                     save_status(app, host, status).await?;
+                    unsaved.retry(app, host).await?;
                     // A host reports every session that it has between its first two heartbeats.
-                    if earlier.is_some() {
+                    if earlier.is_some() && unsaved.is_empty() {
                         restored::hold_unreported(&app.db, host).await?;
                     }
                 }
-                Ok(FromHost::Report(report)) => save_report(app, host, report).await?,
+                Ok(FromHost::Report(report)) => unsaved.save(app, host, report).await?,
                 Err(message) => {
                     if let Some(capabilities) = message.part("/status/capabilities") {
                         declared.send_replace(Some(capabilities));
@@ -196,11 +199,15 @@ async fn remove_garbage(app: &App, host: HostId, link: &Link) -> Result<()> {
     let mut changes = app.changes.subscribe(|change| change == Change::Garbage);
     loop {
         packs::clear(app, host).await?;
-        for volume in volumes::garbage(&app.db, host).await? {
-            match link.open(Stream::RemoveVolume(volume)).await {
-                Ok(_) => volumes::forget(&app.db, volume).await?,
-                Err(error) => tracing::warn!(%host, %volume, "cannot remove a volume: {error:#}"),
-            }
+        let job = format!("removing volumes from host {host}");
+        let doomed = volumes::garbage(&app.db, host).await?;
+        let due = job_failures::due(&app.db, &job, doomed, |id| format!("volume {id}")).await?;
+        for (volume, attempt) in due {
+            let removed = match link.open(Stream::RemoveVolume(volume)).await {
+                Ok(_) => volumes::forget(&app.db, volume).await,
+                Err(error) => Err(Error::unavailable("host_offline", format!("{error:#}"))),
+            };
+            attempt.finish(&app.db, &removed).await;
         }
         // Not all is announced: a layer becomes garbage when the last session that waited for it starts.
         let _ = timeout(RECHECK, changes.next()).await;

@@ -1,10 +1,9 @@
 //! Storing what a host says of itself and of its sessions.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
-use anyhow::Result;
 use paddock_protocol::{
-    HostId,
+    HostId, SessionId,
     api::wire_name,
     host_link::{HostStatus, Observed, Report, Stream, Unreadable},
     text::printable,
@@ -13,8 +12,10 @@ use paddock_protocol::{
 use crate::{
     App,
     changes::{Change, announce},
+    error::Result,
+    job_failures,
     sessions::{
-        archive, lifecycle,
+        self, archive, lifecycle,
         restored::{self, Standing},
     },
     snapshots::outcomes,
@@ -51,18 +52,57 @@ pub async fn save_status(app: &App, host: HostId, status: HostStatus) -> Result<
     Ok(())
 }
 
+/// The newest report of each session, where that could not be stored. Ending the link over one such
+/// report would cut off all of the host's sessions.
+#[derive(Default)]
+pub struct UnsavedReports(HashMap<SessionId, Report>);
+
+impl UnsavedReports {
+    const JOB: &str = "storing hosts' reports";
+    const MAX: usize = 1000;
+
+    /// Fails only where the link must end, after which the host sends every report again.
+    pub async fn save(&mut self, app: &App, host: HostId, report: Report) -> Result<()> {
+        let subject = sessions::subject(&report.session.0);
+        let has_failed_before = self.0.remove(&report.session).is_some();
+        match save_report(app, host, &report).await {
+            Ok(()) if has_failed_before => job_failures::clear(&app.db, Self::JOB, &subject).await,
+            Ok(()) => {}
+            Err(error) if error.is_database_away() || self.0.len() >= Self::MAX => {
+                return Err(error);
+            }
+            Err(error) => {
+                job_failures::report(&app.db, Self::JOB, &subject, &error).await;
+                self.0.insert(report.session, report);
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn retry(&mut self, app: &App, host: HostId) -> Result<()> {
+        for report in Vec::from_iter(self.0.values().cloned()) {
+            self.save(app, host, report).await?;
+        }
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
 /// A report that is late, repeated, or about another host's session changes nothing.
-pub async fn save_report(app: &App, host: HostId, report: Report) -> Result<()> {
+async fn save_report(app: &App, host: HostId, report: &Report) -> Result<()> {
     let mut tx = app.db.begin().await?;
     // A session is always locked before its facts.
-    match restored::standing(&mut tx, host, &report).await? {
+    match restored::standing(&mut tx, host, report).await? {
         Standing::Known => {}
         Standing::Confirmed => restored::confirm(&mut tx, report.session, host).await?,
         Standing::Ignored => return Ok(()),
         Standing::Ahead => {
             tx.rollback().await?;
             let intent = app.links.ask(host, Stream::Intent(report.session)).await;
-            return Ok(restored::hold(&app.db, host, &report, intent).await?);
+            return restored::hold(&app.db, host, report, intent).await;
         }
     }
     if report.state == Observed::Released {
@@ -85,7 +125,7 @@ pub async fn save_report(app: &App, host: HostId, report: Report) -> Result<()> 
     .execute(&mut *tx)
     .await?;
     if saved.rows_affected() > 0 {
-        outcomes::save(&mut tx, host, &report).await?;
+        outcomes::save(&mut tx, host, report).await?;
         if report.state == Observed::Deleted {
             volumes::release(&mut tx, report.session).await?;
         }
@@ -103,7 +143,7 @@ pub async fn save_unreadable(app: &App, host: HostId, message: &Unreadable) -> R
     );
     lifecycle::fail(&app.db, session, host, &fault).await?;
     match message.as_report(fault) {
-        Some(report) => save_report(app, host, report).await,
+        Some(report) => save_report(app, host, &report).await,
         None => Ok(()),
     }
 }

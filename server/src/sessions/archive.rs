@@ -75,7 +75,11 @@ pub async fn pack(app: &App, id: SessionId) -> Result<()> {
         .await?;
     }
     tx.commit().await?;
-    uploaded.map(drop)
+    match uploaded {
+        // A session that is wanted again, or deleted, has nothing more to upload.
+        Err(error) if error.code() == "superseded" => Ok(()),
+        uploaded => uploaded.map(drop),
+    }
 }
 
 /// One that runs is paused only if its host is draining, and another could take it now.

@@ -210,6 +210,11 @@ pub async fn load(db: impl PgExecutor<'_>, id: SessionId) -> Result<Stored> {
     load_many(db, &[id.0]).await?.pop().ok_or_else(|| lookup::missing(&id.to_string()))
 }
 
+/// How a job's failure names a session.
+pub fn subject(id: &Uuid) -> String {
+    format!("session {id}")
+}
+
 fn seal_notice(name: &str) -> String {
     format!(
         "its run has ended, so it has no egress and no secrets. `paddock resume {name}` gives them back"

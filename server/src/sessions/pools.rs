@@ -26,9 +26,11 @@ use crate::{
     error::{Error, Result},
     events,
     hosts::resources,
-    templates,
+    job_failures, templates,
 };
 
+pub const JOB: &str = "warm pools";
+const CLEANUP_JOB: &str = "warm pools' cleanup";
 const MAX_COUNT: u32 = 100;
 /// After a failure, so that a broken template is not booted over and over.
 const RETRY_SECONDS: f64 = 30.0;
@@ -90,17 +92,27 @@ pub async fn tend(app: &Arc<App>) -> Result<()> {
         "select id from sessions
          where pool_id is not null and goal <> 'deleted' and pool_id not in (select id from pools)"
     );
-    for id in orphans.fetch_all(&app.db).await? {
-        discard(&app.db, id).await?;
+    let orphans = orphans.fetch_all(&app.db).await?;
+    for (id, attempt) in job_failures::due(&app.db, CLEANUP_JOB, orphans, super::subject).await? {
+        attempt.finish(&app.db, &discard(&app.db, id).await).await;
     }
-    let due = sqlx::query_scalar!("select id from pools where retry_at <= now()");
-    for pool in due.fetch_all(&app.db).await? {
-        let error = fill(app, pool).await.err().map(|error| error.to_string());
+    let pools = sqlx::query!(
+        r#"select p.id, p.template, t.name as team, p.retry_at <= now() as "is_due!"
+           from pools p join teams t on t.id = p.team_id"#
+    );
+    let pools = pools.fetch_all(&app.db).await?;
+    let pools = job_failures::due(&app.db, JOB, pools, |pool| {
+        format!("pool {}, of {} in team {}", pool.id, pool.template, pool.team)
+    });
+    for (pool, attempt) in pools.await?.into_iter().filter(|(pool, _)| pool.is_due) {
+        let filled = fill(app, pool.id).await;
+        attempt.finish(&app.db, &filled).await;
+        let error = filled.err().map(|error| error.to_string());
         sqlx::query!(
             "update pools
              set error = $2, retry_at = now() + make_interval(secs => case when $2::text is null then 0 else $3::float8 end)
              where id = $1 and coalesce(error, $2) is not null",
-            pool,
+            pool.id,
             error,
             RETRY_SECONDS,
         )

@@ -7,75 +7,98 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use paddock_protocol::host_link::Goal;
+use paddock_protocol::{SessionId, host_link::Goal};
 
 use super::{lifecycle, pools};
 use crate::{
-    App,
+    App, departures,
     error::Result,
     events::{bundle, recordings, retention},
-    runs, snapshots, templates,
+    hosts,
+    job_failures::{self, WHOLE_JOB},
+    runs, secrets, snapshots, templates,
 };
 
 const INTERVAL: Duration = Duration::from_secs(2);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
+const EXPIRY: &str = "expiry";
+const CHECKPOINTS: &str = "checkpoints";
 pub const ACTOR: &str = "timer";
 
 pub async fn run(app: Arc<App>) -> Infallible {
+    tokio::select! {
+        never = tend_database(&app) => never,
+        never = tend_object_store(&app) => never,
+    }
+}
+
+async fn tend_database(app: &Arc<App>) -> Infallible {
+    let db = &app.db;
+    let record = async |job, outcome| job_failures::record(db, job, WHOLE_JOB, &outcome).await;
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        record(EXPIRY, expire_due(app).await).await;
+        record(departures::JOB, departures::catch_up(db).await).await;
+        record(CHECKPOINTS, checkpoint(app).await).await;
+        record(pools::JOB, pools::tend(app).await).await;
+        record("usage totals", hosts::merge_usage(db).await).await;
+        record("server heartbeat", secrets::announce_key(app).await).await;
+        record("runs' snapshots", runs::drop_unused_snapshots(db).await).await;
+        record(templates::builds::JOB, templates::builds::fail_abandoned(db).await).await;
+        record("trail signing", bundle::sign_heads(app).await).await;
+        if paddock_telemetry::trace::is_exported("METRICS") {
+            record("metrics", app.metrics.measure(db).await).await;
+        }
+    }
+}
+
+/// These jobs have a loop of their own, since an object store that is away fails slowly.
+async fn tend_object_store(app: &App) -> Infallible {
+    let db = &app.db;
+    let record = async |job, outcome| job_failures::record(db, job, WHOLE_JOB, &outcome).await;
     // By the calendar, which also counts the time that a laptop has slept.
     let mut pruned = SystemTime::UNIX_EPOCH;
     loop {
         tokio::time::sleep(INTERVAL).await;
-        let mut outcomes = vec![
-            expire(&app).await,
-            crate::departures::catch_up(&app.db).await,
-            checkpoint(&app).await,
-            pools::tend(&app).await,
-            crate::hosts::merge_usage(&app.db).await,
-            crate::secrets::announce_key(&app).await,
-            runs::drop_unused_snapshots(&app.db).await,
-            templates::builds::fail_abandoned(&app.db).await,
-            recordings::seal_finished(&app).await,
-            bundle::sign_heads(&app).await,
-        ];
-        if paddock_telemetry::trace::is_exported("METRICS") {
-            outcomes.push(app.metrics.measure(&app.db).await);
-        }
+        record(recordings::JOB, recordings::seal_finished(app).await).await;
         if !pruned.elapsed().is_ok_and(|elapsed| elapsed < PRUNE_INTERVAL) {
             pruned = SystemTime::now();
-            outcomes.push(retention::make_partitions(&app.db).await);
-            outcomes.push(retention::prune(&app).await);
-            outcomes.push(templates::prune_uploads(&app).await);
+            record("trail partitions", retention::make_partitions(db).await).await;
+            record(retention::JOB, retention::prune(app).await).await;
+            record("unused uploads", templates::prune_uploads(app).await).await;
+            record("old failures", job_failures::prune(db).await).await;
         }
-        outcomes
-            .into_iter()
-            .filter_map(Result::err)
-            .for_each(|error| tracing::warn!("timers: {error}"));
     }
 }
 
-async fn expire(app: &App) -> Result<()> {
-    let due = sqlx::query!(
-        "select id, goal, (sandbox -> 'pauses')::boolean as pauses from sessions where goal <> 'deleted' and expires_at < now() limit 1000"
+async fn expire_due(app: &App) -> Result<()> {
+    let expired = sqlx::query_scalar!(
+        "select id from sessions where goal <> 'deleted' and expires_at < now() order by expires_at"
     );
-    for session in due.fetch_all(&app.db).await? {
-        let id = session.id;
-        if session.pauses == Some(true) {
-            if session.goal == "running"
-                && let Err(error) = lifecycle::halt(&app.db, ACTOR, id.into(), Goal::Paused).await
-                && !error.is_refusal()
-            {
-                return Err(error);
-            }
-            sqlx::query!(
-                "update sessions set expires_at = null where id = $1 and expires_at < now()",
-                id
-            )
-            .execute(&app.db)
-            .await?;
-        } else if runs::cancel_in(&app.db, ACTOR, id.into()).await?.is_none() {
-            lifecycle::halt(&app.db, ACTOR, id.into(), Goal::Deleted).await?;
+    let expired = expired.fetch_all(&app.db).await?;
+    for (id, attempt) in job_failures::due(&app.db, EXPIRY, expired, super::subject).await? {
+        attempt.finish(&app.db, &expire(app, id.into()).await).await;
+    }
+    Ok(())
+}
+
+async fn expire(app: &App, id: SessionId) -> Result<()> {
+    let stored = super::load(&app.db, id).await?;
+    if stored.sandbox.is_some_and(|sandbox| sandbox.pauses) {
+        if stored.goal == Goal::Running
+            && let Err(error) = lifecycle::halt(&app.db, ACTOR, id, Goal::Paused).await
+            && !error.is_refusal()
+        {
+            return Err(error);
         }
+        sqlx::query!(
+            "update sessions set expires_at = null where id = $1 and expires_at < now()",
+            id.0
+        )
+        .execute(&app.db)
+        .await?;
+    } else if runs::cancel_in(&app.db, ACTOR, id).await?.is_none() {
+        lifecycle::halt(&app.db, ACTOR, id, Goal::Deleted).await?;
     }
     Ok(())
 }
@@ -90,8 +113,14 @@ async fn checkpoint(app: &App) -> Result<()> {
          returning s.id"
     );
     for id in due.fetch_all(&app.db).await? {
-        if let Err(error) = snapshots::checkpoint(&app.db, ACTOR, id.into()).await {
-            tracing::warn!(session = %id, "no checkpoint this time: {error}");
+        match snapshots::checkpoint(&app.db, ACTOR, id.into()).await {
+            // The session is busy or has just halted, and the next checkpoint will do.
+            Err(error) if error.is_refusal() => {
+                tracing::warn!(session = %id, "no checkpoint this time: {error}");
+            }
+            ordered => {
+                job_failures::record(&app.db, CHECKPOINTS, &super::subject(&id), &ordered).await;
+            }
         }
     }
     Ok(())

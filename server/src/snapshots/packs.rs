@@ -11,18 +11,25 @@ use paddock_protocol::{
     text::printable,
 };
 use tokio::time::timeout;
+use uuid::Uuid;
 
 use crate::{
     App,
     changes::{Change, announce},
     error::{Error, Result},
-    leases, objects,
+    job_failures, leases, objects,
 };
 
+pub const PRUNING: &str = "removing snapshots from the object store";
 const SILENCE_LIMIT: Duration = Duration::from_secs(600);
 const IMPORTS_AT_ONCE: usize = 4;
 /// The object store may be away for a moment.
 const IMPORT_ATTEMPTS: u32 = 5;
+
+/// How a job's failure names a snapshot.
+pub fn subject(id: &Uuid) -> String {
+    format!("snapshot {id}")
+}
 
 fn broke_off(cause: impl std::fmt::Display) -> Error {
     Error::unavailable("host_offline", format!("the transfer broke off: {cause:#}"))
@@ -70,14 +77,16 @@ pub async fn supply(app: &App, host: HostId) -> Result<()> {
            and not exists (select from snapshot_copies where (host_id, snapshot_id) = (n.host_id, n.snapshot_id))"#,
         host.0
     );
-    stream::iter(needed.fetch_all(&app.db).await?)
-        .map(Ok)
-        .try_for_each_concurrent(IMPORTS_AT_ONCE, |id| async move {
-            leases::alone(&app.db, &format!("copy {id} {host}"), supply_one(app, id.into(), host))
-                .await
-                .map(drop)
+    let job = format!("bringing snapshots to host {host}");
+    let due = job_failures::due(&app.db, &job, needed.fetch_all(&app.db).await?, subject).await?;
+    stream::iter(due)
+        .for_each_concurrent(IMPORTS_AT_ONCE, |(id, attempt)| async move {
+            let lease = format!("copy {id} {host}");
+            let supplied = leases::alone(&app.db, &lease, supply_one(app, id.into(), host)).await;
+            attempt.finish(&app.db, &supplied).await;
         })
-        .await
+        .await;
+    Ok(())
 }
 
 async fn supply_one(app: &App, snapshot: SnapshotId, host: HostId) -> Result<()> {
@@ -150,7 +159,9 @@ pub async fn clear(app: &App, host: HostId) -> Result<()> {
          returning n.id",
         host.0
     );
-    for id in leaving.fetch_all(&app.db).await? {
+    let job = format!("removing snapshots from host {host}");
+    let leaving = leaving.fetch_all(&app.db).await?;
+    for (id, attempt) in job_failures::due(&app.db, &job, leaving, subject).await? {
         let remove = async {
             let is_due = sqlx::query!(
                 "select from snapshot_copies where (snapshot_id, host_id) = ($1, $2) and is_leaving",
@@ -169,9 +180,8 @@ pub async fn clear(app: &App, host: HostId) -> Result<()> {
             }
             Ok(())
         };
-        if let Err(error) = leases::alone(&app.db, &format!("copy {id} {host}"), remove).await {
-            tracing::warn!(%host, snapshot = %id, "cannot remove a snapshot: {error}");
-        }
+        let removed = leases::alone(&app.db, &format!("copy {id} {host}"), remove).await;
+        attempt.finish(&app.db, &removed).await;
     }
     Ok(())
 }
@@ -186,7 +196,8 @@ pub async fn prune(app: &App) -> Result<()> {
     let unused = sqlx::query_scalar!(
         "select p.id from packs p join snapshots first using (id) where first.doomed and not exists (select from snapshots where pack_id = p.id)"
     );
-    for id in unused.fetch_all(&app.db).await? {
+    let unused = unused.fetch_all(&app.db).await?;
+    for (id, attempt) in job_failures::due(&app.db, PRUNING, unused, subject).await? {
         let remove = async {
             app.objects.remove(&objects::pack(id)).await?;
             Ok(sqlx::query!(
@@ -196,7 +207,8 @@ pub async fn prune(app: &App) -> Result<()> {
             .execute(&app.db)
             .await?)
         };
-        leases::alone(&app.db, &format!("pack {id}"), remove).await?;
+        let removed = leases::alone(&app.db, &format!("pack {id}"), remove).await;
+        attempt.finish(&app.db, &removed).await;
     }
     Ok(())
 }

@@ -21,10 +21,11 @@ use crate::{
     App,
     changes::{Change, announce},
     error::{Error, Result, if_taken},
-    events, objects,
+    events, job_failures, objects,
     sessions::{create::check_entries, lifecycle, timers::ACTOR},
 };
 
+pub const JOB: &str = "abandoned builds";
 const HEARTBEAT: Duration = Duration::from_secs(2);
 const ABANDONED_SECONDS: f64 = 20.0;
 pub const TIME_LIMIT: Duration = Duration::from_secs(6 * 3600);
@@ -195,13 +196,17 @@ pub async fn fail_abandoned(db: &PgPool) -> Result<()> {
     let abandoned = sqlx::query!(
         "select id, session_id from builds where state = 'building' and alive_until < now()"
     );
-    for build in abandoned.fetch_all(db).await? {
-        if let Some(session) = build.session_id {
-            lifecycle::halt(db, ACTOR, session.into(), Goal::Deleted).await?;
-        }
-        let reason =
-            Error::invalid("its server stopped. Build it again: the steps that finished are kept");
-        finish(db, build.id.into(), Err(reason)).await?;
+    let abandoned = abandoned.fetch_all(db).await?;
+    let due = job_failures::due(db, JOB, abandoned, |build| format!("build {}", build.id)).await?;
+    for (build, attempt) in due {
+        let failed = async {
+            if let Some(session) = build.session_id {
+                lifecycle::halt(db, ACTOR, session.into(), Goal::Deleted).await?;
+            }
+            let reason = "its server stopped. Build it again: the steps that finished are kept";
+            finish(db, build.id.into(), Err(Error::invalid(reason))).await
+        };
+        attempt.finish(db, &failed.await).await;
     }
     Ok(())
 }
