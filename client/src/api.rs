@@ -26,6 +26,8 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(15);
 const ANSWER_LIMIT: Duration = Duration::from_secs(180);
 /// Longer than the server waits for a change to take effect.
 pub const WAIT_LIMIT: Duration = Duration::from_secs(2 * 3600);
+/// The routes under these refuse `team`: each names its own subject, or belongs to no team.
+const WITHOUT_TEAM: [&str; 5] = ["builds", "presets", "runs", "secret-keys", "sessions"];
 
 pub type Socket = WebSocketStream<reqwest::Upgraded>;
 
@@ -84,7 +86,7 @@ impl Client {
         Ok(Self { http: http.build()?, login, team: None })
     }
 
-    /// Names the team in every request.
+    /// Names the team in every request whose route takes one.
     pub fn in_team(self, team: Option<Name>) -> Self {
         Self { team, ..self }
     }
@@ -100,7 +102,8 @@ impl Client {
         }
         let request =
             self.http.request(method, url).bearer_auth(&self.login.token).timeout(ANSWER_LIMIT);
-        let request = request.query(&[("team", &self.team)]);
+        let takes_team = path.first().is_some_and(|noun| !WITHOUT_TEAM.contains(noun));
+        let request = request.query(&[("team", self.team.as_ref().filter(|_| takes_team))]);
         match variable("TRACEPARENT") {
             Some(parent) => request.header(paddock_protocol::TRACE_HEADER, parent),
             None => request,

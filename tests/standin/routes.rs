@@ -114,10 +114,93 @@ fn answers_as_listed(first: usize, callers: impl Fn(&Testbed) -> Vec<String>) {
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
 
+fn description() -> Value {
+    serde_json::from_str(include_str!("../../docs/openapi.json"))
+        .unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// The method, path and operation of every route but E2B's.
+fn own_routes(description: &Value) -> impl Iterator<Item = (String, &String, &Value)> {
+    let paths = description["paths"].as_object().into_iter().flatten();
+    paths.filter(|(path, _)| !path.starts_with("/e2b/")).flat_map(|(path, methods)| {
+        let methods = methods.as_object().into_iter().flatten();
+        methods.map(move |(method, operation)| (method.to_uppercase(), path, operation))
+    })
+}
+
+#[test]
+fn every_route_refuses_an_unknown_parameter_and_a_body_that_it_does_not_take() {
+    let bed = Testbed::shared();
+    let refuses = |method: &str, path: &str, flags: &str, expected: u16| {
+        let (status, problem) = bed.api("$PADDOCK_TOKEN", method, path, flags);
+        let is_named = problem["detail"].as_str().is_some_and(|text| text.contains("colour"));
+        assert!(status == expected && is_named, "{method} {path} {flags}: {status} {problem}");
+    };
+    for (method, path, operation) in own_routes(&description()) {
+        let path = path.replace(['{', '}'], "");
+        refuses(&method, &format!("{path}?colour=red"), "", 400);
+        if operation["requestBody"].is_null() {
+            refuses(&method, &path, r#"-d '{"colour": "red"}'"#, 422);
+        }
+    }
+    bed.create_session("s", "");
+    let nested = r#"-d '{"argv": ["true"], "terminal": {"columns": 80, "rows": 24, "colour": 1}}'"#;
+    refuses("POST", "/v1/sessions/s/exec", nested, 422);
+
+    let get = |path, flags| bed.api("$PADDOCK_TOKEN", "GET", path, flags);
+    let (_, problem) = get("/v1/sessions?all=true&team=data", "");
+    assert!(problem["detail"].as_str().unwrap().contains("\"team\". This route takes all, "));
+    for (path, flags) in
+        [("/v1/policies?limit=5&", ""), ("/v1/me?", "-d {}"), ("/v1/me", "-d null")]
+    {
+        assert_eq!(get(path, flags).0, 200, "{path} {flags}");
+    }
+    let key = "-H X-API-Key:$PADDOCK_TOKEN";
+    assert_eq!(get("/e2b/v2/sandboxes?colour=red", key).0, 200);
+}
+
+#[test]
+fn every_body_refuses_unknown_fields_at_any_depth() {
+    // An enum has no fields to spare, and the test above tries the size.
+    const CHECKED_OTHERWISE: [&str; 2] = ["SecretPlace", "TerminalSize"];
+    let description = description();
+    let bodies = own_routes(&description).map(|(_, path, it)| (&path[..], &it["requestBody"]));
+    let mut pending: Vec<(&str, &Value)> = bodies.collect();
+    let mut seen = Vec::from(CHECKED_OTHERWISE);
+    while let Some((owner, schema)) = pending.pop() {
+        if let Some((_, name)) = schema["$ref"].as_str().and_then(|to| to.rsplit_once('/'))
+            && !seen.contains(&name)
+        {
+            seen.push(name);
+            pending.push((name, &description["components"]["schemas"][name]));
+        }
+        let is_closed = schema["properties"].is_null() || schema["additionalProperties"] == false;
+        assert!(is_closed, "{owner} needs #[serde(deny_unknown_fields)]");
+        let fields = schema.as_object().into_iter().flat_map(|fields| fields.values());
+        let parts = fields.chain(schema.as_array().into_iter().flatten());
+        pending.extend(parts.map(|part| (owner, part)));
+    }
+    assert!(seen.contains(&"CreateSession") && seen.contains(&"DiskRate"), "{seen:?}");
+}
+
+#[test]
+fn the_cli_sends_its_team_only_to_routes_that_take_one() {
+    let bed = Testbed::standin();
+    bed.create_session("s", "");
+    bed.write("it.toml", "");
+    for command in [
+        "template build it --team default",
+        "policy suggest s --team default",
+        "secret rotate-key --team default",
+        "run it --team default --detach --repo a.test/b -- true",
+    ] {
+        bed.run(&format!("paddock {command}")).ok();
+    }
+}
+
 #[test]
 fn every_route_is_listed() {
-    let description: Value = serde_json::from_str(include_str!("../../docs/openapi.json")).unwrap();
-    for (path, methods) in description["paths"].as_object().unwrap() {
+    for (path, methods) in description()["paths"].as_object().unwrap() {
         for method in methods.as_object().unwrap().keys() {
             let is_it = |case: &Case| {
                 case.method.eq_ignore_ascii_case(method)

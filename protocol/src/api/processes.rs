@@ -30,7 +30,22 @@ pub struct ExecRequest {
     /// with it.
     pub timeout_seconds: Option<u32>,
     /// Runs the command on a terminal of this size.
+    #[serde(default, deserialize_with = "only_known_size")]
     pub terminal: Option<TerminalSize>,
+}
+
+/// [`TerminalSize`] itself skips unknown fields, since guests' agents of other releases read it.
+fn only_known_size<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<TerminalSize>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Size {
+        columns: u16,
+        rows: u16,
+    }
+    let size = Option::<Size>::deserialize(deserializer)?;
+    Ok(size.map(|Size { columns, rows }| TerminalSize { columns, rows }))
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -29,18 +29,24 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request<Body>, _: &S) -> Result<Self> {
-        let bytes = whole_body(request).await?;
-        // Windows tools put a byte order mark before JSON.
-        let bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes);
-        Ok(Self(axum::Json::from_bytes(if bytes.is_empty() { b"{}" } else { bytes })?.0))
+        Ok(Self(axum::Json::from_bytes(&whole_body(request).await?)?.0))
     }
 }
 
 /// Apart from [`Json`], so that it is compiled once and not for each type of request.
 async fn whole_body(mut request: Request) -> Result<Bytes> {
     let authentication = request.extensions_mut().remove::<Authentication>();
+    let body = read_json(request.into_body()).await?;
+    if let Some(authentication) = authentication {
+        authentication.confirm_if_stale().await?;
+    }
+    Ok(body)
+}
+
+/// The text of a JSON body, not yet parsed. An empty body reads as `{}`.
+pub async fn read_json(body: Body) -> Result<Bytes> {
     let refuse = |status, detail: String| Error::new(status, "invalid_request", detail);
-    let body = tokio::time::timeout(BODY_LIMIT, to_bytes(request.into_body(), MAX_BODY_BYTES))
+    let body = tokio::time::timeout(BODY_LIMIT, to_bytes(body, MAX_BODY_BYTES))
         .await
         .map_err(|_| refuse(StatusCode::REQUEST_TIMEOUT, "the body came too slowly".to_owned()))?
         .map_err(|_| {
@@ -49,10 +55,9 @@ async fn whole_body(mut request: Request) -> Result<Bytes> {
                 format!("a body holds at most {MAX_BODY_BYTES} bytes"),
             )
         })?;
-    if let Some(authentication) = authentication {
-        authentication.confirm_if_stale().await?;
-    }
-    Ok(body)
+    // Windows tools put a byte order mark before JSON.
+    let json = body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&body);
+    Ok(if json.is_empty() { Bytes::from_static(b"{}") } else { body.slice_ref(json) })
 }
 
 impl<T: Serialize> IntoResponse for Json<T> {

@@ -10,6 +10,7 @@ mod files;
 mod health;
 mod hosts;
 mod inside;
+mod known_input;
 mod lifecycle;
 mod paging;
 mod policies;
@@ -59,6 +60,7 @@ pub use self::{
 };
 use self::{
     extract::{MAX_BODY_BYTES, streamed},
+    known_input::KnownInput,
     paging::{page_size, whole},
 };
 use crate::{
@@ -109,6 +111,7 @@ fn routes() -> OpenApiRouter<Arc<App>> {
 
 pub fn openapi() -> utoipa::openapi::OpenApi {
     let mut description = routes().into_openapi();
+    known_input::describe_conventions(&mut description);
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     description.components.get_or_insert_default().add_security_scheme("bearer", bearer);
     let problem = ResponseBuilder::new()
@@ -137,7 +140,9 @@ pub fn router(app: Arc<App>) -> Router {
             "see /v1/openapi.json for this route's methods",
         )
     };
+    let known = Arc::new(KnownInput::new(&openapi()));
     Router::from(routes())
+        .route_layer(middleware::from_fn_with_state(known, known_input::refuse_unknown))
         .merge(dashboard::routes(app.clone()))
         .fallback(async || Error::not_found("there is no such route. See /v1/openapi.json"))
         .method_not_allowed_fallback(wrong_method)

@@ -45,7 +45,7 @@ use crate::{
     sessions::{self, Stored},
 };
 
-const PREFIX: &str = "/e2b";
+pub const PREFIX: &str = "/e2b";
 /// The SDKs offer what this version of E2B's own agent has, and refuse the rest by themselves.
 const ENVD_VERSION: &str = "0.5.7";
 const AUDIENCE: &str = "paddock-e2b";
