@@ -1,6 +1,6 @@
 //! SFTP, scp, `paddock cp` and the file API.
 
-use paddock_tests::{Testbed, eventually};
+use paddock_tests::{Testbed, eventually, quote};
 use serde_json::{Value, json};
 
 #[test]
@@ -54,6 +54,113 @@ fn cp_leaves_a_checkouts_git_folder_alone_and_widens_no_mode() {
     bed.run("cd web; paddock cp s:private .; paddock cp s:repo/notes env").ok();
     bed.run("cd web; umask 077; paddock cp s:repo/notes masked").ok();
     assert_eq!(bed.run("cd web; stat -c %a private env masked | xargs").ok(), "700 600 600");
+}
+
+/// Makes a folder `tree` whose files hold "old".
+const OLD_TREE: &str = "mkdir -p tree; echo old | tee tree/small >tree/large";
+/// The names in `tree`, and the start of its large file.
+const LOOK: &str = "ls -A tree | xargs; head -c 9 tree/large";
+const UNHARMED: &str = "large small\nold";
+
+#[test]
+fn a_full_disk_on_either_side_leaves_each_file_whole_and_says_what_was_written() {
+    let bed = Testbed::shared();
+    bed.create_session("s", "");
+    let new_tree = "mkdir new; echo new >new/small; head -c 4M /dev/urandom >new/large";
+    let small_disk = "mkdir disk; sudo mount -t tmpfs -o size=1M tmpfs disk";
+    bed.run(new_tree).ok();
+    bed.ssh("s", &format!("{new_tree}; {small_disk}; cd disk; {OLD_TREE}")).ok();
+
+    bed.run("paddock cp new/large s:disk/tree").fails_with(&["No space left"]);
+    bed.run("paddock cp new/. s:disk/tree").fails_with(&["\"large\": No space left"]);
+    bed.run("tar -C new -cf new.tar small large").ok();
+    let route = "/v1/sessions/s/files/archive?path=disk/tree";
+    let (_, problem) = bed.api("$PADDOCK_TOKEN", "PUT", route, "-T new.tar");
+    assert!(problem["detail"].as_str().unwrap().contains("after writing \"small\""), "{problem}");
+    assert_eq!(bed.ssh("s", &format!("cd disk; {LOOK}")).ok(), UNHARMED);
+    assert_eq!(bed.ssh("s", "cat disk/tree/small").ok(), "new");
+
+    for (source, complaint) in [("new/large", "was not changed"), ("new/.", "\"large\"")] {
+        let script = format!(
+            "mount -t tmpfs -o size=1M tmpfs disk; cd disk; {OLD_TREE}
+             paddock cp s:{source} tree 2>../complaint && exit 1; {LOOK}"
+        );
+        let seen = bed.run(&format!("mkdir -p disk; unshare --mount sh -c {}", quote(&script)));
+        assert_eq!(seen.ok(), UNHARMED);
+        let said = bed.read("complaint");
+        assert!(said.contains("No space left") && said.contains(complaint), "{said}");
+    }
+}
+
+#[test]
+fn a_copy_that_is_killed_or_cut_off_leaves_the_old_file_and_no_draft() {
+    let bed = Testbed::shared();
+    bed.create_session("s", "");
+    bed.run(OLD_TREE).ok();
+    bed.ssh("s", &format!("{OLD_TREE}; mkdir new; truncate -s 100G new/large")).ok();
+    for (source, signal, complaint) in [
+        ("new/.", "KILL", ""),
+        ("new/large", "KILL", ""),
+        ("new/.", "TERM", "no file was changed"),
+        ("new/large", "TERM", "was not changed"),
+    ] {
+        bed.background("copy", &format!("paddock cp s:{source} tree"));
+        bed.wait_until("ls -l /proc/$(cat copy.pid)/fd | grep /tree/");
+        bed.run(&format!("kill -{signal} $(cat copy.pid)")).ok();
+        bed.wait_until("! test -e /proc/$(cat copy.pid)/fd/1");
+        assert_eq!(bed.run(LOOK).ok(), UNHARMED);
+        assert!(bed.read("copy.log").contains(complaint), "{}", bed.read("copy.log"));
+        bed.run("rm copy.pid copy.log").ok();
+    }
+
+    bed.run("mkfifo endless; head -c 1M /dev/urandom >large; tar -cf large.tar large").ok();
+    let route = r#""$PADDOCK_URL/v1/sessions/s/files/archive?path=tree""#;
+    let curl = format!(r#"curl -sS -H "Authorization: Bearer $PADDOCK_TOKEN" {route}"#);
+    bed.background("upload", &format!("{curl} -T . <>endless"));
+    bed.run("head -c 300K large.tar >endless").ok();
+    bed.wait_until("[ $(ssh s@gateway ls -A tree | wc -l) = 3 ]");
+    bed.run("kill -KILL $(cat upload.pid)").ok();
+    eventually(|| bed.ssh("s", LOOK).ok(), |seen| seen == UNHARMED);
+}
+
+#[test]
+fn a_stream_is_written_to_and_a_regular_file_anywhere_is_replaced() {
+    let bed = Testbed::shared();
+    bed.create_session("s", "");
+    bed.ssh("s", "echo new >f").ok();
+    let in_memory = "mount -t tmpfs tmpfs /dev/shm; echo old >/dev/shm/old
+        paddock cp s:f /dev/shm/old; paddock cp s:f /dev/shm/fresh; cat /dev/shm/*";
+    for (script, expected) in [
+        (&format!("unshare --mount sh -ec {}", quote(in_memory))[..], "new\nnew"),
+        ("echo old >log; paddock cp s:f /dev/stdout >>log; cat log", "old\nnew"),
+        ("paddock cp s:f /dev/fd/3 3>third; paddock cp s:f /dev/null; cat third", "new"),
+        ("mkfifo pipe; cat pipe & paddock cp s:f pipe; wait; test -p pipe", "new"),
+        ("mkdir real; ln -s real link; paddock cp s:f link/f; cat real/f", "new"),
+    ] {
+        assert_eq!(bed.run(script).ok(), expected, "{script}");
+    }
+}
+
+#[test]
+fn an_uploaded_tar_keeps_modes_times_and_links_also_over_an_earlier_copy() {
+    let bed = Testbed::shared();
+    bed.create_session("s", "");
+    bed.run(
+        "mkdir -p t/private; cd t; echo a >private/a; ln private/a hard; ln -s private/a soft
+         truncate -s 1M sparse; chmod 700 private; chmod 750 hard; touch -d @1000000000 hard
+         tar -Scf ../t.tar .; tar -cf ../out.tar --transform s,^,out/, sparse",
+    )
+    .ok();
+    bed.ssh("s", "mkdir real; ln -s real link; ln -s /tmp real/out").ok();
+    let put =
+        |flags| bed.api("$PADDOCK_TOKEN", "PUT", "/v1/sessions/s/files/archive?path=link", flags);
+    assert_eq!([put("-T t.tar").0, put("-T t.tar").0, put("-T out.tar").0], [204, 204, 409]);
+    let look =
+        "cd real; ls -A | xargs; stat -c %a private; stat -Lc '%a %h %Y' soft; wc -c <sparse";
+    assert_eq!(
+        bed.ssh("s", look).ok(),
+        "hard out private soft sparse\n700\n750 2 1000000000\n1048576"
+    );
 }
 
 #[test]

@@ -44,7 +44,7 @@ pub fn print(value: &impl Serialize) -> Result<()> {
 }
 
 /// Standard output without its buffering by lines.
-fn raw_output() -> Result<BufWriter<File>> {
+pub fn raw_output() -> Result<BufWriter<File>> {
     Ok(BufWriter::with_capacity(MAX_CHUNK, stdout().as_fd().try_clone_to_owned()?.into()))
 }
 
@@ -117,34 +117,4 @@ pub fn remove(path: &Path, recursive: bool) -> Result<()> {
         (true, false) => fs::remove_dir(path),
         (false, _) => fs::remove_file(path),
     }?)
-}
-
-pub fn pack(folder: &Path) -> Result<()> {
-    ensure!(fs::metadata(folder)?.is_dir(), "it is not a folder");
-    let mut tar = tar::Builder::new(raw_output()?);
-    tar.follow_symlinks(false);
-    tar.sparse(false);
-    pack_into(&mut tar, folder, Path::new(""))?;
-    Ok(tar.into_inner()?.flush()?)
-}
-
-/// Leaves out sockets and devices, which a working folder often has and a tar cannot hold.
-fn pack_into(tar: &mut tar::Builder<impl Write>, root: &Path, inside: &Path) -> Result<()> {
-    for entry in fs::read_dir(root.join(inside))? {
-        let entry = entry?;
-        let (name, kind) = (inside.join(entry.file_name()), entry.file_type()?);
-        if kind.is_file() || kind.is_dir() || kind.is_symlink() {
-            tar.append_path_with_name(entry.path(), &name)
-                .with_context(|| name.display().to_string())?;
-        }
-        if kind.is_dir() {
-            pack_into(tar, root, &name)?;
-        }
-    }
-    Ok(())
-}
-
-pub fn unpack(folder: &Path) -> Result<()> {
-    fs::create_dir_all(folder)?;
-    Ok(tar::Archive::new(stdin().lock()).unpack(folder)?)
 }

@@ -1,6 +1,7 @@
 //! The agent as a short-lived process of some user. See [`Tool`].
 
 mod files;
+mod folders;
 mod image;
 mod layer;
 mod watch;
@@ -30,8 +31,8 @@ fn run(tool: Tool) -> Result<()> {
         Tool::Configure { systemd, path, sensitive_paths } => {
             image::configure(systemd, path, &sensitive_paths)
         }
-        Tool::Unpack { path } => files::unpack(path.as_ref()),
-        Tool::Pack { path } => files::pack(path.as_ref()),
+        Tool::Unpack { path } => folders::unpack(path.as_ref()),
+        Tool::Pack { path } => folders::pack(path.as_ref()),
         Tool::Read { path } => files::read(path.as_ref()),
         Tool::Write { path, mode, seal } => files::write(path.as_ref(), mode, seal),
         Tool::Stat { path } => files::print(&files::describe(path.as_ref())?),

@@ -18,7 +18,7 @@ pub enum Tool {
         #[serde(default)]
         sensitive_paths: Vec<String>,
     },
-    /// Unpacks the tar on its input into a folder.
+    /// Unpacks the tar on its input into a folder. Each file is replaced only when it is whole.
     Unpack {
         path: String,
     },

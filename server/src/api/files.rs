@@ -242,6 +242,8 @@ async fn download_folder(inside: Inside, Query(at): Query<At>) -> Result<Respons
 }
 
 /// Unpack a tar into a folder
+///
+/// Each file is replaced only once all of it has arrived. An error says which files were written.
 #[utoipa::path(
     put, path = "/v1/sessions/{session}/files/archive", tag = "files", params(SessionPath, At),
     request_body(content_type = "application/x-tar"), responses((status = 204, description = "Done.")),

@@ -1,26 +1,37 @@
 //! `cp`.
 
+mod draft;
 mod repositories;
 mod unpack;
 
 use std::{
-    fs::{self, File, Permissions},
+    fs::{self, File},
+    io::{self, BufWriter, Write},
     os::{fd::OwnedFd, unix::fs::PermissionsExt},
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
 use futures_util::TryStreamExt;
 use paddock_client::{
     api::{Client, refusal_code},
     output::{self, Meter, Progress},
 };
-use paddock_protocol::api::{FileInfo, FileKind};
+use paddock_protocol::{
+    api::{FileInfo, FileKind},
+    copied::Copied,
+};
 use reqwest::{Body, Method, RequestBuilder, Response};
-use tokio::{io::AsyncWriteExt, task::spawn_blocking};
+use tokio::{
+    io::AsyncWriteExt,
+    signal::unix::{SignalKind, signal},
+    task::spawn_blocking,
+};
 use tokio_util::io::ReaderStream;
+
+use self::draft::{Draft, folder_of};
 
 const TRANSFER_LIMIT: Duration = Duration::from_secs(24 * 3600);
 
@@ -76,7 +87,7 @@ impl Copy {
         }
         progress.done();
         if let Some((name, _)) = in_session(&self.source).or(in_session(&self.target))
-            && let Ok(session) = Client::logged_in()?.get(&["sessions", name]).await
+            && let Ok(session) = interruptible(Client::logged_in()?.get(&["sessions", name])).await
         {
             super::note_state(&session);
         }
@@ -118,17 +129,24 @@ impl Remote<'_> {
             let file = File::open(source).with_context(|| format!("cannot read {source}"))?;
             return self.client.send(request.body(body(file))).await.map(drop);
         }
-        let ((reader, writer), folder) = (std::io::pipe()?, PathBuf::from(source));
-        let packing = spawn_blocking(move || {
-            let mut tar = tar::Builder::new(std::io::BufWriter::with_capacity(1 << 16, writer));
-            tar.follow_symlinks(false);
-            tar.append_dir_all("", folder)?;
-            std::io::Write::flush(&mut tar.into_inner()?)
-        });
+        let (reader, writer) = io::pipe()?;
+        let folder = PathBuf::from(source);
+        let packing = spawn_blocking(move || pack(&folder, writer));
         let request =
             self.request(Method::PUT, "archive", &target).body(body(OwnedFd::from(reader).into()));
-        self.client.send(request).await?;
-        packing.await?.with_context(|| format!("cannot read all of {source}"))
+        let sent = interruptible(self.client.send(request)).await;
+        // The guest's own complaint says what it wrote.
+        let is_told = |error: &anyhow::Error| {
+            matches!(refusal_code(error), Some("file_error" | "permission_denied"))
+        };
+        let unsure = || format!("some files in {}:{target} may have been replaced", self.session);
+        match sent {
+            Err(error) if !is_told(&error) => Err(error.context(unsure())),
+            sent => {
+                let packed = packing.await?.with_context(|| format!("cannot read all of {source}"));
+                packed.with_context(unsure).and(sent.map(drop))
+            }
+        }
     }
 
     async fn download(&self, source: &str, target: &str, meter: Meter) -> Result<()> {
@@ -136,42 +154,89 @@ impl Remote<'_> {
         let is_into = Path::new(target).is_dir() || target.ends_with('/');
         let target =
             if is_into { Path::new(target).join(last_name(source)) } else { target.into() };
-        let cannot_write = || format!("cannot write {}", target.display());
         repositories::check_target(&target)?;
         if found.kind == FileKind::Folder {
             let response = self.client.send(self.request(Method::GET, "archive", source)).await?;
-            let ((reader, writer), folder) = (std::io::pipe()?, target.clone());
-            let unpacking = spawn_blocking(move || unpack::unpack(reader, &folder, found.mode));
-            let received = receive(response, OwnedFd::from(writer).into(), meter).await;
-            for path in unpacking.await?.with_context(cannot_write)? {
-                output::note(&format!(
-                    "paddock: left out {}, since git would run what the session put there",
-                    path.display()
-                ));
-            }
-            return received;
+            return receive_folder(response, &target, found.mode, meter).await;
         }
         ensure!(!target.is_dir(), "{} is a folder, and {source} is not", target.display());
         meter.expect(found.size);
         let response = self.client.send(self.request(Method::GET, "content", source)).await?;
-        // A device, such as /dev/stdout, is written to and not replaced.
-        if fs::metadata(&target).is_ok_and(|old| !old.is_file()) || target.starts_with("/dev") {
-            return receive(
-                response,
-                File::options().append(true).open(&target).with_context(cannot_write)?,
-                meter,
-            )
-            .await;
+        if is_stream(&target) {
+            let stream = File::options().append(true).open(&target);
+            let stream = stream.with_context(|| format!("cannot write {}", target.display()))?;
+            return receive(response, stream, meter).await;
         }
-        let folder =
-            target.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-        let mode = Permissions::from_mode(unpack::file_mode(&target, found.mode & 0o755));
-        let draft = fs::create_dir_all(folder)
-            .and_then(|()| tempfile::Builder::new().permissions(mode).tempfile_in(folder))
-            .with_context(cannot_write)?;
-        receive(response, draft.as_file().try_clone()?, meter).await?;
-        draft.persist(&target).map(drop).with_context(cannot_write)
+        let replace = async {
+            fs::create_dir_all(folder_of(&target))?;
+            let draft = Draft::create(&target, unpack::file_mode(&target, found.mode & 0o755))?;
+            receive(response, draft.file.try_clone()?, meter).await?;
+            draft.file.sync_data()?;
+            Ok(draft.commit()?)
+        };
+        interruptible(replace)
+            .await
+            .with_context(|| format!("{} was not changed", target.display()))
     }
+}
+
+fn pack(folder: &Path, output: io::PipeWriter) -> io::Result<()> {
+    let output: Box<dyn Write> = Box::new(BufWriter::with_capacity(1 << 16, output));
+    let mut tar = tar::Builder::new(output);
+    tar.follow_symlinks(false);
+    if let Err(error) = tar.append_dir_all("", folder) {
+        // A builder that is dropped writes the tar's end, whose zeros could pass for the rest of a file.
+        *tar.get_mut() = Box::new(io::sink());
+        return Err(error);
+    }
+    tar.into_inner()?.flush()
+}
+
+/// Whether `target` is written to, and not replaced: a device, a FIFO, or a name for one of this
+/// process's descriptors, such as `/dev/stdout`, which may well lead to a regular file.
+fn is_stream(target: &Path) -> bool {
+    let is_in = |folder: &str| {
+        let real = folder_of(target).canonicalize().ok();
+        real.is_some() && real == Path::new(folder).canonicalize().ok()
+    };
+    fs::metadata(target).is_ok_and(|old| !old.is_file())
+        || is_in("/dev/fd")
+        || is_in("/dev") && target.is_symlink()
+}
+
+/// Turns a request to end into an error, so that drafts are removed and the user learns what was copied.
+async fn interruptible<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        done = work => done,
+        _ = interrupt.recv() => Err(anyhow!("interrupted")),
+        _ = terminate.recv() => Err(anyhow!("terminated")),
+    }
+}
+
+async fn receive_folder(response: Response, target: &Path, mode: u32, meter: Meter) -> Result<()> {
+    let (reader, writer) = io::pipe()?;
+    let folder = target.to_owned();
+    let unpacking = spawn_blocking(move || {
+        let mut copied = Copied::default();
+        (unpack::unpack(reader, &folder, mode, &mut copied), copied)
+    });
+    let received = interruptible(receive(response, OwnedFd::from(writer).into(), meter)).await;
+    let (unpacked, copied) = unpacking.await?;
+    // Either end's failure breaks the pipe for the other. An I/O error here is only that.
+    let left_out = match received {
+        Err(error) if !error.is::<io::Error>() || unpacked.is_ok() => Err(error),
+        _ => unpacked,
+    };
+    let left_out = left_out.context(copied);
+    for path in left_out.with_context(|| format!("cannot write {}", target.display()))? {
+        output::note(&format!(
+            "paddock: left out {}, since git would run what the session put there",
+            path.display()
+        ));
+    }
+    Ok(())
 }
 
 async fn receive(mut response: Response, file: File, meter: Meter) -> Result<()> {

@@ -1,20 +1,23 @@
 //! Unpacks a tar that a hostile guest wrote. Nothing is written outside the folder, through a link,
-//! or into a repository's `.git`, and no mode is widened.
+//! or into a repository's `.git`, no mode is widened, and a file is replaced only when it is whole.
 
 use std::{
     cell::Cell,
-    fs::{self, DirBuilder, File, Permissions},
+    fs::{self, DirBuilder, Permissions},
     io::{self, BufReader, Read},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, symlink},
+    os::unix::fs::{DirBuilderExt, PermissionsExt, symlink},
     path::{Component, Path, PathBuf},
     time::{Duration, UNIX_EPOCH},
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use paddock_protocol::text::quoted;
+use paddock_protocol::{copied::Copied, text::quoted};
 use tar::{Entry, EntryType};
 
-use super::repositories;
+use super::{
+    draft::{self, Draft},
+    repositories,
+};
 
 /// For the name and headers of one entry, which the library holds in memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
@@ -22,7 +25,12 @@ const MAX_REPORTED: usize = 20;
 const OWNER: u32 = 0o700;
 
 /// `mode` is the folder's own, in the guest. Returns the first few paths that were left out.
-pub fn unpack(input: impl Read, folder: &Path, mode: u32) -> Result<Vec<PathBuf>> {
+pub fn unpack(
+    input: impl Read,
+    folder: &Path,
+    mode: u32,
+    copied: &mut Copied,
+) -> Result<Vec<PathBuf>> {
     let mut tree = Tree::open(folder, mode)?;
     let allowance = Cell::new(MAX_HEADER_BYTES);
     let mut archive =
@@ -31,7 +39,7 @@ pub fn unpack(input: impl Read, folder: &Path, mode: u32) -> Result<Vec<PathBuf>
         let mut entry = entry?;
         allowance.set(entry.size().saturating_add(MAX_HEADER_BYTES));
         let name = entry.path()?.into_owned();
-        tree.write(&mut entry, &name)
+        tree.write(&mut entry, &name, copied)
             .with_context(|| format!("the session sent {}", quoted(&name.to_string_lossy())))?;
         io::copy(&mut entry, &mut io::sink())?;
         allowance.set(MAX_HEADER_BYTES);
@@ -86,7 +94,12 @@ impl Tree {
         self.below.last().unwrap_or(&self.top)
     }
 
-    fn write(&mut self, entry: &mut Entry<'_, impl Read>, name: &Path) -> Result<()> {
+    fn write(
+        &mut self,
+        entry: &mut Entry<'_, impl Read>,
+        name: &Path,
+        copied: &mut Copied,
+    ) -> Result<()> {
         let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
         ensure!(name.components().all(is_plain), "it leads out of the target");
         let path = self.top.path.join(name).components().collect::<PathBuf>();
@@ -95,26 +108,30 @@ impl Tree {
         }
         let kind = entry.header().entry_type();
         let mode = entry.header().mode()?;
-        let file_mode = file_mode(&path, mode);
-        match path.symlink_metadata() {
-            Ok(old) if old.is_dir() && kind.is_dir() => return Ok(()),
-            Ok(_) => fs::remove_file(&path)?,
-            Err(_) => {}
-        }
         match kind {
             EntryType::Directory => {
-                self.below.push(Folder::create(path, mode, self.present().is_in_checkout)?)
+                match path.symlink_metadata() {
+                    Ok(old) if old.is_dir() => return Ok(()),
+                    Ok(_) => fs::remove_file(&path).map(|()| copied.add(name))?,
+                    Err(_) => {}
+                }
+                self.below.push(Folder::create(path, mode, self.present().is_in_checkout)?);
+                return Ok(());
             }
-            EntryType::Symlink => symlink(entry.link_name()?.context("a link to nothing")?, path)?,
+            EntryType::Symlink => {
+                let leads_to = entry.link_name()?.context("a link to nothing")?;
+                draft::replace(&path, |link| symlink(&leads_to, link))?;
+            }
             EntryType::Regular => {
-                let mut file =
-                    File::options().write(true).create_new(true).mode(file_mode).open(path)?;
-                ensure!(io::copy(entry, &mut file)? == entry.size(), "it was cut short");
+                let mut draft = Draft::create(&path, file_mode(&path, mode))?;
+                ensure!(io::copy(entry, &mut draft.file)? == entry.size(), "it was cut short");
                 let modified = UNIX_EPOCH.checked_add(Duration::from_secs(entry.header().mtime()?));
-                file.set_modified(modified.unwrap_or(UNIX_EPOCH))?;
+                draft.file.set_modified(modified.unwrap_or(UNIX_EPOCH))?;
+                draft.commit()?;
             }
             _ => bail!("it is not a file, a folder or a symbolic link"),
         }
+        copied.add(name);
         Ok(())
     }
 
@@ -184,7 +201,7 @@ impl<R: Read> Read for Rationed<'_, R> {
 
 #[cfg(test)]
 mod tests {
-    use std::process::Command;
+    use std::{fs::File, process::Command};
 
     use super::*;
 
@@ -211,7 +228,7 @@ mod tests {
         fn copy(&self, members: &str, target: &str, mode: u32) -> usize {
             self.shell(&format!("tar -C guest -cf all.tar {members}"));
             let tar = File::open(self.0.path().join("all.tar")).unwrap();
-            unpack(tar, &self.0.path().join(target), mode).unwrap().len()
+            unpack(tar, &self.0.path().join(target), mode, &mut Copied::default()).unwrap().len()
         }
     }
 

@@ -13,6 +13,7 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use paddock_protocol::{
     api::{FileInfo, FileKind, Page},
+    copied::Copied,
     guest::{MAX_CHUNK, Tool},
 };
 use serde::Deserialize;
@@ -223,8 +224,12 @@ async fn upload(
     });
     // It takes a body for incomplete if the first boundary and the end come in one poll.
     let pause = futures_util::stream::once(tokio::task::yield_now()).filter_map(async |()| None);
-    let (mut form, mut written) = (multer::Multipart::new(body.chain(pause), boundary), Vec::new());
-    while let Some(part) = form.next_field().await.map_err(|error| malformed(&error))? {
+    let mut form = multer::Multipart::new(body.chain(pause), boundary);
+    let mut written = Vec::new();
+    let mut copied = Copied::default();
+    while let Some(part) =
+        form.next_field().await.map_err(|error| malformed(&error).about(&copied.to_string()))?
+    {
         if written.len() == MAX_FILES_AT_ONCE {
             return Err(Error::invalid(format!(
                 "the first {MAX_FILES_AT_ONCE} files were written, which is the most for one call"
@@ -238,7 +243,10 @@ async fn upload(
         let content = part
             .map_err(|error| malformed(&error))
             .inspect_ok(|bytes| _ = unparsed.fetch_sub(bytes.len() as u64, Relaxed));
-        written.push(write(inside, at, content).await?);
+        let name = at.path.clone();
+        let file = write(inside, at, content).await;
+        written.push(file.map_err(|error| error.about(&copied.to_string()))?);
+        copied.add(name.as_ref());
     }
     Ok(Json(written))
 }
