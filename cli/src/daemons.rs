@@ -29,9 +29,15 @@ pub struct Serve {
     /// Print a new API key for the user `admin`, creating that user if need be, and exit
     #[arg(long)]
     admin_token: bool,
-    /// Make any keys that are missing, print the certificate's fingerprint, and exit
+    /// Make the keys if the database is new, print the certificate's fingerprint, and exit
     #[arg(long)]
     fingerprint: bool,
+    /// Make a new key in place of one that is lost for good, such as audit.key, and exit
+    #[arg(long, value_name = "NAME")]
+    new_key: Vec<String>,
+    /// Bring the database up to date without the backup that comes first, and exit
+    #[arg(long)]
+    migrate_without_backup: bool,
     /// Print the API's OpenAPI description, and exit
     #[arg(long)]
     openapi: bool,
@@ -49,8 +55,15 @@ impl Serve {
             .map(paddock_server::config::Config::load)
             .transpose()?
             .unwrap_or_default();
+        if !self.new_key.is_empty() {
+            let replace = |name: &String| paddock_server::replace_lost_key(&config, name);
+            return self.new_key.iter().try_for_each(replace);
+        }
+        if self.migrate_without_backup {
+            return paddock_server::migrate_without_backup(&config).await;
+        }
         if self.fingerprint {
-            output::line(&paddock_server::tls_fingerprint(&config)?.to_string());
+            output::line(&paddock_server::tls_fingerprint(&config).await?.to_string());
             return Ok(());
         }
         if self.admin_token {

@@ -194,6 +194,7 @@ pub fn check_ports(settings: &Settings, ours: Option<&Settings>) -> Result<()> {
 
 /// Returns a client that is logged in as the admin.
 async fn start_server(installation: &Installation, settings: &Settings) -> Result<Client> {
+    let file = installation.path("run/server.toml");
     let config = Config {
         listen: SocketAddr::new(settings.listen, settings.port),
         ssh_listen: SocketAddr::new(settings.listen, settings.ssh_port),
@@ -210,9 +211,12 @@ async fn start_server(installation: &Installation, settings: &Settings) -> Resul
         archive_after_seconds: settings.archive_after_seconds,
         audit_retention_days: settings.audit_retention_days,
         permit_ranges: settings.permit_ranges.clone(),
+        file: Some(file.clone()),
     };
-    let (text, file) = (toml::to_string(&config)?, installation.path("run/server.toml"));
-    let fingerprint = paddock_server::tls_fingerprint(&config)?;
+    let text = toml::to_string(&config)?;
+    // Written first, since the commands that a refusal suggests read it.
+    saved::write_private(&file, &text)?;
+    let fingerprint = paddock_server::tls_fingerprint(&config).await?;
     let scheme = if settings.api().ip().is_loopback() { "http" } else { "https" };
     let url: url::Url = format!("{scheme}://{}", settings.api()).parse()?;
     let connect =
@@ -223,8 +227,13 @@ async fn start_server(installation: &Installation, settings: &Settings) -> Resul
     let mut daemon = installation.daemon("server");
     if daemon.process().is_none() || !daemon.is_current(&text)? {
         let progress = Progress::start("Starting the server");
+        // Before the stop, so that a backup which fails leaves the older server running.
+        let backup = paddock_server::back_up_if_outdated(&config).await?;
         daemon.stop(Signal::TERM, Duration::from_secs(5)).await?;
-        saved::write_private(&file, &text)?;
+        if let Some(backup) = backup {
+            output::note(&format!("The database before this upgrade is in {}", backup.display()));
+            paddock_server::migrate_without_backup(&config).await?;
+        }
         daemon
             .start(Command::new(std::env::current_exe()?).args(["serve", "--config"]).arg(file))?;
         let answers = async || client.get::<serde_json::Value>(&["openapi.json"]).await.is_ok();

@@ -14,7 +14,7 @@ use sqlx::{Connection, PgPool};
 use tempfile::NamedTempFile;
 use url::Url;
 
-use crate::{auth, config::Config, events, sessions};
+use crate::{auth, config::Config, events, keys, sessions, upgrade::Backup};
 
 /// The first entry's name, which carries the format's version.
 const DUMP: &str = "paddock-backup-1.dump";
@@ -50,14 +50,15 @@ fn postgres(program: &str, config: &Config, arguments: &[&str], file: &Path) -> 
 
 /// The server may be running. The keys come second, so that they open all that the dump holds.
 pub fn create(config: &Config, file: &Path) -> Result<()> {
-    ensure!(
-        config.state_dir.join("secrets.keys").exists(),
-        "{} has no server's keys. Give --config",
-        config.state_dir.display()
-    );
     let folder = std::path::absolute(file)?.with_file_name("");
     let dump = NamedTempFile::new_in(&folder)?;
     postgres("pg_dump", config, &["--format=custom", "--file"], dump.path())?;
+    ensure!(
+        KEYS.iter().any(|name| config.state_dir.join(name).exists()),
+        "{} has no server's keys. Give --config",
+        config.state_dir.display()
+    );
+    keys::require_all(config)?;
     let mut tar = tar::Builder::new(NamedTempFile::new_in(&folder)?);
     tar.append_path_with_name(dump.path(), DUMP)?;
     for name in KEYS.into_iter().filter(|name| config.state_dir.join(name).exists()) {
@@ -65,7 +66,8 @@ pub fn create(config: &Config, file: &Path) -> Result<()> {
     }
     let draft = tar.into_inner()?;
     draft.as_file().sync_all()?;
-    Ok(draft.persist(file).map(drop)?)
+    draft.persist(file)?;
+    Ok(File::open(folder)?.sync_all()?)
 }
 
 /// It overwrites nothing: the database must be empty, and any keys that are there must be the same.
@@ -101,7 +103,7 @@ pub async fn restore(config: &Config, file: &Path) -> Result<String> {
     }
     postgres("pg_restore", config, &["--single-transaction"], dump.path())?;
     // Hosts have seen later generations than the dump has, and must follow these all the same.
-    let db = crate::open_database(config).await?;
+    let db = crate::open_database(config, Backup::Skip).await?;
     sqlx::query!(
         "update installation set epoch = greatest(epoch + 1, extract(epoch from now())::bigint)"
     )

@@ -8,7 +8,9 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use ipnet::IpNet;
-use paddock_protocol::{Mebibytes, Name, Resources, api::Role, secret::SecretValue};
+use paddock_protocol::{
+    Mebibytes, Name, Resources, api::Role, secret::SecretValue, text::shell_word,
+};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
@@ -19,7 +21,7 @@ pub struct Config {
     pub ssh_listen: SocketAddr,
     /// Defaults to `DATABASE_URL`. For another machine, its `sslmode` defaults to `verify-full`.
     pub database_url: Option<String>,
-    /// Holds the server's keys. Those that are missing are made.
+    /// Holds the server's keys, which are made for a new database.
     pub state_dir: PathBuf,
     /// The size of a session that asks for none.
     pub defaults: Defaults,
@@ -37,6 +39,9 @@ pub struct Config {
     /// A session that has been paused or stopped for this long leaves its host. Defaults to a day
     /// with S3 or several hosts, and otherwise to never.
     pub archive_after_seconds: Option<u32>,
+    /// Where these settings are kept, for the commands that messages suggest.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -133,6 +138,7 @@ impl Default for Config {
             oidc: None,
             s3: None,
             archive_after_seconds: None,
+            file: None,
         }
     }
 }
@@ -160,9 +166,17 @@ impl Config {
                 .iter()
                 .try_for_each(paddock_trust::tls::check_server_url)
                 .map_err(|error| anyhow!("`public_url`: {error}"))?;
-            Ok(config)
+            Ok(Self { file: Some(std::path::absolute(path)?), ..config })
         };
         read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// The command that runs a server with these settings.
+    pub(crate) fn serve_command(&self) -> String {
+        match &self.file {
+            Some(file) => format!("paddock serve --config {}", shell_word(&file.to_string_lossy())),
+            None => "paddock serve".to_owned(),
+        }
     }
 
     pub(crate) fn database_url(&self) -> Result<String> {

@@ -33,21 +33,23 @@ mod secrets;
 mod sessions;
 mod snapshots;
 mod templates;
+mod upgrade;
 mod volumes;
 mod webhooks;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 pub use api::openapi;
 use futures_util::future::LocalBoxFuture;
+pub use keys::replace_lost_key;
 use paddock_trust::tls::Fingerprint;
 use sqlx::{Connection, Executor, PgPool, postgres::PgPoolOptions};
 use tokio::net::TcpListener;
 
 use self::{
     auth::browser::Attempts, changes::Changes, config::Config, hosts::Links, keys::Keys,
-    metrics::Metrics, objects::Objects, secrets::Vault,
+    metrics::Metrics, objects::Objects, secrets::Vault, upgrade::Backup,
 };
 
 /// Compiling a query takes longer than running any of ours. The default cost of a page is that of a
@@ -78,8 +80,8 @@ pub fn serve(config: Config) -> LocalBoxFuture<'static, Result<()>> {
 async fn run(config: Config) -> Result<()> {
     let api = bind(config.listen, "listen").await?;
     let ssh = bind(config.ssh_listen, "ssh_listen").await?;
-    let keys = Keys::load_or_create(&config)?;
-    let db = open_database(&config).await?;
+    let keys = Keys::open(&config).await?;
+    let db = open_database(&config, Backup::Take).await?;
     policies::access::update_outdated(&db).await?;
     let changes = Changes::listen(&db).await?;
     tracing::info!(api = %config.listen, ssh = %config.ssh_listen, tls = %keys.fingerprint, "serving");
@@ -98,6 +100,8 @@ async fn run(config: Config) -> Result<()> {
         metrics: Metrics::new()?,
         sign_ins: Attempts::default(),
     });
+    // Before the first request, since this also marks the database as used with these keys.
+    secrets::announce_key(&app).await?;
     tokio::select! {
         never = listener::serve(app.clone(), api) => match never {},
         never = sessions::timers::run(app.clone()) => match never {},
@@ -111,13 +115,26 @@ async fn run(config: Config) -> Result<()> {
 /// Makes a new API key for the user `admin`, and on an empty database that user and its team.
 /// Whoever can reach the database is already in charge.
 pub fn admin_token(config: &Config) -> LocalBoxFuture<'_, Result<String>> {
-    Box::pin(async { Ok(auth::credentials::for_first_admin(&open_database(config).await?).await?) })
+    Box::pin(async {
+        Ok(auth::credentials::for_first_admin(&open_database(config, Backup::Take).await?).await?)
+    })
 }
 
-/// The fingerprint for clients to pin. Any keys that are missing are made.
-pub fn tls_fingerprint(config: &Config) -> Result<Fingerprint> {
-    let keys = Keys::load_or_create(config)?;
-    Vault::open(&config.state_dir).map(|_| keys.fingerprint)
+/// The fingerprint for clients to pin. On a new database, any keys that are missing are made.
+pub fn tls_fingerprint(config: &Config) -> LocalBoxFuture<'_, Result<Fingerprint>> {
+    Box::pin(async { Ok(Keys::open(config).await?.fingerprint) })
+}
+
+/// Takes the backup that a migration needs, if one is due, and returns its file. A server may be running.
+pub fn back_up_if_outdated(config: &Config) -> LocalBoxFuture<'_, Result<Option<PathBuf>>> {
+    Box::pin(async {
+        upgrade::back_up_if_outdated(config, &mut upgrade::connect(config).await?).await
+    })
+}
+
+/// For a caller that has a backup already.
+pub fn migrate_without_backup(config: &Config) -> LocalBoxFuture<'_, Result<()>> {
+    Box::pin(upgrade::migrate(config, Backup::Skip))
 }
 
 async fn bind(address: SocketAddr, key: &str) -> Result<TcpListener> {
@@ -126,7 +143,8 @@ async fn bind(address: SocketAddr, key: &str) -> Result<TcpListener> {
     })
 }
 
-async fn open_database(config: &Config) -> Result<PgPool> {
+async fn open_database(config: &Config, backup: Backup) -> Result<PgPool> {
+    upgrade::migrate(config, backup).await?;
     let db = PgPoolOptions::new()
         .max_connections(16)
         .acquire_timeout(Duration::from_secs(15))
@@ -144,10 +162,6 @@ async fn open_database(config: &Config) -> Result<PgPool> {
         .connect(&config.database_url()?)
         .await
         .context(database_url::ADVICE)?;
-    sqlx::migrate!("../migrations")
-        .run(&db)
-        .await
-        .context("cannot bring the database up to date")?;
     events::retention::make_partitions(&db).await?;
     Ok(db)
 }

@@ -99,6 +99,8 @@ fn database_url_replaces_the_private_cluster() {
         .run(&format!("DATABASE_URL=postgres://127.0.0.1:1/none {second}"))
         .fails_with(&["cannot connect to Postgres"]);
     let url = "\"postgres://paddock@localhost/postgres?host=$PADDOCK_DIR/postgres\"";
+    world.run(&format!("DATABASE_URL={url} {second}")).fails_with(&["lacks audit.key"]);
+    world.run("cp -r up/server second").ok();
     assert!(
         world
             .run(&format!("DATABASE_URL={url} {second} && paddock team ls"))

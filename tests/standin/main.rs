@@ -32,4 +32,5 @@ mod teams;
 mod telemetry;
 mod templates;
 mod trust;
+mod upgrades;
 mod volumes;

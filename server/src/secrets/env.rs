@@ -137,7 +137,7 @@ mod tests {
     #[test]
     fn values_are_stored_encrypted_and_open_only_for_their_team_and_name() {
         let folder = tempfile::tempdir().unwrap();
-        let vault = Vault::open(folder.path()).unwrap();
+        let vault = Vault::with_new_key(folder.path()).unwrap();
         let team = TeamId::generate();
         let env = BTreeMap::from([("KEY".to_owned(), " hunter2\n".to_owned())]);
         let sealed = seal(&vault, team, env.clone()).unwrap();

@@ -15,7 +15,7 @@ use chacha20poly1305::{
 use paddock_protocol::{TeamId, secret::SecretValue};
 use sha2::{Digest, Sha256};
 
-use crate::keys::key_file;
+use crate::keys::{new_secret, read_key};
 
 const FORMAT: u8 = 1;
 
@@ -23,10 +23,6 @@ pub struct Vault(PathBuf);
 
 /// The keys as they were a moment ago. The file is read for each use, as an operator may have added one.
 pub struct Ring(Vec<[u8; 32]>);
-
-fn new_line() -> Result<String> {
-    Ok(format!("{}\n", hex::encode(rand::random::<[u8; 32]>())))
-}
 
 fn id_of(key: &[u8; 32]) -> Vec<u8> {
     Sha256::digest(key)[..8].to_vec()
@@ -38,8 +34,14 @@ impl Vault {
         vault.ring().map(|_| vault)
     }
 
+    #[cfg(test)]
+    pub fn with_new_key(state_dir: &Path) -> Result<Self> {
+        fs::write(state_dir.join("secrets.keys"), new_secret()?)?;
+        Self::open(state_dir)
+    }
+
     pub fn ring(&self) -> Result<Ring> {
-        key_file(&self.0, new_line, |text| {
+        read_key(&self.0, |text| {
             let keys = text.split_whitespace().map(|line| hex::decode(line).ok()?.try_into().ok());
             keys.collect::<Option<_>>().map(Ring).context("each line must be 64 hex digits")
         })
@@ -51,7 +53,7 @@ impl Vault {
         let mut draft = tempfile::NamedTempFile::new_in(folder)?;
         let old: String =
             self.ring()?.0.iter().map(|key| format!("{}\n", hex::encode(key))).collect();
-        draft.write_all((old + &new_line()?).as_bytes())?;
+        draft.write_all((old + &new_secret()?).as_bytes())?;
         draft.as_file().sync_all()?;
         draft.persist(&self.0)?;
         fs::File::open(folder)?.sync_all()?;
@@ -104,7 +106,7 @@ mod tests {
     #[test]
     fn a_value_opens_under_an_older_key_and_only_where_it_was_sealed() {
         let folder = tempfile::tempdir().unwrap();
-        let (vault, team) = (Vault::open(folder.path()).unwrap(), TeamId::generate());
+        let (vault, team) = (Vault::with_new_key(folder.path()).unwrap(), TeamId::generate());
         let value = SecretValue::new("hunter2".to_owned());
         let (old, sealed) =
             (vault.ring().unwrap(), vault.ring().unwrap().seal(team, "a", &value).unwrap());

@@ -40,6 +40,7 @@
   diff: false
   notify: Restart the server
 
+# With a used database this fails, and names any key that is missing.
 - name: Have the first server make the keys
   ansible.builtin.command: runuser -u paddock -- paddock serve --config /etc/paddock/server.toml --fingerprint
   when: inventory_hostname == paddock_first_server
