@@ -2,13 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::{
-    ffi::CString,
+    ffi::{CStr, CString, OsStr},
     fs::File,
     io::{self, Read, Write},
     os::{
         fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
-        unix::process::CommandExt,
+        unix::{ffi::OsStrExt, process::CommandExt},
     },
+    path::{Path, PathBuf},
     process::Command,
 };
 
@@ -108,19 +109,34 @@ pub fn dies_with_parent(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(ask) }
 }
 
+fn fanotify_init(flags: libc::c_uint) -> io::Result<File> {
+    let for_events = (libc::O_RDONLY | libc::O_CLOEXEC) as u32;
+    // SAFETY: the call takes no pointer.
+    match unsafe { libc::fanotify_init(flags | libc::FAN_CLOEXEC, for_events) } {
+        -1 => Err(io::Error::last_os_error()),
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        group => Ok(unsafe { File::from_raw_fd(group) }),
+    }
+}
+
+fn fanotify_mark(group: &File, flags: libc::c_uint, events: u64, path: &Path) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let flags = libc::FAN_MARK_ADD | flags;
+    // SAFETY: the path ends in NUL, and outlives the call.
+    match unsafe {
+        libc::fanotify_mark(group.as_raw_fd(), flags, events, libc::AT_FDCWD, path.as_ptr())
+    } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}
+
 /// Holds each `execve` on the filesystems that it covers, until the call is allowed.
 pub struct Fanotify(File);
 
 impl Fanotify {
     pub fn open() -> io::Result<Self> {
-        let flags =
-            libc::FAN_CLASS_CONTENT | libc::FAN_REPORT_TID | libc::FAN_CLOEXEC | libc::FAN_NONBLOCK;
-        // SAFETY: the call takes no pointer.
-        match unsafe { libc::fanotify_init(flags, (libc::O_RDONLY | libc::O_CLOEXEC) as u32) } {
-            -1 => Err(io::Error::last_os_error()),
-            // SAFETY: the descriptor is new, and nothing else owns it.
-            group => Ok(Self(unsafe { File::from_raw_fd(group) })),
-        }
+        fanotify_init(libc::FAN_CLASS_CONTENT | libc::FAN_REPORT_TID | libc::FAN_NONBLOCK).map(Self)
     }
 
     /// Covers the whole filesystem that holds `folder`.
@@ -169,4 +185,99 @@ impl AsFd for Fanotify {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+/// Holds each opening of the files that it watches, to have the kernel audit that system call.
+pub struct AuditedOpens(Fanotify);
+
+impl AuditedOpens {
+    pub fn open() -> io::Result<Self> {
+        Ok(Self(Fanotify(fanotify_init(libc::FAN_CLASS_CONTENT | libc::FAN_ENABLE_AUDIT)?)))
+    }
+
+    /// Lasts for as long as the file exists, under any name.
+    pub fn watch(&self, file: &Path) -> io::Result<()> {
+        fanotify_mark(&self.0.0, 0, libc::FAN_OPEN_PERM, file)
+    }
+
+    /// Waits for one opening, and lets it go ahead.
+    pub fn audit_next(&self) -> io::Result<()> {
+        let Some((_, file)) = self.0.next()? else { return Ok(()) };
+        let verdict = libc::FAN_ALLOW | libc::FAN_AUDIT;
+        (&self.0.0).write_all(&[file.as_raw_fd().to_ne_bytes(), verdict.to_ne_bytes()].concat())
+    }
+}
+
+/// Reports each name that appears on one filesystem, whether a file is made or moved there.
+pub struct NewNames {
+    group: File,
+    /// Any file of that filesystem, for opening the kernel's handles.
+    anchor: File,
+}
+
+impl NewNames {
+    pub fn on_filesystem_of(folder: &Path) -> io::Result<Self> {
+        let group = fanotify_init(libc::FAN_CLASS_NOTIF | libc::FAN_REPORT_DFID_NAME)?;
+        let events = libc::FAN_CREATE | libc::FAN_MOVED_TO;
+        fanotify_mark(&group, libc::FAN_MARK_FILESYSTEM, events, folder)?;
+        Ok(Self { group, anchor: File::open(folder)? })
+    }
+
+    /// Waits for some names, and gives `found` a passing path for each that `is_wanted`. Returns
+    /// false if the kernel has dropped some.
+    pub fn read(
+        &self,
+        is_wanted: impl Fn(&OsStr) -> bool,
+        found: impl Fn(&Path),
+    ) -> io::Result<bool> {
+        let mut buffer = [0; 16 * 1024];
+        let length = (&self.group).read(&mut buffer)?;
+        let mut events = &buffer[..length];
+        let mut is_complete = true;
+        while let Some(length) = events.first_chunk().copied().map(u32::from_ne_bytes)
+            && let Some((event, rest)) = events.split_at_checked(length as usize)
+        {
+            events = rest;
+            match handle_and_name(event) {
+                // The event for an overflow has neither.
+                None => is_complete = false,
+                Some((handle, name)) if is_wanted(name) => {
+                    if let Some(folder) = self.open_folder(handle) {
+                        let path = PathBuf::from(format!("/proc/self/fd/{}", folder.as_raw_fd()));
+                        found(&path.join(name));
+                    }
+                }
+                Some(_) => {}
+            }
+        }
+        Ok(is_complete)
+    }
+
+    /// `None` if the folder has been removed since.
+    fn open_folder(&self, handle: &[u8]) -> Option<OwnedFd> {
+        let flags = libc::O_PATH | libc::O_CLOEXEC;
+        // SAFETY: `handle` is a whole `struct file_handle`, which the kernel only copies.
+        let folder = unsafe {
+            libc::syscall(
+                libc::SYS_open_by_handle_at,
+                self.anchor.as_raw_fd(),
+                handle.as_ptr(),
+                flags,
+            )
+        };
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        (folder >= 0).then(|| unsafe { OwnedFd::from_raw_fd(folder as i32) })
+    }
+}
+
+/// After its two headers an event has its folder's `struct file_handle`, and then a name.
+fn handle_and_name(event: &[u8]) -> Option<(&[u8], &OsStr)> {
+    /// The handle's length and type.
+    const HANDLE_HEADER_BYTES: usize = 8;
+    let headers =
+        size_of::<libc::fanotify_event_metadata>() + size_of::<libc::fanotify_event_info_fid>();
+    let rest = event.get(headers..)?;
+    let length = u32::from_ne_bytes(*rest.first_chunk()?) as usize;
+    let (handle, name) = rest.split_at_checked(HANDLE_HEADER_BYTES + length)?;
+    Some((handle, OsStr::from_bytes(CStr::from_bytes_until_nul(name).ok()?.to_bytes())))
 }

@@ -56,6 +56,29 @@ fn commands_files_connections_and_privileges_are_reported_exactly() {
 }
 
 #[test]
+fn reads_of_credential_files_are_reported_in_folders_that_are_newer_than_the_boot() {
+    let bed = testbed();
+    bed.create_session("one", "");
+    let make = "mkdir -p repo/api /tmp/moved; cd repo; touch .env .env.example notes draft /tmp/moved/.npmrc
+        mv draft api/.env.local; mv /tmp/moved .";
+    bed.ssh("one", make).ok();
+    bed.ssh("one", "cd repo; cat .env.example notes .env api/.env.local moved/.npmrc").ok();
+    for name in [".env", "api/.env.local", "moved/.npmrc"] {
+        let path = format!("/workspace/repo/{name}");
+        bed.event("one", json!({"op": "read", "path": path, "exe": "/usr/bin/cat", "uid": 1000}));
+    }
+    let claims = bed.run("paddock audit one --kind file --text read --path /workspace").ok();
+    assert_eq!(claims.lines().count(), 3, "{claims}");
+
+    bed.run("paddock stop one; paddock start one").ok();
+    bed.ssh("one", "head repo/.env; echo new >>repo/.env; rm -r repo").ok();
+    bed.event("one", json!({"op": "read", "path": "/workspace/repo/.env", "exe": "/usr/bin/head"}));
+    bed.event("one", json!({"op": "write", "path": "/workspace/repo/.env"}));
+    bed.event("one", json!({"op": "delete", "path": "/workspace/repo"}));
+    assert_eq!(bed.run("paddock show one --json").json()["audit_healthy"], true);
+}
+
+#[test]
 #[ignore = "`make test-slow-vms` runs it"]
 fn a_burst_behind_a_stalled_host_arrives_as_ausearch_finds_it() {
     let bed = testbed();

@@ -294,3 +294,63 @@ fn a_silent_forwarder_is_a_gap_that_a_policy_can_pause_on() {
     bed.ssh("strict", "true").fails_with(&["its audit has a gap", "paddock resume strict"]);
     bed.run("paddock resume strict && ssh strict@gateway true").ok();
 }
+
+#[test]
+fn processes_that_connect_to_one_place_at_once_are_all_named_as_candidates() {
+    let bed = Testbed::shared();
+    bed.create_session("s", "--allow www.origin.test");
+    let address = "$(printf %02X $(getent ahostsv4 www.origin.test | head -n 1 | cut -d ' ' -f 1 | tr . ' '))";
+    let connect = |pid, seconds_ago| {
+        log_call(pid, "connect", &format!("SOCKADDR saddr=02000050{address}0000000000000000"))
+            .replace("$(date +%s.%3N)", &format!("$((start - {seconds_ago})).000"))
+    };
+    let attempts = [connect(1, 5), connect(2, 0), connect(3, 0)].join("\n");
+    bed.ssh("s", &format!("start=$EPOCHSECONDS; {attempts}; curl -s www.origin.test")).ok();
+    let claim = |pid| json!({"source": "guest", "pid": pid, "exe": "/bin/tool"});
+    for kind in ["connect", "http"] {
+        bed.event("s", json!({"kind": kind, "process": null, "candidates": [claim(2), claim(3)]}));
+    }
+    assert!(bed.run("paddock audit s").ok().contains("/bin/tool, pid 2 or /bin/tool, pid 3"));
+}
+
+#[test]
+fn a_damaged_line_in_a_spool_is_a_gap_and_later_events_arrive() {
+    let bed = Testbed::standin();
+    bed.create_session("s", "");
+    let gaps = || bed.events("s").iter().filter(|event| event["kind"] == "gap").count();
+    // One line that waits to be shipped is changed, and then one that is stored already is shortened.
+    for (round, edit) in [(1, "s/first1/fir5t1/"), (2, "1s/.*/x/")] {
+        bed.wait_until_host_is(true);
+        let supervisor = bed.pid_on_host("supervisor-process.json");
+        let id = bed.run("paddock show s --json").json()["id"].clone();
+        let outer = bed.pid_on_host(&format!("store/sessions/{id}/run/process.json"));
+        let curl = format!("nsenter -t $(pgrep -P {outer}) -n curl -s");
+        bed.on_host(&format!("kill -STOP {supervisor}")).ok();
+        bed.run(&format!("{curl} first{round}.test; {curl} second{round}.test")).ok();
+        // In place, since the egress process has the file open.
+        bed.on_host(&format!(
+            "file=$(ls egress/spool/* | tail -n 1); sed '{edit}' $file >edited; cat edited >$file"
+        ))
+        .ok();
+        let before = gaps();
+        bed.kill_host_agent();
+        bed.restart_host_agent();
+        bed.event("s", json!({"destination": format!("second{round}.test")}));
+        eventually(gaps, |count| *count > before);
+    }
+    assert!(!bed.run("paddock audit s").ok().contains("fir5t"));
+}
+
+#[test]
+fn a_host_agent_that_was_suspended_blames_no_guest() {
+    let bed = Testbed::standin();
+    bed.write("strict.toml", "pause_on_gap = true");
+    bed.create_session("s", "--policy strict.toml");
+    let supervisor = bed.pid_on_host("supervisor-process.json");
+    // A guest is blamed after 24 s.
+    bed.on_host(&format!("kill -STOP {supervisor}; sleep 26; kill -CONT {supervisor}")).ok();
+    bed.ssh("s", &log_commands("1", "41")).ok();
+    bed.event("s", json!({"pid": 1}));
+    assert_eq!(bed.run("paddock audit s --kind gap").ok(), "");
+    assert_eq!(bed.state("s"), "running");
+}

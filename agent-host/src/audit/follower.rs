@@ -13,7 +13,7 @@ use paddock_protocol::{
 };
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, timeout_at},
+    time::{Instant, sleep},
 };
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
@@ -21,6 +21,7 @@ use uuid::Uuid;
 use super::{
     auditd::{Parsed, Parser},
     pace::Pace,
+    patience::Patience,
     spool::Spool,
 };
 use crate::{
@@ -56,8 +57,8 @@ struct Follower {
     trouble: Option<String>,
     /// The reason for the first gap.
     first_gap: watch::Sender<Option<String>>,
-    /// When the guest counts as silent.
-    silent_at: Instant,
+    /// Runs out when the guest counts as silent.
+    patience: Patience,
 }
 
 /// Follows one VM's log until it is dropped.
@@ -89,7 +90,7 @@ impl GuestAudit {
             spooled,
             trouble: None,
             first_gap: watch::Sender::default(),
-            silent_at: Instant::now() + patience(&vm.guest),
+            patience: Patience::new(silence_limit(&vm.guest)),
         };
         let first_gap = follower.first_gap.subscribe();
         let task = AbortOnDropHandle::new(tokio::spawn(follower.run(vm.guest.clone())));
@@ -149,8 +150,8 @@ impl Follower {
             let mut link = guest.link().await;
             link.call(request).await.map(|reply| (link, reply))
         };
-        let Ok(opened) = timeout_at(self.silent_at, open).await else {
-            return self.note_silence(guest).await;
+        let Some(opened) = self.patience.wait_for(open).await else {
+            return self.note_silence().await;
         };
         let (mut link, reply) = opened?;
         if let Reply::Refused(reason) = reply {
@@ -162,11 +163,13 @@ impl Follower {
             bail!("{reason}");
         }
         loop {
-            let deadline =
-                if self.parser.is_waiting() { Instant::now() + QUIET } else { self.silent_at };
-            let parsed = match timeout_at(deadline, link.receive()).await.ok().transpose()? {
+            let frame = match self.parser.is_waiting() {
+                true => Patience::new(QUIET).wait_for(link.receive()).await,
+                false => self.patience.wait_for(link.receive()).await,
+            };
+            let parsed = match frame.transpose()? {
                 None if self.parser.is_waiting() => self.parser.flush(),
-                None => return self.note_silence(guest).await,
+                None => return self.note_silence().await,
                 Some(Frame::Data { offset, bytes, .. }) if offset == self.parser.offset() => {
                     let parsed = self.parser.feed(&bytes);
                     let cost =
@@ -210,7 +213,7 @@ impl Follower {
                 }
             };
             self.store(parsed).await;
-            self.silent_at = Instant::now() + patience(guest);
+            self.patience.renew();
             self.spooled.send_replace(self.position());
             if saved.elapsed() > QUIET {
                 self.save_cursor();
@@ -270,12 +273,12 @@ impl Follower {
         detail
     }
 
-    async fn note_silence(&mut self, guest: &Guest) -> Result<Infallible> {
+    async fn note_silence(&mut self) -> Result<Infallible> {
         if !self.folder.frozen_marker().exists() {
             self.set_trouble(Source::Host, "the guest's audit heartbeat has stopped".to_owned())
                 .await;
         }
-        self.silent_at = Instant::now() + patience(guest);
+        self.patience.renew();
         bail!("the guest is silent")
     }
 
@@ -313,6 +316,6 @@ fn cost_of(event: &Parsed) -> usize {
 }
 
 /// A slow machine gets more, but far less than its other deadlines do: beats take next to no work.
-fn patience(guest: &Guest) -> Duration {
+fn silence_limit(guest: &Guest) -> Duration {
     (HEARTBEAT * MISSED_HEARTBEATS).max(guest.deadlines.seconds(5.0))
 }

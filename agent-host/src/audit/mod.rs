@@ -2,7 +2,9 @@
 
 pub mod auditd;
 mod follower;
+mod line;
 pub(crate) mod pace;
+mod patience;
 pub(crate) mod shipper;
 pub(crate) mod spool;
 

@@ -20,7 +20,10 @@ use rustix::fs::{Mode, OFlags, inotify};
 use serde_json::value::RawValue;
 use tokio::io::{AsyncRead, AsyncWrite, unix::AsyncFd};
 
-use super::spool::{Segment, segments};
+use super::{
+    line,
+    spool::{Segment, segments},
+};
 
 /// Longer than any one event, even with every byte escaped.
 const BATCH_BYTES: usize = 2 << 20;
@@ -41,12 +44,13 @@ where
             let segments = segments(folder)?;
             let Some(oldest) = segments.first() else { continue };
             let offset = shipped.entry(oldest.id).or_default();
-            if let Some(batch) = read_batch(oldest, offset)? {
+            let is_finished = segments.len() > 1;
+            if let Some(batch) = read_batch(oldest, offset, is_finished)? {
                 server.send(batch).await?;
                 // Whatever else a newer server's answer says, it says that the batch is stored.
                 let _answer = server.next().await.context("the server left")??;
                 idle = false;
-            } else if segments.len() > 1 {
+            } else if is_finished {
                 fs::remove_file(&oldest.path)?;
                 shipped.remove(&oldest.id);
                 idle = false;
@@ -73,19 +77,27 @@ fn watch(folders: &[PathBuf]) -> Result<AsyncFd<OwnedFd>> {
     Ok(crate::sys::readable(changes)?)
 }
 
-/// Reads the whole lines after `offset`, and moves it past them.
-fn read_batch(segment: &Segment, offset: &mut u64) -> Result<Option<EventBatch>> {
+/// Reads the whole lines after `offset`, and moves it past them. Half a line at the end of a segment
+/// that `is_finished` will never be completed, and counts as damaged.
+fn read_batch(
+    segment: &Segment,
+    offset: &mut u64,
+    is_finished: bool,
+) -> Result<Option<EventBatch>> {
     let file = open_plain_file(&segment.path)?;
     let unread = file.metadata()?.len().saturating_sub(*offset);
     let mut bytes = vec![0; BATCH_BYTES.min(unread as usize)];
-    file.read_exact_at(&mut bytes, *offset)?;
+    // The writer takes back a write that failed, so the file may have become shorter.
+    let length = file.read_at(&mut bytes, *offset)?;
+    bytes.truncate(length);
+    let has_reached_end = is_finished && length as u64 == unread;
     let start = *offset;
     let mut events = Vec::new();
     for line in bytes.split_inclusive(|byte| *byte == b'\n') {
-        if line.ends_with(b"\n") || line.len() == BATCH_BYTES {
+        if line.ends_with(b"\n") || line.len() == BATCH_BYTES || has_reached_end {
             *offset += line.len() as u64;
             // The server records a gap for whatever is not an event.
-            let event = serde_json::from_slice(line).unwrap_or_else(|error| {
+            let event = line::read(line).unwrap_or_else(|error| {
                 tracing::error!("{} has a damaged line: {error}", segment.path.display());
                 RawValue::NULL.to_owned()
             });
@@ -99,4 +111,46 @@ fn read_batch(segment: &Segment, offset: &mut u64) -> Result<Option<EventBatch>>
 fn open_plain_file(path: &Path) -> Result<File> {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use paddock_protocol::{
+        SessionId,
+        event::{Detail, Gap},
+        host_link::HostEvent,
+    };
+
+    use super::{super::spool::Spool, *};
+
+    /// Spools two events, edits the segment, and says of each line that is shipped whether it is an event.
+    fn ship_after(edit: impl Fn(Vec<u8>) -> Vec<u8>, is_finished: bool) -> Vec<bool> {
+        let folder = tempfile::tempdir().unwrap();
+        let spool = Spool::open(folder.path().to_owned()).unwrap();
+        for _ in 0..2 {
+            spool
+                .record(SessionId::generate(), Detail::Gap(Gap { reason: "x".into(), lost: None }));
+        }
+        let segment = segments(folder.path()).unwrap().remove(0);
+        fs::write(&segment.path, edit(fs::read(&segment.path).unwrap())).unwrap();
+        let batch = read_batch(&segment, &mut 0, is_finished).unwrap().unwrap();
+        let is_event = |json: &RawValue| serde_json::from_str::<HostEvent>(json.get()).is_ok();
+        batch.events.iter().map(|(_, json)| is_event(json)).collect()
+    }
+
+    #[tokio::test]
+    async fn damage_is_shipped_as_such_also_where_it_leaves_valid_json() {
+        assert_eq!(ship_after(|bytes| bytes, true), [true, true]);
+        for (from, to) in [(r#""x""#, r#""y""#), ("{", "\0"), (r#""gap""#, "")] {
+            let edit = |bytes| String::from_utf8(bytes).unwrap().replacen(from, to, 1).into_bytes();
+            assert_eq!(ship_after(edit, false), [false, true], "{from}");
+        }
+    }
+
+    #[tokio::test]
+    async fn half_a_line_is_damage_only_once_its_segment_is_finished() {
+        let tear = |bytes: Vec<u8>| bytes[..bytes.len() - 9].to_vec();
+        assert_eq!(ship_after(tear, false), [true]);
+        assert_eq!(ship_after(tear, true), [true, false]);
+    }
 }

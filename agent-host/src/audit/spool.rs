@@ -22,6 +22,7 @@ use paddock_protocol::{
 };
 use tokio::sync::Notify;
 
+use super::line;
 use crate::{lock, records};
 
 const SEGMENT_BYTES: usize = 4 << 20;
@@ -114,12 +115,12 @@ impl Spool {
         let gaps: Vec<HostEvent> = writer.lost.iter().map(gap).collect();
         let mut lines = Vec::new();
         for event in gaps.iter().chain(events) {
-            serde_json::to_writer(&mut lines, event)?;
-            lines.push(b'\n');
+            line::write(&mut lines, event)?;
         }
         // Until the write has succeeded, the segment may end in half a line.
         writer.segment = None;
-        (&*segment).write_all(&lines)?;
+        // The caller counts these events as lost or tries again, so half a line must not be a gap too.
+        (&*segment).write_all(&lines).inspect_err(|_| _ = segment.set_len(writer.length as u64))?;
         writer.segment = Some(segment);
         writer.length += lines.len();
         writer.lost.clear();

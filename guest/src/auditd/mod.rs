@@ -3,6 +3,7 @@
 //! The log is in memory, so a full disk does not stop it. It is also the buffer: a host that
 //! restarts asks again from the offset that it last saved.
 
+mod credentials;
 mod pulse;
 pub mod rules;
 
@@ -51,6 +52,9 @@ pub fn exempt_self() -> Result<()> {
 pub fn start() -> Result<()> {
     fs::write("/proc/self/loginuid", rules::UNAUDITED.to_string())?;
     IS_ON.store(true, Relaxed);
+    if let Err(error) = credentials::watch() {
+        eprintln!("cannot watch credential files: {error:#}");
+    }
     if fs::exists(STARTED)? {
         return Ok(());
     }

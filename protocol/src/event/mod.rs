@@ -32,6 +32,9 @@ pub struct Event {
     /// For a lookup, connection or request: the process that the guest claims made it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub process: Option<ClaimedProcess>,
+    /// In place of `process`, when several connected to that place at once. Any may have made it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub candidates: Vec<ClaimedProcess>,
     /// For a change to a file that something will run later: what sort of file it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub runs_later: Option<String>,

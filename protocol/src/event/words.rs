@@ -75,8 +75,10 @@ pub fn describe(event: &Event) -> (&'static str, String) {
             }),
         ),
     };
-    if let Some(process) = &event.process {
-        what += &format!("  [the guest says: {}, pid {}]", process.exe, process.pid);
+    let processes = event.process.iter().chain(&event.candidates);
+    let processes: Vec<_> = processes.map(|it| format!("{}, pid {}", it.exe, it.pid)).collect();
+    if !processes.is_empty() {
+        what += &format!("  [the guest says: {}]", processes.join(" or "));
     }
     if let Some(sort) = &event.runs_later {
         what += &format!("  RUNS LATER: {sort}");

@@ -87,7 +87,11 @@ async fn store_batch(db: PgPool, host: HostId, batch: EventBatch) -> Result<()> 
     )
     .execute(&mut *tx)
     .await?;
-    let mut reading = Reading::default();
+    // What is stored ends where a line ends, unless damage has moved the lines. Events that are not
+    // stored may then have slid below the cursor.
+    let last_stored = batch.events.iter().map(|(offset, _)| *offset).rfind(|end| *end <= stored);
+    let has_moved = last_stored.is_some_and(|end| end != stored);
+    let mut reading = Reading { has_anonymous_loss: has_moved, ..Reading::default() };
     for (_, event) in batch.events.iter().filter(|(offset, _)| *offset > stored) {
         reading.add(event);
     }

@@ -5,7 +5,7 @@ use futures_util::TryStreamExt;
 use paddock_protocol::{
     SessionId,
     api::{EventFilter, User, from_wire_name, wire_name},
-    event::{ClaimedProcess, Detail, Event, Source},
+    event::{ClaimedProcess, Detail, Event, Socket, Source},
     policy::Rule,
     text::quoted,
 };
@@ -34,19 +34,30 @@ pub const RUNS_LATER: &str = r"case
     when path ~ '^/etc/(cron|systemd/|paddock/start\.d/)|^/var/spool/cron/|/authorized_keys$' then 'service or login'
     end";
 
-/// The guest's last attempt to connect to the same place before the host saw it. A request may come
-/// long after its connection was made.
-const CLAIMED_PROCESS: &str = "(
-    select c.detail from events c
+/// The guest's attempts `c` to connect to the same place before the host saw the event `e`. A request
+/// may come long after its connection was made.
+const ATTEMPTS: &str = "events c
     where e.source = 'host' and e.kind in ('dns', 'connect', 'http')
       and c.kind = 'socket' and c.session_id = e.session_id
       and c.detail ->> 'destination' = case e.kind when 'dns' then 'resolver' else e.detail ->> 'destination' end
       and c.detail -> 'port' = coalesce(e.detail -> 'port', '53')
       and c.time between e.time - case e.kind when 'http' then interval '1 day' else interval '30 s' end
                      and e.time + interval '20 ms'
-      and c.stored_at between e.stored_at - interval '2 days' and e.stored_at + interval '2 days'
-    order by c.time desc limit 1
-)";
+      and c.stored_at between e.stored_at - interval '2 days' and e.stored_at + interval '2 days'";
+
+/// The last attempt of each process that tried within a second of the last of all. The limits are
+/// there because the guest chooses how many attempts it claims.
+fn claimed_attempts() -> String {
+    format!(
+        "(select jsonb_agg(detail) from (
+              select distinct on (detail -> 'pid') detail from (
+                  select c.detail, c.time from {ATTEMPTS}
+                    and c.time >= (select c.time from {ATTEMPTS} order by c.time desc limit 1) - interval '1 s'
+                  order by c.time desc limit 256
+              ) recent order by detail -> 'pid', time desc limit 32
+          ) processes)"
+    )
+}
 
 const DESTINATION: &str =
     "coalesce(e.detail ->> 'destination', substring(e.detail ->> 'repo' from '^[^:/]*'))";
@@ -84,7 +95,7 @@ struct Row {
     time: DateTime<Utc>,
     source: String,
     detail: serde_json::Value,
-    process: Option<serde_json::Value>,
+    attempts: Option<serde_json::Value>,
     runs_later: Option<String>,
 }
 
@@ -175,9 +186,10 @@ impl Search {
         narrow: impl Fn(&mut QueryBuilder<Postgres>),
     ) -> Result<Found> {
         let order = &format!(" order by {order} limit ");
+        let attempts = claimed_attempts();
         let mut query = QueryBuilder::new(format!(
             "select e.id, e.session_id, s.name as session_name, e.seq, e.time, e.source, e.detail,
-                    {CLAIMED_PROCESS} as process,
+                    {attempts} as attempts,
                     (select {RUNS_LATER} from coalesce(e.detail ->> 'to', e.detail ->> 'path') as path
                      where e.kind = 'file' and e.detail ->> 'op' <> 'read') as runs_later
              from "
@@ -193,6 +205,7 @@ impl Search {
             && let Some(row) = rows.try_next().await?
         {
             bytes += row.detail.to_string().len();
+            bytes += row.attempts.as_ref().map_or(0, |attempts| attempts.to_string().len());
             events.push(row.into_event()?);
         }
         Ok(Found { is_full: bytes >= MAX_PAGE_BYTES || events.len() as i64 == size, events })
@@ -264,19 +277,26 @@ impl Search {
 impl Row {
     fn into_event(self) -> Result<(Cursor, Event)> {
         let Self { id, session_name, seq, time, runs_later, .. } = self;
-        let process = match self.process.map(serde_json::from_value).transpose()? {
-            Some(Detail::Socket(socket)) => Some(ClaimedProcess {
-                source: Source::Guest,
-                pid: socket.by.pid,
-                exe: socket.by.exe,
-            }),
-            _ => None,
-        };
+        let attempts: Vec<Socket> = self.attempts.map_or(Ok(Vec::new()), serde_json::from_value)?;
+        let claim =
+            |Socket { by, .. }| ClaimedProcess { source: Source::Guest, pid: by.pid, exe: by.exe };
+        let mut candidates: Vec<_> = attempts.into_iter().map(claim).collect();
+        let process = if candidates.len() == 1 { candidates.pop() } else { None };
         let (session, source) = (self.session_id.map(Into::into), from_wire_name(&self.source)?);
         let detail = serde_json::from_value(self.detail)?;
         Ok((
             Cursor { time, id },
-            Event { session, session_name, seq, time, source, detail, process, runs_later },
+            Event {
+                session,
+                session_name,
+                seq,
+                time,
+                source,
+                detail,
+                process,
+                candidates,
+                runs_later,
+            },
         ))
     }
 }

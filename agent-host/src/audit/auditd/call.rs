@@ -15,6 +15,10 @@ impl<'a, T: Iterator<Item = (&'a [u8], &'a [u8])>> Fields<'a> for T {}
 pub struct Call {
     /// That of the rule which matched.
     pub key: Vec<u8>,
+    /// As the kernel's `AUDIT_ARCH_*`. A call's number means something only together with this.
+    pub arch: u32,
+    pub number: u32,
+    pub has_succeeded: bool,
     /// The low halves of its first arguments, which is all that a descriptor or a mode takes.
     pub registers: [u32; 4],
     pub result: u32,
@@ -66,6 +70,9 @@ impl Call {
                 [b'a', index @ b'0'..=b'3'] => {
                     call.registers[usize::from(index - b'0')] = in_base(value, 16) as u32
                 }
+                b"arch" => call.arch = in_base(value, 16) as u32,
+                b"syscall" => call.number = id(),
+                b"success" => call.has_succeeded = value == b"yes",
                 b"exit" => call.result = id(),
                 b"pid" => call.pid = id(),
                 b"ppid" => call.ppid = id(),

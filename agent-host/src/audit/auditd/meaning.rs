@@ -42,7 +42,10 @@ impl Interpreter {
         if let Some(arguments) = call.arguments.take() {
             return Some(Detail::Exec(exec(&call, &arguments)));
         }
-        let key = str::from_utf8(&call.key).ok()?;
+        let key = match &call.key[..] {
+            b"" => implied_key(&call)?,
+            key => str::from_utf8(key).ok()?,
+        };
         let (deed, positions) = key.split_once('@').unwrap_or((key, ""));
         let (descriptors, mode) = positions.split_once('m').unwrap_or((positions, ""));
         let register = |positions: &str, nth| {
@@ -129,6 +132,22 @@ impl Interpreter {
         self.newer_bytes += cost(&opened);
         self.newer_bytes -=
             self.newer.insert((call.pid, call.result), opened).as_ref().map_or(0, cost);
+    }
+}
+
+/// No rule matches the opening of a credential file, which the guest's agent has the kernel log.
+/// An opening for writing has its own rule, so one without a key is a read.
+fn implied_key(call: &Call) -> Option<&'static str> {
+    const X86_64: u32 = 0xc000_003e;
+    const I386: u32 = 0x4000_0003;
+    const OPENAT2: u32 = 437;
+    match (call.arch, call.number) {
+        _ if !call.has_succeeded => None,
+        // open
+        (X86_64, 2) | (I386, 5) => Some("read"),
+        // openat
+        (X86_64, 257) | (I386, 295) | (_, OPENAT2) => Some("read@0"),
+        _ => None,
     }
 }
 

@@ -172,3 +172,15 @@ fn a_jump_in_serials_is_a_gap_with_its_count_and_a_jump_in_time_is_none() {
     assert!(parsed.len() == 4 && parsed.is_sorted_by(|first, second| first.end < second.end));
     assert!(matches!(parsed[2].detail, Detail::Gap(Gap { lost: Some(999), .. })), "{parsed:?}");
 }
+
+#[test]
+fn an_opening_that_succeeded_and_matched_no_rule_is_a_read() {
+    let events = events_of(&[
+        r#"arch=c000003e syscall=257 success=yes a0=ffffff9c key=(null)|PATH name="r/.env""#,
+        r#"arch=40000003 syscall=5 success=yes a0=8 key=(null)|PATH name=".env""#,
+        r#"arch=c000003e syscall=257 success=no a0=ffffff9c key=(null)|PATH name="refused""#,
+        r#"arch=c000003e syscall=5 success=yes key=(null)|PATH name="fstat""#,
+    ]);
+    let seen: Vec<_> = events.iter().map(|it| json!([it["op"], it["path"]])).collect();
+    assert_eq!(json!(seen), json!([["read", "/w/r/.env"], ["read", "/w/.env"]]));
+}
