@@ -31,6 +31,21 @@ const WITHOUT_TEAM: [&str; 5] = ["builds", "presets", "runs", "secret-keys", "se
 
 pub type Socket = WebSocketStream<reqwest::Upgraded>;
 
+/// What a change expects to find. The server refuses the change if it finds something else.
+pub enum Expect {
+    Anything,
+    Nothing,
+    /// The state that has this `ETag`, with its quotes.
+    Tag(String),
+}
+
+impl Expect {
+    /// For a flag that asks never to replace anything.
+    pub fn nothing_if(is_new: bool) -> Self {
+        if is_new { Self::Nothing } else { Self::Anything }
+    }
+}
+
 pub struct Client {
     http: reqwest::Client,
     pub login: Login,
@@ -110,6 +125,16 @@ impl Client {
         }
     }
 
+    /// [`Self::request`], with a precondition.
+    pub fn request_if(&self, expect: Expect, method: Method, path: &[&str]) -> RequestBuilder {
+        let request = self.request(method, path);
+        match expect {
+            Expect::Anything => request,
+            Expect::Nothing => request.header(header::IF_NONE_MATCH, "*"),
+            Expect::Tag(tag) => request.header(header::IF_MATCH, tag),
+        }
+    }
+
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let response = request.send().await.map_err(|error| self.unreachable(&error.into()))?;
         let status = response.status();
@@ -127,6 +152,17 @@ impl Client {
 
     pub async fn get<T: DeserializeOwned>(&self, path: &[&str]) -> Result<T> {
         self.fetch(self.request(Method::GET, path)).await
+    }
+
+    /// Also returns the precondition that the thing is still as it was read.
+    pub async fn get_tagged<T: DeserializeOwned>(&self, path: &[&str]) -> Result<(T, Expect)> {
+        let response = self.send(self.request(Method::GET, path)).await?;
+        let tag = response.headers().get(header::ETAG).and_then(|tag| tag.to_str().ok());
+        let tag = tag.context("the server is too old to detect conflicts. Upgrade it")?.to_owned();
+        let answer = response.json().await;
+        let answer =
+            answer.with_context(|| format!("cannot read the answer of {}", self.login.url))?;
+        Ok((answer, Expect::Tag(tag)))
     }
 
     pub async fn post<T: DeserializeOwned>(

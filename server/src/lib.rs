@@ -26,6 +26,7 @@ mod metrics;
 mod objects;
 mod outbound;
 mod policies;
+mod precondition;
 mod previews;
 mod quotas;
 mod runs;

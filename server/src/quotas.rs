@@ -11,6 +11,7 @@ use crate::{
     error::{Error, Result},
     events,
     hosts::resources,
+    precondition::{ETag, Precondition},
 };
 
 /// Returns the team's quota, and what it uses now.
@@ -71,9 +72,25 @@ fn fits(quota: Quota, used: Quota, more: Quota) -> Result<()> {
     Ok(())
 }
 
+pub fn etag(quota: &Quota) -> ETag {
+    let limits = quota.amounts().map(|(_, limit)| limit.map(|(count, _)| count.to_string()));
+    ETag::new(limits.map(Option::unwrap_or_default).join("-"))
+}
+
 /// What is running stays, even if it is now over.
-pub async fn set(db: &PgPool, user: &User, team: TeamId, quota: Quota) -> Result<()> {
-    let (mut tx, json) = (db.begin().await?, serde_json::to_value(quota)?);
+pub async fn set(
+    db: &PgPool,
+    user: &User,
+    team: TeamId,
+    quota: Quota,
+    precondition: &Precondition,
+) -> Result<()> {
+    let json = serde_json::to_value(quota)?;
+    let mut tx = db.begin().await?;
+    let former =
+        sqlx::query_scalar!("select quota from teams where id = $1 for no key update", team.0);
+    let former = serde_json::from_value(former.fetch_one(&mut *tx).await?)?;
+    precondition.check("the team's quota", Some(etag(&former)))?;
     sqlx::query!("update teams set quota = $2 where id = $1", team.0, json)
         .execute(&mut *tx)
         .await?;

@@ -17,6 +17,7 @@ mod lifecycle;
 mod limits;
 mod local;
 mod mcp;
+mod overwriting;
 mod people;
 mod policy;
 mod processes;

@@ -193,6 +193,44 @@ fn git_pushes_only_to_its_own_branches_and_shows_why_not() {
 }
 
 #[test]
+fn allowing_never_removes_a_deny_rule() {
+    let bed = Testbed::shared();
+    bed.write("own.toml", "deny = ['fixed.origin.test']");
+    bed.create_session("s", "--policy own.toml --deny a.origin.test");
+    bed.run("paddock deny s b.origin.test fixed.origin.test").ok();
+    let removal = "paddock deny s.default a.origin.test --undo";
+    bed.run("paddock allow s a.origin.test").fails_with(&["deny = a.origin.test", removal]);
+    bed.run("paddock allow s b.origin.test --passthrough").fails_with(&["deny = b.origin.test"]);
+    bed.run("paddock deny s fixed.origin.test --undo").fails_with(&["was created with"]);
+    bed.run("paddock deny s never.origin.test --undo").fails_with(&["was not added"]);
+    let urls = ["https://a.origin.test", "https://b.origin.test"];
+    assert_eq!(statuses(&bed, "s", &urls), "403 403");
+
+    bed.run(removal).ok();
+    assert_eq!(statuses(&bed, "s", &urls), "403 403");
+    bed.run("paddock allow s a.origin.test").ok();
+    assert_eq!(statuses(&bed, "s", &urls), "200 403");
+    assert_eq!(bed.count_actions("s", "session.undo_deny"), 1);
+}
+
+#[test]
+fn an_observing_session_is_shown_as_open_and_its_traffic_as_delivered() {
+    let bed = Testbed::shared();
+    bed.write("watch.toml", "mode = 'observe'\ndeny = ['no.origin.test']");
+    bed.create_session("s", "--policy watch.toml");
+    assert!(bed.run("paddock show s").ok().contains("observe: open"));
+    let urls = ["https://a.origin.test", "https://no.origin.test"];
+    assert_eq!(statuses(&bed, "s", &urls), "200 403");
+    let listed = eventually(
+        || bed.run("paddock denials s").ok(),
+        |listed| listed.contains("a.origin.test") && listed.contains("no.origin.test"),
+    );
+    let (denied, observed) = listed.split_once("was open").unwrap();
+    assert!(denied.contains("deny = no.origin.test") && !denied.contains("a.origin"), "{listed}");
+    assert!(observed.contains("delivered") && !observed.contains("no.origin"), "{listed}");
+}
+
+#[test]
 fn observing_leads_to_a_suggested_policy_and_to_a_learned_preset() {
     let bed = Testbed::standin();
     bed.write("watch.toml", "mode = 'observe'\ndeny = ['no.origin.test']");

@@ -87,12 +87,15 @@ pub struct Deny {
     /// Such as example.com, '*.example.org' or 192.0.2.0/24
     #[arg(required = true, value_name = "RULE")]
     rules: Vec<Rule>,
+    /// Remove these rules, which `paddock deny` or `--deny` added before
+    #[arg(long)]
+    undo: bool,
 }
 
 impl Deny {
     pub async fn run(self, format: Format) -> Result<()> {
-        change(&self.name, ChangeAccess { deny: self.rules, ..ChangeAccess::default() }, format)
-            .await
+        let wanted = ChangeAccess { deny: self.rules, undo: self.undo, ..ChangeAccess::default() };
+        change(&self.name, wanted, format).await
     }
 }
 
@@ -118,12 +121,17 @@ pub fn describe(policy: &Value) -> Vec<(&'static str, String)> {
         keys.iter().flat_map(|key| entries(key)).map(spell).collect::<Vec<_>>().join(", ")
     };
     let requests = [("methods", ""), ("paths", "")];
-    let is_observing = policy["mode"] == "observe";
+    let mode = match (policy["mode"] == "observe", policy["ceiling"].is_object()) {
+        (false, _) => "",
+        (true, false) => {
+            "observe: open. Traffic needs no rule, and is delivered unless `deny` names it"
+        }
+        (true, true) => {
+            "observe: open within the team's ceiling. Traffic needs no rule, and is delivered unless `deny` names it"
+        }
+    };
     vec![
-        (
-            "mode",
-            if is_observing { "observe: nothing but `deny` is enforced" } else { "" }.to_owned(),
-        ),
+        ("mode", mode.to_owned()),
         ("allow", words(&policy["allow"])),
         ("passthrough", words(&policy["passthrough"])),
         ("presets", each(&["/grants/presets"], "name", &[("to", "at ")])),
@@ -155,22 +163,38 @@ pub struct Denied {
 
 impl Denied {
     pub async fn run(self, format: Format) -> Result<()> {
-        let mut denials = contacts(&Client::logged_in()?, &self.name, self.since).await?;
-        denials.retain(|contact| contact.verdict != Verdict::Allowed);
-        if denials.is_empty() && !format.json {
-            output::note("Nothing has been denied.");
-            return Ok(());
-        }
-        format.list(&denials, ["COUNT", "DESTINATION", "WHAT", "LAST", "WHY"], |it| {
-            let observed = if it.verdict == Verdict::WouldDeny { "(only observed) " } else { "" };
-            [
-                it.count.to_string(),
-                address(it),
-                it.what.clone(),
-                output::local_time(it.last_at),
-                format!("{observed}{}", why(it, &self.name)),
-            ]
+        let mut unruled = contacts(&Client::logged_in()?, &self.name, self.since).await?;
+        unruled.retain(|contact| contact.verdict != Verdict::Allowed);
+        format.show(&unruled, |unruled| {
+            let (observed, denied): (Vec<_>, Vec<_>) =
+                unruled.iter().partition(|contact| contact.verdict.went_through());
+            match denied.is_empty() {
+                true => output::note("Nothing has been denied."),
+                false => print_table(&denied, "WHY", |denial| why(denial, &self.name)),
+            }
+            if !observed.is_empty() {
+                output::line("");
+                output::line("The session was open, in observe mode, so these needed no rule:");
+                print_table(&observed, "OUTCOME", |contact| outcome(contact, &self.name));
+            }
         })
+    }
+}
+
+fn print_table(contacts: &[&Contact], heading: &str, explain: impl Fn(&Contact) -> String) {
+    let headings = ["COUNT", "DESTINATION", "WHAT", "LAST", heading].map(String::from);
+    let rows = contacts.iter().map(|it| {
+        let last = output::local_time(it.last_at);
+        [it.count.to_string(), address(it), it.what.clone(), last, explain(it)]
+    });
+    output::table(std::iter::once(headings).chain(rows));
+}
+
+/// Of what observe mode let through. Such a connection has a reason only if it failed.
+fn outcome(contact: &Contact, session: &str) -> String {
+    match &contact.reason {
+        Some(reason) if contact.kind == "connect" => format!("let through, but failed: {reason}"),
+        _ => format!("delivered; {}", why(contact, session)),
     }
 }
 
@@ -181,9 +205,8 @@ fn why(denial: &Contact, session: &str) -> String {
         let rule = Rule::for_connection(&denial.destination, denial.port?).ok()?;
         Some(format!("paddock allow {session} {rule}"))
     };
-    let is_failure = denial.verdict.went_through() && kind == "connect";
     let (cause, remedy) = match (reason, rule, kind.as_str()) {
-        (Some(reason), ..) if !is_failure => (reason.clone(), remedy.clone()),
+        (Some(reason), ..) => (reason.clone(), remedy.clone()),
         (_, Some(rule), "connect" | "http") => (format!("deny = {rule}"), None),
         (_, _, "git") => ("another ref of its push was refused".to_owned(), None),
         _ => ("no rule".to_owned(), remedy.clone().or_else(unlisted)),

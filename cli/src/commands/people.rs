@@ -1,9 +1,9 @@
 //! `team` and `user`.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::Subcommand;
 use paddock_client::{
-    api::Client,
+    api::{Client, Expect},
     output::{self, Format},
 };
 use paddock_protocol::{
@@ -13,6 +13,7 @@ use paddock_protocol::{
         wire_name,
     },
 };
+use reqwest::Method;
 
 use super::{parse_word, sessions::Size};
 
@@ -38,9 +39,9 @@ pub enum TeamCommand {
     Add {
         team: Name,
         user: Name,
-        /// owner, member or auditor
-        #[arg(long, default_value = "member", value_parser = parse_word::<Role>)]
-        role: Role,
+        /// owner, member or auditor. Without it, a newcomer is a member, and no role is changed
+        #[arg(long, value_parser = parse_word::<Role>)]
+        role: Option<Role>,
     },
     /// Take a user out of a team
     Remove { team: Name, user: Name },
@@ -84,7 +85,8 @@ impl TeamCommand {
                     )
                     .await
             }
-            Self::Add { team, user, role } => {
+            Self::Add { team, user, role: None } => add_member(&client, &team, &user).await,
+            Self::Add { team, user, role: Some(role) } => {
                 client
                     .replace(
                         &["teams", team.as_str(), "members", user.as_str()],
@@ -95,6 +97,23 @@ impl TeamCommand {
             Self::Remove { team, user } => {
                 client.delete(&["teams", team.as_str(), "members", user.as_str()]).await
             }
+        }
+    }
+}
+
+/// Adding someone who is an owner or an auditor must not quietly make them a member.
+async fn add_member(client: &Client, team: &Name, user: &Name) -> Result<()> {
+    let details: TeamDetails = client.get(&["teams", team.as_str()]).await?;
+    match details.members.iter().find(|member| member.name == user.as_str()).map(|it| it.role) {
+        Some(Role::Member) => Ok(()),
+        Some(role) => bail!(
+            "{user} is already in {team}, as {}. To change that, run: paddock team add {team} {user} --role member",
+            wire_name(&role)
+        ),
+        None => {
+            let path = ["teams", team.as_str(), "members", user.as_str()];
+            let request = client.request_if(Expect::Nothing, Method::PUT, &path);
+            client.send(request.json(&SetMember { role: Role::Member })).await.map(drop)
         }
     }
 }

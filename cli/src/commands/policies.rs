@@ -6,18 +6,21 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, Subcommand};
 use paddock_client::{
-    api::Client,
+    api::{Client, Expect},
     output::{self, Format},
 };
 use paddock_protocol::{
     Name,
-    api::{ChoosePolicy, NamedPolicy, PolicyChoice, PresetRules, SetPolicy, wire_name},
+    api::{
+        ChoosePolicy, NamedPolicy, PolicyChoice, PresetRules, RestorePolicy, SetPolicy, wire_name,
+    },
     config,
     policy::{Body, Decision, GitRequest, Policy, PresetGrant, RefChange, Request},
 };
+use reqwest::Method;
 use serde_json::{Value, json};
 use url::Url;
 
@@ -30,6 +33,20 @@ pub enum PolicyCommand {
         name: Name,
         /// [default: NAME.toml]
         file: Option<PathBuf>,
+        /// Refuse if the policy exists
+        #[arg(long)]
+        new: bool,
+        /// Refuse unless this is still the newest version
+        #[arg(long, value_name = "VERSION", conflicts_with = "new")]
+        if_version: Option<i64>,
+    },
+    /// Bring back an earlier version of a policy, as a new version
+    Restore {
+        name: Name,
+        version: i64,
+        /// Refuse unless this is still the newest version
+        #[arg(long, value_name = "VERSION")]
+        if_version: Option<i64>,
     },
     /// List policies, or the versions of one
     Ls { name: Option<Name> },
@@ -83,13 +100,24 @@ impl InTeam<PolicyCommand> {
         let client = || Ok(Client::logged_in()?.in_team(self.team.clone()));
         match self.command {
             PolicyCommand::Check(check) => return check.run(client, format).await,
-            PolicyCommand::Set { name, file } => {
+            PolicyCommand::Set { name, file, new, if_version } => {
                 let (source, _) = read(&file.unwrap_or_else(|| format!("{name}.toml").into()))?;
-                let saved: NamedPolicy =
-                    client()?.put(&["policies", name.as_str()], &SetPolicy { source }).await?;
-                format.show(&saved, |saved| {
-                    output::line(&format!("{name}, version {}", saved.version))
-                })
+                let client = client()?;
+                let expect = match new {
+                    true => Expect::Nothing,
+                    false => expect_version(&client, &name, if_version).await?,
+                };
+                let request = client.request_if(expect, Method::PUT, &["policies", name.as_str()]);
+                format
+                    .show(&client.fetch(request.json(&SetPolicy { source })).await?, print_version)
+            }
+            PolicyCommand::Restore { name, version, if_version } => {
+                let client = client()?;
+                let expect = expect_version(&client, &name, if_version).await?;
+                let path = ["policies", name.as_str(), "restore"];
+                let request = client.request_if(expect, Method::POST, &path);
+                let saved = client.fetch(request.json(&RestorePolicy { version })).await?;
+                format.show(&saved, print_version)
             }
             PolicyCommand::Ls { name } => {
                 let path = name
@@ -140,6 +168,23 @@ impl InTeam<PolicyCommand> {
         }?;
         Ok(0)
     }
+}
+
+fn print_version(policy: &NamedPolicy) {
+    output::line(&format!("{}, version {}", policy.name, policy.version));
+}
+
+async fn expect_version(client: &Client, name: &Name, version: Option<i64>) -> Result<Expect> {
+    let Some(version) = version else { return Ok(Expect::Anything) };
+    let (newest, unchanged) =
+        client.get_tagged::<NamedPolicy>(&["policies", name.as_str()]).await?;
+    ensure!(
+        newest.version == version,
+        "{name} is at version {}, by {}, so nothing was saved. `paddock policy show {name}` prints it",
+        newest.version,
+        newest.author,
+    );
+    Ok(unchanged)
 }
 
 /// Without the keys that have their defaults.

@@ -2,13 +2,17 @@
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use paddock_client::output::{self, Format};
+use paddock_client::{
+    api::Expect,
+    output::{self, Format},
+};
 use paddock_protocol::{
     Name,
     api::{ChangeAccess, KeyRotation, Secret, SetSecret},
     policy::Rule,
     secret::{Place, SecretValue},
 };
+use reqwest::Method;
 
 use super::{InTeam, access, read_secret, words};
 
@@ -51,6 +55,9 @@ pub struct Set {
     /// It is ACCESS_KEY_ID:SECRET_ACCESS_KEY[:SESSION_TOKEN], and requests are signed again with it
     #[arg(long, group = "place")]
     aws: bool,
+    /// Refuse if the secret exists
+    #[arg(long)]
+    new: bool,
 }
 
 #[derive(Args)]
@@ -74,19 +81,17 @@ impl InTeam<SecretCommand> {
             ]
         };
         match command {
-            SecretCommand::Set(Set { name, to, env, header, query, aws }) => {
+            SecretCommand::Set(Set { name, to, env, header, query, aws, new }) => {
                 let place = header
                     .map(Place::Header)
                     .or(query.map(Place::Query))
                     .or(aws.then_some(Place::Aws));
                 let value = SecretValue::new(read_secret(&format!("Value of {name}: "))?);
-                format.one(
-                    &client
-                        .put(&["secrets", name.as_str()], &SetSecret { value, to, env, place })
-                        .await?,
-                    headings,
-                    row,
-                )
+                let path = ["secrets", name.as_str()];
+                let request = client.request_if(Expect::nothing_if(new), Method::PUT, &path);
+                let saved =
+                    client.fetch(request.json(&SetSecret { value, to, env, place })).await?;
+                format.one(&saved, headings, row)
             }
             SecretCommand::Ls => format.list(&client.all(&["secrets"], &()).await?, headings, row),
             SecretCommand::Show { name } => {

@@ -53,6 +53,13 @@ pub struct SetPolicy {
     pub source: String,
 }
 
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RestorePolicy {
+    /// The earlier version, whose text is saved as a new one.
+    pub version: i64,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ChoosePolicy {
@@ -84,7 +91,7 @@ pub struct ChangeAccess {
     /// Where it may use credentials of its own, beside a preset or a secret.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub foreign_credentials: Vec<Rule>,
-    /// Takes back what the keys above, apart from `deny`, have added before.
+    /// Takes back what the keys above have added before. Nothing else removes a `deny` rule.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub undo: bool,
     /// Secrets. Commands that start afterwards have their variables.

@@ -90,7 +90,7 @@ pub fn verdict(verdict: Verdict) -> &'static str {
     match verdict {
         Verdict::Allowed => "allowed",
         Verdict::Denied => "DENIED ",
-        Verdict::WouldDeny => "WOULD DENY",
+        Verdict::WouldDeny => "DELIVERED (no rule)",
     }
 }
 
@@ -116,7 +116,11 @@ fn describe_connect(connect: &Connect) -> String {
         (None, ..) => format!("{bytes_sent} bytes out, {bytes_received} in"),
     };
     let protocol = if protocol == "tcp" { String::new() } else { format!(" {protocol}") };
-    format!("{} {target}:{port}{protocol}  [{outcome}]", verdict(connect.verdict))
+    let word = match (connect.verdict, &connect.reason) {
+        (Verdict::WouldDeny, Some(_)) => "FAILED (no rule)",
+        (other, _) => verdict(other),
+    };
+    format!("{word} {target}:{port}{protocol}  [{outcome}]")
 }
 
 fn describe_http(http: &Http) -> String {

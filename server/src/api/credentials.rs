@@ -30,6 +30,7 @@ use crate::{
     endpoint::documented,
     error::{Error, Result},
     events,
+    precondition::{ETag, Precondition},
 };
 
 pub fn routes() -> OpenApiRouter<Arc<App>> {
@@ -70,10 +71,11 @@ async fn record(
 /// Add an SSH key for the caller
 ///
 /// It expires with the API key that adds it. Adding it again renews one that expires.
-#[utoipa::path(post, path = "/v1/keys", tag = "credentials", request_body = AddSshKey, responses((status = 201, body = SshKey)))]
+#[utoipa::path(post, path = "/v1/keys", tag = "credentials", request_body = AddSshKey, params(Precondition), responses((status = 201, body = SshKey)))]
 async fn add_key(
     State(app): AppState,
     caller: Caller,
+    precondition: Precondition,
     Json(request): Json<AddSshKey>,
 ) -> Result<(StatusCode, Json<SshKey>)> {
     caller.require_full_key()?;
@@ -104,6 +106,8 @@ async fn add_key(
             "this key identifies another user. Make a new one with ssh-keygen",
         )
     })?;
+    let former = (saved.id != id).then(|| ETag::new(saved.id));
+    precondition.check(&format!("the key {fingerprint}"), former)?;
     if saved.id == id {
         record(&mut tx, &caller, "key.add", fingerprint).await?;
     }

@@ -7,8 +7,8 @@ use chrono::{DateTime, Utc};
 use paddock_protocol::{
     Name,
     api::{
-        ChangeAccess, ChoosePolicy, Contact, NamedPolicy, Page, PinPreset, PresetRules, Session,
-        SetPolicy,
+        ChangeAccess, ChoosePolicy, Contact, NamedPolicy, Page, PinPreset, PresetRules,
+        RestorePolicy, Session, SetPolicy,
     },
     policy::{Policy, Preset},
 };
@@ -23,6 +23,7 @@ use crate::{
     endpoint::documented,
     error::Result,
     policies::{self, access, contacts, presets, suggestion},
+    precondition::{ETag, Precondition},
     sessions::{self, Stored},
 };
 
@@ -31,6 +32,7 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
         .routes(documented!(list_policies))
         .routes(documented!(get_policy, set_policy, delete_policy))
         .routes(documented!(list_policy_versions))
+        .routes(documented!(restore_policy))
         .routes(documented!(set_default_policy))
         .routes(documented!(set_ceiling_policy))
         .routes(documented!(change_access))
@@ -59,8 +61,9 @@ async fn get_policy(
     caller: Caller,
     name: Path<Name>,
     team: Query<InTeam>,
-) -> Result<Json<NamedPolicy>> {
-    Ok(Json(list_policy_versions(app, caller, name, team).await?.0.items.swap_remove(0)))
+) -> Result<(ETag, Json<NamedPolicy>)> {
+    let newest = list_policy_versions(app, caller, name, team).await?.0.items.swap_remove(0);
+    Ok((policies::etag(&newest), Json(newest)))
 }
 
 /// List a policy's versions, newest first
@@ -82,23 +85,47 @@ async fn list_policy_versions(
 /// Save a new version of a policy, for all sessions that follow it
 #[utoipa::path(
     put, path = "/v1/policies/{name}", tag = "policies", request_body = SetPolicy,
-    params(("name" = String, Path), InTeam), responses((status = 200, body = NamedPolicy)),
+    params(("name" = String, Path), InTeam, Precondition), responses((status = 200, body = NamedPolicy)),
 )]
 async fn set_policy(
     State(app): AppState,
     Caller { user, .. }: Caller,
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
+    precondition: Precondition,
     Json(SetPolicy { source }): Json<SetPolicy>,
-) -> Result<Json<NamedPolicy>> {
+) -> Result<(ETag, Json<NamedPolicy>)> {
     let team = team.allowing(&app, &user, Action::Configure).await?;
-    access::enforced(&app, &policies::set(&app.db, &user, team, &name, &source).await?).await?;
-    Ok(Json(policies::list(&app.db, team, Some(&name)).await?.swap_remove(0)))
+    let (saved, changed) =
+        policies::set(&app.db, &user, team, &name, &source, &precondition).await?;
+    access::enforced(&app, &changed).await?;
+    Ok((policies::etag(&saved), Json(saved)))
+}
+
+/// Bring back an earlier version of a policy, as a new version
+#[utoipa::path(
+    post, path = "/v1/policies/{name}/restore", tag = "policies", request_body = RestorePolicy,
+    params(("name" = String, Path), InTeam, Precondition), responses((status = 200, body = NamedPolicy)),
+)]
+async fn restore_policy(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(name): Path<Name>,
+    Query(team): Query<InTeam>,
+    precondition: Precondition,
+    Json(RestorePolicy { version }): Json<RestorePolicy>,
+) -> Result<(ETag, Json<NamedPolicy>)> {
+    let team = team.allowing(&app, &user, Action::Configure).await?;
+    let source = policies::source(&app.db, team, &name, version).await?;
+    let (saved, changed) =
+        policies::set(&app.db, &user, team, &name, &source, &precondition).await?;
+    access::enforced(&app, &changed).await?;
+    Ok((policies::etag(&saved), Json(saved)))
 }
 
 /// Delete a policy that no session follows
 #[utoipa::path(
-    delete, path = "/v1/policies/{name}", tag = "policies", params(("name" = String, Path), InTeam),
+    delete, path = "/v1/policies/{name}", tag = "policies", params(("name" = String, Path), InTeam, Precondition),
     responses((status = 204, description = "Done.")),
 )]
 async fn delete_policy(
@@ -106,56 +133,55 @@ async fn delete_policy(
     Caller { user, .. }: Caller,
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
+    precondition: Precondition,
 ) -> Result<StatusCode> {
-    policies::delete(&app.db, &user, team.allowing(&app, &user, Action::Configure).await?, &name)
-        .await?;
+    let team = team.allowing(&app, &user, Action::Configure).await?;
+    policies::delete(&app.db, &user, team, &name, &precondition).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Choose the policy of new sessions that name none
+///
+/// The `ETag` is the chosen policy's name, and empty for none.
 #[utoipa::path(
-    put, path = "/v1/default-policy", tag = "policies", request_body = ChoosePolicy, params(InTeam),
+    put, path = "/v1/default-policy", tag = "policies", request_body = ChoosePolicy, params(InTeam, Precondition),
     responses((status = 204, description = "Done.")),
 )]
 async fn set_default_policy(
     State(app): AppState,
     Caller { user, .. }: Caller,
     Query(team): Query<InTeam>,
-    Json(request): Json<ChoosePolicy>,
-) -> Result<StatusCode> {
-    policies::set_default(
-        &app.db,
-        &user,
-        team.allowing(&app, &user, Action::Manage).await?,
-        request.name.as_ref(),
-    )
-    .await?;
-    Ok(StatusCode::NO_CONTENT)
+    precondition: Precondition,
+    Json(ChoosePolicy { name }): Json<ChoosePolicy>,
+) -> Result<(StatusCode, ETag, ())> {
+    let team = team.allowing(&app, &user, Action::Manage).await?;
+    policies::set_default(&app.db, &user, team, name.as_ref(), &precondition).await?;
+    Ok((StatusCode::NO_CONTENT, policies::choice_etag(name.as_ref().map(Name::as_str)), ()))
 }
 
 /// Choose the policy that no session of the team can exceed
+///
+/// The `ETag` is the chosen policy's name, and empty for none.
 #[utoipa::path(
-    put, path = "/v1/ceiling-policy", tag = "policies", request_body = ChoosePolicy, params(InTeam),
+    put, path = "/v1/ceiling-policy", tag = "policies", request_body = ChoosePolicy, params(InTeam, Precondition),
     responses((status = 204, description = "Done.")),
 )]
 async fn set_ceiling_policy(
     State(app): AppState,
     Caller { user, .. }: Caller,
     Query(team): Query<InTeam>,
-    Json(request): Json<ChoosePolicy>,
-) -> Result<StatusCode> {
+    precondition: Precondition,
+    Json(ChoosePolicy { name }): Json<ChoosePolicy>,
+) -> Result<(StatusCode, ETag, ())> {
     let team = team.allowing(&app, &user, Action::Manage).await?;
-    access::enforced(
-        &app,
-        &policies::set_ceiling(&app.db, &user, team, request.name.as_ref()).await?,
-    )
-    .await?;
-    Ok(StatusCode::NO_CONTENT)
+    let changed = policies::set_ceiling(&app.db, &user, team, name.as_ref(), &precondition).await?;
+    access::enforced(&app, &changed).await?;
+    Ok((StatusCode::NO_CONTENT, policies::choice_etag(name.as_ref().map(Name::as_str)), ()))
 }
 
 /// Allow or deny destinations, requests and pushes, and grant or revoke secrets, for one session
 ///
-/// Connections that this withdraws are cut.
+/// Connections that this withdraws are cut. Allowing what a `deny` rule forbids is refused.
 #[utoipa::path(
     post, path = "/v1/sessions/{session}/access", tag = "policies", request_body = ChangeAccess,
     params(SessionPath), responses((status = 200, body = Session)),

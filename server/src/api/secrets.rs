@@ -16,6 +16,7 @@ use crate::{
     endpoint::documented,
     error::Result,
     policies::access,
+    precondition::{ETag, Precondition},
     secrets,
 };
 
@@ -45,12 +46,10 @@ async fn get_secret(
     caller: Caller,
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
-) -> Result<Json<Secret>> {
-    Ok(Json(
-        secrets::find(&app.db, team.allowing(&app, &caller.user, Action::View).await?, &name)
-            .await?
-            .secret,
-    ))
+) -> Result<(ETag, Json<Secret>)> {
+    let team = team.allowing(&app, &caller.user, Action::View).await?;
+    let stored = secrets::find(&app.db, team, &name).await?;
+    Ok((stored.etag(), Json(stored.secret)))
 }
 
 /// Create or replace a secret
@@ -58,23 +57,25 @@ async fn get_secret(
 /// Sessions that have it use the new value from the answer on, with the same placeholder.
 #[utoipa::path(
     put, path = "/v1/secrets/{name}", tag = "secrets", request_body = SetSecret,
-    params(("name" = String, Path), InTeam), responses((status = 200, body = Secret)),
+    params(("name" = String, Path), InTeam, Precondition), responses((status = 200, body = Secret)),
 )]
 async fn set_secret(
     State(app): AppState,
     Caller { user, .. }: Caller,
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
+    precondition: Precondition,
     Json(request): Json<SetSecret>,
-) -> Result<Json<Secret>> {
+) -> Result<(ETag, Json<Secret>)> {
     let team = team.allowing(&app, &user, Action::Configure).await?;
-    access::enforced(&app, &secrets::set(&app, &user, team, &name, request).await?).await?;
-    Ok(Json(secrets::find(&app.db, team, &name).await?.secret))
+    let (saved, changed) = secrets::set(&app, &user, team, &name, request, &precondition).await?;
+    access::enforced(&app, &changed).await?;
+    Ok((saved.etag(), Json(saved.secret)))
 }
 
 /// Delete a secret, and revoke it from every session
 #[utoipa::path(
-    delete, path = "/v1/secrets/{name}", tag = "secrets", params(("name" = String, Path), InTeam),
+    delete, path = "/v1/secrets/{name}", tag = "secrets", params(("name" = String, Path), InTeam, Precondition),
     responses((status = 204, description = "Done.")),
 )]
 async fn delete_secret(
@@ -82,9 +83,11 @@ async fn delete_secret(
     Caller { user, .. }: Caller,
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
+    precondition: Precondition,
 ) -> Result<StatusCode> {
     let team = team.allowing(&app, &user, Action::Configure).await?;
-    access::enforced(&app, &secrets::delete(&app.db, &user, team, &name).await?).await?;
+    let changed = secrets::delete(&app.db, &user, team, &name, &precondition).await?;
+    access::enforced(&app, &changed).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -22,7 +22,9 @@ use crate::{
     departures::Departure,
     endpoint::documented,
     error::{Error, Result, if_taken},
-    events, quotas,
+    events,
+    precondition::{ETag, Precondition},
+    quotas,
 };
 
 pub fn routes() -> OpenApiRouter<Arc<App>> {
@@ -119,21 +121,23 @@ async fn remove_team(
 
 /// Add a user to a team, or change their role in it
 ///
-/// Making someone an auditor stops their work in the team, as removing them does.
+/// Making someone an auditor stops their work in the team, as removing them does. The `ETag` is the role.
 #[utoipa::path(
     put, path = "/v1/teams/{team}/members/{user}", tag = "people", request_body = SetMember,
-    params(("team" = String, Path), ("user" = String, Path)), responses((status = 204, description = "Done.")),
+    params(("team" = String, Path), ("user" = String, Path), Precondition), responses((status = 204, description = "Done.")),
 )]
 async fn set_member(
     State(app): AppState,
     caller: Caller,
     Path((team, name)): Path<(Name, Name)>,
+    precondition: Precondition,
     Json(SetMember { role }): Json<SetMember>,
-) -> Result<StatusCode> {
+) -> Result<(StatusCode, ETag, ())> {
     caller.require_api_key()?;
     let team = auth::find_team(&app.db, &caller.user, team.as_str(), Action::Manage).await?;
     let user = find_user(&app.db, &name).await?;
     let mut tx = app.db.begin().await?;
+    check_membership(&mut tx, team, user, &name, &precondition).await?;
     save_role(&mut tx, team, user, role).await?;
     // It stops nothing if the new role may still use the team.
     let departure = Departure::record(&mut tx, &caller.user.name, user, Some(team)).await?;
@@ -145,7 +149,29 @@ async fn set_member(
     );
     events::administration(&mut tx, Some(team), action).await?;
     tx.commit().await?;
-    departure.carry_out(&app).await.map(|()| StatusCode::NO_CONTENT)
+    departure
+        .carry_out(&app)
+        .await
+        .map(|()| (StatusCode::NO_CONTENT, ETag::new(wire_name(&role)), ()))
+}
+
+async fn check_membership(
+    tx: &mut PgConnection,
+    team: TeamId,
+    user: UserId,
+    name: &Name,
+    precondition: &Precondition,
+) -> Result<()> {
+    // Someone who is not yet a member has no row to lock.
+    sqlx::query!("select pg_advisory_xact_lock(hashtextextended($1, 0))", format!("{team} {user}"))
+        .execute(&mut *tx)
+        .await?;
+    let role = sqlx::query_scalar!(
+        "select role from memberships where team_id = $1 and user_id = $2",
+        team.0,
+        user.0
+    );
+    precondition.check(&format!("the member {name}"), role.fetch_optional(tx).await?.map(ETag::new))
 }
 
 /// Remove a user from a team
@@ -153,16 +179,18 @@ async fn set_member(
 /// Their runs in it are cancelled and saved, and their sessions are paused.
 #[utoipa::path(
     delete, path = "/v1/teams/{team}/members/{user}", tag = "people",
-    params(("team" = String, Path), ("user" = String, Path)), responses((status = 204, description = "Done.")),
+    params(("team" = String, Path), ("user" = String, Path), Precondition), responses((status = 204, description = "Done.")),
 )]
 async fn remove_member(
     State(app): AppState,
     caller: Caller,
     Path((team, name)): Path<(Name, Name)>,
+    precondition: Precondition,
 ) -> Result<StatusCode> {
     let team = auth::find_team(&app.db, &caller.user, team.as_str(), Action::Manage).await?;
     let user = find_user(&app.db, &name).await?;
     let mut tx = app.db.begin().await?;
+    check_membership(&mut tx, team, user, &name, &precondition).await?;
     sqlx::query!("delete from memberships where team_id = $1 and user_id = $2", team.0, user.0)
         .execute(&mut *tx)
         .await?;
@@ -175,12 +203,14 @@ async fn remove_member(
 }
 
 /// Show a team's members and quota
+///
+/// The `ETag` is that of the quota.
 #[utoipa::path(get, path = "/v1/teams/{team}", tag = "people", params(("team" = String, Path)), responses((status = 200, body = TeamDetails)))]
 pub async fn get_team(
     State(app): AppState,
     caller: Caller,
     Path(name): Path<Name>,
-) -> Result<Json<TeamDetails>> {
+) -> Result<(ETag, Json<TeamDetails>)> {
     let id = auth::find_team(&app.db, &caller.user, name.as_str(), Action::View).await?;
     let rows = sqlx::query!(
         "select name, email, role from memberships join users on id = user_id where team_id = $1 order by name",
@@ -190,29 +220,32 @@ pub async fn get_team(
         Ok(Member { name: row.name, email: row.email, role: from_wire_name(&row.role)? })
     });
     let (quota, used) = quotas::load(&mut *app.db.acquire().await?, id).await?;
-    Ok(Json(TeamDetails {
+    let details = TeamDetails {
         id,
         name: name.to_string(),
         quota,
         used,
         members: members.collect::<Result<_>>()?,
-    }))
+    };
+    Ok((quotas::etag(&quota), Json(details)))
 }
 
 /// Set a team's quota
 #[utoipa::path(
-    put, path = "/v1/teams/{team}/quota", tag = "people", request_body = Quota, params(("team" = String, Path)),
+    put, path = "/v1/teams/{team}/quota", tag = "people", request_body = Quota, params(("team" = String, Path), Precondition),
     responses((status = 204, description = "Done.")),
 )]
 async fn set_quota(
     State(app): AppState,
     Caller { user, .. }: Caller,
     Path(name): Path<Name>,
+    precondition: Precondition,
     Json(quota): Json<Quota>,
-) -> Result<StatusCode> {
+) -> Result<(StatusCode, ETag, ())> {
     auth::require_admin(&user)?;
     let team = auth::find_team(&app.db, &user, name.as_str(), Action::Manage).await?;
-    quotas::set(&app.db, &user, team, quota).await.map(|()| StatusCode::NO_CONTENT)
+    quotas::set(&app.db, &user, team, quota, &precondition).await?;
+    Ok((StatusCode::NO_CONTENT, quotas::etag(&quota), ()))
 }
 
 pub async fn save_role(

@@ -20,6 +20,7 @@ use crate::{
     auth::{Action, credentials::Caller},
     endpoint::documented,
     error::{Error, Result},
+    precondition::{ETag, Precondition},
     sessions::pools,
     templates::{self, builds},
 };
@@ -58,15 +59,15 @@ async fn get_template(
     caller: Caller,
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
-) -> Result<Json<Template>> {
-    templates::find(&app.db, team.allowing(&app, &caller.user, Action::View).await?, &name)
-        .await
-        .map(Json)
+) -> Result<(ETag, Json<Template>)> {
+    let team = team.allowing(&app, &caller.user, Action::View).await?;
+    let template = templates::find(&app.db, team, &name).await?;
+    Ok((templates::etag(template.last_build.as_ref().map(|build| build.id)), Json(template)))
 }
 
 /// Delete a template and its pools. Its sessions are not affected
 #[utoipa::path(
-    delete, path = "/v1/templates/{name}", tag = "templates", params(("name" = String, Path), InTeam),
+    delete, path = "/v1/templates/{name}", tag = "templates", params(("name" = String, Path), InTeam, Precondition),
     responses((status = 204, description = "Done.")),
 )]
 async fn delete_template(
@@ -74,9 +75,10 @@ async fn delete_template(
     Caller { user, .. }: Caller,
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
+    precondition: Precondition,
 ) -> Result<StatusCode> {
-    templates::delete(&app.db, &user, team.allowing(&app, &user, Action::Use).await?, &name)
-        .await?;
+    let team = team.allowing(&app, &user, Action::Use).await?;
+    templates::delete(&app.db, &user, team, &name, &precondition).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -85,21 +87,22 @@ async fn delete_template(
 /// If the build succeeds, new sessions start from it. Those that exist are not touched.
 #[utoipa::path(
     post, path = "/v1/templates/{name}/builds", tag = "templates", request_body = StartBuild,
-    params(("name" = String, Path), InTeam), responses((status = 202, body = Build)),
+    params(("name" = String, Path), InTeam, Precondition), responses((status = 202, body = Build)),
 )]
 async fn start_build(
     State(app): AppState,
     Caller { user, .. }: Caller,
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
+    precondition: Precondition,
     Json(request): Json<StartBuild>,
-) -> Result<(StatusCode, Json<Build>)> {
+) -> Result<(StatusCode, ETag, Json<Build>)> {
     let team = team.allowing(&app, &user, Action::Use).await?;
-    let id = builds::start(app.clone(), user, team, name, request).await?;
+    let id = builds::start(app.clone(), user, team, name, request, &precondition).await?;
     let (build, _) = builds::load(&app.db, id)
         .await?
         .ok_or_else(|| Error::not_found("the template was deleted"))?;
-    Ok((StatusCode::ACCEPTED, Json(build)))
+    Ok((StatusCode::ACCEPTED, templates::etag(Some(id)), Json(build)))
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -20,6 +20,11 @@ pub const HAS_XTERM: bool = !XTERM.is_empty();
 pub async fn get(Path(name): Path<String>, headers: HeaderMap) -> Response {
     let (kind, content) = match name.as_str() {
         "app.js" => ("text/javascript", include_str!("assets/app.js")),
+        "editors.js" => ("text/javascript", include_str!("assets/editors.js")),
+        "forms.js" => ("text/javascript", include_str!("assets/forms.js")),
+        "live.js" => ("text/javascript", include_str!("assets/live.js")),
+        "morph.js" => ("text/javascript", include_str!("assets/morph.js")),
+        "notice.js" => ("text/javascript", include_str!("assets/notice.js")),
         "load.js" => ("text/javascript", include_str!("assets/load.js")),
         "proof.js" => ("text/javascript", include_str!("assets/proof.js")),
         "terminal.js" => ("text/javascript", include_str!("assets/terminal.js")),

@@ -1,13 +1,17 @@
 //! The dashboard. Its pages are rendered here, and only read.
 //!
-//! Every change is a call to the API from `assets/app.js`, with the browser's sign-in. So nothing is
+//! Every change is a call to the API from `assets/forms.js`, with the browser's sign-in. So nothing is
 //! authorized, checked or audited in two places.
+//!
+//! A page's team is the `team` in its address. A cookie only supplies it to an address that has none.
 //!
 //! A navigation carries only the cookie, which is half of a sign-in ([`browser`]). Its answer is an
 //! empty page, whose `assets/load.js` asks for the same address with both halves.
 
 mod assets;
 mod charts;
+mod denials;
+mod policies;
 mod runs;
 mod sessions;
 mod settings;
@@ -20,18 +24,18 @@ use askama::Template;
 use axum::{
     Router,
     extract::{FromRequestParts, MatchedPath, Request, State},
-    http::{HeaderValue, StatusCode, header, request::Parts},
+    http::{HeaderValue, StatusCode, Uri, header, request::Parts},
     middleware::{self, Next},
     response::{Html, IntoResponse, Redirect, Response},
     routing::get,
 };
 use chrono::{DateTime, SecondsFormat, Utc};
 use paddock_protocol::{
-    TeamId,
-    api::{Team, User, wire_name},
+    Name, TeamId,
+    api::{Session, Team, User, wire_name},
     text::reorders,
 };
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     App,
@@ -54,7 +58,7 @@ struct Viewer {
     app: Arc<App>,
     caller: Caller,
     teams: Vec<Team>,
-    /// The one that they have chosen, for what belongs to a team.
+    /// The page's own, for what belongs to a team.
     team: Team,
 }
 
@@ -76,6 +80,8 @@ pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
         .merge(sign_in::routes())
         .merge(sessions::routes())
         .merge(timeline::routes())
+        .merge(denials::routes())
+        .merge(policies::routes())
         .merge(runs::routes())
         .merge(settings::routes())
         .route_layer(middleware::from_fn_with_state(app, check_host))
@@ -155,16 +161,31 @@ impl FromRequestParts<Arc<App>> for Viewer {
         let teams =
             api::teams::list_teams(State(app.clone()), caller.clone(), Paging::LONGEST).await;
         let teams = teams.map_err(|error| Failure(error).into_response())?.0.items;
-        let chosen = teams
-            .iter()
-            .find(|team| Some(team.name.as_str()) == browser::cookie(&parts.headers, "team"));
-        let team = chosen.or(teams.first()).cloned();
-        let team = team.ok_or_else(|| {
-            Failure(Error::forbidden("you are in no team. Ask an admin to add you to one"))
-                .into_response()
-        })?;
+        let team = choose_team(&teams, parts).map_err(|error| Failure(error).into_response())?;
         Ok(Self { app: app.clone(), caller, teams, team })
     }
+}
+
+/// The team that an address names.
+fn named_team(address: &Uri) -> Result<Option<Name>, Error> {
+    #[derive(Deserialize)]
+    struct InTeam {
+        team: Option<Name>,
+    }
+    Ok(axum::extract::Query::<InTeam>::try_from_uri(address)?.0.team)
+}
+
+/// An address that names a team never leads to another team's page.
+fn choose_team(teams: &[Team], parts: &Parts) -> Result<Team, Error> {
+    let find = |name: &str| teams.iter().find(|team| team.name == name);
+    let chosen = match named_team(&parts.uri)? {
+        Some(name) => find(name.as_str()).ok_or_else(|| {
+            Error::not_found(format!("there is no team {name}, or you are not in it"))
+        }),
+        None => (browser::cookie(&parts.headers, "team").and_then(find).or(teams.first()))
+            .ok_or_else(|| Error::forbidden("you are in no team. Ask an admin to add you to one")),
+    };
+    chosen.cloned()
 }
 
 /// These only decide which buttons are shown.
@@ -191,6 +212,17 @@ trait Word: Serialize + Sized {
 }
 
 impl<T: Serialize> Word for T {}
+
+trait Openness {
+    /// Whether its policy only observes, so that traffic needs no rule.
+    fn is_open(&self) -> bool;
+}
+
+impl Openness for Session {
+    fn is_open(&self) -> bool {
+        self.policy["mode"] == "observe"
+    }
+}
 
 trait Moment {
     /// The script puts it in the reader's time zone.

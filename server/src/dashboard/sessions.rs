@@ -5,14 +5,15 @@ use std::sync::Arc;
 use askama::Template;
 use axum::{Router, routing::get};
 use chrono::{DateTime, Utc};
-use paddock_protocol::api::{
-    NamedPolicy, Session, SessionState, Template as SessionTemplate, UsageSample,
+use paddock_protocol::{
+    api::{NamedPolicy, Session, SessionState, Template as SessionTemplate, UsageSample},
+    policy::Rule,
 };
 use serde::Deserialize;
 use uuid::Uuid;
 
 use super::{
-    Moment, Page, Viewer, Word,
+    Moment, Openness, Page, Viewer, Word,
     assets::HAS_XTERM,
     charts::{Plot, bytes},
     render, render_terminal,
@@ -23,7 +24,7 @@ use crate::{
     auth::{self, Action},
     endpoint::endpoint,
     error::Result,
-    policies,
+    policies::{self, access::DenySource},
     sessions::{self, Stored},
     templates,
 };
@@ -91,6 +92,8 @@ async fn list(viewer: Viewer, Query(Listing { all, before }): Query<Listing>) ->
 struct Relative {
     id: Uuid,
     name: String,
+    /// A snapshot's session.
+    parent: String,
     is_session: bool,
     is_gone: bool,
     depth: i32,
@@ -104,6 +107,12 @@ struct OverviewPage {
     stored: Stored,
     plots: Vec<Plot>,
     family: Vec<Relative>,
+}
+
+impl OverviewPage {
+    fn is_removable(&self, deny: &Rule) -> bool {
+        self.stored.access.deny_source(&self.stored.policy, deny) == DenySource::Overlay
+    }
 }
 
 async fn overview(viewer: Viewer, Path(reference): Path<String>) -> Page {
@@ -147,11 +156,11 @@ async fn family(viewer: &Viewer, stored: &Stored) -> Result<Vec<Relative>> {
                select parent.id, height + 1 from up join sessions s using (id)
                join snapshots n on n.id = s.born_of join visible parent on parent.id = n.session_id where height < 8
            ), down as (
-               select id, name, true as is_session, is_gone, 0 as depth, created_at, array[id] as path
+               select id, name, '' as parent, true as is_session, is_gone, 0 as depth, created_at, array[id] as path
                from sessions, lateral (select goal = 'deleted' as is_gone) gone
                where id = (select id from up order by height desc limit 1)
                union all
-               select child.id, child.name, not down.is_session, child.is_gone,
+               select child.id, child.name, down.name, not down.is_session, child.is_gone,
                       depth + (down.is_session or not down.is_gone)::int, child.created_at, path || child.id
                from down, lateral (
                    select id, label as name, doomed as is_gone, created_at from snapshots
@@ -160,7 +169,7 @@ async fn family(viewer: &Viewer, stored: &Stored) -> Result<Vec<Relative>> {
                    select id, name, is_gone, created_at from visible where not down.is_session and born_of = down.id
                ) child where cardinality(path) < 24
            )
-           select id as "id!", name as "name!", is_session as "is_session!", is_gone as "is_gone!",
+           select id as "id!", name as "name!", parent as "parent!", is_session as "is_session!", is_gone as "is_gone!",
                   depth as "depth!", created_at as "created_at!"
            from (select * from down limit 2000) found where is_session or not is_gone order by path limit 200"#,
         stored.session.id.0,

@@ -1,29 +1,28 @@
-//! Policies, secrets, templates, hosts, members, and one's own keys.
+//! Secrets, templates, hosts, members, and one's own keys.
 
 use std::sync::Arc;
 
 use askama::Template;
 use axum::{Router, extract::State, routing::get};
-use paddock_protocol::api::{
-    Host, NamedPolicy, Secret, SshKey, TeamDetails, Template as SessionTemplate, Token,
-};
+use paddock_protocol::api::{Build, Host, SshKey, TeamDetails, Template as SessionTemplate, Token};
 
 use super::{Moment, Page, Viewer, Word, render};
 use crate::{
     App,
     api::{
-        Paging, Path, Query,
+        Json, Paging, Path, Query,
         credentials::{Whose, list_keys, list_tokens},
         teams::get_team,
     },
     auth::{self, Action},
     endpoint::endpoint,
     error::Error,
+    precondition::ETag,
+    secrets::StoredSecret,
 };
 
 pub fn routes() -> Router<Arc<App>> {
     Router::new()
-        .route("/policies", get(endpoint!(policies)))
         .route("/secrets", get(endpoint!(secrets)))
         .route("/templates", get(endpoint!(templates)))
         .route("/hosts", get(endpoint!(hosts)))
@@ -32,38 +31,15 @@ pub fn routes() -> Router<Arc<App>> {
 }
 
 #[derive(Template)]
-#[template(path = "policies.html")]
-struct PoliciesPage {
-    viewer: Viewer,
-    policies: Vec<NamedPolicy>,
-}
-
-impl PoliciesPage {
-    fn height(policy: &NamedPolicy) -> usize {
-        policy.source.lines().count().clamp(3, 24)
-    }
-}
-
-async fn policies(viewer: Viewer) -> Page {
-    render(&PoliciesPage {
-        policies: crate::policies::list(&viewer.app.db, viewer.team.id, None).await?,
-        viewer,
-    })
-}
-
-#[derive(Template)]
 #[template(path = "secrets.html")]
 struct SecretsPage {
     viewer: Viewer,
-    secrets: Vec<Secret>,
+    secrets: Vec<StoredSecret>,
 }
 
 async fn secrets(viewer: Viewer) -> Page {
-    let stored = crate::secrets::list(&viewer.app.db, viewer.team.id).await?;
-    render(&SecretsPage {
-        secrets: stored.into_iter().map(|stored| stored.secret).collect(),
-        viewer,
-    })
+    let secrets = crate::secrets::list(&viewer.app.db, viewer.team.id).await?;
+    render(&SecretsPage { viewer, secrets })
 }
 
 #[derive(Template)]
@@ -71,6 +47,12 @@ async fn secrets(viewer: Viewer) -> Page {
 struct TemplatesPage {
     viewer: Viewer,
     templates: Vec<SessionTemplate>,
+}
+
+impl TemplatesPage {
+    fn etag(build: &Build) -> ETag {
+        crate::templates::etag(Some(build.id))
+    }
 }
 
 async fn templates(viewer: Viewer) -> Page {
@@ -98,14 +80,14 @@ async fn hosts(viewer: Viewer) -> Page {
 struct MembersPage {
     viewer: Viewer,
     team: TeamDetails,
+    quota_etag: ETag,
 }
 
 async fn members(viewer: Viewer) -> Page {
     let name = viewer.team.name.parse().map_err(Error::internal)?;
-    render(&MembersPage {
-        team: get_team(State(viewer.app.clone()), viewer.caller.clone(), Path(name)).await?.0,
-        viewer,
-    })
+    let (quota_etag, Json(team)) =
+        get_team(State(viewer.app.clone()), viewer.caller.clone(), Path(name)).await?;
+    render(&MembersPage { viewer, team, quota_etag })
 }
 
 #[derive(Template)]

@@ -14,7 +14,7 @@ use chrono::TimeDelta;
 use paddock_protocol::{template::Digest, text::printable};
 use serde::Deserialize;
 
-use super::{Page, Viewer, render};
+use super::{Page, Viewer, named_team, render};
 use crate::{
     App,
     api::{AppState, Json, Path, Query},
@@ -40,7 +40,11 @@ pub fn routes() -> Router<Arc<App>> {
 }
 
 pub fn redirect(wanted: &Uri) -> Response {
-    let next: String = url::form_urlencoded::byte_serialize(wanted.path().as_bytes()).collect();
+    let next = match named_team(wanted) {
+        Ok(Some(team)) => format!("{}?team={team}", wanted.path()),
+        _ => wanted.path().to_owned(),
+    };
+    let next: String = url::form_urlencoded::byte_serialize(next.as_bytes()).collect();
     Redirect::to(&format!("/sign-in?next={next}")).into_response()
 }
 
@@ -54,7 +58,7 @@ impl Next {
     fn path(self) -> String {
         let is_plain = |path: &String| {
             path.len() < 200
-                && path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-.".contains(&byte))
+                && path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-.?=".contains(&byte))
         };
         self.next
             .filter(|path| path.starts_with('/') && !path.contains("//") && is_plain(path))

@@ -1,4 +1,4 @@
-//! Timelines and denials.
+//! Timelines.
 
 use std::sync::Arc;
 
@@ -12,12 +12,12 @@ use paddock_protocol::{
         tree::{self, Branch},
         words,
     },
-    policy::{Rule, Verdict},
+    policy::Verdict,
 };
 use serde::Deserialize;
 
 use super::{
-    Moment, Page, Viewer, Word,
+    Moment, Openness, Page, Viewer, Word,
     charts::{self, Bar},
     render,
 };
@@ -25,19 +25,17 @@ use crate::{
     App,
     api::{Path, Query},
     auth::Action,
-    endpoint::endpoint,
     error::{Error, Result},
     events::{
         query::Search,
-        summary::{self, Denial, Slice},
+        summary::{self, Slice},
     },
-    sessions::{self, Stored},
+    sessions::Stored,
 };
 
 const LISTED: i64 = 200;
 const IN_TREE: i64 = 1000;
 const SHOWN_CHARACTERS: usize = 600;
-const DENIALS_WINDOW: TimeDelta = TimeDelta::days(7);
 
 pub fn routes() -> Router<Arc<App>> {
     Router::new()
@@ -48,7 +46,6 @@ pub fn routes() -> Router<Arc<App>> {
                 timeline(viewer, Some(session), form).await
             }),
         )
-        .route("/denials", get(endpoint!(denials)))
 }
 
 /// The filters as their form sends them, where empty means any.
@@ -171,49 +168,4 @@ fn row(event: Event) -> Row {
         text,
         recording,
     }
-}
-
-struct DenialRow {
-    denial: Denial,
-    session: String,
-    /// The rule that would allow it, if that is all that it takes.
-    rule: Option<Rule>,
-    is_allowed_now: bool,
-}
-
-#[derive(Template)]
-#[template(path = "denials.html")]
-struct DenialsPage {
-    viewer: Viewer,
-    rows: Vec<DenialRow>,
-}
-
-async fn denials(viewer: Viewer) -> Page {
-    let (db, filter) = (
-        &viewer.app.db,
-        EventFilter { since: Some(Utc::now() - DENIALS_WINDOW), ..EventFilter::default() },
-    );
-    let denials =
-        summary::denials(db, &Search::new(db, viewer.user(), filter).await?, LISTED).await?;
-    let sessions =
-        sessions::load_many(db, &Vec::from_iter(denials.iter().map(|denial| denial.session.0)))
-            .await?;
-    let rows = denials.into_iter().filter_map(|denial| {
-        let stored = sessions.iter().find(|stored| stored.session.id == denial.session)?;
-        let place = denial
-            .destination
-            .parse()
-            .ok()
-            .zip(denial.port)
-            .filter(|_| denial.what == "tcp" && denial.reason.is_none());
-        let is_allowed_now = place.as_ref().is_some_and(|(destination, port)| {
-            stored.policy.decide(destination, Some(*port)).summary().0 == Verdict::Allowed
-        });
-        let place = place.filter(|_| {
-            stored.session.state != SessionState::Deleted && viewer.may(stored.control())
-        });
-        let rule = place.and_then(|(_, port)| Rule::for_connection(&denial.destination, port).ok());
-        Some(DenialRow { session: stored.session.name.clone(), denial, rule, is_allowed_now })
-    });
-    render(&DenialsPage { rows: rows.collect(), viewer })
 }

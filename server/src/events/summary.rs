@@ -72,6 +72,7 @@ pub struct Denial {
     pub destination: String,
     pub port: Option<u16>,
     pub what: String,
+    pub rule: Option<String>,
     pub reason: Option<String>,
     pub remedy: Option<String>,
     pub count: i64,
@@ -83,7 +84,8 @@ pub async fn denials(db: &PgPool, search: &Search, limit: i64) -> Result<Vec<Den
     let select = "
         select * from (
             select distinct on (1, 2, 3) session_id as session, coalesce(detail ->> 'destination', detail ->> 'repo') as destination,
-                   detail -> 'port' as port, kind, detail ->> 'reason' as reason, detail ->> 'remedy' as remedy,
+                   detail -> 'port' as port, kind, detail ->> 'rule' as rule, detail ->> 'reason' as reason,
+                   detail ->> 'remedy' as remedy,
                    coalesce(detail ->> 'protocol', detail ->> 'ref', (detail ->> 'method') || ' ' || (detail ->> 'path')) as what,
                    count(*) over place as count, max(time) over place as last_at
             from e where detail ->> 'verdict' <> 'allowed'

@@ -3,7 +3,7 @@
 //! The result is stored with the session, and goes to its host as part of its intent. So whatever
 //! changes one of the parts must work it out again, in the same transaction.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fmt};
 
 use paddock_protocol::{
     Name, SessionId, TeamId,
@@ -53,6 +53,27 @@ pub struct Access {
 pub struct Narrowing {
     pub only: Option<Vec<Rule>>,
     pub deny: Vec<Rule>,
+}
+
+/// Where one of a session's `deny` rules was written.
+#[derive(Clone, Debug, PartialEq)]
+pub enum DenySource {
+    /// By `--deny` or `paddock deny`. Only such a rule can be removed from one session.
+    Overlay,
+    Named(String),
+    Inline,
+    Narrowing,
+}
+
+impl fmt::Display for DenySource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Overlay => f.write_str("was set for this session"),
+            Self::Named(name) => write!(f, "is in the policy {name}"),
+            Self::Inline => f.write_str("is in the policy that the session was created with"),
+            Self::Narrowing => f.write_str("is in the sandbox's network options"),
+        }
+    }
 }
 
 /// For a transaction that reads the parts. It comes before any other lock.
@@ -128,6 +149,18 @@ impl Access {
             policy = policy.under(ceiling);
         }
         Ok((policy, bindings))
+    }
+
+    /// For a rule of `effective`. If the overlay and another part both have it, names the other part.
+    pub fn deny_source(&self, effective: &Policy, rule: &Rule) -> DenySource {
+        let count = |rules: &[Rule]| rules.iter().filter(|listed| *listed == rule).count();
+        if count(&effective.deny) == count(&self.overlay.deny) {
+            DenySource::Overlay
+        } else if self.narrowing.deny.contains(rule) {
+            DenySource::Narrowing
+        } else {
+            self.named.clone().map_or(DenySource::Inline, DenySource::Named)
+        }
     }
 
     /// Returns the policy, if it or the bindings are not as they were.

@@ -2,13 +2,14 @@
 
 use paddock_protocol::{
     Name, SessionId,
-    api::{ChangeAccess, User},
+    api::{ChangeAccess, Session, User},
     host_link::Goal,
     policy::{Denial, Policy, Rule, Widening},
+    text::shell_word,
 };
 use sqlx::{PgConnection, PgPool};
 
-use super::access::{self, Overlay};
+use super::access::{self, Access, DenySource, Overlay};
 use crate::{
     error::{Error, Result},
     hosts, secrets,
@@ -31,21 +32,20 @@ pub async fn apply(
     let mut access = stored.access.clone();
     let (undone, widenings): (Vec<_>, Vec<_>) =
         change.widenings().into_iter().partition(|_| change.undo);
+    let (lifted, denied): (Vec<_>, Vec<_>) = change.deny.iter().cloned().partition(|_| change.undo);
     if let Some(absent) = undone.iter().find(|widening| !access.overlay.undo(widening)) {
-        let name = &stored.session.name;
-        let detail =
-            format!("{absent} was not added to {name}. `paddock show {name}` lists what was");
-        return Err(Error::conflict("no_effect", detail));
+        return Err(not_added(&stored, &absent.to_string()));
     }
+    lifted.iter().try_for_each(|rule| lift(&stored, &mut access, rule))?;
     check_host_understands(&mut tx, &stored, &widenings).await?;
     widenings.iter().for_each(|widening| access.overlay.widen(widening.clone()));
-    change.deny.iter().for_each(|rule| access.overlay.narrow(rule));
+    denied.iter().for_each(|rule| access.overlay.narrow(rule));
     access.secrets.extend(secrets::ids(&mut tx, stored.team, &change.grant).await?);
     for id in secrets::ids(&mut tx, stored.team, &change.revoke).await? {
         access.secrets.remove(&id);
     }
     let policy = access.save(&mut tx, stored.team, session).await?.unwrap_or(stored.policy.clone());
-    widenings.iter().try_for_each(|widening| check_has_effect(&policy, widening))?;
+    widenings.iter().try_for_each(|widening| check_has_effect(&stored, &policy, widening))?;
     lifecycle::revise(&mut tx, &stored, stored.goal, false).await?;
     access::share_with_check(&mut tx, session).await?;
 
@@ -54,7 +54,8 @@ pub async fn apply(
     let deeds = [
         ("allow", widenings.iter().map(describe).collect::<Vec<_>>().join(" ")),
         ("undo_allow", undone.iter().map(describe).collect::<Vec<_>>().join(" ")),
-        ("deny", rules(&change.deny)),
+        ("deny", rules(&denied)),
+        ("undo_deny", rules(&lifted)),
         ("grant", names(&change.grant)),
         ("revoke", names(&change.revoke)),
     ];
@@ -63,6 +64,42 @@ pub async fn apply(
             .await?;
     }
     Ok(tx.commit().await?)
+}
+
+fn not_added(stored: &Stored, what: &str) -> Error {
+    let name = &stored.session.name;
+    let detail = format!("{what} was not added to {name}. `paddock show {name}` lists what was");
+    Error::conflict("no_effect", detail)
+}
+
+/// Removes a `deny` rule, unless another part of the session's access would go on enforcing it.
+fn lift(stored: &Stored, access: &mut Access, rule: &Rule) -> Result<()> {
+    if !stored.policy.deny.contains(rule) {
+        return Err(not_added(stored, &format!("the rule deny = {rule}")));
+    }
+    if stored.access.deny_source(&stored.policy, rule) != DenySource::Overlay {
+        let detail = format!("deny = {rule} cannot be removed here. {}", how_to_lift(stored, rule));
+        return Err(Error::conflict("no_effect", detail));
+    }
+    access.overlay.undo_narrow(rule);
+    Ok(())
+}
+
+fn how_to_lift(stored: &Stored, rule: &Rule) -> String {
+    let Session { name, team, .. } = &stored.session;
+    let source = stored.access.deny_source(&stored.policy, rule);
+    let step = match &source {
+        DenySource::Overlay => format!(
+            "To remove it, run: paddock deny {name}.{team} {} --undo",
+            shell_word(&rule.to_string())
+        ),
+        DenySource::Named(policy) => format!(
+            "Take it out of that policy, which `paddock policy show {policy} --team {team}` prints"
+        ),
+        DenySource::Inline => "Create a session whose policy does not have it".to_owned(),
+        DenySource::Narrowing => "Change those with the SDK's `update_network`".to_owned(),
+    };
+    format!("That rule {source}. {step}")
 }
 
 /// A host of the first release knows only whole destinations.
@@ -110,8 +147,16 @@ pub fn check_new(policy: &Policy, overlay: &Overlay) -> Result<()> {
 }
 
 /// Nobody is told that something is allowed when it is not.
-fn check_has_effect(policy: &Policy, widening: &Widening) -> Result<()> {
-    policy.check_effect(widening).map_err(|denial| no_effect(widening, &denial))?;
+fn check_has_effect(stored: &Stored, policy: &Policy, widening: &Widening) -> Result<()> {
+    policy.check_effect(widening).map_err(|denial| {
+        let refusal = no_effect(widening, &denial);
+        match &denial {
+            Denial::Rule(rule) if stored.policy.deny.contains(rule) => {
+                Error::conflict("no_effect", format!("{refusal}. {}", how_to_lift(stored, rule)))
+            }
+            _ => refusal,
+        }
+    })?;
     match widening {
         Widening::Allow(rule) if policy.restricts(&rule.example().0) => Err(Error::conflict(
             "no_effect",

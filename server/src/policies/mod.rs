@@ -7,6 +7,7 @@ mod overlay;
 pub mod presets;
 pub mod suggestion;
 
+use chrono::{DateTime, Utc};
 use paddock_protocol::{
     Name, SessionId, TeamId,
     api::{NamedPolicy, User},
@@ -20,10 +21,25 @@ use crate::{
     auth::{self, Action},
     error::{Error, Result},
     events,
+    precondition::{ETag, Precondition},
 };
 
 fn missing(name: &str) -> Error {
     Error::not_found(format!("there is no policy {name}. `paddock policy ls` lists yours"))
+}
+
+pub fn etag(policy: &NamedPolicy) -> ETag {
+    version_etag(policy.version, policy.created_at)
+}
+
+/// The time tells apart two policies that had the same name one after the other.
+fn version_etag(version: i64, created_at: DateTime<Utc>) -> ETag {
+    ETag::new(format!("{version}-{}", created_at.timestamp_micros()))
+}
+
+/// Of a team's choice of default or ceiling: the chosen policy's name, or empty for none.
+pub fn choice_etag(name: Option<&str>) -> ETag {
+    ETag::new(name.unwrap_or_default())
 }
 
 /// The newest version of each, or with a `name` every version of that one, newest first.
@@ -75,12 +91,16 @@ pub async fn set_ceiling(
     user: &User,
     team: TeamId,
     name: Option<&Name>,
+    precondition: &Precondition,
 ) -> Result<Vec<SessionId>> {
     let mut tx = db.begin().await?;
     access::hold_alone(&mut tx).await?;
-    sqlx::query!("update policies set is_ceiling = false where team_id = $1", team.0)
-        .execute(&mut *tx)
-        .await?;
+    let unset = sqlx::query_scalar!(
+        "update policies set is_ceiling = false where team_id = $1 and is_ceiling returning name",
+        team.0
+    );
+    let former = unset.fetch_optional(&mut *tx).await?;
+    precondition.check("the team's choice of ceiling", Some(choice_etag(former.as_deref())))?;
     if let Some(name) = name {
         let set = sqlx::query!(
             "update policies set is_ceiling = true where team_id = $1 and name = $2 returning id",
@@ -104,13 +124,19 @@ async fn check_control(
     user: &User,
     team: TeamId,
     name: &Name,
+    precondition: &Precondition,
 ) -> Result<bool> {
     let row = sqlx::query!(
-        "select owner_id, is_default, is_ceiling from policies where team_id = $1 and name = $2",
+        "select p.owner_id, p.is_default, p.is_ceiling, v.version, v.created_at
+         from policies p join policy_versions v on (v.policy_id, v.version) = (p.id, p.version)
+         where p.team_id = $1 and p.name = $2",
         team.0,
         name.as_str()
     );
-    let Some(row) = row.fetch_optional(tx).await? else { return Ok(false) };
+    let row = row.fetch_optional(tx).await?;
+    let current = row.as_ref().map(|row| version_etag(row.version, row.created_at));
+    precondition.check(&format!("the policy {name}"), current)?;
+    let Some(row) = row else { return Ok(false) };
     let action = if row.is_default || row.is_ceiling {
         Action::Manage(team)
     } else {
@@ -119,30 +145,50 @@ async fn check_control(
     auth::require(user, action, || missing(name.as_str())).map(|()| true)
 }
 
-/// Returns the sessions whose hosts must hear of it.
+/// The text of one version.
+pub async fn source(db: &PgPool, team: TeamId, name: &Name, version: i64) -> Result<String> {
+    let source = sqlx::query_scalar!(
+        r#"select v.source as "source?" from policies p left join policy_versions v on (v.policy_id, v.version) = (p.id, $3)
+           where p.team_id = $1 and p.name = $2"#,
+        team.0,
+        name.as_str(),
+        version,
+    );
+    source.fetch_optional(db).await?.ok_or_else(|| missing(name.as_str()))?.ok_or_else(|| {
+        Error::not_found(format!(
+            "{name} has no version {version}. `paddock policy ls {name}` lists its versions"
+        ))
+    })
+}
+
+/// Returns the new version, and the sessions whose hosts must hear of it.
 pub async fn set(
     db: &PgPool,
     user: &User,
     team: TeamId,
     name: &Name,
     source: &str,
-) -> Result<Vec<SessionId>> {
+    precondition: &Precondition,
+) -> Result<(NamedPolicy, Vec<SessionId>)> {
     let policy: Policy =
         config::parse(source.as_bytes()).map_err(|error| Error::invalid(error.to_string()))?;
     policy.check().map_err(Error::invalid)?;
     let json = serde_json::to_value(&policy)?;
     let mut tx = db.begin().await?;
     access::hold_alone(&mut tx).await?;
-    check_control(&mut tx, user, team, name).await?;
+    check_control(&mut tx, user, team, name, precondition).await?;
     let granted = with_presets(policy, &mut tx).await?;
     let mut passed = granted.passthrough.iter();
     passed.try_for_each(|rule| granted.check_passthrough(rule)).map_err(Error::invalid)?;
-    let version = sqlx::query_scalar!(
-        "with policy as (
+    let row = sqlx::query!(
+        r#"with policy as (
              insert into policies (id, team_id, owner_id, name, version) values ($1, $2, $3, $4, 1)
-             on conflict (team_id, name) do update set version = policies.version + 1 returning id, version
-         )
-         insert into policy_versions select id, version, $5, $6, $3 from policy returning version",
+             on conflict (team_id, name) do update set version = policies.version + 1 returning *
+           ), saved as (
+             insert into policy_versions select id, version, $5, $6, $3 from policy returning created_at
+           )
+           select version as "version!", is_default as "default!", is_ceiling as "ceiling!", created_at as "created_at!"
+           from policy, saved"#,
         Uuid::now_v7(),
         team.0,
         user.id.0,
@@ -152,9 +198,18 @@ pub async fn set(
     )
     .fetch_one(&mut *tx)
     .await?;
-    let action =
-        event::Action::new(&user.name, "policy.set", Some(format!("{name}, version {version}")));
-    access::commit_for_all(tx, Some(team), action).await
+    let saved = NamedPolicy {
+        name: name.to_string(),
+        version: row.version,
+        default: row.default,
+        ceiling: row.ceiling,
+        source: source.to_owned(),
+        author: user.name.clone(),
+        created_at: row.created_at,
+    };
+    let detail = format!("{name}, version {}", saved.version);
+    let action = event::Action::new(&user.name, "policy.set", Some(detail));
+    Ok((saved, access::commit_for_all(tx, Some(team), action).await?))
 }
 
 /// For new sessions. Those that exist keep the policy that they have.
@@ -163,12 +218,16 @@ pub async fn set_default(
     user: &User,
     team: TeamId,
     name: Option<&Name>,
+    precondition: &Precondition,
 ) -> Result<()> {
     let mut tx = db.begin().await?;
     access::hold_alone(&mut tx).await?;
-    sqlx::query!("update policies set is_default = false where team_id = $1", team.0)
-        .execute(&mut *tx)
-        .await?;
+    let unset = sqlx::query_scalar!(
+        "update policies set is_default = false where team_id = $1 and is_default returning name",
+        team.0
+    );
+    let former = unset.fetch_optional(&mut *tx).await?;
+    precondition.check("the team's choice of default", Some(choice_etag(former.as_deref())))?;
     if let Some(name) = name {
         let set = sqlx::query!(
             "update policies set is_default = true where team_id = $1 and name = $2",
@@ -184,10 +243,16 @@ pub async fn set_default(
     Ok(tx.commit().await?)
 }
 
-pub async fn delete(db: &PgPool, user: &User, team: TeamId, name: &Name) -> Result<()> {
+pub async fn delete(
+    db: &PgPool,
+    user: &User,
+    team: TeamId,
+    name: &Name,
+    precondition: &Precondition,
+) -> Result<()> {
     let mut tx = db.begin().await?;
     access::hold_alone(&mut tx).await?;
-    if !check_control(&mut tx, user, team, name).await? {
+    if !check_control(&mut tx, user, team, name, precondition).await? {
         return Err(missing(name.as_str()));
     }
     let follower = sqlx::query_scalar!(

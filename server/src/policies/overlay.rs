@@ -39,10 +39,8 @@ impl Overlay {
             .collect();
     }
 
+    /// Leaves every `deny` rule in place: removing one is an act of its own.
     pub fn widen(&mut self, widening: Widening) {
-        if let Widening::Allow(rule) | Widening::Passthrough(rule) = &widening {
-            self.deny.retain(|denied| denied != rule);
-        }
         match widening {
             Widening::Allow(rule) => add(&mut self.allow, rule),
             Widening::Passthrough(rule) => add(&mut self.passthrough, rule),
@@ -80,6 +78,11 @@ impl Overlay {
             all.retain(|refs| refs.repo().destination() != rule);
         }
         add(&mut self.deny, rule.clone());
+    }
+
+    /// What [`Self::narrow`] took back stays gone.
+    pub fn undo_narrow(&mut self, rule: &Rule) {
+        remove(&mut self.deny, rule);
     }
 
     /// What a request for a new session can name.

@@ -21,6 +21,7 @@ use crate::{
     error::{Error, Result},
     events,
     policies::access,
+    precondition::{ETag, Precondition},
 };
 
 pub struct StoredSecret {
@@ -65,6 +66,10 @@ pub async fn find(db: impl PgExecutor<'_>, team: TeamId, name: &Name) -> Result<
 }
 
 impl StoredSecret {
+    pub fn etag(&self) -> ETag {
+        ETag::new(self.version)
+    }
+
     pub fn goes_to(&self, url: &str) -> bool {
         let place = url::Url::parse(url)
             .ok()
@@ -83,25 +88,35 @@ impl StoredSecret {
     }
 }
 
-/// Returns the sessions whose hosts must hear of it. Its destinations change only together with its
-/// value, so nobody can send a secret somewhere new without knowing it.
+/// Returns the secret, if it exists and the user may replace it.
+async fn controlled(
+    tx: &mut PgConnection,
+    user: &User,
+    team: TeamId,
+    name: &Name,
+    precondition: &Precondition,
+) -> Result<Option<StoredSecret>> {
+    let found = list(tx, team).await?.into_iter().find(|it| it.secret.name == name.as_str());
+    precondition.check(&format!("the secret {name}"), found.as_ref().map(StoredSecret::etag))?;
+    if let Some(stored) = &found {
+        auth::require(user, Action::Control { team, owner: stored.owner }, || missing(name))?;
+    }
+    Ok(found)
+}
+
+/// Returns the secret, and the sessions whose hosts must hear of it. Its destinations change only
+/// together with its value, so nobody can send a secret somewhere new without knowing it.
 pub async fn set(
     app: &App,
     user: &User,
     team: TeamId,
     name: &Name,
     request: SetSecret,
-) -> Result<Vec<SessionId>> {
+    precondition: &Precondition,
+) -> Result<(StoredSecret, Vec<SessionId>)> {
     let mut tx = app.db.begin().await?;
     access::hold_alone(&mut tx).await?;
-    let old = match find(&mut *tx, team, name).await {
-        Ok(old) => {
-            auth::require(user, Action::Control { team, owner: old.owner }, || missing(name))
-                .map(|()| Some(old.secret))?
-        }
-        Err(error) if error.is_not_found() => None,
-        Err(error) => return Err(error),
-    };
+    let old = controlled(&mut tx, user, team, name, precondition).await?.map(|old| old.secret);
     let (secret, value) = declaration::complete(name, request, old).map_err(Error::invalid)?;
     let sealed = app
         .vault
@@ -131,14 +146,21 @@ pub async fn set(
         "secret.set",
         Some(format!("{name}, to {} in {}", to.join(" "), secret.place)),
     );
-    access::commit_for_all(tx, Some(team), action).await
+    let saved = find(&mut *tx, team, name).await?;
+    Ok((saved, access::commit_for_all(tx, Some(team), action).await?))
 }
 
-pub async fn delete(db: &PgPool, user: &User, team: TeamId, name: &Name) -> Result<Vec<SessionId>> {
+pub async fn delete(
+    db: &PgPool,
+    user: &User,
+    team: TeamId,
+    name: &Name,
+    precondition: &Precondition,
+) -> Result<Vec<SessionId>> {
     let mut tx = db.begin().await?;
     access::hold_alone(&mut tx).await?;
-    let stored = find(&mut *tx, team, name).await?;
-    auth::require(user, Action::Control { team, owner: stored.owner }, || missing(name))?;
+    let stored = controlled(&mut tx, user, team, name, precondition).await?;
+    let stored = stored.ok_or_else(|| missing(name))?;
     sqlx::query!("delete from secrets where id = $1", stored.id).execute(&mut *tx).await?;
     access::commit_for_all(
         tx,

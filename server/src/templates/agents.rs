@@ -16,6 +16,7 @@ use crate::{
     App,
     auth::SYSTEM,
     error::{Error, Result},
+    precondition::Precondition,
 };
 
 const PREFIX: &str = "agent-";
@@ -69,7 +70,7 @@ pub async fn install(
     let system = User { admin: true, ..crate::auth::load_user(&app.db, SYSTEM).await? };
     let request =
         StartBuild { definition: Some(definition), no_cache: true, ..StartBuild::default() };
-    builds::launch(app, system, team, name, request).await
+    builds::launch(app, system, team, name, request, &Precondition::default()).await
 }
 
 /// A team owner may have the system install an agent again, for updates. Nobody may say how.
@@ -79,6 +80,7 @@ pub(super) async fn rebuild(
     team: TeamId,
     name: Name,
     request: &StartBuild,
+    precondition: &Precondition,
 ) -> Result<BuildId> {
     let reserved = || {
         Error::forbidden(&format!(
@@ -94,7 +96,7 @@ pub(super) async fn rebuild(
     );
     let installed = installed.fetch_optional(&app.db).await?;
     let definition = installed.filter(|_| request.definition.is_none()).ok_or_else(reserved)?;
-    controlled(&mut *app.db.acquire().await?, user, team, &name).await?;
+    controlled(&mut *app.db.acquire().await?, user, team, &name, precondition).await?;
     install(app, team, name, serde_json::from_value(definition)?).await
 }
 

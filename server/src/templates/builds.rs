@@ -22,6 +22,7 @@ use crate::{
     changes::{Change, announce},
     error::{Error, Result, if_taken},
     events, job_failures, objects,
+    precondition::Precondition,
     sessions::{create::check_entries, lifecycle, timers::ACTOR},
 };
 
@@ -50,6 +51,7 @@ pub async fn start(
     team: TeamId,
     name: Name,
     request: StartBuild,
+    precondition: &Precondition,
 ) -> Result<BuildId> {
     if [BASE, BLANK, DEV].contains(&name.as_str()) {
         return Err(Error::invalid(format!(
@@ -57,8 +59,8 @@ pub async fn start(
         )));
     }
     match agents::is_reserved(&name) {
-        true => agents::rebuild(app, &user, team, name, &request).await,
-        false => launch(app, user, team, name, request).await,
+        true => agents::rebuild(app, &user, team, name, &request, precondition).await,
+        false => launch(app, user, team, name, request, precondition).await,
     }
 }
 
@@ -68,6 +70,7 @@ pub(super) async fn launch(
     team: TeamId,
     name: Name,
     request: StartBuild,
+    precondition: &Precondition,
 ) -> Result<BuildId> {
     let definition = match request.definition {
         Some(definition) => definition,
@@ -83,7 +86,8 @@ pub(super) async fn launch(
 
     let (id, mut tx) = (BuildId::generate(), app.db.begin().await?);
     lock_layers(&mut tx, team).await?;
-    let template = controlled(&mut tx, &user, team, &name).await?.unwrap_or_else(Uuid::now_v7);
+    let template =
+        controlled(&mut tx, &user, team, &name, precondition).await?.unwrap_or_else(Uuid::now_v7);
     sqlx::query!(
         "with template as (insert into templates values ($2, $3, $4, $5) on conflict do nothing)
          insert into builds (id, template_id, definition, alive_until)

@@ -17,7 +17,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 pub use log::read as read_log;
 use paddock_protocol::{
-    HostId, Mebibytes, Name, Resources, SnapshotId, TeamId, UserId,
+    BuildId, HostId, Mebibytes, Name, Resources, SnapshotId, TeamId, UserId,
     api::{Resize, Template, User},
     event,
     host_link::Image,
@@ -34,6 +34,7 @@ use crate::{
     config::Defaults,
     error::{Error, Result},
     events,
+    precondition::{ETag, Precondition},
     sessions::{Stored, create::resized},
 };
 
@@ -171,6 +172,11 @@ pub async fn find(db: &PgPool, team: TeamId, name: &Name) -> Result<Template> {
     found.ok_or_else(|| missing(name.as_str()))
 }
 
+/// A template's last build holds its definition, so that build's id names its state.
+pub fn etag(last_build: Option<BuildId>) -> ETag {
+    ETag::new(last_build.map(|id| id.to_string()).unwrap_or_default())
+}
+
 /// Whoever changes which layers are needed holds this, so that none is dropped as it is being taken.
 async fn lock_layers(tx: &mut PgConnection, team: TeamId) -> Result<()> {
     sqlx::query!("select id from teams where id = $1 for no key update", team.0)
@@ -185,13 +191,18 @@ async fn controlled(
     user: &User,
     team: TeamId,
     name: &Name,
+    precondition: &Precondition,
 ) -> Result<Option<Uuid>> {
     let row = sqlx::query!(
-        "select id, owner_id from templates where team_id = $1 and name = $2",
+        "select id, owner_id, (select id from builds where template_id = t.id order by id desc limit 1) as last_build
+         from templates t where team_id = $1 and name = $2",
         team.0,
         name.as_str()
     );
-    let Some(row) = row.fetch_optional(tx).await? else { return Ok(None) };
+    let row = row.fetch_optional(tx).await?;
+    let current = row.as_ref().map(|row| etag(row.last_build.map(BuildId)));
+    precondition.check(&format!("the template {name}"), current)?;
+    let Some(row) = row else { return Ok(None) };
     auth::require(user, Action::Control { team, owner: UserId(row.owner_id) }, || {
         missing(name.as_str())
     })?;
@@ -199,13 +210,20 @@ async fn controlled(
 }
 
 /// Its sessions have disks of their own, and are not affected. A build that is under way ends.
-pub async fn delete(db: &PgPool, user: &User, team: TeamId, name: &Name) -> Result<()> {
+pub async fn delete(
+    db: &PgPool,
+    user: &User,
+    team: TeamId,
+    name: &Name,
+    precondition: &Precondition,
+) -> Result<()> {
     if [BASE, DEV].contains(&name.as_str()) {
         return Err(Error::invalid(format!("{name} is built in, and cannot be deleted")));
     }
     let mut tx = db.begin().await?;
     lock_layers(&mut tx, team).await?;
-    let id = controlled(&mut tx, user, team, name).await?.ok_or_else(|| missing(name.as_str()))?;
+    let id = controlled(&mut tx, user, team, name, precondition).await?;
+    let id = id.ok_or_else(|| missing(name.as_str()))?;
     sqlx::query!(
         "with pool as (delete from pools where team_id = $2 and template = $3) delete from templates where id = $1",
         id,

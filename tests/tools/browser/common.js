@@ -8,6 +8,29 @@ export const press = (within, name) => within.getByRole("button", { name, exact:
 export const follow = (within, name) => within.getByRole("link", { name, exact: true }).first().click();
 export const see = (page, text) => page.getByText(text).filter({ visible: true }).first().waitFor();
 
+/** Makes the update that the page's timer would make next. */
+export const refresh = (page) => page.evaluate(async () => (await import("/assets/live.js")).refresh());
+
+/** Presses a button, and returns the question that it asks. */
+export async function answer(page, button, { accept }) {
+  const [usual] = page.listeners("dialog");
+  page.off("dialog", usual);
+  const asked = page.waitForEvent("dialog").then(async (dialog) => {
+    await (accept ? dialog.accept() : dialog.dismiss());
+    return dialog.message();
+  });
+  await button.click();
+  return asked.finally(() => page.on("dialog", usual));
+}
+
+/** Has a session try each name, and waits until the server has heard of that. */
+export function contact(session, ...names) {
+  for (const name of names) {
+    sh(`paddock exec ${session} -- curl -s http://${name}
+        timeout 240 sh -c 'until paddock denials ${session} --json | grep -qF ${name}; do sleep 0.1; done'`);
+  }
+}
+
 /** Any script error, dialog other than our own question, or breach of the content security policy fails. */
 export async function browse(steps) {
   const browser = await chromium.launch({ executablePath: sh("command -v chromium") });

@@ -15,7 +15,7 @@ sh(`paddock policy set hostile; paddock create s; paddock cp markup s:page.html
 await browse(async (open) => {
   const page = await signIn(await open());
   for (const path of ["timeline", "sessions/s/timeline", `timeline?text=${encodeURIComponent(MARKUP)}`, "timeline?view=summary",
-    "denials", "policies", "runs", "runs/r", "runs/r?view=transcript", `sessions/${encodeURIComponent(MARKUP)}`]) {
+    "denials", "policies", "policies/hostile", "runs", "runs/r", "runs/r?view=transcript", `sessions/${encodeURIComponent(MARKUP)}`]) {
     const response = await page.goto(`${server}/${path}`);
     assert.match(response.headers()["content-security-policy"], /^default-src 'none'; script-src 'self';(?!.*unsafe)/);
     assert.equal(await page.locator("#planted").count(), 0, path);

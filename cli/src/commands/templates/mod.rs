@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use clap::Subcommand;
 use paddock_client::{
-    api::Client,
+    api::{Client, Expect},
     output::{self, Format},
     saved,
 };
@@ -32,6 +32,9 @@ pub enum TemplateCommand {
         /// Run every step
         #[arg(long)]
         no_cache: bool,
+        /// Refuse if the template exists
+        #[arg(long)]
+        new: bool,
         #[command(flatten)]
         login: Login,
     },
@@ -56,6 +59,8 @@ impl InTeam<TemplateCommand> {
         let (client, command) = self.open()?;
         let headings = ["NAME", "FROM", "BUILT", "LAST BUILD"];
         let get = async |name: &Name| client.get::<Template>(&["templates", name.as_str()]).await;
+        let expect =
+            Expect::nothing_if(matches!(command, TemplateCommand::Build { new: true, .. }));
         let (name, request) = match command {
             TemplateCommand::Ls => {
                 return format.list(&client.all(&["templates"], &()).await?, headings, row);
@@ -82,7 +87,7 @@ impl InTeam<TemplateCommand> {
                     },
                 )
             }
-            TemplateCommand::Build { name, file, no_cache, login } => {
+            TemplateCommand::Build { name, file, no_cache, login, new: _ } => {
                 let file = file.unwrap_or_else(|| format!("{name}.toml").into());
                 let mut definition: Definition = saved::read_toml(&file)?
                     .with_context(|| format!("there is no file {}", file.display()))?;
@@ -94,7 +99,8 @@ impl InTeam<TemplateCommand> {
                 (name, StartBuild { definition: Some(definition), no_cache, registry_login })
             }
         };
-        let build = client.post(&["templates", name.as_str(), "builds"], &request).await?;
+        let post = client.request_if(expect, Method::POST, &["templates", name.as_str(), "builds"]);
+        let build = client.fetch(post.json(&request)).await?;
         follow(&client, &build, output::note).await?;
         format.show(&get(&name).await?, |template| output::line(&template.name))
     }

@@ -10,9 +10,12 @@ export function keepProof(value) {
   localStorage.setItem(PROOF, value);
 }
 
-/** `fetch`, as whoever is signed in. @param {string} url @param {RequestInit} [options] */
+/**
+ * `fetch`, as whoever is signed in.
+ * @param {string} url @param {RequestInit & { headers?: Record<string, string> }} [options]
+ */
 export async function request(url, options) {
-  const response = await fetch(url, { ...options, headers: { [PROOF]: proof() } });
+  const response = await fetch(url, { ...options, headers: { ...options?.headers, [PROOF]: proof() } });
   const issued = response.headers.get(PROOF);
   if (issued) keepProof(issued);
   return response;
