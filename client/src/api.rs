@@ -136,7 +136,18 @@ impl Client {
     }
 
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
-        let response = request.send().await.map_err(|error| self.unreachable(&error.into()))?;
+        let request = request.build().map_err(|error| self.unreachable(&error.into()))?;
+        let is_change = !request.method().is_safe();
+        let response = self.http.execute(request).await.map_err(|error| {
+            let may_have_arrived = is_change && !error.is_connect();
+            let unreachable = self.unreachable(&error.into());
+            match may_have_arrived {
+                true => {
+                    anyhow!("{unreachable}. The request was sent, and may have been carried out")
+                }
+                false => unreachable,
+            }
+        })?;
         let status = response.status();
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
@@ -271,9 +282,13 @@ impl Client {
             }
         };
         let session = tokio::select! {
-            session = self.fetch(post().query(&[("wait", true)]).timeout(WAIT_LIMIT)) => session?,
+            session = self.fetch(post().query(&[("wait", true)]).timeout(WAIT_LIMIT)) => session,
             never = narrate => never,
         };
+        let session = session.map_err(|error| match is_temporary(&error) {
+            true => error.context(format!("{} was created, but may not run yet", accepted.name)),
+            false => error,
+        })?;
         progress.done();
         Ok(session)
     }

@@ -7,6 +7,7 @@ pub mod address;
 pub mod api;
 pub mod config;
 pub mod copied;
+pub mod duration;
 pub mod event;
 pub mod guest;
 pub mod host_link;

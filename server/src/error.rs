@@ -83,6 +83,11 @@ impl Error {
         Self { detail: format!("{subject}: {}", self.detail), cause, ..self }
     }
 
+    /// Adds a sentence that says what has changed all the same.
+    pub fn noting(self, note: &str) -> Self {
+        Self { detail: format!("{}. {note}", self.detail), ..self }
+    }
+
     pub fn code(&self) -> &'static str {
         self.code
     }
@@ -118,7 +123,9 @@ impl From<sqlx::Error> for Error {
             || code.is_some_and(|code| code.starts_with("57"))
         {
             tracing::warn!("{error}");
-            return Self::unavailable("database_unavailable", "the database is away. Try again");
+            // The connection may have been lost just after a commit.
+            let detail = "the database is away, and any change that was asked for may or may not have been made. Try again";
+            return Self::unavailable("database_unavailable", detail);
         }
         Self::internal(error)
     }

@@ -13,8 +13,8 @@ pub const STARTED_BY_TEST: &str = "STARTED_BY_TEST";
 const CLEAR: &str = r#"
 names() { paddock "$@" --json | sed -n "s/^    \"$field\": \"\(.*\)\",\?$/\1/p"; }
 field=id names ls | xargs -r paddock rm --force
-# The server removes a run's snapshot by itself, and may get there first.
-field=id names snapshot ls | xargs -rn 1 paddock snapshot rm || test -z "$(field=id names snapshot ls)"
+# A run's snapshot is refused until the run has ended, and the server may then remove it first.
+until field=id names snapshot ls | xargs -rn 1 paddock snapshot rm; do sleep 0.1; done
 field=name names secret ls | xargs -rn 1 paddock secret rm
 find www -mindepth 1 -delete
 truncate -s 0 dns.log web.log

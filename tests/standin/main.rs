@@ -2,6 +2,7 @@
 //! changes or breaks that installation.
 
 mod access;
+mod answers;
 mod audit;
 mod background;
 mod budgets;

@@ -60,10 +60,11 @@ pub fn next_step(situation: Situation) -> Step {
     match situation {
         When { goal: Goal::Deleted | Goal::Released, .. } => Step::Destroy,
         When { machine: Remains, .. } => Step::Clear,
+        // Saving first means that a restore which fails can be undone, and that the snapshot which
+        // is ordered with a restore has the very last state.
+        When { machine: Ready, restore_due: true, .. } => Step::Save,
         When { snapshot_due: true, has_run: true, .. } => Step::Snapshot,
 
-        // Saving first means that a restore which fails can be undone.
-        When { machine: Ready, restore_due: true, .. } => Step::Save,
         When { machine: Ready, goal: Goal::Paused, .. } => Step::Save,
         When { machine: Ready, goal: Goal::Stopped, .. } => Step::PowerOff,
         When { machine: Ready, .. } => Step::Serve,
@@ -143,6 +144,7 @@ mod tests {
                 if let Step::Start(origin) = step {
                     prop_assert_eq!(now.machine, Machine::Absent);
                     prop_assert!(origin != Origin::Template || !now.has_run);
+                    prop_assert!(!(now.snapshot_due && now.has_run));
                     prop_assert!(origin != Origin::Disk || !now.is_saved);
                 }
                 now = play(step, turn, now);

@@ -1,11 +1,11 @@
 //! `host`.
 
-use std::time::Duration;
+use std::{io::IsTerminal, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
 use paddock_client::{
-    api::Client,
+    api::{Client, refusal_code},
     output::{self, Format, Progress},
 };
 use paddock_protocol::{
@@ -36,7 +36,12 @@ pub enum HostCommand {
     /// Shut a host out for good. Its sessions stay with it until it is fenced
     Revoke { name: Name },
     /// Say that a host is off for good. Its sessions go back to their newest snapshots
-    Fence { name: Name },
+    Fence {
+        name: Name,
+        /// Give up whatever only this host has, without asking
+        #[arg(long)]
+        force: bool,
+    },
     #[cfg(daemons)]
     #[command(flatten)]
     Local(crate::daemons::HostCommand),
@@ -87,10 +92,24 @@ impl HostCommand {
                     !hosts.iter().any(|host| host.name == name.as_str() && is_needed(host)),
                     "run `paddock host drain {name} --wait` first"
                 );
-                retire(&name, "fence").await
+                fence(&name, false).await
             }
-            Self::Revoke { name } => retire(&name, "revoke").await,
-            Self::Fence { name } => retire(&name, "fence").await,
+            Self::Revoke { name } => {
+                let client = Client::logged_in()?;
+                let request = client.request(Method::POST, &["hosts", name.as_str(), "revoke"]);
+                client.send(request).await.map(drop)
+            }
+            Self::Fence { name, force } => match fence(&name, force).await {
+                Err(losses)
+                    if refusal_code(&losses) == Some("would_lose_data")
+                        && std::io::stdin().is_terminal() =>
+                {
+                    output::note(&losses.to_string());
+                    ensure!(super::confirm(&format!("Fence {name}?"))?, "nothing was changed");
+                    fence(&name, true).await
+                }
+                fenced => fenced,
+            },
             Self::Token => {
                 let token: ExpiringToken =
                     Client::logged_in()?.post(&["enrolment-tokens"], &()).await?;
@@ -108,9 +127,10 @@ impl HostCommand {
     }
 }
 
-async fn retire(name: &Name, how: &str) -> Result<()> {
+async fn fence(name: &Name, force: bool) -> Result<()> {
     let client = Client::logged_in()?;
-    client.send(client.request(Method::POST, &["hosts", name.as_str(), how])).await.map(drop)
+    let request = client.request(Method::POST, &["hosts", name.as_str(), "fence"]);
+    client.send(request.query(&[("force", force)])).await.map(drop)
 }
 
 async fn until_empty(client: &Client, name: &Name) -> Result<()> {

@@ -35,9 +35,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use paddock_client::{api::Client, output};
+pub use paddock_protocol::duration::parse as parse_duration;
 use paddock_protocol::{
     Name,
-    api::{Session, SessionState},
+    api::{Session, SessionState, wire_name},
     config,
 };
 
@@ -104,17 +105,22 @@ fn confirm(question: &str) -> Result<bool> {
     Ok(answer.trim().to_ascii_lowercase().starts_with('y'))
 }
 
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text.trim())
-        .map_err(|_| "write a duration such as 90s, 30m, 2h or 7d".to_owned())
-}
-
 fn words(items: &[impl ToString]) -> String {
     items.iter().map(ToString::to_string).collect::<Vec<_>>().join(" ")
 }
 
+/// Rounds up. Whatever [`parse_duration`] returns fits, and the server refuses `u32::MAX`.
 fn whole_seconds(duration: Duration) -> u32 {
     u32::try_from(duration.as_millis().div_ceil(1000)).unwrap_or(u32::MAX)
+}
+
+/// Tells whoever has changed a session that its state is already another than `wanted`.
+fn note_if_overtaken(session: &Session, wanted: SessionState) {
+    if session.state != wanted {
+        let state = wire_name(&session.state);
+        let reason = session.detail.as_deref().unwrap_or("a later request has changed it");
+        output::note(&format!("That was done, but {} is now {state}: {reason}.", session.name));
+    }
 }
 
 /// Tells whoever has just used a session what is unusual about it, such as the seal of an ended run.

@@ -16,7 +16,7 @@ use paddock_protocol::{
 };
 use reqwest::Method;
 
-use super::{access, parse_duration, parse_pair, policies, whole_seconds};
+use super::{access, note_if_overtaken, parse_duration, parse_pair, policies, whole_seconds};
 
 #[derive(Args)]
 pub struct Create {
@@ -164,6 +164,7 @@ impl Create {
 
     pub async fn run(self, format: Format) -> Result<()> {
         let session = Client::logged_in()?.create_session(&self.request()?).await?;
+        note_if_overtaken(&session, SessionState::Running);
         format.show(&session, |session| output::line(&session.name))
     }
 }
@@ -268,6 +269,10 @@ pub async fn change(
     let session: Session = Client::logged_in()?
         .perform(format!("{doing} {name}"), &["sessions", name, verb], &resize)
         .await?;
+    // The other changes fail when a later request overtakes them.
+    if verb == "stop" {
+        note_if_overtaken(&session, SessionState::Stopped);
+    }
     format.show(&session, |session| output::line(&session.name))
 }
 

@@ -1,6 +1,6 @@
 //! `snapshot`, `restore` and `fork`.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use paddock_client::{
     api::Client,
@@ -8,8 +8,13 @@ use paddock_client::{
 };
 use paddock_protocol::{
     Name,
-    api::{self, CreateSnapshot, Page, RestoreSession, Session, Snapshot},
+    api::{
+        self, CreateSnapshot, Page, RestoreSession, RestoredSession, Session, SessionState,
+        Snapshot,
+    },
 };
+
+use super::note_if_overtaken;
 
 #[derive(Subcommand)]
 pub enum SnapshotCommand {
@@ -33,7 +38,7 @@ pub enum SnapshotCommand {
 impl SnapshotCommand {
     pub async fn run(self, format: Format) -> Result<()> {
         let client = Client::logged_in()?;
-        let headings = ["SNAPSHOT", "TEAM", "SIZE", "TAKEN", "ID"];
+        let headings = ["SNAPSHOT", "TEAM", "SIZE", "TAKEN", "ID", "EXPIRES"];
         let reference =
             |snapshot: &Snapshot| format!("{}:{}", snapshot.session_name, snapshot.label);
         let row = |it: &Snapshot| {
@@ -43,6 +48,7 @@ impl SnapshotCommand {
                 it.size.to_string(),
                 output::local_time(it.created_at),
                 it.id.to_string(),
+                it.expires_at.map(output::local_time).unwrap_or_default(),
             ]
         };
         match self {
@@ -59,8 +65,14 @@ impl SnapshotCommand {
                 format.one(&client.get(&["snapshots", &snapshot]).await?, headings, row)
             }
             Self::Rm { snapshots } => {
-                for snapshot in snapshots {
-                    client.delete(&["snapshots", &snapshot]).await?;
+                for (index, snapshot) in snapshots.iter().enumerate() {
+                    let deleted = client.delete(&["snapshots", snapshot]).await;
+                    match &snapshots[..index] {
+                        [] => deleted?,
+                        done => deleted.with_context(|| {
+                            format!("deleted {}, and stopped at {snapshot}", done.join(", "))
+                        })?,
+                    }
                 }
                 Ok(())
             }
@@ -83,9 +95,19 @@ impl Restore {
         let Self { name, label, disk_only } = self;
         let (title, request) =
             (format!("Restoring {name}"), RestoreSession { snapshot: label, disk_only });
-        let session: Session =
+        let restored: RestoredSession =
             Client::logged_in()?.perform(title, &["sessions", &name, "restore"], &request).await?;
-        format.show(&session, |session| output::line(&session.name))
+        if let Some(Snapshot { label, expires_at: Some(expires_at), .. }) = &restored.kept_snapshot
+        {
+            let until = output::local_time(*expires_at);
+            let has_volumes = restored.session.volumes.iter().any(|mount| mount.volume.is_some());
+            let flag = if has_volumes { " --disk-only" } else { "" };
+            output::note(&format!(
+                "Its earlier state is kept as the snapshot {name}:{label} until {until}, or until {name} is deleted. `paddock restore {name} {label}{flag}` brings that back."
+            ));
+        }
+        note_if_overtaken(&restored.session, SessionState::Running);
+        format.show(&restored, |restored| output::line(&restored.session.name))
     }
 }
 
@@ -102,6 +124,7 @@ impl Fork {
         let forks: Page<Session> = Client::logged_in()?
             .perform(title, &["sessions", &self.name, "fork"], &request)
             .await?;
+        forks.items.iter().for_each(|fork| note_if_overtaken(fork, SessionState::Running));
         format.show(&forks.items, |forks| forks.iter().for_each(|fork| output::line(&fork.name)))
     }
 }

@@ -194,6 +194,8 @@ pub struct Snapshot {
     #[serde(flatten)]
     pub size: Resources,
     pub created_at: DateTime<Utc>,
+    /// For the state that a restore replaced: when it is deleted, unless its session is before that.
+    pub expires_at: Option<DateTime<Utc>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -209,6 +211,14 @@ pub struct RestoreSession {
     pub snapshot: String,
     #[serde(default)]
     pub disk_only: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct RestoredSession {
+    #[serde(flatten)]
+    pub session: Session,
+    /// The state that the restore replaced. Null for a session that had never run.
+    pub kept_snapshot: Option<Snapshot>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

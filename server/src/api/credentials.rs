@@ -7,6 +7,7 @@ use chrono::{TimeDelta, Utc};
 use paddock_protocol::{
     KeyId, Name, TokenId, UserId,
     api::{AddSshKey, CreateToken, ExpiringToken, Page, SshKey, Token, from_wire_name, wire_name},
+    duration::check_seconds,
     event,
     text::printable,
 };
@@ -183,6 +184,7 @@ async fn create_token(
 ) -> Result<(StatusCode, Json<Token>)> {
     caller.require_full_key()?;
     let user = whose(&app, &caller, request.user.as_ref()).await?;
+    check_seconds("expires_in_seconds", request.expires_in_seconds).map_err(Error::invalid)?;
     let asked =
         request.expires_in_seconds.map(|seconds| Utc::now() + TimeDelta::seconds(seconds.into()));
     // A key that expires must not be a way to one that lasts longer.

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use paddock_protocol::{
     api::{ExecInput, ExecRequest, ExecResult},
+    duration::check_seconds,
     guest::{Command, Control, Pipe, Process, Target, Terminal},
 };
 use tokio::time::sleep;
@@ -115,6 +116,7 @@ async fn exec_stream(inside: Inside, upgrade: Upgrade) -> Result<Response> {
 pub fn process_of(request: ExecRequest) -> Result<(Process, String)> {
     let ExecRequest { argv, env, cwd, user, timeout_seconds, terminal, .. } = request;
     check_entries("variable", &env)?;
+    check_seconds("timeout_seconds", timeout_seconds).map_err(Error::invalid)?;
     let texts = || argv.iter().chain(&cwd).chain(&user);
     if argv.is_empty() || texts().any(|text| text.contains('\0')) {
         return Err(Error::invalid("`argv` must name a program, and nothing may hold a NUL"));

@@ -14,6 +14,8 @@ use paddock_protocol::{
     event::Action,
     host_link::{VERSIONS, negotiate},
 };
+use serde::Deserialize;
+use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
 use super::{AppState, Json, Paging, Path, Query};
@@ -178,18 +180,30 @@ async fn revoke_host(
     Path(name): Path<Name>,
 ) -> Result<StatusCode> {
     auth::require_admin(&caller.user)?;
-    hosts::retire::revoke(&app.db, &caller.user, &name).await.map(|_| StatusCode::NO_CONTENT)
+    hosts::retire::revoke(&app.db, &caller.user, &name).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Fence {
+    /// Give up whatever only this host has.
+    force: Option<bool>,
 }
 
 /// Say that a host is off for good
 ///
 /// Its sessions go back to their newest snapshots in the object store, and its volumes are forgotten.
-#[utoipa::path(post, path = "/v1/hosts/{host}/fence", tag = "hosts", params(("host" = String, Path)), responses((status = 204, description = "Done.")))]
+/// If anything would be lost, then without `force` nothing is changed, and an error with the code
+/// `would_lose_data` lists the losses.
+#[utoipa::path(post, path = "/v1/hosts/{host}/fence", tag = "hosts", params(("host" = String, Path), Fence), responses((status = 204, description = "Done.")))]
 async fn fence_host(
     State(app): AppState,
     caller: Caller,
     Path(name): Path<Name>,
+    Query(Fence { force }): Query<Fence>,
 ) -> Result<StatusCode> {
     auth::require_admin(&caller.user)?;
-    hosts::retire::fence(&app.db, &caller.user, &name).await.map(|()| StatusCode::NO_CONTENT)
+    hosts::retire::fence(&app.db, &caller.user, &name, force == Some(true)).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

@@ -34,7 +34,11 @@ async fn answer(
     wanted: SessionState,
 ) -> Result<Json<Session>> {
     let now = match wait {
-        Some(true) => lifecycle::settle(app, stored.session.id, wanted).await?,
+        Some(true) if wanted == SessionState::Stopped && stored.run.is_some() => {
+            lifecycle::settle(app, stored.session.id, wanted).await?;
+            lifecycle::until_run_is_saved(app, stored.session.id).await?
+        }
+        Some(true) => lifecycle::settle_from(app, &stored, wanted).await?,
         _ => sessions::load(&app.db, stored.session.id).await?,
     };
     Ok(Json(now.shown_to(app, &caller.user)))
@@ -70,6 +74,8 @@ async fn resume_session(
 }
 
 /// Power a session off, keeping its disk
+///
+/// A later request waits for the stop, so the answer may show a session that is starting again.
 #[utoipa::path(post, path = "/v1/sessions/{session}/stop", tag = "sessions", params(SessionPath, Wait), responses((status = 200, body = Session)))]
 async fn stop_session(
     State(app): AppState,

@@ -5,8 +5,12 @@ use std::sync::Arc;
 
 use axum::{extract::State, http::StatusCode};
 use futures_util::future::join_all;
-use paddock_protocol::api::{
-    CreateSnapshot, Fork, Page, Rescue, RestoreSession, Session, SessionState, Snapshot,
+use paddock_protocol::{
+    SessionId, SnapshotId,
+    api::{
+        CreateSnapshot, Fork, Page, Rescue, RestoreSession, RestoredSession, Session, Snapshot,
+        User,
+    },
 };
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -17,9 +21,9 @@ use crate::{
     App,
     auth::{Action, credentials::Caller},
     endpoint::documented,
-    error::Result,
-    sessions::{self, Stored, create, lifecycle},
-    snapshots::{self, Filter, outcomes},
+    error::{Error, Result},
+    sessions::{self, Stored, create},
+    snapshots::{self, Filter, outcomes, restore::restore},
 };
 
 pub fn routes() -> OpenApiRouter<Arc<App>> {
@@ -99,7 +103,8 @@ async fn get_snapshot(
 
 /// Delete a snapshot
 ///
-/// Sessions that were made from it are not affected.
+/// Sessions that were made from it are not affected. The snapshot that a run's checks start from is
+/// refused with `in_use`, until the run has ended and its session has been deleted.
 #[utoipa::path(
     delete, path = "/v1/snapshots/{snapshot}", tag = "snapshots",
     params(("snapshot" = String, Path, description = "`SESSION:LABEL`, a label, or an id.")), responses((status = 204, description = "Done.")),
@@ -120,28 +125,63 @@ async fn delete_snapshot(
 
 /// Put a session back to a snapshot
 ///
-/// If that fails, the session carries on as it was.
+/// Its present state is kept as a snapshot for 24 hours. If the restore fails, the session carries on
+/// as it was. The session of a run that has not ended is refused with `in_use`.
 #[utoipa::path(
     post, path = "/v1/sessions/{session}/restore", tag = "snapshots", request_body = RestoreSession,
-    params(SessionPath), responses((status = 200, body = Session)),
+    params(SessionPath), responses((status = 200, body = RestoredSession)),
 )]
 async fn restore_session(
     State(app): AppState,
     Caller { user, .. }: Caller,
     Path(reference): Path<String>,
     Json(RestoreSession { snapshot, disk_only }): Json<RestoreSession>,
-) -> Result<Json<Session>> {
+) -> Result<Json<RestoredSession>> {
     let session = sessions::find(&app.db, &user, &reference, Stored::control).await?.session.id;
     let from = snapshots::find(&app.db, &user, &snapshot, Some(session), |it| Action::Use(it.team))
         .await?;
-    let operation = snapshots::restore(&app.db, &user, session, &from, disk_only).await?;
-    outcomes::wait(&app, session, operation, "restore_failed").await?;
-    Ok(Json(lifecycle::settle(&app, session, SessionState::Running).await?.shown_to(&app, &user)))
+    let restored = restore(&app, &user, session, &from, disk_only).await?;
+    let session = restored.stored.shown_to(&app, &user);
+    Ok(Json(RestoredSession { session, kept_snapshot: restored.kept }))
+}
+
+/// Waits for the sessions that are made from a new snapshot. They need nothing of its session once
+/// it has been taken, so only their own outcomes count.
+async fn all_started(
+    app: &App,
+    user: &User,
+    snapshot: SnapshotId,
+    copies: Vec<SessionId>,
+) -> Result<Vec<Session>> {
+    let starts = copies.into_iter().map(|copy| super::sessions::started(app, user, copy));
+    let mut started = Vec::new();
+    let mut errors = Vec::new();
+    for outcome in join_all(starts).await {
+        match outcome {
+            Ok(session) => started.push(session),
+            Err(error) => errors.push(error),
+        }
+    }
+    let mut errors = errors.into_iter();
+    let Some(first) = errors.next() else { return Ok(started) };
+    if started.is_empty()
+        && first.is_refusal()
+        && let Some(reason) = outcomes::failed_snapshot(&app.db, snapshot).await?
+    {
+        return Err(Error::conflict("snapshot_failed", reason).noting("No new session was made"));
+    }
+    let error = errors.fold(first, |error, other| error.noting(&other.to_string()));
+    let names: Vec<&str> = started.iter().map(|session| session.name.as_str()).collect();
+    match names[..] {
+        [] => Err(error),
+        _ => Err(error.noting(&format!("These were made, and stay: {}", names.join(", ")))),
+    }
 }
 
 /// Fork a session into new ones, with its processes still running
 ///
-/// If a name is taken or the host has no room, none is made. A fork that does not start is removed.
+/// If a name is taken or the host has no room, none is made. A fork that does not start is removed,
+/// and the error names the forks that stay.
 #[utoipa::path(
     post, path = "/v1/sessions/{session}/fork", tag = "snapshots", request_body = Fork,
     params(SessionPath), responses((status = 201, body = Page<Session>)),
@@ -155,11 +195,7 @@ async fn fork_session(
     let parent =
         sessions::find(&app.db, &user, &reference, |it| Action::Use(it.team)).await?.session.id;
     let (snapshot, forks) = create::fork(&app.db, &user, parent, &names).await?;
-    let started =
-        join_all(forks.into_iter().map(|fork| super::sessions::started(&app, &user, fork))).await;
-    // If the snapshot failed, that is the better reason.
-    outcomes::wait(&app, parent, snapshot.0, "snapshot_failed").await?;
-    let items = started.into_iter().collect::<Result<_>>()?;
+    let items = all_started(&app, &user, snapshot, forks).await?;
     Ok((StatusCode::CREATED, super::whole(items)))
 }
 
@@ -179,7 +215,6 @@ async fn rescue_session(
     let broken =
         sessions::find(&app.db, &user, &reference, |it| Action::Use(it.team)).await?.session.id;
     let (snapshot, rescuer) = create::rescue(&app, &user, broken, name).await?;
-    let started = super::sessions::started(&app, &user, rescuer).await;
-    outcomes::wait(&app, broken, snapshot.0, "snapshot_failed").await?;
-    Ok((StatusCode::CREATED, Json(started?)))
+    let mut started = all_started(&app, &user, snapshot, vec![rescuer]).await?;
+    Ok((StatusCode::CREATED, Json(started.remove(0))))
 }

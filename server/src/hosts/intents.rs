@@ -33,6 +33,7 @@ struct Row {
     generation: i64,
     traceparent: Option<String>,
     wake: i64,
+    pending_stop: Option<i64>,
     idle_seconds: Option<i64>,
     epoch: i64,
     built_in: Option<String>,
@@ -67,7 +68,7 @@ pub async fn desired_of(
     let rows = sqlx::query_as!(
         Row,
         r#"select s.id, s.name, s.cpus, s.memory_mib, s.disk_mib, s.policy, s.goal,
-                  s.generation, s.traceparent, s.wake, s.idle_seconds, installation.epoch,
+                  s.generation, s.traceparent, s.wake, s.pending_stop, s.idle_seconds, installation.epoch,
                   s.built_in, s.layer_id, s.is_builder, s.volumes, s.disk_rate, s.bindings, s.run, s.fault,
                   restored.hold,
                   jsonb_build_object(
@@ -75,11 +76,20 @@ pub async fn desired_of(
                       'process_defaults', s.process_defaults, 'access', s.access, 'deny', coalesce(s.policy -> 'deny', '[]'),
                       'secrets', jsonb_path_query_array(s.bindings, '$[*].name')
                   ) as "provenance!",
-                  f.phase, f.has_run, s.fork_of, s.spent_elsewhere, copy.error as "unavailable?",
+                  f.phase, f.has_run, s.fork_of, s.spent_elsewhere,
+                  -- A session whose snapshot could not be restored must not start from its template instead.
+                  coalesce(copy.error, case when not f.has_run and r.id is null and s.born_of is not null then (
+                      select error from restores where session_id = s.id and state = 'failed' order by id desc limit 1
+                  ) end) as "unavailable?",
                   case when s.run is null then 0 else spent_by_run(coalesce(s.fork_of, s.id)) end as "spent!",
                   r.id as "restore?", r.snapshot_id as "restored?", r.mode as "mode?",
                   to_jsonb(array(select jsonb_build_object('snapshot', id, 'with_memory', with_memory) from snapshots
-                                 where session_id = s.id and state = 'pending' order by id))
+                                 where session_id = s.id and state = 'pending'
+                                   -- The state that a restore replaces is kept at the last moment.
+                                   and (r.id is not null or not exists (
+                                       select from restores where session_id = s.id and state = 'pending' and kept_id = snapshots.id
+                                   ))
+                                 order by id))
                       as "snapshots!"
            from installation, session_facts f
            join sessions s on s.id = f.session_id
@@ -144,8 +154,10 @@ impl Row {
 
     fn goal(&self) -> Result<Goal> {
         Ok(match (from_wire_name(&self.goal)?, from_wire_name(&self.phase)?) {
+            (Goal::Deleted, _) => Goal::Deleted,
+            (_, Phase::Leaving) => Goal::Released,
+            _ if self.pending_stop.is_some() => Goal::Stopped,
             (Goal::Running, Phase::Packing) => Goal::Paused,
-            (goal, Phase::Leaving) if goal != Goal::Deleted => Goal::Released,
             (Goal::Running, _) if self.hold.is_some() => Goal::Paused,
             (goal, _) => goal,
         })

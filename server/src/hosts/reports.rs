@@ -126,6 +126,9 @@ async fn save_report(app: &App, host: HostId, report: &Report) -> Result<()> {
     .await?;
     if saved.rows_affected() > 0 {
         outcomes::save(&mut tx, host, report).await?;
+        if report.state == Observed::Stopped {
+            lifecycle::note_stopped(&mut tx, report.session, report.revision.generation).await?;
+        }
         if report.state == Observed::Deleted {
             volumes::release(&mut tx, report.session).await?;
         }

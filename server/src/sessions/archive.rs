@@ -184,6 +184,15 @@ pub async fn mark_archived(
     session: SessionId,
     detail: Option<&str>,
 ) -> Result<()> {
+    // With no host to confirm a stop, dropping the archive's memory carries it out.
+    sqlx::query!(
+        "with stopped as (
+             update sessions set pending_stop = null where id = $1 and pending_stop is not null returning archive_id
+         ) update snapshots set with_memory = false from stopped where id = archive_id",
+        session.0
+    )
+    .execute(&mut *tx)
+    .await?;
     sqlx::query!(
         "update session_facts f set phase = 'archived', detail = $2, generation = s.generation,
              state = case when s.goal = 'deleted' then 'deleted' else 'paused' end

@@ -7,6 +7,7 @@ use chrono::{TimeDelta, Utc};
 use paddock_protocol::{
     Name, Resources, SessionId, SnapshotId,
     api::{CreateSession, Resize, Session, User, VolumeMount},
+    duration::check_seconds,
     host_link::RestoreMode,
     template,
     text::quoted,
@@ -310,8 +311,15 @@ fn check_name(name: &Name) -> Result<()> {
 
 fn check(request: &CreateSession) -> Result<()> {
     request.name.iter().try_for_each(check_name)?;
-    if [request.idle_seconds, request.ttl_seconds, request.checkpoint_seconds].contains(&Some(0)) {
-        return Err(Error::invalid("a time cannot be 0. Leave it out to have no limit"));
+    for (field, seconds) in [
+        ("idle_seconds", request.idle_seconds),
+        ("ttl_seconds", request.ttl_seconds),
+        ("checkpoint_seconds", request.checkpoint_seconds),
+    ] {
+        if seconds == Some(0) {
+            return Err(Error::invalid("a time cannot be 0. Leave it out to have no limit"));
+        }
+        check_seconds(field, seconds).map_err(Error::invalid)?;
     }
     if request.checkpoints_kept.is_some_and(|kept| !(1..=MAX_CHECKPOINTS).contains(&kept)) {
         return Err(Error::invalid(format!("keep 1 to {MAX_CHECKPOINTS} checkpoints")));

@@ -1,4 +1,7 @@
 //! Changing what is wanted of a session. Requests take turns on its row, and the last one wins.
+//!
+//! A stop is never overtaken, since its caller relies on the guest's processes having ended. The
+//! host is told of a later goal only once it has confirmed the stop.
 
 use std::time::Duration;
 
@@ -24,6 +27,8 @@ use crate::{
 pub const SETTLE_LIMIT: Duration = Duration::from_secs(3600);
 
 pub const DELETE_WAIT: Duration = Duration::from_secs(120);
+
+const SAVE_WAIT: Duration = Duration::from_secs(120);
 
 /// Returns the session as it is once no other request is changing it.
 pub async fn lock(tx: &mut PgConnection, id: SessionId) -> Result<Stored> {
@@ -192,8 +197,22 @@ async fn run_locked(
 
 /// Pauses, stops or deletes. A delete works from any state, and with the host away.
 pub async fn halt(db: &PgPool, actor: &str, id: SessionId, goal: Goal) -> Result<()> {
+    halt_if(db, actor, id, goal, |_| true).await
+}
+
+/// Like [`halt`], if `is_due` still says so once the session is locked.
+pub async fn halt_if(
+    db: &PgPool,
+    actor: &str,
+    id: SessionId,
+    goal: Goal,
+    is_due: impl Fn(&Stored) -> bool,
+) -> Result<()> {
     let mut tx = db.begin().await?;
     let stored = lock(&mut tx, id).await?;
+    if !is_due(&stored) {
+        return Ok(());
+    }
     let has_no_memory =
         stored.goal == Goal::Stopped || stored.session.state == SessionState::Failed;
     // A pause that the host could not carry out may be asked for again.
@@ -211,32 +230,101 @@ pub async fn halt(db: &PgPool, actor: &str, id: SessionId, goal: Goal) -> Result
     if goal == Goal::Deleted {
         snapshots::outcomes::drop_checkpoints(&mut tx, id).await?;
     }
+    if goal == Goal::Stopped {
+        sqlx::query!("update sessions set pending_stop = generation where id = $1", id.0)
+            .execute(&mut *tx)
+            .await?;
+    }
     archive::note_halt(&mut tx, &stored, goal).await?;
     record(&mut tx, actor, id, action, None).await?;
     Ok(tx.commit().await?)
 }
 
-/// Waits until the session is no longer on its way anywhere, and says so if it is not `wanted`.
+/// For a locked session that its host has reported stopped, under the intent of this generation.
+pub async fn note_stopped(tx: &mut PgConnection, id: SessionId, generation: i64) -> Result<()> {
+    let confirmed = sqlx::query!(
+        "update sessions set pending_stop = null where id = $1 and pending_stop <= $2",
+        id.0,
+        generation
+    );
+    if confirmed.execute(&mut *tx).await?.rows_affected() == 0 {
+        return Ok(());
+    }
+    let stored = load(&mut *tx, id).await?;
+    match stored.goal {
+        Goal::Running | Goal::Paused => {
+            revise(tx, &stored, stored.goal, stored.goal == Goal::Running).await
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Waits until the session is no longer on its way anywhere, or its host is away.
+pub async fn until_steady(app: &App, id: SessionId) -> Result<Stored> {
+    wait(app, id, SETTLE_LIMIT, |it| !it.is_moving() || !it.session.host_online).await
+}
+
+/// Waits for a request to take effect, and says so if the session is not `wanted`. After a stop
+/// that was carried out, a later request may have woken the session already.
 pub async fn settle(app: &App, id: SessionId, wanted: SessionState) -> Result<Stored> {
-    use SessionState::{Pausing, Running, Starting, Stopping};
-    let is_moving = |state| matches!(state, Starting | Pausing | Stopping);
-    let stored =
-        wait(app, id, SETTLE_LIMIT, |it| !is_moving(it.session.state) || !it.session.host_online)
-            .await?;
-    let (name, state) = (&stored.session.name, stored.session.state);
+    use SessionState::{Failed, Paused, Running, Stopped, Stopping};
+    let was_stopped =
+        |it: &Stored| wanted == Stopped && !it.is_stop_pending && it.session.state != Stopping;
+    let is_settled = |it: &Stored| was_stopped(it) || !it.is_moving() || !it.session.host_online;
+    let stored = wait(app, id, SETTLE_LIMIT, is_settled).await?;
+    let name = &stored.session.name;
+    let state = stored.session.state;
     match (state, &stored.session.detail) {
-        _ if state == wanted => Ok(stored),
-        _ if is_moving(state) => Err(host_is_away(&stored)),
+        _ if state == wanted || was_stopped(&stored) => Ok(stored),
+        _ if stored.is_moving() => Err(host_is_away(&stored)),
         (Running, Some(reason)) if stored.goal == Goal::Paused => {
             withdraw_pause(&app.db, id).await?;
             Err(Error::conflict("pause_failed", format!("{name} is still running: {reason}")))
         }
-        (SessionState::Failed, _) => Err(not_running(&stored.session)),
+        (Failed, _) => Err(not_running(&stored.session)),
+        (Paused, Some(reason)) if stored.goal == Goal::Running => Err(Error::conflict(
+            "superseded",
+            format!("{name} was woken, but its host has paused it, because {reason}"),
+        )),
         _ => Err(Error::conflict(
             "superseded",
-            format!("another request came later, and {name} is {}", wire_name(&state)),
+            format!(
+                "{name} may have been {} for a moment, but another request came later, and {name} is {}",
+                wire_name(&wanted),
+                wire_name(&state)
+            ),
         )),
     }
+}
+
+/// Like [`settle`]. An error also says what has changed since `before`, and stays so.
+pub async fn settle_from(app: &App, before: &Stored, wanted: SessionState) -> Result<Stored> {
+    let id = before.session.id;
+    let mut error = match settle(app, id, wanted).await {
+        Err(error) if !error.is_database_away() => error,
+        settled => return settled,
+    };
+    let now = load(&app.db, id).await?;
+    let is_sealed = |it: &Stored| it.run.as_ref().is_some_and(Supervision::is_over);
+    if now.session.size != before.session.size {
+        error = error.noting(&format!("Its size has changed to {}", now.session.size));
+    }
+    if is_sealed(before) && !is_sealed(&now) {
+        error = error.noting("It has been given back its egress and secrets");
+    }
+    Err(error)
+}
+
+/// A stop ends a run, which then wakes its session once more to save the work. Returns the session
+/// once that is over, or as it is if that takes long.
+pub async fn until_run_is_saved(app: &App, id: SessionId) -> Result<Stored> {
+    let is_saved = |it: &Stored| {
+        let is_at_work = it.fork_of.is_none()
+            && it.goal != Goal::Deleted
+            && it.run.as_ref().is_some_and(|run| run.deadline.is_some());
+        !(is_at_work || it.is_moving()) || !it.session.host_online
+    };
+    wait(app, id, SAVE_WAIT, is_saved).await
 }
 
 /// Whoever is told that a pause failed must not have it happen later after all.
@@ -249,30 +337,42 @@ async fn withdraw_pause(db: &PgPool, id: SessionId) -> Result<()> {
     Ok(tx.commit().await?)
 }
 
+/// For a request that stands, and that the host has not carried out yet.
 pub fn host_is_away(stored: &Stored) -> Error {
     let host = &stored.session.host;
-    Error::unavailable(
-        "host_offline",
-        format!("the host {host} has not answered. It will do this when it is back"),
-    )
+    let detail = match stored.session.host_online {
+        true => format!("the host {host} has not finished. It is still trying to do this"),
+        false => format!("the host {host} has not answered. It will do this when it is back"),
+    };
+    Error::unavailable("host_offline", detail)
 }
 
-/// Waits for a new session, and removes it if it fails before it has ever run.
+/// Waits for a new session, and removes it if it fails before it has ever run. A later request may
+/// have paused or stopped the session already.
 pub async fn until_started(app: &App, user: &User, id: SessionId) -> Result<Session> {
-    let stored =
-        wait(app, id, SETTLE_LIMIT, |it| it.session.state != SessionState::Starting).await?;
-    match stored.session.state {
-        SessionState::Running | SessionState::Pausing | SessionState::Paused => Ok(stored.session),
-        SessionState::Failed if !stored.has_run => {
-            halt(&app.db, &user.name, id, Goal::Deleted).await?;
-            wait(app, id, DELETE_WAIT, is_gone).await?;
-            let Session { name, detail, .. } = stored.session;
-            let detail =
-                format!("{name} did not start, and was removed: {}", detail.unwrap_or_default());
-            Err(Error::conflict("start_failed", detail))
+    use SessionState::{Deleted, Deleting, Failed, Starting};
+    let is_settled =
+        |it: &Stored| !it.is_moving() || (it.session.state != Starting && !it.session.host_online);
+    let stored = wait(app, id, SETTLE_LIMIT, is_settled).await?;
+    let name = &stored.session.name;
+    let failure = match stored.session.state {
+        Deleting | Deleted => {
+            let detail = format!("{name} was created, and has already been deleted");
+            return Err(Error::conflict("not_running", detail));
         }
-        _ => Err(not_running(&stored.session)),
-    }
+        Failed if !stored.has_run => Some(stored.session.detail.clone().unwrap_or_default()),
+        Failed | Starting => {
+            return Err(not_running(&stored.session).about(&format!("{name} was created")));
+        }
+        // A stop hides that its snapshot could not be restored.
+        _ if !stored.has_run => snapshots::outcomes::failed_restore(&app.db, id).await?,
+        _ => None,
+    };
+    let Some(failure) = failure else { return Ok(stored.session) };
+    halt(&app.db, &user.name, id, Goal::Deleted).await?;
+    wait(app, id, DELETE_WAIT, is_gone).await?;
+    let detail = format!("{name} did not start, and was removed: {failure}");
+    Err(Error::conflict("start_failed", detail))
 }
 
 pub fn is_gone(Stored { session, .. }: &Stored) -> bool {

@@ -62,6 +62,10 @@ pub struct Stored {
     pub fork_of: Option<SessionId>,
     pub cutoff: Option<Cutoff>,
     pub goal: Goal,
+    /// The generation at which someone last asked for it to run.
+    pub wake: i64,
+    /// Its host has yet to confirm a stop. A later goal waits for that.
+    pub is_stop_pending: bool,
     /// It counts against its host's CPUs and memory.
     pub holds_memory: bool,
     pub defaults: ProcessDefaults,
@@ -95,6 +99,12 @@ impl Stored {
         self.phase == Phase::Archived && self.archive.is_none()
     }
 
+    /// It is on its way from one state to another.
+    pub fn is_moving(&self) -> bool {
+        use SessionState::{Pausing, Starting, Stopping};
+        matches!(self.session.state, Starting | Pausing | Stopping)
+    }
+
     pub fn control(&self) -> Action {
         Action::Control { team: self.team, owner: self.owner }
     }
@@ -118,6 +128,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
                   s.policy, s.env, s.labels, s.goal, s.created_at, f.host_id, f.state, f.detail,
                   s.idle_seconds, s.checkpoint_seconds, s.expires_at, f.has_run, s.volumes,
                   s.disk_rate, s.process_defaults, s.checkpoints_kept, s.pool_id, s.access, s.bindings, f.is_held, s.run, s.fork_of, f.cutoff, s.private, f.phase, s.archive_id, s.host_labels, s.sandbox,
+                  s.wake, s.pending_stop,
                   coalesce((select gaps = 0 from event_heads where session_id = s.id), true) as "audit_healthy!",
                   f.generation >= s.wake as "knows_wake!", (f.generation >= s.generation or f.phase = 'archived') as "is_current!",
                   holds_memory(s, f) as "holds_memory!", t.name as team, u.name as owner, h.name as host,
@@ -192,6 +203,8 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
             cutoff: row.cutoff.as_deref().map(from_wire_name).transpose()?,
             is_held: row.is_held && row.knows_wake,
             goal,
+            wake: row.wake,
+            is_stop_pending: row.pending_stop.is_some(),
             holds_memory: row.holds_memory,
             access,
             bindings,

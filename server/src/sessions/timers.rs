@@ -7,9 +7,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use chrono::Utc;
 use paddock_protocol::{SessionId, host_link::Goal};
 
-use super::{lifecycle, pools};
+use super::{Stored, lifecycle, pools};
 use crate::{
     App, departures,
     error::Result,
@@ -43,6 +44,7 @@ async fn tend_database(app: &Arc<App>) -> Infallible {
         record(pools::JOB, pools::tend(app).await).await;
         record("usage totals", hosts::merge_usage(db).await).await;
         record("server heartbeat", secrets::announce_key(app).await).await;
+        record("snapshots' expiry", snapshots::drop_expired(db).await).await;
         record("runs' snapshots", runs::drop_unused_snapshots(db).await).await;
         record(templates::builds::JOB, templates::builds::fail_abandoned(db).await).await;
         record("trail signing", bundle::sign_heads(app).await).await;
@@ -83,10 +85,15 @@ async fn expire_due(app: &App) -> Result<()> {
 }
 
 async fn expire(app: &App, id: SessionId) -> Result<()> {
+    // Someone may extend its life at any moment.
+    let has_expired = |it: &Stored| it.session.expires_at.is_some_and(|at| at < Utc::now());
     let stored = super::load(&app.db, id).await?;
+    if !has_expired(&stored) {
+        return Ok(());
+    }
     if stored.sandbox.is_some_and(|sandbox| sandbox.pauses) {
-        if stored.goal == Goal::Running
-            && let Err(error) = lifecycle::halt(&app.db, ACTOR, id, Goal::Paused).await
+        let is_due = |it: &Stored| it.goal == Goal::Running && has_expired(it);
+        if let Err(error) = lifecycle::halt_if(&app.db, ACTOR, id, Goal::Paused, is_due).await
             && !error.is_refusal()
         {
             return Err(error);
@@ -98,7 +105,7 @@ async fn expire(app: &App, id: SessionId) -> Result<()> {
         .execute(&app.db)
         .await?;
     } else if runs::cancel_in(&app.db, ACTOR, id).await?.is_none() {
-        lifecycle::halt(&app.db, ACTOR, id, Goal::Deleted).await?;
+        lifecycle::halt_if(&app.db, ACTOR, id, Goal::Deleted, has_expired).await?;
     }
     Ok(())
 }

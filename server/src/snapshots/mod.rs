@@ -5,6 +5,7 @@
 
 pub mod outcomes;
 pub mod packs;
+pub mod restore;
 
 use chrono::Utc;
 use paddock_protocol::{
@@ -21,7 +22,7 @@ use crate::{
     changes::{Change, announce},
     error::{Error, Result, if_taken},
     hosts::resources,
-    sessions::{self, Phase, Stored, lifecycle, not_running},
+    sessions::{self, Stored, lifecycle, not_running},
 };
 
 pub struct StoredSnapshot {
@@ -38,6 +39,8 @@ pub struct StoredSnapshot {
 pub enum Purpose<'a> {
     Keep,
     Checkpoint,
+    /// The state that a restore replaces. It expires.
+    BeforeRestore,
     /// Removed once the forks have been restored.
     Fork,
     /// The same, and of the disk alone.
@@ -67,7 +70,7 @@ pub async fn list(
     let (teams, limited) = (auth::visible_teams(user), auth::limited_teams(user));
     let rows = sqlx::query!(
         "select n.id, n.session_id, n.owner_id, n.host_id, n.pack_id, n.label, n.is_checkpoint, n.cpus, n.memory_mib,
-                n.disk_mib, n.created_at, s.name as session_name, s.team_id, t.name as team
+                n.disk_mib, n.created_at, n.expires_at, s.name as session_name, s.team_id, t.name as team
          from snapshots n join sessions s on s.id = n.session_id join teams t on t.id = s.team_id
          where not n.doomed and n.state = 'done' and n.layer_key is null and not n.is_archive
            and ($1::uuid[] is null or s.team_id = any($1))
@@ -94,6 +97,7 @@ pub async fn list(
             checkpoint: row.is_checkpoint,
             size: resources(row.cpus, row.memory_mib, row.disk_mib),
             created_at: row.created_at,
+            expires_at: row.expires_at,
         },
         team: row.team_id.into(),
         owner: row.owner_id.into(),
@@ -149,7 +153,8 @@ pub async fn order(
 ) -> Result<SnapshotId> {
     use SessionState::{Deleted, Deleting, Starting};
     let session = &stored.session;
-    let is_moving = session.state == Starting && purpose != Purpose::Archive;
+    let is_moving =
+        session.state == Starting && !matches!(purpose, Purpose::Archive | Purpose::BeforeRestore);
     if !stored.has_run
         || is_moving
         || stored.is_lost()
@@ -166,9 +171,9 @@ pub async fn order(
         // An archived session's state is in the object store already, so its snapshot is done at once.
 "with taken as (
              insert into snapshots (id, session_id, owner_id, host_id, label, is_checkpoint, doomed, with_memory, layer_key,
-                                    is_archive, cpus, memory_mib, disk_mib, pack_id, state, finished_at)
+                                    is_archive, cpus, memory_mib, disk_mib, pack_id, state, finished_at, expires_at)
              select $1, s.id, $3, $4, $5, $6, $7, $8, $9, $10, s.cpus, s.memory_mib, s.disk_mib,
-                    archive.pack_id, coalesce(archive.state, 'pending'), archive.finished_at
+                    archive.pack_id, coalesce(archive.state, 'pending'), archive.finished_at, $11
              from sessions s left join snapshots archive on archive.id = s.archive_id where s.id = $2
              returning id, pack_id
          ) insert into snapshot_copies select id, $4 from taken where pack_id is null",
@@ -180,7 +185,9 @@ id.0,
         purpose == Purpose::Checkpoint,
         matches!(purpose, Purpose::Fork | Purpose::Rescue),
         !matches!(purpose, Purpose::Rescue | Purpose::Layer(_)),
-        if let Purpose::Layer(key) = purpose { Some(key) } else { None }, purpose == Purpose::Archive,
+        if let Purpose::Layer(key) = purpose { Some(key) } else { None },
+        purpose == Purpose::Archive,
+        (purpose == Purpose::BeforeRestore).then(|| Utc::now() + restore::KEPT_FOR),
     )
     .execute(&mut *tx)
     .await
@@ -191,7 +198,7 @@ id.0,
 
 const MAX_PENDING: i64 = 8;
 
-/// Orders carry no sequence, so a restore never waits beside anything else.
+/// Orders carry no sequence, so a restore waits beside nothing but the snapshot that it keeps.
 async fn ensure_room_for_orders(
     tx: &mut PgConnection,
     stored: &Stored,
@@ -293,70 +300,47 @@ pub async fn order_restore(
     }
 }
 
-/// Puts a session back to a snapshot. Its policy stays as it is now.
-pub async fn restore(
-    db: &PgPool,
-    user: &User,
-    session: SessionId,
-    from: &StoredSnapshot,
-    disk_only: bool,
-) -> Result<Uuid> {
-    let mut tx = db.begin().await?;
-    let stored = lifecycle::lock(&mut tx, session).await?;
-    if matches!(stored.session.state, SessionState::Deleting | SessionState::Deleted) {
-        return Err(not_running(&stored.session));
-    }
-    if from.team != stored.team || (from.host != stored.host && !from.is_packed) {
-        return Err(Error::invalid(
-            "the snapshot is of another team, or only on another host. Use `paddock create --from`",
-        ));
-    }
-    if stored.phase != Phase::Here || stored.archive.is_some() {
-        let name = &stored.session.name;
-        return Err(Error::conflict(
-            "busy",
-            format!(
-                "{name} is not on a host. Run `paddock resume {name}` first, or use `paddock create --from`"
-            ),
-        ));
-    }
-    check_fit(&from.snapshot, stored.session.size, disk_only)?;
-    let (ours, theirs) = (
-        &stored.session.volumes,
-        sessions::load(&mut *tx, from.snapshot.session).await?.session.volumes,
-    );
-    if !ours.iter().map(|mount| &mount.path).eq(theirs.iter().map(|mount| &mount.path)) {
-        return Err(Error::invalid("the snapshot has other volumes. Use `paddock create --from`"));
-    }
-    if !disk_only && ours.iter().any(|mount| mount.volume.is_some()) {
-        return Err(Error::invalid(
-            "a volume never goes back in time, so the snapshot's memory no longer fits it. Use `--disk-only`",
-        ));
-    }
-    ensure_room_for_orders(&mut tx, &stored, 1).await?;
-    let mode = if disk_only { RestoreMode::DiskOnly } else { RestoreMode::Whole };
-    let id = order_restore(&mut tx, session, from.snapshot.id, mode).await?;
-    lifecycle::wake(&mut tx, &stored, stored.session.size).await?;
-    lifecycle::record(
-        &mut tx,
-        &user.name,
-        session,
-        "session.restore",
-        Some(from.snapshot.label.clone()),
-    )
-    .await?;
-    tx.commit().await?;
-    Ok(id)
-}
-
 pub async fn delete(db: &PgPool, user: &User, stored: &StoredSnapshot) -> Result<()> {
     let Snapshot { id, session, label, .. } = &stored.snapshot;
     let mut tx = db.begin().await?;
+    require_no_run_needs(&mut tx, &stored.snapshot).await?;
     sqlx::query!("update snapshots set doomed = true where id = $1", id.0)
         .execute(&mut *tx)
         .await?;
     announce(&mut tx, Change::Garbage).await?;
     lifecycle::record(&mut tx, &user.name, *session, "snapshot.delete", Some(label.clone()))
         .await?;
+    Ok(tx.commit().await?)
+}
+
+/// Each check of a run starts from the run's snapshot, also after `paddock continue`.
+async fn require_no_run_needs(tx: &mut PgConnection, snapshot: &Snapshot) -> Result<()> {
+    let run = sqlx::query!(
+        r#"select r.name, s.goal = 'deleted' as "is_ending!" from runs r join sessions s on s.id = r.session_id
+           where r.session_id = $1 and r.progress ->> 'snapshot' = $2::uuid::text
+             and (r.state <> 'ended' or s.goal <> 'deleted')"#,
+        snapshot.session.0,
+        snapshot.id.0,
+    );
+    let Some(run) = run.fetch_optional(tx).await? else { return Ok(()) };
+    let Snapshot { session_name, label, .. } = snapshot;
+    let remedy = match run.is_ending {
+        true => format!("Run `paddock wait {}` first", run.name),
+        false => format!("It is needed until `paddock rm {session_name}`"),
+    };
+    Err(Error::conflict(
+        "in_use",
+        format!("the checks of the run {} start from {session_name}:{label}. {remedy}", run.name),
+    ))
+}
+
+pub async fn drop_expired(db: &PgPool) -> Result<()> {
+    let mut tx = db.begin().await?;
+    let doomed = sqlx::query!(
+        "update snapshots set doomed = true where expires_at < now() and not doomed and state = 'done'"
+    );
+    if doomed.execute(&mut *tx).await?.rows_affected() > 0 {
+        announce(&mut tx, Change::Garbage).await?;
+    }
     Ok(tx.commit().await?)
 }

@@ -1,11 +1,11 @@
 //! What hosts say became of snapshots and restores, and clearing up after them.
 
 use paddock_protocol::{
-    HostId, SessionId,
+    HostId, SessionId, SnapshotId,
     host_link::{Observed, Report},
     text::printable,
 };
-use sqlx::PgConnection;
+use sqlx::{PgConnection, PgPool};
 use tokio::time::{Instant, timeout};
 use uuid::Uuid;
 
@@ -31,7 +31,9 @@ pub async fn save(tx: &mut PgConnection, host: HostId, report: &Report) -> Resul
         let forks = sqlx::query_scalar!(
             "with taken as (
                  update snapshots
-                 set state = case when $3::text is null then 'done' else 'failed' end, error = $3, finished_at = now(), doomed = doomed or $3 is not null
+                 set state = case when $3::text is null then 'done' else 'failed' end, error = $3, finished_at = now(), doomed = doomed or $3 is not null,
+                     -- Its time counts from when it was taken, however long its host was away.
+                     expires_at = expires_at + (now() - created_at)
                  where session_id = $1 and state = 'pending' and ($2::uuid is null or id = $2) returning id
              ), restored as (
                  update restores set state = case when $3 is null then 'done' else 'failed' end, error = $3
@@ -54,18 +56,37 @@ pub async fn save(tx: &mut PgConnection, host: HostId, report: &Report) -> Resul
     if outcomes.is_empty() { Ok(()) } else { drop_checkpoints(tx, session).await }
 }
 
-/// Dooms all but the newest checkpoints, or all of them when the session has been deleted.
+/// Dooms all but the newest checkpoints, or all of them when the session has been deleted. What
+/// restores have kept goes with the session too.
 pub async fn drop_checkpoints(tx: &mut PgConnection, session: SessionId) -> Result<()> {
     sqlx::query!("update snapshots set doomed = true where id in (
              select id from snapshots where session_id = $1 and is_checkpoint and not doomed and state = 'done'
              order by id desc
              offset (select case when goal = 'deleted' then 0 else checkpoints_kept end from sessions where id = $1)
+         ) or id in (
+             select n.id from snapshots n join sessions s on s.id = n.session_id
+             where s.id = $1 and s.goal = 'deleted' and n.expires_at is not null and not n.doomed
          )",
         session.0,
     )
     .execute(&mut *tx)
     .await?;
     announce(tx, Change::Garbage).await
+}
+
+/// Why the session's newest restore that failed did so.
+pub async fn failed_restore(db: &PgPool, session: SessionId) -> Result<Option<String>> {
+    let error = sqlx::query_scalar!(
+        "select error from restores where session_id = $1 and state = 'failed' order by id desc limit 1",
+        session.0
+    );
+    Ok(error.fetch_optional(db).await?.flatten())
+}
+
+/// Why the snapshot could not be taken, if that is known.
+pub async fn failed_snapshot(db: &PgPool, snapshot: SnapshotId) -> Result<Option<String>> {
+    let error = sqlx::query_scalar!("select error from snapshots where id = $1", snapshot.0);
+    Ok(error.fetch_one(db).await?)
 }
 
 /// Waits for a snapshot or restore of this session. If it fails, the error has this `code`.

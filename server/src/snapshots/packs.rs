@@ -66,8 +66,15 @@ pub async fn export(app: &App, snapshot: SnapshotId, host: HostId) -> Result<()>
         .await?;
         Ok(())
     };
-    let done = leases::alone(&app.db, &format!("pack {snapshot}"), upload).await?;
-    done.ok_or_else(|| Error::unavailable("busy", "another server is uploading it"))
+    let done = leases::alone(&app.db, &format!("pack {snapshot}"), upload).await;
+    if done.is_err() {
+        // The object may have been written after another server had pruned the pack. With its row
+        // back, the pack is pruned again.
+        sqlx::query!("insert into packs values ($1) on conflict do nothing", snapshot.0)
+            .execute(&app.db)
+            .await?;
+    }
+    done?.ok_or_else(|| Error::unavailable("busy", "another server is uploading it"))
 }
 
 /// Brings a host what its sessions are waiting for.

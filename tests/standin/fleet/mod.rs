@@ -36,7 +36,9 @@ fn a_silent_hosts_sessions_move_only_once_it_is_fenced() {
     fleet.wait_for_text("up/logs/a.log", "cannot enrol");
     assert_eq!([fleet.host_of("saved"), fleet.state("saved")], ["a", "running"]);
     fleet.power_off("a");
-    fleet.run("paddock host fence a").ok();
+    let losses = ["saved.default, back to its snapshot v", "unsaved.default, whole", "--force"];
+    fleet.run("paddock host fence a").fails_with(&losses);
+    fleet.run("paddock host fence a --force").ok();
     fleet.ssh("saved", "true").fails_with(&["fenced", "the snapshot v", "paddock start"]);
     assert_eq!(fleet.run("paddock start saved >&2; ssh saved@gateway ls").ok(), "early");
     fleet.event("saved", json!({"kind": "gap"}));

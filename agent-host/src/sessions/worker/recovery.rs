@@ -33,7 +33,8 @@ impl Worker {
         if std::mem::take(&mut self.facts.is_lost) {
             // It may have been done long ago, and doing it again would discard all work since.
             if let Some(restore) = self.due_restore(desired) {
-                self.facts.finish(restore.operation, Some(FACTS_LOST.to_owned()));
+                let reason = format!("{FACTS_LOST}, so the restore may have been done");
+                self.facts.finish(restore.operation, Some(reason));
             }
             self.hold(desired, FACTS_LOST.to_owned(), false)?;
         }

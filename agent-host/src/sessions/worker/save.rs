@@ -31,6 +31,11 @@ impl Worker {
             None => self.record("snapshot_taken", Some(id.to_string())),
             Some(_) => self.record("snapshot_failed", error.clone()),
         }
+        // A snapshot that is ordered with a restore keeps the state which the restore would replace.
+        if let Some((restore, error)) = self.due_restore(desired).zip(error.as_ref()) {
+            let reason = format!("its present state cannot be kept: {error}");
+            self.facts.finish(restore.operation, Some(reason));
+        }
         self.facts.finish(id.0, error);
         self.save_facts()
     }

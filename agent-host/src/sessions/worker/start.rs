@@ -56,6 +56,10 @@ impl Worker {
         let error = started.as_ref().err().map(|error| format!("{error:#}"));
         if let Some(restore) = restore {
             self.facts.finish(restore.operation, error.clone());
+            // Taken from now on, the snapshot would not be of the state before the restore.
+            if let Some(kept) = self.due_snapshot(desired) {
+                self.facts.finish(kept.snapshot.0, Some("it had no disk on this host".to_owned()));
+            }
         }
         let Ok(vm) = started else {
             if restore.is_some() && self.facts.has_run {

@@ -23,7 +23,7 @@ use paddock_protocol::{
 use serde_json::Value;
 use url::Url;
 
-use super::{parse_duration, parse_word};
+use super::parse_word;
 
 const RECONNECT_PAUSE: Duration = Duration::from_secs(2);
 
@@ -178,7 +178,8 @@ fn line(event: &Event, with_session: bool) -> String {
 /// A time of day is the last one that has passed, in the client's time zone.
 pub fn parse_since(text: &str) -> Result<DateTime<Utc>, String> {
     let (text, now) = (text.trim(), Local::now());
-    let ago = || now.checked_sub_signed(TimeDelta::from_std(parse_duration(text).ok()?).ok()?);
+    let ago =
+        || now.checked_sub_signed(TimeDelta::from_std(humantime::parse_duration(text).ok()?).ok()?);
     let local = |date: NaiveDate, time| date.and_time(time).and_local_timezone(Local).earliest();
     let clock = || {
         let time = text.parse::<NaiveTime>().ok()?;

@@ -144,8 +144,11 @@ impl Server {
     #[tool]
     async fn run_command(&self, Parameters(asked): Parameters<Run>) -> Answer {
         answer(async {
-            let seconds =
-                asked.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS).min(MAX_TIMEOUT_SECONDS);
+            let seconds = asked.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+            ensure!(
+                seconds <= MAX_TIMEOUT_SECONDS,
+                "`timeout_seconds` is at most {MAX_TIMEOUT_SECONDS}. Leave a longer command running with `&`"
+            );
             let argv = ["sh", "-c", &asked.command].map(String::from).into();
             let request = self
                 .client

@@ -155,11 +155,7 @@ async fn start(
     let mut note = Note { config: asked.process.clone(), tag: asked.tag };
     let (Config { cmd, args, envs, cwd }, has_input) =
         (asked.process, asked.pty.is_some() || asked.stdin != Some(false));
-    let timeout_seconds = header_text(&headers, "connect-timeout-ms")
-        .parse::<u32>()
-        .ok()
-        .filter(|ms| *ms > 0)
-        .map(|ms| ms.div_ceil(1000));
+    let timeout_seconds = timeout_of(&headers)?;
     let (argv, cwd) = ([vec![cmd], args].concat(), cwd.as_deref().map(own_path));
     let (mut process, words) = process_of(ExecRequest {
         argv,
@@ -316,4 +312,17 @@ async fn stream_input(Envd { inside, .. }: Envd, request: Request) -> Result<Res
         feed(&inside, &start.process, events.map_ok(|event| event.data.unwrap_or_default().input))
             .await?;
     Ok(connect::only(&answer))
+}
+
+/// Connect's header, in whole seconds. The SDKs send 0 for no limit.
+fn timeout_of(headers: &HeaderMap) -> Result<Option<u32>> {
+    let text = header_text(headers, "connect-timeout-ms");
+    if text.is_empty() {
+        return Ok(None);
+    }
+    let seconds = text.parse::<u64>().ok().and_then(|ms| u32::try_from(ms.div_ceil(1000)).ok());
+    let seconds = seconds.ok_or_else(|| {
+        Error::invalid("`connect-timeout-ms` is a number of milliseconds, up to 10 years")
+    })?;
+    Ok(Some(seconds).filter(|seconds| *seconds > 0))
 }

@@ -12,6 +12,7 @@ use futures_util::future::join_all;
 use paddock_protocol::{
     Mebibytes, SessionId,
     api::{AttachVolume, CreateSession, Resize, Session, SessionState},
+    duration::{MAX_SECONDS, check_seconds},
     guest::{Command, Process, Target, Tool},
     host_link::Goal,
 };
@@ -61,11 +62,22 @@ pub async fn expire_in(app: &App, session: SessionId, seconds: Option<u32>) -> R
         .await
 }
 
+/// The timer decides under the session's lock, so either the timer or this wins.
 async fn expire_at(app: &App, session: SessionId, at: Option<DateTime<Utc>>) -> Result<()> {
-    sqlx::query!("update sessions set expires_at = $2 where id = $1", session.0, at)
-        .execute(&app.db)
-        .await?;
-    Ok(())
+    let set = sqlx::query!(
+        "update sessions set expires_at = $2 where id = $1 and goal <> 'deleted'",
+        session.0,
+        at
+    );
+    match set.execute(&app.db).await?.rows_affected() {
+        0 => Err(Error::not_found("the sandbox has just been deleted")),
+        _ => Ok(()),
+    }
+}
+
+fn timeout_or_default(seconds: Option<u32>) -> Result<u32> {
+    check_seconds("timeout", seconds).map_err(Error::invalid)?;
+    Ok(seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS))
 }
 
 fn describe(stored: &Stored) -> Value {
@@ -124,7 +136,8 @@ async fn create(
     if new.auto_pause_memory == Some(false) {
         return Err(super::unsupported("pausing without memory at a timeout"));
     }
-    let (user, timeout_seconds) = (&caller.user, new.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS));
+    let user = &caller.user;
+    let timeout_seconds = timeout_or_default(new.timeout)?;
     let team = new.metadata.get(TEAM_KEY).map(|team| team.parse()).transpose();
     let team = team.map_err(|_| Error::invalid("that is not a team's name"))?;
     let (template, from) = super::snapshots::resolve(
@@ -138,7 +151,7 @@ async fn create(
         team,
         template,
         from: from.map(|snapshot| snapshot.to_string()),
-        ttl_seconds: Some(timeout_seconds.saturating_add(START_SECONDS)),
+        ttl_seconds: Some((timeout_seconds + START_SECONDS).min(MAX_SECONDS)),
         cpus: new.cpu_count,
         memory_mib: new.memory,
         volumes: new.volume_mounts,
@@ -296,21 +309,24 @@ async fn connect(
         if changes_it { Stored::control } else { |it| Action::Use(it.team) },
     )
     .await?;
-    let (id, actor, seconds) =
-        (stored.session.id, &caller.user.name, asked.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS));
-    if is_paused(&stored) && asked.memory == Some(false) {
+    let id = stored.session.id;
+    let actor = &caller.user.name;
+    let seconds = timeout_or_default(asked.timeout)?;
+    let resize = Resize { cpus: asked.cpu_count, memory_mib: asked.memory_mib, disk_mib: None };
+    create::resized(stored.session.size, resize)?;
+    let drops_memory = is_paused(&stored) && asked.memory == Some(false);
+    if drops_memory {
         lifecycle::halt(&app.db, actor, id, Goal::Stopped).await?;
         lifecycle::settle(&app, id, SessionState::Stopped).await?;
     }
-    lifecycle::run(
-        &app.db,
-        actor,
-        id,
-        Resize { cpus: asked.cpu_count, memory_mib: asked.memory_mib, disk_mib: None },
-    )
-    .await?;
-    let Session { expires_at, .. } =
-        lifecycle::settle(&app, id, SessionState::Running).await?.session;
+    let running = async {
+        lifecycle::run(&app.db, actor, id, resize).await?;
+        lifecycle::settle_from(&app, &stored, SessionState::Running).await
+    };
+    let Session { expires_at, .. } = match running.await {
+        Err(error) if drops_memory => return Err(error.noting("Its memory has been dropped")),
+        running => running?.session,
+    };
     // Giving it an end that it did not have is as good as deleting it.
     let may_end_it = auth::authorize(&caller.user, stored.control()).is_ok();
     if expires_at.map_or(may_end_it, |at| at < Utc::now() + TimeDelta::seconds(seconds.into())) {
@@ -334,6 +350,8 @@ async fn set_timeout(
     if is_paused(&stored) {
         return Err(sessions::not_running(&stored.session));
     }
+    check_seconds("timeout", Some(timeout)).map_err(Error::invalid)?;
+    expire_in(&app, stored.session.id, Some(timeout)).await?;
     let mut tx = app.db.begin().await?;
     lifecycle::record(
         &mut tx,
@@ -344,7 +362,7 @@ async fn set_timeout(
     )
     .await?;
     tx.commit().await?;
-    expire_in(&app, stored.session.id, Some(timeout)).await.map(|()| StatusCode::NO_CONTENT)
+    Ok(StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize)]
@@ -397,12 +415,10 @@ async fn fork(
     let parent = find(&app, &caller, &id, |it| Action::Use(it.team)).await?.session.id;
     let names: Vec<_> =
         (0..asked.count.unwrap_or(1)).filter_map(|_| generate_name("s").parse().ok()).collect();
-    let (seconds, (_, forks)) = (
-        asked.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS),
-        create::fork(&app.db, &caller.user, parent, &names).await?,
-    );
+    let seconds = timeout_or_default(asked.timeout)?;
+    let (_, forks) = create::fork(&app.db, &caller.user, parent, &names).await?;
     let start = async |id| {
-        expire_in(&app, id, Some(seconds.saturating_add(START_SECONDS))).await?;
+        expire_in(&app, id, Some(seconds + START_SECONDS)).await?;
         lifecycle::until_started(&app, &caller.user, id).await?;
         expire_in(&app, id, Some(seconds)).await?;
         opened(&app, &caller, id).await
