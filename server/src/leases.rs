@@ -1,14 +1,17 @@
 //! Long work that one server at a time does. If that server dies, another takes it up.
 
-use std::time::Duration;
+use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
 
 use sqlx::PgPool;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout_at};
 use uuid::Uuid;
 
 use crate::error::{Error, Result};
 
 const LEASE: Duration = Duration::from_secs(15);
+/// How long work may go on after a renewal was asked for. The rest is a margin for slow writes.
+const TRUSTED_FOR: Duration = Duration::from_secs(11);
+const RENEWAL_PAUSE: Duration = Duration::from_secs(3);
 
 /// `None` if someone else is at it. The work is dropped before a lease that was not renewed runs out.
 pub async fn alone<T>(
@@ -27,19 +30,14 @@ pub async fn alone<T>(
         );
         taken.execute(db).await.map(|taken| taken.rows_affected() > 0)
     };
+    let asked_at = Instant::now();
     if !take().await? {
         return Ok(None);
     }
-    let keep = async {
-        sleep(LEASE / 5).await;
-        while let Ok(Ok(true)) = timeout(LEASE / 2, take()).await {
-            sleep(LEASE / 5).await;
-        }
-    };
-    let done = tokio::select! {
-        done = work => done,
-        () = keep => Err(Error::unavailable("database_unavailable", "the database did not renew a lease")),
-    };
+    let renew = || async { matches!(take().await, Ok(true)) };
+    let done = while_renewed(asked_at, renew, work).await.unwrap_or_else(|| {
+        Err(Error::unavailable("database_unavailable", "the database did not renew a lease"))
+    });
     sqlx::query!(
         "delete from leases where (name, holder) = ($1, $2) or until < now()",
         name,
@@ -48,4 +46,42 @@ pub async fn alone<T>(
     .execute(db)
     .await?;
     done.map(Some)
+}
+
+/// `None` once the lease may have run out. A process that was suspended finds its work ready before
+/// any timer has fired, so the clock is read before each step of the work.
+async fn while_renewed<T, R: Future<Output = bool>>(
+    mut asked_at: Instant,
+    renew: impl Fn() -> R,
+    work: impl Future<Output = T>,
+) -> Option<T> {
+    let mut work = pin!(work);
+    loop {
+        let deadline = asked_at + TRUSTED_FOR;
+        let guarded = poll_fn(|context| match Instant::now() < deadline {
+            true => work.as_mut().poll(context).map(Some),
+            false => Poll::Ready(None),
+        });
+        let renewal = async {
+            sleep(RENEWAL_PAUSE).await;
+            let asked_at = Instant::now();
+            (timeout_at(deadline, renew()).await == Ok(true)).then_some(asked_at)
+        };
+        asked_at = tokio::select! {
+            done = guarded => return done,
+            renewed = renewal => renewed?,
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn work_takes_no_step_once_its_lease_may_have_run_out() {
+        let outcome = |asked_at| while_renewed(asked_at, || async { true }, async { "written" });
+        assert_eq!(outcome(Instant::now()).await, Some("written"));
+        assert_eq!(outcome(Instant::now() - LEASE).await, None);
+    }
 }

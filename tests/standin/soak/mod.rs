@@ -2,11 +2,16 @@
 //!
 //! The seed fixes the choices, though not the timing.
 
+mod races;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use paddock_tests::{Fleet, HOSTS, SECOND_SERVER, eventually, quote};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
+use self::races::Race;
+
+const SIZE: &str = "--cpus 1 --memory 256M --disk 1G";
 const MAX_SESSIONS: usize = 6;
 const STEPS_PER_FAULT: u64 = 6;
 /// A user who waits this long gives up, and cannot know whether it was done.
@@ -22,7 +27,30 @@ enum Fault {
     Links,
     FullDisk,
     Drain,
+    StalledServer,
+    StalledAgent,
+    /// These files in a host's state folder are cut short, while its agent is down.
+    Damaged(&'static str),
 }
+
+const FAULTS: [Fault; 13] = {
+    use Fault::*;
+    [
+        FirstServer,
+        SecondServer,
+        Database,
+        Agent,
+        Egress,
+        Links,
+        FullDisk,
+        Drain,
+        StalledServer,
+        StalledAgent,
+        Damaged("sessions/*/intent.json"),
+        Damaged("sessions/*/facts.json"),
+        Damaged("authority.json egress-settings.json"),
+    ]
+};
 
 /// What a session has acknowledged.
 #[derive(Default)]
@@ -59,10 +87,9 @@ impl Soak {
         let (name, new) =
             (names.choose(&mut self.random).cloned().unwrap_or_default(), format!("s{step}"));
         let has_room = names.len() < MAX_SESSIONS;
-        let size = "--cpus 1 --memory 256M --disk 1G";
         match if names.len() < 2 { 0 } else { self.random.random_range(0..14) } {
             0 | 1 if has_room => {
-                if self.attempt(&format!("paddock create {new} {size} --allow www.origin.test")) {
+                if self.attempt(&format!("paddock create {new} {SIZE} --allow www.origin.test")) {
                     self.sessions.insert(new, Promises::default());
                 }
             }
@@ -97,6 +124,11 @@ impl Soak {
         }
     }
 
+    fn signal(&self, signal: &str, record: &str) {
+        let process = self.fleet.run(&format!("cat {record}")).json();
+        self.fleet.run(&format!("kill -{signal} {}", process["record"]["pid"])).ok();
+    }
+
     fn cause(&self, fault: Fault, host: &str) {
         let fleet = &self.fleet;
         match fault {
@@ -109,6 +141,13 @@ impl Soak {
             Fault::Links => fleet.cut_links(host),
             Fault::FullDisk => _ = fleet.run(&format!("cd {host}/store; fallocate -l $(($(df --output=avail . | tail -n 1) - 20000))K filler")).ok(),
             Fault::Drain => _ = fleet.wait_until(&format!("paddock host drain {host}")),
+            Fault::StalledServer => self.signal("STOP", "up/run/server.json"),
+            Fault::StalledAgent => self.signal("STOP", &format!("{host}/supervisor-process.json")),
+            Fault::Damaged(files) => {
+                fleet.kill_on(host, "supervisor-process.json");
+                fleet.run(&format!("cd {host}; shopt -s nullglob; for file in {files}; do truncate -cs 9 $file; done")).ok();
+                fleet.start_agent(host);
+            }
         }
     }
 
@@ -118,12 +157,14 @@ impl Soak {
             Fault::FirstServer | Fault::Database => fleet.up(),
             Fault::SecondServer => fleet.start_second_server(),
             Fault::Agent => fleet.start_agent(host),
-            Fault::Egress => {}
+            Fault::Egress | Fault::Damaged(_) => {}
+            Fault::StalledServer => self.signal("CONT", "up/run/server.json"),
+            Fault::StalledAgent => self.signal("CONT", &format!("{host}/supervisor-process.json")),
             Fault::Links => fleet.mend_links(host),
             Fault::FullDisk => _ = fleet.run(&format!("rm {host}/store/filler")).ok(),
             Fault::Drain => _ = fleet.wait_until(&format!("paddock host undrain {host}")),
         }
-        fleet.wait_until("curl -sf 127.0.0.1:7420/readyz; curl -sf 127.0.0.1:7421/readyz");
+        fleet.wait_until_whole();
     }
 
     /// Returns how many files and events it has found.
@@ -179,7 +220,7 @@ impl Soak {
 fn nothing_acknowledged_is_lost_and_nothing_leaks_or_gets_out() {
     let setting =
         |name: &str, usual: u64| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
-    let (steps, seed) = (setting("SOAK_STEPS", 48), setting("SOAK_SEED", 1));
+    let (steps, seed) = (setting("SOAK_STEPS", 78), setting("SOAK_SEED", 1));
     let (random, fleet) = (StdRng::seed_from_u64(seed), Fleet::start("archive_after_seconds = 5"));
     let mut soak = Soak {
         fleet,
@@ -189,30 +230,35 @@ fn nothing_acknowledged_is_lost_and_nothing_leaks_or_gets_out() {
         acknowledged: 0,
     };
     let mut due = Vec::new();
+    let mut definite_answers = 0;
     for round in 0..steps / STEPS_PER_FAULT {
         if due.is_empty() {
-            use Fault::*;
-            due = vec![FirstServer, SecondServer, Database, Agent, Egress, Links, FullDisk, Drain];
+            due = FAULTS.to_vec();
         }
         let fault = due.swap_remove(soak.random.random_range(0..due.len()));
         let host = HOSTS[soak.random.random_range(0..HOSTS.len())];
+        let mut race = Race::prepare(&soak.fleet, &mut soak.random, format!("race{round}"));
+        let race_step = soak.random.random_range(0..STEPS_PER_FAULT);
         for step in 0..STEPS_PER_FAULT {
             if step == STEPS_PER_FAULT / 2 {
                 soak.cause(fault, host);
             }
+            if step == race_step {
+                race.run(&soak.fleet, &mut soak.random);
+            }
             soak.act(round * STEPS_PER_FAULT + step);
         }
         soak.mend(fault, host);
+        definite_answers += race.check(&soak.fleet);
     }
-    soak.fleet.wait_until_whole();
     let (files, events) = soak.check_promises();
     soak.check_that_nothing_is_left();
     let used = "select sum(sessions), sum(cpus), sum(memory_mib), sum(disk_mib) from usage";
     eventually(|| soak.fleet.sql(used), |sums| sums == "0|0|0|0");
     let (acknowledged, sessions) = (soak.acknowledged, soak.sessions.len());
-    assert!(files > 0 && events > 0, "it was promised nothing");
+    assert!(files > 0 && events > 0 && definite_answers > 0, "it was promised nothing");
     println!(
-        "seed {seed}: {steps} actions, {acknowledged} acknowledged, {} faults. Found all {sessions} sessions, {files} files and {events} events",
+        "seed {seed}: {steps} actions, {acknowledged} acknowledged, {} faults. Found all {sessions} sessions, {files} files and {events} events. All {definite_answers} definite answers in races were true",
         steps / STEPS_PER_FAULT
     );
 }
