@@ -32,6 +32,7 @@ mod quotas;
 mod runs;
 mod secrets;
 mod sessions;
+mod shell;
 mod snapshots;
 mod templates;
 mod upgrade;

@@ -48,9 +48,9 @@ pub fn recording(session: SessionId, id: Uuid) -> Key {
     format!("recordings/{session}.{id}.cast.zst").into()
 }
 
-/// `kind` is `bundle` or `diff`.
-pub fn of_run(run: RunId, kind: &str) -> Key {
-    format!("runs/{run}.{kind}.zst").into()
+/// A run's row has the names of its bundles, its diff and the record of its set-up.
+pub fn of_run(run: RunId, name: &str) -> Key {
+    format!("runs/{run}.{name}.zst").into()
 }
 
 pub fn upload(team: TeamId, digest: Digest) -> Key {

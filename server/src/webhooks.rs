@@ -171,8 +171,10 @@ pub async fn queue(
         None => {
             let reason =
                 run.reason.as_deref().and_then(|reason| reason.lines().next()).unwrap_or_default();
+            let warnings = run.warnings.iter().map(|it| format!(" Warning: {}.", it.text));
+            let warnings: String = warnings.collect();
             format!(
-                "{} {}: {reason}. Changes: {}. Cost: {}",
+                "{} {}: {reason}.{warnings} Changes: {}. Cost: {}",
                 run.name,
                 run.status(),
                 run.changes(),

@@ -317,3 +317,18 @@ fn a_run_is_checked_in_a_restored_vm_and_stopped_at_its_limit() {
     bed.run("paddock continue one --stall 5s").ok();
     assert_eq!(bed.report("one", "stalled")["gaps"], json!([]));
 }
+
+#[test]
+#[ignore = "`make test-slow-vms` runs it"]
+fn a_runs_work_is_saved_from_a_full_disk_and_by_a_helper_when_its_git_is_gone() {
+    let bed = testbed();
+    bed.start_providers();
+    let work = "git commit -qm First --allow-empty; echo new >notes.txt; fallocate -l 9G ~/filler; cat /dev/zero >>~/filler; true";
+    bed.start_run("full", &format!("--disk 2G -- sh -c {}", paddock_tests::quote(work))).ok();
+    assert_eq!(bed.report("full", "succeeded")["diffstat"]["files"], 1);
+    assert_eq!(bed.count_actions("full", "session.rescue"), 0);
+
+    bed.ssh("full", "rm ~/filler; echo newer >repo/notes.txt; sudo rm /usr/bin/git").ok();
+    assert!(bed.run("paddock rm full && paddock diff full").ok().contains("+newer"));
+    assert_eq!(bed.count_actions("full", "session.rescue"), 1);
+}

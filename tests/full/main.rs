@@ -8,5 +8,6 @@ mod gigabyte;
 mod old_agent;
 mod old_host;
 mod playbook;
+mod projects;
 mod schema;
 mod tools;

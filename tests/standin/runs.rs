@@ -1,5 +1,8 @@
 //! Runs of plain commands, from the evening to the morning.
 
+mod outcomes;
+mod saving;
+
 use chrono::{DateTime, Utc};
 use paddock_tests::{Lease, Testbed, eventually, quote};
 use serde_json::{Value, json};
@@ -18,6 +21,11 @@ fn testbed() -> Testbed {
 
 fn shell(script: &str) -> String {
     format!("-- sh -c {}", quote(script))
+}
+
+fn warning_codes(report: &Value) -> Vec<&str> {
+    let warnings = report["warnings"].as_array().expect("a report has warnings");
+    warnings.iter().filter_map(|warning| warning["code"].as_str()).collect()
 }
 
 /// Waits for the mock internet's word, which no restart of a daemon affects.
@@ -227,11 +235,11 @@ fn work_is_saved_as_it_goes_and_on_a_cancel_a_delete_or_a_reboot() {
 }
 
 #[test]
-fn what_a_save_left_when_it_was_cut_short_does_not_cost_the_next() {
+fn the_empty_files_that_a_loss_of_power_leaves_in_git_do_not_cost_the_save() {
     let bed = shared();
     let leave_remains = shell(
         "echo kept >notes.txt; blob=.git/objects/$(git hash-object notes.txt | sed 's|..|&/|'); \
-         mkdir -p .git/refs/paddock ${blob%/*}; touch $blob .git/refs/paddock/work .git/refs/paddock/work.lock",
+         mkdir -p ${blob%/*}; touch $blob .git/refs/heads/empty .git/index.lock",
     );
     bed.start_run("cut", &leave_remains).ok();
     bed.report("cut", "succeeded");
@@ -344,5 +352,6 @@ fn a_run_on_a_host_that_stays_away_can_be_cancelled_and_keeps_what_was_saved() {
     bed.kill_host_agent();
     bed.run("paddock rm lost").fails_with(&["its host is offline", "--force"]);
     assert_eq!(bed.report("lost", "cancelled")["save_error"], "its host is offline");
-    bed.run("paddock rm lost && paddock pull lost --bundle kept").ok();
+    bed.run("paddock rm lost").fails_with(&["its host is offline", "--force"]);
+    bed.run("paddock rm --force lost && paddock pull lost --bundle kept").ok();
 }

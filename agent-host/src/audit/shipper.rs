@@ -8,9 +8,11 @@ use std::{
     fs::{self, File},
     os::{fd::OwnedFd, unix::fs::FileExt},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
+use chrono::Utc;
 use futures_util::{SinkExt, StreamExt};
 use paddock_protocol::{
     SpoolId,
@@ -18,7 +20,11 @@ use paddock_protocol::{
 };
 use rustix::fs::{Mode, OFlags, inotify};
 use serde_json::value::RawValue;
-use tokio::io::{AsyncRead, AsyncWrite, unix::AsyncFd};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, unix::AsyncFd},
+    time::{Instant, sleep_until},
+};
+use uuid::Uuid;
 
 use super::{
     line,
@@ -27,6 +33,8 @@ use super::{
 
 /// Longer than any one event, even with every byte escaped.
 const BATCH_BYTES: usize = 2 << 20;
+/// How often the server is told up to when it has every event. A report says so if that lags.
+const MARK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn ship<S>(
     folders: &[PathBuf],
@@ -37,15 +45,22 @@ where
 {
     let changes = watch(folders)?;
     let mut shipped: HashMap<SpoolId, u64> = HashMap::new();
+    let mut next_mark = Instant::now();
     loop {
+        let began = Utc::now();
         let mut idle = true;
+        let mut has_read_all = true;
         // A batch from each spool in turn, so that a flood in one does not hold up the other.
         for folder in folders {
             let segments = segments(folder)?;
             let Some(oldest) = segments.first() else { continue };
             let offset = shipped.entry(oldest.id).or_default();
             let is_finished = segments.len() > 1;
-            if let Some(batch) = read_batch(oldest, offset, is_finished)? {
+            let start = *offset;
+            let batch = read_batch(oldest, offset, is_finished)?;
+            // A batch ends with a whole line, and no line is as long as half a batch.
+            has_read_all &= !is_finished && *offset - start < BATCH_BYTES as u64 / 2;
+            if let Some(batch) = batch {
                 server.send(batch).await?;
                 // Whatever else a newer server's answer says, it says that the batch is stored.
                 let _answer = server.next().await.context("the server left")??;
@@ -56,8 +71,17 @@ where
                 idle = false;
             }
         }
+        if has_read_all && Instant::now() >= next_mark {
+            let spool = SpoolId(Uuid::nil());
+            server
+                .send(EventBatch { spool, events: Vec::new(), complete_until: Some(began) })
+                .await?;
+            let _answer = server.next().await.context("the server left")??;
+            next_mark = Instant::now() + MARK_INTERVAL;
+        }
         if idle {
             tokio::select! {
+                () = sleep_until(next_mark) => {}
                 ready = changes.readable() => {
                     let mut ready = ready?;
                     while rustix::io::read(&changes, &mut [0; 4096][..]).is_ok() {}
@@ -104,7 +128,7 @@ fn read_batch(
             events.push((*offset as i64, event));
         }
     }
-    Ok((*offset > start).then_some(EventBatch { spool: segment.id, events }))
+    Ok((*offset > start).then_some(EventBatch { spool: segment.id, events, complete_until: None }))
 }
 
 /// The egress process owns its spool, and must not be able to aim root at some other file.

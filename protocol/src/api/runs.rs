@@ -24,9 +24,15 @@ pub struct StartRun {
     pub prompt: Option<String>,
     /// A program and its arguments. No shell reads them.
     pub command: Vec<String>,
-    /// Shell commands, run in the repository.
+    /// Bash scripts, run in the repository. Any command that fails, in a pipe too, fails its script.
     pub setup: Option<String>,
     pub check: Option<String>,
+    /// Granted to the check alone. The agent's code runs there, and can use them.
+    pub check_secrets: Vec<Name>,
+    /// Globs of more paths that the check must also pass with as the base has them.
+    pub protect: Vec<String>,
+    /// Globs of tests that the task is meant to change.
+    pub unprotect: Vec<String>,
     /// Keep the snapshot after set-up under this label, for later runs to start `from`.
     pub keep_prepared: Option<Name>,
     pub limits: RunLimits,
@@ -88,6 +94,8 @@ pub enum RunState {
 #[serde(rename_all = "snake_case")]
 pub enum RunOutcome {
     Succeeded,
+    /// The agent ended well, but a person must judge its result. `reason` says why.
+    NeedsReview,
     Failed,
     TimedOut,
     OverBudget,
@@ -107,10 +115,14 @@ pub struct Run {
     pub outcome: Option<RunOutcome>,
     /// Why it stopped, or what it is waiting for.
     pub reason: Option<String>,
+    /// What a reader must know before acting on the outcome.
+    pub warnings: Vec<Warning>,
     /// The set-up has worked, and so has the agent's first model call.
     pub under_way: bool,
     /// Counts from 1, and rises when the run is continued.
     pub attempt: i64,
+    /// Every attempt, the present one last.
+    pub attempts: Vec<RunAttempt>,
     pub session: Option<SessionId>,
     pub repo: Option<String>,
     pub branch: String,
@@ -121,15 +133,26 @@ pub struct Run {
     /// The last that was saved. Null if nothing has changed.
     pub head_commit: Option<String>,
     pub saved_at: Option<DateTime<Utc>>,
-    /// Why its final state could not be saved. An earlier one may have been.
+    /// Why the latest save failed, or what that save lacks. An earlier one may have worked.
     pub save_error: Option<String>,
+    /// Branches, stashes and checkouts that were saved, and are not part of `head_commit`.
+    pub other_work: Vec<OtherWork>,
+    /// The last save before one that held less. `GET …/bundle?earlier=true` has it.
+    pub earlier_saved_at: Option<DateTime<Utc>>,
+    /// The check on `head_commit`, or on the base commit if nothing has changed.
     pub check: Option<Check>,
+    /// The check on `head_commit` with the base's tests. Null if those are the same, or `check` failed.
+    pub check_with_base_tests: Option<Check>,
+    /// The check on the base commit.
+    pub baseline: Option<Check>,
     /// Worked out where the check runs, and not where the agent did.
     pub diffstat: Option<Diffstat>,
     pub cost_usd: f64,
     pub budget_usd: Option<f64>,
     /// Calls to models that the price table lacks.
     pub unpriced_calls: i64,
+    /// The host has not delivered all its events, so costs and denials may still grow.
+    pub events_pending: bool,
     /// The agent's own claim.
     pub last_words: Option<String>,
     pub pull_request: Option<String>,
@@ -139,7 +162,31 @@ pub struct Run {
     pub ended_at: Option<DateTime<Utc>>,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Warning {
+    /// Such as `no_change`, `baseline_failed`, `tests_removed`, `protected_changed` or `unsaved_work`.
+    pub code: String,
+    pub text: String,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct RunAttempt {
+    /// Its result. Null if nothing had changed, or the attempt has not been saved.
+    pub commit: Option<String>,
+    pub check: Option<Check>,
+    pub cost_usd: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct OtherWork {
+    /// The branch that `paddock pull` makes of it.
+    pub branch: String,
+    pub commit: String,
+    /// It could be the run's result as well as `head_commit`.
+    pub is_candidate: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Check {
     pub command: String,
     pub passed: bool,
@@ -149,7 +196,7 @@ pub struct Check {
     pub output: String,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Diffstat {
     pub files: u64,
     pub insertions: u64,
@@ -162,13 +209,19 @@ pub struct Report {
     pub run: Run,
     pub destinations: Vec<Visited>,
     pub denied: Vec<Contact>,
+    /// Its policy only observes, so the session could reach every destination that no `deny` names.
+    pub is_open: bool,
+    /// What no rule allows, and was delivered because the policy only observes.
+    pub observed: Vec<Contact>,
+    /// What the set-up made or changed in the repository, which is not part of the work. At most 200.
+    pub setup_files: Vec<String>,
     pub secrets: Vec<SecretUse>,
     /// From the diff, and from the guest's audit for what is outside it.
     pub risky_files: Vec<RiskyFile>,
     pub gaps: Vec<GapCount>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct RiskyFile {
     pub path: String,
     pub runs_later: String,

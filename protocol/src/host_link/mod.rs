@@ -302,6 +302,9 @@ pub struct EventBatch {
     /// Each [`HostEvent`] with the spool offset just past it, ascending. The server reads them one by
     /// one, so that an unreadable event costs no other.
     pub events: Vec<(i64, Box<RawValue>)>,
+    /// In a batch with no events: the host has shipped all that it had recorded by then, in every spool.
+    #[serde(default)]
+    pub complete_until: Option<DateTime<Utc>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,12 +3,15 @@
 pub mod prices;
 pub mod profile;
 pub mod report;
+mod request;
+pub mod saved;
 pub mod transcript;
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use self::prices::Prices;
+pub use self::request::{MAX_TEXT_BYTES, SNAPSHOT_LABEL};
 
 /// What a host enforces for a run, with or without the server.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -2,11 +2,21 @@
 
 use super::money;
 use crate::{
-    api::{Check, Report, Run, wire_name},
+    api::{Check, Contact, Report, Run, Warning, wire_name},
     text::printable,
 };
 
 const LISTED: usize = 8;
+
+impl Check {
+    fn result(&self) -> &'static str {
+        match self.exit_code {
+            Some(0) => "passed",
+            Some(_) => "FAILED",
+            None => "NOT RUN",
+        }
+    }
+}
 
 impl Run {
     /// Its outcome, or else what it is doing.
@@ -33,12 +43,41 @@ impl Run {
     }
 
     pub fn check_result(&self) -> &'static str {
-        match &self.check {
-            Some(Check { passed: true, .. }) => "passed",
-            Some(Check { exit_code: Some(_), .. }) => "FAILED",
-            Some(_) => "NOT RUN",
-            None => "-",
+        match (&self.check, &self.check_with_base_tests) {
+            (_, Some(check)) if !check.passed => "IN DOUBT",
+            (Some(check), _) => check.result(),
+            (None, _) => "-",
         }
+    }
+
+    /// What the check's result means, beside its result on the base commit.
+    fn check_lines(&self) -> Vec<String> {
+        let Some(check) = &self.check else { return Vec::new() };
+        let failure = |check: &Check| {
+            Vec::from_iter(check.output.lines().filter(|_| !check.passed).map(str::to_owned))
+        };
+        let mut lines = vec![format!("{}: {}", check.result(), check.command)];
+        lines.extend(failure(check));
+        if let Some(check) = &self.check_with_base_tests {
+            lines.push(format!("{} with the base's tests", check.result()));
+            lines.extend(failure(check));
+        }
+        lines
+    }
+
+    fn baseline_line(&self) -> Option<String> {
+        let baseline = self.baseline.as_ref()?;
+        let passed = self.check.as_ref()?.passed
+            && self.check_with_base_tests.as_ref().is_none_or(|check| check.passed);
+        let meaning = match (baseline.exit_code, passed) {
+            (None, _) => baseline.output.lines().next().unwrap_or_default(),
+            _ if self.head_commit.is_none() => "the run changed nothing",
+            (Some(0), true) => "the check passed before this work too",
+            (Some(0), false) => "the check passed before this work",
+            (_, true) => "this work made the check pass",
+            (_, false) => "the check failed before this work too",
+        };
+        Some(format!("{} on the base commit: {meaning}", baseline.result()))
     }
 
     pub fn cost(&self) -> String {
@@ -49,18 +88,15 @@ impl Run {
         } else {
             String::new()
         };
-        format!("{}{budget}{unpriced}", money(self.cost_usd))
+        let pending = if self.events_pending { ", and still arriving" } else { "" };
+        format!("{}{budget}{unpriced}{pending}", money(self.cost_usd))
     }
 }
 
 impl Report {
-    /// Labels, each with its lines. Much of the text is a guest's.
+    /// Labels, each with its lines, to show below the warnings. Much of the text is a guest's.
     pub fn rows(&self) -> Vec<(&'static str, Vec<String>)> {
         let run = &self.run;
-        let check = run.check.iter().flat_map(|check| {
-            let failure = check.output.lines().filter(|_| !check.passed).map(str::to_owned);
-            [format!("{}: {}", run.check_result(), check.command)].into_iter().chain(failure)
-        });
         let minutes =
             run.started_at.zip(run.ended_at).map(|(start, end)| (end - start).num_minutes());
         let place = |destination: &str, port: Option<u16>| match port {
@@ -72,11 +108,28 @@ impl Report {
         };
         let or_none =
             |lines: Vec<String>| if lines.is_empty() { vec!["none".to_owned()] } else { lines };
+        let contacts = |contacts: &[Contact]| {
+            some(contacts, |it| {
+                format!("{} {} ({}×)", place(&it.destination, it.port), it.what, it.count)
+            })
+        };
+        let mut denied = contacts(&self.denied);
+        denied.extend(run.events_pending.then(|| "still arriving".to_owned()));
+        let open = "open: its policy only observes, so what no rule allows was delivered";
         let rows = [
             ("why", lines(&run.reason)),
-            ("check", or_none(check.collect())),
+            ("check", or_none(run.check_lines())),
+            ("baseline", Vec::from_iter(run.baseline_line())),
             ("changes", vec![format!("{}, on {}", run.changes(), run.branch)]),
+            (
+                "also saved",
+                some(&run.other_work, |it| match it.is_candidate {
+                    true => format!("{} (may be the result)", it.branch),
+                    false => it.branch.clone(),
+                }),
+            ),
             ("not saved", lines(&run.save_error)),
+            ("set-up files", some(&self.setup_files, |path| format!("{path} (left out)"))),
             ("cost", vec![run.cost()]),
             (
                 "took",
@@ -91,12 +144,9 @@ impl Report {
                     format!("{} ({}×)", place(&it.destination, Some(it.port)), it.connections)
                 })),
             ),
-            (
-                "denied",
-                or_none(some(&self.denied, |it| {
-                    format!("{} {} ({}×)", place(&it.destination, it.port), it.what, it.count)
-                })),
-            ),
+            ("network", Vec::from_iter(self.is_open.then(|| open.to_owned()))),
+            ("delivered", contacts(&self.observed)),
+            ("denied", or_none(denied)),
             (
                 "secrets",
                 or_none(some(&self.secrets, |it| {
@@ -126,10 +176,12 @@ impl Report {
         let row = |(label, lines): &(&str, Vec<String>)| {
             format!("| {label} | {} |\n", lines.iter().map(code).collect::<Vec<_>>().join("<br>"))
         };
+        let warning = |it: &Warning| format!("> **Warning:** {}\n\n", code(&it.text));
         format!(
-            "## {}: {}\n\n| | |\n|---|---|\n{}",
+            "## {}: {}\n\n{}| | |\n|---|---|\n{}",
             self.run.name,
             self.run.status(),
+            self.run.warnings.iter().map(warning).collect::<String>(),
             self.rows().iter().map(row).collect::<String>()
         )
     }

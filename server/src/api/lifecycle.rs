@@ -34,10 +34,6 @@ async fn answer(
     wanted: SessionState,
 ) -> Result<Json<Session>> {
     let now = match wait {
-        Some(true) if wanted == SessionState::Stopped && stored.run.is_some() => {
-            lifecycle::settle(app, stored.session.id, wanted).await?;
-            lifecycle::until_run_is_saved(app, stored.session.id).await?
-        }
         Some(true) => lifecycle::settle_from(app, &stored, wanted).await?,
         _ => sessions::load(&app.db, stored.session.id).await?,
     };

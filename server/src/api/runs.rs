@@ -14,6 +14,7 @@ use paddock_protocol::{
     api::{ContinueRun, OpenPullRequest, Page, Report, Run, RunLog, RunState, StartRun},
 };
 use serde::Deserialize;
+use tempfile::TempPath;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
@@ -170,8 +171,8 @@ async fn while_visible<T>(
     Named { run: id.to_string() }.visible(app, caller).await.map(|_| news)
 }
 
-async fn download(app: Arc<App>, caller: Caller, run: StoredRun, kind: &str) -> Result<Response> {
-    let content = read_file(&report::file(&app, &run, kind).await?, 0, u64::MAX).await?;
+async fn download(app: Arc<App>, caller: Caller, file: TempPath) -> Result<Response> {
+    let content = read_file(&file, 0, u64::MAX).await?;
     let body = Body::from_stream(caller.guard(app, content));
     Ok(([(header::CONTENT_TYPE, "application/octet-stream")], body).into_response())
 }
@@ -184,20 +185,30 @@ async fn get_diff(
     Path(named): Path<Named>,
 ) -> Result<Response> {
     let run = named.visible(&app, &caller).await?;
-    download(app, caller, run, "diff").await
+    let diff = report::diff(&app, &run).await?;
+    download(app, caller, diff).await
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct WhichSave {
+    /// Get the save that was kept beside the last one. The run's `earlier_saved_at` says if there is one.
+    earlier: Option<bool>,
 }
 
 /// Get a run's work, as a git bundle
 ///
-/// Its last state is `refs/paddock/work`. The guest made it, so it is a stranger's.
-#[utoipa::path(get, path = "/v1/runs/{run}/bundle", tag = "runs", params(Named), responses((status = 200, content_type = "application/octet-stream", body = String)))]
+/// Its result is `refs/paddock/work`, and all else that it saved is under `refs/paddock/other/`. The guest made it, so it is a stranger's.
+#[utoipa::path(get, path = "/v1/runs/{run}/bundle", tag = "runs", params(Named, WhichSave), responses((status = 200, content_type = "application/octet-stream", body = String)))]
 async fn get_bundle(
     State(app): AppState,
     caller: Caller,
     Path(named): Path<Named>,
+    Query(WhichSave { earlier }): Query<WhichSave>,
 ) -> Result<Response> {
     let run = runs::find(&app.db, &caller.user, &named.run, |run| Action::Use(run.team)).await?;
-    download(app, caller, run, "bundle").await
+    let bundle = report::bundle(&app, &run, earlier == Some(true)).await?;
+    download(app, caller, bundle).await
 }
 
 /// Cancel a run
@@ -228,6 +239,8 @@ async fn continue_run(
 }
 
 /// Push a run's saved work, and open or update its pull request
+///
+/// If the run's session has been awake since the run ended, it is first saved and checked again.
 #[utoipa::path(post, path = "/v1/runs/{run}/pull-request", tag = "runs", request_body = OpenPullRequest, params(Named), responses((status = 200, body = Run)))]
 async fn open_pull_request(
     State(app): AppState,

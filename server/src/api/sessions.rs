@@ -128,15 +128,15 @@ async fn get_session(
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct Force {
-    /// Do not wait for a run's work to be saved.
+    /// Delete a run's session even if its work is not saved.
     force: Option<bool>,
 }
 
 /// Delete a session and its disk
 ///
 /// Its name is free at once, and its audit trail stays. If its host is offline, the session stays
-/// `deleting` until the host is back. A run in it is cancelled first, and the delete is refused if
-/// its work has not been saved within two minutes.
+/// `deleting` until the host is back. A run in it is cancelled first, or saved again if the session has
+/// woken since the run ended. The delete is refused unless all its work is saved within two minutes.
 #[utoipa::path(
     delete, path = "/v1/sessions/{session}", tag = "sessions",
     params(SessionPath, Wait, Force),
@@ -151,7 +151,7 @@ async fn delete_session(
 ) -> Result<Json<Session>> {
     let stored = sessions::find(&app.db, &user, &reference, Stored::control).await?;
     if force != Some(true) {
-        runs::end_in(&app, &user.name, stored.session.id).await?;
+        runs::prepare_deletion(&app, &user.name, stored.session.id).await?;
     }
     lifecycle::halt(&app.db, &user.name, stored.session.id, Goal::Deleted).await?;
     let limit = if wait == Some(true) { DELETE_WAIT } else { Duration::ZERO };

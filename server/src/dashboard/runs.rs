@@ -111,7 +111,7 @@ async fn one(
             .map(|entry| (class_of(&entry), entry.to_string()))
             .collect();
     } else if view == "diff" {
-        match report::file(app, &run, "diff").await {
+        match report::diff(app, &run).await {
             Ok(path) => {
                 let mut patch = Vec::new();
                 tokio::fs::File::open(&path)

@@ -254,7 +254,8 @@ pub async fn share_with_check(tx: &mut PgConnection, session: SessionId) -> Resu
 async fn checkers(db: impl PgExecutor<'_>, sessions: &[SessionId]) -> Result<Vec<SessionId>> {
     let ids: Vec<Uuid> = sessions.iter().map(|session| session.0).collect();
     let checkers = sqlx::query_scalar!(
-        "select (progress #>> '{attempt,checker}')::uuid from runs where session_id = any($1) and state = 'checking'",
+        "select (a.progress ->> 'helper')::uuid from runs r join run_attempts a on a.run_id = r.id
+         where r.session_id = any($1) and r.state = 'checking' and a.progress ->> 'final_save' <> 'needs_rescue'",
         &ids
     );
     Ok(checkers.fetch_all(db).await?.into_iter().flatten().map(SessionId).collect())

@@ -1,257 +1,226 @@
-//! Takes one run from state to state. It reads the row afresh for each step, and so needs no memory.
+//! Takes one run from step to step: it loads the row, asks [`next_step`], does that, and stores what came
+//! of it. The row is read afresh for each step, so the driver needs no memory.
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::stream;
+use futures_util::{FutureExt, future::BoxFuture};
 use paddock_protocol::{
-    RunId,
-    api::{BuildState, RunOutcome, RunState},
-    guest::{Command, Process},
+    api::{RunOutcome, RunState},
     host_link::Goal,
 };
 use tokio::time::sleep;
 
 use super::{
-    ACTOR, Locked, StoredRun, Verdict, check,
-    guest::{Guest, REPO, script},
-    log, save, until_running, watch,
+    ACTOR, StoredRun, agent, check, helper,
+    lease::Lease,
+    machine::{Event, Step, next_step},
+    prepare,
+    progress::Verdict,
+    save, watch,
 };
 use crate::{
     App,
     error::{Error, Result},
-    objects,
+    job_failures,
     sessions::{self, lifecycle},
-    snapshots::{self, Purpose, outcomes},
-    templates::agents,
 };
 
-pub const SNAPSHOT_LABEL: &str = "before-agent";
-const RETRY_PAUSE: Duration = Duration::from_secs(2);
-const UPLOAD: &str = "/workspace/.uploaded.bundle";
+const JOB: &str = "runs";
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
-pub async fn drive(app: Arc<App>, id: RunId) {
+/// What an error means for the step that met it.
+#[derive(PartialEq)]
+pub enum Setback {
+    /// There is no room, or a host is away. That is part of a run's life.
+    Wait,
+    /// The object store takes nothing, which an admin must mend.
+    StoreFull,
+    Transient,
+    /// Trying again will not help.
+    Permanent,
+}
+
+pub fn setback(error: &Error) -> Setback {
+    match error.code() {
+        "no_capacity" | "over_quota" | "no_host" | "host_offline" | "not_adopted" => Setback::Wait,
+        "store_unavailable" | "disk_full" => Setback::StoreFull,
+        _ if error.is_refusal() => Setback::Permanent,
+        _ => Setback::Transient,
+    }
+}
+
+/// For a step that can do without its VM. Turns a permanent error into its text, and passes on any other.
+pub fn unless_retriable<T>(result: Result<T>) -> Result<Result<T, String>> {
+    match result {
+        Err(error)
+            if setback(&error) == Setback::Permanent || error.code() == "session_unreachable" =>
+        {
+            Ok(Err(error.to_string()))
+        }
+        result => result.map(Ok),
+    }
+}
+
+/// Like [`unless_retriable`]. But whoever has cancelled or reopened a run is waiting for an answer, so
+/// such a run does not wait for the object store. Nor does a cancelled one wait for room, just for its diff.
+pub fn unless_worth_waiting<T>(run: &StoredRun, result: Result<T>) -> Result<Result<T, String>> {
+    let is_cancelled = run.attempt.stop.is_some();
+    let gives_up = |error: &Error| match setback(error) {
+        Setback::StoreFull => is_cancelled || run.attempt.reopening.is_some(),
+        Setback::Wait => is_cancelled && error.is_refusal(),
+        Setback::Transient | Setback::Permanent => false,
+    };
+    match result {
+        Err(error) if gives_up(&error) => Ok(Err(error.to_string())),
+        result => unless_retriable(result),
+    }
+}
+
+pub async fn drive(app: Arc<App>, lease: Lease) {
     loop {
         let ended = tokio::select! {
-            () = take_steps(&app, id) => return,
-            verdict = watch::until_abandoned(&app, id) => abandon(&app, id, verdict).await,
+            () = take_steps(&app, lease) => return,
+            verdict = watch::until_abandoned(&app, lease.run) => abandon(&app, lease, verdict).await,
         };
         if let Err(error) = ended {
-            tracing::warn!(run = %id, "{error}");
+            tracing::warn!(run = %lease.run, "{error}");
         }
     }
 }
 
-async fn take_steps(app: &Arc<App>, id: RunId) {
+/// `None` if the lease has been lost.
+async fn load_leased(app: &App, lease: Lease) -> Result<Option<StoredRun>> {
+    let run = super::load(&app.db, lease.run).await?;
+    if run.fence != lease.fence {
+        tracing::info!(run = %lease.run, "its lease has gone to another server");
+        return Ok(None);
+    }
+    Ok(Some(run))
+}
+
+async fn take_steps(app: &Arc<App>, lease: Lease) {
+    let subject = format!("run {}", lease.run);
+    let mut pause = FIRST_PAUSE;
+    // An earlier driver may have reported a failure.
+    let mut may_be_reported = true;
     loop {
-        let stepped = match super::load(&app.db, id).await {
-            Ok(run) if matches!(run.state, RunState::Queued | RunState::Ended) => return,
-            Ok(run) => step(app, &run).await,
-            Err(error) => Err(error),
-        };
-        if let Err(error) = stepped {
-            tracing::debug!(run = %id, "trying again: {error}");
-            sleep(RETRY_PAUSE).await;
-        }
-    }
-}
-
-/// What was last saved is all that there is, until the run is continued.
-async fn abandon(app: &App, id: RunId, verdict: Verdict) -> Result<()> {
-    let mut locked = Locked::take(&app.db, id).await?;
-    if locked.run.state < RunState::Checking {
-        locked.run.progress.attempt.save_error = Some("its host is offline".to_owned());
-    }
-    locked.end(verdict).await?;
-    locked.commit().await
-}
-
-async fn step(app: &Arc<App>, run: &StoredRun) -> Result<()> {
-    let stepped = match run.state {
-        RunState::Installing => install(app, run).await.map(Ok),
-        RunState::Cloning => watch::unless_cut_off(app, run, run.session()?, clone(app, run)).await,
-        RunState::SettingUp => {
-            watch::unless_cut_off(app, run, run.session()?, set_up(app, run)).await
-        }
-        RunState::Running => tokio::select! {
-            worked = work(app, run) => worked.map(Ok),
-            moved = until_moved_on(app, run) => moved.map(Ok),
-        },
-        RunState::Saving => save::finish(app, run).await.map(Ok),
-        RunState::Checking => check::verify(app, run).await.map(Ok),
-        RunState::Queued | RunState::Ended => return Ok(()),
-    };
-    match stepped {
-        Ok(Ok(())) => Ok(()),
-        Ok(Err(verdict)) => give_up(app, run, verdict).await,
-        Err(error)
-            if matches!(
-                error.code(),
-                "no_capacity" | "over_quota" | "no_host" | "host_offline" | "not_adopted"
-            ) =>
-        {
-            if run.progress.attempt.waiting_for != Some(error.to_string()) {
-                run.update(&app.db, |run| {
-                    run.progress.attempt.waiting_for = Some(error.to_string())
-                })
-                .await?;
+        let error = match take_step(app, lease).await {
+            Err(error) => error,
+            Ok(has_more) => {
+                if std::mem::take(&mut may_be_reported) {
+                    job_failures::clear(&app.db, JOB, &subject).await;
+                }
+                pause = FIRST_PAUSE;
+                match has_more {
+                    true => continue,
+                    false => return,
+                }
             }
-            Err(error)
+        };
+        tracing::debug!(run = %lease.run, "trying again: {error}");
+        if setback(&error) == Setback::StoreFull || error.code() == "internal" {
+            job_failures::report(&app.db, JOB, &subject, &error).await;
+            may_be_reported = true;
         }
-        Err(error) if error.is_refusal() => {
-            give_up(app, run, (RunOutcome::Failed, error.to_string())).await
+        let was_stopped =
+            super::load(&app.db, lease.run).await.is_ok_and(|it| it.attempt.stop.is_some());
+        let is_newly_stopped = |run: &StoredRun| !was_stopped && run.attempt.stop.is_some();
+        if super::wait(app, lease.run, pause, is_newly_stopped).await.is_err() {
+            sleep(pause).await;
         }
-        Err(error) => Err(error),
+        // Room may come at any moment, and the queue is held up until this run has taken it.
+        let longest =
+            if setback(&error) == Setback::Wait { 4 * FIRST_PAUSE } else { LONGEST_PAUSE };
+        pause = (pause * 2).min(longest);
     }
 }
 
-/// A run that is sealed as it is cancelled goes on to be saved, whatever its agent does.
-async fn until_moved_on(app: &App, run: &StoredRun) -> Result<()> {
-    let has_moved = |now: &StoredRun| now.state != run.state;
-    while !has_moved(&super::wait(app, run.id, lifecycle::SETTLE_LIMIT, has_moved).await?) {}
-    Ok(())
+/// Returns whether there was a step to take.
+async fn take_step(app: &Arc<App>, lease: Lease) -> Result<bool> {
+    let Some(run) = load_leased(app, lease).await? else { return Ok(false) };
+    let Some(step) = next_step(&run) else { return Ok(false) };
+    let error = match perform(app, &run, step).await {
+        Ok(Ok(())) => return Ok(true),
+        Ok(Err(verdict)) => return abort(app, &run, verdict).await.map(|()| true),
+        Err(error) => error,
+    };
+    match setback(&error) {
+        Setback::Permanent => {
+            return abort(app, &run, (RunOutcome::Failed, error.to_string())).await.map(|()| true);
+        }
+        Setback::Wait | Setback::StoreFull => {
+            let reason = Some(error.to_string());
+            if run.attempt.waiting_for != reason {
+                run.update(&app.db, |run| run.attempt.waiting_for = reason).await?;
+            }
+        }
+        Setback::Transient => {}
+    }
+    Err(error)
+}
+
+/// A verdict says that the run cannot go on.
+async fn perform(app: &Arc<App>, run: &StoredRun, step: Step) -> Result<Result<(), Verdict>> {
+    let work = work_of(app, run, step);
+    match step {
+        Step::Clone | Step::ReadBase | Step::SetUp | Step::AwaitSnapshot(_) => {
+            watch::unless_cut_off(app, run, run.session()?, work).await
+        }
+        _ => work.await.map(Ok),
+    }
+}
+
+/// Each step stores its own event, since some must do so in one transaction with a session's change.
+/// The futures are boxed, because together they are too large for a thread's stack.
+fn work_of<'a>(app: &'a Arc<App>, run: &'a StoredRun, step: Step) -> BoxFuture<'a, Result<()>> {
+    match step {
+        Step::Install => prepare::install(app, run).boxed(),
+        Step::Clone => prepare::clone(app, run).boxed(),
+        Step::ReadBase => prepare::read_base(app, run).boxed(),
+        Step::SetUp => prepare::set_up(app, run).boxed(),
+        Step::OrderSnapshot => prepare::order_snapshot(app, run).boxed(),
+        Step::AwaitSnapshot(snapshot) => prepare::await_snapshot(app, run, snapshot).boxed(),
+        Step::Work => agent::work(app, run).boxed(),
+        Step::Conclude => agent::conclude(app, run).boxed(),
+        Step::Save => save::finally(app, run).boxed(),
+        Step::Rest => agent::rest(app, run).boxed(),
+        Step::Rescue => save::rescue(app, run).boxed(),
+        Step::Inspect => check::inspect(app, run).boxed(),
+        Step::Check(subject) => check::run(app, run, subject).boxed(),
+        Step::DismissHelper(session) => helper::dismiss(app, run, session).boxed(),
+        Step::End => end(app, run).boxed(),
+    }
+}
+
+async fn end(app: &App, run: &StoredRun) -> Result<()> {
+    watch::await_events(app, run).await?;
+    run.store(app, Event::Judged).await
 }
 
 /// Before the agent has started there is no work to keep, and the name is wanted for the next try.
-async fn give_up(app: &App, run: &StoredRun, mut verdict: Verdict) -> Result<()> {
-    if let Some(session) = run.session.filter(|_| run.progress.base_commit.is_none()) {
+async fn abort(app: &App, run: &StoredRun, mut verdict: Verdict) -> Result<()> {
+    let unused = run.session.filter(|_| run.progress.base_commit.is_none());
+    if let Some(session) = unused {
         verdict = watch::cutoff(run, &sessions::load(&app.db, session).await?).unwrap_or(verdict);
         verdict.1 += &watch::denials(app, session).await?;
-        lifecycle::halt(&app.db, ACTOR, session, Goal::Deleted).await?;
     }
     let mut locked = run.lock(&app.db).await?;
-    locked.end(locked.run.progress.attempt.stop.clone().unwrap_or(verdict)).await?;
+    if let Some(session) = unused {
+        lifecycle::halt_within(&mut locked.tx, ACTOR, session, Goal::Deleted).await?;
+    }
+    let save_error = is_unsaved(run).then(|| verdict.1.clone());
+    locked.apply(Event::Aborted { verdict, save_error }).await?;
     locked.commit().await
 }
 
-async fn install(app: &Arc<App>, run: &StoredRun) -> Result<()> {
-    let name = run
-        .plan
-        .request
-        .session
-        .template
-        .clone()
-        .ok_or_else(|| Error::internal("the run has no template"))?;
-    let mut awaited = None;
-    loop {
-        let template = agents::find(&app.db, run.team, &name).await?;
-        if template.as_ref().is_some_and(|template| template.built_at.is_some()) {
-            return run.update(&app.db, |run| run.state = RunState::Queued).await;
-        }
-        match template.and_then(|template| template.last_build) {
-            Some(build) if build.state == BuildState::Building => awaited = Some(build.id),
-            Some(build) if awaited == Some(build.id) => {
-                let cause = build.error.unwrap_or_default();
-                return Err(Error::invalid(format!(
-                    "the agent could not be installed: {cause}. See `paddock template logs {name}`"
-                )));
-            }
-            _ => {
-                let definition = run.plan.install.clone();
-                let definition =
-                    definition.ok_or_else(|| Error::internal("the run has nothing to install"))?;
-                match agents::install(app.clone(), run.team, name.clone(), definition).await {
-                    Err(error) if error.code() == "busy" => {}
-                    started => awaited = Some(started?),
-                }
-            }
-        }
-        sleep(RETRY_PAUSE / 4).await;
-    }
+/// What was last saved is all that there is, until the host is back.
+async fn abandon(app: &App, lease: Lease, verdict: Verdict) -> Result<()> {
+    let Some(run) = load_leased(app, lease).await? else { return Ok(()) };
+    let save_error = is_unsaved(&run).then(|| "its host is offline".to_owned());
+    run.store(app, Event::Aborted { verdict, save_error }).await
 }
 
-async fn clone(app: &Arc<App>, run: &StoredRun) -> Result<()> {
-    let (request, guest) = (&run.plan.request, Guest::new(app, run, run.session()?));
-    until_running(app, run.session()?).await?;
-    let (source, base) = match request.upload {
-        Some(upload) if !run.progress.attempt.has_job => {
-            let content = app.objects.read(&objects::upload(run.team, upload)).await?;
-            guest.text(script(r#"cat >"$1""#, &[UPLOAD]), content).await.map(|_| (UPLOAD, None))?
-        }
-        Some(_) => (UPLOAD, None),
-        None => (request.repo.as_deref().unwrap_or_default(), request.base.as_deref()),
-    };
-    let start = base.map_or("HEAD".to_owned(), |base| format!("refs/heads/{base}"));
-    let process = script(include_str!("clone.sh"), &[REPO, source, &start, &run.branch()]);
-    succeed(app, run, "the clone", guest.job("clone", process, "").await?.exit_code).await?;
-    run.update(&app.db, |run| run.state = RunState::SettingUp).await
-}
-
-async fn set_up(app: &Arc<App>, run: &StoredRun) -> Result<()> {
-    let (request, session) = (&run.plan.request, run.session()?);
-    let guest = Guest::new(app, run, session);
-    let Some(snapshot) = run.progress.snapshot else {
-        if let Some(line) = &request.setup {
-            succeed(app, run, "the set-up", guest.job("setup", shell(line), "").await?.exit_code)
-                .await?;
-        }
-        for (path, content) in run.profile().iter().flat_map(|profile| &profile.files) {
-            let write = script(
-                r#"cd && mkdir -p -- "$(dirname -- "$1")" && printf %s "$2" >"$1""#,
-                &[path, content],
-            );
-            guest.text(write, stream::empty()).await?;
-        }
-        let mut locked = run.lock(&app.db).await?;
-        let stored = lifecycle::lock(&mut locked.tx, session).await?;
-        let label = request.keep_prepared.as_ref().map_or(SNAPSHOT_LABEL, |label| label.as_str());
-        locked.run.progress.snapshot =
-            Some(snapshots::order(&mut locked.tx, &stored, run.owner, label, Purpose::Keep).await?);
-        return locked.commit().await;
-    };
-    outcomes::wait(app, session, snapshot.0, "snapshot_failed").await?;
-    let base =
-        guest.text(script(r#"git -C "$1" rev-parse HEAD"#, &[REPO]), stream::empty()).await?;
-    let base = save::commit_id(base.trim())?;
-    run.update(&app.db, |run| {
-        (run.progress.base_commit, run.state) = (Some(base), RunState::Running)
-    })
-    .await
-}
-
-async fn succeed(app: &App, run: &StoredRun, what: &str, exit_code: u8) -> Result<()> {
-    if exit_code == 0 {
-        return Ok(());
-    }
-    let last_lines = log::last_lines(&log::tail(&app.db, run.id).await?);
-    Err(Error::invalid(format!("{what} ended with status {exit_code}:\n{last_lines}")))
-}
-
-pub fn shell(line: &str) -> Process {
-    Process {
-        command: Command::Shell(line.into()),
-        cwd: Some(REPO.to_owned()),
-        ..Process::default()
-    }
-}
-
-async fn work(app: &Arc<App>, run: &StoredRun) -> Result<()> {
-    let (request, attempt, session) = (&run.plan.request, &run.progress.attempt, run.session()?);
-    let (argv, env) = match run.profile() {
-        Some(profile) => {
-            (profile.argv(request.model.as_deref(), attempt.resumes), profile.env.clone())
-        }
-        None => (request.command.clone(), Default::default()),
-    };
-    let process = Process {
-        command: Command::Argv(argv),
-        env,
-        cwd: Some(REPO.to_owned()),
-        ..Process::default()
-    };
-    let guest = Guest::new(app, run, session);
-    let job = async {
-        tokio::select! {
-            ending = guest.job("agent", process, attempt.prompt.as_deref().unwrap_or_default()) => ending,
-            never = watch::attend(app, run) => match never {},
-            never = save::now_and_then(app, run) => match never {},
-        }
-    };
-    let exit = match watch::unless_cut_off(app, run, session, job).await {
-        Err(error) if error.is_refusal() => Err((RunOutcome::Interrupted, error.to_string())),
-        exit => exit?,
-    };
-    run.update(&app.db, |run| {
-        (run.progress.attempt.exit, run.state) = (Some(exit), RunState::Saving)
-    })
-    .await
+fn is_unsaved(run: &StoredRun) -> bool {
+    matches!(run.state, RunState::Running | RunState::Saving)
 }

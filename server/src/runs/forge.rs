@@ -3,10 +3,12 @@
 //! The server pushes the saved work itself, so what is proposed is what was checked, and the session
 //! need not exist. A push is a line of text and a pack, and the bundle already holds the pack.
 
+use std::time::Duration;
+
 use futures_util::{StreamExt, stream};
 use paddock_protocol::{
     Name,
-    api::{OpenPullRequest, RunOutcome, RunState, User},
+    api::{OpenPullRequest, RunOutcome, RunState, SessionState, User},
     policy::{Policy, RefChange, RepoRefs, Widening},
     secret::SecretValue,
     text::printable,
@@ -16,7 +18,12 @@ use serde_json::{Value, json};
 use url::Url;
 use uuid::Uuid;
 
-use super::{StoredRun, report, save};
+use super::{
+    Locked, StoredRun,
+    reopen::{self, Before},
+    report,
+    save::{self, manifest},
+};
 use crate::{
     App,
     error::{Error, Result},
@@ -26,6 +33,7 @@ use crate::{
 };
 
 const NO_COMMIT: &str = "0000000000000000000000000000000000000000";
+const RECHECK_LIMIT: Duration = Duration::from_secs(3600);
 const MAX_ANSWER_BYTES: usize = 32 << 20;
 
 struct Forge {
@@ -43,9 +51,6 @@ pub async fn open(app: &App, user: &User, run: &StoredRun, request: OpenPullRequ
     let repo = run.plan.request.repo.as_ref().ok_or_else(|| {
         refused(format!("{name} has no origin. `paddock pull {name}`, and push it yourself"))
     })?;
-    if run.state != RunState::Ended {
-        return Err(refused(format!("{name} has not ended. See `paddock wait {name}`")));
-    }
     let (guard, url) =
         (Guard::new(&app.config.permit_ranges), Url::parse(repo).map_err(Error::internal)?);
     guard.check_url(&url).map_err(refused)?;
@@ -54,6 +59,7 @@ pub async fn open(app: &App, user: &User, run: &StoredRun, request: OpenPullRequ
     let forge =
         Forge { client: guard.client().build().map_err(Error::internal)?, repo: url, token };
 
+    let run = &up_to_date(app, user, run).await?;
     let mut locked = run.lock(&app.db).await?;
     locked
         .record(
@@ -98,6 +104,40 @@ pub async fn open(app: &App, user: &User, run: &StoredRun, request: OpenPullRequ
     };
     let address = forge.json(pull).await?["html_url"].as_str().map(printable);
     run.update(&app.db, |run| run.progress.pull_request = address).await
+}
+
+/// Returns the run once whatever a person has done in its session has been saved and checked.
+async fn up_to_date(app: &App, user: &User, run: &StoredRun) -> Result<StoredRun> {
+    let name = &run.name;
+    let mut locked = Locked::take(&app.db, run.id).await?;
+    let session = reopen::session_with_work(&mut locked.tx, &locked.run).await?;
+    let woken = session.filter(|it| {
+        reopen::has_woken(&locked.run, it) || it.session.state == SessionState::Running
+    });
+    match (locked.run.state, woken) {
+        (RunState::Ended, None) => return Ok(locked.run),
+        (RunState::Ended, Some(session)) if !session.session.host_online => {
+            return Err(refused(format!(
+                "the session of {name} may have work that is not saved, and its host is offline. `paddock pull {name}` gets what was saved"
+            )));
+        }
+        (RunState::Ended, Some(session)) => {
+            locked.reopen(&user.name, &session, Before::PullRequest).await?
+        }
+        _ if locked.run.attempt.reopening.is_some() => {}
+        _ => return Err(refused(format!("{name} has not ended. See `paddock wait {name}`"))),
+    }
+    locked.commit().await?;
+    let run = super::wait(app, run.id, RECHECK_LIMIT, |run| run.state == RunState::Ended).await?;
+    match (run.state, &run.attempt.save_error) {
+        (RunState::Ended, None) => Ok(run),
+        (RunState::Ended, Some(why)) => Err(refused(format!(
+            "nothing was pushed, because the session of {name} could not be saved: {why}"
+        ))),
+        _ => Err(refused(format!(
+            "nothing was pushed, because {name} is still being checked again. Run `paddock wait {name}`, and try again"
+        ))),
+    }
 }
 
 /// `pr` grants the run's own branch, as `--push` would, and the team's ceiling has the last word.
@@ -154,10 +194,11 @@ async fn token(
 impl Forge {
     /// Replaces the branch only if this run put there what it has now.
     async fn push(&self, app: &App, run: &StoredRun) -> Result<String> {
-        let (bundle, name) =
-            (report::file(app, run, "bundle").await?, format!("refs/heads/{}", run.branch()));
-        let header = save::read_header(&bundle).await?;
-        let new = header.work.ok_or_else(|| refused("the run's branch has not changed"))?;
+        // A save's bundle never changes, and a new result has a new check.
+        let new = run.progress.head_commit().cloned().ok_or_else(|| report::no_result(run))?;
+        let bundle = report::bundle(app, run, false).await?;
+        let header = manifest::read_header(&bundle).await?;
+        let name = format!("refs/heads/{}", run.branch());
         let refs = self.send(self.git(Method::GET, "info/refs?service=git-receive-pack")).await?;
         let id_before = |line: &'_ str| {
             let start = line.split('\0').next()?.strip_suffix(&name)?.strip_suffix(' ')?;

@@ -1,4 +1,4 @@
-//! What a run does inside a session. Arguments are passed as such, and never become part of a script.
+//! What a run does inside a session: commands whose output it reads, and jobs whose output it logs.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -7,7 +7,7 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use paddock_protocol::{
     Name, SessionId,
     api::{ExecEnding, Job, SessionState},
-    guest::{Command, JobRequest, Pipe, Process, Target},
+    guest::{JobRequest, MAX_CHUNK, Pipe, Process, Target},
     text::decodable_len,
 };
 use tokio::time::{Instant, timeout_at};
@@ -24,8 +24,7 @@ use crate::{
     templates::image::Content,
 };
 
-pub const REPO: &str = "/workspace/repo";
-const MAX_TEXT_BYTES: usize = 16 << 20;
+pub const MAX_ANSWER_BYTES: usize = 64 << 20;
 /// Output goes to the log this often, and this much at a time. That also slows a flood.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
 const FLUSH_BYTES: usize = 256 * 1024;
@@ -36,12 +35,9 @@ pub struct Guest<'a> {
     session: SessionId,
 }
 
-pub fn script(text: &str, arguments: &[&str]) -> Process {
-    let argv = ["sh", "-c", text, "paddock-run"]
-        .into_iter()
-        .chain(arguments.iter().copied())
-        .map(String::from);
-    Process { command: Command::Argv(argv.collect()), ..Process::default() }
+/// A command's whole input.
+pub fn input(bytes: impl Into<Bytes>) -> impl Stream<Item = Result<Bytes>> {
+    stream::iter([Ok(bytes.into())])
 }
 
 impl<'a> Guest<'a> {
@@ -76,7 +72,9 @@ impl<'a> Guest<'a> {
     ) -> Result<Content> {
         let (attachment, mut input) = (self.open(Target::Process(process)).await?, pin!(input));
         while let Some(bytes) = input.try_next().await? {
-            let _ = attachment.channel.write(Pipe::Stdin, bytes).await;
+            for chunk in bytes.chunks(MAX_CHUNK) {
+                let _ = attachment.channel.write(Pipe::Stdin, bytes.slice_ref(chunk)).await;
+            }
         }
         let _ = attachment.channel.end(None).await;
         Ok(stream::try_unfold((attachment, limit), move |(attachment, room)| async move {
@@ -89,18 +87,20 @@ impl<'a> Guest<'a> {
         .boxed())
     }
 
+    pub async fn bytes(
+        &self,
+        process: Process,
+        input: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<Vec<u8>> {
+        self.output(process, input, MAX_ANSWER_BYTES).await?.map_ok(Vec::from).try_concat().await
+    }
+
     pub async fn text(
         &self,
         process: Process,
         input: impl Stream<Item = Result<Bytes>>,
     ) -> Result<String> {
-        let bytes = self
-            .output(process, input, MAX_TEXT_BYTES)
-            .await?
-            .map_ok(Vec::from)
-            .try_concat()
-            .await?;
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
+        Ok(String::from_utf8_lossy(&self.bytes(process, input).await?).into_owned())
     }
 
     pub fn job_name(&self, phase: &str) -> Result<Name> {
@@ -115,10 +115,17 @@ impl<'a> Guest<'a> {
         }
     }
 
-    /// Starts the job unless that has been done, and follows it to its end.
-    pub async fn job(&self, phase: &str, process: Process, input: &str) -> Result<ExecEnding> {
+    /// Starts the job unless that has been done, and follows it to its end, under `heading` in the log.
+    pub async fn job(
+        &self,
+        phase: &str,
+        heading: &str,
+        process: Process,
+        input: &str,
+    ) -> Result<ExecEnding> {
         let name = self.job_name(phase)?;
-        if !self.run.progress.attempt.has_job {
+        let begun = self.run.lock(&self.app.db).await?.run.attempt.job;
+        if begun.as_deref() != Some(phase) {
             if self.ask(JobRequest::Show(name.clone())).await?.is_none() {
                 let process = Process { leaves_daemons: true, ..process };
                 self.ask(JobRequest::Start {
@@ -130,8 +137,9 @@ impl<'a> Guest<'a> {
                 .await?;
             }
             let mut locked = self.run.lock(&self.app.db).await?;
-            locked.run.progress.attempt.has_job = true;
-            log::append(&mut locked.tx, self.run.id, &log::heading(phase)).await?;
+            locked.run.attempt.job = Some(phase.to_owned());
+            locked.run.job_offset = 0;
+            log::append(&mut locked.tx, self.run.id, &log::heading(heading)).await?;
             locked.commit().await?;
         }
         self.follow(phase).await.map_err(|error| match error.code() {
@@ -144,7 +152,7 @@ impl<'a> Guest<'a> {
 
     /// Copies a job's output to the run's log, from where that left off.
     pub async fn follow(&self, phase: &str) -> Result<ExecEnding> {
-        let mut offset = self.run.job_offset;
+        let mut offset = self.run.lock(&self.app.db).await?.run.job_offset;
         let attachment = self
             .open(Target::Job { name: self.job_name(phase)?, offset: Some(offset as u64) })
             .await?;

@@ -9,7 +9,7 @@ use paddock_protocol::{
 };
 use sqlx::{PgConnection, PgPool, Postgres, Transaction};
 
-use super::{ACTOR, StoredRun, Verdict, load, report};
+use super::{ACTOR, StoredRun, load, machine::Event, progress::Verdict, report};
 use crate::{
     changes::{Change, announce},
     error::Result,
@@ -22,17 +22,21 @@ use crate::{
 pub struct Locked {
     pub tx: Transaction<'static, Postgres>,
     pub run: StoredRun,
-    pub state_before: RunState,
+}
+
+/// Postgres ends this transaction if its server is suspended, so the run's row is free for another.
+pub async fn begin(db: &PgPool) -> Result<Transaction<'static, Postgres>> {
+    Ok(db.begin_with("begin; set local idle_in_transaction_session_timeout = '30s'").await?)
 }
 
 impl Locked {
     pub async fn take(db: &PgPool, id: RunId) -> Result<Self> {
-        let mut tx = db.begin().await?;
+        let mut tx = begin(db).await?;
         sqlx::query!("select id from runs where id = $1 for no key update", id.0)
             .fetch_one(&mut *tx)
             .await?;
         let run = load(&mut *tx, id).await?;
-        Ok(Self { tx, state_before: run.state, run })
+        Ok(Self { tx, run })
     }
 
     /// Changes what hosts enforce for the session and for its forks, which may outlive it.
@@ -56,19 +60,27 @@ impl Locked {
         }
     }
 
-    /// Has the host end the agent as it would at the deadline. The first reason stands.
-    pub async fn stop(&mut self, verdict: Verdict) -> Result<()> {
-        let verdict = self.run.progress.attempt.stop.get_or_insert(verdict).clone();
-        match self.run.state {
-            RunState::Installing | RunState::Queued => self.end(verdict).await,
-            RunState::Running => {
-                self.supervise(self.run.session()?, None, |run| {
-                    run.deadline = Some(DateTime::UNIX_EPOCH)
-                })
-                .await
+    /// Moves the run on, and does what the end of a run calls for.
+    pub async fn apply(&mut self, event: Event) -> Result<()> {
+        let had_ended = self.run.state == RunState::Ended;
+        self.run.apply(event);
+        match &self.run.attempt.verdict {
+            Some((outcome, reason)) if !had_ended => {
+                let detail = format!("{}: {reason}", wire_name(outcome));
+                Box::pin(self.close(detail)).await
             }
             _ => Ok(()),
         }
+    }
+
+    /// Has the host end the agent as it would at the deadline. The first reason stands.
+    pub async fn stop(&mut self, verdict: Verdict) -> Result<()> {
+        self.apply(Event::StopRequested(verdict)).await?;
+        if self.run.state == RunState::Running {
+            let session = self.run.session()?;
+            self.supervise(session, None, |run| run.deadline = Some(DateTime::UNIX_EPOCH)).await?;
+        }
+        Ok(())
     }
 
     /// For a run that ends without having been saved, whose session is therefore still at work.
@@ -86,12 +98,16 @@ impl Locked {
         .await
     }
 
-    pub async fn end(&mut self, verdict: Verdict) -> Result<()> {
+    async fn close(&mut self, detail: String) -> Result<()> {
         self.seal().await?;
-        let detail = format!("{}: {}", wire_name(&verdict.0), verdict.1);
-        (self.run.state, self.run.progress.attempt.verdict) = (RunState::Ended, Some(verdict));
+        if let Some(helper) = self.run.attempt.helper.take() {
+            lifecycle::halt_within(&mut self.tx, ACTOR, helper, Goal::Deleted).await?;
+        }
         self.run.progress.cost_usd = report::describe(&mut self.tx, &self.run).await?.cost_usd;
         self.save().await?;
+        if self.run.is_as_it_ended() {
+            return Ok(());
+        }
         self.notify(webhooks::ENDED, None).await?;
         self.record(ACTOR, "run.end", detail).await
     }
@@ -105,21 +121,27 @@ impl Locked {
         record(&mut self.tx, &self.run, actor, action, detail).await
     }
 
-    pub async fn save(&mut self) -> Result<()> {
-        let Self { tx, run, state_before } = self;
-        let has_moved = std::mem::replace(state_before, run.state) != run.state;
-        // Saving reads the rest of what the agent printed.
-        let has_new_job = has_moved && run.state != RunState::Saving;
-        if has_moved {
-            (run.progress.attempt.has_job, run.progress.attempt.waiting_for) = (false, None);
-        }
+    async fn save(&mut self) -> Result<()> {
+        let Self { tx, run } = self;
+        // An attempt that is saved again keeps the time of its end.
         sqlx::query!(
-            "update runs set state = $2, progress = $3, session_id = $4, job_offset = case when $5 then 0 else job_offset end,
-                 ended_at = case when $2 = 'ended' then coalesce(ended_at, now()) end,
+            "with attempt as (
+                 insert into run_attempts values ($1, $6, $7) on conflict (run_id, number) do update set progress = $7
+             )
+             update runs set state = $2, progress = $3, session_id = $4, job_offset = $5,
+                 ended_at = case when $2 = 'ended' then coalesce(ended_at, now()) when $2 <> 'queued' then ended_at end,
                  queued_at = case when $2 = 'queued' and state <> $2 then now() else queued_at end
              where id = $1",
-            run.id.0, wire_name(&run.state), events::without_nul(&run.progress)?, run.session.map(|session| session.0), has_new_job,
-        ).execute(&mut **tx).await?;
+            run.id.0,
+            wire_name(&run.state),
+            events::without_nul(&run.progress)?,
+            run.session.map(|session| session.0),
+            run.job_offset,
+            run.attempt.number,
+            events::without_nul(&run.attempt)?,
+        )
+        .execute(&mut **tx)
+        .await?;
         Ok(())
     }
 

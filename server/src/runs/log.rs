@@ -14,7 +14,7 @@ use crate::{
     App,
     changes::LONG_POLL,
     changes::{Change, announce},
-    error::{Error, Result},
+    error::Result,
 };
 
 /// The end is kept, as it says how things went.
@@ -46,16 +46,17 @@ pub async fn append_output(
     range: Range<i64>,
     text: &str,
 ) -> Result<()> {
-    let mut tx = db.begin().await?;
+    let mut tx = super::locked::begin(db).await?;
     let moved = sqlx::query!(
-        "update runs set job_offset = $4 where id = $1 and state = $2 and job_offset = $3",
+        "update runs set job_offset = $4 where id = $1 and state = $2 and job_offset = $3 and fence = $5",
         run.id.0,
         wire_name(&run.state),
         range.start,
         range.end,
+        run.fence,
     );
     if moved.execute(&mut *tx).await?.rows_affected() == 0 {
-        return Err(Error::unavailable("superseded", "another server has read this output"));
+        return Err(super::superseded());
     }
     append(&mut tx, run.id, text).await?;
     Ok(tx.commit().await?)

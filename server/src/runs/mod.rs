@@ -1,48 +1,58 @@
 //! Runs: a repository, an agent or a command, and an honest report.
 //!
-//! A run is a row that moves through [`RunState`]. Whichever server holds its lease takes the next
-//! step ([`driver`]). Every step can be taken again, and the work itself is a job that belongs to the
-//! guest, so a server that dies costs only the seconds until another takes over. The limits are the
-//! host's to enforce.
+//! A run is a row that moves through a state [`machine`]. Whichever server holds its [`lease`] takes
+//! the next step ([`driver`]). Every step can be taken again, and the work itself is a job that belongs
+//! to the guest, so a server that dies costs only the seconds until another takes over. The limits are
+//! the host's to enforce, and the outcome is for [`judge`] to say.
 
+mod agent;
 mod cancel;
 mod check;
+mod deletion;
 pub mod documents;
 mod driver;
 pub mod forge;
 mod guest;
+mod helper;
+mod judge;
+mod lease;
 mod locked;
 pub mod log;
 mod lookup;
+mod machine;
+mod prepare;
+mod progress;
+mod protected;
 mod queue;
+mod reopen;
 pub mod report;
 mod request;
 mod save;
 pub mod start;
 mod watch;
 
-use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
+use std::time::Duration;
 
-use chrono::{DateTime, Utc};
 use paddock_protocol::{
-    Name, RunId, SessionId, SnapshotId, TeamId, UserId,
-    api::{
-        Check, Diffstat, ExecEnding, RiskyFile, RunLimits, RunOutcome, RunState, StartRun,
-        from_wire_name,
-    },
+    Name, RunId, SessionId, TeamId, UserId,
+    api::{RunState, StartRun, from_wire_name},
     run::profile::Profile,
     template::Definition,
 };
 use serde::{Deserialize, Serialize};
 use sqlx::{PgExecutor, PgPool};
-use tokio::time::{Instant, timeout, timeout_at};
-use tokio_util::task::AbortOnDropHandle;
-use uuid::Uuid;
+use tokio::time::{Instant, timeout_at};
 
-use self::locked::{Locked, record};
 pub use self::{
-    cancel::{cancel, cancel_and_seal, cancel_in, drop_unused_snapshots, end_in},
+    cancel::{cancel, cancel_and_seal},
+    deletion::{Expiry, drop_unused_snapshots, prepare_deletion, prepare_expiry},
+    lease::tend,
     lookup::{find, list},
+};
+use self::{
+    locked::{Locked, record},
+    machine::Event,
+    progress::{Attempt, Progress},
 };
 use crate::{
     App,
@@ -52,10 +62,9 @@ use crate::{
     sessions::{self, lifecycle},
 };
 
-const TICK: Duration = Duration::from_secs(2);
-const LEASE_SECONDS: f64 = 8.0;
 /// The name in the audit trail of what is done for a run.
 const ACTOR: &str = "run";
+const REPO: &str = "/workspace/repo";
 
 #[derive(Clone)]
 pub struct StoredRun {
@@ -64,13 +73,18 @@ pub struct StoredRun {
     owner: UserId,
     pub name: String,
     pub state: RunState,
-    plan: Plan,
-    progress: Progress,
+    // These are boxed, since every future that waits with a run holds a copy of it.
+    plan: Box<Plan>,
+    progress: Box<Progress>,
+    /// The present one.
+    attempt: Box<Attempt>,
     session: Option<SessionId>,
     job_offset: i64,
+    /// The number of the lease under which this was read.
+    fence: i64,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Plan {
     request: StartRun,
     /// As it was when the run was started.
@@ -79,57 +93,9 @@ struct Plan {
     secret: Option<Name>,
     /// Makes the session's template, if that does not exist yet.
     install: Option<Definition>,
+    /// The set-up that the run's prepared snapshot has had, for when the work changes a dependency.
+    prepared_setup: Option<String>,
 }
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-struct Progress {
-    started_at: Option<DateTime<Utc>>,
-    /// Taken before the agent first started.
-    snapshot: Option<SnapshotId>,
-    base_commit: Option<String>,
-    head_commit: Option<String>,
-    saved_at: Option<DateTime<Utc>>,
-    /// The agent has been under way, so it has a conversation to resume.
-    has_history: bool,
-    /// What the server last pushed.
-    pushed: Option<String>,
-    pull_request: Option<String>,
-    diffstat: Option<Diffstat>,
-    risky_files: Vec<RiskyFile>,
-    /// As of its last end, for when the events have been pruned.
-    cost_usd: f64,
-    attempt: Attempt,
-}
-
-/// What starts afresh when a run is continued.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-struct Attempt {
-    number: i64,
-    prompt: Option<String>,
-    resumes: bool,
-    limits: RunLimits,
-    started_at: Option<DateTime<Utc>>,
-    deadline: Option<DateTime<Utc>>,
-    waiting_for: Option<String>,
-    /// The job of the present state has been started. If it is missing after that, it was lost.
-    has_job: bool,
-    is_under_way: bool,
-    /// The server wants it ended.
-    stop: Option<Verdict>,
-    /// How the agent's job ended, or else why it was given up on.
-    exit: Option<Result<ExecEnding, Verdict>>,
-    verdict: Option<Verdict>,
-    last_words: Option<String>,
-    save_error: Option<String>,
-    checker: Option<SessionId>,
-    check: Option<Check>,
-    /// What webhooks have been told needs attention.
-    alerts: Vec<String>,
-}
-
-type Verdict = (RunOutcome, String);
 
 impl StoredRun {
     pub fn control(&self) -> Action {
@@ -142,7 +108,7 @@ impl StoredRun {
 
     /// Unique even in a session that was restored from another run's snapshot.
     fn job_prefix(&self) -> String {
-        format!("run-{}-{}-", &self.id.to_string()[30..], self.progress.attempt.number)
+        format!("run-{}-{}-", &self.id.to_string()[30..], self.attempt.number)
     }
 
     fn session(&self) -> Result<SessionId> {
@@ -151,14 +117,13 @@ impl StoredRun {
         })
     }
 
-    /// Fails if the run has moved on since this was read.
+    /// Fails if the run has moved on since this was read, or its lease has changed hands.
     async fn lock(&self, db: &PgPool) -> Result<Locked> {
         let locked = Locked::take(db, self.id).await?;
-        match (locked.run.state, locked.run.progress.attempt.number)
-            == (self.state, self.progress.attempt.number)
-        {
+        let position = |run: &Self| (run.fence, run.state, run.attempt.number);
+        match position(&locked.run) == position(self) {
             true => Ok(locked),
-            false => Err(Error::unavailable("superseded", "the run has just changed. Try again")),
+            false => Err(superseded()),
         }
     }
 
@@ -167,11 +132,40 @@ impl StoredRun {
         change(&mut locked.run);
         locked.commit().await
     }
+
+    /// Stores an event, and removes the objects that the run no longer refers to.
+    async fn store(&self, app: &App, event: Event) -> Result<()> {
+        let mut locked = self.lock(&app.db).await?;
+        let mut unused = locked.run.progress.objects();
+        locked.apply(event).await?;
+        let used = locked.run.progress.objects();
+        locked.commit().await?;
+        unused.retain(|object| !used.contains(object));
+        for object in unused {
+            if let Err(error) = app.objects.remove(&crate::objects::of_run(self.id, &object)).await
+            {
+                tracing::warn!(run = %self.id, "cannot remove its old {object}: {error}");
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts a file in the object store, and returns its name there. Each name is used once, so a
+    /// server that has lost its lease overwrites nothing.
+    async fn put_object(&self, app: &App, kind: &str, file: &std::path::Path) -> Result<String> {
+        let name = format!("{kind}-{}", uuid::Uuid::new_v4().simple());
+        app.objects.put(&crate::objects::of_run(self.id, &name), file).await.map(|()| name)
+    }
+}
+
+fn superseded() -> Error {
+    Error::unavailable("superseded", "the run has just changed. Try again")
 }
 
 pub async fn load(db: impl PgExecutor<'_>, id: RunId) -> Result<StoredRun> {
     let row = sqlx::query!(
-        "select team_id, owner_id, name, state, plan, progress, session_id, job_offset from runs where id = $1",
+        "select team_id, owner_id, name, state, plan, r.progress, a.progress as attempt, session_id, job_offset, fence
+         from runs r join run_attempts a on a.run_id = r.id where r.id = $1 order by a.number desc limit 1",
         id.0
     );
     let row = row.fetch_one(db).await?;
@@ -183,8 +177,10 @@ pub async fn load(db: impl PgExecutor<'_>, id: RunId) -> Result<StoredRun> {
         state: from_wire_name(&row.state)?,
         plan: serde_json::from_value(row.plan)?,
         progress: serde_json::from_value(row.progress)?,
+        attempt: serde_json::from_value(row.attempt)?,
         session: row.session_id.map(SessionId),
         job_offset: row.job_offset,
+        fence: row.fence,
     })
 }
 
@@ -195,41 +191,13 @@ pub async fn wait(
     limit: Duration,
     is_done: impl Fn(&StoredRun) -> bool,
 ) -> Result<StoredRun> {
-    let (mut changes, deadline) =
-        (app.changes.subscribe(move |change| change == Change::Run(id)), Instant::now() + limit);
+    let mut changes = app.changes.subscribe(move |change| change == Change::Run(id));
+    let deadline = Instant::now() + limit;
     loop {
         let run = load(&app.db, id).await?;
         if is_done(&run) || timeout_at(deadline, changes.next()).await.is_err() {
             return Ok(run);
         }
-    }
-}
-
-/// Drives the runs that this server has the lease of, and admits more from the queue.
-pub async fn tend(app: Arc<App>) -> Infallible {
-    let (server, mut changes) =
-        (Uuid::new_v4(), app.changes.subscribe(|change| matches!(change, Change::Run(_))));
-    let mut drivers: HashMap<Uuid, AbortOnDropHandle<()>> = HashMap::new();
-    loop {
-        if let Err(error) = queue::admit(&app).await {
-            tracing::warn!("the queue of runs: {error}");
-        }
-        let leased = sqlx::query_scalar!(
-            "update runs set driver = $1, lease_until = now() + make_interval(secs => $2)
-             where id in (select id from runs where state not in ('queued', 'ended') and (driver = $1 or lease_until < now())
-                          order by id for no key update)
-             returning id",
-            server, LEASE_SECONDS,
-        );
-        if let Ok(leased) = leased.fetch_all(&app.db).await {
-            drivers.retain(|id, task| leased.contains(id) && !task.is_finished());
-            for id in leased {
-                drivers.entry(id).or_insert_with(|| {
-                    AbortOnDropHandle::new(tokio::spawn(driver::drive(app.clone(), id.into())))
-                });
-            }
-        }
-        let _ = timeout(TICK, changes.next()).await;
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! The first in line holds up those behind it, so that a large run is not starved by small ones.
 
-use chrono::{TimeDelta, Utc};
+use chrono::{DateTime, TimeDelta, Utc};
 use paddock_protocol::{
     RunId,
     api::{RunOutcome, RunState},
@@ -10,39 +10,32 @@ use paddock_protocol::{
     run::Supervision,
 };
 
-use super::{Locked, StoredRun, documents};
-use crate::{App, auth, error::Result, secrets, sessions::create::create_with};
+use super::{Locked, StoredRun, documents, machine::Event};
+use crate::{App, auth, error::Result, job_failures, secrets, sessions::create::create_with};
 
+pub const JOB: &str = "queue of runs";
 const DEFAULT_TIMEOUT_SECONDS: u32 = 8 * 3600;
 const DEFAULT_STALL_SECONDS: u32 = 30 * 60;
 
+/// What the queue does after it has tried the first in line.
+enum Next {
+    GoOn,
+    /// This run cannot start now, and need not hold up the others.
+    PassOver,
+    Wait,
+}
+
 pub async fn admit(app: &App) -> Result<()> {
-    let late = sqlx::query_scalar!(
-        "select id from runs where state = 'queued' and (progress #>> '{attempt,limits,until}')::timestamptz < now()"
-    );
-    for id in late.fetch_all(&app.db).await? {
-        let mut locked = Locked::take(&app.db, id.into()).await?;
-        locked
-            .stop((RunOutcome::TimedOut, "its deadline passed while it waited for room".to_owned()))
-            .await?;
-        locked.commit().await?;
-    }
+    end_late(app).await?;
     while let Some(id) = first_in_line(app).await? {
-        let run = super::load(&app.db, id).await?;
-        let Err(error) = start(app, &run).await else { continue };
-        let mut locked = run.lock(&app.db).await?;
-        match error.code() {
-            "no_capacity" | "over_quota" | "no_host" | "busy" => {
-                if locked.run.progress.attempt.waiting_for.replace(error.to_string())
-                    != Some(error.to_string())
-                {
-                    locked.commit().await?;
-                } else {
-                    drop(locked);
-                }
-                if error.code() == "no_capacity" {
-                    return Ok(());
-                }
+        let next = try_first(app, id).await;
+        if !next.as_ref().is_err_and(|error| error.code() == "superseded") {
+            job_failures::record(&app.db, JOB, &format!("run {id}"), &next).await;
+        }
+        match next {
+            Ok(Next::GoOn) => {}
+            Ok(Next::Wait) => break,
+            Ok(Next::PassOver) | Err(_) => {
                 sqlx::query!(
                     "update runs set retry_at = now() + interval '5 s' where id = $1",
                     id.0
@@ -50,16 +43,56 @@ pub async fn admit(app: &App) -> Result<()> {
                 .execute(&app.db)
                 .await?;
             }
-            _ if error.is_refusal() => {
-                locked
-                    .end((RunOutcome::Failed, format!("its session cannot be made: {error}")))
-                    .await?;
-                locked.commit().await?;
-            }
-            _ => return Err(error),
         }
     }
     Ok(())
+}
+
+/// The times are compared here, since one that Postgres cannot read would fail the query for every run.
+async fn end_late(app: &App) -> Result<()> {
+    let queued = sqlx::query!(
+        "select distinct on (r.id) r.id, a.progress #>> '{limits,until}' as until
+         from runs r join run_attempts a on a.run_id = r.id where r.state = 'queued' order by r.id, a.number desc"
+    );
+    let has_passed = |until: &str| until.parse::<DateTime<Utc>>().is_ok_and(|it| it < Utc::now());
+    let mut late = queued.fetch_all(&app.db).await?;
+    late.retain(|row| row.until.as_deref().is_some_and(has_passed));
+    let due =
+        job_failures::due(&app.db, "late runs", late, |row| format!("run {}", row.id)).await?;
+    for (row, attempt) in due {
+        let ended = async {
+            let mut locked = Locked::take(&app.db, row.id.into()).await?;
+            if locked.run.state == RunState::Queued {
+                let reason = "its deadline passed while it waited for room".to_owned();
+                locked.stop((RunOutcome::TimedOut, reason)).await?;
+            }
+            locked.commit().await
+        };
+        attempt.finish(&app.db, &ended.await).await;
+    }
+    Ok(())
+}
+
+async fn try_first(app: &App, id: RunId) -> Result<Next> {
+    let run = super::load(&app.db, id).await?;
+    if run.state != RunState::Queued {
+        return Ok(Next::GoOn);
+    }
+    let Err(error) = start(app, &run).await else { return Ok(Next::GoOn) };
+    match error.code() {
+        code @ ("no_capacity" | "over_quota" | "no_host" | "busy") => {
+            let reason = Some(error.to_string());
+            if run.attempt.waiting_for != reason {
+                run.update(&app.db, |run| run.attempt.waiting_for = reason).await?;
+            }
+            Ok(if code == "no_capacity" { Next::Wait } else { Next::PassOver })
+        }
+        _ if error.is_refusal() => {
+            let verdict = (RunOutcome::Failed, format!("its session cannot be made: {error}"));
+            run.store(app, Event::Aborted { verdict, save_error: None }).await.map(|()| Next::GoOn)
+        }
+        _ => Err(error),
+    }
 }
 
 /// Nobody is while a run that has finished needs the room to be saved or checked.
@@ -67,10 +100,12 @@ async fn first_in_line(app: &App) -> Result<Option<RunId>> {
     let first = sqlx::query_scalar!(
         "select id from runs r
          where state = 'queued' and retry_at <= now() and not exists (
-             select from runs other join session_facts f using (session_id) join hosts h on h.id = f.host_id
+             select from runs other join session_facts f using (session_id) join hosts h on h.id = f.host_id,
+                  lateral (select progress from run_attempts where run_id = other.id order by number desc limit 1) attempt
              where h.online_until > now() and other.state in ('saving', 'checking')
-               and (other.progress #>> '{attempt,waiting_for}' is not null
-                    or (other.state = 'checking' and other.progress #>> '{attempt,checker}' is null))
+               and not exists (select from job_failures where subject = 'run ' || other.id)
+               and (attempt.progress ->> 'waiting_for' is not null
+                    or (other.state = 'checking' and attempt.progress ->> 'helper' is null))
          )
          order by (select count(*) from runs where team_id = r.team_id and state not in ('installing', 'queued', 'ended')), queued_at
          limit 1"
@@ -79,7 +114,7 @@ async fn first_in_line(app: &App) -> Result<Option<RunId>> {
 }
 
 async fn start(app: &App, run: &StoredRun) -> Result<()> {
-    let (now, limits) = (Utc::now(), run.progress.attempt.limits);
+    let (now, limits) = (Utc::now(), run.attempt.limits);
     let timeout =
         limits.timeout_seconds.or(limits.until.is_none().then_some(DEFAULT_TIMEOUT_SECONDS));
     let deadline = timeout
@@ -97,21 +132,20 @@ async fn start(app: &App, run: &StoredRun) -> Result<()> {
     };
     // The lock keeps a cancellation from leaving a session behind.
     let mut locked = run.lock(&app.db).await?;
-    if let Some(session) = run.session {
+    let session = if let Some(session) = run.session {
         locked.supervise(session, Some(Goal::Running), |old| *old = supervision).await?;
-        locked.run.state = RunState::Running;
+        session
     } else {
-        let (owner, key) = (auth::load_user(&app.db, run.owner).await?, format!("run {}", run.id));
+        let owner = auth::load_user(&app.db, run.owner).await?;
+        let key = format!("run {}", run.id);
         let mut request = run.plan.request.session.clone();
         request.env = secrets::env::open(&app.vault, run.team, &request.env)?;
         let created = create_with(app, &owner, request, Some(&key), |settings| {
             settings.run = Some(supervision);
             settings.access.repository = run.cloned_repo();
         });
-        (locked.run.session, locked.run.state) = (Some(created.await?), RunState::Cloning);
-    }
-    let progress = &mut locked.run.progress;
-    progress.started_at.get_or_insert(now);
-    (progress.attempt.started_at, progress.attempt.deadline) = (Some(now), deadline);
+        created.await?
+    };
+    locked.apply(Event::Admitted { session, at: now, deadline }).await?;
     locked.commit().await
 }

@@ -10,8 +10,7 @@ use paddock_protocol::{
 use sqlx::PgPool;
 
 use super::{
-    Attempt, Locked, Plan, Progress, StoredRun, documents,
-    request::{MAX_TEXT_BYTES, check, check_limits},
+    Attempt, Locked, Plan, Progress, StoredRun, documents, machine::Event, request::check,
 };
 use crate::{
     App,
@@ -87,13 +86,15 @@ pub async fn start(
         ));
     }
     sqlx::query!(
-        "insert into runs (id, team_id, owner_id, name, state, plan, progress, idempotency_key, request_hash)
-         values ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
+        "with run as (
+             insert into runs (id, team_id, owner_id, name, state, plan, progress, idempotency_key, request_hash)
+             values ($1, $2, $3, $4, $5, $6, $7, $8, $9) returning id
+         ) insert into run_attempts select id, 1, $10 from run",
         id.0, team.0, user.id.0, name,
         wire_name(&if plan.install.is_some() { RunState::Installing } else { RunState::Queued }),
         serde_json::to_value(&plan)?,
-        serde_json::to_value(Progress { attempt, ..Progress::default() })?,
-        idempotency_key, request_hash,
+        serde_json::to_value(Progress::default())?,
+        idempotency_key, request_hash, serde_json::to_value(attempt)?,
     ).execute(&mut *tx).await.map_err(if_taken("name_taken", taken()))?;
     announce(&mut tx, Change::Run(id)).await?;
     let run = super::load(&mut *tx, id).await?;
@@ -135,6 +136,8 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
         .find(is_for_repo)
         .and_then(|stored| stored.secret.name.parse().ok());
 
+    secrets::ids(&mut *app.db.acquire().await?, team, &request.check_secrets).await?;
+
     let session = &mut request.session;
     session.secrets.extend(secret.clone().into_iter().chain(github));
     session.name = session.name.take().or_else(|| generate_name("run").parse().ok());
@@ -170,7 +173,14 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
     };
     // These values are sealed.
     session.env = draft.settings.env;
-    Ok(Plan { request, profile, secret, install })
+    let prepared_setup = sqlx::query_scalar!(
+        "select coalesce(plan #>> '{request,setup}', plan ->> 'prepared_setup') from runs
+         where team_id = $1 and progress ->> 'snapshot' = $2",
+        team.0,
+        session.from,
+    );
+    let prepared_setup = prepared_setup.fetch_optional(&app.db).await?.flatten();
+    Ok(Plan { request, profile, secret, install, prepared_setup })
 }
 
 fn installation(package: &str, draft: &Draft, from: Option<Name>) -> Result<Definition> {
@@ -241,25 +251,15 @@ impl StoredRun {
     }
 }
 
-pub async fn continue_run(
-    db: &PgPool,
-    user: &User,
-    id: RunId,
-    ContinueRun { prompt, limits }: ContinueRun,
-) -> Result<()> {
-    check_limits(&limits)?;
-    if prompt
-        .as_ref()
-        .is_some_and(|prompt| prompt.trim().is_empty() || prompt.len() > MAX_TEXT_BYTES)
-    {
-        return Err(Error::invalid("a prompt holds 1 byte to 256 KiB"));
-    }
+pub async fn continue_run(db: &PgPool, user: &User, id: RunId, request: ContinueRun) -> Result<()> {
+    request.check().map_err(Error::invalid)?;
+    let ContinueRun { prompt, limits } = request;
     let known = super::load(db, id).await?;
     check_metered(db, known.team, known.plan.secret.as_ref(), &limits).await?;
     let mut locked = Locked::take(db, id).await?;
     let (run, refuse) =
         (&mut locked.run, |why: String| Err(Error::conflict("not_continuable", why)));
-    let (name, before) = (run.name.clone(), run.progress.attempt.clone());
+    let (name, before) = (run.name.clone(), run.attempt.clone());
     if run.state != RunState::Ended {
         return refuse(format!("{name} has not ended. `paddock cancel {name}` ends it"));
     } else if run.progress.base_commit.is_none() {
@@ -279,16 +279,13 @@ pub async fn continue_run(
             "{name} has used up its budget. Give a higher total with `--budget`"
         ));
     }
-    let (limits, resumes) =
-        (limits.or(RunLimits { until: None, ..before.limits }), run.progress.has_history);
-    let prompt = prompt.or(if resumes && run.profile().is_some() {
+    let limits = limits.or(RunLimits { until: None, ..before.limits });
+    let prompt = prompt.or(if run.progress.has_history && run.profile().is_some() {
         Some(DEFAULT_PROMPT.to_owned())
     } else {
         before.prompt
     });
-    run.progress.attempt =
-        Attempt { number: before.number + 1, prompt, resumes, limits, ..Attempt::default() };
-    run.state = RunState::Queued;
+    locked.apply(Event::Continued { prompt, limits }).await?;
     locked.record(&user.name, "run.continue", format!("attempt {}", before.number + 1)).await?;
     locked.commit().await
 }

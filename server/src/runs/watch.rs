@@ -9,9 +9,10 @@ use paddock_protocol::{
     host_link::Goal,
     run::{Cutoff, money},
 };
-use tokio::time::{sleep, timeout};
+use sqlx::PgExecutor;
+use tokio::time::{Instant, sleep, timeout};
 
-use super::{StoredRun, Verdict};
+use super::{StoredRun, agent, judge::FirstCall, progress::Verdict};
 use crate::{
     App,
     changes::Change,
@@ -26,6 +27,9 @@ const FIRST_CALL_LIMIT: TimeDelta = TimeDelta::minutes(5);
 /// Agents also make calls that they can do without, so a refusal counts only if nothing works after it.
 const REFUSAL_PATIENCE: TimeDelta = TimeDelta::seconds(10);
 const ALERT_INTERVAL: Duration = Duration::from_secs(10);
+/// A host's events trail its guests' output by a moment. Later ones are marked as still arriving.
+const EVENTS_PATIENCE: Duration = Duration::from_secs(10);
+const EVENTS_POLL: Duration = Duration::from_millis(100);
 const MAX_ALERTS: usize = 5;
 
 /// Why the host has ended the run, if it has.
@@ -37,7 +41,7 @@ pub fn cutoff(run: &StoredRun, stored: &Stored) -> Option<Verdict> {
             (RunOutcome::Stalled, format!("it printed nothing and called no model for {stall} s"))
         }
         Cutoff::OverBudget => {
-            let budget = money(run.progress.attempt.limits.budget_usd.unwrap_or_default());
+            let budget = money(run.attempt.limits.budget_usd.unwrap_or_default());
             (
                 RunOutcome::OverBudget,
                 format!("its next call could have passed its budget of {budget}"),
@@ -76,10 +80,8 @@ pub async fn unless_cut_off<T>(
 }
 
 async fn obstacle(app: &App, run: &StoredRun, session: SessionId) -> Result<Option<Verdict>> {
-    let (stored, stop) = (
-        sessions::load(&app.db, session).await?,
-        super::load(&app.db, run.id).await?.progress.attempt.stop,
-    );
+    let (stored, stop) =
+        (sessions::load(&app.db, session).await?, super::load(&app.db, run.id).await?.attempt.stop);
     let is_late = stored
         .run
         .as_ref()
@@ -112,7 +114,7 @@ pub async fn until_abandoned(app: &App, id: RunId) -> Verdict {
             .await
             .ok()
             .filter(|it| !it.session.host_online)?;
-        run.progress.attempt.stop.or((stored.goal == Goal::Deleted)
+        run.attempt.stop.or((stored.goal == Goal::Deleted)
             .then(|| (RunOutcome::Interrupted, "its session was deleted".to_owned())))
     };
     let mut was_abandoned = false;
@@ -127,10 +129,35 @@ pub async fn until_abandoned(app: &App, id: RunId) -> Verdict {
     }
 }
 
+/// Up to when the events of the session's host have all arrived. A host that never says is taken to be prompt.
+pub async fn events_until(db: impl PgExecutor<'_>, session: SessionId) -> Result<DateTime<Utc>> {
+    let until = sqlx::query_scalar!(
+        r#"select coalesce(h.events_until, now() - interval '0.5 s') as "until!"
+           from session_facts f join hosts h on h.id = f.host_id where f.session_id = $1"#,
+        session.0
+    );
+    Ok(until.fetch_one(db).await?)
+}
+
+/// Waits a moment for the events of all that the agent did, and returns whether they have arrived.
+pub async fn await_events(app: &App, run: &StoredRun) -> Result<bool> {
+    await_events_until(app, run.session()?, run.attempt.sealed_at.unwrap_or_default()).await
+}
+
+async fn await_events_until(app: &App, session: SessionId, time: DateTime<Utc>) -> Result<bool> {
+    let deadline = Instant::now() + EVENTS_PATIENCE;
+    while events_until(&app.db, session).await? < time {
+        if Instant::now() > deadline {
+            return Ok(false);
+        }
+        sleep(EVENTS_POLL).await;
+    }
+    Ok(true)
+}
+
 /// A line to add to a failure, which a denial often explains.
 pub async fn denials(app: &App, session: SessionId) -> Result<String> {
-    // The host's events trail the guest's output by a moment.
-    sleep(Duration::from_millis(500)).await;
+    await_events_until(app, session, Utc::now()).await?;
     let denied = denied_destinations(app, session).await?;
     Ok(if denied.is_empty() {
         String::new()
@@ -156,7 +183,7 @@ async fn denied_destinations(app: &App, session: SessionId) -> Result<Vec<String
 
 /// Waits for the first model call, and from then on tells webhooks what needs attention.
 pub async fn attend(app: &App, run: &StoredRun) -> Infallible {
-    let mut is_under_way = run.progress.attempt.is_under_way;
+    let mut is_under_way = run.attempt.is_under_way;
     let mut began = Utc::now();
     loop {
         sleep(if is_under_way { ALERT_INTERVAL } else { Duration::from_millis(300) }).await;
@@ -172,15 +199,11 @@ pub async fn attend(app: &App, run: &StoredRun) -> Infallible {
     }
 }
 
-pub enum FirstCall {
-    Worked,
-    Refused { why: String, is_final: bool },
-    Awaited,
-}
-
 /// By the host's evidence. A command needs no model.
 pub async fn first_call(app: &App, run: &StoredRun) -> Result<FirstCall> {
     let Some(secret) = &run.plan.secret else { return Ok(FirstCall::Worked) };
+    // Read first, so that a call which arrives meanwhile is not missed.
+    let known_until = events_until(&app.db, run.session()?).await?;
     let call = sqlx::query!(
         r#"select time, detail ->> 'destination' as "destination!", (detail ->> 'status')::int as "status!", detail ->> 'reason' as reason
            from events
@@ -190,7 +213,7 @@ pub async fn first_call(app: &App, run: &StoredRun) -> Result<FirstCall> {
            order by (detail ->> 'status')::int < 300 and detail -> 'secrets' ? $3 desc, time limit 1"#,
         run.session()?.0,
         // The host's clock may be a little behind.
-        run.progress.attempt.started_at.unwrap_or_default() - TimeDelta::seconds(1),
+        run.attempt.started_at.unwrap_or_default() - TimeDelta::seconds(1),
         secret.as_str(),
     );
     let Some(call) = call.fetch_optional(&app.db).await? else { return Ok(FirstCall::Awaited) };
@@ -203,7 +226,7 @@ pub async fn first_call(app: &App, run: &StoredRun) -> Result<FirstCall> {
         ),
         (status, None) => format!("{} answered its first call with {status}", call.destination),
     };
-    Ok(FirstCall::Refused { why, is_final: Utc::now() - call.time > REFUSAL_PATIENCE })
+    Ok(FirstCall::Refused { why, is_final: known_until - call.time > REFUSAL_PATIENCE })
 }
 
 /// Returns whether the matter is decided.
@@ -214,10 +237,11 @@ async fn judge_start(app: &App, run: &StoredRun, began: &mut DateTime<Utc>) -> R
         *began = Utc::now();
         return Ok(false);
     }
+    let known_until = events_until(&app.db, session.id).await?;
     let failure = match first_call(app, run).await? {
         FirstCall::Worked => None,
         FirstCall::Refused { why, is_final: true } => Some(why),
-        _ if Utc::now() - *began > FIRST_CALL_LIMIT => {
+        _ if known_until - *began > FIRST_CALL_LIMIT => {
             Some("no call to its model worked in the first five minutes".to_owned())
         }
         _ => return Ok(false),
@@ -225,11 +249,8 @@ async fn judge_start(app: &App, run: &StoredRun, began: &mut DateTime<Utc>) -> R
     let mut locked = run.lock(&app.db).await?;
     match failure {
         Some(why) => locked.stop((RunOutcome::Failed, why)).await?,
-        None if !locked.run.progress.attempt.has_job => return Ok(false),
-        None => {
-            (locked.run.progress.attempt.is_under_way, locked.run.progress.has_history) =
-                (true, true)
-        }
+        None if locked.run.attempt.job.as_deref() != Some(agent::JOB) => return Ok(false),
+        None => locked.run.note_under_way(),
     }
     locked.commit().await.map(|()| true)
 }
@@ -237,7 +258,7 @@ async fn judge_start(app: &App, run: &StoredRun, began: &mut DateTime<Utc>) -> R
 async fn alert(app: &App, run: &StoredRun) -> Result<()> {
     let (session, told) = (
         sessions::load(&app.db, run.session()?).await?.session,
-        super::load(&app.db, run.id).await?.progress.attempt.alerts,
+        super::load(&app.db, run.id).await?.attempt.alerts,
     );
     if told.len() >= 2 * MAX_ALERTS || !webhooks::exist(&app.db, run.team).await? {
         return Ok(());
@@ -255,7 +276,7 @@ async fn alert(app: &App, run: &StoredRun) -> Result<()> {
     for note in denied.chain(troubles).filter(|note| !told.contains(note)) {
         let mut locked = run.lock(&app.db).await?;
         locked.notify(webhooks::NEEDS_ATTENTION, Some(&note)).await?;
-        locked.run.progress.attempt.alerts.push(note);
+        locked.run.attempt.alerts.push(note);
         locked.commit().await?;
     }
     Ok(())

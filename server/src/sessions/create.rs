@@ -269,6 +269,17 @@ pub async fn rescue(
     broken: SessionId,
     name: Option<Name>,
 ) -> Result<(SnapshotId, SessionId)> {
+    rescue_with(app, user, broken, name, |_| {}).await
+}
+
+/// `adjust` changes what no request can ask for.
+pub async fn rescue_with(
+    app: &App,
+    user: &User,
+    broken: SessionId,
+    name: Option<Name>,
+    adjust: impl FnOnce(&mut Draft),
+) -> Result<(SnapshotId, SessionId)> {
     name.iter().try_for_each(check_name)?;
     let team = load(&app.db, broken).await?.team;
     let (origin, size) = templates::resolve(app, team, template::BASE, Resize::default()).await?;
@@ -283,7 +294,7 @@ pub async fn rescue(
         name: source.name.clone(),
         size_mib: source.size.disk,
     };
-    let draft = Draft {
+    let mut draft = Draft {
         team,
         owner: user.id,
         name: name.map_or_else(|| generate_name("rescue"), |name| name.to_string()),
@@ -292,6 +303,7 @@ pub async fn rescue(
         part: Part::Copy,
         settings: Settings { volumes: vec![copy], private: source.private, ..Settings::default() },
     };
+    adjust(&mut draft);
     let id = draft.write(&mut tx).await?;
     snapshots::order_restore(&mut tx, id, snapshot, RestoreMode::Rescue).await?;
     let (into, from) =

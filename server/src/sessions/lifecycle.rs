@@ -28,8 +28,6 @@ pub const SETTLE_LIMIT: Duration = Duration::from_secs(3600);
 
 pub const DELETE_WAIT: Duration = Duration::from_secs(120);
 
-const SAVE_WAIT: Duration = Duration::from_secs(120);
-
 /// Returns the session as it is once no other request is changing it.
 pub async fn lock(tx: &mut PgConnection, id: SessionId) -> Result<Stored> {
     sqlx::query!("select id from sessions where id = $1 for no key update", id.0)
@@ -209,10 +207,20 @@ pub async fn halt_if(
     is_due: impl Fn(&Stored) -> bool,
 ) -> Result<()> {
     let mut tx = db.begin().await?;
-    let stored = lock(&mut tx, id).await?;
-    if !is_due(&stored) {
-        return Ok(());
+    if is_due(&lock(&mut tx, id).await?) {
+        halt_within(&mut tx, actor, id, goal).await?;
     }
+    Ok(tx.commit().await?)
+}
+
+/// Like [`halt`], as part of a larger transaction.
+pub async fn halt_within(
+    tx: &mut PgConnection,
+    actor: &str,
+    id: SessionId,
+    goal: Goal,
+) -> Result<()> {
+    let stored = lock(tx, id).await?;
     let has_no_memory =
         stored.goal == Goal::Stopped || stored.session.state == SessionState::Failed;
     // A pause that the host could not carry out may be asked for again.
@@ -221,23 +229,22 @@ pub async fn halt_if(
     } else if stored.goal == Goal::Deleted || (goal == Goal::Paused && has_no_memory) {
         return Err(not_running(&stored.session));
     }
-    revise(&mut tx, &stored, goal, false).await?;
+    revise(tx, &stored, goal, false).await?;
     let action = match goal {
         Goal::Deleted => "session.delete",
         Goal::Stopped => "session.stop",
         _ => "session.pause",
     };
     if goal == Goal::Deleted {
-        snapshots::outcomes::drop_checkpoints(&mut tx, id).await?;
+        snapshots::outcomes::drop_checkpoints(tx, id).await?;
     }
     if goal == Goal::Stopped {
         sqlx::query!("update sessions set pending_stop = generation where id = $1", id.0)
             .execute(&mut *tx)
             .await?;
     }
-    archive::note_halt(&mut tx, &stored, goal).await?;
-    record(&mut tx, actor, id, action, None).await?;
-    Ok(tx.commit().await?)
+    archive::note_halt(tx, &stored, goal).await?;
+    record(tx, actor, id, action, None).await
 }
 
 /// For a locked session that its host has reported stopped, under the intent of this generation.
@@ -313,18 +320,6 @@ pub async fn settle_from(app: &App, before: &Stored, wanted: SessionState) -> Re
         error = error.noting("It has been given back its egress and secrets");
     }
     Err(error)
-}
-
-/// A stop ends a run, which then wakes its session once more to save the work. Returns the session
-/// once that is over, or as it is if that takes long.
-pub async fn until_run_is_saved(app: &App, id: SessionId) -> Result<Stored> {
-    let is_saved = |it: &Stored| {
-        let is_at_work = it.fork_of.is_none()
-            && it.goal != Goal::Deleted
-            && it.run.as_ref().is_some_and(|run| run.deadline.is_some());
-        !(is_at_work || it.is_moving()) || !it.session.host_online
-    };
-    wait(app, id, SAVE_WAIT, is_saved).await
 }
 
 /// Whoever is told that a pause failed must not have it happen later after all.

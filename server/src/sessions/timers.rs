@@ -9,6 +9,7 @@ use std::{
 
 use chrono::Utc;
 use paddock_protocol::{SessionId, host_link::Goal};
+use sqlx::PgExecutor;
 
 use super::{Stored, lifecycle, pools};
 use crate::{
@@ -17,7 +18,8 @@ use crate::{
     events::{bundle, recordings, retention},
     hosts,
     job_failures::{self, WHOLE_JOB},
-    runs, secrets, snapshots, templates,
+    runs::{self, Expiry},
+    secrets, snapshots, templates,
 };
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -98,15 +100,29 @@ async fn expire(app: &App, id: SessionId) -> Result<()> {
         {
             return Err(error);
         }
-        sqlx::query!(
-            "update sessions set expires_at = null where id = $1 and expires_at < now()",
-            id.0
-        )
-        .execute(&app.db)
-        .await?;
-    } else if runs::cancel_in(&app.db, ACTOR, id).await?.is_none() {
-        lifecycle::halt_if(&app.db, ACTOR, id, Goal::Deleted, has_expired).await?;
+        return clear_expiry(&app.db, id).await;
     }
+    match runs::prepare_expiry(&app.db, ACTOR, id).await? {
+        Expiry::Delete => lifecycle::halt_if(&app.db, ACTOR, id, Goal::Deleted, has_expired).await,
+        Expiry::Wait => Ok(()),
+        Expiry::Keep(why) => {
+            let mut tx = app.db.begin().await?;
+            lifecycle::halt_within(&mut tx, ACTOR, id, Goal::Stopped).await?;
+            let detail = format!("its time is up, but its disk has work that is not saved: {why}");
+            lifecycle::record(&mut tx, ACTOR, id, "session.keep", Some(detail)).await?;
+            clear_expiry(&mut *tx, id).await?;
+            Ok(tx.commit().await?)
+        }
+    }
+}
+
+async fn clear_expiry(db: impl PgExecutor<'_>, id: SessionId) -> Result<()> {
+    sqlx::query!(
+        "update sessions set expires_at = null where id = $1 and expires_at < now()",
+        id.0
+    )
+    .execute(db)
+    .await?;
     Ok(())
 }
 

@@ -81,7 +81,7 @@ impl Plan {
         for (step, number) in definition.steps.iter().zip(1..) {
             let (title, command) = match step {
                 Step { run: Some(line), .. } => {
-                    (line.trim().to_owned(), Command::Shell(line.clone().into()))
+                    (line.trim().to_owned(), crate::shell::strict(line).command)
                 }
                 Step { copy: Some(from), to: Some(to), .. } => (
                     format!("copy {from} to {to}"),

@@ -7,8 +7,8 @@ use std::{
     process::{Command, Stdio},
 };
 
-use anyhow::{Context, Result, ensure};
-use paddock_client::output;
+use anyhow::{Context, Result, bail, ensure};
+use paddock_protocol::text::shell_word;
 
 pub struct Local {
     pub bundle: File,
@@ -27,16 +27,21 @@ const SETTINGS: [&str; 5] = [
     "gc.auto=0",
 ];
 
-fn git<A: AsRef<OsStr>>(folder: &Path, arguments: impl IntoIterator<Item = A>) -> Result<String> {
-    let done = Command::new("git")
-        .args(SETTINGS.iter().flat_map(|setting| ["-c", setting]))
-        .current_dir(folder)
-        .args(arguments)
-        .stdin(Stdio::null())
-        .output()
-        .context("cannot run git")?;
+fn command<A: AsRef<OsStr>>(folder: &Path, arguments: impl IntoIterator<Item = A>) -> Command {
+    let mut command = Command::new("git");
+    command.args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
+    command.current_dir(folder).args(arguments).stdin(Stdio::null());
+    command
+}
+
+fn finish(command: &mut Command) -> Result<String> {
+    let done = command.output().context("cannot run git")?;
     ensure!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr).trim());
     Ok(String::from_utf8_lossy(&done.stdout).trim_end().to_owned())
+}
+
+fn git<A: AsRef<OsStr>>(folder: &Path, arguments: impl IntoIterator<Item = A>) -> Result<String> {
+    finish(&mut command(folder, arguments))
 }
 
 pub fn top_folder(within: &Path) -> Result<PathBuf> {
@@ -66,8 +71,62 @@ pub fn refuse_link_out(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// All that is committed on the present branch.
-pub fn pack(folder: &Path) -> Result<Local> {
+/// The paths that differ from the present commit, apart from ignored files and these.
+fn uncommitted_paths(folder: &Path, exempt: &[PathBuf]) -> Result<Vec<String>> {
+    let status = [
+        "--no-optional-locks",
+        "status",
+        "--porcelain",
+        "-z",
+        "--no-renames",
+        "--untracked-files=all",
+    ];
+    let top = folder.canonicalize()?;
+    let status = git(folder, status)?;
+    let paths = status.split('\0').filter_map(|entry| entry.get(3..));
+    Ok(paths.filter(|path| !exempt.contains(&top.join(path))).map(String::from).collect())
+}
+
+/// Makes a commit of these paths as they are now, on top of HEAD. The index and the branch stay as they
+/// are. A ref keeps the commit, since the run's work can only be pulled on top of it.
+fn commit_aside(folder: &Path, paths: &[String], scratch: &Path) -> Result<String> {
+    let with_index = |arguments: &[&str]| {
+        let mut command = command(folder, arguments);
+        command.env("GIT_INDEX_FILE", scratch.join("index"));
+        command
+    };
+    let list = scratch.join("paths");
+    std::fs::write(&list, paths.join("\0") + "\0")?;
+    finish(&mut with_index(&["read-tree", "HEAD"]))?;
+    finish(
+        with_index(&["update-index", "--add", "--remove", "--replace", "-z", "--stdin"])
+            .stdin(File::open(list)?),
+    )?;
+    let tree = finish(&mut with_index(&["write-tree"]))?;
+    let identity = ["-c", "user.name=Paddock run", "-c", "user.email=run@paddock.invalid"];
+    let commit =
+        ["commit-tree", "--no-gpg-sign", "-p", "HEAD", "-m", "Send uncommitted changes", &tree];
+    let commit = git(folder, identity.into_iter().chain(commit))?;
+    git(folder, ["update-ref", &format!("refs/paddock/sent/{commit}"), &commit]).map(|_| commit)
+}
+
+/// A bundle with `commit` as its HEAD, which the checkout's own HEAD need not be.
+fn bundle_of(folder: &Path, commit: &str, scratch: &Path) -> Result<File> {
+    let objects =
+        folder.join(git(folder, ["rev-parse", "--git-path", "objects"])?).canonicalize()?;
+    git(scratch, ["init", "--quiet", "--bare", "--template=", "sender"])?;
+    std::fs::write(scratch.join("sender/HEAD"), commit)?;
+    let create = ["--git-dir=sender", "bundle", "create", "--quiet", "repo.bundle", "HEAD"];
+    finish(command(scratch, create).env("GIT_OBJECT_DIRECTORY", objects))?;
+    Ok(File::open(scratch.join("repo.bundle"))?)
+}
+
+/// The present branch. `sends` is asked about any paths that are not committed, apart from `exempt`.
+pub fn pack(
+    folder: &Path,
+    exempt: &[PathBuf],
+    sends: impl FnOnce(&[String]) -> Result<bool>,
+) -> Result<Local> {
     let name = folder.display();
     let top = top_folder(folder).with_context(|| format!("{name} is not a git repository"))?;
     ensure!(
@@ -81,47 +140,50 @@ pub fn pack(folder: &Path) -> Result<Local> {
         git(folder, ["rev-parse", "--is-shallow-repository"])? == "false",
         "the checkout is shallow. Run `git fetch --unshallow`, or give its address"
     );
-    if !git(folder, ["status", "--porcelain", "--untracked-files=no"])?.is_empty() {
-        output::note("paddock: changes that are not committed are not sent");
-    }
+    let head = git(folder, ["rev-parse", "--verify", "HEAD"]);
+    let head = head.context("cannot pack the repository. Has it a commit?")?;
     let scratch = tempfile::tempdir()?;
-    let path = scratch.path().join("repo.bundle");
-    git(
-        folder,
-        [
-            "bundle".as_ref(),
-            "create".as_ref(),
-            "--quiet".as_ref(),
-            path.as_os_str(),
-            "HEAD".as_ref(),
-        ],
-    )
-    .context("cannot pack the repository. Has it a commit?")?;
+    let paths = uncommitted_paths(folder, exempt)?;
+    let commit = if !paths.is_empty() && sends(&paths)? {
+        if let Some(nested) = paths.iter().find(|path| folder.join(path).join(".git").exists()) {
+            bail!(
+                "{nested} is a repository of its own, so its changes cannot be sent. Commit or ignore it, or use `--uncommitted leave`"
+            );
+        }
+        commit_aside(folder, &paths, scratch.path())?
+    } else {
+        head
+    };
+    let bundle = bundle_of(folder, &commit, scratch.path())?;
     let branch = git(folder, ["rev-parse", "--abbrev-ref", "@{upstream}"])
         .ok()
         .and_then(|name| Some(name.strip_prefix("origin/")?.to_owned()));
-    Ok(Local { bundle: File::open(path)?, origin: origin(folder), branch })
+    Ok(Local { bundle, origin: origin(folder), branch })
 }
 
-/// A branch that has only what earlier pulls brought is replaced. One that the user has added to is not.
-pub fn fetch_work(bundle: &Path, branch: &str) -> Result<()> {
-    let (here, name, pulled) =
-        (Path::new("."), format!("refs/heads/{branch}"), format!("refs/paddock/{branch}"));
+/// The refs of a bundle, each with its commit.
+pub fn bundle_refs(bundle: &Path) -> Result<Vec<(String, String)>> {
+    let heads =
+        git(Path::new("."), ["bundle".as_ref(), "list-heads".as_ref(), bundle.as_os_str()])?;
+    let refs = heads.lines().filter_map(|line| line.split_once(' '));
+    Ok(refs.map(|(commit, name)| (name.to_owned(), commit.to_owned())).collect())
+}
+
+pub fn is_ancestor(ancestor: &str, commit: &str) -> bool {
+    git(Path::new("."), ["merge-base", "--is-ancestor", ancestor, commit]).is_ok()
+}
+
+/// Fetches refs of a bundle to branches, all or none. A branch that has only what earlier pulls brought is
+/// replaced. One that the user has added to is not.
+pub fn fetch_branches(bundle: &Path, refs: &[(String, String)]) -> Result<()> {
+    let here = Path::new(".");
     let commit = |name: &str| git(here, ["rev-parse", "--quiet", "--verify", name]).ok();
-    let force = if commit(&name) == commit(&pulled) { "+" } else { "" };
-    let mut arguments =
-        Vec::from(["fetch", "--atomic", "--no-tags", "--no-recurse-submodules"].map(OsStr::new));
-    let targets =
-        [format!("{force}refs/paddock/work:{name}"), format!("+refs/paddock/work:{pulled}")];
-    arguments.extend([bundle.as_os_str()].into_iter().chain(targets.iter().map(OsStr::new)));
-    git(here, arguments).map(drop).with_context(|| {
-        format!("cannot update {branch}. This checkout must have the run's base commit (`git fetch`), and not be on that branch or have commits of its own there")
-    })
-}
-
-fn shell_word(text: &str) -> String {
-    match text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c)) {
-        true => text.to_owned(),
-        false => format!("'{}'", text.replace('\'', r"'\''")),
-    }
+    let refspecs = refs.iter().flat_map(|(source, branch)| {
+        let name = format!("refs/heads/{branch}");
+        let pulled = format!("refs/paddock/{branch}");
+        let force = if commit(&name) == commit(&pulled) { "+" } else { "" };
+        [format!("{force}{source}:{name}"), format!("+{source}:{pulled}")]
+    });
+    let mut fetch = command(here, ["fetch", "--atomic", "--no-tags", "--no-recurse-submodules"]);
+    finish(fetch.arg(bundle).args(refspecs)).map(drop)
 }

@@ -3,17 +3,17 @@
 mod git;
 mod options;
 mod project;
+mod pull;
 pub mod settings;
 pub mod start;
 pub mod trust;
 
 use std::{
     io::{IsTerminal, Write},
-    path::PathBuf,
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use chrono::{DateTime, TimeDelta, Utc};
 use clap::Args;
 use paddock_client::{
@@ -28,6 +28,7 @@ use paddock_protocol::{
 use reqwest::Method;
 use serde::{Serialize, de::DeserializeOwned};
 
+pub use self::pull::Pull;
 use super::audit::parse_since;
 
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
@@ -71,6 +72,7 @@ fn list(runs: &[&Run]) {
         [
             run.name.clone(),
             run.status(),
+            Vec::from_iter(run.warnings.iter().map(|it| it.code.as_str())).join(","),
             run.check_result().to_owned(),
             run.changes(),
             money(run.cost_usd),
@@ -80,7 +82,8 @@ fn list(runs: &[&Run]) {
     });
     output::table(
         std::iter::once(
-            ["NAME", "STATUS", "CHECK", "CHANGES", "COST", "OWNER", "STARTED"].map(String::from),
+            ["NAME", "STATUS", "WARNINGS", "CHECK", "CHANGES", "COST", "OWNER", "STARTED"]
+                .map(String::from),
         )
         .chain(rows),
     );
@@ -112,6 +115,13 @@ fn summarise(run: &Run) {
     format!("{} {}: {}", run.name, run.status(), run.reason.as_deref().unwrap_or_default())
         .lines()
         .for_each(output::line);
+    print_warnings(run, "  warning");
+}
+
+fn print_warnings(run: &Run, label: &str) {
+    for warning in &run.warnings {
+        output::line(&format!("{label}: {}", warning.text));
+    }
 }
 
 pub async fn cancel(name: &str, format: Format) -> Result<()> {
@@ -159,13 +169,22 @@ impl ShowReport {
                 .filter(|report| report.run.outcome == Some(RunOutcome::Succeeded))
                 .count();
             let cost = money(reports.iter().fold(0.0, |sum, report| sum + report.run.cost_usd));
+            let to_review =
+                reports.iter().filter(|it| it.run.outcome == Some(RunOutcome::NeedsReview));
+            let to_review = match to_review.count() {
+                0 => String::new(),
+                count => format!(". To review: {count}"),
+            };
             let heading = if self.markdown { "# " } else { "" };
             output::line(&format!(
-                "{heading}Since {}: {succeeded} of {} runs succeeded, for {cost}",
+                "{heading}Since {}: {succeeded} of {} runs succeeded, for {cost}{to_review}",
                 output::local_time(since),
                 reports.len()
             ));
             if !self.markdown && !reports.is_empty() {
+                for Report { run, .. } in reports {
+                    print_warnings(run, &format!("warning for {}", run.name));
+                }
                 output::line("");
                 list(&Vec::from_iter(reports.iter().map(|report| &report.run)));
             }
@@ -179,6 +198,7 @@ impl ShowReport {
 
 fn print_report(report: &Report) {
     output::line(&format!("{}: {}", report.run.name, report.run.status()));
+    print_warnings(&report.run, "  warning");
     output::table(report.rows().into_iter().flat_map(|(label, lines)| {
         lines
             .into_iter()
@@ -236,31 +256,6 @@ pub async fn diff(name: &str) -> Result<()> {
     match std::io::stdout().write_all(&patch) {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
         written => Ok(written?),
-    }
-}
-
-#[derive(Args)]
-pub struct Pull {
-    name: String,
-    /// Save the git bundle instead. It also has any other branches, and the stash
-    #[arg(long, value_name = "FILE")]
-    bundle: Option<PathBuf>,
-}
-
-impl Pull {
-    pub async fn run(self, format: Format) -> Result<()> {
-        let (client, run) = find(&self.name).await?;
-        let request = client.request(Method::GET, &["runs", &run.id.to_string(), "bundle"]);
-        if let Some(file) = &self.bundle {
-            return client.download(request, file).await;
-        }
-        git::top_folder(".".as_ref())
-            .context("run this in a checkout of the repository, or use --bundle")?;
-        let folder = tempfile::tempdir()?;
-        let bundle = folder.path().join("work.bundle");
-        client.download(request, &bundle).await?;
-        git::fetch_work(&bundle, &run.branch)?;
-        format.show(&run, |run| output::line(&run.branch))
     }
 }
 

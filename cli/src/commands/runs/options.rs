@@ -4,8 +4,9 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use chrono::{DateTime, Local, NaiveTime, TimeDelta, Utc};
-use clap::Args;
+use clap::{Args, ValueEnum};
 use paddock_protocol::api::RunLimits;
+use serde::{Deserialize, Serialize};
 
 use super::git;
 use crate::commands::{parse_duration, read_text, whole_seconds};
@@ -41,7 +42,21 @@ pub struct Limits {
     save_every: Option<Duration>,
 }
 
+/// What becomes of a folder's changes that are not committed.
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Uncommitted {
+    /// Start from the files as they are, untracked ones too. Ignored files stay here
+    Send,
+    /// Start from the last commit
+    Leave,
+}
+
 impl Prompt {
+    pub fn file(&self) -> Option<&PathBuf> {
+        self.prompt_file.as_ref()
+    }
+
     pub fn read(self) -> Result<Option<String>> {
         let Some(file) = &self.prompt_file else { return Ok(self.prompt) };
         git::refuse_link_out(file)?;

@@ -18,7 +18,10 @@ use paddock_protocol::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{git, options::parse_until};
+use super::{
+    git,
+    options::{Uncommitted, parse_until},
+};
 use crate::commands::{parse_duration, read_text, whole_seconds};
 
 pub const FILE: &str = "paddock.toml";
@@ -56,6 +59,10 @@ pub struct Keys {
     pub model: Option<String>,
     pub setup: Option<String>,
     pub check: Option<String>,
+    pub check_secrets: Vec<Name>,
+    pub protect: Vec<String>,
+    pub unprotect: Vec<String>,
+    pub uncommitted: Option<Uncommitted>,
     budget: Option<f64>,
     until: Option<String>,
     timeout: Option<String>,
@@ -186,6 +193,8 @@ impl Project {
             check: _,
             env: _,
             save_every: _,
+            protect: _,
+            unprotect: _,
             // The rest are classified below.
             repo,
             agent,
@@ -208,12 +217,15 @@ impl Project {
             push,
             presets,
             secrets,
+            check_secrets,
+            uncommitted,
         } = &self.keys;
         let mut grants = Grants::default();
 
         // These grant access.
         grants.add("team", team);
         grants.add("secrets", secrets);
+        grants.add("check_secrets", check_secrets);
         grants.add("presets", presets);
         grants.add("allow", allow);
         grants.add("passthrough", passthrough);
@@ -246,6 +258,7 @@ impl Project {
         grants.add("repo", repo.as_ref().filter(|_| !is_checkout));
         grants.add("template", template.as_ref().filter(|name| !is_built_in(name)));
         grants.add("from", from);
+        grants.add("uncommitted", uncommitted.filter(|it| *it == Uncommitted::Send));
         grants.add("linked_to", self.link.as_deref().map(Path::to_string_lossy));
 
         // A denial needs no trust, but removing one widens what was trusted.
@@ -399,6 +412,8 @@ mod tests {
         for line in [
             "team = 'ops'",
             "secrets = ['github']",
+            "check_secrets = ['npm']",
+            "uncommitted = 'send'",
             "presets = ['npm']",
             "allow = ['a.test']",
             "passthrough = ['a.test']",

@@ -1,11 +1,12 @@
 //! `run` and `continue`. They return once the run is seen to work, so that it fails before the laptop closes.
 
 use std::{
-    path::Path,
+    io::IsTerminal,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Error, Result, bail, ensure};
 use clap::Args;
 use paddock_client::{
     api::Client,
@@ -20,14 +21,15 @@ use reqwest::Method;
 
 use super::{
     git,
-    options::{Limits, Prompt},
+    options::{Limits, Prompt, Uncommitted},
     patiently,
-    project::{Project, Source},
+    project::{self, Project, Source},
     trust,
 };
 use crate::commands::{sessions::Create, templates::uploads::upload};
 
 const QUEUE_PATIENCE: Duration = Duration::from_secs(5);
+const NAMED_PATHS: usize = 10;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Args)]
@@ -37,6 +39,9 @@ pub struct Start {
     /// An HTTPS address, or a folder whose commits are sent, such as .
     #[arg(long, value_name = "URL|FOLDER")]
     repo: Option<String>,
+    /// For a folder with changes that are not committed. On a terminal, the default is to ask
+    #[arg(long, value_name = "WHAT")]
+    uncommitted: Option<Uncommitted>,
     /// The branch to start from [default: the repository's own]
     #[arg(long, value_name = "BRANCH")]
     base: Option<String>,
@@ -53,6 +58,15 @@ pub struct Start {
     /// A shell command that says whether the work is good. It runs in a fresh session, with no secrets
     #[arg(long, value_name = "CMD")]
     check: Option<String>,
+    /// Grant a secret to the check. The agent's code runs there, and can use it
+    #[arg(long, value_name = "NAME")]
+    check_secret: Vec<Name>,
+    /// Count these paths as tests too: the check must also pass with them as the base has them
+    #[arg(long, value_name = "GLOB")]
+    protect: Vec<String>,
+    /// Let the run change these tests, for a task that is meant to
+    #[arg(long, value_name = "GLOB")]
+    unprotect: Vec<String>,
     /// Keep the snapshot after set-up, so that later runs can skip that with --from LABEL
     #[arg(long, value_name = "LABEL")]
     keep_prepared: Option<Name>,
@@ -79,6 +93,7 @@ impl Start {
         let mut session = self.session.request()?;
         project.complete(&mut session);
         let limits = project.limits(self.limits.into())?;
+        let prompt_file = self.prompt.file().and_then(|file| file.canonicalize().ok());
         let file = project.keys;
         let mut request = StartRun {
             // A prepared snapshot has had the file's.
@@ -92,12 +107,19 @@ impl Start {
             prompt: self.prompt.read()?,
             command: self.command,
             check: self.check.or(file.check),
+            check_secrets: [file.check_secrets, self.check_secret].concat(),
+            protect: [file.protect, self.protect].concat(),
+            unprotect: [file.unprotect, self.unprotect].concat(),
             keep_prepared: self.keep_prepared,
             limits,
         };
+        request.check().map_err(Error::msg)?;
         let client = Client::logged_in()?.in_team(request.session.team.clone());
         match source {
-            Some(Source::Folder(folder)) => send_folder(&client, &folder, &mut request).await?,
+            Some(Source::Folder(folder)) => {
+                let choice = self.uncommitted.or(file.uncommitted);
+                send_folder(&client, &folder, prompt_file, choice, &mut request).await?
+            }
             Some(Source::Address(address)) => request.repo = Some(address),
             None => {}
         }
@@ -124,12 +146,23 @@ fn project_for(named: Option<&Source>) -> Result<Project> {
     Ok(project)
 }
 
-async fn send_folder(client: &Client, folder: &Path, request: &mut StartRun) -> Result<()> {
+async fn send_folder(
+    client: &Client,
+    folder: &Path,
+    prompt_file: Option<PathBuf>,
+    choice: Option<Uncommitted>,
+    request: &mut StartRun,
+) -> Result<()> {
     ensure!(
         request.base.is_none(),
         "a folder's present branch is what is sent. Check the base out, or give the repository's address"
     );
-    let local = git::pack(folder)?;
+    // These two say what the run is to do, and are not what it works on.
+    let project_file = folder.canonicalize().ok().map(|top| top.join(project::FILE));
+    let exempt = Vec::from_iter(prompt_file.into_iter().chain(project_file));
+    let local = git::pack(folder, &exempt, |paths| {
+        Ok(choice.map_or_else(|| ask_about_uncommitted(paths), Ok)? == Uncommitted::Send)
+    })?;
     request.upload = Some(upload(client, "the repository", Ok(local.bundle)).await?);
     // An origin is only of use for a pull request, and any login in it is not for the server.
     request.repo = local.origin.filter(|url| {
@@ -137,6 +170,24 @@ async fn send_folder(client: &Client, folder: &Path, request: &mut StartRun) -> 
     });
     request.base = local.branch.filter(|branch| is_word(branch));
     Ok(())
+}
+
+fn ask_about_uncommitted(paths: &[String]) -> Result<Uncommitted> {
+    let mut named = paths[..paths.len().min(NAMED_PATHS)].join(", ");
+    if paths.len() > NAMED_PATHS {
+        named += &format!(" and {} more", paths.len() - NAMED_PATHS);
+    }
+    let situation = format!("the folder has changes that are not committed: {named}");
+    let remedy = "Commit them, or add `--uncommitted send` or `--uncommitted leave`";
+    ensure!(std::io::stdin().is_terminal(), "{situation}. {remedy}");
+    output::note(&format!("paddock: {situation}"));
+    output::note("Send them with the run, or leave them here? [send/leave]");
+    let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
+    match answer.trim().to_ascii_lowercase().as_str() {
+        "s" | "send" => Ok(Uncommitted::Send),
+        "l" | "leave" => Ok(Uncommitted::Leave),
+        _ => bail!("nothing was started. {remedy}"),
+    }
 }
 
 #[derive(Args)]
@@ -153,10 +204,9 @@ pub struct Continue {
 
 impl Continue {
     pub async fn run(self, format: Format) -> Result<()> {
-        let (client, request) = (
-            Client::logged_in()?,
-            ContinueRun { prompt: self.prompt.read()?, limits: self.limits.into() },
-        );
+        let request = ContinueRun { prompt: self.prompt.read()?, limits: self.limits.into() };
+        request.check().map_err(Error::msg)?;
+        let client = Client::logged_in()?;
         see_off(
             &client,
             client.post(&["runs", &self.name, "continue"], &request).await?,
@@ -174,10 +224,14 @@ async fn see_off(client: &Client, mut run: Run, detach: bool, format: Format) ->
         let mut queued_since = None;
         let mut is_stuck_in_queue = |run: &Run| {
             run.state == RunState::Queued
-                && (run.reason.is_some()
-                    || queued_since.get_or_insert_with(Instant::now).elapsed() > QUEUE_PATIENCE)
+                && queued_since.get_or_insert_with(Instant::now).elapsed() > QUEUE_PATIENCE
         };
-        while !run.under_way && run.state != RunState::Ended && !is_stuck_in_queue(&run) {
+        let is_held_up = |run: &Run| run.state < RunState::Running && run.reason.is_some();
+        while !run.under_way
+            && run.state != RunState::Ended
+            && !is_stuck_in_queue(&run)
+            && !is_held_up(&run)
+        {
             progress.detail(match run.state {
                 RunState::Installing => "installing the agent, once",
                 RunState::Queued | RunState::Cloning => "cloning",
@@ -195,6 +249,9 @@ async fn see_off(client: &Client, mut run: Run, detach: bool, format: Format) ->
         }
         progress.done();
         output::note(&match run.state {
+            RunState::Cloning | RunState::SettingUp => {
+                format!("{name} has not started its work yet. It waits because {reason}")
+            }
             RunState::Queued => format!(
                 "{name} is queued, so nothing of it has been tried yet. It waits because {reason}"
             ),

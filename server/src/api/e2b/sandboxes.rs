@@ -278,6 +278,7 @@ async fn kill(
     Path(id): Path<String>,
 ) -> Result<StatusCode> {
     let id = find(&app, &caller, &id, Stored::control).await?.session.id;
+    crate::runs::prepare_deletion(&app, &caller.user.name, id).await?;
     lifecycle::halt(&app.db, &caller.user.name, id, Goal::Deleted).await?;
     sessions::wait(&app, id, lifecycle::DELETE_WAIT, lifecycle::is_gone)
         .await

@@ -1,0 +1,240 @@
+//! What a run's facts come to: its outcome, and the warnings beside that. Everything here is pure.
+
+use paddock_protocol::{
+    api::{Check, RunOutcome, RunState, Warning},
+    run::saved::other_branch,
+};
+
+use super::{
+    StoredRun,
+    progress::{Note, Save, Verdict},
+};
+
+const NAMED: usize = 5;
+
+/// What the host's events say of the agent's calls to its model.
+pub enum FirstCall {
+    Worked,
+    Refused {
+        why: String,
+        is_final: bool,
+    },
+    /// None has worked.
+    Awaited,
+    /// The events that would tell have not arrived.
+    Unknown,
+}
+
+/// How the agent's own part went, for an agent that ended by itself with this status.
+pub fn ending(who: &str, status: u8, first_call: FirstCall) -> Verdict {
+    let why = match (first_call, status) {
+        (FirstCall::Worked | FirstCall::Unknown, 0) => {
+            return (RunOutcome::Succeeded, format!("{who} finished"));
+        }
+        (FirstCall::Refused { why, .. }, _) => why,
+        (FirstCall::Awaited, 0) => format!("{who} ended without a call to its model that worked"),
+        _ => format!("{who} ended with status {status}"),
+    };
+    (RunOutcome::Failed, why)
+}
+
+/// A run succeeds only if its agent ended well, all its work is saved, it is plain which commit is the
+/// result, and any check passes on that commit, with the base's own tests too.
+pub fn judge(run: &StoredRun) -> Verdict {
+    let attempt = &run.attempt;
+    let ended = match (&attempt.ending, &attempt.stop) {
+        (Some((RunOutcome::Succeeded, ended)), None) => ended,
+        (Some((RunOutcome::Succeeded, _)) | None, Some(verdict)) | (Some(verdict), _) => {
+            return verdict.clone();
+        }
+        (None, None) => return (RunOutcome::Failed, "the agent did not end".to_owned()),
+    };
+    let failed = |but: &str| (RunOutcome::Failed, format!("{ended}, but {but}"));
+    let review = |reason: String| (RunOutcome::NeedsReview, reason);
+
+    if let Some(error) = &attempt.save_error {
+        return failed(&format!("its work could not be saved: {error}"));
+    }
+    let Some(save) = &run.progress.save else { return failed("its work was never saved") };
+    if let Some(doubt) = doubt_about_result(run, save) {
+        return review(doubt);
+    } else if let Some(error) = &attempt.inspection_error {
+        return failed(&format!("its work could not be checked: {error}"));
+    } else if run.plan.request.check.is_none() {
+        return (RunOutcome::Succeeded, format!("{ended}, and there was no check"));
+    }
+    match &attempt.check {
+        Some(Check { exit_code: Some(0), .. }) => {}
+        Some(Check { exit_code: Some(_), .. }) => return failed("the check failed"),
+        Some(check) => return failed(&format!("its work could not be checked: {}", check.output)),
+        None => return failed("its work was not checked"),
+    }
+    match doubt_about_check(run) {
+        Some(doubt) => review(doubt),
+        None => (RunOutcome::Succeeded, format!("{ended}, and the check passed")),
+    }
+}
+
+fn doubt_about_result(run: &StoredRun, save: &Save) -> Option<String> {
+    let pull = format!("`paddock pull {}`", run.name);
+    if let Some(unsaved) = lacking(save) {
+        return Some(format!("part of its work is only on its session's disk: {unsaved}"));
+    }
+    let rivals =
+        save.noted(|note| if let Note::Candidate(name) = note { Some(name) } else { None });
+    let rivals = rivals.into_iter().map(|name| other_branch(&run.branch(), name));
+    let candidates: Vec<String> = [run.branch()].into_iter().chain(rivals).collect();
+    save.notes.iter().find_map(|note| {
+        Some(match note {
+            Note::Unfinished(operation) => format!(
+                "it left a {operation} unfinished, so its result is in doubt. {pull} brings what came before, and the half-done state"
+            ),
+            Note::Candidate(_) => format!(
+                "it is not plain which commit is the result: {}. {pull} brings them all",
+                some(&candidates)
+            ),
+            Note::Elsewhere(folder) => format!(
+                "it has work in {folder}, which is another repository and so not in its result. {pull} brings that work"
+            ),
+            Note::Stashed => format!("its only work is in the stash. {pull} brings that"),
+            Note::Unrelated => "its result does not build on the base commit".to_owned(),
+            Note::HistoryLost | Note::Unsaved(_) | Note::Mixed(_) | Note::Outside(_) => return None,
+        })
+    })
+}
+
+/// For a check that has passed.
+fn doubt_about_check(run: &StoredRun) -> Option<String> {
+    let attempt = &run.attempt;
+    let Some(inspection) = run.progress.current_inspection() else {
+        return Some("its changes were not compared with the base's tests".to_owned());
+    };
+    let tests = &inspection.tests;
+    let hint = "If the task was to change them, `--unprotect` says so";
+    match &attempt.check_with_base_tests {
+        Some(Check { exit_code: Some(1..), .. }) => Some(format!(
+            "the check passes only with the agent's tests, and fails with the base's. They differ in {}. {hint}",
+            some(&tests.restored)
+        )),
+        Some(Check { exit_code: None, output, .. }) => {
+            Some(format!("the check could not be run with the base's tests: {output}"))
+        }
+        None if tests.differ_from_base => {
+            Some("the check was not run with the base's tests".to_owned())
+        }
+        _ if !tests.unrestorable.is_empty() => Some(format!(
+            "it removed or skipped tests that cannot be put back for the check: {}. {hint}",
+            some(&tests.unrestorable)
+        )),
+        _ => attempt.setup_failure.as_ref().map(|output| {
+            format!("it changed its dependencies, and the set-up fails with those:\n{output}")
+        }),
+    }
+}
+
+fn lacking(save: &Save) -> Option<String> {
+    let unsaved = save.unsaved();
+    (!unsaved.is_empty()).then(|| format!("{} could not be saved", some(&unsaved)))
+}
+
+/// Why the session's disk may hold work that no save has.
+pub fn unsaved_work(run: &StoredRun) -> Option<String> {
+    run.attempt.save_error.clone().or_else(|| lacking(run.progress.save.as_ref()?))
+}
+
+pub fn warnings(run: &StoredRun, unpriced_calls: i64, events_pending: bool) -> Vec<Warning> {
+    let mut warnings = Vec::new();
+    let mut warn =
+        |code: &str, text: String| warnings.push(Warning { code: code.to_owned(), text });
+    let name = &run.name;
+    if let Some(why) = unsaved_work(run) {
+        warn("unsaved_work", format!("Work may be only on the session's disk: {why}"));
+    }
+    if run.state == RunState::Ended {
+        about_tests(run, &mut warn);
+        about_save(run, &mut warn);
+    }
+    if unpriced_calls > 0 {
+        let text = format!(
+            "The cost leaves out {unpriced_calls} calls to models without a price. See `paddock prices show`"
+        );
+        warn("unpriced_model", text);
+    }
+    if events_pending {
+        let text = format!(
+            "The host's events are still arriving, so the cost and denials of {name} may grow"
+        );
+        warn("events_pending", text);
+    }
+    warnings
+}
+
+fn about_tests(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
+    if let Some(tests) = run.progress.current_inspection().map(|it| &it.tests) {
+        if !tests.removed.is_empty() {
+            warn(
+                "tests_removed",
+                format!("Tests were removed or skipped: {}", some(&tests.removed)),
+            );
+        }
+        if !tests.changed.is_empty() {
+            let text =
+                format!("Tests, or what defines them, were changed: {}", some(&tests.changed));
+            warn("protected_changed", text);
+        }
+    }
+    let has_failed =
+        |check: &Option<Check>| check.as_ref().is_some_and(|it| it.exit_code > Some(0));
+    let is_still_failing =
+        has_failed(&run.attempt.check) || has_failed(&run.attempt.check_with_base_tests);
+    if has_failed(&run.progress.baseline) && is_still_failing {
+        warn("baseline_failed", "The check already failed on the base commit".to_owned());
+    }
+}
+
+fn about_save(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
+    let Some(save) = &run.progress.save else { return };
+    let pull = format!("`paddock pull {}`", run.name);
+    if save.commit.is_none() && save.others.is_empty() && unsaved_work(run).is_none() {
+        warn("no_change", "The run changed nothing in the repository".to_owned());
+    }
+    if !save.others.is_empty() {
+        let names = Vec::from_iter(save.others.iter().map(|(name, _)| name));
+        warn(
+            "other_work",
+            format!("Some work is not in the result: {}. {pull} brings it", some(&names)),
+        );
+    }
+    if save.notes.contains(&Note::HistoryLost) {
+        let text =
+            "The repository lost its history, so its files were saved as one commit on the base";
+        warn("history_lost", text.to_owned());
+    }
+    if run.progress.earlier_save.as_ref().is_some_and(|earlier| save.is_worse_than(earlier)) {
+        warn(
+            "earlier_work",
+            format!("An earlier save has work that the last one may lack. {pull} brings both"),
+        );
+    }
+    let mixed = save.noted(|note| if let Note::Mixed(path) = note { Some(path) } else { None });
+    if !mixed.is_empty() {
+        let text = format!(
+            "The set-up's changes are in the result where the agent added to them: {}",
+            some(&mixed)
+        );
+        warn("setup_in_work", text);
+    }
+    let outside = save.noted(|note| if let Note::Outside(path) = note { Some(path) } else { None });
+    if !outside.is_empty() {
+        let text = format!(
+            "Files outside the repository are not saved: {}. `paddock cp` gets them",
+            some(&outside)
+        );
+        warn("outside_repository", text);
+    }
+}
+
+fn some(names: &[impl AsRef<str>]) -> String {
+    let first = Vec::from_iter(names.iter().take(NAMED).map(AsRef::as_ref)).join(", ");
+    if names.len() > NAMED { format!("{first} and more") } else { first }
+}

@@ -1,0 +1,338 @@
+//! A run's state machine. [`next_step`] says what is to be done, and [`StoredRun::apply`] takes in what
+//! came of it. Neither touches anything but the run, so tests drive them through any order of events.
+//!
+//! ```text
+//! installing ─> queued ─> cloning ─> setting_up ─> running ─> saving ─> checking ─> ended
+//!                 │ ^                                 ^          ^                   │ │
+//!                 │ └──────────── continue ───────────│──────────│───────────────────┘ │
+//!                 └─ a later attempt ─────────────────┘          └─ rm or pr, if the ──┘
+//!                                                                   session has woken
+//! ```
+//!
+//! A run can also end from any state. Its invariants:
+//!
+//! - A step whose event was lost can be taken again.
+//! - Only [`judge`] says `succeeded`, and a check's result never outlasts the commit that it is for.
+//! - Each check has a VM of its own, and no helper VM is left when a run ends by itself.
+//! - A save that holds less than an older one never displaces it.
+
+use chrono::{DateTime, Utc};
+use paddock_protocol::{
+    SessionId, SnapshotId,
+    api::{Check, ExecEnding, RunLimits, RunState},
+};
+
+use super::{
+    StoredRun,
+    judge::judge,
+    progress::{Attempt, FinalSave, Inspection, Reopening, Save, Setup, Verdict},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Step {
+    Install,
+    Clone,
+    ReadBase,
+    SetUp,
+    OrderSnapshot,
+    AwaitSnapshot(SnapshotId),
+    Work,
+    /// Seals the session, and finds out how the agent ended.
+    Conclude,
+    Save,
+    /// Pauses the session, which makes room for helpers.
+    Rest,
+    /// Saves from a copy of the session's disk, in a helper.
+    Rescue,
+    Inspect,
+    Check(Subject),
+    DismissHelper(SessionId),
+    End,
+}
+
+/// What a check runs on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Subject {
+    Work,
+    WorkWithBaseTests,
+    Base,
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    Installed,
+    Admitted {
+        session: SessionId,
+        at: DateTime<Utc>,
+        deadline: Option<DateTime<Utc>>,
+    },
+    Cloned,
+    BaseRead(String),
+    SetUp(Setup),
+    SnapshotOrdered(SnapshotId),
+    SnapshotTaken,
+    AgentExited(Result<ExecEnding, Verdict>),
+    Concluded {
+        ending: Verdict,
+        last_words: Option<String>,
+    },
+    /// While the agent is at work.
+    SavedMeanwhile(Result<Save, String>),
+    /// `wake` is the session's, from before the save began.
+    Saved {
+        save: Result<Save, String>,
+        wake: i64,
+        can_be_rescued: bool,
+    },
+    Rested,
+    Rescued(Result<Save, String>),
+    HelperStarted(SessionId),
+    HelperDismissed,
+    Inspected(Result<Inspection, String>),
+    Checked {
+        subject: Subject,
+        check: Check,
+        setup_failure: Option<String>,
+    },
+    Judged,
+
+    /// The first reason stands. A run that has not started ends at once.
+    StopRequested(Verdict),
+    /// The run cannot go on, and takes no further step.
+    Aborted {
+        verdict: Verdict,
+        save_error: Option<String>,
+    },
+    Continued {
+        prompt: Option<String>,
+        limits: RunLimits,
+    },
+    Reopened {
+        leaves_awake: bool,
+    },
+}
+
+/// `None` while the run is queued or has ended.
+pub fn next_step(run: &StoredRun) -> Option<Step> {
+    let progress = &run.progress;
+    let attempt = &run.attempt;
+    Some(match run.state {
+        RunState::Queued | RunState::Ended => return None,
+        RunState::Installing => Step::Install,
+        RunState::Cloning => Step::Clone,
+        RunState::SettingUp if progress.cloned_commit.is_none() => Step::ReadBase,
+        RunState::SettingUp if progress.setup.is_none() => Step::SetUp,
+        RunState::SettingUp => progress.snapshot.map_or(Step::OrderSnapshot, Step::AwaitSnapshot),
+        RunState::Running => Step::Work,
+        RunState::Saving if attempt.ending.is_none() => Step::Conclude,
+        RunState::Saving if attempt.final_save == FinalSave::Due => Step::Save,
+        RunState::Saving => Step::Rest,
+        RunState::Checking => match (attempt.helper, next_examination(run)) {
+            (Some(_), step @ Step::Check(_)) if attempt.is_helper_clean => step,
+            (Some(helper), _) => Step::DismissHelper(helper),
+            (None, step) => step,
+        },
+    })
+}
+
+fn next_examination(run: &StoredRun) -> Step {
+    let attempt = &run.attempt;
+    if attempt.final_save == FinalSave::NeedsRescue {
+        return Step::Rescue;
+    } else if !attempt.is_inspected {
+        return Step::Inspect;
+    }
+    let can_check = attempt.stop.is_none()
+        && attempt.save_error.is_none()
+        && attempt.inspection_error.is_none();
+    let inspection = run.progress.current_inspection();
+    match &attempt.check {
+        _ if run.plan.request.check.is_none() || !can_check => Step::End,
+        None => Step::Check(Subject::Work),
+        Some(check)
+            if check.passed
+                && attempt.check_with_base_tests.is_none()
+                && inspection.is_some_and(|it| it.tests.differ_from_base) =>
+        {
+            Step::Check(Subject::WorkWithBaseTests)
+        }
+        Some(_) if run.progress.baseline.is_none() && !run.is_as_it_ended() => {
+            Step::Check(Subject::Base)
+        }
+        Some(_) => Step::End,
+    }
+}
+
+impl StoredRun {
+    /// Whether a reopened run has turned out to have the result that it had.
+    pub(super) fn is_as_it_ended(&self) -> bool {
+        self.attempt
+            .reopening
+            .as_ref()
+            .is_some_and(|it| it.commit.as_ref() == self.progress.head_commit())
+    }
+
+    pub(super) fn apply(&mut self, event: Event) {
+        let progress = &mut self.progress;
+        let attempt = &mut self.attempt;
+        attempt.waiting_for = None;
+        match event {
+            Event::Installed => self.state = RunState::Queued,
+            Event::Admitted { session, at, deadline } => {
+                self.session = Some(session);
+                progress.started_at.get_or_insert(at);
+                attempt.started_at = Some(at);
+                attempt.deadline = deadline;
+                self.state = match progress.base_commit {
+                    Some(_) => RunState::Running,
+                    None => RunState::Cloning,
+                };
+            }
+            Event::Cloned => self.state = RunState::SettingUp,
+            Event::BaseRead(commit) => progress.cloned_commit = Some(commit),
+            Event::SetUp(setup) => progress.setup = Some(setup),
+            Event::SnapshotOrdered(snapshot) => progress.snapshot = Some(snapshot),
+            Event::SnapshotTaken => {
+                progress.base_commit = progress.setup.as_ref().map(|it| it.base_commit.clone());
+                self.state = RunState::Running;
+            }
+            Event::AgentExited(exit) => {
+                attempt.exit = Some(exit);
+                self.state = RunState::Saving;
+            }
+            Event::Concluded { ending, last_words } => {
+                attempt.ending = Some(ending);
+                attempt.last_words = last_words;
+            }
+            Event::SavedMeanwhile(save) => self.take_save(save),
+            Event::Saved { save, wake, can_be_rescued } => {
+                let is_whole = save.as_ref().is_ok_and(|save| save.unsaved().is_empty());
+                let leaves_awake = attempt.reopening.as_ref().is_some_and(|it| it.leaves_awake);
+                progress.saved_wake = (!leaves_awake).then_some(wake);
+                attempt.final_save = match can_be_rescued && !is_whole {
+                    true => FinalSave::NeedsRescue,
+                    false => FinalSave::Done,
+                };
+                self.take_save(save);
+            }
+            Event::Rested => self.state = RunState::Checking,
+            Event::Rescued(save) => {
+                attempt.final_save = FinalSave::Done;
+                // What the session's own VM saved still stands, and says what it lacks.
+                if save.is_ok() || attempt.save_error.is_some() {
+                    self.take_save(save);
+                }
+            }
+            Event::HelperStarted(helper) => {
+                attempt.helpers_started += u32::from(attempt.helper != Some(helper));
+                attempt.helper = Some(helper);
+                attempt.is_helper_clean = false;
+                attempt.job = None;
+            }
+            Event::HelperDismissed => {
+                attempt.helper = None;
+                attempt.is_helper_clean = false;
+            }
+            Event::Inspected(inspection) => {
+                attempt.is_inspected = true;
+                attempt.is_helper_clean = attempt.helper.is_some() && inspection.is_ok();
+                match inspection {
+                    Ok(inspection) => progress.inspection = Some(inspection),
+                    Err(error) => attempt.inspection_error = Some(error),
+                }
+            }
+            Event::Checked { subject, check, setup_failure } => {
+                attempt.is_helper_clean = false;
+                attempt.setup_failure = attempt.setup_failure.take().or(setup_failure);
+                if subject == Subject::Base || progress.head_commit().is_none() {
+                    progress.baseline = Some(check.clone());
+                }
+                match subject {
+                    Subject::Work => attempt.check = Some(check),
+                    Subject::WorkWithBaseTests => attempt.check_with_base_tests = Some(check),
+                    Subject::Base => {}
+                }
+            }
+            Event::Judged => self.end(judge(self)),
+            Event::StopRequested(verdict) => {
+                if self.state != RunState::Ended {
+                    let verdict = attempt.stop.get_or_insert(verdict).clone();
+                    if self.state <= RunState::Queued {
+                        self.end(verdict);
+                    }
+                }
+            }
+            Event::Aborted { verdict, save_error } => {
+                attempt.save_error = save_error.or(attempt.save_error.take());
+                let verdict = attempt.stop.clone().unwrap_or(verdict);
+                self.end(verdict);
+            }
+            Event::Continued { prompt, limits } => {
+                progress.baseline.take_if(|baseline| baseline.exit_code.is_none());
+                **attempt = Attempt {
+                    number: attempt.number + 1,
+                    prompt,
+                    resumes: progress.has_history,
+                    limits,
+                    cost_before_usd: progress.cost_usd,
+                    save_error: attempt.save_error.take(),
+                    ..Attempt::default()
+                };
+                self.state = RunState::Queued;
+            }
+            Event::Reopened { leaves_awake } => {
+                let commit = progress.head_commit().cloned();
+                attempt.reopening = Some(Reopening { leaves_awake, commit });
+                attempt.final_save = FinalSave::Due;
+                attempt.is_inspected &= attempt.inspection_error.take().is_none();
+                attempt.verdict = None;
+                self.state = RunState::Saving;
+            }
+        }
+    }
+
+    fn take_save(&mut self, save: Result<Save, String>) {
+        let progress = &mut self.progress;
+        let attempt = &mut self.attempt;
+        attempt.save_error = save.as_ref().err().cloned();
+        let Ok(save) = save else { return };
+        if save.commit.as_ref() != progress.head_commit() {
+            attempt.is_inspected = false;
+            attempt.inspection_error = None;
+            attempt.check = None;
+            attempt.check_with_base_tests = None;
+            attempt.setup_failure = None;
+            // Whatever stopped the attempt had no say about this commit.
+            if attempt.reopening.is_some() {
+                attempt.stop = None;
+            }
+        }
+        // A person may have restored the session, and with that taken back work that was reported.
+        let replaces_result = |older: &Save| {
+            attempt.reopening.as_ref().is_some_and(|it| {
+                it.commit.is_some() && older.commit == it.commit && save.commit != it.commit
+            })
+        };
+        let is_kept = |older: &Save| save.is_worse_than(older) || replaces_result(older);
+        let older = progress.save.take().filter(is_kept);
+        let earlier =
+            progress.earlier_save.take().filter(|it| is_kept(it) || attempt.reopening.is_some());
+        progress.earlier_save = match (older, earlier) {
+            (Some(older), Some(earlier)) if older.is_worse_than(&earlier) => Some(earlier),
+            (older, earlier) => older.or(earlier),
+        };
+        attempt.commit = save.commit.clone();
+        progress.save = Some(save);
+    }
+
+    fn end(&mut self, verdict: Verdict) {
+        let attempt = &mut self.attempt;
+        // An attempt that is reopened later is judged anew, from how its agent ended.
+        attempt.ending.get_or_insert_with(|| verdict.clone());
+        attempt.verdict = Some(verdict);
+        self.state = RunState::Ended;
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,212 @@
+//! How far a run has come, as it is stored.
+
+use chrono::{DateTime, Utc};
+use paddock_protocol::{
+    SessionId, SnapshotId,
+    api::{Check, Diffstat, ExecEnding, RiskyFile, RunLimits, RunOutcome},
+};
+use serde::{Deserialize, Serialize};
+
+use super::protected::Findings;
+
+/// An outcome, and the reason for it.
+pub type Verdict = (RunOutcome, String);
+
+/// What lasts from one attempt to the next.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    pub started_at: Option<DateTime<Utc>>,
+    /// What the clone checked out.
+    pub cloned_commit: Option<String>,
+    pub setup: Option<Setup>,
+    /// Taken before the agent first started.
+    pub snapshot: Option<SnapshotId>,
+    /// Set once the agent can start. From then on the session may hold work.
+    pub base_commit: Option<String>,
+    pub save: Option<Save>,
+    /// A save that has work which `save` may lack.
+    pub earlier_save: Option<Save>,
+    /// Which of the session's wakes the last final save was for. A later one may have brought changes.
+    pub saved_wake: Option<i64>,
+    pub inspection: Option<Inspection>,
+    /// The check on the base commit.
+    pub baseline: Option<Check>,
+    /// The agent has been under way, so it has a conversation to resume.
+    pub has_history: bool,
+    /// What the server last pushed.
+    pub pushed: Option<String>,
+    pub pull_request: Option<String>,
+    /// As of its last end, for when the events have been pruned.
+    pub cost_usd: f64,
+}
+
+/// What the set-up left.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Setup {
+    pub base_commit: String,
+    /// The first of the files that it made or changed in the repository.
+    pub files: Vec<String>,
+    /// In the object store: the whole record, which each save is given.
+    pub object: String,
+}
+
+/// What starts afresh when a run is continued.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Attempt {
+    pub number: i64,
+    pub prompt: Option<String>,
+    pub resumes: bool,
+    pub limits: RunLimits,
+    pub started_at: Option<DateTime<Utc>>,
+    pub deadline: Option<DateTime<Utc>>,
+    /// What earlier attempts had cost.
+    pub cost_before_usd: f64,
+    pub waiting_for: Option<String>,
+    /// The guest's job whose output the log is following. If it is missing from the guest, it was lost.
+    pub job: Option<String>,
+    pub is_under_way: bool,
+    /// What webhooks have been told needs attention.
+    pub alerts: Vec<String>,
+
+    /// The server wants it ended.
+    pub stop: Option<Verdict>,
+    /// How the agent's job ended, or else why it was given up on.
+    pub exit: Option<Result<ExecEnding, Verdict>>,
+    /// How the agent's part went, before its work is looked at.
+    pub ending: Option<Verdict>,
+    /// From then on the agent could reach nothing.
+    pub sealed_at: Option<DateTime<Utc>>,
+    pub last_words: Option<String>,
+
+    pub final_save: FinalSave,
+    /// Why the latest save failed.
+    pub save_error: Option<String>,
+    /// The result, as last saved.
+    pub commit: Option<String>,
+
+    /// The session that is rescuing or checking the work.
+    pub helper: Option<SessionId>,
+    /// Nothing has run in `helper` but the inspection.
+    pub is_helper_clean: bool,
+    pub helpers_started: u32,
+    pub is_inspected: bool,
+    /// Why the work could not be inspected, and so not checked either.
+    pub inspection_error: Option<String>,
+    pub check: Option<Check>,
+    pub check_with_base_tests: Option<Check>,
+    /// The last lines of a set-up that failed when it ran again, over the work.
+    pub setup_failure: Option<String>,
+
+    /// The attempt had ended, and its session is being saved again.
+    pub reopening: Option<Reopening>,
+    pub verdict: Option<Verdict>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FinalSave {
+    #[default]
+    Due,
+    /// The session's own VM could not save everything.
+    NeedsRescue,
+    Done,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reopening {
+    /// A person is at work in the session, which therefore stays awake and keeps its egress.
+    pub leaves_awake: bool,
+    /// The result when the attempt had ended.
+    pub commit: Option<String>,
+}
+
+/// One version of the saved work. The guest's word decides what is in it, so all of this is a claim.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Save {
+    pub saved_at: DateTime<Utc>,
+    /// In the object store: the bundle. `None` if nothing is new.
+    pub object: Option<String>,
+    /// The result. `None` if it is the base commit.
+    pub commit: Option<String>,
+    /// The names and commits of all else that was saved.
+    pub others: Vec<(String, String)>,
+    pub notes: Vec<Note>,
+}
+
+/// What a save says of itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Note {
+    /// The other work of this name could be the result as well.
+    Candidate(String),
+    /// A rebase, a merge or the like was left half done.
+    Unfinished(String),
+    /// This submodule or other repository has work, which the result cannot hold.
+    Elsewhere(String),
+    /// The only work is in the stash.
+    Stashed,
+    /// The result does not descend from the base commit.
+    Unrelated,
+    /// The repository's own history was gone, so its files were saved against the base.
+    HistoryLost,
+    Unsaved(String),
+    /// The set-up changed this file, and the agent changed it further.
+    Mixed(String),
+    /// This is new in the workspace, and in no checkout.
+    Outside(String),
+}
+
+/// Facts about a result, from a VM in which none of the agent's code had run.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Inspection {
+    /// The commit that these are about.
+    pub commit: Option<String>,
+    pub diffstat: Diffstat,
+    pub risky_files: Vec<RiskyFile>,
+    /// In the object store: the diff, unless that is empty or too large.
+    pub object: Option<String>,
+    pub tests: Findings,
+}
+
+impl Save {
+    pub fn unsaved(&self) -> Vec<&str> {
+        self.noted(|note| if let Note::Unsaved(path) = note { Some(path) } else { None })
+    }
+
+    pub fn noted(&self, text_of: fn(&Note) -> Option<&String>) -> Vec<&str> {
+        self.notes.iter().filter_map(text_of).map(String::as_str).collect()
+    }
+
+    fn is_damaged(&self) -> bool {
+        self.notes.iter().any(|note| matches!(note, Note::Unsaved(_) | Note::HistoryLost))
+    }
+
+    /// Whether work that `older` has may be missing here, without the agent having replaced it.
+    pub fn is_worse_than(&self, older: &Self) -> bool {
+        let is_emptied = self.object.is_none() || (self.commit.is_none() && older.commit.is_some());
+        older.object.is_some() && (is_emptied || (self.is_damaged() && !older.is_damaged()))
+    }
+}
+
+impl Progress {
+    pub fn head_commit(&self) -> Option<&String> {
+        self.save.as_ref()?.commit.as_ref()
+    }
+
+    /// `None` if the work has changed since it was inspected.
+    pub fn current_inspection(&self) -> Option<&Inspection> {
+        self.inspection.as_ref().filter(|it| it.commit.as_ref() == self.head_commit())
+    }
+
+    /// The names of all that the run has in the object store.
+    pub fn objects(&self) -> Vec<String> {
+        let saves = [&self.save, &self.earlier_save].into_iter().flatten().map(|save| &save.object);
+        let diff = self.inspection.iter().map(|inspection| &inspection.object);
+        let record = self.setup.iter().map(|setup| setup.object.clone());
+        saves.chain(diff).flatten().cloned().chain(record).collect()
+    }
+}

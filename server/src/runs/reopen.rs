@@ -1,0 +1,45 @@
+//! Saving an ended run's session again, because a person may have worked in it since.
+
+use paddock_protocol::{
+    api::{RunState, SessionState},
+    host_link::Goal,
+};
+use sqlx::PgConnection;
+
+use super::{Locked, StoredRun, machine::Event};
+use crate::{
+    error::Result,
+    sessions::{self, Stored},
+};
+
+/// What the caller is about to do with the run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Before {
+    Deletion,
+    PullRequest,
+}
+
+/// The run's session, if that still has a disk on which its agent has worked.
+pub async fn session_with_work(db: &mut PgConnection, run: &StoredRun) -> Result<Option<Stored>> {
+    let Some(session) = run.session.filter(|_| run.progress.base_commit.is_some()) else {
+        return Ok(None);
+    };
+    let stored = sessions::load(db, session).await?;
+    Ok((stored.goal != Goal::Deleted && !stored.is_lost()).then_some(stored))
+}
+
+/// Whether the session has been awake since its final save.
+pub fn has_woken(run: &StoredRun, session: &Stored) -> bool {
+    run.progress.saved_wake != Some(session.wake)
+}
+
+impl Locked {
+    /// For a run that has ended. It is saved again, and checked again if its result has changed.
+    pub async fn reopen(&mut self, actor: &str, session: &Stored, before: Before) -> Result<()> {
+        debug_assert_eq!(self.run.state, RunState::Ended);
+        let leaves_awake =
+            before == Before::PullRequest && session.session.state == SessionState::Running;
+        self.apply(Event::Reopened { leaves_awake }).await?;
+        self.record(actor, "run.save", "since its session may have changed".to_owned()).await
+    }
+}

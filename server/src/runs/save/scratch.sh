@@ -1,0 +1,102 @@
+# shellcheck shell=bash disable=SC2034 # The other parts of the script use these variables.
+# The first part of the script that saves a workspace: its arguments, and the scratch repository.
+#
+# The script reads the agent's repositories, and writes only to SCRATCH. It prints notes, each ended by a
+# NUL, then an empty note, and then a git bundle if anything is new. manifest.rs reads that.
+set -euo pipefail
+shopt -s inherit_errexit nullglob
+
+mode=$1   # `record` describes what the set-up left, and `save` takes that description on its input.
+repo=$2
+scratch=$3
+base=$4
+branch=$5
+started=$6 # In seconds. Dating commits from this gives the same work the same commit in every save.
+workspace=${repo%/*}
+
+# Git's warnings would bury the cause of a failure.
+exec 3>&2 2>"$scratch/errors"
+trap '[[ $? == 0 ]] || tail -n 2 "$scratch/errors" >&3' EXIT
+
+unset "${!GIT_@}" XDG_CONFIG_HOME
+export HOME=$scratch TMPDIR=$scratch LC_ALL=C GIT_CONFIG_NOSYSTEM=1 GIT_OPTIONAL_LOCKS=0 GIT_NO_LAZY_FETCH=1
+export GIT_NO_REPLACE_OBJECTS=1
+cd "$scratch"
+git init --quiet --bare --template= git
+export GIT_DIR=$scratch/git
+mkdir -p blobs/info blobs/pack git/objects/info
+# Files go to a folder of their own, so that too many of them cannot keep commits from being saved.
+echo "$scratch/blobs" >git/objects/info/alternates
+cat >>git/config <<END
+[core]
+    bare = false
+    bigFileThreshold = 16m
+    excludesFile = $scratch/ignored
+    safecrlf = false
+[pack]
+    threads = 1
+    windowMemory = 32m
+END
+empty_tree=$(git hash-object -w -t tree /dev/null)
+empty_blob=$(git hash-object -w /dev/null)
+
+die() {
+    echo "$1" >&2
+    exit 1
+}
+
+note() {
+    printf '%s\0' "$*"
+}
+
+# Reads what a command prints into an array, split at NULs. Unlike a pipe, this fails if the command does.
+collect() {
+    "${@:2}" >"$scratch/collected"
+    mapfile -d '' "$1" <"$scratch/collected"
+}
+
+each() {
+    (($# == 0)) || printf '%s\0' "$@"
+}
+
+# Asks one of the agent's repositories, which may be broken in any way.
+ask() {
+    (
+        unset GIT_INDEX_FILE GIT_WORK_TREE
+        git -c core.fsmonitor=false -c log.showSignature=false --git-dir="$1" "${@:2}"
+    )
+}
+
+# Sets `store` to a checkout's git folder and `common` to the one that has its objects and refs.
+open_repository() {
+    store=$(ask "$1/.git" rev-parse --absolute-git-dir) || return 1
+    common=$(ask "$store" rev-parse --git-common-dir)
+    echo "$common/objects" | tee -a "$scratch/blobs/info/alternates" >>"$GIT_DIR/objects/info/alternates"
+}
+
+is_ancestor() {
+    git merge-base --is-ancestor "$1" "$2"
+}
+
+# Commits that were there before the agent, or that it only fetched, are listed in this file.
+old=$scratch/old
+echo "^$base" >"$old"
+
+is_new() {
+    [[ $(git rev-list --ignore-missing --max-count=1 --stdin "$1" <"$old") ]]
+}
+
+# Whether every object is there that a commit adds to the base.
+is_whole() {
+    git cat-file -e "$1" && git rev-list --objects --quiet "$1" ${has_base:+"^$base"}
+}
+
+# Takes a tree, a parent or nothing, and a subject. The parent need not exist.
+make_commit() {
+    local date=$started parent_date
+    parent_date=$([[ $2 ]] && git log --max-count=1 --format=%ct "$2") || parent_date=0
+    ((parent_date > date)) && date=$parent_date
+    printf 'tree %s\n%sauthor %s\ncommitter %s\n\n%s\n' "$1" "${2:+parent $2$'\n'}" \
+        "$author $date +0000" "$author $date +0000" "$3" | git hash-object -w -t commit --stdin
+}
+author='Paddock run <run@paddock.invalid>'
