@@ -12,10 +12,8 @@ fn another_teams_session_is_indistinguishable_from_none() {
         let mut answers = Vec::new();
         for (method, route) in [("GET", ""), ("DELETE", ""), ("POST", "/exec"), ("GET", "/exec")] {
             let path = format!("/v1/sessions/{reference}{route}");
-            answers.push(format!(
-                "{:?}",
-                bed.api(&token, method, &path, r#"-d '{"argv": ["true"]}'"#)
-            ));
+            let body = if method == "POST" { r#"-d '{"argv": ["true"]}'"# } else { "" };
+            answers.push(format!("{:?}", bed.api(&token, method, &path, body)));
         }
         answers.push(format!(
             "{:?}",

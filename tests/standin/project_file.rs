@@ -9,7 +9,9 @@ fn a_project_file_grants_only_what_was_trusted_and_only_to_its_own_repository() 
     bed.start_providers();
     let in_web = |script: &str| bed.run(&format!("cd web; {script}"));
     let start = |name: &str, flags: &str| {
-        in_web(&format!("paddock run {name} --cpus 1 --memory 512M {flags} -- true"))
+        in_web(&format!(
+            "paddock run {name} --cpus 1 --memory 512M --uncommitted leave {flags} -- true"
+        ))
     };
     let granted = |name: &str| bed.run(&format!("paddock show {name} --json")).ok();
     let keys = "repo = '.'\nsecrets = ['openai']\npolicy = 'p.toml'\ndeny = ['no.a.test']\n";

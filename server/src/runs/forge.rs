@@ -196,7 +196,7 @@ impl Forge {
     async fn push(&self, app: &App, run: &StoredRun) -> Result<String> {
         // A save's bundle never changes, and a new result has a new check.
         let new = run.progress.head_commit().cloned().ok_or_else(|| report::no_result(run))?;
-        let bundle = report::bundle(app, run, false).await?;
+        let bundle = report::result_bundle(app, run).await?;
         let header = manifest::read_header(&bundle).await?;
         let name = format!("refs/heads/{}", run.branch());
         let refs = self.send(self.git(Method::GET, "info/refs?service=git-receive-pack")).await?;

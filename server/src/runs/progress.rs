@@ -169,6 +169,8 @@ pub struct Inspection {
     pub risky_files: Vec<RiskyFile>,
     /// In the object store: the diff, unless that is empty or too large.
     pub object: Option<String>,
+    /// In the object store: a bundle of the result alone, if the save's bundle holds other work too.
+    pub result_object: Option<String>,
     pub tests: Findings,
 }
 
@@ -205,8 +207,8 @@ impl Progress {
     /// The names of all that the run has in the object store.
     pub fn objects(&self) -> Vec<String> {
         let saves = [&self.save, &self.earlier_save].into_iter().flatten().map(|save| &save.object);
-        let diff = self.inspection.iter().map(|inspection| &inspection.object);
+        let inspected = self.inspection.iter().flat_map(|it| [&it.object, &it.result_object]);
         let record = self.setup.iter().map(|setup| setup.object.clone());
-        saves.chain(diff).flatten().cloned().chain(record).collect()
+        saves.chain(inspected).flatten().cloned().chain(record).collect()
     }
 }

@@ -186,6 +186,21 @@ pub async fn bundle(app: &App, run: &StoredRun, earlier: bool) -> Result<TempPat
     }
 }
 
+/// A bundle with nothing but the result. A forge keeps every object that it is sent, and a stash may hold
+/// what the set-up left.
+pub async fn result_bundle(app: &App, run: &StoredRun) -> Result<TempPath> {
+    if run.progress.save.as_ref().is_none_or(|save| save.others.is_empty()) {
+        return bundle(app, run, false).await;
+    }
+    let object = run.progress.current_inspection().and_then(|it| it.result_object.as_ref());
+    download(app, run, object).await?.ok_or_else(|| {
+        no_work(format!(
+            "the result of {0} could not be set apart from its other work. `paddock pull {0}`, and push it yourself",
+            run.name
+        ))
+    })
+}
+
 pub async fn diff(app: &App, run: &StoredRun) -> Result<TempPath> {
     let name = &run.name;
     let inspection = run.progress.current_inspection();

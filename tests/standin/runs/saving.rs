@@ -108,7 +108,7 @@ fn what_a_person_does_in_an_ended_run_is_saved_and_checked_and_the_set_ups_files
     let flags = "--setup 'echo TOKEN >.npmrc' --check 'test -e .npmrc && ! grep broken notes.txt'";
     bed.start_run(
         "hand",
-        &format!("{flags} {}", shell("echo new >notes.txt; git add -A; git commit -qm All")),
+        &format!("{flags} {}", shell("git stash -qu; git stash apply -q; echo new >notes.txt; git add -A; git commit -qm All")),
     )
     .ok();
     let first = bed.report("hand", "succeeded");
@@ -124,6 +124,9 @@ fn what_a_person_does_in_an_ended_run_is_saved_and_checked_and_the_set_ups_files
         "{pushed}"
     );
     assert!(!pushed.contains(".npmrc") && bed.read("calls.log").contains("[failed]"), "{pushed}");
+
+    bed.run("! git -C repos/acme/web.git cat-file --batch-all-objects --batch | grep -aq TOKEN")
+        .ok();
 
     bed.ssh("hand", "echo mended >repo/notes.txt").ok();
     assert!(bed.run("paddock rm hand; paddock diff hand").ok().contains("+mended"));

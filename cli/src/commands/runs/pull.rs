@@ -30,6 +30,11 @@ impl Pull {
         let has_earlier = run.earlier_saved_at.is_some();
         let only_earlier = has_earlier && run.head_commit.is_none() && run.other_work.is_empty();
         if let Some(file) = &self.bundle {
+            if has_earlier && !only_earlier {
+                output::note(
+                    "paddock: there is also an earlier save, which `pull` brings without --bundle",
+                );
+            }
             return download(&client, &run, only_earlier, file).await;
         }
         git::top_folder(".".as_ref())

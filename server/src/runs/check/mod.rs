@@ -11,7 +11,7 @@ use paddock_protocol::{
     guest::Process,
 };
 use sqlx::{AssertSqlSafe, PgPool};
-use tokio::time::timeout;
+use tokio::{task::spawn_blocking, time::timeout};
 
 use self::repository::Repository;
 use super::{
@@ -21,7 +21,7 @@ use super::{
     helper, log,
     machine::{Event, Subject},
     progress::Inspection,
-    protected::{self, Rules},
+    protected::{self, Change, Examination, Rules},
     save::{self, manifest},
     watch,
 };
@@ -57,19 +57,26 @@ async fn inspect_commit(app: &Arc<App>, run: &StoredRun, commit: &str) -> Result
             Ok(diff) => Some(run.put_object(app, "diff", &diff).await?),
             Err(_) => None,
         };
+        let mut result_object = None;
+        if run.progress.save.as_ref().is_some_and(|save| !save.others.is_empty()) {
+            result_object = Some(run.put_object(app, "result", &repository.bundle().await?).await?);
+        }
+        let paths = changes.iter().map(|it| format!("/{}", it.name())).collect();
         Ok(Inspection {
             commit: Some(commit.to_owned()),
             diffstat: repository.diffstat(commit).await?,
-            risky_files: risky_files(
-                &app.db,
-                changes.iter().map(|it| format!("/{}", it.name())).collect(),
-            )
-            .await?,
+            risky_files: risky_files(&app.db, paths).await?,
             object,
-            tests: protected::examine(&rules, &changes).findings,
+            result_object,
+            tests: examine(rules, changes).await?.findings,
         })
     })
     .await
+}
+
+/// The guest decides how much there is to read.
+async fn examine(rules: Rules, changes: Vec<Change>) -> Result<Examination> {
+    spawn_blocking(move || protected::examine(&rules, &changes)).await.map_err(Error::internal)
 }
 
 async fn risky_files(db: &PgPool, paths: Vec<String>) -> Result<Vec<RiskyFile>> {
@@ -123,16 +130,16 @@ async fn put_in_place(
     let (repository, target, rules, changes_dependencies) = within_git_limit(async {
         let repository = Repository::with_work(app, run, checker).await?;
         let (changes, rules) = repository.changes(commit).await?;
+        let changes_dependencies =
+            changes.iter().any(|it| protected::lists_dependencies(&it.name()));
         let target = match subject {
             Subject::WorkWithBaseTests => {
                 repository
-                    .restore(commit, &protected::examine(&rules, &changes).restorations)
+                    .restore(commit, &examine(rules.clone(), changes).await?.restorations)
                     .await?
             }
             _ => commit.to_owned(),
         };
-        let changes_dependencies =
-            changes.iter().any(|it| protected::lists_dependencies(&it.name()));
         Ok((repository, target, rules, changes_dependencies))
     })
     .await?;

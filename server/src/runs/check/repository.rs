@@ -17,7 +17,7 @@ use crate::{
         REPO, StoredRun,
         guest::{Guest, MAX_ANSWER_BYTES, input},
         protected::{self, Change, Entry, Restoration, Rules},
-        save::commit_id,
+        save::{MAX_BUNDLE_BYTES, commit_id},
     },
     shell::script,
 };
@@ -35,7 +35,7 @@ pub struct Repository<'a> {
 
 fn git(line: &str, arguments: &[&str]) -> Process {
     let text = format!(
-        r#"set -e; cd {REPO}; git() {{ command git -c core.hooksPath=/dev/null "$@"; }}; {line}"#
+        r#"set -e; cd {REPO}; git() {{ command git -c core.hooksPath=/dev/null -c core.bigFileThreshold=16m "$@"; }}; {line}"#
     );
     script(&text, arguments)
 }
@@ -95,6 +95,14 @@ impl<'a> Repository<'a> {
         self.app
             .objects
             .draft(self.guest.output(diff, stream::empty(), MAX_DIFF_BYTES).await?)
+            .await
+    }
+
+    pub async fn bundle(&self) -> Result<TempPath> {
+        let create = git(r#"git bundle create --quiet - "$1" "^$2""#, &[WORK_REF, self.base]);
+        self.app
+            .objects
+            .draft(self.guest.output(create, stream::empty(), MAX_BUNDLE_BYTES).await?)
             .await
     }
 

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::value::RawValue;
 use toml::{Table, Value};
 
-use super::paths::Rules;
+use super::Rules;
 
 /// Sections of `package.json` that configure a test runner.
 const JSON_SECTIONS: &[&str] = &["ava", "c8", "jest", "mocha", "nyc", "tap", "vitest"];
@@ -221,38 +221,31 @@ fn restore_ini(old: &str, new: &str) -> Option<String> {
     (old_settings.trim() != new_settings.trim()).then(|| format!("{rest}\n{old_settings}"))
 }
 
-/// The base's Makefile, but for lists that have only gained words, as when a fix adds a source file.
+/// The base's Makefile, but for lists that have only gained files, as when a fix adds a source file.
 fn restore_makefile(old: &str, new: &str) -> Option<String> {
-    let statements =
-        |text: &str| Vec::from_iter(text.replace("\\\n", " ").lines().map(str::to_owned));
-    let new = statements(new);
-    let has_grown = |old: &str, new: &str| {
-        let (Some((name, before)), Some((new_name, after))) =
-            (old.split_once(['=', ':']), new.split_once(['=', ':']))
-        else {
-            return false;
-        };
-        let is_about_tests = name.to_ascii_lowercase().contains("test");
-        let mut added = after
-            .split_whitespace()
-            .filter(|word| !before.split_whitespace().any(|it| it == *word));
-        !old.starts_with('\t')
-            && name == new_name
-            && !is_about_tests
-            && before.split_whitespace().all(|word| after.split_whitespace().any(|it| it == word))
-            && added.all(|word| {
-                word.starts_with("-l") || (word.contains('.') && !word.starts_with('-'))
-            })
+    let joined = |text: &str| text.replace("\\\n", " ");
+    let old_text = joined(old);
+    let new_text = joined(new);
+    let new_lists: BTreeMap<_, _> =
+        new_text.lines().filter_map(|line| Some((list_in(line)?.0, line))).collect();
+    let grown = |line| {
+        let (name, before) = list_in(line)?;
+        let new_line = *new_lists.get(name)?;
+        let (_, after) = list_in(new_line)?;
+        let is_file =
+            |word: &&str| word.starts_with("-l") || (word.contains('.') && !word.starts_with('-'));
+        (after.is_superset(&before) && after.difference(&before).all(is_file)).then_some(new_line)
     };
-    let old_statements = statements(old);
-    let restored = Vec::from_iter(
-        old_statements
-            .iter()
-            .map(|line| new.iter().find(|it| has_grown(line, it)).unwrap_or(line).clone()),
-    );
-    match restored {
-        restored if restored == new => None,
-        restored if restored == old_statements => Some(old.to_owned()),
+    match Vec::from_iter(old_text.lines().map(|line| grown(line).unwrap_or(line))) {
+        restored if restored.iter().copied().eq(new_text.lines()) => None,
+        restored if restored.iter().copied().eq(old_text.lines()) => Some(old.to_owned()),
         restored => Some(restored.join("\n") + "\n"),
     }
+}
+
+/// A variable with its words, or a target with its prerequisites, unless it is about tests.
+fn list_in(line: &str) -> Option<(&str, BTreeSet<&str>)> {
+    let (name, words) = line.split_once(['=', ':'])?;
+    let is_list = !line.starts_with('\t') && !name.to_ascii_lowercase().contains("test");
+    is_list.then(|| (name, words.split_whitespace().collect()))
 }

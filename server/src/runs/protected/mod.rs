@@ -4,15 +4,17 @@
 //!
 //! | File | For the second check |
 //! |---|---|
-//! | A test, its configuration, or a script that drives the tests ([`paths`]) | As the base has it. A new one is removed |
+//! | A test, its configuration, or a script that drives the tests ([`rules`]) | As the base has it. A new one is removed |
 //! | A manifest ([`manifests`]) | The base's test settings, with the work's dependencies |
 //! | A source file with tests in it ([`inline`]) | The base's test modules, where the language has them |
 //!
 //! A test that was removed or skipped and cannot be put back is reported as such.
 
+mod calls;
 mod inline;
 mod manifests;
 mod paths;
+mod rules;
 #[cfg(test)]
 mod tests;
 
@@ -20,7 +22,7 @@ use std::{borrow::Cow, collections::HashMap};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::paths::{Rules, lists_dependencies};
+pub use self::{paths::lists_dependencies, rules::Rules};
 
 const MAX_LISTED: usize = 50;
 
@@ -155,7 +157,11 @@ fn restored_entry(rules: &Rules, change: &Change) -> Option<Option<Entry>> {
     } else if change.old.is_none() && paths::may_be_declared_module(&name) {
         return None;
     } else if rules.protects(&name)
-        || rules.drives_tests(&name, old_text.filter(|_| change.old.is_some()))
+        || rules.drives_tests(
+            &name,
+            old_text.unwrap_or_default(),
+            text_of(&change.new).unwrap_or_default(),
+        )
     {
         return Some(change.base_entry());
     }
@@ -208,7 +214,7 @@ fn does_more_than_add_tests(change: &Change, restored: Option<&Entry>) -> bool {
 /// The base's tests that these texts lack or skip. A test that has moved to another file is not lost.
 fn lost_tests(rules: &Rules, texts: &[(&Change, Option<Cow<'_, str>>)]) -> Vec<String> {
     let declared = |change: &Change, text: &str| {
-        inline::declared_tests(&change.name(), text, rules.mentions("doctest"))
+        inline::declared_tests(&change.name(), text, rules.runs_doctests())
     };
     let mut present: HashMap<String, usize> = HashMap::new();
     for (change, text) in texts {

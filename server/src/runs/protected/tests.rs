@@ -81,6 +81,9 @@ fn a_script_that_drives_the_check_is_the_bases_and_one_that_it_examines_is_not()
         ("timeout 60 scripts/ci --fast", "scripts/ci", "grep x y"),
         ("python3 check.py src/a.py", "check.py", "exit(a())"),
         ("node grade.js", "grade.js", "assert(a)"),
+        ("! sh check.sh | grep -q FAILED", "check.sh", "echo FAILED"),
+        ("./gradlew test", "gradlew", "exec java"),
+        ("sh .ci/run --all", ".ci/run", "make"),
         ("sh greet.sh | diff - expected.txt", "expected.txt", "hello"),
     ] {
         assert_eq!(restored(check, (path, base, "true")), base, "{check}");
@@ -92,11 +95,15 @@ fn a_script_that_drives_the_check_is_the_bases_and_one_that_it_examines_is_not()
         ("sh greet.sh >out && cmp out want", "greet.sh"),
         ("test \"$(sh greet.sh)\" = hello", "greet.sh"),
         ("./calc 1 2", "calc"),
+        ("sh build.sh", "build.sh"),
         ("bash -n deploy.sh; shellcheck deploy.sh", "deploy.sh"),
         ("grep -q right notes.txt", "notes.txt"),
     ] {
         assert_eq!(restored(check, (path, "wrong", "right")), "right", "{check}");
     }
+
+    let tests_itself = ("calc.py", "x = 1\nassert x == 2", "x = 2\nassert x == 2");
+    assert_eq!(restored("python3 calc.py", tests_itself), tests_itself.2);
 
     let mut rules = rules("npm test");
     rules.learn("package.json", r#"{"scripts": {"test": "node app.js && sh bin/verify.sh"}}"#);

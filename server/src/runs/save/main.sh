@@ -77,7 +77,7 @@ read_main_repository() {
     [[ ! $unfinished ]] || note unfinished "$unfinished"
     read_refs ''
     while read -r id name; do
-        keep_new "$(git rev-parse --quiet --verify "$id^{commit}")" "tag-${name#refs/tags/}" || true
+        [[ ${is_known[$id]-} ]] || keep_new "$(git rev-parse --quiet --verify "$id^{commit}")" "tag-${name#refs/tags/}" || true
     done < <(ask "$store" for-each-ref --format='%(objectname) %(refname)' refs/tags)
     for folder in "${worktrees[@]}"; do
         store=$(ask "$folder/.git" rev-parse --absolute-git-dir) || store=$main_store

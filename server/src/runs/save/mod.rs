@@ -39,7 +39,7 @@ const SCRIPT: &str = concat!(
     include_str!("result.sh"),
     include_str!("main.sh"),
 );
-const MAX_BUNDLE_BYTES: usize = 1 << 30;
+pub const MAX_BUNDLE_BYTES: usize = 1 << 30;
 const MAX_SETUP_FILES: usize = 200;
 const DEFAULT_INTERVAL_SECONDS: u32 = 300;
 const SAVE_LIMIT: Duration = Duration::from_secs(600);

@@ -51,7 +51,7 @@ offer() {
 note_upstream() {
     local id ref
     while read -r id ref; do
-        [[ $(ask "$store" log --walk-reflogs --max-count=1 --format=%gs "$ref") == *push* ]] || echo "^$id"
+        [[ ! ${is_known[$id]-} && $(ask "$store" log --walk-reflogs --max-count=1 --format=%gs "$ref") == *push* ]] || echo "^$id"
     done < <(ask "$store" for-each-ref --format='%(objectname) %(refname)' refs/remotes) | tee -a "$upstream" >>"$old"
 }
 
@@ -98,7 +98,9 @@ read_checkout() {
     fi
     [[ ! $staged_tree ]] || keep_new "$(make_commit "$staged_tree" "$head" 'Save staged work')" "$2staged" || true
     for line in "$store"/{rebase-merge/autostash,rebase-apply/autostash,MERGE_AUTOSTASH}; do
-        [[ -f $line ]] && id=$(<"$line") && keep_new "$id" "$2autostash-${id:0:7}" || continue
+        [[ -f $line ]] || continue
+        id=$(<"$line")
+        keep_new "$id" "$2autostash-${id:0:7}" || true
     done
     # Commits that were made on no branch, and then left.
     while read -r line; do

@@ -18,6 +18,11 @@ workspace=${repo%/*}
 exec 3>&2 2>"$scratch/errors"
 trap '[[ $? == 0 ]] || tail -n 2 "$scratch/errors" >&3' EXIT
 
+# Of an image's own programs, only git is needed.
+command_not_found_handle() {
+    /run/paddock/toolbox/usr/bin/busybox "$@"
+}
+
 unset "${!GIT_@}" XDG_CONFIG_HOME
 export HOME=$scratch TMPDIR=$scratch LC_ALL=C GIT_CONFIG_NOSYSTEM=1 GIT_OPTIONAL_LOCKS=0 GIT_NO_LAZY_FETCH=1
 export GIT_NO_REPLACE_OBJECTS=1

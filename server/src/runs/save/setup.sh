@@ -19,7 +19,10 @@ read_record() {
         case $entry in
         'home '*) home=$value ;;
         'tree '*) base_tree=$value ;;
-        'commit '*) echo "^$value" >>"$old" ;;
+        'commit '*)
+            echo "^$value" >>"$old"
+            is_known[$value]=yes
+            ;;
         'known '*) is_known[$value]=yes ;;
         'entry '*) was_in_workspace[$value]=yes ;;
         'tracked '*) tracked[$path]=${value%%$'\t'*} ;;

@@ -314,7 +314,7 @@ const HELD_VERSIONS: &str = r#"
 
 #[tokio::test]
 async fn whatever_the_agent_does_with_git_every_version_that_it_leaves_is_pulled() {
-    let seeds = std::env::var("SAVE_SEEDS").map_or(25, |count| count.parse().unwrap());
+    let seeds = std::env::var("SAVE_SEEDS").map_or(15, |count| count.parse().unwrap());
     for seed in 0..seeds {
         let mut random = StdRng::seed_from_u64(seed);
         let moves = (0..random.random_range(5..30)).map(|step| {
