@@ -14,9 +14,12 @@ tar -xzf "$(npm pack --silent minimist@1.2.8)" -C javascript --strip-components 
     npm pkg delete devDependencies scripts
     npm pkg set 'scripts.test=tape test/*.js'
     rm -f .npmrc
-    flags='--silent --no-audit --omit-lockfile-registry-resolved --cache ../packages/npm'
-    # shellcheck disable=SC2086
-    npm install $flags --save-dev --save-exact tape@5.9.0 && npm install $flags --no-save ms@2.1.3
+    # The guest has npm 9, which cannot use what a later npm has cached.
+    install() {
+        npx --yes npm@9 install --silent --no-audit --cache ../packages/npm "$@"
+    }
+    install --save-dev --save-exact tape@5.9.0
+    install --no-save ms@2.1.3
     rm -r node_modules
     npm config get registry >../packages/registry
 )
