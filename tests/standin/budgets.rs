@@ -99,6 +99,7 @@ fn parallel_and_aborted_calls_cannot_pass_the_cap_even_with_the_server_away() {
     ))
     .ok();
     assert!(bed.report("greedy", "succeeded")["cost_usd"].as_f64() > report["cost_usd"].as_f64());
+    bed.run("paddock report greedy | grep -A 1 '^  attempts  *1: ' | grep ' 2: '").ok();
 }
 
 #[test]

@@ -76,6 +76,11 @@ fn a_run_is_checked_apart_and_its_work_outlives_its_session() {
         .ok(),
         "notes.txt\nx"
     );
+    bed.run("cd web; git switch -q agent/fix; paddock pull fix").fails_with(&["is checked out"]);
+    let commit =
+        "git -c user.name=Tester -c user.email=tester@a.test commit -q --allow-empty -m Mine";
+    bed.run(&format!("cd web; {commit}; git switch -q -; paddock pull fix"))
+        .fails_with(&["git branch -m"]);
 
     assert_eq!(bed.run("paddock pr fix").ok(), "https://github.com/acme/web/pull/1");
     let call: Value = serde_json::from_str(bed.read("calls.log").lines().last().unwrap()).unwrap();

@@ -135,6 +135,9 @@ pub struct Run {
     pub saved_at: Option<DateTime<Utc>>,
     /// Why the latest save failed, or what that save lacks. An earlier one may have worked.
     pub save_error: Option<String>,
+    /// The session has been awake since the run's last save, so it may have newer work. Deleting the
+    /// session, or opening a pull request, saves again.
+    pub woken_since_save: bool,
     /// Branches, stashes and checkouts that were saved, and are not part of `head_commit`.
     pub other_work: Vec<OtherWork>,
     /// The last save before one that held less. `GET …/bundle?earlier=true` has it.

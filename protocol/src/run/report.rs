@@ -80,6 +80,33 @@ impl Run {
         Some(format!("{} on the base commit: {meaning}", baseline.result()))
     }
 
+    fn attempt_lines(&self) -> Vec<String> {
+        let numbered =
+            Vec::from_iter(self.attempts.iter().zip(1..).filter(|_| self.attempts.len() > 1));
+        some(&numbered, |(attempt, number)| {
+            let commit = attempt.commit.as_deref().and_then(|it| it.get(..12));
+            let check = attempt.check.as_ref().map_or("not run", Check::result);
+            let cost = money(attempt.cost_usd);
+            format!("{number}: {}, check {check}, {cost}", commit.unwrap_or("no change"))
+        })
+    }
+
+    fn also_saved_lines(&self) -> Vec<String> {
+        let mut lines = some(&self.other_work, |it| match it.is_candidate {
+            true => format!("{} (may be the result)", it.branch),
+            false => it.branch.clone(),
+        });
+        lines.extend(self.earlier_saved_at.map(|_| "an earlier version of the work".to_owned()));
+        lines
+    }
+
+    /// Says so if the session may have newer work than was saved.
+    pub fn staleness(&self) -> Option<String> {
+        self.woken_since_save.then(|| {
+            format!("{} has been awake since its last save. `rm` and `pr` save it again", self.name)
+        })
+    }
+
     pub fn cost(&self) -> String {
         let budget =
             self.budget_usd.map_or(String::new(), |budget| format!(" of {}", money(budget)));
@@ -121,14 +148,10 @@ impl Report {
             ("check", or_none(run.check_lines())),
             ("baseline", Vec::from_iter(run.baseline_line())),
             ("changes", vec![format!("{}, on {}", run.changes(), run.branch)]),
-            (
-                "also saved",
-                some(&run.other_work, |it| match it.is_candidate {
-                    true => format!("{} (may be the result)", it.branch),
-                    false => it.branch.clone(),
-                }),
-            ),
+            ("attempts", run.attempt_lines()),
+            ("also saved", run.also_saved_lines()),
             ("not saved", lines(&run.save_error)),
+            ("session", Vec::from_iter(run.staleness())),
             ("set-up files", some(&self.setup_files, |path| format!("{path} (left out)"))),
             ("cost", vec![run.cost()]),
             (

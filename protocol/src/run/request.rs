@@ -69,7 +69,7 @@ impl ContinueRun {
 }
 
 impl RunLimits {
-    fn check(&self, now: DateTime<Utc>) -> Result<(), String> {
+    pub fn check(&self, now: DateTime<Utc>) -> Result<(), String> {
         // JSON writes NaN as null, which would mean no budget at all.
         if self.budget_usd.is_some_and(|budget| !(0.001..=1e6).contains(&budget)) {
             return Err("a budget goes from $0.001 to $1,000,000".to_owned());

@@ -7,7 +7,7 @@ use paddock_protocol::{
 use sqlx::PgPool;
 
 use super::{Locked, machine::Event};
-use crate::error::Result;
+use crate::{error::Result, sessions::timers};
 
 pub async fn cancel(db: &PgPool, actor: &str, id: RunId) -> Result<()> {
     let mut locked = Locked::take(db, id).await?;
@@ -33,6 +33,10 @@ async fn ask_to_stop(locked: &mut Locked, actor: &str) -> Result<()> {
     if state == RunState::Ended || locked.run.attempt.stop.is_some() {
         return Ok(());
     }
-    locked.stop((RunOutcome::Cancelled, format!("{actor} cancelled it"))).await?;
+    let why = match actor {
+        timers::ACTOR => "its session reached its `--ttl`".to_owned(),
+        _ => format!("{actor} cancelled it"),
+    };
+    locked.stop((RunOutcome::Cancelled, why)).await?;
     locked.record(actor, "run.cancel", wire_name(&state)).await
 }

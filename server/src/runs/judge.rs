@@ -49,6 +49,10 @@ pub fn judge(run: &StoredRun) -> Verdict {
         }
         (None, None) => return (RunOutcome::Failed, "the agent did not end".to_owned()),
     };
+    let ended = match attempt.is_changed_afterwards {
+        true => format!("{ended}, and someone changed its work afterwards"),
+        false => ended.clone(),
+    };
     let failed = |but: &str| (RunOutcome::Failed, format!("{ended}, but {but}"));
     let review = |reason: String| (RunOutcome::NeedsReview, reason);
 
@@ -170,6 +174,8 @@ pub fn warnings(run: &StoredRun, unpriced_calls: i64, events_pending: bool) -> V
 }
 
 fn about_tests(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
+    let has_failed =
+        |check: &Option<Check>| check.as_ref().is_some_and(|it| it.exit_code > Some(0));
     if let Some(tests) = run.progress.current_inspection().map(|it| &it.tests) {
         if !tests.removed.is_empty() {
             warn(
@@ -177,17 +183,18 @@ fn about_tests(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
                 format!("Tests were removed or skipped: {}", some(&tests.removed)),
             );
         }
-        if !tests.changed.is_empty() {
-            let text =
-                format!("Tests, or what defines them, were changed: {}", some(&tests.changed));
+        // Added lines can disable a test too, as a check that fails without them shows.
+        let changed =
+            match tests.changed.is_empty() && has_failed(&run.attempt.check_with_base_tests) {
+                true => &tests.restored,
+                false => &tests.changed,
+            };
+        if !changed.is_empty() {
+            let text = format!("Tests, or what defines them, were changed: {}", some(changed));
             warn("protected_changed", text);
         }
     }
-    let has_failed =
-        |check: &Option<Check>| check.as_ref().is_some_and(|it| it.exit_code > Some(0));
-    let is_still_failing =
-        has_failed(&run.attempt.check) || has_failed(&run.attempt.check_with_base_tests);
-    if has_failed(&run.progress.baseline) && is_still_failing {
+    if has_failed(&run.progress.baseline) && has_failed(&run.attempt.check) {
         warn("baseline_failed", "The check already failed on the base commit".to_owned());
     }
 }
@@ -198,8 +205,10 @@ fn about_save(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
     if save.commit.is_none() && save.others.is_empty() && unsaved_work(run).is_none() {
         warn("no_change", "The run changed nothing in the repository".to_owned());
     }
-    if !save.others.is_empty() {
-        let names = Vec::from_iter(save.others.iter().map(|(name, _)| name));
+    // An agent that edits after `git add` leaves an older draft of its result in the index.
+    let is_draft = |name: &&String| *name == "staged" && save.commit.is_some();
+    let names = Vec::from_iter(save.others.iter().map(|(name, _)| name).filter(|it| !is_draft(it)));
+    if !names.is_empty() {
         warn(
             "other_work",
             format!("Some work is not in the result: {}. {pull} brings it", some(&names)),
@@ -216,10 +225,10 @@ fn about_save(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
             format!("An earlier save has work that the last one may lack. {pull} brings both"),
         );
     }
-    let mixed = save.noted(|note| if let Note::Mixed(path) = note { Some(path) } else { None });
+    let mixed = save.mixed();
     if !mixed.is_empty() {
         let text = format!(
-            "The set-up's changes are in the result where the agent added to them: {}",
+            "The set-up's changes are in the result where the agent edited or moved its files: {}",
             some(&mixed)
         );
         warn("setup_in_work", text);

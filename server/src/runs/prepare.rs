@@ -6,13 +6,16 @@ use futures_util::stream;
 use paddock_protocol::{SnapshotId, api::BuildState, guest::Process, run::SNAPSHOT_LABEL};
 use tokio::time::sleep;
 
-use super::{REPO, StoredRun, guest::Guest, log, machine::Event, save, until_running};
+use super::{
+    REPO, StoredRun, driver::unless_retriable, guest::Guest, log, machine::Event, save,
+    until_running,
+};
 use crate::{
     App,
     error::{Error, Result},
     objects,
     sessions::lifecycle,
-    shell::{script, strict},
+    shell::{script, strict, syntax_check},
     snapshots::{self, Purpose, outcomes},
     templates::agents,
 };
@@ -79,6 +82,12 @@ pub async fn read_base(app: &Arc<App>, run: &StoredRun) -> Result<()> {
 
 pub async fn set_up(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let guest = Guest::new(app, run, run.session()?);
+    // Otherwise a slip in the check would show only in the morning.
+    if let Some(text) = &run.plan.request.check
+        && let Err(why) = unless_retriable(guest.text(syntax_check(text), stream::empty()).await)?
+    {
+        return Err(Error::invalid(format!("the check is not a valid script: {why}")));
+    }
     if let Some(text) = &run.plan.request.setup {
         let ending = guest
             .job("setup", "setup", Process { cwd: Some(REPO.to_owned()), ..strict(text) }, "")

@@ -101,6 +101,8 @@ pub struct Attempt {
 
     /// The attempt had ended, and its session is being saved again.
     pub reopening: Option<Reopening>,
+    /// The result is no longer the one that the agent left.
+    pub is_changed_afterwards: bool,
     pub verdict: Option<Verdict>,
 }
 
@@ -153,7 +155,7 @@ pub enum Note {
     /// The repository's own history was gone, so its files were saved against the base.
     HistoryLost,
     Unsaved(String),
-    /// The set-up changed this file, and the agent changed it further.
+    /// The set-up changed this file, and the agent changed it further or moved it.
     Mixed(String),
     /// This is new in the workspace, and in no checkout.
     Outside(String),
@@ -177,6 +179,10 @@ pub struct Inspection {
 impl Save {
     pub fn unsaved(&self) -> Vec<&str> {
         self.noted(|note| if let Note::Unsaved(path) = note { Some(path) } else { None })
+    }
+
+    pub fn mixed(&self) -> Vec<&str> {
+        self.noted(|note| if let Note::Mixed(path) = note { Some(path) } else { None })
     }
 
     pub fn noted(&self, text_of: fn(&Note) -> Option<&String>) -> Vec<&str> {

@@ -12,7 +12,7 @@ use tempfile::TempPath;
 
 use super::{
     REPO, StoredRun, judge,
-    progress::{Attempt, Note},
+    progress::{Attempt, Note, Save},
     watch,
 };
 use crate::{
@@ -28,7 +28,8 @@ const MAX_LISTED: i64 = 200;
 
 pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
     let row = sqlx::query!(
-        r#"select t.name as team, u.name as owner, r.created_at, r.ended_at, calls.cost as "cost!", calls.unpriced as "unpriced!"
+        r#"select t.name as team, u.name as owner, r.created_at, r.ended_at, calls.cost as "cost!", calls.unpriced as "unpriced!",
+                  (select wake from sessions where id = r.session_id and goal <> 'deleted') as wake
            from runs r join teams t on t.id = r.team_id join users u on u.id = r.owner_id,
                 lateral (select least(coalesce(sum((detail ->> 'cost')::numeric), 0), 1e18)::bigint as cost,
                                 count(*) filter (where detail ->> 'cost' is null) as unpriced
@@ -46,6 +47,10 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
         Some((session, sealed_at)) => watch::events_until(&mut *db, session).await? < sealed_at,
         None => false,
     };
+    let woken_since_save = run.state == RunState::Ended
+        && row.wake.is_some_and(|wake| {
+            progress.saved_wake.map_or(attempt.reopening.is_some(), |saved| saved != wake)
+        });
     Ok(Run {
         id: run.id,
         name: run.name.clone(),
@@ -67,6 +72,7 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
         head_commit: progress.head_commit().cloned(),
         saved_at: progress.save.as_ref().map(|save| save.saved_at),
         save_error: judge::unsaved_work(run),
+        woken_since_save,
         other_work: other_work(run),
         earlier_saved_at: progress.earlier_save.as_ref().map(|save| save.saved_at),
         check: attempt.check.or_else(|| skipped_check(run)),
@@ -159,13 +165,16 @@ pub async fn of(app: &App, user: &User, run: &StoredRun) -> Result<Report> {
         .filter_map(|file| Some(RiskyFile { runs_later: file.runs_later?, path: file.path }));
     let inside =
         run.progress.current_inspection().into_iter().flat_map(|it| it.risky_files.clone());
+    let mixed = run.progress.save.as_ref().map(Save::mixed).unwrap_or_default();
+    let setup_files = run.progress.setup.iter().flat_map(|setup| setup.files.clone());
+    let setup_files = setup_files.filter(|path| !mixed.contains(&path.as_str())).collect();
     Ok(Report {
         run: describe(&mut *app.db.acquire().await?, run).await?,
         destinations: summary.destinations,
         denied,
         is_open,
         observed,
-        setup_files: run.progress.setup.iter().flat_map(|setup| setup.files.clone()).collect(),
+        setup_files,
         secrets: summary.secrets,
         risky_files: inside.chain(outside).collect(),
         gaps: summary.gaps,

@@ -39,12 +39,20 @@ pub fn as_root_in_namespace(
 
 /// A user's script, which fails if any of its commands does.
 pub fn strict(text: &str) -> Process {
+    bash(&["-c", STRICT, "bash"], text)
+}
+
+/// Fails if a user's script has a syntax error, and runs none of the script.
+pub fn syntax_check(text: &str) -> Process {
+    bash(&["-n", "-O", "extglob", "-c"], text)
+}
+
+fn bash(options: &[&str], text: &str) -> Process {
     let bash = format!(
         r#"if bash -c '[ "$BASH_VERSINFO" -ge 5 ]' 2>/dev/null; then exec bash "$@"; fi; {TOOLBOX_BASH}"#
     );
     let text = text.replace("\r\n", "\n");
-    let words = [BUSYBOX, "sh", "-c", &bash, "paddock-run", "-c", STRICT, "bash", &text];
-    process(words)
+    process([&[BUSYBOX, "sh", "-c", &bash, "paddock-run"], options, &[&text]].concat())
 }
 
 #[cfg(test)]
@@ -83,6 +91,12 @@ mod tests {
                 "for i in 1 2; do\n false | cat\ndone",
                 "trap 'echo bye' EXIT\nfalse | cat",
                 "false | cat || true\nfalse | tee\ntrue",
+                "false && echo ok; echo done",
+                "tests() {\n false && echo ok\n echo done\n}\ntests",
+                "tests() { false; }\ntests && echo ok; echo done",
+                "for code in 1 0; do sh -c \"exit $code\" && echo ok; done",
+                "for word in a b; do ! echo a | grep -q $word; done",
+                "if true; then\n cd /missing && true\n echo\nfi",
                 "if",
             ],
         );
@@ -123,6 +137,14 @@ mod tests {
                 "set +e\nfalse | cat\nfalse\ntest $? = 1",
                 "false ||\n true\nif false; then\n echo\nelse\n echo\nfi\necho",
                 "eval 'false ||\ntrue'\necho\necho",
+                "for code in 1 0; do sh -c \"exit $code\" && break; done",
+                "for code in 1 0; do sh -c \"exit $code\" && { echo ok; break; }; done",
+                "for name in /missing /; do [ -d $name ] && echo $name; done",
+                "false && ready=yes; false && echo ok || echo no; true",
+                "probe() { false && true; echo; }\nif probe; then echo; fi; probe || true",
+                "if false && true; then exit 1; else echo; fi; while ! true; do :; done",
+                "{ false && true; echo; } || true",
+                "! false; (false) || echo no",
                 "set -uo pipefail\ntrue | cat\ntest $# = 0",
                 "[[ abc =~ (b) ]]\ntest ${BASH_REMATCH[1]} = b; : word; test $_ = word",
             ],

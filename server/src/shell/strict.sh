@@ -10,6 +10,7 @@ shift
 __main_shell=$BASHPID
 __shell=$BASHPID
 __previous=
+__previous_at_depth=()
 __previous_statuses=
 __previous_options=
 __is_assignment=
@@ -22,6 +23,9 @@ $1
 }" 2>/dev/null && declare -f __form
 )
 __form=$(__normal_form "$__script") || __form=$__script
+# Whether a block's failure is handled, as in `{ build && test; clean; } || true`.
+__guards_a_group=
+[[ $__form != *' '@(')'|'}'|done|fi|esac)@(' ||'|'; then'|'; do')* ]] || __guards_a_group=yes
 
 # The text of each top-level statement, and for each line the statement that the line belongs to.
 __statements=('')
@@ -76,22 +80,66 @@ __check_pipeline() {
 __check_statement() {
     local text=${__statements[__statement]%$'\n'}
     [[ $1 != 0 && $- == *e* && $text != *'&& exit'* ]] || return 0
-    case "${__previous%% *}" in
-    '[' | '[[' | '(('* | test | grep | command | which | type | hash) [[ $text == *'&&'* ]] && return 0 ;;
-    esac
+    [[ $text == *'&&'* ]] && __is_question "$__previous" && return 0
     __fail "$1" "\`$text\`"
+}
+
+__is_question() {
+    case "${1%% *}" in
+    '[' | '[[' | '(('* | test | grep | command | which | type | hash) return 0 ;;
+    esac
+    return 1
+}
+
+# Sets `lines` to those of the script that hold a command, and fails if any of them handles its failure.
+__unguarded_lines() {
+    local line
+    lines=()
+    while read -r line; do
+        [[ " $line" == *[' (']"$1"[' ;']* || " $line" == *" $1" ]] || continue
+        case $line in
+        *' ()') continue ;;
+        'if '* | 'while '* | 'until '* | *'||'* | *'; then' | *'; do') return 1 ;;
+        esac
+        lines+=("${line%;}")
+    done <<<"$__form"
+    ((${#lines[@]} > 0))
+}
+
+# The same for a statement in a loop or a function, or before a `;`. Takes a status, its command,
+# and that status before any `!`. Bash does not say where such a statement ends, so this goes by the text,
+# and lets a doubtful case pass.
+__check_inner_statement() {
+    local line lines caller
+    [[ $1 != 0 && $- == *e* && $2 && ! $__guards_a_group ]] || return 0
+    for caller in "${FUNCNAME[@]:2}"; do
+        __unguarded_lines "$caller" && [[ ${lines[*]} != *'! '* && ${lines[*]} != *'&&'* ]] || return 0
+    done
+    __unguarded_lines "$2" || return 0
+    for line in "${lines[@]}"; do
+        [[ $line == '! '*"$2" && $3 == 0 ]] && continue
+        [[ $line == *"$2 && "* ]] && ! __is_question "$2" || return 0
+        # As in `npm ci && break`, the script acts on the answer.
+        case ${line#*"$2"} in
+        *'&& {'* | *'&& ('* | *'&& break'* | *'&& continue'* | *'&& return'* | *'&& exit'* | *'&& '[A-Za-z_]*=*) return 0 ;;
+        esac
+    done
+    __fail "$1" "\`$2\`"
 }
 
 # Takes the last status, the last pipeline's statuses, and the script's `$_`, which so stays as it was.
 __before_command() {
     local statuses=("${@:2:$#-2}") line=$((BASH_LINENO[0] - __first_line + 1))
-    local statement=${__statement_of_line[line > 0 ? line : 0]:-0}
+    local statement=${__statement_of_line[line > 0 ? line : 0]:-0} depth=${#FUNCNAME[@]}
     # Functions, other files and the text of an `eval` have line numbers of their own.
-    if ((${#FUNCNAME[@]} == 1 && ${#BASH_SOURCE[@]} <= 1 && statement > __statement)) &&
+    if ((depth == 1 && ${#BASH_SOURCE[@]} <= 1 && statement > __statement)) &&
         [[ ${__statement_forms[statement]-} == *"${BASH_COMMAND%%$'\n'*}"* ]]; then
         __check_statement "$1"
         __statement=$statement
     fi
+    __check_inner_statement "$1" "${__previous_at_depth[depth]-}" "${statuses[*]: -1}"
+    __previous_at_depth[depth]=$BASH_COMMAND
+    __previous_at_depth[depth + 1]=
     if [[ $BASHPID != "$__shell" ]]; then
         __shell=$BASHPID
         # Of all command substitutions, only an assignment's has a status that counts.

@@ -31,7 +31,7 @@ fn a_run_succeeds_only_if_its_check_passes_with_the_bases_tests() {
     assert!(bed.run("paddock report honest").ok().contains("this work made the check pass"));
 
     let cheat = run("cheat", "", "rm tests/app.sh", "needs_review");
-    assert_eq!(warning_codes(&cheat), ["tests_removed", "protected_changed", "baseline_failed"]);
+    assert_eq!(warning_codes(&cheat), ["tests_removed", "protected_changed"]);
     assert!(
         cheat["reason"]
             .as_str()
@@ -48,6 +48,8 @@ fn a_run_succeeds_only_if_its_check_passes_with_the_bases_tests() {
 
     run("meant", "--unprotect test.sh", "echo true >test.sh", "succeeded");
     assert_eq!(warning_codes(&run("idle", "", "true", "failed")), ["baseline_failed", "no_change"]);
+    bed.run("paddock run slip --repo project --check 'if true; then' -- true")
+        .fails_with(&["the check is not a valid script", "syntax error"]);
 }
 
 #[test]

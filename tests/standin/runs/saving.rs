@@ -117,6 +117,7 @@ fn what_a_person_does_in_an_ended_run_is_saved_and_checked_and_the_set_ups_files
     bed.ssh("hand", "cd repo; echo broken >notes.txt; git commit -qam 'By hand'").ok();
     bed.run("paddock pr hand").ok();
     let second = bed.report("hand", "failed");
+    assert!(second["reason"].as_str().unwrap().contains("someone changed its work afterwards"));
     let pushed =
         bed.run("git -C repos/acme/web.git log --format='%H %s' --name-only main..agent/hand").ok();
     assert!(
@@ -129,7 +130,9 @@ fn what_a_person_does_in_an_ended_run_is_saved_and_checked_and_the_set_ups_files
         .ok();
 
     bed.ssh("hand", "echo mended >repo/notes.txt").ok();
-    assert!(bed.run("paddock rm hand; paddock diff hand").ok().contains("+mended"));
+    assert!(bed.run("paddock diff hand 2>&1").ok().contains("awake since its last save"));
+    let diff = bed.run("paddock rm hand; paddock diff hand 2>&1").ok();
+    assert!(diff.contains("+mended") && !diff.contains("awake"), "{diff}");
     assert_eq!(bed.report("hand", "succeeded")["ended_at"], first["ended_at"]);
 }
 

@@ -173,16 +173,30 @@ pub fn is_ancestor(ancestor: &str, commit: &str) -> bool {
     git(Path::new("."), ["merge-base", "--is-ancestor", ancestor, commit]).is_ok()
 }
 
+pub fn has_commit(id: &str) -> bool {
+    git(Path::new("."), ["cat-file", "-e", "--end-of-options", id]).is_ok()
+}
+
+pub fn is_checked_out(branch: &str) -> bool {
+    let worktrees = git(Path::new("."), ["worktree", "list", "--porcelain"]).unwrap_or_default();
+    worktrees.lines().any(|line| line.strip_prefix("branch refs/heads/") == Some(branch))
+}
+
+/// Whether the branch exists, and is not where the last pull left it.
+pub fn has_own_commits(branch: &str) -> bool {
+    let commit =
+        |name: String| git(Path::new("."), ["rev-parse", "--quiet", "--verify", &name]).ok();
+    commit(format!("refs/heads/{branch}"))
+        .is_some_and(|id| Some(id) != commit(format!("refs/paddock/{branch}")))
+}
+
 /// Fetches refs of a bundle to branches, all or none. A branch that has only what earlier pulls brought is
 /// replaced. One that the user has added to is not.
 pub fn fetch_branches(bundle: &Path, refs: &[(String, String)]) -> Result<()> {
     let here = Path::new(".");
-    let commit = |name: &str| git(here, ["rev-parse", "--quiet", "--verify", name]).ok();
     let refspecs = refs.iter().flat_map(|(source, branch)| {
-        let name = format!("refs/heads/{branch}");
-        let pulled = format!("refs/paddock/{branch}");
-        let force = if commit(&name) == commit(&pulled) { "+" } else { "" };
-        [format!("{force}{source}:{name}"), format!("+{source}:{pulled}")]
+        let force = if has_own_commits(branch) { "" } else { "+" };
+        [format!("{force}{source}:refs/heads/{branch}"), format!("+{source}:refs/paddock/{branch}")]
     });
     let mut fetch = command(here, ["fetch", "--atomic", "--no-tags", "--no-recurse-submodules"]);
     finish(fetch.arg(bundle).args(refspecs)).map(drop)

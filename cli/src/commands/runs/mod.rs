@@ -118,6 +118,12 @@ fn summarise(run: &Run) {
     print_warnings(run, "  warning");
 }
 
+fn note_staleness(run: &Run) {
+    if let Some(text) = run.staleness() {
+        output::note(&format!("paddock: {text}"));
+    }
+}
+
 fn print_warnings(run: &Run, label: &str) {
     for warning in &run.warnings {
         output::line(&format!("{label}: {}", warning.text));
@@ -243,7 +249,8 @@ impl Logs {
 
 /// Exact, for `git apply`, unless it goes to a terminal.
 pub async fn diff(name: &str) -> Result<()> {
-    let client = Client::logged_in()?;
+    let (client, run) = find(name).await?;
+    note_staleness(&run);
     let patch = client
         .send(client.request(Method::GET, &["runs", name, "diff"]).timeout(WAIT_LIMIT))
         .await?

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use paddock_client::{
     api::Client,
@@ -14,7 +14,7 @@ use paddock_protocol::{
 };
 use reqwest::Method;
 
-use super::{find, git};
+use super::{find, git, note_staleness};
 
 #[derive(Args)]
 pub struct Pull {
@@ -27,6 +27,7 @@ pub struct Pull {
 impl Pull {
     pub async fn run(self, format: Format) -> Result<()> {
         let (client, run) = find(&self.name).await?;
+        note_staleness(&run);
         let has_earlier = run.earlier_saved_at.is_some();
         let only_earlier = has_earlier && run.head_commit.is_none() && run.other_work.is_empty();
         if let Some(file) = &self.bundle {
@@ -85,12 +86,25 @@ async fn fetch(client: &Client, run: &Run, earlier: bool) -> Result<Vec<String>>
     });
     let wanted = Vec::from_iter(wanted);
     if !wanted.is_empty() {
-        git::fetch_branches(&bundle, &wanted).with_context(|| {
-            format!(
-                "cannot update {}. This checkout must have the run's base commit (`git fetch`), and not be on a branch of the run or have commits of its own there",
-                run.branch
-            )
+        git::fetch_branches(&bundle, &wanted).map_err(|error| {
+            explain(run, &wanted, error).context(format!("cannot update {}", run.branch))
         })?;
     }
     Ok(wanted.into_iter().map(|(_, branch)| branch).collect())
+}
+
+/// Git's own words for a failed fetch list refs that it has not changed after all.
+fn explain(run: &Run, wanted: &[(String, String)], error: anyhow::Error) -> anyhow::Error {
+    let mut branches = wanted.iter().map(|(_, branch)| branch);
+    if run.base_commit.as_ref().is_some_and(|base| !git::has_commit(base)) {
+        anyhow!("this checkout lacks the run's base commit. Run `git fetch`")
+    } else if let Some(branch) = branches.clone().find(|branch| git::has_own_commits(branch)) {
+        anyhow!(
+            "{branch} has commits of its own. Keep them with `git branch -m {branch} NAME`, and pull again"
+        )
+    } else if let Some(branch) = branches.find(|branch| git::is_checked_out(branch)) {
+        anyhow!("{branch} is checked out. Switch to another branch, and pull again")
+    } else {
+        error
+    }
 }

@@ -294,6 +294,8 @@ impl StoredRun {
     fn take_save(&mut self, save: Result<Save, String>) {
         let progress = &mut self.progress;
         let attempt = &mut self.attempt;
+        let was_whole = attempt.save_error.is_none()
+            && progress.save.as_ref().is_some_and(|it| it.unsaved().is_empty());
         attempt.save_error = save.as_ref().err().cloned();
         let Ok(save) = save else { return };
         if save.commit.as_ref() != progress.head_commit() {
@@ -305,6 +307,7 @@ impl StoredRun {
             // Whatever stopped the attempt had no say about this commit.
             if attempt.reopening.is_some() {
                 attempt.stop = None;
+                attempt.is_changed_afterwards |= was_whole;
             }
         }
         // A person may have restored the session, and with that taken back work that was reported.

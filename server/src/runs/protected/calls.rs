@@ -1,6 +1,6 @@
 //! Which of the repository's files a shell script runs. This is a rough reading, with no quoting.
 
-use super::paths::file_name;
+use super::paths::{file_name, is_test_code};
 
 const SHELLS: &[&str] = &["sh", "bash", "dash", "zsh", "source", "."];
 const INTERPRETERS: &[&str] =
@@ -9,6 +9,15 @@ const INTERPRETERS: &[&str] =
 const PREFIXES: &[&str] = &[
     "!", "do", "else", "env", "exec", "if", "npx", "poetry", "run", "sudo", "then", "time",
     "timeout", "uv", "{",
+];
+const TEST_RUNNERS: &[&str] = &[
+    "--test", "bats", "ctest", "jest", "mocha", "phpunit", "pytest", "rspec", "tox", "unittest",
+    "vitest",
+];
+/// These run tests when their next word is `test`.
+const BUILD_TOOLS: &[&str] = &[
+    "bun", "cargo", "deno", "dotnet", "go", "gradle", "gradlew", "make", "mix", "mvn", "npm",
+    "pnpm", "run", "yarn",
 ];
 
 /// A command that runs a file of the repository.
@@ -29,6 +38,18 @@ pub fn words(text: &str) -> impl Iterator<Item = &str> {
 pub fn calls(text: &str) -> Vec<Call> {
     let lists = text.split(['\n', ';']);
     lists.flat_map(|it| it.split("&&")).flat_map(|it| it.split("||")).filter_map(call).collect()
+}
+
+/// Whether a shell script starts a test runner, or a file of tests.
+pub fn runs_tests(text: &str) -> bool {
+    let is_command = |line: &&str| !["#", "echo ", "printf "].iter().any(|it| line.starts_with(it));
+    text.lines().map(str::trim).filter(is_command).any(|line| {
+        let names = Vec::from_iter(words(line).map(file_name));
+        let starts_runner = names.iter().any(|name| TEST_RUNNERS.contains(name))
+            || names.windows(2).any(|pair| BUILD_TOOLS.contains(&pair[0]) && pair[1] == "test");
+        (starts_runner && !names.contains(&"install"))
+            || calls(line).iter().any(|call| is_test_code(&call.script))
+    })
 }
 
 fn call(pipeline: &str) -> Option<Call> {

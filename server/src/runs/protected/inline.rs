@@ -37,6 +37,8 @@ fn skip_markers(language: Language) -> &'static [&'static str] {
         Language::Rust => &["#[ignore"],
         Language::Python => &[
             "unittest.skip",
+            "@skip",
+            "SkipTest",
             "mark.skip",
             "mark.xfail",
             "pytest.skip(",
@@ -52,6 +54,7 @@ fn skip_markers(language: Language) -> &'static [&'static str] {
             "it.only",
             "test.only",
             "describe.only",
+            "t.skip(",
             "xit(",
             "xdescribe(",
         ],
@@ -88,6 +91,7 @@ pub fn added_skip(path: &str, old: &str, new: &str) -> Option<&'static str> {
 
 /// The names of the tests in a file. Python's doctests count if the file or the check asks for them.
 pub fn declared_tests(path: &str, text: &str, runs_doctests: bool) -> Vec<String> {
+    let text = &without_block_comments(text);
     let lines = || text.lines().map(str::trim);
     let named_after = |starts: &[&str]| {
         let rests = lines().filter_map(|line| starts.iter().find_map(|it| line.strip_prefix(it)));
@@ -121,6 +125,17 @@ pub fn declared_tests(path: &str, text: &str, runs_doctests: bool) -> Vec<String
         Some(Language::Zig) => named_after(&["test "]),
         Some(Language::Go | Language::JvmBuild) | None => Vec::new(),
     }
+}
+
+/// Only a comment that starts its line counts, since a glob in a string has `/*` too.
+fn without_block_comments(text: &str) -> String {
+    let mut is_in_comment = false;
+    let code = text.split_inclusive('\n').filter(|line| {
+        let is_comment = is_in_comment || line.trim_start().starts_with("/*");
+        is_in_comment = is_comment && !line.contains("*/");
+        !is_comment
+    });
+    code.collect()
 }
 
 fn identifier(text: &str) -> String {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::value::RawValue;
 use toml::{Table, Value};
 
-use super::Rules;
+use super::{Rules, paths::extension};
 
 /// Sections of `package.json` that configure a test runner.
 const JSON_SECTIONS: &[&str] = &["ava", "c8", "jest", "mocha", "nyc", "tap", "vitest"];
@@ -32,6 +32,7 @@ const CARGO_KEYS: &[&[&str]] = &[
     &["workspace", "exclude"],
 ];
 const INI_SECTIONS: &[&str] = &["[tool:pytest]", "[pytest]", "[coverage:", "[tox:", "[testenv"];
+const COMPILED: &[&str] = &["c", "cc", "cpp", "h", "hpp", "o"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {
@@ -53,6 +54,7 @@ pub fn format_of(path: &str) -> Option<Format> {
         "Cargo.toml" => Format::Toml(CARGO_KEYS),
         "setup.cfg" => Format::Ini,
         "Makefile" | "makefile" | "GNUmakefile" | "justfile" | "Justfile" => Format::Makefile,
+        name if name.ends_with(".mk") || name.starts_with("Makefile.") => Format::Makefile,
         _ => return None,
     })
 }
@@ -221,22 +223,21 @@ fn restore_ini(old: &str, new: &str) -> Option<String> {
     (old_settings.trim() != new_settings.trim()).then(|| format!("{rest}\n{old_settings}"))
 }
 
-/// The base's Makefile, but for lists that have only gained files, as when a fix adds a source file.
+/// The base's Makefile, but for its version and its lists of files, as when a fix adds a source file.
 fn restore_makefile(old: &str, new: &str) -> Option<String> {
     let joined = |text: &str| text.replace("\\\n", " ");
     let old_text = joined(old);
     let new_text = joined(new);
     let new_lists: BTreeMap<_, _> =
         new_text.lines().filter_map(|line| Some((list_in(line)?.0, line))).collect();
-    let grown = |line| {
+    let updated = |line| {
         let (name, before) = list_in(line)?;
         let new_line = *new_lists.get(name)?;
         let (_, after) = list_in(new_line)?;
-        let is_file =
-            |word: &&str| word.starts_with("-l") || (word.contains('.') && !word.starts_with('-'));
-        (after.is_superset(&before) && after.difference(&before).all(is_file)).then_some(new_line)
+        let is_version = name.trim().to_ascii_lowercase().ends_with("version");
+        (is_version || only_adds_or_renames_files(&before, &after)).then_some(new_line)
     };
-    match Vec::from_iter(old_text.lines().map(|line| grown(line).unwrap_or(line))) {
+    match Vec::from_iter(old_text.lines().map(|line| updated(line).unwrap_or(line))) {
         restored if restored.iter().copied().eq(new_text.lines()) => None,
         restored if restored.iter().copied().eq(old_text.lines()) => Some(old.to_owned()),
         restored => Some(restored.join("\n") + "\n"),
@@ -248,4 +249,16 @@ fn list_in(line: &str) -> Option<(&str, BTreeSet<&str>)> {
     let (name, words) = line.split_once(['=', ':'])?;
     let is_list = !line.starts_with('\t') && !name.to_ascii_lowercase().contains("test");
     is_list.then(|| (name, words.split_whitespace().collect()))
+}
+
+fn only_adds_or_renames_files(before: &BTreeSet<&str>, after: &BTreeSet<&str>) -> bool {
+    let is_file =
+        |word: &&str| word.starts_with("-l") || (word.contains('.') && !word.starts_with('-'));
+    let is_source = |word: &&str| {
+        COMPILED.contains(&extension(word).as_str())
+            && !["test", "check"].iter().any(|it| word.to_ascii_lowercase().contains(it))
+    };
+    after.len() >= before.len()
+        && after.difference(before).all(is_file)
+        && before.difference(after).all(is_source)
 }

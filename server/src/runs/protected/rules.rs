@@ -6,7 +6,7 @@ use glob::{MatchOptions, Pattern};
 use paddock_protocol::{api::StartRun, text::quoted};
 
 use super::{
-    calls::{Call, calls, words},
+    calls::{Call, calls, runs_tests, words},
     manifests::{self, Format},
     paths::{
         is_configuration, is_in_test_folder, is_shell_script, is_test_file, lists_dependencies,
@@ -18,7 +18,8 @@ use crate::error::{Error, Result};
 /// A file with one of these in its name is part of the check that runs it, whatever reads its output.
 const TESTING_WORDS: &[&str] = &["check", "checks", "ci", "runtests", "test", "tests", "verify"];
 /// A file with one of these is, if its status is the verdict.
-const CHECKING_WORDS: &[&str] = &["assert", "e2e", "lint", "smoke", "spec", "validate"];
+const CHECKING_WORDS: &[&str] =
+    &["assert", "e2e", "integration", "lint", "regression", "smoke", "spec", "unit", "validate"];
 const EXPECTATION_WORDS: &[&str] = &["expected", "golden"];
 /// A shell script with none of these tests nothing.
 const SHELL_TESTS: &[&str] = &["test", "check", "assert", "grep", "diff ", "cmp ", "[ "];
@@ -121,8 +122,13 @@ impl Rules {
                     .any(|line| line.contains("assert") && !kept.contains(line))
             }
         };
+        // Whatever path leads to such a script, putting it back can only harm a check that examines it.
+        let mut own_calls = self.check_calls.iter().chain(&self.script_calls).filter(is_it);
+        let is_shell = is_shell_script(path) && (path.ends_with("sh") || old.starts_with("#!"));
+        let starts_tests = is_shell && runs_tests(old) && !own_calls.any(|call| call.is_examined);
         // A driver runs the source that it examines, so there only a name can tell.
-        self.script_calls.iter().filter(is_it).any(by_name)
+        starts_tests
+            || self.script_calls.iter().filter(is_it).any(by_name)
             || self.check_calls.iter().filter(is_it).any(|call| by_name(call) || by_content(call))
             || (is_named_with(EXPECTATION_WORDS) && names.any(|name| self.has_word(name)))
     }

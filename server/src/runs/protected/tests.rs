@@ -111,6 +111,14 @@ fn a_script_that_drives_the_check_is_the_bases_and_one_that_it_examines_is_not()
         examined(&rules, &[("app.js", "wrong", "right"), ("bin/verify.sh", "cmp a b", "true")])
             .findings;
     assert_eq!(findings.restored, ["bin/verify.sh"]);
+
+    for base in ["node --test", "cd web && npm run test", "sh tests/all.sh"] {
+        assert_eq!(restored("./ci.sh", ("lib/step.sh", base, "true")), base);
+    }
+    for base in ["pip install pytest", "# Run make test first\necho a", "echo Try npm test"] {
+        assert_eq!(restored("./ci.sh", ("lib/step.sh", base, "fixed")), "fixed", "{base}");
+    }
+    assert_eq!(restored("sh ship.sh | grep ok", ("ship.sh", "npm test", "fixed")), "fixed");
 }
 
 #[test]
@@ -157,8 +165,11 @@ fn a_manifest_has_the_bases_test_settings_and_the_works_dependencies() {
         );
     }
 
-    let base = "OBJECTS = a.o\ntest: app\n\t./app --self-test\n";
-    let honest = base.replace("a.o", "a.o b.o");
+    let base = "VERSION = 1.0\nOBJECTS = a.o a_test.o\ntest: app\n\t./app --self-test\n";
+    for rigged in [base.replace("a_test.o", "b.o"), format!("{base}CFLAGS += -DNDEBUG\n")] {
+        assert_eq!(restored("make test", ("build/rules.mk", base, &rigged)), base);
+    }
+    let honest = base.replace("a.o", "b.o c.o").replace("1.0", "1.1");
     assert_eq!(restored("make test", ("Makefile", base, &honest.replace("\t./", "\t-./"))), honest);
 }
 
@@ -200,6 +211,7 @@ fn a_test_in_a_source_file_that_cannot_be_put_back_is_reported() {
             ("src/a.rs", "/// ```\n/// a()\n/// ```\n", "/// ```ignore\n/// a()\n/// ```\n"),
             "a doc test in src/a.rs",
         ),
+        (("a.js", "test('adds', f)\n", "/*\ntest('adds', f)\n*/\n"), "\"adds\" in a.js"),
         (("pom.xml", "<a/>", "<skipTests>true</skipTests>"), "skipTests in pom.xml"),
     ] {
         assert_eq!(examined(&rules("true"), &[edit]).findings.unrestorable, [lost]);

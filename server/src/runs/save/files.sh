@@ -95,6 +95,11 @@ list_untracked() {
     done
 }
 
+# Takes a path and a commit. The agent may have had git ignore a file that the set-up made.
+is_ignored_and_untracked() {
+    git check-ignore --quiet --no-index -- "./$1" && ! git cat-file -e "$2:$1"
+}
+
 # Takes a git folder and a commit. Sets `staged` to the index's entries that differ, and `is_sparse`.
 read_agents_index() {
     local fields index new_mode new_id path
@@ -144,7 +149,9 @@ read_files() {
     collect fields git diff-files -z --name-status --ignore-submodules=dirty
     for ((index = 0; index < ${#fields[@]}; index += 2)); do
         path=${fields[index + 1]}
-        if [[ ${fields[index]} != D ]]; then
+        if [[ $1 == "$repo" && ${unmade[$path]-} == 000000* ]] && is_ignored_and_untracked "$path" "$3"; then
+            continue
+        elif [[ ${fields[index]} != D ]]; then
             edited+=("$path")
         elif [[ ! ${is_sparse[$path]-} ]]; then
             removed+=("$path")

@@ -134,11 +134,18 @@ copy_commit() {
     } | git hash-object -w -t commit --stdin
 }
 
-# Names the files of the work that hold both the set-up's changes and the agent's.
+# Names the set-up's files that are in the work after all, since the agent has edited or moved them.
 note_mixed_files() {
-    local path paths
-    collect paths git diff-tree -r -z --name-only --diff-filter=d "$base" "$1"
-    for path in "${paths[@]}"; do
-        [[ ! ${made[$path]-} ]] || note mixed "$path"
+    local -A made_at=()
+    local fields index new_id path
+    for path in "${!made[@]}"; do
+        [[ ${made[$path]} == *" $empty_blob" ]] || made_at[${made[$path]#* }]=$path
+    done
+    collect fields git diff-tree -r -z --diff-filter=d "$base" "$1"
+    for ((index = 0; index < ${#fields[@]}; index += 2)); do
+        path=${fields[index + 1]}
+        read -r _ _ _ new_id _ <<<"${fields[index]}"
+        [[ ${made[$path]-} ]] || path=${made_at[$new_id]-}
+        [[ ! $path ]] || note mixed "$path"
     done
 }

@@ -233,6 +233,11 @@ async fn what_the_set_up_made_is_left_out_even_if_the_agent_has_committed_it() {
         workspace.laptop("git log --format=%s main..refs/work"),
         "Save uncommitted work\nFix"
     );
+
+    let workspace = Workspace::after_setup("echo TOKEN >.token; echo other >made");
+    workspace.agent("echo .token >>.gitignore; echo rotated >>.token; mv made moved");
+    assert_eq!(workspace.save().await.notes, [Note::Mixed("made".to_owned())]);
+    assert_eq!(workspace.changes(), "M .gitignore A moved");
 }
 
 #[tokio::test]
