@@ -343,6 +343,16 @@ impl Testbed {
         ))
     }
 
+    /// Rewrites a run's limit in the records of a host whose agent is down, so that no test waits
+    /// for a real one. Returns the limit that the host had been given.
+    pub fn change_hosts_limit(&self, session: &str, limit: &str, value: Value) -> Value {
+        let file = format!("up/host/sessions/{session}/intent.json");
+        let mut intent: Value = serde_json::from_str(&self.read(&file)).expect("an intent is JSON");
+        let given = std::mem::replace(&mut intent["record"]["spec"]["run"][limit], value);
+        self.write(&file, intent.to_string());
+        given
+    }
+
     /// Waits for a run to end with this outcome, and returns its report.
     #[track_caller]
     pub fn report(&self, name: &str, outcome: &str) -> Value {

@@ -1,5 +1,6 @@
 //! A run's limits fail closed: through forks, wakes, a stuck egress process and damaged files.
 
+use chrono::{TimeDelta, Utc};
 use paddock_tests::{Fleet, Outcome, Testbed, eventually, quote};
 use serde_json::json;
 
@@ -120,15 +121,21 @@ fn an_ended_run_wakes_sealed_by_every_way_in_until_it_is_resumed() {
 #[test]
 fn a_deadline_holds_with_both_daemons_away_and_the_run_then_stays_asleep() {
     let bed = testbed();
-    let id = start_run(&bed, "night", "--timeout 10s --allow www.origin.test", "sleep 999");
-    in_network_of(&bed, &id, FETCH).ok();
-    let agent = bed.pid_on_host("supervisor-process.json");
+    let id = start_run(&bed, "night", "--timeout 1h --allow www.origin.test", "echo on; sleep 999");
+    bed.wait_until("paddock logs night | grep -x on");
     bed.signal("server", "KILL");
-    bed.on_host(&format!("kill -STOP {agent}")).ok();
-    eventually(|| in_network_of(&bed, &id, FETCH).stderr, |said| said.contains("403"));
+    bed.kill_host_agent();
+    in_network_of(&bed, &id, FETCH).ok();
 
+    // The host agent lives only until it has told the egress process of a near deadline.
+    bed.change_hosts_limit(&id, "deadline", json!(Utc::now() + TimeDelta::seconds(3)));
+    bed.start_host("CRASH_AT=enforced");
+    eventually(|| in_network_of(&bed, &id, FETCH).stderr, |said| said.contains("403"));
+    bed.wait_until(&format!("test ! -e /proc/{}", bed.pid_on_host("supervisor-process.json")));
+
+    bed.start_host("");
+    bed.wait_until(&format!("test -d up/host/store/sessions/{id}/saved"));
     bed.up();
-    bed.on_host(&format!("kill -CONT {agent}")).ok();
     bed.report("night", "timed_out");
     bed.wait_for_state("night", "paused");
     assert_eq!(bed.count_actions("night", "session.resume"), 0);

@@ -178,11 +178,7 @@ fn the_host_ends_a_late_or_stalled_run_politely_with_the_server_away() {
 
     // An hour passes for the limits that the host has been given.
     let change_limit = |run: &Value, limit: &str, value: Value| {
-        let file = format!("up/host/sessions/{}/intent.json", run["session"].as_str().unwrap());
-        let mut intent: Value = serde_json::from_str(&bed.read(&file)).unwrap();
-        let given = std::mem::replace(&mut intent["record"]["spec"]["run"][limit], value);
-        bed.write(&file, intent.to_string());
-        given
+        bed.change_hosts_limit(run["session"].as_str().unwrap(), limit, value)
     };
     bed.kill_host_agent();
     let deadline = change_limit(&late, "deadline", json!(Utc::now()));

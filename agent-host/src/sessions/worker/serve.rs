@@ -48,6 +48,7 @@ impl Worker {
                 self.host.egress.detach(self.session).await;
                 sleep(RETRY_PAUSE).await;
             }
+            tracing::debug!(step = "enforced");
             self.enforced = Some(desired.spec.clone());
             self.host.reports.publish(desired, Observed::Running, &self.facts, refusal);
             std::future::pending::<Infallible>().await
