@@ -29,7 +29,7 @@ PREPARE := $(AS_ROOT) -u DATABASE_URL unshare --pid --fork --kill-child --mount-
 	sh -c '"$$0" up --prepare-only --dir /var/tmp/paddock-prepare "$$@"'
 SIDE_BY_SIDE := $(MAKE) --jobs 2 --keep-going --no-print-directory
 IN_TURN := MAKEFLAGS= $(MAKE) --keep-going --no-print-directory
-FULL_PARTS := test-slow-vms test-dev test-trust test-upgrade test-agents test-projects test-saves test-s3 test-playbook test-schema soak fuzz test-install
+FULL_PARTS := test-slow test-slow-vms test-dev test-trust test-upgrade test-agents test-projects test-saves test-s3 test-playbook test-schema soak fuzz test-install
 TEST_PACKAGES := ansible-core chromium cppcheck curl dnsmasq-base docker-registry flake8 \
 	musl-tools nftables nginx-light openssl procps python3 python3-botocore python3-grpcio \
 	python3-paramiko python3-venv python3-websockets qemu-system-x86 rsync shellcheck skopeo tinyproxy-bin
@@ -94,6 +94,9 @@ lint: test-tools
 # One part at a time, so that no part starves another.
 test-full:
 	@$(IN_TURN) test $(FULL_PARTS)
+
+test-slow: test-build
+	$(END_TO_END) --test standin -- --ignored --skip soak::
 
 test-slow-vms: test-build
 	$(END_TO_END) --test firecracker -- --ignored

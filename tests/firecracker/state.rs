@@ -181,6 +181,7 @@ fn a_planned_shutdown_keeps_memory_and_a_crash_keeps_the_disk() {
 }
 
 #[test]
+#[ignore = "`make test-slow-vms` runs it"]
 fn during_a_slow_resume_the_last_request_wins_and_there_is_one_vm() {
     let bed = testbed();
     bed.create_session("one", "");
@@ -243,6 +244,7 @@ fn a_job_keeps_a_session_awake_and_a_dead_client_does_not() {
 }
 
 #[test]
+#[ignore = "`make test-slow-vms` runs it"]
 fn an_e2b_sandboxs_command_runs_on_through_a_pause_and_in_a_fork() {
     let bed = testbed();
     bed.write(

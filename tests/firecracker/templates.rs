@@ -29,6 +29,7 @@ fn images_with_and_without_glibc_boot_with_working_audit() {
 }
 
 #[test]
+#[ignore = "`make test-slow-vms` runs it"]
 fn a_vm_from_a_pool_takes_on_its_name_its_policy_and_its_disk_rate() {
     let bed = testbed();
     bed.run("paddock pool set base 1 --cpus 1 --memory 512M --disk 2G").ok();

@@ -3,6 +3,7 @@
 use paddock_tests::{TOOLS, Testbed, heavy};
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_lead_provisions_and_reviews_the_night_in_a_browser() {
     let _turn = heavy();
     let bed = Testbed::standin();

@@ -73,6 +73,7 @@ fn forks_of_any_depth_spend_the_runs_budget_and_are_cut_off_with_the_run() {
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_budget_follows_its_forks_from_host_to_host_and_is_spent_on_one_at_a_time() {
     let fleet = Fleet::start("archive_after_seconds = 1");
     prepare(&fleet);
@@ -129,7 +130,7 @@ fn a_deadline_holds_with_both_daemons_away_and_the_run_then_stays_asleep() {
 
     // The host agent lives only until it has told the egress process of a near deadline.
     bed.change_hosts_limit(&id, "deadline", json!(Utc::now() + TimeDelta::seconds(3)));
-    bed.start_host("CRASH_AT=enforced");
+    bed.start_host("CRASH_AT=deadline-enforced");
     eventually(|| in_network_of(&bed, &id, FETCH).stderr, |said| said.contains("403"));
     bed.wait_until(&format!("test ! -e /proc/{}", bed.pid_on_host("supervisor-process.json")));
 

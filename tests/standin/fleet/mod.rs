@@ -14,11 +14,13 @@ fn losing_a_server_and_a_host_leaves_the_rest_working() {
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_drained_hosts_sessions_continue_elsewhere() {
     Fleet::start("").a_drained_hosts_sessions_continue_elsewhere();
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_silent_hosts_sessions_move_only_once_it_is_fenced() {
     let fleet = Fleet::start("");
     fleet.run("paddock create --on rack=z").fails_with(&["no host with rack=z"]);
@@ -50,6 +52,7 @@ fn a_silent_hosts_sessions_move_only_once_it_is_fenced() {
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn an_idle_session_is_archived_and_a_damaged_archive_is_never_used() {
     let fleet = Fleet::start("archive_after_seconds = 1");
     fleet.create_session("s", "");

@@ -39,7 +39,7 @@ fn a_run_succeeds_only_if_its_check_passes_with_the_bases_tests() {
             .starts_with("the check passes only with the agent's tests")
     );
     for form in ["report cheat", "report cheat --markdown", "wait cheat || true"] {
-        let top = bed.run(&format!("(paddock {form}) | head -n 3")).ok();
+        let top = bed.run(&format!("(paddock {form}) | sed -n 1,3p")).ok();
         assert!(
             top.contains("needs review") && top.contains("removed or skipped: tests/app.sh"),
             "{top}"

@@ -48,7 +48,9 @@ impl Worker {
                 self.host.egress.detach(self.session).await;
                 sleep(RETRY_PAUSE).await;
             }
-            tracing::debug!(step = "enforced");
+            if let Some(deadline) = desired.spec.run.as_ref().and_then(|run| run.deadline) {
+                tracing::debug!(step = "deadline-enforced", %deadline);
+            }
             self.enforced = Some(desired.spec.clone());
             self.host.reports.publish(desired, Observed::Running, &self.facts, refusal);
             std::future::pending::<Infallible>().await
