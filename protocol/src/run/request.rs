@@ -69,11 +69,17 @@ impl ContinueRun {
 }
 
 impl RunLimits {
-    pub fn check(&self, now: DateTime<Utc>) -> Result<(), String> {
+    pub fn check_budget(usd: Option<f64>) -> Result<(), String> {
         // JSON writes NaN as null, which would mean no budget at all.
-        if self.budget_usd.is_some_and(|budget| !(0.001..=1e6).contains(&budget)) {
+        if usd.is_some_and(|usd| !(0.001..=1e6).contains(&usd)) {
             return Err("a budget goes from $0.001 to $1,000,000".to_owned());
-        } else if self.until.is_some_and(|until| until <= now) {
+        }
+        Ok(())
+    }
+
+    pub fn check(&self, now: DateTime<Utc>) -> Result<(), String> {
+        Self::check_budget(self.budget_usd)?;
+        if self.until.is_some_and(|until| until <= now) {
             return Err("`until` has passed".to_owned());
         } else if self
             .until

@@ -4,6 +4,8 @@
 pub const WORK_REF: &str = "refs/paddock/work";
 /// Whatever else the workspace held has a name under this.
 pub const OTHER_REFS: &str = "refs/paddock/other/";
+/// The name of the checkout's index, when that has a version of a file that is nowhere else.
+pub const STAGED: &str = "staged";
 
 /// A run's name has no dot, so this is never another run's branch.
 pub fn other_branch(run_branch: &str, name: &str) -> String {

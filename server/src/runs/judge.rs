@@ -2,7 +2,7 @@
 
 use paddock_protocol::{
     api::{Check, RunOutcome, RunState, Warning},
-    run::saved::other_branch,
+    run::saved::{STAGED, other_branch},
 };
 
 use super::{
@@ -206,7 +206,7 @@ fn about_save(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
         warn("no_change", "The run changed nothing in the repository".to_owned());
     }
     // An agent that edits after `git add` leaves an older draft of its result in the index.
-    let is_draft = |name: &&String| *name == "staged" && save.commit.is_some();
+    let is_draft = |name: &&String| *name == STAGED && save.commit.is_some();
     let names = Vec::from_iter(save.others.iter().map(|(name, _)| name).filter(|it| !is_draft(it)));
     if !names.is_empty() {
         warn(

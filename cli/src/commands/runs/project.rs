@@ -8,7 +8,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use chrono::Utc;
 use paddock_protocol::{
     Mebibytes, Name,
     api::{CreateSession, PolicyChoice, RunLimits},
@@ -239,8 +238,7 @@ impl Project {
         // These spend.
         grants.add("agent", agent);
         grants.add("model", model);
-        let limits = RunLimits { budget_usd: *budget, ..RunLimits::default() };
-        limits.check(Utc::now()).map_err(|why| anyhow!("`budget` in {FILE}: {why}"))?;
+        RunLimits::check_budget(*budget).map_err(|why| anyhow!("`budget` in {FILE}: {why}"))?;
         grants.add("budget", budget);
         grants.add("until", until);
         for (key, text, free) in [
