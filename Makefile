@@ -29,7 +29,7 @@ PREPARE := $(AS_ROOT) -u DATABASE_URL unshare --pid --fork --kill-child --mount-
 	sh -c '"$$0" up --prepare-only --dir /var/tmp/paddock-prepare "$$@"'
 SIDE_BY_SIDE := $(MAKE) --jobs 2 --keep-going --no-print-directory
 IN_TURN := MAKEFLAGS= $(MAKE) --keep-going --no-print-directory
-FULL_PARTS := test-slow test-slow-vms test-dev test-trust test-upgrade test-agents test-projects test-saves test-s3 test-playbook test-schema soak fuzz test-install
+FULL_PARTS := test-slow test-slow-vms test-dev test-trust test-upgrade test-agents test-projects test-saves test-shells test-s3 test-playbook test-schema soak fuzz test-install
 TEST_PACKAGES := ansible-core chromium cppcheck curl dnsmasq-base docker-registry flake8 \
 	musl-tools nftables nginx-light openssl procps python3 python3-botocore python3-grpcio \
 	python3-paramiko python3-venv python3-websockets qemu-system-x86 rsync shellcheck skopeo tinyproxy-bin
@@ -134,6 +134,15 @@ test-projects: dev-template
 test-saves: build-tools
 	$(BUILD) --all-targets
 	SAVE_SEEDS=500 $(CARGO_TEST) --lib runs::save
+
+# A user's script runs under the bash of the image, which may be older than this machine's.
+test-shells: build-tools
+	$(BUILD) --all-targets
+	set -e; for version in 5.0 5.1; do \
+		shell=$(abspath $(TARGET))/bash-$$version; \
+		test -x $$shell/bin/bash || micromamba create -qy -p $$shell -c conda-forge bash=$$version; \
+		PATH="$$shell/bin:$$PATH" $(CARGO_TEST) --lib shell::; \
+	done
 
 test-s3: test-build
 	test -x $(TARGET)/seaweedfs/bin/weed || micromamba create -qy -p $(abspath $(TARGET))/seaweedfs -c conda-forge seaweedfs=4.18

@@ -6,7 +6,11 @@ use paddock_protocol::guest::{Command, Process};
 const BUSYBOX: &str = "/run/paddock/toolbox/usr/bin/busybox";
 const TOOLBOX_BASH: &str = r#"libraries=$(echo /run/paddock/toolbox/usr/lib/*-linux-gnu)
 exec "$libraries"/ld-linux-*.so.? --library-path "$libraries" /run/paddock/toolbox/usr/bin/bash "$@""#;
-const STRICT: &str = include_str!("strict.sh");
+const STRICT: &str = concat!(
+    include_str!("strict/pipes.sh"),
+    include_str!("strict/statements.sh"),
+    include_str!("strict/main.sh"),
+);
 
 fn process<'a>(words: impl IntoIterator<Item = &'a str>) -> Process {
     Process {
@@ -56,98 +60,4 @@ fn bash(options: &[&str], text: &str) -> Process {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::process::Command;
-
-    #[track_caller]
-    fn expect(passes: bool, scripts: &[&str]) {
-        for script in scripts {
-            let done =
-                Command::new("bash").args(["-c", super::STRICT, "bash", script]).output().unwrap();
-            let complaint = String::from_utf8_lossy(&done.stderr);
-            assert_eq!(done.status.success(), passes, "{script}\n{complaint}");
-        }
-    }
-
-    #[test]
-    fn a_command_that_fails_fails_the_script_wherever_it_stands() {
-        expect(
-            false,
-            &[
-                "false\ntrue",
-                "false; true",
-                "false && true\ntrue",
-                "! true\ntrue",
-                "cat <<END\na\nEND\n\n# Next\nfalse && true\n(true)",
-                "false | cat",
-                "false | cat | cat >/dev/null 2>&1",
-                "false | cat; exit 0",
-                "false | cat && echo done",
-                "false | cat || exit 1",
-                "false | while read -r line; do :; done",
-                "(cd / && false | cat)",
-                "output=$(false | cat)",
-                "tests() { false | cat; }\ntests\ntrue",
-                "for i in 1 2; do\n false | cat\ndone",
-                "trap 'echo bye' EXIT\nfalse | cat",
-                "false | cat || true\nfalse | tee\ntrue",
-                "false && echo ok; echo done",
-                "tests() {\n false && echo ok\n echo done\n}\ntests",
-                "tests() { false; }\ntests && echo ok; echo done",
-                "for code in 1 0; do sh -c \"exit $code\" && echo ok; done",
-                "for word in a b; do ! echo a | grep -q $word; done",
-                "if true; then\n cd /missing && true\n echo\nfi",
-                "if",
-            ],
-        );
-    }
-
-    #[test]
-    fn what_fails_in_a_plain_shell_still_fails() {
-        let tests = "sh -c 'echo FAILED; false'";
-        expect(
-            false,
-            &[
-                &format!("! {tests} | grep -q FAILED"),
-                &format!("! ({tests} | grep -q FAILED)"),
-                &format!("if {tests} | grep -q FAILED; then exit 1; fi"),
-                &format!("{tests} | grep -q FAILED && exit 1 || true"),
-                "! yes FAILED | grep -q FAILED",
-                "test -z \"$(false | cat; echo FAILED)\"",
-                "set +e\nfalse | cat\nexit ${PIPESTATUS[0]}",
-                "[ -f /missing ] && true",
-            ],
-        );
-    }
-
-    #[test]
-    fn ordinary_idioms_pass() {
-        expect(
-            true,
-            &[
-                "yes | head -1 && true",
-                "! echo ok | grep -q FAILED",
-                "echo ok | grep -q FAILED && exit 1\ntrue",
-                "[ -f /missing ] && . /missing\ntrue",
-                "test \"$(grep x /dev/null | wc -l)\" = 0",
-                "false | cat || true\necho a | cat | cat\nfor i in 1; do echo; done",
-                "(false | cat) || true; { false | cat; } || :",
-                "tests() { false | cat; }\ntests || echo ignored",
-                "count=$(false | cat || true)",
-                "set +e\nfalse | cat\nfalse\ntest $? = 1",
-                "false ||\n true\nif false; then\n echo\nelse\n echo\nfi\necho",
-                "eval 'false ||\ntrue'\necho\necho",
-                "for code in 1 0; do sh -c \"exit $code\" && break; done",
-                "for code in 1 0; do sh -c \"exit $code\" && { echo ok; break; }; done",
-                "for name in /missing /; do [ -d $name ] && echo $name; done",
-                "false && ready=yes; false && echo ok || echo no; true",
-                "probe() { false && true; echo; }\nif probe; then echo; fi; probe || true",
-                "if false && true; then exit 1; else echo; fi; while ! true; do :; done",
-                "{ false && true; echo; } || true",
-                "! false; (false) || echo no",
-                "set -uo pipefail\ntrue | cat\ntest $# = 0",
-                "[[ abc =~ (b) ]]\ntest ${BASH_REMATCH[1]} = b; : word; test $_ = word",
-            ],
-        );
-    }
-}
+mod tests;
