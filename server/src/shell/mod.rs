@@ -43,7 +43,15 @@ pub fn as_root_in_namespace(
 
 /// A user's script, which fails if any of its commands does.
 pub fn strict(text: &str) -> Process {
-    bash(&["-c", STRICT, "bash"], text)
+    bash(&strict_options(text), text)
+}
+
+fn strict_options(text: &str) -> [&'static str; 4] {
+    // `$BASH_SOURCE` is empty here. A script that finds `$0` different takes itself for a library, and
+    // runs nothing.
+    let name = if text.contains("BASH_SOURCE") { "" } else { "bash" };
+    // The user's script starts on line 1, so errors give that script's own line numbers.
+    ["-c", r#"eval "$1"; eval "$__script""#, name, STRICT]
 }
 
 /// Fails if a user's script has a syntax error, and runs none of the script.

@@ -4,9 +4,14 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 #[track_caller]
 fn expect(passes: bool, scripts: &[&str]) {
+    let project = tempfile::tempdir().unwrap();
     for script in scripts {
-        let done =
-            Command::new("bash").args(["-c", super::STRICT, "bash", script]).output().unwrap();
+        let done = Command::new("bash")
+            .args(super::strict_options(script))
+            .arg(script)
+            .current_dir(&project)
+            .output()
+            .unwrap();
         let complaint = String::from_utf8_lossy(&done.stderr);
         assert_eq!(done.status.success(), passes, "{script}\n{complaint}");
     }
@@ -41,6 +46,8 @@ fn a_command_that_fails_fails_the_script_wherever_it_stands() {
             "for code in 1 0; do sh -c \"exit $code\" && echo ok; done",
             "for word in a b; do ! echo a | grep -q $word; done",
             "if true; then\n cd /missing && true\n echo\nfi",
+            "main() { false; }\nif [[ \"${BASH_SOURCE[0]}\" == \"$0\" ]]; then main; fi",
+            "TESTS=/bin/false; $TESTS && echo ok; true",
             "if",
         ],
     );
@@ -91,6 +98,9 @@ fn ordinary_idioms_pass() {
             "if false && true; then exit 1; else echo; fi; while ! true; do :; done",
             "{ false && true; echo; } || true",
             "! false; (false) || echo no",
+            "(test -d /missing) && echo; VERBOSE=false; $VERBOSE && set -x; true",
+            "clean() { [ -n \"$pid\" ] && [ -d / ] && kill \"$pid\"; true; }; trap clean EXIT",
+            "true && true\ntest $LINENO -le 2",
             "set -uo pipefail\ntrue | cat\ntest $# = 0",
             "[[ abc =~ (b) ]]\ntest ${BASH_REMATCH[1]} = b; : word; test $_ = word",
         ],
@@ -164,7 +174,6 @@ fn an_excuse_covers_its_own_pipeline_and_no_other() {
             "tests() { true && false | cat; }; tests; true",
             "echo \"false | cat || true\"; false | cat; true",
             "false | cat || true\nexit ${PIPESTATUS[0]}",
-            ". <(echo \"helper() { :; }\"); false | helper; true",
         ],
     );
     expect(
@@ -180,9 +189,20 @@ fn an_excuse_covers_its_own_pipeline_and_no_other() {
             "run() { \"$1\" | cat; }\nrun false || true\nrun true",
             "false | cat || true\ntest ${PIPESTATUS[0]} = 1",
             "echo | cat; : word || true; test $_ = word; [[ -f /missing || true ]]",
-            ". <(echo \"helper() { false | cat || true; }\"); helper",
         ],
     );
+}
+
+#[test]
+fn a_sourced_file_is_held_to_the_rules_only_if_it_is_the_projects() {
+    let library = "tests() { false | cat; }; lint() { false lint | cat || true; echo; }";
+    let source = |file: &str| format!("echo '{library}' >lib.sh; . {file}");
+    for own in ["./lib.sh", "$PWD/lib.sh"] {
+        expect(false, &[&format!("{}; tests; true", source(own))]);
+        expect(true, &[&format!("{}; lint; tests || true", source(own))]);
+    }
+    expect(true, &[&format!("{}; tests", source("<(cat lib.sh)"))]);
+    expect(false, &[&format!("{}; false | tests; true", source("<(cat lib.sh)"))]);
 }
 
 /// In these, `@` stands for a command. Each passes if that command does.

@@ -89,7 +89,7 @@ fn a_pipe_fails_the_check_in_an_image_without_bash() {
         report["check"]["output"]
             .as_str()
             .unwrap()
-            .starts_with("1\npaddock: a command in the pipe"),
+            .starts_with("1\npaddock: command 1 of 2 in the pipe"),
         "{report:#}"
     );
     bed.start_run("lines", "--setup $'false | cat\\ntrue' -- true")

@@ -1,8 +1,8 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # The parts of the script share their variables.
-# Runs the script in $1, which fails if any of its commands does.
+# Readies the shell and `__script` for the script in $2, which is to fail if any of its commands does.
 
-__script=$1
-shift
+__script=$2
+shift 2
 __is_after_guard=
 
 # Prints a script as bash itself writes it, which is the form of $BASH_COMMAND. Fails on a syntax error.
@@ -28,7 +28,7 @@ __reads_statuses() {
 }
 
 __complain() {
-    echo "paddock: $2 ended with status $1. To let it fail, add \`|| true\`" >&2
+    echo "paddock: $2 ended with status $1. That ends the script, unless \`|| true\` follows" >&2
 }
 
 # Takes the last pipeline's statuses, and the script's `$_`, which so stays as it was.
@@ -52,9 +52,9 @@ else
     __form=$__script
 fi
 trap 'exit 1' USR1
-# This trap gives each function's last pipeline a command to be looked back from. So do the `exit` below
-# for the script, and the trap on EXIT for a subshell.
+# These give the last pipeline of the script and of each function a command to be looked back from, as
+# the trap on EXIT does for a subshell.
+__script+=$'\n\nexit'
 trap : RETURN
 trap '{ __before_command "${PIPESTATUS[@]}" "$_"; } 9>&2 2>/dev/null' DEBUG
 set -eT
-eval "$__script"$'\n\nexit'

@@ -7,6 +7,7 @@
 
 __main_shell=$BASHPID
 __shell=$BASHPID
+__project=$PWD
 __previous=
 __second_previous=
 __previous_options=
@@ -51,11 +52,14 @@ __is_always_excused() {
     [[ $is_used ]]
 }
 
-# A function or a subshell ends before the mark that follows it is reached, so those go by the text.
+# A function or a subshell ends before the mark that follows it is reached, and a sourced file has no marks,
+# so those go by the text.
 __is_excused() {
     local command commands=("${__command_at_depth[@]}" "$__assignment")
     [[ $BASH_COMMAND != @(:|case)' __excused '* ]] || return 0
-    [[ $__shell == "$__main_shell" ]] || commands+=("$__second_previous | $__previous" "$__previous")
+    [[ $__shell == "$__main_shell" && ! $__previous_file ]] || commands+=("$__second_previous | $__previous" "$__previous")
+    local __form=$__form
+    [[ ! -f $__previous_file ]] || __form+=$(__normal_form "$(<"$__previous_file")")
     for command in "${commands[@]}"; do
         __is_always_excused "$command" && return 0
     done
@@ -64,18 +68,20 @@ __is_excused() {
 
 # Takes the statuses of the last pipeline. Bash keeps those until another command has ended.
 __check_pipeline() {
-    local status
+    local status position=0 pipeline=$__previous
     [[ ${*: -1} == 0 && ($- == *e* || $__assignment) && $* != "$__excused_statuses" ]] || return 0
-    # A file that the script sources, such as nvm.sh, was written for a shell's usual rules.
-    [[ $__previous_file == "${BASH_SOURCE[0]-}" ]] || return 0
+    # A sourced file from outside the project, such as nvm.sh, was written for a shell's usual rules.
+    [[ $__previous_file != /* || $__previous_file == "$__project"/* ]] || return 0
     for status; do
+        position=$((position + 1))
         # A writer whose reader has had enough ends with SIGPIPE.
         [[ $status == 0 || $status == 141 ]] && continue
         if __is_excused; then
             [[ $BASH_COMMAND == ': __excused '* ]] || __excused_statuses=$*
             return 0
         fi
-        __complain "$status" "a command in the pipe with \`$__previous\`" 2>&9
+        [[ $__form != *"$__second_previous | $__previous"* ]] || pipeline="$__second_previous | $__previous"
+        __complain "$status" "command $position of $# in the pipe with \`$pipeline\`" 2>&9
         trap - DEBUG
         # A subshell's own status could be negated, so the script is told directly.
         [[ $BASHPID == "$__main_shell" ]] || kill -USR1 "$__main_shell"
@@ -103,5 +109,7 @@ __look_back() {
     __second_previous=$__previous
     __previous=$BASH_COMMAND
     __previous_options=$-
-    __previous_file=${BASH_SOURCE[2]-${BASH_SOURCE[0]-}}
+    __previous_file=${BASH_SOURCE[2]-}
+    # Versions of bash differ in what they call the file of the script's own functions.
+    [[ $__previous_file != "${BASH_SOURCE[0]-}" ]] || __previous_file=
 }

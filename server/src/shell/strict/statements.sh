@@ -25,11 +25,11 @@ __note_command() {
 __expects_failure() {
     local jump=$'&& (\\{ .*\n +)?(break|continue|return|exit)([ ;\n]|$)'
     local assignment=$'&& [A-Za-z_][A-Za-z0-9_]*=[^ ]*(\n|$)'
-    [[ $1 =~ $jump || $1 =~ $assignment ]] && return 0
-    case "${__last_of_script%% *}" in
-    '[' | '[[' | '(('* | test | grep | command | which | type | hash) ;;
-    *) return 1 ;;
-    esac
+    local question='(\[\[?|\(\(|test|grep|command|which|type|hash) ' flag='^"?\$\{?([A-Za-z_][A-Za-z0-9_]*)\}?"?$'
+    # This needs no record of the last command, which a subshell or a trap does not leave.
+    local only_a_question="^(\\( )?$question"$'[^&|;\n]*&& [^&]*$'
+    [[ $1 =~ $jump || $1 =~ $assignment || $1 =~ $only_a_question ]] && return 0
+    [[ $__last_of_script =~ ^$question || ($__last_of_script =~ $flag && ${!BASH_REMATCH[1]-} == false) ]] || return 1
     # The commands of a subshell are not seen from here, so one of those may have failed since.
     local rest=${1##*"$__last_of_script"}
     [[ $rest == *'&&'* && $rest != *' ) && '* ]]
@@ -38,7 +38,7 @@ __expects_failure() {
 # Takes a status, and the statement's number.
 __judge_statement() (
     trap - DEBUG
-    [[ $- == *e* ]] && ! __expects_failure "${__statements[$2]}" || exit 0
+    [[ $- == *e* && ! $__is_exiting ]] && ! __expects_failure "${__statements[$2]}" || exit 0
     trap '__complain "$1" "\`${__statements[$2]}\`"' ERR
     (exit "$1")
 )
