@@ -130,6 +130,9 @@ fn a_statement_that_fails_fails_the_script_whatever_its_parts_are() {
             "echo 1 | while read -r line; do false && echo ok; echo next; done",
             "shopt -s extglob\nls /@(missing|gone) && echo ok; true",
             "set -u; IFS=:_; false && true; true",
+            "[ -d / ] && false test__status.py && echo ok\ntrue",
+            "false && echo ok\necho done \\",
+            "false && echo ok\ncat <<END\nunended\n  END",
         ],
     );
 }

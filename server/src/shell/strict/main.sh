@@ -10,6 +10,7 @@ __normal_form() (
     shopt -s extglob
     eval "__form() { :
 $1
+
 }" 2>/dev/null && declare -f __form
 )
 
@@ -48,6 +49,10 @@ __before_command() {
 if __form=$(__normal_form "$__script"); then
     [[ $__form != *@('&&'|'! ')* ]] || __add_guards
     [[ $__form != *' | '* ]] || __mark_excuses
+elif [[ $__script == *'<<'* ]]; then
+    # Bash only warns of a here-document that does not end, and the script would run with no guards.
+    echo 'paddock: the script has a syntax error, or a here-document that does not end' >&2
+    exit 2
 else
     __form=$__script
 fi

@@ -17,7 +17,10 @@ __make_guard() {
 
 # Keeps the script's own last command, before each command.
 __note_command() {
-    [[ $BASH_COMMAND == 'case $? in ' || $BASH_COMMAND == *__status* ]] || __last_of_script=$BASH_COMMAND
+    case $BASH_COMMAND in
+    'case $? in ' | '__status=$?' | *" \$__status"*) ;;
+    *) __last_of_script=$BASH_COMMAND ;;
+    esac
 }
 
 # Whether the statement asks a question, as `[ -f .env ] && . .env` does, or acts on the answer, as
