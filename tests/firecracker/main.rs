@@ -58,6 +58,10 @@ fn two_sessions_are_apart_with_closed_egress_and_an_audit_trail() {
     let before = time_on_host(&bed);
     bed.create_session("two", "");
 
+    // Each IPv6 address is permanent and `nodad`, so none turns up late and fails a browser's page.
+    let flags = "grep eth0 /proc/net/if_inet6 | tr -s ' ' | cut -d ' ' -f 5";
+    assert_eq!(bed.ssh("two", flags).ok(), "82\n82");
+
     // Both come from one snapshot, and each must have become a machine of its own.
     let identity = "hostname; cat /etc/machine-id; head -c 16 /dev/urandom | base64; date +%s";
     let [one, two] = ["one", "two"]

@@ -48,8 +48,9 @@ fn chromium_opens_an_allowed_site_with_the_database_that_its_guest_makes() {
     assert_eq!(bed.ssh("s", pretend).ok(), "agent");
     bed.run("rsync -a s@gateway:home/ browser-home; sed -i \"s|/etc/paddock|$PWD/browser-home|\" browser-home/.pki/nssdb/*").ok();
     let flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --dump-dom";
-    let page =
-        bed.as_guest("s", &format!("HOME=$PWD/browser-home chromium {flags} {PAGE}browser")).ok();
+    // Chromium exits with 0 when a page fails to load, and gives the cause only on stderr.
+    let open = format!("HOME=$PWD/browser-home chromium {flags} {PAGE}browser 2>&1");
+    let page = bed.as_guest("s", &open).ok();
     assert!(page.contains(TEXT), "{page}");
     bed.event("s", json!({"kind": "http", "path": "/browser", "status": 200}));
 }

@@ -52,10 +52,15 @@ pub const SIGNALS: &[(u8, &str)] = &[
 ];
 
 /// The guest's side of the network, as input for `ip -batch`.
+///
+/// The kernel's own link-local address would appear a second or two after the boot, once it had been
+/// checked for duplicates. Chromium takes that for a new network, and fails the page that it is loading.
 pub fn network_script() -> String {
     format!(
         "link set lo up\n\
+         link set eth0 addrgenmode none\n\
          link set eth0 up\n\
+         address add fe80::2/64 dev eth0 nodad\n\
          address add {ADDRESS}/30 dev eth0\n\
          route add default via {GATEWAY}\n\
          address add {ADDRESS_V6}/64 dev eth0 nodad\n\
