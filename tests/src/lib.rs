@@ -3,6 +3,8 @@
 //! Everything in it is real, except that the stand-in tier has no VMM. Helpers here panic with all
 //! that they saw, since they only ever serve a test.
 
+#[cfg(test)]
+mod architecture;
 mod cluster;
 mod emulator;
 mod fleet;

@@ -1,7 +1,7 @@
 //! What leaves a session, as the mock internet sees it.
 
 mod interception;
-mod layers;
+
 mod transparency;
 
 use paddock_protocol::guest::GATEWAY;
