@@ -6,10 +6,12 @@ mod files;
 mod hosts;
 mod people;
 mod policies;
+mod problem;
 mod processes;
 mod runs;
 mod templates;
 mod volumes;
+mod wire;
 
 use std::collections::BTreeMap;
 
@@ -18,24 +20,13 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::{
-    audit::*, diagnostics::*, files::*, hosts::*, people::*, policies::*, processes::*, runs::*,
-    templates::*, volumes::*,
+    audit::*, diagnostics::*, files::*, hosts::*, people::*, policies::*, problem::*, processes::*,
+    runs::*, templates::*, volumes::*, wire::*,
 };
 use crate::{
     DiskRate, Mebibytes, Name, Resources, SessionId, SnapshotId,
     policy::{Policy, Preset, RepoRefs, Rule},
 };
-
-/// An error, as in RFC 9457.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct Problem {
-    pub title: String,
-    pub status: u16,
-    /// Stable, for programs.
-    pub code: String,
-    /// The cause and the next step, for people.
-    pub detail: String,
-}
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Page<T> {
@@ -245,17 +236,4 @@ pub struct ServerInfo {
     pub audit_key: String,
     /// Where browsers reach it, if its operator has said.
     pub public_url: Option<String>,
-}
-
-/// The name of a unit variant on the wire, which is also how Postgres and people see it.
-pub fn wire_name(variant: &impl Serialize) -> String {
-    match serde_json::to_value(variant) {
-        Ok(serde_json::Value::String(name)) => name,
-        _ => String::new(),
-    }
-}
-
-/// The reverse of [`wire_name`].
-pub fn from_wire_name<T: serde::de::DeserializeOwned>(name: &str) -> serde_json::Result<T> {
-    serde_json::from_value(name.into())
 }
