@@ -1,4 +1,4 @@
-//! Users, read from the image's own files. NSS would load the image's C library into ours.
+//! Users, read from the image's own files. glibc's lookup would load the image's NSS modules.
 
 use std::{fs, path::Path};
 

@@ -2,8 +2,8 @@
 //!
 //! One program plays two parts. As PID 1 it boots the machine and reaps orphans ([`init`]). Its
 //! child answers the host ([`link`]) and owns the processes that users start, which therefore
-//! outlive any connection. It depends on nothing in the session's image: it brings its own C
-//! library, and takes auditd and kernel modules from the read-only toolbox disk.
+//! outlive any connection. The agent depends on nothing in the session's image: it is a static
+//! binary, and takes auditd and kernel modules from the read-only toolbox disk.
 //!
 //! Nothing here is a security control. Root in the guest can replace all of it.
 

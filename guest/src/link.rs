@@ -12,7 +12,7 @@ use tokio::{
 use tokio_vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockAddr, VsockListener};
 
 use crate::{
-    Machine, activity, auditd, channels::Channels, identity, services, trust, volumes,
+    Machine, activity, auditd, channels::Channels, identity, services, sys, trust, volumes,
     vsock::ShortWrites,
 };
 
@@ -28,6 +28,7 @@ struct Agent {
 pub async fn serve(machine: Machine) -> Result<()> {
     // A session that runs out of memory must stay reachable. Containers may not allow this.
     let _ = fs::write("/proc/self/oom_score_adj", "-1000");
+    sys::use_builtin_resolver();
     let agent = Arc::new(Agent { machine, channels: Arc::default() });
     match &agent.machine {
         Machine::Virtual => {

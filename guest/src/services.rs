@@ -53,7 +53,7 @@ pub fn hand_over_to_systemd() -> Result<()> {
         "[Unit]\nDefaultDependencies=no\nIgnoreOnIsolate=yes\nSuccessAction=reboot\n\
          [Service]\nExecStart={} serve\nRestart=on-failure\nKillMode=process\nOOMPolicy=continue\n\
          TasksMax=infinity\nLimitNOFILE=65536:1048576\nIgnoreSIGPIPE=no\n",
-        program::command_line(),
+        program::path(),
     );
     fs::create_dir_all(format!("{UNITS}/sysinit.target.wants"))?;
     fs::write(format!("{UNITS}/{UNIT}"), unit)?;

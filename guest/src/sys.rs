@@ -49,6 +49,22 @@ pub fn reseed(entropy: [u8; 32]) -> io::Result<()> {
     ioctl(&device, RNDRESEEDCRNG, &())
 }
 
+/// Has glibc look up hosts in `/etc/hosts` and DNS, whatever the image's `nsswitch.conf` says. Any
+/// other source is a shared library, which a static program cannot load safely.
+pub fn use_builtin_resolver() {
+    #[cfg(target_env = "gnu")]
+    {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(
+                database: *const libc::c_char,
+                sources: *const libc::c_char,
+            ) -> libc::c_int;
+        }
+        // SAFETY: both strings end in NUL, and are never freed.
+        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    }
+}
+
 /// Makes `command` run with `root` as its root folder.
 pub fn chrooted(command: &mut Command, root: &str) -> io::Result<()> {
     let root = CString::new(root)?;

@@ -12,11 +12,18 @@ use crate::{
 
 const OLD_AGENT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/0.1.0/paddock-guest");
 
+/// The old agent was linked dynamically, and looks for its C library beside itself.
+fn copy_old_agent_to(bed: &Testbed, folder: &str) {
+    bed.write("old_agent.sh", include_str!("old_agent.sh"));
+    bed.run(&format!("mkdir {folder}; cd {folder}; sh ../old_agent.sh {OLD_AGENT}")).ok();
+}
+
 /// A host whose own agent is the old one has nothing newer to give its guests.
 fn restart_host_with_old_agent(bed: &Testbed) {
     bed.kill_host_agent();
     bed.wait_until_host_is(false);
-    bed.on_host(&format!("cp {OLD_AGENT} agent/")).ok();
+    copy_old_agent_to(bed, "old");
+    bed.on_host("cp $TESTBED/old/* agent/").ok();
     bed.start_host(&format!("GUEST_AGENT={OLD_AGENT}"));
     bed.wait_for_host();
 }
@@ -86,7 +93,10 @@ fn install_agent(bed: &Testbed, agent: &Path) {
 #[test]
 fn a_session_that_was_paused_with_its_memory_gets_the_trust_on_firecracker() {
     let bed = Testbed::start(&World::unique_name(), Tier::Firecracker);
-    install_agent(&bed, OLD_AGENT.as_ref());
+    copy_old_agent_to(&bed, "old");
+    bed.write("old/launcher.c", include_str!("old_agent.c"));
+    bed.run("cd old; gcc -static -o launcher launcher.c").ok();
+    install_agent(&bed, "old/launcher".as_ref());
     bed.write("p.toml", "[[http]]\ndestination = 'www.origin.test'\nmethods = ['GET']");
     bed.create_session("dev", "--policy p.toml --idle 20s");
     let disk = DEV.folder(DEFAULT_CACHE_DIR.as_ref()).join("disk.ext4");

@@ -52,7 +52,7 @@ async fn run_host(config: &Path) -> Result<()> {
     let programs = Testbed::programs();
     // For tests of the agents that older releases left running.
     let agent = std::env::var_os("GUEST_AGENT").map_or(programs.join("paddock-guest"), Into::into);
-    let vmm = StandIn::new(&supervisor.config.state_dir, &agent).await?;
+    let vmm = StandIn::new(&supervisor.config.state_dir, &agent)?;
     supervisor.serve(Arc::new(vmm), programs.join("paddock")).await
 }
 

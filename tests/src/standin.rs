@@ -12,7 +12,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use paddock_agent_host::{
     config::DEFAULT_CACHE_DIR,
-    images::{TOOLBOX, initramfs::agent_files},
+    images::TOOLBOX,
     snapshots::Snapshot,
     store::reflink,
     vm::{Folder, Launch, Run, TAP, Vmm, connect_in_jail},
@@ -29,13 +29,11 @@ pub struct StandIn {
 }
 
 impl StandIn {
-    pub async fn new(state_dir: &Path, agent: &Path) -> Result<Self> {
+    pub fn new(state_dir: &Path, agent: &Path) -> Result<Self> {
         let folder = state_dir.join("agent");
         if !folder.exists() {
             fs::create_dir(&folder)?;
-            for (name, file) in agent_files(agent).await? {
-                fs::copy(file, folder.join(name))?;
-            }
+            fs::copy(agent, folder.join("paddock-guest"))?;
         }
         Ok(Self { state_dir: state_dir.to_owned(), agent: agent.to_owned() })
     }

@@ -40,5 +40,4 @@ mount --bind -o ro proc/sys proc/sys
 mount --move . /
 # Root in there shares this machine's kernel, and must not change it by accident.
 exec setpriv --bounding-set=-audit_control,-mknod,-sys_boot,-sys_module,-sys_rawio,-sys_time \
-    chroot . /run/paddock/agent/ld.so --library-path /run/paddock/agent \
-    /run/paddock/agent/paddock-guest init /run/paddock/link/agent.sock
+    chroot . /run/paddock/agent/paddock-guest init /run/paddock/link/agent.sock

@@ -174,7 +174,7 @@ fn a_hostile_guest_cannot_write_outside_the_target() {
             "#!/bin/sh\ncase $* in *stat*) echo '{folder}';; *) cat /workspace/evil.tar;; esac"
         ),
     );
-    bed.run("rsync --chmod=755 liar s@gateway: && ssh s@gateway sudo mount --bind liar /run/paddock/agent/ld.so").ok();
+    bed.run("rsync --chmod=755 liar s@gateway: && ssh s@gateway sudo mount --bind liar /run/paddock/agent/paddock-guest").ok();
     bed.run("mkdir outside work; echo mine >outside/file; cd work; echo evil >file; ln -s $TESTBED/outside link; ln -s $TESTBED/outside/file alias; ln file hard").ok();
     for (make, refusal) in [
         ("tar -Pcf ../evil.tar --transform 's,^,../outside/,' file", Some("leads out")),

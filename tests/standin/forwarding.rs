@@ -29,6 +29,8 @@ fn forwarded_connections_start_inside_the_guest() {
     let bed = Testbed::shared();
     bed.create_session("s", "");
     serve(&bed, "s");
+    // The agent resolves `localhost` by itself, whatever modules the image would have it load.
+    bed.ssh("s", "echo 'hosts: absent' | sudo tee /etc/nsswitch.conf").ok();
     // As VS Code does it.
     bed.run("mkfifo script").ok();
     bed.background("ssh", "ssh -T -D 9100 -L 9101:localhost:7000 s@gateway bash <>script");

@@ -19,8 +19,7 @@ for path in glob.glob("/proc/[0-9]*/fd/*"):
     _, _, pid, _, number = path.split("/")
     try:
         with open(f"/proc/{pid}/comm") as name:
-            # A stand-in guest's agent is started through its loader.
-            if name.read().strip() not in ("paddock", "testbed", "ld.so"):
+            if name.read().strip() not in ("paddock", "testbed", "paddock-guest"):
                 continue
         process = os.pidfd_open(int(pid))
         borrowed = ctypes.CDLL(None).syscall(PIDFD_GETFD, process, int(number), 0)

@@ -7,13 +7,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{
-    programs::{command, run},
-    records,
-};
+use crate::records;
 
-/// Kernel arguments that start the agent from [`for_guests`]. Its own arguments follow.
-pub const START_AGENT: &str = "LD_LIBRARY_PATH=/agent rdinit=/agent/paddock-guest --";
+/// Kernel arguments that start the agent from [`for_guests`]. The agent's own arguments follow.
+pub const START_AGENT: &str = "rdinit=/agent/paddock-guest --";
 
 /// An archive in cpio's "newc" format, which is what the kernel unpacks.
 pub struct Initramfs {
@@ -41,10 +38,6 @@ impl Initramfs {
         self.entry(name, 0o100_755, content);
     }
 
-    fn symlink(&mut self, name: &str, target: &str) {
-        self.entry(name, 0o120_777, target.as_bytes());
-    }
-
     fn entry(&mut self, name: &str, mode: usize, content: &[u8]) {
         self.entries += 1;
         // Inode, mode, owner, group, links, time, size, four device numbers, name size, checksum.
@@ -69,27 +62,11 @@ pub fn installed_agent() -> Result<PathBuf> {
     Ok(agent)
 }
 
-/// The agent, its loader and its libraries, each with its name in a guest's agent folder.
-pub async fn agent_files(agent: &Path) -> Result<Vec<(String, PathBuf)>> {
-    let mut files = vec![("paddock-guest".to_owned(), agent.to_owned())];
-    for line in run(command("ldd").arg(agent)).await?.lines() {
-        match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [name, "=>", path, _] => files.push((name.to_owned(), path.into())),
-            [path, _] if path.starts_with('/') => files.push(("ld.so".to_owned(), path.into())),
-            _ => {}
-        }
-    }
-    Ok(files)
-}
-
-pub async fn for_guests(agent: &Path, toolbox: &Path) -> Result<Vec<u8>> {
+/// The agent is a static binary, so a guest needs nothing else to start it.
+pub fn for_guests(agent: &Path, toolbox: &Path) -> Result<Vec<u8>> {
+    let program = fs::read(agent).with_context(|| format!("cannot read {}", agent.display()))?;
     let mut archive = Initramfs::with_modules(toolbox)?;
     archive.folder("agent");
-    for (name, path) in agent_files(agent).await? {
-        let content = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        archive.file(&format!("agent/{name}"), &content);
-    }
-    archive.folder("lib64");
-    archive.symlink("lib64/ld-linux-x86-64.so.2", "/agent/ld.so");
+    archive.file("agent/paddock-guest", &program);
     Ok(archive.finish())
 }

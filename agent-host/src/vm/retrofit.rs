@@ -21,7 +21,6 @@ use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::Guest;
-use crate::images::initramfs::agent_files;
 
 /// How much of a command's output is kept for an error.
 const KEPT_OUTPUT: usize = 500;
@@ -53,13 +52,9 @@ async fn install(guest: &Guest) -> Result<()> {
     if execute(guest, Command::Tool(is_done), Bytes::new()).await.is_ok() {
         return Ok(());
     }
-    for (name, path) in agent_files(guest.vmm.agent()).await? {
-        send(guest, &path, format!("{LENT_AGENT}/{name}")).await?;
-    }
-    let loader = format!("{LENT_AGENT}/ld.so");
     let agent = format!("{LENT_AGENT}/paddock-guest");
-    let words = [&loader, "--library-path", LENT_AGENT, &agent, "retrofit"].map(str::to_owned);
-    execute(guest, Command::Argv(words.into()), Bytes::new()).await
+    send(guest, guest.vmm.agent(), agent.clone()).await?;
+    execute(guest, Command::Argv(vec![agent, "retrofit".to_owned()]), Bytes::new()).await
 }
 
 async fn send(guest: &Guest, file: &Path, path: String) -> Result<()> {

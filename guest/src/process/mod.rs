@@ -137,8 +137,8 @@ fn build_command(spec: &Process, account: &Account) -> Result<std::process::Comm
             "PATH",
             format!("{}:{}", spec.env.get("PATH").map_or(PATH, String::as_str), toolbox::PROGRAMS),
         );
-    if matches!(spec.command, Command::Tool(_) | Command::Sftp) {
-        // The image's libraries do not go with our C library.
+    if matches!(spec.command, Command::Sftp) {
+        // The image's libraries do not go with the toolbox's C library.
         command.env_remove("LD_PRELOAD");
     }
     Ok(command)

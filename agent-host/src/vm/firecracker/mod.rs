@@ -94,7 +94,7 @@ impl Firecracker {
         );
         let toolbox = images::TOOLBOX.import(&config.cache_dir, store).await?;
         let agent = initramfs::installed_agent()?;
-        let archive = initramfs::for_guests(&agent, &toolbox).await?;
+        let archive = initramfs::for_guests(&agent, &toolbox)?;
         let (cpu, kernel) = (cpu_identity()?, rustix::system::uname().release().to_owned());
         let images = format!("{} {}", toolbox.display(), short_hash(&archive));
         let snapshot_key =

@@ -34,7 +34,7 @@ pub async fn boot(binaries: &Path, toolbox: &Path, limit: Duration) -> Result<()
     check_machine()?;
     let folder = tempfile::tempdir()?;
     let (archive, config) = (folder.path().join("initramfs"), folder.path().join("vm.json"));
-    fs::write(&archive, initramfs::for_guests(&initramfs::installed_agent()?, toolbox).await?)?;
+    fs::write(&archive, initramfs::for_guests(&initramfs::installed_agent()?, toolbox)?)?;
     let vm = json!({
         "boot-source": {
             "kernel_image_path": toolbox.join("vmlinux"),

@@ -54,7 +54,7 @@ pub fn wrap_runtimes() -> Result<()> {
         fs::rename(WRAPPER, DIVERTED)?;
     }
     for (path, name) in [(WRAPPER, "runc"), (CRUN_WRAPPER, "crun")] {
-        let command = format!("{} runtime {name}", program::command_line());
+        let command = format!("{} runtime {name}", program::path());
         disk::replace(path, toolbox::script(&command), 0o755)?;
     }
     let config =
