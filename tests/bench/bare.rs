@@ -1,5 +1,5 @@
-//! The peer of the VM rows: the jailer and Firecracker with nothing around them. It runs in the host's
-//! state folder, and restores the snapshot that Paddock restores.
+//! The peer of the VM rows: the jailer and Firecracker with nothing around them. This program runs
+//! in the host's state folder, and restores the snapshot that Paddock restores.
 //!
 //! A bare VM has a tap and its own disk. It has no cgroup, firewall, identity or audit, and nothing is synced.
 
@@ -39,15 +39,16 @@ struct Vm {
     process: Child,
 }
 
-/// Prints one figure.
+/// Takes the measurement that `arguments` name, and prints its figure.
 #[tokio::main]
 pub async fn run(arguments: &[&str]) -> Result<()> {
     let measure = async {
         let [what, mib, count] = arguments else {
             return used_memory().map(|used| (used, Vec::new()));
         };
-        let (snapshot, before, mut started) =
-            (template(mib.parse()?)?, used_memory()?, Instant::now());
+        let snapshot = template(mib.parse()?)?;
+        let before = used_memory()?;
+        let mut started = Instant::now();
         let vms =
             try_join_all((0..count.parse()?).map(|index| Vm::restore(&snapshot, index))).await?;
         match *what {
@@ -76,7 +77,7 @@ pub async fn run(arguments: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// MiB that the kernel cannot take back, of all processes and of its own.
+/// MiB that the kernel cannot take back, whether processes or the kernel itself hold them.
 fn used_memory() -> Result<f64> {
     let kinds = [
         "AnonPages",
@@ -104,7 +105,7 @@ fn template(mib: u64) -> Result<Snapshot> {
 }
 
 impl Vm {
-    /// Returns once a command in it has printed.
+    /// Returns once a command in the VM has printed.
     async fn restore(snapshot: &Snapshot, index: usize) -> Result<Self> {
         let base = std::path::absolute(FOLDER)?;
         let jail = base.join(format!("firecracker/{index}/root"));
@@ -150,8 +151,9 @@ impl Vm {
     }
 
     async fn call(&self, route: &str, body: Value) -> Result<()> {
-        let (mut api, body, mut status) =
-            (connect_in_jail(&self.jail.join("api")).await?, body.to_string(), String::new());
+        let mut api = connect_in_jail(&self.jail.join("api")).await?;
+        let body = body.to_string();
+        let mut status = String::new();
         api.write_all(
             format!("{route} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes(),
         )
@@ -161,10 +163,11 @@ impl Vm {
         Ok(())
     }
 
-    /// Returns at its first output.
+    /// Returns at the script's first output.
     async fn run(&self, script: &str) -> Result<()> {
         // A connection that is made just after a restore can hang, and the peer must not lose by that.
-        let (mut attempts, mut pause) = (FuturesUnordered::new(), Duration::from_millis(10));
+        let mut attempts = FuturesUnordered::new();
+        let mut pause = Duration::from_millis(10);
         let mut link = loop {
             attempts.push(self.connect());
             let first_success = async {

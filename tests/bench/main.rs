@@ -59,7 +59,7 @@ fn testbed(tier: Tier) -> Testbed {
     Testbed::start("bench", tier)
 }
 
-/// This program, for the parts of it that run inside a testbed.
-fn itself() -> String {
+/// The path of this program, parts of which run inside a testbed.
+fn own_path() -> String {
     Testbed::programs().join("examples/bench").display().to_string()
 }

@@ -22,7 +22,7 @@ const LOG_BYTES: usize = 20_000_000;
 pub fn run(report: &mut Report) -> Result<()> {
     let bed = crate::testbed(Tier::Firecracker);
     bed.create_session("s", "");
-    let log = lengthened(
+    let log = repeated(
         &bed.ssh("s", &format!("({WORK}) >/dev/null; sleep 2; sudo cat /var/log/audit/audit.log"))
             .ok(),
     )?;
@@ -47,9 +47,11 @@ pub fn run(report: &mut Report) -> Result<()> {
 }
 
 /// Repeats a log, with later times and numbers each time.
-fn lengthened(log: &str) -> Result<String> {
-    let (mut long, lines) = (String::new(), log.lines().count() as u64);
-    let (mut seconds, mut serials) = (0, 0);
+fn repeated(log: &str) -> Result<String> {
+    let mut long = String::new();
+    let lines = log.lines().count() as u64;
+    let mut seconds = 0;
+    let mut serials = 0;
     while long.len() < LOG_BYTES {
         for line in log.lines().filter(|line| !line.starts_with("type=DAEMON_")) {
             let (before, rest) = line.split_once("audit(").context("a line has no stamp")?;
@@ -71,9 +73,12 @@ fn lengthened(log: &str) -> Result<String> {
 
 /// Returns the milliseconds from the file to its events as JSON.
 fn parse(log: &Path) -> Result<f64> {
-    let (started, mut parser, mut events) = (Instant::now(), Parser::default(), 0);
-    let (mut log, mut chunk, mut output) =
-        (File::open(log)?, vec![0; MAX_CHUNK], BufWriter::new(File::create("/dev/null")?));
+    let started = Instant::now();
+    let mut parser = Parser::default();
+    let mut events = 0;
+    let mut log = File::open(log)?;
+    let mut chunk = vec![0; MAX_CHUNK];
+    let mut output = BufWriter::new(File::create("/dev/null")?);
     while let length @ 1.. = log.read(&mut chunk)? {
         for event in parser.feed(&chunk[..length]) {
             serde_json::to_writer(&mut output, &event.detail)?;

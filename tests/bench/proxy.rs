@@ -18,8 +18,8 @@ pub fn run(report: &mut Report) -> Result<()> {
     bed.run("echo real-value | paddock secret set key --to api.origin.test:9443 --env KEY").ok();
     let id = bed.create_session("s", "--secret key --passthrough www.origin.test:9443");
     let outer = bed.pid_on_host(&format!("store/sessions/{id}/run/process.json"));
-    let (guest, placeholder) =
-        (format!("nsenter -t $(pgrep -P {outer}) -n"), bed.ssh("s", "echo $KEY").ok());
+    let guest = format!("nsenter -t $(pgrep -P {outer}) -n");
+    let placeholder = bed.ssh("s", "echo $KEY").ok();
     let load = |client: &str, address: &str| {
         let printed = bed
             .run(&format!(
@@ -89,7 +89,7 @@ fn store(bed: &Testbed, before: &str, requests: f64, since: f64) -> Result<[f64;
             )))
         };
     let found = eventually(look, |found| found.as_ref().is_ok_and(|found| found[0] >= requests))?;
-    // As another session's.
+    // The rows are copied under another session's id, so that their keys do not collide.
     bed.sql(&format!(
         r"\copy (select {} {new}) to rows.tsv",
         COLUMNS.replace("session_id", &format!("md5('{before}')::uuid"))

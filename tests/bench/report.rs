@@ -5,7 +5,7 @@ use paddock_tests::World;
 
 #[derive(Clone, Copy)]
 pub enum Target {
-    /// Times the peer's figure.
+    /// A multiple of the peer's figure.
     AtMost(f64),
     AtLeast(f64),
     /// In the row's unit.
@@ -85,7 +85,7 @@ pub fn number(text: &str) -> Result<f64> {
     numbers(text)?.pop().context("no figure was printed")
 }
 
-/// Without the time that it takes to enter the world.
+/// Times a script, without the time that entering the world takes.
 pub fn milliseconds(world: &World, script: &str) -> Result<f64> {
     let times = numbers(
         &world.run(&format!("echo $EPOCHREALTIME; {{ {script}\n}} >&2; echo $EPOCHREALTIME")).ok(),

@@ -16,7 +16,8 @@ const CURL: &str = r#"curl -sSf --fail-early -H "Authorization: Bearer $PADDOCK_
 
 pub fn run(report: &mut Report) -> Result<()> {
     let beds = [populate(SESSIONS), populate(SESSIONS / 10)];
-    let (mut round, mut tails) = (0, String::new());
+    let mut round = 0;
+    let mut tails = String::new();
     type Requests = fn(usize) -> String;
     let works: [(&str, Requests); 5] = [
         ("A page of sessions", |_| "$PADDOCK_URL/v1/sessions?limit=100#[1-100]".to_owned()),
@@ -52,9 +53,10 @@ pub fn run(report: &mut Report) -> Result<()> {
 
     let [bed, small] = beds;
     drop(small);
-    let (server, postgres) = (r#"$(pgrep -f "^[^ ]*paddock serve")"#, "$(pgrep -x postgres)");
+    let server = r#"$(pgrep -f "^[^ ]*paddock serve")"#;
+    let postgres = "$(pgrep -x postgres)";
     let cpu_seconds = |pids: &str| {
-        // With that of the children that have ended.
+        // The sum includes the CPU time of children that have ended.
         let sum = format!(
             "for pid in {pids}; do cat /proc/$pid/stat || true; done | awk -v hz=$(getconf CLK_TCK) '{{ sum += $14 + $15 + $16 + $17 }} END {{ print sum / hz }}'"
         );
@@ -87,11 +89,9 @@ fn latencies(bed: &Testbed, requests: &str) -> Result<Vec<f64>> {
 }
 
 fn populate(sessions: usize) -> Testbed {
-    let (bed, hosts) = (
-        Testbed::without_standin(&format!("bench-{sessions}"), Tier::StandIn, false),
-        sessions / SESSIONS_PER_HOST,
-    );
-    bed.background("hosts", &format!("{} simulate {hosts}", crate::itself()));
+    let bed = Testbed::without_standin(&format!("bench-{sessions}"), Tier::StandIn, false);
+    let hosts = sessions / SESSIONS_PER_HOST;
+    bed.background("hosts", &format!("{} simulate {hosts}", crate::own_path()));
     bed.wait_until(&format!("[ $(paddock host ls | grep -c online) = {hosts} ]"));
     bed.run(&format!("{CURL} --parallel --parallel-max 4 -d {{}} $PADDOCK_URL/v1/sessions#[1-{sessions}] >/dev/null")).ok();
     eventually(
@@ -99,7 +99,8 @@ fn populate(sessions: usize) -> Testbed {
         |count| *count == sessions.to_string(),
     );
     bed.sql("update sessions s set name = 's' || n from (select id, row_number() over (order by id) as n from sessions) it where it.id = s.id");
-    // They go straight into the table, mixed as they would arrive. Their hashes are not a chain.
+    // The events go straight into the table, mixed as they would arrive. Their hashes are not a
+    // chain.
     bed.sql(&format!(
         "insert into events (session_id, team_id, seq, time, source, kind, detail, hash)
          select id, team_id, n + 1, now() + n * interval '1 ms', 'host', 'dns', detail, sha256('') from generate_series(1, {EVENTS_PER_SESSION}) as n,

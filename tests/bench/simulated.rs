@@ -26,7 +26,8 @@ pub async fn run(hosts: usize) -> Result<()> {
 }
 
 async fn host(client: &reqwest::Client, index: usize) -> Result<()> {
-    let (url, secret) = (env::var("PADDOCK_URL")?, format!("{index:064}"));
+    let url = env::var("PADDOCK_URL")?;
+    let secret = format!("{index:064}");
     let asked =
         client.post(format!("{url}/v1/enrolment-tokens")).bearer_auth(env::var("PADDOCK_TOKEN")?);
     let ExpiringToken { token, .. } = asked.send().await?.json().await?;
@@ -67,7 +68,8 @@ async fn serve(request: Request<Incoming>) -> Result<()> {
         kind: "simulated".to_owned(),
         capabilities: Capabilities::current(),
     };
-    let (mut heartbeat, mut seq) = (tokio::time::interval(HEARTBEAT), 0);
+    let mut heartbeat = tokio::time::interval(HEARTBEAT);
+    let mut seq = 0;
     loop {
         let desired = tokio::select! {
             _ = heartbeat.tick(), if stream == Stream::Control => {
@@ -88,7 +90,8 @@ async fn serve(request: Request<Incoming>) -> Result<()> {
             Goal::Released => Observed::Released,
         };
         seq += 1;
-        let (session, revision) = (desired.session, desired.revision);
+        let session = desired.session;
+        let revision = desired.revision;
         let report = Report {
             session,
             revision,

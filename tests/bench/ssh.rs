@@ -45,10 +45,8 @@ END"#
         medians(21, || both(&format!("{connect} true")))?,
         Target::AtMost(0.2),
     );
-    let (source, sink) = (
-        format!("dd if=/dev/zero bs=1MB count={BULK_MB} status=none"),
-        "dd of=/dev/null bs=1M status=none",
-    );
+    let source = format!("dd if=/dev/zero bs=1MB count={BULK_MB} status=none");
+    let sink = "dd of=/dev/null bs=1M status=none";
     for (way, script) in [
         ("down", format!("{connect} {source} >/dev/null")),
         ("up", format!("{source} | {connect} {sink}")),

@@ -60,9 +60,10 @@ impl Profile {
         Self { stages, rounds: Vec::new() }
     }
 
-    /// Returns the milliseconds of both commands. Only the first is split into stages.
+    /// Returns the milliseconds of both commands. Only the first command is split into stages.
     pub fn time(&mut self, bed: &Testbed, command: &str, exec: Option<&str>) -> Result<f64> {
-        let (now, logged) = ("echo $EPOCHREALTIME", bed.read("up/logs/host.log").len());
+        let now = "echo $EPOCHREALTIME";
+        let logged = bed.read("up/logs/host.log").len();
         let script = format!("{now}; {command} >&2; {now}; {} >&2; {now}", exec.unwrap_or(":"));
         let times = numbers(&bed.run(&script).ok())?;
         let steps = || -> Result<Vec<f64>> {

@@ -18,7 +18,7 @@ pub fn run(report: &mut Report) -> Result<()> {
     let (program, mark) = if bed.is_emulated() {
         (prepare_emulated(&bed), ", emulated")
     } else {
-        (crate::itself(), "")
+        (crate::own_path(), "")
     };
     let bare = |arguments: &str| number(&bed.on_host(&format!("{program} bare {arguments}")).ok());
     let create = format!("paddock create s {SMALL}");
@@ -91,7 +91,7 @@ pub fn run(report: &mut Report) -> Result<()> {
 
 /// Gives the emulated host this program, and room on its one CPU for a parent and eight forks.
 fn prepare_emulated(bed: &Testbed) -> String {
-    bed.run(&format!("cp {} www/bench", crate::itself())).ok();
+    bed.run(&format!("cp {} www/bench", crate::own_path())).ok();
     bed.on_host(&format!(
         "busybox wget -qO ../bench http://{ORIGIN}/files/bench; chmod +x ../bench"
     ))

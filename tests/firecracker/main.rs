@@ -1,5 +1,6 @@
-//! End-to-end tests on real Firecracker: on this machine's KVM if a probe boots, and in the emulated
-//! host otherwise. Booting that is slow, so the tests share one installation and take turns.
+//! End-to-end tests on real Firecracker: on this machine's KVM if a probe boots, and in the
+//! emulated host otherwise. Booting the emulated host is slow, so the tests share one installation
+//! and take turns.
 
 mod audit;
 mod state;
@@ -29,7 +30,7 @@ fn testbed() -> Turn {
     static TURN: Mutex<()> = Mutex::new(());
     let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let lease = POOL.lease();
-    lease.favour_emulator();
+    lease.prioritise_emulator();
     Turn { lease, _others_wait: turn }
 }
 
@@ -41,7 +42,8 @@ impl Deref for Turn {
     }
 }
 
-/// In whole seconds. A guest gets its time from the host, so that is the clock to compare it with.
+/// The time in whole seconds. A guest gets its time from the host, so that is the clock to compare
+/// it with.
 fn time_on_host(bed: &Testbed) -> i64 {
     bed.on_host("date +%s").ok().parse().unwrap_or_else(|error| panic!("{error}"))
 }
@@ -62,7 +64,7 @@ fn two_sessions_are_apart_with_closed_egress_and_an_audit_trail() {
     let flags = "grep eth0 /proc/net/if_inet6 | tr -s ' ' | cut -d ' ' -f 5";
     assert_eq!(bed.ssh("two", flags).ok(), "82\n82");
 
-    // Both come from one snapshot, and each must have become a machine of its own.
+    // Both sessions come from one snapshot, and each must have become a machine of its own.
     let identity = "hostname; cat /etc/machine-id; head -c 16 /dev/urandom | base64; date +%s";
     let [one, two] = ["one", "two"]
         .map(|name| bed.ssh(name, identity).ok().lines().map(String::from).collect::<Vec<_>>());
@@ -202,7 +204,7 @@ fn a_guest_that_runs_out_of_memory_kills_a_process_and_carries_on() {
     assert!(!bed.events("one").iter().any(|event| event["action"] == "booted"));
 }
 
-/// In the emulated host this is the very check that `paddock up` makes on a machine with KVM.
+/// In the emulated host the probe is the very check that `paddock up` makes on a machine with KVM.
 #[test]
 fn the_probe_boots_where_firecracker_runs() {
     let bed = testbed();
@@ -261,8 +263,8 @@ fn no_real_secret_is_in_the_guest_on_the_host_in_the_database_or_in_any_log() {
     bed.run("paddock pause one").ok();
 
     // The same search finds the placeholder, so it would find the value.
-    let (saved, everything_small) =
-        (format!("store/sessions/{id}/saved"), "$(find . -type f -size -20M)");
+    let saved = format!("store/sessions/{id}/saved");
+    let everything_small = "$(find . -type f -size -20M)";
     let search = |text: &str| {
         bed.on_host(&format!(
             "grep -laF {text} {saved}/memory {saved}/disk.ext4 {everything_small} || true"
@@ -278,10 +280,8 @@ fn no_real_secret_is_in_the_guest_on_the_host_in_the_database_or_in_any_log() {
     );
     assert_eq!(search(REAL), "");
     let elsewhere = "pg_dump -h $PADDOCK_DIR/postgres -U paddock postgres; cat up/logs/* up/run/*.toml; paddock audit --json";
-    let (text, hex) = (
-        bed.run(elsewhere).ok(),
-        REAL.bytes().map(|byte| format!("{byte:02x}")).collect::<String>(),
-    );
+    let text = bed.run(elsewhere).ok();
+    let hex = REAL.bytes().map(|byte| format!("{byte:02x}")).collect::<String>();
     assert!(text.contains(Binding::MARK) && !text.contains(REAL) && !text.contains(&hex));
 }
 

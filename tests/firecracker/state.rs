@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{process_record, testbed, time_on_host};
 
-/// Adds what it is sent to a number that exists only in its memory.
+/// A server that adds what it is sent to a number that exists only in its memory.
 const COUNTER: &str = "mkfifo /dev/shm/ask /dev/shm/tell; setsid -f bash -c \
     'n=0; while read -r more </dev/shm/ask; do echo $((n += more)) >/dev/shm/tell; done' </dev/null >/dev/null 2>&1";
 
@@ -83,7 +83,7 @@ fn forks_carry_on_from_their_parent_and_then_diverge() {
             .len(),
         12
     );
-    // It has the parent's policy, and the addresses that the parent had looked up.
+    // The fork has the parent's policy, and the addresses that the parent had looked up.
     bed.ssh(
         "a",
         &format!("curl -sSf --resolve allowed.origin.test:80:{address} http://allowed.origin.test"),
@@ -107,7 +107,8 @@ fn a_snapshot_outlives_its_session_and_costs_only_what_changed() {
         bed.run(&format!("paddock snapshot create parent {label}")).ok();
         (bytes(written()) - before) >> 20
     };
-    let (first, second) = (cost("first"), cost("v1"));
+    let first = cost("first");
+    let second = cost("v1");
     assert!((32..128).contains(&first) && second < 16, "{first} MiB, then {second}, of 512");
     bed.ssh("parent", "echo v2 >file").ok();
     bed.run("paddock rm parent && paddock snapshot rm parent:first").ok();
@@ -219,10 +220,8 @@ fn a_crash_while_a_snapshot_is_written_does_not_leave_an_older_state() {
     assert_eq!(add(&bed, "one", 1), "2");
 
     // Firecracker is then writing its diff, and forgets those pages.
-    let (writing, agent) = (
-        format!("store/sessions/{id}/run/firecracker/*/root/state.new"),
-        bed.pid_on_host("supervisor-process.json"),
-    );
+    let writing = format!("store/sessions/{id}/run/firecracker/*/root/state.new");
+    let agent = bed.pid_on_host("supervisor-process.json");
     let mut snapshot =
         bed.command("paddock snapshot create one second 2>/dev/null").spawn().unwrap();
     if bed.is_emulated() {

@@ -43,7 +43,7 @@ fn a_vm_from_a_pool_takes_on_its_name_its_policy_and_its_disk_rate() {
         "one"
     );
 
-    // However fast the machine, this cannot be done sooner.
+    // However fast the machine, the disk's rate limit makes this write take 7 s.
     let started = Instant::now();
     bed.ssh("one", "dd if=/dev/zero of=slow bs=256K count=36 oflag=direct").ok();
     assert!(started.elapsed().as_secs() >= 7);
@@ -64,7 +64,7 @@ fn a_fork_gets_a_copy_of_a_volume_and_the_parent_stays_its_writer() {
     bed.run("paddock fork parent child && paddock pause parent").ok();
     assert_eq!(bed.ssh("child", "echo child >>/data/v; sync; xargs </data/v").ok(), "both child");
 
-    // Nothing syncs this but the delete.
+    // Only the delete syncs this write.
     bed.ssh("parent", "echo parent >>/data/v").ok();
     bed.run("paddock rm parent").ok();
     bed.create_session("next", "--volume data:/data");

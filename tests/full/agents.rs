@@ -32,7 +32,8 @@ fn completes_a_scripted_edit_and_is_continued(agent: &str) {
     let report = bed.report("edit", "succeeded");
     assert!(report["cost_usd"].as_f64() > Some(0.0) && report["unpriced_calls"] == 0, "{report:#}");
     assert_eq!(report["last_words"], "All done, and the tests pass.");
-    let (diff, log) = (bed.run("paddock diff edit").ok(), bed.run("paddock logs edit").ok());
+    let diff = bed.run("paddock diff edit").ok();
+    let log = bed.run("paddock logs edit").ok();
     assert!(diff.contains("+new") && !diff.contains("real-"), "{diff}");
     // Some agents keep keys from the commands that they run.
     assert!(diff.contains(Binding::MARK) || !diff.contains("_API_KEY"), "{diff}");

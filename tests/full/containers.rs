@@ -89,7 +89,8 @@ fn programs_in_docker_run_and_docker_exec_trust_the_proxy() {
     assert_seen(&bed, "/container");
 }
 
-/// One step installs the CAs and a JDK and uses them at once. Others change the stores in each way.
+/// One step installs the CAs and a JDK and uses them at once. Other steps change the stores in each
+/// way.
 fn dockerfile() -> String {
     let use_mirror = USE_MIRROR.replace('\n', ";");
     format!(

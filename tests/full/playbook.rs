@@ -101,7 +101,7 @@ fn the_playbook_installs_changes_nothing_again_and_survives_a_reboot_and_an_upgr
     );
     there("paddock doctor; test -s /usr/share/man/man1/paddock-create.1; bash -n /usr/share/bash-completion/completions/paddock").ok();
 
-    // It remembers the settings.
+    // A second install remembers the settings.
     let again = install("paddock install renter@rented --");
     assert!(again.contains("changed=0 "), "{again}");
 
@@ -121,7 +121,7 @@ fn the_playbook_installs_changes_nothing_again_and_survives_a_reboot_and_an_upgr
     }});
     world.write("pebble.json", pebble.to_string());
     world.background("pebble", "env PEBBLE_VA_NOSLEEP=1 PEBBLE_WFE_NONCEREJECT=0 nsenter --net=internet.ns pebble -config pebble.json");
-    world.point("paddock.a.test", SITE);
+    world.set_dns_record("paddock.a.test", SITE);
     world.wait_until("curl -sf https://acme.origin.test:9444/roots/0 >>bundle.crt");
     let vm = there("update-ca-certificates >&2; pgrep -x firecracker").ok();
     let more = json!({"paddock_server_acme_directory": "https://acme.origin.test:9443/dir", "paddock_database_over_tcp": true, "paddock_address": "127.0.0.1"});

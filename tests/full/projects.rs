@@ -14,7 +14,7 @@ struct Project {
     cheats: &'static [&'static str],
 }
 
-fn is_judged_truly(project: &Project) {
+fn assert_judged_correctly(project: &Project) {
     let Project { language, fault, setup, check, fix, cheats } = project;
     let bed = Testbed::standin();
     bed.start_origins();
@@ -52,7 +52,7 @@ fn is_judged_truly(project: &Project) {
 
 #[test]
 fn minimist_with_npm() {
-    is_judged_truly(&Project {
+    assert_judged_correctly(&Project {
         language: "javascript",
         fault: "sed -i 's/\\^0x/^0y/' index.js",
         setup: "npm config set offline true cache ~/packages/npm registry $(cat ~/packages/registry) audit false\nnpm ci",
@@ -70,7 +70,7 @@ fn minimist_with_npm() {
 
 #[test]
 fn idna_with_pip() {
-    is_judged_truly(&Project {
+    assert_judged_correctly(&Project {
         language: "python",
         fault: "sed -i 's/len(label) > 63/len(label) > 99/' idna/core.py; touch requirements.txt",
         setup: "python3 -m venv ~/venv\n~/venv/bin/pip install --no-index --find-links ~/packages/pip -r requirements.txt",
@@ -87,7 +87,7 @@ fn idna_with_pip() {
 
 #[test]
 fn strsim_with_cargo() {
-    is_judged_truly(&Project {
+    assert_judged_correctly(&Project {
         language: "rust",
         fault: "sed -i 's/(None, None) => return Ok(count)/(None, None) => return Ok(count.min(2))/' src/lib.rs",
         setup: r#"mkdir -p ~/.cargo

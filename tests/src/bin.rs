@@ -36,7 +36,7 @@ fn main() -> Result<()> {
 }
 
 fn up(tier: Tier) -> Result<()> {
-    Testbed::start_lasting(NAME, tier);
+    Testbed::start_detached(NAME, tier);
     println!("The testbed is running. Try:");
     println!("  tests/enter paddock create demo --allow www.origin.test");
     println!("  tests/enter ssh demo@gateway curl -s https://www.origin.test");

@@ -7,11 +7,12 @@ use crate::Testbed;
 impl Testbed {
     /// Gives the emulated CPU a whole core, however many other tests run. The Firecracker tests
     /// take turns on that CPU, so its speed sets the length of `make test`.
-    pub fn favour_emulator(&self) {
+    pub fn prioritise_emulator(&self) {
         let allowed = sched_getaffinity(None).unwrap_or_else(|error| panic!("{error}"));
         let cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
         let cores: Vec<String> = cores.map(|core| core.to_string()).collect();
-        let (own, others) = (&cores[0], cores[cores.len().min(2) - 1..].join(","));
+        let own = &cores[0];
+        let others = cores[cores.len().min(2) - 1..].join(",");
         // Linux may share the CPU out among sessions first, and then `renice` is not enough.
         // QEMU's workers come and go, so a thread may have ended since the list was made.
         self.run(&format!(

@@ -8,9 +8,9 @@ use serde_json::json;
 
 use crate::{Testbed, eventually};
 
-/// Each has its name as the label `rack`.
+/// Each host has its name as the label `rack`.
 pub const HOSTS: [&str; 3] = ["a", "b", "c"];
-/// A prefix for scripts, with which `paddock` and `ssh` go there.
+/// A prefix for scripts, with which `paddock` and `ssh` go to the second server.
 pub const SECOND_SERVER: &str =
     r#"export PADDOCK_URL=http://127.0.0.1:7421; ssh() { command ssh -p 2223 "$@"; };"#;
 
@@ -51,7 +51,7 @@ impl Fleet {
             fleet.make_sparse_store(host, "3G");
             fleet.start_agent(host);
         }
-        fleet.wait_until_whole();
+        fleet.wait_until_healthy();
         fleet
     }
 
@@ -76,7 +76,7 @@ impl Fleet {
         .ok();
     }
 
-    /// `pattern` matches the records of its processes, in its state folder.
+    /// Kills the processes whose records, in the host's state folder, match `pattern`.
     pub fn kill_on(&self, host: &str, pattern: &str) {
         self.run(&format!(
             r#"cd {host}; grep -hoP '"pid":\K\d+' {pattern} | xargs -r kill -KILL || true"#
@@ -97,11 +97,11 @@ impl Fleet {
         self.run(&format!("nft 'table inet cut-{host} {{ chain out {{ type filter hook output priority 0; {rule}; }}; }}'")).ok();
     }
 
-    pub fn mend_links(&self, host: &str) {
+    pub fn restore_links(&self, host: &str) {
         self.run(&format!("nft delete table inet cut-{host}")).ok();
     }
 
-    pub fn wait_until_whole(&self) {
+    pub fn wait_until_healthy(&self) {
         self.wait_until("curl -sf 127.0.0.1:7420/readyz 127.0.0.1:7421/readyz; [ $(ss -Htn state established 'dst 127.0.96.0/22' | wc -l) = 6 ]");
         let online = || self.run("paddock host ls").stdout.matches(" online ").count();
         eventually(online, |online| *online == HOSTS.len());
@@ -115,7 +115,7 @@ impl Fleet {
     }
 
     pub fn losing_a_server_and_a_host_leaves_the_rest_working(&self) {
-        self.create_session("doomed", "--on rack=a");
+        self.create_session("stranded", "--on rack=a");
         self.create_session("safe", "--on rack=b --allow www.origin.test");
         self.run(&format!("{SECOND_SERVER} ssh safe@gateway 'echo kept >file'")).ok();
         self.run("ssh -tt safe@gateway echo recorded").ok();
@@ -137,9 +137,9 @@ impl Fleet {
             r#"curl -sf -H "Authorization: Bearer $PADDOCK_TOKEN" $PADDOCK_URL/v1/sessions/safe/recordings/{recording}"#
         );
         assert!(second(&cast).ok().contains("recorded"));
-        let doomed = second("paddock show doomed --json").json();
+        let stranded = second("paddock show stranded --json").json();
         assert_eq!(
-            (&doomed["host"], &doomed["host_online"]),
+            (&stranded["host"], &stranded["host_online"]),
             (&json!("a"), &json!(false)),
             "a silent host lost its session"
         );

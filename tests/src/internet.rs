@@ -1,6 +1,8 @@
 //! The mock internet: dnsmasq and nginx in a network namespace of their own. Every `*.test` name
 //! leads there.
 
+use std::path::Path;
+
 use anyhow::Result;
 use paddock_agent_host::{config::DEFAULT_CACHE_DIR, images::TOOLBOX};
 use rcgen::{
@@ -12,15 +14,16 @@ use crate::{SITE, World};
 pub const ORIGIN: &str = "198.51.100.10";
 /// A second address of the same server.
 pub const MOVED: &str = "198.51.100.11";
-/// A third, in a range that the testbed's operator forbids.
+/// A third address, in a range that the testbed's operator forbids.
 pub const FORBIDDEN: &str = "198.51.100.12";
-/// A fourth, which is special-purpose and not permitted.
+/// A fourth address, which is special-purpose and not permitted.
 pub const UNLISTED: &str = "198.51.100.200";
 pub const ORIGIN_V6: &str = "2001:db8::10";
-/// Flags for `paddock up` that say so.
+/// Flags for `paddock up` that permit and forbid those ranges.
 pub const RANGES: &str = "--permit-range 198.51.100.8/29 --forbid-range 198.51.100.12/30";
 
-/// In the testbed these lead to the mock, so that runs are tested with the settings that users get.
+/// In the testbed these names lead to the mock, so that runs are tested with the settings that
+/// users get.
 const PROVIDERS: [&str; 5] = [
     "api.anthropic.com",
     "api.openai.com",
@@ -29,10 +32,11 @@ const PROVIDERS: [&str; 5] = [
     "api.github.com",
 ];
 
-pub fn start(world: &World) -> Result<()> {
+fn start(world: &World) -> Result<()> {
     make_certificates(world)?;
     let addresses = [ORIGIN, MOVED, FORBIDDEN, UNLISTED].join(" ");
-    let (script, providers) = (include_str!("internet.sh"), PROVIDERS.join("/"));
+    let script = include_str!("internet.sh");
+    let providers = PROVIDERS.join("/");
     world
         .run(&format!(
             "site={SITE} origin={ORIGIN} addresses='{addresses}' origin_v6={ORIGIN_V6} providers={providers}\n{script}"
@@ -53,7 +57,8 @@ fn make_certificates(world: &World) -> Result<()> {
         .chain(PROVIDERS)
         .map(String::from)
         .collect::<Vec<_>>();
-    let (mut origin, key) = (CertificateParams::new(names)?, KeyPair::generate()?);
+    let mut origin = CertificateParams::new(names)?;
+    let key = KeyPair::generate()?;
     origin.use_authority_key_identifier_extension = true;
     world.write("ca.crt", ca.pem());
     world.write("origin.crt", origin.signed_by(&key, &ca)?.pem());
@@ -62,6 +67,13 @@ fn make_certificates(world: &World) -> Result<()> {
 }
 
 impl World {
+    /// A world with a mock internet. Unless `detached`, the world ends with this process at the latest.
+    pub fn create(name: &str, programs: &Path, detached: bool) -> Result<Self> {
+        let world = Self::empty(name, programs, detached)?;
+        start(&world)?;
+        Ok(world)
+    }
+
     /// How many packets have reached the mock internet, apart from IPv6 neighbour discovery.
     pub fn packets_seen(&self) -> u64 {
         let listed = self.on_internet("nft --json list counter inet mock seen").json();
@@ -76,8 +88,8 @@ impl World {
         self.wait_for_text("origins.log", "ready");
     }
 
-    /// Serves the three model APIs, and GitHub with the repository `acme/web`, whose checkout is `web`.
-    /// The team gets a key for each.
+    /// Serves the three model APIs, and GitHub with the repository `acme/web`, whose checkout is
+    /// `web`. The team gets a key for each provider.
     pub fn start_providers(&self) {
         self.write("providers.py", include_str!("providers.py"));
         self.run("touch calls.log").ok();
@@ -111,7 +123,7 @@ impl World {
         self.read("dns.log") + &self.read("web.log")
     }
 
-    pub fn point(&self, name: &str, address: &str) {
+    pub fn set_dns_record(&self, name: &str, address: &str) {
         self.write("names", format!("{address} {name}\n"));
         self.run("kill -HUP $(cat dns.pid)").ok();
         let resolved = || self.run(&format!("getent ahostsv4 {name}")).stdout;

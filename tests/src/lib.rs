@@ -13,6 +13,7 @@ mod logs;
 pub mod names;
 mod outcome;
 mod pool;
+mod programs;
 pub mod releases;
 mod scenarios;
 pub mod standin;
@@ -25,8 +26,8 @@ use std::process::Command;
 pub use fleet::{Fleet, HOSTS, SECOND_SERVER};
 pub use internet::{FORBIDDEN, MOVED, ORIGIN, ORIGIN_V6, UNLISTED};
 pub use outcome::{Outcome, eventually, matches};
-pub use pool::{Lease, Pool, STARTED_BY_TEST};
-pub use testbed::{Testbed, Tier};
+pub use pool::{Lease, Pool};
+pub use testbed::{STARTED_BY_TEST, Testbed, Tier};
 pub use turns::heavy;
 pub use world::{SITE, World};
 

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::Testbed;
+use crate::programs::programs;
 
 const LINES_SHOWN: usize = 40;
 const CHARACTERS_IN_A_LINE: usize = 500;
@@ -14,7 +14,7 @@ const CHARACTERS_IN_A_LINE: usize = 500;
 /// The whole files are kept in `target/tmp/failures`.
 pub fn report(world: &Path) {
     let test = std::thread::current().name().unwrap_or("main").replace("::", "-");
-    let kept = Testbed::programs().with_file_name("tmp/failures").join(test);
+    let kept = programs().with_file_name("tmp/failures").join(test);
     let _ = fs::remove_dir_all(&kept);
     let _ = fs::create_dir_all(&kept);
     for log in [world.to_owned(), world.join("up/logs")].iter().flat_map(|folder| logs_in(folder)) {

@@ -92,8 +92,8 @@ fn paddock(arguments: &[&str]) -> String {
 }
 
 fn add_commands(words: &[&str], names: &mut BTreeSet<String>) {
-    let (help, command) =
-        (paddock(&[words, &["-h"]].concat()), [&["paddock"], words].concat().join(" "));
+    let help = paddock(&[words, &["-h"]].concat());
+    let command = [&["paddock"], words].concat().join(" ");
     let section = |title: &'static str| {
         help.lines()
             .skip_while(move |line| *line != title)

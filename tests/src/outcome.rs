@@ -10,7 +10,8 @@ use serde_json::Value;
 
 use crate::logs::tail;
 
-/// Generous, since it runs out only when a test is failing anyway.
+/// How long to wait for a condition. The time is generous, since it runs out only when a test is
+/// failing anyway.
 fn patience() -> Duration {
     let seconds = std::env::var("TEST_PATIENCE").ok().and_then(|text| text.parse().ok());
     Duration::from_secs(seconds.unwrap_or(240))
@@ -46,7 +47,7 @@ impl Outcome {
         serde_json::from_str(&text).unwrap_or_else(|error| panic!("{error}: {text}"))
     }
 
-    /// The command must have failed, and said all of these.
+    /// The command must have failed, and said all of `words`.
     #[track_caller]
     pub fn fails_with(self, words: &[&str]) {
         let said = format!("{}{}", self.stdout, self.stderr);
@@ -57,10 +58,11 @@ impl Outcome {
     }
 }
 
-/// Looks until what it sees is good. A failure shows the last thing that it saw.
+/// Calls `look` until its result is good. A failure shows the last result.
 #[track_caller]
 pub fn eventually<T: Debug>(mut look: impl FnMut() -> T, is_good: impl Fn(&T) -> bool) -> T {
-    let (started, mut pause) = (Instant::now(), Duration::from_millis(20));
+    let started = Instant::now();
+    let mut pause = Duration::from_millis(20);
     loop {
         let seen = look();
         if is_good(&seen) {

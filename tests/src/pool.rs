@@ -3,12 +3,10 @@
 use std::{collections::BTreeSet, fs, ops::Deref, path::PathBuf, sync::Mutex};
 
 use crate::{
-    Testbed, Tier, World,
+    STARTED_BY_TEST, Testbed, Tier, World,
     turns::{Slot, lock},
 };
 
-/// A variable that marks the processes which a borrower has started, as opposed to the testbed's own.
-pub const STARTED_BY_TEST: &str = "STARTED_BY_TEST";
 /// Removes what a borrower may leave in Paddock and on the mock internet.
 const CLEAR: &str = r#"
 names() { paddock "$@" --json | sed -n "s/^    \"$field\": \"\(.*\)\",\?$/\1/p"; }
@@ -27,18 +25,27 @@ pub struct Pool {
 
 struct Member {
     testbed: Testbed,
-    /// What its folder held before any test had used it.
+    /// What the testbed's folder held before any test had used it.
     files: BTreeSet<PathBuf>,
 }
 
 /// One test's sole use of a testbed, which has no sessions, snapshots or secrets at the start.
 ///
-/// The test may make those, write files and start processes. It must undo any other change itself,
-/// such as a daemon that it has killed. It finds the events and deleted sessions of earlier tests.
+/// The test may make those, write files and start processes. The test must undo any other change
+/// itself, such as a daemon that it has killed. The testbed keeps the events and deleted sessions
+/// of earlier tests.
 pub struct Lease {
     pool: &'static Pool,
     member: Option<Member>,
     _slot: Slot,
+}
+
+impl Testbed {
+    /// A stand-in testbed that other tests use before and after. [`Lease`] says what a test may do.
+    pub fn shared() -> Lease {
+        static POOL: Pool = Pool::new(Tier::StandIn);
+        POOL.lease()
+    }
 }
 
 impl Pool {

@@ -22,7 +22,8 @@ impl Testbed {
 
     /// Runs a script of `tools/browser`, which leaves its screenshots in `target/tmp`.
     pub fn browse(&self, script: &str) {
-        let (programs, tools) = (Self::programs(), crate::TOOLS);
+        let programs = Self::programs();
+        let tools = crate::TOOLS;
         self.run(&format!(
             "SCREENSHOTS={}/../tmp/screenshots node {tools}/browser/{script}.js",
             programs.display()
@@ -30,7 +31,8 @@ impl Testbed {
         .ok();
     }
 
-    /// Logs in with a terminal, which [`Self::type_into`] writes to. What it shows is in `NAME.log`.
+    /// Logs in with a terminal, which [`Self::type_into`] writes to. The terminal's output is in
+    /// `NAME.log`.
     pub fn log_in(&self, name: &str, login: &str) {
         self.run(&format!("rm -f {name}.keys {name}.log; mkfifo {name}.keys")).ok();
         self.background(name, &format!("ssh -tt {login} <>{name}.keys"));

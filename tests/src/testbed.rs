@@ -11,10 +11,10 @@ use std::{
 
 use serde_json::Value;
 
-use crate::{
-    Lease, Outcome, Pool, STARTED_BY_TEST, World, eventually, internet::RANGES, matches, quote,
-    turns::Slot,
-};
+use crate::{Outcome, World, eventually, internet::RANGES, matches, quote, turns::Slot};
+
+/// A variable that marks the processes which a test has started, as opposed to the testbed's own.
+pub const STARTED_BY_TEST: &str = "STARTED_BY_TEST";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tier {
@@ -39,12 +39,6 @@ impl Deref for Testbed {
 }
 
 impl Testbed {
-    /// A stand-in testbed that other tests use before and after. [`Lease`] says what a test may do.
-    pub fn shared() -> Lease {
-        static POOL: Pool = Pool::new(Tier::StandIn);
-        POOL.lease()
-    }
-
     /// A stand-in testbed of the test's own, in which it may change or break anything.
     pub fn standin() -> Self {
         let slot = Slot::take();
@@ -62,14 +56,13 @@ impl Testbed {
         Self::create(name, tier, false)
     }
 
-    pub fn start_lasting(name: &str, tier: Tier) {
+    pub fn start_detached(name: &str, tier: Tier) {
         Self::create(name, tier, true).world.leave_running();
     }
 
-    /// Where Cargo has put `paddock`. Tests and examples are one folder further down.
+    /// The folder that holds `paddock`.
     pub fn programs() -> PathBuf {
-        let this = std::env::current_exe().unwrap_or_default();
-        this.ancestors().nth(2).unwrap_or(&this).to_owned()
+        crate::programs::programs()
     }
 
     /// The interpreter that has the packages of `tools/requirements/NAME.txt`.
@@ -77,8 +70,8 @@ impl Testbed {
         format!("{}/../venvs/{name}/bin/python", Self::programs().display())
     }
 
-    fn create(name: &str, tier: Tier, lasting: bool) -> Self {
-        let testbed = Self::without_standin(name, tier, lasting);
+    fn create(name: &str, tier: Tier, detached: bool) -> Self {
+        let testbed = Self::without_standin(name, tier, detached);
         if tier == Tier::StandIn {
             testbed.add_standin(&Self::programs());
         }
@@ -113,8 +106,8 @@ impl Testbed {
         )
     }
 
-    pub fn without_standin(name: &str, tier: Tier, lasting: bool) -> Self {
-        let world = World::create(name, &Self::programs(), lasting)
+    pub fn without_standin(name: &str, tier: Tier, detached: bool) -> Self {
+        let world = World::create(name, &Self::programs(), detached)
             .unwrap_or_else(|error| panic!("{error:#}"));
         if tier == Tier::StandIn {
             crate::cluster::copy_into(&world).unwrap_or_else(|error| panic!("{error:#}"));
@@ -127,7 +120,8 @@ impl Testbed {
 
     pub fn use_admins_token(&mut self) {
         let token = self.read("up/server/admin.token");
-        let (e2b, key) = ("http://127.0.0.1:7420/e2b", token.replace("pdk_", "e2b_"));
+        let e2b = "http://127.0.0.1:7420/e2b";
+        let key = token.replace("pdk_", "e2b_");
         for (name, value) in [
             ("PADDOCK_URL", "http://127.0.0.1:7420"),
             ("PADDOCK_TOKEN", &token),
@@ -244,7 +238,7 @@ impl Testbed {
         self.wait_for_host();
     }
 
-    /// `server` or `database`.
+    /// Signals the `server` or the `database`, and waits until that daemon has ended.
     pub fn signal(&self, daemon: &str, signal: &str) {
         let pid = &self.run(&format!("cat up/run/{daemon}.json")).json()["record"]["pid"];
         self.run(&format!("kill -{signal} {pid}; while [ -e /proc/{pid} ]; do sleep 0.02; done"))
@@ -269,7 +263,7 @@ impl Testbed {
     }
 
     /// Runs a command of this machine's in a stand-in guest's network, with that guest's variables
-    /// and CAs. That is for clients which its image lacks.
+    /// and CAs. This serves for clients that the guest's image lacks.
     pub fn as_guest(&self, session: &str, command: &str) -> Outcome {
         let id = self.run(&format!("paddock show {session} --json")).json()["id"].clone();
         let outer = self.pid_on_host(&format!("store/sessions/{id}/run/process.json"));
@@ -344,7 +338,7 @@ impl Testbed {
     }
 
     /// Rewrites a run's limit in the records of a host whose agent is down, so that no test waits
-    /// for a real one. Returns the limit that the host had been given.
+    /// for a real limit. Returns the limit that the host had been given.
     pub fn change_hosts_limit(&self, session: &str, limit: &str, value: Value) -> Value {
         let file = format!("up/host/sessions/{session}/intent.json");
         let mut intent: Value = serde_json::from_str(&self.read(&file)).expect("an intent is JSON");

@@ -30,7 +30,8 @@ impl Drop for Slot {
     }
 }
 
-/// Tests that keep a core busy for long run one at a time. Each calls this before it gets a testbed.
+/// Tests that keep a core busy for long run one at a time. Each such test calls this before it gets
+/// a testbed.
 pub fn heavy() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     lock(&TURN)

@@ -18,7 +18,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Outcome, eventually, internet, logs, quote};
+use crate::{Outcome, eventually, logs, quote};
 
 /// The address of the machine that is laptop, server and host.
 pub const SITE: &str = "198.51.100.1";
@@ -38,15 +38,16 @@ pub struct World {
 }
 
 impl World {
-    /// Unless `lasting`, the world ends with this process at the latest.
-    pub fn create(name: &str, programs: &Path, lasting: bool) -> Result<Self> {
+    /// Makes the namespaces, with no mock internet yet. Unless `detached`, the world ends with this
+    /// process at the latest.
+    pub(crate) fn empty(name: &str, programs: &Path, detached: bool) -> Result<Self> {
         ensure!(rustix::process::geteuid().is_root(), "the testbed needs root. Run `make test`");
         let folder = Self::folder_of(name);
         Self::destroy(name)?;
         fs::create_dir_all(folder.join("ssh"))?;
         let mut holder = Command::new("sh");
         // `cat` ends when this process does, however that happens, since its input is then closed.
-        let init: &[&str] = if lasting { &["sleep", "infinity"] } else { &["cat"] };
+        let init: &[&str] = if detached { &["sleep", "infinity"] } else { &["cat"] };
         holder.args(["-c", HOLDER]).arg(&folder).args(init);
         let holder = holder
             .process_group(0)
@@ -63,7 +64,8 @@ impl World {
         fs::write(folder.join("init"), format!("{init} {}", start_time_of(init)?))?;
 
         let mut world = Self { folder, holder: Some(holder), init, variables: Vec::new() };
-        let (path, folder) = (std::env::var("PATH")?, world.folder.display().to_string());
+        let path = std::env::var("PATH")?;
+        let folder = world.folder.display().to_string();
         world.set("PATH", &format!("{}:{path}:/usr/sbin:/sbin", programs.display()))?;
         world.set("HOME", "/root")?;
         world.set("XDG_CONFIG_HOME", &format!("{folder}/config"))?;
@@ -71,7 +73,7 @@ impl World {
         world.set("TESTBED", &folder)?;
         world.set("TESTBED_CERT", &format!("{folder}/origin.crt"))?;
         world.set("TESTBED_KEY", &format!("{folder}/origin.key"))?;
-        internet::start(&world)?;
+
         Ok(world)
     }
 
@@ -120,9 +122,10 @@ impl World {
             .replace("# EXPORTS\n", &exports)
             .replace("INIT_STARTED", &start_time_of(self.init)?)
             .replace("INIT_PID", &self.init.to_string());
-        // A child writes it: a fork in another thread would keep our descriptor open, and the
-        // kernel does not run a file that is open for writing.
-        let (draft, entry) = (self.folder.join("enter.draft"), self.folder.join("enter"));
+        // A child process writes the script: a fork in another thread would keep our descriptor
+        // open, and the kernel does not run a file that is open for writing.
+        let draft = self.folder.join("enter.draft");
+        let entry = self.folder.join("enter");
         fs::write(&draft, script)?;
         fs::set_permissions(&draft, fs::Permissions::from_mode(0o700))?;
         ensure!(

@@ -34,7 +34,7 @@ fn another_teams_session_is_indistinguishable_from_none() {
     bed.run(&format!("{as_outsider} paddock create --team default"))
         .fails_with(&["there is no team default"]);
 
-    // The name is theirs to use too, and each team then reaches its own.
+    // The other team may use the same name, and each team then reaches its own session.
     bed.run(&format!("{as_outsider} paddock create secret --env WHOSE=theirs")).ok();
     assert_eq!(bed.run("ssh secret@outsider-gateway 'echo $WHOSE'").ok(), "theirs");
     assert_eq!(bed.ssh("secret", "echo $WHOSE").ok(), "");

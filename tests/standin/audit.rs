@@ -23,7 +23,7 @@ fn guest_events_arrive_exactly_once_across_restarts() {
         || bed.events("s").iter().filter_map(|event| event["pid"].as_u64()).collect::<Vec<_>>();
     for round in 0..3 {
         let burst = log_commands(&format!("$(seq {} {})", round * 1000, round * 1000 + 999), "41");
-        // Slowly, so that each daemon dies while events are on their way.
+        // The commands are logged slowly, so that each daemon dies while events are on their way.
         let slowly = burst.replace("done; done", "done; ((n % 20)) || sleep 0.05; done");
         bed.run(&format!("paddock exec s -b --name burst -- bash -c {}", quote(&slowly))).ok();
         bed.event("s", json!({"pid": round * 1000}));
@@ -71,7 +71,7 @@ fn requests_outlast_a_writer_that_leaves(source: &str, write: &str, leave: impl 
     bed.sql("delete from stalled");
     wait_until_stalled("0");
 
-    // Enough for each of the server's connections to Postgres to have had its turn.
+    // Enough requests for each of the server's connections to Postgres to have had its turn.
     bed.run("for n in $(seq 40); do paddock show s || exit; done").ok();
     let log = bed.read("up/logs/server.log");
     assert!(!log.contains("ERROR"), "{log}");
@@ -153,7 +153,7 @@ fn the_trail_can_be_filtered_and_followed_and_outlives_its_session() {
 fn a_backlog_is_read_before_a_delete_and_a_full_log_is_a_gap() {
     let bed = Testbed::shared();
     bed.create_session("busy", "");
-    // More than a guest may send at once.
+    // More events than a guest may send at once.
     bed.ssh("busy", &log_commands("$(seq 23000)", "41")).ok();
     bed.run("paddock rm busy").ok();
     bed.event("busy", json!({"action": "deleted"}));
@@ -327,7 +327,7 @@ fn a_damaged_line_in_a_spool_is_a_gap_and_later_events_arrive() {
         let curl = format!("nsenter -t $(pgrep -P {outer}) -n curl -s");
         bed.on_host(&format!("kill -STOP {supervisor}")).ok();
         bed.run(&format!("{curl} first{round}.test; {curl} second{round}.test")).ok();
-        // In place, since the egress process has the file open.
+        // The file is changed in place, since the egress process has the file open.
         bed.on_host(&format!(
             "file=$(ls egress/spool/* | tail -n 1); sed '{edit}' $file >edited; cat edited >$file"
         ))

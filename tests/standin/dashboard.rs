@@ -85,7 +85,8 @@ fn a_sign_in_link_works_once_and_guessing_is_cut_short() {
     // Release 0.1.0 put the key itself in the cookie.
     bed.sql("update api_keys set secret_hash = sha256('pdk_old') where browser_until is not null");
     assert_eq!(bed.api("pdk_old", "GET", "/v1/me", "").0, 401);
-    // The count starts again each minute, which may happen once during these. One curl makes them all.
+    // The count starts again each minute, which may happen once during these attempts. One curl
+    // makes them all.
     let guesses = r#"curl -so /dev/null -w '%{http_code}\n' -H "Origin: $PADDOCK_URL" -d '{"code": "guess"}' "$PADDOCK_URL/sign-in?[1-61]""#;
     let statuses = bed.run(guesses).ok();
     assert!(statuses.lines().any(|status| status == "429"), "{statuses}");

@@ -27,7 +27,8 @@ fn the_javascript_sdk_works_and_so_does_an_older_one() {
 
 #[test]
 fn the_manuals_examples_run() {
-    let (bed, page) = (Testbed::shared(), include_str!("../../docs/e2b.md"));
+    let bed = Testbed::shared();
+    let page = include_str!("../../docs/e2b.md");
     bed.save_example(page, "python", "example.py");
     bed.save_example(page, "js", "example.mjs");
     let script = format!(
@@ -42,7 +43,8 @@ fn bad_frames_large_uploads_and_foreign_tokens_are_refused() {
     let bed = Testbed::shared();
     let rest =
         |path: &str| bed.api("", "POST", &format!("/e2b{path}"), r#"-H "X-API-Key: $E2B_API_KEY""#);
-    let ((_, one), (_, two)) = (rest("/sandboxes"), rest("/sandboxes"));
+    let (_, one) = rest("/sandboxes");
+    let (_, two) = rest("/sandboxes");
     let headers = |sandbox: &Value, token: &Value| {
         format!(
             "-H X-Access-Token:{} -H E2b-Sandbox-Id:{}",

@@ -119,7 +119,7 @@ fn an_allowed_name_may_move_but_not_into_a_guarded_range() {
     let bed = Testbed::standin();
     bed.create_session("s", "--allow moving.origin.test --allow moving.origin.test:8443 --allow moving.origin.test:7420");
     for address in [ORIGIN, MOVED] {
-        bed.point("moving.origin.test", address);
+        bed.set_dns_record("moving.origin.test", address);
         let fetch = || bed.ssh("s", "curl -sSf https://moving.origin.test").ok();
         eventually(fetch, |page| page.ends_with(address));
     }
@@ -129,7 +129,7 @@ fn an_allowed_name_may_move_but_not_into_a_guarded_range() {
         (SITE, "special-purpose"),
         ("127.0.0.1", "special-purpose"),
     ] {
-        bed.point("moving.origin.test", address);
+        bed.set_dns_record("moving.origin.test", address);
         let fetch = || bed.ssh("s", "curl -s http://moving.origin.test").ok();
         eventually(fetch, |page| page.contains(address) && page.contains(why));
         for url in [
@@ -246,7 +246,7 @@ fn nothing_gets_out_while_the_egress_process_is_down_and_addresses_outlive_it() 
     bed.ssh("s", "getent hosts first.test").ok();
     let address =
         bed.ssh("s", "getent ahostsv4 www.origin.test | head -n 1 | cut -d ' ' -f 1").ok();
-    // Straight from the guest's network, since SSH needs the supervisor.
+    // The request goes straight from the guest's network, since SSH needs the supervisor.
     let guest = bed
         .run(&format!(
             "pgrep -P {}",

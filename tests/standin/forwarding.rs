@@ -31,7 +31,7 @@ fn forwarded_connections_start_inside_the_guest() {
     serve(&bed, "s");
     // The agent resolves `localhost` by itself, whatever modules the image would have it load.
     bed.ssh("s", "echo 'hosts: absent' | sudo tee /etc/nsswitch.conf").ok();
-    // As VS Code does it.
+    // VS Code opens its forwards in this way, beside a shell that reads a script.
     bed.run("mkfifo script").ok();
     bed.background("ssh", "ssh -T -D 9100 -L 9101:localhost:7000 s@gateway bash <>script");
     assert_eq!(
@@ -127,7 +127,8 @@ fn a_preview_is_an_origin_of_its_own_that_needs_a_pass() {
         curl(&format!("-b jar -H '{header}' {origin}")).fails_with(&["403", "other origins"]);
     }
 
-    let (host, pass) = (origin.trim_start_matches("https://"), link.split('?').nth(1).unwrap());
+    let host = origin.trim_start_matches("https://");
+    let pass = link.split('?').nth(1).unwrap();
     let upgrade = format!(
         r#"exec 3<>/dev/tcp/127.0.0.1/7420
         printf 'GET / HTTP/1.1\r\nHost: {host}\r\nCookie: __Host-paddock-preview={pass}\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n' >&3
@@ -135,7 +136,7 @@ fn a_preview_is_an_origin_of_its_own_that_needs_a_pass() {
     );
     assert_eq!(bed.run(&upgrade).ok(), "PING");
 
-    // The stand-in keeps no memory, so the server is gone when it has woken.
+    // The stand-in keeps no memory, so the server is gone when the session has woken.
     bed.run("paddock pause s").ok();
     curl(&format!("-b jar {origin}")).fails_with(&["cannot connect"]);
     assert_eq!(bed.state("s"), "running");

@@ -13,7 +13,8 @@ fn traces(bed: &Testbed) -> ([BTreeSet<String>; 3], usize, usize) {
     let egress = bed.pid_on_host("egress-process.json");
     let listeners = format!("find /proc/{egress}/fd -lname '*/names*' | wc -l");
     let networks = "lsns --type net --noheadings --output NS,NPROCS | awk '$2 > 0' | wc -l";
-    // These fail if an entry of /proc goes while they read it, and then the count is not yet known.
+    // These scripts fail if an entry of /proc goes while they read it, and then the count is not
+    // yet known.
     let count = |script: &str| match bed.on_host(script) {
         counted if counted.status == 0 => counted.ok().parse().unwrap_or(usize::MAX),
         _ => usize::MAX,
@@ -49,7 +50,7 @@ fn sessions_ride_out_a_killed_host_agent_and_a_killed_server() {
 fn a_crash_at_any_step_of_create_or_delete_leaves_exactly_the_live_sessions() {
     let bed = Testbed::shared();
     let bystander = bed.create_session("bystander", "");
-    // The steps come from the host's own log, so a new one is covered without being listed here.
+    // The steps come from the host's own log, so a new step is covered without being listed here.
     let steps_of = |action: &dyn Fn()| {
         let before = bed.read("up/logs/host.log").len();
         action();
@@ -65,7 +66,8 @@ fn a_crash_at_any_step_of_create_or_delete_leaves_exactly_the_live_sessions() {
     assert!(creating.len() >= 8 && deleting.len() >= 5, "{creating:?} {deleting:?}");
 
     let crash_during = |step: &str, request: &str| {
-        // Otherwise the news that they have run would be the next intent that it saves.
+        // Otherwise the next intent that the host saves would be the news that the sessions have
+        // run.
         bed.run(&format!("paddock ls | awk 'NR > 1 {{ print $1 }}' | xargs -I NAME paddock allow NAME {step}.test")).ok();
         bed.kill_host_agent();
         bed.wait_until_host_is(false);
@@ -214,7 +216,7 @@ fn a_report_from_an_older_generation_changes_nothing() {
     bed.kill_host_agent();
     bed.wait_until_host_is(false);
     bed.restart_host_agent();
-    // Reports arrive in order, so the one on `late` has been handled when this returns.
+    // Reports arrive in order, so the report on `late` has been handled when this call returns.
     bed.create_session("marker", "");
     assert_eq!(bed.state("late"), "failed");
 }

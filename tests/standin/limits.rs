@@ -4,7 +4,7 @@ use chrono::{TimeDelta, Utc};
 use paddock_tests::{Fleet, Outcome, Testbed, eventually, quote};
 use serde_json::json;
 
-/// With [`CALL`], this lets four calls through. Each costs $0.11, and reserves about $0.15.
+/// This budget lets four of [`CALL`] through. Each call costs $0.11, and reserves about $0.15.
 const BUDGET: &str = "--budget 0.5 --secret anthropic";
 const PRICES: &str = "destinations = ['api.anthropic.com']
     models.m = { input = 10, output = 1000, max_input = 100000, max_output = 100 }";

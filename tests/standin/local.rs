@@ -126,7 +126,7 @@ fn a_working_installation_passes_the_doctor() {
     bed.run("paddock doctor --fetch www.origin.test:9").fails_with(&["failed", "egress"]);
 }
 
-/// Without the fix, the kernel prints `IVV`.
+/// With an emulator that delivers an interrupt twice, the kernel prints `IVV`.
 #[test]
 fn the_emulator_delivers_each_interrupt_once() {
     let world = empty_world();

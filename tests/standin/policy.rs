@@ -284,7 +284,7 @@ fn one_guest_is_held_to_its_limits_and_starves_no_other() {
     bed.create_session("limited", "--policy p.toml");
     bed.create_session("other", "--allow www.origin.test");
     bed.run("head -c 4M /dev/zero >www/file").ok();
-    // However fast the machine, this cannot be done sooner.
+    // However fast the machine, the bandwidth limit makes these downloads take 7 s.
     let started = Instant::now();
     bed.ssh(
         "limited",
@@ -292,7 +292,8 @@ fn one_guest_is_held_to_its_limits_and_starves_no_other() {
     )
     .ok();
     assert!(started.elapsed().as_secs() >= 7);
-    // They keep their places until their last bytes are paid for, and are counted up after that.
+    // The connections keep their places until their last bytes are paid for, and are counted up
+    // after that.
     let has_ended =
         |event: &Value| event["bytes_received"].as_u64() > Some(4 << 20) && event["open"] != true;
     eventually(|| bed.events("limited").into_iter().filter(has_ended).count(), |ended| *ended == 2);
@@ -368,7 +369,7 @@ fn all_traffic_can_go_through_the_operators_proxy() {
     bed.restart_host_agent();
     bed.run("echo value | paddock secret set x --to bound.origin.test --env X").ok();
     bed.create_session("s", "--secret x --allow '*.origin.test' --passthrough passed.origin.test");
-    bed.point("inner.origin.test", SITE);
+    bed.set_dns_record("inner.origin.test", SITE);
     let hosts =
         ["https://passed", "https://bound", "http://plain", "https://direct", "http://inner"]
             .map(|host| format!("{host}.origin.test"));

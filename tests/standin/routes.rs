@@ -27,8 +27,8 @@ fn cases() -> Vec<Case> {
     lines.map(|line| parse(line).unwrap_or_else(|| panic!("{line}"))).collect()
 }
 
-/// Makes one of everything. Returns what stands for each parameter of a route.
-fn furnish(bed: &Testbed) -> Vec<(&'static str, String)> {
+/// Makes one object of every kind. Returns what stands for each parameter of a route.
+fn create_fixtures(bed: &Testbed) -> Vec<(&'static str, String)> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let (maker, as_maker) = bed.add_user("maker", "default", "member");
     bed.write("it.toml", "");
@@ -76,7 +76,8 @@ fn furnish(bed: &Testbed) -> Vec<(&'static str, String)> {
 /// `callers` makes the tokens for the columns from `first` on.
 fn answers_as_listed(first: usize, callers: impl Fn(&Testbed) -> Vec<String>) {
     let bed = Testbed::standin();
-    let (parameters, mut wrong) = (furnish(&bed), Vec::new());
+    let parameters = create_fixtures(&bed);
+    let mut wrong = Vec::new();
     let callers = callers(&bed);
     let sandbox = parameters
         .iter()

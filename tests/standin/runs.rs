@@ -98,7 +98,7 @@ fn a_run_is_checked_apart_and_its_work_outlives_its_session() {
 #[test]
 fn a_claim_of_success_counts_for_nothing_against_the_check() {
     let bed = shared();
-    // It also rigs all that it can outside its commits.
+    // The work also rigs all that it can outside its commits.
     let work = "echo 'All tests pass'; printf '#!/bin/sh' | sudo tee /usr/local/bin/grep; sudo chmod +x /usr/local/bin/grep
         echo '* -diff' >.gitattributes; echo wrong >notes.txt";
     bed.start_run("liar", &format!("--check 'echo looking; grep right notes.txt' {}", shell(work)))
@@ -255,7 +255,7 @@ fn a_full_host_takes_queued_runs_from_each_team_in_turn() {
         "paddock team create other; paddock team add other admin; cd web; git remote rm origin",
     )
     .ok();
-    // The host has room for two of these.
+    // The host has room for two such runs.
     let start = |name: &str, team: &str| {
         bed.run(&format!("paddock run {name} --team {team} --repo web --cpus 30 -- sleep 999"))
     };
@@ -300,7 +300,7 @@ fn a_project_file_sends_a_local_repository_and_a_prepared_one_skips_the_set_up()
 fn webhooks_are_signed_retried_and_kept_from_guarded_addresses() {
     let bed = testbed();
     bed.run("paddock webhook set local http://127.0.0.1:7420").fails_with(&["private or local"]);
-    bed.point("inner.origin.test", paddock_tests::UNLISTED);
+    bed.set_dns_record("inner.origin.test", paddock_tests::UNLISTED);
     let secret = bed.run("paddock webhook set hook https://www.origin.test/app/hook").ok();
     bed.run("paddock webhook set chat https://www.origin.test/app/chat --slack; paddock webhook set inner http://inner.origin.test").ok();
     let delivered = |path: &str, text: &str| {

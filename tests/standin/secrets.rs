@@ -8,7 +8,7 @@ use serde_json::json;
 const REAL: &str = "sk-real/value+0123456789";
 const BEARER: &str = r#"-H "Authorization: Bearer $TOKEN""#;
 
-/// Has the session `s`, with the secret `api` in `$TOKEN`.
+/// A testbed with the session `s`, with the secret `api` in `$TOKEN`.
 fn with_secret(flags: &str) -> Lease {
     let bed = Testbed::shared();
     bed.start_origins();
@@ -133,13 +133,14 @@ fn bytes_versions_and_streams_pass_through_interception() {
         ("--http2", 8443, "HTTP/1.1"),
         ("--http1.1", 8443, "HTTP/1.1"),
     ] {
-        let (url, version) =
-            (format!("https://api.origin.test:{port}"), flag.trim_start_matches("--http"));
+        let url = format!("https://api.origin.test:{port}");
+        let version = flag.trim_start_matches("--http");
         let fetch = || {
             assert_eq!(curl(&bed, &format!("{BEARER} {flag} -o /dev/null -w %{{http_version}} '{url}/app/@scope%2Fa%2Fb?x=%2B'")).ok(), version);
             bed.last_request()
         };
-        let (first, second) = (fetch(), fetch());
+        let first = fetch();
+        let second = fetch();
         assert_eq!(
             (&first["path"], &first["headers"]["x-protocol"]),
             (&json!("/app/@scope%2Fa%2Fb?x=%2B"), &json!(protocol))

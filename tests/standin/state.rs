@@ -16,7 +16,7 @@ fn a_paused_session_gives_up_its_room_and_wakes_for_a_command() {
     bed.run("paddock resume big").fails_with(&["no host has room"]);
     bed.ssh("big", "true").fails_with(&["no host has room"]);
     bed.run("paddock rm other").ok();
-    // Input that is sent while it is still waking is not lost.
+    // Input that is sent while the session is still waking is not lost.
     assert_eq!(bed.run("echo early | ssh big@gateway cat work -").ok(), "kept\nearly");
     bed.run("paddock pause big && paddock exec big -- true").ok();
     assert_eq!(bed.state("big"), "running");
@@ -83,7 +83,7 @@ fn a_job_keeps_a_session_awake_and_a_dead_client_does_not() {
     let before = pauses("left");
     assert!(before > 0);
 
-    // The hold is the host's own, and outlasts it hearing `running` again.
+    // The hold is the host's own, and stays when the host hears `running` again.
     bed.kill_host_agent();
     bed.wait_until_host_is(false);
     bed.restart_host_agent();
@@ -96,12 +96,12 @@ fn a_job_keeps_a_session_awake_and_a_dead_client_does_not() {
 #[test]
 fn old_checkpoints_are_dropped_and_a_session_ends_with_its_time() {
     let bed = Testbed::shared();
-    // `create` waits for the session to run, which its time may not allow.
+    // `create` waits for the session to run, and this session may expire before that.
     let brief = r#"-d '{"name": "brief", "ttl_seconds": 3}'"#;
     assert_eq!(bed.api("$PADDOCK_TOKEN", "POST", "/v1/sessions", brief).0, 201);
-    let lasting = bed.create_session("lasting", "--ttl 1h");
+    let hourly = bed.create_session("hourly", "--ttl 1h");
     let lifetime = format!(
-        "select expires_at - created_at between '59 min' and '61 min' from sessions where id = '{lasting}'"
+        "select expires_at - created_at between '59 min' and '61 min' from sessions where id = '{hourly}'"
     );
     assert_eq!(bed.sql(&lifetime), "t");
     bed.create_session("s", "--checkpoint 1s --keep 2");
@@ -133,7 +133,7 @@ fn a_restore_happens_once_and_a_bad_request_changes_nothing() {
     assert_eq!(bed.run("paddock ls --all --json").json().as_array().unwrap().len(), 1);
 
     assert_eq!(bed.run("paddock restore s one >&2 && ssh s@gateway 'cat v; echo 3 >v'").ok(), "1");
-    // As if the server had never heard that it was done.
+    // As if the server had never heard that the restore was done.
     let again =
         "update restores set state = 'pending'; update sessions set generation = generation + 1";
     bed.kill_host_agent();

@@ -185,7 +185,7 @@ fn a_hostile_or_damaged_image_spoils_only_its_own_build() {
         .ok();
     bed.build_template("x", "image = 'registry.origin.test:5000/musl:huge'")
         .fails_with(&["there is room for", "Raise `disk`"]);
-    // Only the time in its gzip header, so that nothing but the digest can tell.
+    // Only the time in the layer's gzip header changes, so that nothing but the digest can tell.
     bed.run(&format!(
         "printf X | dd of=$(find registry -path '*/{digest}/data') bs=1 seek=4 conv=notrunc"
     ))

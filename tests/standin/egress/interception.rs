@@ -51,7 +51,7 @@ fn a_client_that_rejects_our_certificate_is_told_how_to_pass_through() {
     };
     pinned("vault.origin.test").fails_with(&["certificate"]);
     pinned("bound.origin.test").fails_with(&["certificate"]);
-    // This one looks at the certificate only after the handshake, and then just leaves.
+    // This client looks at the certificate only after the handshake, and then just leaves.
     bed.ssh("s", "curl -sS --pinnedpubkey sha256//AAAA https://pin.origin.test")
         .fails_with(&["pinned"]);
     let listed = eventually(

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{interception::with_quirky_servers, python, status};
 
-/// Each version on the guest's side, to a server of each version.
+/// Each HTTP version on the guest's side, to a server of each version.
 const WAYS: [&str; 5] = [
     "--http1.1 http://www.origin.test",
     "--http1.1 https://www.origin.test",

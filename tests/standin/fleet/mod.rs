@@ -85,7 +85,8 @@ fn servers_share_secrets_and_take_a_new_key_only_together() {
 #[test]
 fn the_link_agrees_on_a_version() {
     let bed = Testbed::standin();
-    let (id, secret) = ("00000000-0000-4000-8000-000000000001", "1".repeat(64));
+    let id = "00000000-0000-4000-8000-000000000001";
+    let secret = "1".repeat(64);
     let body = json!({"id": id, "name": "other", "secret": secret});
     bed.api("$(paddock host token)", "POST", "/v1/hosts", &format!("-d '{body}'"));
     let offer = |versions: &str| {

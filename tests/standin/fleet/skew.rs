@@ -113,7 +113,7 @@ fn what_cannot_be_read_closes_its_own_session_and_never_the_link() {
         bed.run("paddock ls; paddock allow bystander more.test").ok();
         bed.ssh("bystander", FETCH).ok();
     };
-    let mend = || {
+    let repair = || {
         bed.write("edits", "");
         bed.run("paddock start s").ok();
         bed.ssh("s", FETCH).ok();
@@ -122,12 +122,12 @@ fn what_cannot_be_read_closes_its_own_session_and_never_the_link() {
     bed.write("edits", format!(r#""session":"{id}".*?"(pause_on_gap)" from_version"#));
     bed.run("paddock deny s a.test").ok();
     assert_closed("from_version");
-    mend();
+    repair();
 
     bed.write("edits", format!(r#""session":"{id}".*?"state":"(running)" dancing"#));
     bed.run("paddock deny s b.test").ok();
     assert_closed("dancing");
-    mend();
+    repair();
 
     bed.write("edits", r#""kind":"(dns)" new"#);
     bed.ssh("s", "curl -s http://after.test").ok();

@@ -143,7 +143,7 @@ fn a_server_that_has_lost_a_runs_lease_writes_nothing_more() {
     bed.wait_until(
         "paddock logs night | grep -x on && paddock report night --json | grep 'under_way.*true'",
     );
-    // Like a server that was suspended, this one cannot learn that another has taken its lease.
+    // Like a suspended server, the server here cannot learn that another has taken its lease.
     bed.sql("alter table runs rename driver to hidden; update runs set fence = fence + 1");
     let written = || {
         bed.sql("select state, progress, log_bytes, (select progress from run_attempts) from runs")

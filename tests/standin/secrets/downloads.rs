@@ -61,7 +61,8 @@ fn a_credential_passes_if_it_was_issued_for_our_secret_or_for_none() {
     assert!(passes(realm, &with_token));
     assert!(!passes(&format!("-u stranger:theirs {realm}"), &with_token));
 
-    let (download, upload) = (r#""$got""#, r#"-X PUT -d code "$got""#);
+    let download = r#""$got""#;
+    let upload = r#"-X PUT -d code "$got""#;
     assert!(passes(&format!("{BEARER} {base}/presign"), download));
     assert!(passes(&format!("{BEARER} -X POST {base}/presign"), upload));
     assert!(!passes(&format!("{BEARER} {base}/presign"), upload));

@@ -14,7 +14,7 @@ use self::races::Race;
 const SIZE: &str = "--cpus 1 --memory 256M --disk 1G";
 const MAX_SESSIONS: usize = 6;
 const STEPS_PER_FAULT: u64 = 6;
-/// A user who waits this long gives up, and cannot know whether it was done.
+/// A user who waits this long gives up, and cannot know whether the request was carried out.
 const PATIENCE_SECONDS: u32 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,9 +54,10 @@ const FAULTS: [Fault; 13] = {
 
 /// What a session has acknowledged.
 #[derive(Default)]
-struct Promises {
+struct Acknowledged {
     files: BTreeSet<u64>,
-    /// Those that its own trail must have: a fork's files are in its parent's.
+    /// The commands that the session's own trail must have. A fork's files were written in its
+    /// parent.
     commands: BTreeSet<u64>,
     denials: BTreeSet<u64>,
 }
@@ -64,8 +65,8 @@ struct Promises {
 struct Soak {
     fleet: Fleet,
     random: StdRng,
-    sessions: BTreeMap<String, Promises>,
-    deleted: BTreeMap<String, Promises>,
+    sessions: BTreeMap<String, Acknowledged>,
+    deleted: BTreeMap<String, Acknowledged>,
     acknowledged: u64,
 }
 
@@ -84,19 +85,19 @@ impl Soak {
 
     fn act(&mut self, step: u64) {
         let names: Vec<String> = self.sessions.keys().cloned().collect();
-        let (name, new) =
-            (names.choose(&mut self.random).cloned().unwrap_or_default(), format!("s{step}"));
+        let name = names.choose(&mut self.random).cloned().unwrap_or_default();
+        let new = format!("s{step}");
         let has_room = names.len() < MAX_SESSIONS;
         match if names.len() < 2 { 0 } else { self.random.random_range(0..14) } {
             0 | 1 if has_room => {
                 if self.attempt(&format!("paddock create {new} {SIZE} --allow www.origin.test")) {
-                    self.sessions.insert(new, Promises::default());
+                    self.sessions.insert(new, Acknowledged::default());
                 }
             }
             2 if has_room => {
                 if self.attempt(&format!("paddock fork {name} {new}")) {
                     let files = self.sessions[&name].files.clone();
-                    self.sessions.insert(new, Promises { files, ..Promises::default() });
+                    self.sessions.insert(new, Acknowledged { files, ..Acknowledged::default() });
                 }
             }
             3 => _ = self.attempt(&format!("paddock pause {name}")),
@@ -134,7 +135,7 @@ impl Soak {
         match fault {
             Fault::FirstServer => fleet.signal("server", "KILL"),
             Fault::SecondServer => fleet.kill_second_server(),
-            // To Postgres this is a crash, which it recovers from at its next start.
+            // To Postgres this signal is a crash, which it recovers from at its next start.
             Fault::Database => fleet.signal("database", "QUIT"),
             Fault::Agent => fleet.kill_on(host, "supervisor-process.json"),
             Fault::Egress => fleet.kill_on(host, "egress-process.json"),
@@ -151,7 +152,7 @@ impl Soak {
         }
     }
 
-    fn mend(&self, fault: Fault, host: &str) {
+    fn repair(&self, fault: Fault, host: &str) {
         let fleet = &self.fleet;
         match fault {
             Fault::FirstServer | Fault::Database => fleet.up(),
@@ -160,16 +161,18 @@ impl Soak {
             Fault::Egress | Fault::Damaged(_) => {}
             Fault::StalledServer => self.signal("CONT", "up/run/server.json"),
             Fault::StalledAgent => self.signal("CONT", &format!("{host}/supervisor-process.json")),
-            Fault::Links => fleet.mend_links(host),
+            Fault::Links => fleet.restore_links(host),
             Fault::FullDisk => _ = fleet.run(&format!("rm {host}/store/filler")).ok(),
             Fault::Drain => _ = fleet.wait_until(&format!("paddock host undrain {host}")),
         }
-        fleet.wait_until_whole();
+        fleet.wait_until_healthy();
     }
 
-    /// Returns how many files and events it has found.
-    fn check_promises(&self) -> (usize, usize) {
-        let (fleet, mut files, mut events) = (&self.fleet, 0, 0);
+    /// Returns how many files and events were found.
+    fn check_acknowledged(&self) -> (usize, usize) {
+        let fleet = &self.fleet;
+        let mut files = 0;
+        let mut events = 0;
         for (name, promises) in &self.sessions {
             // A start that met a full disk has failed, and says so.
             let found = fleet.wait_until(&format!(
@@ -220,8 +223,10 @@ impl Soak {
 fn nothing_acknowledged_is_lost_and_nothing_leaks_or_gets_out() {
     let setting =
         |name: &str, usual: u64| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
-    let (steps, seed) = (setting("SOAK_STEPS", 78), setting("SOAK_SEED", 1));
-    let (random, fleet) = (StdRng::seed_from_u64(seed), Fleet::start("archive_after_seconds = 5"));
+    let steps = setting("SOAK_STEPS", 78);
+    let seed = setting("SOAK_SEED", 1);
+    let random = StdRng::seed_from_u64(seed);
+    let fleet = Fleet::start("archive_after_seconds = 5");
     let mut soak = Soak {
         fleet,
         random,
@@ -248,14 +253,15 @@ fn nothing_acknowledged_is_lost_and_nothing_leaks_or_gets_out() {
             }
             soak.act(round * STEPS_PER_FAULT + step);
         }
-        soak.mend(fault, host);
+        soak.repair(fault, host);
         definite_answers += race.check(&soak.fleet);
     }
-    let (files, events) = soak.check_promises();
+    let (files, events) = soak.check_acknowledged();
     soak.check_that_nothing_is_left();
     let used = "select sum(sessions), sum(cpus), sum(memory_mib), sum(disk_mib) from usage";
     eventually(|| soak.fleet.sql(used), |sums| sums == "0|0|0|0");
-    let (acknowledged, sessions) = (soak.acknowledged, soak.sessions.len());
+    let acknowledged = soak.acknowledged;
+    let sessions = soak.sessions.len();
     assert!(files > 0 && events > 0 && definite_answers > 0, "it was promised nothing");
     println!(
         "seed {seed}: {steps} actions, {acknowledged} acknowledged, {} faults. Found all {sessions} sessions, {files} files and {events} events. All {definite_answers} definite answers in races were true",

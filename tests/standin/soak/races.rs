@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{PATIENCE_SECONDS, SIZE};
 
-/// An error with any of these says that the request stands, or may have been carried out.
+/// An error with any of these phrases says that the request stands, or may have been carried out.
 const OPEN_ENDED: [&str; 5] = [
     "It will do this when it is back",
     "may have been carried out",
@@ -40,7 +40,7 @@ struct Answer {
     outcome: Outcome,
 }
 
-/// Its session has the file `v`, which holds `new`, and holds `old` in the snapshot `old`.
+/// The race's session has the file `v`, which holds `new`, and holds `old` in the snapshot `old`.
 #[derive(Debug)]
 pub struct Race {
     session: String,
@@ -111,14 +111,14 @@ impl Race {
     pub fn check(self, fleet: &Fleet) -> usize {
         let name = &self.session;
         let fork = format!("{name}-fork");
-        let session = steady(fleet, name);
+        let session = wait_until_settled(fleet, name);
         let is_deleted = session["state"] == "deleted";
         self.expect(Operation::Remove, is_deleted);
         self.expect(Operation::Resize, session["cpus"] == 2);
         let snapshot = fleet.run(&format!("paddock snapshot show {name}:raced"));
         self.expect(Operation::Snapshot, snapshot.status == 0);
 
-        let fork_state = steady(fleet, &fork)["state"].clone();
+        let fork_state = wait_until_settled(fleet, &fork)["state"].clone();
         self.expect(Operation::Fork, !fork_state.is_null() && fork_state != "deleted");
         if self.verdict(Operation::Fork) == Verdict::Done {
             let content = content(fleet, &fork);
@@ -173,8 +173,8 @@ impl Answer {
     }
 }
 
-/// The session once it is on its way nowhere, or null if there never was one.
-fn steady(fleet: &Fleet, name: &str) -> Value {
+/// The session once its state has stopped changing, or null if the session never existed.
+fn wait_until_settled(fleet: &Fleet, name: &str) -> Value {
     let look = || {
         let (status, session) =
             fleet.api("$PADDOCK_TOKEN", "GET", &format!("/v1/sessions/{name}"), "");
