@@ -14,7 +14,12 @@ use sqlx::{Connection, PgPool};
 use tempfile::NamedTempFile;
 use url::Url;
 
-use crate::{auth, config::Config, events, keys, sessions, upgrade::Backup};
+use crate::{
+    auth::{credentials, restored},
+    config::Config,
+    events, keys, sessions,
+    upgrade::Backup,
+};
 
 /// The first entry's name, which carries the format's version.
 const DUMP: &str = "paddock-backup-1.dump";
@@ -110,7 +115,7 @@ pub async fn restore(config: &Config, file: &Path) -> Result<String> {
     .execute(&db)
     .await?;
     settle(&db).await?;
-    Ok(auth::credentials::for_first_admin(&db).await?)
+    Ok(credentials::for_first_admin(&db).await?)
 }
 
 /// If the database has been restored since this last ran, stops trusting what may have changed after
@@ -120,7 +125,7 @@ pub(crate) async fn settle(db: &PgPool) -> Result<()> {
     let raised =
         sqlx::query!("update installation set settled_epoch = epoch where settled_epoch <> epoch");
     if raised.execute(&mut *tx).await?.rows_affected() > 0 {
-        auth::restored::suspend(&mut tx).await?;
+        restored::suspend(&mut tx).await?;
         sessions::restored::doubt_all(&mut tx).await?;
         events::administration(&mut tx, None, Action::new("console", "backup.restore", None))
             .await?;

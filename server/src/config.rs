@@ -14,6 +14,8 @@ use paddock_protocol::{
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+use crate::database_url;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
@@ -182,6 +184,6 @@ impl Config {
     pub(crate) fn database_url(&self) -> Result<String> {
         let url = self.database_url.clone().or_else(|| std::env::var("DATABASE_URL").ok());
         let url = url.context("there is no database. Set `database_url` or DATABASE_URL")?;
-        crate::database_url::secured(&url, |name| std::env::var(name).ok())
+        database_url::secured(&url, |name| std::env::var(name).ok())
     }
 }

@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
 use crate::{
-    App,
+    App, clock,
     error::Result,
     job_failures::{self, WHOLE_JOB},
     leases,
@@ -33,7 +33,7 @@ type Job = (Uuid, BoxFuture<'static, Result<()>>);
 pub async fn tend(app: Arc<App>) -> Infallible {
     let (mut running, turns) = (HashMap::new(), Arc::new(Semaphore::new(TRANSFERS_AT_ONCE)));
     loop {
-        sleep(INTERVAL).await;
+        clock::sleep(INTERVAL).await;
         running.retain(|_, task: &mut AbortOnDropHandle<()>| !task.is_finished());
         let jobs = due(&app).await;
         job_failures::record(&app.db, PLANNING, WHOLE_JOB, &jobs).await;

@@ -8,6 +8,7 @@ mod auth;
 mod authority;
 pub mod backup;
 mod changes;
+mod clock;
 pub mod config;
 mod dashboard;
 mod database_url;
@@ -42,16 +43,25 @@ mod webhooks;
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-pub use api::openapi;
 use futures_util::future::LocalBoxFuture;
-pub use keys::replace_lost_key;
 use paddock_trust::tls::Fingerprint;
 use sqlx::{Connection, Executor, PgPool, postgres::PgPoolOptions};
 use tokio::net::TcpListener;
 
+pub use self::{api::openapi, keys::replace_lost_key};
 use self::{
-    auth::browser::Attempts, changes::Changes, config::Config, hosts::Links, keys::Keys,
-    metrics::Metrics, objects::Objects, secrets::Vault, upgrade::Backup,
+    auth::{browser::Attempts, credentials},
+    changes::Changes,
+    config::Config,
+    events::retention,
+    hosts::Links,
+    keys::Keys,
+    metrics::Metrics,
+    objects::Objects,
+    policies::access,
+    secrets::{Vault, env},
+    sessions::timers,
+    upgrade::Backup,
 };
 
 /// Compiling a query takes longer than running any of ours. The default cost of a page is that of a
@@ -76,20 +86,22 @@ pub(crate) struct App {
 /// An async function is compiled in the crate that polls it, at that crate's level of optimisation.
 /// The box keeps the server's code in this crate.
 pub fn serve(config: Config) -> LocalBoxFuture<'static, Result<()>> {
-    Box::pin(run(config))
+    Box::pin(async {
+        let api = bind(config.listen, "listen").await?;
+        let ssh = bind(config.ssh_listen, "ssh_listen").await?;
+        run(config, api, ssh).await
+    })
 }
 
-async fn run(config: Config) -> Result<()> {
-    let api = bind(config.listen, "listen").await?;
-    let ssh = bind(config.ssh_listen, "ssh_listen").await?;
+async fn run(config: Config, api: TcpListener, ssh: TcpListener) -> Result<()> {
     let keys = Keys::open(&config).await?;
     let db = open_database(&config, Backup::Take).await?;
-    policies::access::update_outdated(&db).await?;
+    access::update_outdated(&db).await?;
     let changes = Changes::listen(&db).await?;
     tracing::info!(api = %config.listen, ssh = %config.ssh_listen, tls = %keys.fingerprint, "serving");
     let objects = Objects::open(&config).context("cannot open the object store")?;
     let vault = Vault::open(&config.state_dir)?;
-    secrets::env::reseal(&db, &vault, secrets::env::Reseal::Clear).await?;
+    env::reseal(&db, &vault, env::Reseal::Clear).await?;
     let app = Arc::new(App {
         id: uuid::Uuid::new_v4(),
         vault,
@@ -106,7 +118,7 @@ async fn run(config: Config) -> Result<()> {
     secrets::announce_key(&app).await?;
     tokio::select! {
         never = listener::serve(app.clone(), api) => match never {},
-        never = sessions::timers::run(app.clone()) => match never {},
+        never = timers::run(app.clone()) => match never {},
         never = runs::tend(app.clone()) => match never {},
         never = fleet::tend(app.clone()) => match never {},
         never = webhooks::deliver(app.clone()) => match never {},
@@ -118,7 +130,7 @@ async fn run(config: Config) -> Result<()> {
 /// Whoever can reach the database is already in charge.
 pub fn admin_token(config: &Config) -> LocalBoxFuture<'_, Result<String>> {
     Box::pin(async {
-        Ok(auth::credentials::for_first_admin(&open_database(config, Backup::Take).await?).await?)
+        Ok(credentials::for_first_admin(&open_database(config, Backup::Take).await?).await?)
     })
 }
 
@@ -164,6 +176,6 @@ async fn open_database(config: &Config, backup: Backup) -> Result<PgPool> {
         .connect(&config.database_url()?)
         .await
         .context(database_url::ADVICE)?;
-    events::retention::make_partitions(&db).await?;
+    retention::make_partitions(&db).await?;
     Ok(db)
 }

@@ -14,7 +14,6 @@ use std::{
 };
 
 use bytes::Bytes;
-use chrono::Utc;
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use object_store::{
     ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder, buffered::BufWriter,
@@ -27,6 +26,7 @@ use tokio::io::AsyncWriteExt;
 use uuid::Uuid;
 
 use crate::{
+    clock,
     config::{Config, S3},
     error::{Error, Result},
     templates::image::{Content, read_file},
@@ -216,7 +216,7 @@ impl Objects {
         let mut outcome = Ok(());
         while let Some(upload) = uploads.try_next().await? {
             let digest = upload.location.as_ref().trim_end_matches(".zst").rsplit('-').next();
-            if upload.last_modified + age < Utc::now() && !digest.is_some_and(&is_needed) {
+            if upload.last_modified + age < clock::now() && !digest.is_some_and(&is_needed) {
                 outcome = outcome.and(self.remove(&upload.location).await);
             }
         }

@@ -16,6 +16,8 @@ use reqwest::{
 };
 use url::{Host, Url};
 
+use crate::error::Result;
+
 const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]

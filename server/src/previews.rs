@@ -14,7 +14,7 @@ use axum::{
     middleware::Next,
     response::{IntoResponse, Response},
 };
-use chrono::{TimeDelta, Utc};
+use chrono::TimeDelta;
 use hyper_util::rt::TokioIo;
 use paddock_protocol::{
     SessionId, TokenId,
@@ -31,6 +31,7 @@ use crate::{
         Action,
         credentials::{Caller, JWT_ISSUER, sign, verify},
     },
+    clock,
     error::{Error, Result},
     events,
     sessions::{self, guest::Attachment},
@@ -74,7 +75,7 @@ pub async fn link(app: &App, caller: &Caller, session: SessionId, port: u16) -> 
     })?;
     let action = event::Action::new(&caller.user.name, "port.preview", Some(port.to_string()));
     events::record_now(&app.db, session, Detail::Api(action)).await?;
-    let expires_at = Utc::now() + LIFETIME;
+    let expires_at = clock::now() + LIFETIME;
     let pass = Pass {
         iss: JWT_ISSUER.to_owned(),
         aud: AUDIENCE.to_owned(),

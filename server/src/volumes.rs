@@ -12,7 +12,7 @@ use crate::{
     auth::{self, Action},
     changes::{Change, announce},
     error::{Error, Result, if_taken},
-    events, hosts,
+    events, hosts, quotas,
 };
 
 /// Firecracker has few interrupts for devices.
@@ -83,7 +83,7 @@ pub async fn create(
     let mut tx = db.begin().await?;
     let size = Resources { cpus: 0, memory: Mebibytes(0), disk };
     let host = hosts::place(&mut tx, &hosts::Wish::on(None, size)).await?;
-    crate::quotas::check(&mut tx, team, 0, size).await?;
+    quotas::check(&mut tx, team, 0, size).await?;
     sqlx::query!(
         "insert into volumes (id, team_id, owner_id, host_id, name, size_mib) values ($1, $2, $3, $4, $5, $6)",
         VolumeId::generate().0,

@@ -7,7 +7,6 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use chrono::Utc;
 use futures_util::future::join_all;
 use hmac::{Hmac, KeyInit, Mac};
 use paddock_protocol::{
@@ -26,6 +25,7 @@ use uuid::Uuid;
 use crate::{
     App,
     changes::{Change, announce},
+    clock,
     error::{Error, Result},
     events,
     job_failures::{self, WHOLE_JOB},
@@ -182,7 +182,7 @@ pub async fn queue(
             )
         }
     };
-    let payload = json!({"type": event, "timestamp": Utc::now(), "data": {"text": printable(&text), "run": run}});
+    let payload = json!({"type": event, "timestamp": clock::now(), "data": {"text": printable(&text), "run": run}});
     sqlx::query!("insert into deliveries (webhook_id, payload) select id, $2 from webhooks where team_id = $1", team.0, events::without_nul(&payload)?)
         .execute(&mut *tx).await?;
     announce(tx, Change::Deliveries).await
@@ -237,7 +237,7 @@ async fn send(app: &App, delivery: &Delivery) -> anyhow::Result<()> {
                 .to_string()
         }
     };
-    let (id, now) = (delivery.id, Utc::now().timestamp());
+    let (id, now) = (delivery.id, clock::now().timestamp());
     let signature = Hmac::<Sha256>::new_from_slice(&BASE64_STANDARD.decode(secret)?)?
         .chain_update(format!("{id}.{now}.{body}"))
         .finalize();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::{extract::State, http::StatusCode};
-use chrono::{TimeDelta, Utc};
+use chrono::TimeDelta;
 use paddock_protocol::{
     KeyId, Name, TokenId, UserId,
     api::{AddSshKey, CreateToken, ExpiringToken, Page, SshKey, Token, from_wire_name, wire_name},
@@ -18,7 +18,9 @@ use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
 use super::{
-    AppState, Json, Paging, Path, Query,
+    AppState,
+    extract::{Json, Path, Query},
+    paging::Paging,
     users::{find_user, no_such_user},
 };
 use crate::{
@@ -28,6 +30,7 @@ use crate::{
         credentials::{Caller, NewKey, create_api_key},
     },
     changes::{Change, announce},
+    clock,
     endpoint::documented,
     error::{Error, Result},
     events,
@@ -186,7 +189,7 @@ async fn create_token(
     let user = whose(&app, &caller, request.user.as_ref()).await?;
     check_seconds("expires_in_seconds", request.expires_in_seconds).map_err(Error::invalid)?;
     let asked =
-        request.expires_in_seconds.map(|seconds| Utc::now() + TimeDelta::seconds(seconds.into()));
+        request.expires_in_seconds.map(|seconds| clock::now() + TimeDelta::seconds(seconds.into()));
     // A key that expires must not be a way to one that lasts longer.
     let expires_at = asked.into_iter().chain(caller.expires_at).min();
     let mut tx = app.db.begin().await?;

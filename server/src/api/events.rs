@@ -18,7 +18,11 @@ use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use uuid::Uuid;
 
-use super::{AppState, Json, Path, Query, SessionPath, page_size};
+use super::{
+    AppState, SessionPath,
+    extract::{Json, Path, Query},
+    paging::page_size,
+};
 use crate::{
     App,
     auth::{self, Action, credentials::Caller},

@@ -14,7 +14,8 @@ use tokio::time::sleep;
 use utoipa_axum::router::OpenApiRouter;
 
 use super::{
-    Json, SessionPath,
+    SessionPath,
+    extract::Json,
     inside::Inside,
     socket::{self, Upgrade},
 };

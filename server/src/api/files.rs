@@ -19,7 +19,12 @@ use serde::{Deserialize, de::DeserializeOwned};
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{Json, Query, SessionPath, inside::Inside, page_size, streamed};
+use super::{
+    SessionPath,
+    extract::{Json, Query, streamed},
+    inside::Inside,
+    paging::page_size,
+};
 use crate::{
     App,
     endpoint::documented,

@@ -10,7 +10,7 @@ use axum::{
 use paddock_protocol::api::Diagnostics;
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, Json};
+use super::{AppState, extract::Json};
 use crate::{
     App,
     auth::{self, credentials::Caller},

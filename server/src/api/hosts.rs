@@ -7,7 +7,7 @@ use axum::{
     http::{HeaderMap, StatusCode, header},
     response::{IntoResponse, Response},
 };
-use chrono::{TimeDelta, Utc};
+use chrono::TimeDelta;
 use paddock_protocol::{
     HostId, Name,
     api::{Drain, EnrolHost, ExpiringToken, Host, Page},
@@ -18,16 +18,22 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, Json, Paging, Path, Query};
+use super::{
+    AppState,
+    extract::{Json, Path, Query},
+    paging::Paging,
+};
 use crate::{
     App,
     auth::{
         self,
         credentials::{Caller, bearer, hash, new_secret},
     },
+    clock,
     endpoint::documented,
     error::{Error, Result, if_taken},
-    events, hosts,
+    events,
+    hosts::{self, link, retire},
 };
 
 const ENROLMENT_LIFETIME: TimeDelta = TimeDelta::hours(24);
@@ -63,7 +69,7 @@ async fn create_enrolment_token(
 ) -> Result<(StatusCode, Json<ExpiringToken>)> {
     auth::require_admin(&caller.user)?;
     caller.require_api_key()?;
-    let (token, expires_at) = (new_secret("pde_"), Utc::now() + ENROLMENT_LIFETIME);
+    let (token, expires_at) = (new_secret("pde_"), clock::now() + ENROLMENT_LIFETIME);
     let mut tx = app.db.begin().await?;
     sqlx::query!(
         "with expired as (delete from enrolment_tokens where expires_at < now())
@@ -143,8 +149,7 @@ async fn open_host_link(State(app): AppState, request: Request) -> Result<Respon
         return Err(Error::new(StatusCode::UPGRADE_REQUIRED, "link_version", detail));
     };
     tokio::spawn(async move {
-        let link =
-            async { hosts::link::serve(app, host, hyper::upgrade::on(request).await?).await };
+        let link = async { link::serve(app, host, hyper::upgrade::on(request).await?).await };
         if let Err(error) = link.await {
             tracing::warn!(%host, "a host's link ended: {error:#}");
         }
@@ -165,9 +170,7 @@ async fn drain_host(
     Json(Drain { draining }): Json<Drain>,
 ) -> Result<StatusCode> {
     auth::require_admin(&caller.user)?;
-    hosts::retire::drain(&app.db, &caller.user, &name, draining)
-        .await
-        .map(|()| StatusCode::NO_CONTENT)
+    retire::drain(&app.db, &caller.user, &name, draining).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Shut a host out for good
@@ -180,7 +183,7 @@ async fn revoke_host(
     Path(name): Path<Name>,
 ) -> Result<StatusCode> {
     auth::require_admin(&caller.user)?;
-    hosts::retire::revoke(&app.db, &caller.user, &name).await.map(|()| StatusCode::NO_CONTENT)
+    retire::revoke(&app.db, &caller.user, &name).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -204,6 +207,6 @@ async fn fence_host(
     Query(Fence { force }): Query<Fence>,
 ) -> Result<StatusCode> {
     auth::require_admin(&caller.user)?;
-    hosts::retire::fence(&app.db, &caller.user, &name, force == Some(true)).await?;
+    retire::fence(&app.db, &caller.user, &name, force == Some(true)).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -8,7 +8,7 @@ use paddock_protocol::{
     guest::{Channel, Target},
 };
 
-use super::Path;
+use super::extract::Path;
 use crate::{
     App,
     auth::{Action, credentials::Caller},

@@ -9,7 +9,11 @@ use paddock_protocol::{
 };
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, Json, Path, Query, SessionPath, sessions::Wait};
+use super::{
+    AppState, SessionPath,
+    extract::{Json, Path, Query},
+    sessions::Wait,
+};
 use crate::{
     App,
     auth::{Action, credentials::Caller},

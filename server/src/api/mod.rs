@@ -54,14 +54,10 @@ use utoipa::{
 };
 use utoipa_axum::router::OpenApiRouter;
 
+use self::known_input::KnownInput;
 pub use self::{
     extract::{Json, Path, Query},
     paging::Paging,
-};
-use self::{
-    extract::{MAX_BODY_BYTES, streamed},
-    known_input::KnownInput,
-    paging::{page_size, whole},
 };
 use crate::{
     App,

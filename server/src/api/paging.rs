@@ -5,7 +5,7 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use uuid::Uuid;
 
-use super::{Json, Query};
+use super::extract::{Json, Query};
 use crate::error::{Error, Result};
 
 const MAX_PAGE: u32 = 1000;

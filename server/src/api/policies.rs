@@ -16,13 +16,17 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, InTeam, Json, Path, Query, SessionPath, whole};
+use super::{
+    AppState, InTeam, SessionPath,
+    extract::{Json, Path, Query},
+    paging::whole,
+};
 use crate::{
     App,
     auth::{self, Action, credentials::Caller},
     endpoint::documented,
     error::Result,
-    policies::{self, access, contacts, presets, suggestion},
+    policies::{self, access, change, contacts, presets, suggestion},
     precondition::{ETag, Precondition},
     sessions::{self, Stored},
 };
@@ -193,7 +197,7 @@ async fn change_access(
     Json(change): Json<ChangeAccess>,
 ) -> Result<Json<Session>> {
     let session = sessions::find(&app.db, &user, &reference, Stored::control).await?.session.id;
-    policies::change::apply(&app.db, &user, session, change).await?;
+    change::apply(&app.db, &user, session, change).await?;
     access::enforced(&app, &[session]).await?;
     Ok(Json(sessions::load(&app.db, session).await?.shown_to(&app, &user)))
 }

@@ -13,7 +13,8 @@ use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
 use super::{
-    Json, Path, SessionPath,
+    SessionPath,
+    extract::{Json, Path},
     inside::Inside,
     socket::{self, Upgrade},
 };

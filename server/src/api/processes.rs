@@ -15,11 +15,12 @@ use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
 use super::{
-    Json, Path, Query, SessionPath,
+    SessionPath,
     exec::process_of,
+    extract::{Json, Path, Query},
     inside::Inside,
+    paging::whole,
     socket::{self, Upgrade},
-    whole,
 };
 use crate::{
     App,

@@ -6,10 +6,13 @@ use axum::extract::State;
 use paddock_protocol::api::{Adopt, Restoration, RestoredKeys, Session};
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, Json, Path, SessionPath};
+use super::{
+    AppState, SessionPath,
+    extract::{Json, Path},
+};
 use crate::{
     App,
-    auth::{self, credentials::Caller},
+    auth::{self, credentials::Caller, restored},
     endpoint::documented,
     error::Result,
     policies::access,
@@ -28,7 +31,7 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
 async fn get_restoration(State(app): AppState, caller: Caller) -> Result<Json<Restoration>> {
     auth::require_inspector(&caller.user)?;
     let sessions = adoption::list(&app.db).await?;
-    Ok(Json(Restoration { sessions, keys: auth::restored::list(&app.db).await? }))
+    Ok(Json(Restoration { sessions, keys: restored::list(&app.db).await? }))
 }
 
 /// Let a session that was held after a restore run again
@@ -58,5 +61,5 @@ async fn adopt_session(
 async fn adopt_keys(State(app): AppState, caller: Caller) -> Result<Json<RestoredKeys>> {
     auth::require_admin(&caller.user)?;
     caller.require_api_key()?;
-    auth::restored::adopt(&app.db, &caller.user).await.map(Json)
+    restored::adopt(&app.db, &caller.user).await.map(Json)
 }

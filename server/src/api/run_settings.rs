@@ -9,7 +9,11 @@ use paddock_protocol::{
 };
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, InTeam, Json, Path, Query, whole};
+use super::{
+    AppState, InTeam,
+    extract::{Json, Path, Query},
+    paging::whole,
+};
 use crate::{
     App,
     auth::{Action, credentials::Caller},

@@ -18,7 +18,12 @@ use tempfile::TempPath;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, Json, Paging, Path, Query, sessions::idempotency_key};
+use super::{
+    AppState,
+    extract::{Json, Path, Query},
+    paging::Paging,
+    sessions::idempotency_key,
+};
 use crate::{
     App,
     auth::{Action, credentials::Caller},

@@ -13,7 +13,11 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, Json, Paging, Path, Query, SessionPath, whole};
+use super::{
+    AppState, SessionPath,
+    extract::{Json, Path, Query},
+    paging::{Paging, whole},
+};
 use crate::{
     App,
     auth::{Action, credentials::Caller},

@@ -16,9 +16,13 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, Json, Paging, Path, Query, SessionPath};
+use super::{
+    AppState, SessionPath,
+    extract::{Json, Path, Query},
+    paging::{self, Paging},
+};
 use crate::{
-    App,
+    App, api,
     auth::{Action, credentials::Caller},
     endpoint::documented,
     error::{Error, Result},
@@ -153,7 +157,7 @@ async fn all_started(
     snapshot: SnapshotId,
     copies: Vec<SessionId>,
 ) -> Result<Vec<Session>> {
-    let starts = copies.into_iter().map(|copy| super::sessions::started(app, user, copy));
+    let starts = copies.into_iter().map(|copy| api::sessions::started(app, user, copy));
     let mut started = Vec::new();
     let mut errors = Vec::new();
     for outcome in join_all(starts).await {
@@ -196,7 +200,7 @@ async fn fork_session(
         sessions::find(&app.db, &user, &reference, |it| Action::Use(it.team)).await?.session.id;
     let (snapshot, forks) = create::fork(&app.db, &user, parent, &names).await?;
     let items = all_started(&app, &user, snapshot, forks).await?;
-    Ok((StatusCode::CREATED, super::whole(items)))
+    Ok((StatusCode::CREATED, paging::whole(items)))
 }
 
 /// Get at the files of a session that does not start

@@ -22,7 +22,7 @@ use paddock_protocol::{
 use tokio::time::{interval, timeout};
 use tracing::Instrument;
 
-use super::{MAX_BODY_BYTES, inside::Inside};
+use super::{extract::MAX_BODY_BYTES, inside::Inside};
 use crate::{
     auth::browser,
     error::{Error, Result},

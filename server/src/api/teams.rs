@@ -14,7 +14,12 @@ use paddock_protocol::{
 use sqlx::PgConnection;
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, Json, Paging, Path, Query, users::find_user};
+use super::{
+    AppState,
+    extract::{Json, Path, Query},
+    paging::Paging,
+    users::find_user,
+};
 use crate::{
     App,
     auth::{self, Action, credentials::Caller},

@@ -14,7 +14,11 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, InTeam, Json, Path, Query, streamed, whole};
+use super::{
+    AppState, InTeam,
+    extract::{Json, Path, Query, streamed},
+    paging::whole,
+};
 use crate::{
     App,
     auth::{Action, credentials::Caller},
@@ -22,7 +26,7 @@ use crate::{
     error::{Error, Result},
     precondition::{ETag, Precondition},
     sessions::pools,
-    templates::{self, builds},
+    templates::{self, builds, log},
 };
 
 const MAX_UPLOAD_BYTES: u64 = 16 << 30;
@@ -123,7 +127,7 @@ async fn get_build_log(
     Path(id): Path<BuildId>,
     Query(after): Query<After>,
 ) -> Result<Json<BuildLog>> {
-    let news = templates::read_log(&app, &caller.user, id, after.cursor.unwrap_or(0));
+    let news = log::read(&app, &caller.user, id, after.cursor.unwrap_or(0));
     caller.while_entitled(&app, news).await.map(Json)
 }
 

@@ -11,7 +11,12 @@ use paddock_protocol::{
 use sqlx::{PgConnection, PgPool};
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, Json, Paging, Path, Query, teams::save_role};
+use super::{
+    AppState,
+    extract::{Json, Path, Query},
+    paging::Paging,
+    teams::save_role,
+};
 use crate::{
     App,
     auth::{self, Action, credentials::Caller},

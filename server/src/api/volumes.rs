@@ -7,7 +7,11 @@ use paddock_protocol::{
 };
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, InTeam, Json, Paging, Path, Query};
+use super::{
+    AppState, InTeam,
+    extract::{Json, Path, Query},
+    paging::Paging,
+};
 use crate::{
     App,
     auth::{Action, credentials::Caller},

@@ -12,7 +12,7 @@ use std::{
 };
 
 use axum::http::{HeaderMap, StatusCode, header, request::Parts};
-use chrono::{TimeDelta, Utc};
+use chrono::TimeDelta;
 use paddock_protocol::{
     UserId,
     api::{ExpiringToken, from_wire_name},
@@ -25,6 +25,7 @@ use super::credentials::{Caller, Lookup, NewKey, create_api_key, hash, new_secre
 use crate::{
     App,
     changes::{Change, announce},
+    clock,
     error::{Error, Result},
     events,
     listener::Peer,
@@ -116,7 +117,7 @@ impl Attempts {
         };
         let ((minute, counts), now) = (
             &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner),
-            Utc::now().timestamp() / 60,
+            clock::now().timestamp() / 60,
         );
         if std::mem::replace(minute, now) != now || counts.len() >= MAX_ADDRESSES {
             counts.clear();
@@ -218,7 +219,7 @@ pub async fn new_code(db: &PgPool, caller: &Caller) -> Result<ExpiringToken> {
     if caller.is_browser {
         return Err(Error::forbidden("a browser cannot sign in another. Run `paddock dashboard`"));
     }
-    let (token, expires_at) = (new_secret("pdc_"), Utc::now() + CODE_LIFETIME);
+    let (token, expires_at) = (new_secret("pdc_"), clock::now() + CODE_LIFETIME);
     sqlx::query!(
         "with old as (delete from sign_in_codes where expires_at < now()) insert into sign_in_codes values ($1, $2, $3)",
         hash(&token), caller.key.0, expires_at,
@@ -259,7 +260,7 @@ pub async fn sign_in(
     let key = NewKey {
         name: "browser",
         hash: Some(browser.hash()),
-        browser_until: Some(Utc::now() + LIFETIME),
+        browser_until: Some(clock::now() + LIFETIME),
         ..key
     };
     create_api_key(tx, user, key).await?;

@@ -20,10 +20,11 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use sha2::{Digest, Sha256};
 use sqlx::{PgConnection, PgPool};
 
-use super::{Action as Deed, browser, load_user, streams::Authentication, until_refused};
+use super::{Action as Deed, browser, load_user, restored, streams::Authentication, until_refused};
 use crate::{
     App,
     changes::Change,
+    clock,
     error::{Error, Result, if_taken},
     events, sessions,
 };
@@ -145,7 +146,7 @@ impl Caller {
             )
         })?;
         if key.is_restored {
-            return Err(super::restored::refusal());
+            return Err(restored::refusal());
         }
         let user =
             User { scope: from_wire_name(&key.scope)?, ..load_user(db, key.user_id.into()).await? };
@@ -178,7 +179,7 @@ impl Caller {
 
     pub fn new_jwt(&self, secret: &[u8]) -> Result<ExpiringToken> {
         self.require_api_key()?;
-        let expires_at = Utc::now() + JWT_LIFETIME;
+        let expires_at = clock::now() + JWT_LIFETIME;
         let (iss, aud) = (JWT_ISSUER.to_owned(), JWT_AUDIENCE.to_owned());
         let claims =
             Claims { iss, aud, sub: self.user.id, key: self.key, exp: expires_at.timestamp() };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use askama::Template;
 use axum::{Router, routing::get};
-use chrono::{TimeDelta, Utc};
+use chrono::TimeDelta;
 use paddock_protocol::{
     api::{EventFilter, SessionState},
     policy::{Decision, Denial, Policy, Rule, Verdict},
@@ -12,7 +12,7 @@ use paddock_protocol::{
 
 use super::{Moment, Page, Viewer, render};
 use crate::{
-    App,
+    App, clock,
     endpoint::endpoint,
     error::Result,
     events::{query::Search, summary},
@@ -142,7 +142,7 @@ async fn list(viewer: Viewer) -> Page {
 
 async fn rows(viewer: &Viewer, verdict: Verdict) -> Result<Vec<Row>> {
     let db = &viewer.app.db;
-    let since = Some(Utc::now() - WINDOW);
+    let since = Some(clock::now() - WINDOW);
     let filter = EventFilter { since, verdict: Some(verdict), ..EventFilter::default() };
     let search = Search::new(db, viewer.user(), filter).await?;
     let denials = summary::denials(db, &search, LISTED).await?;

@@ -39,10 +39,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     App,
-    api::{self, AppState, Paging},
+    api::{AppState, Paging, teams},
     auth::{self, Action, browser, credentials::Caller},
     endpoint::endpoint,
-    error::Error,
+    error::{Error, Result},
 };
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; connect-src 'self'; img-src 'self'; \
@@ -158,8 +158,7 @@ impl FromRequestParts<Arc<App>> for Viewer {
             Err(error) if !error.is_refusal() => return Err(Failure(error).into_response()),
             _ => return Err(sign_in::redirect(&parts.uri)),
         };
-        let teams =
-            api::teams::list_teams(State(app.clone()), caller.clone(), Paging::LONGEST).await;
+        let teams = teams::list_teams(State(app.clone()), caller.clone(), Paging::LONGEST).await;
         let teams = teams.map_err(|error| Failure(error).into_response())?.0.items;
         let team = choose_team(&teams, parts).map_err(|error| Failure(error).into_response())?;
         Ok(Self { app: app.clone(), caller, teams, team })

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use askama::Template;
 use axum::{Router, routing::get};
-use chrono::{TimeDelta, Utc};
+use chrono::TimeDelta;
 use paddock_protocol::{
     api::{Document, Report, Run, RunOutcome, RunState},
     run::{
@@ -20,6 +20,7 @@ use crate::{
     App,
     api::{Path, Query},
     auth::Action,
+    clock,
     endpoint::endpoint,
     runs::{self, documents, log, report},
 };
@@ -53,7 +54,7 @@ async fn morning(viewer: Viewer, Query(Span { days }): Query<Span>) -> Page {
     let runs = runs::list(
         db,
         viewer.user(),
-        Some(Utc::now() - TimeDelta::days(days.into())),
+        Some(clock::now() - TimeDelta::days(days.into())),
         None,
         LISTED,
     )

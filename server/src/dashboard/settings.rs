@@ -17,8 +17,10 @@ use crate::{
     auth::{self, Action},
     endpoint::endpoint,
     error::Error,
+    hosts,
     precondition::ETag,
-    secrets::StoredSecret,
+    secrets::{self, StoredSecret},
+    templates,
 };
 
 pub fn routes() -> Router<Arc<App>> {
@@ -38,7 +40,7 @@ struct SecretsPage {
 }
 
 async fn secrets(viewer: Viewer) -> Page {
-    let secrets = crate::secrets::list(&viewer.app.db, viewer.team.id).await?;
+    let secrets = secrets::list(&viewer.app.db, viewer.team.id).await?;
     render(&SecretsPage { viewer, secrets })
 }
 
@@ -51,13 +53,13 @@ struct TemplatesPage {
 
 impl TemplatesPage {
     fn etag(build: &Build) -> ETag {
-        crate::templates::etag(Some(build.id))
+        templates::etag(Some(build.id))
     }
 }
 
 async fn templates(viewer: Viewer) -> Page {
     render(&TemplatesPage {
-        templates: crate::templates::list(&viewer.app.db, viewer.team.id).await?,
+        templates: templates::list(&viewer.app.db, viewer.team.id).await?,
         viewer,
     })
 }
@@ -71,7 +73,7 @@ struct HostsPage {
 
 async fn hosts(viewer: Viewer) -> Page {
     auth::require_inspector(viewer.user())?;
-    let hosts = crate::hosts::list(&mut *viewer.app.db.acquire().await?).await?;
+    let hosts = hosts::list(&mut *viewer.app.db.acquire().await?).await?;
     render(&HostsPage { hosts, viewer })
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use askama::Template;
 use axum::{Router, routing::get};
-use chrono::{SecondsFormat, TimeDelta, Utc};
+use chrono::{SecondsFormat, TimeDelta};
 use paddock_protocol::{
     api::{EventFilter, SessionState, Summary, from_wire_name},
     event::{
@@ -25,6 +25,7 @@ use crate::{
     App,
     api::{Path, Query},
     auth::Action,
+    clock,
     error::{Error, Result},
     events::{
         query::Search,
@@ -83,7 +84,7 @@ impl Form {
             to: given(&self.to, str::parse)?,
             path: given(&self.path, str::parse)?,
             text: given(&self.text, str::parse)?,
-            since: hours.map(|hours| Utc::now() - TimeDelta::hours(hours.into())),
+            since: hours.map(|hours| clock::now() - TimeDelta::hours(hours.into())),
             until: given(&self.until, str::parse)?,
             ..EventFilter::default()
         })

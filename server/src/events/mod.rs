@@ -5,7 +5,7 @@
 //! row that commits late.
 
 pub mod bundle;
-mod ingest;
+pub mod ingest;
 pub mod query;
 pub mod recordings;
 pub mod retention;
@@ -30,6 +30,7 @@ pub use self::ingest::{ingest, record_lost_batch};
 use self::rows::Row;
 use crate::{
     changes::{Change, announce},
+    clock,
     error::Result,
 };
 
@@ -89,7 +90,7 @@ pub async fn record_now(db: &PgPool, session: SessionId, detail: Detail) -> Resu
 }
 
 fn from_server(session: Option<SessionId>, team: Option<TeamId>, detail: Detail) -> NewEvent {
-    NewEvent { session, team, time: Utc::now(), source: Source::Server, detail, mark: None }
+    NewEvent { session, team, time: clock::now(), source: Source::Server, detail, mark: None }
 }
 
 async fn take_turn(tx: &mut PgConnection) -> Result<()> {

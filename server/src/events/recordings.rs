@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use chrono::{DateTime, Utc};
+use chrono::DateTime;
 use paddock_protocol::{
     SessionId,
     event::{Detail, Gap, Recording},
@@ -23,7 +23,7 @@ use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use super::{NewEvent, from_server, store_one, take_turn};
-use crate::{App, error::Result, job_failures, objects};
+use crate::{App, clock, error::Result, job_failures, objects};
 
 pub const JOB: &str = "recordings";
 /// Past either of these, a new recording starts.
@@ -89,7 +89,7 @@ impl Recorder {
         // A client without a real terminal says 0.
         let [width, height] = [(size.columns, 80), (size.rows, 24)]
             .map(|(side, usual)| if side == 0 { usual } else { side });
-        let header = json!({"version": 2, "width": width, "height": height, "timestamp": Utc::now().timestamp(), "title": self.actor});
+        let header = json!({"version": 2, "width": width, "height": height, "timestamp": clock::now().timestamp(), "title": self.actor});
         writeln!(draft, "{header}")?;
         let file = draft.persist(folder.join(format!("{}.{}", self.session, Uuid::now_v7())))?;
         Ok(Draft { file, started: Instant::now(), bytes: 0, size, partial: Vec::new() })

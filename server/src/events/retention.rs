@@ -1,12 +1,12 @@
 //! The weekly partitions of the trail. Each is named for its Monday, in UTC.
 
-use chrono::{Days, NaiveDate, Utc, Weekday};
+use chrono::{Days, NaiveDate, Weekday};
 use paddock_trust::chain::{Claim, Occasion};
 use sqlx::{AssertSqlSafe, PgConnection, PgPool, Postgres, Transaction};
 use uuid::Uuid;
 
 use super::{administration, take_turn};
-use crate::{App, error::Result, job_failures, objects};
+use crate::{App, clock, error::Result, job_failures, objects};
 
 pub const JOB: &str = "trail retention";
 const NAME: &str = "events_%Y%m%d";
@@ -14,7 +14,7 @@ const WEEK: Days = Days::new(7);
 
 /// Makes last week's, in case the database's clock is behind, and a few ahead.
 pub async fn make_partitions(db: &PgPool) -> Result<()> {
-    let last_week = (Utc::now().date_naive() - WEEK).week(Weekday::Mon).first_day();
+    let last_week = (clock::now().date_naive() - WEEK).week(Weekday::Mon).first_day();
     let existing = partitions(db).await?;
     for monday in last_week.iter_weeks().take(5).filter(|monday| !existing.contains(monday)) {
         let mut tx = begin(db).await?;
@@ -29,7 +29,7 @@ pub async fn make_partitions(db: &PgPool) -> Result<()> {
 pub async fn prune(app: &App) -> Result<()> {
     let Some(days) = app.config.audit_retention_days else { return Ok(()) };
     let is_over = |monday: &NaiveDate| {
-        (Utc::now().date_naive() - (*monday + WEEK)).num_days() >= days.get().into()
+        (clock::now().date_naive() - (*monday + WEEK)).num_days() >= days.get().into()
     };
     // A trail can only be verified if it is cut from its start, so a week that fails holds up
     // the later ones.

@@ -8,6 +8,8 @@ use bytes::{Bytes, BytesMut};
 use paddock_protocol::guest::{Channel, MAX_CHUNK, Pipe};
 use tokio::sync::watch;
 
+use crate::error::Result;
+
 /// Above this, a channel is behind.
 const HIGH_WATER: usize = 2 << 20;
 /// Only a client that ignores the window gets this far.

@@ -28,7 +28,8 @@ use crate::{
     App, backup,
     changes::Change,
     error::Error,
-    events, job_failures, secrets,
+    events::{self, ingest},
+    job_failures, secrets,
     sessions::{RECHECK, restored},
     snapshots::packs,
     volumes,
@@ -183,7 +184,7 @@ async fn receive_events(app: &App, host: HostId, link: &Link) -> Result<()> {
         match batch? {
             Ok(batch) => {
                 app.metrics.events.add(batch.events.len() as u64, &[]);
-                events::ingest(&app.db, host, batch).await?;
+                ingest(&app.db, host, batch).await?;
             }
             Err(batch) => {
                 tracing::error!(%host, "cannot read a batch of events: {batch}");

@@ -8,6 +8,7 @@ use paddock_protocol::{
 };
 use sqlx::{PgConnection, PgPool};
 
+use super::placement;
 use crate::{
     changes::{Change, announce},
     error::{Error, Result},
@@ -60,7 +61,7 @@ async fn revoke_in(tx: &mut PgConnection, user: &User, name: &Name) -> Result<()
 pub async fn fence(db: &PgPool, user: &User, name: &Name, force: bool) -> Result<()> {
     let mut tx = db.begin().await?;
     // Nothing new is placed on the host between the look at what it has and its revocation.
-    super::take_turn(&mut tx).await?;
+    placement::take_turn(&mut tx).await?;
     let host = super::list(&mut tx).await?.into_iter().find(|host| host.name == name.as_str());
     let host = host.ok_or_else(|| missing(name))?;
     if host.online && host.sessions > 0 {

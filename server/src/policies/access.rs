@@ -17,8 +17,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::{PgConnection, PgExecutor, PgPool, Postgres, Transaction};
 use uuid::Uuid;
 
-pub use super::overlay::Overlay;
-use super::presets;
+use super::{overlay::Overlay, presets};
 use crate::{
     App,
     error::{Error, Result},

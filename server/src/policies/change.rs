@@ -9,7 +9,10 @@ use paddock_protocol::{
 };
 use sqlx::{PgConnection, PgPool};
 
-use super::access::{self, Access, DenySource, Overlay};
+use super::{
+    access::{self, Access, DenySource},
+    overlay::Overlay,
+};
 use crate::{
     error::{Error, Result},
     hosts, secrets,

@@ -3,7 +3,7 @@
 pub mod access;
 pub mod change;
 pub mod contacts;
-mod overlay;
+pub mod overlay;
 pub mod presets;
 pub mod suggestion;
 

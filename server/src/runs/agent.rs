@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use chrono::Utc;
 use paddock_protocol::{
     api::{ExecEnding, RunOutcome},
     guest::{Command, JobRequest, Process, SIGKILL},
@@ -22,7 +21,7 @@ use super::{
     save, until_running, watch,
 };
 use crate::{
-    App,
+    App, clock,
     error::Result,
     sessions::{self, lifecycle},
 };
@@ -81,7 +80,7 @@ pub async fn wake_sealed(app: &App, run: &StoredRun) -> Result<Result<(), String
     if !leaves_awake(run) {
         let goal = (!is_stopped).then_some(Goal::Running);
         // With a deadline, its host does not take the session for an ended run's, and pause it as idle.
-        let deadline = Utc::now() + lifecycle::SETTLE_LIMIT;
+        let deadline = clock::now() + lifecycle::SETTLE_LIMIT;
         let seal = locked.supervise(session, goal, |run| {
             run.is_sealed = true;
             run.deadline.get_or_insert(deadline);
@@ -89,7 +88,7 @@ pub async fn wake_sealed(app: &App, run: &StoredRun) -> Result<Result<(), String
         if let Err(why) = unless_retriable(seal.await)? {
             return Ok(Err(why));
         }
-        locked.run.attempt.sealed_at.get_or_insert(Utc::now());
+        locked.run.attempt.sealed_at.get_or_insert(clock::now());
     }
     locked.commit().await?;
     match is_stopped {

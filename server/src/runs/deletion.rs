@@ -8,7 +8,10 @@ use paddock_protocol::{
 use sqlx::PgPool;
 
 use super::{
-    Locked, StoredRun, cancel, judge,
+    StoredRun,
+    cancellation::cancel,
+    judge,
+    locked::Locked,
     progress::FinalSave,
     reopen::{self, Before},
     wait,

@@ -19,7 +19,8 @@ use url::Url;
 use uuid::Uuid;
 
 use super::{
-    Locked, StoredRun,
+    StoredRun,
+    locked::Locked,
     reopen::{self, Before},
     report,
     save::{self, manifest},

@@ -3,7 +3,6 @@
 
 use std::time::Duration;
 
-use chrono::Utc;
 use paddock_protocol::{
     SessionId,
     api::{CreateSession, SessionState, User},
@@ -13,7 +12,7 @@ use paddock_protocol::{
 
 use super::{ACTOR, StoredRun, machine::Event, until_running};
 use crate::{
-    App, auth,
+    App, auth, clock,
     error::{Error, Result},
     policies::access,
     secrets,
@@ -21,7 +20,7 @@ use crate::{
         self, Stored,
         create::{self, create_with},
         draft::Settings,
-        lifecycle,
+        lifecycle, restored,
     },
     snapshots::outcomes,
 };
@@ -45,7 +44,7 @@ pub async fn start_checker(app: &App, run: &StoredRun, time: Duration) -> Result
     let mut locked = run.lock(&app.db).await?;
     // With the server away for long, its host has paused it.
     let goal = lifecycle::lock(&mut locked.tx, checker).await?.is_held.then_some(Goal::Running);
-    locked.supervise(checker, goal, |run| run.deadline = Some(Utc::now() + time)).await?;
+    locked.supervise(checker, goal, |run| run.deadline = Some(clock::now() + time)).await?;
     locked.commit().await?;
     // The run's rules may have changed while its checker was being made.
     let mut tx = app.db.begin().await?;
@@ -67,7 +66,7 @@ async fn create_checker(app: &App, run: &StoredRun) -> Result<SessionId> {
     let granted = secrets::ids(&mut *app.db.acquire().await?, run.team, names).await?;
     let supervision = Supervision {
         jobs: run.job_prefix(),
-        deadline: Some(Utc::now() + lifecycle::SETTLE_LIMIT),
+        deadline: Some(clock::now() + lifecycle::SETTLE_LIMIT),
         stall_seconds: None,
         budget: None,
         prices: Default::default(),
@@ -103,7 +102,7 @@ pub async fn start_rescuer(app: &App, run: &StoredRun) -> Result<SessionId> {
         draft.size.cpus = 1;
         draft.size.memory = draft.size.memory.min(parent.session.size.memory);
         draft.settings.is_passing = true;
-        draft.settings.expires_at = Some(Utc::now() + RESCUE_LIFETIME);
+        draft.settings.expires_at = Some(clock::now() + RESCUE_LIFETIME);
     });
     let (snapshot, rescuer) = rescue.await?;
     locked.apply(Event::HelperStarted(rescuer)).await?;
@@ -127,7 +126,7 @@ async fn until_room_is_free(app: &App, run: &StoredRun) -> Result<Stored> {
     let has_let_go =
         |it: &Stored| it.session.state != SessionState::Pausing || !it.session.host_online;
     let parent = sessions::wait(app, run.session()?, lifecycle::SETTLE_LIMIT, has_let_go).await?;
-    sessions::restored::require_current(&mut *app.db.acquire().await?, &parent).await?;
+    restored::require_current(&mut *app.db.acquire().await?, &parent).await?;
     Ok(parent)
 }
 

@@ -9,11 +9,10 @@ use paddock_protocol::{
 };
 use sqlx::{PgConnection, PgPool};
 
-use super::StoredRun;
+use super::{StoredRun, locked};
 use crate::{
     App,
-    changes::LONG_POLL,
-    changes::{Change, announce},
+    changes::{Change, LONG_POLL, announce},
     error::Result,
 };
 
@@ -46,7 +45,7 @@ pub async fn append_output(
     range: Range<i64>,
     text: &str,
 ) -> Result<()> {
-    let mut tx = super::locked::begin(db).await?;
+    let mut tx = locked::begin(db).await?;
     let moved = sqlx::query!(
         "update runs set job_offset = $4 where id = $1 and state = $2 and job_offset = $3 and fence = $5",
         run.id.0,

@@ -6,7 +6,7 @@
 //! the host's to enforce, and the outcome is for [`judge`] to say.
 
 mod agent;
-mod cancel;
+mod cancellation;
 mod check;
 mod deletion;
 pub mod documents;
@@ -44,13 +44,13 @@ use sqlx::{PgExecutor, PgPool};
 use tokio::time::{Instant, timeout_at};
 
 pub use self::{
-    cancel::{cancel, cancel_and_seal},
+    cancellation::{cancel, cancel_and_seal},
     deletion::{Expiry, drop_unused_snapshots, prepare_deletion, prepare_expiry},
     lease::tend,
     lookup::{find, list},
 };
 use self::{
-    locked::{Locked, record},
+    locked::Locked,
     machine::Event,
     progress::{Attempt, Progress},
 };
@@ -59,6 +59,8 @@ use crate::{
     auth::Action,
     changes::Change,
     error::{Error, Result},
+    objects,
+    policies::access,
     sessions::{self, lifecycle},
 };
 
@@ -142,8 +144,7 @@ impl StoredRun {
         locked.commit().await?;
         unused.retain(|object| !used.contains(object));
         for object in unused {
-            if let Err(error) = app.objects.remove(&crate::objects::of_run(self.id, &object)).await
-            {
+            if let Err(error) = app.objects.remove(&objects::of_run(self.id, &object)).await {
                 tracing::warn!(run = %self.id, "cannot remove its old {object}: {error}");
             }
         }
@@ -154,7 +155,7 @@ impl StoredRun {
     /// server that has lost its lease overwrites nothing.
     async fn put_object(&self, app: &App, kind: &str, file: &std::path::Path) -> Result<String> {
         let name = format!("{kind}-{}", uuid::Uuid::new_v4().simple());
-        app.objects.put(&crate::objects::of_run(self.id, &name), file).await.map(|()| name)
+        app.objects.put(&objects::of_run(self.id, &name), file).await.map(|()| name)
     }
 }
 
@@ -203,6 +204,6 @@ pub async fn wait(
 
 /// Waits until the session runs, by every request that has been made of it.
 async fn until_running(app: &App, session: SessionId) -> Result<sessions::Stored> {
-    crate::policies::access::enforced(app, &[session]).await?;
+    access::enforced(app, &[session]).await?;
     lifecycle::settle(app, session, paddock_protocol::api::SessionState::Running).await
 }

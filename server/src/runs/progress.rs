@@ -8,6 +8,7 @@ use paddock_protocol::{
 use serde::{Deserialize, Serialize};
 
 use super::protected::Findings;
+use crate::error::Result;
 
 /// An outcome, and the reason for it.
 pub type Verdict = (RunOutcome, String);

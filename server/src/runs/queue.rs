@@ -10,8 +10,10 @@ use paddock_protocol::{
     run::Supervision,
 };
 
-use super::{Locked, StoredRun, documents, machine::Event};
-use crate::{App, auth, error::Result, job_failures, secrets, sessions::create::create_with};
+use super::{StoredRun, documents, locked::Locked, machine::Event};
+use crate::{
+    App, auth, clock, error::Result, job_failures, secrets::env, sessions::create::create_with,
+};
 
 pub const JOB: &str = "queue of runs";
 const DEFAULT_TIMEOUT_SECONDS: u32 = 8 * 3600;
@@ -54,7 +56,7 @@ async fn end_late(app: &App) -> Result<()> {
         "select distinct on (r.id) r.id, a.progress #>> '{limits,until}' as until
          from runs r join run_attempts a on a.run_id = r.id where r.state = 'queued' order by r.id, a.number desc"
     );
-    let has_passed = |until: &str| until.parse::<DateTime<Utc>>().is_ok_and(|it| it < Utc::now());
+    let has_passed = |until: &str| until.parse::<DateTime<Utc>>().is_ok_and(|it| it < clock::now());
     let mut late = queued.fetch_all(&app.db).await?;
     late.retain(|row| row.until.as_deref().is_some_and(has_passed));
     let due =
@@ -114,7 +116,7 @@ async fn first_in_line(app: &App) -> Result<Option<RunId>> {
 }
 
 async fn start(app: &App, run: &StoredRun) -> Result<()> {
-    let (now, limits) = (Utc::now(), run.attempt.limits);
+    let (now, limits) = (clock::now(), run.attempt.limits);
     let timeout =
         limits.timeout_seconds.or(limits.until.is_none().then_some(DEFAULT_TIMEOUT_SECONDS));
     let deadline = timeout
@@ -139,7 +141,7 @@ async fn start(app: &App, run: &StoredRun) -> Result<()> {
         let owner = auth::load_user(&app.db, run.owner).await?;
         let key = format!("run {}", run.id);
         let mut request = run.plan.request.session.clone();
-        request.env = secrets::env::open(&app.vault, run.team, &request.env)?;
+        request.env = env::open(&app.vault, run.team, &request.env)?;
         let created = create_with(app, &owner, request, Some(&key), |settings| {
             settings.run = Some(supervision);
             settings.access.repository = run.cloned_repo();

@@ -6,7 +6,7 @@ use paddock_protocol::{
 };
 use sqlx::PgConnection;
 
-use super::{Locked, StoredRun, machine::Event};
+use super::{StoredRun, locked::Locked, machine::Event};
 use crate::{
     error::Result,
     sessions::{self, Stored},

@@ -10,14 +10,20 @@ use paddock_protocol::{
 use sqlx::PgPool;
 
 use super::{
-    Attempt, Locked, Plan, Progress, StoredRun, documents, machine::Event, request::check,
+    Plan, StoredRun, documents,
+    locked::{self, Locked},
+    machine::Event,
+    progress::{Attempt, Progress},
+    request::check,
 };
 use crate::{
     App,
     auth::{self, Action, credentials::hash},
     changes::{Change, announce},
     error::{Error, Result, if_taken},
-    hosts, objects, policies, quotas, secrets,
+    hosts, objects,
+    policies::presets,
+    quotas, secrets,
     sessions::{
         self, create,
         draft::{Draft, generate_name},
@@ -98,7 +104,7 @@ pub async fn start(
     ).execute(&mut *tx).await.map_err(if_taken("name_taken", taken()))?;
     announce(&mut tx, Change::Run(id)).await?;
     let run = super::load(&mut *tx, id).await?;
-    super::record(
+    locked::record(
         &mut tx,
         &run,
         &user.name,
@@ -164,7 +170,7 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
     let install = match (package, &request.agent) {
         (Some(package), Some(agent)) => {
             let definition = installation(package, &draft, session.template.clone())?;
-            policies::presets::expand(&mut *app.db.acquire().await?, &definition.presets).await?;
+            presets::expand(&mut *app.db.acquire().await?, &definition.presets).await?;
             let inputs = format!("{package} {:?} {}", draft.origin.image, draft.size.disk);
             session.template = Some(agents::name(agent, &inputs)?);
             Some(definition)

@@ -16,6 +16,7 @@ use super::{StoredRun, agent, judge::FirstCall, progress::Verdict};
 use crate::{
     App,
     changes::Change,
+    clock,
     error::Result,
     policies::contacts,
     sessions::{self, RECHECK, Stored},
@@ -86,7 +87,7 @@ async fn obstacle(app: &App, run: &StoredRun, session: SessionId) -> Result<Opti
         .run
         .as_ref()
         .and_then(|run| run.deadline)
-        .is_some_and(|deadline| deadline < Utc::now());
+        .is_some_and(|deadline| deadline < clock::now());
     let interrupted = |why: String| Some((RunOutcome::Interrupted, why));
     let why = stored.session.detail.clone().unwrap_or_default();
     Ok(match stored.session.state {
@@ -119,7 +120,7 @@ pub async fn until_abandoned(app: &App, id: RunId) -> Verdict {
     };
     let mut was_abandoned = false;
     loop {
-        sleep(ALERT_INTERVAL).await;
+        clock::sleep(ALERT_INTERVAL).await;
         let verdict = look().await;
         if let (true, Some(verdict)) =
             (std::mem::replace(&mut was_abandoned, verdict.is_some()), verdict)
@@ -157,7 +158,7 @@ async fn await_events_until(app: &App, session: SessionId, time: DateTime<Utc>) 
 
 /// A line to add to a failure, which a denial often explains.
 pub async fn denials(app: &App, session: SessionId) -> Result<String> {
-    await_events_until(app, session, Utc::now()).await?;
+    await_events_until(app, session, clock::now()).await?;
     let denied = denied_destinations(app, session).await?;
     Ok(if denied.is_empty() {
         String::new()
@@ -184,9 +185,9 @@ async fn denied_destinations(app: &App, session: SessionId) -> Result<Vec<String
 /// Waits for the first model call, and from then on tells webhooks what needs attention.
 pub async fn attend(app: &App, run: &StoredRun) -> Infallible {
     let mut is_under_way = run.attempt.is_under_way;
-    let mut began = Utc::now();
+    let mut began = clock::now();
     loop {
-        sleep(if is_under_way { ALERT_INTERVAL } else { Duration::from_millis(300) }).await;
+        clock::sleep(if is_under_way { ALERT_INTERVAL } else { Duration::from_millis(300) }).await;
         let attended = match is_under_way {
             true => alert(app, run).await,
             false => {
@@ -234,7 +235,7 @@ async fn judge_start(app: &App, run: &StoredRun, began: &mut DateTime<Utc>) -> R
     // The evidence cannot come while the host is away, nor the call while the session is paused.
     let session = sessions::load(&app.db, run.session()?).await?.session;
     if !session.host_online || session.state != SessionState::Running {
-        *began = Utc::now();
+        *began = clock::now();
         return Ok(false);
     }
     let known_until = events_until(&app.db, session.id).await?;

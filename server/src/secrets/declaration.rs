@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use chrono::Utc;
 use paddock_protocol::{
     Name,
     api::{Secret, SetSecret},
     secret::{Binding, Place, SecretValue},
     text::quoted,
 };
+
+use crate::{clock, error::Result};
 
 const VALUE_BYTES: std::ops::RangeInclusive<usize> = 4..=8192;
 const MAX_ENTRIES: usize = 32;
@@ -59,7 +60,7 @@ pub fn complete(
             to,
             env,
             place: Place::Header(header.to_string()),
-            updated_at: Utc::now(),
+            updated_at: clock::now(),
         }
     });
     let place = match request.place.unwrap_or(usual.place) {

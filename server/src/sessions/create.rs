@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use chrono::{TimeDelta, Utc};
+use chrono::TimeDelta;
 use paddock_protocol::{
     Name, Resources, SessionId, SnapshotId,
     api::{CreateSession, Resize, Session, User, VolumeMount},
@@ -21,10 +21,12 @@ use super::{
 use crate::{
     App,
     auth::{self, Action, credentials::hash},
+    clock,
     error::{Error, Result},
     policies::{
-        access::{self, Access, Overlay},
+        access::{self, Access},
         change,
+        overlay::Overlay,
     },
     secrets::env,
     snapshots::{self, Purpose},
@@ -172,7 +174,7 @@ pub async fn draft(
         idle_seconds: request.idle_seconds,
         expires_at: request
             .ttl_seconds
-            .map(|seconds| Utc::now() + TimeDelta::seconds(seconds.into())),
+            .map(|seconds| clock::now() + TimeDelta::seconds(seconds.into())),
         checkpoint_seconds: request.checkpoint_seconds,
         checkpoints_kept: request.checkpoints_kept.unwrap_or(DEFAULT_CHECKPOINTS),
         ..Settings::default()

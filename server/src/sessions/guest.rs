@@ -40,7 +40,7 @@ use crate::{
     error::{Error, Result},
     events::recordings::Recorder,
     hosts::HostStream,
-    secrets,
+    secrets::{self, env},
 };
 
 const FIRST_ATTACH_LIMIT: Duration = Duration::from_secs(60);
@@ -85,7 +85,7 @@ fn complete(app: &App, stored: &Stored, target: &mut Target) -> Result<()> {
     {
         let given = std::mem::replace(&mut process.env, stored.defaults.env.clone());
         process.env.extend(secrets::variables(&stored.bindings));
-        process.env.extend(secrets::env::open(&app.vault, stored.team, &stored.session.env)?);
+        process.env.extend(env::open(&app.vault, stored.team, &stored.session.env)?);
         process.env.extend(trace::current().map(|context| ("TRACEPARENT".to_owned(), context)));
         process.env.extend(given);
         process.user = process.user.take().or(stored.defaults.user.clone());

@@ -15,12 +15,18 @@ use paddock_protocol::{
 use paddock_telemetry::trace;
 use sqlx::{PgConnection, PgPool};
 
-use super::{Phase, Stored, archive, create::resized, forks, load, not_running, restored, wait};
+use super::{
+    Stored,
+    archive::{self, Phase},
+    create::resized,
+    forks, load, not_running, restored, wait,
+};
 use crate::{
     App,
     changes::{Change, announce},
     error::{Error, Result},
-    events, hosts, quotas, snapshots,
+    events, hosts, quotas,
+    snapshots::outcomes,
 };
 
 /// For any change to take effect. Hosts give up sooner than this.
@@ -236,7 +242,7 @@ pub async fn halt_within(
         _ => "session.pause",
     };
     if goal == Goal::Deleted {
-        snapshots::outcomes::drop_checkpoints(tx, id).await?;
+        outcomes::drop_checkpoints(tx, id).await?;
     }
     if goal == Goal::Stopped {
         sqlx::query!("update sessions set pending_stop = generation where id = $1", id.0)
@@ -360,7 +366,7 @@ pub async fn until_started(app: &App, user: &User, id: SessionId) -> Result<Sess
             return Err(not_running(&stored.session).about(&format!("{name} was created")));
         }
         // A stop hides that its snapshot could not be restored.
-        _ if !stored.has_run => snapshots::outcomes::failed_restore(&app.db, id).await?,
+        _ if !stored.has_run => outcomes::failed_restore(&app.db, id).await?,
         _ => None,
     };
     let Some(failure) = failure else { return Ok(stored.session) };

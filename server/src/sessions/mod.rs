@@ -17,9 +17,7 @@ pub mod timers;
 
 use std::time::Duration;
 
-pub use archive::Phase;
 use chrono::{DateTime, TimeDelta, Utc};
-pub use lookup::{find, list};
 use paddock_protocol::{
     HostId, SessionId, SnapshotId, TeamId, UserId,
     api::{Session, SessionState, from_wire_name},
@@ -32,10 +30,15 @@ use sqlx::PgExecutor;
 use tokio::time::{Instant, sleep_until};
 use uuid::Uuid;
 
+pub use self::{
+    archive::Phase,
+    lookup::{find, list},
+};
 use crate::{
     App,
     auth::Action,
     changes::Change,
+    clock,
     error::{Error, Result},
     hosts::resources,
     policies::access::Access,
@@ -258,7 +261,8 @@ fn derive_state(goal: Goal, fact: Fact) -> (SessionState, Option<String>) {
     use SessionState as State;
     let Fact { detail, host_absent_since, .. } = fact;
     let waiting = host_absent_since.map(|_| "waiting for its host, which is offline".to_owned());
-    let is_overdue = host_absent_since.is_some_and(|since| Utc::now() - since > ABSENT_HOST_LIMIT);
+    let is_overdue =
+        host_absent_since.is_some_and(|since| clock::now() - since > ABSENT_HOST_LIMIT);
     // A report from before the last request to run says nothing of how that went.
     let observed = (fact.knows_wake || fact.state == Observed::Deleted).then_some(fact.state);
     match (goal, observed) {

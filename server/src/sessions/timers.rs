@@ -7,19 +7,19 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use chrono::Utc;
 use paddock_protocol::{SessionId, host_link::Goal};
 use sqlx::PgExecutor;
 
 use super::{Stored, lifecycle, pools};
 use crate::{
-    App, departures,
+    App, clock, departures,
     error::Result,
     events::{bundle, recordings, retention},
     hosts,
     job_failures::{self, WHOLE_JOB},
     runs::{self, Expiry},
-    secrets, snapshots, templates,
+    secrets, snapshots,
+    templates::{self, builds},
 };
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -39,7 +39,7 @@ async fn tend_database(app: &Arc<App>) -> Infallible {
     let db = &app.db;
     let record = async |job, outcome| job_failures::record(db, job, WHOLE_JOB, &outcome).await;
     loop {
-        tokio::time::sleep(INTERVAL).await;
+        clock::sleep(INTERVAL).await;
         record(EXPIRY, expire_due(app).await).await;
         record(departures::JOB, departures::catch_up(db).await).await;
         record(CHECKPOINTS, checkpoint(app).await).await;
@@ -48,7 +48,7 @@ async fn tend_database(app: &Arc<App>) -> Infallible {
         record("server heartbeat", secrets::announce_key(app).await).await;
         record("snapshots' expiry", snapshots::drop_expired(db).await).await;
         record("runs' snapshots", runs::drop_unused_snapshots(db).await).await;
-        record(templates::builds::JOB, templates::builds::fail_abandoned(db).await).await;
+        record(builds::JOB, builds::fail_abandoned(db).await).await;
         record("trail signing", bundle::sign_heads(app).await).await;
         if paddock_telemetry::trace::is_exported("METRICS") {
             record("metrics", app.metrics.measure(db).await).await;
@@ -63,7 +63,7 @@ async fn tend_object_store(app: &App) -> Infallible {
     // By the calendar, which also counts the time that a laptop has slept.
     let mut pruned = SystemTime::UNIX_EPOCH;
     loop {
-        tokio::time::sleep(INTERVAL).await;
+        clock::sleep(INTERVAL).await;
         record(recordings::JOB, recordings::seal_finished(app).await).await;
         if !pruned.elapsed().is_ok_and(|elapsed| elapsed < PRUNE_INTERVAL) {
             pruned = SystemTime::now();
@@ -88,7 +88,7 @@ async fn expire_due(app: &App) -> Result<()> {
 
 async fn expire(app: &App, id: SessionId) -> Result<()> {
     // Someone may extend its life at any moment.
-    let has_expired = |it: &Stored| it.session.expires_at.is_some_and(|at| at < Utc::now());
+    let has_expired = |it: &Stored| it.session.expires_at.is_some_and(|at| at < clock::now());
     let stored = super::load(&app.db, id).await?;
     if !has_expired(&stored) {
         return Ok(());

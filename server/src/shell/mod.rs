@@ -1,5 +1,8 @@
 //! Scripts as processes in a guest. Arguments are passed as such, and never become part of a script.
 
+#[cfg(test)]
+mod tests;
+
 use paddock_protocol::guest::{Command, Process};
 
 /// Every guest has the toolbox, and so these, whatever its image holds.
@@ -66,6 +69,3 @@ fn bash(options: &[&str], text: &str) -> Process {
     let text = text.replace("\r\n", "\n");
     process([&[BUSYBOX, "sh", "-c", &bash, "paddock-run"], options, &[&text]].concat())
 }
-
-#[cfg(test)]
-mod tests;

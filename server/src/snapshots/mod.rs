@@ -7,7 +7,6 @@ pub mod outcomes;
 pub mod packs;
 pub mod restore;
 
-use chrono::Utc;
 use paddock_protocol::{
     HostId, Name, Resources, SessionId, SnapshotId, TeamId, UserId,
     api::{SessionState, Snapshot, User, wire_name},
@@ -20,9 +19,10 @@ use uuid::Uuid;
 use crate::{
     auth::{self, Action},
     changes::{Change, announce},
+    clock,
     error::{Error, Result, if_taken},
     hosts::resources,
-    sessions::{self, Stored, lifecycle, not_running},
+    sessions::{Stored, lifecycle, not_running, restored},
 };
 
 pub struct StoredSnapshot {
@@ -163,7 +163,7 @@ pub async fn order(
         return Err(not_running(session));
     }
     if purpose == Purpose::Fork {
-        sessions::restored::require_current(tx, stored).await?;
+        restored::require_current(tx, stored).await?;
     }
     ensure_room_for_orders(tx, stored, MAX_PENDING).await?;
     let id = SnapshotId::generate();
@@ -187,7 +187,7 @@ id.0,
         !matches!(purpose, Purpose::Rescue | Purpose::Layer(_)),
         if let Purpose::Layer(key) = purpose { Some(key) } else { None },
         purpose == Purpose::Archive,
-        (purpose == Purpose::BeforeRestore).then(|| Utc::now() + restore::KEPT_FOR),
+        (purpose == Purpose::BeforeRestore).then(|| clock::now() + restore::KEPT_FOR),
     )
     .execute(&mut *tx)
     .await
@@ -244,7 +244,7 @@ pub async fn take(
 pub async fn checkpoint(db: &PgPool, actor: &str, session: SessionId) -> Result<()> {
     let mut tx = db.begin().await?;
     let stored = lifecycle::lock(&mut tx, session).await?;
-    let label = Utc::now().format("auto-%Y%m%d-%H%M%S").to_string();
+    let label = clock::now().format("auto-%Y%m%d-%H%M%S").to_string();
     let id = order(&mut tx, &stored, stored.owner, &label, Purpose::Checkpoint).await?;
     lifecycle::record(
         &mut tx,

@@ -14,7 +14,7 @@ use sqlx::PgPool;
 use super::{builds, controlled, drop_unused, lock_layers};
 use crate::{
     App,
-    auth::SYSTEM,
+    auth::{self, SYSTEM},
     error::{Error, Result},
     precondition::Precondition,
 };
@@ -67,7 +67,7 @@ pub async fn install(
     name: Name,
     definition: Definition,
 ) -> Result<BuildId> {
-    let system = User { admin: true, ..crate::auth::load_user(&app.db, SYSTEM).await? };
+    let system = User { admin: true, ..auth::load_user(&app.db, SYSTEM).await? };
     let request =
         StartBuild { definition: Some(definition), no_cache: true, ..StartBuild::default() };
     builds::launch(app, system, team, name, request, &Precondition::default()).await

@@ -13,8 +13,7 @@ use super::builds;
 use crate::{
     App,
     auth::{self, Action},
-    changes::LONG_POLL,
-    changes::{Change, announce},
+    changes::{Change, LONG_POLL, announce},
     error::{Error, Result},
 };
 

@@ -8,14 +8,13 @@ pub mod agents;
 mod archive;
 pub mod builds;
 pub mod image;
-mod log;
+pub mod log;
 mod plan;
 mod registry;
 mod run;
 
 use std::{collections::BTreeMap, time::Duration};
 
-pub use log::read as read_log;
 use paddock_protocol::{
     BuildId, HostId, Mebibytes, Name, Resources, SnapshotId, TeamId, UserId,
     api::{Resize, Template, User},

@@ -14,6 +14,7 @@ use crate::{
     error::{Error, Result},
     objects,
     sessions::create::check_entries,
+    shell,
 };
 
 pub struct Plan {
@@ -81,7 +82,7 @@ impl Plan {
         for (step, number) in definition.steps.iter().zip(1..) {
             let (title, command) = match step {
                 Step { run: Some(line), .. } => {
-                    (line.trim().to_owned(), crate::shell::strict(line).command)
+                    (line.trim().to_owned(), shell::strict(line).command)
                 }
                 Step { copy: Some(from), to: Some(to), .. } => (
                     format!("copy {from} to {to}"),

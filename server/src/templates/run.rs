@@ -6,7 +6,6 @@ use std::{
 };
 
 use bytes::Bytes;
-use chrono::Utc;
 use futures_util::{Stream, StreamExt, stream};
 use paddock_protocol::{
     BuildId, Name, Resources, SessionId, TeamId,
@@ -27,12 +26,10 @@ use super::{
 use crate::{
     App,
     auth::SYSTEM,
+    clock,
     error::{Error, Result},
     objects,
-    policies::{
-        access::{Access, Overlay},
-        change,
-    },
+    policies::{access::Access, change, overlay::Overlay},
     sessions::{
         self,
         draft::{Draft, Part, Settings, generate_name},
@@ -131,7 +128,7 @@ impl Run {
         let overlay = Overlay { presets, allow, passthrough, requests, push, ..Overlay::default() };
         let settings = Settings {
             access: Access::new(&self.app.db, self.team, Some(policy), overlay, &secrets).await?,
-            expires_at: Some(Utc::now() + TIME_LIMIT),
+            expires_at: Some(clock::now() + TIME_LIMIT),
             // Whoever enters a builder can change what it builds.
             private: self.user.id == SYSTEM,
             ..Settings::default()
@@ -143,7 +140,7 @@ impl Run {
         let mut tx = self.app.db.begin().await?;
         let id = draft.write(&mut tx).await?;
         let overlay = Overlay { allow: Vec::new(), ..draft.settings.access.overlay.clone() };
-        change::check_new(&crate::sessions::load(&mut *tx, id).await?.policy, &overlay)?;
+        change::check_new(&sessions::load(&mut *tx, id).await?.policy, &overlay)?;
         sqlx::query!("update builds set session_id = $2 where id = $1", self.id.0, id.0)
             .execute(&mut *tx)
             .await?;

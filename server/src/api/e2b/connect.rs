@@ -21,7 +21,10 @@ use tracing::Instrument;
 
 use super::status_of;
 use crate::{
-    api::{MAX_BODY_BYTES, inside::Inside, streamed},
+    api::{
+        extract::{MAX_BODY_BYTES, streamed},
+        inside::Inside,
+    },
     error::{Error, Result},
 };
 

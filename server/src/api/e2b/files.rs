@@ -23,10 +23,9 @@ use tokio_util::io::{ReaderStream, StreamReader};
 use super::{Envd, Routes, already, header_text, own_path, own_user, unsupported};
 use crate::{
     api::{
-        Json, Query,
+        extract::{Json, Query, streamed},
         files::{At, check_path},
         inside::Inside,
-        streamed,
     },
     endpoint::endpoint,
     error::{Error, Result},

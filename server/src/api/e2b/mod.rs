@@ -19,7 +19,7 @@ use axum::{
     routing::{MethodFilter, on},
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
-use chrono::{TimeDelta, Utc};
+use chrono::TimeDelta;
 use paddock_protocol::{SessionId, TokenId, api::SessionState};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -32,14 +32,15 @@ use utoipa::{
 };
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{Json, inside::Inside};
+use super::{extract::Json, inside::Inside};
 use crate::{
     App,
-    auth::streams::Authentication,
     auth::{
         Action,
         credentials::{self, API_KEY_PREFIX, Caller, JWT_ISSUER},
+        streams::Authentication,
     },
+    clock,
     endpoint::Endpoint,
     error::{Error, Result},
     sessions::{self, Stored},
@@ -145,7 +146,7 @@ struct AccessToken {
 
 fn access_token(app: &App, caller: &Caller, session: SessionId) -> Result<String> {
     let (iss, aud, exp) =
-        (JWT_ISSUER.to_owned(), AUDIENCE.to_owned(), (Utc::now() + TOKEN_LIFETIME).timestamp());
+        (JWT_ISSUER.to_owned(), AUDIENCE.to_owned(), (clock::now() + TOKEN_LIFETIME).timestamp());
     credentials::sign(&app.keys.jwt, &AccessToken { iss, aud, exp, key: caller.key, session })
 }
 

@@ -11,7 +11,10 @@ use sqlx::PgConnection;
 
 use super::{ApiKey, Routes, find};
 use crate::{
-    api::{AppState, Json, Path},
+    api::{
+        AppState,
+        extract::{Json, Path},
+    },
     endpoint::endpoint,
     error::{Error, Result},
     policies::access::{self, Access, Narrowing},

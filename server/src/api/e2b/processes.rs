@@ -22,7 +22,7 @@ use super::{
     header_text, own_path,
 };
 use crate::{
-    api::{Json, exec::process_of, inside::Inside},
+    api::{exec::process_of, extract::Json, inside::Inside},
     endpoint::endpoint,
     error::{Error, Result},
     sessions::{

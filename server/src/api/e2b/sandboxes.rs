@@ -23,14 +23,22 @@ use uuid::Uuid;
 
 use super::{
     ApiKey, ENVD_VERSION, Routes, access_token, already, find, is_paused, network::Network,
-    status_of,
+    snapshots, status_of,
 };
 use crate::{
     App,
-    api::{AppState, Json, Path, Query, inside::Inside, page_size, sessions::idempotency_key},
+    api::{
+        AppState,
+        extract::{Json, Path, Query},
+        inside::Inside,
+        paging::page_size,
+        sessions::idempotency_key,
+    },
     auth::{self, Action, credentials::Caller},
+    clock,
     endpoint::endpoint,
     error::{Error, Result},
+    runs,
     sessions::{self, Sandbox, Stored, create, draft::generate_name, lifecycle},
 };
 
@@ -58,8 +66,12 @@ pub fn routes(routes: Routes) -> Routes {
 }
 
 pub async fn expire_in(app: &App, session: SessionId, seconds: Option<u32>) -> Result<()> {
-    expire_at(app, session, seconds.map(|seconds| Utc::now() + TimeDelta::seconds(seconds.into())))
-        .await
+    expire_at(
+        app,
+        session,
+        seconds.map(|seconds| clock::now() + TimeDelta::seconds(seconds.into())),
+    )
+    .await
 }
 
 /// The timer decides under the session's lock, so either the timer or this wins.
@@ -86,7 +98,7 @@ fn describe(stored: &Stored) -> Value {
     json!({
         "sandboxID": session.id, "templateID": session.template, "alias": session.template, "clientID": "paddock",
         "envdVersion": ENVD_VERSION, "state": if is_paused(stored) { "paused" } else { "running" }, "metadata": session.labels,
-        "startedAt": session.created_at, "endAt": session.expires_at.unwrap_or_else(Utc::now),
+        "startedAt": session.created_at, "endAt": session.expires_at.unwrap_or_else(clock::now),
         "cpuCount": size.cpus, "memoryMB": size.memory, "diskSizeMB": size.disk, "pausedRetentionSeconds": null, "expiresAt": null,
         "lifecycle": {"onTimeout": if pauses { "pause" } else { "kill" }, "autoResume": resumes},
         "network": Network::describe(policy),
@@ -140,13 +152,9 @@ async fn create(
     let timeout_seconds = timeout_or_default(new.timeout)?;
     let team = new.metadata.get(TEAM_KEY).map(|team| team.parse()).transpose();
     let team = team.map_err(|_| Error::invalid("that is not a team's name"))?;
-    let (template, from) = super::snapshots::resolve(
-        &app,
-        user,
-        team.as_ref(),
-        new.template.as_deref().unwrap_or("base"),
-    )
-    .await?;
+    let (template, from) =
+        snapshots::resolve(&app, user, team.as_ref(), new.template.as_deref().unwrap_or("base"))
+            .await?;
     let request = CreateSession {
         team,
         template,
@@ -278,7 +286,7 @@ async fn kill(
     Path(id): Path<String>,
 ) -> Result<StatusCode> {
     let id = find(&app, &caller, &id, Stored::control).await?.session.id;
-    crate::runs::prepare_deletion(&app, &caller.user.name, id).await?;
+    runs::prepare_deletion(&app, &caller.user.name, id).await?;
     lifecycle::halt(&app.db, &caller.user.name, id, Goal::Deleted).await?;
     sessions::wait(&app, id, lifecycle::DELETE_WAIT, lifecycle::is_gone)
         .await
@@ -330,7 +338,7 @@ async fn connect(
     };
     // Giving it an end that it did not have is as good as deleting it.
     let may_end_it = auth::authorize(&caller.user, stored.control()).is_ok();
-    if expires_at.map_or(may_end_it, |at| at < Utc::now() + TimeDelta::seconds(seconds.into())) {
+    if expires_at.map_or(may_end_it, |at| at < clock::now() + TimeDelta::seconds(seconds.into())) {
         expire_in(&app, id, Some(seconds)).await?;
     }
     opened(&app, &caller, id).await.map(Json)

@@ -12,7 +12,11 @@ use uuid::Uuid;
 use super::{ApiKey, Routes, find, sandboxes::page, unsupported};
 use crate::{
     App,
-    api::{AppState, Json, Path, Query, page_size},
+    api::{
+        AppState,
+        extract::{Json, Path, Query},
+        paging::page_size,
+    },
     auth::{self, Action},
     endpoint::endpoint,
     error::{Error, Result},

@@ -21,7 +21,7 @@ use super::{
     files::Place,
 };
 use crate::{
-    api::{Json, files::check_path},
+    api::{extract::Json, files::check_path},
     endpoint::endpoint,
     error::{Error, Result},
     sessions::{

@@ -14,6 +14,7 @@ use self::provider::{Attempt, Provider};
 use super::{
     browser,
     credentials::{self, JWT_ISSUER, NewKey},
+    restored,
 };
 use crate::{
     App,
@@ -111,7 +112,7 @@ async fn find_or_admit(
     ).fetch_optional(&mut *tx).await?;
     let email = match (known, email) {
         (Some(user), _) if user.may_enter && user.is_restored => {
-            return Err(super::restored::refusal());
+            return Err(restored::refusal());
         }
         (Some(user), _) if user.may_enter => {
             sqlx::query!("update users set identity = $2 where id = $1", user.id, identity)

@@ -16,6 +16,9 @@
 //! - Each check has a VM of its own, and no helper VM is left when a run ends by itself.
 //! - A save that holds less than an older one never displaces it.
 
+#[cfg(test)]
+mod tests;
+
 use chrono::{DateTime, Utc};
 use paddock_protocol::{
     SessionId, SnapshotId,
@@ -27,6 +30,7 @@ use super::{
     judge::judge,
     progress::{Attempt, FinalSave, Inspection, Reopening, Save, Setup, Verdict},
 };
+use crate::error::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
@@ -336,6 +340,3 @@ impl StoredRun {
         self.state = RunState::Ended;
     }
 }
-
-#[cfg(test)]
-mod tests;

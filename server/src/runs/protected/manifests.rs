@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::value::RawValue;
 use toml::{Table, Value};
 
-use super::{Rules, paths::extension};
+use super::{paths::extension, rules::Rules};
 
 /// Sections of `package.json` that configure a test runner.
 const JSON_SECTIONS: &[&str] = &["ava", "c8", "jest", "mocha", "nyc", "tap", "vitest"];

@@ -10,10 +10,8 @@ mod tests;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use chrono::Utc;
 use futures_util::stream;
 use paddock_protocol::{SessionId, guest::Process, host_link::Goal};
-use tokio::time::{sleep, timeout};
 
 pub use self::manifest::commit_id;
 use super::{
@@ -25,7 +23,7 @@ use super::{
     progress::{Save, Setup},
 };
 use crate::{
-    App,
+    App, clock,
     error::{Error, Result},
     objects, sessions,
     shell::as_root_in_namespace,
@@ -84,7 +82,7 @@ pub async fn setup_record(app: &App, run: &StoredRun) -> Result<Vec<u8>> {
 }
 
 async fn save(app: &Arc<App>, run: &StoredRun, session: SessionId, place: &Place) -> Result<Save> {
-    let saved_at = Utc::now();
+    let saved_at = clock::now();
     let process = place.script(run, "save", run.progress.base_commit.as_ref());
     let record = setup_record(app, run).await?;
     let fetch = async {
@@ -92,8 +90,8 @@ async fn save(app: &Arc<App>, run: &StoredRun, session: SessionId, place: &Place
             Guest::new(app, run, session).output(process, input(record), MAX_BUNDLE_BYTES).await?;
         app.objects.draft(output).await
     };
-    let output = timeout(SAVE_LIMIT, fetch).await;
-    let output = output.map_err(|_| Error::invalid("it took more than ten minutes"))??;
+    let output = clock::timeout(SAVE_LIMIT, fetch).await;
+    let output = output.ok_or_else(|| Error::invalid("it took more than ten minutes"))??;
     let (notes, start) = manifest::read_notes(&output).await?;
     if output.metadata()?.len() == start {
         return Ok(Save { saved_at, notes, ..Save::default() });
@@ -107,7 +105,7 @@ async fn save(app: &Arc<App>, run: &StoredRun, session: SessionId, place: &Place
 pub async fn now_and_then(app: &Arc<App>, run: &StoredRun) -> Infallible {
     let seconds = run.attempt.limits.save_seconds.unwrap_or(DEFAULT_INTERVAL_SECONDS);
     loop {
-        sleep(Duration::from_secs(seconds.into())).await;
+        clock::sleep(Duration::from_secs(seconds.into())).await;
         let stored = async {
             let saved = save(app, run, run.session()?, &IN_GUEST).await;
             run.store(app, Event::SavedMeanwhile(saved.map_err(|error| error.to_string()))).await

@@ -12,7 +12,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 use tempfile::TempDir;
 
 use super::{SCRIPT, manifest};
-use crate::runs::progress::Note;
+use crate::{error::Result, runs::progress::Note};
 
 const START: &str = "
     git init -qb main origin; cd origin

@@ -6,7 +6,7 @@ use paddock_protocol::{
 };
 use sqlx::PgPool;
 
-use super::{Locked, machine::Event};
+use super::{locked::Locked, machine::Event};
 use crate::{error::Result, sessions::timers};
 
 pub async fn cancel(db: &PgPool, actor: &str, id: RunId) -> Result<()> {
