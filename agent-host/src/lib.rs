@@ -4,6 +4,22 @@
 //! VMs and storage. The [`egress`] process has no privileges, and is the only thing that reads a
 //! guest's network traffic. VMs depend on neither to keep running.
 //!
+//! A module uses only the modules in the rows below its own.
+//!
+//! | Layer | Module | Holds |
+//! |---|---|---|
+//! | Entrances | [`supervisor`] | The root process's start and stop |
+//! | | `link` | The connections to the servers |
+//! | Sessions | `sessions` | Intents, reports, and the worker that converges each session |
+//! | Around a VM | [`audit`] | The guest's audit log, read into events |
+//! | | [`egress`] | The proxy and the resolver, and the supervisor's handle on their process |
+//! | VMs | [`vm`] | Starting, adopting and clearing a VM; Firecracker |
+//! | Resources | [`network`] | Namespaces and nftables |
+//! | | [`images`] | The kernel, the built-in templates and Firecracker's programs |
+//! | | [`storage`] | Disks, snapshots and volumes |
+//! | | `spool` | Events on their way to a server |
+//! | Platform | [`config`], [`platform`] | `host.toml`; files, processes and time |
+//!
 //! ```text
 //! state_dir/
 //!   identity.json      this host's id and secret
@@ -16,23 +32,16 @@
 
 pub mod audit;
 pub mod config;
-mod deadlines;
 pub mod egress;
 pub mod images;
 mod link;
-mod network;
-pub mod process;
-pub mod programs;
-mod records;
+pub mod network;
+pub mod platform;
 mod sessions;
-pub mod snapshots;
-pub mod store;
+mod spool;
+pub mod storage;
 pub mod supervisor;
-mod sys;
-mod templates;
-mod transfer;
 pub mod vm;
-mod volumes;
 
 /// Locks state that no panic can leave half-changed.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

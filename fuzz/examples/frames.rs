@@ -6,7 +6,8 @@ use paddock_protocol::guest::FrameCodec;
 use tokio_util::codec::{Decoder, Encoder};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (mut codec, mut wire) = (FrameCodec::FROM_GUEST, BytesMut::from(bytes));
+    let mut codec = FrameCodec::FROM_GUEST;
+    let mut wire = BytesMut::from(bytes);
     while let Ok(Some(frame)) = codec.decode(&mut wire) {
         let mut again = BytesMut::new();
         assert!(codec.encode(frame.clone(), &mut again).is_ok());

@@ -1,7 +1,7 @@
 //! What is left of a request once its provider's tools are removed can be read, and has none.
 #![no_main]
 
-use paddock_agent_host::egress::http::models::reading::read;
+use paddock_agent_host::egress::http::models::inspect::read;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Some(left) = read(bytes, &|_| false).ok().and_then(|reading| reading.rewritten) {

@@ -9,7 +9,10 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use paddock_agent_host::{images::short_hash, process::Process, programs::last_words};
+use paddock_agent_host::{
+    images::short_hash,
+    platform::{process::Process, programs::last_words},
+};
 use rustix::process::Signal;
 
 /// A longer log is set aside at the next start, in place of the one before.

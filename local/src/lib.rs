@@ -30,7 +30,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 pub use emulated::qemu_with_interrupt_fix;
-use paddock_agent_host::{store::free_space, vm::firecracker::probe};
+use paddock_agent_host::{storage::free_space, vm::firecracker::probe};
 use paddock_client::{
     check::{Check, Status},
     output, saved,

@@ -3,7 +3,7 @@
 use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use paddock_agent_host::programs::{Started, command, find};
+use paddock_agent_host::platform::programs::{Started, command, find};
 use paddock_client::output::Progress;
 
 use super::{postgres, root, settings::Vmm};

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use paddock_agent_host::programs::{command, find, run};
+use paddock_agent_host::platform::programs::{command, find, run};
 use paddock_client::{output::Progress, saved};
 use rustix::process::Signal;
 use url::form_urlencoded::byte_serialize;

@@ -3,7 +3,7 @@
 use std::{ffi::OsStr, io::IsTerminal, process::Command};
 
 use anyhow::{Result, anyhow, ensure};
-use paddock_agent_host::programs;
+use paddock_agent_host::platform::programs;
 
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()

@@ -11,7 +11,7 @@ use chrono::DateTime;
 use clap_complete::Shell;
 use paddock_agent_host::{
     images::initramfs::installed_agent,
-    programs::{command, run},
+    platform::programs::{command, run},
 };
 
 macro_rules! packaged {

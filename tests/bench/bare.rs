@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::{StreamExt, future::try_join_all, stream::FuturesUnordered};
-use paddock_agent_host::{snapshots::Snapshot, vm::connect_in_jail};
+use paddock_agent_host::{platform::jail::connect_in_jail, storage::Snapshot};
 use paddock_protocol::{
     ChannelId,
     guest::{Attach, Command, Frame, Link, Process, Request, Target, VSOCK_PORT},

@@ -13,9 +13,10 @@ use async_trait::async_trait;
 use paddock_agent_host::{
     config::DEFAULT_CACHE_DIR,
     images::TOOLBOX,
-    snapshots::Snapshot,
-    store::reflink,
-    vm::{Folder, Launch, Run, TAP, Vmm, connect_in_jail},
+    network::TAP,
+    platform::jail::connect_in_jail,
+    storage::{Folder, Snapshot, reflink},
+    vm::{Launch, Run, Vmm},
 };
 use paddock_protocol::{DiskRate, guest::network_script};
 use tokio::net::UnixStream;

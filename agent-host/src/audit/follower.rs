@@ -20,14 +20,14 @@ use uuid::Uuid;
 
 use super::{
     auditd::{Parsed, Parser},
-    pace::Pace,
-    patience::Patience,
-    spool::Spool,
+    watchdog::Patience,
 };
 use crate::{
     egress::names,
-    records,
-    vm::{Folder, Guest, Vm},
+    platform::{rate_limit::Pace, records},
+    spool::Spool,
+    storage::Folder,
+    vm::{Guest, Vm},
 };
 
 /// Beyond this the log waits in the guest.
@@ -208,7 +208,8 @@ impl Follower {
                         "the guest's audit log was cut short or replaced".to_owned(),
                     )
                     .await;
-                    (self.log, self.parser) = (Uuid::now_v7(), Parser::at(0));
+                    self.log = Uuid::now_v7();
+                    self.parser = Parser::at(0);
                     bail!("the log did not continue where it left off");
                 }
             };

@@ -1,11 +1,7 @@
-//! Events, from where they happen to the server.
+//! What happens inside a guest, from its auditd's log to events in the spool.
 
 pub mod auditd;
 mod follower;
-mod line;
-pub(crate) mod pace;
-mod patience;
-pub(crate) mod shipper;
-pub(crate) mod spool;
+mod watchdog;
 
 pub(crate) use follower::GuestAudit;

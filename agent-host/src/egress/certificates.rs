@@ -76,10 +76,12 @@ impl Certificates {
         };
         let mut params = CertificateParams::new([destination.to_string()])?;
         params.distinguished_name.push(DnType::CommonName, "Intercepted by Paddock");
-        (params.not_before, params.not_after) = (in_days(-1), in_days(30));
+        params.not_before = in_days(-1);
+        params.not_after = in_days(30);
         params.serial_number = Some(rand::random::<u64>().into());
         // Strict verifiers, such as Python 3.13's, want all of these.
-        (params.is_ca, params.use_authority_key_identifier_extension) = (IsCa::ExplicitNoCa, true);
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
 
@@ -93,8 +95,8 @@ impl Certificates {
                 .with_single_cert(chain, PrivateKeyDer::Pkcs8(self.key.serialize_der().into()))?;
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
         // Guests share this configuration, and must share no state through it.
-        (config.session_storage, config.send_tls13_tickets) =
-            (Arc::new(NoServerSessionStorage {}), 0);
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
         Ok(config)
     }
 }

@@ -12,10 +12,10 @@ use paddock_protocol::{
 };
 
 use super::{
-    meter::{Meter, Totals},
+    bandwidth::{Meter, Totals},
+    error::Stop,
     rules::Rules,
     session::Session,
-    stop::Stop,
     upstream::Dialled,
 };
 

@@ -43,7 +43,8 @@ pub(super) async fn serve_udp(session: Arc<Session>, socket: UdpSocket) {
 pub(super) async fn serve_tcp(session: Arc<Session>, listener: TcpListener) {
     let places = Arc::new(Semaphore::new(MAX_TCP_CLIENTS));
     while let Ok(place) = places.clone().acquire_owned().await {
-        let (mut stream, asker) = (accept(&listener).await, session.clone());
+        let mut stream = accept(&listener).await;
+        let asker = session.clone();
         session.spawn(async move {
             while let Ok(Ok(())) = timeout(TCP_IDLE, answer_on(&asker, &mut stream)).await {}
             drop(place);
@@ -69,8 +70,8 @@ fn answer(session: &Session, query: &[u8]) -> Option<Vec<u8>> {
         rule: None,
     };
     let response = respond(query, |text, kind| {
-        (event.destination, event.query) =
-            (printable(text.trim_end_matches('.')), kind.to_string());
+        event.destination = printable(text.trim_end_matches('.'));
+        event.query = kind.to_string();
         let name: Hostname = text.parse().ok()?;
         let rules = session.rules();
         let decision = rules.spec.policy.decide(&Destination::Name(name.clone()), None);

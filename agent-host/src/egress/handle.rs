@@ -33,11 +33,8 @@ use super::{
 };
 use crate::{
     config::Config,
-    deadlines::Deadlines,
-    network::{Namespace, Sockets, host_table::HostTable},
-    process::Process,
-    records,
-    vm::connect_in_jail,
+    network::{Namespace, Sockets, firewall::EgressGuard, host_table::HostTable},
+    platform::{deadlines::Deadlines, jail::connect_in_jail, process::Process, records},
 };
 
 const RECORD: &str = "egress-process.json";
@@ -67,9 +64,14 @@ impl Egress {
         operators_cas: String,
         deadlines: Deadlines,
     ) -> Result<Arc<Self>> {
-        let (state_dir, settings) =
-            (config.state_dir.clone(), settings(config, &program, &operators_cas)?);
-        tokio::spawn(HostTable::load(&settings).await?.keep_loaded());
+        let state_dir = config.state_dir.clone();
+        let settings = settings(config, &program, &operators_cas)?;
+        let guard = EgressGuard {
+            uid: settings.uid,
+            network: settings.network.clone(),
+            proxy: settings.proxy,
+        };
+        tokio::spawn(HostTable::load(guard).await?.keep_loaded());
         let authority =
             watch::Sender::new(records::load(&state_dir.join(AUTHORITY)).ok().flatten());
         let egress = Arc::new(Self {

@@ -18,7 +18,7 @@ use std::{
 use paddock_protocol::run::{dollars, money};
 use tokio::{sync::Notify, time::timeout};
 
-use super::stop::Stop;
+use super::error::Stop;
 use crate::lock;
 
 const FORMAT: u64 = 1;
@@ -146,7 +146,8 @@ impl Ledger {
             raised.write(&self.0.file).and_then(|()| self.0.file.sync_data())
         });
         saved.map_err(|error| Stop::Failed(format!("the host cannot record its cost: {error}")))?;
-        (*balance, *reserved) = (raised, *reserved + cost);
+        *balance = raised;
+        *reserved += cost;
         Ok(true)
     }
 

@@ -45,7 +45,8 @@ impl Names {
         // A name that is about to be forgotten moves up, so that a fresh answer is always good.
         let known = self.numbers.get(name).filter(|number| self.next - **number < SLOTS / 2);
         let number = known.copied().unwrap_or_else(|| {
-            let (number, text) = (self.next, name.as_str().as_bytes());
+            let number = self.next;
+            let text = name.as_str().as_bytes();
             let slot = [&[FORMAT][..], &number.to_be_bytes(), &[text.len() as u8], text].concat();
             if let Err(error) = self.file.write_all_at(&slot, number % SLOTS * SLOT_BYTES as u64) {
                 tracing::warn!("cannot save the address of a name: {error}");

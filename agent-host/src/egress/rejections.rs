@@ -1,48 +1,16 @@
 //! Records what nftables rejected before it could reach a listener: UDP, ICMP and all of IPv6.
 
-use std::{net::IpAddr, os::fd::OwnedFd, sync::Arc, time::Duration};
+use std::{net::IpAddr, os::fd::OwnedFd, sync::Arc};
 
-use anyhow::{Result, bail};
 use etherparse::{IpNumber, LaxIpSlice};
-use netlink_packet_core::{NetlinkMessage, NetlinkPayload};
-use netlink_packet_netfilter::{
-    NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
-    nflog::{ConfigCmd, ConfigFlags, ConfigMode, PacketNla, Timeout, ULogMessage, config_request},
-};
 use paddock_protocol::{
     event::{Connect, Detail, Gap},
     policy::Verdict,
 };
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 use tokio::io::{Interest, unix::AsyncFd};
 
 use super::session::Session;
-
-/// Enough of each packet for its addresses and ports.
-const COPIED_BYTES: u32 = 128;
-
-/// Opens a socket that receives this NFLOG group. That takes root; reading from it does not.
-pub fn subscribe(group: u16) -> Result<OwnedFd> {
-    let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::NETFILTER));
-    let socket = net::socket_with(family, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
-    let settings = vec![
-        ConfigCmd::Bind.into(),
-        ConfigFlags::SEQ.into(),
-        ConfigMode::new_packet(COPIED_BYTES).into(),
-        Timeout::from(Duration::from_millis(10)).into(),
-    ];
-    let request = config_request(NetfilterProtoFamily::IPv4, group, settings);
-    let mut buffer = vec![0; request.buffer_len()];
-    request.serialize(&mut buffer);
-    net::send(&socket, &buffer, SendFlags::empty())?;
-    // The kernel has answered by the time that `send` returns.
-    let mut answer = [0; 1024];
-    let (length, _) = net::recv(&socket, &mut answer, RecvFlags::DONTWAIT)?;
-    match NetlinkMessage::<NetfilterMessage>::deserialize(&answer[..length])?.payload {
-        NetlinkPayload::Error(error) if error.code.is_some() => bail!("cannot read NFLOG: {error}"),
-        _ => Ok(socket),
-    }
-}
+use crate::network::nflog;
 
 pub(super) async fn record(session: Arc<Session>, socket: AsyncFd<OwnedFd>) {
     let mut buffer = vec![0; 16 * 1024];
@@ -51,7 +19,7 @@ pub(super) async fn record(session: Arc<Session>, socket: AsyncFd<OwnedFd>) {
         let read = |socket: &OwnedFd| Ok(rustix::io::read(socket, &mut buffer[..])?);
         // An overflow is an error here, and shows below as a jump in the sequence.
         let length = socket.async_io(Interest::READABLE, read).await.unwrap_or(0);
-        let packets = packets(&buffer[..length]);
+        let packets = nflog::packets(&buffer[..length]);
         session.pace.take(packets.len().max(1)).await;
         for (sequence, packet) in packets {
             if sequence != expected {
@@ -65,28 +33,6 @@ pub(super) async fn record(session: Arc<Session>, socket: AsyncFd<OwnedFd>) {
             }
         }
     }
-}
-
-fn packets(mut bytes: &[u8]) -> Vec<(u32, Vec<u8>)> {
-    let mut packets = Vec::new();
-    while let Ok(message) = NetlinkMessage::<NetfilterMessage>::deserialize(bytes) {
-        bytes =
-            bytes.get((message.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
-        let NetlinkPayload::InnerMessage(message) = message.payload else { continue };
-        let NetfilterMessageInner::ULog(ULogMessage::Packet(attributes)) = message.inner else {
-            continue;
-        };
-        let mut packet = (0, Vec::new());
-        for attribute in attributes {
-            match attribute {
-                PacketNla::Seq(sequence) => packet.0 = sequence,
-                PacketNla::Payload(payload) => packet.1 = payload,
-                _ => {}
-            }
-        }
-        packets.push(packet);
-    }
-    packets
 }
 
 fn describe(packet: &[u8]) -> Option<(IpAddr, String, u16)> {

@@ -10,7 +10,7 @@ use paddock_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::stop::Stop;
+use super::error::Stop;
 
 #[derive(Serialize, Deserialize)]
 pub struct Rules {

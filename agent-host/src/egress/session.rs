@@ -10,13 +10,10 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    certificates::Certificates, ledger::Ledger, meter::Bandwidth, names::Names, rules::Rules,
+    bandwidth::Bandwidth, certificates::Certificates, ledger::Ledger, names::Names, rules::Rules,
     upstream::Upstream,
 };
-use crate::{
-    audit::{pace::Pace, spool::Spool},
-    lock,
-};
+use crate::{lock, platform::rate_limit::Pace, spool::Spool};
 
 pub struct Session {
     pub id: SessionId,

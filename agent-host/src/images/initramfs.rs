@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use crate::records;
+use crate::platform::files;
 
 /// Kernel arguments that start the agent from [`for_guests`]. The agent's own arguments follow.
 pub const START_AGENT: &str = "rdinit=/agent/paddock-guest --";
@@ -23,7 +23,7 @@ impl Initramfs {
     pub fn with_modules(toolbox: &Path) -> Result<Self> {
         let mut archive = Self { bytes: Vec::new(), entries: 0 };
         archive.folder("modules");
-        for module in records::list(&toolbox.join("modules"))? {
+        for module in files::list(&toolbox.join("modules"))? {
             let name = module.file_name().unwrap_or_default().display();
             archive.file(&format!("modules/{name}"), &fs::read(&module)?);
         }

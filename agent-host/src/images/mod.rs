@@ -20,9 +20,11 @@ use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use crate::{
-    programs::{Started, command, run},
-    records,
-    store::Store,
+    platform::{
+        files,
+        programs::{Started, command, run},
+    },
+    storage::Store,
 };
 
 const BUILD_LIMIT: Duration = Duration::from_secs(3600);
@@ -54,12 +56,13 @@ impl Recipe {
 
     /// Builds it again from today's packages. The old one stays until the new one is whole.
     pub async fn refresh(self, cache: &Path) -> Result<PathBuf> {
-        let (folder, next) = (self.folder(cache), self.folder(cache).with_extension("next"));
-        records::remove_folder(&next).await?;
+        let folder = self.folder(cache);
+        let next = self.folder(cache).with_extension("next");
+        files::remove_folder(&next).await?;
         self.build_in(next.clone()).await?;
         fs::create_dir_all(&folder)?;
         renameat_with(CWD, &next, CWD, &folder, RenameFlags::EXCHANGE)?;
-        records::remove_folder(&next).await?;
+        files::remove_folder(&next).await?;
         Ok(folder)
     }
 
@@ -70,7 +73,7 @@ impl Recipe {
         let imported = store.images().join(format!("{}-{}", self.name, build_id(&cached)?));
         if !imported.exists() {
             let draft = store.builds().join(format!("import-{}", self.name));
-            records::remove_folder(&draft).await?;
+            files::remove_folder(&draft).await?;
             let mut copy = command("cp");
             copy.args(["-R", "--preserve=mode", "--sparse=auto"]).arg(&cached).arg(&draft);
             Started::new(&mut copy)?.finish(b"", BUILD_LIMIT).await?;
@@ -128,9 +131,9 @@ pub fn build_id(cached: &Path) -> Result<String> {
 }
 
 pub(crate) async fn remove_older(current: &Path, name: &str) -> Result<()> {
-    for other in records::list(current.parent().unwrap_or(current))? {
-        if other != current && records::is_named(&other, &format!("{name}-")) {
-            records::remove_folder(&other).await?;
+    for other in files::list(current.parent().unwrap_or(current))? {
+        if other != current && files::is_named(&other, &format!("{name}-")) {
+            files::remove_folder(&other).await?;
         }
     }
     Ok(())

@@ -1,6 +1,9 @@
 //! The two nftables tables. Each is replaced whole, and no other is touched.
 
-use std::{collections::HashSet, net::IpAddr};
+use std::{
+    collections::HashSet,
+    net::{IpAddr, SocketAddr},
+};
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
@@ -18,8 +21,8 @@ use paddock_protocol::address::SPECIAL_RANGES;
 
 use super::{DNS_PORT, PROXY_PORT, SETUP_LIMIT};
 use crate::{
-    egress::settings::Settings,
-    programs::{Started, command},
+    config,
+    platform::programs::{Started, command},
 };
 
 pub(super) const TABLE: &str = "paddock";
@@ -33,6 +36,14 @@ const DROP: Step = Statement::Drop(None);
 const REJECT: Step = Statement::Reject(None);
 const RESET: Step =
     Statement::Reject(Some(Reject { _type: Some(RejectType::TCPReset), expr: None }));
+
+/// What the host's table lets the egress process reach.
+pub struct EgressGuard {
+    pub uid: u32,
+    pub network: config::Egress,
+    /// The address of `network.proxy`.
+    pub proxy: Option<SocketAddr>,
+}
 
 pub(super) fn nft() -> Result<Started> {
     Started::new(command("nft").args(["--json", "--file", "-"]))
@@ -92,23 +103,22 @@ pub(super) fn for_vm() -> Result<Vec<u8>> {
 
 /// In the host's namespace: the address guard again, in case the egress process is subverted. It
 /// applies to that process's uid and nothing else.
-pub async fn guard_egress(settings: &Settings) -> Result<()> {
-    let egress = || {
-        is(NamedExpression::Meta(Meta { key: MetaKey::Skuid }), Expression::Number(settings.uid))
-    };
+pub async fn guard_egress(guard: &EgressGuard) -> Result<()> {
+    let egress =
+        || is(NamedExpression::Meta(Meta { key: MetaKey::Skuid }), Expression::Number(guard.uid));
     let address = |address: &IpAddr| to(IpNet::from(*address));
     let mut rules = Vec::new();
-    for resolver in &settings.network.resolvers {
+    for resolver in &guard.network.resolvers {
         for protocol in ["udp", "tcp"] {
             let dns = is(field(protocol, "dport"), Expression::Number(DNS_PORT.into()));
             rules.push(vec![egress(), address(resolver), dns, ACCEPT]);
         }
     }
-    if let Some(proxy) = settings.proxy {
+    if let Some(proxy) = guard.proxy {
         let port = is(field("tcp", "dport"), Expression::Number(proxy.port().into()));
         rules.push(vec![egress(), address(&proxy.ip()), port, ACCEPT]);
     }
-    let network = &settings.network;
+    let network = &guard.network;
     rules.extend(network.forbid_ranges.iter().map(|range| vec![egress(), to(*range), REJECT]));
     rules.extend(network.permit_ranges.iter().map(|range| vec![egress(), to(*range), ACCEPT]));
     rules.extend(SPECIAL_RANGES.iter().map(|range| vec![egress(), to(*range), REJECT]));

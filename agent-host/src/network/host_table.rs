@@ -12,9 +12,8 @@ use rustix::{
 };
 use tokio::{io::unix::AsyncFd, time::sleep};
 
-use super::firewall;
-use crate::{
-    egress::settings::Settings,
+use super::firewall::{self, EgressGuard};
+use crate::platform::{
     programs::{command, run},
     sys,
 };
@@ -25,17 +24,17 @@ const NFNLGRP_NFTABLES: u32 = 7;
 const PAUSE: Duration = Duration::from_millis(200);
 
 pub struct HostTable {
-    settings: Settings,
+    guard: EgressGuard,
     /// How `nft` lists the table when it is whole.
     listing: String,
     changes: AsyncFd<OwnedFd>,
 }
 
 impl HostTable {
-    pub async fn load(settings: &Settings) -> Result<Self> {
+    pub async fn load(guard: EgressGuard) -> Result<Self> {
         let changes = subscribe().context("cannot watch the host's firewall")?;
-        firewall::guard_egress(settings).await?;
-        Ok(Self { settings: settings.clone(), listing: list().await?, changes })
+        firewall::guard_egress(&guard).await?;
+        Ok(Self { guard, listing: list().await?, changes })
     }
 
     pub async fn keep_loaded(self) -> Infallible {
@@ -54,7 +53,7 @@ impl HostTable {
             return Ok(());
         }
         tracing::warn!("the host's firewall table was changed or removed, and is loaded again");
-        firewall::guard_egress(&self.settings).await
+        firewall::guard_egress(&self.guard).await
     }
 
     async fn until_changed(&self) {

@@ -4,8 +4,9 @@
 //! supervisor opens in the namespace and hands to the egress process. The namespace has no name:
 //! it lasts while a VM or a socket is in it, and so cannot be left behind.
 
-pub mod firewall;
-pub mod host_table;
+pub(crate) mod firewall;
+pub(crate) mod host_table;
+pub(crate) mod nflog;
 
 use std::{
     fs::{self, File},
@@ -23,8 +24,7 @@ use paddock_protocol::guest::{GATEWAY, GATEWAY_V6};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tokio::sync::oneshot;
 
-use crate::{
-    egress::rejections,
+use crate::platform::{
     process::Process,
     programs::{Started, command},
     sys,
@@ -38,10 +38,10 @@ const PROXY_PORT: u16 = 3128;
 const SETUP_LIMIT: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
-pub struct Namespace(Arc<File>);
+pub(crate) struct Namespace(Arc<File>);
 
 /// What the egress process needs of a namespace.
-pub struct Sockets {
+pub(crate) struct Sockets {
     pub proxy: OwnedFd,
     pub dns_udp: OwnedFd,
     pub dns_tcp: OwnedFd,
@@ -113,7 +113,7 @@ impl Namespace {
                 proxy: proxy.into(),
                 dns_udp: UdpSocket::bind(at(DNS_PORT))?.into(),
                 dns_tcp: TcpListener::bind(at(DNS_PORT))?.into(),
-                rejections: rejections::subscribe(firewall::LOG_GROUP)?,
+                rejections: nflog::subscribe(firewall::LOG_GROUP)?,
             })
         })
         .await

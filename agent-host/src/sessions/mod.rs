@@ -4,12 +4,15 @@
 //! it. A session that the server stops mentioning is left alone: only an explicit delete or release
 //! removes a disk.
 
+mod activity;
+pub mod capture;
 mod facts;
+mod host;
 mod plan;
 mod record_store;
 mod reports;
+mod templates;
 mod usage;
-mod visits;
 mod worker;
 
 use std::{
@@ -23,39 +26,16 @@ use paddock_protocol::{
     api::UsageSample,
     host_link::{Desired, Goal, Observed, Report},
 };
-pub use record_store::RecordStore;
-pub use reports::Reports;
+
 use tokio::sync::watch;
 
 use self::{
+    activity::{Visit, Visits},
     facts::Facts,
-    visits::{Visit, Visits},
     worker::Worker,
 };
-use crate::{
-    audit::spool::Spool,
-    egress::Egress,
-    lock,
-    network::Namespace,
-    snapshots::Snapshots,
-    store::Store,
-    templates::Templates,
-    vm::{Folder, Guest, Launcher},
-    volumes::Volumes,
-};
-
-/// What every session's task shares.
-pub struct Host {
-    pub records: RecordStore,
-    pub store: Store,
-    pub launcher: Arc<Launcher>,
-    pub templates: Arc<Templates>,
-    pub snapshots: Snapshots,
-    pub volumes: Volumes,
-    pub egress: Arc<Egress>,
-    pub spool: Arc<Spool>,
-    pub reports: Reports,
-}
+pub use self::{host::Host, record_store::RecordStore, reports::Reports, templates::Templates};
+use crate::{lock, vm::Guest};
 
 pub struct Sessions {
     pub host: Arc<Host>,
@@ -67,13 +47,6 @@ struct Handle {
     guest: watch::Receiver<Option<Guest>>,
     visits: Visits,
     usage: usage::History,
-}
-
-impl Host {
-    /// Returns once the session's traffic is served by its spec.
-    async fn attach(&self, desired: &Desired, folder: &Folder, network: &Namespace) -> Result<()> {
-        self.egress.attach(desired, network, [folder.names(), self.records.ledger(desired)]).await
-    }
 }
 
 impl Sessions {
@@ -118,7 +91,8 @@ impl Sessions {
     }
 
     pub fn apply(self: &Arc<Self>, mut desired: Desired) {
-        let (host, session) = (&self.host, desired.session);
+        let host = &self.host;
+        let session = desired.session;
         let mut workers = lock(&self.workers);
         match host.reports.latest(session) {
             Some(Report { state: Observed::Deleted, .. }) => {

@@ -102,14 +102,18 @@ mod tests {
             (Turn::OrdersSnapshot, _) => now.snapshot_due = now.has_run,
             (Turn::OrdersRestore, _) => (now.goal, now.restore_due) = (Goal::Running, true),
             (Turn::Works, Step::Start(_)) => {
-                (now.machine, now.has_run, now.is_saved) = (Machine::Ready, true, false);
-                (now.failed, now.restore_due) = (false, false);
+                now.machine = Machine::Ready;
+                now.has_run = true;
+                now.is_saved = false;
+                now.failed = false;
+                now.restore_due = false;
             }
             (_, Step::Start(_)) => {
                 now.machine = Machine::Remains;
                 now.is_saved |= is_restore && now.has_run;
                 if matches!(turn, Turn::Fails) {
-                    (now.failed, now.restore_due) = (!(is_restore && now.has_run), false);
+                    now.failed = !(is_restore && now.has_run);
+                    now.restore_due = false;
                 }
             }
             (Turn::Works, Step::Save) => (now.machine, now.is_saved) = (Machine::Remains, true),

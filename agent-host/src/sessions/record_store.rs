@@ -17,7 +17,10 @@ use paddock_protocol::{
 };
 
 use super::facts::Facts;
-use crate::{lock, records};
+use crate::{
+    lock,
+    platform::{files, records},
+};
 
 const INTENT_LOST: &str = "its host has lost the record of what is asked of it";
 
@@ -83,7 +86,7 @@ impl RecordStore {
 
     pub async fn remove(&self, session: SessionId) -> Result<()> {
         for record in [self.facts(session), self.intent(session)] {
-            records::unless_missing(fs::remove_file(record))?;
+            files::unless_missing(fs::remove_file(record))?;
         }
         let origin = lock(&self.forks).remove(&session);
         for session in origin.into_iter().chain([session]) {
@@ -97,7 +100,7 @@ impl RecordStore {
         if has_forks || self.intent(session).exists() {
             return Ok(());
         }
-        records::remove_folder(&self.folder_of(session)).await
+        files::remove_folder(&self.folder_of(session)).await
     }
 
     fn note_fork(&self, desired: &Desired) {
@@ -119,5 +122,5 @@ impl RecordStore {
 
 fn sessions_in(folder: &Path) -> Result<Vec<SessionId>> {
     let parse = |path: &PathBuf| path.file_name()?.to_str()?.parse().ok();
-    Ok(records::list(folder)?.iter().filter_map(parse).collect())
+    Ok(files::list(folder)?.iter().filter_map(parse).collect())
 }

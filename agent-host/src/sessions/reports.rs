@@ -38,7 +38,8 @@ impl Reports {
         detail: Option<String>,
     ) {
         let Desired { session, revision, .. } = *following;
-        let (has_run, outcomes) = (facts.has_run, facts.outcomes_of(&following.orders));
+        let has_run = facts.has_run;
+        let outcomes = facts.outcomes_of(&following.orders);
         let is_held = following.fault.is_some()
             || facts.hold(&following.orders).is_some_and(|hold| !hold.is_idle);
         let cutoff = facts.cutoff(following);

@@ -9,7 +9,7 @@ use std::{
 use chrono::Utc;
 use paddock_protocol::api::UsageSample;
 
-use crate::vm::TAP;
+use crate::network::TAP;
 
 pub const INTERVAL: Duration = Duration::from_secs(5);
 const KEPT: usize = 720;

@@ -13,7 +13,7 @@ use paddock_protocol::text::printable;
 use rustix::fs::{CWD, Mode, OFlags};
 use tokio::{io::AsyncReadExt, net::unix::pipe, time::sleep};
 
-use crate::{lock, programs::last_words};
+use crate::{lock, platform::programs::last_words};
 
 /// Enough for a whole oops. After a fault in a fault handler, the call trace alone can take 16 KiB.
 const KEPT_BYTES: usize = 64 << 10;

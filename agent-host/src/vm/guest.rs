@@ -11,8 +11,8 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Folder, Vmm};
-use crate::deadlines::Deadlines;
+use super::vmm::Vmm;
+use crate::{platform::deadlines::Deadlines, storage::Folder};
 
 #[derive(Clone)]
 pub struct Guest {
@@ -46,7 +46,9 @@ impl Guest {
     pub(super) async fn greeted(&self) -> (Link<UnixStream>, Hello) {
         let attempt =
             async || anyhow::Ok(Link::greeted(self.vmm.connect(&self.folder).await?).await?);
-        let (mut attempts, mut patience, mut pause) = (FuturesUnordered::new(), 0.01, 0.001);
+        let mut attempts = FuturesUnordered::new();
+        let mut patience = 0.01;
+        let mut pause = 0.001;
         loop {
             attempts.push(timeout(self.deadlines.seconds(2.0), attempt()));
             match timeout(self.deadlines.seconds(patience), attempts.next()).await {

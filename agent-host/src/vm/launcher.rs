@@ -10,9 +10,18 @@ use anyhow::{Context, Result, anyhow};
 use paddock_protocol::{Resources, guest::Request};
 use tokio::sync::watch;
 
-use super::{Console, Folder, Guest, Launch, Run, Vm, Vmm, retrofit};
+use super::{
+    console::Console,
+    guest::Guest,
+    instance::Vm,
+    retrofit,
+    vmm::{Launch, Run, Vmm},
+};
 use crate::{
-    deadlines::Deadlines, lock, network::Namespace, process::Process, records, snapshots::Snapshot,
+    lock,
+    network::Namespace,
+    platform::{deadlines::Deadlines, files, process::Process, records},
+    storage::{Folder, Snapshot},
 };
 
 pub(crate) struct Launcher {
@@ -38,7 +47,7 @@ impl Launcher {
         existing: &[Folder],
     ) -> Self {
         let uids =
-            existing.iter().filter_map(|folder| Some((folder.clone(), folder.load_run()?.uid)));
+            existing.iter().filter_map(|folder| Some((folder.clone(), load_run(folder)?.uid)));
         Self { vmm, deadlines, first_uid, uids: Mutex::new(uids.collect()) }
     }
 
@@ -109,10 +118,10 @@ impl Launcher {
     pub fn adopt(&self, folder: &Folder) -> Option<Vm> {
         let process = Process::adopt(&folder.process_record())?;
         let is_worth_it = folder.ready_marker().exists() && !folder.saved().0.exists();
-        let (network, run) =
-            (Namespace::of(&process).ok().filter(|_| is_worth_it)?, folder.load_run()?);
-        let (guest, console) =
-            (self.guest(folder, &process), Console::read(&folder.console()).unwrap_or_default());
+        let network = Namespace::of(&process).ok().filter(|_| is_worth_it)?;
+        let run = load_run(folder)?;
+        let guest = self.guest(folder, &process);
+        let console = Console::read(&folder.console()).unwrap_or_default();
         retrofit::in_background_if_needed(guest.clone());
         Some(Vm { folder: folder.clone(), network, guest, run, process, console })
     }
@@ -124,7 +133,7 @@ impl Launcher {
             tracing::debug!(step = "vm-killed");
         }
         self.vmm.release(folder).await?;
-        records::remove_folder(&folder.run()).await?;
+        files::remove_folder(&folder.run()).await?;
         lock(&self.uids).remove(folder);
         Ok(())
     }
@@ -138,4 +147,8 @@ impl Launcher {
             resets: watch::Sender::new(()),
         }
     }
+}
+
+fn load_run(folder: &Folder) -> Option<Run> {
+    records::load(&folder.run_record()).ok()?
 }

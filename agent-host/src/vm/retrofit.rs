@@ -20,7 +20,7 @@ use paddock_protocol::{
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::Guest;
+use super::guest::Guest;
 
 /// How much of a command's output is kept for an error.
 const KEPT_OUTPUT: usize = 500;

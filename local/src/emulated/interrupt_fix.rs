@@ -3,7 +3,7 @@
 use std::{fs, path::Path, process::Command};
 
 use anyhow::{Context, Result};
-use paddock_agent_host::programs;
+use paddock_agent_host::platform::programs;
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/interrupt_fix.so"));
 

@@ -24,9 +24,11 @@ use paddock_agent_host::{
         initramfs::{self, Initramfs},
         short_hash,
     },
-    programs::{self, run},
+    platform::{
+        jail::connect_in_jail,
+        programs::{self, run},
+    },
     supervisor::machine_memory,
-    vm::connect_in_jail,
 };
 use paddock_client::{output::Progress, saved};
 use paddock_protocol::Mebibytes;

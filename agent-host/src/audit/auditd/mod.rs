@@ -9,10 +9,10 @@
 //! type=PROCTITLE msg=audit(1700000000.123:42): proctitle=6C73006D7920646972
 //! ```
 //!
-//! This module gathers the lines, [`call`] reads their fields, and [`meaning`] says what happened.
+//! This module gathers the lines, [`syscall`] reads their fields, and [`interpreter`] says what happened.
 
-mod call;
-mod meaning;
+mod interpreter;
+mod syscall;
 #[cfg(test)]
 mod tests;
 
@@ -22,8 +22,8 @@ use chrono::{DateTime, Utc};
 use paddock_protocol::event::{Detail, Gap};
 
 use self::{
-    call::{Call, number},
-    meaning::Interpreter,
+    interpreter::Interpreter,
+    syscall::{Call, number},
 };
 
 /// The kernel's lines stop short of 9 KB.
@@ -86,7 +86,8 @@ impl Parser {
                 let mut line = std::mem::take(&mut self.line);
                 self.take_line(&line);
                 line.clear();
-                (self.line, self.line_start) = (line, self.offset);
+                self.line = line;
+                self.line_start = self.offset;
             }
         }
         std::mem::take(&mut self.parsed)
@@ -115,14 +116,15 @@ impl Parser {
 
         match kind {
             b"SYSCALL" => {
-                let (stamp, start) = (stamp.to_vec(), self.line_start);
+                let stamp = stamp.to_vec();
+                let start = self.line_start;
                 self.unfinished.push_back(Unfinished { stamp, start, call: Call::new(fields) });
                 if self.unfinished.len() > MAX_UNFINISHED {
                     self.finish(0, None);
                 }
             }
             b"CONFIG_CHANGE" => {
-                let gap = Gap { reason: meaning::tampering(fields)?.to_owned(), lost: None };
+                let gap = Gap { reason: interpreter::tampering(fields)?.to_owned(), lost: None };
                 self.emit(Detail::Gap(gap), stamp, Some(self.offset));
             }
             // The kernel writes the title last. auditd leaves the true end marker out of its log.
@@ -170,6 +172,7 @@ impl Parser {
 
 fn time_of(stamp: &[u8]) -> Option<DateTime<Utc>> {
     let mut parts = stamp.split(|byte| *byte == b'.' || *byte == b':');
-    let (seconds, millis) = (number(parts.next()?)?, number::<u32>(parts.next()?)?);
+    let seconds = number(parts.next()?)?;
+    let millis = number::<u32>(parts.next()?)?;
     DateTime::from_timestamp(seconds, millis.min(999) * 1_000_000)
 }

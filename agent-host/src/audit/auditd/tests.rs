@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use paddock_protocol::event::Exec;
 use serde_json::{Value, json};
 
-use super::{call::MAX_ARGUMENTS, *};
+use super::{syscall::MAX_ARGUMENTS, *};
 
 impl Parsed {
     fn exec(&self) -> Exec {
@@ -80,7 +80,8 @@ fn enriched_lines_and_node_prefixes_change_nothing() {
 
 #[test]
 fn an_event_with_no_last_line_is_kept_for_a_restart_and_flushed_in_the_end() {
-    let (first, second) = (lines(1, &[b"x".to_vec()]).concat(), lines(2, &[b"y".to_vec()]));
+    let first = lines(1, &[b"x".to_vec()]).concat();
+    let second = lines(2, &[b"y".to_vec()]);
     let mut parser = Parser::default();
     assert_eq!(parser.feed((first.clone() + &second[..3].concat()).as_bytes()).len(), 1);
     assert_eq!(parser.resume_offset(), first.len() as u64);

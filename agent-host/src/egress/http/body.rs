@@ -15,8 +15,8 @@ use http_body_util::{BodyExt, combinators::BoxBody};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::{sync::Semaphore, time::timeout};
 
-use super::target::content_length;
-use crate::egress::stop::Stop;
+use super::head::content_length;
+use crate::egress::error::Stop;
 
 const SILENCE_LIMIT: Duration = Duration::from_secs(120);
 

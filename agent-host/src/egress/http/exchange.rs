@@ -15,20 +15,18 @@ use paddock_protocol::{
 
 use super::{
     body::Flow,
-    cleaning::Cleaning,
-    credentials::Credentials,
-    flight::Flight,
+    git::push,
+    head::content_length,
     identify::{self, Upgrade},
-    issued::Asking,
+    in_flight::Flight,
     models::{self, Call, Question},
     origin::Transport,
-    push,
     refusal::{self, Form},
     relay::{self, Relay},
-    target::content_length,
+    secrets::{credentials::Credentials, issued::Asking, response::Cleaning},
 };
 use crate::{
-    egress::{rules::Rules, session::Session, stop::Stop},
+    egress::{error::Stop, rules::Rules, session::Session},
     lock,
 };
 

@@ -11,10 +11,10 @@ use tokio::sync::Semaphore;
 
 use super::{
     body::Flow,
-    issued,
-    target::{content_length, header_text, set_target},
+    head::{content_length, header_text, set_target},
+    secrets::issued,
 };
-use crate::egress::{connection::Connection, stop::Stop};
+use crate::egress::{connection::Connection, error::Stop};
 
 /// Frameworks obey these over the request line, which is what a rule was matched on.
 const OVERRIDES: &[&str] = &[

@@ -5,25 +5,18 @@
 //! HTTP/2 with the guest, and [`origin`] with the destination.
 
 mod body;
-mod cleaning;
-mod credentials;
 mod exchange;
-mod flight;
-mod foreign;
+pub mod git;
 pub mod guest;
+mod head;
 mod identify;
-mod issued;
+mod in_flight;
 mod limits;
 pub mod models;
 mod origin;
-pub mod pkt_line;
-mod push;
-mod range;
 mod refusal;
 mod relay;
-mod scrub;
-mod sigv4;
-mod target;
+mod secrets;
 
 pub(super) use self::{
     guest::{http1::serve as serve_http1, http2::serve as serve_http2},

@@ -9,8 +9,8 @@ use paddock_protocol::{
 };
 use serde_json::json;
 
-use super::{body::Flow, target::header_text};
-use crate::egress::{rules::Rules, stop::Stop};
+use super::{body::Flow, head::header_text};
+use crate::egress::{error::Stop, rules::Rules};
 
 /// How a client wants to be told of an error.
 #[derive(Clone, Copy)]

@@ -9,13 +9,12 @@ use hyper::upgrade::OnUpgrade;
 use tokio::sync::Semaphore;
 
 use super::{
-    flight::{Flight, Flights},
-    issued::Issued,
+    in_flight::{Flight, Flights},
     limits::{BUFFER_KIB, MAX_METERED_CALLS, MAX_REQUESTS},
     origin::{Pool, Transport},
-    scrub::Scrubber,
+    secrets::{issued::Issued, scrub::Scrubber},
 };
-use crate::egress::{connection::Connection, rules::Rules, session::Session, stop::Stop};
+use crate::egress::{connection::Connection, error::Stop, rules::Rules, session::Session};
 
 /// One session's.
 pub struct Shared {

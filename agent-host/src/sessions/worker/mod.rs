@@ -23,15 +23,16 @@ use tokio::{sync::watch, time::sleep};
 use tracing::{Instrument, field::Empty, info_span};
 
 use super::{
-    Host,
+    activity::Visits,
     facts::{Facts, Failure, Hold},
+    host::Host,
     plan::{Machine, Situation, Step, next_step},
-    visits::Visits,
 };
 use crate::{
     audit::GuestAudit,
-    records,
-    vm::{Folder, Guest, Vm},
+    platform::files,
+    storage::Folder,
+    vm::{Guest, Vm},
 };
 
 const LOG_LOST: &str = "the VM ended, and any of its audit log that was unread with it";
@@ -227,7 +228,7 @@ impl Worker {
 
     async fn rest(&mut self, desired: &Desired) -> Result<()> {
         if !self.facts.has_run {
-            records::remove_folder(&self.folder.0).await?;
+            files::remove_folder(&self.folder.0).await?;
         }
         match (desired.goal, self.facts.failure(&desired.orders)) {
             (Goal::Stopped, _) => self.report(desired, Observed::Stopped, None),
@@ -249,7 +250,7 @@ impl Worker {
             }
         }
         self.clear().await?;
-        records::remove_folder(&self.folder.0).await?;
+        files::remove_folder(&self.folder.0).await?;
         tracing::debug!(step = "disk-removed");
         let (action, state) = if desired.goal == Goal::Released {
             ("archived", Observed::Released)

@@ -9,8 +9,8 @@ use paddock_protocol::{
 use super::Worker;
 use crate::{
     egress::ledger::Balance,
-    sessions::{Host, facts::Facts},
-    vm::Folder,
+    sessions::{facts::Facts, host::Host},
+    storage::Folder,
 };
 
 const FACTS_LOST: &str = "its host has lost the record of what has happened to it";

@@ -6,6 +6,7 @@ use anyhow::Result;
 use paddock_protocol::host_link::{Capture, Desired, Observed};
 
 use super::{Running, Worker};
+use crate::sessions::capture;
 
 impl Worker {
     pub(super) async fn snapshot(&mut self, desired: &Desired) -> Result<()> {
@@ -13,15 +14,18 @@ impl Worker {
             return Ok(());
         };
         tracing::debug!(step = "snapshot");
-        let (snapshots, target) = (&self.host.snapshots, self.host.snapshots.named(id));
+        let snapshots = &self.host.snapshots;
+        let target = self.host.snapshots.named(id);
         let taken = match &mut self.running {
             // Taken just before a crash.
             _ if target.0.exists() => Ok(()),
-            Some(Running { vm, .. }) if !with_memory => snapshots.of_disks(vm, &target).await,
+            Some(Running { vm, .. }) if !with_memory => {
+                capture::disks(snapshots, vm, &target).await
+            }
             Some(Running { vm, audit, .. }) => {
                 let _ = audit.catch_up().await;
                 tracing::debug!(step = "audit-read");
-                snapshots.of_running(vm, audit.position(), &target).await
+                capture::whole(snapshots, vm, audit.position(), &target).await
             }
             None => snapshots.of_resting(&self.folder, &target).await,
         };
@@ -47,7 +51,7 @@ impl Worker {
             None => self.report(desired, Observed::Pausing, None),
         }
         let Some(Running { vm, audit, last_busy }) = &mut self.running else { return Ok(()) };
-        let Err(error) = self.host.snapshots.save(vm, audit).await else {
+        let Err(error) = capture::pause(&self.host.snapshots, vm, audit).await else {
             self.let_go();
             if restore.is_none() {
                 self.record("paused", self.held_because(desired));

@@ -19,7 +19,7 @@ use super::{
     limits::{self, Breach},
     recovery::LEDGER_LOST,
 };
-use crate::{sessions::visits::Visits, vm::Guest};
+use crate::{sessions::activity::Visits, vm::Guest};
 
 /// A VM that ends this often within [`CRASH_WINDOW`] is not booted again.
 const MAX_CRASHES: usize = 3;

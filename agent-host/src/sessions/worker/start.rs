@@ -17,12 +17,16 @@ use uuid::Uuid;
 
 use super::Worker;
 use crate::{
-    records, sessions::plan::Origin, snapshots::Snapshot, store::reflink, vm::Vm, volumes::Content,
+    platform::{files, records},
+    sessions::plan::Origin,
+    storage::{Snapshot, VolumeContent, reflink},
+    vm::Vm,
 };
 
 impl Worker {
     pub(super) async fn start(&mut self, origin: Origin, desired: &Desired) -> Result<()> {
-        let (mut intents, restore) = (self.intents.clone(), self.due_restore(desired));
+        let mut intents = self.intents.clone();
+        let restore = self.due_restore(desired);
         let has_memory = self.folder.saved().has_memory();
         tracing::debug!(step = "start");
         let start = async {
@@ -68,7 +72,8 @@ impl Worker {
             }
             return self.fail(desired, error.unwrap_or_default());
         };
-        (self.facts.has_run, self.facts.failure) = (true, None);
+        self.facts.has_run = true;
+        self.facts.failure = None;
         self.save_facts()?;
         tracing::debug!(step = "facts-saved");
         vm.mark_ready()?;
@@ -89,7 +94,8 @@ impl Worker {
     }
 
     async fn create(&self, desired: &Desired) -> Result<Vm> {
-        let (spec, progress) = (&desired.spec, |doing: &str| self.progress(desired, doing));
+        let spec = &desired.spec;
+        let progress = |doing: &str| self.progress(desired, doing);
         self.host.store.require_room(Mebibytes(0), "a new session")?;
         // A snapshot has a fixed set of disks.
         if spec.is_builder || !spec.volumes.is_empty() {
@@ -97,7 +103,7 @@ impl Worker {
             let blank = &self.host.templates.built_in(template::BLANK).await?;
             self.host
                 .volumes
-                .attach(&self.folder, &spec.volumes, Content::Current { blank })
+                .attach(&self.folder, &spec.volumes, VolumeContent::Current { blank })
                 .await?;
             return self.boot(desired).await;
         }
@@ -119,7 +125,8 @@ impl Worker {
 
     async fn resume(&self, desired: &Desired) -> Result<Vm> {
         self.progress(desired, "resuming");
-        let (saved, name) = (self.folder.saved(), &desired.spec.name);
+        let saved = self.folder.saved();
+        let name = &desired.spec.name;
         self.unpack_saved(desired).await?;
         self.launch_from(desired, &saved, true, |mark| mark).await.with_context(|| {
             format!(
@@ -143,7 +150,7 @@ impl Worker {
         self.unpack(&snapshot).await?;
         self.host
             .volumes
-            .attach(&self.folder, &desired.spec.volumes, Content::Restored(&snapshot))
+            .attach(&self.folder, &desired.spec.volumes, VolumeContent::Restored(&snapshot))
             .await?;
         // From here its audit log differs from the one that the server has seen.
         let new_log = |mark| LogMark { log: Uuid::now_v7(), ..mark };
@@ -155,7 +162,7 @@ impl Worker {
     /// For a session that has never run.
     async fn copy_disk(&self, image: &Path) -> Result<()> {
         self.save_facts()?;
-        records::remove_folder(&self.folder.0).await?;
+        files::remove_folder(&self.folder.0).await?;
         fs::create_dir_all(&self.folder.0)?;
         reflink(image, &self.folder.disk(), 0o600).await.map(drop)
     }
@@ -163,7 +170,10 @@ impl Worker {
     pub(super) async fn unpack_saved(&self, desired: &Desired) -> Result<()> {
         let saved = self.folder.saved();
         self.unpack(&saved).await?;
-        self.host.volumes.attach(&self.folder, &desired.spec.volumes, Content::Paused(&saved)).await
+        self.host
+            .volumes
+            .attach(&self.folder, &desired.spec.volumes, VolumeContent::Paused(&saved))
+            .await
     }
 
     /// Makes the snapshot's disk the session's.

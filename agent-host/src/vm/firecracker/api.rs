@@ -14,7 +14,7 @@ use paddock_protocol::text::printable;
 use serde::Serialize;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::vm::connect_in_jail;
+use crate::platform::jail::connect_in_jail;
 
 const MAX_ANSWER: usize = 8192;
 

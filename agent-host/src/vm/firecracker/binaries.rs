@@ -9,10 +9,11 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{
     images::short_hash,
-    programs::{command, run},
-    records,
-    snapshots::Snapshot,
-    store::Store,
+    platform::{
+        files,
+        programs::{command, run},
+    },
+    storage::{Snapshot, Store},
 };
 
 const OLDEST_SUPPORTED: (u32, u32) = (1, 15);
@@ -26,7 +27,7 @@ pub fn import_binaries(folder: &Path, store: &Store) -> Result<PathBuf> {
         fs::create_dir_all(&draft)?;
         for program in ["firecracker", "jailer"] {
             fs::copy(folder.join(program), draft.join(program))?;
-            fs::File::open(draft.join(program))?.sync_all()?;
+            files::sync(&draft.join(program))?;
         }
         fs::rename(draft, &imported)?;
     }
@@ -45,7 +46,7 @@ fn place_of_binaries(folder: &Path, store: &Store) -> Result<PathBuf> {
 pub(crate) fn drop_foreign_binaries(snapshot: &Snapshot, store: &Store) -> Result<()> {
     if !place_of_binaries(&snapshot.kit(), store).is_ok_and(|own| own.exists()) {
         for program in ["firecracker", "jailer"] {
-            records::unless_missing(fs::remove_file(snapshot.kit().join(program)))?;
+            files::unless_missing(fs::remove_file(snapshot.kit().join(program)))?;
         }
     }
     Ok(())

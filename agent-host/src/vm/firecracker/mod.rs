@@ -40,13 +40,13 @@ use self::{
     api::{Api, Drive, NetworkInterface},
     binaries::{import_binaries, is_supported, version},
 };
-use super::{Folder, Launch, Run, TAP, Vmm, connect_in_jail};
+use super::vmm::{Launch, Run, Vmm};
 use crate::{
     config::{Config, Limits},
     images::{self, initramfs, short_hash},
-    records,
-    snapshots::Snapshot,
-    store::{Store, link_files, reflink},
+    network::TAP,
+    platform::{files, jail::connect_in_jail, records},
+    storage::{Folder, Snapshot, Store, link_files, reflink},
 };
 
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet loglevel=3 reboot=k panic=-1 pci=off \
@@ -95,11 +95,13 @@ impl Firecracker {
         let toolbox = images::TOOLBOX.import(&config.cache_dir, store).await?;
         let agent = initramfs::installed_agent()?;
         let archive = initramfs::for_guests(&agent, &toolbox)?;
-        let (cpu, kernel) = (cpu_identity()?, rustix::system::uname().release().to_owned());
+        let cpu = cpu_identity()?;
+        let kernel = rustix::system::uname().release().to_owned();
         let images = format!("{} {}", toolbox.display(), short_hash(&archive));
         let snapshot_key =
             format!("{} {images} {KERNEL_ARGUMENTS} {cpu} {kernel:?}", binaries.display());
-        let (allows_diffs, limits) = (config.diff_snapshots, config.limits);
+        let allows_diffs = config.diff_snapshots;
+        let limits = config.limits;
         Ok(Self {
             binaries,
             version,
@@ -198,10 +200,12 @@ impl Vmm for Firecracker {
 
     fn prepare(&self, launch: &Launch<'_>) -> Result<Command> {
         let Launch { folder, uid, size, snapshot } = *launch;
-        let (jail, kit) = (jail(folder), kit(folder));
+        let jail = jail(folder);
+        let kit = kit(folder);
         self.gather_kit(launch)?;
         fs::create_dir_all(&jail)?;
-        let (drives, mut largest_file) = (writable_drives(folder), size.memory.bytes());
+        let drives = writable_drives(folder);
+        let mut largest_file = size.memory.bytes();
         for (_, file) in &drives {
             chown(file, Some(uid), Some(uid))?;
             largest_file = largest_file.max(fs::metadata(file)?.len());
@@ -230,7 +234,8 @@ impl Vmm for Firecracker {
             ("pids.max", (size.cpus + 16).to_string()),
         ];
 
-        let (jailer, firecracker) = (kit.join("jailer"), kit.join("firecracker"));
+        let jailer = kit.join("jailer");
+        let firecracker = kit.join("firecracker");
         let mut command =
             JailerOption::new(jailer, firecracker, folder.id(), uid as usize, uid as usize)
                 .chroot_base_dir(Some(folder.run()))
@@ -281,8 +286,10 @@ impl Vmm for Firecracker {
         Run { uid, size }: Run,
         into: &Snapshot,
     ) -> Result<()> {
-        let (jail, base) = (jail(folder), base(folder));
-        let (memory, state) = (jail.join("memory.new"), jail.join("state.new"));
+        let jail = jail(folder);
+        let base = base(folder);
+        let memory = jail.join("memory.new");
+        let state = jail.join("state.new");
         let remove_output = || [&memory, &state].map(|file| fs::remove_file(file).is_ok());
         remove_output();
         // Before 1.15, diffs of guests above 3 GiB are corrupt.
@@ -292,7 +299,7 @@ impl Vmm for Firecracker {
         if diff {
             fchown(reflink(&base, &memory, 0o600).await?, Some(uid), Some(uid))?;
         }
-        records::unless_missing(fs::remove_file(&base))?;
+        files::unless_missing(fs::remove_file(&base))?;
         tracing::debug!(step = "memory-cloned");
 
         let api = Api::at(jail.join("api"));

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::{KERNEL_ARGUMENTS, check_cgroups};
 use crate::{
     images::initramfs,
-    programs::{Started, command, last_words},
+    platform::programs::{Started, command, last_words},
 };
 
 /// The checks that need neither root nor images.
@@ -33,7 +33,8 @@ pub fn check_machine() -> Result<()> {
 pub async fn boot(binaries: &Path, toolbox: &Path, limit: Duration) -> Result<()> {
     check_machine()?;
     let folder = tempfile::tempdir()?;
-    let (archive, config) = (folder.path().join("initramfs"), folder.path().join("vm.json"));
+    let archive = folder.path().join("initramfs");
+    let config = folder.path().join("vm.json");
     fs::write(&archive, initramfs::for_guests(&initramfs::installed_agent()?, toolbox)?)?;
     let vm = json!({
         "boot-source": {

@@ -23,17 +23,17 @@ use super::{
 use crate::{
     egress::{
         connection::Connection,
+        error::Stop,
         http::{
             body::{Filter, Flow},
             exchange,
+            head::content_length,
             limits::{HEAD_LIMIT, MAX_HEAD_BYTES, MAX_HEADERS},
             origin::Transport,
             relay::{Outcome, Relay, Shared, Upgrade},
-            scrub::Scrubber,
-            target::content_length,
+            secrets::scrub::Scrubber,
         },
         sockets::Duplex,
-        stop::Stop,
     },
     lock,
 };

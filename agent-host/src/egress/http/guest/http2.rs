@@ -21,10 +21,10 @@ use crate::egress::{
     http::{
         body::Flow,
         exchange,
+        head::header_text,
         limits::{HEAD_LIMIT, MAX_HEAD_BYTES, STREAM_WINDOW, STREAMS_PER_CONNECTION},
         origin::Transport,
         relay::{Outcome, Relay, Shared},
-        target::header_text,
     },
     sockets::Duplex,
 };

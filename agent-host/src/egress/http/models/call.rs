@@ -15,8 +15,8 @@ use paddock_protocol::{
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::{answer::Answer, question::Question};
-use crate::egress::{http::body::Filter, session::Session, stop::Stop};
+use super::{request::Question, usage::Answer};
+use crate::egress::{error::Stop, http::body::Filter, session::Session};
 
 /// Settled when it is dropped, however the call ended.
 pub struct Call {

@@ -1,11 +1,11 @@
 //! Calls to models. One [`reading`] of a request serves both the policy, in [`screen`], and a run's
 //! meter, in [`Call`].
 
-mod answer;
 mod call;
+pub mod inspect;
 mod json;
-mod question;
-pub mod reading;
+mod request;
 mod screening;
+mod usage;
 
-pub(super) use self::{call::Call, question::Question, screening::screen};
+pub(super) use self::{call::Call, request::Question, screening::screen};

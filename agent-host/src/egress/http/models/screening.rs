@@ -13,13 +13,13 @@ use tokio::{sync::Semaphore, task::block_in_place};
 use url::Url;
 
 use super::{
-    question::Question,
-    reading::{self, Address},
+    inspect::{self, Address},
+    request::Question,
 };
 use crate::egress::{
-    http::{body::Flow, target::header_text},
+    error::Stop,
+    http::{body::Flow, head::header_text},
     session::Session,
-    stop::Stop,
 };
 
 /// As much as the providers take.
@@ -51,7 +51,7 @@ pub async fn screen(
         Stop::Refused(format!("a request to a model must be read, and this one cannot be: {fault}"))
     };
     let (reading, question) = block_in_place(|| {
-        let reading = reading::read(&bytes, &|tool| policy.allows_provider_tool(tool))?;
+        let reading = inspect::read(&bytes, &|tool| policy.allows_provider_tool(tool))?;
         let question = Question::read(endpoint, &bytes, &reading);
         Ok((reading, question))
     })

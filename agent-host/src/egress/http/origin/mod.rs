@@ -11,9 +11,9 @@ use tokio::sync::Mutex as AsyncMutex;
 
 pub use self::pool::Pool;
 use self::sender::{Origin, absolute};
-use super::{body::Flow, flight::Flight};
+use super::{body::Flow, in_flight::Flight};
 use crate::{
-    egress::{connection::Connection, stop::Stop, upstream::Dialled},
+    egress::{connection::Connection, error::Stop, upstream::Dialled},
     lock,
 };
 

@@ -18,8 +18,8 @@ use super::sender::{Failure, Origin};
 use crate::{
     egress::{
         connection::Connection,
-        http::{body::Flow, flight::Flight},
-        stop::Stop,
+        error::Stop,
+        http::{body::Flow, in_flight::Flight},
         upstream::Dialled,
     },
     lock,

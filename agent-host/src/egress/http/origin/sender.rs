@@ -25,13 +25,13 @@ use tokio_rustls::client::TlsStream;
 use crate::{
     egress::{
         connection::Connection,
+        error::Stop,
         http::{
             body::Flow,
-            flight::Flight,
+            in_flight::Flight,
             limits::{MAX_HEAD_BYTES, MAX_HEADERS, MAX_REQUESTS, STREAM_WINDOW},
         },
         sockets::Duplex,
-        stop::Stop,
         upstream::Dialled,
     },
     lock,

@@ -1,0 +1,28 @@
+//! The parts of a request's head that several stages read or write.
+
+use http::{HeaderMap, header::AsHeaderName, request::Parts};
+use paddock_protocol::policy::Destination;
+
+use crate::egress::error::Stop;
+
+pub fn set_target(head: &mut Parts, path: &str, query: Option<&str>) -> Result<(), Stop> {
+    let target = query.map_or_else(|| path.to_owned(), |query| format!("{path}?{query}"));
+    head.uri =
+        target.try_into().map_err(|_| Stop::Refused("the request's path is malformed".into()))?;
+    Ok(())
+}
+
+/// As a client writes it in `Host`.
+pub fn authority(destination: &Destination, port: u16, usual_port: u16) -> String {
+    if port == usual_port { destination.to_string() } else { format!("{destination}:{port}") }
+}
+
+/// All of a header's values, in lower case. Empty if there is none.
+pub fn header_text(headers: &HeaderMap, name: impl AsHeaderName) -> String {
+    let values = headers.get_all(name).iter().map(|value| value.to_str().unwrap_or("?").trim());
+    values.collect::<Vec<_>>().join(",").to_ascii_lowercase()
+}
+
+pub fn content_length(headers: &HeaderMap) -> Option<usize> {
+    headers.get(http::header::CONTENT_LENGTH)?.to_str().ok()?.trim().parse().ok()
+}

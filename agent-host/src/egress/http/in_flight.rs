@@ -1,0 +1,73 @@
+//! Requests that are under way, so that a change of policy can find those that it withdraws.
+
+use std::{
+    net::IpAddr,
+    sync::{Arc, Mutex, OnceLock, Weak},
+};
+
+use paddock_protocol::policy::{GitRequest, RefChange, Request};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::limits::MAX_REQUESTS;
+use crate::{
+    egress::{error::Stop, rules::Rules},
+    lock,
+};
+
+/// A request, for as long as any of it is still moving. Each stage notes what it has let through.
+pub struct Flight {
+    pub request: Request,
+    pub secrets: OnceLock<Vec<String>>,
+    pub has_foreign_credential: OnceLock<()>,
+    pub push: OnceLock<(GitRequest, Vec<(String, RefChange)>)>,
+    pub addresses: Mutex<Vec<IpAddr>>,
+    _place: OwnedSemaphorePermit,
+}
+
+/// One connection's.
+#[derive(Default)]
+pub struct Flights(Mutex<Vec<Weak<Flight>>>);
+
+impl Flights {
+    pub fn start(&self, request: Request, places: &Arc<Semaphore>) -> Result<Arc<Flight>, Stop> {
+        let busy =
+            |_| Stop::Refused(format!("the session already has {MAX_REQUESTS} requests under way"));
+        let flight = Arc::new(Flight {
+            request,
+            secrets: OnceLock::new(),
+            has_foreign_credential: OnceLock::new(),
+            push: OnceLock::new(),
+            addresses: Mutex::default(),
+            _place: places.clone().try_acquire_owned().map_err(busy)?,
+        });
+        let mut flights = lock(&self.0);
+        flights.retain(|flight| flight.strong_count() > 0);
+        flights.push(Arc::downgrade(&flight));
+        Ok(flight)
+    }
+
+    pub fn any_withdrawn(&self, rules: &Rules) -> bool {
+        lock(&self.0).iter().filter_map(Weak::upgrade).any(|flight| flight.is_withdrawn(rules))
+    }
+}
+
+impl Flight {
+    pub fn is_withdrawn(&self, rules: &Rules) -> bool {
+        let policy = &rules.spec.policy;
+        let request = &self.request;
+        let is_granted = |name: &String| {
+            rules.bindings(&request.destination, request.port).any(|binding| binding.name == *name)
+        };
+        let is_push_refused = |(git, refs): &(GitRequest, Vec<(String, RefChange)>)| {
+            let decide =
+                |(name, change): &(String, _)| policy.decide_ref(request, git, name, *change);
+            refs.iter().map(decide).any(|decision| decision.enforce().is_err())
+        };
+        policy.decide_request(request).enforce().is_err()
+            || !self.secrets.get().into_iter().flatten().all(is_granted)
+            || (self.has_foreign_credential.get().is_some()
+                && policy.decide_foreign_credential(request).enforce().is_err())
+            || self.push.get().is_some_and(is_push_refused)
+            || rules.check_addresses(&lock(&self.addresses), request.port).is_err()
+    }
+}

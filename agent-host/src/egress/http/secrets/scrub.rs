@@ -1,0 +1,253 @@
+//! Takes real values out of what a destination answers, in case it echoes them.
+
+use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue};
+use memchr::memmem;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::sigv4::RESERVED;
+use crate::egress::http::body::Filter;
+
+/// Shorter pieces of base64 would also be found where no secret is.
+const SHORTEST_BASE64: usize = 12;
+
+#[derive(Clone, Default)]
+pub struct Scrubber {
+    /// Each real spelling and what stands for it, the longest first.
+    pairs: Vec<(Vec<u8>, Vec<u8>)>,
+    /// Lengths have already been promised, so what stands for a value is cut or padded to its length.
+    keeps_length: bool,
+    framing: Option<Framing>,
+    held: Vec<u8>,
+}
+
+impl Scrubber {
+    /// Covers the ways in which servers commonly write a string.
+    pub fn hide(&mut self, real: &str, stand_in: &str) {
+        let json = serde_json::to_string(real).unwrap_or_default();
+        let json = json.get(1..json.len().saturating_sub(1)).unwrap_or(real);
+        let [encoded, all_encoded] =
+            [RESERVED, NON_ALPHANUMERIC].map(|set| utf8_percent_encode(real, set).to_string());
+        for spelling in [real, json, &json.replace('/', r"\/"), &encoded, &all_encoded] {
+            self.hide_exactly(spelling, stand_in);
+        }
+        // Within longer base64 it can start at three places, and its first and last digits vary.
+        for skew in 0..3 {
+            let digits = BASE64_STANDARD_NO_PAD.encode([&[0; 2][..skew], real.as_bytes()].concat());
+            let certain =
+                digits.get((skew * 4).div_ceil(3)..(skew + real.len()) * 4 / 3).unwrap_or_default();
+            if certain.len() >= SHORTEST_BASE64 {
+                self.hide_exactly(certain, &"A".repeat(certain.len()));
+            }
+        }
+    }
+
+    pub fn hide_exactly(&mut self, real: &str, stand_in: &str) {
+        if !real.is_empty() && self.pairs.iter().all(|(known, _)| known != real.as_bytes()) {
+            let place = self.pairs.partition_point(|(known, _)| known.len() >= real.len());
+            self.pairs.insert(place, (real.into(), stand_in.into()));
+        }
+    }
+
+    pub fn for_websocket(self) -> Self {
+        Self { keeps_length: true, framing: Some(Framing::new(websocket_header)), ..self }
+    }
+
+    pub fn for_grpc(self) -> Self {
+        Self { keeps_length: true, framing: Some(Framing::new(grpc_header)), ..self }
+    }
+
+    pub fn keeping_length(self) -> Self {
+        Self { keeps_length: true, ..self }
+    }
+
+    /// Of what it looks for, in bytes.
+    pub fn longest(&self) -> usize {
+        self.pairs.first().map_or(0, |(real, _)| real.len())
+    }
+
+    pub fn clean_headers(&self, headers: &mut HeaderMap) {
+        for value in headers.values_mut() {
+            if let Some(clean) = self.replaced(value.as_bytes(), false) {
+                *value = HeaderValue::from_bytes(&clean).unwrap_or(HeaderValue::from_static(""));
+            }
+        }
+    }
+
+    /// Holds back an end that could be the start of a value. That is any unfinished word, and not only
+    /// a true prefix, or the wait would tell the guest which of its guesses is one.
+    pub fn push(&mut self, bytes: Bytes) -> Bytes {
+        let is_whole =
+            self.framing.as_mut().is_some_and(|framing| framing.ends_with_message(&bytes));
+        let joined = match self.held.is_empty() {
+            true => bytes,
+            false => [&std::mem::take(&mut self.held)[..], &bytes].concat().into(),
+        };
+        let mut clean = self.replaced(&joined, self.keeps_length).map_or(joined, Bytes::from);
+        let longest = if is_whole { 0 } else { self.longest().saturating_sub(1) };
+        let is_in_word = |byte: &&u8| {
+            byte.is_ascii_alphanumeric() || self.pairs.iter().any(|(real, _)| real.contains(byte))
+        };
+        let unfinished = clean.iter().rev().take(longest).take_while(is_in_word).count();
+        self.held = clean.split_off(clean.len() - unfinished).into();
+        clean
+    }
+
+    pub fn release(&mut self) -> Bytes {
+        std::mem::take(&mut self.held).into()
+    }
+
+    /// `None` if there is nothing to replace.
+    fn replaced(&self, bytes: &[u8], keep_length: bool) -> Option<Vec<u8>> {
+        let mut changed: Option<Vec<u8>> = None;
+        for (real, stand_in) in &self.pairs {
+            let text = changed.as_deref().unwrap_or(bytes);
+            let mut clean = Vec::new();
+            let mut done = 0;
+            // Most headers are too short, and building a searcher costs more than searching them.
+            if text.len() < real.len() {
+                continue;
+            }
+            for start in memmem::find_iter(text, real) {
+                let length = if keep_length { real.len() } else { stand_in.len() };
+                clean.extend(&text[done..start]);
+                clean.extend(stand_in.iter().chain(std::iter::repeat(&b'*')).take(length));
+                done = start + real.len();
+            }
+            if done > 0 {
+                clean.extend(&text[done..]);
+                changed = Some(clean);
+            }
+        }
+        changed
+    }
+}
+
+impl Filter for Scrubber {
+    fn data(&mut self, bytes: Bytes) -> Bytes {
+        self.push(bytes)
+    }
+
+    fn finish(&mut self, trailers: Option<&mut HeaderMap>) -> Bytes {
+        trailers.into_iter().for_each(|trailers| self.clean_headers(trailers));
+        self.release()
+    }
+}
+
+/// Follows a stream of messages that each start with their length. Nothing may be held back at the
+/// end of one, as the other side is waiting for it.
+#[derive(Clone)]
+struct Framing {
+    /// The payload's length and whether it ends a message, once the header is complete.
+    read_header: fn(&[u8]) -> Option<(u64, bool)>,
+    header: Vec<u8>,
+    remaining: u64,
+    is_last: bool,
+}
+
+impl Framing {
+    fn new(read_header: fn(&[u8]) -> Option<(u64, bool)>) -> Self {
+        Self { read_header, header: Vec::new(), remaining: 0, is_last: true }
+    }
+
+    fn ends_with_message(&mut self, mut bytes: &[u8]) -> bool {
+        while let Some((first, rest)) = bytes.split_first() {
+            if self.remaining > 0 {
+                let skipped = self.remaining.min(bytes.len() as u64);
+                self.remaining -= skipped;
+                bytes = &bytes[skipped as usize..];
+                continue;
+            }
+            self.header.push(*first);
+            bytes = rest;
+            if let Some(payload) = (self.read_header)(&self.header) {
+                (self.remaining, self.is_last) = payload;
+                self.header.clear();
+            }
+        }
+        self.remaining == 0 && self.header.is_empty() && self.is_last
+    }
+}
+
+fn big_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().fold(0, |number, byte| number << 8 | u64::from(*byte))
+}
+
+fn grpc_header(header: &[u8]) -> Option<(u64, bool)> {
+    Some((big_endian(header.get(1..5)?), true))
+}
+
+/// A server's frames are not masked.
+fn websocket_header(header: &[u8]) -> Option<(u64, bool)> {
+    let length = match header.get(1)? & 0x7f {
+        126 => big_endian(header.get(2..4)?),
+        127 => big_endian(header.get(2..10)?),
+        short => short.into(),
+    };
+    Some((length, header[0] & 0x80 != 0))
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::prelude::BASE64_STANDARD;
+    use proptest::{prelude::*, sample::select};
+
+    use super::*;
+
+    const REAL: &str = "sk-real/value+0123";
+
+    fn scrubber() -> Scrubber {
+        let mut scrubber = Scrubber::default();
+        scrubber.hide(REAL, "<placeholder>");
+        scrubber
+    }
+
+    fn run(mut scrubber: Scrubber, text: &str, step: usize) -> String {
+        let mut out: Vec<u8> = text
+            .as_bytes()
+            .chunks(step)
+            .flat_map(|piece| scrubber.push(piece.to_vec().into()))
+            .collect();
+        out.extend(scrubber.release());
+        String::from_utf8(out).unwrap()
+    }
+
+    #[test]
+    fn base64_at_any_place_loses_the_value() {
+        for before in ["", "a", "ab", "user:"] {
+            let clean = run(scrubber(), &BASE64_STANDARD.encode(format!("{before}{REAL}!")), 7);
+            assert!(
+                !String::from_utf8_lossy(&BASE64_STANDARD.decode(clean).unwrap()).contains("real")
+            );
+        }
+    }
+
+    #[test]
+    fn a_finished_event_or_message_is_not_held_back() {
+        assert_eq!(scrubber().push("data: sk-real\n\n".into()), "data: sk-real\n\n");
+        assert_eq!(
+            scrubber().for_websocket().push(Bytes::from_static(b"\x81\x02sk")),
+            &b"\x81\x02sk"[..]
+        );
+        assert_eq!(
+            scrubber().push("say sk-r".into()).len(),
+            scrubber().push("say sk-x".into()).len()
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn however_a_body_is_cut_up_only_the_value_changes(
+            parts in prop::collection::vec(select(vec![REAL, "sk-real", "sk", " ", "\n", "0123"]), 0..12),
+            step in 1usize..40,
+        ) {
+            let text = parts.concat();
+            prop_assert_eq!(run(scrubber(), &text, step), text.replace(REAL, "<placeholder>"));
+            let same_length = scrubber().keeping_length();
+            prop_assert_eq!(run(same_length, &text, step), text.replace(REAL, "<placeholder>*****"));
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! The parts of the host that every session's worker uses.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use paddock_protocol::host_link::Desired;
+
+use super::{record_store::RecordStore, reports::Reports, templates::Templates};
+use crate::{
+    egress::Egress,
+    network::Namespace,
+    spool::Spool,
+    storage::{Folder, Snapshots, Store, Volumes},
+    vm::Launcher,
+};
+
+pub struct Host {
+    pub records: RecordStore,
+    pub store: Store,
+    pub launcher: Arc<Launcher>,
+    pub templates: Arc<Templates>,
+    pub snapshots: Snapshots,
+    pub volumes: Volumes,
+    pub egress: Arc<Egress>,
+    pub spool: Arc<Spool>,
+    pub reports: Reports,
+}
+
+impl Host {
+    /// Returns once the session's traffic is served by its spec.
+    pub(super) async fn attach(
+        &self,
+        desired: &Desired,
+        folder: &Folder,
+        network: &Namespace,
+    ) -> Result<()> {
+        self.egress.attach(desired, network, [folder.names(), self.records.ledger(desired)]).await
+    }
+}

@@ -1,0 +1,20 @@
+//! Disks, snapshots and volumes, as files. Nothing here talks to a VM.
+
+mod copy;
+mod folder;
+mod snapshot;
+mod snapshot_store;
+mod store;
+mod volumes;
+
+pub(crate) use self::{
+    copy::link_files,
+    snapshot_store::{Snapshots, copy_names, copy_volumes},
+    volumes::{VolumeContent, Volumes},
+};
+pub use self::{
+    copy::reflink,
+    folder::Folder,
+    snapshot::Snapshot,
+    store::{Store, free_space},
+};

@@ -1,0 +1,202 @@
+//! The root process on a host. It may be killed at any moment: starting it again is the recovery.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::DirBuilderExt,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures_util::future::{LocalBoxFuture, join_all};
+use paddock_protocol::{
+    Mebibytes, Resources,
+    host_link::{Capabilities, HostStatus},
+};
+use rustix::process::{Resource, Rlimit, Signal};
+
+use crate::{
+    audit::GuestAudit,
+    config::Config,
+    egress::Egress,
+    images,
+    link::{Link, Services},
+    network::firewall,
+    platform::{deadlines::Deadlines, files, process::Process, records},
+    sessions::{Host, RecordStore, Reports, Sessions, Templates, capture},
+    spool::Spool,
+    storage::{Folder, Snapshots, Store, Volumes},
+    vm::{Launcher, Vmm, firecracker::cpu_identity},
+};
+
+const RECORD: &str = "supervisor-process.json";
+const SPOOL: &str = "spool";
+/// Agents mostly wait for a model, so CPUs are shared. Memory and disk are not.
+const SESSIONS_PER_CPU: u32 = 8;
+const START_OF_2026: i64 = 1_767_225_600;
+
+/// Exclusive use of a host's state.
+pub struct Supervisor {
+    pub config: Config,
+    pub store: Store,
+    deadlines: Deadlines,
+    _lock: File,
+}
+
+impl Supervisor {
+    pub async fn open(config: Config) -> Result<Self> {
+        ensure!(rustix::process::geteuid().is_root(), "a host must run as root. Use sudo");
+        let state_dir = &config.state_dir;
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
+        let lock = File::open(state_dir)?;
+        lock.try_lock()
+            .map_err(|_| anyhow!("a host is already running in {}", state_dir.display()))?;
+        Process::record_self(&state_dir.join(RECORD))?;
+        // Jails and the egress process must be able to read what is made for them.
+        rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+        let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+        let store = Store::open(state_dir, config.store_size).await?;
+        Ok(Self {
+            deadlines: Deadlines { factor: config.deadline_factor },
+            config,
+            store,
+            _lock: lock,
+        })
+    }
+
+    pub fn running(config: &Config) -> Option<Process> {
+        Process::adopt(&config.state_dir.join(RECORD))
+    }
+
+    /// Ends a supervisor that is running, and takes its place.
+    pub async fn take_over(config: Config) -> Result<Self> {
+        if let Some(running) = Self::running(&config) {
+            running.stop(Signal::TERM, Duration::from_secs(10)).await?;
+        }
+        Self::open(config).await
+    }
+
+    /// Runs for good. `program` is the `paddock` binary, for the egress process.
+    ///
+    /// The box keeps the host's code in this crate, and so at this crate's level of optimisation.
+    pub fn serve(self, vmm: Arc<dyn Vmm>, program: PathBuf) -> LocalBoxFuture<'static, Result<()>> {
+        Box::pin(self.run(vmm, program))
+    }
+
+    async fn run(self, vmm: Arc<dyn Vmm>, program: PathBuf) -> Result<()> {
+        let Self { config, store, deadlines, .. } = &self;
+        let link = Link::new(config, *deadlines)?;
+        let launcher = Arc::new(self.launcher(vmm).await?);
+        images::BASE.import(&config.cache_dir, store).await?;
+        let egress = Egress::start(config, program, self.trusted_cas()?, *deadlines).await?;
+        let spools = vec![config.state_dir.join(SPOOL), egress.spool()];
+        let status = HostStatus {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            vmm: launcher.vmm.describe() + if config.emulated { " (emulated)" } else { "" },
+            capacity: self.capacity()?,
+            labels: config.labels.clone(),
+            built_ins: Vec::new(),
+            kind: launcher.vmm.describe() + &cpu_identity()?,
+            capabilities: Capabilities::current(),
+        };
+        let host = Host {
+            records: RecordStore::new(config.state_dir.join("sessions")),
+            store: store.clone(),
+            templates: Templates::new(
+                store.clone(),
+                launcher.clone(),
+                egress.clone(),
+                config.clone(),
+            ),
+            snapshots: Snapshots(store.clone()),
+            volumes: Volumes(store.clone()),
+            launcher,
+            egress,
+            spool: Spool::open(spools[0].clone())?,
+            reports: Reports::new(self.count_run()?),
+        };
+        let sessions = Sessions::resume(host).await?;
+        match link.stay_connected(Services { sessions, status, spools: spools.into() }).await {}
+    }
+
+    /// Pauses every session and undoes the host's set-up. They resume at the next start.
+    pub async fn stop(self, vmm: Arc<dyn Vmm>) -> Result<()> {
+        let launcher = self.launcher(vmm).await?;
+        let folders = folders(self.store.sessions())?;
+        let spool = Spool::open(self.config.state_dir.join(SPOOL))?;
+        let snapshots = Snapshots(self.store.clone());
+        let stopped = folders.iter().map(async |folder| {
+            if let (Some(vm), Ok(session)) = (launcher.adopt(folder), folder.id().parse()) {
+                let mut audit = GuestAudit::follow(session, &vm, spool.clone());
+                if let Err(error) = capture::pause(&snapshots, &vm, &mut audit).await {
+                    tracing::warn!("session {session} is powered off instead of paused: {error:#}");
+                    let _ = vm.power_off().await;
+                }
+            }
+            launcher.clear(folder).await
+        });
+        join_all(stopped).await.into_iter().collect::<Result<()>>()?;
+        Egress::stop(&self.config.state_dir).await?;
+        firewall::remove_egress_guard().await?;
+        self.store.close().await
+    }
+
+    /// Also throws away what the last supervisor was building.
+    async fn launcher(&self, vmm: Arc<dyn Vmm>) -> Result<Launcher> {
+        let sessions = folders(self.store.sessions())?;
+        let launcher = Launcher::new(vmm, self.deadlines, self.config.first_uid + 1, &sessions);
+        for build in folders(self.store.builds())? {
+            launcher.clear(&build).await?;
+            files::remove_folder(&build.0).await?;
+        }
+        Ok(launcher)
+    }
+
+    fn capacity(&self) -> Result<Resources> {
+        let set = &self.config.capacity;
+        let memory = machine_memory().0;
+        let cpus = std::thread::available_parallelism()?.get() as u32;
+        let disk = self.store.size()?.0;
+        Ok(Resources {
+            cpus: set.cpus.unwrap_or(cpus * SESSIONS_PER_CPU),
+            // The rest is for the host itself, and in the store for images and snapshots.
+            memory: set.memory.unwrap_or(Mebibytes(memory.saturating_sub(512 + memory / 16))),
+            disk: set.disk.unwrap_or(Mebibytes(disk.saturating_sub(1024 + disk / 8))),
+        })
+    }
+
+    /// A number above that of every earlier start. The clock keeps it so if the record is lost.
+    fn count_run(&self) -> Result<u32> {
+        let path = self.config.state_dir.join("runs.json");
+        let last: u32 = records::load(&path).ok().flatten().unwrap_or(0);
+        let by_clock = u32::try_from(chrono::Utc::now().timestamp() - START_OF_2026).unwrap_or(0);
+        let run = by_clock.max(last.saturating_add(1));
+        records::save(&path, &run)?;
+        Ok(run)
+    }
+
+    fn trusted_cas(&self) -> Result<String> {
+        let read = |path: &PathBuf| {
+            let text = paddock_protocol::config::decode(&fs::read(path)?).unwrap_or_default();
+            // The whole file goes into every guest.
+            ensure!(!text.contains("PRIVATE KEY"), "it holds a private key");
+            ensure!(text.contains("-----BEGIN CERTIFICATE-----"), "it holds no PEM certificate");
+            Ok(format!("{}\n", text.trim()))
+        };
+        let paths = self.config.trusted_cas.iter();
+        paths
+            .map(|path| read(path).with_context(|| format!("cannot trust {}", path.display())))
+            .collect()
+    }
+}
+
+fn folders(parent: PathBuf) -> Result<Vec<Folder>> {
+    Ok(files::list(&parent)?.into_iter().filter(|path| path.is_dir()).map(Folder).collect())
+}
+
+pub fn machine_memory() -> Mebibytes {
+    let system = rustix::system::sysinfo();
+    Mebibytes::from_bytes(system.totalram * u64::from(system.mem_unit))
+}

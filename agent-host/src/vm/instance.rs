@@ -1,0 +1,85 @@
+//! A VM that is running.
+
+use std::fs;
+
+use anyhow::Result;
+use paddock_protocol::{DiskRate, guest::Request};
+
+use super::{console::Console, guest::Guest, vmm::Run};
+use crate::{
+    network::Namespace,
+    platform::process::Process,
+    storage::{Folder, Snapshot},
+};
+
+pub(crate) struct Vm {
+    pub folder: Folder,
+    pub network: Namespace,
+    pub guest: Guest,
+    pub run: Run,
+    pub(super) process: Process,
+    pub(super) console: Console,
+}
+
+impl Vm {
+    pub fn mark_ready(&self) -> Result<()> {
+        Ok(fs::write(self.folder.ready_marker(), "")?)
+    }
+
+    pub async fn limit_disks(&self, rate: DiskRate) -> Result<()> {
+        let limit = self.guest.vmm.limit_disks(&self.folder, rate);
+        self.guest.deadlines.within(15.0, "its disks were not limited", limit).await
+    }
+
+    pub async fn exited(&self) {
+        self.process.exited().await;
+    }
+
+    pub async fn freeze_into(&self, snapshot: &Snapshot) -> Result<()> {
+        fs::write(self.folder.frozen_marker(), "")?;
+        let saved = self.guest.vmm.snapshot(&self.folder, self.run, snapshot);
+        self.guest.deadlines.within(300.0, "the snapshot was not written", saved).await
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.folder.frozen_marker().exists()
+    }
+
+    /// `greeting` puts the guest's clock right, and shows that its link has come back.
+    pub async fn thaw(&self, greeting: impl Fn() -> Request) -> Result<()> {
+        let thaw = async {
+            self.guest.vmm.thaw(&self.folder).await?;
+            self.guest.call(greeting).await
+        };
+        self.guest
+            .deadlines
+            .within(60.0, "the guest did not answer after a snapshot", thaw)
+            .await?;
+        self.guest.resets.send_replace(());
+        Ok(fs::remove_file(self.folder.frozen_marker())?)
+    }
+
+    /// The end of the console's output, as a sentence to add to an error.
+    pub async fn last_words(&self) -> String {
+        match self.console.tail().await {
+            tail if tail.is_empty() => tail,
+            tail => format!(". Its console ended with: {tail}"),
+        }
+    }
+
+    /// Gives the guest the chance to leave its disk clean.
+    pub async fn power_off(&self) -> Result<()> {
+        self.guest
+            .deadlines
+            .within(15.0, "the guest did not power off", async {
+                self.guest.vmm.thaw(&self.folder).await?;
+                tokio::select! {
+                    () = self.exited() => {}
+                    // The answer can be lost with the guest's last breath, so only its exit counts.
+                    _ = self.guest.call(|| Request::PowerOff) => self.exited().await,
+                }
+                Ok(())
+            })
+            .await
+    }
+}

@@ -1,0 +1,62 @@
+//! What the host asks of a virtual machine monitor.
+
+use std::{path::Path, process::Command};
+
+use anyhow::Result;
+use async_trait::async_trait;
+use paddock_protocol::{DiskRate, Resources};
+use serde::{Deserialize, Serialize};
+use tokio::net::UnixStream;
+
+use crate::storage::{Folder, Snapshot};
+
+/// What runs VMs. There is one in production, and a stand-in in the tests.
+#[async_trait]
+pub trait Vmm: Send + Sync {
+    /// Its name and version, for people.
+    fn describe(&self) -> String;
+
+    /// Changes whenever a snapshot from before would not restore, or would hold an older agent.
+    fn snapshot_key(&self) -> String;
+
+    /// The guest agent's program, as VMs that boot now get it.
+    fn agent(&self) -> &Path;
+
+    /// The line for `ip -batch` that creates [`crate::network::TAP`] for a VM that runs as `uid`.
+    fn add_tap(&self, uid: u32) -> String;
+
+    /// Lays out the VM's files, and returns the process to run in its network namespace.
+    fn prepare(&self, launch: &Launch<'_>) -> Result<Command>;
+
+    /// Boots or restores the VM, once that process is running.
+    async fn start(&self, launch: &Launch<'_>) -> Result<()>;
+
+    async fn limit_disks(&self, folder: &Folder, rate: DiskRate) -> Result<()>;
+
+    /// Freezes the VM, and saves its memory, devices and disk.
+    async fn snapshot(&self, folder: &Folder, run: Run, into: &Snapshot) -> Result<()>;
+
+    /// Lets a frozen VM run again. Safe to repeat.
+    async fn thaw(&self, folder: &Folder) -> Result<()>;
+
+    /// Opens one connection to the guest agent.
+    async fn connect(&self, folder: &Folder) -> Result<UnixStream>;
+
+    /// Removes whatever a VM that has ended left outside its folder.
+    async fn release(&self, folder: &Folder) -> Result<()>;
+}
+
+/// What a VM was started with.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Run {
+    pub uid: u32,
+    pub size: Resources,
+}
+
+pub struct Launch<'a> {
+    pub folder: &'a Folder,
+    pub uid: u32,
+    pub size: Resources,
+    /// Without one, the VM boots from its disk.
+    pub snapshot: Option<&'a Snapshot>,
+}
