@@ -1,4 +1,4 @@
-//! `serve`, and the `host` commands that act on this machine.
+//! `serve`, `backup`, and the `host` commands that act on this machine.
 
 use std::{
     path::{Path, PathBuf},
@@ -14,7 +14,9 @@ use paddock_agent_host::{
     supervisor::Supervisor,
     vm::firecracker::{Firecracker, probe},
 };
-use paddock_client::output;
+use paddock_client::{output, saved};
+use paddock_local::Location;
+use paddock_server::config::Config as ServerConfig;
 use paddock_telemetry::logging;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::util::SubscriberInitExt;
@@ -23,9 +25,12 @@ use crate::commands::parse_duration;
 
 #[derive(Args)]
 pub struct Serve {
-    /// Without it, every setting has its default
+    /// Without it, a server has the default settings. The flags that exit then act on DATABASE_URL,
+    /// or else on this machine's server
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    #[command(flatten)]
+    location: Location,
     /// Print a new API key for the user `admin`, creating that user if need be, and exit
     #[arg(long)]
     admin_token: bool,
@@ -49,12 +54,7 @@ impl Serve {
             paddock_server::openapi().to_pretty_json()?.lines().for_each(output::json_line);
             return Ok(());
         }
-        let config = self
-            .config
-            .as_deref()
-            .map(paddock_server::config::Config::load)
-            .transpose()?
-            .unwrap_or_default();
+        let config = self.load_config()?;
         if !self.new_key.is_empty() {
             let replace = |name: &String| paddock_server::replace_lost_key(&config, name);
             return self.new_key.iter().try_for_each(replace);
@@ -71,40 +71,66 @@ impl Serve {
             return Ok(());
         }
         logging::subscriber(Some("paddock-server"), "info")?.init();
-        let most = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+        let hard_limit = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: hard_limit, maximum: hard_limit })?;
         paddock_server::serve(config).await
+    }
+
+    fn load_config(&self) -> Result<ServerConfig> {
+        let is_maintenance = self.admin_token
+            || self.fingerprint
+            || self.migrate_without_backup
+            || !self.new_key.is_empty();
+        let file = match &self.config {
+            Some(file) => Some(file.clone()),
+            None if is_maintenance && saved::variable("DATABASE_URL").is_none() => {
+                self.location.server_config()
+            }
+            None => None,
+        };
+        file.map_or_else(|| Ok(ServerConfig::default()), |file| ServerConfig::load(&file))
     }
 }
 
 #[derive(Subcommand)]
 pub enum BackupCommand {
-    /// Write them to one file. The server may be running
-    Create(BackupFile),
-    /// Put them back, into an empty database, with the servers stopped
-    Restore(BackupFile),
+    /// Write the database and the keys to one file. The server may be running
+    Create(BackupArgs),
+    /// Put a backup into an empty database, with the servers stopped
+    Restore(BackupArgs),
 }
 
 #[derive(Args)]
-pub struct BackupFile {
+pub struct BackupArgs {
     file: PathBuf,
-    #[arg(long, value_name = "FILE", default_value = "/etc/paddock/server.toml")]
-    config: PathBuf,
+    /// [default: /etc/paddock/server.toml, or else the one from `paddock up`]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    location: Location,
+}
+
+impl BackupArgs {
+    fn load_config(&self) -> Result<ServerConfig> {
+        let file = self.config.clone().or_else(|| self.location.server_config());
+        ServerConfig::load(
+            &file.context(
+                "found no server.toml, in /etc/paddock or from `paddock up`. Give --config",
+            )?,
+        )
+    }
 }
 
 impl BackupCommand {
     pub async fn run(self) -> Result<()> {
-        let (Self::Create(BackupFile { file, config })
-        | Self::Restore(BackupFile { file, config })) = &self;
-        let config = paddock_server::config::Config::load(config)?;
-        match &self {
-            Self::Create(_) => paddock_server::backup::create(&config, file)
-                .with_context(|| format!("cannot write {}", file.display())),
-            Self::Restore(_) => {
-                let restored = paddock_server::backup::restore(&config, file).await;
-                output::line(
-                    &restored.with_context(|| format!("cannot restore {}", file.display()))?,
-                );
+        match self {
+            Self::Create(args) => paddock_server::backup::create(&args.load_config()?, &args.file)
+                .with_context(|| format!("cannot write {}", args.file.display())),
+            Self::Restore(args) => {
+                let admin_key = paddock_server::backup::restore(&args.load_config()?, &args.file)
+                    .await
+                    .with_context(|| format!("cannot restore {}", args.file.display()))?;
+                output::line(&admin_key);
                 output::note(
                     "That is a new API key for admin. The restored keys are suspended. Start the servers, log in with this key, and run `paddock adopt`.",
                 );

@@ -45,6 +45,9 @@ use self::{daemon::Daemon, settings::Settings};
 const NEEDED_SPACE: Mebibytes = Mebibytes::gib(10);
 const LARGEST_DEFAULT_STORE: Mebibytes = Mebibytes::gib(100);
 
+const PACKAGED_SERVER_CONFIG: &str = "/etc/paddock/server.toml";
+const SERVER_CONFIG: &str = "run/server.toml";
+
 #[derive(Args)]
 pub struct Location {
     /// Where the installation is [default: /var/lib/paddock for root, else ~/.local/share/paddock]
@@ -59,6 +62,18 @@ impl Location {
             None if root::is_root() => Ok("/var/lib/paddock".into()),
             None => saved::xdg_folder("XDG_DATA_HOME", ".local/share"),
         }
+    }
+
+    /// The `server.toml` of this machine's server. The package's comes first, unless `--dir` is given.
+    pub fn server_config(&self) -> Option<PathBuf> {
+        let packaged = Some(PathBuf::from(PACKAGED_SERVER_CONFIG));
+        let generated = self.folder().ok().map(|folder| folder.join(SERVER_CONFIG));
+        let candidates = match self.dir {
+            Some(_) => [generated, packaged],
+            None => [packaged, generated],
+        };
+        // A file in a folder that this user cannot open is kept, so that the error names the cause.
+        candidates.into_iter().flatten().find(|file| file.try_exists().unwrap_or(true))
     }
 }
 

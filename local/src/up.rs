@@ -194,7 +194,7 @@ pub fn check_ports(settings: &Settings, ours: Option<&Settings>) -> Result<()> {
 
 /// Returns a client that is logged in as the admin.
 async fn start_server(installation: &Installation, settings: &Settings) -> Result<Client> {
-    let file = installation.path("run/server.toml");
+    let file = installation.path(super::SERVER_CONFIG);
     let config = Config {
         listen: SocketAddr::new(settings.listen, settings.port),
         ssh_listen: SocketAddr::new(settings.listen, settings.ssh_port),

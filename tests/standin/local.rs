@@ -43,6 +43,25 @@ fn up_can_be_repeated_and_down_keeps_the_data() {
 }
 
 #[test]
+fn the_servers_own_commands_find_what_up_has_configured() {
+    let world = empty_world();
+    world.run("paddock up --no-host --no-install").ok();
+    let saved = world.run("paddock backup create saved.tar && tar -tf saved.tar").ok();
+    assert!(saved.contains(".dump") && saved.contains("secrets.keys"), "{saved}");
+    world.run("paddock backup restore saved.tar").fails_with(&["the database is not empty"]);
+    world.run("env -u PADDOCK_DIR paddock backup create again.tar --dir up").ok();
+
+    world.run("paddock serve --admin-token >key && PADDOCK_TOKEN=$(cat key) paddock ls").ok();
+    assert_eq!(
+        world.run("paddock serve --fingerprint").ok(),
+        world.run("paddock serve --fingerprint --config up/run/server.toml").ok()
+    );
+    world
+        .run("DATABASE_URL=postgres://127.0.0.1:1/none paddock serve --admin-token")
+        .fails_with(&["cannot connect to Postgres"]);
+}
+
+#[test]
 fn a_taken_port_or_a_missing_program_is_named_with_its_remedy() {
     let world = empty_world();
     let hidden = "unshare --mount sh -c 'mount -t tmpfs tmpfs /usr/lib/postgresql; paddock up --no-host --no-install'";
