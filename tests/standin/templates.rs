@@ -137,7 +137,15 @@ fn images_come_from_private_registries_and_from_archives() {
     bed.run("DOCKER_CONFIG=. paddock template rebuild glibc").ok();
 
     bed.run("gzip -k musl.tar; skopeo copy --insecure-policy --dest-compress-format zstd docker-archive:musl.tar oci-archive:oci.tar").ok();
-    for (name, archive) in [("a", "musl.tar.gz"), ("b", "oci.tar")] {
+    // Docker 25 saves its own manifest beside an OCI layout, which alone has the media types.
+    bed.run(
+        r#"mkdir both; cd both; tar -xf ../oci.tar
+         blobs() { grep -oE '[0-9a-f]{64}' $1 | sed 's,^,blobs/sha256/,'; }
+         printf '[{"Config": "%s", "Layers": ["%s"]}]' $(blobs $(blobs index.json)) >manifest.json
+         tar -cf ../both.tar *"#,
+    )
+    .ok();
+    for (name, archive) in [("a", "musl.tar.gz"), ("b", "oci.tar"), ("c", "both.tar")] {
         bed.build_template(
             name,
             &format!("archive = '{archive}'\nsteps = [{{ run = 'hello >/said' }}]"),
@@ -166,8 +174,8 @@ fn a_hostile_or_damaged_image_spoils_only_its_own_build() {
         "mkdir outside && touch planted && ln -s $TESTBED/outside link
          tar -Pcf dots-layer.tar --transform \"s,.*,../../../../../../../..$TESTBED/outside/planted,\" planted
          tar -cf link-layer.tar link && tar -rf link-layer.tar --transform 's,^,link/,' planted
-         truncate -s 1100M zeros && tar -c zeros | zstd -q >bomb-layer.tar
-         for name in dots link bomb; do sh archive $name $name-layer.tar; done",
+         truncate -s 1100M zeros && tar -c zeros | zstd -q >bomb-layer.tar.zst
+         for name in dots link bomb; do sh archive $name $name-layer.tar*; done",
     )
     .ok();
     bed.build_template("x", "archive = 'dots.tar'").fails_with(&["leads out of the image"]);

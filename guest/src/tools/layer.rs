@@ -10,27 +10,26 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use paddock_protocol::text::quoted;
+use paddock_protocol::{guest::LayerCompression, text::quoted};
 use tar::{Archive, Entry, EntryType};
 
 /// Something else is mounted on each of these.
 const HIDDEN: &[&str] = &["dev", "proc", "run", "sys", "var/log/audit"];
 
-pub fn apply(mut input: impl BufRead, root: &Path) -> Result<()> {
-    let mut magic = Vec::new();
-    (&mut input).take(4).read_to_end(&mut magic)?;
-    let input = magic.chain(input);
-    let tar: Box<dyn Read> = match magic[..] {
-        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
-        [0x28, 0xb5, 0x2f, 0xfd] => Box::new(ruzstd::decoding::StreamingDecoder::new(input)?),
-        _ => Box::new(input),
+pub fn apply(input: impl BufRead, compression: LayerCompression, root: &Path) -> Result<()> {
+    // Both decoders read on past a member or a frame. Layers for lazy pulling have one for each file.
+    let tar: Box<dyn Read> = match compression {
+        LayerCompression::None => Box::new(input),
+        LayerCompression::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
+        LayerCompression::Zstd => Box::new(zstd::Decoder::with_buffer(input)?),
     };
     let mut archive = Archive::new(BufReader::with_capacity(1 << 16, tar));
     archive.set_preserve_permissions(true);
     archive.set_preserve_ownerships(rustix::process::geteuid().is_root());
     let mut written = HashSet::new();
     for entry in archive.entries()? {
-        let mut entry = entry.context("it is not a tar, or is cut short")?;
+        let mut entry = entry
+            .context("the layer is cut short, or is not of the type that its image declares")?;
         let name = entry.path()?.into_owned();
         apply_entry(&mut entry, &name, root, &mut written)
             .with_context(|| format!("cannot unpack {}", quoted(&name.to_string_lossy())))?;
@@ -122,4 +121,41 @@ fn remove(path: &Path, device: u64, keep: &HashSet<PathBuf>) -> io::Result<()> {
 fn empty(folder: &Path, device: u64, keep: &HashSet<PathBuf>) -> io::Result<()> {
     let entries = fs::read_dir(folder).into_iter().flatten();
     entries.into_iter().try_for_each(|entry| remove(&entry?.path(), device, keep))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A tar of two files, each in a zstd frame of its own.
+    fn two_frames() -> Vec<u8> {
+        let frame = |name| {
+            let mut header = tar::Header::new_gnu();
+            header.set_path(name).unwrap();
+            header.set_mode(0o644);
+            header.set_uid(0);
+            header.set_gid(0);
+            header.set_size(0);
+            header.set_cksum();
+            zstd::encode_all(&header.as_bytes()[..], 1).unwrap()
+        };
+        ["first", "second"].map(frame).concat()
+    }
+
+    #[test]
+    fn a_layer_of_several_zstd_frames_is_unpacked_whole() {
+        let root = tempfile::tempdir().unwrap();
+        apply(&two_frames()[..], LayerCompression::Zstd, root.path()).unwrap();
+        assert!(root.path().join("first").is_file());
+        assert!(root.path().join("second").is_file());
+    }
+
+    #[test]
+    fn a_layer_of_another_type_than_declared_is_refused() {
+        let root = tempfile::tempdir().unwrap();
+        for declared in [LayerCompression::None, LayerCompression::Gzip] {
+            assert!(apply(&two_frames()[..], declared, root.path()).is_err(), "{declared:?}");
+        }
+        assert_eq!(fs::read_dir(root.path()).unwrap().count(), 0);
+    }
 }

@@ -26,7 +26,7 @@ pub fn main(request: &str) -> Result<()> {
 
 fn run(tool: Tool) -> Result<()> {
     match tool {
-        Tool::ApplyLayer => layer::apply(stdin().lock(), "/".as_ref()),
+        Tool::ApplyLayer { compression } => layer::apply(stdin().lock(), compression, "/".as_ref()),
         Tool::AdoptImage => image::adopt(),
         Tool::Configure { systemd, path, sensitive_paths } => {
             image::configure(systemd, path, &sensitive_paths)

@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "snake_case")]
 pub enum Tool {
     /// Applies the image layer on its input to the root filesystem.
-    ApplyLayer,
+    ApplyLayer {
+        compression: LayerCompression,
+    },
     /// Gives a freshly unpacked image the user `agent` and its workspace.
     AdoptImage,
     /// The last step of a template.
@@ -64,6 +66,15 @@ pub enum Tool {
         path: String,
         recursive: bool,
     },
+}
+
+/// How a layer's tar is compressed, as its image declares.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LayerCompression {
+    None,
+    Gzip,
+    Zstd,
 }
 
 /// The exit statuses by which a tool says what kind of failure it had.

@@ -38,31 +38,59 @@ pub async fn open(name: &str, file: TempPath, digest: Digest) -> Result<OciImage
     };
     let source = Source::Archive(file, digest);
 
-    if let Ok(listing) = entry("manifest.json") {
-        let images: Vec<DockerManifest> = source.document(&listing).await?;
-        let [image] = &images[..] else {
-            return Err(not_an_image("it must hold one image".to_owned()));
-        };
-        let layers = image.layers.iter().map(|layer| entry(layer)).collect::<Result<_>>()?;
-        return OciImage::new(name, source, &entry(&image.config)?, layers).await;
-    }
     let locate = |blob: &Blob| {
         let hex = blob.digest.map(|digest| hex::encode(digest.0)).unwrap_or_default();
         let mut found = entry(&format!("blobs/sha256/{hex}"))?;
         found.digest = blob.digest;
+        found.media_type.clone_from(&blob.media_type);
         Ok::<_, Error>(found)
     };
-    let mut next = entry("index.json")?;
-    for _ in 0..3 {
-        match source.document(&next).await? {
-            Manifest::Index { manifests } => next = locate(&Blob::for_our_platform(manifests)?)?,
-            Manifest::Image { config, layers } => {
-                let layers = layers.iter().map(locate).collect::<Result<_>>()?;
-                return OciImage::new(name, source, &locate(&config)?, layers).await;
+    let oci_layout = async {
+        let mut next = entry("index.json")?;
+        for _ in 0..3 {
+            match source.document(&next).await? {
+                Manifest::Index { manifests } => {
+                    next = locate(&Blob::for_our_platform(manifests)?)?
+                }
+                Manifest::Image { config, layers } => {
+                    let layers: Vec<Blob> = layers.iter().map(locate).collect::<Result<_>>()?;
+                    return Ok((locate(&config)?, layers));
+                }
             }
         }
+        Err(not_an_image("its indexes lead to no image".to_owned()))
     }
-    Err(not_an_image("its indexes lead to no image".to_owned()))
+    .await;
+    let Ok(listing) = entry("manifest.json") else {
+        let (config, layers) = oci_layout?;
+        return OciImage::new(name, source, &config, layers).await;
+    };
+
+    let images: Vec<DockerManifest> = source.document(&listing).await?;
+    let [image] = &images[..] else {
+        return Err(not_an_image("it must hold one image".to_owned()));
+    };
+    // Docker's own manifest has no media types. Since version 25, an OCI layout beside it has them.
+    let declared = oci_layout.map(|(_, layers)| layers).unwrap_or_default();
+    let layer = |name: &String| {
+        let mut found = entry(name)?;
+        found.media_type = match declared.iter().find(|layer| layer.offset == found.offset) {
+            Some(layer) => layer.media_type.clone(),
+            None => media_type_by_extension(name).to_owned(),
+        };
+        Ok(found)
+    };
+    let layers = image.layers.iter().map(layer).collect::<Result<_>>()?;
+    OciImage::new(name, source, &entry(&image.config)?, layers).await
+}
+
+/// Docker's format has plain tars. Tools that compress them, such as crane, say so in the name.
+fn media_type_by_extension(name: &str) -> &'static str {
+    match name.rsplit_once('.').map(|(_, extension)| extension) {
+        Some("gz" | "tgz") => "application/vnd.oci.image.layer.v1.tar+gzip",
+        Some("zst") => "application/vnd.oci.image.layer.v1.tar+zstd",
+        _ => "application/vnd.oci.image.layer.v1.tar",
+    }
 }
 
 fn index(file: &Path) -> std::io::Result<HashMap<String, Blob>> {

@@ -7,7 +7,7 @@ use futures_util::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
-use paddock_protocol::{Mebibytes, template::Digest};
+use paddock_protocol::{Mebibytes, guest::LayerCompression, template::Digest, text::quoted};
 use serde::{Deserialize, de::DeserializeOwned};
 use sha2::{Digest as _, Sha256};
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
@@ -38,6 +38,8 @@ pub struct Blob {
     /// Old archives from Docker have none.
     pub digest: Option<Digest>,
     pub size: u64,
+    #[serde(rename = "mediaType", default)]
+    pub media_type: String,
     /// Within an archive.
     #[serde(skip)]
     pub offset: u64,
@@ -80,7 +82,20 @@ impl Platform {
 
 impl Blob {
     pub fn at(offset: u64, size: u64) -> Self {
-        Self { digest: None, size, offset, platform: None }
+        Self { digest: None, size, media_type: String::new(), offset, platform: None }
+    }
+
+    /// OCI's media types end in `.tar+gzip`, and Docker's in `.tar.gzip`.
+    pub fn compression(&self) -> Result<LayerCompression> {
+        match self.media_type.rsplit_once(".tar").map(|(_, suffix)| suffix) {
+            Some("") => Ok(LayerCompression::None),
+            Some("+gzip" | ".gzip") => Ok(LayerCompression::Gzip),
+            Some("+zstd" | ".zstd") => Ok(LayerCompression::Zstd),
+            _ => Err(Error::invalid(format!(
+                "the image has a layer of the type {}. Only a tar, plain or in gzip or zstd, can be unpacked",
+                quoted(&self.media_type)
+            ))),
+        }
     }
 
     pub fn for_our_platform(manifests: Vec<Self>) -> Result<Self> {
@@ -183,4 +198,25 @@ pub async fn parse<T: DeserializeOwned>(content: Content) -> Result<T> {
     let bytes: Vec<Bytes> = verified(content, MAX_DOCUMENT_BYTES, None).try_collect().await?;
     serde_json::from_slice(&bytes.concat())
         .map_err(|error| Error::invalid(format!("that is not a container image: {error}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_layers_compression_is_what_its_media_type_declares() {
+        for (media_type, expected) in [
+            ("application/vnd.oci.image.layer.v1.tar", Some(LayerCompression::None)),
+            ("application/vnd.oci.image.layer.v1.tar+gzip", Some(LayerCompression::Gzip)),
+            ("application/vnd.oci.image.layer.v1.tar+zstd", Some(LayerCompression::Zstd)),
+            ("application/vnd.docker.image.rootfs.diff.tar.gzip", Some(LayerCompression::Gzip)),
+            ("application/vnd.oci.image.layer.v1.tar+gzip+encrypted", None),
+            ("application/wasm", None),
+            ("", None),
+        ] {
+            let layer = Blob { media_type: media_type.to_owned(), ..Blob::at(0, 0) };
+            assert_eq!(layer.compression().ok(), expected, "{media_type}");
+        }
+    }
 }

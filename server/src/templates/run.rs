@@ -187,7 +187,8 @@ impl Run {
                     let line =
                         format!("layer {number} of {}, {} bytes\n", image.layers.len(), layer.size);
                     self.log.output(line.as_bytes()).await?;
-                    self.run(builder, as_root(Tool::ApplyLayer), image.read(layer).await?).await?;
+                    let apply = Tool::ApplyLayer { compression: layer.compression()? };
+                    self.run(builder, as_root(apply), image.read(layer).await?).await?;
                 }
                 self.run(builder, as_root(Tool::AdoptImage), stream::empty()).await
             }
