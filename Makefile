@@ -133,7 +133,7 @@ test-projects: dev-template
 
 test-saves: build-tools
 	$(BUILD) --all-targets
-	SAVE_SEEDS=500 $(CARGO_TEST) --lib runs::save
+	SAVE_SEEDS=500 $(CARGO_TEST) --lib steps::save
 
 # A user's script runs under the bash of the image, which may be older than this machine's.
 test-shells: build-tools

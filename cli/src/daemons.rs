@@ -124,10 +124,10 @@ impl BackupArgs {
 impl BackupCommand {
     pub async fn run(self) -> Result<()> {
         match self {
-            Self::Create(args) => paddock_server::backup::create(&args.load_config()?, &args.file)
+            Self::Create(args) => paddock_server::create_backup(&args.load_config()?, &args.file)
                 .with_context(|| format!("cannot write {}", args.file.display())),
             Self::Restore(args) => {
-                let admin_key = paddock_server::backup::restore(&args.load_config()?, &args.file)
+                let admin_key = paddock_server::restore_backup(&args.load_config()?, &args.file)
                     .await
                     .with_context(|| format!("cannot restore {}", args.file.display()))?;
                 output::line(&admin_key);

@@ -19,7 +19,7 @@ def npm(*arguments):
     return subprocess.run(["npm", *arguments], cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-profiles = pathlib.Path(__file__).parents[2].glob("server/src/runs/defaults/*.toml")
+profiles = pathlib.Path(__file__).parents[2].glob("server/src/catalog/run_settings/defaults/*.toml")
 agents = filter(None, (tomllib.loads(profile.read_text()).get("package") for profile in profiles))
 (folder / "package.json").write_text("{}")
 npm("install", "--package-lock-only", "--no-audit", *agents)

@@ -8,14 +8,15 @@ use paddock_protocol::{
 use sqlx::{PgConnection, PgPool};
 
 use super::{
-    Stored, lifecycle, not_running,
+    Stored,
+    access::{self, Access},
+    lifecycle, not_running,
     restored::{Provenance, RECOVERY_TEAM},
 };
 use crate::{
-    auth::{self, Action},
+    catalog::secrets,
     error::{Error, Result, if_taken},
-    policies::access::{self, Access},
-    secrets,
+    identity::{self, Action},
 };
 
 pub async fn list(db: &PgPool) -> Result<Vec<HeldSession>> {
@@ -33,7 +34,7 @@ pub async fn list(db: &PgPool) -> Result<Vec<HeldSession>> {
 pub async fn adopt(db: &PgPool, user: &User, session: &Stored, team: Option<&Name>) -> Result<()> {
     let id = session.session.id;
     let team = match team.is_some() || session.team == RECOVERY_TEAM {
-        true => auth::choose_team(db, user, team, Action::Use).await?,
+        true => identity::choose_team(db, user, team, Action::Use).await?,
         false => session.team,
     };
     let mut tx = db.begin().await?;

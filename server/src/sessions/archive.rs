@@ -11,14 +11,19 @@ use paddock_protocol::{
 use serde::{Deserialize, Serialize};
 use sqlx::PgConnection;
 
-use super::{Stored, forks, lifecycle, timers::ACTOR};
-use crate::{
-    App,
-    changes::{Change, announce},
-    error::{Error, Result},
-    hosts::{self, Wish, resources},
-    quotas,
+use super::{
+    Stored, forks, lifecycle,
+    placement::{self, Wish},
     snapshots::{self, Purpose, outcomes, packs},
+};
+use crate::{
+    catalog::{hosts::resources, quotas},
+    error::{Error, Result},
+    platform::{
+        app::App,
+        changes::{Change, announce},
+    },
+    workflows::timers::ACTOR,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,7 +101,7 @@ async fn begin(app: &App, id: SessionId) -> Result<Option<HostId>> {
         (Phase::Here, SessionState::Stopped | SessionState::Failed) => Goal::Stopped,
         (Phase::Here, SessionState::Running) if is_draining(&mut tx, stored.host).await? => {
             let wish = Wish { like: Some(stored.host), ..wish_of(&stored, stored.session.size) };
-            hosts::choose(&mut tx, &wish).await?;
+            placement::choose(&mut tx, &wish).await?;
             Goal::Running
         }
         _ => return Ok(None),
@@ -162,7 +167,7 @@ async fn place(tx: &mut PgConnection, stored: &Stored, size: Resources) -> Resul
         Some(spender) if spender.is_draining => return Err(spender.refusal()),
         spender => spender.map(|spender| spender.host),
     };
-    hosts::place(tx, &Wish { only, ..wish_of(stored, size) }).await
+    placement::place(tx, &Wish { only, ..wish_of(stored, size) }).await
 }
 
 /// For a locked session that `host` says it has let go of.

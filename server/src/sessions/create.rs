@@ -15,23 +15,22 @@ use paddock_protocol::{
 use sqlx::PgPool;
 
 use super::{
+    access::{self, Access},
     draft::{Draft, Part, Settings, generate_name},
     lifecycle, load,
+    overlay::Overlay,
+    policy::change,
+    snapshots::{self, Purpose},
+    volumes,
 };
 use crate::{
-    App,
-    auth::{self, Action, credentials::hash},
-    clock,
-    error::{Error, Result},
-    policies::{
-        access::{self, Access},
-        change,
-        overlay::Overlay,
+    catalog::{
+        secrets::env,
+        templates::{self, Origin},
     },
-    secrets::env,
-    snapshots::{self, Purpose},
-    templates::{self, Origin},
-    volumes,
+    error::{Error, Result},
+    identity::{self, Action, credentials::hash},
+    platform::{app::App, clock},
 };
 
 const MAX_FORKS: usize = 64;
@@ -142,7 +141,8 @@ pub async fn draft(
             )
         }
         None => {
-            let team = auth::choose_team(&app.db, user, request.team.as_ref(), Action::Use).await?;
+            let team =
+                identity::choose_team(&app.db, user, request.team.as_ref(), Action::Use).await?;
             let name = request.template.as_ref().map_or(template::BASE, Name::as_str);
             let (mut origin, size) = templates::resolve(app, team, name, resize).await?;
             let (mounts, hosts): (_, Vec<_>) =

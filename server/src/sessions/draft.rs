@@ -13,15 +13,15 @@ use paddock_telemetry::trace;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::{Stored, forks, lifecycle};
+use super::{
+    Stored,
+    access::{self, Access},
+    forks, lifecycle, placement, volumes,
+};
 use crate::{
-    changes::{Change, announce},
+    catalog::{quotas, templates::Origin},
     error::{Error, Result, if_taken},
-    hosts,
-    policies::access::{self, Access},
-    quotas,
-    templates::Origin,
-    volumes,
+    platform::changes::{Change, announce},
 };
 
 pub struct Draft {
@@ -101,13 +101,13 @@ impl Draft {
         }
         let id = SessionId::generate();
         let disk = if self.settings.is_passing { Mebibytes(0) } else { self.size.disk };
-        let wish = hosts::Wish {
+        let wish = placement::Wish {
             labels: self.settings.host_labels.clone(),
             snapshot: self.origin.snapshot,
             built_in: self.image().0.map(String::from),
-            ..hosts::Wish::on(self.origin.host, Resources { disk, ..self.size })
+            ..placement::Wish::on(self.origin.host, Resources { disk, ..self.size })
         };
-        hosts::take_turn(tx).await?;
+        placement::take_turn(tx).await?;
         self.insert(tx, id).await?;
         self.configure(tx, id).await?;
         // Only now, because a name that is taken is a more useful error than a lack of room.
@@ -116,13 +116,13 @@ impl Draft {
         }
         let host = match forks::other_spender(tx, id).await? {
             Some(spender) => {
-                let beside = hosts::Wish { only: Some(spender.host), ..wish };
-                match hosts::choose(tx, &beside).await {
+                let beside = placement::Wish { only: Some(spender.host), ..wish };
+                match placement::choose(tx, &beside).await {
                     Err(error) if error.code() == "no_host" => return Err(spender.refusal()),
                     host => host?,
                 }
             }
-            None => hosts::choose(tx, &wish).await?,
+            None => placement::choose(tx, &wish).await?,
         };
         volumes::claim(tx, id, &self.settings.volumes).await?;
         sqlx::query!(

@@ -8,11 +8,8 @@ use std::collections::BTreeMap;
 use paddock_protocol::{HostId, SessionId, host_link::Goal, run::Supervision};
 use sqlx::PgConnection;
 
-use super::{Stored, lifecycle, load};
-use crate::{
-    error::{Error, Result},
-    hosts,
-};
+use super::{Stored, lifecycle, load, placement};
+use crate::error::{Error, Result};
 
 /// A session that is awake, and can spend from its run's budget.
 pub struct Spender {
@@ -105,7 +102,7 @@ pub async fn other_spender(tx: &mut PgConnection, session: SessionId) -> Result<
         session.0
     );
     let Some(origin) = origin.fetch_optional(&mut *tx).await? else { return Ok(None) };
-    hosts::take_turn(tx).await?;
+    placement::take_turn(tx).await?;
     let spender = sqlx::query!(
         "select s.name, h.id, h.draining
          from sessions s join session_facts f on f.session_id = s.id join hosts h on h.id = f.host_id

@@ -36,11 +36,13 @@ use super::{
     not_running, wait,
 };
 use crate::{
-    App,
+    catalog::{
+        hosts::HostStream,
+        secrets::{self, env},
+    },
     error::{Error, Result},
-    events::recordings::Recorder,
-    hosts::HostStream,
-    secrets::{self, env},
+    platform::app::App,
+    trail::recordings::Recorder,
 };
 
 const FIRST_ATTACH_LIMIT: Duration = Duration::from_secs(60);

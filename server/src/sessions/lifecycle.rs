@@ -19,14 +19,18 @@ use super::{
     Stored,
     archive::{self, Phase},
     create::resized,
-    forks, load, not_running, restored, wait,
+    forks, load, not_running, placement, restored,
+    snapshots::outcomes,
+    wait,
 };
 use crate::{
-    App,
-    changes::{Change, announce},
+    catalog::quotas,
     error::{Error, Result},
-    events, hosts, quotas,
-    snapshots::outcomes,
+    platform::{
+        app::App,
+        changes::{Change, announce},
+    },
+    trail,
 };
 
 /// For any change to take effect. Hosts give up sooner than this.
@@ -69,9 +73,9 @@ pub async fn wake(tx: &mut PgConnection, stored: &Stored, size: Resources) -> Re
         let more = Resources { disk: Mebibytes(size.disk.0 - stored.session.size.disk.0), ..size };
         match stored.phase {
             Phase::Here | Phase::Packing => {
-                _ = hosts::place(tx, &hosts::Wish::staying_on(stored.host, more)).await?
+                _ = placement::place(tx, &placement::Wish::staying_on(stored.host, more)).await?
             }
-            Phase::Leaving | Phase::Archived => hosts::take_turn(tx).await?,
+            Phase::Leaving | Phase::Archived => placement::take_turn(tx).await?,
         }
         quotas::check(tx, stored.team, 0, more).await?;
     }
@@ -111,7 +115,7 @@ pub async fn record(
     action: &str,
     detail: Option<String>,
 ) -> Result<()> {
-    events::record(tx, session, Detail::Api(Action::new(actor, action, detail))).await
+    trail::record(tx, session, Detail::Api(Action::new(actor, action, detail))).await
 }
 
 /// For a locked session. Its host hears of this with the next revision.

@@ -10,10 +10,10 @@ use uuid::Uuid;
 
 use super::{Stored, load_many};
 use crate::{
-    App,
-    auth::{self, Action},
+    catalog::secrets::env,
     error::{Error, Result},
-    secrets::env,
+    identity::{self, Action},
+    platform::app::App,
 };
 
 impl Stored {
@@ -21,7 +21,7 @@ impl Stored {
     /// Others get only the names.
     pub fn shown_to(self, app: &App, user: &User) -> Session {
         let Self { mut session, team, .. } = self;
-        let may_enter = auth::authorize(user, Action::Use(team)).is_ok();
+        let may_enter = identity::authorize(user, Action::Use(team)).is_ok();
         match may_enter.then(|| env::open(&app.vault, team, &session.env)) {
             Some(Ok(clear)) => session.env = clear,
             Some(Err(_)) | None => session.env.values_mut().for_each(String::clear),
@@ -31,7 +31,7 @@ impl Stored {
 }
 
 /// The same words whether the session does not exist or belongs to another team.
-pub(super) fn missing(reference: &str) -> Error {
+pub fn missing(reference: &str) -> Error {
     Error::not_found(format!("there is no session {}. `paddock ls` lists yours", quoted(reference)))
 }
 
@@ -49,13 +49,13 @@ pub async fn find(
     let stored = load_many(db, &[id]).await?.pop().filter(|stored| !stored.is_pooled);
     let stored = stored.ok_or_else(|| missing(reference))?;
     if stored.session.private {
-        auth::require(
+        identity::require(
             user,
             Action::ViewPrivate { team: stored.team, owner: stored.owner },
             || missing(reference),
         )?;
     }
-    auth::require(user, action(&stored), || missing(reference))?;
+    identity::require(user, action(&stored), || missing(reference))?;
     Ok(stored)
 }
 
@@ -67,7 +67,7 @@ pub async fn list(
     before: Option<Uuid>,
     limit: i64,
 ) -> Result<Vec<Stored>> {
-    let (teams, limited) = (auth::visible_teams(user), auth::limited_teams(user));
+    let (teams, limited) = (identity::visible_teams(user), identity::limited_teams(user));
     let ids = sqlx::query_scalar!(
         "select s.id from sessions s join session_facts f on f.session_id = s.id
          where ($1::uuid[] is null or s.team_id = any($1)) and s.pool_id is null
@@ -93,7 +93,7 @@ async fn by_name(db: &PgPool, user: &User, reference: &str) -> Result<Uuid> {
         None => (parse(reference)?, None),
     };
     let own: Vec<Uuid> = user.teams.iter().map(|membership| membership.team_id.0).collect();
-    let visible = auth::visible_teams(user);
+    let visible = identity::visible_teams(user);
     let best = sqlx::query!(
         r#"select s.id, t.name as team, s.goal <> 'deleted' as "live!", s.team_id = any($4) as "own!"
            from sessions s join teams t on t.id = s.team_id
@@ -103,7 +103,7 @@ async fn by_name(db: &PgPool, user: &User, reference: &str) -> Result<Uuid> {
         name.as_str(),
         team.as_ref().map(Name::as_str),
         visible.as_deref(),
-        &own, user.id.0, &auth::limited_teams(user), )
+        &own, user.id.0, &identity::limited_teams(user), )
     .fetch_all(db)
     .await?;
     match &best[..] {

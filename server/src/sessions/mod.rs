@@ -3,17 +3,22 @@
 //! Users write intent, in `sessions`. Hosts report fact, in `session_facts`. The state that people
 //! see is derived from the two and stored nowhere.
 
+pub mod access;
 pub mod adoption;
 pub mod archive;
 pub mod create;
 pub mod draft;
 pub mod forks;
 pub mod guest;
+pub mod hosts;
 pub mod lifecycle;
 mod lookup;
-pub mod pools;
+pub mod overlay;
+pub mod placement;
+pub mod policy;
 pub mod restored;
-pub mod timers;
+pub mod snapshots;
+pub mod volumes;
 
 use std::time::Duration;
 
@@ -30,19 +35,16 @@ use sqlx::PgExecutor;
 use tokio::time::{Instant, sleep_until};
 use uuid::Uuid;
 
+use self::access::Access;
 pub use self::{
     archive::Phase,
     lookup::{find, list},
 };
 use crate::{
-    App,
-    auth::Action,
-    changes::Change,
-    clock,
+    catalog::{hosts::resources, templates::ProcessDefaults},
     error::{Error, Result},
-    hosts::resources,
-    policies::access::Access,
-    templates::ProcessDefaults,
+    identity::Action,
+    platform::{app::App, changes::Change, clock},
 };
 
 /// Hosts enforce their own deadlines. This one is for a host that is not there to do so.

@@ -24,13 +24,12 @@ use serde::Deserialize;
 use sqlx::{PgConnection, PgPool};
 use uuid::Uuid;
 
-use super::{Stored, draft::generate_name, lifecycle};
+use super::{Stored, access::Access, draft::generate_name, lifecycle};
 use crate::{
-    changes::{Change, announce},
+    catalog::templates::ProcessDefaults,
     error::{Error, Result},
-    events,
-    policies::access::Access,
-    templates::ProcessDefaults,
+    platform::changes::{Change, announce},
+    trail,
 };
 
 /// It has no members, and takes the sessions whose own team the database does not have.
@@ -136,7 +135,7 @@ pub async fn doubt_all(tx: &mut PgConnection) -> Result<()> {
 }
 
 async fn record_gap(tx: &mut PgConnection, session: SessionId) -> Result<()> {
-    events::record(tx, session, Detail::Gap(Gap { reason: GAP.to_owned(), lost: None })).await
+    trail::record(tx, session, Detail::Gap(Gap { reason: GAP.to_owned(), lost: None })).await
 }
 
 pub async fn confirm(tx: &mut PgConnection, session: SessionId, host: HostId) -> Result<()> {
@@ -227,7 +226,7 @@ pub async fn hold(
          on conflict (session_id) do update set hold = $2, is_found = true, intent = $3, is_new = $4",
         session.0,
         reason,
-        intent.as_ref().map(events::without_nul).transpose()?,
+        intent.as_ref().map(trail::without_nul).transpose()?,
         is_new,
     )
     .execute(&mut *tx)
@@ -277,9 +276,9 @@ async fn describe(
         spec.name.as_str(),
         generate_name(&format!("{:.50}", spec.name.as_str())),
         template,
-        events::without_nul(&defaults)?,
-        events::without_nul(&spec.volumes)?,
-        run.as_ref().map(events::without_nul).transpose()?,
+        trail::without_nul(&defaults)?,
+        trail::without_nul(&spec.volumes)?,
+        run.as_ref().map(trail::without_nul).transpose()?,
         spec.idle_seconds.map(i64::from),
         i64::from(spec.size.cpus),
         i64::from(spec.size.memory.0),

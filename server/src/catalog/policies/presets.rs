@@ -1,0 +1,97 @@
+//! The names that presets stand for. Those that were learned stay as they are until an admin learns
+//! them again.
+
+use paddock_protocol::{
+    SessionId,
+    api::{PresetRules, User},
+    event,
+    policy::{Preset, PresetGrant, Rule, Source},
+};
+use sqlx::{PgConnection, PgPool};
+
+use crate::{
+    error::{Error, Result},
+    sessions::access,
+};
+
+const MAX_RULES: usize = 50;
+
+pub async fn load(db: &mut PgConnection, preset: Preset) -> Result<PresetRules> {
+    let name = preset.to_string();
+    if let Some(fixed) = PresetGrant::fixed(preset) {
+        return Ok(PresetRules { name, allow: Some(fixed.to), learned_at: None });
+    }
+    let row = sqlx::query!("select allow, learned_at from presets where name = $1", name)
+        .fetch_optional(db)
+        .await?;
+    let (allow, learned_at) =
+        row.map(|row| (serde_json::from_value(row.allow), row.learned_at)).unzip();
+    Ok(PresetRules { name, allow: allow.transpose()?, learned_at })
+}
+
+pub async fn expand(db: &mut PgConnection, presets: &[Preset]) -> Result<Vec<PresetGrant>> {
+    let mut grants = Vec::new();
+    for preset in Preset::all().filter(|preset| presets.contains(preset)) {
+        let to = load(db, preset).await?.allow.ok_or_else(|| {
+            let detail = format!("the preset {preset} has not been learned yet. An admin runs `paddock preset learn {preset}`");
+            Error::conflict("not_learned", detail)
+        })?;
+        grants.push(PresetGrant { name: preset, to });
+    }
+    Ok(grants)
+}
+
+/// Returns the sessions whose hosts must hear of it.
+pub async fn pin(
+    db: &PgPool,
+    user: &User,
+    preset: Preset,
+    allow: &[Rule],
+) -> Result<Vec<SessionId>> {
+    if matches!(preset.source(), Source::Fixed(_)) {
+        return Err(Error::invalid(format!("the preset {preset} is fixed")));
+    }
+    if !(1..=MAX_RULES).contains(&allow.len()) {
+        return Err(Error::invalid(format!("a preset has 1 to {MAX_RULES} rules")));
+    }
+    let mut tx = db.begin().await?;
+    access::hold_alone(&mut tx).await?;
+    sqlx::query!(
+        "insert into presets values ($1, $2) on conflict (name) do update set allow = $2, learned_at = now()",
+        preset.to_string(),
+        serde_json::to_value(allow)?
+    )
+    .execute(&mut *tx)
+    .await?;
+    let rules: Vec<String> = allow.iter().map(Rule::to_string).collect();
+    let action = event::Action::new(
+        &user.name,
+        "preset.learn",
+        Some(format!("{preset}: {}", rules.join(" "))),
+    );
+    access::commit_for_all(tx, None, action).await
+}
+
+/// Fails while a session's policy names it.
+pub async fn forget(db: &PgPool, user: &User, preset: Preset) -> Result<()> {
+    let mut tx = db.begin().await?;
+    access::hold_alone(&mut tx).await?;
+    if sqlx::query!("delete from presets where name = $1", preset.to_string())
+        .execute(&mut *tx)
+        .await?
+        .rows_affected()
+        == 0
+    {
+        return Err(Error::invalid(format!(
+            "the preset {preset} is fixed, or has not been learned"
+        )));
+    }
+    let action = event::Action::new(&user.name, "preset.remove", Some(preset.to_string()));
+    access::commit_for_all(tx, None, action).await.map(drop).map_err(|error| match error.code() {
+        "not_learned" => Error::conflict(
+            "in_use",
+            format!("a session has the preset {preset}. Change its policy first"),
+        ),
+        _ => error,
+    })
+}

@@ -1,0 +1,104 @@
+//! How much of the hosts one team may take.
+
+use paddock_protocol::{
+    Resources, TeamId,
+    api::{Quota, User},
+    event::Action,
+};
+use sqlx::{PgConnection, PgPool};
+
+use super::hosts::resources;
+use crate::{
+    error::{Error, Result},
+    platform::precondition::{ETag, Precondition},
+    trail,
+};
+
+/// Returns the team's quota, and what it uses now.
+pub async fn load(db: &mut PgConnection, team: TeamId) -> Result<(Quota, Quota)> {
+    let row = sqlx::query!(
+        r#"select (select quota from teams where id = $1) as "quota!", coalesce(sum(sessions), 0)::bigint as "sessions!",
+                  coalesce(sum(cpus), 0)::bigint as "cpus!", coalesce(sum(memory_mib), 0)::bigint as "memory!",
+                  (coalesce(sum(disk_mib), 0) + (select coalesce(sum(size_mib), 0) from volumes where team_id = $1))::bigint as "disk!"
+           from usage where team_id = $1"#,
+        team.0
+    ).fetch_one(db).await?;
+    Ok((
+        serde_json::from_value(row.quota)?,
+        amount(row.sessions as u32, resources(row.cpus, row.memory, row.disk)),
+    ))
+}
+
+fn amount(sessions: u32, size: Resources) -> Quota {
+    Quota {
+        sessions: Some(sessions),
+        cpus: Some(size.cpus),
+        memory_mib: Some(size.memory),
+        disk_mib: Some(size.disk),
+    }
+}
+
+/// It comes after [`crate::catalog::hosts::place`], whose lock keeps two requests from both taking the last room.
+pub async fn check(
+    tx: &mut PgConnection,
+    team: TeamId,
+    sessions: u32,
+    more: Resources,
+) -> Result<()> {
+    let (quota, used) = load(tx, team).await?;
+    fits(quota, used, amount(sessions, more))
+}
+
+/// Whether a session of this size could ever be made.
+pub async fn check_size(db: &PgPool, team: TeamId, size: Resources) -> Result<()> {
+    fits(load(&mut *db.acquire().await?, team).await?.0, Quota::default(), amount(1, size))
+}
+
+/// A team that is over one limit can still do what takes none of that.
+fn fits(quota: Quota, used: Quota, more: Quota) -> Result<()> {
+    for (((what, limit), (_, used)), (_, more)) in
+        quota.amounts().into_iter().zip(used.amounts()).zip(more.amounts())
+    {
+        let ((used, _), (more, asked)) = (used.unwrap_or_default(), more.unwrap_or_default());
+        if let Some((_, limit)) =
+            limit.filter(|(limit, _)| more > 0 && used.saturating_add(more) > *limit)
+        {
+            let detail = format!(
+                "the team's quota for {what} is {limit}, which has no room for {asked} more. Pause or remove a session, or ask an admin"
+            );
+            return Err(Error::conflict("over_quota", detail));
+        }
+    }
+    Ok(())
+}
+
+pub fn etag(quota: &Quota) -> ETag {
+    let limits = quota.amounts().map(|(_, limit)| limit.map(|(count, _)| count.to_string()));
+    ETag::new(limits.map(Option::unwrap_or_default).join("-"))
+}
+
+/// What is running stays, even if it is now over.
+pub async fn set(
+    db: &PgPool,
+    user: &User,
+    team: TeamId,
+    quota: Quota,
+    precondition: &Precondition,
+) -> Result<()> {
+    let json = serde_json::to_value(quota)?;
+    let mut tx = db.begin().await?;
+    let former =
+        sqlx::query_scalar!("select quota from teams where id = $1 for no key update", team.0);
+    let former = serde_json::from_value(former.fetch_one(&mut *tx).await?)?;
+    precondition.check("the team's quota", Some(etag(&former)))?;
+    sqlx::query!("update teams set quota = $2 where id = $1", team.0, json)
+        .execute(&mut *tx)
+        .await?;
+    trail::administration(
+        &mut tx,
+        Some(team),
+        Action::new(&user.name, "team.quota", Some(json.to_string())),
+    )
+    .await?;
+    Ok(tx.commit().await?)
+}

@@ -1,0 +1,144 @@
+//! Where a secret goes, and how a guest comes by its placeholder.
+
+use std::collections::BTreeMap;
+
+use paddock_protocol::{
+    Name,
+    api::{Secret, SetSecret},
+    secret::{Binding, Place, SecretValue},
+    text::quoted,
+};
+
+use crate::{error::Result, platform::clock};
+
+const VALUE_BYTES: std::ops::RangeInclusive<usize> = 4..=8192;
+const MAX_ENTRIES: usize = 32;
+
+/// Each with its destination, header and variables. GitHub's API is left out, as it can move branches
+/// where git rules do not look.
+const WELL_KNOWN: &[(&str, &str, &str, &[&str])] = &[
+    ("anthropic", "api.anthropic.com", "x-api-key", &["ANTHROPIC_API_KEY"]),
+    ("openai", "api.openai.com", "authorization", &["OPENAI_API_KEY", "CODEX_API_KEY"]),
+    ("gemini", "generativelanguage.googleapis.com", "x-goog-api-key", &["GEMINI_API_KEY"]),
+    ("github", "github.com", "authorization", &["GITHUB_TOKEN", "GH_TOKEN"]),
+];
+/// Tools look at how a key starts. Only these starts are known to give nothing away.
+const PREFIXES: &[&str] = &[
+    "sk-ant-api03-",
+    "sk-ant-",
+    "sk-proj-",
+    "sk-",
+    "AIza",
+    "github_pat_",
+    "ghp_",
+    "gho_",
+    "ghs_",
+    "glpat-",
+    "npm_",
+];
+/// The proxy acts on these, or a destination does something other than check them.
+const NOT_FOR_SECRETS: &[&str] =
+    &["connection", "content-length", "cookie", "host", "te", "transfer-encoding", "upgrade"];
+
+pub fn prefix_of(value: &SecretValue) -> &'static str {
+    PREFIXES.iter().find(|prefix| value.expose().starts_with(**prefix)).unwrap_or(&"")
+}
+
+/// Fills in what the request leaves out, and checks the whole. No error repeats the value.
+pub fn complete(
+    name: &Name,
+    request: SetSecret,
+    old: Option<Secret>,
+) -> Result<(Secret, SecretValue), String> {
+    let usual = old.unwrap_or_else(|| {
+        let known = WELL_KNOWN.iter().find(|(known, ..)| *known == name.as_str());
+        let (_, to, header, env) = known.unwrap_or(&("", "", "authorization", &[]));
+        let (to, env) =
+            (to.parse().into_iter().collect(), env.iter().map(ToString::to_string).collect());
+        Secret {
+            name: name.to_string(),
+            to,
+            env,
+            place: Place::Header(header.to_string()),
+            updated_at: clock::now(),
+        }
+    });
+    let place = match request.place.unwrap_or(usual.place) {
+        Place::Header(header) => {
+            match header.trim().trim_end_matches(':').parse::<http::HeaderName>() {
+                Ok(header) if !NOT_FOR_SECRETS.contains(&header.as_str()) => {
+                    Place::Header(header.to_string())
+                }
+                _ => return Err(format!("a secret cannot go in the header {}", quoted(&header))),
+            }
+        }
+        Place::Query(parameter) if is_word(parameter.trim(), b"._-") => {
+            Place::Query(parameter.trim().to_owned())
+        }
+        Place::Query(parameter) => {
+            return Err(format!("{} is not a query parameter", quoted(&parameter)));
+        }
+        Place::Aws => Place::Aws,
+    };
+    let to = if request.to.is_empty() { usual.to } else { request.to };
+    let env = match (request.env, &place) {
+        (given, _) if !given.is_empty() => {
+            given.iter().map(|name| name.trim().to_owned()).collect()
+        }
+        (_, Place::Aws) => ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"].map(String::from).into(),
+        _ => usual.env,
+    };
+    if ![to.len(), env.len()].iter().all(|count| (1..=MAX_ENTRIES).contains(count)) {
+        return Err(format!(
+            "say where {name} may go with `--to`, and its variable with `--env`, each 1 to {MAX_ENTRIES} times"
+        ));
+    }
+    if !env.iter().all(|name| is_word(name, b"_")) {
+        return Err("a variable's name holds only letters, digits and `_`. The value goes on standard input".to_owned());
+    }
+
+    let value =
+        SecretValue::new(request.value.expose().trim_start_matches('\u{feff}').trim().to_owned());
+    if !VALUE_BYTES.contains(&value.expose().len())
+        || !value.expose().bytes().all(|byte| matches!(byte, b' '..=b'~'))
+    {
+        return Err(
+            "a secret is one line of 4 to 8192 ASCII characters, as it must fit in a header"
+                .to_owned(),
+        );
+    }
+    if place == Place::Aws && value.aws_parts().is_none() {
+        return Err(
+            "an AWS secret is ACCESS_KEY_ID:SECRET_ACCESS_KEY, with :SESSION_TOKEN if there is one"
+                .to_owned(),
+        );
+    }
+    Ok((Secret { to, env, place, ..usual }, value))
+}
+
+fn is_word(text: &str, others: &[u8]) -> bool {
+    (1..=128).contains(&text.len())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || others.contains(&byte))
+}
+
+/// The variables of every command. git reads no token from one, so it is given a helper for each
+/// destination that takes a secret as `Authorization`.
+pub fn variables(bindings: &[Binding]) -> BTreeMap<String, String> {
+    let (mut env, mut helpers) = (BTreeMap::new(), 0);
+    for Binding { placeholder, to, place, env: names, .. } in bindings {
+        env.extend(names.iter().map(|name| (name.clone(), placeholder.clone())));
+        for rule in to.iter().filter(|_| *place == Place::Header("authorization".to_owned())) {
+            env.insert(
+                format!("GIT_CONFIG_KEY_{helpers}"),
+                format!("credential.https://{rule}.helper"),
+            );
+            env.insert(
+                format!("GIT_CONFIG_VALUE_{helpers}"),
+                format!("!echo username=x-access-token; echo password={placeholder}; :"),
+            );
+            helpers += 1;
+            env.insert("GIT_CONFIG_COUNT".to_owned(), helpers.to_string());
+        }
+    }
+    env
+}

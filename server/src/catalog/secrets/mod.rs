@@ -1,0 +1,261 @@
+//! A team's secrets. A value comes in through [`set`], and leaves only in [`values`], for a host.
+
+mod declaration;
+pub mod env;
+
+use paddock_protocol::{
+    Name, SessionId, TeamId, UserId,
+    api::{Secret, SetSecret, User},
+    event,
+    secret::{Binding, SecretValues},
+};
+use sha2::{Digest, Sha256};
+use sqlx::{PgConnection, PgExecutor, PgPool};
+use uuid::Uuid;
+
+pub use self::declaration::variables;
+use crate::{
+    error::{Error, Result},
+    identity::{self, Action},
+    platform::{
+        app::App,
+        precondition::{ETag, Precondition},
+        vault,
+    },
+    sessions::access,
+    trail,
+};
+
+pub struct StoredSecret {
+    pub id: Uuid,
+    pub secret: Secret,
+    owner: UserId,
+    pub version: Uuid,
+    prefix: String,
+}
+
+pub fn missing(name: &Name) -> Error {
+    Error::not_found(format!("there is no secret {name}. Run `paddock secret set {name}`"))
+}
+
+pub async fn list(db: impl PgExecutor<'_>, team: TeamId) -> Result<Vec<StoredSecret>> {
+    let rows = sqlx::query!(
+        "select id, name, owner_id, version, prefix, destinations, env, place, updated_at from secrets
+         where team_id = $1 order by name",
+        team.0
+    );
+    let stored = rows.fetch_all(db).await?.into_iter().map(|row| {
+        let (to, place) =
+            (serde_json::from_value(row.destinations)?, serde_json::from_value(row.place)?);
+        let secret = Secret { name: row.name, to, env: row.env, place, updated_at: row.updated_at };
+        Ok(StoredSecret {
+            id: row.id,
+            secret,
+            owner: row.owner_id.into(),
+            version: row.version,
+            prefix: row.prefix,
+        })
+    });
+    stored.collect()
+}
+
+pub async fn find(db: impl PgExecutor<'_>, team: TeamId, name: &Name) -> Result<StoredSecret> {
+    list(db, team)
+        .await?
+        .into_iter()
+        .find(|stored| stored.secret.name == name.as_str())
+        .ok_or_else(|| missing(name))
+}
+
+impl StoredSecret {
+    pub fn etag(&self) -> ETag {
+        ETag::new(self.version)
+    }
+
+    pub fn goes_to(&self, url: &str) -> bool {
+        let place = url::Url::parse(url)
+            .ok()
+            .and_then(|url| Some((url.host_str()?.parse().ok()?, url.port_or_known_default()?)));
+        place.is_some_and(|(destination, port)| {
+            self.secret.to.iter().any(|rule| rule.allows(&destination, port))
+        })
+    }
+
+    /// The placeholder depends on the secret and on the session's `lineage`, and not on the value.
+    pub fn bind(self, lineage: Uuid) -> Binding {
+        let unique = Sha256::new().chain_update(lineage).chain_update(self.id).finalize();
+        let placeholder = format!("{}{}{}", self.prefix, Binding::MARK, hex::encode(&unique[..12]));
+        let Secret { name, to, env, place, .. } = self.secret;
+        Binding { name, version: self.version, placeholder, to, place, env }
+    }
+}
+
+/// Returns the secret, if it exists and the user may replace it.
+async fn controlled(
+    tx: &mut PgConnection,
+    user: &User,
+    team: TeamId,
+    name: &Name,
+    precondition: &Precondition,
+) -> Result<Option<StoredSecret>> {
+    let found = list(tx, team).await?.into_iter().find(|it| it.secret.name == name.as_str());
+    precondition.check(&format!("the secret {name}"), found.as_ref().map(StoredSecret::etag))?;
+    if let Some(stored) = &found {
+        identity::require(user, Action::Control { team, owner: stored.owner }, || missing(name))?;
+    }
+    Ok(found)
+}
+
+/// Returns the secret, and the sessions whose hosts must hear of it. Its destinations change only
+/// together with its value, so nobody can send a secret somewhere new without knowing it.
+pub async fn set(
+    app: &App,
+    user: &User,
+    team: TeamId,
+    name: &Name,
+    request: SetSecret,
+    precondition: &Precondition,
+) -> Result<(StoredSecret, Vec<SessionId>)> {
+    let mut tx = app.db.begin().await?;
+    access::hold_alone(&mut tx).await?;
+    let old = controlled(&mut tx, user, team, name, precondition).await?.map(|old| old.secret);
+    let (secret, value) = declaration::complete(name, request, old).map_err(Error::invalid)?;
+    let sealed = app
+        .vault
+        .ring()
+        .and_then(|ring| ring.seal(team, name.as_str(), &value))
+        .map_err(Error::internal)?;
+    sqlx::query!(
+        "insert into secrets (id, team_id, owner_id, name, version, sealed, prefix, destinations, env, place)
+         values ($1, $2, $3, $4, $1, $5, $6, $7, $8, $9)
+         on conflict (team_id, name) do update
+         set version = $1, sealed = $5, destinations = $7, env = $8, place = $9, updated_at = now()",
+        Uuid::now_v7(),
+        team.0,
+        user.id.0,
+        name.as_str(),
+        sealed,
+        declaration::prefix_of(&value),
+        serde_json::to_value(&secret.to)?,
+        &secret.env,
+        serde_json::to_value(&secret.place)?,
+    )
+    .execute(&mut *tx)
+    .await?;
+    let to: Vec<String> = secret.to.iter().map(ToString::to_string).collect();
+    let action = event::Action::new(
+        &user.name,
+        "secret.set",
+        Some(format!("{name}, to {} in {}", to.join(" "), secret.place)),
+    );
+    let saved = find(&mut *tx, team, name).await?;
+    Ok((saved, access::commit_for_all(tx, Some(team), action).await?))
+}
+
+pub async fn delete(
+    db: &PgPool,
+    user: &User,
+    team: TeamId,
+    name: &Name,
+    precondition: &Precondition,
+) -> Result<Vec<SessionId>> {
+    let mut tx = db.begin().await?;
+    access::hold_alone(&mut tx).await?;
+    let stored = controlled(&mut tx, user, team, name, precondition).await?;
+    let stored = stored.ok_or_else(|| missing(name))?;
+    sqlx::query!("delete from secrets where id = $1", stored.id).execute(&mut *tx).await?;
+    access::commit_for_all(
+        tx,
+        Some(team),
+        event::Action::new(&user.name, "secret.delete", Some(name.to_string())),
+    )
+    .await
+}
+
+pub async fn ids(tx: &mut PgConnection, team: TeamId, names: &[Name]) -> Result<Vec<Uuid>> {
+    let all = if names.is_empty() { Vec::new() } else { list(tx, team).await? };
+    let id = |name: &Name| {
+        all.iter()
+            .find(|stored| stored.secret.name == name.as_str())
+            .map(|stored| stored.id)
+            .ok_or_else(|| missing(name))
+    };
+    names.iter().map(id).collect()
+}
+
+/// One that cannot be opened is left out, and its requests are refused with a reason.
+pub async fn values(app: &App, bindings: &[Binding]) -> Result<SecretValues> {
+    if bindings.is_empty() {
+        return Ok(SecretValues::new());
+    }
+    let versions: Vec<Uuid> = bindings.iter().map(|binding| binding.version).collect();
+    let rows = sqlx::query!(
+        "select version, team_id, name, sealed from secrets where version = any($1)",
+        &versions
+    );
+    let opened = rows.fetch_all(&app.db).await?.into_iter().filter_map(|row| {
+        let value = app
+            .vault
+            .ring()
+            .and_then(|ring| ring.unseal(row.team_id.into(), &row.name, &row.sealed));
+        Some((row.version, value.inspect_err(|error| tracing::error!("{error:#}")).ok()?))
+    });
+    Ok(opened.collect())
+}
+
+/// Says that this server is there, and which key it seals with.
+pub async fn announce_key(app: &App) -> Result<()> {
+    let machine = std::fs::read_to_string("/proc/sys/kernel/hostname")?;
+    sqlx::query!(
+"insert into servers values ($1, $2, now() + interval '30 s')
+         on conflict (name) do update set newest_secrets_key = $2, alive_until = excluded.alive_until",
+format!("{} {}", machine.trim(), app.config.state_dir.display()), app.vault.ring().map_err(Error::internal)?.newest_id(),
+).execute(&app.db).await?;
+    Ok(())
+}
+
+/// A key cannot reach other servers through the database that it protects, so their operator brings it.
+async fn next_ring(app: &App, tx: &mut PgConnection) -> Result<vault::Ring> {
+    let ring = app.vault.ring().map_err(Error::internal)?;
+    let has_older_variables = env::any_under_older_key(&mut *tx, &ring).await?;
+    let servers = sqlx::query!(
+        r#"select count(*) > 1 as "are_several!", bool_and(newest_secrets_key = $1)
+                  and ($2 or (select bool_or(substr(sealed, 2, 8) <> $1) from secrets)) as have_new_key
+           from servers where alive_until > now()"#,
+        ring.newest_id(),
+        has_older_variables,
+    )
+    .fetch_one(tx)
+    .await?;
+    match (servers.are_several, servers.have_new_key) {
+        (false, _) => app.vault.add_key().map_err(Error::internal),
+        (true, Some(true)) => Ok(ring),
+        (true, _) => Err(Error::conflict(
+            "key_missing",
+            "there are several servers. First add the same new line, from `openssl rand -hex 32`, to secrets.keys on each",
+        )),
+    }
+}
+
+/// Returns how many secrets are under the new key.
+pub async fn rotate_key(app: &App, user: &User) -> Result<usize> {
+    let mut tx = app.db.begin().await?;
+    access::hold_alone(&mut tx).await?;
+    let ring = next_ring(app, &mut tx).await?;
+    let rows =
+        sqlx::query!("select id, team_id, name, sealed from secrets").fetch_all(&mut *tx).await?;
+    for row in &rows {
+        let (team, name) = (row.team_id.into(), &row.name);
+        let sealed =
+            ring.unseal(team, name, &row.sealed).and_then(|value| ring.seal(team, name, &value));
+        let sealed = sealed.map_err(|error| Error::conflict("key_missing", error.to_string()))?;
+        sqlx::query!("update secrets set sealed = $2 where id = $1", row.id, sealed)
+            .execute(&mut *tx)
+            .await?;
+    }
+    trail::administration(&mut tx, None, event::Action::new(&user.name, "secret.rotate_key", None))
+        .await?;
+    tx.commit().await?;
+    env::reseal(&app.db, &app.vault, env::Reseal::NotUnderNewestKey).await?;
+    Ok(rows.len())
+}

@@ -1,0 +1,105 @@
+//! Secrets. They can be written and used, and never read.
+
+use std::sync::Arc;
+
+use axum::{extract::State, http::StatusCode};
+use paddock_protocol::{
+    Name,
+    api::{KeyRotation, Page, Secret, SetSecret},
+};
+use utoipa_axum::router::OpenApiRouter;
+
+use super::{AppState, InTeam};
+use crate::{
+    catalog::secrets,
+    entrances::http::{
+        endpoint::documented,
+        extract::{Json, Path, Query},
+        paging::whole,
+    },
+    error::Result,
+    identity::{self, Action, credentials::Caller},
+    platform::{
+        app::App,
+        precondition::{ETag, Precondition},
+    },
+    sessions::access,
+};
+
+pub fn routes() -> OpenApiRouter<Arc<App>> {
+    OpenApiRouter::new()
+        .routes(documented!(list_secrets))
+        .routes(documented!(get_secret, set_secret, delete_secret))
+        .routes(documented!(rotate_key))
+}
+
+/// List a team's secrets, without their values
+#[utoipa::path(get, path = "/v1/secrets", tag = "secrets", params(InTeam), responses((status = 200, body = Page<Secret>)))]
+async fn list_secrets(
+    State(app): AppState,
+    caller: Caller,
+    Query(team): Query<InTeam>,
+) -> Result<Json<Page<Secret>>> {
+    let stored =
+        secrets::list(&app.db, team.allowing(&app, &caller.user, Action::View).await?).await?;
+    Ok(whole(stored.into_iter().map(|stored| stored.secret).collect()))
+}
+
+/// Show a secret, without its value
+#[utoipa::path(get, path = "/v1/secrets/{name}", tag = "secrets", params(("name" = String, Path), InTeam), responses((status = 200, body = Secret)))]
+async fn get_secret(
+    State(app): AppState,
+    caller: Caller,
+    Path(name): Path<Name>,
+    Query(team): Query<InTeam>,
+) -> Result<(ETag, Json<Secret>)> {
+    let team = team.allowing(&app, &caller.user, Action::View).await?;
+    let stored = secrets::find(&app.db, team, &name).await?;
+    Ok((stored.etag(), Json(stored.secret)))
+}
+
+/// Create or replace a secret
+///
+/// Sessions that have it use the new value from the answer on, with the same placeholder.
+#[utoipa::path(
+    put, path = "/v1/secrets/{name}", tag = "secrets", request_body = SetSecret,
+    params(("name" = String, Path), InTeam, Precondition), responses((status = 200, body = Secret)),
+)]
+async fn set_secret(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(name): Path<Name>,
+    Query(team): Query<InTeam>,
+    precondition: Precondition,
+    Json(request): Json<SetSecret>,
+) -> Result<(ETag, Json<Secret>)> {
+    let team = team.allowing(&app, &user, Action::Configure).await?;
+    let (saved, changed) = secrets::set(&app, &user, team, &name, request, &precondition).await?;
+    access::enforced(&app, &changed).await?;
+    Ok((saved.etag(), Json(saved.secret)))
+}
+
+/// Delete a secret, and revoke it from every session
+#[utoipa::path(
+    delete, path = "/v1/secrets/{name}", tag = "secrets", params(("name" = String, Path), InTeam, Precondition),
+    responses((status = 204, description = "Done.")),
+)]
+async fn delete_secret(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(name): Path<Name>,
+    Query(team): Query<InTeam>,
+    precondition: Precondition,
+) -> Result<StatusCode> {
+    let team = team.allowing(&app, &user, Action::Configure).await?;
+    let changed = secrets::delete(&app.db, &user, team, &name, &precondition).await?;
+    access::enforced(&app, &changed).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Encrypt all teams' secrets under a new key
+#[utoipa::path(post, path = "/v1/secret-keys", tag = "secrets", responses((status = 200, body = KeyRotation)))]
+async fn rotate_key(State(app): AppState, caller: Caller) -> Result<Json<KeyRotation>> {
+    identity::require_admin(&caller.user)?;
+    Ok(Json(KeyRotation { secrets: secrets::rotate_key(&app, &caller.user).await? }))
+}

@@ -1,0 +1,208 @@
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    extract::State,
+    http::{HeaderMap, StatusCode},
+};
+use paddock_protocol::{
+    SessionId,
+    api::{CreateSession, Page, Session, Sharing, UsageSample, User},
+    host_link::Goal,
+};
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::router::OpenApiRouter;
+
+use super::{AppState, SessionPath};
+use crate::{
+    entrances::http::{
+        endpoint::documented,
+        extract::{Json, Path, Query},
+        paging::{Paging, whole},
+    },
+    error::{Error, Result},
+    identity::{Action, credentials::Caller},
+    platform::{
+        app::App,
+        changes::{Change, announce},
+    },
+    sessions::{
+        self, Stored,
+        create::create,
+        lifecycle::{self, DELETE_WAIT, is_gone, until_started},
+    },
+    workflows::runs,
+};
+
+pub fn routes() -> OpenApiRouter<Arc<App>> {
+    OpenApiRouter::new()
+        .routes(documented!(create_session, list_sessions))
+        .routes(documented!(get_session, delete_session))
+        .routes(documented!(set_sharing))
+        .routes(documented!(get_usage))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Wait {
+    /// Answer when the change has taken effect, instead of at once.
+    pub wait: Option<bool>,
+}
+
+pub fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>> {
+    let key = headers.get("idempotency-key").map(|value| {
+        let key = value.to_str().ok().filter(|key| (1..=255).contains(&key.len()));
+        key.ok_or_else(|| Error::invalid("an Idempotency-Key is 1 to 255 ASCII characters"))
+    });
+    key.transpose()
+}
+
+/// Create a session
+///
+/// With `wait`, a session that fails to start is removed again, and the answer is an error with the
+/// code `start_failed`. Without it, such a session stays, as `failed`, until it is deleted.
+#[utoipa::path(
+    post, path = "/v1/sessions", tag = "sessions", request_body = CreateSession,
+    params(Wait, ("Idempotency-Key" = Option<String>, Header, description = "Makes a retry return the same session.")),
+    responses((status = 201, body = Session)),
+)]
+async fn create_session(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Query(Wait { wait }): Query<Wait>,
+    headers: HeaderMap,
+    Json(request): Json<CreateSession>,
+) -> Result<(StatusCode, Json<Session>)> {
+    let id = create(&app, &user, request, idempotency_key(&headers)?).await?;
+    // A retry may come long after, when the user has left the team.
+    let stored = sessions::find(&app.db, &user, &id.to_string(), |it| Action::Use(it.team)).await?;
+    if wait != Some(true) {
+        return Ok((StatusCode::CREATED, Json(stored.shown_to(&app, &user))));
+    }
+    Ok((StatusCode::CREATED, Json(started(&app, &user, id).await?)))
+}
+
+/// Waits for a new session, and returns it as its creator sees it.
+pub async fn started(app: &App, user: &User, id: SessionId) -> Result<Session> {
+    until_started(app, user, id).await?;
+    Ok(sessions::load(&app.db, id).await?.shown_to(app, user))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Filter {
+    /// Include deleted sessions.
+    all: Option<bool>,
+}
+
+/// List sessions, newest first
+#[utoipa::path(get, path = "/v1/sessions", tag = "sessions", params(Filter, Paging), responses((status = 200, body = Page<Session>)))]
+async fn list_sessions(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Query(filter): Query<Filter>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<Page<Session>>> {
+    let stored = sessions::list(
+        &app.db,
+        &user,
+        filter.all == Some(true),
+        paging.cursor,
+        paging.rows_to_fetch()?,
+    )
+    .await?;
+    let sessions = stored.into_iter().map(|stored| stored.shown_to(&app, &user));
+    paging.page(sessions.collect(), |session| session.id.0)
+}
+
+/// Show a session
+#[utoipa::path(
+    get, path = "/v1/sessions/{session}", tag = "sessions",
+    params(SessionPath),
+    responses((status = 200, body = Session)),
+)]
+async fn get_session(
+    State(app): AppState,
+    caller: Caller,
+    Path(reference): Path<String>,
+) -> Result<Json<Session>> {
+    let stored =
+        sessions::find(&app.db, &caller.user, &reference, |it| Action::View(it.team)).await?;
+    Ok(Json(stored.shown_to(&app, &caller.user)))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Force {
+    /// Delete a run's session even if its work is not saved.
+    force: Option<bool>,
+}
+
+/// Delete a session and its disk
+///
+/// Its name is free at once, and its audit trail stays. If its host is offline, the session stays
+/// `deleting` until the host is back. A run in it is cancelled first, or saved again if the session has
+/// woken since the run ended. The delete is refused unless all its work is saved within two minutes.
+#[utoipa::path(
+    delete, path = "/v1/sessions/{session}", tag = "sessions",
+    params(SessionPath, Wait, Force),
+    responses((status = 200, body = Session)),
+)]
+async fn delete_session(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(reference): Path<String>,
+    Query(Wait { wait }): Query<Wait>,
+    Query(Force { force }): Query<Force>,
+) -> Result<Json<Session>> {
+    let stored = sessions::find(&app.db, &user, &reference, Stored::control).await?;
+    if force != Some(true) {
+        runs::prepare_deletion(&app, &user.name, stored.session.id).await?;
+    }
+    lifecycle::halt(&app.db, &user.name, stored.session.id, Goal::Deleted).await?;
+    let limit = if wait == Some(true) { DELETE_WAIT } else { Duration::ZERO };
+    Ok(Json(sessions::wait(&app, stored.session.id, limit, is_gone).await?.shown_to(&app, &user)))
+}
+
+/// Make a session private, or share it with its team
+#[utoipa::path(
+    put, path = "/v1/sessions/{session}/sharing", tag = "sessions", request_body = Sharing, params(SessionPath),
+    responses((status = 200, body = Session)),
+)]
+async fn set_sharing(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(reference): Path<String>,
+    Json(Sharing { private }): Json<Sharing>,
+) -> Result<Json<Session>> {
+    let id = sessions::find(&app.db, &user, &reference, Stored::control).await?.session.id;
+    let mut tx = app.db.begin().await?;
+    sqlx::query!("update sessions set private = $2 where id = $1", id.0, private)
+        .execute(&mut *tx)
+        .await?;
+    announce(&mut tx, Change::Access).await?;
+    lifecycle::record(
+        &mut tx,
+        &user.name,
+        id,
+        if private { "session.unshare" } else { "session.share" },
+        None,
+    )
+    .await?;
+    tx.commit().await?;
+    Ok(Json(sessions::load(&app.db, id).await?.shown_to(&app, &user)))
+}
+
+/// Get a session's CPU, memory and traffic over the last hour
+///
+/// Its host keeps these in memory, so they are empty while that is away.
+#[utoipa::path(get, path = "/v1/sessions/{session}/usage", tag = "sessions", params(SessionPath), responses((status = 200, body = Page<UsageSample>)))]
+async fn get_usage(
+    State(app): AppState,
+    caller: Caller,
+    Path(reference): Path<String>,
+) -> Result<Json<Page<UsageSample>>> {
+    let stored =
+        sessions::find(&app.db, &caller.user, &reference, |it| Action::View(it.team)).await?;
+    Ok(whole(app.links.usage(stored.host, stored.session.id).await))
+}

@@ -1,0 +1,267 @@
+//! E2B's API, for its SDKs. It only translates: a sandbox is a session, and every call ends in one of
+//! our own operations, with its checks and its audit.
+
+mod connect;
+mod files;
+mod network;
+mod processes;
+mod sandboxes;
+mod snapshots;
+mod watch;
+
+use std::sync::Arc;
+
+use axum::{
+    extract::{FromRequestParts, Request},
+    http::{HeaderMap, StatusCode, header, request::Parts},
+    middleware::Next,
+    response::{IntoResponse, Response},
+    routing::{MethodFilter, on},
+};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use chrono::TimeDelta;
+use paddock_protocol::{SessionId, TokenId, api::SessionState};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use utoipa::{
+    PartialSchema,
+    openapi::{
+        HttpMethod, PathItem, PathsBuilder, Required, ResponseBuilder,
+        path::{OperationBuilder, ParameterBuilder, ParameterIn},
+    },
+};
+use utoipa_axum::router::OpenApiRouter;
+
+use super::http::{endpoint::Endpoint, extract::Json, inside::Inside};
+use crate::{
+    error::{Error, Result},
+    identity::{
+        Action,
+        credentials::{self, API_KEY_PREFIX, Caller, JWT_ISSUER},
+        streams::Authentication,
+    },
+    platform::{app::App, clock},
+    sessions::{self, Stored},
+};
+
+pub const PREFIX: &str = "/e2b";
+/// The SDKs offer what this version of E2B's own agent has, and refuse the rest by themselves.
+const ENVD_VERSION: &str = "0.5.7";
+const AUDIENCE: &str = "paddock-e2b";
+const TOKEN_LIFETIME: TimeDelta = TimeDelta::days(30);
+
+/// Keeps each route in the OpenAPI description too, though its shapes are for E2B to describe.
+struct Routes(OpenApiRouter<Arc<App>>);
+
+impl Routes {
+    fn add(self, route: &str, handler: Endpoint) -> Self {
+        let (verb, path) = route.split_once(' ').unwrap_or_default();
+        let (method, filter) = match verb {
+            "GET" => (HttpMethod::Get, MethodFilter::GET),
+            "PUT" => (HttpMethod::Put, MethodFilter::PUT),
+            "DELETE" => (HttpMethod::Delete, MethodFilter::DELETE),
+            _ => (HttpMethod::Post, MethodFilter::POST),
+        };
+        let id = ParameterBuilder::new()
+            .name("id")
+            .parameter_in(ParameterIn::Path)
+            .required(Required::True)
+            .schema(Some(String::schema()));
+        let operation = OperationBuilder::new()
+            .tag("e2b")
+            .parameters(path.contains("{id}").then_some([id]))
+            .response("default", ResponseBuilder::new().description("As in E2B's API."));
+        let paths =
+            PathsBuilder::new().path(format!("{PREFIX}{path}"), PathItem::new(method, operation));
+        Self(self.0.routes((Vec::new(), paths.build(), on(filter, handler))))
+    }
+}
+
+pub fn routes() -> OpenApiRouter<Arc<App>> {
+    let all = [
+        sandboxes::routes,
+        snapshots::routes,
+        network::routes,
+        processes::routes,
+        files::routes,
+        watch::routes,
+    ];
+    all.into_iter().fold(Routes(OpenApiRouter::new()), |routes, more| more(routes)).0
+}
+
+fn header_text<'a>(headers: &'a HeaderMap, name: &str) -> &'a str {
+    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default().trim()
+}
+
+fn unsupported(what: &str) -> Error {
+    Error::invalid(format!("Paddock does not support {what}"))
+}
+
+/// The caller of the REST routes.
+struct ApiKey(Caller);
+
+impl FromRequestParts<Arc<App>> for ApiKey {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
+        // Older SDKs insist on E2B's prefix.
+        let key = header_text(&parts.headers, "x-api-key").replacen("e2b_", API_KEY_PREFIX, 1);
+        let caller = Caller::with_secret(&app.db, &key).await?;
+        parts.extensions.insert(Authentication::new(caller.clone(), app.db.clone()));
+        Ok(Self(caller))
+    }
+}
+
+/// An SDK puts a timeout on whatever it connects to, so it must not reach other sessions.
+async fn find(
+    app: &App,
+    caller: &Caller,
+    id: &str,
+    action: fn(&Stored) -> Action,
+) -> Result<Stored> {
+    let missing = || Error::not_found("the sandbox was not found");
+    let stored = match sessions::find(&app.db, &caller.user, id, action).await {
+        Err(error) if error.is_not_found() => return Err(missing()),
+        found => found?,
+    };
+    let is_gone = matches!(stored.session.state, SessionState::Deleting | SessionState::Deleted);
+    Some(stored).filter(|stored| stored.sandbox.is_some() && !is_gone).ok_or_else(missing)
+}
+
+fn is_paused(stored: &Stored) -> bool {
+    !matches!(stored.session.state, SessionState::Running | SessionState::Starting)
+}
+
+/// It opens one sandbox, for as long as the API key behind it may.
+#[derive(Serialize, Deserialize)]
+struct AccessToken {
+    iss: String,
+    aud: String,
+    exp: i64,
+    key: TokenId,
+    session: SessionId,
+}
+
+fn access_token(app: &App, caller: &Caller, session: SessionId) -> Result<String> {
+    let (iss, aud, exp) =
+        (JWT_ISSUER.to_owned(), AUDIENCE.to_owned(), (clock::now() + TOKEN_LIFETIME).timestamp());
+    credentials::sign(&app.keys.jwt, &AccessToken { iss, aud, exp, key: caller.key, session })
+}
+
+/// A call into a sandbox that runs.
+struct Envd {
+    inside: Inside,
+    /// Who to act as in there.
+    user: Option<String>,
+}
+
+impl FromRequestParts<Arc<App>> for Envd {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
+        let (headers, id) = (&parts.headers, header_text(&parts.headers, "e2b-sandbox-id"));
+        let token = credentials::verify::<AccessToken>(
+            &app.keys.jwt,
+            header_text(headers, "x-access-token"),
+            AUDIENCE,
+        );
+        let token = token.filter(|token| token.session.to_string() == id);
+        let token = token.ok_or_else(|| {
+            Error::unauthenticated("the access token is not one for this sandbox")
+        })?;
+        let caller = Caller::with_key(&app.db, token.key).await?;
+        let away = |why: &str| {
+            Error::new(
+                StatusCode::BAD_GATEWAY,
+                "not_running",
+                format!("a running sandbox was not found{why}"),
+            )
+        };
+        let stored = match find(app, &caller, id, |it| Action::Use(it.team)).await {
+            Err(error) if error.is_not_found() => return Err(away("")),
+            found => found?,
+        };
+        match stored.sandbox.filter(|_| is_paused(&stored)) {
+            Some(sandbox) if sandbox.resumes => {
+                sandboxes::expire_in(app, token.session, Some(sandbox.timeout_seconds)).await?
+            }
+            Some(_) => return Err(away(". It is paused, and `connect` resumes it")),
+            None => {}
+        }
+        let basic = header_text(headers, "authorization")
+            .strip_prefix("Basic ")
+            .and_then(|login| BASE64_STANDARD.decode(login).ok());
+        let user =
+            basic.and_then(|login| own_user(String::from_utf8_lossy(&login).split(':').next()?));
+        Ok(Self { inside: Inside { app: app.clone(), caller, stored }, user })
+    }
+}
+
+/// E2B's usual user stands for the session's.
+fn own_user(name: &str) -> Option<String> {
+    (!matches!(name, "" | "user")).then(|| name.to_owned())
+}
+
+/// E2B's home folder is our working folder.
+fn own_path(path: &str) -> String {
+    match path {
+        "" | "~" | "~/" => ".",
+        _ => path.strip_prefix("~/").unwrap_or(path),
+    }
+    .to_owned()
+}
+
+/// Puts our errors in the shape that the SDKs expect of each kind of route.
+pub async fn reshape_errors(request: Request, next: Next) -> Response {
+    let path = request
+        .uri()
+        .path()
+        .strip_prefix(PREFIX)
+        .filter(|rest| rest.starts_with('/'))
+        .map(String::from);
+    let is_stream =
+        header_text(request.headers(), header::CONTENT_TYPE.as_str()).starts_with(connect::STREAM);
+    let response = next.run(request).await;
+    let (Some(path), Some(error)) = (path, response.extensions().get::<Error>().cloned()) else {
+        return response;
+    };
+    let is_unknown = error.code() == "method_not_allowed"
+        || error.to_string().starts_with("there is no such route");
+    let error = match is_unknown {
+        true => Error::new(
+            StatusCode::NOT_IMPLEMENTED,
+            "unsupported",
+            "Paddock does not support this part of E2B's API",
+        ),
+        false => error,
+    };
+    let status = status_of(&error);
+    let body = match path.starts_with("/process.") || path.starts_with("/filesystem.") {
+        true if is_stream => return connect::failed_stream(&error),
+        true => connect::error(&error),
+        false => {
+            json!({"code": status.as_u16(), "message": error.to_string().replace("unknown field", "Paddock does not support")})
+        }
+    };
+    (status, Json(body)).into_response()
+}
+
+/// To the SDKs a 409 means that there was nothing to do, so no failure may have it.
+fn status_of(error: &Error) -> StatusCode {
+    let problem = error.clone().problem();
+    match (problem.code.as_str(), problem.status) {
+        ("already", _) => StatusCode::CONFLICT,
+        ("over_quota", _) => StatusCode::TOO_MANY_REQUESTS,
+        ("no_capacity", _) => StatusCode::SERVICE_UNAVAILABLE,
+        ("permission_denied", _) => StatusCode::FORBIDDEN,
+        ("file_error", _) if problem.detail.contains("No space left") => {
+            StatusCode::INSUFFICIENT_STORAGE
+        }
+        (_, 409 | 422) => StatusCode::BAD_REQUEST,
+        (_, status) => StatusCode::from_u16(status).unwrap_or_default(),
+    }
+}
+
+fn already(what: &str) -> Error {
+    Error::conflict("already", what)
+}

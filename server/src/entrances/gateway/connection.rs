@@ -1,0 +1,351 @@
+//! One SSH connection. russh calls these methods one at a time, so they do not wait for a VM.
+
+use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
+
+use paddock_protocol::guest::{Address, Command, Control, Process, Terminal, TerminalSize};
+use russh::{
+    Channel, ChannelId, ChannelOpenFailure, Pty, Sig,
+    keys::{HashAlg, PublicKey},
+    server::{Auth, ChannelOpenHandle, Handler, Msg, PublicKeyOffer, Session, VerifiedPublicKey},
+};
+use tokio::{sync::oneshot, time::timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    channels::Channels,
+    forward::{self, Reverse},
+    login::{Login, key_owner},
+    relay::{self, Relay},
+};
+use crate::platform::app::App;
+
+const MAX_REVERSE_FORWARDS: usize = 16;
+const LISTEN_LIMIT: Duration = Duration::from_secs(60);
+const MAX_ADDRESS_BYTES: usize = 255;
+const MAX_VARIABLES: usize = 64;
+const MAX_VARIABLE_BYTES: usize = 8192;
+const OPEN_WINDOW: u32 = 1 << 20;
+/// The smallest that russh still refills. With 1 it stops for good.
+const SHUT_WINDOW: u32 = 2;
+
+pub struct Connection {
+    app: Arc<App>,
+    peer: SocketAddr,
+    logged_in: Option<oneshot::Sender<Arc<Login>>>,
+    login: Option<Arc<Login>>,
+    channels: Channels,
+    /// By port.
+    reverse_forwards: HashMap<u32, AbortOnDropHandle<()>>,
+}
+
+impl Connection {
+    pub fn new(app: Arc<App>, peer: SocketAddr, logged_in: oneshot::Sender<Arc<Login>>) -> Self {
+        let (login, channels, reverse_forwards) = Default::default();
+        Self { app, peer, logged_in: Some(logged_in), login, channels, reverse_forwards }
+    }
+
+    /// The key's fingerprint, if it belongs to a user.
+    async fn known(&self, key: &PublicKey) -> anyhow::Result<Option<String>> {
+        let fingerprint = key.fingerprint(HashAlg::Sha256).to_string();
+        Ok(key_owner(&self.app, &fingerprint).await?.map(|_| fingerprint))
+    }
+
+    /// Changes the process that a channel has not started yet. Says whether that was done.
+    fn prepare(&self, id: ChannelId, change: impl FnOnce(&mut Process) -> bool) -> bool {
+        let mut all = self.channels.all();
+        all.get_mut(&id)
+            .and_then(|slot| slot.waiting.as_mut())
+            .is_some_and(|(_, process)| change(process))
+    }
+
+    fn start(&self, id: ChannelId, command: Command, session: &mut Session) -> anyhow::Result<()> {
+        let waiting = self.channels.all().get_mut(&id).and_then(|slot| slot.waiting.take());
+        let Some(((client, process), login)) = waiting.zip(self.login.clone()) else {
+            return answer(session, id, false);
+        };
+        let handle = session.handle();
+        self.channels.start(id, |input, guest| {
+            Relay { login, client, handle, input, guest }.run(Process { command, ..process })
+        });
+        answer(session, id, true)
+    }
+
+    async fn forward(
+        &self,
+        channel: Channel<Msg>,
+        address: Address,
+        reply: ChannelOpenHandle,
+    ) -> anyhow::Result<()> {
+        match self.login.clone() {
+            Some(login)
+                if !self.channels.is_full() && address.to_string().len() <= MAX_ADDRESS_BYTES =>
+            {
+                let (_, client) = channel.split();
+                self.channels.start(client.id(), |input, guest| {
+                    forward::inward(login, address, (client, reply), input, guest)
+                });
+            }
+            _ => reply.reject(ChannelOpenFailure::ResourceShortage).await,
+        }
+        Ok(())
+    }
+
+    fn control(&self, id: ChannelId, control: Control) {
+        if let Some(slot) = self.channels.all().get(&id) {
+            slot.guest.send_control(control);
+        }
+    }
+}
+
+fn answer(session: &mut Session, id: ChannelId, is_granted: bool) -> anyhow::Result<()> {
+    Ok(if is_granted { session.channel_success(id) } else { session.channel_failure(id) }?)
+}
+
+fn size(columns: u32, rows: u32) -> TerminalSize {
+    let [columns, rows] = [columns, rows].map(|count| count.try_into().unwrap_or(u16::MAX));
+    TerminalSize { columns, rows }
+}
+
+impl Handler for Connection {
+    type Error = anyhow::Error;
+
+    async fn auth_publickey_offered(
+        &mut self,
+        _: &str,
+        offer: PublicKeyOffer<'_>,
+    ) -> anyhow::Result<Auth> {
+        Ok(self.known(offer.public_key).await?.map_or_else(Auth::reject, |_| Auth::Accept))
+    }
+
+    /// Any known key gets in, whatever the name. Its first channel then learns whether there is such
+    /// a session, in words that a refused login could not carry.
+    async fn auth_publickey(
+        &mut self,
+        name: &str,
+        key: VerifiedPublicKey<'_>,
+    ) -> anyhow::Result<Auth> {
+        let Some(fingerprint) = self.known(key.public_key).await? else {
+            return Ok(Auth::reject());
+        };
+        let login =
+            self.login.insert(Arc::new(Login::new(self.app.clone(), name, fingerprint, self.peer)));
+        self.logged_in.take().map(|logged_in| logged_in.send(login.clone()));
+        Ok(Auth::Accept)
+    }
+
+    async fn channel_open_session(
+        &mut self,
+        channel: Channel<Msg>,
+        reply: ChannelOpenHandle,
+        _: &mut Session,
+    ) -> anyhow::Result<()> {
+        if self.channels.is_full() {
+            reply.reject(ChannelOpenFailure::ResourceShortage).await;
+            return Ok(());
+        }
+        // Input comes through the callbacks below. An unread queue here would block the connection.
+        let (_, client) = channel.split();
+        let id = client.id();
+        self.channels.all().entry(id).or_default().waiting = Some((client, Process::default()));
+        reply.accept().await;
+        Ok(())
+    }
+
+    async fn channel_open_direct_tcpip(
+        &mut self,
+        channel: Channel<Msg>,
+        host: &str,
+        port: u32,
+        _: &str,
+        _: u32,
+        reply: ChannelOpenHandle,
+        _: &mut Session,
+    ) -> anyhow::Result<()> {
+        self.forward(channel, Address::Tcp(host.to_owned(), port.try_into().unwrap_or(0)), reply)
+            .await
+    }
+
+    async fn channel_open_direct_streamlocal(
+        &mut self,
+        channel: Channel<Msg>,
+        path: &str,
+        reply: ChannelOpenHandle,
+        _: &mut Session,
+    ) -> anyhow::Result<()> {
+        self.forward(channel, Address::Unix(path.to_owned()), reply).await
+    }
+
+    /// The client may send on a channel that we opened before our task has heard that it is open.
+    async fn channel_open_confirmation(
+        &mut self,
+        id: ChannelId,
+        _: u32,
+        _: u32,
+        _: &mut Session,
+    ) -> anyhow::Result<()> {
+        self.channels.all().entry(id).or_default();
+        Ok(())
+    }
+
+    /// The one request that waits for the VM, as its answer must say whether the port was bound.
+    async fn tcpip_forward(
+        &mut self,
+        address: &str,
+        port: &mut u32,
+        session: &mut Session,
+    ) -> anyhow::Result<bool> {
+        self.reverse_forwards.retain(|_, forward| !forward.is_finished());
+        let has_room = self.reverse_forwards.len() < MAX_REVERSE_FORWARDS
+            && address.len() <= MAX_ADDRESS_BYTES;
+        let (Some(login), Ok(wanted), true) = (self.login.clone(), u16::try_from(*port), has_room)
+        else {
+            return Ok(false);
+        };
+        let Ok(Ok(reverse)) = timeout(LISTEN_LIMIT, Reverse::listen(login, address, wanted)).await
+        else {
+            return Ok(false);
+        };
+        *port = reverse.port.into();
+        let task = tokio::spawn(reverse.serve(session.handle(), self.channels.clone()));
+        self.reverse_forwards.insert(*port, AbortOnDropHandle::new(task));
+        Ok(true)
+    }
+
+    async fn cancel_tcpip_forward(
+        &mut self,
+        _: &str,
+        port: u32,
+        _: &mut Session,
+    ) -> anyhow::Result<bool> {
+        Ok(self.reverse_forwards.remove(&port).is_some())
+    }
+
+    async fn pty_request(
+        &mut self,
+        id: ChannelId,
+        term: &str,
+        columns: u32,
+        rows: u32,
+        _: u32,
+        _: u32,
+        modes: &[(Pty, u32)],
+        session: &mut Session,
+    ) -> anyhow::Result<()> {
+        let modes = modes.iter().map(|(opcode, value)| (*opcode as u8, *value)).collect();
+        let term = term.chars().filter(char::is_ascii_graphic).take(64).collect();
+        let terminal = Terminal { term, size: size(columns, rows), modes };
+        answer(
+            session,
+            id,
+            self.prepare(id, |process| process.terminal.replace(terminal).is_none()),
+        )
+    }
+
+    async fn env_request(
+        &mut self,
+        id: ChannelId,
+        name: &str,
+        value: &str,
+        session: &mut Session,
+    ) -> anyhow::Result<()> {
+        let is_valid = !name.is_empty()
+            && !name.contains(['=', '\0'])
+            && !value.contains('\0')
+            && name.len() + value.len() <= MAX_VARIABLE_BYTES;
+        let set = |process: &mut Process| {
+            let has_room = process.env.len() < MAX_VARIABLES;
+            process.env.extend(has_room.then(|| (name.to_owned(), value.to_owned())));
+            has_room
+        };
+        answer(session, id, is_valid && self.prepare(id, set))
+    }
+
+    async fn shell_request(&mut self, id: ChannelId, session: &mut Session) -> anyhow::Result<()> {
+        self.start(id, Command::LoginShell, session)
+    }
+
+    async fn exec_request(
+        &mut self,
+        id: ChannelId,
+        line: &[u8],
+        session: &mut Session,
+    ) -> anyhow::Result<()> {
+        self.start(id, Command::Shell(line.to_vec()), session)
+    }
+
+    async fn subsystem_request(
+        &mut self,
+        id: ChannelId,
+        name: &str,
+        session: &mut Session,
+    ) -> anyhow::Result<()> {
+        if name == "sftp" {
+            self.start(id, Command::Sftp, session)
+        } else {
+            answer(session, id, false)
+        }
+    }
+
+    async fn x11_request(
+        &mut self,
+        id: ChannelId,
+        _: bool,
+        _: &str,
+        _: &str,
+        _: u32,
+        session: &mut Session,
+    ) -> anyhow::Result<()> {
+        answer(session, id, false)
+    }
+
+    async fn window_change_request(
+        &mut self,
+        id: ChannelId,
+        columns: u32,
+        rows: u32,
+        _: u32,
+        _: u32,
+        _: &mut Session,
+    ) -> anyhow::Result<()> {
+        self.control(id, Control::Resize(size(columns, rows)));
+        Ok(())
+    }
+
+    async fn signal(&mut self, id: ChannelId, signal: Sig, _: &mut Session) -> anyhow::Result<()> {
+        if let Some(number) = relay::signal_number(&signal) {
+            self.control(id, Control::Signal(number));
+        }
+        Ok(())
+    }
+
+    async fn data(
+        &mut self,
+        id: ChannelId,
+        data: &[u8],
+        session: &mut Session,
+    ) -> anyhow::Result<()> {
+        let Some(input) = self.channels.input(id) else { return Ok(()) };
+        if input.push(data).is_err() || self.channels.is_overflowing() {
+            self.channels.all().remove(&id);
+            session.close(id)?;
+        } else if input.is_behind() && session.sender_window_size(id) <= SHUT_WINDOW as usize {
+            // The client is now sending two bytes at a time, as fast as it can.
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        Ok(())
+    }
+
+    fn adjust_window(&mut self, _: ChannelId, _: u32) -> u32 {
+        if self.channels.is_any_behind() { SHUT_WINDOW } else { OPEN_WINDOW }
+    }
+
+    async fn channel_eof(&mut self, id: ChannelId, _: &mut Session) -> anyhow::Result<()> {
+        self.channels.input(id).inspect(|input| input.end());
+        Ok(())
+    }
+
+    async fn channel_close(&mut self, id: ChannelId, _: &mut Session) -> anyhow::Result<()> {
+        self.channels.all().remove(&id);
+        Ok(())
+    }
+}

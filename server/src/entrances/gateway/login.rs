@@ -1,0 +1,198 @@
+//! Who is on a connection, and which session they mean: `NAME`, `NAME+TERMINAL` or `new`.
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+};
+
+use paddock_protocol::{
+    Name, SessionId, UserId,
+    api::{CreateSession, User},
+    event::{self, Detail},
+    guest::{Channel, Target},
+    text::quoted,
+};
+use tokio::sync::OnceCell;
+
+use crate::{
+    error::{Error, Result},
+    identity::{self, Action},
+    platform::{app::App, changes::Change},
+    sessions::{
+        self, Stored,
+        create::create,
+        guest::{Attachment, abridged},
+        lifecycle::until_started,
+    },
+    trail,
+};
+
+const LISTED_NAMES: i64 = 20;
+
+pub struct Login {
+    pub app: Arc<App>,
+    pub peer: SocketAddr,
+    name: String,
+    fingerprint: String,
+    /// Fixed once, so that a later channel cannot land in a new session of that name.
+    session: OnceCell<Result<SessionId>>,
+    /// For the first channel that can show it.
+    greeting: Mutex<Option<String>>,
+}
+
+/// One channel's leave to use the session.
+pub struct Admitted<'a> {
+    login: &'a Login,
+    pub user: User,
+    pub stored: Stored,
+}
+
+impl Login {
+    pub fn new(app: Arc<App>, name: &str, fingerprint: String, peer: SocketAddr) -> Self {
+        app.metrics.ssh_connections.add(1, &[]);
+        Self {
+            app,
+            peer,
+            name: name.to_owned(),
+            fingerprint,
+            session: OnceCell::new(),
+            greeting: Mutex::default(),
+        }
+    }
+
+    pub fn terminal(&self) -> Result<Option<Name>> {
+        let named = self.name.split_once('+').map(|(_, terminal)| terminal.parse());
+        named.transpose().map_err(|error| Error::invalid(format!("{error}")))
+    }
+
+    pub fn take_greeting(&self) -> Option<String> {
+        self.greeting.lock().ok()?.take()
+    }
+
+    /// Checked again for every channel, since a connection can outlast a key or a role.
+    pub async fn admit(&self) -> Result<Admitted<'_>> {
+        let user = self.user().await?;
+        let id = self.session.get_or_init(|| self.enter(&user)).await.clone()?;
+        let stored =
+            sessions::find(&self.app.db, &user, &id.to_string(), |it| Action::Use(it.team)).await?;
+        Ok(Admitted { login: self, user, stored })
+    }
+
+    /// Records the login, even if no channel follows, and returns when it is no longer allowed.
+    pub async fn shut_out(&self) -> Error {
+        let check = || async {
+            // With a wrong name the connection stays, so that a channel can be told why.
+            match (self.admit().await, self.session.get()) {
+                (Err(_), Some(Err(_))) => self.user().await.map(drop),
+                (admitted, _) => admitted.map(drop),
+            }
+        };
+        identity::until_refused(&self.app, |change| change == Change::Access, check).await
+    }
+
+    async fn user(&self) -> Result<User> {
+        let owner = key_owner(&self.app, &self.fingerprint).await?;
+        let owner =
+            owner.ok_or_else(|| Error::unauthenticated("this key has expired or been removed"))?;
+        identity::load_user(&self.app.db, owner).await
+    }
+
+    async fn enter(&self, user: &User) -> Result<SessionId> {
+        let reference = self.name.split('+').next().unwrap_or_default();
+        let (name, team) =
+            reference.split_once('.').map_or((reference, None), |(name, team)| (name, Some(team)));
+        let id = if name.eq_ignore_ascii_case("new") {
+            let team = team
+                .map(str::parse)
+                .transpose()
+                .map_err(|error| Error::invalid(format!("{error}")))?;
+            let id =
+                create(&self.app, user, CreateSession { team, ..CreateSession::default() }, None)
+                    .await?;
+            let name = until_started(&self.app, user, id).await?.name;
+            let greeting = format!(
+                "created {name}. Log in as {name} to come back, and end it with `paddock rm {name}`"
+            );
+            self.greeting.lock().into_iter().for_each(|mut slot| *slot = Some(greeting.clone()));
+            id
+        } else {
+            match sessions::find(&self.app.db, user, reference, |it| Action::Use(it.team)).await {
+                Err(error) if error.is_not_found() => {
+                    return Err(self.wrong_name(user, reference).await?);
+                }
+                found => found?.session.id,
+            }
+        };
+        self.record(user, id, "login", Some(&format!("from {}", self.peer.ip()).into_bytes()))
+            .await?;
+        Ok(id)
+    }
+
+    async fn wrong_name(&self, user: &User, reference: &str) -> Result<Error> {
+        let teams: Vec<_> = user.teams.iter().map(|membership| membership.team_id.0).collect();
+        let limited = identity::limited_teams(user);
+        let names = sqlx::query_scalar!(
+            "select name from sessions where team_id = any($1) and goal <> 'deleted' and pool_id is null
+               and not is_hidden(private, owner_id, team_id, $2, $4)
+             order by owner_id = $2 desc, created_at desc limit $3",
+            &teams,
+            user.id.0,
+            LISTED_NAMES, &limited,
+        );
+        let yours = match names.fetch_all(&self.app.db).await? {
+            names if names.is_empty() => "You have none".to_owned(),
+            names => format!("You have {}", names.join(", ")),
+        };
+        Ok(Error::not_found(format!(
+            "there is no session {}. {yours}. Log in as `new` to make one",
+            quoted(reference)
+        )))
+    }
+
+    async fn record(
+        &self,
+        user: &User,
+        session: SessionId,
+        action: &str,
+        detail: Option<&[u8]>,
+    ) -> Result<()> {
+        let action = event::Action {
+            key: Some(self.fingerprint.clone()),
+            ..event::Action::new(&user.name, action, detail.map(abridged))
+        };
+        trail::record_now(&self.app.db, session, Detail::Ssh(action)).await
+    }
+}
+
+impl Drop for Login {
+    fn drop(&mut self) {
+        self.app.metrics.ssh_connections.add(-1, &[]);
+    }
+}
+
+impl Admitted<'_> {
+    pub async fn record(&self, action: &str, detail: Option<&[u8]>) -> Result<()> {
+        self.login.record(&self.user, self.stored.session.id, action, detail).await
+    }
+
+    /// Records what is about to be done, and then does it.
+    pub async fn open(
+        self,
+        action: &str,
+        detail: Option<&[u8]>,
+        target: Target,
+        channel: Channel,
+    ) -> Result<Attachment> {
+        self.record(action, detail).await?;
+        Ok(Attachment::start(self.login.app.clone(), self.user.name, self.stored, target, channel))
+    }
+}
+
+pub async fn key_owner(app: &App, fingerprint: &str) -> Result<Option<UserId>> {
+    let owner = sqlx::query_scalar!(
+        "select user_id from ssh_keys
+         where fingerprint = $1 and not is_restored and (expires_at is null or expires_at > now())",
+        fingerprint
+    );
+    Ok(owner.fetch_optional(&app.db).await?.map(UserId))
+}

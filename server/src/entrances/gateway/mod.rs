@@ -1,0 +1,90 @@
+//! The SSH gateway. The key says who is calling, and the login name says which session.
+//!
+//! SSH ends here. Each channel becomes a process of the guest agent, so images need no sshd and a
+//! guest never sees a user's key.
+
+mod acknowledged;
+mod channels;
+mod connection;
+mod forward;
+mod input;
+mod lobby;
+mod login;
+mod relay;
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use russh::{MethodKind, MethodSet, Preferred, SshId, cipher, kex, server::Config};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::oneshot,
+    time::timeout,
+};
+use tracing::{Instrument, field::Empty, info_span};
+
+use self::{
+    acknowledged::Acknowledged,
+    connection::Connection,
+    lobby::{Lobby, Place},
+    login::Login,
+};
+use super::listener::accept;
+use crate::platform::app::App;
+
+const LOGIN_LIMIT: Duration = Duration::from_secs(60);
+
+pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
+    let config = Arc::new(Config {
+        server_id: SshId::Standard("SSH-2.0-Paddock".into()),
+        keys: vec![app.keys.ssh_host.clone()],
+        methods: MethodSet::from(&[MethodKind::PublicKey][..]),
+        preferred: Preferred {
+            cipher: [&[cipher::AES_128_GCM], &*Preferred::DEFAULT.cipher].concat().into(),
+            kex: [&*Preferred::DEFAULT.kex, &[kex::ECDH_SHA2_NISTP256]].concat().into(),
+            ..Preferred::DEFAULT
+        },
+        // Delays slow down guessing, which keys rule out. Agents offer many before the right one.
+        auth_rejection_time: Duration::ZERO,
+        auth_rejection_time_initial: Some(Duration::ZERO),
+        max_auth_attempts: 64,
+        // With less, a rekey drops parallel uploads.
+        window_size: 8 << 20,
+        inactivity_timeout: None,
+        // Until a dead client has been noticed, its terminal counts as attached.
+        keepalive_interval: Some(Duration::from_secs(15)),
+        keepalive_max: 3,
+        ..Config::default()
+    });
+    let lobby = Lobby::default();
+    loop {
+        let (stream, peer) = accept(&listener).await;
+        let Some(place) = lobby.enter(peer.ip()) else { continue };
+        let span =
+            paddock_telemetry::trace::continue_in(info_span!("ssh", %peer, trace_id = Empty), None);
+        let (logged_in, login) = oneshot::channel();
+        let connection = Connection::new(app.clone(), peer, logged_in);
+        tokio::spawn(run(config.clone(), stream, connection, login, place).instrument(span));
+    }
+}
+
+async fn run(
+    config: Arc<Config>,
+    stream: TcpStream,
+    connection: Connection,
+    login: oneshot::Receiver<Arc<Login>>,
+    place: Place,
+) {
+    let conversation = async {
+        russh::server::start_stream(config, Acknowledged::new(stream), connection).await?.1.await
+    };
+    let unwelcome = async {
+        let Ok(Ok(login)) = timeout(LOGIN_LIMIT, login).await else { return "no login".to_owned() };
+        drop(place);
+        login.shut_out().await.to_string()
+    };
+    tokio::select! {
+        biased;
+        ended = conversation => tracing::debug!(?ended),
+        reason = unwelcome => tracing::debug!(reason),
+    }
+}

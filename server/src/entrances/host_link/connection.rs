@@ -1,0 +1,218 @@
+//! One host's connection: intents go down, and reports and events come up.
+//!
+//! A failure of the connection or the database ends the whole link. The host dials again, and both
+//! sides send all that they know. A message that cannot be read ends nothing.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use futures_util::{SinkExt, StreamExt};
+use hyper::{client::conn::http2, upgrade::Upgraded};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use paddock_protocol::{
+    HostId,
+    host_link::{self, BatchStored, EventBatch, FromHost, Stream, ToHost, messages},
+};
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout, timeout_at},
+};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use crate::{
+    catalog::{hosts::Link, secrets},
+    error::Error,
+    platform::{app::App, changes::Change, job_failures},
+    sessions::{
+        RECHECK,
+        hosts::{
+            intents::desired_of,
+            reports::{SILENCE_LIMIT, UnsavedReports, save_status, save_unreadable},
+        },
+        restored,
+        snapshots::packs,
+        volumes,
+    },
+    trail::{self, ingest},
+    workflows::restoration,
+};
+
+const AUTHORITY_RENEWAL: Duration = Duration::from_secs(24 * 3600);
+const KEEPALIVE: Duration = Duration::from_secs(10);
+
+pub async fn serve(app: Arc<App>, host: HostId, connection: Upgraded) -> Result<()> {
+    // The first intent after a restore would overwrite what the host knows.
+    restoration::settle(&app.db).await?;
+    let (requests, driver) = http2::Builder::new(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .keep_alive_interval(KEEPALIVE)
+        .keep_alive_timeout(SILENCE_LIMIT)
+        .max_frame_size(host_link::FRAME_BYTES)
+        .initial_stream_window_size(host_link::STREAM_WINDOW)
+        .initial_connection_window_size(host_link::CONNECTION_WINDOW)
+        .handshake(connection)
+        .await?;
+    let _driver = AbortOnDropHandle::new(tokio::spawn(driver));
+    let link = Link { requests, replaced: CancellationToken::new() };
+    if let Some(older) = app.links.all().insert(host, link.clone()) {
+        older.replaced.cancel();
+    }
+    tracing::info!(%host, "a host connected");
+
+    let ended = tokio::select! {
+        () = link.replaced.cancelled() => return Ok(()),
+        ended = control(&app, host, &link) => ended,
+        ended = remove_garbage(&app, host, &link) => ended,
+        ended = receive_events(&app, host, &link) => ended,
+        ended = supply(&app, host) => ended,
+        ended = until_revoked(&app, host) => ended,
+    };
+    {
+        let mut links = app.links.all();
+        if link.replaced.is_cancelled() {
+            return ended;
+        }
+        links.remove(&host);
+    }
+    note_closed(&app, host).await?;
+    ended
+}
+
+/// The host stays online only if it has a link to another server.
+async fn note_closed(app: &App, host: HostId) -> Result<()> {
+    let mut tx = app.db.begin().await?;
+    // A host that dies loses all its links at once. Unless the servers take turns, each still sees the others'.
+    sqlx::query!("select from hosts where id = $1 for no key update", host.0)
+        .execute(&mut *tx)
+        .await?;
+    sqlx::query!(
+        "with ours as (delete from host_links where host_id = $1 and (server_id = $2 or until < now()))
+         update hosts set online_until = greatest(now(), (select max(until) from host_links where host_id = $1 and server_id <> $2))
+         where id = $1 and not revoked",
+        host.0,
+        app.id
+    )
+    .execute(&mut *tx)
+    .await?;
+    Ok(tx.commit().await?)
+}
+
+fn is_for(host: HostId) -> impl Fn(Change) -> bool {
+    move |change| matches!(change, Change::Intent { host: theirs, .. } if theirs == host)
+}
+
+async fn until_revoked(app: &App, host: HostId) -> Result<()> {
+    let mut changes = app.changes.subscribe(|change| change == Change::Access);
+    while !sqlx::query_scalar!("select revoked from hosts where id = $1", host.0)
+        .fetch_one(&app.db)
+        .await?
+    {
+        changes.next().await;
+    }
+    anyhow::bail!("it has been revoked")
+}
+
+async fn supply(app: &App, host: HostId) -> Result<()> {
+    let mut changes = app.changes.subscribe(is_for(host));
+    loop {
+        if let Err(error) = packs::supply(app, host).await {
+            tracing::warn!(%host, "cannot bring it a snapshot: {error}");
+        }
+        let _ = timeout(RECHECK, changes.next()).await;
+    }
+}
+
+async fn control(app: &App, host: HostId, link: &Link) -> Result<()> {
+    let (mut intents, mut reports) =
+        messages::<_, FromHost, ToHost>(link.open(Stream::Control).await?).split();
+    let (declared, mut declaration) = watch::channel(None);
+    let send = async {
+        // No intent goes out before the host has said what it can read.
+        let capabilities = declaration.wait_for(Option::is_some).await?.clone().unwrap_or_default();
+        let mut changes = app.changes.subscribe(is_for(host));
+        let mut only = None;
+        let mut renew_at = Instant::now();
+        loop {
+            if Instant::now() >= renew_at {
+                intents.send(ToHost::Authority(app.keys.ca.issue_to(host)?)).await?;
+                renew_at += AUTHORITY_RENEWAL;
+            }
+            for mut desired in desired_of(app, host, &capabilities, only).await? {
+                if !desired.goal.removes_it() {
+                    desired.secret_values = secrets::values(app, &desired.spec.secrets).await?;
+                }
+                intents.send(ToHost::Desired(Box::new(desired))).await?;
+            }
+
+            only = match timeout_at(renew_at, changes.next()).await {
+                Ok(Change::Intent { session, .. }) => Some(session),
+                _ => None,
+            };
+        }
+    };
+    let receive = async {
+        let mut unsaved = UnsavedReports::default();
+        while let Some(message) = reports.next().await {
+            match message? {
+                Ok(FromHost::Status(status)) => {
+                    let earlier = declared.send_replace(Some(status.capabilities.clone()));
+                    save_status(app, host, status).await?;
+                    unsaved.retry(app, host).await?;
+                    // A host reports every session that it has between its first two heartbeats.
+                    if earlier.is_some() && unsaved.is_empty() {
+                        restored::hold_unreported(&app.db, host).await?;
+                    }
+                }
+                Ok(FromHost::Report(report)) => unsaved.save(app, host, report).await?,
+                Err(message) => {
+                    if let Some(capabilities) = message.part("/status/capabilities") {
+                        declared.send_replace(Some(capabilities));
+                    }
+                    save_unreadable(app, host, &message).await?;
+                }
+            }
+        }
+        Ok(())
+    };
+    tokio::select! {
+        ended = send => ended,
+        ended = receive => ended,
+    }
+}
+
+async fn receive_events(app: &App, host: HostId, link: &Link) -> Result<()> {
+    let mut stream = messages::<_, EventBatch, BatchStored>(link.open(Stream::Events).await?);
+    while let Some(batch) = stream.next().await {
+        match batch? {
+            Ok(batch) => {
+                app.metrics.events.add(batch.events.len() as u64, &[]);
+                ingest::ingest(&app.db, host, batch).await?;
+            }
+            Err(batch) => {
+                tracing::error!(%host, "cannot read a batch of events: {batch}");
+                trail::record_lost_batch(&app.db, host).await?;
+            }
+        }
+        stream.send(BatchStored {}).await?;
+    }
+    Ok(())
+}
+
+async fn remove_garbage(app: &App, host: HostId, link: &Link) -> Result<()> {
+    let mut changes = app.changes.subscribe(|change| change == Change::Garbage);
+    loop {
+        packs::clear(app, host).await?;
+        let job = format!("removing volumes from host {host}");
+        let doomed = volumes::garbage(&app.db, host).await?;
+        let due = job_failures::due(&app.db, &job, doomed, |id| format!("volume {id}")).await?;
+        for (volume, attempt) in due {
+            let removed = match link.open(Stream::RemoveVolume(volume)).await {
+                Ok(_) => volumes::forget(&app.db, volume).await,
+                Err(error) => Err(Error::unavailable("host_offline", format!("{error:#}"))),
+            };
+            attempt.finish(&app.db, &removed).await;
+        }
+        // Not all is announced: a layer becomes garbage when the last session that waited for it starts.
+        let _ = timeout(RECHECK, changes.next()).await;
+    }
+}

@@ -1,0 +1,3 @@
+//! The entrance for hosts.
+
+pub mod connection;

@@ -1,0 +1,114 @@
+//! Reading requests, within limits of size and time.
+
+use std::time::Duration;
+
+use axum::{
+    body::{Body, to_bytes},
+    extract::{FromRequest, FromRequestParts, Request},
+    http::{StatusCode, request::Parts},
+    response::{IntoResponse, Response},
+};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    error::{Error, Result},
+    identity::streams::Authentication,
+};
+
+pub const MAX_BODY_BYTES: usize = 2 << 20;
+const BODY_LIMIT: Duration = Duration::from_secs(60);
+
+/// Axum's extractors of the same names, with our errors.
+pub struct Json<T>(pub T);
+pub struct Query<T>(pub T);
+pub struct Path<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request<Body>, _: &S) -> Result<Self> {
+        Ok(Self(axum::Json::from_bytes(&whole_body(request).await?)?.0))
+    }
+}
+
+/// Apart from [`Json`], so that it is compiled once and not for each type of request.
+async fn whole_body(mut request: Request) -> Result<Bytes> {
+    let authentication = request.extensions_mut().remove::<Authentication>();
+    let body = read_json(request.into_body()).await?;
+    if let Some(authentication) = authentication {
+        authentication.confirm_if_stale().await?;
+    }
+    Ok(body)
+}
+
+/// The text of a JSON body, not yet parsed. An empty body reads as `{}`.
+pub async fn read_json(body: Body) -> Result<Bytes> {
+    let refuse = |status, detail: String| Error::new(status, "invalid_request", detail);
+    let body = tokio::time::timeout(BODY_LIMIT, to_bytes(body, MAX_BODY_BYTES))
+        .await
+        .map_err(|_| refuse(StatusCode::REQUEST_TIMEOUT, "the body came too slowly".to_owned()))?
+        .map_err(|_| {
+            refuse(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!("a body holds at most {MAX_BODY_BYTES} bytes"),
+            )
+        })?;
+    // Windows tools put a byte order mark before JSON.
+    let json = body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&body);
+    Ok(if json.is_empty() { Bytes::from_static(b"{}") } else { body.slice_ref(json) })
+}
+
+impl<T: Serialize> IntoResponse for Json<T> {
+    fn into_response(self) -> Response {
+        axum::Json(self.0).into_response()
+    }
+}
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        Ok(Self(axum::extract::Query::try_from_uri(&parts.uri)?.0))
+    }
+}
+
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        Ok(Self(axum::extract::Path::from_request_parts(parts, state).await?.0))
+    }
+}
+
+/// A body that is too large to hold, cut off if it stalls or passes `limit` bytes.
+pub fn streamed(request: Request, limit: u64) -> Result<impl Stream<Item = Result<Bytes>>> {
+    let too_large = move || {
+        Error::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            "invalid_request",
+            format!("this body holds at most {limit} bytes"),
+        )
+    };
+    if hyper::body::Body::size_hint(request.body()).lower() > limit {
+        return Err(too_large());
+    }
+    Ok(stream::try_unfold(
+        (request.into_body().into_data_stream(), 0),
+        move |(mut body, length)| async move {
+            match tokio::time::timeout(BODY_LIMIT, body.next()).await {
+                Ok(None) => Ok(None),
+                Ok(Some(Ok(bytes))) => {
+                    let length = length + bytes.len() as u64;
+                    if length > limit {
+                        Err(too_large())
+                    } else {
+                        Ok(Some((bytes, (body, length))))
+                    }
+                }
+                _ => Err(Error::invalid("the body broke off, or came too slowly")),
+            }
+        },
+    ))
+}

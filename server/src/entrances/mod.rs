@@ -1,0 +1,11 @@
+//! The ways in. An entrance parses a request, calls an operation of a lower layer, and renders the result.
+//! No entrance holds SQL or uses another entrance.
+
+pub mod api;
+mod dashboard;
+mod e2b;
+pub mod gateway;
+mod host_link;
+mod http;
+pub mod listener;
+mod previews;

@@ -1,0 +1,163 @@
+//! Signing in through OpenID Connect, with PKCE.
+//!
+//! What must be remembered between the two halves is in a signed cookie, so any server can finish what
+//! another began. An address counts only the first time. From then on the provider's subject does.
+
+mod provider;
+
+use chrono::{TimeDelta, Utc};
+use paddock_protocol::{Name, UserId, api::wire_name, event::Action, text::printable};
+use serde::{Deserialize, Serialize};
+use sqlx::PgConnection;
+
+use self::provider::{Attempt, Provider};
+use super::{
+    browser,
+    credentials::{self, JWT_ISSUER, NewKey},
+    restored,
+};
+use crate::{
+    error::{Error, Result},
+    platform::{app::App, config::Oidc},
+    trail,
+};
+
+pub const CALLBACK: &str = "/sign-in/callback";
+pub const LIFETIME: TimeDelta = TimeDelta::minutes(10);
+const AUDIENCE: &str = "paddock-oidc";
+
+#[derive(Serialize, Deserialize)]
+struct Pending {
+    iss: String,
+    aud: String,
+    exp: i64,
+    #[serde(flatten)]
+    attempt: Attempt,
+    next: String,
+}
+
+fn failed(error: anyhow::Error) -> Error {
+    Error::unauthenticated(&printable(&format!("signing in failed: {error:#}")))
+}
+
+/// Asked afresh each time, which follows the provider's keys as they rotate.
+async fn discover(app: &App) -> Result<(Provider, &Oidc)> {
+    let (oidc, url) = app
+        .config
+        .oidc
+        .as_ref()
+        .zip(app.config.public_url.as_ref())
+        .ok_or_else(|| Error::not_found("this server has no OIDC provider"))?;
+    let callback = url.join(CALLBACK).map_err(Error::internal)?;
+    Ok((Provider::discover(oidc, callback).await.map_err(failed)?, oidc))
+}
+
+/// Returns where to send the browser, and the cookie that it must bring back.
+pub async fn begin(app: &App, next: String) -> Result<(String, String)> {
+    let (provider, _) = discover(app).await?;
+    let pending = Pending {
+        iss: JWT_ISSUER.to_owned(),
+        aud: AUDIENCE.to_owned(),
+        exp: (Utc::now() + LIFETIME).timestamp(),
+        attempt: Attempt::generate(),
+        next,
+    };
+    let url = provider.authorization_url(&pending.attempt);
+    Ok((url.into(), credentials::sign(&app.keys.jwt, &pending)?))
+}
+
+/// Returns the page that the browser had asked for.
+pub async fn finish(
+    app: &App,
+    cookie: Option<&str>,
+    state: &str,
+    code: String,
+    browser: &browser::SignIn,
+) -> Result<String> {
+    let pending = cookie
+        .and_then(|cookie| credentials::verify::<Pending>(&app.keys.jwt, cookie, AUDIENCE))
+        .filter(|it| it.attempt.state == state);
+    let pending = pending.ok_or_else(|| {
+        Error::unauthenticated(
+            "this sign-in was not begun in this browser, or took too long. Try again",
+        )
+    })?;
+    let (provider, oidc) = discover(app).await?;
+    let account = provider.redeem(&code, &pending.attempt).await.map_err(failed)?;
+    let email = account
+        .email
+        .filter(|_| account.email_verified == Some(true) || oidc.trust_email)
+        .map(|email| printable(&email.to_lowercase()));
+    let identity = printable(&format!("{} {}", provider.issuer(), account.sub));
+
+    let mut tx = app.db.begin().await?;
+    let user = find_or_admit(&mut tx, oidc, &identity, email.as_deref()).await?;
+    browser::sign_in(&mut tx, user, browser, NewKey::default(), "OIDC").await?;
+    tx.commit().await?;
+    Ok(pending.next)
+}
+
+async fn find_or_admit(
+    tx: &mut PgConnection,
+    oidc: &Oidc,
+    identity: &str,
+    email: Option<&str>,
+) -> Result<UserId> {
+    // A user who has been removed stays out, until an admin adds their address again.
+    let known = sqlx::query!(
+        r#"select id, is_restored, removed_at is null and coalesce(identity = $1, true) as "may_enter!" from users
+           where identity = $1 or email = $2 order by 3 desc, identity nulls last limit 1"#,
+        identity, email,
+    ).fetch_optional(&mut *tx).await?;
+    let email = match (known, email) {
+        (Some(user), _) if user.may_enter && user.is_restored => {
+            return Err(restored::refusal());
+        }
+        (Some(user), _) if user.may_enter => {
+            sqlx::query!("update users set identity = $2 where id = $1", user.id, identity)
+                .execute(tx)
+                .await?;
+            return Ok(user.id.into());
+        }
+        (Some(_), _) => {
+            return Err(Error::forbidden(
+                "your user has been removed, or belongs to another account. Ask an admin",
+            ));
+        }
+        (None, None) => {
+            return Err(Error::forbidden("the provider gave no verified address for you"));
+        }
+        (None, Some(email)) => email,
+    };
+    let (local, domain) = email.rsplit_once('@').unwrap_or_default();
+    let unknown = || {
+        Error::forbidden(&format!(
+            "there is no user for {email}. An admin can run `paddock user create NAME --email {email}`"
+        ))
+    };
+    let join = oidc
+        .join
+        .iter()
+        .find(|join| join.domain.trim().eq_ignore_ascii_case(domain))
+        .ok_or_else(unknown)?;
+    let plain: String =
+        local.chars().take(40).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
+    let (id, name) =
+        (UserId::generate(), plain.trim_matches('-').parse::<Name>().map_err(|_| unknown())?);
+    let team = sqlx::query_scalar!(
+        "with new as (
+             insert into users (id, name, admin, email, identity)
+             select $1, $2::text || case when exists (select from users where name = $2) then '-' || right($1::uuid::text, 4) else '' end, false, $3, $4
+         )
+         insert into memberships (user_id, team_id, role) select $1, id, $6 from teams where name = $5 and removed_at is null returning team_id",
+        id.0, name.as_str(), email, identity, join.team.as_str(), wire_name(&join.role),
+    );
+    let team = team.fetch_optional(&mut *tx).await?.ok_or_else(unknown)?;
+    trail::administration(
+        tx,
+        Some(team.into()),
+        Action::new("oidc", "user.create", Some(format!("{email} as {}", wire_name(&join.role)))),
+    )
+    .await?;
+    Ok(id)
+}

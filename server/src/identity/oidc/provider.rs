@@ -1,0 +1,277 @@
+//! The exchange with an OpenID provider: discovery, the authorization code flow with PKCE, and the
+//! checks of OpenID Connect Core, section 3.1.3.7, on its ID token.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use http_body_util::{BodyExt, Limited};
+use jsonwebtoken::{AlgorithmFamily, DecodingKey, Validation, jwk::Jwk};
+use paddock_protocol::text::quoted;
+use reqwest::{Client, RequestBuilder, redirect};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use url::{Url, form_urlencoded};
+
+use crate::{identity::credentials::new_secret, platform::config::Oidc};
+
+const ANSWER_LIMIT: Duration = Duration::from_secs(20);
+const MAX_ANSWER_BYTES: usize = 1 << 20;
+
+/// The random values that tie the provider's answer to the browser that asked for it.
+#[derive(Serialize, Deserialize)]
+pub struct Attempt {
+    pub state: String,
+    nonce: String,
+    verifier: String,
+}
+
+impl Attempt {
+    pub fn generate() -> Self {
+        Self { state: new_secret(""), nonce: new_secret(""), verifier: new_secret("") }
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Account {
+    pub sub: String,
+    pub email: Option<String>,
+    pub email_verified: Option<bool>,
+}
+
+#[derive(Deserialize)]
+struct Metadata {
+    issuer: String,
+    authorization_endpoint: Url,
+    token_endpoint: Url,
+    userinfo_endpoint: Option<Url>,
+    jwks_uri: Url,
+    id_token_signing_alg_values_supported: Vec<Value>,
+}
+
+#[derive(Deserialize)]
+struct Tokens {
+    id_token: String,
+    access_token: String,
+}
+
+/// Each key is read apart, so that one of an unknown kind does not spoil the others.
+#[derive(Deserialize)]
+struct KeySet {
+    keys: Vec<Value>,
+}
+
+pub struct Provider {
+    http: Client,
+    metadata: Metadata,
+    client_id: String,
+    client_secret: Option<String>,
+    callback: Url,
+}
+
+impl Provider {
+    pub async fn discover(settings: &Oidc, callback: Url) -> Result<Self> {
+        // The operator chose the provider, so it needs no address guard.
+        let http =
+            Client::builder().redirect(redirect::Policy::none()).timeout(ANSWER_LIMIT).build()?;
+        let issuer = settings.issuer.trim();
+        let document = format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/'));
+        let metadata: Metadata = fetch_json(http.get(document)).await?;
+        ensure!(
+            metadata.issuer == issuer,
+            "the provider calls itself {}. Set `issuer` to exactly that",
+            quoted(&metadata.issuer)
+        );
+        Ok(Self {
+            http,
+            metadata,
+            client_id: settings.client_id.trim().to_owned(),
+            client_secret: settings.client_secret.as_ref().map(|it| it.expose().trim().to_owned()),
+            callback,
+        })
+    }
+
+    pub fn issuer(&self) -> &str {
+        &self.metadata.issuer
+    }
+
+    pub fn authorization_url(&self, attempt: &Attempt) -> Url {
+        let challenge = BASE64_URL_SAFE_NO_PAD.encode(Sha256::digest(&attempt.verifier));
+        let mut url = self.metadata.authorization_endpoint.clone();
+        url.query_pairs_mut().extend_pairs([
+            ("response_type", "code"),
+            ("scope", "openid email"),
+            ("client_id", &self.client_id),
+            ("redirect_uri", self.callback.as_str()),
+            ("state", &attempt.state),
+            ("nonce", &attempt.nonce),
+            ("code_challenge", &challenge),
+            ("code_challenge_method", "S256"),
+        ]);
+        url
+    }
+
+    /// Trades the code that the browser has brought back for the account that signed in.
+    pub async fn redeem(&self, code: &str, attempt: &Attempt) -> Result<Account> {
+        let tokens: Tokens = fetch_json(self.token_request(code, attempt)).await?;
+        let keys: KeySet = fetch_json(self.http.get(self.metadata.jwks_uri.clone())).await?;
+        let account = self.read_id_token(&tokens.id_token, &keys, attempt)?;
+        let (None, Some(userinfo)) = (&account.email, &self.metadata.userinfo_endpoint) else {
+            return Ok(account);
+        };
+        let answer =
+            fetch(self.http.get(userinfo.clone()).bearer_auth(tokens.access_token)).await?;
+        // A provider may be set up to sign this answer too.
+        let details: Account = match jsonwebtoken::decode_header(&answer) {
+            Ok(_) => serde_json::from_value(self.verify(&answer, &keys, &["iss", "aud"])?)?,
+            Err(_) => serde_json::from_str(&answer)?,
+        };
+        ensure!(details.sub == account.sub, "the provider described another account");
+        Ok(details)
+    }
+
+    fn token_request(&self, code: &str, attempt: &Attempt) -> RequestBuilder {
+        let mut form = vec![
+            ("grant_type", "authorization_code"),
+            ("code", code),
+            ("code_verifier", &attempt.verifier),
+            ("redirect_uri", self.callback.as_str()),
+        ];
+        let mut request = self.http.post(self.metadata.token_endpoint.clone());
+        // OAuth encodes both halves before HTTP's Basic scheme does (RFC 6749, section 2.3.1).
+        let encode =
+            |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
+        match &self.client_secret {
+            Some(secret) => {
+                request = request.basic_auth(encode(&self.client_id), Some(encode(secret)))
+            }
+            None => form.push(("client_id", &self.client_id)),
+        }
+        request.form(&form)
+    }
+
+    fn read_id_token(&self, token: &str, keys: &KeySet, attempt: &Attempt) -> Result<Account> {
+        let claims = self
+            .verify(token, keys, &["iss", "aud", "exp"])
+            .context("its ID token is not valid")?;
+        let is_only_ours =
+            [json!(self.client_id), json!([self.client_id])].contains(&claims["aud"]);
+        ensure!(is_only_ours, "its ID token is also meant for another client");
+        ensure!(claims["nonce"] == attempt.nonce, "its ID token belongs to another sign-in");
+        Ok(serde_json::from_value(claims)?)
+    }
+
+    /// Returns the claims of a token that the provider has signed for this client.
+    fn verify(&self, token: &str, keys: &KeySet, required: &[&str]) -> Result<Value> {
+        let header = jsonwebtoken::decode_header(token)?;
+        ensure!(
+            self.metadata.id_token_signing_alg_values_supported.contains(&json!(header.alg)),
+            "the provider does not list the algorithm {:?}",
+            header.alg
+        );
+        let mut validation = Validation::new(header.alg);
+        validation.set_issuer(&[self.issuer()]);
+        validation.set_audience(&[&self.client_id]);
+        validation.set_required_spec_claims(required);
+
+        // A published key must never serve as a shared secret.
+        let key = if header.alg.family() == AlgorithmFamily::Hmac {
+            let secret = self.client_secret.as_ref().context("it needs a `client_secret`")?;
+            DecodingKey::from_secret(secret.as_bytes())?
+        } else {
+            keys.keys
+                .iter()
+                .filter(|key| key["use"] != "enc")
+                .filter(|key| header.kid.as_ref().is_none_or(|id| key["kid"] == *id))
+                .filter_map(|key| DecodingKey::from_jwk(&Jwk::deserialize(key).ok()?).ok())
+                .find(|key| key.family() == header.alg.family())
+                .context("the provider does not publish the key that signed it")?
+        };
+        Ok(jsonwebtoken::decode(token, &key, &validation)?.claims)
+    }
+}
+
+async fn fetch(request: RequestBuilder) -> Result<String> {
+    let answer = request.header(http::header::ACCEPT, "application/json").send().await?;
+    let source = answer.url().clone();
+    let status = answer.status();
+    let body = Limited::new(reqwest::Body::from(answer), MAX_ANSWER_BYTES).collect().await;
+    let bytes = body.map_err(anyhow::Error::from_boxed)?.to_bytes();
+    let text = String::from_utf8_lossy(&bytes).into_owned();
+    ensure!(status.is_success(), "{source} answered {status}: {text:.300}");
+    Ok(text)
+}
+
+async fn fetch_json<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {
+    serde_json::from_str(&fetch(request).await?).context("cannot read the provider's answer")
+}
+
+#[cfg(test)]
+mod tests {
+    use jsonwebtoken::{Algorithm, EncodingKey, Header};
+
+    use super::*;
+
+    const ISSUER: &str = "https://id.test";
+    const CLIENT_SECRET: &str = "a secret that the provider shares with this client alone";
+
+    fn provider() -> Provider {
+        let url: Url = ISSUER.parse().unwrap();
+        Provider {
+            http: Client::builder().tls_certs_only([]).build().unwrap(),
+            metadata: Metadata {
+                issuer: ISSUER.to_owned(),
+                authorization_endpoint: url.clone(),
+                token_endpoint: url.clone(),
+                userinfo_endpoint: None,
+                jwks_uri: url.clone(),
+                id_token_signing_alg_values_supported: vec![json!("ES256"), json!("HS256")],
+            },
+            client_id: "paddock".to_owned(),
+            client_secret: Some(CLIENT_SECRET.to_owned()),
+            callback: url,
+        }
+    }
+
+    fn new_key() -> EncodingKey {
+        EncodingKey::from_ec_der(
+            &rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap().serialize_der(),
+        )
+    }
+
+    #[test]
+    fn only_the_providers_own_token_for_this_client_and_this_attempt_is_believed() {
+        let provider = provider();
+        let attempt = Attempt::generate();
+        let own = new_key();
+        let published = json!(Jwk::from_encoding_key(&own, Algorithm::ES256).unwrap());
+        let keys = KeySet { keys: vec![json!({"kty": 1}), published.clone()] };
+        let now = jsonwebtoken::get_current_timestamp();
+        let claims = json!({"iss": ISSUER, "aud": "paddock", "exp": now + 3600, "sub": "s", "nonce": attempt.nonce});
+        let is_believed = |algorithm, key: &EncodingKey, claims: &Value| {
+            let token = jsonwebtoken::encode(&Header::new(algorithm), claims, key).unwrap();
+            provider.read_id_token(&token, &keys, &attempt).is_ok()
+        };
+        let shared = |secret: &str| EncodingKey::from_secret(secret.as_bytes()).unwrap();
+
+        assert!(is_believed(Algorithm::ES256, &own, &claims));
+        assert!(is_believed(Algorithm::HS256, &shared(CLIENT_SECRET), &claims));
+        assert!(!is_believed(Algorithm::ES256, &new_key(), &claims));
+        assert!(!is_believed(Algorithm::HS256, &shared(&published.to_string()), &claims));
+        assert!(!is_believed(Algorithm::HS384, &shared(CLIENT_SECRET), &claims));
+        for (name, wrong) in [
+            ("iss", json!("https://other.test")),
+            ("aud", json!("other")),
+            ("aud", json!(["paddock", "other"])),
+            ("exp", json!(now - 3600)),
+            ("nonce", json!("other")),
+        ] {
+            let mut changed = claims.clone();
+            changed[name] = wrong;
+            assert!(!is_believed(Algorithm::ES256, &own, &changed), "{changed}");
+            changed.as_object_mut().unwrap().remove(name);
+            assert!(!is_believed(Algorithm::ES256, &own, &changed), "{changed}");
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! What every request and every background job shares.
+
+use sqlx::PgPool;
+
+use super::{
+    changes::Changes, config::Config, keys::Keys, metrics::Metrics, objects::Objects, vault::Vault,
+};
+use crate::{catalog::hosts::Links, identity::browser::Attempts};
+
+pub struct App {
+    /// Of this process.
+    pub id: uuid::Uuid,
+    pub config: Config,
+    pub db: PgPool,
+    pub keys: Keys,
+    pub changes: Changes,
+    pub links: Links,
+    pub objects: Objects,
+    pub vault: Vault,
+    pub metrics: Metrics,
+    pub sign_ins: Attempts,
+}

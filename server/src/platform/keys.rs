@@ -1,0 +1,254 @@
+//! The server's private keys, as files in its state folder. They are made only for a new database:
+//! a new key beside a used one would silently break whatever rests on the lost key.
+
+use std::{
+    fs,
+    io::Write,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::SystemTime,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use paddock_protocol::text::shell_word;
+use paddock_trust::{chain::SigningKey, tls::Fingerprint};
+use russh::keys::{
+    PrivateKey,
+    ssh_key::{LineEnding, private::Ed25519Keypair},
+};
+use rustls::{
+    crypto::aws_lc_rs,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::{ClientHello, ResolvesServerCert},
+    sign::CertifiedKey,
+};
+use url::Url;
+
+use super::{authority::RootCa, config::Config, migrations, vault::Vault};
+
+struct KeyFile {
+    name: &'static str,
+    create: fn() -> Result<String>,
+    /// What follows if a new key takes its place.
+    loss: &'static str,
+}
+
+const KEY_FILES: [KeyFile; 6] = [
+    KeyFile {
+        name: "audit.key",
+        create: new_secret,
+        loss: "the trails that are signed so far no longer verify",
+    },
+    KeyFile {
+        name: "ca.pem",
+        create: RootCa::generate,
+        loss: "sessions distrust the proxy until they are stopped and started",
+    },
+    KeyFile {
+        name: "jwt.key",
+        create: new_secret,
+        loss: "access tokens and links to previews stop working",
+    },
+    KeyFile {
+        name: "secrets.keys",
+        create: new_secret,
+        loss: "no stored secret, webhook or `--env` value opens",
+    },
+    KeyFile {
+        name: "ssh_host_ed25519_key",
+        create: new_ssh_key,
+        loss: "SSH refuses the gateway until each user runs `paddock ssh-config`",
+    },
+    KeyFile {
+        name: "tls.pem",
+        create: new_certificate,
+        loss: "hosts and clients refuse the server until they pin its new fingerprint",
+    },
+];
+
+pub struct Keys {
+    pub tls: Arc<rustls::ServerConfig>,
+    pub fingerprint: Fingerprint,
+    pub ssh_host: PrivateKey,
+    pub jwt: Vec<u8>,
+    pub ca: RootCa,
+    pub audit: SigningKey,
+}
+
+/// Browsers need certificates from a CA, which are renewed. Clients pin ours, which never changes.
+#[derive(Debug)]
+struct Certificates {
+    own: Arc<CertifiedKey>,
+    public: Option<Named>,
+    previews: Option<Named>,
+}
+
+#[derive(Debug)]
+struct Named {
+    domain: String,
+    file: PathBuf,
+    read: Mutex<Option<(SystemTime, Arc<CertifiedKey>)>>,
+}
+
+impl Named {
+    fn of(url: Option<&Url>, file: PathBuf) -> Result<Option<Self>> {
+        if file.exists() {
+            read_key(&file, read_tls)?;
+        }
+        Ok(url.and_then(Url::domain).map(|domain| Self {
+            domain: domain.to_owned(),
+            file,
+            read: Mutex::default(),
+        }))
+    }
+
+    /// A renewal needs no restart. A file that cannot be read leaves the last one in use.
+    fn current(&self) -> Option<Arc<CertifiedKey>> {
+        let (modified, mut read) =
+            (self.file.metadata().ok()?.modified().ok()?, self.read.lock().ok()?);
+        if read.as_ref().is_none_or(|(then, _)| *then != modified)
+            && let Ok(certificate) = read_key(&self.file, read_tls)
+        {
+            *read = Some((modified, certificate));
+        }
+        Some(read.as_ref()?.1.clone())
+    }
+}
+
+impl ResolvesServerCert for Certificates {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let name = hello.server_name().unwrap_or_default();
+        let public = self.public.as_ref().filter(|it| it.domain == name);
+        let previews = self
+            .previews
+            .as_ref()
+            .filter(|it| name.split_once('.').is_some_and(|(_, rest)| it.domain == rest));
+        public.or(previews).and_then(Named::current).or(Some(self.own.clone()))
+    }
+}
+
+impl Keys {
+    pub async fn open(config: &Config) -> Result<Self> {
+        let folder = &config.state_dir;
+        let missing = missing(folder);
+        if !missing.is_empty()
+            && migrations::is_used(&mut migrations::connect(config).await?).await?
+        {
+            require_all(config)?;
+        }
+        missing.iter().try_for_each(|key| key.write_new(folder))?;
+        let own = read_key(&folder.join("tls.pem"), read_tls)?;
+        let fingerprint = Fingerprint::of(own.end_entity_cert()?);
+        let previews =
+            Named::of(config.preview_url.as_ref().map(|url| &url.0), folder.join("preview.pem"))?;
+        let public = Named::of(config.public_url.as_ref(), folder.join("public.pem"))?;
+        let tls =
+            rustls::ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
+                .with_safe_default_protocol_versions()?
+                .with_no_client_auth()
+                .with_cert_resolver(Arc::new(Certificates { own, public, previews }));
+        let tls = Arc::new(tls);
+        let read_ssh = |text: &str| Ok(PrivateKey::from_openssh(text)?);
+        let ssh_host = read_key(&folder.join("ssh_host_ed25519_key"), read_ssh)?;
+        let jwt = read_key(&folder.join("jwt.key"), |text| {
+            let secret = hex::decode(text.trim())?;
+            ensure!(secret.len() >= 32, "it is too short");
+            Ok(secret)
+        })?;
+        let ca = read_key(&folder.join("ca.pem"), RootCa::read)?;
+        let audit = read_key(&folder.join("audit.key"), |text| {
+            SigningKey::from_seed(&hex::decode(text.trim())?).context("it must be 64 hex digits")
+        })?;
+        Vault::open(folder)?;
+        Ok(Self { tls, fingerprint, ssh_host, jwt, ca, audit })
+    }
+}
+
+impl KeyFile {
+    fn write_new(&self, folder: &Path) -> Result<()> {
+        let path = folder.join(self.name);
+        let write = || {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+            draft.write_all((self.create)()?.as_bytes())?;
+            draft.as_file().sync_all()?;
+            draft.persist(&path)?;
+            anyhow::Ok(fs::File::open(folder)?.sync_all()?)
+        };
+        write().with_context(|| format!("cannot create {}", path.display()))
+    }
+}
+
+/// An empty file counts, since that is what a failed copy leaves. One that is out of reach does not.
+fn missing(folder: &Path) -> Vec<&'static KeyFile> {
+    let is_missing = |key: &&KeyFile| match fs::metadata(folder.join(key.name)) {
+        Ok(found) => found.len() == 0,
+        Err(error) => error.kind() == std::io::ErrorKind::NotFound,
+    };
+    KEY_FILES.iter().filter(is_missing).collect()
+}
+
+/// Fails, with the remedy, unless every key is there. The message is one line, as `up` shows no more.
+pub fn require_all(config: &Config) -> Result<()> {
+    let missing = missing(&config.state_dir);
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let each =
+        |words: fn(&KeyFile) -> String| missing.iter().map(|key| words(key)).collect::<Vec<_>>();
+    let folder = shell_word(&config.state_dir.to_string_lossy());
+    let names = each(|key| key.name.to_owned());
+    bail!(
+        "{folder} lacks {list}, which this database was used with. Copy what is missing from another \
+         server, or from a backup: `tar -xf BACKUP -C {folder} {members}`. If it is lost for good, run \
+         `{serve} {flags}` as the server's user, after which {losses}",
+        list = names.join(", "),
+        members = names.join(" "),
+        serve = config.serve_command(),
+        flags = each(|key| format!("--new-key {}", key.name)).join(" "),
+        losses = each(|key| key.loss.to_owned()).join("; "),
+    )
+}
+
+/// Makes a key in place of one that is lost. A key that is there is never replaced.
+pub fn replace_lost_key(config: &Config, name: &str) -> Result<()> {
+    let missing = missing(&config.state_dir);
+    let key = missing.iter().find(|key| key.name == name).with_context(|| {
+        let names = KEY_FILES.map(|key| key.name).join(", ");
+        format!(
+            "{name} is not a missing key. The keys in {} are {names}",
+            config.state_dir.display()
+        )
+    })?;
+    key.write_new(&config.state_dir)
+}
+
+pub fn read_key<T>(path: &Path, read: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+    let load =
+        || read(&paddock_protocol::config::decode(&fs::read(path)?).context("it is not text")?);
+    load().with_context(|| format!("cannot use {}", path.display()))
+}
+
+/// One line of hex.
+pub fn new_secret() -> Result<String> {
+    Ok(format!("{}\n", hex::encode(rand::random::<[u8; 32]>())))
+}
+
+/// Clients pin this certificate, so its names and dates do not matter.
+fn new_certificate() -> Result<String> {
+    let made = rcgen::generate_simple_self_signed(["localhost".to_owned()])?;
+    Ok(made.cert.pem() + &made.signing_key.serialize_pem())
+}
+
+fn read_tls(pem: &str) -> Result<Arc<CertifiedKey>> {
+    let chain: Vec<_> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>()?;
+    ensure!(!chain.is_empty(), "it holds no certificate");
+    let key = PrivateKeyDer::from_pem_slice(pem.as_bytes()).context("it holds no private key")?;
+    Ok(Arc::new(CertifiedKey::from_der(chain, key, &aws_lc_rs::default_provider())?))
+}
+
+fn new_ssh_key() -> Result<String> {
+    let key = PrivateKey::from(Ed25519Keypair::from_seed(&rand::random()));
+    Ok(key.to_openssh(LineEnding::LF)?.to_string())
+}

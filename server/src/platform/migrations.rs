@@ -1,0 +1,81 @@
+//! Brings the database up to date, after a backup, since a migration cannot be undone.
+
+use std::{fs, os::unix::fs::DirBuilderExt, path::PathBuf};
+
+use anyhow::{Context, Result};
+use sqlx::{Connection, PgConnection, migrate::Migrator};
+
+use super::{backup, config::Config, database_url, keys};
+
+static MIGRATIONS: Migrator = sqlx::migrate!("../migrations");
+/// The advisory lock's key: "upgrade" in ASCII.
+const LOCK: i64 = 0x0075_7067_7261_6465;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Backup {
+    Take,
+    Skip,
+}
+
+pub async fn connect(config: &Config) -> Result<PgConnection> {
+    PgConnection::connect(&config.database_url()?).await.context(database_url::ADVICE)
+}
+
+/// Whether a server has ever run on this database. It may be of any release, or empty.
+pub async fn is_used(db: &mut PgConnection) -> Result<bool> {
+    let has_tables = sqlx::query_scalar!(r#"select to_regclass('servers') is not null as "has!""#);
+    if !has_tables.fetch_one(&mut *db).await? {
+        return Ok(false);
+    }
+    let is_used = sqlx::query_scalar!(
+        r#"select exists (select from servers) or exists (select from event_checkpoints)
+               or exists (select from hosts) or exists (select from secrets) as "is_used!""#
+    );
+    Ok(is_used.fetch_one(db).await?)
+}
+
+pub async fn migrate(config: &Config, backup: Backup) -> Result<()> {
+    let mut db = connect(config).await?;
+    // Of servers that start together, one takes the backup, and none migrates meanwhile.
+    sqlx::query!("select pg_advisory_lock($1)", LOCK).execute(&mut db).await?;
+    if backup == Backup::Take
+        && let Some(file) = back_up_if_outdated(config, &mut db).await?
+    {
+        tracing::info!("the database is backed up in {}, and is now migrated", file.display());
+    }
+    MIGRATIONS.run(&mut db).await.context("cannot bring the database up to date")?;
+    Ok(db.close().await?)
+}
+
+/// Returns the backup's file, if one was needed.
+pub async fn back_up_if_outdated(
+    config: &Config,
+    db: &mut PgConnection,
+) -> Result<Option<PathBuf>> {
+    if !is_used(db).await? {
+        return Ok(None);
+    }
+    // The table is sqlx's own, and the database that checks queries at build time may lack it.
+    let applied: Vec<i64> =
+        sqlx::query_scalar("select version from _sqlx_migrations").fetch_all(db).await?;
+    let Some(next) = MIGRATIONS.iter().find(|it| !applied.contains(&it.version)) else {
+        return Ok(None);
+    };
+    keys::require_all(config)?;
+    // With this name, an upgrade that fails halfway and is tried again leaves the first backup alone.
+    let folder = config.state_dir.join("backups");
+    let file = folder.join(format!("before-migration-{:04}.tar", next.version));
+    let back_up = || {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+        backup::create(config, &file)
+    };
+    back_up().with_context(|| {
+        format!(
+            "the database was not migrated, since its backup failed. Mend the cause and try again, \
+             or back it up yourself and run `{} --migrate-without-backup`. Cannot write {}",
+            config.serve_command(),
+            file.display()
+        )
+    })?;
+    Ok(Some(file))
+}

@@ -1,0 +1,19 @@
+//! The bottom layer: the database, the runner and its leases, notifications, the object store, outbound
+//! HTTP, keys and settings. Nothing here knows what a session is.
+
+pub mod app;
+mod authority;
+pub mod backup;
+pub mod changes;
+pub mod clock;
+pub mod config;
+pub mod database_url;
+pub mod job_failures;
+pub mod keys;
+pub mod leases;
+pub mod metrics;
+pub mod migrations;
+pub mod objects;
+pub mod outbound;
+pub mod precondition;
+pub mod vault;

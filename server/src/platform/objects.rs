@@ -1,0 +1,254 @@
+//! Files that are too large for Postgres, in a folder or in S3. Each is named for the team or session
+//! that it belongs to, so knowing a digest or an id is no way into another team's files.
+//!
+//! Every object is a zstd frame. Snapshots have a SHA-256 in Postgres, and the rest zstd's own checksum,
+//! which is checked before any of the object is used.
+
+use std::{
+    fs::{self, File},
+    io,
+    path::{Path, PathBuf},
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use object_store::{
+    ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder, buffered::BufWriter,
+    local::LocalFileSystem, path::Path as Key, prefix::PrefixStore,
+};
+use paddock_protocol::{RunId, SessionId, TeamId, template::Digest};
+use sha2::{Digest as _, Sha256};
+use tempfile::{NamedTempFile, TempPath};
+use tokio::io::AsyncWriteExt;
+use uuid::Uuid;
+
+use super::{
+    clock,
+    config::{Config, S3},
+};
+use crate::{
+    error::{Error, Result},
+    workflows::builds::image::{Content, read_file},
+};
+
+const FORMAT: &str = "v1";
+/// S3 takes 10,000 parts, so this limits an object to 320 GiB.
+const PART_BYTES: usize = 32 << 20;
+const PROBE_BYTES: usize = 64 << 10;
+const PART_LIMIT: Duration = Duration::from_secs(600);
+
+pub struct Objects {
+    store: Arc<dyn ObjectStore>,
+    /// This server's own.
+    scratch: PathBuf,
+}
+
+pub fn recording(session: SessionId, id: Uuid) -> Key {
+    format!("recordings/{session}.{id}.cast.zst").into()
+}
+
+/// A run's row has the names of its bundles, its diff and the record of its set-up.
+pub fn of_run(run: RunId, name: &str) -> Key {
+    format!("runs/{run}.{name}.zst").into()
+}
+
+pub fn upload(team: TeamId, digest: Digest) -> Key {
+    format!("uploads/{team}-{}.zst", hex::encode(digest.0)).into()
+}
+
+pub fn pack(id: Uuid) -> Key {
+    format!("snapshots/{id}.tar.zst").into()
+}
+
+fn connect(s3: &S3) -> object_store::Result<impl ObjectStore> {
+    let options = object_store::ClientOptions::new().with_timeout(PART_LIMIT).with_allow_http(true);
+    let builder = AmazonS3Builder::new()
+        .with_bucket_name(s3.bucket.trim())
+        .with_region(s3.region.as_deref().unwrap_or("us-east-1").trim())
+        .with_access_key_id(s3.access_key_id.trim())
+        .with_secret_access_key(s3.secret_access_key.expose().trim())
+        .with_client_options(options)
+        .with_retry(RetryConfig { max_retries: 4, ..RetryConfig::default() });
+    match &s3.endpoint {
+        Some(url) => builder.with_endpoint(url.as_str().trim_end_matches('/')).build(),
+        None => builder.build(),
+    }
+}
+
+impl Objects {
+    pub fn open(config: &Config) -> anyhow::Result<Self> {
+        let (folder, scratch) =
+            (config.state_dir.join("objects"), config.state_dir.join("scratch"));
+        let _ = fs::remove_dir_all(&scratch);
+        [&folder, &scratch, &scratch.with_file_name("recording")]
+            .iter()
+            .try_for_each(fs::create_dir_all)?;
+        let store: Arc<dyn ObjectStore> = match &config.s3 {
+            Some(s3) => Arc::new(PrefixStore::new(connect(s3)?, FORMAT)),
+            None => Arc::new(PrefixStore::new(
+                LocalFileSystem::new_with_prefix(folder)?.with_fsync(true),
+                FORMAT,
+            )),
+        };
+        Ok(Self { store, scratch })
+    }
+
+    /// Recordings that are still being written.
+    pub fn recording_drafts(&self) -> PathBuf {
+        self.scratch.with_file_name("recording")
+    }
+
+    /// A local file, which goes when it is dropped.
+    pub async fn draft(&self, content: impl Stream<Item = Result<Bytes>>) -> Result<TempPath> {
+        let (file, draft) = NamedTempFile::new_in(&self.scratch)?.into_parts();
+        let (mut file, mut content) = (tokio::fs::File::from_std(file), pin!(content));
+        while let Some(bytes) = content.try_next().await? {
+            file.write_all(&bytes).await?;
+        }
+        file.flush().await?;
+        Ok(draft)
+    }
+
+    async fn convert(
+        &self,
+        from: &Path,
+        how: fn(File, &File) -> io::Result<()>,
+    ) -> io::Result<TempPath> {
+        let (from, to) = (File::open(from)?, NamedTempFile::new_in(&self.scratch)?);
+        tokio::task::spawn_blocking(move || how(from, to.as_file()).map(|()| to.into_temp_path()))
+            .await?
+    }
+
+    /// For what is compressed already. The object appears whole or not at all. Returns its SHA-256.
+    pub async fn put_as_is(
+        &self,
+        key: &Key,
+        content: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<[u8; 32]> {
+        let mut writer = BufWriter::with_capacity(self.store.clone(), key.clone(), PART_BYTES)
+            .with_max_concurrency(2);
+        let (mut hash, mut content) = (Sha256::new(), pin!(content));
+        let written = async {
+            while let Some(bytes) = content.try_next().await? {
+                hash.update(&bytes);
+                writer.put(bytes).await?;
+            }
+            Ok::<_, Error>(())
+        };
+        if let Err(error) = written.await {
+            let _ = writer.abort().await;
+            return Err(error);
+        }
+        writer.shutdown().await.map_err(away)?;
+        Ok(hash.finalize().into())
+    }
+
+    pub async fn read_as_is(&self, key: &Key) -> Result<Content> {
+        Ok(self.store.get(key).await?.into_stream().err_into().boxed())
+    }
+
+    pub async fn put(&self, key: &Key, file: &Path) -> Result<()> {
+        let compress = |mut from: File, to: &File| {
+            let mut encoder = zstd::Encoder::new(to, 1)?;
+            encoder.include_checksum(true)?;
+            io::copy(&mut from, &mut encoder).and(encoder.finish()).map(drop)
+        };
+        let compressed = self.convert(file, compress).await?;
+        self.put_as_is(key, read_file(&compressed, 0, u64::MAX).await?).await.map(drop)
+    }
+
+    /// A local copy that has been checked.
+    pub async fn get(&self, key: &Key) -> Result<TempPath> {
+        let compressed = self.draft(self.read_as_is(key).await?).await?;
+        let plain = self.convert(&compressed, |from, to| zstd::stream::copy_decode(from, to)).await;
+        plain.map_err(|error| match error.raw_os_error() {
+            Some(_) => error.into(),
+            None => {
+                Error::conflict("damaged", format!("{key} in the object store is damaged: {error}"))
+            }
+        })
+    }
+
+    pub async fn read(&self, key: &Key) -> Result<Content> {
+        read_file(&self.get(key).await?, 0, u64::MAX).await
+    }
+
+    pub async fn bytes(&self, key: &Key) -> Result<Vec<u8>> {
+        Ok(tokio::fs::read(&self.get(key).await?).await?)
+    }
+
+    pub async fn exists(&self, key: &Key) -> Result<bool> {
+        Ok(unless_missing(self.store.head(key).await.map_err(Error::from))?.is_some())
+    }
+
+    pub async fn remove(&self, key: &Key) -> Result<()> {
+        unless_missing(self.store.delete(key).await.map_err(Error::from)).map(drop)
+    }
+
+    /// Fails if the store takes no writes. A full disk would still take an empty file.
+    pub async fn probe(&self) -> Result<()> {
+        // Random bytes keep their size when they are compressed.
+        let content: Bytes = std::iter::repeat_with(rand::random::<u8>).take(PROBE_BYTES).collect();
+        let draft = self.draft(futures_util::stream::iter([Ok(content)])).await?;
+        self.put(&"probe".into(), &draft).await
+    }
+
+    pub async fn save_upload(
+        &self,
+        team: TeamId,
+        content: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<Digest> {
+        let mut hash = Sha256::new();
+        let draft = self.draft(content.inspect_ok(|bytes| hash.update(bytes))).await?;
+        let digest = Digest(hash.finalize().into());
+        self.put(&upload(team, digest), &draft).await.map(|()| digest)
+    }
+
+    /// Removes the uploads that are older than `age`, unless `is_needed` says so of their hex digest.
+    /// An upload that cannot be removed is reported after the rest have been.
+    pub async fn prune_uploads(
+        &self,
+        age: Duration,
+        is_needed: impl Fn(&str) -> bool,
+    ) -> Result<()> {
+        let mut uploads = self.store.list(Some(&"uploads".into()));
+        let mut outcome = Ok(());
+        while let Some(upload) = uploads.try_next().await? {
+            let digest = upload.location.as_ref().trim_end_matches(".zst").rsplit('-').next();
+            if upload.last_modified + age < clock::now() && !digest.is_some_and(&is_needed) {
+                outcome = outcome.and(self.remove(&upload.location).await);
+            }
+        }
+        outcome
+    }
+}
+
+pub fn unless_missing<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.is_not_found() => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+fn away(cause: impl std::fmt::Display) -> Error {
+    tracing::warn!("the object store: {cause}");
+    Error::unavailable(
+        "store_unavailable",
+        "the object store is away or full. The server's log has the cause",
+    )
+    .caused_by(format!("the object store: {cause}"))
+}
+
+impl From<object_store::Error> for Error {
+    fn from(error: object_store::Error) -> Self {
+        match error {
+            object_store::Error::NotFound { .. } => {
+                Self::not_found("it is not in the object store")
+            }
+            error => away(error),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Encrypts secrets for Postgres. The keys are in a file, one to a line with the newest last, so a
+//! copy of the database alone gives nothing away.
+
+use std::{
+    fs,
+    io::Write,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow};
+use chacha20poly1305::{
+    KeyInit, XChaCha20Poly1305,
+    aead::{Aead, Payload},
+};
+use paddock_protocol::{TeamId, secret::SecretValue};
+use sha2::{Digest, Sha256};
+
+use super::keys::{new_secret, read_key};
+
+const FORMAT: u8 = 1;
+
+pub struct Vault(PathBuf);
+
+/// The keys as they were a moment ago. The file is read for each use, as an operator may have added one.
+pub struct Ring(Vec<[u8; 32]>);
+
+fn id_of(key: &[u8; 32]) -> Vec<u8> {
+    Sha256::digest(key)[..8].to_vec()
+}
+
+impl Vault {
+    pub fn open(state_dir: &Path) -> Result<Self> {
+        let vault = Self(state_dir.join("secrets.keys"));
+        vault.ring().map(|_| vault)
+    }
+
+    #[cfg(test)]
+    pub fn with_new_key(state_dir: &Path) -> Result<Self> {
+        fs::write(state_dir.join("secrets.keys"), new_secret()?)?;
+        Self::open(state_dir)
+    }
+
+    pub fn ring(&self) -> Result<Ring> {
+        read_key(&self.0, |text| {
+            let keys = text.split_whitespace().map(|line| hex::decode(line).ok()?.try_into().ok());
+            keys.collect::<Option<_>>().map(Ring).context("each line must be 64 hex digits")
+        })
+    }
+
+    /// The older keys stay, for backups of the database.
+    pub fn add_key(&self) -> Result<Ring> {
+        let folder = self.0.parent().context("it is in no folder")?;
+        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+        let old: String =
+            self.ring()?.0.iter().map(|key| format!("{}\n", hex::encode(key))).collect();
+        draft.write_all((old + &new_secret()?).as_bytes())?;
+        draft.as_file().sync_all()?;
+        draft.persist(&self.0)?;
+        fs::File::open(folder)?.sync_all()?;
+        self.ring()
+    }
+}
+
+impl Ring {
+    pub fn newest_id(&self) -> Vec<u8> {
+        self.0.last().map(id_of).unwrap_or_default()
+    }
+
+    /// What every value that is sealed from now on starts with.
+    pub fn newest_header(&self) -> Vec<u8> {
+        [vec![FORMAT], self.newest_id()].concat()
+    }
+
+    /// The result opens only as this team's secret of this name.
+    pub fn seal(&self, team: TeamId, name: &str, value: &SecretValue) -> Result<Vec<u8>> {
+        let (key, nonce) =
+            (self.0.last().context("secrets.keys is empty")?, rand::random::<[u8; 24]>());
+        let owner = format!("{team}/{name}");
+        let payload = Payload { msg: value.expose().as_bytes(), aad: owner.as_bytes() };
+        let sealed = XChaCha20Poly1305::new(key.into())
+            .encrypt(&nonce.into(), payload)
+            .map_err(|_| anyhow!("cannot encrypt"))?;
+        Ok([&[FORMAT], &id_of(key)[..], &nonce, &sealed].concat())
+    }
+
+    pub fn unseal(&self, team: TeamId, name: &str, sealed: &[u8]) -> Result<SecretValue> {
+        let open = || {
+            let (id, rest) = sealed.strip_prefix(&[FORMAT])?.split_at_checked(8)?;
+            let ((nonce, msg), owner) = (rest.split_first_chunk::<24>()?, format!("{team}/{name}"));
+            let cipher = XChaCha20Poly1305::new(self.0.iter().find(|key| id_of(key) == id)?.into());
+            String::from_utf8(
+                cipher.decrypt(nonce.into(), Payload { msg, aad: owner.as_bytes() }).ok()?,
+            )
+            .ok()
+        };
+        open().map(SecretValue::new).with_context(|| {
+            format!("no key in secrets.keys opens the secret {name}. Set it again")
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_opens_under_an_older_key_and_only_where_it_was_sealed() {
+        let folder = tempfile::tempdir().unwrap();
+        let (vault, team) = (Vault::with_new_key(folder.path()).unwrap(), TeamId::generate());
+        let value = SecretValue::new("hunter2".to_owned());
+        let (old, sealed) =
+            (vault.ring().unwrap(), vault.ring().unwrap().seal(team, "a", &value).unwrap());
+        let new = vault.add_key().unwrap();
+        assert_eq!(new.unseal(team, "a", &sealed).unwrap(), value);
+        assert!(
+            new.unseal(team, "b", &sealed).is_err()
+                && new.unseal(TeamId::generate(), "a", &sealed).is_err()
+        );
+        assert!(old.unseal(team, "a", &new.seal(team, "a", &value).unwrap()).is_err());
+    }
+}

@@ -1,0 +1,211 @@
+//! What a host is told to do, as it follows from the database.
+
+use anyhow::Result;
+use paddock_protocol::{
+    HostId, SessionId,
+    api::from_wire_name,
+    host_link::{Capabilities, Desired, Goal, Image, Orders, Restore, Revision, Spec},
+    run::Supervision,
+};
+use serde::Deserialize;
+use serde_json::Value;
+use uuid::Uuid;
+
+use super::skew;
+use crate::{
+    catalog::hosts::resources,
+    platform::app::App,
+    sessions::{archive::Phase, restored},
+};
+
+/// How soon the session of an ended run sleeps again, after a login has woken it.
+const SEALED_IDLE_SECONDS: u32 = 30;
+const UNREADABLE_ROW: &str =
+    "the server cannot read its record in the database. The server's log has the cause";
+
+struct Row {
+    id: Uuid,
+    name: String,
+    cpus: i64,
+    memory_mib: i64,
+    disk_mib: i64,
+    policy: Value,
+    goal: String,
+    generation: i64,
+    traceparent: Option<String>,
+    wake: i64,
+    pending_stop: Option<i64>,
+    idle_seconds: Option<i64>,
+    epoch: i64,
+    built_in: Option<String>,
+    layer_id: Option<Uuid>,
+    is_builder: bool,
+    volumes: Value,
+    disk_rate: Value,
+    bindings: Value,
+    run: Option<Value>,
+    fault: Option<String>,
+    hold: Option<String>,
+    provenance: Value,
+    phase: String,
+    has_run: bool,
+    fork_of: Option<Uuid>,
+    spent: i64,
+    spent_elsewhere: i64,
+    unavailable: Option<String>,
+    restore: Option<Uuid>,
+    restored: Option<Uuid>,
+    mode: Option<String>,
+    snapshots: Value,
+}
+
+/// The intents of all sessions that the host may still hold, or of just one, as that host can read them.
+pub async fn desired_of(
+    app: &App,
+    host: HostId,
+    capabilities: &Capabilities,
+    only: Option<SessionId>,
+) -> Result<Vec<Desired>> {
+    let rows = sqlx::query_as!(
+        Row,
+        r#"select s.id, s.name, s.cpus, s.memory_mib, s.disk_mib, s.policy, s.goal,
+                  s.generation, s.traceparent, s.wake, s.pending_stop, s.idle_seconds, installation.epoch,
+                  s.built_in, s.layer_id, s.is_builder, s.volumes, s.disk_rate, s.bindings, s.run, s.fault,
+                  restored.hold,
+                  jsonb_build_object(
+                      'team', s.team_id, 'owner', s.owner_id, 'private', s.private, 'template', s.template,
+                      'process_defaults', s.process_defaults, 'access', s.access, 'deny', coalesce(s.policy -> 'deny', '[]'),
+                      'secrets', jsonb_path_query_array(s.bindings, '$[*].name')
+                  ) as "provenance!",
+                  f.phase, f.has_run, s.fork_of, s.spent_elsewhere,
+                  -- A session whose snapshot could not be restored must not start from its template instead.
+                  coalesce(copy.error, case when not f.has_run and r.id is null and s.born_of is not null then (
+                      select error from restores where session_id = s.id and state = 'failed' order by id desc limit 1
+                  ) end) as "unavailable?",
+                  case when s.run is null then 0 else spent_by_run(coalesce(s.fork_of, s.id)) end as "spent!",
+                  r.id as "restore?", r.snapshot_id as "restored?", r.mode as "mode?",
+                  to_jsonb(array(select jsonb_build_object('snapshot', id, 'with_memory', with_memory) from snapshots
+                                 where session_id = s.id and state = 'pending'
+                                   -- The state that a restore replaces is kept at the last moment.
+                                   and (r.id is not null or not exists (
+                                       select from restores where session_id = s.id and state = 'pending' and kept_id = snapshots.id
+                                   ))
+                                 order by id))
+                      as "snapshots!"
+           from installation, session_facts f
+           join sessions s on s.id = f.session_id
+           left join snapshot_needs need on need.session_id = s.id
+           left join snapshot_copies copy on (copy.snapshot_id, copy.host_id) = (need.snapshot_id, f.host_id) and not copy.is_leaving
+           left join restores r on r.session_id = s.id and r.state = 'pending' and copy.host_id is not null
+           left join snapshots source on source.id = r.snapshot_id
+           left join restored_sessions restored on restored.session_id = s.id
+           where f.host_id = $1 and f.state <> 'deleted' and ($2::uuid is null or s.id = $2)
+             -- A fork waits for its parent's snapshot.
+             and (source.state is distinct from 'pending' or s.goal = 'deleted')
+             -- One that is new to the host waits until that has what it starts from.
+             and (need.snapshot_id is null or copy.host_id is not null or f.has_run or s.goal = 'deleted')
+             and f.phase <> 'archived'
+             -- After a restore, its host must first say what it knows.
+             and (restored.session_id is null or restored.hold is not null or s.goal = 'deleted')
+           order by s.id"#,
+        host.0,
+        only.map(|session| session.0),
+    );
+    let intents = rows.fetch_all(&app.db).await?.into_iter().map(|row| {
+        let intent = row.intent().unwrap_or_else(|error| {
+            tracing::error!(session = %row.id, "its row cannot be read: {error:#}");
+            row.faulty_intent()
+        });
+        skew::adapt(intent, capabilities, row.spent_elsewhere as u64)
+    });
+    Ok(intents.collect())
+}
+
+impl Row {
+    fn intent(&self) -> Result<Desired> {
+        Ok(Desired {
+            session: self.id.into(),
+            revision: self.revision(),
+            goal: self.goal()?,
+            spec: self.spec()?,
+            orders: self.orders()?,
+            traceparent: self.traceparent.clone(),
+            secret_values: Default::default(),
+            fault: self.fault(),
+            provenance: Some(self.provenance.clone()),
+        })
+    }
+
+    fn faulty_intent(&self) -> Desired {
+        let goal = self.goal().unwrap_or(Goal::Running);
+        Desired {
+            orders: self.orders().unwrap_or(Orders { wake: self.wake, ..Orders::default() }),
+            ..Desired::faulty(self.id.into(), self.revision(), goal, UNREADABLE_ROW.to_owned())
+        }
+    }
+
+    fn fault(&self) -> Option<String> {
+        let hold = self.hold.as_ref().map(|reason| restored::explain(self.id.into(), reason));
+        hold.or(self.fault.clone())
+    }
+
+    fn revision(&self) -> Revision {
+        Revision { epoch: self.epoch, generation: self.generation }
+    }
+
+    fn goal(&self) -> Result<Goal> {
+        Ok(match (from_wire_name(&self.goal)?, from_wire_name(&self.phase)?) {
+            (Goal::Deleted, _) => Goal::Deleted,
+            (_, Phase::Leaving) => Goal::Released,
+            _ if self.pending_stop.is_some() => Goal::Stopped,
+            (Goal::Running, Phase::Packing) => Goal::Paused,
+            (Goal::Running, _) if self.hold.is_some() => Goal::Paused,
+            (goal, _) => goal,
+        })
+    }
+
+    fn spec(&self) -> Result<Spec> {
+        let run = self.run.as_ref().map(Supervision::deserialize).transpose()?;
+        let mut spec = Spec {
+            name: self.name.parse()?,
+            image: match self.layer_id {
+                Some(layer) => Image::Layer(layer.into()),
+                None => Image::BuiltIn(self.built_in.as_deref().unwrap_or_default().parse()?),
+            },
+            is_builder: self.is_builder,
+            volumes: Deserialize::deserialize(&self.volumes)?,
+            disk_rate: Deserialize::deserialize(&self.disk_rate)?,
+            size: resources(self.cpus, self.memory_mib, self.disk_mib),
+            policy: Deserialize::deserialize(&self.policy)?,
+            secrets: Deserialize::deserialize(&self.bindings)?,
+            run,
+            fork_of: self.fork_of.map(SessionId),
+            idle_seconds: self.idle_seconds.map(|seconds| seconds as u32),
+        };
+        if self.fault().is_some() || spec.run.as_ref().is_some_and(|run| run.is_sealed) {
+            spec.close();
+        }
+        if spec.run.as_ref().is_some_and(Supervision::is_over) {
+            let own = spec.idle_seconds.unwrap_or(u32::MAX);
+            spec.idle_seconds = Some(own.min(SEALED_IDLE_SECONDS));
+        }
+        Ok(spec)
+    }
+
+    fn orders(&self) -> Result<Orders> {
+        let restore = match (self.restore, self.restored, &self.mode) {
+            (Some(operation), Some(snapshot), Some(mode)) => {
+                Some(Restore { operation, snapshot: snapshot.into(), mode: from_wire_name(mode)? })
+            }
+            _ => None,
+        };
+        Ok(Orders {
+            wake: self.wake,
+            has_run: self.has_run,
+            unavailable: self.unavailable.clone(),
+            snapshots: Deserialize::deserialize(&self.snapshots)?,
+            restore,
+            spent: self.spent as u64,
+        })
+    }
+}

@@ -1,0 +1,154 @@
+//! Storing what a host says of itself and of its sessions.
+
+use std::{collections::HashMap, time::Duration};
+
+use paddock_protocol::{
+    HostId, SessionId,
+    api::wire_name,
+    host_link::{HostStatus, Observed, Report, Stream, Unreadable},
+    text::printable,
+};
+
+use crate::{
+    error::Result,
+    platform::{
+        app::App,
+        changes::{Change, announce},
+        job_failures,
+    },
+    sessions::{
+        self, archive, lifecycle,
+        restored::{self, Standing},
+        snapshots::outcomes,
+        volumes,
+    },
+};
+
+/// A host that has been silent for this long is offline, though its sessions may well be running.
+pub const SILENCE_LIMIT: Duration = Duration::from_secs(60);
+
+pub async fn save_status(app: &App, host: HostId, status: HostStatus) -> Result<()> {
+    sqlx::query!(
+        "with link as (
+             insert into host_links values ($1, $8, now() + make_interval(secs => $7))
+             on conflict (host_id, server_id) do update set until = excluded.until
+         )
+         update hosts set labels = $9, built_ins = $10, kind = $11, version = $2, vmm = $3, cpus = $4, memory_mib = $5, disk_mib = $6, capabilities = $12,
+                          last_seen = now(), online_until = now() + make_interval(secs => $7)
+         where id = $1 and not revoked",
+        host.0,
+        printable(&status.version),
+        printable(&status.vmm),
+        i64::from(status.capacity.cpus),
+        i64::from(status.capacity.memory.0),
+        i64::from(status.capacity.disk.0),
+        SILENCE_LIMIT.as_secs_f64(),
+        app.id,
+        serde_json::to_value(&status.labels)?,
+        &status.built_ins,
+        printable(&status.kind),
+        serde_json::to_value(&status.capabilities)?,
+    )
+    .execute(&app.db)
+    .await?;
+    Ok(())
+}
+
+/// The newest report of each session, where that could not be stored. Ending the link over one such
+/// report would cut off all of the host's sessions.
+#[derive(Default)]
+pub struct UnsavedReports(HashMap<SessionId, Report>);
+
+impl UnsavedReports {
+    const JOB: &str = "storing hosts' reports";
+    const MAX: usize = 1000;
+
+    /// Fails only where the link must end, after which the host sends every report again.
+    pub async fn save(&mut self, app: &App, host: HostId, report: Report) -> Result<()> {
+        let subject = sessions::subject(&report.session.0);
+        let has_failed_before = self.0.remove(&report.session).is_some();
+        match save_report(app, host, &report).await {
+            Ok(()) if has_failed_before => job_failures::clear(&app.db, Self::JOB, &subject).await,
+            Ok(()) => {}
+            Err(error) if error.is_database_away() || self.0.len() >= Self::MAX => {
+                return Err(error);
+            }
+            Err(error) => {
+                job_failures::report(&app.db, Self::JOB, &subject, &error).await;
+                self.0.insert(report.session, report);
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn retry(&mut self, app: &App, host: HostId) -> Result<()> {
+        for report in Vec::from_iter(self.0.values().cloned()) {
+            self.save(app, host, report).await?;
+        }
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+/// A report that is late, repeated, or about another host's session changes nothing.
+async fn save_report(app: &App, host: HostId, report: &Report) -> Result<()> {
+    let mut tx = app.db.begin().await?;
+    // A session is always locked before its facts.
+    match restored::standing(&mut tx, host, report).await? {
+        Standing::Known => {}
+        Standing::Confirmed => restored::confirm(&mut tx, report.session, host).await?,
+        Standing::Ignored => return Ok(()),
+        Standing::Ahead => {
+            tx.rollback().await?;
+            let intent = app.links.ask(host, Stream::Intent(report.session)).await;
+            return restored::hold(&app.db, host, report, intent).await;
+        }
+    }
+    if report.state == Observed::Released {
+        archive::note_release(&mut tx, report.session, host).await?;
+        return Ok(tx.commit().await?);
+    }
+    let saved = sqlx::query!("update session_facts set state_since = case when state = $3 then state_since else now() end,
+             state = $3, detail = $4, has_run = $8, is_held = $9, cutoff = $10, epoch = $5, generation = $6, seq = $7
+         where session_id = $1 and host_id = $2 and state <> 'deleted' and phase <> 'archived'
+           and (epoch, generation, seq) < ($5, $6, $7)",
+        report.session.0,
+        host.0,
+        wire_name(&report.state),
+        report.detail.as_deref().map(printable),
+        report.revision.epoch,
+        report.revision.generation,
+        report.seq,
+        report.has_run, report.is_held, report.cutoff.map(|cutoff| wire_name(&cutoff)),
+    )
+    .execute(&mut *tx)
+    .await?;
+    if saved.rows_affected() > 0 {
+        outcomes::save(&mut tx, host, report).await?;
+        if report.state == Observed::Stopped {
+            lifecycle::note_stopped(&mut tx, report.session, report.revision.generation).await?;
+        }
+        if report.state == Observed::Deleted {
+            volumes::release(&mut tx, report.session).await?;
+        }
+        announce(&mut tx, Change::Fact { session: report.session }).await?;
+    }
+    Ok(tx.commit().await?)
+}
+
+/// The server no longer knows what the session is doing, so it has the host hold the session.
+pub async fn save_unreadable(app: &App, host: HostId, message: &Unreadable) -> Result<()> {
+    tracing::error!(%host, "cannot read a host's message: {message}");
+    let Some(session) = message.part("/report/session") else { return Ok(()) };
+    let fault = format!(
+        "the server cannot read its host's report ({message}). An admin must upgrade the server"
+    );
+    lifecycle::fail(&app.db, session, host, &fault).await?;
+    match message.as_report(fault) {
+        Some(report) => save_report(app, host, &report).await,
+        None => Ok(()),
+    }
+}

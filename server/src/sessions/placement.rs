@@ -1,0 +1,191 @@
+//! Choosing a host.
+
+use paddock_protocol::{
+    HostId, Mebibytes, Resources, SnapshotId,
+    api::{Host, Labels},
+};
+use sqlx::PgConnection;
+
+use crate::{
+    catalog::hosts,
+    error::{Error, Result},
+};
+
+pub struct Wish {
+    pub size: Resources,
+    /// The only host that it can be on.
+    pub only: Option<HostId>,
+    pub labels: Labels,
+    /// What its disk comes from: a snapshot or layer, or else a built-in template.
+    pub snapshot: Option<SnapshotId>,
+    pub built_in: Option<String>,
+    /// It must be able to restore memory that this host has saved.
+    pub like: Option<HostId>,
+    /// It is on its host already, and so may run there even if the host needs an upgrade.
+    pub is_resident: bool,
+}
+
+struct Candidate {
+    host: Host,
+    /// Nothing needs to be fetched or built there first.
+    has_disk: bool,
+    can_restore_memory: bool,
+}
+
+impl Wish {
+    pub fn on(only: Option<HostId>, size: Resources) -> Self {
+        Self {
+            size,
+            only,
+            labels: Labels::default(),
+            snapshot: None,
+            built_in: None,
+            like: None,
+            is_resident: false,
+        }
+    }
+
+    pub fn staying_on(host: HostId, size: Resources) -> Self {
+        Self { is_resident: true, ..Self::on(Some(host), size) }
+    }
+}
+
+/// No other placement runs until `tx` ends.
+pub async fn take_turn(tx: &mut PgConnection) -> Result<()> {
+    sqlx::query!("select epoch from installation for update").fetch_one(tx).await?;
+    Ok(())
+}
+
+pub async fn place(tx: &mut PgConnection, wish: &Wish) -> Result<HostId> {
+    take_turn(tx).await?;
+    choose(tx, wish).await
+}
+
+/// Where it would go now.
+pub async fn choose(db: &mut PgConnection, wish: &Wish) -> Result<HostId> {
+    let facts = sqlx::query!(
+        r#"select h.id, n.id is not null and n.pack_id is null as "is_tied!",
+                  coalesce($2 = any(h.built_ins), false) or exists (
+                      select from snapshot_copies where (snapshot_id, host_id) = ($1, h.id) and error is null and not is_leaving
+                  ) as "has_disk!",
+                  coalesce(h.kind = (select kind from hosts where id = coalesce($3, case when n.with_memory then n.host_id end)), true) as "is_alike!"
+           from hosts h left join snapshots n on n.id = $1 where not h.revoked"#,
+        wish.snapshot.map(|snapshot| snapshot.0),
+        wish.built_in.as_ref().filter(|_| wish.snapshot.is_none()),
+        wish.like.map(|host| host.0),
+    );
+    let facts = facts.fetch_all(&mut *db).await?;
+    let candidates = hosts::list(db).await?.into_iter().filter_map(|host| {
+        let facts = facts.iter().find(|facts| facts.id == host.id.0)?;
+        // A host that is draining still takes what can be nowhere else.
+        let may_have_it = wish.only.is_none_or(|only| host.id == only)
+            && (facts.has_disk || !facts.is_tied)
+            && (facts.is_tied || wish.only.is_some() || !host.draining)
+            && (facts.is_alike || wish.like.is_none());
+        may_have_it.then_some(Candidate {
+            host,
+            has_disk: facts.has_disk,
+            can_restore_memory: facts.is_alike,
+        })
+    });
+    best(&candidates.collect::<Vec<_>>(), wish)
+}
+
+fn best(candidates: &[Candidate], Wish { size, labels, is_resident, .. }: &Wish) -> Result<HostId> {
+    let free = |Host { capacity, used, .. }: &Host| Resources {
+        cpus: capacity.cpus.saturating_sub(used.cpus),
+        memory: Mebibytes(capacity.memory.0.saturating_sub(used.memory.0)),
+        disk: Mebibytes(capacity.disk.0.saturating_sub(used.disk.0)),
+    };
+    let fits = |free: Resources| {
+        free.cpus >= size.cpus && free.memory >= size.memory && free.disk >= size.disk
+    };
+    let (outdated, usable): (Vec<_>, Vec<_>) = candidates
+        .iter()
+        .filter(|it| it.host.online && it.host.labels.include(labels))
+        .partition(|it| it.host.needs_upgrade && !is_resident);
+    let best = usable.into_iter().max_by_key(|it| {
+        (fits(free(&it.host)), it.can_restore_memory, it.has_disk, free(&it.host).memory)
+    });
+    match best.map(|it| &it.host) {
+        Some(host) if fits(free(host)) => Ok(host.id),
+        Some(nearest) => Err(Error::conflict(
+            "no_capacity",
+            format!(
+                "no host has room for {size}. The most that is free is {}. Ask for less, or remove a session with `paddock rm`",
+                free(nearest)
+            ),
+        )),
+        None if !outdated.is_empty() => {
+            let names: Vec<&str> = outdated.iter().map(|it| it.host.name.as_str()).collect();
+            let detail = format!(
+                "each host that could run it needs an upgrade to enforce its policy: {}. An admin can check with `paddock host ls`",
+                names.join(", ")
+            );
+            Err(Error::unavailable("no_host", detail))
+        }
+        None => {
+            let which = if labels.0.is_empty() { String::new() } else { format!(" with {labels}") };
+            let detail = format!(
+                "no host{which} is connected that could run it. An admin can check with `paddock host ls`"
+            );
+            Err(Error::unavailable("no_host", detail))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::resources, *};
+
+    fn candidate(online: bool, used: Resources, has_disk: bool) -> Candidate {
+        let host = Host {
+            id: HostId::generate(),
+            name: "rack-1".to_owned(),
+            online,
+            draining: false,
+            revoked: false,
+            needs_upgrade: false,
+            missing_capabilities: Vec::new(),
+            last_seen: None,
+            version: String::new(),
+            vmm: String::new(),
+            labels: Labels::default(),
+            capacity: resources(8, 8192, 8192),
+            used,
+            sessions: 0,
+            sole_copies: 0,
+        };
+        Candidate { host, has_disk, can_restore_memory: true }
+    }
+
+    #[test]
+    fn a_host_that_needs_an_upgrade_wakes_its_own_sessions_and_takes_no_others() {
+        let size = resources(1, 1024, 1024);
+        let mut all = [candidate(true, resources(0, 0, 0), true), candidate(true, size, false)];
+        all[0].host.needs_upgrade = true;
+        let old = all[0].host.id;
+        assert_eq!(best(&all, &Wish::on(None, size)).unwrap(), all[1].host.id);
+        assert_eq!(best(&all[..1], &Wish::staying_on(old, size)).unwrap(), old);
+        let refusal = best(&all[..1], &Wish::on(Some(old), size)).unwrap_err().to_string();
+        assert!(refusal.contains("needs an upgrade") && refusal.contains("rack-1"), "{refusal}");
+    }
+
+    #[test]
+    fn a_session_goes_where_it_fits_and_its_disk_is_or_else_to_the_roomiest() {
+        let all = [
+            candidate(false, resources(0, 0, 0), true),
+            candidate(true, resources(0, 0, 8000), true),
+            candidate(true, resources(0, 2048, 0), false),
+            candidate(true, resources(0, 4096, 0), false),
+            candidate(true, resources(0, 7000, 0), true),
+        ];
+        let choice = |among: &[Candidate], memory| {
+            best(among, &Wish::on(None, resources(1, memory, 1024))).map_err(|error| error.code())
+        };
+        assert_eq!(choice(&all, 1024), Ok(all[4].host.id));
+        assert_eq!(choice(&all, 2048), Ok(all[2].host.id));
+        assert_eq!(choice(&all, 7000), Err("no_capacity"));
+        assert_eq!(choice(&all[..1], 1), Err("no_host"));
+    }
+}

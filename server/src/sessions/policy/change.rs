@@ -1,0 +1,190 @@
+//! What a person asks to allow, deny, grant or revoke for one session, and whether that would work.
+
+use paddock_protocol::{
+    Name, SessionId,
+    api::{ChangeAccess, Session, User},
+    host_link::Goal,
+    policy::{Denial, Policy, Rule, Widening},
+    text::shell_word,
+};
+use sqlx::{PgConnection, PgPool};
+
+use crate::{
+    catalog::{hosts, secrets},
+    error::{Error, Result},
+    sessions::{
+        Stored,
+        access::{self, Access, DenySource},
+        lifecycle, not_running,
+        overlay::Overlay,
+    },
+};
+
+/// Changes one session's overlay and grants. Its named policy is never touched.
+pub async fn apply(
+    db: &PgPool,
+    user: &User,
+    session: SessionId,
+    change: ChangeAccess,
+) -> Result<()> {
+    let mut tx = db.begin().await?;
+    access::hold(&mut tx).await?;
+    let stored = lifecycle::lock(&mut tx, session).await?;
+    if stored.goal == Goal::Deleted {
+        return Err(not_running(&stored.session));
+    }
+    let mut access = stored.access.clone();
+    let (undone, widenings): (Vec<_>, Vec<_>) =
+        change.widenings().into_iter().partition(|_| change.undo);
+    let (lifted, denied): (Vec<_>, Vec<_>) = change.deny.iter().cloned().partition(|_| change.undo);
+    if let Some(absent) = undone.iter().find(|widening| !access.overlay.undo(widening)) {
+        return Err(not_added(&stored, &absent.to_string()));
+    }
+    lifted.iter().try_for_each(|rule| lift(&stored, &mut access, rule))?;
+    check_host_understands(&mut tx, &stored, &widenings).await?;
+    widenings.iter().for_each(|widening| access.overlay.widen(widening.clone()));
+    denied.iter().for_each(|rule| access.overlay.narrow(rule));
+    access.secrets.extend(secrets::ids(&mut tx, stored.team, &change.grant).await?);
+    for id in secrets::ids(&mut tx, stored.team, &change.revoke).await? {
+        access.secrets.remove(&id);
+    }
+    let policy = access.save(&mut tx, stored.team, session).await?.unwrap_or(stored.policy.clone());
+    widenings.iter().try_for_each(|widening| check_has_effect(&stored, &policy, widening))?;
+    lifecycle::revise(&mut tx, &stored, stored.goal, false).await?;
+    access::share_with_check(&mut tx, session).await?;
+
+    let rules = |rules: &[Rule]| rules.iter().map(Rule::to_string).collect::<Vec<_>>().join(" ");
+    let names = |names: &[Name]| names.iter().map(Name::as_str).collect::<Vec<_>>().join(" ");
+    let deeds = [
+        ("allow", widenings.iter().map(describe).collect::<Vec<_>>().join(" ")),
+        ("undo_allow", undone.iter().map(describe).collect::<Vec<_>>().join(" ")),
+        ("deny", rules(&denied)),
+        ("undo_deny", rules(&lifted)),
+        ("grant", names(&change.grant)),
+        ("revoke", names(&change.revoke)),
+    ];
+    for (verb, what) in deeds.into_iter().filter(|(_, what)| !what.is_empty()) {
+        lifecycle::record(&mut tx, &user.name, session, &format!("session.{verb}"), Some(what))
+            .await?;
+    }
+    Ok(tx.commit().await?)
+}
+
+fn not_added(stored: &Stored, what: &str) -> Error {
+    let name = &stored.session.name;
+    let detail = format!("{what} was not added to {name}. `paddock show {name}` lists what was");
+    Error::conflict("no_effect", detail)
+}
+
+/// Removes a `deny` rule, unless another part of the session's access would go on enforcing it.
+fn lift(stored: &Stored, access: &mut Access, rule: &Rule) -> Result<()> {
+    if !stored.policy.deny.contains(rule) {
+        return Err(not_added(stored, &format!("the rule deny = {rule}")));
+    }
+    if stored.access.deny_source(&stored.policy, rule) != DenySource::Overlay {
+        let detail = format!("deny = {rule} cannot be removed here. {}", how_to_lift(stored, rule));
+        return Err(Error::conflict("no_effect", detail));
+    }
+    access.overlay.undo_narrow(rule);
+    Ok(())
+}
+
+fn how_to_lift(stored: &Stored, rule: &Rule) -> String {
+    let Session { name, team, .. } = &stored.session;
+    let source = stored.access.deny_source(&stored.policy, rule);
+    let step = match &source {
+        DenySource::Overlay => format!(
+            "To remove it, run: paddock deny {name}.{team} {} --undo",
+            shell_word(&rule.to_string())
+        ),
+        DenySource::Named(policy) => format!(
+            "Take it out of that policy, which `paddock policy show {policy} --team {team}` prints"
+        ),
+        DenySource::Inline => "Create a session whose policy does not have it".to_owned(),
+        DenySource::Narrowing => "Change those with the SDK's `update_network`".to_owned(),
+    };
+    format!("That rule {source}. {step}")
+}
+
+/// A host of the first release knows only whole destinations.
+async fn check_host_understands(
+    tx: &mut PgConnection,
+    stored: &Stored,
+    widenings: &[Widening],
+) -> Result<()> {
+    let is_newer =
+        |widening: &&Widening| !matches!(widening, Widening::Allow(_) | Widening::Passthrough(_));
+    let Some(widening) = widenings.iter().find(is_newer) else { return Ok(()) };
+    let hosts = hosts::list(tx).await?;
+    match hosts.iter().find(|host| host.id == stored.host && host.needs_upgrade) {
+        Some(host) if !stored.session.archived => Err(Error::conflict(
+            "no_effect",
+            format!("the host {} cannot enforce {widening} until an admin upgrades it", host.name),
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn describe(widening: &Widening) -> String {
+    match widening {
+        Widening::Allow(rule) => rule.to_string(),
+        _ => widening.to_string(),
+    }
+}
+
+/// For what a new session asks for by name. The host enforces the ceiling whatever passes here.
+pub fn check_new(policy: &Policy, overlay: &Overlay) -> Result<()> {
+    // A named policy is shared, so what a ceiling does not list there is just intercepted.
+    let own = Policy { ceiling: None, ..policy.clone() };
+    for rule in &own.passthrough {
+        own.check_passthrough(rule).map_err(|fault| Error::conflict("no_effect", fault))?;
+    }
+    for widening in overlay.asked_for() {
+        match (policy.check_effect(&widening), &widening) {
+            (Err(denial @ Denial::Ceiling(_)), _) | (Err(denial), Widening::Passthrough(_)) => {
+                return Err(no_effect(&widening, &denial));
+            }
+            (Ok(()) | Err(Denial::Rule(_) | Denial::Unlisted(_) | Denial::Limited { .. }), _) => {}
+        }
+    }
+    Ok(())
+}
+
+/// Nobody is told that something is allowed when it is not.
+fn check_has_effect(stored: &Stored, policy: &Policy, widening: &Widening) -> Result<()> {
+    policy.check_effect(widening).map_err(|denial| {
+        let refusal = no_effect(widening, &denial);
+        match &denial {
+            Denial::Rule(rule) if stored.policy.deny.contains(rule) => {
+                Error::conflict("no_effect", format!("{refusal}. {}", how_to_lift(stored, rule)))
+            }
+            _ => refusal,
+        }
+    })?;
+    match widening {
+        Widening::Allow(rule) if policy.restricts(&rule.example().0) => Err(Error::conflict(
+            "no_effect",
+            format!(
+                "allowing {rule} would change nothing, as only what its [[http]] and [[git]] rules \
+                 match can reach it. Add `--method` and `--path`, or use `--fetch`"
+            ),
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn no_effect(widening: &Widening, denial: &Denial) -> Error {
+    let asked = describe(widening);
+    match denial {
+        Denial::Ceiling(cause) => Error::conflict(
+            "above_ceiling",
+            format!(
+                "the team's ceiling policy does not allow {asked}, as {cause}. Ask a team owner"
+            ),
+        ),
+        Denial::Rule(_) | Denial::Unlisted(_) | Denial::Limited { .. } => Error::conflict(
+            "no_effect",
+            format!("allowing {asked} would change nothing, as {denial}"),
+        ),
+    }
+}

@@ -1,0 +1,4 @@
+//! Changing what a session may reach.
+
+pub mod change;
+pub mod suggestion;

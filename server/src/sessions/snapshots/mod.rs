@@ -1,0 +1,348 @@
+//! Snapshots, and restoring them.
+//!
+//! Each is a row that goes to the host with the session's intent until its outcome has come back,
+//! so it happens once whichever daemon restarts. Other hosts get a snapshot through the object store.
+
+pub mod outcomes;
+pub mod packs;
+pub mod restore;
+
+use paddock_protocol::{
+    HostId, Name, Resources, SessionId, SnapshotId, TeamId, UserId,
+    api::{SessionState, Snapshot, User, wire_name},
+    host_link::RestoreMode,
+    text::quoted,
+};
+use sqlx::{PgConnection, PgPool};
+use uuid::Uuid;
+
+use super::{Stored, lifecycle, not_running, restored};
+use crate::{
+    catalog::hosts::resources,
+    error::{Error, Result, if_taken},
+    identity::{self, Action},
+    platform::{
+        changes::{Change, announce},
+        clock,
+    },
+};
+
+pub struct StoredSnapshot {
+    pub snapshot: Snapshot,
+    pub team: TeamId,
+    pub owner: UserId,
+    /// It is in the object store, so any host can have it.
+    pub is_packed: bool,
+    /// The one that took it.
+    pub host: HostId,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose<'a> {
+    Keep,
+    Checkpoint,
+    /// The state that a restore replaces. It expires.
+    BeforeRestore,
+    /// Removed once the forks have been restored.
+    Fork,
+    /// The same, and of the disk alone.
+    Rescue,
+    /// The disk of a builder, under this key.
+    Layer(&'a [u8]),
+    /// The state of a session that is leaving its host.
+    Archive,
+}
+
+#[derive(Default)]
+pub struct Filter<'a> {
+    pub id: Option<Uuid>,
+    pub session: Option<SessionId>,
+    pub session_name: Option<&'a str>,
+    pub label: Option<&'a str>,
+    pub before: Option<Uuid>,
+}
+
+/// The finished snapshots that the user can see, newest first.
+pub async fn list(
+    db: &PgPool,
+    user: &User,
+    filter: Filter<'_>,
+    limit: i64,
+) -> Result<Vec<StoredSnapshot>> {
+    let (teams, limited) = (identity::visible_teams(user), identity::limited_teams(user));
+    let rows = sqlx::query!(
+        "select n.id, n.session_id, n.owner_id, n.host_id, n.pack_id, n.label, n.is_checkpoint, n.cpus, n.memory_mib,
+                n.disk_mib, n.created_at, n.expires_at, s.name as session_name, s.team_id, t.name as team
+         from snapshots n join sessions s on s.id = n.session_id join teams t on t.id = s.team_id
+         where not n.doomed and n.state = 'done' and n.layer_key is null and not n.is_archive
+           and ($1::uuid[] is null or s.team_id = any($1))
+           and ($2::uuid is null or n.id = $2) and ($3::uuid is null or s.id = $3)
+           and ($4::text is null or $4 in (s.name, s.name || '.' || t.name))
+           and ($5::text is null or n.label = $5) and ($6::uuid is null or n.id < $6)
+           and not is_hidden(s.private, s.owner_id, s.team_id, $8, $9)
+         order by n.id desc limit $7",
+        teams.as_deref(),
+        filter.id,
+        filter.session.map(|session| session.0),
+        filter.session_name,
+        filter.label,
+        filter.before,
+        limit, user.id.0, &limited,
+    );
+    let stored = rows.fetch_all(db).await?.into_iter().map(|row| StoredSnapshot {
+        snapshot: Snapshot {
+            id: row.id.into(),
+            label: row.label,
+            session: row.session_id.into(),
+            session_name: row.session_name,
+            team: row.team,
+            checkpoint: row.is_checkpoint,
+            size: resources(row.cpus, row.memory_mib, row.disk_mib),
+            created_at: row.created_at,
+            expires_at: row.expires_at,
+        },
+        team: row.team_id.into(),
+        owner: row.owner_id.into(),
+        host: row.host_id.into(),
+        is_packed: row.pack_id.is_some(),
+    });
+    Ok(stored.collect())
+}
+
+/// Finds a snapshot by id, `SESSION:LABEL` or label, if the user may do `action` to it. With
+/// `within`, a bare label is one of that session's.
+pub async fn find(
+    db: &PgPool,
+    user: &User,
+    reference: &str,
+    within: Option<SessionId>,
+    action: fn(&StoredSnapshot) -> Action,
+) -> Result<StoredSnapshot> {
+    let missing = || {
+        Error::not_found(format!(
+            "there is no snapshot {}. `paddock snapshot ls` lists yours",
+            quoted(reference)
+        ))
+    };
+    let text = reference.trim().to_ascii_lowercase().replace('\0', "?");
+    let filter = match (text.parse().ok(), text.split_once([':', '/'])) {
+        (Some(id), _) => Filter { id: Some(id), ..Filter::default() },
+        (None, Some((name, label))) => {
+            Filter { session_name: Some(name), label: Some(label), ..Filter::default() }
+        }
+        (None, None) => Filter { session: within, label: Some(&text), ..Filter::default() },
+    };
+    let mut found = list(db, user, filter, 2).await?;
+    if let [first, second] = &found[..] {
+        let (first, second) = (first.snapshot.id, second.snapshot.id);
+        return Err(Error::conflict(
+            "ambiguous_name",
+            format!("several snapshots are called that. Say {first} or {second}"),
+        ));
+    }
+    let stored = found.pop().ok_or_else(missing)?;
+    identity::require(user, action(&stored), missing)?;
+    Ok(stored)
+}
+
+/// Orders a snapshot of a locked session.
+pub async fn order(
+    tx: &mut PgConnection,
+    stored: &Stored,
+    owner: UserId,
+    label: &str,
+    purpose: Purpose<'_>,
+) -> Result<SnapshotId> {
+    use SessionState::{Deleted, Deleting, Starting};
+    let session = &stored.session;
+    let is_moving =
+        session.state == Starting && !matches!(purpose, Purpose::Archive | Purpose::BeforeRestore);
+    if !stored.has_run
+        || is_moving
+        || stored.is_lost()
+        || matches!(session.state, Deleting | Deleted)
+    {
+        return Err(not_running(session));
+    }
+    if purpose == Purpose::Fork {
+        restored::require_current(tx, stored).await?;
+    }
+    ensure_room_for_orders(tx, stored, MAX_PENDING).await?;
+    let id = SnapshotId::generate();
+    sqlx::query!(
+        // An archived session's state is in the object store already, so its snapshot is done at once.
+"with taken as (
+             insert into snapshots (id, session_id, owner_id, host_id, label, is_checkpoint, doomed, with_memory, layer_key,
+                                    is_archive, cpus, memory_mib, disk_mib, pack_id, state, finished_at, expires_at)
+             select $1, s.id, $3, $4, $5, $6, $7, $8, $9, $10, s.cpus, s.memory_mib, s.disk_mib,
+                    archive.pack_id, coalesce(archive.state, 'pending'), archive.finished_at, $11
+             from sessions s left join snapshots archive on archive.id = s.archive_id where s.id = $2
+             returning id, pack_id
+         ) insert into snapshot_copies select id, $4 from taken where pack_id is null",
+id.0,
+        session.id.0,
+        owner.0,
+        stored.host.0,
+        label,
+        purpose == Purpose::Checkpoint,
+        matches!(purpose, Purpose::Fork | Purpose::Rescue),
+        !matches!(purpose, Purpose::Rescue | Purpose::Layer(_)),
+        if let Purpose::Layer(key) = purpose { Some(key) } else { None },
+        purpose == Purpose::Archive,
+        (purpose == Purpose::BeforeRestore).then(|| clock::now() + restore::KEPT_FOR),
+    )
+    .execute(&mut *tx)
+    .await
+    .map_err(if_taken("name_taken", format!("{} already has a snapshot {label}. Choose another label", session.name)))?;
+    lifecycle::revise(tx, stored, stored.goal, false).await?;
+    Ok(id)
+}
+
+const MAX_PENDING: i64 = 8;
+
+/// Orders carry no sequence, so a restore waits beside nothing but the snapshot that it keeps.
+async fn ensure_room_for_orders(
+    tx: &mut PgConnection,
+    stored: &Stored,
+    snapshots: i64,
+) -> Result<()> {
+    let is_busy = sqlx::query_scalar!(
+        r#"select (select count(*) from snapshots where session_id = $1 and state = 'pending') >= $2
+               or exists (select from restores where session_id = $1 and state = 'pending') as "busy!""#,
+        stored.session.id.0,
+        snapshots,
+    );
+    if is_busy.fetch_one(tx).await? {
+        let name = &stored.session.name;
+        return Err(Error::conflict(
+            "busy",
+            format!("{name} is being saved or restored. Try again when that is done"),
+        ));
+    }
+    Ok(())
+}
+
+pub async fn take(
+    db: &PgPool,
+    user: &User,
+    session: SessionId,
+    label: &Name,
+) -> Result<SnapshotId> {
+    let mut tx = db.begin().await?;
+    let stored = lifecycle::lock(&mut tx, session).await?;
+    let id = order(&mut tx, &stored, user.id, label.as_str(), Purpose::Keep).await?;
+    lifecycle::record(
+        &mut tx,
+        &user.name,
+        session,
+        "snapshot.create",
+        Some(format!("{label}, as {id}")),
+    )
+    .await?;
+    tx.commit().await?;
+    Ok(id)
+}
+
+pub async fn checkpoint(db: &PgPool, actor: &str, session: SessionId) -> Result<()> {
+    let mut tx = db.begin().await?;
+    let stored = lifecycle::lock(&mut tx, session).await?;
+    let label = clock::now().format("auto-%Y%m%d-%H%M%S").to_string();
+    let id = order(&mut tx, &stored, stored.owner, &label, Purpose::Checkpoint).await?;
+    lifecycle::record(
+        &mut tx,
+        actor,
+        session,
+        "snapshot.create",
+        Some(format!("{label}, as {id}")),
+    )
+    .await?;
+    Ok(tx.commit().await?)
+}
+
+/// Says why a VM of this size cannot start from the snapshot.
+pub fn check_fit(snapshot: &Snapshot, size: Resources, disk_only: bool) -> Result<()> {
+    if size.disk < snapshot.size.disk {
+        return Err(Error::invalid(format!(
+            "the snapshot's disk is {}. Ask for that or more",
+            snapshot.size.disk
+        )));
+    }
+    if size != snapshot.size && !disk_only {
+        let theirs = snapshot.size;
+        return Err(Error::invalid(format!(
+            "the snapshot's memory fits only {theirs}. `--disk-only` boots its disk at any size"
+        )));
+    }
+    Ok(())
+}
+
+/// Orders a restore. A snapshot that is being deleted gains none after the transaction that ordered
+/// it, and waits for those it has.
+pub async fn order_restore(
+    tx: &mut PgConnection,
+    session: SessionId,
+    snapshot: SnapshotId,
+    mode: RestoreMode,
+) -> Result<Uuid> {
+    let id = Uuid::now_v7();
+    let ordered = sqlx::query!(
+        "with birth as (
+             update sessions set born_of = $3 from session_facts where id = $2 and session_id = $2 and not has_run and archive_id is null
+         )
+         insert into restores (id, session_id, snapshot_id, mode)
+         select $1, $2, id, $4 from snapshots where id = $3 and (not doomed or state = 'pending' or created_at = now()) for share",
+        id,
+        session.0,
+        snapshot.0,
+        wire_name(&mode),
+    );
+    match ordered.execute(tx).await?.rows_affected() {
+        0 => Err(Error::not_found("the snapshot has just been deleted")),
+        _ => Ok(id),
+    }
+}
+
+pub async fn delete(db: &PgPool, user: &User, stored: &StoredSnapshot) -> Result<()> {
+    let Snapshot { id, session, label, .. } = &stored.snapshot;
+    let mut tx = db.begin().await?;
+    require_no_run_needs(&mut tx, &stored.snapshot).await?;
+    sqlx::query!("update snapshots set doomed = true where id = $1", id.0)
+        .execute(&mut *tx)
+        .await?;
+    announce(&mut tx, Change::Garbage).await?;
+    lifecycle::record(&mut tx, &user.name, *session, "snapshot.delete", Some(label.clone()))
+        .await?;
+    Ok(tx.commit().await?)
+}
+
+/// Each check of a run starts from the run's snapshot, also after `paddock continue`.
+async fn require_no_run_needs(tx: &mut PgConnection, snapshot: &Snapshot) -> Result<()> {
+    let run = sqlx::query!(
+        r#"select r.name, s.goal = 'deleted' as "is_ending!" from runs r join sessions s on s.id = r.session_id
+           where r.session_id = $1 and r.progress ->> 'snapshot' = $2::uuid::text
+             and (r.state <> 'ended' or s.goal <> 'deleted')"#,
+        snapshot.session.0,
+        snapshot.id.0,
+    );
+    let Some(run) = run.fetch_optional(tx).await? else { return Ok(()) };
+    let Snapshot { session_name, label, .. } = snapshot;
+    let remedy = match run.is_ending {
+        true => format!("Run `paddock wait {}` first", run.name),
+        false => format!("It is needed until `paddock rm {session_name}`"),
+    };
+    Err(Error::conflict(
+        "in_use",
+        format!("the checks of the run {} start from {session_name}:{label}. {remedy}", run.name),
+    ))
+}
+
+pub async fn drop_expired(db: &PgPool) -> Result<()> {
+    let mut tx = db.begin().await?;
+    let doomed = sqlx::query!(
+        "update snapshots set doomed = true where expires_at < now() and not doomed and state = 'done'"
+    );
+    if doomed.execute(&mut *tx).await?.rows_affected() > 0 {
+        announce(&mut tx, Change::Garbage).await?;
+    }
+    Ok(tx.commit().await?)
+}

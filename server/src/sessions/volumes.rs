@@ -1,0 +1,206 @@
+//! Disks that outlive sessions. A volume stays on one host, and has one session at a time.
+
+use paddock_protocol::{
+    HostId, Mebibytes, Name, Resources, SessionId, TeamId, UserId, VolumeId,
+    api::{AttachVolume, CreateVolume, User, Volume, VolumeMount},
+    event, template,
+    text::quoted,
+};
+use sqlx::{PgConnection, PgExecutor, PgPool};
+
+use super::placement;
+use crate::{
+    catalog::quotas,
+    error::{Error, Result, if_taken},
+    identity::{self, Action},
+    platform::changes::{Change, announce},
+    trail,
+};
+
+/// Firecracker has few interrupts for devices.
+const MAX_PER_SESSION: usize = 4;
+/// The agent needs these as they are.
+const RESERVED: &[&str] = &["dev", "etc", "proc", "run", "sys"];
+
+pub struct StoredVolume {
+    pub volume: Volume,
+    owner: UserId,
+    pub host: HostId,
+}
+
+pub async fn list(
+    db: impl PgExecutor<'_>,
+    team: TeamId,
+    name: Option<&Name>,
+) -> Result<Vec<StoredVolume>> {
+    let rows = sqlx::query!(
+        r#"select v.id, v.name, v.size_mib, v.created_at, v.owner_id, v.host_id, t.name as team,
+                  h.name as host, s.name as "session?"
+           from volumes v join teams t on t.id = v.team_id join hosts h on h.id = v.host_id
+           left join sessions s on s.id = v.session_id
+           where not v.doomed and v.team_id = $1 and ($2::text is null or v.name = $2) order by v.id"#,
+        team.0,
+        name.map(Name::as_str),
+    );
+    let stored = rows.fetch_all(db).await?.into_iter().map(|row| StoredVolume {
+        volume: Volume {
+            id: row.id.into(),
+            name: row.name,
+            team: row.team,
+            size_mib: Mebibytes(row.size_mib as u32),
+            host: row.host,
+            session: row.session,
+            created_at: row.created_at,
+        },
+        owner: row.owner_id.into(),
+        host: row.host_id.into(),
+    });
+    Ok(stored.collect())
+}
+
+pub async fn find(db: impl PgExecutor<'_>, team: TeamId, name: &Name) -> Result<StoredVolume> {
+    list(db, team, Some(name)).await?.pop().ok_or_else(|| missing(name))
+}
+
+fn missing(name: &Name) -> Error {
+    Error::not_found(format!("there is no volume {name}. Run `paddock volume create {name}`"))
+}
+
+fn in_use(volume: &Volume) -> Error {
+    let (name, session) = (&volume.name, volume.session.as_deref().unwrap_or("another session"));
+    Error::conflict(
+        "in_use",
+        format!("the volume {name} belongs to {session}, until that has been deleted"),
+    )
+}
+
+pub async fn create(
+    db: &PgPool,
+    user: &User,
+    team: TeamId,
+    request: CreateVolume,
+) -> Result<Volume> {
+    let CreateVolume { name, size_mib: disk } = request;
+    Resources { disk, ..Resources::SMALLEST }.check().map_err(Error::invalid)?;
+    let mut tx = db.begin().await?;
+    let size = Resources { cpus: 0, memory: Mebibytes(0), disk };
+    let host = placement::place(&mut tx, &placement::Wish::on(None, size)).await?;
+    quotas::check(&mut tx, team, 0, size).await?;
+    sqlx::query!(
+        "insert into volumes (id, team_id, owner_id, host_id, name, size_mib) values ($1, $2, $3, $4, $5, $6)",
+        VolumeId::generate().0,
+        team.0,
+        user.id.0,
+        host.0,
+        name.as_str(),
+        i64::from(disk.0),
+    )
+    .execute(&mut *tx)
+    .await
+    .map_err(if_taken("name_taken", format!("the team already has a volume {name}. Choose another name")))?;
+    let volume = find(&mut *tx, team, &name).await?.volume;
+    let action = event::Action::new(&user.name, "volume.create", Some(format!("{name}, {disk}")));
+    trail::administration(&mut tx, Some(team), action).await?;
+    tx.commit().await?;
+    Ok(volume)
+}
+
+pub async fn delete(db: &PgPool, user: &User, team: TeamId, name: &Name) -> Result<()> {
+    let StoredVolume { volume, owner, .. } = find(db, team, name).await?;
+    identity::require(user, Action::Control { team, owner }, || missing(name))?;
+    let mut tx = db.begin().await?;
+    let doom = sqlx::query!(
+        "update volumes set doomed = true where id = $1 and session_id is null",
+        volume.id.0
+    );
+    if doom.execute(&mut *tx).await?.rows_affected() == 0 {
+        return Err(in_use(&volume));
+    }
+    announce(&mut tx, Change::Garbage).await?;
+    let action = event::Action::new(&user.name, "volume.delete", Some(volume.name));
+    trail::administration(&mut tx, Some(team), action).await?;
+    Ok(tx.commit().await?)
+}
+
+/// Checks a request's volumes, and returns them each with its host.
+pub async fn resolve(
+    db: &PgPool,
+    team: TeamId,
+    wanted: &[AttachVolume],
+) -> Result<Vec<(VolumeMount, HostId)>> {
+    if wanted.len() > MAX_PER_SESSION {
+        return Err(Error::invalid(format!("a session has at most {MAX_PER_SESSION} volumes")));
+    }
+    let mut mounts: Vec<(VolumeMount, HostId)> = Vec::new();
+    for AttachVolume { name, path: written } in wanted {
+        let parts: Vec<&str> =
+            written.trim().split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+        let path = format!("/{}", parts.join("/"));
+        if !template::is_absolute(written.trim())
+            || path.len() > 1024
+            || parts.first().is_none_or(|top| RESERVED.contains(top))
+        {
+            return Err(Error::invalid(format!(
+                "a volume cannot go at {}. Choose an absolute path such as /data",
+                quoted(written)
+            )));
+        }
+        let StoredVolume { volume, host, .. } = find(db, team, name).await?;
+        if volume.session.is_some() {
+            return Err(in_use(&volume));
+        }
+        if mounts.iter().any(|(other, _)| other.path == path || other.name == volume.name) {
+            return Err(Error::invalid("each volume and each path can be given once"));
+        }
+        let Volume { id, name, size_mib, .. } = volume;
+        mounts.push((VolumeMount { path, volume: Some(id), name, size_mib }, host));
+    }
+    // So that none is hidden under another.
+    mounts.sort_by(|(first, _), (second, _)| first.path.cmp(&second.path));
+    Ok(mounts)
+}
+
+/// What a session that is made from a snapshot has in place of its source's volumes.
+pub fn private_copies(mounts: &[VolumeMount]) -> Vec<VolumeMount> {
+    mounts.iter().map(|mount| VolumeMount { volume: None, ..mount.clone() }).collect()
+}
+
+pub async fn claim(
+    tx: &mut PgConnection,
+    session: SessionId,
+    mounts: &[VolumeMount],
+) -> Result<()> {
+    for mount in mounts {
+        let Some(id) = mount.volume else { continue };
+        let claim = sqlx::query!(
+            "update volumes set session_id = $2 where id = $1 and session_id is null and not doomed",
+            id.0,
+            session.0
+        );
+        if claim.execute(&mut *tx).await?.rows_affected() == 0 {
+            return Err(Error::conflict(
+                "in_use",
+                format!("the volume {} has just been taken or deleted", mount.name),
+            ));
+        }
+    }
+    Ok(())
+}
+
+pub async fn release(tx: &mut PgConnection, session: SessionId) -> Result<()> {
+    sqlx::query!("update volumes set session_id = null where session_id = $1", session.0)
+        .execute(tx)
+        .await?;
+    Ok(())
+}
+
+/// The volumes that a host may now remove.
+pub async fn garbage(db: &PgPool, host: HostId) -> Result<Vec<VolumeId>> {
+    let ids = sqlx::query_scalar!("select id from volumes where host_id = $1 and doomed", host.0);
+    Ok(ids.fetch_all(db).await?.into_iter().map(VolumeId).collect())
+}
+
+pub async fn forget(db: &PgPool, id: VolumeId) -> Result<()> {
+    sqlx::query!("delete from volumes where id = $1", id.0).execute(db).await?;
+    Ok(())
+}

@@ -1,0 +1,149 @@
+//! Signing trails as they grow, and exporting one. The format is in [`chain`].
+
+use std::sync::Arc;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
+use futures_util::{Stream, stream};
+use paddock_protocol::SessionId;
+use paddock_trust::chain::{self, Claim, Line, Occasion, Signed};
+use serde_json::value::RawValue;
+use uuid::Uuid;
+
+use super::take_turn;
+use crate::{
+    error::Result,
+    platform::{app::App, objects},
+};
+
+const PAGE_EVENTS: i64 = 50;
+
+/// Signs the newest hash of each trail that has grown.
+pub async fn sign_heads(app: &App) -> Result<()> {
+    let heads =
+        sqlx::query!("select session_id, seq, hash from event_heads where seq > signed_seq");
+    let sign = heads.fetch_all(&app.db).await?.into_iter().map(|head| {
+        let Signed { seq, time, signature } = app.keys.audit.sign(&Claim {
+            trail: head.session_id,
+            seq: head.seq,
+            hash: &head.hash,
+            occasion: Occasion::Checkpoint,
+        });
+        (head.session_id, seq, time, signature)
+    });
+    let (trails, seqs, times, signatures): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) = sign.collect();
+    if trails.is_empty() {
+        return Ok(());
+    }
+    let mut tx = app.db.begin().await?;
+    take_turn(&mut tx).await?;
+    sqlx::query!(
+        "with signed as (
+             insert into event_checkpoints select * from unnest($1::uuid[], $2::bigint[], $3::timestamptz[], $4::bytea[])
+             on conflict do nothing returning session_id, seq
+         )
+         update event_heads h set signed_seq = greatest(signed_seq, signed.seq) from signed where h.session_id = signed.session_id",
+        &trails, &seqs, &times, &signatures,
+    ).execute(&mut *tx).await?;
+    Ok(tx.commit().await?)
+}
+
+struct Export {
+    app: Arc<App>,
+    session: Option<SessionId>,
+    /// The events after the first, up to the second.
+    range: (i64, i64),
+    last_hash: Vec<u8>,
+    /// The id of the last event that has been written.
+    written: i64,
+    checkpoints: u64,
+}
+
+/// The trail as it is now, and as it is stored: it is for the reader to find out whether that fits.
+pub async fn export(
+    app: Arc<App>,
+    session: Option<SessionId>,
+) -> Result<impl Stream<Item = Result<Bytes>>> {
+    let trail = session.map_or(Uuid::nil(), |session| session.0);
+    // A signature past the head shows that the trail has been cut back.
+    let head = sqlx::query!(
+        r#"select greatest(seq, (select max(seq) from event_checkpoints where session_id = $1)) as "seq!",
+                  hash, pruned, pruned_hash
+           from event_heads where session_id = $1"#,
+        trail
+    );
+    let head = head.fetch_one(&app.db).await?;
+    let pruned: Option<Signed> = head.pruned.map(serde_json::from_value).transpose()?;
+    let after = pruned.as_ref().map_or(0, |signed| signed.seq);
+    let start = Line::PaddockAudit { format: chain::FORMAT, trail, pruned, hash: head.pruned_hash };
+    let export = Export {
+        app,
+        session,
+        range: (after, head.seq),
+        last_hash: head.hash,
+        written: 0,
+        checkpoints: 0,
+    };
+    Ok(stream::try_unfold((Some(export), vec![start]), |(export, mut lines)| async move {
+        let Some(mut export) = export else { return Ok(None) };
+        let has_more = export.next_page(&mut lines).await?;
+        let mut bytes = Vec::new();
+        for line in lines {
+            serde_json::to_writer(&mut bytes, &line)?;
+            bytes.push(b'\n');
+        }
+        Ok(Some((bytes.into(), (has_more.then_some(export), Vec::new()))))
+    }))
+}
+
+impl Export {
+    async fn next_page(&mut self, lines: &mut Vec<Line>) -> Result<bool> {
+        let session = self.session.map(|session| session.0);
+        let trail = session.unwrap_or_default();
+        let rows = sqlx::query!(
+            r#"select e.id as "id!", e.seq as "seq!", e.time as "time!", e.source as "source!", e.detail as "detail!",
+                      e.hash as "hash!", c.time as "signed_at?", c.signature as "signature?"
+               from ((select * from events where session_id = $1 and id > $2 order by id limit $4) union all
+                     (select * from events where session_id is null and $1 is null and id > $2 order by id limit $4)) e
+               left join event_checkpoints c on (c.session_id, c.seq) = ($5, e.seq)
+               where e.seq <= $3 order by e.id"#,
+            session, self.written, self.range.1, PAGE_EVENTS, trail,
+        ).fetch_all(&self.app.db).await?;
+        if rows.is_empty() {
+            let claim = Claim {
+                trail,
+                seq: self.range.1,
+                hash: &self.last_hash,
+                occasion: Occasion::End { after: self.range.0, checkpoints: self.checkpoints },
+            };
+            lines.push(Line::End(self.app.keys.audit.sign(&claim)));
+            return Ok(false);
+        }
+        for row in rows {
+            let recording = row.detail["id"]
+                .as_str()
+                .and_then(|id| id.parse().ok())
+                .filter(|_| row.detail["kind"] == "recording");
+            let body = chain::canonical(session, row.seq, row.time, &row.source, row.detail);
+            lines.push(Line::Event { hash: row.hash, body: RawValue::from_string(body)? });
+            if let Some((session, id)) = self.session.zip(recording) {
+                let cast = self.app.objects.bytes(&objects::recording(session, id)).await;
+                // One that is missing or damaged is for the reader to notice.
+                if let Some(error) = cast.as_ref().err().filter(|error| !error.is_refusal()) {
+                    return Err(error.clone());
+                }
+                lines.extend(cast.ok().map(|cast| Line::Recording(BASE64_STANDARD.encode(cast))));
+            }
+            if let Some((time, signature)) = row.signed_at.zip(row.signature) {
+                self.checkpoints += 1;
+                lines.push(Line::Checkpoint(Signed { seq: row.seq, time, signature }));
+            }
+            self.written = row.id;
+            // One at a time is enough to hold in memory.
+            if recording.is_some() {
+                break;
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,199 @@
+//! The audit trail. This module stores it, and those below read, sign and prune it.
+//!
+//! Writers take turns under one lock, which each takes last in its transaction. That gives every
+//! session gapless sequence numbers, and lets a reader follow the table by id without missing a
+//! row that commits late.
+
+pub mod bundle;
+pub mod contacts;
+pub mod ingest;
+pub mod recordings;
+pub mod retention;
+mod rows;
+pub mod search;
+pub mod summary;
+pub mod webhooks;
+
+use std::collections::{HashMap, HashSet};
+
+use chrono::{DateTime, SubsecRound, Utc};
+use paddock_protocol::{
+    SessionId, TeamId,
+    api::wire_name,
+    event::{Action, Detail, Gap, Source},
+    host_link::LogMark,
+};
+use paddock_trust::chain;
+use serde_json::Value;
+use sqlx::{PgConnection, PgPool};
+use uuid::Uuid;
+
+pub use self::ingest::record_lost_batch;
+use self::rows::Row;
+use crate::{
+    error::Result,
+    platform::{
+        changes::{Change, announce},
+        clock,
+    },
+};
+
+/// The advisory lock's key: "paddock" in ASCII.
+const TURN: i64 = 0x0070_6164_646f_636b;
+
+struct NewEvent {
+    session: Option<SessionId>,
+    /// For administration. An event of a session belongs to the session's team.
+    team: Option<TeamId>,
+    time: DateTime<Utc>,
+    source: Source,
+    detail: Detail,
+    mark: Option<LogMark>,
+}
+
+impl NewEvent {
+    fn trail(&self) -> Uuid {
+        self.session.map_or(Uuid::nil(), |session| session.0)
+    }
+}
+
+#[derive(Default)]
+struct Head {
+    team: Option<Uuid>,
+    seq: i64,
+    hash: Vec<u8>,
+    gaps: i64,
+    mark: Option<LogMark>,
+}
+
+/// Records something that the server saw, as part of the transaction that does it.
+pub async fn record(tx: &mut PgConnection, session: SessionId, detail: Detail) -> Result<()> {
+    store_one(tx, from_server(Some(session), None, detail)).await
+}
+
+/// With no team, only admins see the event.
+pub async fn administration(
+    tx: &mut PgConnection,
+    team: Option<TeamId>,
+    action: Action,
+) -> Result<()> {
+    store_one(tx, from_server(None, team, Detail::Api(action))).await
+}
+
+/// Says that the trail of administration is missing events.
+pub async fn administration_gap(tx: &mut PgConnection, reason: &str) -> Result<()> {
+    let gap = Gap { reason: reason.to_owned(), lost: None };
+    store_one(tx, from_server(None, None, Detail::Gap(gap))).await
+}
+
+/// Records something before it is done, so that nothing is done unrecorded.
+pub async fn record_now(db: &PgPool, session: SessionId, detail: Detail) -> Result<()> {
+    let mut tx = db.begin().await?;
+    record(&mut tx, session, detail).await?;
+    Ok(tx.commit().await?)
+}
+
+fn from_server(session: Option<SessionId>, team: Option<TeamId>, detail: Detail) -> NewEvent {
+    NewEvent { session, team, time: clock::now(), source: Source::Server, detail, mark: None }
+}
+
+async fn take_turn(tx: &mut PgConnection) -> Result<()> {
+    sqlx::query!("select pg_advisory_xact_lock($1)", TURN).execute(tx).await?;
+    Ok(())
+}
+
+async fn store_one(tx: &mut PgConnection, event: NewEvent) -> Result<()> {
+    let mut heads = lock_heads(tx, HashSet::from([event.trail()])).await?;
+    if let Some(row) = next_row(&mut heads, event)? {
+        row.insert(tx).await?;
+    }
+    save_heads(tx, &heads).await
+}
+
+async fn store_many(tx: &mut PgConnection, events: Vec<NewEvent>) -> Result<()> {
+    let mut heads = lock_heads(tx, events.iter().map(NewEvent::trail).collect()).await?;
+    let rows = events.into_iter().filter_map(|event| next_row(&mut heads, event).transpose());
+    rows::copy(tx, rows).await?;
+    save_heads(tx, &heads).await
+}
+
+/// Puts the event at the end of its trail, unless that part of the guest's log is there already.
+fn next_row(heads: &mut HashMap<Uuid, Head>, event: NewEvent) -> Result<Option<Row>> {
+    let head = heads.entry(event.trail()).or_default();
+    if let (Some(mark), Some(last)) = (event.mark, head.mark)
+        && mark.log == last.log
+        && mark.offset <= last.offset
+    {
+        return Ok(None);
+    }
+    head.mark = event.mark.or(head.mark);
+    head.seq += 1;
+    let detail = without_nul(&event.detail)?;
+    // Postgres keeps microseconds, and the hash must be of what it gives back.
+    let (time, source) = (event.time.trunc_subsecs(6), wire_name(&event.source));
+    let session = event.session.map(|session| session.0);
+    let (kind, json) = (detail["kind"].as_str().unwrap_or_default().to_owned(), detail.to_string());
+    head.hash =
+        chain::link(&head.hash, &chain::canonical(session, head.seq, time, &source, detail));
+    head.gaps += i64::from(matches!(event.detail, Detail::Gap(_)));
+    let (team, hash) = (event.team.map(|team| team.0).or(head.team), head.hash.clone());
+    Ok(Some(Row { session, team, seq: head.seq, time, source, kind, detail: json, hash }))
+}
+
+async fn lock_heads(tx: &mut PgConnection, trails: HashSet<Uuid>) -> Result<HashMap<Uuid, Head>> {
+    take_turn(tx).await?;
+    let trails = Vec::from_iter(trails);
+    let rows = sqlx::query!(
+        r#"select trail as "trail!", s.team_id as "team?", coalesce(seq, 0) as "seq!", coalesce(hash, '') as "hash!",
+                  coalesce(gaps, 0) as "gaps!", guest_log, guest_offset
+           from unnest($1::uuid[]) as trail left join sessions s on s.id = trail left join event_heads on session_id = trail"#,
+        &trails,
+    );
+    let heads = rows.fetch_all(tx).await?.into_iter().map(|row| {
+        let mark = row.guest_log.zip(row.guest_offset).map(|(log, offset)| LogMark { log, offset });
+        (row.trail, Head { team: row.team, seq: row.seq, hash: row.hash, gaps: row.gaps, mark })
+    });
+    Ok(heads.collect())
+}
+
+async fn save_heads(tx: &mut PgConnection, heads: &HashMap<Uuid, Head>) -> Result<()> {
+    let rows = heads.iter().map(|(trail, Head { seq, hash, gaps, mark, .. })| {
+        let (log, offset) = mark.map(|mark| (mark.log, mark.offset)).unzip();
+        serde_json::json!({
+            "session_id": trail, "seq": seq, "hash": bytea(hash), "gaps": gaps,
+            "guest_log": log, "guest_offset": offset,
+        })
+    });
+    sqlx::query!(
+        "insert into event_heads (session_id, seq, hash, gaps, guest_log, guest_offset)
+         select session_id, seq, hash, gaps, guest_log, guest_offset
+         from jsonb_populate_recordset(null::event_heads, $1)
+         on conflict (session_id) do update
+         set seq = excluded.seq, hash = excluded.hash, gaps = excluded.gaps,
+             guest_log = excluded.guest_log, guest_offset = excluded.guest_offset",
+        Value::Array(rows.collect()),
+    )
+    .execute(&mut *tx)
+    .await?;
+    announce(tx, Change::Events).await
+}
+
+fn bytea(bytes: &[u8]) -> String {
+    format!("\\x{}", hex::encode(bytes))
+}
+
+/// Postgres refuses NUL, and one such event would block all that are behind it.
+pub fn without_nul(value: &impl serde::Serialize) -> Result<Value> {
+    let mut value = serde_json::to_value(value)?;
+    replace_nul(&mut value);
+    Ok(value)
+}
+
+fn replace_nul(value: &mut Value) {
+    match value {
+        Value::String(text) if text.contains('\0') => *text = text.replace('\0', r"\x00"),
+        Value::Array(items) => items.iter_mut().for_each(replace_nul),
+        Value::Object(fields) => fields.values_mut().for_each(replace_nul),
+        _ => {}
+    }
+}

@@ -1,0 +1,356 @@
+//! Finding events. The SQL is put together here, so that each mix of filters gets the right index.
+
+use chrono::{DateTime, Utc};
+use futures_util::TryStreamExt;
+use paddock_protocol::{
+    SessionId,
+    api::{EventFilter, User, from_wire_name, wire_name},
+    event::{ClaimedProcess, Detail, Event, Socket, Source},
+    policy::Rule,
+    text::quoted,
+};
+use sqlx::{FromRow, PgPool, Postgres, QueryBuilder};
+use uuid::Uuid;
+
+use crate::{
+    error::{Error, Result},
+    identity::{self, Action},
+    sessions,
+};
+
+/// A guest can make each of its events most of a megabyte.
+const MAX_PAGE_BYTES: usize = 8 << 20;
+const MAX_ANCESTORS: i32 = 32;
+
+/// What sort of file `path` is, if something runs it later without being asked to.
+pub const RUNS_LATER: &str = r"case
+    when path ~ '/(node_modules|site-packages|\.cargo/registry|pkg/mod)/|\.sample$' then null
+    when path ~ '/(\.git/hooks|\.husky|\.githooks)/.|/(\.pre-commit-config\.yaml|lefthook\.yml)$' then 'git hook'
+    when path ~ '/\.(gitconfig|gitattributes|gitmodules)$' then 'git settings'
+    when path ~ '/\.(github/(workflows|actions)|circleci|buildkite)/.|/(\.gitlab-ci\.yml|Jenkinsfile|azure-pipelines\.yml)$' then 'CI file'
+    when path ~ '/\.(bashrc|bash_profile|bash_login|profile|zshrc|zshenv|zprofile|envrc)$|^/etc/(profile|bash\.bashrc|environment|ld\.so\.preload)' then 'shell start-up file'
+    when path ~ '/(package\.json|setup\.py|pyproject\.toml|build\.rs|Makefile|\.npmrc|\.cargo/config\.toml)$' then 'package script'
+    when path ~ '/\.(vscode|devcontainer)/.|/\.claude/settings|/(\.mcp\.json|paddock\.toml)$' then 'editor or agent settings'
+    when path ~ '^/etc/(cron|systemd/|paddock/start\.d/)|^/var/spool/cron/|/authorized_keys$' then 'service or login'
+    end";
+
+/// The guest's attempts `c` to connect to the same place before the host saw the event `e`. A request
+/// may come long after its connection was made.
+const ATTEMPTS: &str = "events c
+    where e.source = 'host' and e.kind in ('dns', 'connect', 'http')
+      and c.kind = 'socket' and c.session_id = e.session_id
+      and c.detail ->> 'destination' = case e.kind when 'dns' then 'resolver' else e.detail ->> 'destination' end
+      and c.detail -> 'port' = coalesce(e.detail -> 'port', '53')
+      and c.time between e.time - case e.kind when 'http' then interval '1 day' else interval '30 s' end
+                     and e.time + interval '20 ms'
+      and c.stored_at between e.stored_at - interval '2 days' and e.stored_at + interval '2 days'";
+
+/// The last attempt of each process that tried within a second of the last of all. The limits are
+/// there because the guest chooses how many attempts it claims.
+fn claimed_attempts() -> String {
+    format!(
+        "(select jsonb_agg(detail) from (
+              select distinct on (detail -> 'pid') detail from (
+                  select c.detail, c.time from {ATTEMPTS}
+                    and c.time >= (select c.time from {ATTEMPTS} order by c.time desc limit 1) - interval '1 s'
+                  order by c.time desc limit 256
+              ) recent order by detail -> 'pid', time desc limit 32
+          ) processes)"
+    )
+}
+
+const DESTINATION: &str =
+    "coalesce(e.detail ->> 'destination', substring(e.detail ->> 'repo' from '^[^:/]*'))";
+
+/// A filter that has been checked, with what its caller may see.
+pub struct Search {
+    filter: EventFilter,
+    kinds: Option<Vec<String>>,
+    /// A session and its ancestors, each of those up to the fork. Empty for all sessions.
+    lineage: Vec<(Uuid, Option<DateTime<Utc>>)>,
+    teams: Option<Vec<Uuid>>,
+    /// The caller, and the teams in which they do not see others' private sessions.
+    viewer: (Uuid, Vec<Uuid>),
+}
+
+/// The last row of a page, as `MICROSECONDS_ID`.
+#[derive(Clone, Copy, Default)]
+pub struct Cursor {
+    time: DateTime<Utc>,
+    pub id: i64,
+}
+
+pub struct Found {
+    pub events: Vec<(Cursor, Event)>,
+    /// More may follow.
+    pub is_full: bool,
+}
+
+#[derive(FromRow)]
+struct Row {
+    id: i64,
+    session_id: Option<Uuid>,
+    session_name: Option<String>,
+    seq: i64,
+    time: DateTime<Utc>,
+    source: String,
+    detail: serde_json::Value,
+    attempts: Option<serde_json::Value>,
+    runs_later: Option<String>,
+}
+
+impl Cursor {
+    pub fn parse(text: &str) -> Option<Self> {
+        let (micros, id) = text.split_once('_')?;
+        let micros = i64::try_from(micros.parse::<u64>().ok()?).ok()?;
+        Some(Self { time: DateTime::from_timestamp_micros(micros)?, id: id.parse().ok()? })
+    }
+
+    pub fn text(self) -> String {
+        format!("{}_{}", self.time.timestamp_micros(), self.id)
+    }
+}
+
+impl Search {
+    pub async fn new(db: &PgPool, user: &User, filter: EventFilter) -> Result<Self> {
+        if [&filter.path, &filter.text]
+            .into_iter()
+            .flatten()
+            .any(|text| text.len() > 1024 || text.contains('\0'))
+        {
+            return Err(Error::invalid("`path` and `text` hold at most 1024 bytes, and no NUL"));
+        }
+        let teams = match &filter.team {
+            Some(team) => {
+                Some(vec![identity::find_team(db, user, team.as_str(), Action::View).await?.0])
+            }
+            None => identity::visible_teams(user),
+        };
+        let mut lineage = Vec::new();
+        if let Some(reference) = &filter.session {
+            let session =
+                sessions::find(db, user, reference, |it| Action::View(it.team)).await?.session.id;
+            lineage.push((session.0, None));
+            if filter.own != Some(true) {
+                lineage.extend(ancestors(db, session).await?);
+            }
+        }
+        Ok(Self {
+            kinds: filter.kind.as_deref().map(parse_kinds).transpose()?,
+            filter,
+            lineage,
+            teams,
+            viewer: (user.id.0, identity::limited_teams(user)),
+        })
+    }
+
+    /// Oldest first, or when following in the order of arrival.
+    pub async fn page(&self, db: &PgPool, after: Cursor, size: i64) -> Result<Found> {
+        match self.filter.follow == Some(true) {
+            true => {
+                self.fetch(db, "e.id", size, |query| {
+                    _ = query.push(" and e.id > ").push_bind(after.id)
+                })
+                .await
+            }
+            false => {
+                self.fetch(db, "e.time, e.id", size, |query| {
+                    _ = query
+                        .push(" and (e.time, e.id) > (")
+                        .push_bind(after.time)
+                        .push(", ")
+                        .push_bind(after.id)
+                        .push(")")
+                })
+                .await
+            }
+        }
+    }
+
+    /// Newest first.
+    pub async fn latest(&self, db: &PgPool, size: i64) -> Result<Vec<Event>> {
+        Ok(self
+            .fetch(db, "e.time desc, e.id desc", size, |_| {})
+            .await?
+            .events
+            .into_iter()
+            .map(|(_, event)| event)
+            .collect())
+    }
+
+    async fn fetch(
+        &self,
+        db: &PgPool,
+        order: &str,
+        size: i64,
+        narrow: impl Fn(&mut QueryBuilder<Postgres>),
+    ) -> Result<Found> {
+        let order = &format!(" order by {order} limit ");
+        let attempts = claimed_attempts();
+        let mut query = QueryBuilder::new(format!(
+            "select e.id, e.session_id, s.name as session_name, e.seq, e.time, e.source, e.detail,
+                    {attempts} as attempts,
+                    (select {RUNS_LATER} from coalesce(e.detail ->> 'to', e.detail ->> 'path') as path
+                     where e.kind = 'file' and e.detail ->> 'op' <> 'read') as runs_later
+             from "
+        ));
+        self.push_matches(&mut query, |query| {
+            narrow(query);
+            query.push(order).push_bind(size);
+        });
+        query.push(" left join sessions s on s.id = e.session_id").push(order).push_bind(size);
+        let (mut rows, mut events, mut bytes) =
+            (query.build_query_as::<Row>().fetch(db), Vec::new(), 0);
+        while bytes < MAX_PAGE_BYTES
+            && let Some(row) = rows.try_next().await?
+        {
+            bytes += row.detail.to_string().len();
+            bytes += row.attempts.as_ref().map_or(0, |attempts| attempts.to_string().len());
+            events.push(row.into_event()?);
+        }
+        Ok(Found { is_full: bytes >= MAX_PAGE_BYTES || events.len() as i64 == size, events })
+    }
+
+    /// Adds the matching events as the table `e`. `finish` may narrow, order and limit each part of it.
+    pub fn push_matches(
+        &self,
+        query: &mut QueryBuilder<Postgres>,
+        finish: impl Fn(&mut QueryBuilder<Postgres>),
+    ) {
+        for index in 0..self.lineage.len().max(1) {
+            query
+                .push(if index == 0 { "(" } else { " union all " })
+                .push("(select * from events e where true");
+            if let Some((session, forked_at)) = self.lineage.get(index) {
+                query.push(" and e.session_id = ").push_bind(*session);
+                forked_at.inspect(|time| _ = query.push(" and e.time <= ").push_bind(*time));
+            }
+            self.push_conditions(query);
+            finish(query);
+            query.push(")");
+        }
+        query.push(") e");
+    }
+
+    fn push_conditions(&self, query: &mut QueryBuilder<Postgres>) {
+        let EventFilter { source, since, until, to, path, verdict, text, .. } = &self.filter;
+        if let Some(teams) = &self.teams {
+            query.push(" and e.team_id = any(").push_bind(teams.clone()).push(")");
+        }
+        if let (viewer, limited) = &self.viewer
+            && !limited.is_empty()
+        {
+            query.push(" and not exists (select from sessions where id = e.session_id and is_hidden(private, owner_id, team_id, ");
+            query.push_bind(*viewer).push(", ").push_bind(limited.clone()).push("))");
+        }
+        if let Some(kinds) = &self.kinds {
+            query.push(" and e.kind = any(").push_bind(kinds.clone()).push(")");
+        }
+        for (condition, time) in [(" and e.time >= ", since), (" and e.time < ", until)] {
+            time.inspect(|time| {
+                _ = query.push(condition).push_bind(DateTime::UNIX_EPOCH.max(*time))
+            });
+        }
+        source.inspect(|source| _ = query.push(" and e.source = ").push_bind(wire_name(source)));
+        verdict.inspect(|verdict| {
+            _ = query.push(" and e.detail ->> 'verdict' = ").push_bind(wire_name(verdict))
+        });
+        if let Some(rule) = to {
+            push_rule(query, rule);
+        }
+        if let Some(path) = path {
+            let pattern = literal(path.trim().trim_end_matches('/')).replace('*', "%");
+            let patterns = vec![format!("{pattern}/%"), format!("{pattern}?%"), pattern];
+            query.push(" and (e.detail ->> 'path' like any(").push_bind(patterns.clone());
+            query.push(") or e.detail ->> 'to' like any(").push_bind(patterns).push("))");
+        }
+        if let Some(text) = text {
+            query.push(
+                r#" and (select string_agg(word #>> '{}', ' ')
+                         from jsonb_path_query(e.detail - 'kind', 'strict $.** ? (@.type() == "string")') as word) ilike "#,
+            );
+            query.push_bind(format!("%{}%", literal(text)));
+        }
+    }
+}
+
+impl Row {
+    fn into_event(self) -> Result<(Cursor, Event)> {
+        let Self { id, session_name, seq, time, runs_later, .. } = self;
+        let attempts: Vec<Socket> = self.attempts.map_or(Ok(Vec::new()), serde_json::from_value)?;
+        let claim =
+            |Socket { by, .. }| ClaimedProcess { source: Source::Guest, pid: by.pid, exe: by.exe };
+        let mut candidates: Vec<_> = attempts.into_iter().map(claim).collect();
+        let process = if candidates.len() == 1 { candidates.pop() } else { None };
+        let (session, source) = (self.session_id.map(Into::into), from_wire_name(&self.source)?);
+        let detail = serde_json::from_value(self.detail)?;
+        Ok((
+            Cursor { time, id },
+            Event {
+                session,
+                session_name,
+                seq,
+                time,
+                source,
+                detail,
+                process,
+                candidates,
+                runs_later,
+            },
+        ))
+    }
+}
+
+async fn ancestors(db: &PgPool, session: SessionId) -> Result<Vec<(Uuid, Option<DateTime<Utc>>)>> {
+    let rows = sqlx::query!(
+        r#"with recursive line as (
+               select $1::uuid as id, null::timestamptz as forked_at, 0 as depth
+               union all
+               select n.session_id, coalesce(n.finished_at, now()), depth + 1
+               from line join sessions s using (id) join snapshots n on n.id = s.born_of where depth < $2
+           )
+           select id as "id!", forked_at from line where depth > 0"#,
+        session.0,
+        MAX_ANCESTORS,
+    );
+    Ok(rows.fetch_all(db).await?.into_iter().map(|row| (row.id, row.forked_at)).collect())
+}
+
+fn push_rule(query: &mut QueryBuilder<Postgres>, rule: &Rule) {
+    let text = rule.to_string();
+    let pattern = text.split(':').next().unwrap_or_default();
+    if pattern.contains('/') {
+        let is_address = format!(r"e.kind <> 'dns' and {DESTINATION} ~ '^\d+\.\d+\.\d+\.\d+$'");
+        query
+            .push(format!(" and case when {is_address} then {DESTINATION}::inet <<= "))
+            .push_bind(pattern.to_owned())
+            .push("::inet end");
+    } else {
+        query
+            .push(format!(" and {DESTINATION} like "))
+            .push_bind(literal(pattern).replace('*', "%"));
+    }
+    if let Some(port) = rule.port() {
+        query
+            .push(" and coalesce((e.detail ->> 'port')::int = ")
+            .push_bind(i32::from(port))
+            .push(", true)");
+    }
+}
+
+/// For `like`.
+fn literal(text: &str) -> String {
+    text.replace('\\', r"\\").replace('%', r"\%").replace('_', r"\_")
+}
+
+fn parse_kinds(list: &str) -> Result<Vec<String>> {
+    let parse = |written: &str| match written.trim().to_ascii_lowercase() {
+        kind if Detail::KINDS.contains(&kind.as_str()) => Ok(kind),
+        _ => Err(Error::invalid(format!(
+            "{} is not a kind of event. Use {}",
+            quoted(written),
+            Detail::KINDS.join(", ")
+        ))),
+    };
+    list.split(',').map(parse).collect()
+}

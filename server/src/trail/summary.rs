@@ -1,0 +1,123 @@
+//! Events, summed up.
+
+use chrono::{DateTime, Utc};
+use paddock_protocol::{SessionId, api::Summary};
+use serde::{Deserialize, de::DeserializeOwned};
+use sqlx::{PgPool, QueryBuilder};
+
+use super::search::{RUNS_LATER, Search};
+use crate::error::Result;
+
+/// Each list has at most `limit` entries.
+pub async fn of(db: &PgPool, search: &Search, limit: i64) -> Result<Summary> {
+    let mut lists = Lists { db, search, limit, truncated: false };
+    let files = format!(
+        "select *, {RUNS_LATER} as runs_later from (
+             select path, array_agg(distinct detail ->> 'op') as ops, count(*)
+             from e, unnest(array[detail ->> 'path', detail ->> 'to']) as path
+             where path is not null and detail ->> 'op' <> 'read' group by path
+         ) files order by runs_later nulls last, path"
+    );
+    let destinations = "
+        select detail ->> 'destination' as destination, detail -> 'port' as port, detail ->> 'verdict' as verdict,
+               count(*) filter (where kind = 'connect') as connections,
+               coalesce(sum((detail ->> 'bytes_sent')::bigint) filter (where not detail ? 'open'), 0) as bytes_sent,
+               coalesce(sum((detail ->> 'bytes_received')::bigint) filter (where not detail ? 'open'), 0) as bytes_received
+        from e group by 1, 2, 3 order by 4 desc, 1, 2, 3";
+    let secrets = "
+        select name, detail ->> 'destination' as destination, count(*) as requests
+        from e, jsonb_array_elements_text(detail -> 'secrets') as name group by 1, 2 order by 1, 2";
+    let gaps = "
+        select detail ->> 'reason' as reason, count(*), sum((detail ->> 'lost')::bigint) as lost
+        from e group by 1 order by min(time)";
+    Ok(Summary {
+        files: lists.fetch("'file'", &files).await?,
+        destinations: lists.fetch("'connect', 'disconnect'", destinations).await?,
+        secrets: lists.fetch("'http'", secrets).await?,
+        gaps: lists.fetch("'gap'", gaps).await?,
+        truncated: lists.truncated,
+    })
+}
+
+/// How many events each source has in one of [`SLICES`] equal spans of time.
+#[derive(Deserialize)]
+pub struct Slice {
+    pub index: u32,
+    pub first_at: DateTime<Utc>,
+    pub last_at: DateTime<Utc>,
+    pub evidence: u32,
+    pub claims: u32,
+    pub denied: u32,
+}
+
+pub const SLICES: u32 = 80;
+
+pub async fn activity(db: &PgPool, search: &Search) -> Result<Vec<Slice>> {
+    let select = format!(
+        "select width_bucket(extract(epoch from time), first, last + 0.001, {SLICES}) - 1 as index,
+                min(time) as first_at, max(time) as last_at,
+                count(*) filter (where source <> 'guest' and verdict <> 'denied') as evidence,
+                count(*) filter (where source = 'guest') as claims, count(*) filter (where verdict = 'denied') as denied
+         from (select time, source, coalesce(detail ->> 'verdict', '') as verdict,
+                      extract(epoch from min(time) over ()) as first, extract(epoch from max(time) over ()) as last from e) e
+         group by 1 order by 1"
+);
+    Lists { db, search, limit: SLICES.into(), truncated: false }.fetch("kind", &select).await
+}
+
+#[derive(Deserialize)]
+pub struct Denial {
+    pub session: SessionId,
+    pub kind: String,
+    pub destination: String,
+    pub port: Option<u16>,
+    pub what: String,
+    pub rule: Option<String>,
+    pub reason: Option<String>,
+    pub remedy: Option<String>,
+    pub count: i64,
+    pub last_at: DateTime<Utc>,
+}
+
+/// The latest first. A request on a connection that was itself denied adds nothing to that.
+pub async fn denials(db: &PgPool, search: &Search, limit: i64) -> Result<Vec<Denial>> {
+    let select = "
+        select * from (
+            select distinct on (1, 2, 3) session_id as session, coalesce(detail ->> 'destination', detail ->> 'repo') as destination,
+                   detail -> 'port' as port, kind, detail ->> 'rule' as rule, detail ->> 'reason' as reason,
+                   detail ->> 'remedy' as remedy,
+                   coalesce(detail ->> 'protocol', detail ->> 'ref', (detail ->> 'method') || ' ' || (detail ->> 'path')) as what,
+                   count(*) over place as count, max(time) over place as last_at
+            from e where detail ->> 'verdict' <> 'allowed'
+            window place as (partition by session_id, detail ->> 'destination', detail ->> 'repo', detail -> 'port', kind)
+            order by 1, 2, 3, kind, time desc
+        ) places order by last_at desc";
+    Lists { db, search, limit, truncated: false }.fetch("'connect', 'http', 'git'", select).await
+}
+
+struct Lists<'a> {
+    db: &'a PgPool,
+    search: &'a Search,
+    limit: i64,
+    truncated: bool,
+}
+
+impl Lists<'_> {
+    /// `select` reads the table `e`, which has the matching events of these kinds.
+    async fn fetch<T: DeserializeOwned>(&mut self, kinds: &str, select: &str) -> Result<Vec<T>> {
+        let mut query = QueryBuilder::new("with e as (select * from ");
+        self.search
+            .push_matches(&mut query, |query| _ = query.push(format!(" and e.kind in ({kinds})")));
+        query
+            .push(format!(") select to_jsonb(entry) from ({select} limit "))
+            .push_bind(self.limit + 1)
+            .push(") entry");
+        let rows: Vec<serde_json::Value> = query.build_query_scalar().fetch_all(self.db).await?;
+        self.truncated |= rows.len() as i64 > self.limit;
+        Ok(rows
+            .into_iter()
+            .take(self.limit as usize)
+            .map(serde_json::from_value)
+            .collect::<Result<_, _>>()?)
+    }
+}

@@ -1,0 +1,117 @@
+//! The templates that hold agents. A run gives its prompt and its secrets to whatever is installed
+//! in one, so these belong to the system: nobody else builds them, or enters their builders.
+
+use std::sync::Arc;
+
+use paddock_protocol::{
+    BuildId, Name, TeamId,
+    api::{StartBuild, Template, User},
+    template::Definition,
+};
+use sha2::{Digest, Sha256};
+use sqlx::PgPool;
+
+use super::lifecycle;
+use crate::{
+    catalog::templates::{self, controlled, drop_unused, lock_layers},
+    error::{Error, Result},
+    identity::{self, SYSTEM},
+    platform::{app::App, precondition::Precondition},
+};
+
+const PREFIX: &str = "agent-";
+/// Enough that nobody can find another base whose template has the same name.
+const KEY_DIGITS: usize = 16;
+/// Release 0.1.0 had this many, and its waiting runs still use such names.
+const SHORT_KEY_DIGITS: usize = 8;
+
+/// `inputs` is all that the template's content depends on.
+pub fn name(agent: &Name, inputs: &str) -> Result<Name> {
+    let key = hex::encode(Sha256::digest(inputs));
+    let name = format!("{PREFIX}{:.40}-{key:.KEY_DIGITS$}", agent.as_str());
+    name.parse().map_err(Error::internal)
+}
+
+pub fn is_reserved(name: &Name) -> bool {
+    let parts = name.as_str().strip_prefix(PREFIX).and_then(|rest| rest.rsplit_once('-'));
+    parts.is_some_and(|(_, key)| {
+        [KEY_DIGITS, SHORT_KEY_DIGITS].contains(&key.len())
+            && key.bytes().all(|byte| byte.is_ascii_hexdigit())
+    })
+}
+
+/// The system's template of this name. One that a person owns dates from before these names were
+/// reserved, and is emptied and taken over.
+pub async fn find(db: &PgPool, team: TeamId, name: &Name) -> Result<Option<Template>> {
+    let mut tx = db.begin().await?;
+    lock_layers(&mut tx, team).await?;
+    let taken = sqlx::query_scalar!(
+        "update templates set owner_id = $3, version_id = null
+         where team_id = $1 and name = $2 and owner_id <> $3 returning id",
+        team.0,
+        name.as_str(),
+        SYSTEM.0,
+    );
+    if let Some(id) = taken.fetch_optional(&mut *tx).await? {
+        sqlx::query!("delete from builds where template_id = $1", id).execute(&mut *tx).await?;
+        drop_unused(&mut tx, team).await?;
+    }
+    tx.commit().await?;
+    Ok(templates::list(db, team).await?.into_iter().find(|template| template.name == name.as_str()))
+}
+
+/// No cached step is used, since a member may have changed its disk from inside their own build.
+pub async fn install(
+    app: Arc<App>,
+    team: TeamId,
+    name: Name,
+    definition: Definition,
+) -> Result<BuildId> {
+    let system = User { admin: true, ..identity::load_user(&app.db, SYSTEM).await? };
+    let request =
+        StartBuild { definition: Some(definition), no_cache: true, ..StartBuild::default() };
+    lifecycle::launch(app, system, team, name, request, &Precondition::default()).await
+}
+
+/// A team owner may have the system install an agent again, for updates. Nobody may say how.
+pub async fn rebuild(
+    app: Arc<App>,
+    user: &User,
+    team: TeamId,
+    name: Name,
+    request: &StartBuild,
+    precondition: &Precondition,
+) -> Result<BuildId> {
+    let reserved = || {
+        Error::forbidden(&format!(
+            "{name} is a name for an agent's template, which only Paddock builds. Choose another name"
+        ))
+    };
+    let installed = sqlx::query_scalar!(
+        "select b.definition from templates t join builds b on b.template_id = t.id
+         where t.team_id = $1 and t.name = $2 and t.owner_id = $3 order by b.id desc limit 1",
+        team.0,
+        name.as_str(),
+        SYSTEM.0,
+    );
+    let installed = installed.fetch_optional(&app.db).await?;
+    let definition = installed.filter(|_| request.definition.is_none()).ok_or_else(reserved)?;
+    controlled(&mut *app.db.acquire().await?, user, team, &name, precondition).await?;
+    install(app, team, name, serde_json::from_value(definition)?).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_names_of_the_form_that_agents_get_are_reserved() {
+        for agent in ["claude", &"a".repeat(63)] {
+            assert!(is_reserved(&name(&agent.parse().unwrap(), "inputs").unwrap()));
+        }
+        assert!(is_reserved(&"Agent-Claude-0123ABCD".parse().unwrap()));
+        for free in ["agent", "agent-tools", "agent-web-frontend", "my-agent-x-0123abcd"] {
+            assert!(!is_reserved(&free.parse().unwrap()), "{free}");
+        }
+    }
+}

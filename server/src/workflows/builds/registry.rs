@@ -1,0 +1,174 @@
+//! Pulls from a registry.
+//!
+//! Any member chooses the address, and the registry chooses where tokens and blobs come from. So each
+//! hop must pass the address guard, which the OCI client libraries have no place for.
+
+use futures_util::{StreamExt, TryStreamExt};
+use ipnet::IpNet;
+use paddock_protocol::{
+    ImageReference,
+    api::RegistryLogin,
+    text::{printable, quoted},
+};
+use reqwest::{Client, RequestBuilder, Response, StatusCode, header, redirect};
+use serde::Deserialize;
+use url::Url;
+
+use super::image::{
+    Blob, Content, MAX_DOCUMENT_BYTES, Manifest, OciImage, Source, parse, verified,
+};
+use crate::{
+    error::{Error, Result},
+    platform::outbound::{Guard, root_cause},
+};
+
+const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
+
+pub struct Repository {
+    client: Client,
+    guard: Guard,
+    /// Ends in `/v2/NAME/`.
+    url: Url,
+    login: Option<RegistryLogin>,
+}
+
+pub async fn open(
+    reference: &str,
+    login: Option<RegistryLogin>,
+    permitted: &[IpNet],
+) -> Result<OciImage> {
+    let ImageReference { registry, repository, mut version } =
+        reference.parse::<ImageReference>().map_err(|error| Error::invalid(error.to_string()))?;
+    let url = format!("https://{registry}/v2/{repository}/").parse().map_err(|error| {
+        Error::invalid(format!("{} is not a registry's address: {error}", quoted(&registry)))
+    })?;
+    let guard = Guard::new(permitted);
+    let on_redirect = guard.clone();
+    let redirects =
+        redirect::Policy::custom(move |attempt| match on_redirect.check_url(attempt.url()) {
+            Ok(()) if attempt.previous().len() < 5 => attempt.follow(),
+            Ok(()) => attempt.error("it redirects too often"),
+            Err(reason) => attempt.error(reason),
+        });
+    let client =
+        guard.client().https_only(true).redirect(redirects).build().map_err(Error::internal)?;
+    let repository = Repository { client, guard, url, login };
+    for _ in 0..3 {
+        let content = repository.get("manifests", &version).await?;
+        match parse(verified(content, MAX_DOCUMENT_BYTES, version.parse().ok())).await? {
+            Manifest::Index { manifests } => {
+                version = Blob::for_our_platform(manifests)?
+                    .digest
+                    .map(|digest| digest.to_string())
+                    .unwrap_or_default();
+            }
+            Manifest::Image { config, layers } => {
+                return OciImage::new(
+                    reference.trim(),
+                    Source::Registry(Box::new(repository)),
+                    &config,
+                    layers,
+                )
+                .await;
+            }
+        }
+    }
+    Err(Error::invalid("the registry's indexes lead to no image"))
+}
+
+impl Repository {
+    /// Asks anew for each blob, as a token may not outlast the one before.
+    pub async fn get(&self, kind: &str, version: &str) -> Result<Content> {
+        let url = self.url.join(&format!("{kind}/{version}")).map_err(Error::internal)?;
+        let request = || {
+            self.request(url.clone()).map(|request| request.header(header::ACCEPT, MANIFEST_TYPES))
+        };
+        let mut response = self.send(request()?).await?;
+        if response.status() == StatusCode::UNAUTHORIZED {
+            let challenge = response
+                .headers()
+                .get(header::WWW_AUTHENTICATE)
+                .and_then(|value| value.to_str().ok());
+            let authorized = match challenge.and_then(token_url) {
+                Some(service) => request()?.bearer_auth(self.token(service).await?),
+                None => self.logged_in(request()?),
+            };
+            response = self.send(authorized).await?;
+        }
+        self.content(response)
+    }
+
+    async fn token(&self, service: Url) -> Result<String> {
+        #[derive(Deserialize)]
+        struct Granted {
+            token: Option<String>,
+            access_token: Option<String>,
+        }
+        let response = self.send(self.logged_in(self.request(service)?)).await?;
+        let Granted { token, access_token } = parse(self.content(response)?).await?;
+        token.or(access_token).ok_or_else(|| Error::invalid("the registry gave no token"))
+    }
+
+    fn request(&self, url: Url) -> Result<RequestBuilder> {
+        self.guard.check_url(&url).map_err(|reason| self.failure(&reason))?;
+        Ok(self.client.get(url))
+    }
+
+    fn logged_in(&self, request: RequestBuilder) -> RequestBuilder {
+        match &self.login {
+            Some(RegistryLogin { user, password }) => request.basic_auth(user, Some(password)),
+            None => request,
+        }
+    }
+
+    async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        request.send().await.map_err(|error| self.failure(&root_cause(&error)))
+    }
+
+    fn content(&self, response: Response) -> Result<Content> {
+        let broke_off =
+            |error| Error::invalid(format!("the registry broke off: {}", root_cause(&error)));
+        Err(self.failure(&match response.status() {
+            StatusCode::OK => return Ok(response.bytes_stream().map_err(broke_off).boxed()),
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
+                "access is denied. Check the image's name, and log in with `--registry-user` or `docker login`".to_owned()
+            }
+            StatusCode::NOT_FOUND => "it has no such image".to_owned(),
+            other => format!("it answered {other}"),
+        }))
+    }
+
+    fn failure(&self, reason: &str) -> Error {
+        Error::invalid(format!("cannot pull from {}: {}", self.url.authority(), printable(reason)))
+    }
+}
+
+/// Reads a challenge such as `Bearer realm="https://…",service="…",scope="…"`.
+fn token_url(challenge: &str) -> Option<Url> {
+    let (_, fields) =
+        challenge.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))?;
+    let field = |name: &str| fields.split_once(&format!("{name}=\""))?.1.split('"').next();
+    let mut url: Url = field("realm")?.parse().ok()?;
+    url.query_pairs_mut().extend_pairs(
+        ["service", "scope"].into_iter().filter_map(|name| Some((name, field(name)?))),
+    );
+    Some(url)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_challenge_becomes_the_address_of_a_token() {
+        let url = token_url(
+            r#"Bearer realm="https://t.test/x",service="r",scope="repository:a/b:pull,push""#,
+        );
+        assert_eq!(
+            url.unwrap().as_str(),
+            "https://t.test/x?service=r&scope=repository%3Aa%2Fb%3Apull%2Cpush"
+        );
+        assert_eq!(token_url(r#"Basic realm="x""#), None);
+    }
+}

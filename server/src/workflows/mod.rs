@@ -1,0 +1,13 @@
+//! Work that takes many steps, or that time brings on. Workflows drive sessions through the operations of
+//! the layer below, and run under the runner.
+
+pub mod archiving;
+pub mod builds;
+pub mod departures;
+pub mod fencing;
+pub mod pools;
+pub mod restoration;
+pub mod runs;
+mod shell;
+pub mod startup;
+pub mod timers;

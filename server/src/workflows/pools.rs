@@ -1,0 +1,213 @@
+//! Warm pools. A pool's members are ordinary sessions that nobody can see, with no egress, until a
+//! create takes one and gives it a name. A session never goes back.
+
+use std::sync::Arc;
+
+use paddock_protocol::{
+    SessionId, TeamId,
+    api::{Pool, Resize, SessionState, SetPool, User},
+    event,
+    guest::{Command, Process, Target},
+    host_link::{Capabilities, Goal, Image},
+};
+use sqlx::PgPool;
+use uuid::Uuid;
+
+use super::timers::ACTOR;
+use crate::{
+    catalog::{hosts::resources, templates},
+    error::{Error, Result},
+    platform::{app::App, job_failures},
+    sessions::{
+        self, archive,
+        draft::{Draft, Part, Settings, generate_name},
+        guest::Attachment,
+        lifecycle::{self, SETTLE_LIMIT},
+        wait,
+    },
+    trail,
+};
+
+pub const JOB: &str = "warm pools";
+const CLEANUP_JOB: &str = "warm pools' cleanup";
+const MAX_COUNT: u32 = 100;
+/// After a failure, so that a broken template is not booted over and over.
+const RETRY_SECONDS: f64 = 30.0;
+/// It is audited like any other command, so it explains itself.
+const WARM_UP: [&str; 3] = ["sh", "-c", ": Paddock warms up a member of its pool"];
+
+pub async fn set(app: &App, user: &User, team: TeamId, request: SetPool) -> Result<()> {
+    let SetPool { template, count, cpus, memory_mib, disk_mib } = request;
+    if count > MAX_COUNT {
+        return Err(Error::invalid(format!("a pool holds at most {MAX_COUNT} sessions")));
+    }
+    let (_, size) =
+        templates::resolve(app, team, template.as_str(), Resize { cpus, memory_mib, disk_mib })
+            .await?;
+    let mut tx = app.db.begin().await?;
+    sqlx::query!(
+        "insert into pools (id, team_id, owner_id, template, cpus, memory_mib, disk_mib, count)
+         values ($1, $2, $3, $4, $5, $6, $7, $8)
+         on conflict (team_id, template, cpus, memory_mib, disk_mib) do update set count = $8, retry_at = now()",
+        Uuid::now_v7(),
+        team.0,
+        user.id.0,
+        template.as_str(),
+        i64::from(size.cpus),
+        i64::from(size.memory.0),
+        i64::from(size.disk.0),
+        i64::from(count),
+    )
+    .execute(&mut *tx)
+    .await?;
+    sqlx::query!("delete from pools where count = 0").execute(&mut *tx).await?;
+    let action =
+        event::Action::new(&user.name, "pool.set", Some(format!("{count} of {template}, {size}")));
+    trail::administration(&mut tx, Some(team), action).await?;
+    Ok(tx.commit().await?)
+}
+
+pub async fn list(db: &PgPool, team: TeamId) -> Result<Vec<Pool>> {
+    let rows = sqlx::query!(
+        r#"select t.name as team, p.template, p.cpus, p.memory_mib, p.disk_mib, p.count, p.error,
+                  (select count(*) from sessions s join session_facts f on f.session_id = s.id
+                   where s.pool_id = p.id and s.goal <> 'deleted' and f.state = 'running') as "ready!"
+           from pools p join teams t on t.id = p.team_id where t.id = $1 order by p.id"#,
+        team.0
+    );
+    let pools = rows.fetch_all(db).await?.into_iter().map(|row| Pool {
+        team: row.team,
+        template: row.template,
+        size: resources(row.cpus, row.memory_mib, row.disk_mib),
+        count: row.count,
+        ready: row.ready,
+        error: row.error,
+    });
+    Ok(pools.collect())
+}
+
+pub async fn tend(app: &Arc<App>) -> Result<()> {
+    let orphans = sqlx::query_scalar!(
+        "select id from sessions
+         where pool_id is not null and goal <> 'deleted' and pool_id not in (select id from pools)"
+    );
+    let orphans = orphans.fetch_all(&app.db).await?;
+    for (id, attempt) in job_failures::due(&app.db, CLEANUP_JOB, orphans, sessions::subject).await?
+    {
+        attempt.finish(&app.db, &discard(&app.db, id).await).await;
+    }
+    let pools = sqlx::query!(
+        r#"select p.id, p.template, t.name as team, p.retry_at <= now() as "is_due!"
+           from pools p join teams t on t.id = p.team_id"#
+    );
+    let pools = pools.fetch_all(&app.db).await?;
+    let pools = job_failures::due(&app.db, JOB, pools, |pool| {
+        format!("pool {}, of {} in team {}", pool.id, pool.template, pool.team)
+    });
+    for (pool, attempt) in pools.await?.into_iter().filter(|(pool, _)| pool.is_due) {
+        let filled = fill(app, pool.id).await;
+        attempt.finish(&app.db, &filled).await;
+        let error = filled.err().map(|error| error.to_string());
+        sqlx::query!(
+            "update pools
+             set error = $2, retry_at = now() + make_interval(secs => case when $2::text is null then 0 else $3::float8 end)
+             where id = $1 and coalesce(error, $2) is not null",
+            pool.id,
+            error,
+            RETRY_SECONDS,
+        )
+        .execute(&app.db)
+        .await?;
+    }
+    Ok(())
+}
+
+/// Leaves the session alone if someone has taken it in the meantime.
+async fn discard(db: &PgPool, id: Uuid) -> Result<()> {
+    let mut tx = db.begin().await?;
+    let stored = lifecycle::lock(&mut tx, id.into()).await?;
+    // After a restore, someone may have taken it without the database knowing.
+    let is_unconfirmed = sqlx::query_scalar!(
+        r#"select exists (select from restored_sessions where session_id = $1 and hold is null) as "it!""#,
+        id
+    );
+    if stored.is_pooled && !is_unconfirmed.fetch_one(&mut *tx).await? {
+        lifecycle::revise(&mut tx, &stored, Goal::Deleted, false).await?;
+        archive::note_halt(&mut tx, &stored, Goal::Deleted).await?;
+        lifecycle::record(
+            &mut tx,
+            ACTOR,
+            id.into(),
+            "session.delete",
+            Some("unused, from a warm pool".to_owned()),
+        )
+        .await?;
+    }
+    Ok(tx.commit().await?)
+}
+
+async fn fill(app: &Arc<App>, id: Uuid) -> Result<()> {
+    // Held throughout, so that two servers do not both fill it.
+    let mut turn = app.db.begin().await?;
+    let pool = sqlx::query!(
+        "select team_id, owner_id, template, cpus, memory_mib, disk_mib, count from pools where id = $1
+         for no key update skip locked",
+        id
+    );
+    let Some(pool) = pool.fetch_optional(&mut *turn).await? else { return Ok(()) };
+    let (team, size) = (pool.team_id.into(), resources(pool.cpus, pool.memory_mib, pool.disk_mib));
+    let (origin, _) = templates::resolve(app, team, &pool.template, size.into()).await?;
+    let layer = if let Image::Layer(layer) = origin.image { Some(layer.0) } else { None };
+    let members = sqlx::query!(
+        "select s.id, s.layer_id, f.state, f.detail, h.draining or h.revoked or not h.capabilities @> $2
+                or exists (select from restored_sessions where session_id = s.id and hold is not null) as \"is_retired!\"
+         from sessions s join session_facts f on f.session_id = s.id join hosts h on h.id = f.host_id
+         where s.pool_id = $1 and s.goal <> 'deleted' order by s.id",
+        id,
+        serde_json::to_value(Capabilities::current())?,
+    );
+    let (mut kept, mut failure) = (0, None);
+    for member in members.fetch_all(&app.db).await? {
+        if member.state == "failed" {
+            failure = member.detail;
+        } else if member.layer_id == layer && !member.is_retired && kept < pool.count {
+            kept += 1;
+            continue;
+        }
+        discard(&app.db, member.id).await?;
+    }
+    if let Some(reason) = failure {
+        return Err(Error::conflict("start_failed", reason));
+    }
+    for _ in kept..pool.count {
+        let (owner, name, origin) = (pool.owner_id.into(), generate_name("pool"), origin.clone());
+        let draft = Draft {
+            team,
+            owner,
+            name,
+            origin,
+            size,
+            part: Part::Pooled(id),
+            settings: Settings::default(),
+        };
+        let mut tx = app.db.begin().await?;
+        let member = draft.write(&mut tx).await?;
+        tx.commit().await?;
+        // One that misses this is only slower.
+        tokio::spawn(warm_up(app.clone(), member));
+    }
+    Ok(())
+}
+
+/// A restored VM loads each page of its memory at the first touch. That is most of the time that its
+/// first command takes, and nobody is waiting yet.
+async fn warm_up(app: Arc<App>, member: SessionId) -> Result<()> {
+    let stored =
+        wait(&app, member, SETTLE_LIMIT, |it| it.session.state != SessionState::Starting).await?;
+    if !stored.is_pooled || stored.session.state != SessionState::Running {
+        return Ok(());
+    }
+    let command = Command::Argv(WARM_UP.map(String::from).into());
+    let target = Target::Process(Process { command, ..Process::default() });
+    Attachment::unattended(app, ACTOR.to_owned(), stored, target).answer().await
+}

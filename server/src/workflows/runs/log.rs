@@ -1,0 +1,128 @@
+//! A run's output, in Postgres, so that any server can stream it and it outlives the session.
+
+use std::ops::Range;
+
+use paddock_protocol::{
+    RunId,
+    api::{RunLog, RunState, wire_name},
+    run::transcript,
+};
+use sqlx::{PgConnection, PgPool};
+
+use super::{StoredRun, locked};
+use crate::{
+    error::Result,
+    platform::{
+        app::App,
+        changes::{Change, LONG_POLL, announce},
+    },
+};
+
+/// The end is kept, as it says how things went.
+const KEPT_BYTES: i64 = 32 << 20;
+const PAGE_BYTES: i64 = 1 << 20;
+const TAIL_BYTES: i64 = 64 * 1024;
+const LAST_LINES: usize = 12;
+pub const HEADING: &str = "==> ";
+
+pub fn heading(text: &str) -> String {
+    format!("{HEADING}{text}\n")
+}
+
+pub async fn append(tx: &mut PgConnection, run: RunId, text: &str) -> Result<()> {
+    let text = text.replace('\0', "\u{fffd}");
+    sqlx::query!(
+        "with run as (update runs set log_bytes = log_bytes + octet_length($2::text) where id = $1 returning log_bytes),
+              old as (delete from run_logs where run_id = $1 and ends_at < (select log_bytes - $3 from run))
+         insert into run_logs select $1, log_bytes, $2 from run where $2 <> ''",
+        run.0, text, KEPT_BYTES,
+    ).execute(&mut *tx).await?;
+    announce(tx, Change::RunLog(run)).await
+}
+
+/// `range` is the text's place in its job's output. Nothing is stored twice, whoever else is reading.
+pub async fn append_output(
+    db: &PgPool,
+    run: &StoredRun,
+    range: Range<i64>,
+    text: &str,
+) -> Result<()> {
+    let mut tx = locked::begin(db).await?;
+    let moved = sqlx::query!(
+        "update runs set job_offset = $4 where id = $1 and state = $2 and job_offset = $3 and fence = $5",
+        run.id.0,
+        wire_name(&run.state),
+        range.start,
+        range.end,
+        run.fence,
+    );
+    if moved.execute(&mut *tx).await?.rows_affected() == 0 {
+        return Err(super::superseded());
+    }
+    append(&mut tx, run.id, text).await?;
+    Ok(tx.commit().await?)
+}
+
+/// With `follow`, waits a while for something after `cursor`.
+pub async fn read(app: &App, id: RunId, cursor: i64, mut follow: bool) -> Result<RunLog> {
+    let mut changes = app
+        .changes
+        .subscribe(move |change| [Change::Run(id), Change::RunLog(id)].contains(&change));
+    loop {
+        let has_ended = super::load(&app.db, id).await?.state == RunState::Ended;
+        let rows = sqlx::query!(
+            "select ends_at, text from run_logs
+             where run_id = $1 and ends_at > $2
+               and ends_at <= (select min(ends_at) from run_logs where run_id = $1 and ends_at > $2) + $3
+             order by ends_at",
+            id.0, cursor, PAGE_BYTES,
+        ).fetch_all(&app.db).await?;
+        let Some((first, last)) = rows.first().zip(rows.last()) else {
+            if has_ended || !std::mem::take(&mut follow) {
+                return Ok(RunLog {
+                    text: String::new(),
+                    next_cursor: (!has_ended).then_some(cursor),
+                });
+            }
+            let _ = tokio::time::timeout(LONG_POLL, changes.next()).await;
+            continue;
+        };
+        let dropped = first.ends_at - first.text.len() as i64 - cursor;
+        let note = if dropped > 0 {
+            heading(&format!("{dropped} bytes of output are no longer kept"))
+        } else {
+            String::new()
+        };
+        return Ok(RunLog {
+            next_cursor: Some(last.ends_at),
+            text: rows.iter().fold(note, |text, row| text + &row.text),
+        });
+    }
+}
+
+pub async fn last_rows(db: &PgPool, run: RunId, bytes: i64) -> Result<Vec<String>> {
+    let rows = sqlx::query_scalar!(
+        "select text from run_logs where run_id = $1 and ends_at > (select log_bytes - $2 from runs where id = $1) order by ends_at",
+        run.0,
+        bytes
+    );
+    Ok(rows.fetch_all(db).await?)
+}
+
+/// The end of what the latest job printed.
+pub async fn tail(db: &PgPool, run: RunId) -> Result<String> {
+    let rows = last_rows(db, run, TAIL_BYTES).await?;
+    Ok(rows
+        .rsplit(|row| row.starts_with(HEADING) && row.lines().count() == 1)
+        .next()
+        .unwrap_or_default()
+        .concat())
+}
+
+pub fn last_lines(output: &str) -> String {
+    let text =
+        transcript::entries(output).iter().map(ToString::to_string).collect::<Vec<_>>().join("\n");
+    let lines: Vec<String> =
+        text.trim_end().lines().map(|line| line.chars().take(300).collect()).collect();
+    lines[lines.len().saturating_sub(LAST_LINES)..].join("\n")
+}

@@ -1,0 +1,267 @@
+//! A run as users see it. Costs, contacts and secrets come from the host's events.
+
+use paddock_protocol::{
+    api::{
+        Check, EventFilter, OtherWork, Report, RiskyFile, Run, RunAttempt, RunState, Summary, User,
+    },
+    policy::{Mode, Verdict},
+    run::{dollars, saved::other_branch},
+};
+use sqlx::PgConnection;
+use tempfile::TempPath;
+
+use super::{
+    REPO, StoredRun, judge,
+    progress::{Attempt, Note, Save},
+    watch,
+};
+use crate::{
+    error::{Error, Result},
+    platform::{app::App, objects},
+    sessions,
+    trail::{contacts, search::Search, summary},
+};
+
+const MAX_LISTED: i64 = 200;
+
+pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
+    let row = sqlx::query!(
+        r#"select t.name as team, u.name as owner, r.created_at, r.ended_at, calls.cost as "cost!", calls.unpriced as "unpriced!",
+                  (select wake from sessions where id = r.session_id and goal <> 'deleted') as wake
+           from runs r join teams t on t.id = r.team_id join users u on u.id = r.owner_id,
+                lateral (select least(coalesce(sum((detail ->> 'cost')::numeric), 0), 1e18)::bigint as cost,
+                                count(*) filter (where detail ->> 'cost' is null) as unpriced
+                         from events where session_id in (select unnest(sessions_of_run(r.session_id)))
+                           and kind = 'model' and source = 'host') calls
+           where r.id = $1"#,
+        run.id.0,
+    ).fetch_one(&mut *db).await?;
+    let request = run.plan.request.clone();
+    let progress = run.progress.clone();
+    let attempt = run.attempt.clone();
+    let (outcome, reason) = attempt.verdict.unzip();
+    let cost_usd = progress.cost_usd.max(dollars(row.cost as u64));
+    let events_pending = match run.session.zip(attempt.sealed_at).filter(|_| outcome.is_some()) {
+        Some((session, sealed_at)) => watch::events_until(&mut *db, session).await? < sealed_at,
+        None => false,
+    };
+    let woken_since_save = run.state == RunState::Ended
+        && row.wake.is_some_and(|wake| {
+            progress.saved_wake.map_or(attempt.reopening.is_some(), |saved| saved != wake)
+        });
+    Ok(Run {
+        id: run.id,
+        name: run.name.clone(),
+        team: row.team,
+        owner: row.owner,
+        state: run.state,
+        outcome,
+        reason: reason.or(attempt.waiting_for),
+        warnings: judge::warnings(run, row.unpriced, events_pending),
+        under_way: attempt.is_under_way,
+        attempt: attempt.number,
+        attempts: attempts(db, run, cost_usd).await?,
+        session: run.session,
+        repo: request.repo,
+        branch: run.branch(),
+        agent: request.agent.map(|agent| agent.to_string()),
+        prompt: attempt.prompt,
+        command: request.command,
+        head_commit: progress.head_commit().cloned(),
+        saved_at: progress.save.as_ref().map(|save| save.saved_at),
+        save_error: judge::unsaved_work(run),
+        woken_since_save,
+        other_work: other_work(run),
+        earlier_saved_at: progress.earlier_save.as_ref().map(|save| save.saved_at),
+        check: attempt.check.or_else(|| skipped_check(run)),
+        check_with_base_tests: attempt.check_with_base_tests,
+        diffstat: progress.current_inspection().map(|it| it.diffstat.clone()),
+        base_commit: progress.base_commit,
+        baseline: progress.baseline,
+        cost_usd,
+        events_pending,
+        budget_usd: attempt.limits.budget_usd,
+        unpriced_calls: row.unpriced,
+        last_words: attempt.last_words,
+        pull_request: progress.pull_request,
+        deadline: attempt.deadline,
+        created_at: row.created_at,
+        started_at: progress.started_at,
+        ended_at: row.ended_at.filter(|_| run.state == RunState::Ended),
+    })
+}
+
+async fn attempts(
+    db: &mut PgConnection,
+    run: &StoredRun,
+    total_usd: f64,
+) -> Result<Vec<RunAttempt>> {
+    let earlier = sqlx::query_scalar!(
+        "select progress from run_attempts where run_id = $1 and number < $2 order by number",
+        run.id.0,
+        run.attempt.number
+    );
+    let earlier = earlier.fetch_all(db).await?.into_iter().map(serde_json::from_value);
+    let all: Vec<Attempt> = earlier.chain([Ok(*run.attempt.clone())]).collect::<Result<_, _>>()?;
+    let costs_after = all.iter().skip(1).map(|next| next.cost_before_usd).chain([total_usd]);
+    let attempts = all.iter().zip(costs_after).map(|(attempt, after)| RunAttempt {
+        commit: attempt.commit.clone(),
+        check: attempt.check.clone(),
+        cost_usd: dollars(((after - attempt.cost_before_usd) * 1e6).round() as u64),
+    });
+    Ok(attempts.collect())
+}
+
+fn other_work(run: &StoredRun) -> Vec<OtherWork> {
+    let Some(save) = &run.progress.save else { return Vec::new() };
+    let others = save.others.iter().map(|(name, commit)| OtherWork {
+        branch: other_branch(&run.branch(), name),
+        commit: commit.clone(),
+        is_candidate: save.notes.contains(&Note::Candidate(name.clone())),
+    });
+    others.collect()
+}
+
+/// For a run that has a check, and has ended without running it.
+fn skipped_check(run: &StoredRun) -> Option<Check> {
+    let attempt = &run.attempt;
+    let output = match (&attempt.save_error, &attempt.inspection_error) {
+        (Some(_), _) => "its work could not be saved",
+        (_, Some(error)) => error,
+        _ => "the run ended before its check",
+    };
+    let command = run.plan.request.check.clone().filter(|_| run.state == RunState::Ended)?;
+    Some(Check { command, passed: false, exit_code: None, output: output.to_owned() })
+}
+
+pub async fn of(app: &App, user: &User, run: &StoredRun) -> Result<Report> {
+    let mut summary = Summary::default();
+    let mut contacts = Vec::new();
+    let mut is_open = false;
+    if let Some(session) = run.session {
+        let filter = EventFilter {
+            session: Some(session.to_string()),
+            own: Some(true),
+            ..EventFilter::default()
+        };
+        summary =
+            summary::of(&app.db, &Search::new(&app.db, user, filter).await?, MAX_LISTED).await?;
+        contacts = contacts::list(&app.db, session, None).await?;
+        is_open = sessions::load(&app.db, session).await?.policy.mode == Mode::Observe;
+    }
+    contacts.retain(|contact| contact.verdict != Verdict::Allowed);
+    let (observed, denied) =
+        contacts.into_iter().partition(|contact| contact.verdict.went_through());
+    summary.destinations.retain(|visited| visited.verdict != Verdict::Denied);
+    // The checkout wrote every file of the repository, so for those only the diff says anything.
+    let is_outside_diff = |path: &str| {
+        path.strip_prefix(REPO)
+            .is_none_or(|rest| rest.starts_with("/.git/") || !rest.starts_with('/'))
+    };
+    let outside = summary.files.into_iter().filter(|file| is_outside_diff(&file.path));
+    let outside = outside
+        .filter_map(|file| Some(RiskyFile { runs_later: file.runs_later?, path: file.path }));
+    let inside =
+        run.progress.current_inspection().into_iter().flat_map(|it| it.risky_files.clone());
+    let mixed = run.progress.save.as_ref().map(Save::mixed).unwrap_or_default();
+    let setup_files = run.progress.setup.iter().flat_map(|setup| setup.files.clone());
+    let setup_files = setup_files.filter(|path| !mixed.contains(&path.as_str())).collect();
+    Ok(Report {
+        run: describe(&mut *app.db.acquire().await?, run).await?,
+        destinations: summary.destinations,
+        denied,
+        is_open,
+        observed,
+        setup_files,
+        secrets: summary.secrets,
+        risky_files: inside.chain(outside).collect(),
+        gaps: summary.gaps,
+    })
+}
+
+/// The saved work, or with `earlier` the save that was kept beside it.
+pub async fn bundle(app: &App, run: &StoredRun, earlier: bool) -> Result<TempPath> {
+    let save = if earlier { &run.progress.earlier_save } else { &run.progress.save };
+    let object = save.as_ref().and_then(|save| save.object.as_ref());
+    match download(app, run, object).await? {
+        Some(file) => Ok(file),
+        None if earlier => Err(no_work(format!("{} has no earlier save", run.name))),
+        None if run.state != RunState::Ended => {
+            Err(no_work(format!("{} has saved no work yet", run.name)))
+        }
+        None => Err(no_result(run)),
+    }
+}
+
+/// A bundle with nothing but the result. A forge keeps every object that it is sent, and a stash may hold
+/// what the set-up left.
+pub async fn result_bundle(app: &App, run: &StoredRun) -> Result<TempPath> {
+    if run.progress.save.as_ref().is_none_or(|save| save.others.is_empty()) {
+        return bundle(app, run, false).await;
+    }
+    let object = run.progress.current_inspection().and_then(|it| it.result_object.as_ref());
+    download(app, run, object).await?.ok_or_else(|| {
+        no_work(format!(
+            "the result of {0} could not be set apart from its other work. `paddock pull {0}`, and push it yourself",
+            run.name
+        ))
+    })
+}
+
+pub async fn diff(app: &App, run: &StoredRun) -> Result<TempPath> {
+    let name = &run.name;
+    let inspection = run.progress.current_inspection();
+    let is_final = run.state == RunState::Ended
+        || (run.state == RunState::Checking && run.attempt.is_inspected);
+    if !is_final {
+        return Err(no_work(format!(
+            "{name} has a diff once it has ended. `paddock pull {name}` gets what has been saved so far"
+        )));
+    }
+    match download(app, run, inspection.and_then(|it| it.object.as_ref())).await? {
+        Some(file) => Ok(file),
+        None if run.progress.head_commit().is_none() => Err(no_result(run)),
+        None if inspection.is_some_and(|it| it.diffstat.files == 0) => Err(no_work(format!(
+            "the commits of {name} leave every file as it was. `paddock pull {name}` gets them"
+        ))),
+        None => Err(no_work(format!(
+            "the diff of {name} is over 64 MiB, or could not be made. `paddock pull {name}` gets its work"
+        ))),
+    }
+}
+
+/// `None` if there is no such object, or it is empty.
+async fn download(app: &App, run: &StoredRun, object: Option<&String>) -> Result<Option<TempPath>> {
+    let Some(object) = object else { return Ok(None) };
+    let file = objects::unless_missing(app.objects.get(&objects::of_run(run.id, object)).await)?;
+    if file.is_none() && !super::load(&app.db, run.id).await?.progress.objects().contains(object) {
+        return Err(super::superseded());
+    }
+    Ok(file.filter(|file| file.metadata().is_ok_and(|file| file.len() > 0)))
+}
+
+/// For an ended run whose result is the base commit, or whose saved result cannot be found.
+pub fn no_result(run: &StoredRun) -> Error {
+    let name = &run.name;
+    let progress = &run.progress;
+    let has_other_work = progress.earlier_save.is_some()
+        || progress.save.as_ref().is_some_and(|it| !it.others.is_empty());
+    no_work(match judge::unsaved_work(run) {
+        _ if progress.head_commit().is_some() => {
+            format!("the work of {name} is missing from the object store")
+        }
+        Some(why) => format!(
+            "the work of {name} could not be saved: {why}. `paddock cp {name}:/workspace .` copies what its session has"
+        ),
+        None if has_other_work => {
+            format!(
+                "{name} has no result, but other work of it was saved. `paddock pull {name}` brings that"
+            )
+        }
+        None => format!("{name} has changed nothing"),
+    })
+}
+
+fn no_work(why: String) -> Error {
+    Error::conflict("no_work", why)
+}

@@ -1,0 +1,298 @@
+//! Accepting a run, or another attempt of one. All that can be known to be wrong is refused here.
+
+use paddock_protocol::{
+    Name, RunId, TeamId,
+    api::{ContinueRun, RunLimits, RunOutcome, RunState, StartRun, User, wire_name},
+    policy::{Repo, Rule},
+    run::profile::Profile,
+    template::{DEV, Definition, Step},
+};
+use sqlx::PgPool;
+
+use super::{
+    Plan, StoredRun,
+    locked::{self, Locked},
+    machine::Event,
+    progress::{Attempt, Progress},
+    request::check,
+};
+use crate::{
+    catalog::{hosts, policies::presets, quotas, run_settings, secrets},
+    error::{Error, Result, if_taken},
+    identity::{self, Action, credentials::hash},
+    platform::{
+        app::App,
+        changes::{Change, announce},
+        objects,
+    },
+    sessions::{
+        self, create,
+        draft::{Draft, generate_name},
+        snapshots,
+    },
+    workflows::builds::agents,
+};
+
+const MAX_WAITING: i64 = 500;
+const DEFAULT_PROMPT: &str = "Carry on where you left off.";
+
+pub async fn start(
+    app: &App,
+    user: &User,
+    mut request: StartRun,
+    idempotency_key: Option<&str>,
+) -> Result<RunId> {
+    let request_hash = hash(&serde_json::to_string(&request)?);
+    let earlier = sqlx::query!(
+        "select id, request_hash from runs where owner_id = $1 and idempotency_key = $2",
+        user.id.0,
+        idempotency_key
+    );
+    if let Some(earlier) = earlier.fetch_optional(&app.db).await? {
+        return create::same_request(&earlier.request_hash, &request_hash)
+            .map(|()| earlier.id.into());
+    }
+    check(&mut request)?;
+    let team = match &request.session.from {
+        Some(from) => {
+            snapshots::find(&app.db, user, from, None, |it| Action::Use(it.team)).await?.team
+        }
+        None => {
+            identity::choose_team(&app.db, user, request.session.team.as_ref(), Action::Use).await?
+        }
+    };
+    let plan = plan(app, user, team, request).await?;
+    let (id, name) = (
+        RunId::generate(),
+        plan.request.session.name.as_ref().map(Name::to_string).unwrap_or_default(),
+    );
+    let attempt = Attempt {
+        number: 1,
+        prompt: plan.request.prompt.clone(),
+        limits: plan.request.limits,
+        ..Attempt::default()
+    };
+
+    let mut tx = app.db.begin().await?;
+    let taken = || {
+        format!(
+            "the team already has a run or session {name}. Choose another name, or run `paddock rm {name}`"
+        )
+    };
+    let team_now = sqlx::query!(
+        r#"select exists (select from sessions where team_id = $1 and name = $2 and goal <> 'deleted') as "has_session!",
+                  (select count(*) from runs where team_id = $1 and state in ('installing', 'queued')) as "waiting!""#,
+        team.0, name,
+    ).fetch_one(&mut *tx).await?;
+    if team_now.has_session {
+        return Err(Error::conflict("name_taken", taken()));
+    } else if team_now.waiting >= MAX_WAITING {
+        return Err(Error::conflict(
+            "queue_full",
+            format!("the team has {MAX_WAITING} runs waiting. Cancel some, or wait"),
+        ));
+    }
+    sqlx::query!(
+        "with run as (
+             insert into runs (id, team_id, owner_id, name, state, plan, progress, idempotency_key, request_hash)
+             values ($1, $2, $3, $4, $5, $6, $7, $8, $9) returning id
+         ) insert into run_attempts select id, 1, $10 from run",
+        id.0, team.0, user.id.0, name,
+        wire_name(&if plan.install.is_some() { RunState::Installing } else { RunState::Queued }),
+        serde_json::to_value(&plan)?,
+        serde_json::to_value(Progress::default())?,
+        idempotency_key, request_hash, serde_json::to_value(attempt)?,
+    ).execute(&mut *tx).await.map_err(if_taken("name_taken", taken()))?;
+    announce(&mut tx, Change::Run(id)).await?;
+    let run = super::load(&mut *tx, id).await?;
+    locked::record(
+        &mut tx,
+        &run,
+        &user.name,
+        "run.start",
+        plan.request.repo.unwrap_or("an uploaded repository".to_owned()),
+    )
+    .await?;
+    tx.commit().await?;
+    Ok(id)
+}
+
+/// Fills in what the request leaves out, so that it means the same when it leaves the queue.
+async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Result<Plan> {
+    if let Some(digest) = request.upload
+        && !app.objects.exists(&objects::upload(team, digest)).await?
+    {
+        return Err(Error::invalid("the repository has not been uploaded. See POST /v1/uploads"));
+    }
+    let profile = match &request.agent {
+        Some(agent) => Some(run_settings::profile(&app.db, team, agent).await?),
+        None => None,
+    };
+    let secret =
+        profile.as_ref().map(|profile| profile.secret_for(request.model.as_deref())).transpose();
+    let secret = secret.map_err(|_| Error::invalid("this agent needs `--model PROVIDER/MODEL`"))?;
+    check_metered(&app.db, team, secret.as_ref(), &request.limits).await?;
+    let is_for_repo = |stored: &secrets::StoredSecret| {
+        stored.secret.name == "github"
+            && request.upload.is_none()
+            && request.repo.as_ref().is_some_and(|repo| stored.goes_to(repo))
+    };
+    let github = secrets::list(&app.db, team)
+        .await?
+        .into_iter()
+        .find(is_for_repo)
+        .and_then(|stored| stored.secret.name.parse().ok());
+
+    secrets::ids(&mut *app.db.acquire().await?, team, &request.check_secrets).await?;
+
+    let session = &mut request.session;
+    session.secrets.extend(secret.clone().into_iter().chain(github));
+    session.name = session.name.take().or_else(|| generate_name("run").parse().ok());
+    let package = profile
+        .as_ref()
+        .and_then(|profile| profile.package.as_ref())
+        .filter(|_| session.from.is_none());
+    if package.is_some() && session.template.is_none() {
+        session.template = DEV.parse().ok();
+    }
+    let (draft, from) = create::draft(app, user, session).await?;
+    draft.settings.access.effective(&mut *app.db.acquire().await?, team).await?;
+    check_size(&app.db, &draft).await?;
+    quotas::check_size(&app.db, team, draft.size).await?;
+    session.team = sqlx::query_scalar!("select name from teams where id = $1", team.0)
+        .fetch_one(&app.db)
+        .await?
+        .parse()
+        .ok();
+    session.from = from.map(|(snapshot, _)| snapshot.to_string());
+    (session.cpus, session.memory_mib, session.disk_mib) =
+        (Some(draft.size.cpus), Some(draft.size.memory), Some(draft.size.disk));
+
+    let install = match (package, &request.agent) {
+        (Some(package), Some(agent)) => {
+            let definition = installation(package, &draft, session.template.clone())?;
+            presets::expand(&mut *app.db.acquire().await?, &definition.presets).await?;
+            let inputs = format!("{package} {:?} {}", draft.origin.image, draft.size.disk);
+            session.template = Some(agents::name(agent, &inputs)?);
+            Some(definition)
+        }
+        _ => None,
+    };
+    // These values are sealed.
+    session.env = draft.settings.env;
+    let prepared_setup = sqlx::query_scalar!(
+        "select coalesce(plan #>> '{request,setup}', plan ->> 'prepared_setup') from runs
+         where team_id = $1 and progress ->> 'snapshot' = $2",
+        team.0,
+        session.from,
+    );
+    let prepared_setup = prepared_setup.fetch_optional(&app.db).await?.flatten();
+    Ok(Plan { request, profile, secret, install, prepared_setup })
+}
+
+fn installation(package: &str, draft: &Draft, from: Option<Name>) -> Result<Definition> {
+    let run = format!(
+        "npm install --global --no-audit --no-fund --cache /tmp/npm {package} && rm -rf /tmp/npm"
+    );
+    Ok(Definition {
+        from,
+        cpus: Some(draft.size.cpus),
+        memory: Some(draft.size.memory),
+        disk: Some(draft.size.disk),
+        presets: vec!["npm".parse().map_err(Error::internal)?],
+        steps: vec![Step { run: Some(run), ..Step::default() }],
+        ..Definition::default()
+    })
+}
+
+/// A budget that nothing enforces is worse than none.
+async fn check_metered(
+    db: &PgPool,
+    team: TeamId,
+    secret: Option<&Name>,
+    limits: &RunLimits,
+) -> Result<()> {
+    let Some(name) = secret.filter(|_| limits.budget_usd.is_some()) else { return Ok(()) };
+    let prices = run_settings::prices(db, team).await?;
+    let is_metered = |rule: &&Rule| {
+        prices.destinations.contains(rule)
+            || rule
+                .to_string()
+                .split(':')
+                .next()
+                .and_then(|name| name.parse().ok())
+                .is_some_and(|it| prices.meters(&it))
+    };
+    match secrets::find(db, team, name).await?.secret.to.iter().find(|rule| !is_metered(rule)) {
+        Some(rule) => Err(Error::invalid(format!(
+            "calls to {rule} are not metered, so a budget would not hold. Add it to `destinations` with `paddock prices`"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// A run that no host could ever hold would block the queue.
+async fn check_size(db: &PgPool, draft: &Draft) -> Result<()> {
+    let (hosts, size) = (hosts::list(&mut *db.acquire().await?).await?, draft.size);
+    let fits = |room: &paddock_protocol::Resources| {
+        room.cpus >= size.cpus && room.memory >= size.memory && room.disk >= size.disk
+    };
+    match hosts.iter().any(|host| fits(&host.capacity)) {
+        true => Ok(()),
+        false => Err(Error::conflict(
+            "no_capacity",
+            format!("no host is large enough for {size}. See `paddock host ls`"),
+        )),
+    }
+}
+
+impl StoredRun {
+    /// A repository that was uploaded needs no way to its origin.
+    pub(super) fn cloned_repo(&self) -> Option<Repo> {
+        let repo = self.plan.request.repo.as_ref().filter(|_| self.plan.request.upload.is_none());
+        repo?.parse().ok()
+    }
+
+    pub(super) fn profile(&self) -> Option<&Profile> {
+        self.plan.profile.as_ref()
+    }
+}
+
+pub async fn continue_run(db: &PgPool, user: &User, id: RunId, request: ContinueRun) -> Result<()> {
+    request.check().map_err(Error::invalid)?;
+    let ContinueRun { prompt, limits } = request;
+    let known = super::load(db, id).await?;
+    check_metered(db, known.team, known.plan.secret.as_ref(), &limits).await?;
+    let mut locked = Locked::take(db, id).await?;
+    let (run, refuse) =
+        (&mut locked.run, |why: String| Err(Error::conflict("not_continuable", why)));
+    let (name, before) = (run.name.clone(), run.attempt.clone());
+    if run.state != RunState::Ended {
+        return refuse(format!("{name} has not ended. `paddock cancel {name}` ends it"));
+    } else if run.progress.base_commit.is_none() {
+        return refuse(format!(
+            "{name} ended before it was set up. Start it again with `paddock run`"
+        ));
+    } else if sessions::load(&mut *locked.tx, run.session()?).await?.goal
+        == paddock_protocol::host_link::Goal::Deleted
+    {
+        return refuse(format!(
+            "the session of {name} has been deleted. `paddock pull {name}`, and start a new run from that"
+        ));
+    } else if matches!(before.verdict, Some((RunOutcome::OverBudget, _)))
+        && limits.budget_usd <= before.limits.budget_usd
+    {
+        return refuse(format!(
+            "{name} has used up its budget. Give a higher total with `--budget`"
+        ));
+    }
+    let limits = limits.or(RunLimits { until: None, ..before.limits });
+    let prompt = prompt.or(if run.progress.has_history && run.profile().is_some() {
+        Some(DEFAULT_PROMPT.to_owned())
+    } else {
+        before.prompt
+    });
+    locked.apply(Event::Continued { prompt, limits }).await?;
+    locked.record(&user.name, "run.continue", format!("attempt {}", before.number + 1)).await?;
+    locked.commit().await
+}

@@ -1,0 +1,197 @@
+//! Independent verification. Each check runs in a fresh session from the snapshot that was taken before
+//! the agent started, and gets nothing of the agent's but its commits.
+
+mod repository;
+
+use std::{sync::Arc, time::Duration};
+
+use paddock_protocol::{
+    SessionId,
+    api::{Check, RiskyFile, RunOutcome},
+    guest::Process,
+};
+use sqlx::{AssertSqlSafe, PgPool};
+use tokio::{task::spawn_blocking, time::timeout};
+
+use self::repository::Repository;
+use super::{
+    helper,
+    save::{self, manifest},
+};
+use crate::{
+    error::{Error, Result},
+    platform::app::App,
+    sessions,
+    trail::search::RUNS_LATER,
+    workflows::{
+        runs::{
+            REPO, StoredRun,
+            driver::{unless_retriable, unless_worth_waiting},
+            guest::Guest,
+            log,
+            machine::{Event, Subject},
+            progress::Inspection,
+            protected::{self, Change, Examination, Rules},
+            watch,
+        },
+        shell::strict,
+    },
+};
+
+const DEFAULT_TIMEOUT_SECONDS: u32 = 3600;
+/// For git's part of a step.
+const GIT_LIMIT: Duration = Duration::from_secs(900);
+const MAX_RISKY_FILES: i64 = 200;
+
+/// Works out the diff, and what the work does to the tests.
+pub async fn inspect(app: &Arc<App>, run: &StoredRun) -> Result<()> {
+    let inspection = match run.progress.head_commit() {
+        Some(commit) => unless_worth_waiting(run, inspect_commit(app, run, commit).await)?,
+        None => Ok(Inspection::default()),
+    };
+    run.store(app, Event::Inspected(inspection)).await
+}
+
+async fn inspect_commit(app: &Arc<App>, run: &StoredRun, commit: &str) -> Result<Inspection> {
+    let checker = helper::start_checker(app, run, GIT_LIMIT).await?;
+    within_git_limit(async {
+        let repository = Repository::with_work(app, run, checker).await?;
+        let (changes, rules) = repository.changes(commit).await?;
+        // Too large a diff is no reason not to check the work, which can still be pulled.
+        let object = match unless_retriable(repository.diff(commit).await)? {
+            Ok(diff) => Some(run.put_object(app, "diff", &diff).await?),
+            Err(_) => None,
+        };
+        let mut result_object = None;
+        if run.progress.save.as_ref().is_some_and(|save| !save.others.is_empty()) {
+            result_object = Some(run.put_object(app, "result", &repository.bundle().await?).await?);
+        }
+        let paths = changes.iter().map(|it| format!("/{}", it.name())).collect();
+        Ok(Inspection {
+            commit: Some(commit.to_owned()),
+            diffstat: repository.diffstat(commit).await?,
+            risky_files: risky_files(&app.db, paths).await?,
+            object,
+            result_object,
+            tests: examine(rules, changes).await?.findings,
+        })
+    })
+    .await
+}
+
+/// The guest decides how much there is to read.
+async fn examine(rules: Rules, changes: Vec<Change>) -> Result<Examination> {
+    spawn_blocking(move || protected::examine(&rules, &changes)).await.map_err(Error::internal)
+}
+
+async fn risky_files(db: &PgPool, paths: Vec<String>) -> Result<Vec<RiskyFile>> {
+    let query = format!(
+        "select * from (select substr(path, 2), {RUNS_LATER} as sort from unnest($1) as path) files where sort is not null limit $2"
+    );
+    let risky: Vec<(String, String)> = sqlx::query_as(AssertSqlSafe(query))
+        .bind(paths)
+        .bind(MAX_RISKY_FILES)
+        .fetch_all(db)
+        .await?;
+    Ok(risky.into_iter().map(|(path, runs_later)| RiskyFile { path, runs_later }).collect())
+}
+
+pub async fn run(app: &Arc<App>, run: &StoredRun, subject: Subject) -> Result<()> {
+    let command = run.plan.request.check.clone().unwrap_or_default();
+    let mut setup_failure = None;
+    let ended = async {
+        // The set-up may run again, and has as long as the check.
+        let time = 2 * (GIT_LIMIT + Duration::from_secs(timeout_seconds(run).into()));
+        let checker = helper::start_checker(app, run, time).await?;
+        if let Some(commit) = run.progress.head_commit().filter(|_| subject != Subject::Base) {
+            setup_failure = put_in_place(app, run, checker, commit, subject).await?;
+        }
+        let heading = match subject {
+            Subject::Work => "check",
+            Subject::WorkWithBaseTests => "check, with the base's tests",
+            Subject::Base => "check, on the base commit",
+        };
+        run_script(app, run, checker, ("check", heading), &command).await
+    };
+    let (exit_code, output) = match unless_worth_waiting(run, ended.await)? {
+        Ok((exit_code, output)) => (Some(exit_code), output),
+        Err(why) => (None, why),
+    };
+    let check = Check { command, passed: exit_code == Some(0), exit_code, output };
+    run.store(app, Event::Checked { subject, check, setup_failure }).await
+}
+
+/// Checks out what is to be checked, and runs the set-up again if the dependencies have changed. Returns
+/// the last lines of that set-up, if it failed.
+async fn put_in_place(
+    app: &Arc<App>,
+    run: &StoredRun,
+    checker: SessionId,
+    commit: &str,
+    subject: Subject,
+) -> Result<Option<String>> {
+    let record = save::setup_record(app, run).await?;
+    let setup_files = manifest::recorded_files(&record).collect();
+    let (repository, target, rules, changes_dependencies) = within_git_limit(async {
+        let repository = Repository::with_work(app, run, checker).await?;
+        let (changes, rules) = repository.changes(commit).await?;
+        let changes_dependencies =
+            changes.iter().any(|it| protected::lists_dependencies(&it.name()));
+        let target = match subject {
+            Subject::WorkWithBaseTests => {
+                repository
+                    .restore(commit, &examine(rules.clone(), changes).await?.restorations)
+                    .await?
+            }
+            _ => commit.to_owned(),
+        };
+        Ok((repository, target, rules, changes_dependencies))
+    })
+    .await?;
+    let check_out = |target, rules: Option<&Rules>| {
+        within_git_limit(repository.check_out(target, &setup_files, rules.cloned()))
+    };
+    let setup = run.plan.request.setup.as_ref().or(run.plan.prepared_setup.as_ref());
+    let Some(setup) = setup.filter(|_| changes_dependencies) else {
+        return check_out(&target, None).await.map(|()| None);
+    };
+    check_out(commit, None).await?;
+    let (exit_code, output) =
+        run_script(app, run, checker, ("setup-again", "setup, again"), setup).await?;
+    // The set-up has run the agent's code, which may have changed any file.
+    check_out(&target, Some(&rules)).await?;
+    Ok((exit_code != 0).then_some(output))
+}
+
+/// Returns the script's exit status and its last lines, or fails if it did not run to its end.
+async fn run_script(
+    app: &Arc<App>,
+    run: &StoredRun,
+    checker: SessionId,
+    (job, heading): (&str, &str),
+    text: &str,
+) -> Result<(u8, String)> {
+    let seconds = timeout_seconds(run);
+    let process =
+        Process { cwd: Some(REPO.to_owned()), timeout_seconds: Some(seconds), ..strict(text) };
+    let guest = Guest::new(app, run, checker);
+    match watch::unless_cut_off(app, run, checker, guest.job(job, heading, process, "")).await? {
+        Ok(ending)
+            if !ending.timed_out && sessions::load(&app.db, checker).await?.cutoff.is_none() =>
+        {
+            Ok((ending.exit_code, log::last_lines(&log::tail(&app.db, run.id).await?)))
+        }
+        Ok(_) | Err((RunOutcome::TimedOut, _)) => {
+            Err(Error::invalid(format!("the check took more than {seconds} s")))
+        }
+        Err((_, why)) => Err(Error::invalid(why)),
+    }
+}
+
+async fn within_git_limit<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(GIT_LIMIT, work).await.map_err(|_| Error::invalid("applying the work took too long"))?
+}
+
+fn timeout_seconds(run: &StoredRun) -> u32 {
+    run.attempt.limits.check_timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS)
+}

@@ -1,0 +1,242 @@
+//! Git in a check's VM. Until something is checked out, the agent's hooks and attributes have no say.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use futures_util::stream;
+use paddock_protocol::{SessionId, api::Diffstat, guest::Process, run::saved::WORK_REF};
+use tempfile::TempPath;
+
+use crate::{
+    error::{Error, Result},
+    platform::{app::App, objects},
+    workflows::{
+        runs::{
+            REPO, StoredRun,
+            guest::{Guest, MAX_ANSWER_BYTES, input},
+            protected::{self, Change, Entry, Restoration, Rules},
+            steps::save::{MAX_BUNDLE_BYTES, commit_id},
+        },
+        shell::script,
+    },
+};
+
+const MAX_DIFF_BYTES: usize = 64 << 20;
+/// A larger file is not read for its tests, and neither is any once the answer would be too long.
+const MAX_READ_BYTES: usize = 2 << 20;
+
+pub struct Repository<'a> {
+    app: &'a App,
+    run: &'a StoredRun,
+    guest: Guest<'a>,
+    base: &'a str,
+}
+
+fn git(line: &str, arguments: &[&str]) -> Process {
+    let text = format!(
+        r#"set -e; cd {REPO}; git() {{ command git -c core.hooksPath=/dev/null -c core.bigFileThreshold=16m "$@"; }}; {line}"#
+    );
+    script(&text, arguments)
+}
+
+fn fields(output: &[u8]) -> impl Iterator<Item = &[u8]> {
+    output.split(|byte| *byte == 0).filter(|field| !field.is_empty())
+}
+
+fn joined<'a>(paths: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
+    paths.flat_map(|path| [path, b"\0"]).flatten().copied().collect()
+}
+
+impl<'a> Repository<'a> {
+    /// Fetches the run's result, unless that has been done.
+    pub async fn with_work(
+        app: &'a Arc<App>,
+        run: &'a StoredRun,
+        checker: SessionId,
+    ) -> Result<Self> {
+        let guest = Guest::new(app, run, checker);
+        let save = run.progress.save.as_ref();
+        let saved = save.and_then(|save| save.object.as_ref().zip(save.commit.as_ref()));
+        let (object, commit) = saved.ok_or_else(|| Error::internal("the run has no result"))?;
+        if !run.attempt.is_helper_clean {
+            let fetch = git(
+                r#"cat >.git/work.bundle; git fetch --quiet --no-tags --no-recurse-submodules .git/work.bundle "+$1:$1"
+                   rm .git/work.bundle; test "$(git rev-parse "$1")" = "$2" "#,
+                &[WORK_REF, commit],
+            );
+            guest.text(fetch, app.objects.read(&objects::of_run(run.id, object)).await?).await?;
+        }
+        Ok(Self { app, run, guest, base: run.progress.base_commit.as_deref().unwrap_or_default() })
+    }
+
+    async fn ask(&self, line: &str, arguments: &[&str]) -> Result<Vec<u8>> {
+        self.guest.bytes(git(line, arguments), stream::empty()).await
+    }
+
+    pub async fn diffstat(&self, commit: &str) -> Result<Diffstat> {
+        let mut stat = Diffstat::default();
+        for entry in
+            fields(&self.ask(r#"git diff-tree -r --numstat -z "$@""#, &[self.base, commit]).await?)
+        {
+            let entry = String::from_utf8_lossy(entry);
+            // A binary file has dashes for its counts.
+            let mut counts =
+                entry.split('\t').map(|digits| u64::from(digits.parse::<u32>().unwrap_or(0)));
+            stat.files += 1;
+            stat.insertions += counts.next().unwrap_or(0);
+            stat.deletions += counts.next().unwrap_or(0);
+        }
+        Ok(stat)
+    }
+
+    pub async fn diff(&self, commit: &str) -> Result<TempPath> {
+        let diff = git(r#"git diff-tree -r --patch --binary -M "$@""#, &[self.base, commit]);
+        self.app
+            .objects
+            .draft(self.guest.output(diff, stream::empty(), MAX_DIFF_BYTES).await?)
+            .await
+    }
+
+    pub async fn bundle(&self) -> Result<TempPath> {
+        let create = git(r#"git bundle create --quiet - "$1" "^$2""#, &[WORK_REF, self.base]);
+        self.app
+            .objects
+            .draft(self.guest.output(create, stream::empty(), MAX_BUNDLE_BYTES).await?)
+            .await
+    }
+
+    /// What `commit` changes, with the text of the files that may define tests, and the rules for those.
+    pub async fn changes(&self, commit: &str) -> Result<(Vec<Change>, Rules)> {
+        let raw = self.ask(r#"git diff-tree -r -z "$@""#, &[self.base, commit]).await?;
+        let mut changes = Change::parse_all(fields(&raw));
+        let mut rules = Rules::new(&self.run.plan.request)?;
+        let name_in_base = |path: &String| format!("{}:{path}", self.base);
+        let scripts = rules.scripts_to_read();
+        let relevant = changes.iter().filter(|change| protected::is_worth_reading(&change.name()));
+        let ids = relevant
+            .flat_map(|change| [&change.old, &change.new])
+            .flatten()
+            .map(|it| it.id.clone());
+        let texts = self.read(scripts.iter().map(name_in_base).chain(ids).collect()).await?;
+        for path in scripts {
+            if let Some(text) = texts.get(&name_in_base(&path)) {
+                rules.learn(&path, text);
+            }
+        }
+        for entry in
+            changes.iter_mut().flat_map(|change| [&mut change.old, &mut change.new]).flatten()
+        {
+            entry.text = texts.get(&entry.id).cloned();
+        }
+        Ok((changes, rules))
+    }
+
+    /// The text of those of these objects that are files and not too large.
+    async fn read(&self, names: Vec<String>) -> Result<HashMap<String, String>> {
+        let lines = |names: &[&String]| {
+            input(names.iter().map(|name| format!("{name}\n")).collect::<String>())
+        };
+        let sizes = git("git cat-file --batch-check='%(objecttype) %(objectsize)'", &[]);
+        let sizes = self.guest.text(sizes, lines(&Vec::from_iter(&names))).await?;
+        let mut room = MAX_ANSWER_BYTES;
+        let (names, sizes): (Vec<&String>, Vec<usize>) = names
+            .iter()
+            .zip(sizes.lines())
+            .filter_map(|(name, line)| {
+                let size = line
+                    .strip_prefix("blob ")?
+                    .parse::<usize>()
+                    .ok()
+                    .filter(|it| *it <= MAX_READ_BYTES)?;
+                room = room.checked_sub(size + 3)?;
+                Some((name, size))
+            })
+            .unzip();
+        let contents = self.guest.bytes(git("git cat-file --batch=:", &[]), lines(&names)).await?;
+        let mut rest = &contents[..];
+        let mut texts = HashMap::new();
+        for (name, size) in names.into_iter().zip(sizes) {
+            // Each has the line `:` before it, and a line end after it.
+            let cut = rest.split_at_checked(size + 3);
+            let (object, after) = cut.ok_or_else(|| Error::invalid("git cut a file short"))?;
+            texts.insert(name.clone(), String::from_utf8_lossy(&object[2..2 + size]).into_owned());
+            rest = after;
+        }
+        Ok(texts)
+    }
+
+    /// Makes a commit on top of `commit` with these files put back, and returns its id.
+    pub async fn restore(&self, commit: &str, restorations: &[Restoration]) -> Result<String> {
+        let import =
+            git("git fast-import --quiet --force; git rev-parse refs/paddock/restored", &[]);
+        let id = self.guest.text(import, input(import_stream(commit, restorations))).await?;
+        commit_id(id.trim())
+    }
+
+    /// Makes the files those of `target`. What the first set-up changed stays, unless `target` changes
+    /// it too. With `rules`, untracked files that they protect are removed.
+    pub async fn check_out(
+        &self,
+        target: &str,
+        setup_files: &HashSet<&[u8]>,
+        rules: Option<Rules>,
+    ) -> Result<()> {
+        let changed =
+            self.ask(r#"git diff-tree -r -z --name-only "$@""#, &[self.base, target]).await?;
+        let changed: HashSet<&[u8]> = fields(&changed).collect();
+        let must_match = |path: &&[u8]| changed.contains(path) || !setup_files.contains(path);
+
+        let reset = r#"git update-ref "refs/heads/$2" "$1"; git symbolic-ref HEAD "refs/heads/$2"
+            git diff-index --cached -z --name-only --diff-filter=A "$1"
+            git diff-tree -r -z --name-only --diff-filter=D "$3" "$1"
+            rm -f .git/index; git read-tree "$1""#;
+        let dropped = self.ask(reset, &[target, &self.run.branch(), self.base]).await?;
+        let untracked = match rules {
+            Some(_) => self.ask("git ls-files -z --others --exclude-standard", &[]).await?,
+            None => Vec::new(),
+        };
+        let is_protected = |path: &&[u8]| {
+            rules.as_ref().is_some_and(|it| it.protects(&String::from_utf8_lossy(path)))
+        };
+        let unwanted =
+            fields(&dropped).chain(fields(&untracked).filter(is_protected)).filter(must_match);
+        self.guest.text(git(REMOVE, &[]), input(joined(unwanted))).await?;
+
+        let stale = self
+            .ask(
+                "git update-index -q --refresh >/dev/null || true; git diff-files -z --name-only",
+                &[],
+            )
+            .await?;
+        let write = git("git checkout-index --force --index -z --stdin", &[]);
+        self.guest.text(write, input(joined(fields(&stale).filter(must_match)))).await.map(drop)
+    }
+}
+
+/// Removes the paths on its input, and the folders that this leaves empty.
+const REMOVE: &str = r#"/run/paddock/toolbox/usr/bin/busybox xargs -0 -r sh -c '
+    for path; do rm -rf -- "$path"; rmdir -p -- "${path%/*}" 2>/dev/null || true; done' remove"#;
+
+/// The input for `git fast-import`. Removals come first, since a file may take a folder's place.
+fn import_stream(parent: &str, restorations: &[Restoration]) -> Vec<u8> {
+    let subject = "Put back the base's tests";
+    let mut stream = format!(
+        "commit refs/paddock/restored\ncommitter Paddock run <run@paddock.invalid> 0 +0000\ndata {}\n{subject}\nfrom {parent}\n",
+        subject.len()
+    );
+    let (removed, written): (Vec<_>, Vec<_>) =
+        restorations.iter().partition(|it| it.entry.is_none());
+    for Restoration { path, entry } in removed.into_iter().chain(written) {
+        let path: String = path.iter().map(|byte| format!("\\{byte:03o}")).collect();
+        stream += &match entry {
+            None => format!("D \"{path}\"\n"),
+            Some(Entry { mode, text: Some(text), .. }) => {
+                format!("M {mode} inline \"{path}\"\ndata {}\n{text}\n", text.len())
+            }
+            Some(Entry { mode, id, text: None }) => format!("M {mode} {id} \"{path}\"\n"),
+        };
+    }
+    stream.into_bytes()
+}

@@ -1,0 +1,138 @@
+//! Short-lived sessions that do for a run what its agent's VM cannot be trusted with, or cannot do. Each
+//! serves one step. A step that is cut short starts again in a new one.
+
+use std::time::Duration;
+
+use paddock_protocol::{
+    SessionId,
+    api::{CreateSession, SessionState, User},
+    host_link::Goal,
+    run::Supervision,
+};
+
+use crate::{
+    catalog::secrets,
+    error::{Error, Result},
+    identity,
+    platform::{app::App, clock},
+    sessions::{
+        self, Stored, access,
+        create::{self, create_with},
+        draft::Settings,
+        lifecycle, restored,
+        snapshots::outcomes,
+    },
+    workflows::runs::{ACTOR, StoredRun, machine::Event, until_running},
+};
+
+/// For one attempt. Only a step that fails again and again comes near this.
+const MAX_HELPERS: u32 = 100;
+/// A helper that no run remembers, because its server died while making it, is deleted after this long.
+const RESCUE_LIFETIME: Duration = Duration::from_secs(3600);
+
+/// A session from the snapshot that was taken before the agent started. It has the run's policy, none of
+/// its secrets but those for the check, and `time` until its host ends it.
+pub async fn start_checker(app: &App, run: &StoredRun, time: Duration) -> Result<SessionId> {
+    let checker = match run.attempt.helper {
+        Some(clean) => clean,
+        None => create_checker(app, run).await?,
+    };
+    let mut locked = run.lock(&app.db).await?;
+    locked.apply(Event::HelperStarted(checker)).await?;
+    locked.commit().await?;
+
+    let mut locked = run.lock(&app.db).await?;
+    // With the server away for long, its host has paused it.
+    let goal = lifecycle::lock(&mut locked.tx, checker).await?.is_held.then_some(Goal::Running);
+    locked.supervise(checker, goal, |run| run.deadline = Some(clock::now() + time)).await?;
+    locked.commit().await?;
+    // The run's rules may have changed while its checker was being made.
+    let mut tx = app.db.begin().await?;
+    access::hold(&mut tx).await?;
+    access::share_with_check(&mut tx, run.session()?).await?;
+    tx.commit().await?;
+    until_running(app, checker).await.map(|_| checker)
+}
+
+async fn create_checker(app: &App, run: &StoredRun) -> Result<SessionId> {
+    let parent = until_room_is_free(app, run).await?;
+    let count = format!("{}-{}", run.attempt.number, run.attempt.helpers_started + 1);
+    let request = CreateSession {
+        name: format!("check-{}-{count}", &run.id.to_string()[28..]).parse().ok(),
+        from: run.progress.snapshot.map(|snapshot| snapshot.to_string()),
+        ..CreateSession::default()
+    };
+    let names = &run.plan.request.check_secrets;
+    let granted = secrets::ids(&mut *app.db.acquire().await?, run.team, names).await?;
+    let supervision = Supervision {
+        jobs: run.job_prefix(),
+        deadline: Some(clock::now() + lifecycle::SETTLE_LIMIT),
+        stall_seconds: None,
+        budget: None,
+        prices: Default::default(),
+        is_sealed: false,
+    };
+    let key = format!("check {} {count}", run.id);
+    let owner = owner(app, run).await?;
+    // The lock keeps a server that has lost its lease from making a session.
+    let _locked = run.lock(&app.db).await?;
+    create_with(app, &owner, request, Some(&key), |settings| {
+        *settings = Settings {
+            request: settings.request.take(),
+            run: Some(supervision),
+            fork_of: None,
+            is_passing: true,
+            idle_seconds: None,
+            expires_at: None,
+            checkpoint_seconds: None,
+            ..Settings::inherited_from(&parent)
+        };
+        settings.access.secrets = granted.into_iter().collect();
+        settings.access.never_pushes = true;
+    })
+    .await
+}
+
+/// A `base` session with no network, and a copy of the run's disk at `/rescue`.
+pub async fn start_rescuer(app: &App, run: &StoredRun) -> Result<SessionId> {
+    let parent = until_room_is_free(app, run).await?;
+    let owner = owner(app, run).await?;
+    let mut locked = run.lock(&app.db).await?;
+    let rescue = create::rescue_with(app, &owner, parent.session.id, None, |draft| {
+        draft.size.cpus = 1;
+        draft.size.memory = draft.size.memory.min(parent.session.size.memory);
+        draft.settings.is_passing = true;
+        draft.settings.expires_at = Some(clock::now() + RESCUE_LIFETIME);
+    });
+    let (snapshot, rescuer) = rescue.await?;
+    locked.apply(Event::HelperStarted(rescuer)).await?;
+    locked.commit().await?;
+    outcomes::wait(app, parent.session.id, snapshot.0, "snapshot_failed").await?;
+    until_running(app, rescuer).await.map(|_| rescuer)
+}
+
+/// The run's owner may have left its team, and the work is saved and checked all the same.
+async fn owner(app: &App, run: &StoredRun) -> Result<User> {
+    Ok(User { admin: true, ..identity::load_user(&app.db, run.owner).await? })
+}
+
+/// A helper takes the memory that the agent's session gives up. Returns that session.
+async fn until_room_is_free(app: &App, run: &StoredRun) -> Result<Stored> {
+    if run.attempt.helpers_started >= MAX_HELPERS {
+        return Err(Error::invalid(format!(
+            "it was started {MAX_HELPERS} times, and never came to an end"
+        )));
+    }
+    let has_let_go =
+        |it: &Stored| it.session.state != SessionState::Pausing || !it.session.host_online;
+    let parent = sessions::wait(app, run.session()?, lifecycle::SETTLE_LIMIT, has_let_go).await?;
+    restored::require_current(&mut *app.db.acquire().await?, &parent).await?;
+    Ok(parent)
+}
+
+pub async fn dismiss(app: &App, run: &StoredRun, helper: SessionId) -> Result<()> {
+    let mut locked = run.lock(&app.db).await?;
+    lifecycle::halt_within(&mut locked.tx, ACTOR, helper, Goal::Deleted).await?;
+    locked.apply(Event::HelperDismissed).await?;
+    locked.commit().await
+}

@@ -1,0 +1,132 @@
+//! The steps before the agent starts.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::stream;
+use paddock_protocol::{SnapshotId, api::BuildState, guest::Process, run::SNAPSHOT_LABEL};
+use tokio::time::sleep;
+
+use super::save;
+use crate::{
+    error::{Error, Result},
+    platform::{app::App, objects},
+    sessions::{
+        lifecycle,
+        snapshots::{self, Purpose, outcomes},
+    },
+    workflows::{
+        builds::agents,
+        runs::{
+            REPO, StoredRun, driver::unless_retriable, guest::Guest, log, machine::Event,
+            until_running,
+        },
+        shell::{script, strict, syntax_check},
+    },
+};
+
+const BUILD_POLL: Duration = Duration::from_millis(500);
+const UPLOAD: &str = "/workspace/.uploaded.bundle";
+
+pub async fn install(app: &Arc<App>, run: &StoredRun) -> Result<()> {
+    let name = run.plan.request.session.template.clone();
+    let name = name.ok_or_else(|| Error::internal("the run has no template"))?;
+    let mut awaited = None;
+    loop {
+        let template = agents::find(&app.db, run.team, &name).await?;
+        if template.as_ref().is_some_and(|template| template.built_at.is_some()) {
+            return run.store(app, Event::Installed).await;
+        }
+        match template.and_then(|template| template.last_build) {
+            Some(build) if build.state == BuildState::Building => awaited = Some(build.id),
+            Some(build) if awaited == Some(build.id) => {
+                let cause = build.error.unwrap_or_default();
+                return Err(Error::invalid(format!(
+                    "the agent could not be installed: {cause}. See `paddock template logs {name}`"
+                )));
+            }
+            _ => {
+                let definition = run.plan.install.clone();
+                let definition =
+                    definition.ok_or_else(|| Error::internal("the run has nothing to install"))?;
+                match agents::install(app.clone(), run.team, name.clone(), definition).await {
+                    Err(error) if error.code() == "busy" => {}
+                    started => awaited = Some(started?),
+                }
+            }
+        }
+        sleep(BUILD_POLL).await;
+    }
+}
+
+pub async fn clone(app: &Arc<App>, run: &StoredRun) -> Result<()> {
+    let request = &run.plan.request;
+    let guest = Guest::new(app, run, run.session()?);
+    until_running(app, run.session()?).await?;
+    let (source, base) = match request.upload {
+        Some(upload) if run.attempt.job.is_none() => {
+            let content = app.objects.read(&objects::upload(run.team, upload)).await?;
+            guest.text(script(r#"cat >"$1""#, &[UPLOAD]), content).await.map(|_| (UPLOAD, None))?
+        }
+        Some(_) => (UPLOAD, None),
+        None => (request.repo.as_deref().unwrap_or_default(), request.base.as_deref()),
+    };
+    let start = base.map_or("HEAD".to_owned(), |base| format!("refs/heads/{base}"));
+    let process = script(include_str!("clone.sh"), &[REPO, source, &start, &run.branch()]);
+    let ending = guest.job("clone", "clone", process, "").await?;
+    require_success(app, run, "the clone", ending.exit_code).await?;
+    run.store(app, Event::Cloned).await
+}
+
+pub async fn read_base(app: &Arc<App>, run: &StoredRun) -> Result<()> {
+    let guest = Guest::new(app, run, run.session()?);
+    let head =
+        guest.text(script(r#"git -C "$1" rev-parse HEAD"#, &[REPO]), stream::empty()).await?;
+    run.store(app, Event::BaseRead(save::commit_id(head.trim())?)).await
+}
+
+pub async fn set_up(app: &Arc<App>, run: &StoredRun) -> Result<()> {
+    let guest = Guest::new(app, run, run.session()?);
+    // Otherwise a slip in the check would show only in the morning.
+    if let Some(text) = &run.plan.request.check
+        && let Err(why) = unless_retriable(guest.text(syntax_check(text), stream::empty()).await)?
+    {
+        return Err(Error::invalid(format!("the check is not a valid script: {why}")));
+    }
+    if let Some(text) = &run.plan.request.setup {
+        let ending = guest
+            .job("setup", "setup", Process { cwd: Some(REPO.to_owned()), ..strict(text) }, "")
+            .await?;
+        require_success(app, run, "the set-up", ending.exit_code).await?;
+    }
+    for (path, content) in run.profile().iter().flat_map(|profile| &profile.files) {
+        let write = script(
+            r#"cd && mkdir -p -- "$(dirname -- "$1")" && printf %s "$2" >"$1""#,
+            &[path, content],
+        );
+        guest.text(write, stream::empty()).await?;
+    }
+    run.store(app, Event::SetUp(save::record_setup(app, run).await?)).await
+}
+
+pub async fn order_snapshot(app: &App, run: &StoredRun) -> Result<()> {
+    let mut locked = run.lock(&app.db).await?;
+    let stored = lifecycle::lock(&mut locked.tx, run.session()?).await?;
+    let label = run.plan.request.keep_prepared.as_ref().map_or(SNAPSHOT_LABEL, |it| it.as_str());
+    let snapshot =
+        snapshots::order(&mut locked.tx, &stored, run.owner, label, Purpose::Keep).await?;
+    locked.apply(Event::SnapshotOrdered(snapshot)).await?;
+    locked.commit().await
+}
+
+pub async fn await_snapshot(app: &App, run: &StoredRun, snapshot: SnapshotId) -> Result<()> {
+    outcomes::wait(app, run.session()?, snapshot.0, "snapshot_failed").await?;
+    run.store(app, Event::SnapshotTaken).await
+}
+
+async fn require_success(app: &App, run: &StoredRun, what: &str, exit_code: u8) -> Result<()> {
+    if exit_code == 0 {
+        return Ok(());
+    }
+    let last_lines = log::last_lines(&log::tail(&app.db, run.id).await?);
+    Err(Error::invalid(format!("{what} ended with status {exit_code}:\n{last_lines}")))
+}

@@ -1,0 +1,139 @@
+//! Getting a run's work out of its session, as a git bundle. The server never runs git on it.
+//!
+//! One script does the reading, and writes only to scratch space. In the session's own VM that space is
+//! memory, so a full disk is no obstacle. If that VM cannot save everything at the end, the script runs
+//! again in a helper VM, on a copy of the disk.
+
+pub mod manifest;
+#[cfg(test)]
+mod tests;
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use futures_util::stream;
+use paddock_protocol::{SessionId, guest::Process, host_link::Goal};
+
+pub use self::manifest::commit_id;
+use super::{agent, helper};
+use crate::{
+    error::{Error, Result},
+    platform::{app::App, clock, objects},
+    sessions,
+    workflows::{
+        builds::image::read_file,
+        runs::{
+            REPO, StoredRun,
+            driver::{Setback, setback, unless_worth_waiting},
+            guest::{Guest, input},
+            machine::Event,
+            progress::{Save, Setup},
+        },
+        shell::as_root_in_namespace,
+    },
+};
+
+const SCRIPT: &str = concat!(
+    include_str!("scratch.sh"),
+    include_str!("files.sh"),
+    include_str!("setup.sh"),
+    include_str!("result.sh"),
+    include_str!("main.sh"),
+);
+pub const MAX_BUNDLE_BYTES: usize = 1 << 30;
+const MAX_SETUP_FILES: usize = 200;
+const DEFAULT_INTERVAL_SECONDS: u32 = 300;
+const SAVE_LIMIT: Duration = Duration::from_secs(600);
+
+/// Where the script runs.
+struct Place {
+    prelude: &'static str,
+    scratch: &'static str,
+}
+
+const IN_GUEST: Place =
+    Place { prelude: include_str!("in_guest.sh"), scratch: "/run/paddock/save" };
+const IN_RESCUE: Place =
+    Place { prelude: include_str!("in_rescue.sh"), scratch: "/var/lib/paddock-save" };
+
+impl Place {
+    fn script(&self, run: &StoredRun, mode: &str, base: Option<&String>) -> Process {
+        let started = run.progress.started_at.unwrap_or_default().timestamp().to_string();
+        let base = base.map_or("", String::as_str);
+        let arguments = [mode, REPO, self.scratch, base, &run.branch(), &started];
+        as_root_in_namespace(self.prelude, self.scratch, SCRIPT, &arguments)
+    }
+}
+
+/// Notes what the set-up has left, so that saves can tell that from the agent's work.
+pub async fn record_setup(app: &Arc<App>, run: &StoredRun) -> Result<Setup> {
+    let process = IN_GUEST.script(run, "record", run.progress.cloned_commit.as_ref());
+    let record = Guest::new(app, run, run.session()?).bytes(process, stream::empty()).await;
+    let record = record.map_err(|error| error.about("cannot read what the set-up left"))?;
+    let files = manifest::recorded_files(&record).take(MAX_SETUP_FILES);
+    let files = files.map(|path| String::from_utf8_lossy(path).into_owned()).collect();
+    let base_commit = manifest::recorded_base(&record)?;
+    let object = run.put_object(app, "setup", &app.objects.draft(input(record)).await?).await?;
+    Ok(Setup { base_commit, files, object })
+}
+
+pub async fn setup_record(app: &App, run: &StoredRun) -> Result<Vec<u8>> {
+    match &run.progress.setup {
+        Some(setup) => app.objects.bytes(&objects::of_run(run.id, &setup.object)).await,
+        None => Ok(Vec::new()),
+    }
+}
+
+async fn save(app: &Arc<App>, run: &StoredRun, session: SessionId, place: &Place) -> Result<Save> {
+    let saved_at = clock::now();
+    let process = place.script(run, "save", run.progress.base_commit.as_ref());
+    let record = setup_record(app, run).await?;
+    let fetch = async {
+        let output =
+            Guest::new(app, run, session).output(process, input(record), MAX_BUNDLE_BYTES).await?;
+        app.objects.draft(output).await
+    };
+    let output = clock::timeout(SAVE_LIMIT, fetch).await;
+    let output = output.ok_or_else(|| Error::invalid("it took more than ten minutes"))??;
+    let (notes, start) = manifest::read_notes(&output).await?;
+    if output.metadata()?.len() == start {
+        return Ok(Save { saved_at, notes, ..Save::default() });
+    }
+    let bundle = app.objects.draft(read_file(&output, start, u64::MAX).await?).await?;
+    let header = manifest::read_header(&bundle).await?;
+    let object = Some(run.put_object(app, "bundle", &bundle).await?);
+    Ok(Save { saved_at, object, commit: header.work, others: header.others, notes })
+}
+
+pub async fn now_and_then(app: &Arc<App>, run: &StoredRun) -> Infallible {
+    let seconds = run.attempt.limits.save_seconds.unwrap_or(DEFAULT_INTERVAL_SECONDS);
+    loop {
+        clock::sleep(Duration::from_secs(seconds.into())).await;
+        let stored = async {
+            let saved = save(app, run, run.session()?, &IN_GUEST).await;
+            run.store(app, Event::SavedMeanwhile(saved.map_err(|error| error.to_string()))).await
+        };
+        if let Err(error) = stored.await {
+            tracing::warn!(run = %run.id, "its work was not saved this time: {error}");
+        }
+    }
+}
+
+/// Saves what the agent has left, once nothing in its session can reach anything.
+pub async fn finally(app: &Arc<App>, run: &StoredRun) -> Result<()> {
+    let session = run.session()?;
+    let awake = agent::wake_sealed(app, run).await?;
+    let stored = sessions::load(&app.db, session).await?;
+    let saved = match awake {
+        Ok(()) => save(app, run, session, &IN_GUEST).await,
+        Err(why) => Err(Error::invalid(why)),
+    };
+    let is_store_full = saved.as_ref().is_err_and(|error| setback(error) == Setback::StoreFull);
+    let can_be_rescued = !is_store_full && stored.goal != Goal::Deleted && !stored.is_lost();
+    let save = unless_worth_waiting(run, saved)?;
+    run.store(app, Event::Saved { save, wake: stored.wake, can_be_rescued }).await
+}
+
+pub async fn rescue(app: &Arc<App>, run: &StoredRun) -> Result<()> {
+    let saved = async { save(app, run, helper::start_rescuer(app, run).await?, &IN_RESCUE).await };
+    run.store(app, Event::Rescued(unless_worth_waiting(run, saved.await)?)).await
+}
