@@ -24,21 +24,21 @@ use paddock_trust::tls::Fingerprint;
 use tokio::net::TcpListener;
 
 use self::{
-    catalog::{
-        hosts::Links,
-        secrets::{self, env},
-    },
+    catalog::secrets::{self, env},
     entrances::{gateway, listener},
-    identity::{browser::Attempts, credentials},
+    identity::bootstrap,
     platform::{
         app::App,
         backup,
         changes::Changes,
         config::Config,
+        database,
         keys::Keys,
+        links::Links,
         metrics::Metrics,
         migrations::{self, Backup},
         objects::Objects,
+        peers::RateLimit,
         vault::Vault,
     },
     sessions::access,
@@ -46,7 +46,7 @@ use self::{
     workflows::{archiving, restoration, runs, startup::open_database, timers},
 };
 pub use self::{
-    entrances::api::openapi,
+    entrances::router::openapi,
     platform::{config, keys::replace_lost_key},
 };
 
@@ -79,7 +79,7 @@ async fn run(config: Config, api: TcpListener, ssh: TcpListener) -> Result<()> {
         changes,
         links: Links::default(),
         metrics: Metrics::new()?,
-        sign_ins: Attempts::default(),
+        sign_ins: RateLimit::default(),
     });
     // Before the first request, since this also marks the database as used with these keys.
     secrets::announce_key(&app).await?;
@@ -96,9 +96,7 @@ async fn run(config: Config, api: TcpListener, ssh: TcpListener) -> Result<()> {
 /// Makes a new API key for the user `admin`, and on an empty database that user and its team.
 /// Whoever can reach the database is already in charge.
 pub fn admin_token(config: &Config) -> LocalBoxFuture<'_, Result<String>> {
-    Box::pin(async {
-        Ok(credentials::for_first_admin(&open_database(config, Backup::Take).await?).await?)
-    })
+    Box::pin(async { Ok(bootstrap::admin_key(&open_database(config, Backup::Take).await?).await?) })
 }
 
 /// The fingerprint for clients to pin. On a new database, any keys that are missing are made.
@@ -109,7 +107,7 @@ pub fn tls_fingerprint(config: &Config) -> LocalBoxFuture<'_, Result<Fingerprint
 /// Takes the backup that a migration needs, if one is due, and returns its file. A server may be running.
 pub fn back_up_if_outdated(config: &Config) -> LocalBoxFuture<'_, Result<Option<PathBuf>>> {
     Box::pin(async {
-        migrations::back_up_if_outdated(config, &mut migrations::connect(config).await?).await
+        migrations::back_up_if_outdated(config, &mut database::connect(config).await?).await
     })
 }
 

@@ -2,15 +2,18 @@
 
 use paddock_protocol::{
     Resources, TeamId,
-    api::{Quota, User},
+    api::{Quota, TeamDetails, User},
     event::Action,
 };
 use sqlx::{PgConnection, PgPool};
 
-use super::hosts::resources;
 use crate::{
     error::{Error, Result},
-    platform::precondition::{ETag, Precondition},
+    identity::{authorization, members, teams},
+    platform::{
+        database::resources,
+        precondition::{ETag, Precondition},
+    },
     trail,
 };
 
@@ -91,9 +94,7 @@ pub async fn set(
         sqlx::query_scalar!("select quota from teams where id = $1 for no key update", team.0);
     let former = serde_json::from_value(former.fetch_one(&mut *tx).await?)?;
     precondition.check("the team's quota", Some(etag(&former)))?;
-    sqlx::query!("update teams set quota = $2 where id = $1", team.0, json)
-        .execute(&mut *tx)
-        .await?;
+    teams::save_quota(&mut tx, team, quota).await?;
     trail::administration(
         &mut tx,
         Some(team),
@@ -101,4 +102,17 @@ pub async fn set(
     )
     .await?;
     Ok(tx.commit().await?)
+}
+
+/// A team's members, its quota, and what it uses of the quota.
+pub async fn describe_team(db: &PgPool, user: &User, name: &str) -> Result<TeamDetails> {
+    let id = teams::find(db, user, name, authorization::Action::View).await?;
+    let (quota, used) = load(&mut *db.acquire().await?, id).await?;
+    Ok(TeamDetails {
+        id,
+        name: name.to_owned(),
+        quota,
+        used,
+        members: members::list(db, id).await?,
+    })
 }

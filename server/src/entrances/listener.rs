@@ -1,6 +1,6 @@
 //! The API's port. It speaks TLS to everyone, and also plain HTTP to this machine.
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use axum::{Router, http::StatusCode};
 use hyper::{
@@ -14,28 +14,28 @@ use hyper_util::{
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpStream},
+    net::TcpListener,
     sync::Semaphore,
-    time::{sleep, timeout},
+    time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::api;
-use crate::{error::Error, platform::app::App};
+use super::router;
+use crate::{
+    error::Error,
+    platform::{
+        app::App,
+        peers::{Peer, accept},
+    },
+};
 
 const MAX_CONNECTIONS: usize = 8192;
 /// For the TLS handshake, and for each request's head.
 const GREETING_LIMIT: Duration = Duration::from_secs(30);
 const TLS_HANDSHAKE: u8 = 22;
 
-#[derive(Clone, Copy)]
-pub struct Peer {
-    pub address: std::net::IpAddr,
-    pub has_tls: bool,
-}
-
 pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
-    let (tls, router) = (TlsAcceptor::from(app.keys.tls.clone()), api::router(app));
+    let (tls, router) = (TlsAcceptor::from(app.keys.tls.clone()), router::router(app));
     let refusal = Router::new().fallback(async || {
         Error::new(
             StatusCode::BAD_REQUEST,
@@ -66,22 +66,6 @@ pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
             }
             drop(place);
         });
-    }
-}
-
-/// Accepts a connection, waiting out a shortage of file descriptors.
-pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
-    loop {
-        match listener.accept().await {
-            Ok((stream, peer)) => {
-                let _ = stream.set_nodelay(true);
-                return (stream, peer);
-            }
-            Err(error) => {
-                tracing::warn!("cannot accept a connection: {error}");
-                sleep(Duration::from_millis(200)).await;
-            }
-        }
     }
 }
 

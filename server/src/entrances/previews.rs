@@ -14,80 +14,26 @@ use axum::{
     middleware::Next,
     response::{IntoResponse, Response},
 };
-use chrono::TimeDelta;
 use hyper_util::rt::TokioIo;
 use paddock_protocol::{
-    SessionId, TokenId,
-    api::Preview,
-    event::{self, Detail},
+    SessionId,
     guest::{Address, Channel, Target},
 };
-use serde::{Deserialize, Serialize};
 use url::Url;
 
 use crate::{
     error::{Error, Result},
-    identity::{
-        Action,
-        credentials::{Caller, JWT_ISSUER, sign, verify},
+    identity::{authorization::Action, caller::Caller, tokens::verify},
+    platform::app::App,
+    sessions::{
+        self,
+        guest::Attachment,
+        previews::{AUDIENCE, LIFETIME, Pass, SIGN_IN_PATH},
     },
-    platform::{app::App, clock},
-    sessions::{self, guest::Attachment},
-    trail,
 };
 
-const AUDIENCE: &str = "paddock-preview";
-const LIFETIME: TimeDelta = TimeDelta::hours(12);
-const SIGN_IN_PATH: &str = "/.paddock/sign-in";
 /// Browsers let no other host set a cookie with this prefix.
 const COOKIE: &str = "__Host-paddock-preview";
-
-#[derive(Serialize, Deserialize)]
-struct Pass {
-    iss: String,
-    aud: String,
-    exp: i64,
-    key: TokenId,
-    session: SessionId,
-    port: u16,
-}
-
-impl Pass {
-    fn origin(&self, base: &Url) -> String {
-        format!(
-            "{}://{}-{}.{}",
-            base.scheme(),
-            self.port,
-            self.session.0.simple(),
-            base.authority()
-        )
-    }
-}
-
-pub async fn link(app: &App, caller: &Caller, session: SessionId, port: u16) -> Result<Preview> {
-    caller.require_api_key()?;
-    let base = app.config.preview_url.as_ref().ok_or_else(|| {
-        Error::conflict(
-            "no_previews",
-            "the server has no `preview_url`. Ask an admin, or use `paddock port`",
-        )
-    })?;
-    let action = event::Action::new(&caller.user.name, "port.preview", Some(port.to_string()));
-    trail::record_now(&app.db, session, Detail::Api(action)).await?;
-    let expires_at = clock::now() + LIFETIME;
-    let pass = Pass {
-        iss: JWT_ISSUER.to_owned(),
-        aud: AUDIENCE.to_owned(),
-        exp: expires_at.timestamp(),
-        key: caller.key,
-        session,
-        port,
-    };
-    Ok(Preview {
-        url: format!("{}{SIGN_IN_PATH}?{}", pass.origin(&base.0), sign(&app.keys.jwt, &pass)?),
-        expires_at,
-    })
-}
 
 /// Takes every request for a name under the preview domain away from the API.
 pub async fn divert(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
@@ -180,7 +126,7 @@ async fn forward(
     tokio::spawn(connection.with_upgrades());
     tokio::spawn(async move {
         tokio::select! {
-            _ = caller.shut_out(&app, session) => channel.close(),
+            _ = sessions::until_revoked(&app, &caller, session) => channel.close(),
             () = channel.closed() => {}
         }
     });

@@ -6,27 +6,13 @@ use paddock_protocol::{
 };
 use sqlx::{PgConnection, PgExecutor, PgPool};
 
-use crate::{
-    error::{Error, Result},
-    trail,
-};
+use super::{api_keys, sign_in, ssh_keys, users};
+use crate::{error::Result, trail};
 
-pub fn refusal() -> Error {
-    Error::unauthenticated(
-        "the server was restored from a backup, and older credentials wait for an admin to run `paddock adopt --keys` with the key that the restore printed",
-    )
-}
-
-/// One-time codes and tokens are dropped, since they may have been used.
+/// One-time codes are dropped, since they may have been used.
 pub async fn suspend(tx: &mut PgConnection) -> Result<()> {
-    sqlx::query!(
-        "with codes as (delete from sign_in_codes), tokens as (delete from enrolment_tokens),
-              api as (update api_keys set is_restored = true), ssh as (update ssh_keys set is_restored = true)
-         update users set is_restored = true"
-    )
-    .execute(tx)
-    .await?;
-    Ok(())
+    sign_in::remove_all_codes(tx).await?;
+    set_all_suspended(tx, true).await
 }
 
 pub async fn list(db: impl PgExecutor<'_>) -> Result<RestoredKeys> {
@@ -39,15 +25,15 @@ pub async fn list(db: impl PgExecutor<'_>) -> Result<RestoredKeys> {
 pub async fn adopt(db: &PgPool, admin: &User) -> Result<RestoredKeys> {
     let mut tx = db.begin().await?;
     let adopted = list(&mut *tx).await?;
-    sqlx::query!(
-        "with api as (update api_keys set is_restored = false where is_restored),
-              ssh as (update ssh_keys set is_restored = false where is_restored)
-         update users set is_restored = false where is_restored"
-    )
-    .execute(&mut *tx)
-    .await?;
+    set_all_suspended(&mut tx, false).await?;
     let action = Action::new(&admin.name, "keys.adopt", Some(adopted.users.join(" ")));
     trail::administration(&mut tx, None, action).await?;
     tx.commit().await?;
     Ok(adopted)
+}
+
+async fn set_all_suspended(tx: &mut PgConnection, is_suspended: bool) -> Result<()> {
+    api_keys::set_all_suspended(tx, is_suspended).await?;
+    ssh_keys::set_all_suspended(tx, is_suspended).await?;
+    users::set_all_suspended(tx, is_suspended).await
 }

@@ -11,7 +11,7 @@ use futures_util::{FutureExt, Stream, StreamExt, stream};
 use paddock_protocol::api::{Role, User};
 use sqlx::PgPool;
 
-use super::{credentials::Caller, until_refused};
+use super::caller::{Caller, until_refused};
 use crate::{
     error::{Error, Result},
     platform::{app::App, changes::Change},

@@ -3,9 +3,9 @@
 use sqlx::PgPool;
 
 use super::{
-    changes::Changes, config::Config, keys::Keys, metrics::Metrics, objects::Objects, vault::Vault,
+    changes::Changes, config::Config, keys::Keys, links::Links, metrics::Metrics, objects::Objects,
+    peers::RateLimit, vault::Vault,
 };
-use crate::{catalog::hosts::Links, identity::browser::Attempts};
 
 pub struct App {
     /// Of this process.
@@ -18,5 +18,5 @@ pub struct App {
     pub objects: Objects,
     pub vault: Vault,
     pub metrics: Metrics,
-    pub sign_ins: Attempts,
+    pub sign_ins: RateLimit,
 }

@@ -25,7 +25,13 @@ use rustls::{
 };
 use url::Url;
 
-use super::{authority::RootCa, config::Config, migrations, vault::Vault};
+use super::{
+    authority::RootCa,
+    config::Config,
+    database,
+    key_files::{self, read_key},
+    vault::Vault,
+};
 
 struct KeyFile {
     name: &'static str,
@@ -37,7 +43,7 @@ struct KeyFile {
 const KEY_FILES: [KeyFile; 6] = [
     KeyFile {
         name: "audit.key",
-        create: new_secret,
+        create: key_files::new_key,
         loss: "the trails that are signed so far no longer verify",
     },
     KeyFile {
@@ -47,12 +53,12 @@ const KEY_FILES: [KeyFile; 6] = [
     },
     KeyFile {
         name: "jwt.key",
-        create: new_secret,
+        create: key_files::new_key,
         loss: "access tokens and links to previews stop working",
     },
     KeyFile {
         name: "secrets.keys",
-        create: new_secret,
+        create: key_files::new_key,
         loss: "no stored secret, webhook or `--env` value opens",
     },
     KeyFile {
@@ -132,9 +138,7 @@ impl Keys {
     pub async fn open(config: &Config) -> Result<Self> {
         let folder = &config.state_dir;
         let missing = missing(folder);
-        if !missing.is_empty()
-            && migrations::is_used(&mut migrations::connect(config).await?).await?
-        {
+        if !missing.is_empty() && database::is_used(&mut database::connect(config).await?).await? {
             require_all(config)?;
         }
         missing.iter().try_for_each(|key| key.write_new(folder))?;
@@ -222,17 +226,6 @@ pub fn replace_lost_key(config: &Config, name: &str) -> Result<()> {
         )
     })?;
     key.write_new(&config.state_dir)
-}
-
-pub fn read_key<T>(path: &Path, read: impl FnOnce(&str) -> Result<T>) -> Result<T> {
-    let load =
-        || read(&paddock_protocol::config::decode(&fs::read(path)?).context("it is not text")?);
-    load().with_context(|| format!("cannot use {}", path.display()))
-}
-
-/// One line of hex.
-pub fn new_secret() -> Result<String> {
-    Ok(format!("{}\n", hex::encode(rand::random::<[u8; 32]>())))
 }
 
 /// Clients pin this certificate, so its names and dates do not matter.

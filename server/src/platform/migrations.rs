@@ -5,7 +5,12 @@ use std::{fs, os::unix::fs::DirBuilderExt, path::PathBuf};
 use anyhow::{Context, Result};
 use sqlx::{Connection, PgConnection, migrate::Migrator};
 
-use super::{backup, config::Config, database_url, keys};
+use super::{
+    backup,
+    config::Config,
+    database::{connect, is_used},
+    keys,
+};
 
 static MIGRATIONS: Migrator = sqlx::migrate!("../migrations");
 /// The advisory lock's key: "upgrade" in ASCII.
@@ -15,23 +20,6 @@ const LOCK: i64 = 0x0075_7067_7261_6465;
 pub enum Backup {
     Take,
     Skip,
-}
-
-pub async fn connect(config: &Config) -> Result<PgConnection> {
-    PgConnection::connect(&config.database_url()?).await.context(database_url::ADVICE)
-}
-
-/// Whether a server has ever run on this database. It may be of any release, or empty.
-pub async fn is_used(db: &mut PgConnection) -> Result<bool> {
-    let has_tables = sqlx::query_scalar!(r#"select to_regclass('servers') is not null as "has!""#);
-    if !has_tables.fetch_one(&mut *db).await? {
-        return Ok(false);
-    }
-    let is_used = sqlx::query_scalar!(
-        r#"select exists (select from servers) or exists (select from event_checkpoints)
-               or exists (select from hosts) or exists (select from secrets) as "is_used!""#
-    );
-    Ok(is_used.fetch_one(db).await?)
 }
 
 pub async fn migrate(config: &Config, backup: Backup) -> Result<()> {

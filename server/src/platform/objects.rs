@@ -6,7 +6,7 @@
 
 use std::{
     fs::{self, File},
-    io,
+    io::{self, SeekFrom},
     path::{Path, PathBuf},
     pin::pin,
     sync::Arc,
@@ -14,7 +14,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, TryStreamExt};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use object_store::{
     ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder, buffered::BufWriter,
     local::LocalFileSystem, path::Path as Key, prefix::PrefixStore,
@@ -22,17 +22,15 @@ use object_store::{
 use paddock_protocol::{RunId, SessionId, TeamId, template::Digest};
 use sha2::{Digest as _, Sha256};
 use tempfile::{NamedTempFile, TempPath};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
+use tokio_util::io::ReaderStream;
 use uuid::Uuid;
 
 use super::{
     clock,
     config::{Config, S3},
 };
-use crate::{
-    error::{Error, Result},
-    workflows::builds::image::{Content, read_file},
-};
+use crate::error::{Error, Result};
 
 const FORMAT: &str = "v1";
 /// S3 takes 10,000 parts, so this limits an object to 320 GiB.
@@ -251,4 +249,12 @@ impl From<object_store::Error> for Error {
             error => away(error),
         }
     }
+}
+
+pub type Content = BoxStream<'static, Result<Bytes>>;
+
+pub async fn read_file(path: &Path, offset: u64, length: u64) -> Result<Content> {
+    let mut file = tokio::fs::File::open(path).await?;
+    file.seek(SeekFrom::Start(offset)).await?;
+    Ok(ReaderStream::with_capacity(file.take(length), 1 << 16).err_into().boxed())
 }

@@ -15,7 +15,7 @@ use chacha20poly1305::{
 use paddock_protocol::{TeamId, secret::SecretValue};
 use sha2::{Digest, Sha256};
 
-use super::keys::{new_secret, read_key};
+use super::key_files::{new_key, read_key};
 
 const FORMAT: u8 = 1;
 
@@ -36,7 +36,7 @@ impl Vault {
 
     #[cfg(test)]
     pub fn with_new_key(state_dir: &Path) -> Result<Self> {
-        fs::write(state_dir.join("secrets.keys"), new_secret()?)?;
+        fs::write(state_dir.join("secrets.keys"), new_key()?)?;
         Self::open(state_dir)
     }
 
@@ -53,7 +53,7 @@ impl Vault {
         let mut draft = tempfile::NamedTempFile::new_in(folder)?;
         let old: String =
             self.ring()?.0.iter().map(|key| format!("{}\n", hex::encode(key))).collect();
-        draft.write_all((old + &new_secret()?).as_bytes())?;
+        draft.write_all((old + &new_key()?).as_bytes())?;
         draft.as_file().sync_all()?;
         draft.persist(&self.0)?;
         fs::File::open(folder)?.sync_all()?;

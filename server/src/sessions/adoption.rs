@@ -16,7 +16,7 @@ use super::{
 use crate::{
     catalog::secrets,
     error::{Error, Result, if_taken},
-    identity::{self, Action},
+    identity::{authorization::Action, teams},
 };
 
 pub async fn list(db: &PgPool) -> Result<Vec<HeldSession>> {
@@ -34,7 +34,7 @@ pub async fn list(db: &PgPool) -> Result<Vec<HeldSession>> {
 pub async fn adopt(db: &PgPool, user: &User, session: &Stored, team: Option<&Name>) -> Result<()> {
     let id = session.session.id;
     let team = match team.is_some() || session.team == RECOVERY_TEAM {
-        true => identity::choose_team(db, user, team, Action::Use).await?,
+        true => teams::choose(db, user, team, Action::Use).await?,
         false => session.team,
     };
     let mut tx = db.begin().await?;

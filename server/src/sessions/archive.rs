@@ -17,11 +17,12 @@ use super::{
     snapshots::{self, Purpose, outcomes, packs},
 };
 use crate::{
-    catalog::{hosts::resources, quotas},
+    catalog::{hosts::is_draining, quotas},
     error::{Error, Result},
     platform::{
         app::App,
         changes::{Change, announce},
+        database::resources,
     },
     workflows::timers::ACTOR,
 };
@@ -145,12 +146,6 @@ async fn upload(app: &App, id: SessionId, host: HostId) -> Result<SnapshotId> {
     };
     outcomes::wait(app, id, snapshot.0, "snapshot_failed").await?;
     packs::export(app, snapshot, host).await.map(|()| snapshot)
-}
-
-async fn is_draining(tx: &mut PgConnection, host: HostId) -> Result<bool> {
-    Ok(sqlx::query_scalar!("select draining from hosts where id = $1", host.0)
-        .fetch_one(tx)
-        .await?)
 }
 
 fn wish_of(stored: &Stored, size: Resources) -> Wish {

@@ -29,7 +29,7 @@ use crate::{
         templates::{self, Origin},
     },
     error::{Error, Result},
-    identity::{self, Action, credentials::hash},
+    identity::{authorization::Action, teams, tokens::hash},
     platform::{app::App, clock},
 };
 
@@ -141,8 +141,7 @@ pub async fn draft(
             )
         }
         None => {
-            let team =
-                identity::choose_team(&app.db, user, request.team.as_ref(), Action::Use).await?;
+            let team = teams::choose(&app.db, user, request.team.as_ref(), Action::Use).await?;
             let name = request.template.as_ref().map_or(template::BASE, Name::as_str);
             let (mut origin, size) = templates::resolve(app, team, name, resize).await?;
             let (mounts, hosts): (_, Vec<_>) =

@@ -36,12 +36,9 @@ use super::{
     not_running, wait,
 };
 use crate::{
-    catalog::{
-        hosts::HostStream,
-        secrets::{self, env},
-    },
+    catalog::secrets::{self, env},
     error::{Error, Result},
-    platform::app::App,
+    platform::{app::App, links::HostStream},
     trail::recordings::Recorder,
 };
 

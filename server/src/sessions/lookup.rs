@@ -1,19 +1,26 @@
 //! Finds the session that someone means by `name`, `name.team` or an id.
 
 use paddock_protocol::{
-    Name,
+    Name, SessionId,
     api::{Session, User},
     text::quoted,
 };
 use sqlx::PgPool;
 use uuid::Uuid;
 
-use super::{Stored, load_many};
+use super::{Stored, lifecycle, load_many, reference::Reference};
 use crate::{
     catalog::secrets::env,
     error::{Error, Result},
-    identity::{self, Action},
-    platform::app::App,
+    identity::{
+        authorization::{self, Action},
+        caller::{self, Caller},
+        visibility::Visibility,
+    },
+    platform::{
+        app::App,
+        changes::{Change, announce},
+    },
 };
 
 impl Stored {
@@ -21,7 +28,7 @@ impl Stored {
     /// Others get only the names.
     pub fn shown_to(self, app: &App, user: &User) -> Session {
         let Self { mut session, team, .. } = self;
-        let may_enter = identity::authorize(user, Action::Use(team)).is_ok();
+        let may_enter = authorization::authorize(user, Action::Use(team)).is_ok();
         match may_enter.then(|| env::open(&app.vault, team, &session.env)) {
             Some(Ok(clear)) => session.env = clear,
             Some(Err(_)) | None => session.env.values_mut().for_each(String::clear),
@@ -42,20 +49,22 @@ pub async fn find(
     reference: &str,
     action: fn(&Stored) -> Action,
 ) -> Result<Stored> {
-    let id = match reference.trim().parse::<Uuid>() {
-        Ok(id) => id,
-        Err(_) => by_name(db, user, reference).await?,
+    let id = match Reference::parse(reference).ok_or_else(|| missing(reference))? {
+        Reference::Id(id) => id,
+        Reference::Name { name, team } => {
+            by_name(db, user, &name, team.as_ref()).await?.ok_or_else(|| missing(reference))?
+        }
     };
     let stored = load_many(db, &[id]).await?.pop().filter(|stored| !stored.is_pooled);
     let stored = stored.ok_or_else(|| missing(reference))?;
     if stored.session.private {
-        identity::require(
+        authorization::require(
             user,
             Action::ViewPrivate { team: stored.team, owner: stored.owner },
             || missing(reference),
         )?;
     }
-    identity::require(user, action(&stored), || missing(reference))?;
+    authorization::require(user, action(&stored), || missing(reference))?;
     Ok(stored)
 }
 
@@ -67,33 +76,33 @@ pub async fn list(
     before: Option<Uuid>,
     limit: i64,
 ) -> Result<Vec<Stored>> {
-    let (teams, limited) = (identity::visible_teams(user), identity::limited_teams(user));
+    let visibility = Visibility::of(user);
+
     let ids = sqlx::query_scalar!(
         "select s.id from sessions s join session_facts f on f.session_id = s.id
          where ($1::uuid[] is null or s.team_id = any($1)) and s.pool_id is null
            and not is_hidden(s.private, s.owner_id, s.team_id, $5, $6)
            and ($2 or f.state <> 'deleted') and ($3::uuid is null or s.id < $3)
          order by s.id desc limit $4",
-        teams.as_deref(),
+        visibility.teams.as_deref(),
         with_deleted,
         before,
         limit,
-        user.id.0,
-        &limited
+        visibility.viewer,
+        &visibility.limited_teams
     );
     load_many(db, &ids.fetch_all(db).await?).await
 }
 
 /// The user's own teams come before those that an admin can also see, so that deleting twice never
 /// reaches a stranger's session. Then a live session wins, and then the newest.
-async fn by_name(db: &PgPool, user: &User, reference: &str) -> Result<Uuid> {
-    let parse = |text: &str| text.parse::<Name>().map_err(|_| missing(reference));
-    let (name, team) = match reference.split_once('.') {
-        Some((name, team)) => (parse(name)?, Some(parse(team)?)),
-        None => (parse(reference)?, None),
-    };
-    let own: Vec<Uuid> = user.teams.iter().map(|membership| membership.team_id.0).collect();
-    let visible = identity::visible_teams(user);
+async fn by_name(
+    db: &PgPool,
+    user: &User,
+    name: &Name,
+    team: Option<&Name>,
+) -> Result<Option<Uuid>> {
+    let visibility = Visibility::of(user);
     let best = sqlx::query!(
         r#"select s.id, t.name as team, s.goal <> 'deleted' as "live!", s.team_id = any($4) as "own!"
            from sessions s join teams t on t.id = s.team_id
@@ -101,9 +110,12 @@ async fn by_name(db: &PgPool, user: &User, reference: &str) -> Result<Uuid> {
              and not is_hidden(s.private, s.owner_id, s.team_id, $5, $6)
            order by 4 desc, 3 desc, s.created_at desc limit 2"#,
         name.as_str(),
-        team.as_ref().map(Name::as_str),
-        visible.as_deref(),
-        &own, user.id.0, &identity::limited_teams(user), )
+        team.map(Name::as_str),
+        visibility.teams.as_deref(),
+        &visibility.own_teams,
+        visibility.viewer,
+        &visibility.limited_teams,
+    )
     .fetch_all(db)
     .await?;
     match &best[..] {
@@ -114,7 +126,44 @@ async fn by_name(db: &PgPool, user: &User, reference: &str) -> Result<Uuid> {
                 first.team, second.team
             ),
         )),
-        [first, ..] => Ok(first.id),
-        [] => Err(missing(reference)),
+        _ => Ok(best.first().map(|first| first.id)),
     }
+}
+
+/// Returns when the caller may no longer use the session.
+pub async fn until_revoked(app: &App, caller: &Caller, session: SessionId) -> Error {
+    let check = || async {
+        let user = Caller::with_key(&app.db, caller.key).await?.user;
+        find(&app.db, &user, &session.to_string(), |it| Action::Use(it.team)).await.map(drop)
+    };
+    caller::until_refused(app, |change| change == Change::Access, check).await
+}
+
+/// The names of the user's teams' sessions, with the user's own first.
+pub async fn names(db: &PgPool, user: &User, limit: i64) -> Result<Vec<String>> {
+    let visibility = Visibility::of(user);
+    let names = sqlx::query_scalar!(
+        "select name from sessions where team_id = any($1) and goal <> 'deleted' and pool_id is null
+             and not is_hidden(private, owner_id, team_id, $2, $3)
+         order by owner_id = $2 desc, created_at desc limit $4",
+        &visibility.own_teams, visibility.viewer, &visibility.limited_teams, limit,
+    );
+    Ok(names.fetch_all(db).await?)
+}
+
+pub async fn set_private(db: &PgPool, actor: &str, id: SessionId, private: bool) -> Result<()> {
+    let mut tx = db.begin().await?;
+    sqlx::query!("update sessions set private = $2 where id = $1", id.0, private)
+        .execute(&mut *tx)
+        .await?;
+    announce(&mut tx, Change::Access).await?;
+    lifecycle::record(
+        &mut tx,
+        actor,
+        id,
+        if private { "session.unshare" } else { "session.share" },
+        None,
+    )
+    .await?;
+    Ok(tx.commit().await?)
 }

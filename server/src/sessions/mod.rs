@@ -8,16 +8,21 @@ pub mod adoption;
 pub mod archive;
 pub mod create;
 pub mod draft;
+pub mod family;
 pub mod forks;
 pub mod guest;
 pub mod hosts;
 pub mod lifecycle;
-mod lookup;
+pub mod lookup;
 pub mod overlay;
 pub mod placement;
 pub mod policy;
+pub mod previews;
+pub mod reference;
 pub mod restored;
+pub mod sandboxes;
 pub mod snapshots;
+pub mod timeline;
 pub mod volumes;
 
 use std::time::Duration;
@@ -38,13 +43,13 @@ use uuid::Uuid;
 use self::access::Access;
 pub use self::{
     archive::Phase,
-    lookup::{find, list},
+    lookup::{find, list, until_revoked},
 };
 use crate::{
-    catalog::{hosts::resources, templates::ProcessDefaults},
+    catalog::templates::ProcessDefaults,
     error::{Error, Result},
-    identity::Action,
-    platform::{app::App, changes::Change, clock},
+    identity::authorization::Action,
+    platform::{app::App, changes::Change, clock, database::resources},
 };
 
 /// Hosts enforce their own deadlines. This one is for a host that is not there to do so.

@@ -28,7 +28,10 @@ use super::{Stored, access::Access, draft::generate_name, lifecycle};
 use crate::{
     catalog::templates::ProcessDefaults,
     error::{Error, Result},
-    platform::changes::{Change, announce},
+    platform::{
+        changes::{Change, announce},
+        database,
+    },
     trail,
 };
 
@@ -226,7 +229,7 @@ pub async fn hold(
          on conflict (session_id) do update set hold = $2, is_found = true, intent = $3, is_new = $4",
         session.0,
         reason,
-        intent.as_ref().map(trail::without_nul).transpose()?,
+        intent.as_ref().map(database::without_nul).transpose()?,
         is_new,
     )
     .execute(&mut *tx)
@@ -276,9 +279,9 @@ async fn describe(
         spec.name.as_str(),
         generate_name(&format!("{:.50}", spec.name.as_str())),
         template,
-        trail::without_nul(&defaults)?,
-        trail::without_nul(&spec.volumes)?,
-        run.as_ref().map(trail::without_nul).transpose()?,
+        database::without_nul(&defaults)?,
+        database::without_nul(&spec.volumes)?,
+        run.as_ref().map(database::without_nul).transpose()?,
         spec.idle_seconds.map(i64::from),
         i64::from(spec.size.cpus),
         i64::from(spec.size.memory.0),

@@ -12,7 +12,7 @@ use super::placement;
 use crate::{
     catalog::quotas,
     error::{Error, Result, if_taken},
-    identity::{self, Action},
+    identity::authorization::{self, Action},
     platform::changes::{Change, announce},
     trail,
 };
@@ -107,7 +107,7 @@ pub async fn create(
 
 pub async fn delete(db: &PgPool, user: &User, team: TeamId, name: &Name) -> Result<()> {
     let StoredVolume { volume, owner, .. } = find(db, team, name).await?;
-    identity::require(user, Action::Control { team, owner }, || missing(name))?;
+    authorization::require(user, Action::Control { team, owner }, || missing(name))?;
     let mut tx = db.begin().await?;
     let doom = sqlx::query!(
         "update volumes set doomed = true where id = $1 and session_id is null",

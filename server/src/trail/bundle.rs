@@ -10,7 +10,7 @@ use paddock_trust::chain::{self, Claim, Line, Occasion, Signed};
 use serde_json::value::RawValue;
 use uuid::Uuid;
 
-use super::take_turn;
+use super::lock;
 use crate::{
     error::Result,
     platform::{app::App, objects},
@@ -36,7 +36,7 @@ pub async fn sign_heads(app: &App) -> Result<()> {
         return Ok(());
     }
     let mut tx = app.db.begin().await?;
-    take_turn(&mut tx).await?;
+    lock(&mut tx).await?;
     sqlx::query!(
         "with signed as (
              insert into event_checkpoints select * from unnest($1::uuid[], $2::bigint[], $3::timestamptz[], $4::bytea[])

@@ -1,19 +1,50 @@
-//! Where a session has been, from its host's events.
+//! Where sessions have been and what they were denied, summed up from their hosts' events. The API, the
+//! dashboard, reports and webhooks all read these sums.
 
 use std::collections::BTreeSet;
 
 use chrono::{DateTime, Utc};
-use paddock_protocol::{
-    SessionId,
-    api::{Contact, from_wire_name},
-    policy::Verdict,
-};
-use sqlx::PgPool;
+use paddock_protocol::{SessionId, api::Contact, policy::Verdict};
+use serde::Deserialize;
+use sqlx::{PgPool, QueryBuilder};
 
+use super::search::Search;
 use crate::error::Result;
 
 /// A guest can make up any number of names.
 const MAX_GROUPS: i64 = 2000;
+
+/// Reads the table `seen`. Each tool that was removed from a request to a model counts as a denial.
+const GROUPS: &str = "
+    entries as (
+        select session_id, kind, time, detail from seen where is_listed
+        union all
+        select session_id, 'tool', time, jsonb_build_object(
+            'destination', detail -> 'destination', 'port', detail -> 'port', 'protocol', tool,
+            'verdict', 'denied', 'reason', 'the tool was removed from requests to a model',
+            'remedy', case when detail ->> 'verdict' = 'allowed' then detail -> 'remedy' end)
+        from seen, jsonb_array_elements_text(detail -> 'removed_tools') as tool
+    )
+    select to_jsonb(contact) from (
+        select session_id as session, replace(kind, 'dis', '') as kind,
+            coalesce(detail ->> 'destination', detail ->> 'repo') as destination,
+            (detail ->> 'port')::int as port,
+            coalesce(detail ->> 'protocol', detail ->> 'ref',
+                (detail ->> 'method') || ' ' || split_part(detail ->> 'path', '?', 1)) as what,
+            detail ->> 'verdict' as verdict, detail ->> 'remedy' as remedy,
+            max(detail ->> 'rule') as rule, max(detail ->> 'reason') as reason,
+            count(*) filter (where kind <> 'disconnect') as count, max(time) as last_at,
+            coalesce(sum((detail ->> 'bytes_sent')::bigint) filter (where not detail ? 'open'), 0) as bytes_sent,
+            coalesce(sum((detail ->> 'bytes_received')::bigint) filter (where not detail ? 'open'), 0) as bytes_received
+        from entries group by 1, 2, 3, 4, 5, 6, 7
+    ) contact";
+
+#[derive(Deserialize)]
+pub struct SessionContact {
+    pub session: SessionId,
+    #[serde(flatten)]
+    pub contact: Contact,
+}
 
 /// The most frequent first. Requests are listed only where rules on requests decided them.
 pub async fn list(
@@ -24,68 +55,82 @@ pub async fn list(
     list_with_requests_to(db, session, since, &[]).await
 }
 
-/// The same, with every request to these destinations.
+/// Like [`list`], with every request to these destinations.
 pub async fn list_with_requests_to(
     db: &PgPool,
     session: SessionId,
     since: Option<DateTime<Utc>>,
     destinations: &[String],
 ) -> Result<Vec<Contact>> {
-    let rows = sqlx::query!(
-        r#"with seen as not materialized (
-               select kind, time, detail,
-                      kind <> 'http' or detail ->> 'verdict' <> 'allowed' or detail ->> 'rule' like '% %'
-                          or detail ->> 'destination' = any($4) as is_listed
-               from events
-               where session_id = $1 and time >= $2 and source = 'host' and kind in ('connect', 'disconnect', 'git', 'http')
-           ), entries as (
-               select kind, time, detail from seen where is_listed
-               union all
-               select 'tool', time, jsonb_build_object(
-                   'destination', detail -> 'destination', 'port', detail -> 'port', 'protocol', tool, 'verdict', 'denied',
-                   'reason', 'the tool was removed from requests to a model',
-                   'remedy', case when detail ->> 'verdict' = 'allowed' then detail -> 'remedy' end)
-               from seen, jsonb_array_elements_text(detail -> 'removed_tools') as tool
-           )
-           select replace(kind, 'dis', '') as "kind!", coalesce(detail ->> 'destination', detail ->> 'repo') as "destination!",
-                  (detail ->> 'port')::int as port,
-                  coalesce(detail ->> 'protocol', detail ->> 'ref',
-                           (detail ->> 'method') || ' ' || split_part(detail ->> 'path', '?', 1)) as "what!",
-                  detail ->> 'verdict' as "verdict!", detail ->> 'remedy' as remedy,
-                  max(detail ->> 'rule') as rule, max(detail ->> 'reason') as reason,
-                  count(*) filter (where kind <> 'disconnect') as "count!", max(time) as "last_at!",
-                  coalesce(sum((detail ->> 'bytes_sent')::bigint) filter (where not detail ? 'open'), 0)::bigint as "sent!",
-                  coalesce(sum((detail ->> 'bytes_received')::bigint) filter (where not detail ? 'open'), 0)::bigint as "received!"
-           from entries group by 1, 2, 3, 4, 5, 6 order by 9 desc, 2, 3, 4 limit $3"#,
-        session.0,
-        since.unwrap_or_default(),
-        MAX_GROUPS,
-        destinations,
+    let search = Search::of_session(session, since);
+    let found = sum_up(db, &search, destinations, "count desc, destination, port, what").await?;
+    Ok(found.into_iter().map(|found| found.contact).collect())
+}
+
+/// One entry for each session and place, the latest first. An entry tells of the lowest level at which
+/// the place was contacted, and of the latest contact at that level.
+pub async fn latest_by_place(
+    db: &PgPool,
+    search: &Search,
+    limit: usize,
+) -> Result<Vec<SessionContact>> {
+    let mut places: Vec<SessionContact> = Vec::new();
+    for next in sum_up(db, search, &[], "last_at desc").await? {
+        match places.iter_mut().find(|listed| listed.place() == next.place()) {
+            None => places.push(next),
+            Some(listed) if listed.contact.kind == next.contact.kind => {
+                listed.contact.count += next.contact.count
+            }
+            Some(listed) if next.contact.kind < listed.contact.kind => *listed = next,
+            Some(_) => {}
+        }
+    }
+    places.sort_by_key(|listed| std::cmp::Reverse(listed.contact.last_at));
+    places.truncate(limit);
+    Ok(places)
+}
+
+impl SessionContact {
+    fn place(&self) -> (SessionId, &str, Option<u16>) {
+        (self.session, &self.contact.destination, self.contact.port)
+    }
+}
+
+async fn sum_up(
+    db: &PgPool,
+    search: &Search,
+    with_requests_to: &[String],
+    order: &str,
+) -> Result<Vec<SessionContact>> {
+    let mut query = QueryBuilder::new(
+        "with seen as not materialized (
+             select session_id, kind, time, detail,
+                 kind <> 'http' or detail ->> 'verdict' <> 'allowed' or detail ->> 'rule' like '% %'
+                     or detail ->> 'destination' = any(",
     );
-    let contacts = rows.fetch_all(db).await?.into_iter().map(|row| {
-        Ok(Contact {
-            kind: row.kind,
-            destination: row.destination,
-            port: row.port.map(|port| port as u16),
-            what: row.what,
-            verdict: from_wire_name(&row.verdict)?,
-            rule: row.rule,
-            reason: row.reason,
-            remedy: row.remedy,
-            count: row.count,
-            bytes_sent: row.sent,
-            bytes_received: row.received,
-            last_at: row.last_at,
-        })
+    query.push_bind(with_requests_to).push(") as is_listed from ");
+    search.push_matches(&mut query, |query| {
+        query.push(" and e.source = 'host' and e.kind in ('connect', 'disconnect', 'git', 'http')");
     });
-    let mut contacts = contacts.collect::<Result<Vec<_>>>()?;
-    // A request on a connection that was itself denied, or only observed, adds nothing to that.
-    let key = |it: &Contact| (it.destination.clone(), it.port, it.verdict as u8, it.reason.clone());
-    let connections: BTreeSet<_> = contacts
-        .iter()
-        .filter(|it| it.kind == "connect" && it.verdict != Verdict::Allowed)
-        .map(key)
-        .collect();
-    contacts.retain(|it| it.kind != "http" || !connections.contains(&key(it)));
+    query.push(format!("), {GROUPS} order by {order} limit {MAX_GROUPS}"));
+    let rows = query.build_query_scalar().fetch_all(db).await?;
+    let mut contacts: Vec<SessionContact> =
+        rows.into_iter().map(serde_json::from_value).collect::<Result<_, _>>()?;
+
+    // A request on a connection that was itself denied, or only observed, adds nothing to the connection.
+    let key = |SessionContact { session, contact }: &SessionContact| {
+        (
+            *session,
+            contact.destination.clone(),
+            contact.port,
+            contact.verdict as u8,
+            contact.reason.clone(),
+        )
+    };
+    let is_refused_connection = |it: &&SessionContact| {
+        it.contact.kind == "connect" && it.contact.verdict != Verdict::Allowed
+    };
+    let connections: BTreeSet<_> = contacts.iter().filter(is_refused_connection).map(key).collect();
+    contacts.retain(|it| it.contact.kind != "http" || !connections.contains(&key(it)));
     Ok(contacts)
 }

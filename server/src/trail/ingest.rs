@@ -65,17 +65,6 @@ async fn to_the_end(work: impl Future<Output = Result<()>> + Send + 'static) -> 
 }
 
 async fn store_batch(db: PgPool, host: HostId, batch: EventBatch) -> Result<()> {
-    if let Some(time) = batch.complete_until {
-        // Each host says this every second, and the next time will do if a crash loses this one.
-        sqlx::query!(
-            "update hosts set events_until = least($2, now())
-             where id = $1 and set_config('synchronous_commit', 'off', true) is not null",
-            host.0,
-            time
-        )
-        .execute(&db)
-        .await?;
-    }
     let Some(end) = batch.events.last().map(|(offset, _)| *offset) else { return Ok(()) };
     let mut tx = db.begin().await?;
     // The update changes nothing, but locks the row against another server with the same batch.

@@ -35,6 +35,7 @@ use crate::{
     platform::{
         changes::{Change, announce},
         clock,
+        database::without_nul,
     },
 };
 
@@ -97,7 +98,7 @@ fn from_server(session: Option<SessionId>, team: Option<TeamId>, detail: Detail)
     NewEvent { session, team, time: clock::now(), source: Source::Server, detail, mark: None }
 }
 
-async fn take_turn(tx: &mut PgConnection) -> Result<()> {
+async fn lock(tx: &mut PgConnection) -> Result<()> {
     sqlx::query!("select pg_advisory_xact_lock($1)", TURN).execute(tx).await?;
     Ok(())
 }
@@ -141,7 +142,7 @@ fn next_row(heads: &mut HashMap<Uuid, Head>, event: NewEvent) -> Result<Option<R
 }
 
 async fn lock_heads(tx: &mut PgConnection, trails: HashSet<Uuid>) -> Result<HashMap<Uuid, Head>> {
-    take_turn(tx).await?;
+    lock(tx).await?;
     let trails = Vec::from_iter(trails);
     let rows = sqlx::query!(
         r#"select trail as "trail!", s.team_id as "team?", coalesce(seq, 0) as "seq!", coalesce(hash, '') as "hash!",
@@ -180,20 +181,4 @@ async fn save_heads(tx: &mut PgConnection, heads: &HashMap<Uuid, Head>) -> Resul
 
 fn bytea(bytes: &[u8]) -> String {
     format!("\\x{}", hex::encode(bytes))
-}
-
-/// Postgres refuses NUL, and one such event would block all that are behind it.
-pub fn without_nul(value: &impl serde::Serialize) -> Result<Value> {
-    let mut value = serde_json::to_value(value)?;
-    replace_nul(&mut value);
-    Ok(value)
-}
-
-fn replace_nul(value: &mut Value) {
-    match value {
-        Value::String(text) if text.contains('\0') => *text = text.replace('\0', r"\x00"),
-        Value::Array(items) => items.iter_mut().for_each(replace_nul),
-        Value::Object(fields) => fields.values_mut().for_each(replace_nul),
-        _ => {}
-    }
 }

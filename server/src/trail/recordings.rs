@@ -22,7 +22,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use super::{NewEvent, from_server, store_one, take_turn};
+use super::{NewEvent, from_server, lock, store_one};
 use crate::{
     error::Result,
     platform::{app::App, clock, job_failures, objects},
@@ -162,7 +162,7 @@ async fn seal(app: &App, session: SessionId, id: Uuid, draft: &Path) -> Result<(
     let key = objects::recording(session, id);
     app.objects.put(&key, draft).await?;
     let mut tx = app.db.begin().await?;
-    take_turn(&mut tx).await?;
+    lock(&mut tx).await?;
     let used = sqlx::query_scalar!(
         "update event_heads set recorded_bytes = recorded_bytes + $2
          where session_id = $1

@@ -5,7 +5,7 @@ use paddock_trust::chain::{Claim, Occasion};
 use sqlx::{AssertSqlSafe, PgConnection, PgPool, Postgres, Transaction};
 use uuid::Uuid;
 
-use super::{administration, take_turn};
+use super::{administration, lock};
 use crate::{
     error::Result,
     platform::{app::App, clock, job_failures, objects},
@@ -105,7 +105,7 @@ async fn partitions(db: &PgPool) -> Result<Vec<NaiveDate>> {
 /// Changing partitions waits for every reader, and writers wait behind that. So it gives up soon.
 async fn begin(db: &PgPool) -> Result<Transaction<'static, Postgres>> {
     let mut tx = db.begin().await?;
-    take_turn(&mut tx).await?;
+    lock(&mut tx).await?;
     run(&mut tx, "set local lock_timeout = '2s'".to_owned()).await?;
     Ok(tx)
 }

@@ -4,23 +4,25 @@ use chrono::{DateTime, Utc};
 use futures_util::TryStreamExt;
 use paddock_protocol::{
     SessionId,
-    api::{EventFilter, User, from_wire_name, wire_name},
+    api::{EventFilter, Page, from_wire_name, wire_name},
     event::{ClaimedProcess, Detail, Event, Socket, Source},
     policy::Rule,
     text::quoted,
 };
 use sqlx::{FromRow, PgPool, Postgres, QueryBuilder};
+use tokio::time::{Instant, timeout_at};
 use uuid::Uuid;
 
 use crate::{
     error::{Error, Result},
-    identity::{self, Action},
-    sessions,
+    platform::{
+        app::App,
+        changes::{Change, LONG_POLL},
+    },
 };
 
 /// A guest can make each of its events most of a megabyte.
 const MAX_PAGE_BYTES: usize = 8 << 20;
-const MAX_ANCESTORS: i32 = 32;
 
 /// What sort of file `path` is, if something runs it later without being asked to.
 pub const RUNS_LATER: &str = r"case
@@ -66,24 +68,32 @@ const DESTINATION: &str =
 pub struct Search {
     filter: EventFilter,
     kinds: Option<Vec<String>>,
-    /// A session and its ancestors, each of those up to the fork. Empty for all sessions.
-    lineage: Vec<(Uuid, Option<DateTime<Utc>>)>,
-    teams: Option<Vec<Uuid>>,
-    /// The caller, and the teams in which they do not see others' private sessions.
-    viewer: (Uuid, Vec<Uuid>),
+    scope: Scope,
+}
+
+/// Whose events a search may find.
+#[derive(Default)]
+pub struct Scope {
+    /// A session and its ancestors, each ancestor up to the fork. Empty for all sessions.
+    pub lineage: Vec<(Uuid, Option<DateTime<Utc>>)>,
+    /// `None` for all teams.
+    pub teams: Option<Vec<Uuid>>,
+    pub viewer: Uuid,
+    /// The teams in which `viewer` does not see others' private sessions.
+    pub limited_teams: Vec<Uuid>,
 }
 
 /// The last row of a page, as `MICROSECONDS_ID`.
 #[derive(Clone, Copy, Default)]
 pub struct Cursor {
     time: DateTime<Utc>,
-    pub id: i64,
+    id: i64,
 }
 
-pub struct Found {
-    pub events: Vec<(Cursor, Event)>,
+struct Found {
+    events: Vec<(Cursor, Event)>,
     /// More may follow.
-    pub is_full: bool,
+    is_full: bool,
 }
 
 #[derive(FromRow)]
@@ -112,7 +122,7 @@ impl Cursor {
 }
 
 impl Search {
-    pub async fn new(db: &PgPool, user: &User, filter: EventFilter) -> Result<Self> {
+    pub fn new(filter: EventFilter, scope: Scope) -> Result<Self> {
         if [&filter.path, &filter.text]
             .into_iter()
             .flatten()
@@ -120,32 +130,41 @@ impl Search {
         {
             return Err(Error::invalid("`path` and `text` hold at most 1024 bytes, and no NUL"));
         }
-        let teams = match &filter.team {
-            Some(team) => {
-                Some(vec![identity::find_team(db, user, team.as_str(), Action::View).await?.0])
+        Ok(Self { kinds: filter.kind.as_deref().map(parse_kinds).transpose()?, filter, scope })
+    }
+
+    /// All of one session's own events, for a caller who may see that session.
+    pub fn of_session(session: SessionId, since: Option<DateTime<Utc>>) -> Self {
+        let scope = Scope { lineage: vec![(session.0, None)], ..Scope::default() };
+        Self { filter: EventFilter { since, ..EventFilter::default() }, kinds: None, scope }
+    }
+
+    /// The page after `cursor`. A search that follows waits a while for the first event.
+    pub async fn next_page(&self, app: &App, mut cursor: Cursor, size: i64) -> Result<Page<Event>> {
+        let follow = self.filter.follow == Some(true);
+        let mut changes = app.changes.subscribe(|change| change == Change::Events);
+        let deadline = Instant::now() + LONG_POLL;
+        let Found { events: rows, is_full } = loop {
+            let newest =
+                sqlx::query_scalar!("select max(id) from events").fetch_one(&app.db).await?;
+            let rows = self.page(&app.db, cursor, size).await?;
+            if !rows.events.is_empty() || !follow {
+                break rows;
             }
-            None => identity::visible_teams(user),
+            // Nothing up to here matches, so it need not be read again.
+            cursor.id = cursor.id.max(newest.unwrap_or(0));
+            let news = changes.next();
+            if timeout_at(deadline, news).await.is_err() || Instant::now() >= deadline {
+                break rows;
+            }
         };
-        let mut lineage = Vec::new();
-        if let Some(reference) = &filter.session {
-            let session =
-                sessions::find(db, user, reference, |it| Action::View(it.team)).await?.session.id;
-            lineage.push((session.0, None));
-            if filter.own != Some(true) {
-                lineage.extend(ancestors(db, session).await?);
-            }
-        }
-        Ok(Self {
-            kinds: filter.kind.as_deref().map(parse_kinds).transpose()?,
-            filter,
-            lineage,
-            teams,
-            viewer: (user.id.0, identity::limited_teams(user)),
-        })
+        let last = rows.last().map_or(cursor, |(cursor, _)| *cursor);
+        let next_cursor = (follow || is_full).then(|| last.text());
+        Ok(Page { items: rows.into_iter().map(|(_, event)| event).collect(), next_cursor })
     }
 
     /// Oldest first, or when following in the order of arrival.
-    pub async fn page(&self, db: &PgPool, after: Cursor, size: i64) -> Result<Found> {
+    async fn page(&self, db: &PgPool, after: Cursor, size: i64) -> Result<Found> {
         match self.filter.follow == Some(true) {
             true => {
                 self.fetch(db, "e.id", size, |query| {
@@ -217,11 +236,11 @@ impl Search {
         query: &mut QueryBuilder<Postgres>,
         finish: impl Fn(&mut QueryBuilder<Postgres>),
     ) {
-        for index in 0..self.lineage.len().max(1) {
+        for index in 0..self.scope.lineage.len().max(1) {
             query
                 .push(if index == 0 { "(" } else { " union all " })
                 .push("(select * from events e where true");
-            if let Some((session, forked_at)) = self.lineage.get(index) {
+            if let Some((session, forked_at)) = self.scope.lineage.get(index) {
                 query.push(" and e.session_id = ").push_bind(*session);
                 forked_at.inspect(|time| _ = query.push(" and e.time <= ").push_bind(*time));
             }
@@ -234,14 +253,16 @@ impl Search {
 
     fn push_conditions(&self, query: &mut QueryBuilder<Postgres>) {
         let EventFilter { source, since, until, to, path, verdict, text, .. } = &self.filter;
-        if let Some(teams) = &self.teams {
+        if let Some(teams) = &self.scope.teams {
             query.push(" and e.team_id = any(").push_bind(teams.clone()).push(")");
         }
-        if let (viewer, limited) = &self.viewer
-            && !limited.is_empty()
-        {
+        if !self.scope.limited_teams.is_empty() {
             query.push(" and not exists (select from sessions where id = e.session_id and is_hidden(private, owner_id, team_id, ");
-            query.push_bind(*viewer).push(", ").push_bind(limited.clone()).push("))");
+            query
+                .push_bind(self.scope.viewer)
+                .push(", ")
+                .push_bind(self.scope.limited_teams.clone())
+                .push("))");
         }
         if let Some(kinds) = &self.kinds {
             query.push(" and e.kind = any(").push_bind(kinds.clone()).push(")");
@@ -299,21 +320,6 @@ impl Row {
             },
         ))
     }
-}
-
-async fn ancestors(db: &PgPool, session: SessionId) -> Result<Vec<(Uuid, Option<DateTime<Utc>>)>> {
-    let rows = sqlx::query!(
-        r#"with recursive line as (
-               select $1::uuid as id, null::timestamptz as forked_at, 0 as depth
-               union all
-               select n.session_id, coalesce(n.finished_at, now()), depth + 1
-               from line join sessions s using (id) join snapshots n on n.id = s.born_of where depth < $2
-           )
-           select id as "id!", forked_at from line where depth > 0"#,
-        session.0,
-        MAX_ANCESTORS,
-    );
-    Ok(rows.fetch_all(db).await?.into_iter().map(|row| (row.id, row.forked_at)).collect())
 }
 
 fn push_rule(query: &mut QueryBuilder<Postgres>, rule: &Rule) {

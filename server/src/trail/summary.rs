@@ -1,7 +1,7 @@
 //! Events, summed up.
 
 use chrono::{DateTime, Utc};
-use paddock_protocol::{SessionId, api::Summary};
+use paddock_protocol::api::Summary;
 use serde::{Deserialize, de::DeserializeOwned};
 use sqlx::{PgPool, QueryBuilder};
 
@@ -63,36 +63,6 @@ pub async fn activity(db: &PgPool, search: &Search) -> Result<Vec<Slice>> {
          group by 1 order by 1"
 );
     Lists { db, search, limit: SLICES.into(), truncated: false }.fetch("kind", &select).await
-}
-
-#[derive(Deserialize)]
-pub struct Denial {
-    pub session: SessionId,
-    pub kind: String,
-    pub destination: String,
-    pub port: Option<u16>,
-    pub what: String,
-    pub rule: Option<String>,
-    pub reason: Option<String>,
-    pub remedy: Option<String>,
-    pub count: i64,
-    pub last_at: DateTime<Utc>,
-}
-
-/// The latest first. A request on a connection that was itself denied adds nothing to that.
-pub async fn denials(db: &PgPool, search: &Search, limit: i64) -> Result<Vec<Denial>> {
-    let select = "
-        select * from (
-            select distinct on (1, 2, 3) session_id as session, coalesce(detail ->> 'destination', detail ->> 'repo') as destination,
-                   detail -> 'port' as port, kind, detail ->> 'rule' as rule, detail ->> 'reason' as reason,
-                   detail ->> 'remedy' as remedy,
-                   coalesce(detail ->> 'protocol', detail ->> 'ref', (detail ->> 'method') || ' ' || (detail ->> 'path')) as what,
-                   count(*) over place as count, max(time) over place as last_at
-            from e where detail ->> 'verdict' <> 'allowed'
-            window place as (partition by session_id, detail ->> 'destination', detail ->> 'repo', detail -> 'port', kind)
-            order by 1, 2, 3, kind, time desc
-        ) places order by last_at desc";
-    Lists { db, search, limit, truncated: false }.fetch("'connect', 'http', 'git'", select).await
 }
 
 struct Lists<'a> {

@@ -27,7 +27,7 @@ use crate::{
     platform::{
         app::App,
         changes::{Change, announce},
-        clock,
+        clock, database,
         job_failures::{self, WHOLE_JOB},
         outbound::{Guard, root_cause},
     },
@@ -184,7 +184,7 @@ pub async fn queue(
         }
     };
     let payload = json!({"type": event, "timestamp": clock::now(), "data": {"text": printable(&text), "run": run}});
-    sqlx::query!("insert into deliveries (webhook_id, payload) select id, $2 from webhooks where team_id = $1", team.0, super::without_nul(&payload)?)
+    sqlx::query!("insert into deliveries (webhook_id, payload) select id, $2 from webhooks where team_id = $1", team.0, database::without_nul(&payload)?)
         .execute(&mut *tx).await?;
     announce(tx, Change::Deliveries).await
 }

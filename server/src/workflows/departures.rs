@@ -17,7 +17,10 @@ use uuid::Uuid;
 use super::runs;
 use crate::{
     error::{Error, Result},
-    identity::{self, Action},
+    identity::{
+        authorization::{self, Action},
+        users,
+    },
     platform::{app::App, job_failures},
     sessions::{self, Stored, lifecycle},
 };
@@ -87,10 +90,10 @@ impl Departure {
     /// Waits for no host, and can be repeated. If one run or session cannot be stopped, the rest
     /// still are, and the departure stays for the next try.
     async fn stop_work(&self, db: &PgPool) -> Result<Stopping> {
-        let user = identity::load_user(db, self.user).await?;
+        let user = users::load(db, self.user).await?;
         let has_lost = |team: Uuid| {
             self.team.is_none_or(|only| only.0 == team)
-                && identity::authorize(&user, Action::Use(team.into())).is_err()
+                && authorization::authorize(&user, Action::Use(team.into())).is_err()
         };
         let mut stopping = Stopping::default();
         let mut outcome = Ok(());

@@ -3,8 +3,9 @@
 
 pub mod archiving;
 pub mod builds;
-pub mod departures;
+mod departures;
 pub mod fencing;
+pub mod people;
 pub mod pools;
 pub mod restoration;
 pub mod runs;

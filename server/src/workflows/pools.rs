@@ -15,9 +15,9 @@ use uuid::Uuid;
 
 use super::timers::ACTOR;
 use crate::{
-    catalog::{hosts::resources, templates},
+    catalog::templates,
     error::{Error, Result},
-    platform::{app::App, job_failures},
+    platform::{app::App, database::resources, job_failures},
     sessions::{
         self, archive,
         draft::{Draft, Part, Settings, generate_name},

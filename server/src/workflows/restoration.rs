@@ -14,7 +14,8 @@ use tempfile::NamedTempFile;
 
 use super::startup;
 use crate::{
-    identity::{credentials, restored},
+    catalog::hosts::enrolment,
+    identity::{bootstrap, restored},
     platform::{
         backup::{read, run_postgres},
         config::Config,
@@ -63,7 +64,7 @@ pub async fn restore(config: &Config, file: &Path) -> Result<String> {
     .execute(&db)
     .await?;
     settle(&db).await?;
-    Ok(credentials::for_first_admin(&db).await?)
+    Ok(bootstrap::admin_key(&db).await?)
 }
 
 /// If the database has been restored since this last ran, stops trusting what may have changed after
@@ -74,6 +75,7 @@ pub(crate) async fn settle(db: &PgPool) -> Result<()> {
         sqlx::query!("update installation set settled_epoch = epoch where settled_epoch <> epoch");
     if raised.execute(&mut *tx).await?.rows_affected() > 0 {
         restored::suspend(&mut tx).await?;
+        enrolment::remove_all_tokens(&mut tx).await?;
         sessions::restored::doubt_all(&mut tx).await?;
         trail::administration(&mut tx, None, Action::new("console", "backup.restore", None))
             .await?;

@@ -1,93 +1,26 @@
-//! Hosts: their room, and the links that they hold open to this server.
+//! Hosts: the `hosts` and `host_links` tables.
 
-use std::{
-    collections::HashMap,
-    sync::{Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+pub mod enrolment;
 
-use anyhow::{Context, ensure};
-use bytes::Bytes;
-use futures_util::StreamExt;
-use http::Request;
-use http_body_util::Empty;
-use hyper::{client::conn::http2::SendRequest, upgrade::Upgraded};
-use hyper_util::rt::TokioIo;
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
 use paddock_protocol::{
-    HostId, Mebibytes, Resources, SessionId,
-    api::{Host, UsageSample, wire_name},
-    host_link::{Capabilities, STREAM_HEADER, Stream, messages},
+    HostId,
+    api::{EnrolHost, Host, wire_name},
+    host_link::{Capabilities, HostStatus},
+    text::printable,
 };
-use paddock_telemetry::trace;
-use serde::de::DeserializeOwned;
-use sqlx::PgConnection;
-use tokio_util::sync::CancellationToken;
+use sqlx::{PgConnection, PgPool};
 
-use crate::error::Result;
+use crate::{
+    error::{Error, Result, if_taken},
+    identity::tokens,
+    platform::{app::App, database::resources},
+};
 
-const ANSWER_LIMIT: Duration = Duration::from_secs(5);
-
-pub type HostStream = TokioIo<Upgraded>;
-
-#[derive(Default)]
-pub struct Links(Mutex<HashMap<HostId, Link>>);
-
-#[derive(Clone)]
-pub struct Link {
-    pub requests: SendRequest<Empty<Bytes>>,
-    /// Cancelled when the host has connected again.
-    pub replaced: CancellationToken,
-}
-
-impl Links {
-    pub async fn open(&self, host: HostId, stream: Stream) -> anyhow::Result<HostStream> {
-        let link = self.all().get(&host).cloned();
-        link.context("its host is not connected")?.open(stream).await
-    }
-
-    pub fn hosts(&self) -> Vec<uuid::Uuid> {
-        self.all().keys().map(|host| host.0).collect()
-    }
-
-    pub async fn usage(&self, host: HostId, session: SessionId) -> Vec<UsageSample> {
-        self.ask(host, Stream::Usage(session)).await.unwrap_or_default()
-    }
-
-    /// The one message that comes up a stream, if the host gives it in time.
-    pub async fn ask<T: DeserializeOwned>(&self, host: HostId, stream: Stream) -> Option<T> {
-        let answer = async {
-            let mut answers = messages::<_, T, ()>(self.open(host, stream).await.ok()?);
-            answers.next().await?.ok()?.ok()
-        };
-        tokio::time::timeout(ANSWER_LIMIT, answer).await.ok()?
-    }
-
-    pub fn all(&self) -> MutexGuard<'_, HashMap<HostId, Link>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Link {
-    pub async fn open(&self, stream: Stream) -> anyhow::Result<HostStream> {
-        let mut request =
-            Request::connect("host:0").header(STREAM_HEADER, serde_json::to_string(&stream)?);
-        if let Some(traceparent) = trace::current() {
-            request = request.header(paddock_protocol::TRACE_HEADER, traceparent);
-        }
-        let response = self.requests.clone().send_request(request.body(Empty::new())?).await?;
-        ensure!(response.status().is_success(), "its host cannot reach it ({})", response.status());
-        Ok(TokioIo::new(hyper::upgrade::on(response).await?))
-    }
-}
-
-pub fn resources(cpus: i64, memory_mib: i64, disk_mib: i64) -> Resources {
-    let narrow = |number| u32::try_from(number).unwrap_or(u32::MAX);
-    Resources {
-        cpus: narrow(cpus),
-        memory: Mebibytes(narrow(memory_mib)),
-        disk: Mebibytes(narrow(disk_mib)),
-    }
-}
+/// A host that has been silent for this long is offline, though its sessions may well be running.
+pub const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 
 pub async fn list(db: &mut PgConnection) -> Result<Vec<Host>> {
     let rows = sqlx::query!(
@@ -139,5 +72,93 @@ pub async fn merge_usage(db: &sqlx::PgPool) -> Result<()> {
          )
          insert into usage select host_id, team_id, is_on_host, sum(sessions), sum(cpus), sum(memory_mib), sum(disk_mib)
          from parts group by 1, 2, 3").execute(db).await?;
+    Ok(())
+}
+
+pub async fn save_status(app: &App, host: HostId, status: HostStatus) -> Result<()> {
+    sqlx::query!(
+        "with link as (
+             insert into host_links values ($1, $8, now() + make_interval(secs => $7))
+             on conflict (host_id, server_id) do update set until = excluded.until
+         )
+         update hosts set labels = $9, built_ins = $10, kind = $11, version = $2, vmm = $3, cpus = $4, memory_mib = $5, disk_mib = $6, capabilities = $12,
+                          last_seen = now(), online_until = now() + make_interval(secs => $7)
+         where id = $1 and not revoked",
+        host.0,
+        printable(&status.version),
+        printable(&status.vmm),
+        i64::from(status.capacity.cpus),
+        i64::from(status.capacity.memory.0),
+        i64::from(status.capacity.disk.0),
+        SILENCE_LIMIT.as_secs_f64(),
+        app.id,
+        serde_json::to_value(&status.labels)?,
+        &status.built_ins,
+        printable(&status.kind),
+        serde_json::to_value(&status.capabilities)?,
+    )
+    .execute(&app.db)
+    .await?;
+    Ok(())
+}
+
+/// The host stays online only if it has a link to another server.
+pub async fn note_closed(app: &App, host: HostId) -> Result<()> {
+    let mut tx = app.db.begin().await?;
+    // A host that dies loses all its links at once. Unless the servers take turns, each still sees the others'.
+    sqlx::query!("select from hosts where id = $1 for no key update", host.0)
+        .execute(&mut *tx)
+        .await?;
+    sqlx::query!(
+        "with ours as (delete from host_links where host_id = $1 and (server_id = $2 or until < now()))
+         update hosts set online_until = greatest(now(), (select max(until) from host_links where host_id = $1 and server_id <> $2))
+         where id = $1 and not revoked",
+        host.0,
+        app.id
+    )
+    .execute(&mut *tx)
+    .await?;
+    Ok(tx.commit().await?)
+}
+
+pub async fn is_draining(tx: &mut PgConnection, host: HostId) -> Result<bool> {
+    Ok(sqlx::query_scalar!("select draining from hosts where id = $1", host.0)
+        .fetch_one(tx)
+        .await?)
+}
+
+/// The host whose secret this is.
+pub async fn authenticate(db: &PgPool, secret: &str) -> Result<HostId> {
+    let host = sqlx::query_scalar!(
+        "select id from hosts where secret_hash = $1 and not revoked",
+        tokens::hash(secret)
+    );
+    let unknown = || Error::unauthenticated("this host has not enrolled, or has been revoked");
+    host.fetch_optional(db).await?.map(HostId).ok_or_else(unknown)
+}
+
+async fn insert(tx: &mut PgConnection, EnrolHost { id, name, secret }: &EnrolHost) -> Result<()> {
+    sqlx::query!("insert into hosts (id, name, secret_hash) values ($1, $2, $3)", id.0, name.as_str(), tokens::hash(secret))
+        .execute(tx)
+        .await
+        .map_err(if_taken("name_taken", format!("there is or was a host {name}. Set another `name` in host.toml, and after a revocation remove identity.json")))?;
+    Ok(())
+}
+
+pub async fn is_revoked(db: &PgPool, host: HostId) -> Result<bool> {
+    Ok(sqlx::query_scalar!("select revoked from hosts where id = $1", host.0).fetch_one(db).await?)
+}
+
+/// The host has shipped every event that it had recorded by `time`.
+pub async fn note_events_until(db: &PgPool, host: HostId, time: DateTime<Utc>) -> Result<()> {
+    // Each host says this every second, and the next time will do if a crash loses this one.
+    sqlx::query!(
+        "update hosts set events_until = least($2, now())
+         where id = $1 and set_config('synchronous_commit', 'off', true) is not null",
+        host.0,
+        time
+    )
+    .execute(db)
+    .await?;
     Ok(())
 }

@@ -14,7 +14,7 @@ use uuid::Uuid;
 
 use crate::{
     error::{Error, Result},
-    identity::{self, Action},
+    identity::authorization::{self, Action},
     platform::precondition::{ETag, Precondition},
     sessions::access,
     trail,
@@ -138,7 +138,7 @@ async fn check_control(
     } else {
         Action::Control { team, owner: row.owner_id.into() }
     };
-    identity::require(user, action, || missing(name.as_str())).map(|()| true)
+    authorization::require(user, action, || missing(name.as_str())).map(|()| true)
 }
 
 /// The text of one version.

@@ -16,7 +16,7 @@ use uuid::Uuid;
 pub use self::declaration::variables;
 use crate::{
     error::{Error, Result},
-    identity::{self, Action},
+    identity::authorization::{self, Action},
     platform::{
         app::App,
         precondition::{ETag, Precondition},
@@ -101,7 +101,9 @@ async fn controlled(
     let found = list(tx, team).await?.into_iter().find(|it| it.secret.name == name.as_str());
     precondition.check(&format!("the secret {name}"), found.as_ref().map(StoredSecret::etag))?;
     if let Some(stored) = &found {
-        identity::require(user, Action::Control { team, owner: stored.owner }, || missing(name))?;
+        authorization::require(user, Action::Control { team, owner: stored.owner }, || {
+            missing(name)
+        })?;
     }
     Ok(found)
 }

@@ -15,7 +15,7 @@ use uuid::Uuid;
 
 use crate::{
     error::{Error, Result},
-    identity::{self, Action},
+    identity::authorization::{self, Action},
     platform::{
         app::App,
         changes::{Change, announce},
@@ -192,7 +192,7 @@ pub async fn controlled(
     let current = row.as_ref().map(|row| etag(row.last_build.map(BuildId)));
     precondition.check(&format!("the template {name}"), current)?;
     let Some(row) = row else { return Ok(None) };
-    identity::require(user, Action::Control { team, owner: UserId(row.owner_id) }, || {
+    authorization::require(user, Action::Control { team, owner: UserId(row.owner_id) }, || {
         missing(name.as_str())
     })?;
     Ok(Some(row.id))

@@ -10,34 +10,26 @@ use axum::{
 };
 use paddock_protocol::{
     api::{EventFilter, Page, Summary},
-    event::{self, Detail, Event},
+    event::Event,
 };
 use serde::Deserialize;
-use tokio::time::{Instant, timeout_at};
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use uuid::Uuid;
 
-use super::{AppState, SessionPath};
+use super::SessionPath;
 use crate::{
     entrances::http::{
+        AppState,
         endpoint::documented,
         extract::{Json, Path, Query},
         paging::page_size,
     },
     error::{Error, Result},
-    identity::{self, Action, credentials::Caller},
-    platform::{
-        app::App,
-        changes::{Change, LONG_POLL},
-        objects,
-    },
-    sessions,
-    trail::{
-        self, bundle,
-        search::{Cursor, Found, Search},
-        summary,
-    },
+    identity::{authorization::Action, caller::Caller},
+    platform::{app::App, objects},
+    sessions::{self, timeline},
+    trail::{search::Cursor, summary},
 };
 
 pub fn routes() -> OpenApiRouter<Arc<App>> {
@@ -61,31 +53,14 @@ async fn list_events(
 }
 
 async fn next_page(app: &App, caller: &Caller, filter: EventFilter) -> Result<Page<Event>> {
-    let (follow, size) = (filter.follow.unwrap_or(false), page_size(filter.limit)?);
-    let mut cursor = match &filter.cursor {
+    let size = page_size(filter.limit)?;
+    let cursor = match &filter.cursor {
         Some(text) => Cursor::parse(text)
             .ok_or_else(|| Error::invalid("`cursor` is not one that this route gave"))?,
         None => Cursor::default(),
     };
-    let search = Search::new(&app.db, &caller.user, filter).await?;
-    let (mut changes, deadline) =
-        (app.changes.subscribe(|change| change == Change::Events), Instant::now() + LONG_POLL);
-    let Found { events: rows, is_full } = loop {
-        let newest = sqlx::query_scalar!("select max(id) from events").fetch_one(&app.db).await?;
-        let rows = search.page(&app.db, cursor, size).await?;
-        if !rows.events.is_empty() || !follow {
-            break rows;
-        }
-        // Nothing up to here matches, so it need not be read again.
-        cursor.id = cursor.id.max(newest.unwrap_or(0));
-        let news = changes.next();
-        if timeout_at(deadline, news).await.is_err() || Instant::now() >= deadline {
-            break rows;
-        }
-    };
-    let last = rows.last().map_or(cursor, |(cursor, _)| *cursor);
-    let next_cursor = (follow || is_full).then(|| last.text());
-    Ok(Page { items: rows.into_iter().map(|(_, event)| event).collect(), next_cursor })
+    let search = timeline::search(&app.db, &caller.user, filter).await?;
+    search.next_page(app, cursor, size).await
 }
 
 /// Sum up files changed, destinations contacted, secrets used and gaps
@@ -96,7 +71,9 @@ async fn summarise(
     Query(filter): Query<EventFilter>,
 ) -> Result<Json<Summary>> {
     let limit = page_size(filter.limit)?;
-    summary::of(&app.db, &Search::new(&app.db, &caller.user, filter).await?, limit).await.map(Json)
+    summary::of(&app.db, &timeline::search(&app.db, &caller.user, filter).await?, limit)
+        .await
+        .map(Json)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -117,21 +94,7 @@ async fn export(
     caller: Caller,
     Query(Trail { session }): Query<Trail>,
 ) -> Result<Response> {
-    let user = &caller.user;
-    let action = event::Action::new(&user.name, "audit.export", None);
-    let session = match session {
-        Some(reference) => Some(
-            sessions::find(&app.db, user, &reference, |it| Action::View(it.team)).await?.session.id,
-        ),
-        None => identity::require_inspector(user).map(|()| None)?,
-    };
-    let mut tx = app.db.begin().await?;
-    match session {
-        Some(session) => trail::record(&mut tx, session, Detail::Api(action)).await?,
-        None => trail::administration(&mut tx, None, action).await?,
-    }
-    tx.commit().await?;
-    let trail = bundle::export(app.clone(), session).await?;
+    let trail = timeline::export(app.clone(), &caller.user, session.as_deref()).await?;
     let body = Body::from_stream(caller.guard(app, trail));
     Ok(([(header::CONTENT_TYPE, "application/jsonl")], body).into_response())
 }

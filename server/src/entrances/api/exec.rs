@@ -7,8 +7,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use paddock_protocol::{
     api::{ExecInput, ExecRequest, ExecResult},
-    duration::check_seconds,
-    guest::{Command, Control, Pipe, Process, Target, Terminal},
+    guest::{Control, Pipe, Target},
 };
 use tokio::time::sleep;
 use utoipa_axum::router::OpenApiRouter;
@@ -18,11 +17,12 @@ use super::{
     socket::{self, Upgrade},
 };
 use crate::{
-    entrances::http::{endpoint::documented, extract::Json, inside::Inside},
+    entrances::http::{
+        commands::process_of, endpoint::documented, extract::Json, in_session::InSession,
+    },
     error::{Error, Result},
     platform::app::App,
     sessions::{
-        create::check_entries,
         guest::{Attachment, Output},
         lifecycle::SETTLE_LIMIT,
     },
@@ -30,7 +30,6 @@ use crate::{
 
 const DEFAULT_TIMEOUT_SECONDS: u32 = 60;
 const MAX_OUTPUT_BYTES: usize = 4 << 20;
-const MAX_COMMAND_BYTES: usize = 512 * 1024;
 const SIGHUP: u8 = 1;
 
 pub fn routes() -> OpenApiRouter<Arc<App>> {
@@ -43,9 +42,12 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
     params(SessionPath),
     responses((status = 200, body = ExecResult)),
 )]
-async fn exec(inside: Inside, Json(mut request): Json<ExecRequest>) -> Result<Json<ExecResult>> {
+async fn exec(
+    in_session: InSession,
+    Json(mut request): Json<ExecRequest>,
+) -> Result<Json<ExecResult>> {
     let seconds = *request.timeout_seconds.get_or_insert(DEFAULT_TIMEOUT_SECONDS);
-    let (mut run, stdin) = Run::start(&inside, request).await?;
+    let (mut run, stdin) = Run::start(&in_session, request).await?;
     let channel = run.attachment.channel.clone();
     let feed = async {
         let _ = channel.write(Pipe::Stdin, stdin).await;
@@ -73,7 +75,7 @@ async fn exec(inside: Inside, Json(mut request): Json<ExecRequest>) -> Result<Js
         }
     };
     tokio::select! {
-        result = inside.while_allowed(collect) => result,
+        result = in_session.while_allowed(collect) => result,
         // The guest keeps the time, and cannot be trusted to.
         () = sleep(SETTLE_LIMIT + Duration::from_secs(seconds.into())) => {
             Err(Error::conflict("guest_error", "the session did not end the command in time"))
@@ -94,53 +96,21 @@ async fn exec(inside: Inside, Json(mut request): Json<ExecRequest>) -> Result<Js
     params(SessionPath),
     responses((status = 101, description = "The WebSocket is open.")),
 )]
-async fn exec_stream(inside: Inside, upgrade: Upgrade) -> Result<Response> {
-    Ok(socket::serve(socket::require(upgrade)?, inside.clone(), |socket| {
+async fn exec_stream(in_session: InSession, upgrade: Upgrade) -> Result<Response> {
+    Ok(socket::serve(socket::require(upgrade)?, in_session.clone(), |socket| {
         async move {
             let Some(ExecInput::Start(request)) = socket.first_message().await? else {
                 return Err(Error::invalid(
                     "the first message must be text, with the type `start`",
                 ));
             };
-            let (mut run, stdin) = Run::start(&inside, request).await?;
+            let (mut run, stdin) = Run::start(&in_session, request).await?;
             let outcome = socket.carry_process(&run.attachment, stdin).await?;
             run.has_ended = true;
             Ok(Some(outcome))
         }
         .boxed()
     }))
-}
-
-/// Checks a request, and returns its process, and its words for the audit trail.
-pub fn process_of(request: ExecRequest) -> Result<(Process, String)> {
-    let ExecRequest { argv, env, cwd, user, timeout_seconds, terminal, .. } = request;
-    check_entries("variable", &env)?;
-    check_seconds("timeout_seconds", timeout_seconds).map_err(Error::invalid)?;
-    let texts = || argv.iter().chain(&cwd).chain(&user);
-    if argv.is_empty() || texts().any(|text| text.contains('\0')) {
-        return Err(Error::invalid("`argv` must name a program, and nothing may hold a NUL"));
-    }
-    if texts().map(|text| text.len() + 1).sum::<usize>() > MAX_COMMAND_BYTES {
-        return Err(Error::invalid(format!(
-            "a command holds at most {MAX_COMMAND_BYTES} bytes. Send more as input"
-        )));
-    }
-    let term = env.get("TERM").map_or("xterm-256color", String::as_str).to_owned();
-    let (terminal, words) =
-        (terminal.map(|size| Terminal { term, size, modes: Vec::new() }), argv.join(" "));
-    Ok((
-        Process {
-            command: Command::Argv(argv),
-            user,
-            cwd,
-            env,
-            terminal,
-            timeout_seconds,
-            leaves_daemons: false,
-            note: None,
-        },
-        words,
-    ))
 }
 
 /// A command, which is hung up on if its caller leaves first.
@@ -151,10 +121,10 @@ struct Run {
 
 impl Run {
     /// Also returns the input that came with the request.
-    async fn start(inside: &Inside, mut request: ExecRequest) -> Result<(Self, Bytes)> {
+    async fn start(in_session: &InSession, mut request: ExecRequest) -> Result<(Self, Bytes)> {
         let stdin = request.stdin.take().unwrap_or_default();
         let (process, words) = process_of(request)?;
-        let attachment = inside.open("session.exec", &words, Target::Process(process)).await?;
+        let attachment = in_session.open("session.exec", &words, Target::Process(process)).await?;
         Ok((Self { attachment, has_ended: false }, stdin.into()))
     }
 }

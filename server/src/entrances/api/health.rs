@@ -10,12 +10,11 @@ use axum::{
 use paddock_protocol::api::Diagnostics;
 use utoipa_axum::router::OpenApiRouter;
 
-use super::AppState;
 use crate::{
-    entrances::http::{endpoint::documented, extract::Json},
+    entrances::http::{AppState, endpoint::documented, extract::Json},
     error::{Error, Result},
-    identity::{self, credentials::Caller},
-    platform::{app::App, job_failures},
+    identity::{authorization, caller::Caller},
+    platform::{app::App, database, job_failures},
 };
 
 const READY_LIMIT: Duration = Duration::from_secs(2);
@@ -38,13 +37,8 @@ async fn health() -> &'static str {
 /// Whether it can also reach its database
 #[utoipa::path(get, path = "/readyz", tag = "server", security(()), responses((status = 200, body = String)))]
 async fn readiness(State(app): AppState) -> Result<&'static str> {
-    match tokio::time::timeout(
-        READY_LIMIT,
-        sqlx::query!("select epoch from installation").fetch_one(&app.db),
-    )
-    .await
-    {
-        Ok(Ok(_)) => Ok("ok\n"),
+    match tokio::time::timeout(READY_LIMIT, database::is_reachable(&app.db)).await {
+        Ok(true) => Ok("ok\n"),
         _ => Err(Error::unavailable("database_unavailable", "the database is away")),
     }
 }
@@ -52,7 +46,7 @@ async fn readiness(State(app): AppState) -> Result<&'static str> {
 /// Metrics for Prometheus. An admin's token with the scope `read` will do
 #[utoipa::path(get, path = "/metrics", tag = "server", responses((status = 200, body = String)))]
 async fn metrics(State(app): AppState, caller: Caller) -> Result<Response> {
-    identity::require_inspector(&caller.user)?;
+    authorization::require_inspector(&caller.user)?;
     app.metrics.measure(&app.db).await?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], app.metrics.text()?).into_response())
 }
@@ -60,7 +54,7 @@ async fn metrics(State(app): AppState, caller: Caller) -> Result<Response> {
 /// Test the object store, and list what background jobs could not do
 #[utoipa::path(get, path = "/v1/diagnostics", tag = "server", responses((status = 200, body = Diagnostics)))]
 async fn get_diagnostics(State(app): AppState, caller: Caller) -> Result<Json<Diagnostics>> {
-    identity::require_inspector(&caller.user)?;
+    authorization::require_inspector(&caller.user)?;
     let object_store_error = match tokio::time::timeout(PROBE_LIMIT, app.objects.probe()).await {
         Ok(probed) => probed.err().map(|error| error.cause().to_owned()),
         Err(_) => Some(format!("no answer within {} s", PROBE_LIMIT.as_secs())),

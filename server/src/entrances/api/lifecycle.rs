@@ -9,14 +9,15 @@ use paddock_protocol::{
 };
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, SessionPath, sessions::Wait};
+use super::{SessionPath, sessions::Wait};
 use crate::{
     entrances::http::{
+        AppState,
         endpoint::documented,
         extract::{Json, Path, Query},
     },
     error::Result,
-    identity::{Action, credentials::Caller},
+    identity::{authorization::Action, caller::Caller},
     platform::app::App,
     sessions::{self, Stored, lifecycle},
 };

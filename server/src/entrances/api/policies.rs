@@ -16,16 +16,20 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, InTeam, SessionPath};
+use super::{InTeam, SessionPath};
 use crate::{
     catalog::policies::{self, presets},
     entrances::http::{
+        AppState,
         endpoint::documented,
         extract::{Json, Path, Query},
         paging::whole,
     },
     error::Result,
-    identity::{self, Action, credentials::Caller},
+    identity::{
+        authorization::{self, Action},
+        caller::Caller,
+    },
     platform::{
         app::App,
         precondition::{ETag, Precondition},
@@ -262,7 +266,7 @@ async fn pin_preset(
     Path(preset): Path<Preset>,
     Json(PinPreset { allow }): Json<PinPreset>,
 ) -> Result<StatusCode> {
-    identity::require_admin(&caller.user)?;
+    authorization::require_admin(&caller.user)?;
     access::enforced(&app, &presets::pin(&app.db, &caller.user, preset, &allow).await?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -274,6 +278,6 @@ async fn forget_preset(
     caller: Caller,
     Path(preset): Path<Preset>,
 ) -> Result<StatusCode> {
-    identity::require_admin(&caller.user)?;
+    authorization::require_admin(&caller.user)?;
     presets::forget(&app.db, &caller.user, preset).await.map(|()| StatusCode::NO_CONTENT)
 }

@@ -17,16 +17,14 @@ use super::{
     socket::{self, Upgrade},
 };
 use crate::{
-    entrances::{
-        http::{
-            endpoint::documented,
-            extract::{Json, Path},
-            inside::Inside,
-        },
-        previews,
+    entrances::http::{
+        endpoint::documented,
+        extract::{Json, Path},
+        in_session::InSession,
     },
     error::Result,
     platform::app::App,
+    sessions::previews,
 };
 
 pub fn routes() -> OpenApiRouter<Arc<App>> {
@@ -48,7 +46,7 @@ struct Port {
     responses((status = 101, description = "The WebSocket is open.")),
 )]
 async fn connect_to_port(
-    inside: Inside,
+    in_session: InSession,
     Path(Port { port }): Path<Port>,
     upgrade: Upgrade,
 ) -> Result<Response> {
@@ -56,8 +54,9 @@ async fn connect_to_port(
         socket::require(upgrade)?,
         Target::Connect(Address::Tcp("localhost".to_owned(), port.get())),
     );
-    let attachment = inside.open("port.connect", &port.to_string(), target).await?.opened().await?;
-    Ok(socket::serve(upgrade, inside, |socket| {
+    let attachment =
+        in_session.open("port.connect", &port.to_string(), target).await?.opened().await?;
+    Ok(socket::serve(upgrade, in_session, |socket| {
         async move { socket.carry_connection(&attachment).await.map(|()| None) }.boxed()
     }))
 }
@@ -68,7 +67,7 @@ async fn connect_to_port(
     responses((status = 201, body = Preview)),
 )]
 async fn create_preview(
-    Inside { app, caller, stored }: Inside,
+    InSession { app, caller, stored }: InSession,
     Path(Port { port }): Path<Port>,
 ) -> Result<(StatusCode, Json<Preview>)> {
     Ok((

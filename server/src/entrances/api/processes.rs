@@ -16,14 +16,14 @@ use utoipa_axum::router::OpenApiRouter;
 
 use super::{
     SessionPath,
-    exec::process_of,
     socket::{self, Upgrade},
 };
 use crate::{
     entrances::http::{
+        commands::process_of,
         endpoint::documented,
         extract::{Json, Path, Query},
-        inside::Inside,
+        in_session::InSession,
         paging::whole,
     },
     error::{Error, Result},
@@ -57,19 +57,19 @@ async fn only(attachment: Attachment) -> Result<Json<Job>> {
     params(SessionPath), responses((status = 201, body = Job)),
 )]
 async fn start_process(
-    inside: Inside,
+    in_session: InSession,
     Json(StartProcess { name, mut command }): Json<StartProcess>,
 ) -> Result<(StatusCode, Json<Job>)> {
-    let (input, owner) = (command.stdin.take(), inside.caller.user.name.clone());
+    let (input, owner) = (command.stdin.take(), in_session.caller.user.name.clone());
     let (process, words) = process_of(command)?;
     let start = Target::Jobs(JobRequest::Start { name, owner, process, input });
-    Ok((StatusCode::CREATED, only(inside.open("process.start", &words, start).await?).await?))
+    Ok((StatusCode::CREATED, only(in_session.open("process.start", &words, start).await?).await?))
 }
 
 /// List background processes and terminals
 #[utoipa::path(get, path = "/v1/sessions/{session}/processes", tag = "processes", params(SessionPath), responses((status = 200, body = Page<Job>)))]
-async fn list_processes(inside: Inside) -> Result<Json<Page<Job>>> {
-    inside.look(Target::Jobs(JobRequest::List)).answer().await.map(whole)
+async fn list_processes(in_session: InSession) -> Result<Json<Page<Job>>> {
+    in_session.look(Target::Jobs(JobRequest::List)).answer().await.map(whole)
 }
 
 /// Show a background process or terminal
@@ -77,8 +77,11 @@ async fn list_processes(inside: Inside) -> Result<Json<Page<Job>>> {
     get, path = "/v1/sessions/{session}/processes/{process}", tag = "processes", params(SessionPath, Named),
     responses((status = 200, body = Job)),
 )]
-async fn get_process(inside: Inside, Path(Named { process }): Path<Named>) -> Result<Json<Job>> {
-    only(inside.look(Target::Jobs(JobRequest::Show(process)))).await
+async fn get_process(
+    in_session: InSession,
+    Path(Named { process }): Path<Named>,
+) -> Result<Json<Job>> {
+    only(in_session.look(Target::Jobs(JobRequest::Show(process)))).await
 }
 
 /// Kill a process, and forget it and its output
@@ -86,9 +89,12 @@ async fn get_process(inside: Inside, Path(Named { process }): Path<Named>) -> Re
     delete, path = "/v1/sessions/{session}/processes/{process}", tag = "processes", params(SessionPath, Named),
     responses((status = 200, body = Job)),
 )]
-async fn remove_process(inside: Inside, Path(Named { process }): Path<Named>) -> Result<Json<Job>> {
+async fn remove_process(
+    in_session: InSession,
+    Path(Named { process }): Path<Named>,
+) -> Result<Json<Job>> {
     only(
-        inside
+        in_session
             .open(
                 "process.remove",
                 process.as_str(),
@@ -105,7 +111,7 @@ async fn remove_process(inside: Inside, Path(Named { process }): Path<Named>) ->
     params(SessionPath, Named), responses((status = 200, body = Job)),
 )]
 async fn signal_process(
-    inside: Inside,
+    in_session: InSession,
     Path(Named { process }): Path<Named>,
     Json(SendSignal { number }): Json<SendSignal>,
 ) -> Result<Json<Job>> {
@@ -114,7 +120,7 @@ async fn signal_process(
     }
     let detail = format!("{number} to {process}");
     only(
-        inside
+        in_session
             .open("process.signal", &detail, Target::Jobs(JobRequest::Signal(process, number)))
             .await?,
     )
@@ -138,7 +144,7 @@ struct Start {
     params(SessionPath, Named, Start), responses((status = 101, description = "The WebSocket is open.")),
 )]
 async fn attach_process(
-    inside: Inside,
+    in_session: InSession,
     Path(Named { process }): Path<Named>,
     Query(Start { offset }): Query<Start>,
     upgrade: Upgrade,
@@ -146,8 +152,8 @@ async fn attach_process(
     let (upgrade, target) =
         (socket::require(upgrade)?, Target::Job { name: process.clone(), offset });
     let attachment =
-        inside.open("process.attach", process.as_str(), target).await?.opened().await?;
-    Ok(socket::serve(upgrade, inside, |socket| {
+        in_session.open("process.attach", process.as_str(), target).await?.opened().await?;
+    Ok(socket::serve(upgrade, in_session, |socket| {
         async move { socket.carry_process(&attachment, Bytes::new()).await.map(Some) }.boxed()
     }))
 }
@@ -167,7 +173,7 @@ struct Screen {
     responses((status = 101, description = "The WebSocket is open.")),
 )]
 async fn enter_terminal(
-    inside: Inside,
+    in_session: InSession,
     Query(Screen { columns, rows }): Query<Screen>,
     upgrade: Upgrade,
 ) -> Result<Response> {
@@ -177,12 +183,13 @@ async fn enter_terminal(
         modes: Vec::new(),
     };
     let process = Process { terminal: Some(terminal), ..Process::default() };
-    let target = Target::Terminal { name: None, owner: inside.caller.user.name.clone(), process };
-    Ok(socket::serve(socket::require(upgrade)?, inside.clone(), |socket| {
+    let target =
+        Target::Terminal { name: None, owner: in_session.caller.user.name.clone(), process };
+    Ok(socket::serve(socket::require(upgrade)?, in_session.clone(), |socket| {
         async move {
             socket
                 .carry_process(
-                    &inside.open("session.terminal", "login shell", target).await?,
+                    &in_session.open("session.terminal", "login shell", target).await?,
                     Bytes::new(),
                 )
                 .await

@@ -6,14 +6,15 @@ use axum::extract::State;
 use paddock_protocol::api::{Adopt, Restoration, RestoredKeys, Session};
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, SessionPath};
+use super::SessionPath;
 use crate::{
     entrances::http::{
+        AppState,
         endpoint::documented,
         extract::{Json, Path},
     },
     error::Result,
-    identity::{self, credentials::Caller, restored},
+    identity::{authorization, caller::Caller, restored},
     platform::app::App,
     sessions::{self, Stored, access, adoption},
 };
@@ -28,7 +29,7 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
 /// List the sessions and keys that wait for an admin after a restore
 #[utoipa::path(get, path = "/v1/restoration", tag = "server", responses((status = 200, body = Restoration)))]
 async fn get_restoration(State(app): AppState, caller: Caller) -> Result<Json<Restoration>> {
-    identity::require_inspector(&caller.user)?;
+    authorization::require_inspector(&caller.user)?;
     let sessions = adoption::list(&app.db).await?;
     Ok(Json(Restoration { sessions, keys: restored::list(&app.db).await? }))
 }
@@ -46,7 +47,7 @@ async fn adopt_session(
     Path(reference): Path<String>,
     Json(Adopt { team }): Json<Adopt>,
 ) -> Result<Json<Session>> {
-    identity::require_admin(&caller.user)?;
+    authorization::require_admin(&caller.user)?;
     let stored = sessions::find(&app.db, &caller.user, &reference, Stored::control).await?;
     adoption::adopt(&app.db, &caller.user, &stored, team.as_ref()).await?;
     access::enforced(&app, &[stored.session.id]).await?;
@@ -58,7 +59,7 @@ async fn adopt_session(
 /// First remove the users and keys that were removed after the backup.
 #[utoipa::path(post, path = "/v1/restoration/keys/adopt", tag = "server", responses((status = 200, body = RestoredKeys)))]
 async fn adopt_keys(State(app): AppState, caller: Caller) -> Result<Json<RestoredKeys>> {
-    identity::require_admin(&caller.user)?;
+    authorization::require_admin(&caller.user)?;
     caller.require_api_key()?;
     restored::adopt(&app.db, &caller.user).await.map(Json)
 }

@@ -9,16 +9,17 @@ use paddock_protocol::{
 };
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, InTeam};
+use super::InTeam;
 use crate::{
     catalog::run_settings::{self, PRICES, PROFILE},
     entrances::http::{
+        AppState,
         endpoint::documented,
         extract::{Json, Path, Query},
         paging::whole,
     },
     error::Result,
-    identity::{Action, credentials::Caller},
+    identity::{authorization::Action, caller::Caller},
     platform::app::App,
     trail::webhooks,
 };

@@ -18,20 +18,17 @@ use tempfile::TempPath;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, sessions::idempotency_key};
 use crate::{
     entrances::http::{
+        AppState,
         endpoint::documented,
-        extract::{Json, Path, Query},
+        extract::{Json, Path, Query, idempotency_key},
         paging::Paging,
     },
     error::Result,
-    identity::{Action, credentials::Caller},
-    platform::{app::App, changes::LONG_POLL},
-    workflows::{
-        builds::image::read_file,
-        runs::{self, StoredRun, forge, log, report, start},
-    },
+    identity::{authorization::Action, caller::Caller},
+    platform::{app::App, changes::LONG_POLL, objects::read_file},
+    workflows::runs::{self, StoredRun, forge, log, report, start},
 };
 
 pub fn routes() -> OpenApiRouter<Arc<App>> {

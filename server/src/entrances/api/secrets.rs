@@ -9,16 +9,20 @@ use paddock_protocol::{
 };
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, InTeam};
+use super::InTeam;
 use crate::{
     catalog::secrets,
     entrances::http::{
+        AppState,
         endpoint::documented,
         extract::{Json, Path, Query},
         paging::whole,
     },
     error::Result,
-    identity::{self, Action, credentials::Caller},
+    identity::{
+        authorization::{self, Action},
+        caller::Caller,
+    },
     platform::{
         app::App,
         precondition::{ETag, Precondition},
@@ -100,6 +104,6 @@ async fn delete_secret(
 /// Encrypt all teams' secrets under a new key
 #[utoipa::path(post, path = "/v1/secret-keys", tag = "secrets", responses((status = 200, body = KeyRotation)))]
 async fn rotate_key(State(app): AppState, caller: Caller) -> Result<Json<KeyRotation>> {
-    identity::require_admin(&caller.user)?;
+    authorization::require_admin(&caller.user)?;
     Ok(Json(KeyRotation { secrets: secrets::rotate_key(&app, &caller.user).await? }))
 }

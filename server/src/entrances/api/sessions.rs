@@ -13,23 +13,22 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, SessionPath};
+use super::SessionPath;
 use crate::{
     entrances::http::{
+        AppState,
         endpoint::documented,
-        extract::{Json, Path, Query},
+        extract::{Json, Path, Query, idempotency_key},
         paging::{Paging, whole},
     },
-    error::{Error, Result},
-    identity::{Action, credentials::Caller},
-    platform::{
-        app::App,
-        changes::{Change, announce},
-    },
+    error::Result,
+    identity::{authorization::Action, caller::Caller},
+    platform::app::App,
     sessions::{
         self, Stored,
         create::create,
         lifecycle::{self, DELETE_WAIT, is_gone, until_started},
+        lookup,
     },
     workflows::runs,
 };
@@ -47,14 +46,6 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
 pub struct Wait {
     /// Answer when the change has taken effect, instead of at once.
     pub wait: Option<bool>,
-}
-
-pub fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>> {
-    let key = headers.get("idempotency-key").map(|value| {
-        let key = value.to_str().ok().filter(|key| (1..=255).contains(&key.len()));
-        key.ok_or_else(|| Error::invalid("an Idempotency-Key is 1 to 255 ASCII characters"))
-    });
-    key.transpose()
 }
 
 /// Create a session
@@ -176,20 +167,7 @@ async fn set_sharing(
     Json(Sharing { private }): Json<Sharing>,
 ) -> Result<Json<Session>> {
     let id = sessions::find(&app.db, &user, &reference, Stored::control).await?.session.id;
-    let mut tx = app.db.begin().await?;
-    sqlx::query!("update sessions set private = $2 where id = $1", id.0, private)
-        .execute(&mut *tx)
-        .await?;
-    announce(&mut tx, Change::Access).await?;
-    lifecycle::record(
-        &mut tx,
-        &user.name,
-        id,
-        if private { "session.unshare" } else { "session.share" },
-        None,
-    )
-    .await?;
-    tx.commit().await?;
+    lookup::set_private(&app.db, &user.name, id, private).await?;
     Ok(Json(sessions::load(&app.db, id).await?.shown_to(&app, &user)))
 }
 

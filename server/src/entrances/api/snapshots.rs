@@ -16,18 +16,19 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, SessionPath};
+use super::SessionPath;
 use crate::{
     entrances::{
         api,
         http::{
+            AppState,
             endpoint::documented,
             extract::{Json, Path, Query},
             paging::{self, Paging},
         },
     },
     error::{Error, Result},
-    identity::{Action, credentials::Caller},
+    identity::{authorization::Action, caller::Caller},
     platform::app::App,
     sessions::{
         self, Stored, create,

@@ -23,9 +23,8 @@ use tokio::time::{interval, timeout};
 use tracing::Instrument;
 
 use crate::{
-    entrances::http::{extract::MAX_BODY_BYTES, inside::Inside},
+    entrances::http::{browser, extract::MAX_BODY_BYTES, in_session::InSession},
     error::{Error, Result},
-    identity::browser,
     sessions::guest::{Attachment, Output},
 };
 
@@ -47,14 +46,14 @@ pub fn require(upgrade: Upgrade) -> Result<WebSocketUpgrade> {
 /// `converse` returns the last message.
 pub fn serve(
     upgrade: WebSocketUpgrade,
-    inside: Inside,
+    in_session: InSession,
     converse: impl FnOnce(&mut Socket) -> BoxFuture<'_, Result<Option<ExecOutcome>>> + Send + 'static,
 ) -> Response {
     let span = tracing::Span::current();
     let serve = async move |socket: WebSocket| {
         let (sink, messages) = socket.split();
         let mut socket = Socket { sink, messages };
-        let outcome = inside.while_allowed(converse(&mut socket)).await;
+        let outcome = in_session.while_allowed(converse(&mut socket)).await;
         let farewell = async {
             if let Some(outcome) =
                 outcome.unwrap_or_else(|error| Some(ExecOutcome::Error(error.problem())))

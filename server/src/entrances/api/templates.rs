@@ -14,16 +14,17 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, InTeam};
+use super::InTeam;
 use crate::{
     catalog::templates,
     entrances::http::{
+        AppState,
         endpoint::documented,
         extract::{Json, Path, Query, streamed},
         paging::whole,
     },
     error::{Error, Result},
-    identity::{Action, credentials::Caller},
+    identity::{authorization::Action, caller::Caller},
     platform::{
         app::App,
         precondition::{ETag, Precondition},

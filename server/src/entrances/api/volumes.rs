@@ -7,15 +7,16 @@ use paddock_protocol::{
 };
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{AppState, InTeam};
+use super::InTeam;
 use crate::{
     entrances::http::{
+        AppState,
         endpoint::documented,
         extract::{Json, Path, Query},
         paging::Paging,
     },
     error::Result,
-    identity::{Action, credentials::Caller},
+    identity::{authorization::Action, caller::Caller},
     platform::app::App,
     sessions::volumes,
 };

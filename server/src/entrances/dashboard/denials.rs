@@ -6,7 +6,8 @@ use askama::Template;
 use axum::{Router, routing::get};
 use chrono::TimeDelta;
 use paddock_protocol::{
-    api::{EventFilter, SessionState},
+    SessionId,
+    api::{Contact, EventFilter, SessionState},
     policy::{Decision, Denial, Policy, Rule, Verdict},
 };
 
@@ -18,11 +19,12 @@ use crate::{
     sessions::{
         self,
         access::{Access, DenySource},
+        timeline,
     },
-    trail::{search::Search, summary},
+    trail::contacts::{self, SessionContact},
 };
 
-const LISTED: i64 = 200;
+const LISTED: usize = 200;
 const WINDOW: TimeDelta = TimeDelta::days(7);
 
 pub fn routes() -> Router<Arc<App>> {
@@ -46,7 +48,7 @@ enum Standing {
 }
 
 impl Standing {
-    fn of(denial: &summary::Denial, verdict: Verdict, policy: &Policy, access: &Access) -> Self {
+    fn of(denial: &Contact, verdict: Verdict, policy: &Policy, access: &Access) -> Self {
         let forbidden =
             |rule: &Rule| Self::Forbidden(rule.clone(), access.deny_source(policy, rule));
         let Some((destination, port)) = denial.destination.parse().ok().zip(denial.port) else {
@@ -76,7 +78,8 @@ impl Standing {
 }
 
 struct Row {
-    denial: summary::Denial,
+    id: SessionId,
+    denial: Contact,
     verdict: Verdict,
     session: String,
     team: String,
@@ -86,12 +89,12 @@ struct Row {
 
 impl Row {
     fn place(&self) -> String {
-        let summary::Denial { destination, port, .. } = &self.denial;
+        let Contact { destination, port, .. } = &self.denial;
         port.map_or(destination.clone(), |port| format!("{destination}:{port}"))
     }
 
     fn why(&self) -> String {
-        let summary::Denial { kind, what, rule, reason, .. } = &self.denial;
+        let Contact { kind, what, rule, reason, .. } = &self.denial;
         let cause = match (&self.standing, reason, rule) {
             (Standing::Forbidden(rule, source), ..) => {
                 format!("the rule deny = {rule} forbids it. That rule {source}")
@@ -146,13 +149,14 @@ async fn rows(viewer: &Viewer, verdict: Verdict) -> Result<Vec<Row>> {
     let db = &viewer.app.db;
     let since = Some(clock::now() - WINDOW);
     let filter = EventFilter { since, verdict: Some(verdict), ..EventFilter::default() };
-    let search = Search::new(db, viewer.user(), filter).await?;
-    let denials = summary::denials(db, &search, LISTED).await?;
+    let search = timeline::search(db, viewer.user(), filter).await?;
+    let denials = contacts::latest_by_place(db, &search, LISTED).await?;
     let ids: Vec<_> = denials.iter().map(|denial| denial.session.0).collect();
     let sessions = sessions::load_many(db, &ids).await?;
-    let rows = denials.into_iter().filter_map(|denial| {
-        let stored = sessions.iter().find(|stored| stored.session.id == denial.session)?;
+    let rows = denials.into_iter().filter_map(|SessionContact { session, contact: denial }| {
+        let stored = sessions.iter().find(|stored| stored.session.id == session)?;
         Some(Row {
+            id: session,
             standing: Standing::of(&denial, verdict, &stored.policy, &stored.access),
             denial,
             verdict,

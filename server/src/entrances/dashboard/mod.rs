@@ -37,18 +37,22 @@ use paddock_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{
-    api::{AppState, teams},
-    http::{endpoint::endpoint, paging::Paging},
-};
+use super::http::{AppState, browser, endpoint::endpoint};
 use crate::{
     error::{Error, Result},
-    identity::{self, Action, browser, credentials::Caller},
+    identity::{
+        authorization::{self, Action},
+        caller::Caller,
+        teams,
+    },
     platform::app::App,
 };
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; connect-src 'self'; img-src 'self'; \
     form-action 'self'; base-uri 'none'; frame-ancestors 'none'; style-src 'self'";
+
+/// Of teams, and of one user's keys.
+const MAX_LISTED: i64 = 1000;
 
 type Page = Result<Response, Failure>;
 
@@ -56,7 +60,7 @@ type Page = Result<Response, Failure>;
 struct Failure(Error);
 
 /// Who is looking, and what the frame around every page needs.
-struct Viewer {
+pub struct Viewer {
     app: Arc<App>,
     caller: Caller,
     teams: Vec<Team>,
@@ -160,8 +164,8 @@ impl FromRequestParts<Arc<App>> for Viewer {
             Err(error) if !error.is_refusal() => return Err(Failure(error).into_response()),
             _ => return Err(sign_in::redirect(&parts.uri)),
         };
-        let teams = teams::list_teams(State(app.clone()), caller.clone(), Paging::LONGEST).await;
-        let teams = teams.map_err(|error| Failure(error).into_response())?.0.items;
+        let teams = teams::list(&app.db, &caller.user, None, MAX_LISTED).await;
+        let teams = teams.map_err(|error| Failure(error).into_response())?;
         let team = choose_team(&teams, parts).map_err(|error| Failure(error).into_response())?;
         Ok(Self { app: app.clone(), caller, teams, team })
     }
@@ -196,7 +200,7 @@ impl Viewer {
     }
 
     fn may(&self, action: Action) -> bool {
-        identity::authorize(self.user(), action).is_ok()
+        authorization::authorize(self.user(), action).is_ok()
     }
 
     fn may_here(&self, action: fn(TeamId) -> Action) -> bool {

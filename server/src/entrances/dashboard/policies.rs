@@ -14,7 +14,7 @@ use crate::{
         endpoint::endpoint,
         extract::{Path, Query},
     },
-    identity::Action,
+    identity::authorization::Action,
     platform::{app::App, precondition::ETag},
 };
 

@@ -22,7 +22,7 @@ use crate::{
         endpoint::endpoint,
         extract::{Path, Query},
     },
-    identity::Action,
+    identity::authorization::Action,
     platform::{app::App, clock},
     workflows::runs::{self, log, report},
 };

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use askama::Template;
 use axum::{Router, routing::get};
-use chrono::{DateTime, Utc};
 use paddock_protocol::{
     api::{NamedPolicy, Session, SessionState, Template as SessionTemplate, UsageSample},
     policy::Rule,
@@ -25,9 +24,13 @@ use crate::{
         extract::{Path, Query},
     },
     error::Result,
-    identity::{self, Action},
+    identity::authorization::Action,
     platform::app::App,
-    sessions::{self, Stored, access::DenySource},
+    sessions::{
+        self, Stored,
+        access::DenySource,
+        family::{self, Relative},
+    },
 };
 
 const LISTED: i64 = 200;
@@ -89,18 +92,6 @@ async fn list(viewer: Viewer, Query(Listing { all, before }): Query<Listing>) ->
     render(&ListPage { choices: viewer.choices().await?, viewer, sessions, all, older })
 }
 
-/// A session or a snapshot, in the tree of what came from what.
-struct Relative {
-    id: Uuid,
-    name: String,
-    /// A snapshot's session.
-    parent: String,
-    is_session: bool,
-    is_gone: bool,
-    depth: i32,
-    created_at: DateTime<Utc>,
-}
-
 #[derive(Template)]
 #[template(path = "session.html")]
 struct OverviewPage {
@@ -139,45 +130,8 @@ async fn overview(viewer: Viewer, Path(reference): Path<String>) -> Page {
         ),
         Plot::of("Traffic", &samples, 1024.0, traffic, |rate| bytes(rate) + "/s"),
     ];
-    let family = family(&viewer, &stored).await?;
+    let family = family::of(&viewer.app.db, viewer.user(), stored.session.id).await?;
     render(&OverviewPage { viewer, stored, plots: plots.into_iter().flatten().collect(), family })
-}
-
-/// From its first ancestor down. A snapshot that has gone is left out, and its forks move up.
-async fn family(viewer: &Viewer, stored: &Stored) -> Result<Vec<Relative>> {
-    let limited = identity::limited_teams(viewer.user());
-    let relatives = sqlx::query_as!(
-        Relative,
-        r#"with recursive visible as not materialized (
-               select id, name, born_of, goal = 'deleted' as is_gone, created_at from sessions
-               where not is_hidden(private, owner_id, team_id, $2, $3) and name not like 'check-%-%'
-           ), up as (
-               select $1::uuid as id, 0 as height
-               union all
-               select parent.id, height + 1 from up join sessions s using (id)
-               join snapshots n on n.id = s.born_of join visible parent on parent.id = n.session_id where height < 8
-           ), down as (
-               select id, name, '' as parent, true as is_session, is_gone, 0 as depth, created_at, array[id] as path
-               from sessions, lateral (select goal = 'deleted' as is_gone) gone
-               where id = (select id from up order by height desc limit 1)
-               union all
-               select child.id, child.name, down.name, not down.is_session, child.is_gone,
-                      depth + (down.is_session or not down.is_gone)::int, child.created_at, path || child.id
-               from down, lateral (
-                   select id, label as name, doomed as is_gone, created_at from snapshots
-                   where down.is_session and session_id = down.id and state = 'done' and layer_key is null and not is_archive
-                   union all
-                   select id, name, is_gone, created_at from visible where not down.is_session and born_of = down.id
-               ) child where cardinality(path) < 24
-           )
-           select id as "id!", name as "name!", parent as "parent!", is_session as "is_session!", is_gone as "is_gone!",
-                  depth as "depth!", created_at as "created_at!"
-           from (select * from down limit 2000) found where is_session or not is_gone order by path limit 200"#,
-        stored.session.id.0,
-        viewer.user().id.0,
-        &limited,
-    );
-    Ok(relatives.fetch_all(&viewer.app.db).await?)
 }
 
 #[derive(Template)]

@@ -3,29 +3,22 @@
 use std::sync::Arc;
 
 use askama::Template;
-use axum::{Router, extract::State, routing::get};
+use axum::{Router, routing::get};
 use paddock_protocol::api::{Build, Host, SshKey, TeamDetails, Template as SessionTemplate, Token};
 
 use super::{Moment, Page, Viewer, Word, render};
 use crate::{
     catalog::{
-        hosts,
+        hosts, quotas,
         secrets::{self, StoredSecret},
         templates,
     },
-    entrances::{
-        api::{
-            credentials::{Whose, list_keys, list_tokens},
-            teams::get_team,
-        },
-        http::{
-            endpoint::endpoint,
-            extract::{Json, Path, Query},
-            paging::Paging,
-        },
+    entrances::http::endpoint::endpoint,
+    identity::{
+        api_keys,
+        authorization::{self, Action},
+        ssh_keys,
     },
-    error::Error,
-    identity::{self, Action},
     platform::{app::App, precondition::ETag},
 };
 
@@ -78,7 +71,7 @@ struct HostsPage {
 }
 
 async fn hosts(viewer: Viewer) -> Page {
-    identity::require_inspector(viewer.user())?;
+    authorization::require_inspector(viewer.user())?;
     let hosts = hosts::list(&mut *viewer.app.db.acquire().await?).await?;
     render(&HostsPage { hosts, viewer })
 }
@@ -92,10 +85,8 @@ struct MembersPage {
 }
 
 async fn members(viewer: Viewer) -> Page {
-    let name = viewer.team.name.parse().map_err(Error::internal)?;
-    let (quota_etag, Json(team)) =
-        get_team(State(viewer.app.clone()), viewer.caller.clone(), Path(name)).await?;
-    render(&MembersPage { viewer, team, quota_etag })
+    let team = quotas::describe_team(&viewer.app.db, viewer.user(), &viewer.team.name).await?;
+    render(&MembersPage { quota_etag: quotas::etag(&team.quota), viewer, team })
 }
 
 #[derive(Template)]
@@ -107,9 +98,7 @@ struct AccountPage {
 }
 
 async fn account(viewer: Viewer) -> Page {
-    let (app, caller, own) =
-        (State(viewer.app.clone()), &viewer.caller, || Query(Whose::default()));
-    let keys = list_keys(app.clone(), caller.clone(), own(), Paging::LONGEST).await?.0.items;
-    let tokens = list_tokens(app, caller.clone(), own(), Paging::LONGEST).await?.0.items;
+    let keys = ssh_keys::list(&viewer.app.db, viewer.user().id, None, super::MAX_LISTED).await?;
+    let tokens = api_keys::list(&viewer.app.db, viewer.user().id, None, super::MAX_LISTED).await?;
     render(&AccountPage { viewer, keys, tokens })
 }

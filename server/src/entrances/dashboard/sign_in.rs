@@ -16,24 +16,23 @@ use serde::Deserialize;
 
 use super::{Page, Viewer, named_team, render};
 use crate::{
-    entrances::{
-        api::AppState,
-        http::{
-            endpoint::endpoint,
-            extract::{Json, Path, Query},
-        },
-        listener::Peer,
+    entrances::http::{
+        AppState,
+        browser::{self, Cookies, PROOF, SESSION},
+        endpoint::endpoint,
+        extract::{Json, Path, Query},
     },
     error::{Error, Result},
     identity::{
-        browser::{self, Cookies, PROOF, SESSION, SignIn},
-        credentials::Caller,
+        caller::Caller,
         oidc,
+        sign_in::{self, SignIn},
     },
-    platform::app::App,
+    platform::{app::App, peers::Peer},
 };
 
 const PENDING: &str = "paddock-oidc";
+const ATTEMPTS_PER_MINUTE: u32 = 30;
 
 pub fn routes() -> Router<Arc<App>> {
     Router::new()
@@ -42,6 +41,17 @@ pub fn routes() -> Router<Arc<App>> {
         .route(oidc::CALLBACK, get(endpoint!(finish)))
         .route("/sign-out", post(endpoint!(sign_out)))
         .route("/approve/{hash}", get(endpoint!(approve)))
+}
+
+fn count_attempt(app: &App, peer: Peer) -> Result<()> {
+    match app.sign_ins.admit(peer.address, ATTEMPTS_PER_MINUTE) {
+        true => Ok(()),
+        false => Err(Error::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            "too_many_attempts",
+            "there have been too many attempts to sign in. Wait a minute",
+        )),
+    }
 }
 
 pub fn redirect(wanted: &Uri) -> Response {
@@ -93,11 +103,11 @@ async fn redeem(
     headers: HeaderMap,
     Json(Code { code }): Json<Code>,
 ) -> Result<Response> {
-    app.sign_ins.count(peer)?;
+    count_attempt(&app, peer)?;
     browser::require_own_page(&app, &headers)?;
-    let sign_in = SignIn::generate(&headers);
-    browser::redeem(&app.db, &code, &sign_in).await?;
-    let cookie = Cookies::of(&app, peer).set(SESSION, &sign_in.cookie, browser::LIFETIME);
+    let sign_in = SignIn::generate(browser::host(&headers));
+    sign_in::redeem(&app.db, &code, &sign_in).await?;
+    let cookie = Cookies::of(&app, peer).set(SESSION, &sign_in.cookie, sign_in::LIFETIME);
     Ok((StatusCode::NO_CONTENT, [cookie], [(PROOF, sign_in.proof)]).into_response())
 }
 
@@ -106,7 +116,7 @@ async fn begin(
     Extension(peer): Extension<Peer>,
     Query(next): Query<Next>,
 ) -> Page {
-    app.sign_ins.count(peer)?;
+    count_attempt(&app, peer)?;
     let (url, pending) = oidc::begin(&app, next.path()).await?;
     Ok(([Cookies::of(&app, peer).set(PENDING, &pending, oidc::LIFETIME)], Redirect::to(&url))
         .into_response())
@@ -134,17 +144,17 @@ async fn finish(
     headers: HeaderMap,
     Query(answer): Query<Callback>,
 ) -> Page {
-    app.sign_ins.count(peer)?;
+    count_attempt(&app, peer)?;
     let cookies = Cookies::of(&app, peer);
     let said: String = printable(&answer.error).chars().take(40).collect();
     let code = answer.code.ok_or_else(|| {
         Error::unauthenticated(&format!("the provider did not sign you in: {said}"))
     })?;
-    let sign_in = SignIn::generate(&headers);
+    let sign_in = SignIn::generate(browser::host(&headers));
     let pending = cookies.get(&headers, PENDING);
     let next = oidc::finish(&app, pending, &answer.state, code, &sign_in).await?;
     let set = [
-        cookies.set(SESSION, &sign_in.cookie, browser::LIFETIME),
+        cookies.set(SESSION, &sign_in.cookie, sign_in::LIFETIME),
         cookies.set(PENDING, "", TimeDelta::zero()),
     ];
     Ok((AppendHeaders(set), render(&SignedInPage { proof: sign_in.proof, next })?).into_response())
@@ -155,7 +165,7 @@ async fn sign_out(
     Extension(peer): Extension<Peer>,
     caller: Caller,
 ) -> Result<Response> {
-    browser::sign_out(&app.db, &caller).await?;
+    sign_in::close(&app.db, &caller).await?;
     Ok((StatusCode::NO_CONTENT, [Cookies::of(&app, peer).set(SESSION, "", TimeDelta::zero())])
         .into_response())
 }

@@ -24,13 +24,10 @@ use super::{
 use crate::{
     entrances::http::extract::{Path, Query},
     error::{Error, Result},
-    identity::Action,
+    identity::authorization::Action,
     platform::{app::App, clock},
-    sessions::Stored,
-    trail::{
-        search::Search,
-        summary::{self, Slice},
-    },
+    sessions::{Stored, timeline},
+    trail::summary::{self, Slice},
 };
 
 const LISTED: i64 = 200;
@@ -122,7 +119,7 @@ async fn timeline(viewer: Viewer, reference: Option<String>, form: Form) -> Page
     if form.view == "tree" {
         filter.kind = Some("exec".to_owned());
     }
-    let search = Search::new(db, viewer.user(), filter).await?;
+    let search = timeline::search(db, viewer.user(), filter).await?;
     let (slices, (mut rows, mut tree, mut summary)) =
         (summary::activity(db, &search).await?, <(Vec<Row>, _, _)>::default());
     match form.view.as_str() {

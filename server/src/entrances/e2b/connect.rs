@@ -23,7 +23,7 @@ use super::status_of;
 use crate::{
     entrances::http::{
         extract::{MAX_BODY_BYTES, streamed},
-        inside::Inside,
+        in_session::InSession,
     },
     error::{Error, Result},
 };
@@ -115,7 +115,7 @@ pub fn only(message: &Value) -> Response {
 
 /// Streams what `produce` sends, until it ends, the client leaves, or the caller loses the sandbox.
 pub fn stream<F: Future<Output = Result<()>> + Send + 'static>(
-    inside: Inside,
+    in_session: InSession,
     keepalive: Value,
     produce: impl FnOnce(Outlet) -> F,
 ) -> Response {
@@ -123,7 +123,7 @@ pub fn stream<F: Future<Output = Result<()>> + Send + 'static>(
     let work = produce(Outlet(sender.clone()));
     let task = async move {
         tokio::select! {
-            outcome = inside.while_allowed(work) => drop(sender.send(last_frame(&outcome)).await),
+            outcome = in_session.while_allowed(work) => drop(sender.send(last_frame(&outcome)).await),
             () = sender.closed() => {}
         }
     };

@@ -22,13 +22,11 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::{Envd, Routes, already, header_text, own_path, own_user, unsupported};
 use crate::{
-    entrances::{
-        api::files::{At, check_path},
-        http::{
-            endpoint::endpoint,
-            extract::{Json, Query, streamed},
-            inside::Inside,
-        },
+    entrances::http::{
+        endpoint::endpoint,
+        extract::{Json, Query, streamed},
+        files::{GuestPath, check_path},
+        in_session::InSession,
     },
     error::{Error, Result},
     platform::objects::unless_missing,
@@ -63,13 +61,16 @@ pub struct Place {
 }
 
 impl Place {
-    pub fn at(&self, envd: &Envd) -> At {
-        At { path: own_path(&self.path), user: own_user(&self.username).or(envd.user.clone()) }
+    pub fn at(&self, envd: &Envd) -> GuestPath {
+        GuestPath {
+            path: own_path(&self.path),
+            user: own_user(&self.username).or(envd.user.clone()),
+        }
     }
 }
 
-async fn look_up(inside: &Inside, at: &At) -> Result<FileInfo> {
-    at.answer(at.run(inside, None, |path| Tool::Stat { path }).await?).await
+async fn look_up(in_session: &InSession, at: &GuestPath) -> Result<FileInfo> {
+    at.answer(at.run(in_session, None, |path| Tool::Stat { path }).await?).await
 }
 
 fn entry(info: &FileInfo) -> Value {
@@ -89,42 +90,45 @@ fn entry(info: &FileInfo) -> Value {
     })
 }
 
-async fn described(inside: &Inside, at: &At) -> Result<Json<Value>> {
-    Ok(Json(json!({"entry": entry(&look_up(inside, at).await?)})))
+async fn described(in_session: &InSession, at: &GuestPath) -> Result<Json<Value>> {
+    Ok(Json(json!({"entry": entry(&look_up(in_session, at).await?)})))
 }
 
 async fn stat(envd: Envd, Json(place): Json<Place>) -> Result<Json<Value>> {
-    described(&envd.inside, &place.at(&envd)).await
+    described(&envd.in_session, &place.at(&envd)).await
 }
 
 async fn make_folder(envd: Envd, Json(place): Json<Place>) -> Result<Json<Value>> {
-    let (at, inside) = (place.at(&envd), &envd.inside);
-    if unless_missing(look_up(inside, &at).await)?
+    let (at, in_session) = (place.at(&envd), &envd.in_session);
+    if unless_missing(look_up(in_session, &at).await)?
         .is_some_and(|found| found.kind == FileKind::Folder)
     {
         return Err(already("the folder exists already"));
     }
-    at.done(at.run(inside, Some("file.create"), |path| Tool::MakeFolder { path }).await?).await?;
-    described(inside, &at).await
+    at.done(at.run(in_session, Some("file.create"), |path| Tool::MakeFolder { path }).await?)
+        .await?;
+    described(in_session, &at).await
 }
 
 async fn rename(envd: Envd, Json(place): Json<Place>) -> Result<Json<Value>> {
-    let (at, inside, to) =
-        (place.at(&envd), &envd.inside, check_path(&own_path(&place.destination))?);
+    let (at, in_session, to) =
+        (place.at(&envd), &envd.in_session, check_path(&own_path(&place.destination))?);
     if let Some((parent, _)) = to.rsplit_once('/').filter(|(parent, _)| !parent.is_empty()) {
-        at.done(at.run(inside, None, |_| Tool::MakeFolder { path: parent.to_owned() }).await?)
+        at.done(at.run(in_session, None, |_| Tool::MakeFolder { path: parent.to_owned() }).await?)
             .await?;
     }
-    at.done(at.run(inside, Some("file.move"), |from| Tool::Move { from, to: to.clone() }).await?)
-        .await?;
-    described(inside, &At { path: to, ..at }).await
+    at.done(
+        at.run(in_session, Some("file.move"), |from| Tool::Move { from, to: to.clone() }).await?,
+    )
+    .await?;
+    described(in_session, &GuestPath { path: to, ..at }).await
 }
 
 async fn remove(envd: Envd, Json(place): Json<Place>) -> Result<Json<Value>> {
     let at = place.at(&envd);
     check_path(&place.path)?;
     let removal = at
-        .run(&envd.inside, Some("file.remove"), |path| Tool::Remove { path, recursive: true })
+        .run(&envd.in_session, Some("file.remove"), |path| Tool::Remove { path, recursive: true })
         .await?;
     unless_missing(at.done(removal).await).map(|_| Json(json!({})))
 }
@@ -136,7 +140,7 @@ async fn list(envd: Envd, Json(place): Json<Place>) -> Result<Json<Value>> {
     while let Some((path, depth)) = folders.pop_front() {
         let listing = Tool::List { path, after: None, limit: MAX_LISTED };
         let page: Page<FileInfo> =
-            at.answer(at.run(&envd.inside, None, |_| listing).await?).await?;
+            at.answer(at.run(&envd.in_session, None, |_| listing).await?).await?;
         let is_deeper = |info: &&FileInfo| {
             depth < place.depth && info.kind == FileKind::Folder && info.target.is_none()
         };
@@ -161,8 +165,8 @@ async fn list(envd: Envd, Json(place): Json<Place>) -> Result<Json<Value>> {
 async fn download(envd: Envd, Query(place): Query<Place>) -> Result<Response> {
     let at = place.at(&envd);
     let attachment =
-        at.run(&envd.inside, Some("file.download"), |path| Tool::Read { path }).await?;
-    at.download(envd.inside, attachment, "application/octet-stream").await
+        at.run(&envd.in_session, Some("file.download"), |path| Tool::Read { path }).await?;
+    at.download(envd.in_session, attachment, "application/octet-stream").await
 }
 
 fn too_large(what: &str, limit: u64) -> Error {
@@ -174,18 +178,20 @@ fn too_large(what: &str, limit: u64) -> Error {
 }
 
 async fn write(
-    inside: &Inside,
-    at: At,
+    in_session: &InSession,
+    at: GuestPath,
     content: impl Stream<Item = Result<Bytes>>,
 ) -> Result<Value> {
-    let (seal, limit, mut length) = (rand::random(), inside.stored.session.size.disk.bytes(), 0);
+    let (seal, limit, mut length) =
+        (rand::random(), in_session.stored.session.size.disk.bytes(), 0);
     let content = content.map(|bytes| {
         length += bytes.as_ref().map_or(0, |bytes| bytes.len() as u64);
         if length > limit { Err(too_large("the sandbox's disk", limit)) } else { bytes }
     });
-    let attachment =
-        at.run(inside, Some("file.upload"), |path| Tool::Write { path, mode: None, seal }).await?;
-    at.upload(inside, attachment, content, &seal).await?;
+    let attachment = at
+        .run(in_session, Some("file.upload"), |path| Tool::Write { path, mode: None, seal })
+        .await?;
+    at.upload(in_session, attachment, content, &seal).await?;
     let path = std::path::Path::new("/workspace").join(&at.path);
     Ok(
         json!({"name": at.path.rsplit('/').next(), "type": "file", "path": path.components().collect::<std::path::PathBuf>()}),
@@ -197,8 +203,8 @@ async fn upload(
     Query(place): Query<Place>,
     request: Request,
 ) -> Result<Json<Vec<Value>>> {
-    let (inside, headers) = (&envd.inside, request.headers().clone());
-    let body = streamed(request, inside.stored.session.size.disk.bytes())?;
+    let (in_session, headers) = (&envd.in_session, request.headers().clone());
+    let body = streamed(request, in_session.stored.session.size.disk.bytes())?;
     let malformed =
         |error: &dyn std::fmt::Display| Error::invalid(format!("the upload is malformed: {error}"));
     let Ok(boundary) = multer::parse_boundary(header_text(&headers, "content-type")) else {
@@ -212,7 +218,7 @@ async fn upload(
             }
             _ => return Err(unsupported("that encoding")),
         };
-        return Ok(Json(vec![write(inside, place.at(&envd), content).await?]));
+        return Ok(Json(vec![write(in_session, place.at(&envd), content).await?]));
     };
     let unparsed = &AtomicU64::new(0);
     let body = body.and_then(move |bytes| async move {
@@ -240,12 +246,12 @@ async fn upload(
             .filter(|path| !path.is_empty())
             .or(part.file_name())
             .unwrap_or_default();
-        let at = At { path: own_path(path), ..place.at(&envd) };
+        let at = GuestPath { path: own_path(path), ..place.at(&envd) };
         let content = part
             .map_err(|error| malformed(&error))
             .inspect_ok(|bytes| _ = unparsed.fetch_sub(bytes.len() as u64, Relaxed));
         let name = at.path.clone();
-        let file = write(inside, at, content).await;
+        let file = write(in_session, at, content).await;
         written.push(file.map_err(|error| error.about(&copied.to_string()))?);
         copied.add(name.as_ref());
     }

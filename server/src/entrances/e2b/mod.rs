@@ -32,13 +32,15 @@ use utoipa::{
 };
 use utoipa_axum::router::OpenApiRouter;
 
-use super::http::{endpoint::Endpoint, extract::Json, inside::Inside};
+use super::http::{endpoint::Endpoint, extract::Json, in_session::InSession};
 use crate::{
     error::{Error, Result},
     identity::{
-        Action,
-        credentials::{self, API_KEY_PREFIX, Caller, JWT_ISSUER},
+        api_keys::API_KEY_PREFIX,
+        authorization::Action,
+        caller::Caller,
         streams::Authentication,
+        tokens::{self, JWT_ISSUER},
     },
     platform::{app::App, clock},
     sessions::{self, Stored},
@@ -145,12 +147,12 @@ struct AccessToken {
 fn access_token(app: &App, caller: &Caller, session: SessionId) -> Result<String> {
     let (iss, aud, exp) =
         (JWT_ISSUER.to_owned(), AUDIENCE.to_owned(), (clock::now() + TOKEN_LIFETIME).timestamp());
-    credentials::sign(&app.keys.jwt, &AccessToken { iss, aud, exp, key: caller.key, session })
+    tokens::sign(&app.keys.jwt, &AccessToken { iss, aud, exp, key: caller.key, session })
 }
 
 /// A call into a sandbox that runs.
 struct Envd {
-    inside: Inside,
+    in_session: InSession,
     /// Who to act as in there.
     user: Option<String>,
 }
@@ -160,7 +162,7 @@ impl FromRequestParts<Arc<App>> for Envd {
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
         let (headers, id) = (&parts.headers, header_text(&parts.headers, "e2b-sandbox-id"));
-        let token = credentials::verify::<AccessToken>(
+        let token = tokens::verify::<AccessToken>(
             &app.keys.jwt,
             header_text(headers, "x-access-token"),
             AUDIENCE,
@@ -183,7 +185,8 @@ impl FromRequestParts<Arc<App>> for Envd {
         };
         match stored.sandbox.filter(|_| is_paused(&stored)) {
             Some(sandbox) if sandbox.resumes => {
-                sandboxes::expire_in(app, token.session, Some(sandbox.timeout_seconds)).await?
+                sessions::sandboxes::expire_in(&app.db, token.session, sandbox.timeout_seconds)
+                    .await?
             }
             Some(_) => return Err(away(". It is paused, and `connect` resumes it")),
             None => {}
@@ -193,7 +196,7 @@ impl FromRequestParts<Arc<App>> for Envd {
             .and_then(|login| BASE64_STANDARD.decode(login).ok());
         let user =
             basic.and_then(|login| own_user(String::from_utf8_lossy(&login).split(':').next()?));
-        Ok(Self { inside: Inside { app: app.clone(), caller, stored }, user })
+        Ok(Self { in_session: InSession { app: app.clone(), caller, stored }, user })
     }
 }
 

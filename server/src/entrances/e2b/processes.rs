@@ -22,9 +22,8 @@ use super::{
     header_text, own_path,
 };
 use crate::{
-    entrances::{
-        api::exec::process_of,
-        http::{endpoint::endpoint, extract::Json, inside::Inside},
+    entrances::http::{
+        commands::process_of, endpoint::endpoint, extract::Json, in_session::InSession,
     },
     error::{Error, Result},
     sessions::{
@@ -110,8 +109,8 @@ fn note_of(job: &Job) -> Option<Note> {
     serde_json::from_str(job.note.as_ref()?).ok()
 }
 
-async fn running(inside: &Inside) -> Result<Vec<(Job, Note)>> {
-    let jobs: Vec<Job> = inside.look(Target::Jobs(JobRequest::List)).answer().await?;
+async fn running(in_session: &InSession) -> Result<Vec<(Job, Note)>> {
+    let jobs: Vec<Job> = in_session.look(Target::Jobs(JobRequest::List)).answer().await?;
     Ok(jobs
         .into_iter()
         .filter(|job| job.ending.is_none())
@@ -120,11 +119,11 @@ async fn running(inside: &Inside) -> Result<Vec<(Job, Note)>> {
 }
 
 impl Selector {
-    async fn find(&self, inside: &Inside) -> Result<Job> {
+    async fn find(&self, in_session: &InSession) -> Result<Job> {
         let is_it = |(job, note): &(Job, Note)| {
             if self.tag.is_some() { note.tag == self.tag } else { job.pid == self.pid }
         };
-        running(inside)
+        running(in_session)
             .await?
             .into_iter()
             .find(is_it)
@@ -133,8 +132,8 @@ impl Selector {
     }
 }
 
-async fn list(Envd { inside, .. }: Envd) -> Result<Json<Value>> {
-    let processes = running(&inside)
+async fn list(Envd { in_session, .. }: Envd) -> Result<Json<Value>> {
+    let processes = running(&in_session)
         .await?
         .into_iter()
         .map(|(job, note)| json!({"pid": job.pid, "config": note.config, "tag": note.tag}));
@@ -150,7 +149,7 @@ struct Start {
 }
 
 async fn start(
-    Envd { inside, user }: Envd,
+    Envd { in_session, user }: Envd,
     headers: HeaderMap,
     Opening(asked): Opening<Start>,
 ) -> Result<Response> {
@@ -175,25 +174,28 @@ async fn start(
     let name: paddock_protocol::Name = generate_name("e2b").parse().map_err(Error::internal)?;
     let target = Target::NewJob {
         name: name.clone(),
-        owner: inside.caller.user.name.clone(),
+        owner: in_session.caller.user.name.clone(),
         process,
         has_input,
     };
-    let attachment = inside.open("process.start", &words, target).await?.opened().await?;
-    let [job] = inside.look(Target::Jobs(JobRequest::Show(name))).answer().await?;
-    Ok(follow(inside, job, attachment))
+    let attachment = in_session.open("process.start", &words, target).await?.opened().await?;
+    let [job] = in_session.look(Target::Jobs(JobRequest::Show(name))).answer().await?;
+    Ok(follow(in_session, job, attachment))
 }
 
-async fn reconnect(Envd { inside, .. }: Envd, Opening(about): Opening<About>) -> Result<Response> {
-    let job = about.process.find(&inside).await?;
+async fn reconnect(
+    Envd { in_session, .. }: Envd,
+    Opening(about): Opening<About>,
+) -> Result<Response> {
+    let job = about.process.find(&in_session).await?;
     let target = Target::Job { name: job.name.clone(), offset: Some(job.output_bytes) };
     let attachment =
-        inside.open("process.attach", job.name.as_str(), target).await?.opened().await?;
-    Ok(follow(inside, job, attachment))
+        in_session.open("process.attach", job.name.as_str(), target).await?.opened().await?;
+    Ok(follow(in_session, job, attachment))
 }
 
-fn follow(inside: Inside, job: Job, attachment: Attachment) -> Response {
-    connect::stream(inside, json!({"event": {"keepalive": {}}}), async move |outlet: Outlet| {
+fn follow(in_session: InSession, job: Job, attachment: Attachment) -> Response {
+    connect::stream(in_session, json!({"event": {"keepalive": {}}}), async move |outlet: Outlet| {
         outlet.send(json!({"event": {"start": {"pid": job.pid.unwrap_or(0)}}})).await;
         let end = loop {
             let (name, bytes) = match attachment.output().await? {
@@ -234,28 +236,37 @@ async fn done(attachment: Attachment) -> Result<Json<Value>> {
     attachment.answer::<Value>().await.map(|_| Json(json!({})))
 }
 
-async fn resize(Envd { inside, .. }: Envd, Json(about): Json<About>) -> Result<Json<Value>> {
+async fn resize(Envd { in_session, .. }: Envd, Json(about): Json<About>) -> Result<Json<Value>> {
     let (job, size) = (
-        about.process.find(&inside).await?,
+        about.process.find(&in_session).await?,
         about.pty.ok_or_else(|| Error::invalid("there is no size"))?,
     );
-    done(inside.look(Target::Jobs(JobRequest::Resize(job.name, size.into())))).await
+    done(in_session.look(Target::Jobs(JobRequest::Resize(job.name, size.into())))).await
 }
 
-async fn close_input(Envd { inside, .. }: Envd, Json(about): Json<About>) -> Result<Json<Value>> {
-    done(inside.look(Target::Jobs(JobRequest::EndInput(about.process.find(&inside).await?.name))))
-        .await
+async fn close_input(
+    Envd { in_session, .. }: Envd,
+    Json(about): Json<About>,
+) -> Result<Json<Value>> {
+    done(
+        in_session
+            .look(Target::Jobs(JobRequest::EndInput(about.process.find(&in_session).await?.name))),
+    )
+    .await
 }
 
-async fn send_signal(Envd { inside, .. }: Envd, Json(about): Json<About>) -> Result<Json<Value>> {
+async fn send_signal(
+    Envd { in_session, .. }: Envd,
+    Json(about): Json<About>,
+) -> Result<Json<Value>> {
     let number = match about.signal.as_str() {
         "SIGNAL_SIGKILL" => 9,
         "SIGNAL_SIGTERM" => 15,
         _ => return Err(Error::invalid("the signal is SIGNAL_SIGTERM or SIGNAL_SIGKILL")),
     };
-    let name = about.process.find(&inside).await?.name;
+    let name = about.process.find(&in_session).await?.name;
     done(
-        inside
+        in_session
             .open(
                 "process.signal",
                 &format!("{number} to {name}"),
@@ -268,12 +279,12 @@ async fn send_signal(Envd { inside, .. }: Envd, Json(about): Json<About>) -> Res
 
 /// Returns once the process has all of it.
 async fn feed(
-    inside: &Inside,
+    in_session: &InSession,
     process: &Selector,
     inputs: impl Stream<Item = Result<Input>>,
 ) -> Result<Json<Value>> {
     let (attachment, mut inputs) =
-        (inside.look(Target::JobInput(process.find(inside).await?.name)), pin!(inputs));
+        (in_session.look(Target::JobInput(process.find(in_session).await?.name)), pin!(inputs));
     let send = async {
         while let Some(Input { stdin }) = inputs.try_next().await? {
             let bytes = BASE64_STANDARD
@@ -290,11 +301,14 @@ async fn feed(
             taken = attachment.result() => taken,
         }
     };
-    inside.while_allowed(fed).await.map(|_| Json(json!({})))
+    in_session.while_allowed(fed).await.map(|_| Json(json!({})))
 }
 
-async fn send_input(Envd { inside, .. }: Envd, Json(about): Json<About>) -> Result<Json<Value>> {
-    feed(&inside, &about.process, stream::iter([Ok(about.input)])).await
+async fn send_input(
+    Envd { in_session, .. }: Envd,
+    Json(about): Json<About>,
+) -> Result<Json<Value>> {
+    feed(&in_session, &about.process, stream::iter([Ok(about.input)])).await
 }
 
 #[derive(Deserialize)]
@@ -303,16 +317,19 @@ struct InputEvent {
     data: Option<About>,
 }
 
-async fn stream_input(Envd { inside, .. }: Envd, request: Request) -> Result<Response> {
+async fn stream_input(Envd { in_session, .. }: Envd, request: Request) -> Result<Response> {
     let mut events = pin!(connect::messages::<InputEvent>(request)?);
     let start = events
         .try_next()
         .await?
         .and_then(|event| event.start)
         .ok_or_else(|| Error::invalid("the first message must be `start`"))?;
-    let Json(answer) =
-        feed(&inside, &start.process, events.map_ok(|event| event.data.unwrap_or_default().input))
-            .await?;
+    let Json(answer) = feed(
+        &in_session,
+        &start.process,
+        events.map_ok(|event| event.data.unwrap_or_default().input),
+    )
+    .await?;
     Ok(connect::only(&answer))
 }
 

@@ -26,19 +26,26 @@ use super::{
     snapshots, status_of,
 };
 use crate::{
-    entrances::{
-        api::{AppState, sessions::idempotency_key},
-        http::{
-            endpoint::endpoint,
-            extract::{Json, Path, Query},
-            inside::Inside,
-            paging::page_size,
-        },
+    entrances::http::{
+        AppState,
+        endpoint::endpoint,
+        extract::{Json, Path, Query, idempotency_key},
+        in_session::InSession,
+        paging::page_size,
     },
     error::{Error, Result},
-    identity::{self, Action, credentials::Caller},
+    identity::{
+        authorization::{self, Action},
+        caller::Caller,
+    },
     platform::{app::App, clock},
-    sessions::{self, Sandbox, Stored, create, draft::generate_name, lifecycle},
+    sessions::{
+        self, Sandbox, Stored, create,
+        draft::generate_name,
+        lifecycle,
+        policy::narrowing,
+        sandboxes::{self, Filter},
+    },
     workflows::runs,
 };
 
@@ -63,28 +70,6 @@ pub fn routes(routes: Routes) -> Routes {
         .add("POST /sandboxes/{id}/pause", endpoint!(pause))
         .add("POST /sandboxes/{id}/fork", endpoint!(fork))
         .add("GET /sandboxes/{id}/metrics", endpoint!(metrics))
-}
-
-pub async fn expire_in(app: &App, session: SessionId, seconds: Option<u32>) -> Result<()> {
-    expire_at(
-        app,
-        session,
-        seconds.map(|seconds| clock::now() + TimeDelta::seconds(seconds.into())),
-    )
-    .await
-}
-
-/// The timer decides under the session's lock, so either the timer or this wins.
-async fn expire_at(app: &App, session: SessionId, at: Option<DateTime<Utc>>) -> Result<()> {
-    let set = sqlx::query!(
-        "update sessions set expires_at = $2 where id = $1 and goal <> 'deleted'",
-        session.0,
-        at
-    );
-    match set.execute(&app.db).await?.rows_affected() {
-        0 => Err(Error::not_found("the sandbox has just been deleted")),
-        _ => Ok(()),
-    }
 }
 
 fn timeout_or_default(seconds: Option<u32>) -> Result<u32> {
@@ -168,26 +153,26 @@ async fn create(
         ..CreateSession::default()
     };
     let (draft, _) = create::draft(&app, user, &request).await?;
-    let narrowing = new
-        .network
-        .narrow(
-            &mut *app.db.acquire().await?,
-            draft.team,
-            &draft.settings.access,
-            new.allow_internet_access,
-        )
-        .await?;
+    narrowing::check(
+        &mut *app.db.acquire().await?,
+        draft.team,
+        &draft.settings.access,
+        new.network.allowed(),
+    )
+    .await?;
+    let narrowing = new.network.narrowing(new.allow_internet_access);
     let sandbox = Sandbox {
         timeout_seconds,
         pauses: new.auto_pause,
         resumes: new.auto_resume.is_some_and(|it| it.enabled),
     };
     let id = create::create_with(&app, user, request, idempotency_key(&headers)?, |settings| {
-        (settings.sandbox, settings.access.narrowing) = (Some(sandbox), narrowing);
+        settings.sandbox = Some(sandbox);
+        settings.access.narrowing = narrowing;
     })
     .await?;
     lifecycle::until_started(&app, user, id).await?;
-    let inside = Inside {
+    let in_session = InSession {
         stored: find(&app, &caller, &id.to_string(), |it| Action::Use(it.team)).await?,
         app,
         caller,
@@ -199,9 +184,9 @@ async fn create(
         ..Process::default()
     };
     // An image need not have a shell.
-    let _ = inside.look(Target::Process(link)).answer::<()>().await;
-    expire_in(&inside.app, id, Some(timeout_seconds)).await?;
-    Ok((StatusCode::CREATED, Json(opened(&inside.app, &inside.caller, id).await?)))
+    let _ = in_session.look(Target::Process(link)).answer::<()>().await;
+    sandboxes::expire_in(&in_session.app.db, id, timeout_seconds).await?;
+    Ok((StatusCode::CREATED, Json(opened(&in_session.app, &in_session.caller, id).await?)))
 }
 
 /// A page, with the header that leads to the next.
@@ -240,35 +225,16 @@ async fn list(
     let labels: BTreeMap<_, _> = url::form_urlencoded::parse(metadata.as_bytes())
         .map(|(key, value)| (decoded(&key), decoded(&value)))
         .collect();
-    let (size, is_ascending, teams) = (
-        page_size(asked.limit)?,
-        asked.order.as_deref() == Some("asc"),
-        identity::visible_teams(&user),
-    );
-    let ids = sqlx::query_scalar!(
-        "select s.id from sessions s join session_facts f on f.session_id = s.id
-         where sandbox is not null and goal <> 'deleted' and ($1::uuid[] is null or team_id = any($1))
-           and not is_hidden(private, owner_id, team_id, $2, $3) and labels @> $4 and coalesce(template = $5, true) and created_at >= $6
-           and (cardinality($7::text[]) = 0 or case when goal = 'running' and f.state <> 'failed' then 'running' else 'paused' end = any($7))
-           and coalesce(case when $8 then s.id > $9 else s.id < $9 end, true)
-         order by case when $8 then s.id end, s.id desc limit $10",
-        teams.as_deref(),
-        user.id.0,
-        &identity::limited_teams(&user),
-        json!(labels),
-        asked.template.as_deref().map(decoded),
-        asked.started_after.max(Some(DateTime::UNIX_EPOCH)),
-        &states.into_iter().map(decoded).collect::<Vec<_>>(),
-        is_ascending,
-        asked.next_token,
-        size + 1,
-    )
-    .fetch_all(&app.db)
-    .await?;
-    let mut found = sessions::load_many(&app.db, &ids).await?;
-    if is_ascending {
-        found.reverse();
-    }
+    let size = page_size(asked.limit)?;
+    let filter = Filter {
+        labels,
+        template: asked.template.as_deref().map(decoded),
+        started_after: asked.started_after,
+        states: states.into_iter().map(decoded).collect(),
+        is_ascending: asked.order.as_deref() == Some("asc"),
+        cursor: asked.next_token,
+    };
+    let found = sandboxes::list(&app.db, &user, filter, size + 1).await?;
     Ok(page(found.iter().map(|stored| (stored.session.id.0, describe(stored))).collect(), size))
 }
 
@@ -337,9 +303,9 @@ async fn connect(
         running => running?.session,
     };
     // Giving it an end that it did not have is as good as deleting it.
-    let may_end_it = identity::authorize(&caller.user, stored.control()).is_ok();
+    let may_end_it = authorization::authorize(&caller.user, stored.control()).is_ok();
     if expires_at.map_or(may_end_it, |at| at < clock::now() + TimeDelta::seconds(seconds.into())) {
-        expire_in(&app, id, Some(seconds)).await?;
+        sandboxes::expire_in(&app.db, id, seconds).await?;
     }
     opened(&app, &caller, id).await.map(Json)
 }
@@ -360,17 +326,7 @@ async fn set_timeout(
         return Err(sessions::not_running(&stored.session));
     }
     check_seconds("timeout", Some(timeout)).map_err(Error::invalid)?;
-    expire_in(&app, stored.session.id, Some(timeout)).await?;
-    let mut tx = app.db.begin().await?;
-    lifecycle::record(
-        &mut tx,
-        &caller.user.name,
-        stored.session.id,
-        "session.timeout",
-        Some(format!("{timeout} s")),
-    )
-    .await?;
-    tx.commit().await?;
+    sandboxes::set_timeout(&app.db, &caller.user.name, stored.session.id, timeout).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -396,14 +352,14 @@ async fn pause(
         (Goal::Paused, SessionState::Paused)
     };
     // First, so that it cannot be deleted while it is being saved.
-    expire_in(&app, stored.session.id, None).await?;
+    sandboxes::set_expiry(&app.db, stored.session.id, None).await?;
     let paused = async {
         lifecycle::halt(&app.db, &caller.user.name, stored.session.id, goal).await?;
         lifecycle::settle(&app, stored.session.id, state).await
     }
     .await;
     if paused.as_ref().is_err_and(Error::is_refusal) {
-        expire_at(&app, stored.session.id, stored.session.expires_at).await?;
+        sandboxes::set_expiry(&app.db, stored.session.id, stored.session.expires_at).await?;
     }
     paused.map(|_| StatusCode::NO_CONTENT)
 }
@@ -427,9 +383,9 @@ async fn fork(
     let seconds = timeout_or_default(asked.timeout)?;
     let (_, forks) = create::fork(&app.db, &caller.user, parent, &names).await?;
     let start = async |id| {
-        expire_in(&app, id, Some(seconds + START_SECONDS)).await?;
+        sandboxes::expire_in(&app.db, id, seconds + START_SECONDS).await?;
         lifecycle::until_started(&app, &caller.user, id).await?;
-        expire_in(&app, id, Some(seconds)).await?;
+        sandboxes::expire_in(&app.db, id, seconds).await?;
         opened(&app, &caller, id).await
     };
     let results =
@@ -466,7 +422,8 @@ async fn metrics(
     });
     let usage =
         Target::Process(Process { command: Command::Tool(Tool::Usage), ..Process::default() });
-    let [disk_used, cached]: [u64; 2] = Inside { app, caller, stored }.look(usage).answer().await?;
+    let [disk_used, cached]: [u64; 2] =
+        InSession { app, caller, stored }.look(usage).answer().await?;
     let metrics = samples.into_iter().map(|sample| {
         json!({
             "timestamp": sample.time, "timestampUnix": sample.time.timestamp(), "cpuCount": size.cpus,

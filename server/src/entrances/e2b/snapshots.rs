@@ -12,16 +12,14 @@ use uuid::Uuid;
 use super::{ApiKey, Routes, find, sandboxes::page, unsupported};
 use crate::{
     catalog::templates,
-    entrances::{
-        api::AppState,
-        http::{
-            endpoint::endpoint,
-            extract::{Json, Path, Query},
-            paging::page_size,
-        },
+    entrances::http::{
+        AppState,
+        endpoint::endpoint,
+        extract::{Json, Path, Query},
+        paging::page_size,
     },
     error::{Error, Result},
-    identity::{self, Action},
+    identity::{authorization::Action, teams},
     platform::{app::App, objects::unless_missing},
     sessions::{
         draft::generate_name,
@@ -49,7 +47,7 @@ pub async fn resolve(
     }
     let name: Name =
         reference.parse().map_err(|_| Error::not_found("there is no such template"))?;
-    let team = identity::choose_team(&app.db, user, team, Action::Use).await?;
+    let team = teams::choose(&app.db, user, team, Action::Use).await?;
     if unless_missing(templates::resolve(app, team, name.as_str(), Resize::default()).await)?
         .is_none()
     {

@@ -21,10 +21,7 @@ use super::{
     files::Place,
 };
 use crate::{
-    entrances::{
-        api::files::check_path,
-        http::{endpoint::endpoint, extract::Json},
-    },
+    entrances::http::{endpoint::endpoint, extract::Json, files::check_path},
     error::{Error, Result},
     sessions::{
         draft::generate_name,
@@ -93,13 +90,13 @@ fn event(line: &str) -> Result<Option<Value>> {
 async fn watch(envd: Envd, Opening(place): Opening<Place>) -> Result<Response> {
     let at = place.at(&envd);
     let mut events = events(
-        at.run(&envd.inside, Some("file.watch"), |path| Tool::Watch {
+        at.run(&envd.in_session, Some("file.watch"), |path| Tool::Watch {
             path,
             recursive: place.recursive,
         })
         .await?,
     );
-    Ok(connect::stream(envd.inside, json!({"keepalive": {}}), async move |outlet: Outlet| {
+    Ok(connect::stream(envd.in_session, json!({"keepalive": {}}), async move |outlet: Outlet| {
         while let Some(event) = events.try_next().await? {
             outlet
                 .send(event.map_or(json!({"start": {}}), |event| json!({"filesystem": event})))
@@ -116,11 +113,11 @@ async fn create(envd: Envd, Json(place): Json<Place>) -> Result<Json<Value>> {
         Command::Tool(Tool::Watch { path: check_path(&at.path)?, recursive: place.recursive });
     let (process, owner) = (
         Process { command, user: at.user, ..Process::default() },
-        envd.inside.caller.user.name.clone(),
+        envd.in_session.caller.user.name.clone(),
     );
     let target = Target::NewJob { name: name.clone(), owner, process, has_input: true };
-    let mut events = events(envd.inside.open("file.watch", &at.path, target).await?);
-    envd.inside.while_allowed(events.try_next()).await?;
+    let mut events = events(envd.in_session.open("file.watch", &at.path, target).await?);
+    envd.in_session.while_allowed(events.try_next()).await?;
     Ok(Json(json!({"watcherId": name})))
 }
 
@@ -138,9 +135,9 @@ impl Watcher {
     }
 }
 
-async fn poll(Envd { inside, .. }: Envd, Json(watcher): Json<Watcher>) -> Result<Json<Value>> {
+async fn poll(Envd { in_session, .. }: Envd, Json(watcher): Json<Watcher>) -> Result<Json<Value>> {
     let (mut unread, mut found, mut bytes) =
-        (events(inside.look(Target::Unread(watcher.job()?))), Vec::new(), 0);
+        (events(in_session.look(Target::Unread(watcher.job()?))), Vec::new(), 0);
     let collect = async {
         while let Some(event) = unread.try_next().await? {
             bytes += event.as_ref().map_or(1, |event| event.to_string().len());
@@ -154,8 +151,11 @@ async fn poll(Envd { inside, .. }: Envd, Json(watcher): Json<Watcher>) -> Result
     timeout(ANSWER_LIMIT, collect).await.map_err(|_| garbled())?
 }
 
-async fn remove(Envd { inside, .. }: Envd, Json(watcher): Json<Watcher>) -> Result<Json<Value>> {
-    inside
+async fn remove(
+    Envd { in_session, .. }: Envd,
+    Json(watcher): Json<Watcher>,
+) -> Result<Json<Value>> {
+    in_session
         .look(Target::Jobs(JobRequest::Remove(watcher.job()?)))
         .answer::<Value>()
         .await

@@ -14,10 +14,10 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     channels::Channels,
     forward::{self, Reverse},
-    login::{Login, key_owner},
+    login::Login,
     relay::{self, Relay},
 };
-use crate::platform::app::App;
+use crate::{identity::ssh_keys, platform::app::App};
 
 const MAX_REVERSE_FORWARDS: usize = 16;
 const LISTEN_LIMIT: Duration = Duration::from_secs(60);
@@ -47,7 +47,7 @@ impl Connection {
     /// The key's fingerprint, if it belongs to a user.
     async fn known(&self, key: &PublicKey) -> anyhow::Result<Option<String>> {
         let fingerprint = key.fingerprint(HashAlg::Sha256).to_string();
-        Ok(key_owner(&self.app, &fingerprint).await?.map(|_| fingerprint))
+        Ok(ssh_keys::owner(&self.app.db, &fingerprint).await?.map(|_| fingerprint))
     }
 
     /// Changes the process that a channel has not started yet. Says whether that was done.

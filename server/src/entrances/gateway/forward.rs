@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    identity,
+    identity::caller,
     platform::changes::Change,
     sessions::guest::{Attachment, Output, number_in},
 };
@@ -88,7 +88,7 @@ async fn admit_reverse(login: &Login) -> Result<Admitted<'_>> {
 async fn withdrawn(login: &Login) {
     let Ok(id) = login.admit().await.map(|admitted| admitted.stored.session.id) else { return };
     let matters = move |change| matches!(change, Change::Intent { session, .. } if session == id);
-    identity::until_refused(&login.app, matters, || async { admit_reverse(login).await.map(drop) })
+    caller::until_refused(&login.app, matters, || async { admit_reverse(login).await.map(drop) })
         .await;
 }
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use paddock_protocol::{
-    Name, SessionId, UserId,
+    Name, SessionId,
     api::{CreateSession, User},
     event::{self, Detail},
     guest::{Channel, Target},
@@ -16,13 +16,14 @@ use tokio::sync::OnceCell;
 
 use crate::{
     error::{Error, Result},
-    identity::{self, Action},
+    identity::{authorization::Action, caller, ssh_keys, users},
     platform::{app::App, changes::Change},
     sessions::{
         self, Stored,
         create::create,
         guest::{Attachment, abridged},
         lifecycle::until_started,
+        lookup,
     },
     trail,
 };
@@ -79,7 +80,7 @@ impl Login {
     }
 
     /// Records the login, even if no channel follows, and returns when it is no longer allowed.
-    pub async fn shut_out(&self) -> Error {
+    pub async fn until_revoked(&self) -> Error {
         let check = || async {
             // With a wrong name the connection stays, so that a channel can be told why.
             match (self.admit().await, self.session.get()) {
@@ -87,14 +88,14 @@ impl Login {
                 (admitted, _) => admitted.map(drop),
             }
         };
-        identity::until_refused(&self.app, |change| change == Change::Access, check).await
+        caller::until_refused(&self.app, |change| change == Change::Access, check).await
     }
 
     async fn user(&self) -> Result<User> {
-        let owner = key_owner(&self.app, &self.fingerprint).await?;
+        let owner = ssh_keys::owner(&self.app.db, &self.fingerprint).await?;
         let owner =
             owner.ok_or_else(|| Error::unauthenticated("this key has expired or been removed"))?;
-        identity::load_user(&self.app.db, owner).await
+        users::load(&self.app.db, owner).await
     }
 
     async fn enter(&self, user: &User) -> Result<SessionId> {
@@ -129,17 +130,7 @@ impl Login {
     }
 
     async fn wrong_name(&self, user: &User, reference: &str) -> Result<Error> {
-        let teams: Vec<_> = user.teams.iter().map(|membership| membership.team_id.0).collect();
-        let limited = identity::limited_teams(user);
-        let names = sqlx::query_scalar!(
-            "select name from sessions where team_id = any($1) and goal <> 'deleted' and pool_id is null
-               and not is_hidden(private, owner_id, team_id, $2, $4)
-             order by owner_id = $2 desc, created_at desc limit $3",
-            &teams,
-            user.id.0,
-            LISTED_NAMES, &limited,
-        );
-        let yours = match names.fetch_all(&self.app.db).await? {
+        let yours = match lookup::names(&self.app.db, user, LISTED_NAMES).await? {
             names if names.is_empty() => "You have none".to_owned(),
             names => format!("You have {}", names.join(", ")),
         };
@@ -186,13 +177,4 @@ impl Admitted<'_> {
         self.record(action, detail).await?;
         Ok(Attachment::start(self.login.app.clone(), self.user.name, self.stored, target, channel))
     }
-}
-
-pub async fn key_owner(app: &App, fingerprint: &str) -> Result<Option<UserId>> {
-    let owner = sqlx::query_scalar!(
-        "select user_id from ssh_keys
-         where fingerprint = $1 and not is_restored and (expires_at is null or expires_at > now())",
-        fingerprint
-    );
-    Ok(owner.fetch_optional(&app.db).await?.map(UserId))
 }

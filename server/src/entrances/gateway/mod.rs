@@ -8,7 +8,6 @@ mod channels;
 mod connection;
 mod forward;
 mod input;
-mod lobby;
 mod login;
 mod relay;
 
@@ -22,16 +21,16 @@ use tokio::{
 };
 use tracing::{Instrument, field::Empty, info_span};
 
-use self::{
-    acknowledged::Acknowledged,
-    connection::Connection,
-    lobby::{Lobby, Place},
-    login::Login,
+use self::{acknowledged::Acknowledged, connection::Connection, login::Login};
+use crate::platform::{
+    app::App,
+    peers::{ConnectionLimit, Permit, accept},
 };
-use super::listener::accept;
-use crate::platform::app::App;
 
 const LOGIN_LIMIT: Duration = Duration::from_secs(60);
+/// Of connections that have not logged in yet.
+const MAX_PENDING: usize = 1024;
+const MAX_PENDING_PER_ADDRESS: usize = 64;
 
 pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
     let config = Arc::new(Config {
@@ -55,15 +54,15 @@ pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
         keepalive_max: 3,
         ..Config::default()
     });
-    let lobby = Lobby::default();
+    let pending = ConnectionLimit::new(MAX_PENDING, MAX_PENDING_PER_ADDRESS);
     loop {
         let (stream, peer) = accept(&listener).await;
-        let Some(place) = lobby.enter(peer.ip()) else { continue };
+        let Some(permit) = pending.admit(peer.ip()) else { continue };
         let span =
             paddock_telemetry::trace::continue_in(info_span!("ssh", %peer, trace_id = Empty), None);
         let (logged_in, login) = oneshot::channel();
         let connection = Connection::new(app.clone(), peer, logged_in);
-        tokio::spawn(run(config.clone(), stream, connection, login, place).instrument(span));
+        tokio::spawn(run(config.clone(), stream, connection, login, permit).instrument(span));
     }
 }
 
@@ -72,15 +71,15 @@ async fn run(
     stream: TcpStream,
     connection: Connection,
     login: oneshot::Receiver<Arc<Login>>,
-    place: Place,
+    permit: Permit,
 ) {
     let conversation = async {
         russh::server::start_stream(config, Acknowledged::new(stream), connection).await?.1.await
     };
     let unwelcome = async {
         let Ok(Ok(login)) = timeout(LOGIN_LIMIT, login).await else { return "no login".to_owned() };
-        drop(place);
-        login.shut_out().await.to_string()
+        drop(permit);
+        login.until_revoked().await.to_string()
     };
     tokio::select! {
         biased;

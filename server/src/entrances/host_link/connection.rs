@@ -17,17 +17,20 @@ use tokio::{
     sync::watch,
     time::{Instant, timeout, timeout_at},
 };
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    catalog::{hosts::Link, secrets},
+    catalog::{
+        hosts::{self, SILENCE_LIMIT},
+        secrets,
+    },
     error::Error,
-    platform::{app::App, changes::Change, job_failures},
+    platform::{app::App, changes::Change, job_failures, links::Link},
     sessions::{
         RECHECK,
         hosts::{
             intents::desired_of,
-            reports::{SILENCE_LIMIT, UnsavedReports, save_status, save_unreadable},
+            reports::{UnsavedReports, save_unreadable},
         },
         restored,
         snapshots::packs,
@@ -53,10 +56,7 @@ pub async fn serve(app: Arc<App>, host: HostId, connection: Upgraded) -> Result<
         .handshake(connection)
         .await?;
     let _driver = AbortOnDropHandle::new(tokio::spawn(driver));
-    let link = Link { requests, replaced: CancellationToken::new() };
-    if let Some(older) = app.links.all().insert(host, link.clone()) {
-        older.replaced.cancel();
-    }
+    let link = app.links.insert(host, requests);
     tracing::info!(%host, "a host connected");
 
     let ended = tokio::select! {
@@ -67,34 +67,10 @@ pub async fn serve(app: Arc<App>, host: HostId, connection: Upgraded) -> Result<
         ended = supply(&app, host) => ended,
         ended = until_revoked(&app, host) => ended,
     };
-    {
-        let mut links = app.links.all();
-        if link.replaced.is_cancelled() {
-            return ended;
-        }
-        links.remove(&host);
+    if app.links.remove(host, &link) {
+        hosts::note_closed(&app, host).await?;
     }
-    note_closed(&app, host).await?;
     ended
-}
-
-/// The host stays online only if it has a link to another server.
-async fn note_closed(app: &App, host: HostId) -> Result<()> {
-    let mut tx = app.db.begin().await?;
-    // A host that dies loses all its links at once. Unless the servers take turns, each still sees the others'.
-    sqlx::query!("select from hosts where id = $1 for no key update", host.0)
-        .execute(&mut *tx)
-        .await?;
-    sqlx::query!(
-        "with ours as (delete from host_links where host_id = $1 and (server_id = $2 or until < now()))
-         update hosts set online_until = greatest(now(), (select max(until) from host_links where host_id = $1 and server_id <> $2))
-         where id = $1 and not revoked",
-        host.0,
-        app.id
-    )
-    .execute(&mut *tx)
-    .await?;
-    Ok(tx.commit().await?)
 }
 
 fn is_for(host: HostId) -> impl Fn(Change) -> bool {
@@ -103,10 +79,7 @@ fn is_for(host: HostId) -> impl Fn(Change) -> bool {
 
 async fn until_revoked(app: &App, host: HostId) -> Result<()> {
     let mut changes = app.changes.subscribe(|change| change == Change::Access);
-    while !sqlx::query_scalar!("select revoked from hosts where id = $1", host.0)
-        .fetch_one(&app.db)
-        .await?
-    {
+    while !hosts::is_revoked(&app.db, host).await? {
         changes.next().await;
     }
     anyhow::bail!("it has been revoked")
@@ -156,7 +129,7 @@ async fn control(app: &App, host: HostId, link: &Link) -> Result<()> {
             match message? {
                 Ok(FromHost::Status(status)) => {
                     let earlier = declared.send_replace(Some(status.capabilities.clone()));
-                    save_status(app, host, status).await?;
+                    hosts::save_status(app, host, status).await?;
                     unsaved.retry(app, host).await?;
                     // A host reports every session that it has between its first two heartbeats.
                     if earlier.is_some() && unsaved.is_empty() {
@@ -186,6 +159,9 @@ async fn receive_events(app: &App, host: HostId, link: &Link) -> Result<()> {
         match batch? {
             Ok(batch) => {
                 app.metrics.events.add(batch.events.len() as u64, &[]);
+                if let Some(time) = batch.complete_until {
+                    hosts::note_events_until(&app.db, host, time).await?;
+                }
                 ingest::ingest(&app.db, host, batch).await?;
             }
             Err(batch) => {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::{
     body::{Body, to_bytes},
     extract::{FromRequest, FromRequestParts, Request},
-    http::{StatusCode, request::Parts},
+    http::{HeaderMap, StatusCode, request::Parts},
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
@@ -111,4 +111,12 @@ pub fn streamed(request: Request, limit: u64) -> Result<impl Stream<Item = Resul
             }
         },
     ))
+}
+
+pub fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>> {
+    let key = headers.get("idempotency-key").map(|value| {
+        let key = value.to_str().ok().filter(|key| (1..=255).contains(&key.len()));
+        key.ok_or_else(|| Error::invalid("an Idempotency-Key is 1 to 255 ASCII characters"))
+    });
+    key.transpose()
 }

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use uuid::Uuid;
 
-use super::extract::{Json, Query};
+use super::extract::Json;
 use crate::error::{Error, Result};
 
 const MAX_PAGE: u32 = 1000;
@@ -32,8 +32,6 @@ pub fn page_size(limit: Option<u32>) -> Result<i64> {
 }
 
 impl Paging {
-    pub const LONGEST: Query<Self> = Query(Self { cursor: None, limit: Some(MAX_PAGE) });
-
     /// One more than the page holds, which shows whether another follows.
     pub fn rows_to_fetch(&self) -> Result<i64> {
         Ok(page_size(self.limit)? + 1)

@@ -12,9 +12,10 @@ use sqlx::PgConnection;
 
 use self::provider::{Attempt, Provider};
 use super::{
-    browser,
-    credentials::{self, JWT_ISSUER, NewKey},
-    restored,
+    api_keys::NewKey,
+    members, sign_in, teams,
+    tokens::{self, JWT_ISSUER},
+    users,
 };
 use crate::{
     error::{Error, Result},
@@ -63,7 +64,7 @@ pub async fn begin(app: &App, next: String) -> Result<(String, String)> {
         next,
     };
     let url = provider.authorization_url(&pending.attempt);
-    Ok((url.into(), credentials::sign(&app.keys.jwt, &pending)?))
+    Ok((url.into(), tokens::sign(&app.keys.jwt, &pending)?))
 }
 
 /// Returns the page that the browser had asked for.
@@ -72,10 +73,10 @@ pub async fn finish(
     cookie: Option<&str>,
     state: &str,
     code: String,
-    browser: &browser::SignIn,
+    browser: &sign_in::SignIn,
 ) -> Result<String> {
     let pending = cookie
-        .and_then(|cookie| credentials::verify::<Pending>(&app.keys.jwt, cookie, AUDIENCE))
+        .and_then(|cookie| tokens::verify::<Pending>(&app.keys.jwt, cookie, AUDIENCE))
         .filter(|it| it.attempt.state == state);
     let pending = pending.ok_or_else(|| {
         Error::unauthenticated(
@@ -92,7 +93,7 @@ pub async fn finish(
 
     let mut tx = app.db.begin().await?;
     let user = find_or_admit(&mut tx, oidc, &identity, email.as_deref()).await?;
-    browser::sign_in(&mut tx, user, browser, NewKey::default(), "OIDC").await?;
+    sign_in::open(&mut tx, user, browser, NewKey::default(), "OIDC").await?;
     tx.commit().await?;
     Ok(pending.next)
 }
@@ -111,12 +112,10 @@ async fn find_or_admit(
     ).fetch_optional(&mut *tx).await?;
     let email = match (known, email) {
         (Some(user), _) if user.may_enter && user.is_restored => {
-            return Err(restored::refusal());
+            return Err(users::suspended());
         }
         (Some(user), _) if user.may_enter => {
-            sqlx::query!("update users set identity = $2 where id = $1", user.id, identity)
-                .execute(tx)
-                .await?;
+            users::save_identity(tx, user.id.into(), identity).await?;
             return Ok(user.id.into());
         }
         (Some(_), _) => {
@@ -142,20 +141,13 @@ async fn find_or_admit(
         .ok_or_else(unknown)?;
     let plain: String =
         local.chars().take(40).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
-    let (id, name) =
-        (UserId::generate(), plain.trim_matches('-').parse::<Name>().map_err(|_| unknown())?);
-    let team = sqlx::query_scalar!(
-        "with new as (
-             insert into users (id, name, admin, email, identity)
-             select $1, $2::text || case when exists (select from users where name = $2) then '-' || right($1::uuid::text, 4) else '' end, false, $3, $4
-         )
-         insert into memberships (user_id, team_id, role) select $1, id, $6 from teams where name = $5 and removed_at is null returning team_id",
-        id.0, name.as_str(), email, identity, join.team.as_str(), wire_name(&join.role),
-    );
-    let team = team.fetch_optional(&mut *tx).await?.ok_or_else(unknown)?;
+    let name = plain.trim_matches('-').parse::<Name>().map_err(|_| unknown())?;
+    let team = teams::id_of(&mut *tx, join.team.as_str()).await?.ok_or_else(unknown)?;
+    let id = users::insert_from_provider(tx, &name, email, identity).await?;
+    members::save_role(tx, team, id, join.role).await?;
     trail::administration(
         tx,
-        Some(team.into()),
+        Some(team),
         Action::new("oidc", "user.create", Some(format!("{email} as {}", wire_name(&join.role)))),
     )
     .await?;

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use url::{Url, form_urlencoded};
 
-use crate::{identity::credentials::new_secret, platform::config::Oidc};
+use crate::{identity::tokens::new_secret, platform::config::Oidc};
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(20);
 const MAX_ANSWER_BYTES: usize = 1 << 20;

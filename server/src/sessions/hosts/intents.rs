@@ -13,8 +13,7 @@ use uuid::Uuid;
 
 use super::skew;
 use crate::{
-    catalog::hosts::resources,
-    platform::app::App,
+    platform::{app::App, database::resources},
     sessions::{archive::Phase, restored},
 };
 

@@ -1,11 +1,11 @@
 //! Storing what a host says of itself and of its sessions.
 
-use std::{collections::HashMap, time::Duration};
+use std::collections::HashMap;
 
 use paddock_protocol::{
     HostId, SessionId,
     api::wire_name,
-    host_link::{HostStatus, Observed, Report, Stream, Unreadable},
+    host_link::{Observed, Report, Stream, Unreadable},
     text::printable,
 };
 
@@ -23,36 +23,6 @@ use crate::{
         volumes,
     },
 };
-
-/// A host that has been silent for this long is offline, though its sessions may well be running.
-pub const SILENCE_LIMIT: Duration = Duration::from_secs(60);
-
-pub async fn save_status(app: &App, host: HostId, status: HostStatus) -> Result<()> {
-    sqlx::query!(
-        "with link as (
-             insert into host_links values ($1, $8, now() + make_interval(secs => $7))
-             on conflict (host_id, server_id) do update set until = excluded.until
-         )
-         update hosts set labels = $9, built_ins = $10, kind = $11, version = $2, vmm = $3, cpus = $4, memory_mib = $5, disk_mib = $6, capabilities = $12,
-                          last_seen = now(), online_until = now() + make_interval(secs => $7)
-         where id = $1 and not revoked",
-        host.0,
-        printable(&status.version),
-        printable(&status.vmm),
-        i64::from(status.capacity.cpus),
-        i64::from(status.capacity.memory.0),
-        i64::from(status.capacity.disk.0),
-        SILENCE_LIMIT.as_secs_f64(),
-        app.id,
-        serde_json::to_value(&status.labels)?,
-        &status.built_ins,
-        printable(&status.kind),
-        serde_json::to_value(&status.capabilities)?,
-    )
-    .execute(&app.db)
-    .await?;
-    Ok(())
-}
 
 /// The newest report of each session, where that could not be stored. Ending the link over one such
 /// report would cut off all of the host's sessions.

@@ -1,4 +1,5 @@
 //! Changing what a session may reach.
 
 pub mod change;
+pub mod narrowing;
 pub mod suggestion;

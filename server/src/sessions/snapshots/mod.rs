@@ -16,14 +16,17 @@ use paddock_protocol::{
 use sqlx::{PgConnection, PgPool};
 use uuid::Uuid;
 
-use super::{Stored, lifecycle, not_running, restored};
+use super::{Stored, lifecycle, not_running, reference::Reference, restored};
 use crate::{
-    catalog::hosts::resources,
     error::{Error, Result, if_taken},
-    identity::{self, Action},
+    identity::{
+        authorization::{self, Action},
+        visibility::Visibility,
+    },
     platform::{
         changes::{Change, announce},
         clock,
+        database::resources,
     },
 };
 
@@ -57,7 +60,7 @@ pub enum Purpose<'a> {
 pub struct Filter<'a> {
     pub id: Option<Uuid>,
     pub session: Option<SessionId>,
-    pub session_name: Option<&'a str>,
+    pub session_name: Option<Reference>,
     pub label: Option<&'a str>,
     pub before: Option<Uuid>,
 }
@@ -69,7 +72,8 @@ pub async fn list(
     filter: Filter<'_>,
     limit: i64,
 ) -> Result<Vec<StoredSnapshot>> {
-    let (teams, limited) = (identity::visible_teams(user), identity::limited_teams(user));
+    let visibility = Visibility::of(user);
+
     let rows = sqlx::query!(
         "select n.id, n.session_id, n.owner_id, n.host_id, n.pack_id, n.label, n.is_checkpoint, n.cpus, n.memory_mib,
                 n.disk_mib, n.created_at, n.expires_at, s.name as session_name, s.team_id, t.name as team
@@ -77,17 +81,19 @@ pub async fn list(
          where not n.doomed and n.state = 'done' and n.layer_key is null and not n.is_archive
            and ($1::uuid[] is null or s.team_id = any($1))
            and ($2::uuid is null or n.id = $2) and ($3::uuid is null or s.id = $3)
-           and ($4::text is null or $4 in (s.name, s.name || '.' || t.name))
+           and ($4::text is null or s.name = $4) and ($10::text is null or t.name = $10)
            and ($5::text is null or n.label = $5) and ($6::uuid is null or n.id < $6)
            and not is_hidden(s.private, s.owner_id, s.team_id, $8, $9)
          order by n.id desc limit $7",
-        teams.as_deref(),
+        visibility.teams.as_deref(),
         filter.id,
         filter.session.map(|session| session.0),
-        filter.session_name,
+        filter.session_name.as_ref().and_then(Reference::name),
         filter.label,
         filter.before,
-        limit, user.id.0, &limited,
+        limit, visibility.viewer,
+        &visibility.limited_teams,
+        filter.session_name.as_ref().and_then(Reference::team),
     );
     let stored = rows.fetch_all(db).await?.into_iter().map(|row| StoredSnapshot {
         snapshot: Snapshot {
@@ -128,7 +134,13 @@ pub async fn find(
     let filter = match (text.parse().ok(), text.split_once([':', '/'])) {
         (Some(id), _) => Filter { id: Some(id), ..Filter::default() },
         (None, Some((name, label))) => {
-            Filter { session_name: Some(name), label: Some(label), ..Filter::default() }
+            let session = Reference::parse(name).ok_or_else(missing)?;
+            Filter {
+                session: session.id().map(SessionId),
+                session_name: Some(session),
+                label: Some(label),
+                ..Filter::default()
+            }
         }
         (None, None) => Filter { session: within, label: Some(&text), ..Filter::default() },
     };
@@ -141,7 +153,7 @@ pub async fn find(
         ));
     }
     let stored = found.pop().ok_or_else(missing)?;
-    identity::require(user, action(&stored), missing)?;
+    authorization::require(user, action(&stored), missing)?;
     Ok(stored)
 }
 

@@ -15,7 +15,7 @@ use super::lifecycle;
 use crate::{
     catalog::templates::{self, controlled, drop_unused, lock_layers},
     error::{Error, Result},
-    identity::{self, SYSTEM},
+    identity::{principal::SYSTEM, users},
     platform::{app::App, precondition::Precondition},
 };
 
@@ -67,7 +67,7 @@ pub async fn install(
     name: Name,
     definition: Definition,
 ) -> Result<BuildId> {
-    let system = User { admin: true, ..identity::load_user(&app.db, SYSTEM).await? };
+    let system = User { admin: true, ..users::load(&app.db, SYSTEM).await? };
     let request =
         StartBuild { definition: Some(definition), no_cache: true, ..StartBuild::default() };
     lifecycle::launch(app, system, team, name, request, &Precondition::default()).await

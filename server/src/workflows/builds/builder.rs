@@ -24,7 +24,7 @@ use super::{
 use crate::{
     catalog::templates::{ProcessDefaults, lock_layers},
     error::{Error, Result},
-    identity::SYSTEM,
+    identity::principal::SYSTEM,
     platform::{app::App, clock, objects},
     sessions::{
         self,

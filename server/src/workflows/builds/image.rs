@@ -1,25 +1,21 @@
 //! An OCI image, from a registry or an archive. Only its manifest and configuration are read here.
 
-use std::{collections::BTreeMap, io::SeekFrom, path::Path};
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use futures_util::{
-    StreamExt, TryStreamExt,
-    stream::{self, BoxStream},
-};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use paddock_protocol::{Mebibytes, guest::LayerCompression, template::Digest, text::quoted};
 use serde::{Deserialize, de::DeserializeOwned};
 use sha2::{Digest as _, Sha256};
-use tokio::io::{AsyncReadExt, AsyncSeekExt};
-use tokio_util::io::ReaderStream;
 
 use super::registry::Repository;
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    platform::objects::{Content, read_file},
+};
 
 pub const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 const MAX_LAYERS: usize = 256;
-
-pub type Content = BoxStream<'static, Result<Bytes>>;
 
 pub struct OciImage {
     pub name: String,
@@ -167,12 +163,6 @@ impl OciImage {
     pub async fn read(&self, layer: &Blob) -> Result<Content> {
         self.source.read(layer).await
     }
-}
-
-pub async fn read_file(path: &Path, offset: u64, length: u64) -> Result<Content> {
-    let mut file = tokio::fs::File::open(path).await?;
-    file.seek(SeekFrom::Start(offset)).await?;
-    Ok(ReaderStream::with_capacity(file.take(length), 1 << 16).err_into().boxed())
 }
 
 /// Ends with an error if the content is longer than `limit`, or does not have this digest.

@@ -12,7 +12,7 @@ use sqlx::PgPool;
 use super::lifecycle;
 use crate::{
     error::{Error, Result},
-    identity::{self, Action},
+    identity::authorization::{self, Action},
     platform::{
         app::App,
         changes::{Change, LONG_POLL, announce},
@@ -105,7 +105,7 @@ pub async fn read(app: &App, user: &User, id: BuildId, cursor: i64) -> Result<Bu
         (app.changes.subscribe(move |change| change == Change::Build(id)), false);
     loop {
         let (build, team) = lifecycle::load(&app.db, id).await?.ok_or_else(missing)?;
-        identity::require(user, Action::View(team), missing)?;
+        authorization::require(user, Action::View(team), missing)?;
         let rows = sqlx::query!(
             "select seq, text from build_logs where build_id = $1 and seq > $2 order by seq limit $3",
             id.0,

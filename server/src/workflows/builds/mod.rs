@@ -7,7 +7,7 @@
 pub mod agents;
 mod archive;
 mod builder;
-pub mod image;
+mod image;
 pub mod lifecycle;
 pub mod log;
 mod plan;

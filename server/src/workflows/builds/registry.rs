@@ -14,12 +14,13 @@ use reqwest::{Client, RequestBuilder, Response, StatusCode, header, redirect};
 use serde::Deserialize;
 use url::Url;
 
-use super::image::{
-    Blob, Content, MAX_DOCUMENT_BYTES, Manifest, OciImage, Source, parse, verified,
-};
+use super::image::{Blob, MAX_DOCUMENT_BYTES, Manifest, OciImage, Source, parse, verified};
 use crate::{
     error::{Error, Result},
-    platform::outbound::{Guard, root_cause},
+    platform::{
+        objects::Content,
+        outbound::{Guard, root_cause},
+    },
 };
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \

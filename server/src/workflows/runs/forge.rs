@@ -30,9 +30,9 @@ use crate::{
     error::{Error, Result},
     platform::{
         app::App,
+        objects::read_file,
         outbound::{Guard, root_cause},
     },
-    workflows::builds::image::read_file,
 };
 
 const NO_COMMIT: &str = "0000000000000000000000000000000000000000";

@@ -15,13 +15,12 @@ use tokio::time::{Instant, timeout_at};
 use super::{ACTOR, StoredRun, log};
 use crate::{
     error::{Error, Result},
-    platform::app::App,
+    platform::{app::App, objects::Content},
     sessions::{
         self,
         guest::{Attachment, Output},
         lifecycle::SETTLE_LIMIT,
     },
-    workflows::builds::image::Content,
 };
 
 pub const MAX_ANSWER_BYTES: usize = 64 << 20;

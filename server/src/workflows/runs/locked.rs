@@ -12,7 +12,10 @@ use sqlx::{PgConnection, PgPool, Postgres, Transaction};
 use super::{ACTOR, StoredRun, load, machine::Event, progress::Verdict, report};
 use crate::{
     error::Result,
-    platform::changes::{Change, announce},
+    platform::{
+        changes::{Change, announce},
+        database,
+    },
     sessions::{forks, lifecycle},
     trail::{self, webhooks},
 };
@@ -133,11 +136,11 @@ impl Locked {
              where id = $1",
             run.id.0,
             wire_name(&run.state),
-            trail::without_nul(&run.progress)?,
+            database::without_nul(&run.progress)?,
             run.session.map(|session| session.0),
             run.job_offset,
             run.attempt.number,
-            trail::without_nul(&run.attempt)?,
+            database::without_nul(&run.attempt)?,
         )
         .execute(&mut **tx)
         .await?;

@@ -11,7 +11,11 @@ use uuid::Uuid;
 use super::{StoredRun, load, report};
 use crate::{
     error::{Error, Result},
-    identity::{self, Action},
+    identity::{
+        authorization::{self, Action},
+        visibility::Visibility,
+    },
+    sessions::reference::Reference,
 };
 
 /// Finds a run by id, `name.team` or name, if the user may do `action` to it. A name means the newest
@@ -28,21 +32,23 @@ pub async fn find(
             quoted(reference)
         ))
     };
-    let own: Vec<Uuid> = user.teams.iter().map(|membership| membership.team_id.0).collect();
-    let (text, visible) =
-        (reference.trim().to_ascii_lowercase().replace('\0', "?"), identity::visible_teams(user));
-    let limited = identity::limited_teams(user);
-    let (name, team) =
-        text.split_once('.').map_or((&*text, None), |(name, team)| (name, Some(team)));
+    let visibility = Visibility::of(user);
+    let wanted = Reference::parse(reference).ok_or_else(missing)?;
     let id = sqlx::query_scalar!(
         "select r.id from runs r join teams t on t.id = r.team_id left join sessions s on s.id = r.session_id
          where (r.id = $1 or (r.name = $2 and ($3::text is null or t.name = $3))) and ($4::uuid[] is null or t.id = any($4))
            and not is_hidden(coalesce(s.private, (plan #> '{request,session,private}')::boolean), r.owner_id, t.id, $6, $7)
          order by t.id = any($5) desc, r.id desc limit 1",
-text.parse::<Uuid>().ok(), name, team, visible.as_deref(), &own, user.id.0, &limited,
+wanted.id(),
+        wanted.name(),
+        wanted.team(),
+        visibility.teams.as_deref(),
+        &visibility.own_teams,
+        visibility.viewer,
+        &visibility.limited_teams,
     );
     let run = load(db, id.fetch_optional(db).await?.ok_or_else(missing)?.into()).await?;
-    identity::require(user, action(&run), missing).map(|()| run)
+    authorization::require(user, action(&run), missing).map(|()| run)
 }
 
 /// Those that the user can see and that had not ended by `since`, newest first.
@@ -53,13 +59,15 @@ pub async fn list(
     before: Option<Uuid>,
     limit: i64,
 ) -> Result<Vec<Run>> {
-    let (teams, limited) = (identity::visible_teams(user), identity::limited_teams(user));
+    let visibility = Visibility::of(user);
+
     let ids = sqlx::query_scalar!(
         "select r.id from runs r left join sessions s on s.id = r.session_id
          where ($1::uuid[] is null or r.team_id = any($1)) and coalesce(ended_at >= $2, true) and ($3::uuid is null or r.id < $3)
            and not is_hidden(coalesce(s.private, (plan #> '{request,session,private}')::boolean), r.owner_id, r.team_id, $5, $6)
          order by r.id desc limit $4",
-teams.as_deref(), since.max(Some(DateTime::UNIX_EPOCH)), before, limit, user.id.0, &limited);
+visibility.teams.as_deref(), since.max(Some(DateTime::UNIX_EPOCH)), before, limit, visibility.viewer,
+        &visibility.limited_teams);
     let (mut db, mut found) = (db.acquire().await?, Vec::new());
     for id in ids.fetch_all(&mut *db).await? {
         let run = load(&mut *db, id.into()).await?;

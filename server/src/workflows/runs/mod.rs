@@ -51,7 +51,7 @@ use self::{
 };
 use crate::{
     error::{Error, Result},
-    identity::Action,
+    identity::authorization::Action,
     platform::{app::App, changes::Change, objects},
     sessions::{self, access, lifecycle},
 };

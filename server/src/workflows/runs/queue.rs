@@ -14,7 +14,7 @@ use super::{StoredRun, locked::Locked, machine::Event};
 use crate::{
     catalog::{run_settings, secrets::env},
     error::Result,
-    identity,
+    identity::users,
     platform::{app::App, clock, job_failures},
     sessions::create::create_with,
 };
@@ -142,7 +142,7 @@ async fn start(app: &App, run: &StoredRun) -> Result<()> {
         locked.supervise(session, Some(Goal::Running), |old| *old = supervision).await?;
         session
     } else {
-        let owner = identity::load_user(&app.db, run.owner).await?;
+        let owner = users::load(&app.db, run.owner).await?;
         let key = format!("run {}", run.id);
         let mut request = run.plan.request.session.clone();
         request.env = env::open(&app.vault, run.team, &request.env)?;

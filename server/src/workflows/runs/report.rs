@@ -13,13 +13,12 @@ use tempfile::TempPath;
 use super::{
     REPO, StoredRun, judge,
     progress::{Attempt, Note, Save},
-    watch,
 };
 use crate::{
     error::{Error, Result},
     platform::{app::App, objects},
-    sessions,
-    trail::{contacts, search::Search, summary},
+    sessions::{self, timeline},
+    trail::{contacts, summary},
 };
 
 const MAX_LISTED: i64 = 200;
@@ -42,7 +41,7 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
     let (outcome, reason) = attempt.verdict.unzip();
     let cost_usd = progress.cost_usd.max(dollars(row.cost as u64));
     let events_pending = match run.session.zip(attempt.sealed_at).filter(|_| outcome.is_some()) {
-        Some((session, sealed_at)) => watch::events_until(&mut *db, session).await? < sealed_at,
+        Some((session, sealed_at)) => timeline::events_until(&mut *db, session).await? < sealed_at,
         None => false,
     };
     let woken_since_save = run.state == RunState::Ended
@@ -144,8 +143,8 @@ pub async fn of(app: &App, user: &User, run: &StoredRun) -> Result<Report> {
             own: Some(true),
             ..EventFilter::default()
         };
-        summary =
-            summary::of(&app.db, &Search::new(&app.db, user, filter).await?, MAX_LISTED).await?;
+        summary = summary::of(&app.db, &timeline::search(&app.db, user, filter).await?, MAX_LISTED)
+            .await?;
         contacts = contacts::list(&app.db, session, None).await?;
         is_open = sessions::load(&app.db, session).await?.policy.mode == Mode::Observe;
     }

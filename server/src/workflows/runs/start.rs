@@ -19,7 +19,7 @@ use super::{
 use crate::{
     catalog::{hosts, policies::presets, quotas, run_settings, secrets},
     error::{Error, Result, if_taken},
-    identity::{self, Action, credentials::hash},
+    identity::{authorization::Action, teams, tokens::hash},
     platform::{
         app::App,
         changes::{Change, announce},
@@ -57,9 +57,7 @@ pub async fn start(
         Some(from) => {
             snapshots::find(&app.db, user, from, None, |it| Action::Use(it.team)).await?.team
         }
-        None => {
-            identity::choose_team(&app.db, user, request.session.team.as_ref(), Action::Use).await?
-        }
+        None => teams::choose(&app.db, user, request.session.team.as_ref(), Action::Use).await?,
     };
     let plan = plan(app, user, team, request).await?;
     let (id, name) = (

@@ -9,14 +9,13 @@ use paddock_protocol::{
     host_link::Goal,
     run::{Cutoff, money},
 };
-use sqlx::PgExecutor;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{StoredRun, judge::FirstCall, progress::Verdict, steps::agent};
 use crate::{
     error::Result,
     platform::{app::App, changes::Change, clock},
-    sessions::{self, RECHECK, Stored},
+    sessions::{self, RECHECK, Stored, timeline::events_until},
     trail::{contacts, webhooks},
 };
 
@@ -125,16 +124,6 @@ pub async fn until_abandoned(app: &App, id: RunId) -> Verdict {
             return verdict;
         }
     }
-}
-
-/// Up to when the events of the session's host have all arrived. A host that never says is taken to be prompt.
-pub async fn events_until(db: impl PgExecutor<'_>, session: SessionId) -> Result<DateTime<Utc>> {
-    let until = sqlx::query_scalar!(
-        r#"select coalesce(h.events_until, now() - interval '0.5 s') as "until!"
-           from session_facts f join hosts h on h.id = f.host_id where f.session_id = $1"#,
-        session.0
-    );
-    Ok(until.fetch_one(db).await?)
 }
 
 /// Waits a moment for the events of all that the agent did, and returns whether they have arrived.

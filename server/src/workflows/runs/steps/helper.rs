@@ -13,7 +13,7 @@ use paddock_protocol::{
 use crate::{
     catalog::secrets,
     error::{Error, Result},
-    identity,
+    identity::users,
     platform::{app::App, clock},
     sessions::{
         self, Stored, access,
@@ -113,7 +113,7 @@ pub async fn start_rescuer(app: &App, run: &StoredRun) -> Result<SessionId> {
 
 /// The run's owner may have left its team, and the work is saved and checked all the same.
 async fn owner(app: &App, run: &StoredRun) -> Result<User> {
-    Ok(User { admin: true, ..identity::load_user(&app.db, run.owner).await? })
+    Ok(User { admin: true, ..users::load(&app.db, run.owner).await? })
 }
 
 /// A helper takes the memory that the agent's session gives up. Returns that session.

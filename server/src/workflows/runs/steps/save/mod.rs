@@ -17,10 +17,13 @@ pub use self::manifest::commit_id;
 use super::{agent, helper};
 use crate::{
     error::{Error, Result},
-    platform::{app::App, clock, objects},
+    platform::{
+        app::App,
+        clock,
+        objects::{self, read_file},
+    },
     sessions,
     workflows::{
-        builds::image::read_file,
         runs::{
             REPO, StoredRun,
             driver::{Setback, setback, unless_worth_waiting},

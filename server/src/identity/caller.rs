@@ -1,0 +1,184 @@
+//! API keys, and the short-lived JWTs that stand in for them.
+//!
+//! A JWT names the key that it came from, and that key is looked up on every use. So revoking a
+//! key ends its JWTs at once.
+
+use std::time::Duration;
+
+use chrono::{DateTime, TimeDelta, Utc};
+use paddock_protocol::{
+    TokenId, UserId,
+    api::{ExpiringToken, User, from_wire_name},
+};
+use serde::{Deserialize, Serialize};
+use sqlx::PgPool;
+
+use super::{
+    authorization::{self, Action},
+    tokens::{JWT_ISSUER, hash, sign, verify},
+    users,
+};
+use crate::{
+    error::{Error, Result},
+    platform::{app::App, changes::Change, clock},
+};
+
+const JWT_LIFETIME: TimeDelta = TimeDelta::minutes(15);
+const JWT_AUDIENCE: &str = "paddock-api";
+/// Nothing announces that a key has expired.
+const RECHECK: Duration = Duration::from_secs(30);
+
+/// An authenticated user of the API.
+#[derive(Clone)]
+pub struct Caller {
+    pub user: User,
+    /// When the API key behind this call expires.
+    pub expires_at: Option<DateTime<Utc>>,
+    pub key: TokenId,
+    is_jwt: bool,
+    pub is_browser: bool,
+}
+
+/// How a request names its API key. A browser's key and a bearer's never stand in for each other.
+pub enum Lookup {
+    /// The hash of a bearer token.
+    Bearer(Vec<u8>),
+    /// The hash of a [`browser::SignIn`].
+    Browser(Vec<u8>),
+    /// From a token that this server has signed.
+    Id(TokenId),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Claims {
+    iss: String,
+    aud: String,
+    sub: UserId,
+    key: TokenId,
+    exp: i64,
+}
+
+impl Caller {
+    /// For an API key, or a JWT that stands in for one.
+    pub async fn with_bearer(app: &App, token: &str) -> Result<Self> {
+        match verify_jwt(&app.keys.jwt, token) {
+            Some(key) => Self::with_key(&app.db, key).await,
+            None => Self::with_secret(&app.db, token).await,
+        }
+    }
+
+    pub async fn with_key(db: &PgPool, key: TokenId) -> Result<Self> {
+        Self::find(db, Lookup::Id(key)).await
+    }
+
+    pub async fn with_secret(db: &PgPool, api_key: &str) -> Result<Self> {
+        Self::find(db, Lookup::Bearer(hash(api_key))).await
+    }
+
+    pub async fn find(db: &PgPool, lookup: Lookup) -> Result<Self> {
+        let is_browser = matches!(lookup, Lookup::Browser(_));
+        let (secret_hash, id) = match lookup {
+            Lookup::Bearer(hash) | Lookup::Browser(hash) => (Some(hash), None),
+            Lookup::Id(id) => (None, Some(id.0)),
+        };
+        let key = sqlx::query!(
+            "select id, user_id, expires_at, scope, browser_until, is_restored from api_keys
+             where (id = $1 or secret_hash = $2 and (browser_until is not null) = $3)
+               and coalesce(least(expires_at, browser_until) > now(), true)",
+            id,
+            secret_hash,
+            is_browser,
+        )
+        .fetch_optional(db)
+        .await?
+        .ok_or_else(|| {
+            Error::unauthenticated(
+                "the token is unknown, expired or revoked. Run `paddock login` with a new one",
+            )
+        })?;
+        if key.is_restored {
+            return Err(users::suspended());
+        }
+        let user = User {
+            scope: from_wire_name(&key.scope)?,
+            ..users::load(db, key.user_id.into()).await?
+        };
+        Ok(Self {
+            user,
+            expires_at: key.expires_at,
+            key: key.id.into(),
+            is_jwt: id.is_some(),
+            is_browser: key.browser_until.is_some(),
+        })
+    }
+
+    /// A token that lasts minutes must not be a way to one that lasts longer.
+    pub fn require_api_key(&self) -> Result<()> {
+        match self.is_jwt {
+            true => {
+                Err(Error::forbidden("a short-lived token cannot grant access. Use an API key"))
+            }
+            false => Ok(()),
+        }
+    }
+
+    /// For making a credential, which must not be a way to a wider scope.
+    pub fn require_full_key(&self) -> Result<()> {
+        self.require_api_key()?;
+        authorization::require(&self.user, Action::ManageCredentials(self.user.id), || {
+            Error::forbidden("that is not yours")
+        })
+    }
+
+    pub fn new_jwt(&self, secret: &[u8]) -> Result<ExpiringToken> {
+        self.require_api_key()?;
+        let expires_at = clock::now() + JWT_LIFETIME;
+        let (iss, aud) = (JWT_ISSUER.to_owned(), JWT_AUDIENCE.to_owned());
+        let claims =
+            Claims { iss, aud, sub: self.user.id, key: self.key, exp: expires_at.timestamp() };
+        Ok(ExpiringToken { token: sign(secret, &claims)?, expires_at })
+    }
+}
+
+fn verify_jwt(secret: &[u8], token: &str) -> Option<TokenId> {
+    verify::<Claims>(secret, token, JWT_AUDIENCE).map(|claims| claims.key)
+}
+
+/// For connections that last: returns when `check` no longer passes. It runs again after each change
+/// that `matters`. A database that is away ends nothing.
+pub async fn until_refused<F: Future<Output = Result<()>>>(
+    app: &App,
+    matters: impl Fn(Change) -> bool + Send + 'static,
+    check: impl Fn() -> F,
+) -> Error {
+    let mut changes = app.changes.subscribe(matters);
+    loop {
+        match check().await {
+            Err(error) if error.is_refusal() => return error,
+            _ => drop(tokio::time::timeout(RECHECK, changes.next()).await),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_jwt_needs_our_signature_issuer_audience_and_time_left() {
+        let (secret, key) = ([7; 32], TokenId::generate());
+        let now = Utc::now().timestamp();
+        let good = json!({
+            "iss": JWT_ISSUER, "aud": JWT_AUDIENCE, "sub": UserId::generate(), "key": key, "exp": now + 60,
+        });
+        assert_eq!(verify_jwt(&secret, &sign(&secret, &good).unwrap()), Some(key));
+        assert_eq!(verify_jwt(&secret, &sign(&[8; 32], &good).unwrap()), None);
+        for (claim, value) in [("iss", json!("x")), ("aud", json!("x")), ("exp", json!(now - 5))] {
+            let mut bad = good.clone();
+            bad[claim] = value;
+            assert_eq!(verify_jwt(&secret, &sign(&secret, &bad).unwrap()), None, "{claim}");
+        }
+    }
+}

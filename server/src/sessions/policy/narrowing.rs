@@ -1,0 +1,59 @@
+//! An E2B SDK's network options, which can only take away from what a session's policy allows.
+
+use paddock_protocol::{
+    SessionId, TeamId,
+    policy::{MAX_RULES, Rule},
+};
+use sqlx::{PgConnection, PgPool};
+
+use crate::{
+    error::{Error, Result},
+    sessions::{
+        access::{self, Access, Narrowing},
+        lifecycle,
+    },
+};
+
+/// A rule of `wanted` that cannot be had is an error, since the caller counts on the rule.
+pub async fn check(
+    db: &mut PgConnection,
+    team: TeamId,
+    access: &Access,
+    wanted: &[Rule],
+) -> Result<()> {
+    if wanted.len() > MAX_RULES {
+        return Err(Error::invalid(format!("there are more than {MAX_RULES} rules")));
+    }
+    let (policy, _) =
+        Access { narrowing: Narrowing::default(), ..access.clone() }.effective(db, team).await?;
+    let is_allowed = |rule: &&Rule| {
+        let (destination, port) = rule.example();
+        policy.decide(&destination, Some(port)).enforce().is_ok()
+    };
+    if let Some(rule) = wanted.iter().find(|rule| !is_allowed(rule)) {
+        return Err(Error::forbidden(&format!(
+            "the team's policy does not allow {rule}, and an SDK can only narrow it"
+        )));
+    }
+    Ok(())
+}
+
+/// `detail` is for the trail.
+pub async fn replace(
+    db: &PgPool,
+    actor: &str,
+    id: SessionId,
+    wanted: &[Rule],
+    narrowing: Narrowing,
+    detail: String,
+) -> Result<()> {
+    let mut tx = db.begin().await?;
+    access::hold(&mut tx).await?;
+    let stored = lifecycle::lock(&mut tx, id).await?;
+    check(&mut tx, stored.team, &stored.access, wanted).await?;
+    Access { narrowing, ..stored.access.clone() }.save(&mut tx, stored.team, id).await?;
+    lifecycle::revise(&mut tx, &stored, stored.goal, false).await?;
+    access::share_with_check(&mut tx, id).await?;
+    lifecycle::record(&mut tx, actor, id, "session.narrow", Some(detail)).await?;
+    Ok(tx.commit().await?)
+}

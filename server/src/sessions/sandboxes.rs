@@ -1,0 +1,91 @@
+//! The sessions that an E2B SDK has made.
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, TimeDelta, Utc};
+use paddock_protocol::{SessionId, api::User, host_link::Goal};
+use sqlx::{PgConnection, PgPool};
+use uuid::Uuid;
+
+use super::{Stored, lifecycle};
+use crate::{
+    error::{Error, Result},
+    identity::visibility::Visibility,
+    platform::clock,
+};
+
+pub struct Filter {
+    pub labels: BTreeMap<String, String>,
+    pub template: Option<String>,
+    pub started_after: Option<DateTime<Utc>>,
+    /// `running` or `paused`. Empty for both.
+    pub states: Vec<String>,
+    pub is_ascending: bool,
+    pub cursor: Option<Uuid>,
+}
+
+pub async fn list(db: &PgPool, user: &User, filter: Filter, limit: i64) -> Result<Vec<Stored>> {
+    let visibility = Visibility::of(user);
+    let ids = sqlx::query_scalar!(
+        "select s.id from sessions s join session_facts f on f.session_id = s.id
+         where sandbox is not null and goal <> 'deleted' and ($1::uuid[] is null or team_id = any($1))
+           and not is_hidden(private, owner_id, team_id, $2, $3) and labels @> $4 and coalesce(template = $5, true) and created_at >= $6
+           and (cardinality($7::text[]) = 0 or case when goal = 'running' and f.state <> 'failed' then 'running' else 'paused' end = any($7))
+           and coalesce(case when $8 then s.id > $9 else s.id < $9 end, true)
+         order by case when $8 then s.id end, s.id desc limit $10",
+        visibility.teams.as_deref(),
+        visibility.viewer,
+        &visibility.limited_teams,
+        serde_json::to_value(filter.labels)?,
+        filter.template,
+        filter.started_after.max(Some(DateTime::UNIX_EPOCH)),
+        &filter.states,
+        filter.is_ascending,
+        filter.cursor,
+        limit,
+    );
+    let mut found = super::load_many(db, &ids.fetch_all(db).await?).await?;
+    if filter.is_ascending {
+        found.reverse();
+    }
+    Ok(found)
+}
+
+pub async fn expire_in(db: &PgPool, session: SessionId, seconds: u32) -> Result<()> {
+    set_expiry(db, session, Some(clock::now() + TimeDelta::seconds(seconds.into()))).await
+}
+
+pub async fn set_expiry(db: &PgPool, session: SessionId, at: Option<DateTime<Utc>>) -> Result<()> {
+    let mut tx = db.begin().await?;
+    lock_and_set_expiry(&mut tx, session, at).await?;
+    Ok(tx.commit().await?)
+}
+
+/// A person's new timeout for a sandbox that runs.
+pub async fn set_timeout(db: &PgPool, actor: &str, session: SessionId, seconds: u32) -> Result<()> {
+    let mut tx = db.begin().await?;
+    let at = clock::now() + TimeDelta::seconds(seconds.into());
+    let stored = lock_and_set_expiry(&mut tx, session, Some(at)).await?;
+    if stored.goal != Goal::Running {
+        return Err(super::not_running(&stored.session));
+    }
+    lifecycle::record(&mut tx, actor, session, "session.timeout", Some(format!("{seconds} s")))
+        .await?;
+    Ok(tx.commit().await?)
+}
+
+/// The timer also decides under the session's lock, so either the timer or the new time wins.
+async fn lock_and_set_expiry(
+    tx: &mut PgConnection,
+    session: SessionId,
+    at: Option<DateTime<Utc>>,
+) -> Result<Stored> {
+    let stored = lifecycle::lock(tx, session).await?;
+    if stored.goal == Goal::Deleted {
+        return Err(Error::not_found("the sandbox has just been deleted"));
+    }
+    sqlx::query!("update sessions set expires_at = $2 where id = $1", session.0, at)
+        .execute(tx)
+        .await?;
+    Ok(stored)
+}

@@ -1,0 +1,96 @@
+//! The events of sessions, for those who may see them.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use chrono::{DateTime, Utc};
+use futures_util::Stream;
+use paddock_protocol::{
+    SessionId,
+    api::{EventFilter, User},
+    event::{self, Detail},
+};
+use sqlx::{PgExecutor, PgPool};
+use uuid::Uuid;
+
+use super::lookup;
+use crate::{
+    error::Result,
+    identity::{
+        authorization::{self, Action},
+        teams,
+        visibility::Visibility,
+    },
+    platform::app::App,
+    trail::{
+        self, bundle,
+        search::{Scope, Search},
+    },
+};
+
+const MAX_ANCESTORS: i32 = 32;
+
+async fn ancestors(db: &PgPool, session: SessionId) -> Result<Vec<(Uuid, Option<DateTime<Utc>>)>> {
+    let rows = sqlx::query!(
+        r#"with recursive line as (
+               select $1::uuid as id, null::timestamptz as forked_at, 0 as depth
+               union all
+               select n.session_id, coalesce(n.finished_at, now()), depth + 1
+               from line join sessions s using (id) join snapshots n on n.id = s.born_of where depth < $2
+           )
+           select id as "id!", forked_at from line where depth > 0"#,
+        session.0,
+        MAX_ANCESTORS,
+    );
+    Ok(rows.fetch_all(db).await?.into_iter().map(|row| (row.id, row.forked_at)).collect())
+}
+
+/// Up to when the events of the session's host have all arrived. A host that never says is taken to be prompt.
+pub async fn events_until(db: impl PgExecutor<'_>, session: SessionId) -> Result<DateTime<Utc>> {
+    let until = sqlx::query_scalar!(
+        r#"select coalesce(h.events_until, now() - interval '0.5 s') as "until!"
+           from session_facts f join hosts h on h.id = f.host_id where f.session_id = $1"#,
+        session.0
+    );
+    Ok(until.fetch_one(db).await?)
+}
+
+/// Checks a filter, and confines it to what the user may see.
+pub async fn search(db: &PgPool, user: &User, filter: EventFilter) -> Result<Search> {
+    let Visibility { viewer, mut teams, limited_teams, .. } = Visibility::of(user);
+    if let Some(team) = &filter.team {
+        teams = Some(vec![teams::find(db, user, team.as_str(), Action::View).await?.0]);
+    }
+    let mut lineage = Vec::new();
+    if let Some(reference) = &filter.session {
+        let session =
+            lookup::find(db, user, reference, |it| Action::View(it.team)).await?.session.id;
+        lineage.push((session.0, None));
+        if filter.own != Some(true) {
+            lineage.extend(ancestors(db, session).await?);
+        }
+    }
+    Search::new(filter, Scope { lineage, teams, viewer, limited_teams })
+}
+
+/// Exports a session's trail, or with no session the trail of administration. The export is itself recorded.
+pub async fn export(
+    app: Arc<App>,
+    user: &User,
+    session: Option<&str>,
+) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
+    let action = event::Action::new(&user.name, "audit.export", None);
+    let session = match session {
+        Some(reference) => Some(
+            lookup::find(&app.db, user, reference, |it| Action::View(it.team)).await?.session.id,
+        ),
+        None => authorization::require_inspector(user).map(|()| None)?,
+    };
+    let mut tx = app.db.begin().await?;
+    match session {
+        Some(session) => trail::record(&mut tx, session, Detail::Api(action)).await?,
+        None => trail::administration(&mut tx, None, action).await?,
+    }
+    tx.commit().await?;
+    bundle::export(app, session).await
+}
