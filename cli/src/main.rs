@@ -13,7 +13,7 @@ use paddock_client::output::{self, Format};
 use self::commands::{
     InTeam, access, adopt, audit, cp, credentials, doctor, exec, hosts, install, login, mcp,
     people, policies, pools, port, presets, processes, runs, secrets,
-    sessions::{self, Size},
+    sessions::{self, Size, Transition},
     snapshots, ssh, templates, volumes,
 };
 
@@ -178,7 +178,7 @@ enum Command {
     Token(credentials::TokenCommand),
     /// The machines that run sessions
     #[command(subcommand)]
-    Host(hosts::HostCommand),
+    Host(HostCommand),
     /// After a restore from a backup: let held sessions run, or the restored keys work
     Adopt(adopt::Adopt),
     /// Run the server
@@ -206,6 +206,15 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
+#[derive(Subcommand)]
+enum HostCommand {
+    #[command(flatten)]
+    Remote(hosts::HostCommand),
+    #[cfg(daemons)]
+    #[command(flatten)]
+    Local(daemons::HostCommand),
+}
+
 fn main() -> ExitCode {
     let Arguments { command, json } = Arguments::parse();
     // As with ssh, 255 tells our own failure from the command's.
@@ -215,7 +224,7 @@ fn main() -> ExitCode {
         1
     };
     ExitCode::from(start(command, Format { json }).unwrap_or_else(|error| {
-        output::complain(&error);
+        output::print_error(&error);
         failure
     }))
 }
@@ -228,10 +237,9 @@ fn completions(shell: clap_complete::Shell) -> String {
 
 fn start(command: Command, format: Format) -> Result<u8> {
     #[cfg(daemons)]
-    if let Command::Host(hosts::HostCommand::Local(daemons::HostCommand::Egress { state_dir })) =
-        &command
+    if let Command::Host(HostCommand::Local(daemons::HostCommand::Egress { state_dir })) = &command
     {
-        // It gives up root before any thread exists, so it starts its own runtime.
+        // The egress process gives up root before any thread exists, so it starts its own runtime.
         return daemons::egress(state_dir).map(|()| 0);
     }
     let runtime = tokio::runtime::Runtime::new()?;
@@ -242,7 +250,8 @@ fn start(command: Command, format: Format) -> Result<u8> {
 }
 
 async fn run(command: Command, format: Format) -> Result<u8> {
-    let change = async |name: &str, verb, size| sessions::change(name, verb, size, format).await;
+    let change =
+        async |name: &str, transition, size| sessions::change(name, transition, size, format).await;
     match command {
         #[cfg(daemons)]
         Command::Up(up) => up.run().await?,
@@ -272,10 +281,10 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::Rm { names, force } => return sessions::remove(&names, force, format).await,
         Command::Share { name } => sessions::set_private(&name, false, format).await?,
         Command::Unshare { name } => sessions::set_private(&name, true, format).await?,
-        Command::Pause { name } => change(&name, ("pause", "Pausing"), Size::default()).await?,
-        Command::Resume { name } => change(&name, ("resume", "Resuming"), Size::default()).await?,
-        Command::Stop { name } => change(&name, ("stop", "Stopping"), Size::default()).await?,
-        Command::Start { name, size } => change(&name, ("start", "Starting"), size).await?,
+        Command::Pause { name } => change(&name, Transition::Pause, Size::default()).await?,
+        Command::Resume { name } => change(&name, Transition::Resume, Size::default()).await?,
+        Command::Stop { name } => change(&name, Transition::Stop, Size::default()).await?,
+        Command::Start { name, size } => change(&name, Transition::Start, size).await?,
         Command::Snapshot(command) => command.run(format).await?,
         Command::Restore(restore) => restore.run(format).await?,
         Command::Fork(fork) => fork.run(format).await?,
@@ -320,7 +329,9 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::Key(command) => command.run(format).await?,
         Command::Token(command) => command.run(format).await?,
         Command::Adopt(adopt) => adopt.run(format).await?,
-        Command::Host(command) => command.run(format).await?,
+        Command::Host(HostCommand::Remote(command)) => command.run(format).await?,
+        #[cfg(daemons)]
+        Command::Host(HostCommand::Local(command)) => command.run().await?,
     }
     Ok(0)
 }

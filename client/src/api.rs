@@ -5,7 +5,7 @@ use std::{io::Write, path::Path, time::Duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use paddock_protocol::{
     Name,
-    api::{CreateSession, ExpiringToken, Page, Problem, ServerInfo, Session, SessionState},
+    api::{CreateSession, ExpiringToken, Page, ServerInfo, Session, SessionState},
 };
 use paddock_trust::tls;
 use reqwest::{Method, RequestBuilder, Response, StatusCode, header};
@@ -16,7 +16,9 @@ use tokio_tungstenite::{
 };
 
 use crate::{
+    error::ApiError,
     output::Progress,
+    retry::is_transient,
     saved::{Login, variable},
 };
 
@@ -26,23 +28,24 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(15);
 const ANSWER_LIMIT: Duration = Duration::from_secs(180);
 /// Longer than the server waits for a change to take effect.
 pub const WAIT_LIMIT: Duration = Duration::from_secs(2 * 3600);
-/// The routes under these refuse `team`: each names its own subject, or belongs to no team.
+/// The routes under these segments refuse `team`: each names its own subject, or belongs to no
+/// team.
 const WITHOUT_TEAM: [&str; 5] = ["builds", "presets", "runs", "secret-keys", "sessions"];
 
 pub type Socket = WebSocketStream<reqwest::Upgraded>;
 
 /// What a change expects to find. The server refuses the change if it finds something else.
-pub enum Expect {
-    Anything,
-    Nothing,
+pub enum Precondition {
+    Unconditional,
+    Absent,
     /// The state that has this `ETag`, with its quotes.
-    Tag(String),
+    Matches(String),
 }
 
-impl Expect {
+impl Precondition {
     /// For a flag that asks never to replace anything.
-    pub fn nothing_if(is_new: bool) -> Self {
-        if is_new { Self::Nothing } else { Self::Anything }
+    pub fn absent_if(is_new: bool) -> Self {
+        if is_new { Self::Absent } else { Self::Unconditional }
     }
 }
 
@@ -50,27 +53,6 @@ pub struct Client {
     http: reqwest::Client,
     pub login: Login,
     team: Option<Name>,
-}
-
-/// An error that the server explained.
-#[derive(Debug)]
-pub struct Refused(pub Problem);
-
-impl std::fmt::Display for Refused {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0.detail)
-    }
-}
-
-impl std::error::Error for Refused {}
-
-pub fn refusal_code(error: &anyhow::Error) -> Option<&str> {
-    error.downcast_ref().map(|Refused(problem)| problem.code.as_str())
-}
-
-/// The server or its database is away, and may come back.
-pub fn is_temporary(error: &anyhow::Error) -> bool {
-    refusal_code(error).is_none_or(|code| code == "database_unavailable")
 }
 
 impl Client {
@@ -110,7 +92,7 @@ impl Client {
     pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
         let mut url = self.login.url.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
-            // URLs drop these, which would turn the request into one for another route.
+            // URLs drop such segments, which would turn the request into one for another route.
             let kept =
                 path.iter().map(|part| if matches!(*part, "" | "." | "..") { "-" } else { part });
             segments.clear().push("v1").extend(kept);
@@ -126,54 +108,53 @@ impl Client {
     }
 
     /// [`Self::request`], with a precondition.
-    pub fn request_if(&self, expect: Expect, method: Method, path: &[&str]) -> RequestBuilder {
+    pub fn request_if(
+        &self,
+        precondition: Precondition,
+        method: Method,
+        path: &[&str],
+    ) -> RequestBuilder {
         let request = self.request(method, path);
-        match expect {
-            Expect::Anything => request,
-            Expect::Nothing => request.header(header::IF_NONE_MATCH, "*"),
-            Expect::Tag(tag) => request.header(header::IF_MATCH, tag),
+        match precondition {
+            Precondition::Unconditional => request,
+            Precondition::Absent => request.header(header::IF_NONE_MATCH, "*"),
+            Precondition::Matches(tag) => request.header(header::IF_MATCH, tag),
         }
     }
 
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
-        let request = request.build().map_err(|error| self.unreachable(&error.into()))?;
+        let url = &self.login.url;
+        let request = request.build().map_err(|error| ApiError::unreachable(url, error, false))?;
         let is_change = !request.method().is_safe();
-        let response = self.http.execute(request).await.map_err(|error| {
-            let may_have_arrived = is_change && !error.is_connect();
-            let unreachable = self.unreachable(&error.into());
-            match may_have_arrived {
-                true => {
-                    anyhow!("{unreachable}. The request was sent, and may have been carried out")
-                }
-                false => unreachable,
-            }
-        })?;
+        let response = self.http.execute(request).await;
+        let response = response.map_err(|error| ApiError::unreachable(url, error, is_change))?;
         let status = response.status();
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
-        let not_ours = || format!("{} answered {status}. Is it a Paddock server?", self.login.url);
-        Err(Refused(response.json().await.ok().with_context(not_ours)?).into())
+        Err(match response.json().await {
+            Ok(problem) => ApiError::Problem(problem).into(),
+            Err(_) => ApiError::UnexpectedStatus { url: url.clone(), status }.into(),
+        })
     }
 
     pub async fn fetch<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
-        let answer = self.send(request).await?.json().await;
-        answer.with_context(|| format!("cannot read the answer of {}", self.login.url))
+        Ok(self.read_json(self.send(request).await?).await?)
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &[&str]) -> Result<T> {
         self.fetch(self.request(Method::GET, path)).await
     }
 
-    /// Also returns the precondition that the thing is still as it was read.
-    pub async fn get_tagged<T: DeserializeOwned>(&self, path: &[&str]) -> Result<(T, Expect)> {
+    /// Also returns the precondition that the resource is still as it was read.
+    pub async fn get_tagged<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+    ) -> Result<(T, Precondition)> {
         let response = self.send(self.request(Method::GET, path)).await?;
         let tag = response.headers().get(header::ETAG).and_then(|tag| tag.to_str().ok());
         let tag = tag.context("the server is too old to detect conflicts. Upgrade it")?.to_owned();
-        let answer = response.json().await;
-        let answer =
-            answer.with_context(|| format!("cannot read the answer of {}", self.login.url))?;
-        Ok((answer, Expect::Tag(tag)))
+        Ok((self.read_json(response).await?, Precondition::Matches(tag)))
     }
 
     pub async fn post<T: DeserializeOwned>(
@@ -185,7 +166,7 @@ impl Client {
     }
 
     /// A change that takes a while, shown under `title` until it has taken effect.
-    pub async fn perform<T: DeserializeOwned>(
+    pub async fn post_and_wait<T: DeserializeOwned>(
         &self,
         title: String,
         path: &[&str],
@@ -228,7 +209,8 @@ impl Client {
         path: &[&str],
         query: &impl Serialize,
     ) -> Result<Vec<T>> {
-        let (mut items, mut cursor) = (Vec::new(), None);
+        let mut items = Vec::new();
+        let mut cursor = None;
         loop {
             let page = self.page(path, query, cursor.as_deref()).await?;
             items.extend(page.items);
@@ -263,7 +245,8 @@ impl Client {
         Ok(WebSocketStream::from_raw_socket(stream, Role::Client, None).await)
     }
 
-    /// Sends the same request twice: once to learn the session's id, and once to wait for it.
+    /// Sends the same request twice: once to learn the session's id, and once to wait for the
+    /// session to run.
     pub async fn create_session(&self, request: &CreateSession) -> Result<Session> {
         let key = uuid::Uuid::new_v4().to_string();
         let post = || {
@@ -271,7 +254,7 @@ impl Client {
         };
         let accepted: Session = self.fetch(post()).await?;
         let mut progress = Progress::start(format!("Starting {}", accepted.name));
-        let narrate = async {
+        let show_progress = async {
             loop {
                 tokio::time::sleep(PROGRESS_INTERVAL).await;
                 if let Ok(Session { state: SessionState::Starting, detail: Some(detail), .. }) =
@@ -283,11 +266,14 @@ impl Client {
         };
         let session = tokio::select! {
             session = self.fetch(post().query(&[("wait", true)]).timeout(WAIT_LIMIT)) => session,
-            never = narrate => never,
+            never = show_progress => never,
         };
-        let session = session.map_err(|error| match is_temporary(&error) {
-            true => error.context(format!("{} was created, but may not run yet", accepted.name)),
-            false => error,
+        let session = session.map_err(|error| {
+            if is_transient(&error) {
+                error.context(format!("{} was created, but may not run yet", accepted.name))
+            } else {
+                error
+            }
         })?;
         progress.done();
         Ok(session)
@@ -306,15 +292,11 @@ impl Client {
             .join(&format!("/sign-in#{}", code.token))?)
     }
 
-    fn unreachable(&self, error: &anyhow::Error) -> anyhow::Error {
-        let (url, cause) = (&self.login.url, error.root_cause().to_string());
-        let remedy = if cause.contains("certificate") {
-            "Pin the server's own with `paddock login URL --fingerprint`; `paddock doctor` on the server prints it"
-        } else if tls::is_loopback(url) {
-            "Start it with `paddock up`"
-        } else {
-            "Check the address, and that the server is running"
-        };
-        anyhow!("cannot reach {url}: {cause}. {remedy}")
+    /// Reads the body first, so that a broken connection can be told from an answer of another shape.
+    async fn read_json<T: DeserializeOwned>(&self, response: Response) -> Result<T, ApiError> {
+        let url = || self.login.url.clone();
+        let body = response.bytes().await;
+        let body = body.map_err(|source| ApiError::Interrupted { url: url(), source })?;
+        serde_json::from_slice(&body).map_err(|source| ApiError::Malformed { url: url(), source })
     }
 }

@@ -2,6 +2,8 @@
 
 pub mod api;
 pub mod check;
+pub mod error;
 pub mod output;
+pub mod retry;
 pub mod saved;
 pub mod ssh;

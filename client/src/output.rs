@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use chrono::{DateTime, Local, Utc};
 use indicatif::{ProgressBar, ProgressStyle};
 use paddock_protocol::text::printable;
@@ -37,22 +37,18 @@ impl Format {
         self.show(item, |item| table([headings.map(String::from), row(item)]))
     }
 
-    /// For `ls` and `show` alike. With `wanted`, prints the one item that has it in its first column.
-    pub fn list_or_one<T: Serialize, const N: usize>(
+    /// Prints the one item that has `wanted` in its first column, for a `show` with no route of its own.
+    pub fn find<T: Serialize, const N: usize>(
         self,
-        wanted: Option<String>,
+        wanted: &str,
         items: &[T],
         headings: [&str; N],
         row: impl Fn(&T) -> [String; N],
     ) -> Result<()> {
-        let Some(wanted) = wanted else { return self.list(items, headings, row) };
         let found = items.iter().find(|item| row(item)[0] == wanted);
-        self.one(
-            found
-                .ok_or_else(|| anyhow::anyhow!("there is no {wanted}. `ls` lists what there is"))?,
-            headings,
-            row,
-        )
+        let found =
+            found.with_context(|| format!("there is no {wanted}. `ls` lists what there is"))?;
+        self.one(found, headings, row)
     }
 
     pub fn list<T: Serialize, const N: usize>(
@@ -71,20 +67,19 @@ pub fn line(text: &str) {
     write(&printable(text));
 }
 
-/// Keeps tabs.
+/// Like [`line`], but keeps tabs.
 pub fn code_line(text: &str) {
     write(&text.split('\t').map(printable).collect::<Vec<_>>().join("\t"));
 }
 
 /// JSON leaves some control characters bare, and terminals obey them. Escaped, they mean the same.
 pub fn json_line(json: &str) {
-    let escape = |c: char| match c.is_control() {
-        true => format!("\\u{:04x}", u32::from(c)),
-        false => c.to_string(),
-    };
-    match json.contains(char::is_control) {
-        true => write(&json.chars().map(escape).collect::<String>()),
-        false => write(json),
+    let escape =
+        |c: char| if c.is_control() { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() };
+    if json.contains(char::is_control) {
+        write(&json.chars().map(escape).collect::<String>())
+    } else {
+        write(json)
     }
 }
 
@@ -117,7 +112,7 @@ pub fn note(text: &str) {
     }
 }
 
-pub fn complain(error: &anyhow::Error) {
+pub fn print_error(error: &anyhow::Error) {
     note(&format!("paddock: {error:#}"));
 }
 
@@ -129,7 +124,7 @@ pub fn local_time(time: DateTime<Utc>) -> String {
 pub struct Meter(Option<ProgressBar>);
 
 impl Meter {
-    pub fn expect(&self, bytes: u64) {
+    pub fn set_total(&self, bytes: u64) {
         self.0.iter().for_each(|bar| bar.set_length(bytes));
         self.show("{wide_bar} {bytes} of {total_bytes}, {eta} left");
     }
@@ -172,7 +167,7 @@ impl Progress {
         Self { title, spinner, detail: String::new(), started: Instant::now() }
     }
 
-    /// With a count of bytes beside it.
+    /// A step with a count of bytes beside its title.
     pub fn transfer(title: String) -> (Self, Meter) {
         let progress = Self::start(title);
         let meter = Meter(progress.spinner.clone());

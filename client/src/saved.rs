@@ -46,7 +46,8 @@ impl Login {
         })
     }
 
-    /// For a login that the user has not asked for by name.
+    /// Saves a login that the user has not asked for by name, and so keeps any other login beside
+    /// it.
     pub fn save_keeping_other(&self) -> Result<()> {
         let path = Self::path()?;
         if let Ok(Some(other)) = read_toml::<Self>(&path)

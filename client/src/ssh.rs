@@ -27,8 +27,8 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    /// Registers a key, and saves the server's host key. That arrives over the API's own TLS, so
-    /// nobody is ever asked to trust it on first use.
+    /// Registers a key, and saves the server's host key. The host key arrives over the API's own
+    /// TLS, so nobody is ever asked to trust it on first use.
     pub async fn prepare(client: &Client, identity: Option<PathBuf>) -> Result<Self> {
         let (server, user): (ServerInfo, User) =
             tokio::try_join!(client.get(&["server"]), client.get(&["me"]))?;
@@ -52,7 +52,7 @@ impl Gateway {
             ("HostKeyAlias", "paddock".to_owned()),
             ("UserKnownHostsFile", quote(&known_hosts)?.replace('%', "%%")),
             ("StrictHostKeyChecking", "yes".to_owned()),
-            // The gateway moves about 40% more with this than with OpenSSH's first choice.
+            // The gateway moves about 40% more with this cipher than with OpenSSH's first choice.
             ("Ciphers", "^aes128-gcm@openssh.com".to_owned()),
         ];
         Ok(Self { options })
@@ -73,7 +73,7 @@ impl Gateway {
         format!("# Written by `paddock ssh-config`.\nHost {alias}\n{lines}")
     }
 
-    /// Installs under whichever of our aliases is free, and returns that.
+    /// Installs under whichever of our aliases is free, and returns that alias.
     pub fn install_anywhere(&self) -> Result<&'static str> {
         let alias = if is_taken(DEFAULT_ALIAS)? { OTHER_ALIAS } else { DEFAULT_ALIAS };
         self.install(alias).map(|()| alias)
@@ -90,7 +90,8 @@ impl Gateway {
         let include = format!("Include {}", quote(&ours)?);
         let (theirs, existing) = read_users_config()?;
         if !existing.lines().any(|line| line.trim() == include) {
-            // At the top, because anywhere else it would belong to the `Host` before it.
+            // The line goes at the top, because anywhere else it would belong to the `Host` before
+            // it.
             let existing = existing.trim_start_matches('\u{feff}');
             saved::write_private(&theirs, &format!("{include}\n\n{existing}"))?;
             output::note(&format!("Added an Include line to {}.", theirs.display()));
@@ -101,14 +102,14 @@ impl Gateway {
 
 fn read_users_config() -> Result<(PathBuf, String)> {
     let path = saved::home()?.join(".ssh/config");
-    // It may be a link into a repository of dotfiles, which must stay a link.
+    // The file may be a link into a repository of dotfiles, which must stay a link.
     let Ok(path) = fs::canonicalize(&path) else { return Ok((path, String::new())) };
     let text =
         fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
     Ok((path, text))
 }
 
-/// Whether the user has a host of this name, which ours would hide.
+/// Whether the user has a host of this name, which our alias would hide.
 fn is_taken(alias: &str) -> Result<bool> {
     Ok(read_users_config()?.1.lines().any(|line| {
         let mut words = line.split([' ', '\t', '=', '\u{feff}']).filter(|word| !word.is_empty());
@@ -148,7 +149,7 @@ pub async fn add_key(client: &Client, file: &Path) -> Result<SshKey> {
         let mut bytes = Vec::new();
         File::open(file)?.take(MAX_KEY_BYTES).read_to_end(&mut bytes)?;
         let text = config::decode(&bytes).context("it is not text")?;
-        // The server would refuse it too, but by then it has left this machine.
+        // The server would refuse a private key too, but by then the key has left this machine.
         ensure!(
             !text.contains("PRIVATE KEY"),
             "it is a private key. Give the file that ends in .pub"

@@ -13,14 +13,15 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use ipnet::IpNet;
 use paddock_client::{
-    api::{Client, refusal_code},
+    api::Client,
+    error::problem_code,
     output::{self, Progress},
     saved::{self, Login},
     ssh::Gateway,
 };
 use paddock_protocol::{
     Mebibytes,
-    api::{CreateSession, Session, SessionState, User},
+    api::{CreateSession, ProblemCode, Session, SessionState, User},
 };
 use paddock_server::config::{Config, PreviewUrl};
 use rustix::process::Signal;
@@ -242,7 +243,7 @@ async fn start_server(installation: &Installation, settings: &Settings) -> Resul
         progress.done();
     }
     match client.get::<User>(&["me"]).await {
-        Err(error) if refusal_code(&error) == Some("unauthenticated") => {
+        Err(error) if problem_code(&error) == Some(ProblemCode::Unauthenticated) => {
             let token = paddock_server::admin_token(&config).await?;
             saved::write_private(&token_file, &token)?;
             connect(token)
@@ -254,7 +255,7 @@ async fn start_server(installation: &Installation, settings: &Settings) -> Resul
 async fn run_demo(client: &Client, gateway: &Gateway, host: &str) -> Result<()> {
     let name = format!("{DEMO}.default");
     let existing = match client.get::<Session>(&["sessions", &name]).await {
-        Err(error) if refusal_code(&error) == Some("not_found") => None,
+        Err(error) if problem_code(&error) == Some(ProblemCode::NotFound) => None,
         found => Some(found?)
             .filter(|demo| !matches!(demo.state, SessionState::Deleting | SessionState::Deleted)),
     };

@@ -20,7 +20,7 @@ pub fn current() -> Option<String> {
 pub fn continue_in(span: Span, traceparent: Option<&str>) -> Span {
     if let Some(traceparent) = traceparent {
         let carrier = HashMap::from([(TRACE_HEADER.to_owned(), traceparent.to_owned())]);
-        // This fails only when the span is filtered out, and then nothing is traced.
+        // Setting the parent fails only when the span is filtered out, and then nothing is traced.
         let _ = span.set_parent(TraceContextPropagator::new().extract(&carrier));
     }
     let trace_id = span.context().span().span_context().trace_id();

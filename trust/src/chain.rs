@@ -3,7 +3,17 @@
 //! An event's hash is the SHA-256 of the hash before it, followed by the event's JSON. The server
 //! signs the newest hash every few seconds, so whoever later rewrites the database cannot make the
 //! old signatures fit. A bundle is one [`Line`] of JSON after another, and its last line is signed
-//! too, so that it cannot be cut short.
+//! too, so that the bundle cannot be cut short. The [`Verifier`] accepts the lines in this order:
+//!
+//! ```text
+//!                     .-- Event, Checkpoint --.
+//!                     v                       |
+//! PaddockAudit --> reading -------------------'
+//!                   |  ^  \
+//!      an Event of  |  |   `-- End --> finished: nothing may follow
+//!      a recording  v  | Recording
+//!             awaiting the recording
+//! ```
 
 use std::{fmt, str::FromStr};
 
@@ -19,12 +29,13 @@ pub const FORMAT: u32 = 1;
 /// A recording is the longest line.
 pub const MAX_LINE_BYTES: usize = 16 << 20;
 
-/// The first event follows an empty hash.
+/// The hash of an event. The first event follows an empty hash.
 pub fn link(previous: &[u8], event: &str) -> Vec<u8> {
     Sha256::new().chain_update(previous).chain_update(event).finalize().to_vec()
 }
 
-/// The bytes that are hashed. They can be made again from what Postgres stores, and must never change.
+/// The bytes that are hashed. The bytes can be made again from what Postgres stores, and must never
+/// change.
 pub fn canonical(
     session: Option<Uuid>,
     seq: i64,
@@ -58,7 +69,7 @@ pub enum Line {
         hash: Vec<u8>,
         body: Box<RawValue>,
     },
-    /// In base64, straight after its event.
+    /// A recording in base64, straight after its event.
     Recording(String),
     Checkpoint(Signed),
     End(Signed),
@@ -157,18 +168,20 @@ impl fmt::Display for PublicKey {
 #[derive(Debug, Default, Serialize)]
 pub struct Verified {
     pub trail: Uuid,
-    /// Removed by retention, before the first in the bundle.
+    /// How many events retention has removed before the bundle's first.
     pub pruned: i64,
     pub events: i64,
     pub recordings: u64,
     pub checkpoints: u64,
     pub gaps: u64,
-    /// The longest that an event went without a signature. Until then it could have been changed.
+    /// The longest that an event went without a signature. Until the signature, the event could
+    /// have been changed.
     pub longest_unsigned_seconds: i64,
     pub exported_at: Option<DateTime<Utc>>,
 }
 
 /// Checks a bundle a line at a time, in constant memory.
+#[derive(Default)]
 pub struct Verifier {
     keys: Vec<PublicKey>,
     lines: u64,
@@ -191,8 +204,7 @@ struct Body {
 
 impl Verifier {
     pub fn new(keys: Vec<PublicKey>) -> Self {
-        let (lines, seq, hash, recording, unsigned_since, found) = Default::default();
-        Self { keys, lines, seq, hash, recording, unsigned_since, found }
+        Self { keys, ..Self::default() }
     }
 
     pub fn feed(&mut self, line: &[u8]) -> Result<(), String> {
@@ -201,7 +213,7 @@ impl Verifier {
         if line.is_empty() {
             return Ok(());
         }
-        self.take(line).map_err(|fault| format!("line {}: {fault}", self.lines))
+        self.verify_line(line).map_err(|fault| format!("line {}: {fault}", self.lines))
     }
 
     pub fn finish(self) -> Result<Verified, String> {
@@ -211,7 +223,7 @@ impl Verifier {
         }
     }
 
-    fn take(&mut self, line: &[u8]) -> Result<(), String> {
+    fn verify_line(&mut self, line: &[u8]) -> Result<(), String> {
         let seq = self.seq;
         let line = serde_json::from_slice(line)
             .map_err(|_| format!("what follows event {seq} is no line of a bundle"))?;
@@ -231,21 +243,23 @@ impl Verifier {
                 if self.found.events == 0 =>
             {
                 let after = pruned.as_ref().map_or(0, |signed| signed.seq);
-                (self.found.trail, self.found.pruned, self.seq, self.hash) =
-                    (trail, after, after, hash);
-                pruned.map_or(Ok(()), |signed| self.take_signature(&signed, Occasion::Pruned))
+                self.found.trail = trail;
+                self.found.pruned = after;
+                self.seq = after;
+                self.hash = hash;
+                pruned.map_or(Ok(()), |signed| self.verify_signature(&signed, Occasion::Pruned))
             }
             (Line::PaddockAudit { format, .. }, _) if format > FORMAT => {
                 Err("a newer Paddock wrote it. Upgrade this one".to_owned())
             }
-            (Line::Event { hash, body }, _) => self.take_event(hash, body.get()),
+            (Line::Event { hash, body }, _) => self.verify_event(hash, body.get()),
             (Line::Checkpoint(signed), _) => {
                 self.found.checkpoints += 1;
-                self.take_signature(&signed, Occasion::Checkpoint)
+                self.verify_signature(&signed, Occasion::Checkpoint)
             }
             (Line::End(signed), _) => {
                 self.found.exported_at = Some(signed.time);
-                self.take_signature(
+                self.verify_signature(
                     &signed,
                     Occasion::End { after: self.found.pruned, checkpoints: self.found.checkpoints },
                 )
@@ -254,19 +268,20 @@ impl Verifier {
         }
     }
 
-    fn take_event(&mut self, hash: Vec<u8>, json: &str) -> Result<(), String> {
-        let due = self.seq.saturating_add(1);
+    fn verify_event(&mut self, hash: Vec<u8>, json: &str) -> Result<(), String> {
+        let expected = self.seq.saturating_add(1);
         let body: Body =
-            serde_json::from_str(json).map_err(|_| format!("event {due} has been changed"))?;
-        if body.seq != due {
+            serde_json::from_str(json).map_err(|_| format!("event {expected} has been changed"))?;
+        if body.seq != expected {
             return Err(format!(
-                "event {due} is missing or out of order. Event {} is in its place",
+                "event {expected} is missing or out of order. Event {} is in its place",
                 body.seq
             ));
         } else if link(&self.hash, json) != hash {
-            return Err(format!("event {due} has been changed"));
+            return Err(format!("event {expected} has been changed"));
         }
-        (self.seq, self.hash) = (due, hash);
+        self.seq = expected;
+        self.hash = hash;
         self.recording = body.sha256.filter(|_| body.kind == "recording");
         // A recording is dated by its start, and a guest's event by the guest.
         if self.recording.is_none() && body.source != "guest" {
@@ -278,7 +293,7 @@ impl Verifier {
         Ok(())
     }
 
-    fn take_signature(&mut self, signed: &Signed, occasion: Occasion) -> Result<(), String> {
+    fn verify_signature(&mut self, signed: &Signed, occasion: Occasion) -> Result<(), String> {
         let Self { seq, hash, found, .. } = self;
         if signed.seq != *seq {
             return Err(format!(
@@ -287,12 +302,12 @@ impl Verifier {
             ));
         }
         let message = Claim { trail: found.trail, seq: *seq, hash, occasion }.message(signed.time);
-        let fits = |key: &PublicKey| {
+        let verifies = |key: &PublicKey| {
             UnparsedPublicKey::new(&ED25519, &key.0)
                 .verify(message.as_bytes(), &signed.signature)
                 .is_ok()
         };
-        if !self.keys.iter().any(fits) {
+        if !self.keys.iter().any(verifies) {
             return Err(format!(
                 "the signature after event {seq} does not fit. Something before it has been rewritten or removed, or the key is another server's"
             ));

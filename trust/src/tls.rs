@@ -1,7 +1,7 @@
 //! Trusting a server by its certificate's fingerprint. A rented server often has no domain name
 //! for a public CA to vouch for.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{error::Error, fmt, io, str::FromStr, sync::Arc};
 
 use rustls::{
     DigitallySignedStruct, SignatureScheme,
@@ -27,7 +27,7 @@ impl Fingerprint {
         let mut config = rustls::ClientConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(Pinned { expected: self, provider }))
+            .with_custom_certificate_verifier(Arc::new(PinnedVerifier { expected: self, provider }))
             .with_no_client_auth();
         // Asked by its public name, the server would show the certificate that is renewed.
         config.enable_sni = false;
@@ -74,13 +74,28 @@ pub fn check_server_url(url: &Url) -> Result<(), String> {
     }
 }
 
+/// Whether a connection failed because the server's certificate was not accepted. A verifier reports
+/// a reason of its own, such as a wrong pin, as a general error.
+pub fn is_certificate_error(error: &(dyn Error + 'static)) -> bool {
+    // The `source` of an I/O error skips the error that it wraps.
+    let cause = match error.downcast_ref::<io::Error>() {
+        Some(error) => error.get_ref().map(|wrapped| wrapped as &dyn Error),
+        None => error.source(),
+    };
+    let is_rejection = matches!(
+        error.downcast_ref(),
+        Some(rustls::Error::InvalidCertificate(_) | rustls::Error::General(_))
+    );
+    is_rejection || cause.is_some_and(is_certificate_error)
+}
+
 #[derive(Debug)]
-struct Pinned {
+struct PinnedVerifier {
     expected: Fingerprint,
     provider: Arc<CryptoProvider>,
 }
 
-impl ServerCertVerifier for Pinned {
+impl ServerCertVerifier for PinnedVerifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,
@@ -89,7 +104,8 @@ impl ServerCertVerifier for Pinned {
         _ocsp: &[u8],
         _now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let (found, expected) = (Fingerprint::of(certificate), self.expected);
+        let found = Fingerprint::of(certificate);
+        let expected = self.expected;
         if found != expected {
             return Err(rustls::Error::General(format!(
                 "the server's certificate is {found}, not the pinned {expected}"
@@ -120,5 +136,17 @@ impl ServerCertVerifier for Pinned {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.provider.signature_verification_algorithms.supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rejected_certificate_is_known_by_its_type_and_not_by_its_words() {
+        let rejection = rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer);
+        assert!(is_certificate_error(&io::Error::other(io::Error::other(rejection))));
+        assert!(!is_certificate_error(&io::Error::other("cannot resolve certificate.test")));
     }
 }

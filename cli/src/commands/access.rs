@@ -13,7 +13,7 @@ use paddock_protocol::{
 };
 use serde_json::Value;
 
-use super::audit::parse_since;
+use super::arguments::parse_since;
 
 #[derive(Args)]
 pub struct Allow {
@@ -30,19 +30,19 @@ pub struct Allow {
     /// Allow only requests to this path, such as '/v2/acme/**'
     #[arg(long, value_name = "PATH", requires = "rules")]
     path: Vec<PathPattern>,
-    /// Allow only that it use credentials of its own there, beside a preset or a secret
+    /// Allow only that the session use credentials of its own there, beside a preset or a secret
     #[arg(long, requires = "rules", conflicts_with_all = ["method", "path"])]
     foreign_credentials: bool,
-    /// Let it fetch a repository
+    /// Let the session fetch a repository
     #[arg(long, value_name = "REPO")]
     fetch: Vec<Repo>,
-    /// Let it push to a repository, such as 'github.com/acme/web:agent/*'
+    /// Let the session push to a repository, such as 'github.com/acme/web:agent/*'
     #[arg(long, value_name = "REPO[:BRANCH]")]
     push: Vec<RepoRefs>,
-    /// Let it delete a repository's branches
+    /// Let the session delete a repository's branches
     #[arg(long, value_name = "REPO[:BRANCH]")]
     delete: Vec<RepoRefs>,
-    /// Let a model's provider run a tool for it, such as web_search
+    /// Let a model's provider run a tool for the session, such as web_search
     #[arg(long, value_name = "TOOL")]
     provider_tool: Vec<ProviderTool>,
     /// Take back what the same arguments added before
@@ -99,7 +99,8 @@ impl Deny {
     }
 }
 
-/// A session's policy, as rows for `paddock show`. It stays JSON, as a newer server may have more keys.
+/// A session's policy, as rows for `paddock show`. The policy stays JSON, as a newer server may
+/// have more keys.
 pub fn describe(policy: &Value) -> Vec<(&'static str, String)> {
     let entries = |key: &str| policy.pointer(key).and_then(Value::as_array).into_iter().flatten();
     let words = |list: &Value| {
@@ -163,14 +164,15 @@ pub struct Denied {
 
 impl Denied {
     pub async fn run(self, format: Format) -> Result<()> {
-        let mut unruled = contacts(&Client::logged_in()?, &self.name, self.since).await?;
-        unruled.retain(|contact| contact.verdict != Verdict::Allowed);
-        format.show(&unruled, |unruled| {
+        let mut not_allowed = contacts(&Client::logged_in()?, &self.name, self.since).await?;
+        not_allowed.retain(|contact| contact.verdict != Verdict::Allowed);
+        format.show(&not_allowed, |not_allowed| {
             let (observed, denied): (Vec<_>, Vec<_>) =
-                unruled.iter().partition(|contact| contact.verdict.went_through());
-            match denied.is_empty() {
-                true => output::note("Nothing has been denied."),
-                false => print_table(&denied, "WHY", |denial| why(denial, &self.name)),
+                not_allowed.iter().partition(|contact| contact.verdict.went_through());
+            if denied.is_empty() {
+                output::note("Nothing has been denied.")
+            } else {
+                print_table(&denied, "WHY", |denial| why(denial, &self.name))
             }
             if !observed.is_empty() {
                 output::line("");
@@ -190,7 +192,8 @@ fn print_table(contacts: &[&Contact], heading: &str, explain: impl Fn(&Contact) 
     output::table(std::iter::once(headings).chain(rows));
 }
 
-/// Of what observe mode let through. Such a connection has a reason only if it failed.
+/// Says what became of a contact that observe mode let through. Such a connection has a reason only
+/// if it failed.
 fn outcome(contact: &Contact, session: &str) -> String {
     match &contact.reason {
         Some(reason) if contact.kind == "connect" => format!("let through, but failed: {reason}"),
@@ -200,7 +203,7 @@ fn outcome(contact: &Contact, session: &str) -> String {
 
 fn why(denial: &Contact, session: &str) -> String {
     let Contact { reason, rule, remedy, kind, .. } = denial;
-    // What only observes has no remedy in its event, since nothing was stopped.
+    // A policy that only observes puts no remedy in the event, since nothing was stopped.
     let unlisted = || {
         let rule = Rule::for_connection(&denial.destination, denial.port?).ok()?;
         Some(format!("paddock allow {session} {rule}"))

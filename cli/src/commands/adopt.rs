@@ -30,9 +30,10 @@ impl Adopt {
         let client = Client::logged_in()?;
         if self.keys {
             let adopted: RestoredKeys = client.post(&["restoration", "keys", "adopt"], &()).await?;
-            return format.show(&adopted, |adopted| match adopted.users.is_empty() {
-                true => output::note("No keys were waiting."),
-                false => {
+            return format.show(&adopted, |adopted| {
+                if adopted.users.is_empty() {
+                    output::note("No keys were waiting.")
+                } else {
                     output::note(&format!("The keys of {} work again.", adopted.users.join(", ")))
                 }
             });

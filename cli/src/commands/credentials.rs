@@ -15,7 +15,7 @@ use paddock_protocol::{
     api::{CreateToken, Scope, SshKey, Token, wire_name},
 };
 
-use super::{parse_duration, whole_seconds};
+use super::arguments::{parse_duration, parse_variant, whole_seconds};
 
 #[derive(Subcommand)]
 pub enum KeyCommand {
@@ -44,28 +44,24 @@ pub enum KeyCommand {
 impl KeyCommand {
     pub async fn run(self, format: Format) -> Result<()> {
         let client = Client::logged_in()?;
-        let wanted =
-            if let Self::Show { id: it, .. } = &self { Some(it.to_string()) } else { None };
+        let list = async |user| client.all::<SshKey>(&["keys"], &[("user", user)]).await;
+        let headings = ["ID", "FINGERPRINT", "COMMENT", "ADDED", "EXPIRES"];
+        let row = |key: &SshKey| {
+            [
+                key.id.to_string(),
+                key.fingerprint.clone(),
+                key.comment.clone(),
+                local_time(key.created_at),
+                expiry(key.expires_at),
+            ]
+        };
         match self {
             Self::Add { file } => {
                 format.show(&add_key(&client, &file).await?, |key| output::line(&key.fingerprint))
             }
-            Self::Ls { user } | Self::Show { user, .. } => {
-                let keys: Vec<SshKey> = client.all(&["keys"], &[("user", user)]).await?;
-                format.list_or_one(
-                    wanted,
-                    &keys,
-                    ["ID", "FINGERPRINT", "COMMENT", "ADDED", "EXPIRES"],
-                    |key| {
-                        [
-                            key.id.to_string(),
-                            key.fingerprint.clone(),
-                            key.comment.clone(),
-                            local_time(key.created_at),
-                            expiry(key.expires_at),
-                        ]
-                    },
-                )
+            Self::Ls { user } => format.list(&list(user).await?, headings, row),
+            Self::Show { id, user } => {
+                format.find(&id.to_string(), &list(user).await?, headings, row)
             }
             Self::Rm { id } => client.delete(&["keys", &id.to_string()]).await,
         }
@@ -76,16 +72,16 @@ impl KeyCommand {
 pub enum TokenCommand {
     /// Make an API key, and print it once
     Create {
-        /// What it is for
+        /// What the key is for
         name: Name,
-        /// An admin may make one for someone else
+        /// An admin may make a key for someone else
         #[arg(long)]
         user: Option<Name>,
         /// Such as 30d. Without it, the key lasts until it is revoked
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         expires: Option<Duration>,
         /// read, use (sessions and runs) or full
-        #[arg(long, default_value = "full", value_parser = super::parse_word::<Scope>)]
+        #[arg(long, default_value = "full", value_parser = parse_variant::<Scope>)]
         scope: Scope,
     },
     /// List API keys
@@ -108,8 +104,17 @@ pub enum TokenCommand {
 impl TokenCommand {
     pub async fn run(self, format: Format) -> Result<()> {
         let client = Client::logged_in()?;
-        let wanted =
-            if let Self::Show { id: it, .. } = &self { Some(it.to_string()) } else { None };
+        let list = async |user| client.all::<Token>(&["tokens"], &[("user", user)]).await;
+        let headings = ["ID", "NAME", "SCOPE", "CREATED", "EXPIRES"];
+        let row = |token: &Token| {
+            [
+                token.id.to_string(),
+                token.name.clone(),
+                wire_name(&token.scope),
+                local_time(token.created_at),
+                expiry(token.expires_at),
+            ]
+        };
         match self {
             Self::Create { name, user, expires, scope } => {
                 let request = CreateToken {
@@ -123,23 +128,9 @@ impl TokenCommand {
                 format
                     .show(&token, |token| output::line(token.secret.as_deref().unwrap_or_default()))
             }
-            Self::Ls { user } | Self::Show { user, .. } => {
-                let tokens: Vec<Token> = client.all(&["tokens"], &[("user", user)]).await?;
-                format.list_or_one(
-                    wanted,
-                    &tokens,
-                    ["ID", "NAME", "SCOPE", "CREATED", "EXPIRES"],
-                    |token| {
-                        let expires = expiry(token.expires_at);
-                        [
-                            token.id.to_string(),
-                            token.name.clone(),
-                            wire_name(&token.scope),
-                            local_time(token.created_at),
-                            expires,
-                        ]
-                    },
-                )
+            Self::Ls { user } => format.list(&list(user).await?, headings, row),
+            Self::Show { id, user } => {
+                format.find(&id.to_string(), &list(user).await?, headings, row)
             }
             Self::Rm { id } => client.delete(&["tokens", &id.to_string()]).await,
         }

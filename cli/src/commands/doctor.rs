@@ -16,6 +16,7 @@ use paddock_protocol::{
     },
     policy::{Policy, Rule},
 };
+use reqwest::StatusCode;
 use tokio::{io::AsyncReadExt, net::TcpStream, time::timeout};
 
 use super::sessions;
@@ -47,9 +48,9 @@ impl Doctor {
         match client {
             Ok(client) => {
                 let of_server = check_server(&client).await;
-                let is_sound = of_server.iter().all(|check| check.status != Status::Failed);
+                let is_healthy = of_server.iter().all(|check| check.status != Status::Failed);
                 checks.extend(of_server);
-                if is_sound && !self.no_vm {
+                if is_healthy && !self.no_vm {
                     checks.extend(check_session(&client, self.fetch).await);
                 }
             }
@@ -101,9 +102,9 @@ async fn check_gateway(client: &Client, port: u16) -> Result<String> {
         ensure!(greeting == *b"SSH-2.0-Paddock", "another program answers there");
         Ok(format!("answers at {address}"))
     };
-    let greeted =
+    let outcome =
         timeout(Duration::from_secs(10), greet).await.unwrap_or_else(|late| Err(late.into()));
-    greeted.with_context(|| format!("open {address} in any firewall on the way"))
+    outcome.with_context(|| format!("open {address} in any firewall on the way"))
 }
 
 fn check_online(hosts: &[Host]) -> Result<String> {
@@ -171,6 +172,22 @@ fn describe_failure(failure: &JobFailure) -> Check {
 /// Nothing answers to this name, so even a broken proxy would send it nothing.
 const DENIED: &str = "paddock-doctor.invalid";
 
+/// An answer that the egress proxy gave in place of the destination's.
+struct ProxyRefusal {
+    /// The status is 403. A destination that is allowed and cannot be reached gives 502.
+    is_denial: bool,
+    message: String,
+}
+
+impl ProxyRefusal {
+    /// `response` has the status line, the headers and the body, as curl prints them.
+    fn find(response: &str) -> Option<Self> {
+        let message = response.lines().find(|line| line.starts_with("paddock: "))?.to_owned();
+        let status = response.split_whitespace().nth(1)?;
+        Some(Self { is_denial: status == StatusCode::FORBIDDEN.as_str(), message })
+    }
+}
+
 async fn check_session(client: &Client, site: Rule) -> Vec<Check> {
     let check = |name, outcome| Check::new(name, Status::Failed, outcome);
     let boot = async {
@@ -200,17 +217,14 @@ async fn check_session(client: &Client, site: Rule) -> Vec<Check> {
             .post(&["sessions", &id, "exec"], &ExecRequest { argv, ..ExecRequest::default() })
             .await?;
         ensure!(answer.ending.exit_code == 0, "{}", answer.stderr.trim());
-        Ok(answer.stdout.lines().find(|line| line.starts_with("paddock: ")).map(String::from))
+        Ok(ProxyRefusal::find(&answer.stdout))
     };
     let allowed = fetch(&site.to_string()).await.and_then(|refusal| match refusal {
-        Some(refusal) => Err(anyhow::anyhow!("{refusal}. `--fetch` tries another site")),
+        Some(refusal) => Err(anyhow::anyhow!("{}. `--fetch` tries another site", refusal.message)),
         None => Ok(format!("it fetched {site}")),
     });
     let denied = fetch(DENIED).await.and_then(|refusal| {
-        ensure!(
-            refusal.is_some_and(|words| words.contains("does not allow")),
-            "{DENIED} was not denied"
-        );
+        ensure!(refusal.is_some_and(|refusal| refusal.is_denial), "{DENIED} was not denied");
         Ok(format!("it was denied {DENIED}"))
     });
     let booted =

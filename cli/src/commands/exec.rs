@@ -16,21 +16,20 @@ use paddock_protocol::{
 };
 
 use super::{
-    parse_duration, parse_pair,
-    stream::{Stream, terminal_size, text},
-    whole_seconds,
+    arguments::{parse_duration, parse_pair, whole_seconds},
+    stream::{Stream, control_message, terminal_size},
 };
 
 #[derive(Args)]
 pub struct Exec {
     name: String,
-    /// Run it on a terminal
+    /// Run the command on a terminal
     #[arg(long, short)]
     tty: bool,
-    /// Leave it running, and print its name for `paddock attach`
+    /// Leave the command running, and print its name for `paddock attach`
     #[arg(long, short)]
     background: bool,
-    /// What to call it, in the background
+    /// The name of the background process
     #[arg(long = "name", value_name = "PROCESS", requires = "background")]
     process: Option<Name>,
     /// [default: /workspace]
@@ -41,7 +40,7 @@ pub struct Exec {
     user: Option<String>,
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
     env: Vec<(String, String)>,
-    /// Kill it after this long, and exit with 124
+    /// Kill the command after this long, and exit with 124
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
     /// The program and its arguments. No shell reads them
@@ -71,9 +70,9 @@ impl Exec {
             return format.show(&job, |job| output::line(job.name.as_str())).map(|()| 0);
         }
         let mut socket = client.socket(&["sessions", &self.name, "exec"], &()).await?;
-        socket.send(text(&ExecInput::Start(request))?).await?;
+        socket.send(control_message(&ExecInput::Start(request))?).await?;
         let mut stream =
-            Stream { is_terminal: self.tty, with_input: true, is_onlooker: false, offset: 0 };
+            Stream { is_terminal: self.tty, with_input: true, is_detachable: false, offset: 0 };
         stream
             .run(socket)
             .await?

@@ -5,14 +5,17 @@ use std::{io::IsTerminal, time::Duration};
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
 use paddock_client::{
-    api::{Client, refusal_code},
+    api::Client,
+    error::problem_code,
     output::{self, Format, Progress},
 };
 use paddock_protocol::{
     Name,
-    api::{Drain, ExpiringToken, Host},
+    api::{Drain, ExpiringToken, Host, ProblemCode},
 };
 use reqwest::Method;
+
+use super::input::confirm;
 
 #[derive(Subcommand)]
 pub enum HostCommand {
@@ -27,7 +30,7 @@ pub enum HostCommand {
     /// Give a host no new sessions, and move those that it has to others
     Drain {
         name: Name,
-        /// Return once nothing would be lost with it
+        /// Return once nothing would be lost with the host
         #[arg(long)]
         wait: bool,
     },
@@ -42,77 +45,45 @@ pub enum HostCommand {
         #[arg(long)]
         force: bool,
     },
-    #[cfg(daemons)]
-    #[command(flatten)]
-    Local(crate::daemons::HostCommand),
 }
 
 impl HostCommand {
     pub async fn run(self, format: Format) -> Result<()> {
-        let wanted = if let Self::Show { name: it } = &self { Some(it.to_string()) } else { None };
+        let client = Client::logged_in()?;
         match self {
-            Self::Ls | Self::Show { .. } => {
-                let hosts: Vec<Host> = Client::logged_in()?.all(&["hosts"], &()).await?;
-                format.list_or_one(
-                    wanted,
-                    &hosts,
-                    ["NAME", "STATE", "SESSIONS", "CPUS", "MEMORY", "DISK", "VMM", "LABELS"],
-                    |host| {
-                        let Host { used, capacity, .. } = host;
-                        [
-                            host.name.clone(),
-                            host.status(),
-                            host.sessions.to_string(),
-                            format!("{}/{}", used.cpus, capacity.cpus),
-                            format!("{}/{}", used.memory, capacity.memory),
-                            format!("{}/{}", used.disk, capacity.disk),
-                            host.vmm.clone(),
-                            host.labels.to_string(),
-                        ]
-                    },
-                )
-            }
+            Self::Ls => format.list(&list(&client).await?, HEADINGS, row),
+            Self::Show { name } => format.find(name.as_str(), &list(&client).await?, HEADINGS, row),
             Self::Drain { name, wait } => {
-                let client = Client::logged_in()?;
-                client
-                    .replace(&["hosts", name.as_str(), "drain"], &Drain { draining: true })
-                    .await?;
-                if wait { until_empty(&client, &name).await } else { Ok(()) }
+                set_draining(&client, &name, true).await?;
+                if wait { wait_until_drained(&client, &name).await } else { Ok(()) }
             }
-            Self::Undrain { name } => {
-                Client::logged_in()?
-                    .replace(&["hosts", name.as_str(), "drain"], &Drain { draining: false })
-                    .await
-            }
+            Self::Undrain { name } => set_draining(&client, &name, false).await,
             Self::Rm { name } => {
-                let hosts: Vec<Host> = Client::logged_in()?.all(&["hosts"], &()).await?;
-                let is_needed =
-                    |host: &Host| !host.draining || host.sessions + host.sole_copies > 0;
+                let is_drained =
+                    |host: Host| host.draining && host.sessions + host.sole_copies == 0;
                 ensure!(
-                    !hosts.iter().any(|host| host.name == name.as_str() && is_needed(host)),
+                    find(&client, &name).await?.is_none_or(is_drained),
                     "run `paddock host drain {name} --wait` first"
                 );
-                fence(&name, false).await
+                fence(&client, &name, false).await
             }
             Self::Revoke { name } => {
-                let client = Client::logged_in()?;
                 let request = client.request(Method::POST, &["hosts", name.as_str(), "revoke"]);
                 client.send(request).await.map(drop)
             }
-            Self::Fence { name, force } => match fence(&name, force).await {
+            Self::Fence { name, force } => match fence(&client, &name, force).await {
                 Err(losses)
-                    if refusal_code(&losses) == Some("would_lose_data")
+                    if problem_code(&losses) == Some(ProblemCode::WouldLoseData)
                         && std::io::stdin().is_terminal() =>
                 {
                     output::note(&losses.to_string());
-                    ensure!(super::confirm(&format!("Fence {name}?"))?, "nothing was changed");
-                    fence(&name, true).await
+                    ensure!(confirm(&format!("Fence {name}?"))?, "nothing was changed");
+                    fence(&client, &name, true).await
                 }
                 fenced => fenced,
             },
             Self::Token => {
-                let token: ExpiringToken =
-                    Client::logged_in()?.post(&["enrolment-tokens"], &()).await?;
+                let token: ExpiringToken = client.post(&["enrolment-tokens"], &()).await?;
                 format.show(&token, |ExpiringToken { token, expires_at }| {
                     output::line(token);
                     let until = output::local_time(*expires_at);
@@ -121,28 +92,50 @@ impl HostCommand {
                     ));
                 })
             }
-            #[cfg(daemons)]
-            Self::Local(command) => command.run().await,
         }
     }
 }
 
-async fn fence(name: &Name, force: bool) -> Result<()> {
-    let client = Client::logged_in()?;
+const HEADINGS: [&str; 8] =
+    ["NAME", "STATE", "SESSIONS", "CPUS", "MEMORY", "DISK", "VMM", "LABELS"];
+
+fn row(host: &Host) -> [String; 8] {
+    let Host { used, capacity, .. } = host;
+    [
+        host.name.clone(),
+        host.status(),
+        host.sessions.to_string(),
+        format!("{}/{}", used.cpus, capacity.cpus),
+        format!("{}/{}", used.memory, capacity.memory),
+        format!("{}/{}", used.disk, capacity.disk),
+        host.vmm.clone(),
+        host.labels.to_string(),
+    ]
+}
+
+async fn list(client: &Client) -> Result<Vec<Host>> {
+    client.all(&["hosts"], &()).await
+}
+
+async fn find(client: &Client, name: &Name) -> Result<Option<Host>> {
+    Ok(list(client).await?.into_iter().find(|host| host.name == name.as_str()))
+}
+
+async fn set_draining(client: &Client, name: &Name, draining: bool) -> Result<()> {
+    client.replace(&["hosts", name.as_str(), "drain"], &Drain { draining }).await
+}
+
+async fn fence(client: &Client, name: &Name, force: bool) -> Result<()> {
     let request = client.request(Method::POST, &["hosts", name.as_str(), "fence"]);
     client.send(request.query(&[("force", force)])).await.map(drop)
 }
 
-async fn until_empty(client: &Client, name: &Name) -> Result<()> {
+async fn wait_until_drained(client: &Client, name: &Name) -> Result<()> {
     let mut progress = Progress::start(format!(
         "Draining {name}. Runs finish first, and volumes and their sessions never move"
     ));
     loop {
-        let hosts: Vec<Host> = client.all(&["hosts"], &()).await?;
-        let host = hosts
-            .into_iter()
-            .find(|host| host.name == name.as_str())
-            .context("it has been fenced")?;
+        let host = find(client, name).await?.context("it has been fenced")?;
         if host.sessions + host.sole_copies == 0 {
             progress.done();
             return Ok(());

@@ -22,7 +22,7 @@ use paddock_protocol::{
 };
 use serde_json::json;
 
-use super::{confirm, presets::Learn};
+use super::{input::confirm, presets::Learn};
 
 macro_rules! embedded {
     ($($name:literal,)*) => { &[$(($name, include_str!(concat!("../../../ansible/", $name)))),*] };
@@ -57,7 +57,8 @@ pub struct Install {
     /// From `make package` [default: on Linux, one made of this very build]
     #[arg(long, value_name = "FILE")]
     package: Option<PathBuf>,
-    /// Get a certificate for this name from Let's Encrypt, accepting its terms. It needs port 80
+    /// Get a certificate for this name from Let's Encrypt, accepting its terms. The challenge needs
+    /// port 80
     #[arg(long, value_name = "NAME")]
     domain: Option<String>,
     /// For ansible-playbook, such as --ask-become-pass or --extra-vars @settings.yml
@@ -69,7 +70,7 @@ impl Install {
     pub async fn run(self) -> Result<()> {
         let folder = tempfile::tempdir()?;
         let file = folder.path().join("login.toml");
-        self.play(folder.path(), &file).await?;
+        self.run_playbook(folder.path(), &file).await?;
         let login: Login =
             saved::read_toml(&file)?.context("the playbook did not get as far as the login")?;
         let client = Client::new(login)?;
@@ -98,7 +99,7 @@ impl Install {
         Ok(())
     }
 
-    async fn play(&self, folder: &Path, login_file: &Path) -> Result<()> {
+    async fn run_playbook(&self, folder: &Path, login_file: &Path) -> Result<()> {
         let (user, host) = self
             .machine
             .trim()
@@ -175,24 +176,24 @@ fn address_of(host: &str) -> Result<String> {
 
 async fn offer_presets(client: &Client) -> Result<()> {
     let known: Vec<PresetRules> = client.all(&["presets"], &()).await?;
-    let is_due = |preset: &Preset| {
+    let is_unlearned = |preset: &Preset| {
         matches!(preset.source(), Source::Learned { .. })
             && known.iter().any(|it| it.name == preset.to_string() && it.allow.is_none())
     };
-    let due: Vec<Preset> = Preset::all().filter(is_due).collect();
-    if due.is_empty() {
+    let unlearned: Vec<Preset> = Preset::all().filter(is_unlearned).collect();
+    if unlearned.is_empty() {
         return Ok(());
     }
     output::note(&format!(
         "These presets work once `paddock preset learn NAME` has run: {}.",
-        super::words(&due)
+        super::join_words(&unlearned)
     ));
     if std::io::stdin().is_terminal() && confirm("Learn them now? It takes some minutes.")? {
-        for preset in due {
-            Learn::usual(preset)
+        for preset in unlearned {
+            Learn::with_defaults(preset)
                 .run(client, None)
                 .await
-                .unwrap_or_else(|error| output::complain(&error));
+                .unwrap_or_else(|error| output::print_error(&error));
         }
     }
     Ok(())

@@ -9,17 +9,18 @@ use std::{
 use anyhow::{Context, Result};
 use clap::Args;
 use paddock_client::{
-    api::{Client, refusal_code},
+    api::Client,
+    error::problem_code,
     output::{self, Format, Progress},
     saved,
 };
-use paddock_protocol::api::User;
+use paddock_protocol::api::{ProblemCode, User};
 use paddock_trust::tls::Fingerprint;
 use sha2::{Digest, Sha256};
 use url::Url;
 use uuid::Uuid;
 
-use super::read_secret;
+use super::input::read_secret;
 
 const APPROVAL_LIMIT: Duration = Duration::from_secs(600);
 const APPROVAL_INTERVAL: Duration = Duration::from_secs(1);
@@ -55,7 +56,7 @@ impl Login {
         let client = match saved::variable("PADDOCK_TOKEN").filter(|_| !self.browser && !self.key) {
             Some(token) => connect(token)?,
             None if self.browser || (!self.key && std::io::stdin().is_terminal()) => {
-                approved(connect(format!(
+                wait_for_approval(connect(format!(
                     "pdk_{}{}",
                     Uuid::new_v4().simple(),
                     Uuid::new_v4().simple()
@@ -78,12 +79,12 @@ impl Login {
 }
 
 /// The key is made here, and only its hash goes through the browser.
-async fn approved(client: Client) -> Result<Client> {
+async fn wait_for_approval(client: Client) -> Result<Client> {
     let hash = hex::encode(Sha256::digest(&client.login.token));
     let approval = async {
         loop {
             match client.get::<User>(&["me"]).await {
-                Err(error) if refusal_code(&error) == Some("unauthenticated") => {
+                Err(error) if problem_code(&error) == Some(ProblemCode::Unauthenticated) => {
                     tokio::time::sleep(APPROVAL_INTERVAL).await
                 }
                 answer => return answer,
@@ -109,7 +110,7 @@ pub async fn dashboard(format: Format) -> Result<()> {
     format.show(&link, |link| output::line(link.as_str()))
 }
 
-/// The link is printed too, so it does not matter if this fails.
+/// The link is printed too, so a browser that fails to open does no harm.
 fn open(link: &Url) {
     if std::io::stdout().is_terminal() && ["http", "https"].contains(&link.scheme()) {
         let mut opener = Command::new(if cfg!(target_os = "macos") { "open" } else { "xdg-open" });

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use clap::Subcommand;
 use paddock_client::{
-    api::{Client, Expect},
+    api::{Client, Precondition},
     output::{self, Format},
 };
 use paddock_protocol::{
@@ -15,7 +15,7 @@ use paddock_protocol::{
 };
 use reqwest::Method;
 
-use super::{parse_word, sessions::Size};
+use super::{arguments::parse_variant, sessions::Size};
 
 #[derive(Subcommand)]
 pub enum TeamCommand {
@@ -40,7 +40,7 @@ pub enum TeamCommand {
         team: Name,
         user: Name,
         /// owner, member or auditor. Without it, a newcomer is a member, and no role is changed
-        #[arg(long, value_parser = parse_word::<Role>)]
+        #[arg(long, value_parser = parse_variant::<Role>)]
         role: Option<Role>,
     },
     /// Take a user out of a team
@@ -112,7 +112,7 @@ async fn add_member(client: &Client, team: &Name, user: &Name) -> Result<()> {
         ),
         None => {
             let path = ["teams", team.as_str(), "members", user.as_str()];
-            let request = client.request_if(Expect::Nothing, Method::PUT, &path);
+            let request = client.request_if(Precondition::Absent, Method::PUT, &path);
             client.send(request.json(&SetMember { role: Role::Member })).await.map(drop)
         }
     }
@@ -126,9 +126,9 @@ pub enum UserCommand {
         #[arg(long, default_value = "default")]
         team: Name,
         /// owner, member or auditor
-        #[arg(long, default_value = "member", value_parser = parse_word::<Role>)]
+        #[arg(long, default_value = "member", value_parser = parse_variant::<Role>)]
         role: Role,
-        /// May do everything, in every team
+        /// Let the user do everything, in every team
         #[arg(long)]
         admin: bool,
         /// Whoever signs in with this address through OIDC is this user
@@ -170,12 +170,9 @@ impl UserCommand {
             }
             Self::Rm { name } => client.delete(&["users", name.as_str()]).await,
             Self::Ls => format.list(&client.all(&["users"], &()).await?, headings, row),
-            Self::Show { name: Some(name) } => format.list_or_one(
-                Some(name.to_string()),
-                &client.all(&["users"], &()).await?,
-                headings,
-                row,
-            ),
+            Self::Show { name: Some(name) } => {
+                format.find(name.as_str(), &client.all(&["users"], &()).await?, headings, row)
+            }
             Self::Show { name: None } => format.one(&client.get(&["me"]).await?, headings, row),
         }
     }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, Subcommand};
 use paddock_client::{
-    api::{Client, Expect},
+    api::{Client, Precondition},
     output::{self, Format},
 };
 use paddock_protocol::{
@@ -72,7 +72,7 @@ pub enum PolicyCommand {
         #[arg(long, conflicts_with = "name")]
         none: bool,
     },
-    /// Validate a policy, and say which rule decides a URL. Exits with 1 if that is denied
+    /// Validate a policy, and say which rule decides a URL. Exits with 1 if the URL is denied
     Check(Check),
     /// Print the smallest policy that allows what a session did
     Suggest {
@@ -103,19 +103,21 @@ impl InTeam<PolicyCommand> {
             PolicyCommand::Set { name, file, new, if_version } => {
                 let (source, _) = read(&file.unwrap_or_else(|| format!("{name}.toml").into()))?;
                 let client = client()?;
-                let expect = match new {
-                    true => Expect::Nothing,
-                    false => expect_version(&client, &name, if_version).await?,
+                let precondition = if new {
+                    Precondition::Absent
+                } else {
+                    version_precondition(&client, &name, if_version).await?
                 };
-                let request = client.request_if(expect, Method::PUT, &["policies", name.as_str()]);
+                let request =
+                    client.request_if(precondition, Method::PUT, &["policies", name.as_str()]);
                 format
                     .show(&client.fetch(request.json(&SetPolicy { source })).await?, print_version)
             }
             PolicyCommand::Restore { name, version, if_version } => {
                 let client = client()?;
-                let expect = expect_version(&client, &name, if_version).await?;
+                let precondition = version_precondition(&client, &name, if_version).await?;
                 let path = ["policies", name.as_str(), "restore"];
-                let request = client.request_if(expect, Method::POST, &path);
+                let request = client.request_if(precondition, Method::POST, &path);
                 let saved = client.fetch(request.json(&RestorePolicy { version })).await?;
                 format.show(&saved, print_version)
             }
@@ -174,8 +176,12 @@ fn print_version(policy: &NamedPolicy) {
     output::line(&format!("{}, version {}", policy.name, policy.version));
 }
 
-async fn expect_version(client: &Client, name: &Name, version: Option<i64>) -> Result<Expect> {
-    let Some(version) = version else { return Ok(Expect::Anything) };
+async fn version_precondition(
+    client: &Client,
+    name: &Name,
+    version: Option<i64>,
+) -> Result<Precondition> {
+    let Some(version) = version else { return Ok(Precondition::Unconditional) };
     let (newest, unchanged) =
         client.get_tagged::<NamedPolicy>(&["policies", name.as_str()]).await?;
     ensure!(
@@ -187,11 +193,11 @@ async fn expect_version(client: &Client, name: &Name, version: Option<i64>) -> R
     Ok(unchanged)
 }
 
-/// Without the keys that have their defaults.
+/// A policy as TOML, without the keys that have their defaults.
 pub fn as_toml(policy: &Value) -> Result<String> {
-    let (mut keys, usual) =
-        (policy.as_object().cloned().unwrap_or_default(), serde_json::to_value(Policy::default())?);
-    keys.retain(|key, value| key == "allow" || *value != usual[key]);
+    let mut keys = policy.as_object().cloned().unwrap_or_default();
+    let defaults = serde_json::to_value(Policy::default())?;
+    keys.retain(|key, value| key == "allow" || *value != defaults[key]);
     keys.values_mut()
         .filter_map(Value::as_object_mut)
         .for_each(|table| table.retain(|_, value| !value.is_null()));
@@ -209,7 +215,7 @@ fn read(file: &Path) -> Result<(String, Policy)> {
     read().with_context(|| format!("cannot use {}", file.display()))
 }
 
-/// What could be a name is one. A file has a dot or a slash in it.
+/// Text that is a valid name names a policy. A file's path has a dot or a slash in it.
 pub fn choose(text: &str) -> Result<PolicyChoice> {
     match text.parse() {
         Ok(name) => Ok(PolicyChoice::Named(name)),

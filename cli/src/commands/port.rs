@@ -6,7 +6,8 @@ use anyhow::{Context, Result, bail};
 use clap::Args;
 use futures_util::{SinkExt, StreamExt};
 use paddock_client::{
-    api::{Client, Refused},
+    api::Client,
+    error::ApiError,
     output::{self, Format},
 };
 use paddock_protocol::{
@@ -19,7 +20,7 @@ use tokio::{
 };
 use tokio_tungstenite::tungstenite::Message;
 
-use super::stream::text;
+use super::stream::control_message;
 
 #[derive(Args)]
 pub struct Port {
@@ -31,20 +32,22 @@ pub struct Port {
     local: Option<u16>,
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1")]
     listen: IpAddr,
-    /// Instead, print a link that opens it in a browser anywhere
+    /// Instead, print a link that opens the port in a browser anywhere
     #[arg(long, conflicts_with_all = ["local", "listen"])]
     preview: bool,
 }
 
 impl Port {
     pub async fn run(self, format: Format) -> Result<()> {
-        let (client, port) = (Arc::new(Client::logged_in()?), self.port.to_string());
+        let client = Arc::new(Client::logged_in()?);
+        let port = self.port.to_string();
         if self.preview {
             let preview: Preview =
                 client.post(&["sessions", &self.name, "ports", &port, "preview"], &()).await?;
             return format.show(&preview, |preview| output::line(&preview.url));
         }
-        // By id from here on, so that a new session of the same name does not take over.
+        // Requests name the session by its id from here on, so that a new session of the same name
+        // does not take over.
         let session: Session = client.get(&["sessions", &self.name]).await?;
         super::note_state(&session);
         let local = self.local.unwrap_or(self.port);
@@ -58,11 +61,12 @@ impl Port {
         })?;
         output::note(&format!("Forwarding to port {port} of {}. Stop with Ctrl-C.", session.name));
         loop {
-            let ((stream, _), client, port) =
-                (listener.accept().await?, client.clone(), port.clone());
+            let (stream, _) = listener.accept().await?;
+            let client = client.clone();
+            let port = port.clone();
             tokio::spawn(async move {
                 let path = ["sessions", &session.id.to_string(), "ports", &port];
-                forward(&client, &path, stream).await.inspect_err(output::complain)
+                forward(&client, &path, stream).await.inspect_err(output::print_error)
             });
         }
     }
@@ -70,14 +74,14 @@ impl Port {
 
 async fn forward(client: &Client, path: &[&str], mut local: TcpStream) -> Result<()> {
     local.set_nodelay(true)?;
-    let ((mut sink, mut messages), (mut reader, mut writer)) =
-        (client.socket(path, &()).await?.split(), local.split());
+    let (mut sink, mut messages) = client.socket(path, &()).await?.split();
+    let (mut reader, mut writer) = local.split();
     let send = async {
         let mut buffer = vec![0; MAX_CHUNK];
         while let Ok(length @ 1..) = reader.read(&mut buffer).await {
             sink.send(Message::binary(buffer[..length].to_vec())).await?;
         }
-        sink.send(text(&ExecInput::Eof)?).await?;
+        sink.send(control_message(&ExecInput::Eof)?).await?;
         // The server closes once it has all of both sides.
         std::future::pending().await
     };
@@ -86,7 +90,7 @@ async fn forward(client: &Client, path: &[&str], mut local: TcpStream) -> Result
             let written = match message {
                 Message::Binary(bytes) => writer.write_all(&bytes).await,
                 Message::Text(outcome) => match serde_json::from_str(&outcome)? {
-                    ExecOutcome::Error(problem) => bail!(Refused(problem)),
+                    ExecOutcome::Error(problem) => bail!(ApiError::Problem(problem)),
                     _ => writer.shutdown().await,
                 },
                 _ => Ok(()),

@@ -17,7 +17,7 @@ use paddock_protocol::{
 };
 use reqwest::Method;
 
-use super::{InTeam, access, sessions, words};
+use super::{InTeam, access, input::confirm, join_words, sessions};
 
 const PROBE_SECONDS: u32 = 3600;
 const EVENT_LIMIT: Duration = Duration::from_secs(120);
@@ -40,10 +40,10 @@ pub struct Learn {
     /// Run this shell command instead of the preset's own
     #[arg(long, value_name = "CMD")]
     probe: Option<String>,
-    /// Such as one that is set up for your own mirror
+    /// The template to run in, such as one that is set up for your own mirror
     #[arg(long)]
     template: Option<Name>,
-    /// Pin what it finds without asking
+    /// Pin what the probe finds without asking
     #[arg(long, short)]
     yes: bool,
 }
@@ -62,24 +62,24 @@ impl InTeam<PresetCommand> {
                 learn.run(&client, team).await.map(|()| Some(learn.preset))?
             }
         };
-        let (all, headings): (Vec<PresetRules>, _) =
-            (client.all(&["presets"], &()).await?, ["NAME", "LEARNED", "ALLOWS"]);
+        let all: Vec<PresetRules> = client.all(&["presets"], &()).await?;
+        let headings = ["NAME", "LEARNED", "ALLOWS"];
         let row = |it: &PresetRules| {
             let allows = it
                 .allow
                 .as_deref()
-                .map_or(format!("nothing yet: paddock preset learn {}", it.name), words);
+                .map_or(format!("nothing yet: paddock preset learn {}", it.name), join_words);
             [it.name.clone(), it.learned_at.map_or("-".to_owned(), output::local_time), allows]
         };
-        match all.iter().find(|it| preset.is_some_and(|preset| it.name == preset.to_string())) {
-            Some(one) => format.one(one, headings, row),
+        match preset {
+            Some(preset) => format.find(preset.name(), &all, headings, row),
             None => format.list(&all, headings, row),
         }
     }
 }
 
 impl Learn {
-    pub fn usual(preset: Preset) -> Self {
+    pub fn with_defaults(preset: Preset) -> Self {
         Self { preset, probe: None, template: None, yes: false }
     }
 
@@ -106,11 +106,11 @@ impl Learn {
         sessions::delete(client, &session, false).await?;
         let allow = reached?;
         ensure!(!allow.is_empty(), "the probe reached nothing");
-        output::note(&format!("It reached {}.", words(&allow)));
+        output::note(&format!("It reached {}.", join_words(&allow)));
         if !self.yes {
             let question =
                 format!("Allow these for every session that has the preset {}?", self.preset);
-            ensure!(super::confirm(&question)?, "nothing was changed");
+            ensure!(confirm(&question)?, "nothing was changed");
         }
         client.replace(&["presets", &self.preset.to_string()], &PinPreset { allow }).await
     }
@@ -143,11 +143,11 @@ async fn run_and_mark(
         ExecRequest { argv, timeout_seconds: Some(PROBE_SECONDS), ..ExecRequest::default() };
     let exec = client.request(Method::POST, &["sessions", session, "exec"]).timeout(WAIT_LIMIT);
     let ExecResult { ending, stderr, .. } = client.fetch(exec.json(&request)).await?;
-    let last_words: Vec<&str> = stderr.lines().rev().take(10).collect();
+    let last_lines: Vec<&str> = stderr.lines().rev().take(10).collect();
     ensure!(
         ending.exit_code == 0,
         "the probe failed:\n{}",
-        last_words.into_iter().rev().collect::<Vec<_>>().join("\n")
+        last_lines.into_iter().rev().collect::<Vec<_>>().join("\n")
     );
     let arrival = async {
         loop {

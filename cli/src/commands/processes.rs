@@ -38,7 +38,7 @@ pub async fn list(name: &str, format: Format) -> Result<()> {
 pub struct Attach {
     name: String,
     process: Name,
-    /// Skip this many bytes of its output
+    /// Skip this many bytes of the process's output
     #[arg(long, value_name = "BYTES")]
     offset: Option<u64>,
     /// Pass on standard input, and its end. A terminal always gets it
@@ -48,7 +48,8 @@ pub struct Attach {
 
 impl Attach {
     pub async fn run(self) -> Result<u8> {
-        let (Self { name, process, offset, stdin }, client) = (&self, Client::logged_in()?);
+        let Self { name, process, offset, stdin } = &self;
+        let client = Client::logged_in()?;
         let job: Job = client.get(&["sessions", name, "processes", process.as_str()]).await?;
         let socket = client
             .socket(
@@ -59,7 +60,7 @@ impl Attach {
         let mut stream = Stream {
             is_terminal: job.terminal,
             with_input: job.terminal || *stdin,
-            is_onlooker: true,
+            is_detachable: true,
             offset: offset.unwrap_or(0),
         };
         match stream.run(socket).await? {
@@ -79,15 +80,15 @@ impl Attach {
 pub struct Kill {
     name: String,
     process: Name,
-    /// Only send this signal, such as TERM or 2, and keep its output
+    /// Only send this signal, such as TERM or 2, and keep the process's output
     #[arg(long, short, value_parser = parse_signal)]
     signal: Option<u8>,
 }
 
 impl Kill {
     pub async fn run(self) -> Result<()> {
-        let (client, path) =
-            (Client::logged_in()?, ["sessions", &self.name, "processes", self.process.as_str()]);
+        let client = Client::logged_in()?;
+        let path = ["sessions", &self.name, "processes", self.process.as_str()];
         match self.signal {
             Some(number) => client
                 .post::<Job>(&[&path[..], &["signal"]].concat(), &SendSignal { number })

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use paddock_client::{
-    api::Expect,
+    api::Precondition,
     output::{self, Format},
 };
 use paddock_protocol::{
@@ -14,7 +14,7 @@ use paddock_protocol::{
 };
 use reqwest::Method;
 
-use super::{InTeam, access, read_secret, words};
+use super::{InTeam, access, input::read_secret, join_words};
 
 #[derive(Subcommand)]
 pub enum SecretCommand {
@@ -46,13 +46,14 @@ pub struct Set {
     /// A variable that holds the placeholder
     #[arg(long, value_name = "VAR")]
     env: Vec<String>,
-    /// The header that it goes in [default: Authorization]
+    /// The header that the value goes in [default: Authorization]
     #[arg(long, group = "place")]
     header: Option<String>,
-    /// The query parameter that it goes in
+    /// The query parameter that the value goes in
     #[arg(long, group = "place", value_name = "PARAMETER")]
     query: Option<String>,
-    /// It is ACCESS_KEY_ID:SECRET_ACCESS_KEY[:SESSION_TOKEN], and requests are signed again with it
+    /// The value is ACCESS_KEY_ID:SECRET_ACCESS_KEY[:SESSION_TOKEN], and requests are signed again
+    /// with it
     #[arg(long, group = "place")]
     aws: bool,
     /// Refuse if the secret exists
@@ -75,7 +76,7 @@ impl InTeam<SecretCommand> {
             [
                 it.name.clone(),
                 it.env.join(" "),
-                words(&it.to),
+                join_words(&it.to),
                 it.place.to_string(),
                 output::local_time(it.updated_at),
             ]
@@ -88,7 +89,7 @@ impl InTeam<SecretCommand> {
                     .or(aws.then_some(Place::Aws));
                 let value = SecretValue::new(read_secret(&format!("Value of {name}: "))?);
                 let path = ["secrets", name.as_str()];
-                let request = client.request_if(Expect::nothing_if(new), Method::PUT, &path);
+                let request = client.request_if(Precondition::absent_if(new), Method::PUT, &path);
                 let saved =
                     client.fetch(request.json(&SetSecret { value, to, env, place })).await?;
                 format.one(&saved, headings, row)

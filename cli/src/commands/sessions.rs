@@ -16,13 +16,17 @@ use paddock_protocol::{
 };
 use reqwest::Method;
 
-use super::{access, note_if_overtaken, parse_duration, parse_pair, policies, whole_seconds};
+use super::{
+    access,
+    arguments::{parse_duration, parse_pair, whole_seconds},
+    note_if_overtaken, policies,
+};
 
 #[derive(Args)]
 pub struct Create {
     /// Generated if left out
     name: Option<Name>,
-    /// What is on its disk [default: base]
+    /// What is on the session's disk [default: base]
     #[arg(long)]
     template: Option<Name>,
     /// Start from a snapshot instead: NAME:LABEL, a label, or an id
@@ -42,13 +46,14 @@ pub struct Create {
     /// The most operations that each disk does in a second
     #[arg(long, value_name = "N")]
     disk_iops: Option<u32>,
-    /// Pause it after this long with no job running and nobody connected. SSH and exec wake it
+    /// Pause the session after this long with no job running and nobody connected. SSH and exec
+    /// wake it
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     idle: Option<Duration>,
-    /// Delete it this long from now
+    /// Delete the session this long from now
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     ttl: Option<Duration>,
-    /// Take a snapshot this often while it runs
+    /// Take a snapshot this often while the session runs
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     checkpoint: Option<Duration>,
     /// How many checkpoints to keep [default: 3]
@@ -57,25 +62,25 @@ pub struct Create {
     /// One of the team's policies, or a TOML file [default: the team's default]
     #[arg(long, value_name = "NAME|FILE")]
     policy: Option<String>,
-    /// Let it use a secret at that secret's destinations
+    /// Let the session use a secret at that secret's destinations
     #[arg(long, value_name = "NAME")]
     secret: Vec<Name>,
-    /// Let it download from a preset's destinations, such as github or npm
+    /// Let the session download from a preset's destinations, such as github or npm
     #[arg(long, value_name = "NAME")]
     preset: Vec<Preset>,
-    /// Let it reach a destination: example.com, '*.example.org' or db.example.com:5432
+    /// Let the session reach a destination: example.com, '*.example.org' or db.example.com:5432
     #[arg(long, value_name = "RULE")]
     allow: Vec<Rule>,
-    /// Keep it from a destination, whatever --allow says
+    /// Keep the session from a destination, whatever --allow says
     #[arg(long, value_name = "RULE")]
     deny: Vec<Rule>,
-    /// Let it reach a destination without interception, for pinned or client certificates
+    /// Let the session reach a destination without interception, for pinned or client certificates
     #[arg(long, value_name = "RULE")]
     passthrough: Vec<Rule>,
-    /// Let it push to a repository, such as 'github.com/acme/web:agent/*'
+    /// Let the session push to a repository, such as 'github.com/acme/web:agent/*'
     #[arg(long, value_name = "REPO[:BRANCH]")]
     push: Vec<RepoRefs>,
-    /// Let `ssh -R` open a way from it to your machine
+    /// Let `ssh -R` open a way from the session to your machine
     #[arg(long)]
     reverse_forwarding: bool,
     /// Set a variable for every command. The guest can read it
@@ -83,10 +88,10 @@ pub struct Create {
     env: Vec<(String, String)>,
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
     label: Vec<(String, String)>,
-    /// Run it only on a host with this label
+    /// Run the session only on a host with this label
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_host_label)]
     on: Vec<(Name, Name)>,
-    /// Hide it from the team's other members
+    /// Hide the session from the team's other members
     #[arg(long)]
     private: bool,
     /// Needed only if you are in several
@@ -258,19 +263,28 @@ pub async fn show(name: &str, format: Format) -> Result<()> {
     })
 }
 
-/// `verb` is the route, and `doing` is how people say it.
-pub async fn change(
-    name: &str,
-    (verb, doing): (&str, &str),
-    size: Size,
-    format: Format,
-) -> Result<()> {
+/// A change of a session's state.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Transition {
+    Pause,
+    Resume,
+    Stop,
+    Start,
+}
+
+pub async fn change(name: &str, transition: Transition, size: Size, format: Format) -> Result<()> {
+    let (route, doing) = match transition {
+        Transition::Pause => ("pause", "Pausing"),
+        Transition::Resume => ("resume", "Resuming"),
+        Transition::Stop => ("stop", "Stopping"),
+        Transition::Start => ("start", "Starting"),
+    };
     let resize = Resize::from(size);
     let session: Session = Client::logged_in()?
-        .perform(format!("{doing} {name}"), &["sessions", name, verb], &resize)
+        .post_and_wait(format!("{doing} {name}"), &["sessions", name, route], &resize)
         .await?;
     // The other changes fail when a later request overtakes them.
-    if verb == "stop" {
+    if transition == Transition::Stop {
         note_if_overtaken(&session, SessionState::Stopped);
     }
     format.show(&session, |session| output::line(&session.name))
@@ -288,13 +302,14 @@ pub async fn set_private(name: &str, private: bool, format: Format) -> Result<()
 /// One name that is wrong does not keep the others from being deleted.
 pub async fn remove(names: &[String], force: bool, format: Format) -> Result<u8> {
     let client = Client::logged_in()?;
-    let (mut removed, mut status) = (Vec::new(), 0);
+    let mut removed = Vec::new();
+    let mut status = 0;
     for names in names.chunks(16) {
         for result in join_all(names.iter().map(|name| delete(&client, name, force))).await {
             match result {
                 Ok(session) => removed.push(session),
                 Err(error) => {
-                    output::complain(&error);
+                    output::print_error(&error);
                     status = 1;
                 }
             }

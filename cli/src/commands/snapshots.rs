@@ -18,7 +18,7 @@ use super::note_if_overtaken;
 
 #[derive(Subcommand)]
 pub enum SnapshotCommand {
-    /// Save a session's memory and disk. It keeps running
+    /// Save a session's memory and disk. The session keeps running
     Create { name: String, label: Name },
     /// List snapshots, of one session or of all
     Ls { name: Option<String> },
@@ -53,9 +53,10 @@ impl SnapshotCommand {
         };
         match self {
             Self::Create { name, label } => {
-                let (title, path) =
-                    (format!("Taking a snapshot of {name}"), ["sessions", &name, "snapshots"]);
-                let snapshot = client.perform(title, &path, &CreateSnapshot { label }).await?;
+                let title = format!("Taking a snapshot of {name}");
+                let path = ["sessions", &name, "snapshots"];
+                let snapshot =
+                    client.post_and_wait(title, &path, &CreateSnapshot { label }).await?;
                 format.show(&snapshot, |snapshot| output::line(&reference(snapshot)))
             }
             Self::Ls { name } => {
@@ -83,7 +84,7 @@ impl SnapshotCommand {
 #[derive(Args)]
 pub struct Restore {
     name: String,
-    /// One of its labels, or another session's as NAME:LABEL
+    /// One of the session's labels, or another session's as NAME:LABEL
     label: String,
     /// Boot the snapshot's disk, and do without its memory
     #[arg(long)]
@@ -93,10 +94,11 @@ pub struct Restore {
 impl Restore {
     pub async fn run(self, format: Format) -> Result<()> {
         let Self { name, label, disk_only } = self;
-        let (title, request) =
-            (format!("Restoring {name}"), RestoreSession { snapshot: label, disk_only });
-        let restored: RestoredSession =
-            Client::logged_in()?.perform(title, &["sessions", &name, "restore"], &request).await?;
+        let title = format!("Restoring {name}");
+        let request = RestoreSession { snapshot: label, disk_only };
+        let restored: RestoredSession = Client::logged_in()?
+            .post_and_wait(title, &["sessions", &name, "restore"], &request)
+            .await?;
         if let Some(Snapshot { label, expires_at: Some(expires_at), .. }) = &restored.kept_snapshot
         {
             let until = output::local_time(*expires_at);
@@ -120,9 +122,10 @@ pub struct Fork {
 
 impl Fork {
     pub async fn run(self, format: Format) -> Result<()> {
-        let (title, request) = (format!("Forking {}", self.name), api::Fork { names: self.new });
+        let title = format!("Forking {}", self.name);
+        let request = api::Fork { names: self.new };
         let forks: Page<Session> = Client::logged_in()?
-            .perform(title, &["sessions", &self.name, "fork"], &request)
+            .post_and_wait(title, &["sessions", &self.name, "fork"], &request)
             .await?;
         forks.items.iter().for_each(|fork| note_if_overtaken(fork, SessionState::Running));
         format.show(&forks.items, |forks| forks.iter().for_each(|fork| output::line(&fork.name)))
@@ -138,9 +141,10 @@ pub struct Rescue {
 
 impl Rescue {
     pub async fn run(self, format: Format) -> Result<()> {
-        let (title, request) = (format!("Rescuing {}", self.name), api::Rescue { name: self.new });
+        let title = format!("Rescuing {}", self.name);
+        let request = api::Rescue { name: self.new };
         let session: Session = Client::logged_in()?
-            .perform(title, &["sessions", &self.name, "rescue"], &request)
+            .post_and_wait(title, &["sessions", &self.name, "rescue"], &request)
             .await?;
         output::note(&format!("The files of {} are under /rescue in {}.", self.name, session.name));
         format.show(&session, |session| output::line(&session.name))

@@ -85,10 +85,8 @@ impl Code {
             output::note(EDITOR_WARNING);
             saved::write_private(&warned, "")?;
         }
-        let (remote, folder) = (
-            format!("ssh-remote+{name}.{team}@{alias}"),
-            Path::new("/workspace").join(self.folder),
-        );
+        let remote = format!("ssh-remote+{name}.{team}@{alias}");
+        let folder = Path::new("/workspace").join(self.folder);
         Err(Command::new(&self.editor).arg("--remote").arg(remote).arg(folder).exec()).with_context(
             || {
                 format!(

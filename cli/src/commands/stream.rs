@@ -10,10 +10,7 @@ use futures_util::{
     SinkExt, StreamExt,
     stream::{SplitSink, SplitStream},
 };
-use paddock_client::{
-    api::{Refused, Socket},
-    output,
-};
+use paddock_client::{api::Socket, error::ApiError, output};
 use paddock_protocol::{
     api::{ExecInput, ExecOutcome},
     guest::{MAX_CHUNK, Pipe, TerminalSize},
@@ -27,7 +24,7 @@ use tokio::{
 };
 use tokio_tungstenite::tungstenite::Message;
 
-/// The same as `timeout` gives.
+/// The exit status that `timeout` gives.
 const TIMED_OUT: u8 = 124;
 const SIGNAL_LIMIT: Duration = Duration::from_secs(2);
 /// Ctrl-]
@@ -37,7 +34,7 @@ pub struct Stream {
     pub is_terminal: bool,
     pub with_input: bool,
     /// The process outlives us, so an interrupt or the detach key only leaves it.
-    pub is_onlooker: bool,
+    pub is_detachable: bool,
     /// Counts the output that has been printed or cut.
     pub offset: u64,
 }
@@ -48,43 +45,45 @@ impl Stream {
         let _raw = (self.is_terminal && std::io::stdin().is_terminal())
             .then(RawTerminal::enter)
             .transpose()?;
-        let ((sink, messages), (controls, queued)) = (socket.split(), mpsc::channel(16));
-        if self.is_terminal && self.is_onlooker {
+        let (sink, messages) = socket.split();
+        let (controls, queued) = mpsc::channel(16);
+        if self.is_terminal && self.is_detachable {
             controls.try_send(ExecInput::Resize(terminal_size()))?;
         }
-        let detach_key = (self.is_terminal && self.is_onlooker).then_some(DETACH_KEY);
+        let detach_key = (self.is_terminal && self.is_detachable).then_some(DETACH_KEY);
         // A command may finish without reading its input, so a failure to send decides nothing.
         let input = tokio::spawn(send_input(sink, queued, self.with_input, detach_key));
         tokio::select! {
             status = print_output(messages, &mut self.offset) => status,
-            status = forward_signals(controls, self.is_onlooker) => status,
+            status = forward_signals(controls, self.is_detachable) => status,
             Ok(Ok(())) = input => Ok(None),
         }
     }
 }
 
-pub fn text(input: &ExecInput) -> Result<Message> {
+pub fn control_message(input: &ExecInput) -> Result<Message> {
     Ok(Message::text(serde_json::to_string(input)?))
 }
 
-/// Succeeds only by the detach key.
+/// Returns `Ok` only when the user has pressed the detach key.
 async fn send_input(
     mut sink: SplitSink<Socket, Message>,
     mut controls: mpsc::Receiver<ExecInput>,
     mut is_open: bool,
     detach_key: Option<u8>,
 ) -> Result<()> {
-    let (mut stdin, mut buffer) = (tokio::io::stdin(), vec![0; MAX_CHUNK]);
+    let mut stdin = tokio::io::stdin();
+    let mut buffer = vec![0; MAX_CHUNK];
     loop {
         let message = tokio::select! {
             biased;
-            Some(control) = controls.recv() => text(&control)?,
+            Some(control) = controls.recv() => control_message(&control)?,
             read = stdin.read(&mut buffer), if is_open => match read {
                 Ok(1) if detach_key == Some(buffer[0]) => return Ok(()),
                 Ok(length @ 1..) => Message::binary(buffer[..length].to_vec()),
                 _ => {
                     is_open = false;
-                    text(&ExecInput::Eof)?
+                    control_message(&ExecInput::Eof)?
                 }
             },
             else => return Ok(()),
@@ -93,14 +92,15 @@ async fn send_input(
     }
 }
 
-/// The first interrupt goes to the command. A second one stops waiting for it.
+/// The first interrupt goes to the command. A second interrupt stops waiting for it.
 async fn forward_signals(
     controls: mpsc::Sender<ExecInput>,
-    is_onlooker: bool,
+    is_detachable: bool,
 ) -> Result<Option<u8>> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let (mut resized, mut has_asked) = (signal(SignalKind::window_change())?, false);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut resized = signal(SignalKind::window_change())?;
+    let mut was_signalled = false;
     loop {
         let number = tokio::select! {
             _ = interrupt.recv() => 2,
@@ -110,13 +110,14 @@ async fn forward_signals(
                 continue;
             }
         };
-        if is_onlooker {
+        if is_detachable {
             return Ok(None);
-        } else if std::mem::replace(&mut has_asked, true) {
+        } else if std::mem::replace(&mut was_signalled, true) {
             return Ok(Some(128 + number));
         }
         let _ = controls.try_send(ExecInput::Signal { number });
-        // It is stuck behind input that the command is not reading. Leaving hangs up on it.
+        // A signal that is not sent in time is stuck behind input that the command is not reading.
+        // Leaving then hangs up on the command.
         if timeout(SIGNAL_LIMIT, controls.reserve_many(controls.max_capacity())).await.is_err() {
             return Ok(Some(128 + number));
         }
@@ -124,7 +125,8 @@ async fn forward_signals(
 }
 
 async fn print_output(mut messages: SplitStream<Socket>, offset: &mut u64) -> Result<Option<u8>> {
-    let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
+    let mut stdout = tokio::io::stdout();
+    let mut stderr = tokio::io::stderr();
     while let Some(Ok(message)) = messages.next().await {
         match message {
             Message::Binary(bytes) => {
@@ -150,7 +152,7 @@ async fn print_output(mut messages: SplitStream<Socket>, offset: &mut u64) -> Re
                     *offset += bytes;
                 }
                 ExecOutcome::Eof => {}
-                ExecOutcome::Error(problem) => return Err(Refused(problem).into()),
+                ExecOutcome::Error(problem) => return Err(ApiError::Problem(problem).into()),
             },
             _ => {}
         }

@@ -53,10 +53,12 @@ pub async fn export(
 
 impl Verify {
     pub fn run(self, format: Format) -> Result<()> {
-        let (mut verifier, name) = (Verifier::new(self.keys()?), self.file.display());
+        let mut verifier = Verifier::new(self.keys()?);
+        let name = self.file.display();
         let mut reader =
             BufReader::new(File::open(&self.file).with_context(|| format!("cannot read {name}"))?);
-        let (mut line, fails) = (Vec::new(), |fault| anyhow!("{name} does not verify: {fault}"));
+        let mut line = Vec::new();
+        let fails = |fault| anyhow!("{name} does not verify: {fault}");
         while reader.by_ref().take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut line)? > 0 {
             verifier.feed(&line).map_err(fails)?;
             line.clear();

@@ -4,35 +4,29 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use chrono::{DateTime, Utc};
-use paddock_client::{output, saved::variable};
+use paddock_client::{output, retry, saved::variable};
 use paddock_protocol::event::words;
 use serde_json::{Map, Value, json};
 use url::Url;
-
-use super::RECONNECT_PAUSE;
 
 const INFO: u8 = 9;
 const WARN: u8 = 13;
 /// Collectors refuse large requests.
 const EVENTS_PER_REQUEST: usize = 100;
 
-/// With `persist`, a collector that is away is waited for.
-pub async fn export(events: &[Value], collector: Option<&Url>, persist: bool) -> Result<()> {
+/// With `should_retry`, waits for a collector that is away.
+pub async fn export(events: &[Value], collector: Option<&Url>, should_retry: bool) -> Result<()> {
     for batch in events.chunks(EVENTS_PER_REQUEST) {
         let request = json!({"resourceLogs": [{
             "resource": {"attributes": [{"key": "service.name", "value": {"stringValue": "paddock"}}]},
             "scopeLogs": [{"scope": {"name": "paddock.audit"}, "logRecords": Vec::from_iter(batch.iter().map(record))}],
         }]});
-        let Some(collector) = collector else {
-            output::json_line(&request.to_string());
-            continue;
-        };
-        while let Err(error) = send(collector, &request).await {
-            if !persist {
-                return Err(error);
+        match collector {
+            None => output::json_line(&request.to_string()),
+            Some(collector) if should_retry => {
+                retry::while_transient(|| send(collector, &request), output::print_error).await?;
             }
-            output::complain(&error);
-            tokio::time::sleep(RECONNECT_PAUSE).await;
+            Some(collector) => send(collector, &request).await?,
         }
     }
     Ok(())

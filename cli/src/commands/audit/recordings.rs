@@ -90,8 +90,8 @@ fn request(client: &Client, name: &str, id: Uuid) -> RequestBuilder {
     client.request(Method::GET, &["sessions", name, "recordings", &id.to_string()])
 }
 
-/// The guest's bytes go to a model of a screen, and only what that shows goes to the real one. So
-/// they cannot set its title or clipboard, or make it type an answer.
+/// The guest's bytes go to a model of a screen, and only what the model shows goes to the real
+/// terminal. So the bytes cannot set the terminal's title or clipboard, or make it type an answer.
 async fn play(cast: &str, speed: f64) -> Result<()> {
     let side = |count: Option<u64>| {
         NonZero::new(count.unwrap_or(0).min(LARGEST_SIDE.into()) as u16)
@@ -101,9 +101,12 @@ async fn play(cast: &str, speed: f64) -> Result<()> {
     let header = lines.next().context("the recording is empty")?;
     let mut model =
         vt100::Parser::new(side(header["height"].as_u64()), side(header["width"].as_u64()), 0);
-    let (mut stdout, mut shown, mut played) = (std::io::stdout(), None, 0.0);
+    let mut stdout = std::io::stdout();
+    let mut shown = None;
+    let mut played = 0.0;
     for line in lines {
-        let (at, text) = (line[0].as_f64().unwrap_or(played), line[2].as_str().unwrap_or_default());
+        let at = line[0].as_f64().unwrap_or(played);
+        let text = line[2].as_str().unwrap_or_default();
         match text.split_once('x').filter(|_| line[1] == "r") {
             Some((columns, rows)) => {
                 model.set_size(side(rows.parse().ok()), side(columns.parse().ok()))

@@ -1,6 +1,6 @@
 //! `cp`.
 
-mod draft;
+mod atomic_file;
 mod repositories;
 mod unpack;
 
@@ -16,11 +16,12 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
 use futures_util::TryStreamExt;
 use paddock_client::{
-    api::{Client, refusal_code},
+    api::Client,
+    error::problem_code,
     output::{self, Meter, Progress},
 };
 use paddock_protocol::{
-    api::{FileInfo, FileKind},
+    api::{FileInfo, FileKind, ProblemCode},
     copied::Copied,
 };
 use reqwest::{Body, Method, RequestBuilder, Response};
@@ -31,7 +32,7 @@ use tokio::{
 };
 use tokio_util::io::ReaderStream;
 
-use self::draft::{Draft, folder_of};
+use self::atomic_file::{AtomicFile, folder_of};
 
 const TRANSFER_LIMIT: Duration = Duration::from_secs(24 * 3600);
 
@@ -58,14 +59,15 @@ struct Remote<'a> {
 }
 
 /// As for scp, a colon after a slash is part of a local name.
-fn in_session(argument: &str) -> Option<(&str, &str)> {
+fn parse_remote(argument: &str) -> Option<(&str, &str)> {
     let (session, path) =
         argument.split_once(':').filter(|(name, _)| !name.is_empty() && !name.contains('/'))?;
     Some((session, if path.is_empty() { "." } else { path }))
 }
 
-/// The name that a copy gets inside a folder. It comes from the user's own words, never the guest's.
-fn last_name(source: &str) -> &str {
+/// The name that a copy gets inside a folder. The name comes from the user's own words, never the
+/// guest's.
+fn base_name(source: &str) -> &str {
     match source.trim_end_matches('/').rsplit('/').next() {
         None | Some("." | "..") => "",
         Some(name) => name,
@@ -74,9 +76,10 @@ fn last_name(source: &str) -> &str {
 
 impl Copy {
     pub async fn run(self) -> Result<()> {
-        let (client, user) = (Client::logged_in()?, self.user.as_deref());
+        let client = Client::logged_in()?;
+        let user = self.user.as_deref();
         let (progress, meter) = Progress::transfer(format!("Copying {}", self.source));
-        match (in_session(&self.source), in_session(&self.target)) {
+        match (parse_remote(&self.source), parse_remote(&self.target)) {
             (None, Some((session, path))) => {
                 Remote { client, session, user }.upload(&self.source, path, meter).await?
             }
@@ -86,7 +89,7 @@ impl Copy {
             _ => bail!("exactly one side must be in a session, written as NAME:PATH"),
         }
         progress.done();
-        if let Some((name, _)) = in_session(&self.source).or(in_session(&self.target))
+        if let Some((name, _)) = parse_remote(&self.source).or(parse_remote(&self.target))
             && let Ok(session) = interruptible(Client::logged_in()?.get(&["sessions", name])).await
         {
             super::note_state(&session);
@@ -108,21 +111,21 @@ impl Remote<'_> {
     async fn upload(&self, source: &str, target: &str, meter: Meter) -> Result<()> {
         let found = fs::metadata(source).with_context(|| format!("cannot read {source}"))?;
         let is_into = match self.describe(target).await {
-            Err(error) if refusal_code(&error) == Some("not_found") => target.ends_with('/'),
+            Err(error) if problem_code(&error) == Some(ProblemCode::NotFound) => {
+                target.ends_with('/')
+            }
             described => described?.kind == FileKind::Folder,
         };
         let target =
-            if is_into { Path::new(target).join(last_name(source)) } else { target.into() };
+            if is_into { Path::new(target).join(base_name(source)) } else { target.into() };
         let target = target.to_string_lossy();
         let body = |file: File| {
-            let (meter, chunks) = (
-                meter.clone(),
-                ReaderStream::with_capacity(tokio::fs::File::from_std(file), 1 << 18),
-            );
+            let meter = meter.clone();
+            let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(file), 1 << 18);
             Body::wrap_stream(chunks.inspect_ok(move |chunk| meter.add(chunk.len())))
         };
         if !found.is_dir() {
-            meter.expect(found.len());
+            meter.set_total(found.len());
             let request = self.request(Method::PUT, "content", &target);
             let request =
                 request.query(&[("mode", format!("{:o}", found.permissions().mode() & 0o777))]);
@@ -136,15 +139,18 @@ impl Remote<'_> {
             self.request(Method::PUT, "archive", &target).body(body(OwnedFd::from(reader).into()));
         let sent = interruptible(self.client.send(request)).await;
         // The guest's own complaint says what it wrote.
-        let is_told = |error: &anyhow::Error| {
-            matches!(refusal_code(error), Some("file_error" | "permission_denied"))
+        let is_from_guest = |error: &anyhow::Error| {
+            matches!(
+                problem_code(error),
+                Some(ProblemCode::FileError | ProblemCode::PermissionDenied)
+            )
         };
-        let unsure = || format!("some files in {}:{target} may have been replaced", self.session);
+        let warning = || format!("some files in {}:{target} may have been replaced", self.session);
         match sent {
-            Err(error) if !is_told(&error) => Err(error.context(unsure())),
+            Err(error) if !is_from_guest(&error) => Err(error.context(warning())),
             sent => {
                 let packed = packing.await?.with_context(|| format!("cannot read all of {source}"));
-                packed.with_context(unsure).and(sent.map(drop))
+                packed.with_context(warning).and(sent.map(drop))
             }
         }
     }
@@ -153,14 +159,14 @@ impl Remote<'_> {
         let found = self.describe(source).await?;
         let is_into = Path::new(target).is_dir() || target.ends_with('/');
         let target =
-            if is_into { Path::new(target).join(last_name(source)) } else { target.into() };
+            if is_into { Path::new(target).join(base_name(source)) } else { target.into() };
         repositories::check_target(&target)?;
         if found.kind == FileKind::Folder {
             let response = self.client.send(self.request(Method::GET, "archive", source)).await?;
             return receive_folder(response, &target, found.mode, meter).await;
         }
         ensure!(!target.is_dir(), "{} is a folder, and {source} is not", target.display());
-        meter.expect(found.size);
+        meter.set_total(found.size);
         let response = self.client.send(self.request(Method::GET, "content", source)).await?;
         if is_stream(&target) {
             let stream = File::options().append(true).open(&target);
@@ -169,10 +175,11 @@ impl Remote<'_> {
         }
         let replace = async {
             fs::create_dir_all(folder_of(&target))?;
-            let draft = Draft::create(&target, unpack::file_mode(&target, found.mode & 0o755))?;
-            receive(response, draft.file.try_clone()?, meter).await?;
-            draft.file.sync_data()?;
-            Ok(draft.commit()?)
+            let new_file =
+                AtomicFile::create(&target, unpack::file_mode(&target, found.mode & 0o755))?;
+            receive(response, new_file.file.try_clone()?, meter).await?;
+            new_file.file.sync_data()?;
+            Ok(new_file.commit()?)
         };
         interruptible(replace)
             .await
@@ -204,7 +211,7 @@ fn is_stream(target: &Path) -> bool {
         || is_in("/dev") && target.is_symlink()
 }
 
-/// Turns a request to end into an error, so that drafts are removed and the user learns what was copied.
+/// Turns a request to end into an error, so that temporary files are removed and the user learns what was copied.
 async fn interruptible<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
@@ -224,7 +231,8 @@ async fn receive_folder(response: Response, target: &Path, mode: u32, meter: Met
     });
     let received = interruptible(receive(response, OwnedFd::from(writer).into(), meter)).await;
     let (unpacked, copied) = unpacking.await?;
-    // Either end's failure breaks the pipe for the other. An I/O error here is only that.
+    // Either end's failure breaks the pipe for the other. An I/O error in receiving is only such a
+    // broken pipe.
     let left_out = match received {
         Err(error) if !error.is::<io::Error>() || unpacked.is_ok() => Err(error),
         _ => unpacked,

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-/// In any letter case, since many filesystems ignore case.
+/// Matches in any letter case, since many filesystems ignore case.
 pub fn is_named_git(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name.eq_ignore_ascii_case(".git"))
 }
 
-/// Whether this is an existing `.git` of any type, or a git directory under another name, such as
+/// Whether `path` is an existing `.git` of any type, or a git directory under another name, such as
 /// the one that a `.git` file or link leads to.
 pub fn is_metadata(path: &Path) -> bool {
     let has = |name| exists(&path.join(name));

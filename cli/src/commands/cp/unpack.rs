@@ -15,11 +15,11 @@ use paddock_protocol::{copied::Copied, text::quoted};
 use tar::{Entry, EntryType};
 
 use super::{
-    draft::{self, Draft},
+    atomic_file::{self, AtomicFile},
     repositories,
 };
 
-/// For the name and headers of one entry, which the library holds in memory.
+/// The limit on the name and headers of one entry, which the library holds in memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 const MAX_REPORTED: usize = 20;
 const OWNER: u32 = 0o700;
@@ -32,17 +32,17 @@ pub fn unpack(
     copied: &mut Copied,
 ) -> Result<Vec<PathBuf>> {
     let mut tree = Tree::open(folder, mode)?;
-    let allowance = Cell::new(MAX_HEADER_BYTES);
+    let read_limit = Cell::new(MAX_HEADER_BYTES);
     let mut archive =
-        tar::Archive::new(Rationed(BufReader::with_capacity(1 << 16, input), &allowance));
+        tar::Archive::new(LimitedReader(BufReader::with_capacity(1 << 16, input), &read_limit));
     for entry in archive.entries()? {
         let mut entry = entry?;
-        allowance.set(entry.size().saturating_add(MAX_HEADER_BYTES));
+        read_limit.set(entry.size().saturating_add(MAX_HEADER_BYTES));
         let name = entry.path()?.into_owned();
         tree.write(&mut entry, &name, copied)
             .with_context(|| format!("the session sent {}", quoted(&name.to_string_lossy())))?;
         io::copy(&mut entry, &mut io::sink())?;
-        allowance.set(MAX_HEADER_BYTES);
+        read_limit.set(MAX_HEADER_BYTES);
     }
     // The sender is still writing the tar's end.
     io::copy(&mut archive.into_inner(), &mut io::sink())?;
@@ -56,7 +56,7 @@ pub fn file_mode(path: &Path, in_guest: u32) -> u32 {
 }
 
 /// The target, while it is written. A tar lists a folder's content right after the folder, so only
-/// the folders above the present entry are remembered.
+/// the folders above the current entry are remembered.
 struct Tree {
     top: Folder,
     below: Vec<Folder>,
@@ -65,7 +65,7 @@ struct Tree {
 
 struct Folder {
     path: PathBuf,
-    /// The guest's, if this copy made the folder. A folder that was there keeps its own mode.
+    /// The guest's mode, if this copy made the folder. A folder that was there keeps its own mode.
     new_mode: Option<u32>,
     /// The user's git looks here, so a new `.git` would be obeyed as a submodule's is.
     is_in_checkout: bool,
@@ -73,7 +73,7 @@ struct Folder {
 
 impl Tree {
     fn open(path: &Path, mode: u32) -> Result<Self> {
-        // An earlier copy may have left a link in its place.
+        // An earlier copy may have left a link in the target's place.
         ensure!(!path.is_symlink(), "it is a link");
         let top = if path.is_dir() {
             Folder::existing(path.to_owned(), repositories::is_in_checkout(path))
@@ -90,7 +90,7 @@ impl Tree {
         Ok(self.left_out)
     }
 
-    fn present(&self) -> &Folder {
+    fn current(&self) -> &Folder {
         self.below.last().unwrap_or(&self.top)
     }
 
@@ -115,19 +115,19 @@ impl Tree {
                     Ok(_) => fs::remove_file(&path).map(|()| copied.add(name))?,
                     Err(_) => {}
                 }
-                self.below.push(Folder::create(path, mode, self.present().is_in_checkout)?);
+                self.below.push(Folder::create(path, mode, self.current().is_in_checkout)?);
                 return Ok(());
             }
             EntryType::Symlink => {
                 let leads_to = entry.link_name()?.context("a link to nothing")?;
-                draft::replace(&path, |link| symlink(&leads_to, link))?;
+                atomic_file::replace(&path, |link| symlink(&leads_to, link))?;
             }
             EntryType::Regular => {
-                let mut draft = Draft::create(&path, file_mode(&path, mode))?;
-                ensure!(io::copy(entry, &mut draft.file)? == entry.size(), "it was cut short");
+                let mut new_file = AtomicFile::create(&path, file_mode(&path, mode))?;
+                ensure!(io::copy(entry, &mut new_file.file)? == entry.size(), "it was cut short");
                 let modified = UNIX_EPOCH.checked_add(Duration::from_secs(entry.header().mtime()?));
-                draft.file.set_modified(modified.unwrap_or(UNIX_EPOCH))?;
-                draft.commit()?;
+                new_file.file.set_modified(modified.unwrap_or(UNIX_EPOCH))?;
+                new_file.commit()?;
             }
             _ => bail!("it is not a file, a folder or a symbolic link"),
         }
@@ -135,14 +135,15 @@ impl Tree {
         Ok(())
     }
 
-    /// Everything above `path` must be a real folder. Returns false if one of those is left out.
+    /// Everything above `path` must be a real folder. Returns false if one of those folders is left
+    /// out.
     fn enter_folders_above(&mut self, path: &Path) -> Result<bool> {
         let parent = path.parent().context("it is in no folder")?;
         while let Some(done) = self.below.pop_if(|folder| !parent.starts_with(&folder.path)) {
             done.close()?;
         }
-        for part in parent.strip_prefix(self.present().path.clone())? {
-            let next = self.present().path.join(part);
+        for part in parent.strip_prefix(self.current().path.clone())? {
+            let next = self.current().path.join(part);
             if !self.admits(&next) {
                 return Ok(false);
             }
@@ -150,15 +151,15 @@ impl Tree {
                 next.symlink_metadata().is_ok_and(|found| found.is_dir()),
                 "it is not in a folder of the copy"
             );
-            self.below.push(Folder::existing(next, self.present().is_in_checkout));
+            self.below.push(Folder::existing(next, self.current().is_in_checkout));
         }
         Ok(true)
     }
 
-    /// Whether `path`, which is in the present folder, may be written. Notes it if not.
+    /// Whether `path`, which is in the current folder, may be written. A refused path is noted.
     fn admits(&mut self, path: &Path) -> bool {
         let is_refused = repositories::is_metadata(path)
-            || repositories::is_named_git(path) && self.present().is_in_checkout;
+            || repositories::is_named_git(path) && self.current().is_in_checkout;
         if is_refused
             && self.left_out.len() < MAX_REPORTED
             && !self.left_out.iter().any(|known| known == path)
@@ -183,14 +184,14 @@ impl Folder {
 
     fn close(self) -> io::Result<()> {
         let Some(mode) = self.new_mode.filter(|mode| mode & OWNER != OWNER) else { return Ok(()) };
-        let present = fs::metadata(&self.path)?.permissions().mode();
-        fs::set_permissions(&self.path, Permissions::from_mode(present & (mode | !OWNER)))
+        let current = fs::metadata(&self.path)?.permissions().mode();
+        fs::set_permissions(&self.path, Permissions::from_mode(current & (mode | !OWNER)))
     }
 }
 
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+struct LimitedReader<'a, R>(R, &'a Cell<u64>);
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.0.read(buffer)?;
         let left = self.1.get().checked_sub(length as u64);

@@ -1,18 +1,19 @@
-//! `mcp`. Whoever starts it chooses the policy and the secrets, and no tool has a say in those.
+//! `mcp`. Whoever starts the MCP server chooses the policy and the secrets, and no tool has a say
+//! in either.
 //!
 //! Nor does any tool reach a session that was made in another way, which may have more of either.
 
-mod bounded;
 mod tools;
+mod truncate;
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use paddock_client::api::Client;
+use paddock_client::{api::Client, error::problem_code};
 use paddock_protocol::{
     Name,
-    api::{CreateSession, Session, SessionState, User},
+    api::{CreateSession, ProblemCode, Session, SessionState, User},
     policy::{Preset, RepoRefs, Rule},
 };
 use rmcp::ServiceExt;
@@ -57,7 +58,8 @@ impl Mcp {
         let client = Client::logged_in()?;
         let user = client.get::<User>(&["me"]).await?.name;
         let policy = self.policy.as_deref().map(policies::choose).transpose()?;
-        // So an agent finds its sessions again after a restart, and none that were made with other flags.
+        // The label is a hash of the flags, so an agent finds its sessions again after a restart,
+        // and none that were made with other flags.
         let mut flags = serde_json::to_vec(&(
             &self.group,
             &self.team,
@@ -104,8 +106,8 @@ impl Server {
         Ok(all)
     }
 
-    /// Its id, so that what has been checked is what is used.
-    async fn own(&self, name: &str) -> Result<String> {
+    /// Later requests name the session by this id, so the session that was checked is the one used.
+    async fn own_session_id(&self, name: &str) -> Result<String> {
         let reference = self
             .settings
             .team
@@ -113,7 +115,7 @@ impl Server {
             .filter(|_| name.parse::<uuid::Uuid>().is_err())
             .map_or(name.to_owned(), |team| format!("{name}.{team}"));
         let found = match self.client.get::<Session>(&["sessions", &reference]).await {
-            Err(error) if paddock_client::api::refusal_code(&error) == Some("not_found") => None,
+            Err(error) if problem_code(&error) == Some(ProblemCode::NotFound) => None,
             found => Some(found?).filter(|session| self.is_own(session)),
         };
         found

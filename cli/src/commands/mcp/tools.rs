@@ -19,7 +19,7 @@ use serde::Deserialize;
 
 use super::{
     Server,
-    bounded::{MAX_BYTES, cut},
+    truncate::{MAX_BYTES, truncate_middle},
 };
 use crate::commands::sessions;
 
@@ -31,7 +31,7 @@ const EVENT_BYTES: usize = 200;
 type Answer = Result<String, String>;
 
 async fn answer(work: impl Future<Output = Result<String>>) -> Answer {
-    work.await.map_err(|error| cut(&format!("{error:#}"), MAX_BYTES))
+    work.await.map_err(|error| truncate_middle(&format!("{error:#}"), MAX_BYTES))
 }
 
 macro_rules! arguments {
@@ -58,7 +58,7 @@ arguments! {
         session: String,
         /// For `sh -c`, in /workspace.
         command: String,
-        /// It is killed after this long. 120 by default, and 3600 at most.
+        /// The command is killed after this long. 120 by default, and 3600 at most.
         timeout_seconds: Option<u32>,
     }
     struct Read {
@@ -80,19 +80,19 @@ arguments! {
     }
     struct Copies {
         session: String,
-        /// One for each copy.
+        /// A name for each copy.
         names: Vec<String>,
     }
     struct Timeline {
         session: String,
-        /// Only these, such as `exec,file` or `connect,http`.
+        /// Only these kinds of event, such as `exec,file` or `connect,http`.
         kinds: Option<String>,
         /// From the last answer, for what follows it.
         cursor: Option<String>,
     }
 }
 
-fn line(session: &Session) -> String {
+fn describe(session: &Session) -> String {
     format!(
         "{} is {}: {}, {}",
         session.name,
@@ -104,24 +104,25 @@ fn line(session: &Session) -> String {
 
 #[tool_router]
 impl Server {
-    /// Start a Linux VM of your own, with passwordless sudo. It reaches only what its owner has allowed.
+    /// Start a Linux VM of your own, with passwordless sudo. The VM reaches only what its owner has
+    /// allowed.
     #[tool]
-    async fn create_session(&self, Parameters(asked): Parameters<Create>) -> Answer {
+    async fn create_session(&self, Parameters(arguments): Parameters<Create>) -> Answer {
         answer(async {
             let mut from = None;
-            if let Some(reference) = asked.snapshot {
+            if let Some(reference) = arguments.snapshot {
                 let snapshot: Snapshot = self.client.get(&["snapshots", &reference]).await?;
                 ensure!(
-                    self.own(&snapshot.session.to_string()).await.is_ok(),
+                    self.own_session_id(&snapshot.session.to_string()).await.is_ok(),
                     "that snapshot is not of a session of yours"
                 );
                 from = Some(snapshot.id.to_string());
             }
-            let [name, template] = [asked.name, asked.template]
+            let [name, template] = [arguments.name, arguments.template]
                 .map(|text| text.map(|text| text.parse::<Name>()).transpose());
             let request =
                 CreateSession { name: name?, template: template?, from, ..self.settings.clone() };
-            Ok(line(&self.client.create_session(&request).await?))
+            Ok(describe(&self.client.create_session(&request).await?))
         })
         .await
     }
@@ -130,11 +131,11 @@ impl Server {
     #[tool(annotations(read_only_hint = true))]
     async fn list_sessions(&self) -> Answer {
         answer(async {
-            let lines: Vec<String> = self.own_sessions().await?.iter().map(line).collect();
+            let lines: Vec<String> = self.own_sessions().await?.iter().map(describe).collect();
             Ok(if lines.is_empty() {
                 "There are none.".to_owned()
             } else {
-                cut(&lines.join("\n"), MAX_BYTES)
+                truncate_middle(&lines.join("\n"), MAX_BYTES)
             })
         })
         .await
@@ -142,17 +143,17 @@ impl Server {
 
     /// Run a shell command, and wait for it. To leave one running, redirect its outputs and end it with `&`.
     #[tool]
-    async fn run_command(&self, Parameters(asked): Parameters<Run>) -> Answer {
+    async fn run_command(&self, Parameters(arguments): Parameters<Run>) -> Answer {
         answer(async {
-            let seconds = asked.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+            let seconds = arguments.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
             ensure!(
                 seconds <= MAX_TIMEOUT_SECONDS,
                 "`timeout_seconds` is at most {MAX_TIMEOUT_SECONDS}. Leave a longer command running with `&`"
             );
-            let argv = ["sh", "-c", &asked.command].map(String::from).into();
+            let argv = ["sh", "-c", &arguments.command].map(String::from).into();
             let request = self
                 .client
-                .request(Method::POST, &["sessions", &self.own(&asked.session).await?, "exec"])
+                .request(Method::POST, &["sessions", &self.own_session_id(&arguments.session).await?, "exec"])
                 .timeout(WAIT_LIMIT);
             let request = request.json(&ExecRequest {
                 argv,
@@ -161,15 +162,16 @@ impl Server {
             });
             let ExecResult { ending, stdout, stderr, truncated } =
                 self.client.fetch(request).await?;
-            let mut text = match ending.timed_out {
-                true => format!("It was killed after {seconds} s."),
-                false => format!("Exit status {}.", ending.exit_code),
-            };
+            let mut text = if ending.timed_out {
+format!("It was killed after {seconds} s.")
+} else {
+format!("Exit status {}.", ending.exit_code)
+};
             for (name, output) in [("stdout", stdout), ("stderr", stderr)]
                 .iter()
                 .filter(|(_, output)| !output.is_empty())
             {
-                text += &format!("\n[{name}]\n{}", cut(output, MAX_BYTES / 2));
+                text += &format!("\n[{name}]\n{}", truncate_middle(output, MAX_BYTES / 2));
             }
             Ok(text
                 + if truncated {
@@ -183,22 +185,21 @@ impl Server {
 
     /// Read a file as text.
     #[tool(annotations(read_only_hint = true))]
-    async fn read_file(&self, Parameters(asked): Parameters<Read>) -> Answer {
+    async fn read_file(&self, Parameters(arguments): Parameters<Read>) -> Answer {
         answer(async {
             let request = self.client.request(
                 Method::GET,
-                &["sessions", &self.own(&asked.session).await?, "files", "content"],
+                &["sessions", &self.own_session_id(&arguments.session).await?, "files", "content"],
             );
-            let (mut response, offset) = (
-                self.client.send(request.query(&[("path", asked.path)])).await?,
-                asked.offset.unwrap_or(0),
-            );
-            let (mut unwanted, mut kept) = (offset, Vec::new());
+            let mut response = self.client.send(request.query(&[("path", arguments.path)])).await?;
+            let offset = arguments.offset.unwrap_or(0);
+            let mut to_skip = offset;
+            let mut kept = Vec::new();
             while kept.len() <= MAX_BYTES
                 && let Some(bytes) = response.chunk().await?
             {
-                kept.extend(bytes.get(unwanted..).unwrap_or_default());
-                unwanted = unwanted.saturating_sub(bytes.len());
+                kept.extend(bytes.get(to_skip..).unwrap_or_default());
+                to_skip = to_skip.saturating_sub(bytes.len());
             }
             if kept.len() <= MAX_BYTES {
                 return Ok(String::from_utf8_lossy(&kept).into_owned());
@@ -220,13 +221,11 @@ impl Server {
         Parameters(Write { session, path, content }): Parameters<Write>,
     ) -> Answer {
         answer(async {
-            let (request, length) = (
-                self.client.request(
-                    Method::PUT,
-                    &["sessions", &self.own(&session).await?, "files", "content"],
-                ),
-                content.len(),
+            let request = self.client.request(
+                Method::PUT,
+                &["sessions", &self.own_session_id(&session).await?, "files", "content"],
             );
+            let length = content.len();
             self.client
                 .send(request.query(&[("path", path)]).body(content))
                 .await
@@ -235,18 +234,22 @@ impl Server {
         .await
     }
 
-    /// Save a session's memory and disk. create_session can start from that.
+    /// Save a session's memory and disk. create_session can start from the snapshot.
     #[tool]
     async fn snapshot_session(
         &self,
         Parameters(Labelled { session, label }): Parameters<Labelled>,
     ) -> Answer {
         answer(async {
-            let (id, request) =
-                (self.own(&session).await?, CreateSnapshot { label: label.parse()? });
+            let id = self.own_session_id(&session).await?;
+            let request = CreateSnapshot { label: label.parse()? };
             let snapshot: Snapshot = self
                 .client
-                .perform(format!("Saving {session}"), &["sessions", &id, "snapshots"], &request)
+                .post_and_wait(
+                    format!("Saving {session}"),
+                    &["sessions", &id, "snapshots"],
+                    &request,
+                )
                 .await?;
             Ok(format!("The snapshot's id is {}", snapshot.id))
         })
@@ -260,15 +263,17 @@ impl Server {
         Parameters(Copies { session, names }): Parameters<Copies>,
     ) -> Answer {
         answer(async {
-            let (id, names) = (
-                self.own(&session).await?,
-                names.iter().map(|name| name.parse()).collect::<Result<_, _>>()?,
-            );
+            let id = self.own_session_id(&session).await?;
+            let names = names.iter().map(|name| name.parse()).collect::<Result<_, _>>()?;
             let forks: Page<Session> = self
                 .client
-                .perform(format!("Forking {session}"), &["sessions", &id, "fork"], &Fork { names })
+                .post_and_wait(
+                    format!("Forking {session}"),
+                    &["sessions", &id, "fork"],
+                    &Fork { names },
+                )
                 .await?;
-            Ok(forks.items.iter().map(line).collect::<Vec<_>>().join("\n"))
+            Ok(forks.items.iter().map(describe).collect::<Vec<_>>().join("\n"))
         })
         .await
     }
@@ -277,7 +282,10 @@ impl Server {
     #[tool(annotations(destructive_hint = true))]
     async fn remove_session(&self, Parameters(Named { session }): Parameters<Named>) -> Answer {
         answer(async {
-            Ok(line(&sessions::delete(&self.client, &self.own(&session).await?, false).await?))
+            Ok(describe(
+                &sessions::delete(&self.client, &self.own_session_id(&session).await?, false)
+                    .await?,
+            ))
         })
         .await
     }
@@ -290,7 +298,7 @@ impl Server {
     ) -> Answer {
         answer(async {
             let query = [
-                ("session", Some(self.own(&session).await?)),
+                ("session", Some(self.own_session_id(&session).await?)),
                 ("kind", kinds),
                 ("cursor", cursor),
                 ("limit", Some(EVENTS_AT_ONCE.into())),
@@ -301,8 +309,9 @@ impl Server {
                 .await?;
             let lines = page.items.iter().map(|event| {
                 let (kind, text) = words::describe(event);
-                let text =
-                    paddock_protocol::text::printable(&cut(&text, EVENT_BYTES).replace('\n', " "));
+                let text = paddock_protocol::text::printable(
+                    &truncate_middle(&text, EVENT_BYTES).replace('\n', " "),
+                );
                 format!("{} {} {kind} {text}\n", event.time.format("%T"), wire_name(&event.source))
             });
             let end = page.next_cursor.as_ref().map_or("[That is all.]".to_owned(), |cursor| {

@@ -60,7 +60,7 @@ pub fn refuse_link_out(path: &Path) -> Result<()> {
     let is_in_checkout = |path: &Path| path.canonicalize().is_ok_and(|it| it.starts_with(&top));
     let is_checkouts_link =
         |part: &Path| part.is_symlink() && part.parent().is_some_and(is_in_checkout);
-    // Without a last slash, which would have the link followed.
+    // The path is rebuilt without a last slash, which would have the link followed.
     let written: PathBuf = std::path::absolute(path)?.components().collect();
     ensure!(
         real.starts_with(&top) || !written.ancestors().any(is_checkouts_link),
@@ -71,7 +71,7 @@ pub fn refuse_link_out(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The paths that differ from the present commit, apart from ignored files and these.
+/// The paths that differ from the present commit, apart from ignored files and `exempt`.
 fn uncommitted_paths(folder: &Path, exempt: &[PathBuf]) -> Result<Vec<String>> {
     let status = [
         "--no-optional-locks",
@@ -89,7 +89,7 @@ fn uncommitted_paths(folder: &Path, exempt: &[PathBuf]) -> Result<Vec<String>> {
 
 /// Makes a commit of these paths as they are now, on top of HEAD. The index and the branch stay as they
 /// are. A ref keeps the commit, since the run's work can only be pulled on top of it.
-fn commit_aside(folder: &Path, paths: &[String], scratch: &Path) -> Result<String> {
+fn commit_detached(folder: &Path, paths: &[String], scratch: &Path) -> Result<String> {
     let with_index = |arguments: &[&str]| {
         let mut command = command(folder, arguments);
         command.env("GIT_INDEX_FILE", scratch.join("index"));
@@ -121,11 +121,12 @@ fn bundle_of(folder: &Path, commit: &str, scratch: &Path) -> Result<File> {
     Ok(File::open(scratch.join("repo.bundle"))?)
 }
 
-/// The present branch. `sends` is asked about any paths that are not committed, apart from `exempt`.
+/// Packs the present branch. `should_send` is asked about any paths that are not committed, apart
+/// from `exempt`.
 pub fn pack(
     folder: &Path,
     exempt: &[PathBuf],
-    sends: impl FnOnce(&[String]) -> Result<bool>,
+    should_send: impl FnOnce(&[String]) -> Result<bool>,
 ) -> Result<Local> {
     let name = folder.display();
     let top = top_folder(folder).with_context(|| format!("{name} is not a git repository"))?;
@@ -144,13 +145,13 @@ pub fn pack(
     let head = head.context("cannot pack the repository. Has it a commit?")?;
     let scratch = tempfile::tempdir()?;
     let paths = uncommitted_paths(folder, exempt)?;
-    let commit = if !paths.is_empty() && sends(&paths)? {
+    let commit = if !paths.is_empty() && should_send(&paths)? {
         if let Some(nested) = paths.iter().find(|path| folder.join(path).join(".git").exists()) {
             bail!(
                 "{nested} is a repository of its own, so its changes cannot be sent. Commit or ignore it, or use `--uncommitted leave`"
             );
         }
-        commit_aside(folder, &paths, scratch.path())?
+        commit_detached(folder, &paths, scratch.path())?
     } else {
         head
     };
@@ -190,8 +191,8 @@ pub fn has_own_commits(branch: &str) -> bool {
         .is_some_and(|id| Some(id) != commit(format!("refs/paddock/{branch}")))
 }
 
-/// Fetches refs of a bundle to branches, all or none. A branch that has only what earlier pulls brought is
-/// replaced. One that the user has added to is not.
+/// Fetches refs of a bundle to branches, all or none. A branch that has only what earlier pulls
+/// brought is replaced. A branch that the user has added to is not.
 pub fn fetch_branches(bundle: &Path, refs: &[(String, String)]) -> Result<()> {
     let here = Path::new(".");
     let refspecs = refs.iter().flat_map(|(source, branch)| {

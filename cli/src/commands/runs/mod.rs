@@ -8,17 +8,15 @@ pub mod settings;
 pub mod start;
 pub mod trust;
 
-use std::{
-    io::{IsTerminal, Write},
-    time::Duration,
-};
+use std::io::{IsTerminal, Write};
 
 use anyhow::Result;
 use chrono::{DateTime, TimeDelta, Utc};
 use clap::Args;
 use paddock_client::{
-    api::{Client, WAIT_LIMIT, is_temporary},
+    api::{Client, WAIT_LIMIT},
     output::{self, Format, Progress},
+    retry,
 };
 use paddock_protocol::{
     Name,
@@ -29,40 +27,28 @@ use reqwest::Method;
 use serde::{Serialize, de::DeserializeOwned};
 
 pub use self::pull::Pull;
-use super::audit::parse_since;
+use super::arguments::parse_since;
 
-const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
-
-/// A run goes on while the server restarts, and so does whoever waits for it.
-async fn patiently<T: DeserializeOwned>(
+/// A run goes on while the server restarts, and so does whoever waits for the run.
+async fn get_with_retries<T: DeserializeOwned>(
     client: &Client,
     path: &[&str],
     query: &impl Serialize,
 ) -> Result<T> {
-    let mut has_said = false;
-    loop {
-        match client.fetch(client.request(Method::GET, path).query(query)).await {
-            Err(error) if is_temporary(&error) => {
-                if !std::mem::replace(&mut has_said, true) {
-                    output::note("paddock: the server is away. Waiting for it");
-                }
-                tokio::time::sleep(RECONNECT_PAUSE).await;
-            }
-            answer => return answer,
-        }
-    }
+    retry::while_server_is_away(|| client.fetch(client.request(Method::GET, path).query(query)))
+        .await
 }
 
-/// Later requests go by its id, so that a new run of the same name does not take over.
+/// Later requests name the run by its id, so that a new run of the same name does not take over.
 async fn find(name: &str) -> Result<(Client, Run)> {
     let client = Client::logged_in()?;
     let run = client.get(&["runs", name]).await?;
     Ok((client, run))
 }
 
-async fn until_ended(client: &Client, mut run: Run) -> Result<Run> {
+async fn wait_until_ended(client: &Client, mut run: Run) -> Result<Run> {
     while run.state != RunState::Ended {
-        run = patiently(client, &["runs", &run.id.to_string()], &[("wait", true)]).await?;
+        run = get_with_retries(client, &["runs", &run.id.to_string()], &[("wait", true)]).await?;
     }
     Ok(run)
 }
@@ -97,12 +83,12 @@ pub async fn show_all(format: Format) -> Result<()> {
     })
 }
 
-/// The status is 0 only if all of them have succeeded.
+/// The status is 0 only if all the runs have succeeded.
 pub async fn wait(names: &[String], format: Format) -> Result<u8> {
     let mut ended = Vec::new();
     for name in names {
         let (client, run) = find(name).await?;
-        ended.push(until_ended(&client, run).await?);
+        ended.push(wait_until_ended(&client, run).await?);
     }
     match &ended[..] {
         [only] => format.show(only, summarise)?,
@@ -136,7 +122,7 @@ pub async fn cancel(name: &str, format: Format) -> Result<()> {
     format.show(
         &Progress::around(
             format!("Stopping {name}, and saving its work"),
-            until_ended(&client, run),
+            wait_until_ended(&client, run),
         )
         .await?,
         summarise,
@@ -145,7 +131,7 @@ pub async fn cancel(name: &str, format: Format) -> Result<()> {
 
 #[derive(Args)]
 pub struct ShowReport {
-    /// Without it, all that are at work or have ended since --since
+    /// [default: all runs that are at work or have ended since --since]
     name: Option<String>,
     /// Such as 18:00, 2d or 2026-03-01 [default: 24h]
     #[arg(long, value_name = "WHEN", value_parser = parse_since, conflicts_with = "name")]
@@ -157,15 +143,18 @@ pub struct ShowReport {
 impl ShowReport {
     pub async fn run(self, format: Format) -> Result<()> {
         let client = Client::logged_in()?;
-        let print = |report: &Report| match self.markdown {
-            true => report.markdown().lines().for_each(output::line),
-            false => print_report(report),
+        let print = |report: &Report| {
+            if self.markdown {
+                report.markdown().lines().for_each(output::line)
+            } else {
+                print_report(report)
+            }
         };
         if let Some(name) = &self.name {
             return format.show(&client.get(&["runs", name, "report"]).await?, print);
         }
-        let (since, mut reports) =
-            (self.since.unwrap_or(Utc::now() - TimeDelta::days(1)), Vec::<Report>::new());
+        let since = self.since.unwrap_or(Utc::now() - TimeDelta::days(1));
+        let mut reports = Vec::<Report>::new();
         for run in client.all::<Run>(&["runs"], &[("since", since)]).await?.iter().rev() {
             reports.push(client.get(&["runs", &run.id.to_string(), "report"]).await?);
         }
@@ -227,19 +216,20 @@ pub struct Logs {
 impl Logs {
     pub async fn run(self, format: Format) -> Result<()> {
         let (client, run) = find(&self.name).await?;
-        let (mut cursor, mut reader) =
-            (Some(0), transcript::Reader::new(self.raw || run.agent.is_none()));
+        let mut cursor = Some(0);
+        let mut reader = transcript::Reader::new(self.raw || run.agent.is_none());
         while let Some(from) = cursor {
             let query = [("cursor", from.to_string()), ("follow", self.follow.to_string())];
             let RunLog { text, next_cursor } =
-                patiently(&client, &["runs", &run.id.to_string(), "log"], &query).await?;
+                get_with_retries(&client, &["runs", &run.id.to_string(), "log"], &query).await?;
             cursor = next_cursor.filter(|_| self.follow || !text.is_empty());
             let mut entries = reader.feed(&text);
             entries.extend(if cursor.is_none() { reader.finish() } else { Vec::new() });
             for entry in entries {
-                match format.json {
-                    true => output::json_line(&serde_json::to_string(&entry)?),
-                    false => entry.to_string().split('\n').for_each(output::code_line),
+                if format.json {
+                    output::json_line(&serde_json::to_string(&entry)?)
+                } else {
+                    entry.to_string().split('\n').for_each(output::code_line)
                 }
             }
         }
@@ -247,7 +237,7 @@ impl Logs {
     }
 }
 
-/// Exact, for `git apply`, unless it goes to a terminal.
+/// Prints the patch exactly, for `git apply`, unless it goes to a terminal.
 pub async fn diff(name: &str) -> Result<()> {
     let (client, run) = find(name).await?;
     note_staleness(&run);
@@ -272,19 +262,17 @@ pub struct PullRequest {
     /// [default: the first line of the prompt]
     #[arg(long)]
     title: Option<String>,
-    /// Needed only if several go to the repository
+    /// Needed only if several secrets go to the repository
     #[arg(long)]
     secret: Option<Name>,
 }
 
 impl PullRequest {
     pub async fn run(self, format: Format) -> Result<()> {
-        let (request, title) = (
-            OpenPullRequest { title: self.title, secret: self.secret },
-            format!("Pushing {}", self.name),
-        );
+        let request = OpenPullRequest { title: self.title, secret: self.secret };
+        let title = format!("Pushing {}", self.name);
         let run: Run = Client::logged_in()?
-            .perform(title, &["runs", &self.name, "pull-request"], &request)
+            .post_and_wait(title, &["runs", &self.name, "pull-request"], &request)
             .await?;
         format.show(&run, |run| output::line(run.pull_request.as_deref().unwrap_or_default()))
     }

@@ -3,13 +3,16 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::Result;
-use chrono::{DateTime, Local, NaiveTime, TimeDelta, Utc};
+use chrono::{DateTime, Utc};
 use clap::{Args, ValueEnum};
 use paddock_protocol::api::RunLimits;
 use serde::{Deserialize, Serialize};
 
 use super::git;
-use crate::commands::{parse_duration, read_text, whole_seconds};
+use crate::commands::{
+    arguments::{parse_duration, parse_until, whole_seconds},
+    input::read_text,
+};
 
 #[derive(Args)]
 pub struct Prompt {
@@ -22,22 +25,22 @@ pub struct Prompt {
 
 #[derive(Args)]
 pub struct Limits {
-    /// The most that it may spend on models, over all its attempts
+    /// The most that the run may spend on models, over all its attempts
     #[arg(long, value_name = "USD", value_parser = parse_dollars)]
     budget: Option<f64>,
-    /// Stop it at this time, such as 07:00
+    /// Stop the run at this time, such as 07:00
     #[arg(long, value_name = "TIME", value_parser = parse_until)]
     until: Option<DateTime<Utc>>,
-    /// Stop it after this long [default: 8h]
+    /// Stop the run after this long [default: 8h]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, conflicts_with = "until")]
     timeout: Option<Duration>,
-    /// Stop it after this long with no output and no model call [default: 30m]
+    /// Stop the run after this long with no output and no model call [default: 30m]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     stall: Option<Duration>,
     /// [default: 1h]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     check_timeout: Option<Duration>,
-    /// Save its work this often [default: 5m]
+    /// Save the run's work this often [default: 5m]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     save_every: Option<Duration>,
 }
@@ -84,23 +87,4 @@ fn parse_dollars(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|amount: &f64| amount.is_finite())
         .ok_or("write dollars, such as 20 or 2.50")
-}
-
-/// A time of day is the next one to come, in the client's time zone.
-pub fn parse_until(text: &str) -> Result<DateTime<Utc>, &'static str> {
-    let (text, now) = (text.trim(), Local::now());
-    let clock = || {
-        let time = text.parse::<NaiveTime>().ok()?;
-        let naive =
-            if time > now.time() { now.date_naive() } else { now.date_naive().succ_opt()? }
-                .and_time(time);
-        // That hour may not exist, on the night when the clocks go forward.
-        [naive, naive + TimeDelta::hours(1)]
-            .iter()
-            .find_map(|naive| naive.and_local_timezone(Local).earliest())
-    };
-    clock()
-        .or_else(|| text.parse().ok())
-        .map(|until| until.to_utc())
-        .ok_or("write a time such as 07:00, or one in RFC 3339")
 }

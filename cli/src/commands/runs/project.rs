@@ -1,5 +1,5 @@
-//! `paddock.toml`. The file comes with a repository, so a stranger may have written it. It is read
-//! here, and never in a guest.
+//! `paddock.toml`. The file comes with a repository, so a stranger may have written it. The file is
+//! read here, and never in a guest.
 
 use std::{
     collections::BTreeMap,
@@ -18,21 +18,21 @@ use paddock_protocol::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{
-    git,
-    options::{Uncommitted, parse_until},
+use super::{git, options::Uncommitted};
+use crate::commands::{
+    arguments::{parse_duration, parse_until, whole_seconds},
+    input::read_text,
 };
-use crate::commands::{parse_duration, read_text, whole_seconds};
 
 pub const FILE: &str = "paddock.toml";
 
 // What a run gets by default. A file may ask for this much without being trusted.
-const FREE_CPUS: u32 = 2;
-const FREE_MEMORY: Mebibytes = Mebibytes::gib(2);
-const FREE_DISK: Mebibytes = Mebibytes::gib(10);
-const FREE_TIMEOUT: Duration = Duration::from_hours(8);
-const FREE_STALL: Duration = Duration::from_mins(30);
-const FREE_CHECK_TIMEOUT: Duration = Duration::from_hours(1);
+const DEFAULT_CPUS: u32 = 2;
+const DEFAULT_MEMORY: Mebibytes = Mebibytes::gib(2);
+const DEFAULT_DISK: Mebibytes = Mebibytes::gib(10);
+const DEFAULT_TIMEOUT: Duration = Duration::from_hours(8);
+const DEFAULT_STALL: Duration = Duration::from_mins(30);
+const DEFAULT_CHECK_TIMEOUT: Duration = Duration::from_hours(1);
 
 /// A `paddock.toml`, with all that it refers to. Each file is read once, so what a person has
 /// trusted is what a run gets.
@@ -49,7 +49,7 @@ pub struct Project {
     policy: Option<(PolicyChoice, toml::Table)>,
 }
 
-/// Flags win over these, and add to the lists.
+/// The keys of the file. Flags win over these keys, and add to the lists.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Keys {
@@ -99,9 +99,10 @@ impl Source {
     /// A relative path starts at `base`.
     pub fn new(text: &str, base: &Path) -> Self {
         let path = base.join(text.trim());
-        match text.trim().starts_with(['.', '/']) || path.is_dir() {
-            true => Self::Folder(path),
-            false => Self::Address(text.to_owned()),
+        if text.trim().starts_with(['.', '/']) || path.is_dir() {
+            Self::Folder(path)
+        } else {
+            Self::Address(text.to_owned())
         }
     }
 }
@@ -180,14 +181,14 @@ impl Project {
     /// For a run on another repository: only the keys without which the run could do more.
     pub fn into_restrictions(self) -> Self {
         let Keys { deny, budget, timeout, .. } = self.keys;
-        let timeout = timeout.filter(|text| !exceeds(text, FREE_TIMEOUT));
+        let timeout = timeout.filter(|text| !exceeds(text, DEFAULT_TIMEOUT));
         Self { keys: Keys { deny, budget, timeout, ..Keys::default() }, ..Self::default() }
     }
 
     /// Every key is named here, so that a new one does not compile until it has been classified.
     pub fn grants(&self) -> Result<Grants> {
         let Keys {
-            // These act only inside the guest, where the repository's own code runs anyway.
+            // These keys act only inside the guest, where the repository's own code runs anyway.
             base: _,
             setup: _,
             check: _,
@@ -222,7 +223,7 @@ impl Project {
         } = &self.keys;
         let mut grants = Grants::default();
 
-        // These grant access.
+        // These keys grant access.
         grants.add("team", team);
         grants.add("secrets", secrets);
         grants.add("check_secrets", check_secrets);
@@ -235,25 +236,27 @@ impl Project {
             grants.add(&format!("policy.{key}"), value);
         }
 
-        // These spend.
+        // These keys spend.
         grants.add("agent", agent);
         grants.add("model", model);
         RunLimits::check_budget(*budget).map_err(|why| anyhow!("`budget` in {FILE}: {why}"))?;
         grants.add("budget", budget);
         grants.add("until", until);
-        for (key, text, free) in [
-            ("timeout", timeout, FREE_TIMEOUT),
-            ("stall", stall, FREE_STALL),
-            ("check_timeout", check_timeout, FREE_CHECK_TIMEOUT),
+        for (key, text, default) in [
+            ("timeout", timeout, DEFAULT_TIMEOUT),
+            ("stall", stall, DEFAULT_STALL),
+            ("check_timeout", check_timeout, DEFAULT_CHECK_TIMEOUT),
         ] {
-            grants.add(key, text.as_ref().filter(|text| exceeds(text, free)));
+            grants.add(key, text.as_ref().filter(|text| exceeds(text, default)));
         }
-        grants.add("cpus", cpus.filter(|cpus| *cpus > FREE_CPUS));
-        for (key, size, free) in [("memory", memory, FREE_MEMORY), ("disk", disk, FREE_DISK)] {
-            grants.add(key, size.filter(|size| *size > free).map(|size| size.to_string()));
+        grants.add("cpus", cpus.filter(|cpus| *cpus > DEFAULT_CPUS));
+        for (key, size, default) in
+            [("memory", memory, DEFAULT_MEMORY), ("disk", disk, DEFAULT_DISK)]
+        {
+            grants.add(key, size.filter(|size| *size > default).map(|size| size.to_string()));
         }
 
-        // These send the guest something other than the checkout itself.
+        // These keys send the guest something other than the checkout itself.
         let is_checkout = matches!(self.source()?, Some(Source::Folder(it)) if it == self.folder);
         let is_built_in = |name: &Name| [BASE, DEV].contains(&name.as_str());
         grants.add("repo", repo.as_ref().filter(|_| !is_checkout));
@@ -312,7 +315,8 @@ impl Project {
     }
 }
 
-/// A file whose path the repository chose. A link can make that any file of this machine.
+/// A file whose path the repository chose. A link can make that path lead to any file of this
+/// machine.
 struct ReferredFile {
     path: PathBuf,
     is_outside: bool,
@@ -339,7 +343,7 @@ impl ReferredFile {
     }
 }
 
-/// As for `--policy`, what could be a name is one.
+/// As for `--policy`, text that is a valid name names a policy.
 fn read_policy(checkout: &Path, text: &str) -> Result<(PolicyChoice, toml::Table)> {
     if let Ok(name) = text.parse() {
         return Ok((PolicyChoice::Named(name), toml::Table::new()));
@@ -354,7 +358,8 @@ fn exceeds(duration: &str, limit: Duration) -> bool {
     parse_duration(duration).is_ok_and(|duration| duration > limit)
 }
 
-/// The same for every way of writing a repository's address, over HTTPS or SSH.
+/// A repository's identity, which is the same for every way of writing a repository's address, over
+/// HTTPS or SSH.
 fn identity(address: &str) -> Option<Repo> {
     let address = address.trim();
     let url = match (address.contains("://"), address.split_once(':')) {

@@ -19,7 +19,7 @@ use super::{find, git, note_staleness};
 #[derive(Args)]
 pub struct Pull {
     name: String,
-    /// Save the git bundle instead. It also has any other branches, and the stash
+    /// Save the git bundle instead. The bundle also has any other branches, and the stash
     #[arg(long, value_name = "FILE")]
     bundle: Option<PathBuf>,
 }
@@ -63,7 +63,7 @@ async fn download(client: &Client, run: &Run, earlier: bool, file: &Path) -> Res
     client.download(request.query(&[("earlier", earlier)]), file).await
 }
 
-/// Returns the branches that it has brought, the result first.
+/// Returns the branches that were fetched, the result first.
 async fn fetch(client: &Client, run: &Run, earlier: bool) -> Result<Vec<String>> {
     let folder = tempfile::tempdir()?;
     let bundle = folder.path().join("work.bundle");

@@ -14,7 +14,10 @@ use paddock_protocol::{
     secret::SecretValue,
 };
 
-use crate::commands::{InTeam, read_secret, read_text};
+use crate::commands::{
+    InTeam,
+    input::{read_secret, read_text},
+};
 
 #[derive(Subcommand)]
 pub enum ProfileCommand {
@@ -32,7 +35,7 @@ pub enum ProfileCommand {
 pub enum PricesCommand {
     /// Print the price table, to edit it
     Show,
-    /// Replace it, for runs that start from now on
+    /// Replace the price table, for runs that start from now on
     Set { file: PathBuf },
     /// Go back to the one that is built in
     Rm,
@@ -106,10 +109,16 @@ impl InTeam<PricesCommand> {
 impl InTeam<WebhookCommand> {
     pub async fn run(self, format: Format) -> Result<()> {
         let (client, command) = self.open()?;
-        let wanted = if let WebhookCommand::Show { name: it } = &command {
-            Some(it.to_string())
-        } else {
-            None
+        let list = async || client.all::<Webhook>(&["webhooks"], &()).await;
+        let headings = ["NAME", "TO", "FORMAT", "PENDING", "LAST ERROR"];
+        let row = |webhook: &Webhook| {
+            [
+                webhook.name.clone(),
+                webhook.destination.clone(),
+                wire_name(&webhook.format),
+                webhook.pending.to_string(),
+                webhook.error.clone().unwrap_or_default(),
+            ]
         };
         match command {
             WebhookCommand::Set { name, url, slack } => {
@@ -123,20 +132,10 @@ impl InTeam<WebhookCommand> {
                     output::line(it.signing_secret.as_deref().unwrap_or_default())
                 })
             }
-            WebhookCommand::Ls | WebhookCommand::Show { .. } => format.list_or_one(
-                wanted,
-                &client.all(&["webhooks"], &()).await?,
-                ["NAME", "TO", "FORMAT", "PENDING", "LAST ERROR"],
-                |it: &Webhook| {
-                    [
-                        it.name.clone(),
-                        it.destination.clone(),
-                        wire_name(&it.format),
-                        it.pending.to_string(),
-                        it.error.clone().unwrap_or_default(),
-                    ]
-                },
-            ),
+            WebhookCommand::Ls => format.list(&list().await?, headings, row),
+            WebhookCommand::Show { name } => {
+                format.find(name.as_str(), &list().await?, headings, row)
+            }
             WebhookCommand::Rm { name } => client.delete(&["webhooks", name.as_str()]).await,
         }
     }

@@ -1,4 +1,5 @@
-//! `run` and `continue`. They return once the run is seen to work, so that it fails before the laptop closes.
+//! `run` and `continue`. Both commands return once the run is seen to work, so that a run which
+//! cannot start fails before the laptop closes.
 
 use std::{
     io::IsTerminal,
@@ -20,15 +21,14 @@ use paddock_protocol::{
 use reqwest::Method;
 
 use super::{
-    git,
+    get_with_retries, git,
     options::{Limits, Prompt, Uncommitted},
-    patiently,
     project::{self, Project, Source},
     trust,
 };
 use crate::commands::{sessions::Create, templates::uploads::upload};
 
-const QUEUE_PATIENCE: Duration = Duration::from_secs(5);
+const QUEUE_WAIT_LIMIT: Duration = Duration::from_secs(5);
 const NAMED_PATHS: usize = 10;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -55,10 +55,11 @@ pub struct Start {
     /// A shell command to run before the agent
     #[arg(long, value_name = "CMD")]
     setup: Option<String>,
-    /// A shell command that says whether the work is good. It runs in a fresh session, with no secrets
+    /// A shell command that says whether the work is good. The check runs in a fresh session, with
+    /// no secrets
     #[arg(long, value_name = "CMD")]
     check: Option<String>,
-    /// Grant a secret to the check. The agent's code runs there, and can use it
+    /// Grant a secret to the check. The agent's code runs there, and can use the secret
     #[arg(long, value_name = "NAME")]
     check_secret: Vec<Name>,
     /// Count these paths as tests too: the check must also pass with them as the base has them
@@ -77,7 +78,7 @@ pub struct Start {
     detach: bool,
     #[command(flatten, next_help_heading = "The session")]
     session: Create,
-    /// Run this instead of an agent
+    /// Run this command instead of an agent
     #[arg(last = true, value_name = "CMD", help_heading = None)]
     command: Vec<String>,
 }
@@ -96,7 +97,7 @@ impl Start {
         let prompt_file = self.prompt.file().and_then(|file| file.canonicalize().ok());
         let file = project.keys;
         let mut request = StartRun {
-            // A prepared snapshot has had the file's.
+            // A prepared snapshot has had the file's set-up.
             setup: self.setup.or(file.setup.filter(|_| session.from.is_none())),
             session,
             repo: None,
@@ -126,7 +127,8 @@ impl Start {
         let post = client
             .request(Method::POST, &["runs"])
             .header("idempotency-key", uuid::Uuid::new_v4().to_string());
-        see_off(&client, client.fetch(post.json(&request)).await?, self.detach, format).await
+        wait_until_under_way(&client, client.fetch(post.json(&request)).await?, self.detach, format)
+            .await
     }
 }
 
@@ -157,7 +159,7 @@ async fn send_folder(
         request.base.is_none(),
         "a folder's present branch is what is sent. Check the base out, or give the repository's address"
     );
-    // These two say what the run is to do, and are not what it works on.
+    // These two files say what the run is to do, and are not what it works on.
     let project_file = folder.canonicalize().ok().map(|top| top.join(project::FILE));
     let exempt = Vec::from_iter(prompt_file.into_iter().chain(project_file));
     let local = git::pack(folder, &exempt, |paths| {
@@ -197,7 +199,7 @@ pub struct Continue {
     prompt: Prompt,
     #[command(flatten)]
     limits: Limits,
-    /// Return as soon as it is accepted
+    /// Return as soon as the attempt is accepted
     #[arg(long, short)]
     detach: bool,
 }
@@ -207,7 +209,7 @@ impl Continue {
         let request = ContinueRun { prompt: self.prompt.read()?, limits: self.limits.into() };
         request.check().map_err(Error::msg)?;
         let client = Client::logged_in()?;
-        see_off(
+        wait_until_under_way(
             &client,
             client.post(&["runs", &self.name, "continue"], &request).await?,
             self.detach,
@@ -217,20 +219,26 @@ impl Continue {
     }
 }
 
-async fn see_off(client: &Client, mut run: Run, detach: bool, format: Format) -> Result<()> {
-    let (id, name) = (run.id.to_string(), run.name.clone());
+async fn wait_until_under_way(
+    client: &Client,
+    mut run: Run,
+    detach: bool,
+    format: Format,
+) -> Result<()> {
+    let id = run.id.to_string();
+    let name = run.name.clone();
     if !detach {
         let mut progress = Progress::start(format!("Starting {name}"));
         let mut queued_since = None;
         let mut is_stuck_in_queue = |run: &Run| {
             run.state == RunState::Queued
-                && queued_since.get_or_insert_with(Instant::now).elapsed() > QUEUE_PATIENCE
+                && queued_since.get_or_insert_with(Instant::now).elapsed() > QUEUE_WAIT_LIMIT
         };
-        let is_held_up = |run: &Run| run.state < RunState::Running && run.reason.is_some();
+        let is_blocked = |run: &Run| run.state < RunState::Running && run.reason.is_some();
         while !run.under_way
             && run.state != RunState::Ended
             && !is_stuck_in_queue(&run)
-            && !is_held_up(&run)
+            && !is_blocked(&run)
         {
             progress.detail(match run.state {
                 RunState::Installing => "installing the agent, once",
@@ -241,7 +249,7 @@ async fn see_off(client: &Client, mut run: Run, detach: bool, format: Format) ->
                 _ => "it has stopped, and is being saved",
             });
             tokio::time::sleep(PROGRESS_INTERVAL).await;
-            run = patiently(client, &["runs", &id], &()).await?;
+            run = get_with_retries(client, &["runs", &id], &()).await?;
         }
         let reason = run.reason.as_deref().unwrap_or("other runs are ahead of it");
         if run.outcome.is_some_and(|outcome| outcome != RunOutcome::Succeeded) && !run.under_way {

@@ -18,7 +18,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::project::{FILE, Grants, Project};
-use crate::commands::confirm;
+use crate::commands::input::confirm;
 
 #[derive(Args)]
 pub struct Trust {
@@ -33,7 +33,8 @@ pub struct Trust {
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Record {
     folder: String,
-    /// Covers the origin too, so that another repository in the same folder inherits nothing.
+    /// The digest covers the origin too, so that another repository in the same folder inherits
+    /// nothing.
     digest: String,
 }
 
@@ -74,9 +75,10 @@ impl Trust {
         format.show(&json!({"file": file, "trusted": true, "grants": grants}), |_| {
             lines(&grants).for_each(|line| output::line(&line))
         })?;
-        output::note(&match grants.0.is_empty() {
-            true => format!("{file} grants nothing, so it needs no trust."),
-            false => format!("{file} is trusted, until one of these keys changes."),
+        output::note(&if grants.0.is_empty() {
+            format!("{file} grants nothing, so it needs no trust.")
+        } else {
+            format!("{file} is trusted, until one of these keys changes.")
         });
         Ok(())
     }
@@ -96,7 +98,7 @@ pub fn require(project: &Project) -> Result<()> {
         Ok(Some(_)) => "has changed since you trusted it",
         Ok(None) | Err(_) => "is not trusted yet",
     };
-    output::note(&format!("{} {why}. It grants, spends or sends:", project.path().display()));
+    output::note(&format!("{} {why}. It grants, spends or should_send:", project.path().display()));
     lines(&grants).for_each(|line| output::note(&format!("  {line}")));
     if !(std::io::stdin().is_terminal() && std::io::stderr().is_terminal()) {
         bail!("nothing was started. To accept these keys of {FILE}, run `paddock trust`");

@@ -3,12 +3,13 @@
 use std::{fs, path::PathBuf};
 
 use anyhow::Result;
-use base64::{Engine, prelude::BASE64_STANDARD};
 use clap::Args;
+use docker_credential::DockerCredential;
 use paddock_client::saved;
 use paddock_protocol::{ImageReference, api::RegistryLogin, config};
+use serde_json::{Value, json};
 
-use crate::commands::read_secret;
+use crate::commands::input::read_secret;
 
 #[derive(Args)]
 pub struct Login {
@@ -33,14 +34,38 @@ fn saved_by_docker(image: &str) -> Option<RegistryLogin> {
     let folder = saved::variable("DOCKER_CONFIG")
         .map(PathBuf::from)
         .or(Some(saved::home().ok()?.join(".docker")))?;
-    let saved: serde_json::Value =
-        serde_json::from_str(&config::decode(&fs::read(folder.join("config.json")).ok()?)?).ok()?;
+    find_in_config(&fs::read(folder.join("config.json")).ok()?, image)
+}
+
+fn find_in_config(file: &[u8], image: &str) -> Option<RegistryLogin> {
     let ImageReference { registry, .. } = image.parse().ok()?;
-    // Docker has written some of these as URLs.
-    let is_it = |key: &str| key.trim_start_matches("https://").split('/').next() == Some(&registry);
-    let encoded =
-        saved["auths"].as_object()?.iter().find(|(key, _)| is_it(key))?.1["auth"].as_str()?;
-    let pair = String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok()?;
-    let (user, password) = pair.split_once(':')?;
-    Some(RegistryLogin { user: user.to_owned(), password: password.to_owned() })
+    let saved: Value = serde_json::from_str(&config::decode(file)?).ok()?;
+    // The library would run any credential helper that the other keys name.
+    let logins = json!({ "auths": saved["auths"] }).to_string();
+    match docker_credential::get_credential_from_reader(logins.as_bytes(), &registry).ok()? {
+        DockerCredential::UsernamePassword(user, password) => {
+            Some(RegistryLogin { user, password })
+        }
+        DockerCredential::IdentityToken(_) => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_image_gets_only_its_own_registrys_saved_login_and_no_helper_is_asked() {
+        let file = json!({
+            "auths": {
+                "https://index.docker.io/v1/": { "auth": "aHViOnB3" },
+                "r.test:5000": { "auth": "Y2k6cHc=" },
+            },
+            "credHelpers": { "r.test:5000": "missing" },
+        });
+        let user = |image| Some(find_in_config(file.to_string().as_bytes(), image)?.user);
+        assert_eq!(user("alpine").as_deref(), Some("hub"));
+        assert_eq!(user("r.test:5000/web").as_deref(), Some("ci"));
+        assert_eq!(user("r.test/web"), None);
+    }
 }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use clap::Subcommand;
 use paddock_client::{
-    api::{Client, Expect},
+    api::{Client, Precondition},
     output::{self, Format},
     saved,
 };
@@ -38,7 +38,7 @@ pub enum TemplateCommand {
         #[command(flatten)]
         login: Login,
     },
-    /// Pull its image and run every step again, for updates. Its sessions are not touched
+    /// Pull a template's image and run every step again, for updates. Its sessions are not touched
     Rebuild {
         name: Name,
         #[command(flatten)]
@@ -59,8 +59,8 @@ impl InTeam<TemplateCommand> {
         let (client, command) = self.open()?;
         let headings = ["NAME", "FROM", "BUILT", "LAST BUILD"];
         let get = async |name: &Name| client.get::<Template>(&["templates", name.as_str()]).await;
-        let expect =
-            Expect::nothing_if(matches!(command, TemplateCommand::Build { new: true, .. }));
+        let precondition =
+            Precondition::absent_if(matches!(command, TemplateCommand::Build { new: true, .. }));
         let (name, request) = match command {
             TemplateCommand::Ls => {
                 return format.list(&client.all(&["templates"], &()).await?, headings, row);
@@ -99,7 +99,8 @@ impl InTeam<TemplateCommand> {
                 (name, StartBuild { definition: Some(definition), no_cache, registry_login })
             }
         };
-        let post = client.request_if(expect, Method::POST, &["templates", name.as_str(), "builds"]);
+        let post =
+            client.request_if(precondition, Method::POST, &["templates", name.as_str(), "builds"]);
         let build = client.fetch(post.json(&request)).await?;
         follow(&client, &build, output::note).await?;
         format.show(&get(&name).await?, |template| output::line(&template.name))
@@ -119,9 +120,11 @@ fn row(template: &Template) -> [String; 4] {
     ]
 }
 
-/// Fails if the build does.
+/// Prints a build's log until the build ends, and fails if the build does.
 async fn follow(client: &Client, build: &Build, print: fn(&str)) -> Result<()> {
-    let (id, mut cursor, mut unfinished) = (build.id.to_string(), None, String::new());
+    let id = build.id.to_string();
+    let mut cursor = None;
+    let mut unfinished = String::new();
     loop {
         let request =
             client.request(Method::GET, &["builds", &id, "log"]).query(&[("cursor", cursor)]);
@@ -130,7 +133,7 @@ async fn follow(client: &Client, build: &Build, print: fn(&str)) -> Result<()> {
         let whole = unfinished.rfind('\n').filter(|_| next_cursor.is_some()).map(|end| end + 1);
         let whole = whole.unwrap_or(if next_cursor.is_some() { 0 } else { unfinished.len() });
         for line in unfinished.drain(..whole).as_str().lines() {
-            // What a progress bar ended as.
+            // A progress bar redraws its line, and only its last state is shown.
             print(
                 &line
                     .trim_end_matches('\r')

@@ -19,7 +19,7 @@ use reqwest::Method;
 
 pub async fn send(client: &Client, definition: &mut Definition, folder: &Path) -> Result<()> {
     if let Some(name) = &definition.archive {
-        definition.upload = Some(upload(client, name, unzipped(&folder.join(name))).await?);
+        definition.upload = Some(upload(client, name, decompressed(&folder.join(name))).await?);
     }
     for step in &mut definition.steps {
         if let (Some(name), Some(to)) = (&step.copy, &step.to) {
@@ -41,8 +41,8 @@ pub async fn upload(client: &Client, name: &str, file: io::Result<File>) -> Resu
     Ok(digest)
 }
 
-/// The server needs to seek in it.
-fn unzipped(path: &Path) -> io::Result<File> {
+/// The server needs to seek in an archive, so a compressed archive is sent decompressed.
+fn decompressed(path: &Path) -> io::Result<File> {
     let mut file = BufReader::new(File::open(path)?);
     if !file.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
         return Ok(file.into_inner());

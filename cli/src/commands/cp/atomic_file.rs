@@ -11,14 +11,14 @@ use tempfile::TempPath;
 
 const PREFIX: &str = ".paddock-download-";
 
-pub struct Draft {
+pub struct AtomicFile {
     pub file: File,
     target: PathBuf,
     /// Linux can make a file with no name, of which even a killed copy leaves nothing.
     name: Option<TempPath>,
 }
 
-impl Draft {
+impl AtomicFile {
     /// The umask applies to `mode`.
     pub fn create(target: &Path, mode: u32) -> io::Result<Self> {
         let folder = folder_of(target);
@@ -40,7 +40,8 @@ impl Draft {
     }
 }
 
-/// Has `create` make `target`. If that exists, `create` makes another name, which is renamed over it.
+/// Has `create` make `target`. If `target` exists, `create` makes another name, which is renamed
+/// over it.
 pub fn replace(target: &Path, create: impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
     match create(target) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
