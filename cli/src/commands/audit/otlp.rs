@@ -4,23 +4,24 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use chrono::{DateTime, Utc};
+use opentelemetry_proto::tonic::{
+    collector::logs::v1::ExportLogsServiceRequest,
+    common::v1::{AnyValue, ArrayValue, InstrumentationScope, KeyValue, KeyValueList, any_value},
+    logs::v1::{LogRecord, ResourceLogs, ScopeLogs, SeverityNumber},
+    resource::v1::Resource,
+};
 use paddock_client::{output, retry, saved::variable};
 use paddock_protocol::event::words;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use url::Url;
 
-const INFO: u8 = 9;
-const WARN: u8 = 13;
 /// Collectors refuse large requests.
 const EVENTS_PER_REQUEST: usize = 100;
 
 /// With `should_retry`, waits for a collector that is away.
 pub async fn export(events: &[Value], collector: Option<&Url>, should_retry: bool) -> Result<()> {
     for batch in events.chunks(EVENTS_PER_REQUEST) {
-        let request = json!({"resourceLogs": [{
-            "resource": {"attributes": [{"key": "service.name", "value": {"stringValue": "paddock"}}]},
-            "scopeLogs": [{"scope": {"name": "paddock.audit"}, "logRecords": Vec::from_iter(batch.iter().map(record))}],
-        }]});
+        let request = serde_json::to_value(export_request(batch))?;
         match collector {
             None => output::json_line(&request.to_string()),
             Some(collector) if should_retry => {
@@ -49,38 +50,77 @@ async fn send(collector: &Url, body: &Value) -> Result<()> {
         .context("the collector did not take the events")
 }
 
-fn record(event: &Value) -> Value {
-    let time = event["time"]
-        .as_str()
-        .and_then(|time| time.parse::<DateTime<Utc>>().ok()?.timestamp_nanos_opt());
+fn export_request(events: &[Value]) -> ExportLogsServiceRequest {
+    let service = attribute("service.name".to_owned(), &"paddock".into());
+    let scope = InstrumentationScope { name: "paddock.audit".to_owned(), ..Default::default() };
+    let log_records = events.iter().map(record).collect();
+    let logs = ResourceLogs {
+        resource: Some(Resource { attributes: vec![service], ..Default::default() }),
+        scope_logs: vec![ScopeLogs { scope: Some(scope), log_records, ..Default::default() }],
+        ..Default::default()
+    };
+    ExportLogsServiceRequest { resource_logs: vec![logs] }
+}
+
+/// The event stays JSON, so that a kind which only a newer server knows is exported too.
+fn record(event: &Value) -> LogRecord {
+    let time = event["time"].as_str().and_then(|time| time.parse::<DateTime<Utc>>().ok());
+    let nanoseconds = time.and_then(|time| time.timestamp_nanos_opt()?.try_into().ok());
     let is_notable = event["kind"] == "gap" || event["verdict"] == "denied";
+    let severity = if is_notable { SeverityNumber::Warn } else { SeverityNumber::Info };
     let body = serde_json::from_value(event.clone()).map(|event| words::describe(&event).1);
-    json!({
-        "timeUnixNano": time.unwrap_or(0).to_string(),
-        "severityNumber": if is_notable { WARN } else { INFO },
-        "eventName": format!("paddock.{}", event["kind"].as_str().unwrap_or_default()),
-        "body": {"stringValue": body.unwrap_or_default()},
-        "attributes": event.as_object().map(|fields| attributes("paddock.", fields)),
-    })
+    LogRecord {
+        time_unix_nano: nanoseconds.unwrap_or(0),
+        severity_number: severity.into(),
+        event_name: format!("paddock.{}", event["kind"].as_str().unwrap_or_default()),
+        body: Some(convert(&body.unwrap_or_default().into())),
+        attributes: event.as_object().map_or(Vec::new(), |fields| attributes("paddock.", fields)),
+        ..Default::default()
+    }
 }
 
-fn attributes(prefix: &str, fields: &Map<String, Value>) -> Vec<Value> {
+fn attributes(prefix: &str, fields: &Map<String, Value>) -> Vec<KeyValue> {
     let given = fields.iter().filter(|(_, value)| !value.is_null());
-    given
-        .map(|(name, value)| json!({"key": format!("{prefix}{name}"), "value": any_value(value)}))
-        .collect()
+    given.map(|(name, value)| attribute(format!("{prefix}{name}"), value)).collect()
 }
 
-fn any_value(value: &Value) -> Value {
-    match value {
-        Value::Null => json!({}),
-        Value::Bool(flag) => json!({"boolValue": flag}),
-        Value::Number(number) if number.is_f64() => json!({"doubleValue": number}),
-        Value::Number(number) => json!({"intValue": number.to_string()}),
-        Value::String(text) => json!({"stringValue": text}),
+fn attribute(key: String, value: &Value) -> KeyValue {
+    KeyValue { key, value: Some(convert(value)), ..Default::default() }
+}
+
+fn convert(json: &Value) -> AnyValue {
+    use any_value::Value::{
+        ArrayValue as Array, BoolValue, DoubleValue, IntValue, KvlistValue, StringValue,
+    };
+    let value = match json {
+        Value::Null => None,
+        Value::Bool(flag) => Some(BoolValue(*flag)),
+        Value::Number(number) => number.as_i64().map(IntValue).or(number.as_f64().map(DoubleValue)),
+        Value::String(text) => Some(StringValue(text.clone())),
         Value::Array(items) => {
-            json!({"arrayValue": {"values": Vec::from_iter(items.iter().map(any_value))}})
+            Some(Array(ArrayValue { values: items.iter().map(convert).collect() }))
         }
-        Value::Object(fields) => json!({"kvlistValue": {"values": attributes("", fields)}}),
+        Value::Object(fields) => Some(KvlistValue(KeyValueList { values: attributes("", fields) })),
+    };
+    AnyValue { value }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_event_of_an_unknown_kind_keeps_its_time_and_its_fields() {
+        let event =
+            json!({"kind": "new", "time": "1970-01-01T00:00:01Z", "list": [7, null], "none": null});
+        let record = json!(record(&event));
+        assert_eq!(record["timeUnixNano"], "1000000000");
+        assert_eq!(record["eventName"], "paddock.new");
+        let attributes = record["attributes"].as_array().unwrap();
+        let list = json!({"arrayValue": {"values": [{"intValue": "7"}, {}]}});
+        assert!(attributes.contains(&json!({"key": "paddock.list", "value": list})), "{record}");
+        assert_eq!(attributes.len(), 3);
     }
 }
