@@ -124,7 +124,7 @@ impl Default for Config {
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
         let read = || -> Result<Self> {
-            let mut config: Self = paddock_protocol::config::parse(&std::fs::read(path)?)?;
+            let mut config: Self = paddock_text::config::parse(&std::fs::read(path)?)?;
             ensure!(
                 (0.01..=1000.0).contains(&config.deadline_factor),
                 "`deadline_factor` goes from 0.01 to 1000"

@@ -1,6 +1,6 @@
 //! The ways in which a request to the server fails.
 
-use paddock_protocol::api::{Problem, ProblemCode, from_wire_name};
+use paddock_protocol::api::{Problem, ProblemCode};
 use paddock_trust::tls;
 use reqwest::StatusCode;
 use url::Url;
@@ -43,7 +43,7 @@ impl ApiError {
 /// `None` unless `error` is a problem that the server explained.
 pub fn problem_code(error: &anyhow::Error) -> Option<ProblemCode> {
     match error.downcast_ref()? {
-        ApiError::Problem(problem) => from_wire_name(&problem.code).ok(),
+        ApiError::Problem(problem) => Some(problem.code),
         _ => None,
     }
 }

@@ -9,10 +9,7 @@ use anyhow::{Error, Result};
 use backon::{ConstantBuilder, Retryable};
 use paddock_protocol::api::ProblemCode;
 
-use crate::{
-    error::{ApiError, problem_code},
-    output,
-};
+use crate::{error::ApiError, output};
 
 const BACKOFF: ConstantBuilder =
     ConstantBuilder::new().with_delay(Duration::from_secs(1)).without_max_times();
@@ -20,7 +17,7 @@ const BACKOFF: ConstantBuilder =
 /// Whether the same request may succeed later, once its peer or that peer's database is back.
 pub fn is_transient(error: &Error) -> bool {
     match error.downcast_ref() {
-        Some(ApiError::Problem(_)) => problem_code(error) == Some(ProblemCode::DatabaseUnavailable),
+        Some(ApiError::Problem(problem)) => problem.code == ProblemCode::DatabaseUnavailable,
         Some(
             ApiError::Unreachable { .. }
             | ApiError::UnexpectedStatus { .. }
@@ -54,11 +51,11 @@ mod tests {
     use reqwest::StatusCode;
 
     use super::*;
+    use crate::error::problem_code;
 
     fn problem(code: ProblemCode) -> Error {
         let detail = "the database is away".to_owned();
-        ApiError::Problem(Problem { title: String::new(), status: 503, code: code.into(), detail })
-            .into()
+        ApiError::Problem(Problem { title: String::new(), status: 503, code, detail }).into()
     }
 
     #[test]

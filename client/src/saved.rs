@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use paddock_protocol::config;
+use paddock_text::config;
 use paddock_trust::tls::Fingerprint;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use url::Url;

@@ -8,10 +8,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use paddock_protocol::{
-    api::{AddSshKey, ServerInfo, SshKey, User},
-    config,
-};
+use paddock_protocol::api::{AddSshKey, ServerInfo, SshKey, User};
+use paddock_text::encoding;
 
 use crate::{api::Client, output, saved};
 
@@ -148,7 +146,7 @@ pub async fn add_key(client: &Client, file: &Path) -> Result<SshKey> {
     let read = || {
         let mut bytes = Vec::new();
         File::open(file)?.take(MAX_KEY_BYTES).read_to_end(&mut bytes)?;
-        let text = config::decode(&bytes).context("it is not text")?;
+        let text = encoding::decode(&bytes).context("it is not text")?;
         // The server would refuse a private key too, but by then the key has left this machine.
         ensure!(
             !text.contains("PRIVATE KEY"),

@@ -1,10 +1,11 @@
-//! What a copy of a folder has changed so far, for the message of one that fails.
+//! What a copy of a folder has changed so far. A guest sends this with a copy's failure, and the
+//! server and the CLI report their own copies in the same form.
 
 use std::{fmt, path::Path};
 
 use crate::text::quoted;
 
-/// The server keeps only the start of a guest's complaint, and the cause comes after these.
+/// The server keeps only the start of a guest's complaint, and the cause comes after these names.
 const MAX_NAMED: usize = 3;
 
 #[derive(Default)]

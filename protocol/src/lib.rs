@@ -1,11 +1,11 @@
 //! Everything that crosses a wire between Paddock's parts, and the policy language.
 //!
-//! Nothing here reads a file, sends a packet or asks a database. Values are parsed once, on entry, into
-//! types that cannot hold a bad one.
+//! Nothing here opens a file or a socket, or asks a database. Values are parsed once, on entry,
+//! into types that cannot hold a bad value. People's files, and wording for people, are in
+//! `paddock_text`.
 
-pub mod address;
 pub mod api;
-pub mod config;
+
 pub mod copied;
 pub mod duration;
 pub mod event;
@@ -15,7 +15,7 @@ mod ids;
 mod image_reference;
 mod name;
 pub mod policy;
-pub mod redact;
+
 pub mod run;
 pub mod secret;
 mod size;

@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use crate::policy::{Destination, Rule};
 
-/// Shows as nothing in a log.
+/// A value that never shows in a log.
 #[derive(Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct SecretValue(String);
 
@@ -24,7 +24,8 @@ impl SecretValue {
     /// The access key's id, its secret, and any session token.
     pub fn aws_parts(&self) -> Option<(&str, &str, Option<&str>)> {
         let mut parts = self.0.splitn(3, ':');
-        let (id, secret) = (parts.next()?, parts.next()?);
+        let id = parts.next()?;
+        let secret = parts.next()?;
         let token = parts.next();
         [Some(id), Some(secret), token]
             .iter()
@@ -40,7 +41,7 @@ impl fmt::Debug for SecretValue {
     }
 }
 
-/// By [`Binding::version`].
+/// Values by [`Binding::version`].
 pub type SecretValues = BTreeMap<Uuid, SecretValue>;
 
 /// The only part of a request that a value is put in.
@@ -78,7 +79,8 @@ pub struct Binding {
 }
 
 impl Binding {
-    /// In every placeholder, so that one can be recognised after its grant has ended.
+    /// Part of every placeholder, so that a placeholder can be recognised after its grant has
+    /// ended.
     pub const MARK: &str = "paddockplaceholder";
 
     pub fn covers(&self, destination: &Destination, port: u16) -> bool {

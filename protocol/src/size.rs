@@ -71,7 +71,8 @@ impl<'de> Deserialize<'de> for Mebibytes {
     }
 }
 
-/// How fast a VM may use each of its disks. Its host has limits of its own, and the lower one holds.
+/// How fast a VM may use each of its disks. Its host has limits of its own, and the lower limit
+/// holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct DiskRate {
@@ -107,7 +108,8 @@ impl Resources {
             }
             Ok(())
         }
-        let (low, high) = (Self::SMALLEST, Self::LARGEST);
+        let low = Self::SMALLEST;
+        let high = Self::LARGEST;
         within("cpus", self.cpus, low.cpus, high.cpus)?;
         within("memory", self.memory, low.memory, high.memory)?;
         within("disk", self.disk, low.disk, high.disk)

@@ -13,7 +13,7 @@ use crate::{
 
 pub const BASE: &str = "base";
 pub const DEV: &str = "dev";
-/// An empty disk, which an image is unpacked onto. Users cannot name it.
+/// An empty disk, which an image is unpacked onto. Users cannot name this template.
 pub const BLANK: &str = "blank";
 const MAX_STEPS: usize = 100;
 const MAX_SENSITIVE_PATHS: usize = 64;
@@ -33,8 +33,8 @@ pub struct Definition {
     pub cpus: Option<u32>,
     pub memory: Option<Mebibytes>,
     pub disk: Option<Mebibytes>,
-    /// What the steps may reach, with the keys from `presets` to `push` on top. Sessions inherit none
-    /// of these.
+    /// What the steps may reach, with the keys from `presets` to `push` on top. Sessions inherit
+    /// none of these keys.
     pub policy: Option<Name>,
     pub presets: Vec<Preset>,
     pub allow: Vec<Rule>,
@@ -53,7 +53,7 @@ pub struct Definition {
     pub user: Option<String>,
     /// Boot the image's systemd, with our agent beside it.
     pub systemd: Option<bool>,
-    /// Reads of these are audited, beside the usual ones. A folder ends in `/`.
+    /// Reads of these paths are audited, beside the usual paths. A folder ends in `/`.
     pub sensitive_paths: Vec<String>,
     pub steps: Vec<Step>,
 }
@@ -65,7 +65,7 @@ pub struct Step {
     pub run: Option<String>,
     /// A file or folder, relative to the template's file.
     pub copy: Option<String>,
-    /// Where that goes.
+    /// Where `copy` goes.
     pub to: Option<String>,
     /// The content of `copy`: a tar that is unpacked at `/`.
     pub upload: Option<Digest>,

@@ -1,4 +1,4 @@
-//! Showing text that someone else chose.
+//! Carrying text that someone else chose, in an error or an event.
 
 use std::fmt::Write;
 
@@ -7,7 +7,7 @@ use std::fmt::Write;
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        if c.is_control() || reorders(c) {
+        if c.is_control() || is_bidi_control(c) {
             shown.extend(c.escape_default());
         } else {
             shown.push(c);
@@ -16,7 +16,7 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-pub fn reorders(c: char) -> bool {
+pub fn is_bidi_control(c: char) -> bool {
     matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
@@ -30,20 +30,16 @@ pub fn quoted(text: &str) -> String {
 /// Quotes a word, where a shell would make anything else of it.
 pub fn shell_word(word: &str) -> String {
     let is_plain = |c: char| c.is_alphanumeric() || "-_./:=@%+,".contains(c);
-    match !word.is_empty() && word.chars().all(is_plain) {
-        true => word.to_owned(),
-        false => format!("'{}'", word.replace('\'', r"'\''")),
+    if !word.is_empty() && word.chars().all(is_plain) {
+        word.to_owned()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
     }
 }
 
 /// Whether JSON and Postgres can hold these bytes as they are.
 pub fn is_plain(bytes: &[u8]) -> bool {
     str::from_utf8(bytes).is_ok() && !bytes.contains(&0)
-}
-
-/// How much of a piece of a stream can be decoded now: all but a last character whose rest may be yet to come.
-pub fn decodable_len(bytes: &[u8]) -> usize {
-    bytes.len() - bytes.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len())
 }
 
 /// Writes any bytes reversibly as text: `\\` for a backslash, `\xNN` for NUL and invalid UTF-8.

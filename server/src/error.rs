@@ -6,7 +6,7 @@ use axum::{
     http::{HeaderValue, StatusCode, header},
     response::{IntoResponse, Response},
 };
-use paddock_protocol::api::Problem;
+use paddock_protocol::api::{Problem, ProblemCode, from_wire_name};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -101,7 +101,7 @@ impl Error {
         Problem {
             title,
             status: self.status.as_u16(),
-            code: self.code.to_owned(),
+            code: from_wire_name(self.code).unwrap_or(ProblemCode::Unknown),
             detail: self.detail,
         }
     }

@@ -1,5 +1,6 @@
-//! How one part of Paddock knows that another is genuine: a server by its pinned certificate, and an
-//! audit trail by its signatures.
+//! What the parts of Paddock may trust: a server by its pinned certificate, an audit trail by its
+//! signatures, and an address by its being on the public internet.
 
+pub mod address;
 pub mod chain;
 pub mod tls;

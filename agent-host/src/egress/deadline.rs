@@ -17,7 +17,7 @@ pub fn close_if_late(spec: &mut Spec) {
 }
 
 fn is_late(spec: &Spec) -> bool {
-    spec.run.as_ref().is_some_and(Supervision::is_late)
+    spec.run.as_ref().is_some_and(Supervision::is_past_deadline)
 }
 
 pub async fn enforce(session: Arc<Session>) {

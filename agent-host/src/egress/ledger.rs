@@ -15,7 +15,8 @@ use std::{
     time::Duration,
 };
 
-use paddock_protocol::run::{dollars, money};
+use paddock_protocol::run::dollars;
+use paddock_text::money;
 use tokio::{sync::Notify, time::timeout};
 
 use super::error::Stop;

@@ -34,7 +34,8 @@ impl Rules {
 
     /// Names what needs each request to the destination to be read.
     pub fn reader(&self, destination: &Destination, port: u16) -> Option<String> {
-        self.host_reader(destination, port).or_else(|| self.spec.policy.reader(destination, port))
+        self.host_reader(destination, port)
+            .or_else(|| self.spec.policy.inspection_reason(destination, port))
     }
 
     /// The same, of what the policy does not know of.
@@ -83,7 +84,7 @@ impl Rules {
     pub fn spell(&self, widening: &Widening) -> String {
         let name = self.spec.name.as_str();
         if self.spec.is_builder {
-            format!("add to the template's file: {}", widening.template_key())
+            format!("add to the template's file: {}", paddock_text::template_key(widening))
         } else if self.is_sealed() {
             format!("paddock resume {name}")
         } else {

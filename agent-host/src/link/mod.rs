@@ -150,7 +150,7 @@ impl Link {
 
     async fn enrol(&self, server: &Url) -> Result<()> {
         let from_file = || {
-            paddock_protocol::config::decode(
+            paddock_text::encoding::decode(
                 &std::fs::read(self.enrolment_token_file.as_ref()?).ok()?,
             )
         };

@@ -17,7 +17,7 @@ use nftables::{
     stmt::{Limit, Log, Match, NAT, Operator, Reject, RejectType, Statement},
     types::{NfChainPolicy, NfChainType, NfFamily, NfHook},
 };
-use paddock_protocol::address::SPECIAL_RANGES;
+use paddock_trust::address::SPECIAL_RANGES;
 
 use super::{DNS_PORT, PROXY_PORT, SETUP_LIMIT};
 use crate::{

@@ -123,7 +123,7 @@ impl Sessions {
             return;
         }
         match host.records.save_intent(&desired) {
-            Err(error) if !desired.goal.removes_it() && !workers.contains_key(&session) => {
+            Err(error) if !desired.goal.is_removal() && !workers.contains_key(&session) => {
                 let reason = format!("its host cannot save it: {error:#}");
                 return host.reports.publish(
                     &desired,

@@ -179,7 +179,7 @@ impl Supervisor {
 
     fn trusted_cas(&self) -> Result<String> {
         let read = |path: &PathBuf| {
-            let text = paddock_protocol::config::decode(&fs::read(path)?).unwrap_or_default();
+            let text = paddock_text::encoding::decode(&fs::read(path)?).unwrap_or_default();
             // The whole file goes into every guest.
             ensure!(!text.contains("PRIVATE KEY"), "it holds a private key");
             ensure!(text.contains("-----BEGIN CERTIFICATE-----"), "it holds no PEM certificate");

@@ -45,7 +45,7 @@ impl Guest {
     /// another is started beside it.
     pub(super) async fn greeted(&self) -> (Link<UnixStream>, Hello) {
         let attempt =
-            async || anyhow::Ok(Link::greeted(self.vmm.connect(&self.folder).await?).await?);
+            async || anyhow::Ok(Link::handshake(self.vmm.connect(&self.folder).await?).await?);
         let mut attempts = FuturesUnordered::new();
         let mut patience = 0.01;
         let mut pause = 0.001;

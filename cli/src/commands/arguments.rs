@@ -3,9 +3,28 @@
 use std::time::Duration;
 
 use chrono::{DateTime, Local, NaiveDate, NaiveTime, TimeDelta, Utc};
-use paddock_protocol::api::from_wire_name;
-pub use paddock_protocol::duration::parse as parse_duration;
+use paddock_protocol::{
+    api::from_wire_name,
+    duration::{MAX_SECONDS, TooLong},
+};
 use serde::de::DeserializeOwned;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum DurationError {
+    #[error("write a duration such as 90s, 30m, 2h or 7d")]
+    Malformed,
+    #[error("{TooLong}")]
+    TooLong,
+}
+
+/// Reads a duration such as `90s` or `1h 30m`.
+pub fn parse_duration(text: &str) -> Result<Duration, DurationError> {
+    match humantime::parse_duration(text.trim()) {
+        Ok(duration) if duration <= Duration::from_secs(MAX_SECONDS.into()) => Ok(duration),
+        Ok(_) | Err(humantime::DurationError::NumberOverflow) => Err(DurationError::TooLong),
+        Err(_) => Err(DurationError::Malformed),
+    }
+}
 
 /// One of an enum's names on the wire, in any case.
 pub fn parse_variant<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
@@ -64,7 +83,26 @@ pub fn parse_until(text: &str) -> Result<DateTime<Utc>, &'static str> {
 
 #[cfg(test)]
 mod tests {
+    use paddock_protocol::duration::check_seconds;
+
     use super::*;
+
+    #[test]
+    fn text_and_seconds_have_the_same_limit() {
+        assert_eq!(parse_duration(" 10y "), Ok(Duration::from_secs(MAX_SECONDS.into())));
+        assert_eq!(check_seconds("ttl_seconds", Some(MAX_SECONDS)), Ok(()));
+        for text in ["10y 1s", "4294967296s", "99999999999999d", "99999999999999999999999d"] {
+            assert_eq!(parse_duration(text), Err(DurationError::TooLong), "{text}");
+        }
+        assert!(check_seconds("ttl_seconds", Some(MAX_SECONDS + 1)).is_err());
+    }
+
+    #[test]
+    fn what_is_no_duration_is_refused() {
+        for text in ["", "5", "-1s", "nan", "inf", "1e9s"] {
+            assert_eq!(parse_duration(text), Err(DurationError::Malformed), "{text}");
+        }
+    }
 
     #[test]
     fn since_is_always_in_the_past_or_refused() {

@@ -13,6 +13,7 @@ use paddock_protocol::{
     Name,
     api::{Drain, ExpiringToken, Host, ProblemCode},
 };
+use paddock_text::HostText;
 use reqwest::Method;
 
 use super::input::confirm;

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use paddock_client::output;
-use paddock_protocol::config;
+use paddock_text::{config, encoding};
 
 /// From a hidden prompt, or from standard input if that is no terminal.
 pub fn read_secret(prompt: &str) -> Result<String> {
@@ -18,7 +18,7 @@ pub fn read_secret(prompt: &str) -> Result<String> {
         let mut bytes = Vec::new();
         std::io::stdin().take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
         ensure!(bytes.len() <= MAX_BYTES, "the input is longer than {MAX_BYTES} bytes");
-        config::decode(&bytes).context("the input is not text")?
+        encoding::decode(&bytes).context("the input is not text")?
     };
     ensure!(!text.trim().is_empty(), "nothing was given on standard input or at the prompt");
     Ok(text.trim().to_owned())
@@ -32,10 +32,7 @@ pub fn read_text(path: &Path) -> Result<String> {
         } else {
             Box::new(std::fs::File::open(path)?)
         };
-        let mut bytes = Vec::new();
-        file.take(config::MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() <= config::MAX_BYTES, config::ConfigError::TooLarge);
-        config::decode(&bytes).context(config::ConfigError::Encoding)
+        config::read(file)
     };
     read().with_context(|| format!("cannot read {}", path.display()))
 }

@@ -13,6 +13,7 @@ use paddock_protocol::{
         wire_name,
     },
 };
+use paddock_text::QuotaText;
 use reqwest::Method;
 
 use super::{arguments::parse_variant, sessions::Size};

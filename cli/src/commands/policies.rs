@@ -2,7 +2,6 @@
 
 use std::{
     fs::File,
-    io::Read,
     path::{Path, PathBuf},
 };
 
@@ -17,9 +16,9 @@ use paddock_protocol::{
     api::{
         ChoosePolicy, NamedPolicy, PolicyChoice, PresetRules, RestorePolicy, SetPolicy, wire_name,
     },
-    config,
     policy::{Body, Decision, GitRequest, Policy, PresetGrant, RefChange, Request},
 };
+use paddock_text::config;
 use reqwest::Method;
 use serde_json::{Value, json};
 use url::Url;
@@ -206,11 +205,10 @@ pub fn as_toml(policy: &Value) -> Result<String> {
 
 fn read(file: &Path) -> Result<(String, Policy)> {
     let read = || {
-        let mut bytes = Vec::new();
-        File::open(file)?.take(config::MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-        let policy: Policy = config::parse(&bytes)?;
+        let source = config::read(File::open(file)?)?;
+        let policy: Policy = config::parse(source.as_bytes())?;
         policy.check().map_err(|fault| anyhow!(fault))?;
-        anyhow::Ok((config::decode(&bytes).unwrap_or_default(), policy))
+        anyhow::Ok((source, policy))
     };
     read().with_context(|| format!("cannot use {}", file.display()))
 }

@@ -15,7 +15,7 @@ use crate::{
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct EventFilter {
-    /// A name, `name.team`, or an id. Without it, all that the caller may see.
+    /// A name, `name.team`, or an id. Defaults to all events that the caller may see.
     pub session: Option<String>,
     /// Leave out what a fork's parents did before it.
     pub own: Option<bool>,
@@ -34,7 +34,7 @@ pub struct EventFilter {
     pub path: Option<String>,
     #[param(inline)]
     pub verdict: Option<Verdict>,
-    /// Found in any of its text, in any case.
+    /// Text to find anywhere in an event, in any case.
     pub text: Option<String>,
     /// For lists: order by arrival instead of by time, wait up to 25 seconds for something new, and
     /// always give a `next_cursor`.
@@ -47,7 +47,7 @@ pub struct EventFilter {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Summary {
-    /// The guest's claim. Those that run later come first.
+    /// The guest's claim. Files that run later come first.
     pub files: Vec<ChangedFile>,
     /// The most frequent first.
     pub destinations: Vec<Visited>,
@@ -62,7 +62,7 @@ pub struct ChangedFile {
     pub path: String,
     pub ops: Vec<String>,
     pub count: i64,
-    /// What sort of file it is, if something will run it later.
+    /// The sort of file, if something will run the file later.
     pub runs_later: Option<String>,
 }
 
@@ -87,6 +87,6 @@ pub struct SecretUse {
 pub struct GapCount {
     pub reason: String,
     pub count: i64,
-    /// As far as is known.
+    /// How many events were lost, as far as is known.
     pub lost: Option<i64>,
 }

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 pub struct Diagnostics {
     /// Why a test object could not be written just now.
     pub object_store_error: Option<String>,
-    /// The oldest 100.
+    /// The oldest 100 failures.
     pub job_failures: Vec<JobFailure>,
 }
 

@@ -8,13 +8,13 @@ use utoipa::ToSchema;
 pub struct FileInfo {
     /// Absolute. Bytes that are not UTF-8 become U+FFFD.
     pub path: String,
-    /// Of what it leads to, for a link that leads somewhere.
+    /// For a link that leads somewhere, the kind of its target.
     pub kind: FileKind,
     pub size: u64,
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
-    /// Their names, or else those numbers.
+    /// The owner's name, or else the `uid`. Likewise for `group`.
     pub owner: String,
     pub group: String,
     pub modified_at: DateTime<Utc>,
@@ -49,10 +49,10 @@ pub struct FileChange {
 pub enum Change {
     /// The first line. Every change after it is reported.
     Watching,
-    /// Also by being moved here.
+    /// The file was created, or moved here.
     Created,
     Modified,
-    /// Also by being moved away.
+    /// The file was removed, or moved away.
     Removed,
     /// Changes came too fast, and some were missed.
     Overflow,

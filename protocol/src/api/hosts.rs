@@ -31,13 +31,14 @@ pub struct Host {
     pub id: HostId,
     pub name: String,
     pub online: bool,
-    /// It gets no new sessions, and those that it has are moved away.
+    /// The host gets no new sessions, and those that it has are moved away.
     pub draining: bool,
     pub revoked: bool,
-    /// It cannot enforce all that this server asks. It keeps its sessions, and gets no new ones.
+    /// The host cannot enforce all that this server asks. It keeps its sessions, and gets no new
+    /// ones.
     #[serde(default)]
     pub needs_upgrade: bool,
-    /// What it cannot enforce.
+    /// What the host cannot enforce.
     #[serde(default)]
     pub missing_capabilities: Vec<String>,
     pub last_seen: Option<DateTime<Utc>>,
@@ -47,20 +48,8 @@ pub struct Host {
     pub capacity: Resources,
     pub used: Resources,
     pub sessions: i64,
-    /// Snapshots, templates and volumes that would be lost with it.
+    /// Snapshots, templates and volumes that would be lost with the host.
     pub sole_copies: i64,
-}
-
-impl Host {
-    pub fn status(&self) -> String {
-        let status = match self {
-            Self { revoked: true, .. } => "revoked",
-            Self { online: false, .. } => "offline",
-            Self { draining: true, .. } => "draining",
-            _ => "online",
-        };
-        if self.needs_upgrade { format!("{status}, needs upgrade") } else { status.to_owned() }
-    }
 }
 
 /// The host chooses its id and secret, and saves them first, so that enrolment can be repeated
@@ -82,12 +71,12 @@ pub struct Drain {
 /// What waits for an admin after the database has been restored from a backup.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Restoration {
-    /// The oldest 1,000.
+    /// The oldest 1,000 sessions.
     pub sessions: Vec<HeldSession>,
     pub keys: RestoredKeys,
 }
 
-/// It is paused, with no egress, until it is adopted or deleted.
+/// A session that is paused, with no egress, until it is adopted or deleted.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct HeldSession {
     pub id: SessionId,
@@ -99,7 +88,7 @@ pub struct HeldSession {
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct RestoredKeys {
-    /// Those whose API keys, SSH keys and OIDC sign-ins came from the backup.
+    /// The users whose API keys, SSH keys and OIDC sign-ins came from the backup.
     pub users: Vec<String>,
 }
 

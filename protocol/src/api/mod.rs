@@ -8,6 +8,7 @@ mod people;
 mod policies;
 mod problem;
 mod processes;
+mod run_checks;
 mod runs;
 mod templates;
 mod volumes;
@@ -31,7 +32,7 @@ use crate::{
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Page<T> {
     pub items: Vec<T>,
-    /// Pass as `cursor` for the next page. Null on the last one.
+    /// Pass as `cursor` for the next page. Null on the last page.
     pub next_cursor: Option<String>,
 }
 
@@ -63,11 +64,11 @@ pub struct Session {
     pub template: String,
     #[serde(flatten)]
     pub size: Resources,
-    /// As its host enforces it.
+    /// The policy as the session's host enforces it.
     // Not typed, since a newer server may have keys that `Policy` would refuse.
     #[schema(value_type = Policy)]
     pub policy: serde_json::Value,
-    /// The named policy that it follows.
+    /// The named policy that the session follows.
     pub policy_name: Option<String>,
     pub secrets: Vec<String>,
     /// Each value is empty for a caller who may not enter the session.
@@ -75,18 +76,18 @@ pub struct Session {
     pub labels: BTreeMap<String, String>,
     pub volumes: Vec<VolumeMount>,
     pub disk_rate: DiskRate,
-    /// Where it is, or last was.
+    /// The host where the session is, or last was.
     pub host: String,
-    /// Its state is in the object store, and it wakes on any host that fits.
+    /// The session's state is in the object store, and the session wakes on any host that fits.
     pub archived: bool,
     pub host_labels: Labels,
     /// While false, `state` is the last that the host reported.
     pub host_online: bool,
-    /// False once its trail has a `gap`.
+    /// False once the session's trail has a `gap`.
     pub audit_healthy: bool,
     pub idle_seconds: Option<u32>,
     pub checkpoint_seconds: Option<u32>,
-    /// When it will be deleted.
+    /// When the session will be deleted.
     pub expires_at: Option<DateTime<Utc>>,
     pub created_at: DateTime<Utc>,
 }
@@ -98,38 +99,38 @@ pub struct CreateSession {
     pub name: Option<Name>,
     /// Needed only by someone in several teams.
     pub team: Option<Name>,
-    /// Hide it from the team's other members.
+    /// Hide the session from the team's other members.
     pub private: bool,
     pub template: Option<Name>,
-    /// A snapshot to start from, as `SESSION:LABEL`, a label or an id. It gives the team and the
-    /// size, but not the policy.
+    /// A snapshot to start from, as `SESSION:LABEL`, a label or an id. The snapshot gives the team
+    /// and the size, but not the policy.
     pub from: Option<String>,
     /// Boot that snapshot's disk, at any size, and do without its memory.
     pub disk_only: bool,
-    /// Pause it after this long with no job running and nobody connected.
+    /// Pause the session after this long with no job running and nobody connected.
     pub idle_seconds: Option<u32>,
-    /// Delete it this long after it was created.
+    /// Delete the session this long after it was created.
     pub ttl_seconds: Option<u32>,
-    /// Take a snapshot this often while it runs.
+    /// Take a snapshot this often while the session runs.
     pub checkpoint_seconds: Option<u32>,
-    /// How many of those to keep. Defaults to 3.
+    /// How many checkpoints to keep. Defaults to 3.
     pub checkpoints_kept: Option<u32>,
     pub cpus: Option<u32>,
     pub memory_mib: Option<Mebibytes>,
     pub disk_mib: Option<Mebibytes>,
     pub disk_rate: DiskRate,
     pub volumes: Vec<AttachVolume>,
-    /// Without it, the team's default.
+    /// Defaults to the team's default policy.
     pub policy: Option<PolicyChoice>,
     pub secrets: Vec<Name>,
-    /// These go on top of the policy.
+    /// This key and the four after it go on top of the policy.
     pub presets: Vec<Preset>,
     pub allow: Vec<Rule>,
     pub deny: Vec<Rule>,
     /// Allowed, and not intercepted.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub passthrough: Vec<Rule>,
-    /// The branches that it may push.
+    /// The branches that the session may push.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub push: Vec<RepoRefs>,
     /// Let `ssh -R` open a way from the session to the client.
@@ -137,7 +138,7 @@ pub struct CreateSession {
     /// Set for every command.
     pub env: BTreeMap<String, String>,
     pub labels: BTreeMap<String, String>,
-    /// It runs only on a host that has all of these.
+    /// The session runs only on a host that has all of these labels.
     pub host_labels: Labels,
 }
 
@@ -221,7 +222,7 @@ pub struct Fork {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rescue {
-    /// Of the new session. Generated when absent.
+    /// The new session's name. Generated when absent.
     pub name: Option<Name>,
 }
 
@@ -232,8 +233,8 @@ pub struct ServerInfo {
     pub ssh_port: u16,
     pub ssh_host_key: String,
     pub tls_fingerprint: String,
-    /// Checks exported audit trails.
+    /// The public key that checks exported audit trails.
     pub audit_key: String,
-    /// Where browsers reach it, if its operator has said.
+    /// Where browsers reach the server, if its operator has said.
     pub public_url: Option<String>,
 }

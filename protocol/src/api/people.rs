@@ -28,7 +28,7 @@ pub struct User {
     pub name: String,
     pub admin: bool,
     pub teams: Vec<Membership>,
-    /// For the caller, that of the key in use.
+    /// For the caller, the scope of the key in use.
     pub scope: Scope,
 }
 
@@ -41,7 +41,7 @@ pub struct CreateUser {
     pub role: Option<Role>,
     #[serde(default)]
     pub admin: bool,
-    /// Whoever signs in with it through OIDC is this user.
+    /// Whoever signs in with this address through OIDC is this user.
     pub email: Option<String>,
 }
 
@@ -88,7 +88,7 @@ pub struct Token {
     pub created_at: DateTime<Utc>,
     pub expires_at: Option<DateTime<Utc>>,
     /// Shown once, at creation.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<String>,
 }
 
@@ -112,7 +112,7 @@ pub struct ExpiringToken {
     pub expires_at: DateTime<Utc>,
 }
 
-/// The most that an API key may do of what its user may. Each takes in those before it.
+/// The most that an API key may do of what its user may. Each scope includes those before it.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
 )]
@@ -133,22 +133,8 @@ pub struct Quota {
     pub sessions: Option<u32>,
     pub cpus: Option<u32>,
     pub memory_mib: Option<Mebibytes>,
-    /// With volumes.
+    /// Volumes count too.
     pub disk_mib: Option<Mebibytes>,
-}
-
-impl Quota {
-    /// Each with its name, for people.
-    pub fn amounts(&self) -> [(&'static str, Option<(u32, String)>); 4] {
-        let (count, size) =
-            (|count: u32| (count, count.to_string()), |size: Mebibytes| (size.0, size.to_string()));
-        [
-            ("sessions", self.sessions.map(count)),
-            ("CPUs", self.cpus.map(count)),
-            ("memory", self.memory_mib.map(size)),
-            ("disk", self.disk_mib.map(size)),
-        ]
-    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -170,6 +156,6 @@ pub struct Member {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SetEmail {
-    /// Whoever signs in with it through OIDC is this user.
+    /// Whoever signs in with this address through OIDC is this user.
     pub email: Option<String>,
 }

@@ -36,9 +36,9 @@ impl<'de> Deserialize<'de> for PolicyChoice {
 pub struct NamedPolicy {
     pub name: String,
     pub version: i64,
-    /// For sessions that name no policy.
+    /// The policy is for sessions that name none.
     pub default: bool,
-    /// No session of the team can reach more than it allows.
+    /// No session of the team can reach more than this policy allows.
     pub ceiling: bool,
     /// TOML, as it was written.
     pub source: String,
@@ -76,19 +76,20 @@ pub struct ChangeAccess {
     /// Allowed, and not intercepted.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub passthrough: Vec<Rule>,
-    /// Allowed beside what presets and secrets allow. Unlike a policy's `http`, these narrow nothing.
+    /// Allowed beside what presets and secrets allow. Unlike a policy's `http`, these rules narrow
+    /// nothing.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub requests: Vec<HttpRule>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub fetch: Vec<Repo>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub push: Vec<RepoRefs>,
-    /// The refs that it may delete.
+    /// The refs that the session may delete.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub delete: Vec<RepoRefs>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub provider_tools: Vec<ProviderTool>,
-    /// Where it may use credentials of its own, beside a preset or a secret.
+    /// Where the session may use credentials of its own, beside a preset or a secret.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub foreign_credentials: Vec<Rule>,
     /// Takes back what the keys above have added before. Nothing else removes a `deny` rule.
@@ -140,8 +141,7 @@ pub struct Contact {
     pub verdict: Verdict,
     pub rule: Option<String>,
     pub reason: Option<String>,
-    /// What a person can do to allow it.
-    #[serde(default)]
+    /// What a person can do to allow the contact.
     pub remedy: Option<String>,
     pub count: i64,
     pub bytes_sent: i64,
@@ -152,7 +152,7 @@ pub struct Contact {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct PresetRules {
     pub name: String,
-    /// Null until it has been learned.
+    /// Null until the preset has been learned.
     pub allow: Option<Vec<Rule>>,
     pub learned_at: Option<DateTime<Utc>>,
 }

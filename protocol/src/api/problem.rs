@@ -13,7 +13,8 @@ pub struct Problem {
     pub title: String,
     pub status: u16,
     /// Stable, for programs.
-    pub code: String,
+    #[schema(value_type = String)]
+    pub code: ProblemCode,
     /// The cause and the next step, for people.
     pub detail: String,
 }
@@ -86,12 +87,6 @@ pub enum ProblemCode {
 impl fmt::Display for ProblemCode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&wire_name(self))
-    }
-}
-
-impl From<ProblemCode> for String {
-    fn from(code: ProblemCode) -> Self {
-        code.to_string()
     }
 }
 

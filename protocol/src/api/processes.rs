@@ -27,7 +27,7 @@ pub struct ExecRequest {
     /// Sent before any streamed input.
     pub stdin: Option<String>,
     /// The command is killed after this long. Defaults to 60 without streaming, and to no limit
-    /// with it.
+    /// with streaming.
     pub timeout_seconds: Option<u32>,
     /// Runs the command on a terminal of this size.
     #[serde(default, deserialize_with = "only_known_size")]
@@ -106,9 +106,9 @@ pub enum ExecOutcome {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StartProcess {
-    /// Generated when absent. It replaces a process of this name that has ended.
+    /// Generated when absent. The new process replaces an ended one of the same name.
     pub name: Option<Name>,
-    /// With `stdin`, its input ends after that. Without, its input stays open.
+    /// With `stdin`, the process's input ends after that. Without, its input stays open.
     pub command: ExecRequest,
 }
 
@@ -116,19 +116,19 @@ pub struct StartProcess {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Job {
     pub name: Name,
-    /// Its first 200 characters.
+    /// The command's first 200 characters.
     pub command: String,
-    /// Who started it.
+    /// Who started the job.
     pub owner: String,
     pub pid: Option<u32>,
     pub terminal: bool,
     pub attached: bool,
     pub started_at: DateTime<Utc>,
-    /// How much it has written to both outputs together, which is what offsets count.
+    /// How much the job has written to both outputs together, which is what offsets count.
     pub output_bytes: u64,
-    /// Null while it runs.
+    /// Null while the job runs.
     pub ending: Option<ExecEnding>,
-    /// For a command of an E2B SDK, what that asked for.
+    /// For a command of an E2B SDK, what the SDK asked for.
     pub note: Option<String>,
 }
 
@@ -140,7 +140,7 @@ pub struct SendSignal {
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Preview {
-    /// Opening it signs a browser in to this one port. Keep it to yourself.
+    /// Opening this link signs a browser in to this one port. Keep it to yourself.
     pub url: String,
     pub expires_at: DateTime<Utc>,
 }

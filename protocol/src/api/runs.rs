@@ -10,7 +10,7 @@ use crate::{Name, RunId, SessionId, secret::SecretValue, template::Digest};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct StartRun {
-    /// Its name is the run's too.
+    /// The run's session, whose name is the run's too.
     pub session: CreateSession,
     /// An HTTPS address to clone. With `upload`, only where a pull request would go.
     pub repo: Option<String>,
@@ -18,7 +18,7 @@ pub struct StartRun {
     pub upload: Option<Digest>,
     /// The branch to start from. Defaults to the repository's own.
     pub base: Option<String>,
-    /// A profile, which needs a `prompt`. Or else there is a `command`.
+    /// A profile, which needs a `prompt`. Without a profile there must be a `command`.
     pub agent: Option<Name>,
     pub model: Option<String>,
     pub prompt: Option<String>,
@@ -27,7 +27,7 @@ pub struct StartRun {
     /// Bash scripts, run in the repository. Any command that fails, in a pipe too, fails its script.
     pub setup: Option<String>,
     pub check: Option<String>,
-    /// Granted to the check alone. The agent's code runs there, and can use them.
+    /// Granted to the check alone. The agent's code runs there, and can use these secrets.
     pub check_secrets: Vec<Name>,
     /// Globs of more paths that the check must also pass with as the base has them.
     pub protect: Vec<String>,
@@ -44,13 +44,13 @@ pub struct RunLimits {
     /// For all attempts together.
     pub budget_usd: Option<f64>,
     pub until: Option<DateTime<Utc>>,
-    /// From when it leaves the queue. Without this or `until`, 8 hours.
+    /// Counts from when the run leaves the queue. Without this or `until`, 8 hours.
     pub timeout_seconds: Option<u32>,
-    /// With no output and no model call. Defaults to 30 minutes.
+    /// How long the run may go with no output and no model call. Defaults to 30 minutes.
     pub stall_seconds: Option<u32>,
     /// Defaults to an hour.
     pub check_timeout_seconds: Option<u32>,
-    /// How often its work is saved as it goes. Defaults to 5 minutes.
+    /// How often the work is saved during the run. Defaults to 5 minutes.
     pub save_seconds: Option<u32>,
 }
 
@@ -111,9 +111,9 @@ pub struct Run {
     pub team: String,
     pub owner: String,
     pub state: RunState,
-    /// Null until it has ended.
+    /// Null until the run has ended.
     pub outcome: Option<RunOutcome>,
-    /// Why it stopped, or what it is waiting for.
+    /// Why the run stopped, or what it is waiting for.
     pub reason: Option<String>,
     /// What a reader must know before acting on the outcome.
     pub warnings: Vec<Warning>,
@@ -130,10 +130,10 @@ pub struct Run {
     pub prompt: Option<String>,
     pub command: Vec<String>,
     pub base_commit: Option<String>,
-    /// The last that was saved. Null if nothing has changed.
+    /// The last commit that was saved. Null if nothing has changed.
     pub head_commit: Option<String>,
     pub saved_at: Option<DateTime<Utc>>,
-    /// Why the latest save failed, or what that save lacks. An earlier one may have worked.
+    /// Why the latest save failed, or what that save lacks. An earlier save may have worked.
     pub save_error: Option<String>,
     /// The session has been awake since the run's last save, so it may have newer work. Deleting the
     /// session, or opening a pull request, saves again.
@@ -144,7 +144,8 @@ pub struct Run {
     pub earlier_saved_at: Option<DateTime<Utc>>,
     /// The check on `head_commit`, or on the base commit if nothing has changed.
     pub check: Option<Check>,
-    /// The check on `head_commit` with the base's tests. Null if those are the same, or `check` failed.
+    /// The check on `head_commit` with the base's tests. Null if the tests are the same, or `check`
+    /// failed.
     pub check_with_base_tests: Option<Check>,
     /// The check on the base commit.
     pub baseline: Option<Check>,
@@ -174,7 +175,7 @@ pub struct Warning {
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct RunAttempt {
-    /// Its result. Null if nothing had changed, or the attempt has not been saved.
+    /// The attempt's result. Null if nothing had changed, or the attempt has not been saved.
     pub commit: Option<String>,
     pub check: Option<Check>,
     pub cost_usd: f64,
@@ -182,10 +183,10 @@ pub struct RunAttempt {
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct OtherWork {
-    /// The branch that `paddock pull` makes of it.
+    /// The branch that `paddock pull` makes of this work.
     pub branch: String,
     pub commit: String,
-    /// It could be the run's result as well as `head_commit`.
+    /// This commit could be the run's result as well as `head_commit`.
     pub is_candidate: bool,
 }
 
@@ -193,9 +194,9 @@ pub struct OtherWork {
 pub struct Check {
     pub command: String,
     pub passed: bool,
-    /// Null if it did not run to its end.
+    /// Null if the check did not run to its end.
     pub exit_code: Option<u8>,
-    /// Its last lines, or why it did not run.
+    /// The output's last lines, or why the check did not run.
     pub output: String,
 }
 
@@ -212,7 +213,8 @@ pub struct Report {
     pub run: Run,
     pub destinations: Vec<Visited>,
     pub denied: Vec<Contact>,
-    /// Its policy only observes, so the session could reach every destination that no `deny` names.
+    /// The run's policy only observes, so the session could reach every destination that no `deny`
+    /// names.
     pub is_open: bool,
     /// What no rule allows, and was delivered because the policy only observes.
     pub observed: Vec<Contact>,
@@ -232,7 +234,7 @@ pub struct RiskyFile {
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct RunLog {
-    /// As the clone, the set-up, the agent and the check printed it.
+    /// What the clone, the set-up, the agent and the check printed.
     pub text: String,
     /// Pass as `cursor`. Null once the run has ended and all has been read.
     pub next_cursor: Option<i64>,
@@ -252,7 +254,7 @@ pub struct Document {
     pub name: String,
     /// TOML.
     pub source: String,
-    /// The team has not changed it.
+    /// The team has not changed the document.
     pub built_in: bool,
 }
 
@@ -273,7 +275,7 @@ pub enum WebhookFormat {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SetWebhook {
-    /// It is kept as a secret, since Slack's are.
+    /// The URL is kept as a secret, since Slack's URLs are secrets.
     pub url: SecretValue,
     #[serde(default)]
     pub format: WebhookFormat,
@@ -286,9 +288,9 @@ pub struct Webhook {
     pub format: WebhookFormat,
     /// Deliveries that are still being tried.
     pub pending: i64,
-    /// Of the last delivery, if that failed.
+    /// Why the last delivery failed, if it did.
     pub error: Option<String>,
-    /// Checks signatures. Shown once, when the webhook is set.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// The secret that checks signatures. Shown once, when the webhook is set.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub signing_secret: Option<String>,
 }

@@ -12,9 +12,9 @@ use crate::{
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Template {
     pub name: String,
-    /// Null for one that is built in.
+    /// Null for a template that is built in.
     pub team: Option<String>,
-    /// When the build that new sessions start from began. Null until one has succeeded.
+    /// When the build that new sessions start from began. Null until a build has succeeded.
     pub built_at: Option<DateTime<Utc>>,
     pub last_build: Option<Build>,
 }
@@ -40,7 +40,7 @@ pub enum BuildState {
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct StartBuild {
-    /// Without it, the last one is used again.
+    /// Defaults to the last build's definition.
     pub definition: Option<Definition>,
     /// Run every step, also those that have not changed.
     pub no_cache: bool,
@@ -76,7 +76,7 @@ pub struct Pool {
     pub size: Resources,
     pub count: i64,
     pub ready: i64,
-    /// Why it could not be filled the last time.
+    /// Why the pool could not be filled the last time.
     pub error: Option<String>,
 }
 

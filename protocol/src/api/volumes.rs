@@ -13,7 +13,7 @@ pub struct Volume {
     pub team: String,
     pub size_mib: Mebibytes,
     pub host: String,
-    /// The one session that has it, until that is deleted.
+    /// The one session that has the volume, until that session is deleted.
     pub session: Option<String>,
     pub created_at: DateTime<Utc>,
 }

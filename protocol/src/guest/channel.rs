@@ -6,6 +6,24 @@
 //!
 //! A sender may be [`WINDOW`] bytes and [`MAX_ITEMS`] frames ahead. The receiver always has room
 //! for that much, so it never stops reading the connection, and a peer that sends more is cut off.
+//!
+//! ```text
+//!             carry                   close, or the peer's Close
+//! detached ----------> attached ----------------------------------> closed
+//!     ^                 |    | ^                                      ^
+//!     |    connection   |    '-' carry on a newer connection,         |
+//!     |      breaks     |        which ends the older one             |
+//!     +-----------------'                                             |
+//!     '---------------------------- close ----------------------------'
+//! ```
+//!
+//! Reading and writing work both detached and attached. Each direction has four offsets, which only
+//! grow, and the window is the distance from the first to the last:
+//!
+//! ```text
+//! acknowledged <= consumed <= received <= queued
+//! '---------- the receiver's ---------'   the sender's
+//! ```
 
 use std::{collections::VecDeque, io, pin::pin, time::Duration};
 
@@ -27,7 +45,7 @@ const LINGER: Duration = Duration::from_secs(20);
 #[derive(Clone, Debug, PartialEq)]
 pub enum Item {
     Data(Pipe, Bytes),
-    /// The last item. From a process, it says how the process ended.
+    /// The last item. From a process, the item says how the process ended.
     End(Option<Exit>),
 }
 
@@ -53,7 +71,7 @@ pub struct Channel(watch::Sender<State>);
 struct State {
     outgoing: Outgoing,
     incoming: Incoming,
-    /// Counts connections. One that is no longer the newest stops.
+    /// Counts connections. A connection that is no longer the newest stops.
     connection: u64,
     closed: bool,
 }
@@ -95,7 +113,7 @@ impl Channel {
     }
 
     async fn send(&self, item: Item) -> Result<(), Closed> {
-        self.when(|state| {
+        self.wait_for(|state| {
             if state.closed {
                 return Some(Err(Closed));
             }
@@ -106,7 +124,7 @@ impl Channel {
 
     /// The next item from the peer, or `None` once the channel is closed and drained.
     pub async fn receive(&self) -> Option<Item> {
-        self.when(|state| match state.incoming.pop() {
+        self.wait_for(|state| match state.incoming.pop() {
             None => state.closed.then_some(None),
             item => Some(item),
         })
@@ -123,13 +141,13 @@ impl Channel {
         });
     }
 
-    /// The last that was sent with [`Control::Resize`].
+    /// The last size that was sent with [`Control::Resize`].
     pub fn terminal_size(&self) -> Option<TerminalSize> {
         self.0.borrow().outgoing.size
     }
 
     pub async fn receive_control(&self) -> Option<Control> {
-        self.when(|state| match state.incoming.controls.pop_front() {
+        self.wait_for(|state| match state.incoming.controls.pop_front() {
             None => state.closed.then_some(None),
             control => Some(control),
         })
@@ -161,10 +179,10 @@ impl Channel {
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
-        let connection = self.when(|state| Some(state.attach(peer_received))).await?;
+        let connection = self.wait_for(|state| Some(state.attach(peer_received))).await?;
         let (mut sink, mut frames) = link.0.split();
         let write = async {
-            while let Some(batch) = self.when(|state| state.next_frames(connection)).await {
+            while let Some(batch) = self.wait_for(|state| state.next_frames(connection)).await {
                 let closing = batch.last() == Some(&Frame::Close);
                 for frame in batch {
                     sink.feed(frame).await?;
@@ -180,7 +198,7 @@ impl Channel {
             loop {
                 match frames.next().await.ok_or(io::ErrorKind::UnexpectedEof)?? {
                     Frame::Close => break,
-                    frame => self.when(|state| Some(state.accept(frame.clone()))).await?,
+                    frame => self.wait_for(|state| Some(state.accept(frame.clone()))).await?,
                 }
             }
             self.close();
@@ -199,8 +217,8 @@ impl Channel {
         if self.is_closed() { Ok(()) } else { written }
     }
 
-    /// Waits until `attempt` yields something. It may change the state only when it does.
-    async fn when<T>(&self, mut attempt: impl FnMut(&mut State) -> Option<T>) -> T {
+    /// Waits until `attempt` yields something. `attempt` may change the state only when it yields.
+    async fn wait_for<T>(&self, mut attempt: impl FnMut(&mut State) -> Option<T>) -> T {
         let mut changes = self.0.subscribe();
         loop {
             let mut result = None;
@@ -211,7 +229,7 @@ impl Channel {
             if let Some(result) = result {
                 return result;
             }
-            // `self` is a sender, so this cannot fail.
+            // `self` is a sender, so waiting cannot fail.
             let _ = changes.changed().await;
         }
     }
@@ -333,7 +351,8 @@ impl Incoming {
 
     fn take_ack(&mut self) -> Option<Frame> {
         std::mem::take(&mut self.ack_due).then(|| {
-            (self.acknowledged, self.items_since_ack) = (self.consumed, 0);
+            self.acknowledged = self.consumed;
+            self.items_since_ack = 0;
             Frame::Ack { offset: self.consumed }
         })
     }
@@ -428,7 +447,8 @@ mod tests {
         for length in [1, MAX_CHUNK] {
             let mut state = State::default();
             let accepted = (0..=MAX_ITEMS).take_while(|index| {
-                let (offset, bytes) = ((index * length) as u64, vec![0; length].into());
+                let offset = (index * length) as u64;
+                let bytes = vec![0; length].into();
                 state.accept(Frame::Data { pipe: Pipe::Stdout, offset, bytes }).is_ok()
             });
             assert_eq!(accepted.count(), MAX_ITEMS.min(WINDOW as usize / length));

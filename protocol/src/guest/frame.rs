@@ -142,11 +142,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
 
     /// The caller's side: waits for the agent's greeting.
     pub async fn connect(stream: S) -> io::Result<Self> {
-        Self::greeted(stream).await.map(|(link, _)| link)
+        Self::handshake(stream).await.map(|(link, _)| link)
     }
 
-    /// The same, for a caller that needs to know what the agent can do.
-    pub async fn greeted(stream: S) -> io::Result<(Self, Hello)> {
+    /// Like [`Self::connect`], for a caller that needs to know what the agent can do.
+    pub async fn handshake(stream: S) -> io::Result<(Self, Hello)> {
         let mut link = Self(Framed::new(stream, FrameCodec::FROM_GUEST));
         match link.receive().await? {
             Frame::Hello(hello @ Hello { version: 1..=VERSION, .. }) => Ok((link, hello)),
@@ -171,10 +171,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
 
     pub async fn receive(&mut self) -> io::Result<Frame> {
         // The guest chose these words, and they are on their way to terminals and Postgres.
-        let tame = |reason: String| printable(&reason.chars().take(500).collect::<String>());
+        let sanitise = |reason: String| printable(&reason.chars().take(500).collect::<String>());
         match self.0.next().await.ok_or(io::ErrorKind::UnexpectedEof)?? {
-            Frame::Reply(Reply::Refused(reason)) => Ok(Frame::Reply(Reply::Refused(tame(reason)))),
-            Frame::Reply(Reply::Missing(reason)) => Ok(Frame::Reply(Reply::Missing(tame(reason)))),
+            Frame::Reply(Reply::Refused(reason)) => {
+                Ok(Frame::Reply(Reply::Refused(sanitise(reason))))
+            }
+            Frame::Reply(Reply::Missing(reason)) => {
+                Ok(Frame::Reply(Reply::Missing(sanitise(reason))))
+            }
             frame => Ok(frame),
         }
     }
@@ -221,7 +225,8 @@ mod tests {
             for frame in &frames {
                 codec().encode(frame.clone(), &mut wire).unwrap();
             }
-            let (mut buffer, mut read) = (BytesMut::new(), Vec::new());
+            let mut buffer = BytesMut::new();
+            let mut read = Vec::new();
             for piece in wire.chunks(step) {
                 buffer.extend_from_slice(piece);
                 while let Some(frame) = codec().decode(&mut buffer).unwrap() {

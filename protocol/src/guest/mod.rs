@@ -4,6 +4,16 @@
 //! [`Reply`]. Two requests then go on to stream. Connections are cheap and die with every snapshot
 //! and daemon restart; whatever must last longer lives in the agent, behind a [`Channel`].
 //!
+//! ```text
+//! caller                   agent
+//!    |<------ Hello ---------|
+//!    |------- Request ------>|
+//!    |<------ Reply ---------|   most connections end here
+//!    |<== audit log =========|   after FollowAudit
+//!    |<== a channel ========>|   after Attach
+//! ```
+//!
+
 //! Snapshots preserve old agents for as long as they are kept, so a message may gain fields with
 //! defaults and nothing else. Anything more raises [`VERSION`].
 
@@ -91,7 +101,7 @@ pub enum Request {
     FollowAudit {
         offset: u64,
     },
-    /// Asks how long that log is, once auditd has caught up.
+    /// Asks how long auditd's log is, once auditd has caught up.
     MeasureAudit,
     /// Asks whether a job is running, or anyone has been connected since the last time.
     IsBusy,
@@ -136,7 +146,7 @@ pub struct Identity {
     pub entropy: [u8; 32],
     /// Certificates to trust beside the image's own, as PEM.
     pub trusted_cas: String,
-    /// Where each of its volumes belongs, in the order of their disks.
+    /// Where each of the session's volumes belongs, in the order of their disks.
     pub volumes: Vec<String>,
 }
 
@@ -145,18 +155,18 @@ pub struct Attach {
     pub channel: ChannelId,
     /// The caller has the channel's output up to this offset.
     pub received: u64,
-    /// What to start if the agent does not know the channel. A caller that has been attached
-    /// before leaves this out, so that a rebooted guest never runs a command again.
+    /// What to start if the agent does not know the channel. A caller that has been attached before
+    /// leaves the target out, so that a rebooted guest never runs a command again.
     pub open: Option<Target>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
-    /// It belongs to the channel.
+    /// A process that belongs to the channel.
     Process(Process),
     /// The terminal of this name, or else one that `owner` has left. If there is none, `process`
-    /// starts on a new one. It outlives the channel.
+    /// starts on a new one. The terminal outlives the channel.
     Terminal {
         name: Option<Name>,
         owner: String,
@@ -174,7 +184,7 @@ pub enum Target {
         process: Process,
         has_input: bool,
     },
-    /// The channel's input goes to the job. It ends once the job has all of that.
+    /// The channel's input goes to the job. The channel ends once the job has all of its input.
     JobInput(Name),
     /// The whole lines of a job's output that no such channel has had yet.
     Unread(Name),
@@ -206,7 +216,7 @@ pub enum JobRequest {
     Signal(Name, u8),
     Resize(Name, TerminalSize),
     EndInput(Name),
-    /// Kills it, and forgets its output.
+    /// Kills the job, and forgets its output.
     Remove(Name),
 }
 
@@ -233,13 +243,12 @@ pub struct Process {
     pub cwd: Option<String>,
     pub env: BTreeMap<String, String>,
     pub terminal: Option<Terminal>,
-    /// Its whole process group is killed after this long.
+    /// The whole process group is killed after this long.
     pub timeout_seconds: Option<u32>,
-    /// It is over when it exits, even if something that it started still holds its outputs.
-    #[serde(default)]
+    /// The process is over when it exits, even if something that it started still holds its
+    /// outputs.
     pub leaves_daemons: bool,
     /// Kept with a job, for whoever lists it.
-    #[serde(default)]
     pub note: Option<String>,
 }
 
@@ -248,7 +257,7 @@ pub struct Process {
 pub enum Command {
     #[default]
     LoginShell,
-    /// A line for the user's shell, as SSH sends it. It need not be UTF-8.
+    /// A line for the user's shell, as SSH sends it. The line need not be UTF-8.
     Shell(#[serde(with = "base64_bytes")] Vec<u8>),
     Argv(Vec<String>),
     Tool(Tool),

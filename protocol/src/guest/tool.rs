@@ -15,9 +15,8 @@ pub enum Tool {
     /// The last step of a template.
     Configure {
         systemd: Option<bool>,
-        /// For login shells, whose profile would otherwise replace it.
+        /// For login shells, whose profile would otherwise replace `PATH`.
         path: Option<String>,
-        #[serde(default)]
         sensitive_paths: Vec<String>,
     },
     /// Unpacks the tar on its input into a folder. Each file is replaced only when it is whole.
@@ -31,8 +30,8 @@ pub enum Tool {
     Read {
         path: String,
     },
-    /// Replaces a file with its input, but only if that ends with `seal`. An upload that breaks off
-    /// looks like any other end of input.
+    /// Replaces a file with its input, but only if the input ends with `seal`. An upload that
+    /// breaks off looks like any other end of input.
     Write {
         path: String,
         mode: Option<u32>,
@@ -42,7 +41,7 @@ pub enum Tool {
     Stat {
         path: String,
     },
-    /// Prints a `Page` of them.
+    /// Prints a `Page` of `FileInfo`.
     List {
         path: String,
         after: Option<String>,

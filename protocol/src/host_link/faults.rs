@@ -1,7 +1,7 @@
 //! What stands in for a message that cannot be read, so that only its own session fails.
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Desired, Goal, Image, Observed, Orders, Report, Revision, Spec, Unreadable};
 use crate::{Name, Resources, SessionId, template};
@@ -63,7 +63,7 @@ impl Unreadable {
     /// A parser's complaint quotes the value that it refused, and users see this one.
     fn cause_without_secrets(&self) -> Option<String> {
         let mut intent: Value = self.part("/desired")?;
-        intent.as_object_mut()?.remove("secret_values");
+        intent.as_object_mut()?.insert("secret_values".to_owned(), json!({}));
         Some(match Desired::deserialize(&intent) {
             Ok(_) => "the values of its secrets".to_owned(),
             Err(error) => Self::new(Value::Null, &error).to_string(),
@@ -89,14 +89,13 @@ impl Unreadable {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
 
     use super::*;
     use crate::host_link::{ToHost, decode};
 
     const REVISION: Revision = Revision { epoch: 1, generation: 7 };
 
-    fn spoiled(pointer: &str, value: Value) -> Unreadable {
+    fn with_value(pointer: &str, value: Value) -> Unreadable {
         let intent = Desired::faulty(SessionId::generate(), REVISION, Goal::Deleted, String::new());
         let mut message = json!(ToHost::Desired(Box::new(intent)));
         *message.pointer_mut(pointer).unwrap() = value;
@@ -106,7 +105,7 @@ mod tests {
     #[test]
     fn an_intent_with_an_unknown_policy_key_allows_nothing_and_keeps_its_goal() {
         let policy = json!({"allow": ["a.test"], "telepathy": false});
-        let intent = spoiled("/desired/spec/policy", policy).as_intent(|_| None).unwrap();
+        let intent = with_value("/desired/spec/policy", policy).as_intent(|_| None).unwrap();
         assert_eq!((intent.revision, intent.goal), (REVISION, Goal::Deleted));
         assert_eq!(intent.spec.policy, Default::default());
         assert!(intent.fault.unwrap().contains("telepathy"));
@@ -114,13 +113,13 @@ mod tests {
 
     #[test]
     fn an_unknown_goal_removes_nothing() {
-        let intent = spoiled("/desired/goal", json!("hibernating")).as_intent(|_| None).unwrap();
-        assert!(intent.fault.is_some() && !intent.goal.removes_it());
+        let intent = with_value("/desired/goal", json!("hibernating")).as_intent(|_| None).unwrap();
+        assert!(intent.fault.is_some() && !intent.goal.is_removal());
     }
 
     #[test]
     fn a_fault_never_quotes_a_secret() {
-        let intent = spoiled("/desired/secret_values", json!("hunter2")).as_intent(|_| None);
+        let intent = with_value("/desired/secret_values", json!("hunter2")).as_intent(|_| None);
         assert!(!intent.unwrap().fault.unwrap().contains("hunter2"));
     }
 }

@@ -4,6 +4,17 @@
 //! the roles reversed, so the host needs no open port and one stalled stream stalls no other. The
 //! server opens each [`Stream`] with `CONNECT`.
 //!
+//! ```text
+//! server                                      host
+//!    |<--------- Status, as heartbeat ----------|
+//!    |---------- Authority -------------------->|   on Stream::Control
+//!    |---------- Desired, with a revision ----->|
+//!    |<--------- Report, for that revision -----|
+//!    |                                          |
+//!    |<--------- EventBatch --------------------|   on Stream::Events
+//!    |---------- BatchStored ------------------>|
+//! ```
+//!
 //! The two ends may be of different releases. A host declares its [`Capabilities`], and a message that
 //! is [`Unreadable`] fails only the session that it is about.
 
@@ -59,7 +70,7 @@ pub enum Stream {
     Guest(SessionId),
     /// Carries nothing. Its acceptance says that the snapshot is gone.
     RemoveSnapshot(SnapshotId),
-    /// The same, for a volume.
+    /// Carries nothing. Its acceptance says that the volume is gone.
     RemoveVolume(VolumeId),
     /// One message comes up, with the last hour of the session's [`crate::api::UsageSample`]s.
     Usage(SessionId),
@@ -67,7 +78,8 @@ pub enum Stream {
     Intent(SessionId),
     /// The snapshot comes up as [`chunks`].
     Export(SnapshotId),
-    /// The same goes down. Then one chunk comes up, which is empty or says what went wrong.
+    /// The snapshot goes down as [`chunks`]. Then one chunk comes up, which is empty or says what
+    /// went wrong.
     Import { snapshot: SnapshotId, sha256: [u8; 32] },
 }
 
@@ -96,24 +108,23 @@ pub struct Authority {
     pub key: SecretValue,
 }
 
-/// What the user wants of one session. It replaces any intent of a lower revision.
+/// What the user wants of one session. This intent replaces any intent of a lower revision.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Desired {
     pub session: SessionId,
     pub revision: Revision,
     pub goal: Goal,
     pub spec: Spec,
-    #[serde(default)]
     pub orders: Orders,
     pub traceparent: Option<String>,
-    /// The host keeps these in memory only.
-    #[serde(default)]
+    /// The host keeps the values in memory only.
     pub secret_values: SecretValues,
     /// Why the session must not run. The host cuts off its egress, saves it, and keeps the spec that it had.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub fault: Option<String>,
-    /// Opaque to the host. A server whose database has lost the session learns from this whose it was.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// Opaque to the host. A server whose database has lost the session learns from this value
+    /// whose session it was.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub provenance: Option<serde_json::Value>,
 }
 
@@ -124,12 +135,13 @@ pub enum Goal {
     Paused,
     Stopped,
     Deleted,
-    /// Its state is in the object store. The host removes its own, and may be given it again later.
+    /// The session's state is in the object store. The host removes its own copy, and may be given
+    /// the session again later.
     Released,
 }
 
 impl Goal {
-    pub fn removes_it(self) -> bool {
+    pub fn is_removal(self) -> bool {
         matches!(self, Self::Deleted | Self::Released)
     }
 }
@@ -138,7 +150,7 @@ impl Goal {
 pub struct Spec {
     pub name: Name,
     pub image: Image,
-    /// Its image is used just this once, so a snapshot of the boot would be wasted.
+    /// The session's image is used just this once, so a snapshot of the boot would be wasted.
     pub is_builder: bool,
     pub size: Resources,
     pub disk_rate: DiskRate,
@@ -147,11 +159,10 @@ pub struct Spec {
     pub policy: Policy,
     pub secrets: Vec<Binding>,
     /// The host pauses the session when it has been idle for this long.
-    #[serde(default)]
     pub idle_seconds: Option<u32>,
     pub run: Option<Supervision>,
     /// In a fork of a run's session, however distant: that session, whose ledger it spends from.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub fork_of: Option<SessionId>,
 }
 
@@ -174,19 +185,19 @@ pub enum Image {
 
 /// What is to happen once. Each order is repeated until its [`Outcome`] has been reported.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Orders {
     /// Changes whenever someone asks for the session to run. Only that ends a pause which the host
     /// decided on, or tries a failed start again.
     pub wake: i64,
     pub snapshots: Vec<Capture>,
     pub restore: Option<Restore>,
-    /// Why the snapshot or layer that it starts from could not be brought to the host.
+    /// Why the snapshot or layer that the session starts from could not be brought to the host.
     pub unavailable: Option<String>,
-    /// It has had a disk, so an empty one must not take the place of that.
+    /// The session has had a disk, so an empty disk must not take its place.
     pub has_run: bool,
-    /// What the server has counted of its run's calls to models, in millionths of a dollar. The host
-    /// raises its ledger to that.
+    /// What the server has counted of the run's calls to models, in millionths of a dollar. The
+    /// host raises its ledger to this amount.
+    #[serde(default)]
     pub spent: u64,
 }
 
@@ -233,7 +244,7 @@ pub struct HostStatus {
     pub vmm: String,
     pub capacity: Resources,
     pub labels: Labels,
-    /// The built-in templates that it need not build first.
+    /// The built-in templates that the host need not build first.
     pub built_ins: Vec<String>,
     /// Memory that one host has saved is restored only by another of the same kind.
     pub kind: String,
@@ -252,11 +263,10 @@ pub struct Report {
     pub state: Observed,
     /// The session has run, so its disk may hold work.
     pub has_run: bool,
-    /// The host has paused it for a reason that a login does not overrule.
+    /// The host has paused the session for a reason that a login does not overrule.
     pub is_held: bool,
     /// The host has ended the run's present attempt.
     pub cutoff: Option<Cutoff>,
-    #[serde(default)]
     pub outcomes: Vec<Outcome>,
     /// The current step while starting, or the reason for a failure.
     pub detail: Option<String>,
@@ -283,7 +293,7 @@ pub struct HostEvent {
     pub time: DateTime<Utc>,
     pub source: Source,
     pub detail: Detail,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub mark: Option<LogMark>,
 }
 
@@ -303,7 +313,6 @@ pub struct EventBatch {
     /// one, so that an unreadable event costs no other.
     pub events: Vec<(i64, Box<RawValue>)>,
     /// In a batch with no events: the host has shipped all that it had recorded by then, in every spool.
-    #[serde(default)]
     pub complete_until: Option<DateTime<Utc>>,
 }
 

@@ -13,13 +13,14 @@ use super::{
 impl Policy {
     /// Decides on a connection, or with no port, whether any connection could be allowed.
     pub fn decide(&self, destination: &Destination, port: Option<u16>) -> Decision {
-        self.ask_layers(&|layer| layer.decide_own_connection(destination, port))
+        self.decide_by_layers(&|layer| layer.decide_own_connection(destination, port))
     }
 
-    /// Decides on the address that an allowed name leads to. Only `deny` speaks of that.
+    /// Decides on the address that an allowed name leads to. Only `deny` applies to such an
+    /// address.
     pub fn decide_address(&self, address: IpAddr, port: u16) -> Decision {
         let address = Destination::Address(address.to_canonical());
-        self.ask_layers(&|layer| match layer.denying_rule(&address, Some(port)) {
+        self.decide_by_layers(&|layer| match layer.denying_rule(&address, Some(port)) {
             Some(rule) => Decision::Deny(Denial::Rule(rule.clone())),
             None => Decision::Allow(None),
         })
@@ -87,7 +88,7 @@ impl Policy {
         }
         let passthrough = || {
             find(&self.passthrough, destination, port)
-                .filter(|_| self.own_reader(destination, port).is_none())
+                .filter(|_| self.own_inspection_reason(destination, port).is_none())
         };
         find(&self.allow, destination, port).or_else(passthrough)
     }
@@ -103,16 +104,16 @@ impl Policy {
     }
 
     /// Names what needs the proxy to read the destination's requests, if anything does.
-    pub fn reader(&self, destination: &Destination, port: u16) -> Option<String> {
-        self.own_reader(destination, port).or_else(|| {
+    pub fn inspection_reason(&self, destination: &Destination, port: u16) -> Option<String> {
+        self.own_inspection_reason(destination, port).or_else(|| {
             Some(format!(
                 "{} of the team's ceiling",
-                self.ceiling.as_ref()?.reader(destination, port)?
+                self.ceiling.as_ref()?.inspection_reason(destination, port)?
             ))
         })
     }
 
-    fn own_reader(&self, destination: &Destination, port: u16) -> Option<String> {
+    fn own_inspection_reason(&self, destination: &Destination, port: u16) -> Option<String> {
         let secret = self.grants.secrets_at(destination, port).next();
         let preset = self.grants.presets_at(destination, port).next();
         let has_rule = self.restricts(destination)
@@ -130,15 +131,15 @@ impl Policy {
 
     /// Says why listing the destination under `passthrough` would not pass it through.
     pub fn passthrough_obstacle(&self, destination: &Destination, port: u16) -> Option<String> {
-        if let Some(reader) = self.reader(destination, port) {
-            return Some(format!("{reader} applies there, which needs each request to be read"));
+        if let Some(reason) = self.inspection_reason(destination, port) {
+            return Some(format!("{reason} applies there, which needs each request to be read"));
         }
         let lists = |ceiling: &Self| find(&ceiling.passthrough, destination, port).is_some();
         (!self.layers().skip(1).all(lists))
             .then(|| "the team's ceiling policy does not list it under `passthrough`".to_owned())
     }
 
-    /// A wildcard passes, though some names below it are intercepted all the same.
+    /// A wildcard passes, though some names below the wildcard are intercepted all the same.
     pub fn check_passthrough(&self, rule: &Rule) -> Result<(), String> {
         let (destination, port) = rule.example();
         match self.passthrough_obstacle(&destination, port) {

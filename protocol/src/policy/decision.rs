@@ -10,9 +10,9 @@ use super::{rule::Rule, widening::Widening};
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub enum Decision {
-    /// With the rule that allows it, if one rule does.
+    /// With the rule that allows the traffic, if one rule does.
     Allow(Option<String>),
-    /// It goes through, because the policy only observes.
+    /// The traffic goes through, because the policy only observes.
     Observe(Denial),
     Deny(Denial),
 }
@@ -23,7 +23,7 @@ pub enum Denial {
     Rule(Rule),
     /// Nothing allows the destination, and this rule would.
     Unlisted(Option<Rule>),
-    /// The destination is allowed, but not for this.
+    /// The destination is allowed, but not for this use.
     Limited { reason: String, widening: Option<Widening> },
     /// The team's ceiling decided, so nothing that is done to the session can help.
     Ceiling(Box<Denial>),
@@ -34,7 +34,7 @@ pub enum Denial {
 pub struct Permit {
     pub verdict: Verdict,
     pub rule: Option<String>,
-    /// What would have stopped it, if the policy did more than observe.
+    /// What would have stopped the traffic, if the policy did more than observe.
     pub observed: Option<Denial>,
 }
 
@@ -44,7 +44,7 @@ pub struct Permit {
 pub enum Verdict {
     Allowed,
     Denied,
-    /// It went through, because the policy only observes.
+    /// The traffic went through, because the policy only observes.
     WouldDeny,
 }
 

@@ -153,7 +153,7 @@ impl GitRule {
         self.push.iter().chain(&self.delete).try_for_each(|pattern| check_pattern(pattern))
     }
 
-    pub(super) fn is_about(&self, request: &Request, git: &GitRequest) -> bool {
+    pub(super) fn matches_repo(&self, request: &Request, git: &GitRequest) -> bool {
         let Repo((destination, pattern)) = &self.repo;
         let fits = |(pattern, part): (&str, &str)| glob(pattern.as_bytes(), part.as_bytes());
         git.is_regular

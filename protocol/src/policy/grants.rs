@@ -15,9 +15,9 @@ use super::{
     rule::Rule,
 };
 
-/// A token for one of these is a git token, whatever its secret is called.
+/// A token for one of these hosts is a git token, whatever its secret is called.
 const FORGES: &[&str] = &["github.com", "gitlab.com", "bitbucket.org", "codeberg.org"];
-/// npm, pnpm and Yarn post the names of packages to these, and get advisories back.
+/// npm, pnpm and Yarn post the names of packages to these paths, and get advisories back.
 const NPM_AUDITS: &[&str] = &[
     "/-/npm/v1/security/advisories/bulk",
     "/-/npm/v1/security/audits",
@@ -54,7 +54,7 @@ impl Grants {
         *self == Self::default()
     }
 
-    /// Those of presets and secrets.
+    /// The destinations of presets and secrets.
     pub fn destinations(&self) -> impl Iterator<Item = &Rule> {
         let presets = self.presets.iter().flat_map(|preset| &preset.to);
         presets.chain(self.secrets.iter().flat_map(|secret| &secret.to))

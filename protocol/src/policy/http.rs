@@ -17,10 +17,10 @@ use crate::text::quoted;
 #[serde(deny_unknown_fields)]
 pub struct HttpRule {
     pub destination: Rule,
-    /// Any, if there are none. `GET` takes in `HEAD`, and by itself lets no body through.
+    /// An empty list allows any. `GET` takes in `HEAD`, and by itself lets no body through.
     #[serde(default)]
     pub methods: Vec<Method>,
-    /// Any, if there are none.
+    /// An empty list allows any.
     #[serde(default)]
     pub paths: Vec<PathPattern>,
 }
@@ -36,9 +36,10 @@ impl FromStr for Method {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let method = text.trim().to_ascii_uppercase();
-        match METHODS.split(' ').any(|known| known == method) {
-            true => Ok(Self(method)),
-            false => Err(format!("{} is not a method. Use one of {METHODS}", quoted(text))),
+        if METHODS.split(' ').any(|known| known == method) {
+            Ok(Self(method))
+        } else {
+            Err(format!("{} is not a method. Use one of {METHODS}", quoted(text)))
         }
     }
 }

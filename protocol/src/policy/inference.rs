@@ -32,9 +32,9 @@ pub(super) fn is_provider(destination: &Destination) -> bool {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Endpoint {
-    /// Anthropic's.
+    /// Anthropic's Messages API.
     Messages,
-    /// OpenAI's, with its compaction and embeddings.
+    /// OpenAI's Responses API, with its compaction and embeddings.
     Responses,
     Chat,
     Gemini {

@@ -80,7 +80,7 @@ pub struct Policy {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(read_only)]
     pub only: Option<Vec<Rule>>,
-    /// The team's, which must allow it too. Only the server sets this.
+    /// The team's ceiling policy, which must allow the same traffic too. Only the server sets this.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(no_recursion, read_only)]
     pub ceiling: Option<Box<Policy>>,
@@ -103,9 +103,9 @@ fn mode_in_any_case<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Mode, 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
-    /// For each second, both ways together.
+    /// MiB for each second, both ways together.
     pub bandwidth: Option<Mebibytes>,
-    /// Open at once.
+    /// How many may be open at once.
     pub connections: Option<u32>,
 }
 
@@ -145,7 +145,8 @@ impl Policy {
         Ok(())
     }
 
-    /// Both are asked about every connection, request and ref, so no rule has to be compared with another.
+    /// Puts this policy under a ceiling. Both policies are asked about every connection, request
+    /// and ref, so no rule has to be compared with another.
     pub fn under(self, ceiling: Self) -> Self {
         let ours = self.limits;
         let theirs = ceiling.limits;
@@ -201,8 +202,8 @@ impl Policy {
     }
 
     /// Asks each layer. A ceiling can only object, and one that observes objects only by `deny`.
-    fn ask_layers(&self, ask: &impl Fn(&Self) -> Decision) -> Decision {
-        match self.ceiling.as_ref().map(|ceiling| ceiling.ask_layers(ask)) {
+    fn decide_by_layers(&self, ask: &impl Fn(&Self) -> Decision) -> Decision {
+        match self.ceiling.as_ref().map(|ceiling| ceiling.decide_by_layers(ask)) {
             Some(Decision::Deny(denial)) => Decision::Deny(Denial::Ceiling(Box::new(denial))),
             Some(Decision::Allow(_) | Decision::Observe(_)) | None => ask(self),
         }
@@ -216,7 +217,7 @@ impl Policy {
         }
     }
 
-    /// The policy's own, and then those that were granted.
+    /// The policy's own rules, and then those that were granted.
     pub fn http_rules(&self) -> impl Iterator<Item = &HttpRule> {
         self.http.iter().chain(&self.grants.http)
     }

@@ -21,7 +21,8 @@ pub type Segments = Vec<Vec<u8>>;
 pub struct PathPattern(Box<(String, [Segments; 2])>);
 
 impl PathPattern {
-    /// The pattern for just this path, which a guest chose. `None` if that would be a wildcard.
+    /// The pattern for just this path, which a guest chose. `None` if the pattern would be a
+    /// wildcard.
     pub(super) fn exactly(path: &str, readings: &[Segments; 2]) -> Option<Self> {
         let path = resolve(path);
         let has_wildcard = readings.iter().flatten().flatten().any(|byte| *byte == b'*');
@@ -108,8 +109,8 @@ fn without_dots(segments: impl Iterator<Item = Vec<u8>>) -> Segments {
     kept
 }
 
-/// The path as it is sent on: the same bytes, unless it has `.` or `..` segments. A server that left
-/// those in would see another path than the one that was matched.
+/// The path as it is sent on: the same bytes, unless it has `.` or `..` segments. A server that
+/// left those segments in would see another path than the one that was matched.
 pub fn resolve(path: &str) -> String {
     let dots = |segment: &str| match &percent_decode(segment.as_bytes()).collect::<Vec<u8>>()[..] {
         b"." => 1,
@@ -144,13 +145,24 @@ fn wildcard<T>(
     is_any: impl Fn(&T) -> bool,
     fits: impl Fn(&T, &T) -> bool,
 ) -> bool {
-    let (mut at, mut item, mut retry) = (0, 0, None);
+    let mut at = 0;
+    let mut item = 0;
+    let mut retry = None;
     while item < items.len() {
         match (pattern.get(at), retry) {
-            (Some(part), _) if is_any(part) => (at, retry) = (at + 1, Some((at + 1, item))),
-            (Some(part), _) if fits(part, &items[item]) => (at, item) = (at + 1, item + 1),
-            (_, Some((after, from))) => {
-                (at, item, retry) = (after, from + 1, Some((after, from + 1)))
+            (Some(part), _) if is_any(part) => {
+                at += 1;
+                retry = Some((at, item));
+            }
+            (Some(part), _) if fits(part, &items[item]) => {
+                at += 1;
+                item += 1;
+            }
+            // The wildcard takes one more item.
+            (_, Some((after_wildcard, matched_until))) => {
+                at = after_wildcard;
+                item = matched_until + 1;
+                retry = Some((at, item));
             }
             (_, None) => return false,
         }
@@ -211,7 +223,8 @@ mod tests {
 
         #[test]
         fn globs_agree_with_trying_everything(pattern in "[ab*]{0,6}", text in "[ab]{0,8}") {
-            let (pattern, text) = (pattern.as_bytes(), text.as_bytes());
+            let pattern = pattern.as_bytes();
+            let text = text.as_bytes();
             prop_assert_eq!(glob(pattern, text), slow_glob(pattern, text));
         }
 

@@ -1,11 +1,9 @@
 //! Names for sets of destinations.
 //!
-//! Those of package managers are not listed here, because mirrors and CDNs move. Each is a probe
-//! that an admin runs, and the names that it reaches are the preset.
+//! The destinations of package managers are not listed here, because mirrors and CDNs move. An
+//! admin runs a probe for each, and the names that the probe reaches are the preset.
 
 use std::{fmt, str::FromStr};
-
-use crate::template::{BASE, DEV};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, utoipa::ToSchema)]
 #[schema(value_type = String, example = "anthropic")]
@@ -13,16 +11,8 @@ pub struct Preset(usize);
 
 pub enum Source {
     Fixed(&'static [&'static str]),
-    Learned {
-        template: &'static str,
-        /// What it reaches is not learned.
-        setup: &'static str,
-        probe: &'static str,
-    },
-}
-
-const fn in_dev(probe: &'static str) -> Source {
-    Source::Learned { template: DEV, setup: "", probe }
+    /// `paddock preset learn` finds the rules, and the server stores them.
+    Learned,
 }
 
 const PRESETS: &[(&str, Source)] = &[
@@ -46,27 +36,13 @@ const PRESETS: &[(&str, Source)] = &[
             "*.vscode-cdn.net",
         ]),
     ),
-    (
-        "apt",
-        Source::Learned {
-            template: BASE,
-            setup: "",
-            probe: "sudo apt-get update --error-on=any && apt-get download hello",
-        },
-    ),
-    ("npm", in_dev("npm install --no-save is-number")),
-    ("pip", in_dev("pip download six")),
-    ("cargo", in_dev("cargo new probe && cd probe && cargo add itoa && cargo fetch")),
-    ("go", in_dev("go mod init probe && go get rsc.io/quote")),
-    ("docker", in_dev("docker pull busybox")),
-    (
-        "maven",
-        Source::Learned {
-            template: BASE,
-            setup: "sudo apt-get update && sudo apt-get install --yes --no-install-recommends maven",
-            probe: "mvn --batch-mode dependency:get -Dartifact=junit:junit:4.13.2",
-        },
-    ),
+    ("apt", Source::Learned),
+    ("npm", Source::Learned),
+    ("pip", Source::Learned),
+    ("cargo", Source::Learned),
+    ("go", Source::Learned),
+    ("docker", Source::Learned),
+    ("maven", Source::Learned),
 ];
 
 impl Preset {

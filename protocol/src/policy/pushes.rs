@@ -16,12 +16,12 @@ impl Policy {
     /// `None` where git's request is decided like any other.
     pub(super) fn decide_git(&self, request: &Request, git: &GitRequest) -> Option<Decision> {
         let Request { destination, port, .. } = request;
-        let suffices = |rule: &&GitRule| match git.action {
+        let allows_action = |rule: &&GitRule| match git.action {
             GitAction::Fetch | GitAction::ListForPush => true,
             GitAction::Push => !rule.push.is_empty() || !rule.delete.is_empty(),
             GitAction::Upload => !rule.push.is_empty(),
         };
-        if let Some(rule) = self.rules_about(request, git).find(suffices) {
+        if let Some(rule) = self.matching_git_rules(request, git).find(allows_action) {
             return Some(Decision::Allow(Some(rule.to_string())));
         }
         // No HTTP rule, however wide, is a way around the repositories of git rules.
@@ -40,7 +40,7 @@ impl Policy {
                 return None;
             }
             GitAction::ListForPush | GitAction::Push | GitAction::Upload => {
-                if self.pushes_freely(request) {
+                if self.allows_any_push(request) {
                     return None;
                 }
                 let reason =
@@ -59,7 +59,7 @@ impl Policy {
         name: &str,
         change: RefChange,
     ) -> Decision {
-        self.ask_layers(&|layer| layer.decide_own_ref(request, git, name, change))
+        self.decide_by_layers(&|layer| layer.decide_own_ref(request, git, name, change))
     }
 
     fn decide_own_ref(
@@ -70,11 +70,11 @@ impl Policy {
         change: RefChange,
     ) -> Decision {
         match self.decide_own_connection(&request.destination, Some(request.port)) {
-            Decision::Allow(rule) if self.pushes_freely(request) => return Decision::Allow(rule),
+            Decision::Allow(rule) if self.allows_any_push(request) => return Decision::Allow(rule),
             Decision::Allow(_) => {}
             refusal @ (Decision::Observe(_) | Decision::Deny(_)) => return refusal,
         }
-        let rules = || self.rules_about(request, git);
+        let rules = || self.matching_git_rules(request, git);
         if let Some(rule) = rules().find(|rule| rule.allows_ref(name, change)) {
             return Decision::Allow(Some(rule.to_string()));
         }
@@ -90,15 +90,19 @@ impl Policy {
     }
 
     /// With a secret, or beside any git rule, only git rules allow a push.
-    fn pushes_freely(&self, request: &Request) -> bool {
+    fn allows_any_push(&self, request: &Request) -> bool {
         let Request { destination, port, .. } = request;
         let is_allowed = self.opening_rule(destination, *port).is_some()
             || self.matching_http_rule(request, readings(&request.path).as_ref()).is_some();
         is_allowed && !self.has_git_rules(destination) && !self.has_secret(destination, *port)
     }
 
-    fn rules_about(&self, request: &Request, git: &GitRequest) -> impl Iterator<Item = &GitRule> {
-        self.git_rules().filter(move |rule| rule.is_about(request, git))
+    fn matching_git_rules(
+        &self,
+        request: &Request,
+        git: &GitRequest,
+    ) -> impl Iterator<Item = &GitRule> {
+        self.git_rules().filter(move |rule| rule.matches_repo(request, git))
     }
 }
 

@@ -15,7 +15,7 @@ impl Policy {
     /// A push that this lets through must then have each of its refs decided.
     pub fn decide_request(&self, request: &Request) -> Decision {
         let path = readings(&request.path);
-        self.ask_layers(&|layer| layer.decide_own_request(request, path.as_ref()))
+        self.decide_by_layers(&|layer| layer.decide_own_request(request, path.as_ref()))
     }
 
     fn decide_own_request(&self, request: &Request, path: Option<&[Segments; 2]>) -> Decision {
@@ -82,7 +82,7 @@ impl Policy {
         else {
             return Decision::Allow(None);
         };
-        self.ask_layers(&|layer| {
+        self.decide_by_layers(&|layer| {
             let is_granted =
                 find(&layer.grants.foreign_credentials, &request.destination, request.port)
                     .is_some();
@@ -107,7 +107,7 @@ impl Policy {
         let git = path.and_then(|path| GitRequest::recognise(request, path));
         let is_allowed_by_person = self.opening_rule(destination, *port).is_some()
             || self.matching_http_rule(request, path).is_some()
-            || git.is_some_and(|git| self.git_rules().any(|rule| rule.is_about(request, &git)));
+            || git.is_some_and(|git| self.git_rules().any(|rule| rule.matches_repo(request, &git)));
         (!is_allowed_by_person).then(|| format!("the preset {}", preset.name))
     }
 }

@@ -46,7 +46,7 @@ impl Rule {
         self.0.port
     }
 
-    /// The narrowest rule that allows this.
+    /// The narrowest rule that allows this connection.
     pub fn for_connection(destination: &str, port: u16) -> Result<Self, RuleError> {
         if WEB_PORTS.contains(&port) {
             destination.parse()
@@ -90,7 +90,7 @@ impl FromStr for Rule {
 
 fn parse(text: &str) -> Result<Parts, &'static str> {
     let lower = text.trim().to_ascii_lowercase();
-    // People paste URLs. One without a path says the same as a rule.
+    // People paste URLs. A URL without a path says the same as a rule.
     let rest = ["https://", "http://"].iter().find_map(|scheme| lower.strip_prefix(scheme));
     let rest = rest.unwrap_or(&lower);
     let rest = rest.strip_suffix('/').unwrap_or(rest);

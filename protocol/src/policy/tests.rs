@@ -33,9 +33,8 @@ fn no_port_means_the_web_when_allowing_and_everything_when_denying() {
 
 #[test]
 fn a_mode_is_read_in_any_case() {
-    let mode = |text: &str| crate::config::parse::<Policy>(text.as_bytes()).map(|it| it.mode);
-    assert_eq!(mode("mode = ' Observe'").unwrap(), Mode::Observe);
-    assert!(mode("mode = 'observ'").unwrap_err().to_string().contains("mean `observe`?"));
+    assert_eq!(parse("mode = ' Observe'").mode, Mode::Observe);
+    assert!(toml::from_str::<Policy>("mode = 'observ'").is_err());
 }
 
 #[test]

@@ -23,7 +23,8 @@ pub enum Widening {
     ProviderTool(ProviderTool),
 }
 
-/// As the arguments of `paddock allow`. Some come from the guest, so each is safe to paste into a shell.
+/// As the arguments of `paddock allow`. Some arguments come from the guest, so each is safe to
+/// paste into a shell.
 impl fmt::Display for Widening {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let words: Vec<String> = match self {
@@ -55,29 +56,6 @@ impl Widening {
 
     pub fn command(&self, session: &str) -> String {
         format!("paddock allow {session} {self}")
-    }
-
-    /// A template's build is gone by the time that anyone reads its log, so its file must change.
-    pub fn template_key(&self) -> String {
-        let text = |value: &dyn ToString| toml::Value::from(value.to_string());
-        let in_policy = |line: String| format!("policy = \"NAME\", of a policy with {line}");
-        match self {
-            Self::Allow(rule) => format!("allow = [{}]", text(rule)),
-            Self::Passthrough(rule) => format!("passthrough = [{}]", text(rule)),
-            Self::Push(refs) => format!("push = [{}]", text(refs)),
-            Self::Fetch(repo) => in_policy(format!("git = [{{ repo = {} }}]", text(repo))),
-            Self::Requests(HttpRule { destination, methods, paths }) => {
-                let methods = toml::Value::from(Vec::from_iter(methods.iter().map(|it| text(it))));
-                let paths = toml::Value::from(Vec::from_iter(paths.iter().map(|it| text(it))));
-                let destination = text(destination);
-                format!(
-                    "requests = [{{ destination = {destination}, methods = {methods}, paths = {paths} }}]"
-                )
-            }
-            Self::ForeignCredentials(_) => in_policy("foreign_credentials = true".to_owned()),
-            Self::Delete(_) => in_policy("a [[git]] rule that has `delete`".to_owned()),
-            Self::ProviderTool(tool) => in_policy(format!("provider_tools = [{}]", text(tool))),
-        }
     }
 }
 

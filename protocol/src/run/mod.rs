@@ -1,22 +1,21 @@
 //! What servers, hosts and clients all need to know of runs.
 
 pub mod prices;
-pub mod profile;
-pub mod report;
-mod request;
+
 pub mod saved;
-pub mod transcript;
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use self::prices::Prices;
-pub use self::request::{MAX_TEXT_BYTES, SNAPSHOT_LABEL};
+
+/// The label of the snapshot that a run takes before its agent starts.
+pub const SNAPSHOT_LABEL: &str = "before-agent";
 
 /// What a host enforces for a run, with or without the server.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Supervision {
-    /// How the names of the run's jobs start. It is new for each attempt.
+    /// How the names of the run's jobs start. The prefix is new for each attempt.
     pub jobs: String,
     /// `None` while the run is not at work. Its budget holds all the same.
     pub deadline: Option<DateTime<Utc>>,
@@ -24,17 +23,19 @@ pub struct Supervision {
     /// In millionths of a dollar, for the whole life of the session and its forks together.
     pub budget: Option<u64>,
     pub prices: Prices,
-    /// The run has ended, or its work is being saved. Whatever of it still runs reaches nothing.
+    /// The run has ended, or its work is being saved. Any of its processes that still runs reaches
+    /// nothing.
     pub is_sealed: bool,
 }
 
 impl Supervision {
-    /// The run has ended, and nobody has resumed the session since. A login wakes it only to look.
+    /// The run has ended, and nobody has resumed the session since. A login wakes the session only
+    /// to look.
     pub fn is_over(&self) -> bool {
         self.is_sealed && self.deadline.is_none()
     }
 
-    pub fn is_late(&self) -> bool {
+    pub fn is_past_deadline(&self) -> bool {
         self.deadline.is_some_and(|deadline| deadline <= Utc::now())
     }
 }
@@ -52,11 +53,9 @@ pub fn dollars(millionths: u64) -> f64 {
     millionths as f64 / 1e6
 }
 
-/// With cents, and with more digits where cents would show nothing.
-pub fn money(dollars: f64) -> String {
-    if dollars > 0.0 && dollars < 0.01 {
-        format!("${dollars:.4}")
-    } else {
-        format!("${dollars:.2}")
-    }
+/// Whether neither a shell nor a program's option parser would give `text` a special meaning.
+pub fn is_word(text: &str) -> bool {
+    (1..=200).contains(&text.len())
+        && !text.starts_with('-')
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"@/._-:+".contains(&byte))
 }

@@ -11,10 +11,10 @@ const MAX_MODELS: usize = 500;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Prices {
-    /// Those that are metered. Any of them may speak any of the APIs.
+    /// The destinations that are metered. Any of them may speak any of the APIs.
     pub destinations: Vec<Rule>,
     pub models: BTreeMap<String, Price>,
-    #[serde(default, skip_serializing_if = "SearchFees::is_usual")]
+    #[serde(default, skip_serializing_if = "SearchFees::is_default")]
     pub search: SearchFees,
 }
 
@@ -34,7 +34,7 @@ impl Default for SearchFees {
 }
 
 impl SearchFees {
-    fn is_usual(&self) -> bool {
+    fn is_default(&self) -> bool {
         *self == Self::default()
     }
 }
@@ -54,7 +54,7 @@ pub struct Price {
     pub long: Option<LongContext>,
 }
 
-/// With more input than `above`, the prices are multiplied by these.
+/// With more input than `above`, the prices are multiplied by these factors.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct LongContext {
@@ -63,7 +63,7 @@ pub struct LongContext {
     pub output: f64,
 }
 
-/// No token is in two of these.
+/// No token is in two of these counts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Tokens {
     pub input: u64,
@@ -83,7 +83,7 @@ impl Prices {
         if ![anthropic, openai, gemini].iter().all(|fee| (0.0..1e3).contains(fee)) {
             return Err("the fees under [search] are dollars, from 0".to_owned());
         }
-        let is_sound = |price: &Price| {
+        let is_valid = |price: &Price| {
             let mut rates = [price.input, price.output]
                 .into_iter()
                 .chain(price.cache_read)
@@ -97,7 +97,7 @@ impl Prices {
         match self
             .models
             .iter()
-            .find(|(name, price)| name.contains(char::is_control) || !is_sound(price))
+            .find(|(name, price)| name.contains(char::is_control) || !is_valid(price))
         {
             Some((name, _)) => Err(format!(
                 "{} needs prices from 0, limits from 1, and factors from 1",
@@ -181,7 +181,8 @@ mod tests {
 
         #[test]
         fn no_mix_of_tokens_costs_more_than_its_reservation(counts in prop::array::uniform5(0u64..80), slack in 0u64..50) {
-            let ([input, output, cache_read, cache_write, long_cache_write], price) = (counts, prices().of("m-5").unwrap());
+            let [input, output, cache_read, cache_write, long_cache_write] = counts;
+            let price = prices().of("m-5").unwrap();
             let cost = price.cost(Tokens { input, output, cache_read, cache_write, long_cache_write });
             prop_assert!(cost <= price.worst_case(input + cache_read + cache_write + long_cache_write + slack, output, true));
         }

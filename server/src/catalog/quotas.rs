@@ -5,6 +5,7 @@ use paddock_protocol::{
     api::{Quota, TeamDetails, User},
     event::Action,
 };
+use paddock_text::QuotaText;
 use sqlx::{PgConnection, PgPool};
 
 use crate::{

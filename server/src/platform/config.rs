@@ -154,7 +154,7 @@ impl Default for Defaults {
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
         let read = || -> Result<Self> {
-            let config: Self = paddock_protocol::config::parse(&std::fs::read(path)?)?;
+            let config: Self = paddock_text::config::parse(&std::fs::read(path)?)?;
             let Defaults { cpus, memory, disk } = config.defaults;
             Resources { cpus, memory, disk }
                 .check()

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 pub fn read_key<T>(path: &Path, read: impl FnOnce(&str) -> Result<T>) -> Result<T> {
     let load =
-        || read(&paddock_protocol::config::decode(&fs::read(path)?).context("it is not text")?);
+        || read(&paddock_text::encoding::decode(&fs::read(path)?).context("it is not text")?);
     load().with_context(|| format!("cannot use {}", path.display()))
 }
 

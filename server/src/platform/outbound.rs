@@ -8,7 +8,7 @@ use std::{
 };
 
 use ipnet::IpNet;
-use paddock_protocol::address::{is_local, is_special};
+use paddock_trust::address::{is_local, is_special};
 use reqwest::{
     Client, ClientBuilder,
     dns::{Addrs, Name, Resolve, Resolving},

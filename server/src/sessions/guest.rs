@@ -18,10 +18,10 @@ use paddock_protocol::{
         Target, tool_status,
     },
     host_link::{Goal, Stream},
-    redact::redacted_urls,
     text::printable,
 };
 use paddock_telemetry::trace;
+use paddock_text::redact::redacted_urls;
 use serde::de::DeserializeOwned;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, DuplexStream},

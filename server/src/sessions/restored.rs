@@ -193,7 +193,7 @@ pub async fn hold(
         describe(&mut tx, session, intent.as_ref()).await?;
     }
     let size = intent.as_ref().map(|intent| intent.spec.size);
-    let goal = intent.as_ref().map(|intent| intent.goal).filter(|goal| !goal.removes_it());
+    let goal = intent.as_ref().map(|intent| intent.goal).filter(|goal| !goal.is_removal());
     sqlx::query!(
         "update sessions
          set generation = greatest(generation, $2) + 1, archive_id = null, changed_at = now(),

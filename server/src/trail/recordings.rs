@@ -16,8 +16,8 @@ use paddock_protocol::{
     SessionId,
     event::{Detail, Gap, Recording},
     guest::TerminalSize,
-    text::decodable_len,
 };
+use paddock_text::encoding::decodable_len;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;

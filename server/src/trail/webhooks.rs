@@ -16,6 +16,7 @@ use paddock_protocol::{
     secret::SecretValue,
     text::printable,
 };
+use paddock_text::RunText;
 use serde_json::{Value, json};
 use sha2::Sha256;
 use sqlx::{PgConnection, PgPool};

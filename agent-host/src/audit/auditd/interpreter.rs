@@ -10,7 +10,7 @@ use std::{
 };
 
 use paddock_protocol::{
-    event::{Detail, Doer, Exec, File, FileOp, Socket, System},
+    event::{Detail, Exec, File, FileOp, GuestProcess, Socket, System},
     text::{escape_bytes, is_plain},
 };
 
@@ -53,7 +53,7 @@ impl Interpreter {
         };
         let path =
             |name: Option<&Name>, nth| Some(self.resolve(&call, name?, register(descriptors, nth)));
-        let by = Doer { pid: call.pid, uid: call.uid, exe: show(&call.exe) };
+        let by = GuestProcess { pid: call.pid, uid: call.uid, exe: show(&call.exe) };
         let created = call.first(Role::Created);
         let existing = call.first(Role::Other);
 
@@ -191,7 +191,7 @@ fn exec(call: &Call, arguments: &Arguments) -> Exec {
     }
 }
 
-fn socket(sockaddr: &[u8], by: Doer) -> Option<Socket> {
+fn socket(sockaddr: &[u8], by: GuestProcess) -> Option<Socket> {
     let (&[family, 0, high, low], rest) = sockaddr.split_first_chunk()? else { return None };
     let address = match family {
         2 => IpAddr::from(*rest.first_chunk::<4>()?),

@@ -9,9 +9,9 @@ use hyper::{body::Body as _, upgrade::OnUpgrade};
 use paddock_protocol::{
     event::{Detail, Http},
     policy::{self, Body, Denial, Endpoint, GitAction, GitRequest, Permit, Verdict, Widening},
-    redact::redacted,
     text::quoted,
 };
+use paddock_text::redact::redacted;
 
 use super::{
     body::Flow,

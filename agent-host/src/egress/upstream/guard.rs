@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use paddock_protocol::address::is_special;
+use paddock_trust::address::is_special;
 
 use crate::config::Egress;
 

@@ -16,7 +16,8 @@ use hickory_resolver::{
     net::runtime::TokioRuntimeProvider,
     proto::rr::RecordType,
 };
-use paddock_protocol::{address::is_local, policy::Destination, text::quoted};
+use paddock_protocol::{policy::Destination, text::quoted};
+use paddock_trust::address::is_local;
 use percent_encoding::percent_decode_str;
 use rustls::{
     ClientConfig, RootCertStore,

@@ -70,7 +70,7 @@ pub async fn until_breach(
         }
         let has_stalled =
             run.stall_seconds.is_some_and(|limit| since.elapsed().as_secs() >= limit.into());
-        match (run.is_late(), is_running) {
+        match (run.is_past_deadline(), is_running) {
             (true, true) => return Breach::Cutoff(Cutoff::TimedOut),
             // It finished in time, and the server has not come for the result yet.
             (true, false) => return Breach::WoundDown,

@@ -27,7 +27,7 @@ pub fn load_facts(host: &Host, session: SessionId, folder: &Folder) -> Facts {
 
 impl Worker {
     pub(super) fn check_records(&mut self, desired: &Desired) -> Result<()> {
-        if desired.fault.is_some() || desired.goal.removes_it() {
+        if desired.fault.is_some() || desired.goal.is_removal() {
             return Ok(());
         }
         if std::mem::take(&mut self.facts.is_lost) {

@@ -50,7 +50,7 @@ impl Worker {
         };
         let started = tokio::select! {
             started = start => started,
-            _ = intents.wait_for(|newer| newer.goal.removes_it()) => return Ok(()),
+            _ = intents.wait_for(|newer| newer.goal.is_removal()) => return Ok(()),
         };
         // Before the facts, so that a crash in between repeats a restore instead of undoing it.
         let started = match started {

@@ -14,7 +14,8 @@ use paddock_client::{
     output::{self, Format},
     saved,
 };
-use paddock_protocol::{api::ServerInfo, config};
+use paddock_protocol::api::ServerInfo;
+use paddock_text::encoding;
 use paddock_trust::chain::{MAX_LINE_BYTES, PublicKey, Verifier};
 use reqwest::Method;
 
@@ -92,7 +93,7 @@ impl Verify {
     fn keys(&self) -> Result<Vec<PublicKey>> {
         let text = match &self.key {
             Some(key) if !Path::new(key).exists() => key.clone(),
-            Some(file) => config::decode(&fs::read(file)?).context("the key is not text")?,
+            Some(file) => encoding::decode(&fs::read(file)?).context("the key is not text")?,
             None => fs::read_to_string(known_keys()?).unwrap_or_default(),
         };
         ensure!(

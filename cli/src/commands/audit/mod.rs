@@ -18,9 +18,10 @@ use paddock_client::{
 use paddock_protocol::{
     Name,
     api::{EventFilter, ServerInfo, Session, wire_name},
-    event::{Event, Source, words},
+    event::{Event, Source},
     policy::{Rule, Verdict},
 };
+use paddock_text::event;
 use serde_json::Value;
 use url::Url;
 
@@ -166,7 +167,7 @@ fn line(event: &Event, with_session: bool) -> String {
     } else {
         String::new()
     };
-    let (kind, what) = words::describe(event);
+    let (kind, what) = event::describe(event);
     format!(
         "{}  {session}{:6}  {kind:10}  {what}",
         output::local_time(event.time),

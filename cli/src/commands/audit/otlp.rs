@@ -11,7 +11,7 @@ use opentelemetry_proto::tonic::{
     resource::v1::Resource,
 };
 use paddock_client::{output, retry, saved::variable};
-use paddock_protocol::event::words;
+use paddock_text::event;
 use serde_json::{Map, Value};
 use url::Url;
 
@@ -68,7 +68,7 @@ fn record(event: &Value) -> LogRecord {
     let nanoseconds = time.and_then(|time| time.timestamp_nanos_opt()?.try_into().ok());
     let is_notable = event["kind"] == "gap" || event["verdict"] == "denied";
     let severity = if is_notable { SeverityNumber::Warn } else { SeverityNumber::Info };
-    let body = serde_json::from_value(event.clone()).map(|event| words::describe(&event).1);
+    let body = serde_json::from_value(event.clone()).map(|event| event::describe(&event).1);
     LogRecord {
         time_unix_nano: nanoseconds.unwrap_or(0),
         severity_number: severity.into(),

@@ -7,8 +7,9 @@ use paddock_client::{
 };
 use paddock_protocol::{
     api::{EventFilter, Summary},
-    event::{Event, tree, words},
+    event::Event,
 };
+use paddock_text::{event, process_tree};
 use reqwest::Method;
 
 pub async fn show(client: &Client, filter: &EventFilter, format: Format) -> Result<()> {
@@ -26,7 +27,7 @@ pub async fn show(client: &Client, filter: &EventFilter, format: Format) -> Resu
                     .map(|count| count.to_string());
                 [
                     format!("{}:{}", it.destination, it.port),
-                    words::verdict(it.verdict).to_owned(),
+                    event::verdict(it.verdict).to_owned(),
                     times,
                     out,
                     received,
@@ -62,7 +63,7 @@ fn section<T, const N: usize>(headings: [&str; N], items: &[T], row: impl Fn(&T)
 pub async fn tree(client: &Client, filter: EventFilter, format: Format) -> Result<()> {
     let events: Vec<Event> =
         client.all(&["events"], &EventFilter { kind: Some("exec".to_owned()), ..filter }).await?;
-    format.show(&tree::arrange(events), |branches| {
+    format.show(&process_tree::arrange(events), |branches| {
         branches.iter().for_each(|branch| output::line(&branch.to_string()))
     })
 }

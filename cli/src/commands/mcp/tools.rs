@@ -8,9 +8,9 @@ use paddock_protocol::{
         CreateSession, CreateSnapshot, ExecRequest, ExecResult, Fork, Page, Session, Snapshot,
         wire_name,
     },
-    event::{Event, words},
-    text::decodable_len,
+    event::Event,
 };
+use paddock_text::{encoding::decodable_len, event};
 use reqwest::Method;
 use rmcp::{
     ServerHandler, handler::server::wrapper::Parameters, schemars, tool, tool_handler, tool_router,
@@ -308,7 +308,7 @@ format!("Exit status {}.", ending.exit_code)
                 .fetch(self.client.request(Method::GET, &["events"]).query(&query))
                 .await?;
             let lines = page.items.iter().map(|event| {
-                let (kind, text) = words::describe(event);
+                let (kind, text) = event::describe(event);
                 let text = paddock_protocol::text::printable(
                     &truncate_middle(&text, EVENT_BYTES).replace('\n', " "),
                 );

@@ -21,8 +21,8 @@ use paddock_client::{
 use paddock_protocol::{
     Name,
     api::{OpenPullRequest, Report, Run, RunLog, RunOutcome, RunState},
-    run::{money, transcript},
 };
+use paddock_text::{ReportText, RunText, money, transcript};
 use reqwest::Method;
 use serde::{Serialize, de::DeserializeOwned};
 

@@ -11,10 +11,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use paddock_protocol::{
     Mebibytes, Name,
     api::{CreateSession, PolicyChoice, RunLimits},
-    config,
     policy::{Policy, Preset, Repo, RepoRefs, Rule},
     template::{BASE, DEV},
 };
+use paddock_text::config;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 

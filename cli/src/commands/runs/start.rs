@@ -16,8 +16,9 @@ use paddock_client::{
 use paddock_protocol::{
     Name,
     api::{ContinueRun, Run, RunOutcome, RunState, StartRun},
-    run::profile::is_word,
+    run::is_word,
 };
+use paddock_text::RunText;
 use reqwest::Method;
 
 use super::{

@@ -6,7 +6,8 @@ use anyhow::Result;
 use clap::Args;
 use docker_credential::DockerCredential;
 use paddock_client::saved;
-use paddock_protocol::{ImageReference, api::RegistryLogin, config};
+use paddock_protocol::{ImageReference, api::RegistryLogin};
+use paddock_text::encoding;
 use serde_json::{Value, json};
 
 use crate::commands::input::read_secret;
@@ -39,7 +40,7 @@ fn saved_by_docker(image: &str) -> Option<RegistryLogin> {
 
 fn find_in_config(file: &[u8], image: &str) -> Option<RegistryLogin> {
     let ImageReference { registry, .. } = image.parse().ok()?;
-    let saved: Value = serde_json::from_str(&config::decode(file)?).ok()?;
+    let saved: Value = serde_json::from_str(&encoding::decode(file)?).ok()?;
     // The library would run any credential helper that the other keys name.
     let logins = json!({ "auths": saved["auths"] }).to_string();
     match docker_credential::get_credential_from_reader(logins.as_bytes(), &registry).ok()? {

@@ -6,9 +6,10 @@ use chrono::{DateTime, Utc};
 use paddock_protocol::{
     Name, SessionId, TeamId,
     api::{NamedPolicy, User},
-    config, event,
+    event,
     policy::Policy,
 };
+use paddock_text::config;
 use sqlx::{PgConnection, PgPool};
 use uuid::Uuid;
 

@@ -1,14 +1,18 @@
 //! Agents' profiles and the price table. A team's own version hides the one that is built in.
 
+mod profile;
+
 use paddock_protocol::{
     Name, TeamId,
     api::{Document, User},
-    config, event,
-    run::{prices::Prices, profile::Profile},
+    event,
+    run::prices::Prices,
 };
+use paddock_text::config;
 use serde::de::DeserializeOwned;
 use sqlx::PgPool;
 
+pub use self::profile::Profile;
 use crate::{
     error::{Error, Result},
     sessions::create::check_entries,

@@ -33,7 +33,7 @@ use chrono::{DateTime, SecondsFormat, Utc};
 use paddock_protocol::{
     Name, TeamId,
     api::{Session, Team, User, wire_name},
-    text::reorders,
+    text::is_bidi_control,
 };
 use serde::{Deserialize, Serialize};
 
@@ -132,7 +132,7 @@ fn render_loader(parts: &Parts) -> Page {
 
 fn render_under(policy: String, page: &impl Template) -> Page {
     // Askama keeps text from being markup, but not from turning what follows it around.
-    let html = page.render().map_err(Error::internal)?.replace(reorders, "\u{fffd}");
+    let html = page.render().map_err(Error::internal)?.replace(is_bidi_control, "\u{fffd}");
     Ok(([(header::CONTENT_SECURITY_POLICY, policy)], Html(html)).into_response())
 }
 

@@ -5,12 +5,10 @@ use std::sync::Arc;
 use askama::Template;
 use axum::{Router, routing::get};
 use chrono::TimeDelta;
-use paddock_protocol::{
-    api::{Document, Report, Run, RunOutcome, RunState},
-    run::{
-        money,
-        transcript::{self, Entry},
-    },
+use paddock_protocol::api::{Document, Report, Run, RunOutcome, RunState};
+use paddock_text::{
+    ReportText, RunText, money,
+    transcript::{self, Entry},
 };
 use serde::Deserialize;
 use tokio::io::AsyncReadExt;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use askama::Template;
 use axum::{Router, routing::get};
 use paddock_protocol::api::{Build, Host, SshKey, TeamDetails, Template as SessionTemplate, Token};
+use paddock_text::{HostText, QuotaText};
 
 use super::{Moment, Page, Viewer, Word, render};
 use crate::{

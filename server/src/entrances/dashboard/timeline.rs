@@ -7,12 +7,12 @@ use axum::{Router, routing::get};
 use chrono::{SecondsFormat, TimeDelta};
 use paddock_protocol::{
     api::{EventFilter, SessionState, Summary, from_wire_name},
-    event::{
-        Detail, Event, Source,
-        tree::{self, Branch},
-        words,
-    },
+    event::{Detail, Event, Source},
     policy::Verdict,
+};
+use paddock_text::{
+    event,
+    process_tree::{self, Branch},
 };
 use serde::Deserialize;
 
@@ -123,7 +123,7 @@ async fn timeline(viewer: Viewer, reference: Option<String>, form: Form) -> Page
     let (slices, (mut rows, mut tree, mut summary)) =
         (summary::activity(db, &search).await?, <(Vec<Row>, _, _)>::default());
     match form.view.as_str() {
-        "tree" => tree = tree::arrange(search.latest(db, IN_TREE).await?.into_iter().rev()),
+        "tree" => tree = process_tree::arrange(search.latest(db, IN_TREE).await?.into_iter().rev()),
         "summary" => summary = summary::of(db, &search, LISTED).await?,
         _ => rows = search.latest(db, LISTED).await?.into_iter().map(row).collect(),
     }
@@ -145,7 +145,7 @@ async fn timeline(viewer: Viewer, reference: Option<String>, form: Form) -> Page
 }
 
 fn row(event: Event) -> Row {
-    let (kind, mut text) = words::describe(&event);
+    let (kind, mut text) = event::describe(&event);
     if let Some((end, _)) = text.char_indices().nth(SHOWN_CHARACTERS) {
         text.replace_range(end.., " …");
     }

@@ -252,7 +252,7 @@ pub async fn reshape_errors(request: Request, next: Next) -> Response {
 /// To the SDKs a 409 means that there was nothing to do, so no failure may have it.
 fn status_of(error: &Error) -> StatusCode {
     let problem = error.clone().problem();
-    match (problem.code.as_str(), problem.status) {
+    match (error.code(), problem.status) {
         ("already", _) => StatusCode::CONFLICT,
         ("over_quota", _) => StatusCode::TOO_MANY_REQUESTS,
         ("no_capacity", _) => StatusCode::SERVICE_UNAVAILABLE,

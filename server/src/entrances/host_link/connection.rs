@@ -111,7 +111,7 @@ async fn control(app: &App, host: HostId, link: &Link) -> Result<()> {
                 renew_at += AUTHORITY_RENEWAL;
             }
             for mut desired in desired_of(app, host, &capabilities, only).await? {
-                if !desired.goal.removes_it() {
+                if !desired.goal.is_removal() {
                     desired.secret_values = secrets::values(app, &desired.spec.secrets).await?;
                 }
                 intents.send(ToHost::Desired(Box::new(desired))).await?;

@@ -14,7 +14,7 @@ pub fn adapt(mut intent: Desired, host: &Capabilities, spent_elsewhere: u64) -> 
     }
     if !host.has(Capability::FailClosed) {
         intent.provenance = None;
-        if intent.fault.is_some() && !intent.goal.removes_it() {
+        if intent.fault.is_some() && !intent.goal.is_removal() {
             // The host would ignore the fault, and start a VM from a spec that only stands in.
             intent.goal = Goal::Paused;
             intent.orders.restore = None;

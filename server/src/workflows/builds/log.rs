@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use paddock_protocol::{
     BuildId,
     api::{BuildLog, BuildState, User},
-    text::decodable_len,
 };
+use paddock_text::encoding::decodable_len;
 use sqlx::PgPool;
 
 use super::lifecycle;

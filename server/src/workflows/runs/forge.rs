@@ -13,6 +13,7 @@ use paddock_protocol::{
     secret::SecretValue,
     text::printable,
 };
+use paddock_text::{ReportText, RunText};
 use reqwest::{Body, Client, Method, RequestBuilder, StatusCode, header};
 use serde_json::{Value, json};
 use url::Url;

@@ -8,8 +8,8 @@ use paddock_protocol::{
     Name, SessionId,
     api::{ExecEnding, Job, SessionState},
     guest::{JobRequest, MAX_CHUNK, Pipe, Process, Target},
-    text::decodable_len,
 };
+use paddock_text::encoding::decodable_len;
 use tokio::time::{Instant, timeout_at};
 
 use super::{ACTOR, StoredRun, log};

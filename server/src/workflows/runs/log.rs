@@ -5,8 +5,8 @@ use std::ops::Range;
 use paddock_protocol::{
     RunId,
     api::{RunLog, RunState, wire_name},
-    run::transcript,
 };
+use paddock_text::transcript;
 use sqlx::{PgConnection, PgPool};
 
 use super::{StoredRun, locked};

@@ -31,7 +31,6 @@ use std::time::Duration;
 use paddock_protocol::{
     Name, RunId, SessionId, TeamId, UserId,
     api::{RunState, StartRun, from_wire_name},
-    run::profile::Profile,
     template::Definition,
 };
 use serde::{Deserialize, Serialize};
@@ -50,6 +49,7 @@ use self::{
     progress::{Attempt, Progress},
 };
 use crate::{
+    catalog::run_settings::Profile,
     error::{Error, Result},
     identity::authorization::Action,
     platform::{app::App, changes::Change, objects},

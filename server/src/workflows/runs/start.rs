@@ -4,7 +4,6 @@ use paddock_protocol::{
     Name, RunId, TeamId,
     api::{ContinueRun, RunLimits, RunOutcome, RunState, StartRun, User, wire_name},
     policy::{Repo, Rule},
-    run::profile::Profile,
     template::{DEV, Definition, Step},
 };
 use sqlx::PgPool;
@@ -17,7 +16,13 @@ use super::{
     request::check,
 };
 use crate::{
-    catalog::{hosts, policies::presets, quotas, run_settings, secrets},
+    catalog::{
+        hosts,
+        policies::presets,
+        quotas,
+        run_settings::{self, Profile},
+        secrets,
+    },
     error::{Error, Result, if_taken},
     identity::{authorization::Action, teams, tokens::hash},
     platform::{

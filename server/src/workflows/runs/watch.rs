@@ -7,8 +7,9 @@ use paddock_protocol::{
     RunId, SessionId,
     api::{RunOutcome, RunState, SessionState},
     host_link::Goal,
-    run::{Cutoff, money},
+    run::Cutoff,
 };
+use paddock_text::money;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{StoredRun, judge::FirstCall, progress::Verdict, steps::agent};

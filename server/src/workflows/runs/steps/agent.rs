@@ -6,8 +6,8 @@ use paddock_protocol::{
     api::{ExecEnding, RunOutcome},
     guest::{Command, JobRequest, Process, SIGKILL},
     host_link::Goal,
-    run::transcript::{self, Entry},
 };
+use paddock_text::transcript::{self, Entry};
 use tokio::time::timeout;
 
 use super::save;

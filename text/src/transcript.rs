@@ -1,5 +1,5 @@
-//! Reads what agents print as JSON Lines. The four formats are told apart by their shapes, and a line
-//! of any other is shown as it is.
+//! Reads what agents print as JSON Lines. The four formats are told apart by their shapes, and a
+//! line of any other shape is shown as it is.
 
 use serde::Serialize;
 use serde_json::Value;
@@ -21,7 +21,7 @@ pub enum Entry {
 pub struct Reader {
     line: String,
     /// Gemini says things a few words at a time.
-    saying: String,
+    partial_message: String,
     is_raw: bool,
 }
 
@@ -36,7 +36,7 @@ impl Reader {
         for piece in text.split_inclusive('\n') {
             self.line.push_str(piece);
             if piece.ends_with('\n') || self.line.len() > MAX_LINE_BYTES {
-                self.take_line(&mut entries);
+                self.flush_line(&mut entries);
             }
         }
         entries
@@ -45,33 +45,34 @@ impl Reader {
     pub fn finish(&mut self) -> Vec<Entry> {
         let mut entries = Vec::new();
         if !self.line.is_empty() {
-            self.take_line(&mut entries);
+            self.flush_line(&mut entries);
         }
-        self.end_saying(&mut entries);
+        self.flush_message(&mut entries);
         entries
     }
 
-    fn take_line(&mut self, entries: &mut Vec<Entry>) {
+    fn flush_line(&mut self, entries: &mut Vec<Entry>) {
         let line = std::mem::take(&mut self.line);
         let event =
             if self.is_raw { Value::Null } else { serde_json::from_str(&line).unwrap_or_default() };
         if event["type"] == "message"
             && event["role"] == "assistant"
-            && self.saying.len() < MAX_LINE_BYTES
+            && self.partial_message.len() < MAX_LINE_BYTES
         {
-            return self.saying.push_str(event["content"].as_str().unwrap_or_default());
+            return self.partial_message.push_str(event["content"].as_str().unwrap_or_default());
         }
-        self.end_saying(entries);
+        self.flush_message(entries);
         entries.extend(
-            read(&event).unwrap_or_else(|| {
+            parse_event(&event).unwrap_or_else(|| {
                 vec![Entry::Plain(line.trim_end_matches(['\r', '\n']).to_owned())]
             }),
         );
     }
 
-    fn end_saying(&mut self, entries: &mut Vec<Entry>) {
+    fn flush_message(&mut self, entries: &mut Vec<Entry>) {
         entries.extend(
-            (!self.saying.is_empty()).then(|| Entry::Said(std::mem::take(&mut self.saying))),
+            (!self.partial_message.is_empty())
+                .then(|| Entry::Said(std::mem::take(&mut self.partial_message))),
         );
     }
 }
@@ -81,8 +82,9 @@ pub fn entries(text: &str) -> Vec<Entry> {
     [reader.feed(text), reader.finish()].concat()
 }
 
-fn read(event: &Value) -> Option<Vec<Entry>> {
-    let (item, part) = (&event["item"], &event["part"]);
+fn parse_event(event: &Value) -> Option<Vec<Entry>> {
+    let item = &event["item"];
+    let part = &event["part"];
     let said = |text: &Value| Entry::Said(text.as_str().unwrap_or_default().to_owned());
     Some(match (event["type"].as_str()?, item["type"].as_str()) {
         // Claude Code.
@@ -91,35 +93,39 @@ fn read(event: &Value) -> Option<Vec<Entry>> {
             let entry = |block: &Value| match block["type"].as_str()? {
                 "text" if event["type"] == "assistant" => Some(said(&block["text"])),
                 "tool_use" => Some(tool(&block["name"], &block["input"])),
-                "tool_result" => Some(Entry::ToolResult(brief(&block["content"]))),
+                "tool_result" => Some(Entry::ToolResult(summarise(&block["content"]))),
                 _ => None,
             };
             blocks.filter_map(entry).collect()
         }
-        ("result", _) if event["is_error"] == true => vec![Entry::Error(brief(&event["result"]))],
+        ("result", _) if event["is_error"] == true => {
+            vec![Entry::Error(summarise(&event["result"]))]
+        }
         // Codex.
         ("item.completed", Some("agent_message")) => vec![said(&item["text"])],
-        ("item.started", Some("command_execution")) => vec![Entry::Tool(brief(&item["command"]))],
+        ("item.started", Some("command_execution")) => {
+            vec![Entry::Tool(summarise(&item["command"]))]
+        }
         ("item.completed", Some("command_execution")) => {
-            vec![Entry::ToolResult(brief(&item["aggregated_output"]))]
+            vec![Entry::ToolResult(summarise(&item["aggregated_output"]))]
         }
         ("item.completed", Some("file_change")) => vec![tool(&item["type"], &item["changes"][0])],
-        ("item.completed", Some("error")) => vec![Entry::Error(brief(item))],
+        ("item.completed", Some("error")) => vec![Entry::Error(summarise(item))],
         // OpenCode.
         ("text", _) if part.is_object() => vec![said(&part["text"])],
         ("tool_use", _) if part.is_object() => vec![
             tool(&part["tool"], &part["state"]["input"]),
-            Entry::ToolResult(brief(&part["state"]["output"])),
+            Entry::ToolResult(summarise(&part["state"]["output"])),
         ],
         // Gemini CLI.
         ("tool_use", _) => vec![tool(&event["tool_name"], &event["parameters"])],
         ("tool_result", _) => {
-            vec![Entry::ToolResult(brief(event.get("output").unwrap_or(&event["status"])))]
+            vec![Entry::ToolResult(summarise(event.get("output").unwrap_or(&event["status"])))]
         }
         ("error" | "turn.failed" | "result", _)
             if event["type"] == "error" || event.get("error").is_some() =>
         {
-            vec![Entry::Error(brief(event.get("error").unwrap_or(event)))]
+            vec![Entry::Error(summarise(event.get("error").unwrap_or(event)))]
         }
         (kind, _) if is_bookkeeping(kind) => Vec::new(),
         _ => return None,
@@ -132,11 +138,11 @@ fn is_bookkeeping(kind: &str) -> bool {
 }
 
 fn tool(name: &Value, input: &Value) -> Entry {
-    Entry::Tool(format!("{}: {}", name.as_str().unwrap_or("tool"), brief(input)))
+    Entry::Tool(format!("{}: {}", name.as_str().unwrap_or("tool"), summarise(input)))
 }
 
 /// The gist of a value, on one line.
-fn brief(value: &Value) -> String {
+fn summarise(value: &Value) -> String {
     let places = [
         "",
         "/command",

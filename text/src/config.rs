@@ -1,8 +1,12 @@
 //! The one reader of TOML that people write.
 
+use std::io::{self, Read};
+
 use serde::de::DeserializeOwned;
 
-pub const MAX_BYTES: usize = 1 << 20;
+use crate::encoding::decode;
+
+const MAX_BYTES: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
@@ -12,15 +16,23 @@ pub enum ConfigError {
     Encoding,
     #[error("{0}")]
     Toml(String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
 }
 
-/// Reads TOML as editors save it: with or without a byte order mark, in UTF-8 or UTF-16, with
-/// any line ending.
-pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ConfigError> {
+/// Reads a file's text, within the limit on its size.
+pub fn read(file: impl Read) -> Result<String, ConfigError> {
+    let mut bytes = Vec::new();
+    file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     if bytes.len() > MAX_BYTES {
         return Err(ConfigError::TooLarge);
     }
-    let text = decode(bytes).ok_or(ConfigError::Encoding)?;
+    decode(&bytes).ok_or(ConfigError::Encoding)
+}
+
+/// Parses TOML in any encoding that [`decode`] takes. The error for a misspelt key suggests the key.
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ConfigError> {
+    let text = read(bytes)?;
     toml::from_str(&text).map_err(|error: toml::de::Error| {
         let guess = suggestion(error.message()).map(|word| format!(". Did you mean `{word}`?"));
         ConfigError::Toml(error.to_string().trim_end().to_owned() + &guess.unwrap_or_default())
@@ -35,31 +47,32 @@ fn suggestion(message: &str) -> Option<&str> {
     scored.min().filter(|(edits, known)| *edits <= known.len().div_ceil(3)).map(|(_, known)| known)
 }
 
-/// Decodes a text file, dropping its byte order mark and ending each line with a line feed.
-pub fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok()
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok()?,
-    };
-    Some(text.replace("\r\n", "\n").replace('\r', "\n"))
-}
-
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeMap;
+
+    use paddock_protocol::policy::Policy;
+
+    use super::*;
 
     #[test]
     fn files_saved_on_windows_read_like_clean_ones() {
         let text = "\u{feff}a = \"é\"\r\n";
         let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
         for bytes in [text.as_bytes(), &utf16] {
-            let read: BTreeMap<String, String> = super::parse(bytes).unwrap();
+            let read: BTreeMap<String, String> = parse(bytes).unwrap();
             assert_eq!(read["a"], "é");
         }
+    }
+
+    #[test]
+    fn a_misspelt_word_gets_a_suggestion() {
+        let error = parse::<Policy>(b"mode = 'observ'").unwrap_err();
+        assert!(error.to_string().contains("mean `observe`?"), "{error}");
+    }
+
+    #[test]
+    fn an_endless_file_is_refused() {
+        assert!(matches!(read(io::repeat(b'#')), Err(ConfigError::TooLarge)));
     }
 }

@@ -1,32 +1,36 @@
-//! A run's report in words, for a terminal or a pull request.
+//! A run and its report in words, for a terminal, the dashboard, a webhook or a pull request.
 
-use super::money;
-use crate::{
+use paddock_protocol::{
     api::{Check, Contact, Report, Run, Warning, wire_name},
     text::printable,
 };
 
-const LISTED: usize = 8;
+use crate::money::money;
 
-impl Check {
-    fn result(&self) -> &'static str {
-        match self.exit_code {
-            Some(0) => "passed",
-            Some(_) => "FAILED",
-            None => "NOT RUN",
-        }
-    }
+const MAX_LISTED: usize = 8;
+
+pub trait RunText {
+    /// The run's outcome, or else its state.
+    fn status(&self) -> String;
+
+    fn changes(&self) -> String;
+
+    fn check_result(&self) -> &'static str;
+
+    /// Says so if the session may have newer work than was saved.
+    fn staleness(&self) -> Option<String>;
+
+    fn cost(&self) -> String;
 }
 
-impl Run {
-    /// Its outcome, or else what it is doing.
-    pub fn status(&self) -> String {
+impl RunText for Run {
+    fn status(&self) -> String {
         self.outcome
             .map_or_else(|| wire_name(&self.state), |outcome| wire_name(&outcome))
             .replace('_', " ")
     }
 
-    pub fn changes(&self) -> String {
+    fn changes(&self) -> String {
         match &self.diffstat {
             Some(stat) if stat.files > 0 => {
                 format!(
@@ -42,72 +46,21 @@ impl Run {
         }
     }
 
-    pub fn check_result(&self) -> &'static str {
+    fn check_result(&self) -> &'static str {
         match (&self.check, &self.check_with_base_tests) {
             (_, Some(check)) if !check.passed => "IN DOUBT",
-            (Some(check), _) => check.result(),
+            (Some(check), _) => result_of(check),
             (None, _) => "-",
         }
     }
 
-    /// What the check's result means, beside its result on the base commit.
-    fn check_lines(&self) -> Vec<String> {
-        let Some(check) = &self.check else { return Vec::new() };
-        let failure = |check: &Check| {
-            Vec::from_iter(check.output.lines().filter(|_| !check.passed).map(str::to_owned))
-        };
-        let mut lines = vec![format!("{}: {}", check.result(), check.command)];
-        lines.extend(failure(check));
-        if let Some(check) = &self.check_with_base_tests {
-            lines.push(format!("{} with the base's tests", check.result()));
-            lines.extend(failure(check));
-        }
-        lines
-    }
-
-    fn baseline_line(&self) -> Option<String> {
-        let baseline = self.baseline.as_ref()?;
-        let passed = self.check.as_ref()?.passed
-            && self.check_with_base_tests.as_ref().is_none_or(|check| check.passed);
-        let meaning = match (baseline.exit_code, passed) {
-            (None, _) => baseline.output.lines().next().unwrap_or_default(),
-            _ if self.head_commit.is_none() => "the run changed nothing",
-            (Some(0), true) => "the check passed before this work too",
-            (Some(0), false) => "the check passed before this work",
-            (_, true) => "this work made the check pass",
-            (_, false) => "the check failed before this work too",
-        };
-        Some(format!("{} on the base commit: {meaning}", baseline.result()))
-    }
-
-    fn attempt_lines(&self) -> Vec<String> {
-        let numbered =
-            Vec::from_iter(self.attempts.iter().zip(1..).filter(|_| self.attempts.len() > 1));
-        some(&numbered, |(attempt, number)| {
-            let commit = attempt.commit.as_deref().and_then(|it| it.get(..12));
-            let check = attempt.check.as_ref().map_or("not run", Check::result);
-            let cost = money(attempt.cost_usd);
-            format!("{number}: {}, check {check}, {cost}", commit.unwrap_or("no change"))
-        })
-    }
-
-    fn also_saved_lines(&self) -> Vec<String> {
-        let mut lines = some(&self.other_work, |it| match it.is_candidate {
-            true => format!("{} (may be the result)", it.branch),
-            false => it.branch.clone(),
-        });
-        lines.extend(self.earlier_saved_at.map(|_| "an earlier version of the work".to_owned()));
-        lines
-    }
-
-    /// Says so if the session may have newer work than was saved.
-    pub fn staleness(&self) -> Option<String> {
+    fn staleness(&self) -> Option<String> {
         self.woken_since_save.then(|| {
             format!("{} has been awake since its last save. `rm` and `pr` save it again", self.name)
         })
     }
 
-    pub fn cost(&self) -> String {
+    fn cost(&self) -> String {
         let budget =
             self.budget_usd.map_or(String::new(), |budget| format!(" of {}", money(budget)));
         let unpriced = if self.unpriced_calls > 0 {
@@ -120,9 +73,16 @@ impl Run {
     }
 }
 
-impl Report {
+pub trait ReportText {
     /// Labels, each with its lines, to show below the warnings. Much of the text is a guest's.
-    pub fn rows(&self) -> Vec<(&'static str, Vec<String>)> {
+    fn rows(&self) -> Vec<(&'static str, Vec<String>)>;
+
+    /// Every value is code, so that it can neither link, mention anyone nor load an image.
+    fn markdown(&self) -> String;
+}
+
+impl ReportText for Report {
+    fn rows(&self) -> Vec<(&'static str, Vec<String>)> {
         let run = &self.run;
         let minutes =
             run.started_at.zip(run.ended_at).map(|(start, end)| (end - start).num_minutes());
@@ -136,7 +96,7 @@ impl Report {
         let or_none =
             |lines: Vec<String>| if lines.is_empty() { vec!["none".to_owned()] } else { lines };
         let contacts = |contacts: &[Contact]| {
-            some(contacts, |it| {
+            first_few(contacts, |it| {
                 format!("{} {} ({}×)", place(&it.destination, it.port), it.what, it.count)
             })
         };
@@ -145,14 +105,14 @@ impl Report {
         let open = "open: its policy only observes, so what no rule allows was delivered";
         let rows = [
             ("why", lines(&run.reason)),
-            ("check", or_none(run.check_lines())),
-            ("baseline", Vec::from_iter(run.baseline_line())),
+            ("check", or_none(check_lines(run))),
+            ("baseline", Vec::from_iter(baseline_line(run))),
             ("changes", vec![format!("{}, on {}", run.changes(), run.branch)]),
-            ("attempts", run.attempt_lines()),
-            ("also saved", run.also_saved_lines()),
+            ("attempts", attempt_lines(run)),
+            ("also saved", also_saved_lines(run)),
             ("not saved", lines(&run.save_error)),
             ("session", Vec::from_iter(run.staleness())),
-            ("set-up files", some(&self.setup_files, |path| format!("{path} (left out)"))),
+            ("set-up files", first_few(&self.setup_files, |path| format!("{path} (left out)"))),
             ("cost", vec![run.cost()]),
             (
                 "took",
@@ -163,7 +123,7 @@ impl Report {
             ),
             (
                 "contacted",
-                or_none(some(&self.destinations, |it| {
+                or_none(first_few(&self.destinations, |it| {
                     format!("{} ({}×)", place(&it.destination, Some(it.port)), it.connections)
                 })),
             ),
@@ -172,23 +132,24 @@ impl Report {
             ("denied", or_none(denied)),
             (
                 "secrets",
-                or_none(some(&self.secrets, |it| {
+                or_none(first_few(&self.secrets, |it| {
                     format!("{} at {} ({}×)", it.name, it.destination, it.requests)
                 })),
             ),
             (
                 "runs later",
-                or_none(some(&self.risky_files, |it| format!("{} ({})", it.path, it.runs_later))),
+                or_none(first_few(&self.risky_files, |it| {
+                    format!("{} ({})", it.path, it.runs_later)
+                })),
             ),
-            ("audit gaps", or_none(some(&self.gaps, |it| it.reason.clone()))),
+            ("audit gaps", or_none(first_few(&self.gaps, |it| it.reason.clone()))),
             ("agent says", lines(&run.last_words)),
             ("pull request", lines(&run.pull_request)),
         ];
         rows.into_iter().filter(|(_, lines)| !lines.is_empty()).collect()
     }
 
-    /// Every value is code, so that it can neither link, mention anyone nor load an image.
-    pub fn markdown(&self) -> String {
+    fn markdown(&self) -> String {
         let code = |line: &String| match line.trim() {
             "" => String::new(),
             line => format!(
@@ -210,7 +171,67 @@ impl Report {
     }
 }
 
-fn some<T>(items: &[T], line: impl Fn(&T) -> String) -> Vec<String> {
-    let rest = (items.len() > LISTED).then(|| format!("and {} more", items.len() - LISTED));
-    items.iter().take(LISTED).map(line).chain(rest).collect()
+fn result_of(check: &Check) -> &'static str {
+    match check.exit_code {
+        Some(0) => "passed",
+        Some(_) => "FAILED",
+        None => "NOT RUN",
+    }
+}
+
+/// The result of each check, with the output of any that failed.
+fn check_lines(run: &Run) -> Vec<String> {
+    let Some(check) = &run.check else { return Vec::new() };
+    let failure = |check: &Check| {
+        Vec::from_iter(check.output.lines().filter(|_| !check.passed).map(str::to_owned))
+    };
+    let mut lines = vec![format!("{}: {}", result_of(check), check.command)];
+    lines.extend(failure(check));
+    if let Some(check) = &run.check_with_base_tests {
+        lines.push(format!("{} with the base's tests", result_of(check)));
+        lines.extend(failure(check));
+    }
+    lines
+}
+
+fn baseline_line(run: &Run) -> Option<String> {
+    let baseline = run.baseline.as_ref()?;
+    let passed = run.check.as_ref()?.passed
+        && run.check_with_base_tests.as_ref().is_none_or(|check| check.passed);
+    let meaning = match (baseline.exit_code, passed) {
+        (None, _) => baseline.output.lines().next().unwrap_or_default(),
+        _ if run.head_commit.is_none() => "the run changed nothing",
+        (Some(0), true) => "the check passed before this work too",
+        (Some(0), false) => "the check passed before this work",
+        (_, true) => "this work made the check pass",
+        (_, false) => "the check failed before this work too",
+    };
+    Some(format!("{} on the base commit: {meaning}", result_of(baseline)))
+}
+
+fn attempt_lines(run: &Run) -> Vec<String> {
+    let numbered = Vec::from_iter(run.attempts.iter().zip(1..).filter(|_| run.attempts.len() > 1));
+    first_few(&numbered, |(attempt, number)| {
+        let commit = attempt.commit.as_deref().and_then(|it| it.get(..12));
+        let check = attempt.check.as_ref().map_or("not run", result_of);
+        let cost = money(attempt.cost_usd);
+        format!("{number}: {}, check {check}, {cost}", commit.unwrap_or("no change"))
+    })
+}
+
+fn also_saved_lines(run: &Run) -> Vec<String> {
+    let mut lines = first_few(&run.other_work, |it| {
+        if it.is_candidate {
+            format!("{} (may be the result)", it.branch)
+        } else {
+            it.branch.clone()
+        }
+    });
+    lines.extend(run.earlier_saved_at.map(|_| "an earlier version of the work".to_owned()));
+    lines
+}
+
+fn first_few<T>(items: &[T], line: impl Fn(&T) -> String) -> Vec<String> {
+    let rest = (items.len() > MAX_LISTED).then(|| format!("and {} more", items.len() - MAX_LISTED));
+    items.iter().take(MAX_LISTED).map(line).chain(rest).collect()
 }

@@ -25,8 +25,9 @@ pub fn is_special(address: IpAddr) -> bool {
     SPECIAL_RANGES.iter().any(|range| range.contains(&address.to_canonical()))
 }
 
-/// Asks the routing table, which sends nothing and is right even for an address added just now:
-/// the way to one of the machine's own addresses starts from that address.
+/// Whether `address` is this machine's. Asks the routing table, which sends nothing and is right
+/// even for an address added just now: the way to one of the machine's own addresses starts from
+/// that address.
 pub fn is_local(address: IpAddr) -> bool {
     let any: IpAddr =
         if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };

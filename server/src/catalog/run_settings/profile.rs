@@ -2,26 +2,25 @@
 
 use std::collections::BTreeMap;
 
+use paddock_protocol::{Name, NameError, run::is_word};
 use serde::{Deserialize, Serialize};
-
-use crate::Name;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Profile {
-    /// On npm, with its version. Without one, the template must have the agent already.
+    /// The npm package, with its version. Without a package, the template must have the agent already.
     pub package: Option<String>,
-    /// Granted to the run. `{provider}` stands for what comes before the `/` in the model's name.
+    /// The secret that the run is granted. `{provider}` stands for what comes before the `/` in the model's name.
     pub secret: String,
     /// The prompt is on its standard input. An argument with `{model}` is left out if there is none.
     pub command: Vec<String>,
     /// Carries on from the last conversation. Defaults to `command`.
     pub resume: Option<Vec<String>>,
-    /// For a run that names none.
+    /// The model for a run that names none.
     pub model: Option<String>,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
-    /// By their paths under the user's home.
+    /// The content of files, by their paths under the user's home.
     #[serde(default)]
     pub files: BTreeMap<String, String>,
 }
@@ -54,7 +53,7 @@ impl Profile {
         words.filter_map(fill).collect()
     }
 
-    pub fn secret_for(&self, model: Option<&str>) -> Result<Name, crate::NameError> {
+    pub fn secret_for(&self, model: Option<&str>) -> Result<Name, NameError> {
         let provider = model
             .or(self.model.as_deref())
             .and_then(|model| model.split('/').next())
@@ -63,11 +62,4 @@ impl Profile {
             .replace("{provider}", if provider == "google" { "gemini" } else { provider })
             .parse()
     }
-}
-
-/// Neither a shell nor a program's options would make anything of it.
-pub fn is_word(text: &str) -> bool {
-    (1..=200).contains(&text.len())
-        && !text.starts_with('-')
-        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"@/._-:+".contains(&byte))
 }

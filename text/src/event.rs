@@ -1,24 +1,26 @@
 //! Events in words, for people.
 
-use crate::{
+use paddock_protocol::{
     api::wire_name,
-    event::{Action, Connect, Detail, Doer, Event, Exec, File, Http},
+    event::{Action, Connect, Detail, Event, Exec, File, GuestProcess, Http, Model},
     policy::Verdict,
-    run::{dollars, money},
+    run::dollars,
     text::shell_word,
 };
 
-/// Its kind, and what happened.
+use crate::money::money;
+
+/// An event's kind, and what happened.
 pub fn describe(event: &Event) -> (&'static str, String) {
-    let by = |Doer { pid, exe, .. }: &Doer| format!("[{exe}, pid {pid}]");
+    let by = |GuestProcess { pid, exe, .. }: &GuestProcess| format!("[{exe}, pid {pid}]");
     let (kind, mut what) = match &event.detail {
         Detail::Exec(exec) => ("exec", describe_exec(exec)),
-        Detail::File(File { op, path, to, mode, by: doer }) => {
+        Detail::File(File { op, path, to, mode, by: process }) => {
             let result = to
                 .as_ref()
                 .or(mode.as_ref())
                 .map_or(String::new(), |result| format!(" to {result}"));
-            ("file", format!("{} {path}{result}  {}", wire_name(op), by(doer)))
+            ("file", format!("{} {path}{result}  {}", wire_name(op), by(process)))
         }
         Detail::Socket(socket) => {
             ("socket", format!("{}:{}  {}", socket.destination, socket.port, by(&socket.by)))
@@ -52,19 +54,7 @@ pub fn describe(event: &Event) -> (&'static str, String) {
                 git.new
             ),
         ),
-        Detail::Model(call) => {
-            let tokens = call.tokens.map_or("an answer without a count".to_owned(), |it| {
-                format!(
-                    "{} tokens in, {} out",
-                    [it.cache_read, it.cache_write, it.long_cache_write]
-                        .into_iter()
-                        .fold(it.input, u64::saturating_add),
-                    it.output
-                )
-            });
-            let cost = call.cost.map_or("no price".to_owned(), |cost| money(dollars(cost)));
-            ("model", format!("{} at {}  [{tokens}, {cost}]", call.model, call.destination))
-        }
+        Detail::Model(call) => ("model", describe_model_call(call)),
         Detail::Ssh(action) => ("ssh", describe_action(action)),
         Detail::Api(action) => ("api", describe_action(action)),
         Detail::Lifecycle(action) => ("lifecycle", describe_action(action)),
@@ -94,7 +84,7 @@ pub fn verdict(verdict: Verdict) -> &'static str {
     }
 }
 
-pub fn describe_exec(exec: &Exec) -> String {
+pub(crate) fn describe_exec(exec: &Exec) -> String {
     let command = exec.argv.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" ");
     let cut = if exec.truncated {
         format!(" … (cut; {} arguments in all)", exec.argc)
@@ -131,6 +121,16 @@ fn describe_http(http: &Http) -> String {
     let notes: Vec<String> =
         [status].into_iter().chain(secrets).chain(tools).chain(http.reason.clone()).collect();
     format!("{} {method} {destination}{path}  [{}]", verdict(http.verdict), notes.join(", "))
+}
+
+fn describe_model_call(call: &Model) -> String {
+    let tokens = call.tokens.map_or("an answer without a count".to_owned(), |tokens| {
+        let cached = [tokens.cache_read, tokens.cache_write, tokens.long_cache_write];
+        let input = cached.into_iter().fold(tokens.input, u64::saturating_add);
+        format!("{input} tokens in, {} out", tokens.output)
+    });
+    let cost = call.cost.map_or("no price".to_owned(), |cost| money(dollars(cost)));
+    format!("{} at {}  [{tokens}, {cost}]", call.model, call.destination)
 }
 
 fn describe_action(Action { actor, action, detail, .. }: &Action) -> String {

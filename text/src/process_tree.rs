@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
+use paddock_protocol::event::{Detail, Event, Exec};
 use serde::Serialize;
 
-use super::{Detail, Event, Exec};
+use crate::event::describe_exec;
 
 /// The guest chooses how deep the tree is.
 const MAX_INDENT: usize = 24;
@@ -18,12 +19,7 @@ pub struct Branch {
 
 impl std::fmt::Display for Branch {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "{}{}",
-            "  ".repeat(MAX_INDENT.min(self.depth)),
-            super::words::describe_exec(&self.exec)
-        )
+        write!(f, "{}{}", "  ".repeat(MAX_INDENT.min(self.depth)), describe_exec(&self.exec))
     }
 }
 
@@ -33,7 +29,8 @@ pub fn arrange(events: impl IntoIterator<Item = Event>) -> Vec<Branch> {
         |event: Event| if let Detail::Exec(exec) = event.detail { Some(exec) } else { None };
     let commands: Vec<Exec> = events.into_iter().filter_map(command).collect();
     let root = commands.len();
-    let (mut children, mut latest) = (vec![Vec::new(); root + 1], HashMap::new());
+    let mut children = vec![Vec::new(); root + 1];
+    let mut latest = HashMap::new();
     for (index, exec) in commands.iter().enumerate() {
         // A pid that is used again has another parent.
         let replaced =
@@ -41,7 +38,8 @@ pub fn arrange(events: impl IntoIterator<Item = Event>) -> Vec<Branch> {
         children[*replaced.or(latest.get(&exec.ppid)).unwrap_or(&root)].push(index);
         latest.insert(exec.pid, index);
     }
-    let (mut branches, mut pending) = (Vec::new(), vec![(root, 0)]);
+    let mut branches = Vec::new();
+    let mut pending = vec![(root, 0)];
     while let Some((index, level)) = pending.pop() {
         branches.extend(
             commands.get(index).map(|exec| Branch { depth: level - 1, exec: exec.clone() }),

@@ -3,15 +3,13 @@
 
 use chrono::{DateTime, TimeDelta, Utc};
 
-use super::profile::is_word;
+use super::runs::{ContinueRun, RunLimits, StartRun};
 use crate::{
-    api::{ContinueRun, RunLimits, StartRun},
     duration::{MAX_SECONDS, check_seconds},
+    run::{SNAPSHOT_LABEL, is_word},
 };
 
-/// The label of the snapshot that a run takes before its agent starts.
-pub const SNAPSHOT_LABEL: &str = "before-agent";
-pub const MAX_TEXT_BYTES: usize = 256 * 1024;
+const MAX_TEXT_BYTES: usize = 256 * 1024;
 /// Linux passes a program no argument of over 128 KiB.
 const MAX_ARGUMENT_BYTES: usize = 120 * 1024;
 const MAX_GLOBS: usize = 100;
@@ -61,9 +59,10 @@ impl ContinueRun {
         let is_bad = |prompt: &String| {
             prompt.trim().is_empty() || prompt.len() > MAX_TEXT_BYTES || prompt.contains('\0')
         };
-        match self.prompt.as_ref().is_some_and(is_bad) {
-            true => Err("a prompt holds 1 byte to 256 KiB, and no NUL".to_owned()),
-            false => self.limits.check(Utc::now()),
+        if self.prompt.as_ref().is_some_and(is_bad) {
+            Err("a prompt holds 1 byte to 256 KiB, and no NUL".to_owned())
+        } else {
+            self.limits.check(Utc::now())
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Keeps signed URLs and credentials out of the audit trail.
 
 const MAX_CHARACTERS: usize = 1024;
-/// Found anywhere in a parameter's name.
+/// Each word counts anywhere in a parameter's name.
 const SENSITIVE: &[&str] = &[
     "auth",
     "code",
@@ -37,7 +37,7 @@ pub fn redacted(path: &str, query: Option<&str>) -> String {
     path.chars().chain(query.unwrap_or_default().chars()).take(MAX_CHARACTERS).collect()
 }
 
-/// The same for each URL in a command, whose password goes too.
+/// Applies [`redacted`] to each URL in a command, and hides each URL's login too.
 pub fn redacted_urls(command: &str) -> String {
     let hide = |word: &str| {
         let Some((before, url)) = word.split_once("://") else { return word.to_owned() };

@@ -1,5 +1,7 @@
 //! `preset`.
 
+mod probes;
+
 use std::{io::IsTerminal, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,10 +15,11 @@ use paddock_protocol::{
     Name,
     api::{CreateSession, ExecRequest, ExecResult, PinPreset, PolicyChoice, PresetRules},
     event::Event,
-    policy::{Mode, Policy, Preset, Rule, Source},
+    policy::{Mode, Policy, Preset, Rule},
 };
 use reqwest::Method;
 
+use self::probes::Probe;
 use super::{InTeam, access, input::confirm, join_words, sessions};
 
 const PROBE_SECONDS: u32 = 3600;
@@ -84,14 +87,14 @@ impl Learn {
     }
 
     pub async fn run(&self, client: &Client, team: Option<Name>) -> Result<()> {
-        let Source::Learned { template, setup, probe } = self.preset.source() else {
+        let Some(Probe { template, setup, command }) = Probe::of(self.preset) else {
             bail!("{} is fixed, and needs no learning", self.preset);
         };
         ensure!(
             self.yes || std::io::stdin().is_terminal(),
             "there is no terminal to confirm on. Pass --yes"
         );
-        let (setup, probe) = self.probe.as_deref().map_or((*setup, *probe), |own| ("", own));
+        let (setup, probe) = self.probe.as_deref().map_or((setup, command), |own| ("", own));
         let request = CreateSession {
             team,
             template: self.template.clone().or(template.parse().ok()),

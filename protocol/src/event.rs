@@ -1,15 +1,12 @@
 //! The audit trail's entries.
 
-pub mod tree;
-pub mod words;
-
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{SessionId, policy::Verdict};
 
-/// Who saw it. What a guest reports is a claim: root in the guest can forge or withhold it.
+/// Who saw an event. What a guest reports is a claim: root in the guest can forge or withhold it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
@@ -30,17 +27,19 @@ pub struct Event {
     #[serde(flatten)]
     pub detail: Detail,
     /// For a lookup, connection or request: the process that the guest claims made it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub process: Option<ClaimedProcess>,
-    /// In place of `process`, when several connected to that place at once. Any may have made it.
+    /// In place of `process`, when several connected to that place at once. Any of these processes
+    /// may have made the connection.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub candidates: Vec<ClaimedProcess>,
-    /// For a change to a file that something will run later: what sort of file it is.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// For a change to a file that something will run later: the sort of file.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub runs_later: Option<String>,
 }
 
-/// Matched by destination, port and time when the trail is read. It is no part of the hash chain.
+/// A process that is matched by destination, port and time when the trail is read. The match is no
+/// part of the hash chain.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct ClaimedProcess {
     /// Always `guest`.
@@ -108,14 +107,14 @@ pub struct Connect {
     pub protocol: String,
     pub verdict: Verdict,
     pub rule: Option<String>,
-    /// Why it was refused or failed, when the rule does not say.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// Why the connection was refused or failed, when the rule does not say.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    /// What a person can do to allow it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// What a person can do to allow what was refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub remedy: Option<String>,
     /// The real address that the host dialled.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub address: Option<String>,
     pub bytes_sent: u64,
     pub bytes_received: u64,
@@ -136,12 +135,12 @@ pub struct Http {
     pub status: Option<u16>,
     pub verdict: Verdict,
     pub rule: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    /// What a person can do to allow it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// What a person can do to allow what was refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub remedy: Option<String>,
-    /// The names of those that were put in.
+    /// The names of the secrets that were put in.
     pub secrets: Vec<String>,
     /// Tools that a model's provider would have run, and that `provider_tools` does not name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -155,14 +154,14 @@ pub struct Model {
     pub model: String,
     /// Null if the answer did not say. Under a budget, the cost is then the most that it could be.
     pub tokens: Option<crate::run::prices::Tokens>,
-    /// How many searches the provider made for it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// How many searches the provider made for the call.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub searches: Option<u64>,
-    /// In millionths of a dollar. Null if it is not known.
+    /// In millionths of a dollar. Null if the cost is not known.
     pub cost: Option<u64>,
 }
 
-/// One ref of a push. The git server may still have refused it.
+/// One ref of a push. The git server may still have refused the ref.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Git {
     pub repo: String,
@@ -171,10 +170,10 @@ pub struct Git {
     pub old: String,
     pub new: String,
     pub verdict: Verdict,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    /// What a person can do to allow it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// What a person can do to allow what was refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub remedy: Option<String>,
 }
 
@@ -198,9 +197,9 @@ pub struct Exec {
     pub escaped: bool,
 }
 
-/// Who did something in the guest. Text that is not UTF-8 has `\xNN` for such bytes.
+/// The process that did something in the guest. Text that is not UTF-8 has `\xNN` for such bytes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Doer {
+pub struct GuestProcess {
     pub pid: u32,
     pub uid: u32,
     pub exe: String,
@@ -210,23 +209,23 @@ pub struct Doer {
 #[schema(as = FileEvent)]
 pub struct File {
     pub op: FileOp,
-    /// Absolute, as the process saw it. It starts with `?` if its folder is not known.
+    /// Absolute, as the process saw it. The path starts with `?` if its folder is not known.
     pub path: String,
     /// The new path, after `rename`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub to: Option<String>,
     /// In octal, after `chmod`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub mode: Option<String>,
     #[serde(flatten)]
-    pub by: Doer,
+    pub by: GuestProcess,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum FileOp {
     Create,
-    /// It was opened for writing, or truncated.
+    /// The file was opened for writing, or truncated.
     Write,
     Delete,
     Rename,
@@ -243,7 +242,7 @@ pub struct Socket {
     pub destination: String,
     pub port: u16,
     #[serde(flatten)]
-    pub by: Doer,
+    pub by: GuestProcess,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -253,7 +252,7 @@ pub struct System {
     /// The module or the mount point.
     pub target: Option<String>,
     #[serde(flatten)]
-    pub by: Doer,
+    pub by: GuestProcess,
 }
 
 /// What a terminal showed to someone, as an asciicast. The event's time is its start.
@@ -270,10 +269,10 @@ pub struct Recording {
 pub struct Action {
     pub actor: String,
     pub action: String,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
     /// The fingerprint of the SSH key used.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
 }
 
@@ -287,6 +286,6 @@ impl Action {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Gap {
     pub reason: String,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub lost: Option<u64>,
 }

@@ -1,0 +1,25 @@
+//! Text that people write, and text that people read.
+//!
+//! Each program reads a person's files in the same way, and the CLI, the dashboard, pull requests
+//! and webhooks put a run or an event in the same words. No program parses those words, so they can
+//! change freely. Nothing here opens a file or prints.
+
+pub mod config;
+pub mod encoding;
+pub mod event;
+mod host;
+mod money;
+pub mod process_tree;
+mod quota;
+pub mod redact;
+mod run;
+pub mod transcript;
+mod widening;
+
+pub use self::{
+    host::HostText,
+    money::money,
+    quota::QuotaText,
+    run::{ReportText, RunText},
+    widening::template_key,
+};
