@@ -9,6 +9,8 @@ mod error;
 mod identity;
 mod platform;
 mod sessions;
+#[cfg(test)]
+mod tests;
 mod trail;
 mod workflows;
 

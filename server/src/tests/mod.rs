@@ -1,0 +1,14 @@
+//! In-process tests of the whole server. [`harness`] says how they reach it.
+
+mod budgets;
+mod harness;
+mod outages;
+mod outcomes;
+mod placement;
+mod queue;
+mod quotas;
+mod restores;
+mod roles;
+mod routes;
+mod timers;
+mod webhooks;
