@@ -98,7 +98,7 @@ pub fn require(project: &Project) -> Result<()> {
         Ok(Some(_)) => "has changed since you trusted it",
         Ok(None) | Err(_) => "is not trusted yet",
     };
-    output::note(&format!("{} {why}. It grants, spends or should_send:", project.path().display()));
+    output::note(&format!("{} {why}. It grants, spends or sends:", project.path().display()));
     lines(&grants).for_each(|line| output::note(&format!("  {line}")));
     if !(std::io::stdin().is_terminal() && std::io::stderr().is_terminal()) {
         bail!("nothing was started. To accept these keys of {FILE}, run `paddock trust`");
