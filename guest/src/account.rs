@@ -1,9 +1,11 @@
-//! Users, read from the image's own files. glibc's lookup would load the image's NSS modules.
+//! Users, read from the image's own files. A lookup by glibc would load the image's NSS modules.
 
 use std::{fs, path::Path};
 
 use anyhow::{Context, Result};
 use rustix::process::{Gid, Uid};
+
+use crate::toolbox;
 
 pub struct Account {
     pub name: String,
@@ -22,12 +24,12 @@ impl Account {
         let mut account = Self::parse(name, &passwd, &read("/etc/group").unwrap_or_default())
             .with_context(|| format!("there is no user {name} in the session"))?;
         if !fs::exists(&account.shell).unwrap_or(false) {
-            account.shell = format!("{}/sh", crate::toolbox::PROGRAMS);
+            account.shell = format!("{}/sh", toolbox::PROGRAMS);
         }
         Ok(account)
     }
 
-    /// The first user with this id in the system at `root`, without further groups.
+    /// The first user with this id in the system at `root`, without supplementary groups.
     pub fn with_uid(root: &Path, uid: u32) -> Option<Self> {
         let passwd = fs::read_to_string(root.join("etc/passwd")).ok()?;
         let mut accounts = passwd.lines().filter_map(|line| Self::parse(split(line)[0], line, ""));
@@ -35,19 +37,21 @@ impl Account {
     }
 
     fn parse(name: &str, passwd: &str, group: &str) -> Option<Self> {
-        let id = |text: &str| text.parse().ok().filter(|id| *id != u32::MAX);
+        let parse_id = |text: &str| text.parse().ok().filter(|id| *id != u32::MAX);
         let fields = passwd.lines().map(split).find(|fields| fields[0] == name)?;
         let [_, _, uid, gid, _, home, shell] = fields[..] else { return None };
-        let gid = Gid::from_raw(id(gid)?);
-        let others = group.lines().map(split).filter_map(|fields| match fields[..] {
-            [_, _, gid, members] if members.split(',').any(|member| member == name) => id(gid),
+        let gid = Gid::from_raw(parse_id(gid)?);
+        let supplementary = group.lines().map(split).filter_map(|fields| match fields[..] {
+            [_, _, gid, members] if members.split(',').any(|member| member == name) => {
+                parse_id(gid)
+            }
             _ => None,
         });
         Some(Self {
             name: name.to_owned(),
-            uid: Uid::from_raw(id(uid)?),
+            uid: Uid::from_raw(parse_id(uid)?),
             gid,
-            groups: std::iter::once(gid).chain(others.map(Gid::from_raw)).collect(),
+            groups: std::iter::once(gid).chain(supplementary.map(Gid::from_raw)).collect(),
             home: home.to_owned(),
             shell: if shell.is_empty() { "/bin/sh" } else { shell }.to_owned(),
         })

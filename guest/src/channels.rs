@@ -1,4 +1,14 @@
 //! The channels that exist in this guest, and the connections that carry them for a while.
+//!
+//! ```text
+//!       first attach               the last connection breaks
+//! none ─────────────► attached ─────────────────────────────► detached
+//!                        │     ◄───────────────────────────── │
+//!                        │          the caller attaches       │ nobody attaches in time
+//!                        └───── either end closes ─► closed ◄─┘
+//! ```
+//!
+//! A closed channel is forgotten.
 
 use std::{
     collections::HashMap,
@@ -22,16 +32,17 @@ use tokio::{
 };
 
 use crate::{
-    jobs::{Jobs, Viewer},
+    forwarding::{self, Listeners},
+    jobs::{Jobs, NoSuchJob, Viewer},
     process,
-    sockets::{self, Listeners},
 };
 
 const MAX_CHANNELS: usize = 512;
 /// How long a channel waits for its caller to come back. The server gives up sooner.
-const DETACHED_DEADLINE: Duration = Duration::from_secs(600);
-
-const LISTENER_DEADLINE: Duration = Duration::from_secs(30);
+const DETACHED_TIMEOUT: Duration = Duration::from_secs(600);
+/// Nobody can take a listener's connections while its caller is away, and the caller's next login
+/// will want the port.
+const DETACHED_LISTENER_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Channels {
@@ -41,15 +52,16 @@ pub struct Channels {
     listeners: Arc<Listeners>,
 }
 
-/// An error that the caller is to see as something which does not exist.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Missing(pub String);
-
 #[derive(Clone, Default)]
 struct Entry {
     channel: Channel,
     connections: watch::Sender<usize>,
+}
+
+impl Entry {
+    fn viewer(&self) -> Viewer {
+        Viewer { channel: self.channel.clone(), connections: self.connections.subscribe() }
+    }
 }
 
 impl Channels {
@@ -61,7 +73,8 @@ impl Channels {
             match self.find_or_open(attach.channel, attach.open).await {
                 Ok(entry) => entry,
                 Err(error) => {
-                    let reply = if error.is::<Missing>() { Reply::Missing } else { Reply::Refused };
+                    let reply =
+                        if error.is::<NoSuchJob>() { Reply::Missing } else { Reply::Refused };
                     return Ok(link.send(Frame::Reply(reply(format!("{error:#}")))).await?);
                 }
             };
@@ -80,7 +93,7 @@ impl Channels {
         Ok(carried?)
     }
 
-    /// Whether a caller is attached, or has been since this was last asked.
+    /// Whether a caller is attached, or has been since the last call.
     pub fn were_used(&self) -> bool {
         self.was_attached.swap(false, Relaxed)
             || self.entries().values().any(|entry| *entry.connections.borrow() > 0)
@@ -91,9 +104,12 @@ impl Channels {
         id: ChannelId,
         target: Option<Target>,
     ) -> Result<Entry> {
+        // Connecting waits, so it cannot happen under the lock.
         let is_known = self.entries().contains_key(&id);
         let socket = match &target {
-            Some(Target::Connect(address)) if !is_known => Some(sockets::connect(address).await?),
+            Some(Target::Connect(address)) if !is_known => {
+                Some(forwarding::connect(address).await?)
+            }
             _ => None,
         };
         let mut entries = self.entries();
@@ -107,40 +123,37 @@ impl Channels {
         );
         let entry = Entry::default();
         let channel = entry.channel.clone();
-        let viewer =
-            Viewer { channel: channel.clone(), connections: entry.connections.subscribe() };
+        let viewer = entry.viewer();
         match target {
             Target::Process(spec) => _ = process::start(spec, channel)?,
             Target::Terminal { name, owner, process } => {
-                self.jobs.enter_terminal(name, owner, process, viewer)?
+                self.jobs.attach_terminal(name, owner, process, viewer)?
             }
-            Target::Job { name, offset } => self.jobs.watch(&name, offset, viewer)?,
+            Target::Job { name, offset } => self.jobs.find(&name)?.attach(viewer, offset)?,
             Target::NewJob { name, owner, process, has_input } => {
                 let job = self.jobs.start(Some(name), owner, process, false)?;
                 if !has_input {
                     job.clone().end_input();
                 }
-                job.show(viewer, Some(0))?
+                job.attach(viewer, Some(0))?
             }
-            Target::JobInput(name) => _ = tokio::spawn(self.jobs.find(&name)?.feed(channel)),
-            Target::Unread(name) => answer(channel, self.jobs.find(&name)?.take_unread()?),
+            Target::JobInput(name) => {
+                _ = tokio::spawn(self.jobs.find(&name)?.append_input(channel))
+            }
+            Target::Unread(name) => reply_and_end(channel, self.jobs.find(&name)?.take_unread()?),
             Target::Jobs(request) => {
-                answer(channel, serde_json::to_vec(&self.jobs.answer(request)?)?)
+                reply_and_end(channel, serde_json::to_vec(&self.jobs.handle(request)?)?)
             }
             Target::Connect(_) => {
-                _ = tokio::spawn(sockets::relay(
-                    socket.context("the connection has gone")?,
-                    channel,
-                ))
+                let socket = socket.context("the connection has gone")?;
+                tokio::spawn(forwarding::relay(socket, channel));
             }
             Target::Listen { port, everywhere } => {
-                // Nobody can take up its connections while the caller is away, and the port is
-                // wanted for the caller's next login.
-                tokio::spawn(close_when_left(viewer, LISTENER_DEADLINE));
+                tokio::spawn(close_when_detached(viewer, DETACHED_LISTENER_TIMEOUT));
                 self.listeners.listen(port, everywhere, channel)?;
             }
             Target::Accepted(number) => {
-                _ = tokio::spawn(sockets::relay(self.listeners.take(number)?, channel))
+                _ = tokio::spawn(forwarding::relay(self.listeners.take(number)?, channel))
             }
         }
         entries.insert(id, entry.clone());
@@ -149,8 +162,7 @@ impl Channels {
     }
 
     async fn forget_when_finished(self: Arc<Self>, id: ChannelId, entry: Entry) {
-        let viewer = Viewer { channel: entry.channel, connections: entry.connections.subscribe() };
-        close_when_left(viewer, DETACHED_DEADLINE).await;
+        close_when_detached(entry.viewer(), DETACHED_TIMEOUT).await;
         self.entries().remove(&id);
     }
 
@@ -159,17 +171,17 @@ impl Channels {
     }
 }
 
-fn answer(channel: Channel, bytes: Vec<u8>) {
+fn reply_and_end(channel: Channel, bytes: Vec<u8>) {
     tokio::spawn(async move {
         channel.write(Pipe::Stdout, bytes.into()).await?;
         channel.end(Some(Exit::Code(0))).await
     });
 }
 
-/// Returns when the channel is closed, which it is once nothing has carried it for `patience`.
-async fn close_when_left(Viewer { channel, mut connections }: Viewer, patience: Duration) {
+/// Closes the channel once no connection has carried it for `limit`, and returns on any close.
+async fn close_when_detached(Viewer { channel, mut connections }: Viewer, limit: Duration) {
     let abandoned = async {
-        while timeout(patience, connections.wait_for(|count| *count > 0))
+        while timeout(limit, connections.wait_for(|count| *count > 0))
             .await
             .is_ok_and(|seen| seen.is_ok())
         {

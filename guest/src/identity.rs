@@ -9,16 +9,16 @@ use rustix::time::{ClockId, clock_settime};
 use crate::{
     Machine,
     account::Account,
-    disk::{self, read},
+    atomic_file::{self, read},
     sys, trust, volumes,
 };
 
-const LAST: &str = "/run/paddock/identity.json";
+const LAST_IDENTITY: &str = "/run/paddock/identity.json";
 
-/// What the files say. Each snapshot is followed by an identity, which is mostly the same one.
+/// The identity that the files hold. The host sends an identity after each snapshot, mostly unchanged.
 static WRITTEN: Mutex<Option<Identity>> = Mutex::new(None);
 
-pub fn assume(identity: &Identity, machine: &Machine) -> Result<()> {
+pub fn apply(identity: &Identity, machine: &Machine) -> Result<()> {
     if matches!(machine, Machine::Virtual) {
         // The clock stands still in a snapshot, and every clone starts from the same random state.
         let now = identity.time.duration_since(UNIX_EPOCH)?.try_into()?;
@@ -34,13 +34,16 @@ pub fn assume(identity: &Identity, machine: &Machine) -> Result<()> {
             Err(error) => eprintln!("cannot write the machine's identity: {error:#}"),
         }
     }
-    let _ =
-        fs::write(LAST, serde_json::to_vec(&Identity { entropy: [0; 32], ..identity.clone() })?);
-    volumes::place(&identity.volumes)
+    let _ = fs::write(
+        LAST_IDENTITY,
+        serde_json::to_vec(&Identity { entropy: [0; 32], ..identity.clone() })?,
+    );
+    volumes::bind_all(&identity.volumes)
 }
 
-pub fn write_files_again() -> Result<()> {
-    write_files(&serde_json::from_slice(&fs::read(LAST)?)?, None)
+/// Writes the last identity again, over the files that an image's layers have brought.
+pub fn rewrite_files() -> Result<()> {
+    write_files(&serde_json::from_slice(&fs::read(LAST_IDENTITY)?)?, None)
 }
 
 pub fn write_resolver() -> Result<()> {
@@ -81,7 +84,8 @@ fn write_names(identity: &Identity) -> Result<()> {
 /// SSH tools take the login name for a user, and Ansible asks the shell for `~NAME`.
 fn add_login_name(name: &str) -> Result<()> {
     const MARK: &str = ":paddock login:";
-    let (passwd, Ok(agent)) = (read("/etc/passwd")?, Account::find("agent")) else { return Ok(()) };
+    let passwd = read("/etc/passwd")?;
+    let Ok(agent) = Account::find("agent") else { return Ok(()) };
     let mut kept: String = passwd
         .lines()
         .filter(|line| !line.contains(MARK))
@@ -95,5 +99,5 @@ fn add_login_name(name: &str) -> Result<()> {
 }
 
 fn replace(path: &str, content: &str) -> Result<()> {
-    disk::replace(path, content, 0o644)
+    atomic_file::replace(path, content, 0o644)
 }

@@ -1,9 +1,14 @@
 //! PID 1: from the initramfs to a running agent, and back to a clean disk.
+//!
+//! ```text
+//! mount the disks ─► configure ─┬─► supervise the agent ─► end all processes ─► sync ─► reboot
+//!                               │     ▲          │ the agent fails
+//!                               │     └──────────┘
+//!                               └─► exec systemd, which supervises the agent in place of this code
+//! ```
 
 use std::{
-    ffi::CString,
     fs::{self, File},
-    io::{Seek, SeekFrom},
     os::unix::fs::symlink,
     path::Path,
     thread::sleep,
@@ -18,20 +23,27 @@ use rustix::{
     system::{RebootCommand, finit_module, reboot},
 };
 
-use crate::{identity, program, services, sys, toolbox, trust, volumes};
+use crate::{
+    identity,
+    mounts::{bind_at, grow, mount_at},
+    program, services, toolbox, trust, volumes,
+};
+
+/// How long processes have to end after each signal, at shutdown.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 
 pub fn boot() -> Result<()> {
     ensure!(process::getpid().is_init(), "`init` runs only as PID 1");
     load_boot_modules()?;
     switch_to_disk().context("cannot use the session's disk")?;
     mount_kernel_filesystems()?;
-    // The kernel refuses once the filesystem has had an error, and its files must stay reachable.
+    // The kernel refuses once the filesystem has had an error, and the files must stay reachable even then.
     if let Err(error) = grow("/dev/vda", "/") {
         eprintln!("cannot grow the filesystem to fill the disk: {error:#}");
     }
     toolbox::mount()?;
-    toolbox::lend_programs()?;
-    toolbox::lend_modules()?;
+    toolbox::expose_programs()?;
+    toolbox::expose_modules()?;
     volumes::mount_all();
     toolbox::run(&["ip", "-batch", "-"], &network_script())?;
     // The kernel's default is too low for compilers and file watchers.
@@ -50,9 +62,9 @@ pub fn boot() -> Result<()> {
 }
 
 /// The part of `boot` that is left when a container's launcher has done the rest.
-pub fn contain(socket: &str) -> Result<()> {
+pub fn boot_container(socket: &str) -> Result<()> {
     ensure!(process::getpid().is_init(), "`init` runs only as PID 1");
-    toolbox::lend_programs()?;
+    toolbox::expose_programs()?;
     supervise(&["serve", socket])
 }
 
@@ -69,23 +81,12 @@ fn exit_vm() -> Result<()> {
     Ok(reboot(RebootCommand::Restart)?)
 }
 
-pub fn mount_at(target: &str, source: &str, kind: &str, options: &str) -> Result<()> {
-    fs::create_dir_all(target)?;
-    mount::mount(source, target, kind, MountFlags::empty(), CString::new(options)?.as_c_str())
-        .with_context(|| format!("cannot mount {source} on {target}"))
-}
-
-pub fn bind_at(target: &str, source: &str) -> Result<()> {
-    fs::create_dir_all(target)?;
-    mount::mount_bind(source, target).with_context(|| format!("cannot bind {source} on {target}"))
-}
-
 fn load_boot_modules() -> Result<()> {
     let mut modules = Vec::new();
     for entry in fs::read_dir("/modules")? {
         modules.push(entry?.path());
     }
-    // Their names start with their place in the dependency order.
+    // Each module's name starts with its place in the dependency order.
     modules.sort();
     for module in modules {
         finit_module(File::open(&module)?, c"", 0)
@@ -126,13 +127,6 @@ fn mount_kernel_filesystems() -> Result<()> {
     Ok(())
 }
 
-/// The host only lengthens the file. It never parses a filesystem that a guest could have written.
-pub fn grow(device: &str, mounted: &str) -> Result<()> {
-    let bytes = File::open(device)?.seek(SeekFrom::End(0))?;
-    let block_size = rustix::fs::statvfs(mounted)?.f_bsize;
-    Ok(sys::resize_ext4(&File::open(mounted)?, bytes / block_size)?)
-}
-
 /// Keeps the agent running, and reaps orphans, until the agent asks to power off by exiting with 0.
 fn supervise(arguments: &[&str]) -> Result<()> {
     loop {
@@ -160,7 +154,7 @@ fn end_all_processes() {
     for signal in [Signal::TERM, Signal::KILL] {
         // The group of PID 1 is written -1, which means every other process.
         let _ = process::kill_process_group(Pid::INIT, signal);
-        let deadline = Instant::now() + Duration::from_secs(3);
+        let deadline = Instant::now() + SHUTDOWN_GRACE;
         while Instant::now() < deadline {
             match process::wait(WaitOptions::NOHANG) {
                 Ok(Some(_)) => {}

@@ -1,25 +1,35 @@
 //! The agent inside each VM.
 //!
-//! One program plays two parts. As PID 1 it boots the machine and reaps orphans ([`init`]). Its
-//! child answers the host ([`link`]) and owns the processes that users start, which therefore
-//! outlive any connection. The agent depends on nothing in the session's image: it is a static
-//! binary, and takes auditd and kernel modules from the read-only toolbox disk.
+//! One program plays several parts, which [`main`] chooses between. As PID 1 it boots the machine and
+//! reaps orphans ([`init`]). A child of PID 1 answers the host ([`link`]) and owns the processes that
+//! users start, which therefore outlive any connection.
 //!
-//! Nothing here is a security control. Root in the guest can replace all of it.
+//! The agent depends on nothing in the session's image: it is a static binary, and takes auditd and
+//! kernel modules from the read-only toolbox disk. A module uses only those in its own row or below:
+//!
+//! | Layer | Modules |
+//! |---|---|
+//! | Entry points | [`init`], [`link`], [`tools`] |
+//! | Users' work | [`channels`], [`jobs`], [`process`], [`forwarding`], [`activity`] |
+//! | The machine | [`identity`], [`services`], [`trust`], [`auditd`], [`volumes`], [`account`], [`toolbox`] |
+//! | Linux | [`mounts`], [`atomic_file`], [`program`], [`vsock`], [`sys`] |
+//!
+//! Nothing here is a security control. Root in the guest can replace the whole agent.
 
 mod account;
 mod activity;
+mod atomic_file;
 mod auditd;
 mod channels;
-mod disk;
+mod forwarding;
 mod identity;
 mod init;
 mod jobs;
 mod link;
+mod mounts;
 mod process;
 mod program;
 mod services;
-mod sockets;
 mod sys;
 mod toolbox;
 mod tools;
@@ -44,12 +54,12 @@ pub fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["init"] => init::boot(),
-        ["init", socket] => init::contain(socket),
+        ["init", socket] => init::boot_container(socket),
         ["probe"] => init::probe(),
         ["tool", tool] => tools::main(tool),
         ["runtime", name, ..] => trust::containers::run_runtime(name, &arguments[2..]),
         ["retrofit"] => trust::retrofit::run(),
-        ["watch-launches"] => trust::retrofit::watch_launches(),
+        ["watch-launches"] => trust::retrofit::run_exec_hook(),
         ["serve"] => link::serve(Machine::Virtual),
         ["serve", socket] => link::serve(Machine::Container { socket: socket.into() }),
         _ => bail!("this program runs inside Paddock's VMs. You probably want `paddock`"),

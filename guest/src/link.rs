@@ -16,7 +16,7 @@ use crate::{
     vsock::ShortWrites,
 };
 
-const REQUEST_DEADLINE: Duration = Duration::from_secs(120);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(20);
 
 struct Agent {
@@ -26,15 +26,15 @@ struct Agent {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn serve(machine: Machine) -> Result<()> {
-    // A session that runs out of memory must stay reachable. Containers may not allow this.
-    let _ = fs::write("/proc/self/oom_score_adj", "-1000");
+    // A session that runs out of memory must stay reachable.
+    sys::disable_oom_kill();
     sys::use_builtin_resolver();
     let agent = Arc::new(Agent { machine, channels: Arc::default() });
     match &agent.machine {
         Machine::Virtual => {
             auditd::start()?;
-            watch_launches();
-            tokio::spawn(services::start());
+            start_exec_hook();
+            tokio::spawn(services::start_all());
             let listener = VsockListener::bind(VsockAddr::new(VMADDR_CID_ANY, VSOCK_PORT))?;
             loop {
                 match listener.accept().await {
@@ -47,7 +47,7 @@ pub async fn serve(machine: Machine) -> Result<()> {
             }
         }
         Machine::Container { socket } => {
-            watch_launches();
+            start_exec_hook();
             let _ = fs::remove_file(socket);
             let listener = UnixListener::bind(socket)?;
             loop {
@@ -60,9 +60,9 @@ pub async fn serve(machine: Machine) -> Result<()> {
     }
 }
 
-/// Comes after auditd's start, so that the thread is exempt from auditing as the agent is.
-fn watch_launches() {
-    if let Err(error) = trust::launches::watch() {
+/// Must come after auditd's start, so that the hook's thread is exempt from auditing as the agent is.
+fn start_exec_hook() {
+    if let Err(error) = trust::exec_hook::start() {
         eprintln!("{error:#}");
     }
 }
@@ -70,30 +70,32 @@ fn watch_launches() {
 impl Agent {
     fn spawn(self: &Arc<Self>, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         let agent = self.clone();
-        // Connections break with every snapshot, and the caller knows better what that means.
-        tokio::spawn(async move { agent.answer(stream).await.ok() });
+        // Connections break with every snapshot, and only the caller knows whether that matters.
+        tokio::spawn(async move { agent.handle(stream).await.ok() });
     }
 
-    async fn answer(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> Result<()> {
-        let (mut link, request) = timeout(REQUEST_DEADLINE, Link::accept(stream)).await??;
+    async fn handle(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> Result<()> {
+        let (mut link, request) = timeout(REQUEST_TIMEOUT, Link::accept(stream)).await??;
         let reply = match request {
             Request::Attach(attach) => return self.channels.attach(link, *attach).await,
             Request::FollowAudit { offset } => return auditd::follow(link, offset).await,
             Request::Identify(identity) => {
-                identity::assume(&identity, &self.machine).map(|()| Reply::Done)
+                identity::apply(&identity, &self.machine).map(|()| Reply::Done)
             }
             Request::Sync => {
                 tokio::task::spawn_blocking(volumes::sync).await?.map(|()| Reply::Done)
             }
-            Request::Settle(patience) => {
+            Request::Settle(limit) => {
                 if matches!(self.machine, Machine::Virtual) {
-                    let _ = timeout(patience, services::started()).await;
+                    let _ = timeout(limit, services::wait_until_started()).await;
                 }
                 Ok(Reply::Done)
             }
             Request::MeasureAudit => auditd::settled_length().await.map(Reply::Length),
-            Request::IsBusy => Ok(Reply::Busy(self.channels.were_used() || activity::has_jobs())),
-            Request::Jobs { prefix, signal } => Ok(self.channels.jobs.supervise(&prefix, signal)),
+            Request::IsBusy => {
+                Ok(Reply::Busy(self.channels.were_used() || activity::has_user_processes()))
+            }
+            Request::Jobs { prefix, signal } => Ok(self.channels.jobs.summarize(&prefix, signal)),
             Request::PowerOff => {
                 let _ = link.send(Frame::Reply(Reply::Done)).await;
                 std::process::exit(0)

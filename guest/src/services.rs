@@ -14,15 +14,17 @@ use rustix::process::{Gid, Uid};
 use tokio::time::sleep;
 
 use crate::{
+    auditd,
     program::{self, PATH},
-    sys, trust,
+    sys::spawn::{self, Login},
+    trust,
 };
 
 pub const WANTS_SYSTEMD: &str = "/etc/paddock/systemd";
 pub const UNIT: &str = "paddock-guest.service";
 const UNITS: &str = "/run/systemd/system";
-/// The agent does their work, or there is nothing for them to do.
-const MASKED: &[&str] = &[
+/// The agent does the work of these units, or a VM has nothing for them to do.
+const MASKED_UNITS: &[&str] = &[
     "auditd.service",
     "audit-rules.service",
     "systemd-journald-audit.socket",
@@ -37,18 +39,18 @@ const SCRIPTS: &str = "/etc/paddock/start.d";
 const SCRIPTS_LOG: &str = "/run/paddock/start.log";
 const STARTED: &str = "/run/paddock/started";
 
-pub fn systemd() -> Option<&'static str> {
+pub fn find_systemd() -> Option<&'static str> {
     ["/usr/lib/systemd/systemd", "/lib/systemd/systemd"]
         .into_iter()
-        .find(|it| Path::new(it).exists())
+        .find(|path| Path::new(path).exists())
 }
 
-/// Returns if the image does not want systemd, or it cannot be run.
+/// Returns only if the image does not want systemd, or systemd cannot be run.
 pub fn hand_over_to_systemd() -> Result<()> {
-    let Some(systemd) = systemd().filter(|_| Path::new(WANTS_SYSTEMD).exists()) else {
+    let Some(systemd) = find_systemd().filter(|_| Path::new(WANTS_SYSTEMD).exists()) else {
         return Ok(());
     };
-    // It starts first, so a boot that hangs can be looked into. Rebooting is how this VM ends.
+    // The agent starts first, so a boot that hangs can be looked into. Rebooting is how this VM ends.
     let unit = format!(
         "[Unit]\nDefaultDependencies=no\nIgnoreOnIsolate=yes\nSuccessAction=reboot\n\
          [Service]\nExecStart={} serve\nRestart=on-failure\nKillMode=process\nOOMPolicy=continue\n\
@@ -58,12 +60,12 @@ pub fn hand_over_to_systemd() -> Result<()> {
     fs::create_dir_all(format!("{UNITS}/sysinit.target.wants"))?;
     fs::write(format!("{UNITS}/{UNIT}"), unit)?;
     symlink(format!("../{UNIT}"), format!("{UNITS}/sysinit.target.wants/{UNIT}"))?;
-    MASKED.iter().try_for_each(|unit| symlink("/dev/null", format!("{UNITS}/{unit}")))?;
+    MASKED_UNITS.iter().try_for_each(|unit| symlink("/dev/null", format!("{UNITS}/{unit}")))?;
     Err(Command::new(systemd).env_clear().exec()).context("cannot run systemd")
 }
 
-/// Does nothing for an agent that has been restarted.
-pub async fn start() {
+/// Waits for systemd, or runs the start scripts. Does nothing in an agent that has been restarted.
+pub async fn start_all() {
     let Ok(log) = File::create_new(SCRIPTS_LOG) else { return };
     let mut commands = Vec::new();
     if Path::new(UNITS).exists() {
@@ -78,8 +80,14 @@ pub async fn start() {
     for mut command in commands {
         let (Ok(stdout), Ok(stderr)) = (log.try_clone(), log.try_clone()) else { break };
         command.env("PATH", PATH).envs(trust::variables()).stdout(stdout).stderr(stderr);
-
-        sys::logged_in(&mut command, Uid::ROOT, Gid::ROOT, Vec::new(), false, true);
+        let login = Login {
+            uid: Uid::ROOT,
+            gid: Gid::ROOT,
+            groups: Vec::new(),
+            has_terminal: false,
+            is_audited: auditd::is_enabled(),
+        };
+        spawn::as_login(&mut command, login);
         let program = command.get_program().to_owned();
         if let Err(error) = tokio::process::Command::from(command).status().await {
             let _ = writeln!(&log, "{}: {error}", program.display());
@@ -88,7 +96,7 @@ pub async fn start() {
     let _ = fs::write(STARTED, "");
 }
 
-pub async fn started() {
+pub async fn wait_until_started() {
     while !Path::new(STARTED).exists() {
         sleep(Duration::from_millis(50)).await;
     }

@@ -1,4 +1,4 @@
-//! The read-only disk that every VM shares. Its programs run with it as their root, so they work
+//! The read-only disk that every VM shares. Its programs use its own libraries, so they work
 //! whatever the session's image holds.
 
 use std::{
@@ -13,12 +13,12 @@ use anyhow::{Context, Result, ensure};
 use rustix::mount::MountFlags;
 
 use crate::{
-    init::{bind_at, mount_at},
+    mounts::{bind_at, mount_at},
     sys,
 };
 
 pub const ROOT: &str = "/run/paddock/toolbox";
-/// Last on every `PATH`, for images that lack these.
+/// Last on every `PATH`, for images that lack a shell, `scp` or an SFTP server.
 pub const PROGRAMS: &str = "/run/paddock/bin";
 
 pub fn mount() -> Result<()> {
@@ -31,13 +31,13 @@ pub fn mount() -> Result<()> {
     mount_at(&format!("{ROOT}/run"), "tmpfs", "tmpfs", "mode=755")
 }
 
-/// The words that run one of its programs without changing the root.
+/// The words that run a program of the toolbox without changing the root.
 fn loader() -> [String; 3] {
     let libraries = format!("{ROOT}/usr/lib/x86_64-linux-gnu");
     [format!("{libraries}/ld-linux-x86-64.so.2"), "--library-path".to_owned(), libraries]
 }
 
-pub fn lend_programs() -> Result<()> {
+pub fn expose_programs() -> Result<()> {
     fs::create_dir_all(PROGRAMS)?;
     symlink(format!("{ROOT}/usr/bin/busybox"), format!("{PROGRAMS}/sh"))?;
     let load = loader().join(" ");
@@ -48,14 +48,14 @@ pub fn lend_programs() -> Result<()> {
     )
 }
 
-/// Has the kernel load its modules from here when it needs them, as it does for Docker.
-pub fn lend_modules() -> Result<()> {
+/// Has the kernel load its modules from the toolbox when it needs them, as it does for Docker.
+pub fn expose_modules() -> Result<()> {
     const HELPER: &str = "/run/paddock/modprobe";
     write_script(HELPER, &format!("{ROOT}/usr/bin/busybox chroot {ROOT} /usr/sbin/modprobe"))?;
     fs::write("/proc/sys/kernel/modprobe", HELPER)?;
     if Path::new("/sbin/modprobe").exists() {
         let release = rustix::system::uname().release().to_string_lossy().into_owned();
-        // Only for the image's own modprobe, so a full disk is no reason to stop.
+        // Only the image's own modprobe needs this mount, so a full disk is no reason to stop.
         let _ = bind_at(
             &format!("/lib/modules/{release}"),
             &format!("{ROOT}/usr/lib/modules/{release}"),
@@ -74,11 +74,11 @@ fn write_script(path: &str, command: &str) -> Result<()> {
     Ok(fs::set_permissions(path, fs::Permissions::from_mode(0o755))?)
 }
 
-/// Runs a program to its end. What it complains of goes to the console.
+/// Runs a program to its end, with the toolbox as its root. The program's errors go to the console.
 pub fn run(argv: &[&str], input: &str) -> Result<()> {
     let mut command = Command::new(argv[0]);
     command.args(&argv[1..]).env_clear().env("PATH", "/usr/sbin:/usr/bin");
-    sys::chrooted(command.stdin(Stdio::piped()).stdout(Stdio::null()), ROOT)?;
+    sys::spawn::in_chroot(command.stdin(Stdio::piped()).stdout(Stdio::null()), ROOT)?;
     let mut child = command.spawn().with_context(|| format!("cannot start {}", argv[0]))?;
     child.stdin.take().context("no input pipe")?.write_all(input.as_bytes())?;
     let status = child.wait()?;
@@ -86,7 +86,7 @@ pub fn run(argv: &[&str], input: &str) -> Result<()> {
     Ok(())
 }
 
-pub fn run_unconfined(program: &str, arguments: &[&str]) -> Result<()> {
+pub fn run_without_chroot(program: &str, arguments: &[&str]) -> Result<()> {
     let [loader, options @ ..] = loader();
     let mut command = Command::new(loader);
     command.args(options).arg(format!("{ROOT}{program}")).args(arguments).env_clear();

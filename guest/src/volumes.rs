@@ -11,7 +11,7 @@ use anyhow::Result;
 
 use crate::{
     account::Account,
-    init::{bind_at, grow, mount_at},
+    mounts::{bind_at, grow, mount_at},
 };
 
 const FOLDER: &str = "/run/paddock/volumes";
@@ -27,20 +27,21 @@ pub fn mount_all() {
     }
 }
 
-/// Safe to repeat.
-pub fn place(paths: &[String]) -> Result<()> {
+/// Binds each volume at the path that the host names. Safe to repeat.
+pub fn bind_all(paths: &[String]) -> Result<()> {
     let device = |path: &str| fs::metadata(path).map(|found| found.dev()).ok();
     for (index, path) in paths.iter().enumerate() {
         let source = format!("{FOLDER}/{index}");
         if device(&source) == device(FOLDER) {
-            // The session must be reachable to repair it, and writes must not land somewhere else.
+            // This volume did not mount. The session must stay reachable for the repair, and writes
+            // must not land on the root disk.
             mount_at(&source, "tmpfs", "tmpfs", "ro")?;
         }
         if device(path) != device(&source) {
             bind_at(path, &source)?;
             let is_new =
                 fs::read_dir(path)?.flatten().all(|entry| entry.file_name() == "lost+found");
-            if let (true, Ok(agent)) = (is_new, Account::find("agent")) {
+            if is_new && let Ok(agent) = Account::find("agent") {
                 let _ = chown(path, Some(agent.uid.as_raw()), Some(agent.gid.as_raw()));
             }
         }
@@ -49,12 +50,12 @@ pub fn place(paths: &[String]) -> Result<()> {
 }
 
 /// Where every volume and the root filesystem are mounted.
-pub fn disks() -> impl Iterator<Item = PathBuf> {
+pub fn mount_points() -> impl Iterator<Item = PathBuf> {
     let volumes = fs::read_dir(FOLDER).into_iter().flatten().flatten().map(|entry| entry.path());
     volumes.chain(["/".into()])
 }
 
 /// Writes out the root filesystem and every volume.
 pub fn sync() -> Result<()> {
-    disks().try_for_each(|folder| Ok(rustix::fs::syncfs(File::open(folder)?)?))
+    mount_points().try_for_each(|folder| Ok(rustix::fs::syncfs(File::open(folder)?)?))
 }

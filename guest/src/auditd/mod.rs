@@ -1,10 +1,10 @@
 //! Starts auditd and forwards its log. The host does the parsing.
 //!
-//! The log is in memory, so a full disk does not stop it. It is also the buffer: a host that
-//! restarts asks again from the offset that it last saved.
+//! The log is in memory, so a full disk does not stop auditing. The log is also the buffer: a host
+//! that restarts asks again from the offset that it last saved.
 
 mod credentials;
-mod pulse;
+mod heartbeat;
 pub mod rules;
 
 use std::{
@@ -22,36 +22,40 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use self::pulse::Pulse;
+use self::heartbeat::Heartbeat;
 use crate::{
-    init::{bind_at, mount_at},
+    mounts::{bind_at, mount_at},
     sys, toolbox,
 };
 
 const FOLDER: &str = "/var/log/audit";
 const LOG: &str = "/var/log/audit/audit.log";
 const STARTED: &str = "/run/paddock/auditd-started";
-/// How much stays readable after it was sent. It exceeds all that can be in flight to the host.
+/// How much of the log stays readable after being sent. This exceeds all that can be in flight to the host.
 const KEEP_BYTES: u64 = 8 << 20;
 
-static IS_ON: AtomicBool = AtomicBool::new(false);
+static IS_ENABLED: AtomicBool = AtomicBool::new(false);
 
-pub fn is_on() -> bool {
-    IS_ON.load(Relaxed)
+pub fn is_enabled() -> bool {
+    IS_ENABLED.load(Relaxed)
 }
 
-/// For a process that does the agent's work, but that the agent has started as a user's command.
+fn set_unaudited() -> std::io::Result<()> {
+    fs::write("/proc/self/loginuid", rules::UNAUDITED.to_string())
+}
+
+/// Stops auditing this process, which does the agent's work but was started as a user's command.
 pub fn exempt_self() -> Result<()> {
     if fs::exists(STARTED)? {
-        fs::write("/proc/self/loginuid", rules::UNAUDITED.to_string())?;
+        set_unaudited()?;
     }
     Ok(())
 }
 
-/// An agent that has been restarted finds auditd running.
+/// Starts auditd and locks its rules, unless an earlier start of the agent has done so.
 pub fn start() -> Result<()> {
-    fs::write("/proc/self/loginuid", rules::UNAUDITED.to_string())?;
-    IS_ON.store(true, Relaxed);
+    set_unaudited()?;
+    IS_ENABLED.store(true, Relaxed);
     if let Err(error) = credentials::watch() {
         eprintln!("cannot watch credential files: {error:#}");
     }
@@ -63,14 +67,15 @@ pub fn start() -> Result<()> {
     bind_at(&format!("{root}{FOLDER}"), FOLDER)?;
     fs::write(format!("{root}/run/auditd.conf"), include_str!("auditd.conf"))?;
     fs::write(format!("{root}/run/audit.rules"), rules::text())?;
-    // The parent exits once the daemon is receiving.
+    // auditd forks, and this call returns once the daemon is receiving.
     toolbox::run(&["auditd", "-c", "/run"], "")?;
     // The kernel looks up the watched paths from the caller's root.
-    toolbox::run_unconfined("/usr/sbin/auditctl", &["-R", &format!("{root}/run/audit.rules")])?;
+    toolbox::run_without_chroot("/usr/sbin/auditctl", &["-R", &format!("{root}/run/audit.rules")])?;
     Ok(fs::write(STARTED, "")?)
 }
 
-/// Records reach the log a moment after the commands that they describe.
+/// The log's length once it has stopped growing. Records reach the log a moment after the commands
+/// that they describe.
 pub async fn settled_length() -> Result<u64> {
     let mut length = fs::metadata(LOG)?.len();
     for _ in 0..20 {
@@ -82,8 +87,8 @@ pub async fn settled_length() -> Result<u64> {
     Ok(length)
 }
 
-/// Sends the log from `offset` on. If the log has been cut shorter than that, it starts over, and
-/// the host sees the offset jump.
+/// Sends the log from `offset` on. If the log has been cut shorter than that, sending starts over,
+/// and the host sees the offset jump.
 pub async fn follow<S>(mut link: Link<S>, mut offset: u64) -> Result<()>
 where
     S: AsyncRead + AsyncWrite + Unpin,
@@ -96,15 +101,17 @@ where
     };
     let changes = inotify::init(inotify::CreateFlags::NONBLOCK | inotify::CreateFlags::CLOEXEC)?;
     inotify::add_watch(&changes, LOG, inotify::WatchFlags::MODIFY)?;
-    let changes = sys::readable(changes)?;
+    let changes = sys::async_readable(changes)?;
     link.send(Frame::Reply(Reply::Done)).await?;
 
     let mut buffer = vec![0; MAX_CHUNK];
-    let (mut pulse, mut next_beat, mut was_full) = (Pulse::new()?, Instant::now(), false);
+    let mut heartbeat = Heartbeat::new()?;
+    let mut next_beat = Instant::now();
+    let mut was_full = false;
     loop {
         let is_full = rustix::fs::fstatvfs(&log)?.f_bavail == 0;
         if std::mem::replace(&mut was_full, is_full) != is_full || Instant::now() >= next_beat {
-            link.send(Frame::Reply(pulse.beat(log.metadata()?.len(), is_full).await)).await?;
+            link.send(Frame::Reply(heartbeat.beat(log.metadata()?.len(), is_full).await)).await?;
             next_beat = Instant::now() + HEARTBEAT;
         }
         if log.metadata()?.len() < offset {

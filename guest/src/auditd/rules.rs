@@ -11,15 +11,16 @@ use std::{
     path::Path,
 };
 
-/// The login id of the agent and its tools, which are not audited. All else is given its user's.
+/// The login id of the agent and its tools, which are not audited. Every other process
+/// has its user's id.
 pub const UNAUDITED: u32 = u32::MAX - 1;
-/// A template's own, one to a line.
+/// The file that lists a template's own sensitive paths, one to a line.
 pub const SENSITIVE_PATHS: &str = "/etc/paddock/sensitive-paths";
 
-const USUAL_SENSITIVE_PATHS: &str = "/etc/shadow /root/.ssh/ /home/agent/.ssh/ /home/agent/.aws/ \
+const DEFAULT_SENSITIVE_PATHS: &str = "/etc/shadow /root/.ssh/ /home/agent/.ssh/ /home/agent/.aws/ \
     /home/agent/.netrc /home/agent/.git-credentials /workspace/.env";
 
-/// Calls that succeeded, with their further conditions and their key. The first that fits wins.
+/// Calls that succeeded, with their further conditions and their key. The first match wins.
 #[rustfmt::skip]
 const CALLS: &[(&str, &str, &str)] = &[
     ("execve,execveat", "", "exec"),
@@ -42,9 +43,9 @@ const CALLS: &[(&str, &str, &str)] = &[
     ("fchmodat,452", "", "chmod@0m2"),
     ("chown,lchown", "", "chown"),
     ("fchown,fchownat", "", "chown@0"),
-    // auditctl widens this to every call that writes, so it comes after those.
+    // auditctl widens this rule to every call that writes, so the rule comes after the others.
     ("openat2", "-F perm=w", "open@0"),
-    // These are no events. They tell the host which folder a later call is relative to.
+    // These three make no events. They tell the host which folder a later call is relative to.
     ("open", "-F filetype=dir", "folder"),
     ("openat,openat2", "-F filetype=dir", "folder@0"),
     ("fcntl", "-F a1=0x406", "copy@0"),
@@ -66,16 +67,16 @@ pub fn text() -> String {
         for (calls, condition, key) in CALLS {
             let _ = writeln!(rules, "-a always,{start} {calls} {condition} -F success=1 -k {key}");
         }
-        // One that does not block reports failure, and then goes on to connect.
+        // A `connect` that does not block reports failure, and then goes on to connect.
         for family in [libc::AF_INET, libc::AF_INET6] {
             let _ = writeln!(rules, "-a always,{start} connect -F saddr_fam={family} -k connect");
         }
     }
     // From here on a rule that is refused must not keep the rest from being locked.
     rules.push_str("-i\n");
-    let own = fs::read_to_string(SENSITIVE_PATHS).unwrap_or_default();
-    for path in USUAL_SENSITIVE_PATHS.split_whitespace().chain(own.split_whitespace()) {
-        if let Some(watch) = watch(path) {
+    let from_template = fs::read_to_string(SENSITIVE_PATHS).unwrap_or_default();
+    for path in DEFAULT_SENSITIVE_PATHS.split_whitespace().chain(from_template.split_whitespace()) {
+        if let Some(watch) = watch_filter(path) {
             let _ =
                 writeln!(rules, "-a always,exit -F arch=b64 -S open {watch} -F success=1 -k read");
             let _ = writeln!(
@@ -87,8 +88,8 @@ pub fn text() -> String {
     rules + "-e 2\n"
 }
 
-/// The kernel can watch a file that does not exist yet, but not such a folder, so that is made.
-fn watch(path: &str) -> Option<String> {
+/// The kernel can watch a file that does not exist yet, but not such a folder. So a missing folder is made.
+fn watch_filter(path: &str) -> Option<String> {
     let parent = fs::metadata(Path::new(path).parent()?).ok()?;
     let Some(folder) = path.strip_suffix('/') else { return Some(format!("-F path={path}")) };
     if fs::DirBuilder::new().mode(0o700).create(folder).is_ok() {

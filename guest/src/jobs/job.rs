@@ -1,29 +1,37 @@
-//! One job, and the channels that look on.
+//! One job: a process, the end of its output, and the viewers that are attached.
+//!
+//! ```text
+//!            the process exits             is replaced by name, or is the oldest past a limit
+//! running ──────────────────────► ended ──────────────────────────────────────────────► forgotten
+//!    └───────────────── is removed, which kills and abandons the process ──────────────────┘
+//! ```
 //!
 //! A job waits for a viewer that would otherwise miss output, but not for long: a laptop that has
-//! gone to sleep must not stop it. A viewer that falls behind is told how much it missed.
+//! gone to sleep must not stop the job. A viewer that falls behind is told how much it missed.
 
 use std::{
     sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
 use paddock_protocol::{
     Name, api,
-    guest::{Channel, Command, Control, Exit, Item, Pipe, Process},
+    guest::{Channel, Command, Control, Exit, Item, Pipe, Process, SIGKILL},
 };
 use tokio::{
     sync::{Mutex, mpsc, watch},
     time::timeout,
 };
 
-use super::output::Output;
+use super::output::{Next, Output};
 use crate::process;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const SLOW_VIEWER_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_COMMAND_CHARS: usize = 200;
+const QUEUE_CAPACITY: usize = 16;
 
 pub struct Job {
     pub name: Name,
@@ -42,37 +50,55 @@ pub struct Job {
 
 struct State {
     output: Output,
-    places: Vec<Place>,
-    next_place: u64,
+    cursors: Vec<Cursor>,
+    next_cursor_id: u64,
+    /// When a viewer last left.
     last_seen: Instant,
     is_abandoned: bool,
-    /// Where [`Job::take_unread`] left off.
-    read: u64,
 }
 
 pub struct Viewer {
     pub channel: Channel,
-    /// How many connections carry it now.
+    /// How many connections carry the channel now.
     pub connections: watch::Receiver<usize>,
 }
 
-struct Place {
+/// How far one viewer has read.
+struct Cursor {
     id: u64,
-    /// `None` once the job has given up waiting for it.
+    /// `None` once the job has given up waiting for the viewer.
     offset: Option<u64>,
     connections: watch::Receiver<usize>,
 }
 
-struct Queue<T>(mpsc::Sender<T>, Mutex<mpsc::Receiver<T>>);
+impl Cursor {
+    fn is_lagging(&self, output: &Output) -> bool {
+        self.offset.is_some_and(|offset| output.end - offset > output.capacity() as u64 / 2)
+    }
+}
+
+struct Queue<T> {
+    sender: mpsc::Sender<T>,
+    receiver: Mutex<mpsc::Receiver<T>>,
+}
 
 impl<T> Queue<T> {
     fn new() -> Self {
-        let (sender, receiver) = mpsc::channel(16);
-        Self(sender, Mutex::new(receiver))
+        let (sender, receiver) = mpsc::channel(QUEUE_CAPACITY);
+        Self { sender, receiver: Mutex::new(receiver) }
     }
 
-    async fn next(&self) -> Option<T> {
-        self.1.lock().await.recv().await
+    async fn push(&self, item: T) {
+        // The queue owns its receiver, so sending cannot fail.
+        let _ = self.sender.send(item).await;
+    }
+
+    fn push_unless_full(&self, item: T) {
+        let _ = self.sender.try_send(item);
+    }
+
+    async fn pop(&self) -> Option<T> {
+        self.receiver.lock().await.recv().await
     }
 }
 
@@ -92,18 +118,17 @@ impl Job {
         let size = process.terminal.as_ref().map(|terminal| terminal.size);
         let state = State {
             output: Output::new(size),
-            places: Vec::new(),
-            next_place: 0,
+            cursors: Vec::new(),
+            next_cursor_id: 0,
             last_seen: Instant::now(),
             is_abandoned: false,
-            read: 0,
         };
         process.env.insert("PADDOCK_PROCESS".to_owned(), name.to_string());
         let job = Arc::new(Self {
             name,
             owner,
             is_login,
-            command: command.chars().take(200).collect(),
+            command: command.chars().take(MAX_COMMAND_CHARS).collect(),
             is_terminal: size.is_some(),
             note: process.note.take(),
             started_at: Utc::now(),
@@ -119,7 +144,7 @@ impl Job {
     }
 
     pub fn describe(&self) -> api::Job {
-        let attached = self.is_watched();
+        let attached = self.is_attached();
         let output = &self.state.borrow().output;
         api::Job {
             name: self.name.clone(),
@@ -139,175 +164,155 @@ impl Job {
         self.state.borrow().output.exit.is_some()
     }
 
-    pub fn kept_bytes(&self) -> usize {
-        self.state.borrow().output.cost
+    pub fn memory_bytes(&self) -> usize {
+        self.state.borrow().output.memory_bytes
     }
 
-    pub fn is_watched(&self) -> bool {
-        self.state.borrow().places.iter().any(|place| *place.connections.borrow() > 0)
+    pub fn is_attached(&self) -> bool {
+        self.state.borrow().cursors.iter().any(|cursor| *cursor.connections.borrow() > 0)
     }
 
     pub fn last_seen(&self) -> Instant {
         self.state.borrow().last_seen
     }
 
-    pub fn give_all_input(&self, bytes: Bytes) {
-        let _ = (self.input.0.try_send(Some(bytes)), self.input.0.try_send(None));
+    /// Gives a job that has just started the whole of its input.
+    pub fn set_input(&self, bytes: Bytes) {
+        self.input.push_unless_full(Some(bytes));
+        self.input.push_unless_full(None);
     }
 
     pub fn end_input(self: Arc<Self>) {
-        tokio::spawn(async move { self.input.0.send(None).await });
+        tokio::spawn(async move { self.input.push(None).await });
     }
 
-    pub async fn feed(self: Arc<Self>, channel: Channel) {
-        let feed = async {
+    /// Adds a channel's data to the job's input, which stays open after the channel has ended.
+    pub async fn append_input(self: Arc<Self>, channel: Channel) {
+        let copy = async {
             while let Some(Item::Data(_, bytes)) = channel.receive().await {
-                let _ = self.input.0.send(Some(bytes)).await;
+                self.input.push(Some(bytes)).await;
             }
         };
         let mut state = self.state.subscribe();
-        tokio::select! { () = feed => {} _ = state.wait_for(|state| state.output.exit.is_some()) => {} () = channel.closed() => {} }
+        tokio::select! {
+            () = copy => {}
+            _ = state.wait_for(|state| state.output.exit.is_some()) => {}
+            () = channel.closed() => {}
+        }
         let _ = channel.end(Some(Exit::Code(0))).await;
     }
 
+    /// The whole lines that have been written since the last call.
     pub fn take_unread(&self) -> Result<Vec<u8>> {
-        let (mut unread, mut is_whole) = (Vec::new(), true);
-        self.state.send_modify(|State { output, read, .. }| {
-            is_whole = *read >= output.start();
-            *read = output.start().max(*read);
-            while let Some((_, bytes)) =
-                output.read(*read + unread.len() as u64).filter(|_| is_whole)
-            {
-                unread.extend(bytes);
-            }
-            unread.truncate(
-                unread.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1),
-            );
-            *read += unread.len() as u64;
-        });
-        ensure!(is_whole, "some of its output was not read in time, and is lost");
-        Ok(unread)
+        let mut unread = None;
+        self.state.send_modify(|state| unread = state.output.take_unread_lines());
+        unread.context("some of its output was not read in time, and is lost")
     }
 
-    pub fn obey(&self, control: Control) {
+    pub fn send_control(&self, control: Control) {
         if let Control::Resize(size) = control {
             self.state.send_modify(|state| state.output.resize(size));
         }
-        let _ = self.controls.0.try_send(control);
+        self.controls.push_unless_full(control);
     }
 
-    /// Lets go of the pipes, which something outside its process group may still hold.
+    /// Closes the pipes, which a process outside the job's group may still hold.
     pub fn abandon(&self) {
         self.state.send_modify(|state| {
             state.is_abandoned = true;
-            state.output.exit.get_or_insert(Exit::Signal { number: 9, core_dumped: false });
+            state.output.exit.get_or_insert(Exit::Signal { number: SIGKILL, core_dumped: false });
         });
     }
 
-    pub fn show(
-        self: Arc<Self>,
-        Viewer { channel, connections }: Viewer,
-        offset: Option<u64>,
-    ) -> Result<()> {
-        let (end, mut id) = (self.state.borrow().output.end, 0);
+    /// Sends a viewer the output from `offset` on. Without an offset, a terminal is redrawn first.
+    pub fn attach(self: Arc<Self>, viewer: Viewer, offset: Option<u64>) -> Result<()> {
+        let Viewer { channel, connections } = viewer;
+        let end = self.state.borrow().output.end;
         ensure!(offset <= Some(end), "{} has written only {end} bytes so far", self.name);
+        let mut id = 0;
         self.state.send_modify(|state| {
-            id = state.next_place;
-            state.next_place += 1;
-            state.places.push(Place { id, offset, connections });
+            id = state.next_cursor_id;
+            state.next_cursor_id += 1;
+            state.cursors.push(Cursor { id, offset, connections });
         });
         tokio::spawn(async move {
-            let all = async {
+            let relay = async {
                 tokio::join!(
-                    self.send_output(&channel, id, offset),
-                    self.take_input(&channel),
-                    self.take_controls(&channel)
+                    self.relay_output(&channel, id, offset),
+                    self.relay_input(&channel),
+                    self.relay_controls(&channel)
                 )
             };
             tokio::select! {
                 biased;
-                _ = all => {}
+                _ = relay => {}
                 () = channel.closed() => {}
             }
             self.state.send_modify(|state| {
-                state.places.retain(|place| place.id != id);
+                state.cursors.retain(|cursor| cursor.id != id);
                 state.last_seen = Instant::now();
             });
         });
         Ok(())
     }
 
-    async fn send_output(&self, channel: &Channel, id: u64, from: Option<u64>) {
-        let (mut changes, mut offset) = (self.state.subscribe(), from.unwrap_or(0));
-        let mut must_draw = from.is_none() && self.is_terminal;
+    async fn relay_output(&self, channel: &Channel, cursor_id: u64, from: Option<u64>) {
+        let mut changes = self.state.subscribe();
+        let mut offset = from.unwrap_or(0);
+        let mut must_redraw = from.is_none() && self.is_terminal;
         loop {
-            let next = {
-                let has_news = |state: &State| {
-                    must_draw || state.output.end > offset || state.output.exit.is_some()
-                };
-                let Ok(state) = changes.wait_for(has_news).await else { return };
-                let output = &state.output;
-                match output.read(offset) {
-                    _ if must_draw => {
-                        Ok((Pipe::Stdout, output.drawing().unwrap_or_default(), output.end))
-                    }
-                    Some((pipe, bytes)) => Ok((pipe, bytes.clone(), offset + bytes.len() as u64)),
-                    None if offset < output.start() => Ok((
-                        Pipe::Cut,
-                        Bytes::copy_from_slice(&(output.start() - offset).to_be_bytes()),
-                        output.start(),
-                    )),
-                    None => Err(output.exit),
+            let has_news = |state: &State| {
+                must_redraw || state.output.end > offset || state.output.exit.is_some()
+            };
+            let next = match changes.wait_for(has_news).await {
+                Ok(state) if must_redraw => state.output.redraw(),
+                Ok(state) => state.output.next(offset),
+                Err(_) => return,
+            };
+            match next {
+                Next::Data { pipe, bytes, end } => {
+                    let _ = channel.write(pipe, bytes).await;
+                    offset = end;
                 }
-            };
-            let (pipe, bytes, reached) = match next {
-                Ok(next) => next,
-                Err(exit) => return drop(channel.end(exit).await),
-            };
-            let _ = channel.write(pipe, bytes).await;
-            (offset, must_draw) = (reached, false);
+                Next::End(exit) => return drop(channel.end(exit).await),
+            }
+            must_redraw = false;
             self.state.send_modify(|state| {
-                state
-                    .places
-                    .iter_mut()
-                    .filter(|place| place.id == id)
-                    .for_each(|place| place.offset = Some(offset));
+                if let Some(cursor) = state.cursors.iter_mut().find(|it| it.id == cursor_id) {
+                    cursor.offset = Some(offset);
+                }
             });
         }
     }
 
-    async fn take_input(&self, channel: &Channel) {
+    async fn relay_input(&self, channel: &Channel) {
         while let Some(item) = channel.receive().await {
             match item {
-                Item::Data(_, bytes) => _ = self.input.0.send(Some(bytes)).await,
+                Item::Data(_, bytes) => self.input.push(Some(bytes)).await,
                 // A terminal's input ends by a key, and not because one of its viewers has no more.
                 Item::End(_) if self.is_terminal => {}
-                Item::End(_) => _ = self.input.0.send(None).await,
+                Item::End(_) => self.input.push(None).await,
             }
         }
     }
 
-    async fn take_controls(&self, channel: &Channel) {
+    async fn relay_controls(&self, channel: &Channel) {
         while let Some(control) = channel.receive_control().await {
-            self.obey(control);
+            self.send_control(control);
         }
     }
 }
 
-impl process::Ends for Arc<Job> {
+impl process::Streams for Arc<Job> {
     async fn write(&self, pipe: Pipe, bytes: Bytes) {
-        let is_behind = |output: &Output, place: &Place| {
-            place.offset.is_some_and(|offset| output.end - offset > output.limit() as u64 / 2)
-        };
         let mut changes = self.state.subscribe();
         let caught_up = changes
-            .wait_for(|state| !state.places.iter().any(|place| is_behind(&state.output, place)));
-        drop(timeout(PATIENCE, caught_up).await);
-        self.state.send_modify(|State { output, places, .. }| {
-            places
-                .iter_mut()
-                .filter(|place| is_behind(output, place))
-                .for_each(|place| place.offset = None);
+            .wait_for(|state| !state.cursors.iter().any(|cursor| cursor.is_lagging(&state.output)));
+        drop(timeout(SLOW_VIEWER_TIMEOUT, caught_up).await);
+        self.state.send_modify(|State { output, cursors, .. }| {
+            for cursor in cursors.iter_mut().filter(|cursor| cursor.is_lagging(output)) {
+                cursor.offset = None;
+            }
             output.push(pipe, &bytes);
         });
     }
@@ -317,11 +322,11 @@ impl process::Ends for Arc<Job> {
     }
 
     async fn input(&self) -> Option<Bytes> {
-        self.input.next().await?
+        self.input.pop().await?
     }
 
     async fn control(&self) -> Option<Control> {
-        self.controls.next().await
+        self.controls.pop().await
     }
 
     async fn closed(&self) {

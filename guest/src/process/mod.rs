@@ -1,6 +1,6 @@
-//! A user's process. It behaves as under OpenSSH's sshd.
+//! A user's process, which behaves as it would under OpenSSH's sshd.
 
-mod ends;
+mod streams;
 mod terminal;
 
 use std::{
@@ -26,21 +26,24 @@ use tokio::{
     time::timeout,
 };
 
-pub use self::ends::Ends;
+pub use self::streams::Streams;
 use self::terminal::Master;
 use crate::{
     account::Account,
+    auditd,
     program::{self, PATH},
-    sys, toolbox, trust,
+    sys::spawn::{self, Login},
+    toolbox, trust,
 };
 
-/// For the last of the output. A job may keep that waiting for a slow viewer.
-const DAEMON_PATIENCE: Duration = Duration::from_secs(6);
+/// How long output is forwarded after a command that leaves daemons has exited. A job may wait most
+/// of this time for a slow viewer.
+const DAEMON_OUTPUT_TIMEOUT: Duration = Duration::from_secs(6);
 const DEFAULT_USER: &str = "agent";
 const DEFAULT_FOLDER: &str = "/workspace";
 
-/// Returns its pid, unless the program could not be run. That is reported as a shell would.
-pub fn start(spec: Process, ends: impl Ends) -> Result<Option<Pid>> {
+/// Returns the process's pid. A program that cannot be run has none, and ends as it would in a shell.
+pub fn start(spec: Process, streams: impl Streams) -> Result<Option<Pid>> {
     let account = Account::find(spec.user.as_deref().unwrap_or(DEFAULT_USER))?;
     let mut command = build_command(&spec, &account)?;
     let master = match &spec.terminal {
@@ -50,40 +53,41 @@ pub fn start(spec: Process, ends: impl Ends) -> Result<Option<Pid>> {
             None
         }
     };
-    let is_audited = !matches!(spec.command, Command::Tool(_));
-    sys::logged_in(
-        &mut command,
-        account.uid,
-        account.gid,
-        account.groups,
-        master.is_some(),
-        is_audited,
-    );
+    let login = Login {
+        uid: account.uid,
+        gid: account.gid,
+        groups: account.groups,
+        has_terminal: master.is_some(),
+        // A tool does the agent's work, and keeps the agent's exemption.
+        is_audited: auditd::is_enabled() && !matches!(spec.command, Command::Tool(_)),
+    };
+    spawn::as_login(&mut command, login);
     let program = command.get_program().display().to_string();
     let child = tokio::process::Command::from(command).spawn();
     let group = child.as_ref().ok().and_then(group_of);
     tokio::spawn(async move {
         let finish = async {
             match (child, master) {
-                (Ok(child), Some(master)) => run_on_terminal(child, master, &ends).await,
-                (Ok(child), None) => run_on_pipes(child, spec.leaves_daemons, &ends).await,
-                (Err(error), _) => report_as_a_shell_would(&program, &error, &ends).await,
+                (Ok(child), Some(master)) => run_on_terminal(child, master, &streams).await,
+                (Ok(child), None) => run_on_pipes(child, spec.leaves_daemons, &streams).await,
+                (Err(error), _) => report_spawn_failure(&program, &error, &streams).await,
             }
         };
-        let run = async { ends.end(within(spec.timeout_seconds, group, finish).await).await };
+        let run =
+            async { streams.end(with_timeout(spec.timeout_seconds, group, finish).await).await };
         // A caller that leaves takes the pipes or the terminal with it. The process finds out from
         // SIGPIPE or SIGHUP, and may carry on.
         tokio::select! {
             // A last signal comes just before the close, and must still be delivered.
             biased;
             _ = run => {}
-            () = ends.closed() => {}
+            () = streams.closed() => {}
         }
     });
     Ok(group)
 }
 
-async fn within(
+async fn with_timeout(
     seconds: Option<u32>,
     group: Option<Pid>,
     finish: impl Future<Output = Exit>,
@@ -94,7 +98,7 @@ async fn within(
         return exit;
     }
     let _ = kill_process_group(group, Signal::KILL);
-    // For its last output. Something that left the group could hold the pipes open for ever.
+    // The last output gets a moment. A process that left the group could hold the pipes open for ever.
     let _ = timeout(Duration::from_secs(2), finish).await;
     Exit::TimedOut
 }
@@ -144,17 +148,17 @@ fn build_command(spec: &Process, account: &Account) -> Result<std::process::Comm
     Ok(command)
 }
 
-async fn report_as_a_shell_would(program: &str, error: &io::Error, ends: &impl Ends) -> Exit {
+async fn report_spawn_failure(program: &str, error: &io::Error, streams: &impl Streams) -> Exit {
     let (code, cause) = match error.kind() {
         ErrorKind::NotFound => (127, "command not found".to_owned()),
         _ => (126, error.to_string()),
     };
-    ends.write(Pipe::Stderr, format!("{program}: {cause}\n").into()).await;
+    streams.write(Pipe::Stderr, format!("{program}: {cause}\n").into()).await;
     Exit::Code(code)
 }
 
 /// The command is over when it has exited and everything that shares its outputs has closed them.
-async fn run_on_pipes(mut child: Child, leaves_daemons: bool, ends: &impl Ends) -> Exit {
+async fn run_on_pipes(mut child: Child, leaves_daemons: bool, streams: &impl Streams) -> Exit {
     let group = group_of(&child);
     let (Some(stdin), Some(mut stdout), Some(mut stderr)) =
         (child.stdin.take(), child.stdout.take(), child.stderr.take())
@@ -163,17 +167,15 @@ async fn run_on_pipes(mut child: Child, leaves_daemons: bool, ends: &impl Ends) 
     };
     let finished = async {
         let status = {
-            let (out, err) = (
-                forward(&mut stdout, Pipe::Stdout, ends),
-                forward(&mut stderr, Pipe::Stderr, ends),
-            );
+            let out = forward_output(&mut stdout, Pipe::Stdout, streams);
+            let err = forward_output(&mut stderr, Pipe::Stderr, streams);
             let mut outputs = pin!(async { tokio::join!(out, err) });
             let status = tokio::select! {
                 status = child.wait() => status,
                 _ = &mut outputs => return child.wait().await,
             };
-            let _ = timeout(if leaves_daemons { DAEMON_PATIENCE } else { Duration::MAX }, outputs)
-                .await;
+            let limit = if leaves_daemons { DAEMON_OUTPUT_TIMEOUT } else { Duration::MAX };
+            let _ = timeout(limit, outputs).await;
             status
         };
         // A daemon would die of a closed pipe.
@@ -183,8 +185,8 @@ async fn run_on_pipes(mut child: Child, leaves_daemons: bool, ends: &impl Ends) 
     };
     tokio::select! {
         status = finished => exit_of(status),
-        never = feed(stdin, ends) => never,
-        never = obey(ends, group, None) => never,
+        never = forward_input(stdin, streams) => never,
+        never = apply_controls(streams, group, None) => never,
     }
 }
 
@@ -193,7 +195,7 @@ async fn discard(mut output: impl AsyncRead + Unpin) {
 }
 
 /// The command is over when it has exited, whatever it left running on the terminal.
-async fn run_on_terminal(mut child: Child, master: Master, ends: &impl Ends) -> Exit {
+async fn run_on_terminal(mut child: Child, master: Master, streams: &impl Streams) -> Exit {
     let Master { mut reader, writer, resizer } = master;
     let group = group_of(&child);
     let finished = async {
@@ -201,47 +203,51 @@ async fn run_on_terminal(mut child: Child, master: Master, ends: &impl Ends) -> 
         let status = loop {
             tokio::select! {
                 status = child.wait() => break status,
-                Ok(length @ 1..) = reader.read(&mut buffer) => send(&buffer[..length], Pipe::Stdout, ends).await,
+                Ok(length @ 1..) = reader.read(&mut buffer) => send(&buffer[..length], Pipe::Stdout, streams).await,
             }
         };
-        // The kernel holds less than this, so whatever follows comes from a background job.
+        // A terminal buffers less than this many bytes, so whatever follows comes from a background job.
         let mut rest = reader.take(256 * 1024);
         while let Ok(Ok(length @ 1..)) =
             timeout(Duration::from_millis(100), rest.read(&mut buffer)).await
         {
-            send(&buffer[..length], Pipe::Stdout, ends).await;
+            send(&buffer[..length], Pipe::Stdout, streams).await;
         }
         status
     };
     tokio::select! {
         status = finished => exit_of(status),
-        never = feed(writer, ends) => never,
-        never = obey(ends, group, Some(&resizer)) => never,
+        never = forward_input(writer, streams) => never,
+        never = apply_controls(streams, group, Some(&resizer)) => never,
     }
 }
 
-async fn send(bytes: &[u8], pipe: Pipe, ends: &impl Ends) {
-    ends.write(pipe, Bytes::copy_from_slice(bytes)).await;
+async fn send(bytes: &[u8], pipe: Pipe, streams: &impl Streams) {
+    streams.write(pipe, Bytes::copy_from_slice(bytes)).await;
 }
 
-async fn forward(output: &mut (impl AsyncRead + Unpin), pipe: Pipe, ends: &impl Ends) {
+async fn forward_output(output: &mut (impl AsyncRead + Unpin), pipe: Pipe, streams: &impl Streams) {
     let mut buffer = vec![0; MAX_CHUNK];
     while let Ok(length @ 1..) = output.read(&mut buffer).await {
-        send(&buffer[..length], pipe, ends).await;
+        send(&buffer[..length], pipe, streams).await;
     }
 }
 
 /// Input that the process does not want is discarded, so that the sender is never stuck.
-async fn feed(mut input: impl AsyncWrite + Unpin, ends: &impl Ends) -> Exit {
-    while let Some(bytes) = ends.input().await {
+async fn forward_input(mut input: impl AsyncWrite + Unpin, streams: &impl Streams) -> Exit {
+    while let Some(bytes) = streams.input().await {
         let _ = input.write_all(&bytes).await;
     }
     drop(input);
     std::future::pending().await
 }
 
-async fn obey(ends: &impl Ends, group: Option<Pid>, resizer: Option<&terminal::Resizer>) -> Exit {
-    while let Some(control) = ends.control().await {
+async fn apply_controls(
+    streams: &impl Streams,
+    group: Option<Pid>,
+    resizer: Option<&terminal::Resizer>,
+) -> Exit {
+    while let Some(control) = streams.control().await {
         match control {
             Control::Resize(size) => resizer.into_iter().for_each(|resizer| resizer.resize(size)),
             Control::Signal(number) => {

@@ -14,7 +14,7 @@ use rustix::termios::{
 
 use crate::account::Account;
 
-/// Our side of a terminal. Dropping all of it hangs up.
+/// The agent's side of a terminal. Dropping all three parts hangs up.
 pub struct Master {
     pub reader: OwnedReadPty,
     pub writer: OwnedWritePty,

@@ -2,24 +2,21 @@
 
 use std::{
     fs::{self, File, Permissions},
-    io::{self, BufWriter, Write, stdin, stdout},
-    os::{
-        fd::AsFd,
-        unix::fs::{FileExt, MetadataExt, PermissionsExt},
-    },
+    io::{self, Write, stdin},
+    os::unix::fs::{FileExt, MetadataExt, PermissionsExt},
     path::Path,
     sync::LazyLock,
 };
 
 use anyhow::{Context, Result, ensure};
 use chrono::DateTime;
-use paddock_protocol::{
-    api::{FileInfo, FileKind, Page},
-    guest::MAX_CHUNK,
-};
-use serde::Serialize;
+use paddock_protocol::api::{FileInfo, FileKind, Page};
+use procfs::{Current, Meminfo};
 
-pub const DRAFT_PREFIX: &str = ".paddock-upload-";
+use super::output::{print_json, raw_output};
+
+/// Starts the name of an upload until it is whole.
+pub const TEMP_PREFIX: &str = ".paddock-upload-";
 static USERS: LazyLock<String> =
     LazyLock::new(|| fs::read_to_string("/etc/passwd").unwrap_or_default());
 static GROUPS: LazyLock<String> =
@@ -32,38 +29,27 @@ fn name_in(table: &str, id: u32) -> String {
 }
 
 pub fn usage() -> Result<()> {
-    let (disk, memory) = (rustix::fs::statvfs("/")?, fs::read_to_string("/proc/meminfo")?);
-    let cached = memory.lines().find_map(|line| {
-        line.strip_prefix("Cached:")?.trim_end_matches("kB").trim().parse::<u64>().ok()
-    });
-    print(&[(disk.f_blocks - disk.f_bfree) * disk.f_frsize, cached.unwrap_or(0) * 1024])
-}
-
-pub fn print(value: &impl Serialize) -> Result<()> {
-    Ok(writeln!(stdout(), "{}", serde_json::to_string(value)?)?)
-}
-
-/// Standard output without its buffering by lines.
-pub fn raw_output() -> Result<BufWriter<File>> {
-    Ok(BufWriter::with_capacity(MAX_CHUNK, stdout().as_fd().try_clone_to_owned()?.into()))
+    let disk = rustix::fs::statvfs("/")?;
+    let used_bytes = (disk.f_blocks - disk.f_bfree) * disk.f_frsize;
+    print_json(&[used_bytes, Meminfo::current()?.cached])
 }
 
 pub fn describe(path: &Path) -> Result<FileInfo> {
-    let found = fs::metadata(path).or_else(|_| fs::symlink_metadata(path))?;
+    let metadata = fs::metadata(path).or_else(|_| fs::symlink_metadata(path))?;
     Ok(FileInfo {
         path: std::path::absolute(path)?.to_string_lossy().into_owned(),
-        kind: match found.file_type() {
+        kind: match metadata.file_type() {
             kind if kind.is_file() => FileKind::File,
             kind if kind.is_dir() => FileKind::Folder,
             _ => FileKind::Other,
         },
-        size: found.len(),
-        mode: found.mode() & 0o7777,
-        uid: found.uid(),
-        gid: found.gid(),
-        owner: name_in(&USERS, found.uid()),
-        group: name_in(&GROUPS, found.gid()),
-        modified_at: DateTime::from_timestamp(found.mtime(), found.mtime_nsec() as u32)
+        size: metadata.len(),
+        mode: metadata.mode() & 0o7777,
+        uid: metadata.uid(),
+        gid: metadata.gid(),
+        owner: name_in(&USERS, metadata.uid()),
+        group: name_in(&GROUPS, metadata.gid()),
+        modified_at: DateTime::from_timestamp(metadata.mtime(), metadata.mtime_nsec() as u32)
             .unwrap_or_default(),
         target: fs::read_link(path).ok().map(|target| target.to_string_lossy().into_owned()),
     })
@@ -78,9 +64,9 @@ pub fn list(folder: &Path, after: Option<String>, limit: usize) -> Result<()> {
     names.retain(|(text, _)| Some(text) > after.as_ref());
     names.sort();
     let next_cursor = (names.len() > limit).then(|| names[limit - 1].0.clone());
-    // One that has just been removed is left out.
+    // An entry that has just been removed is left out.
     let items = names.iter().take(limit).filter_map(|(_, name)| describe(&folder.join(name)).ok());
-    print(&Page { items: items.collect(), next_cursor })
+    print_json(&Page { items: items.collect(), next_cursor })
 }
 
 pub fn read(path: &Path) -> Result<()> {
@@ -92,23 +78,25 @@ pub fn read(path: &Path) -> Result<()> {
 
 pub fn write(path: &Path, mode: Option<u32>, seal: [u8; 16]) -> Result<()> {
     let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    let (old, folder) = (fs::metadata(&path).ok(), path.parent().context("it is a folder")?);
+    let old = fs::metadata(&path).ok();
+    let folder = path.parent().context("it is a folder")?;
     ensure!(old.as_ref().is_none_or(fs::Metadata::is_file), "it is not a plain file");
     fs::create_dir_all(folder)?;
-    let mut draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).tempfile_in(folder)?;
+    let mut temp = tempfile::Builder::new().prefix(TEMP_PREFIX).tempfile_in(folder)?;
     let length =
-        io::copy(&mut stdin().lock(), draft.as_file_mut())?.saturating_sub(seal.len() as u64);
-    let (file, mut end) = (draft.as_file(), [0; 16]);
+        io::copy(&mut stdin().lock(), temp.as_file_mut())?.saturating_sub(seal.len() as u64);
+    let file = temp.as_file();
+    let mut end = [0; 16];
     ensure!(file.read_exact_at(&mut end, length).is_ok() && end == seal, "the upload broke off");
     file.set_len(length)?;
     if let Some(old) = &old {
-        // Only root can give it back to its owner.
+        // Only root can keep another user's ownership.
         let _ = std::os::unix::fs::fchown(file, Some(old.uid()), Some(old.gid()));
     }
     file.set_permissions(Permissions::from_mode(
         mode.or(old.map(|old| old.mode())).unwrap_or(0o644),
     ))?;
-    Ok(draft.persist(&path).map(drop).map_err(|failed| failed.error)?)
+    Ok(temp.persist(&path).map(drop).map_err(|failed| failed.error)?)
 }
 
 pub fn remove(path: &Path, recursive: bool) -> Result<()> {

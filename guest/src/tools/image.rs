@@ -1,4 +1,4 @@
-//! Makes someone else's image fit for sessions, with none of its own programs.
+//! Makes someone else's image fit for sessions, without running any of the image's programs.
 
 use std::{
     fs::{self, File, Permissions},
@@ -9,15 +9,14 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use crate::{account::Account, auditd::rules::SENSITIVE_PATHS, disk, identity, services};
+use crate::{account::Account, atomic_file, auditd::rules::SENSITIVE_PATHS, identity, services};
 
 const PROFILE: &str = "/etc/profile.d/00-paddock.sh";
 
 pub fn adopt() -> Result<()> {
-    // The layers have replaced these.
-    identity::write_files_again()?;
+    identity::rewrite_files()?;
     if Account::find("agent").is_err() {
-        add_agent()?;
+        add_agent_user()?;
     }
     let agent = Account::find("agent")?;
     for folder in ["/workspace", &agent.home] {
@@ -27,12 +26,12 @@ pub fn adopt() -> Result<()> {
     if fs::create_dir("/tmp").is_ok() {
         fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
     }
-    // Also where sudo is missing, as a step may install it.
+    // The rules are written even if sudo is missing, since a step may install sudo.
     let rules = "agent ALL=(ALL:ALL) NOPASSWD: ALL\nDefaults !fqdn\n";
-    disk::replace("/etc/sudoers.d/agent", rules, 0o440)
+    atomic_file::replace("/etc/sudoers.d/agent", rules, 0o440)
 }
 
-fn add_agent() -> Result<()> {
+fn add_agent_user() -> Result<()> {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let known = read("/etc/passwd") + "\n" + &read("/etc/group");
     let is_free =
@@ -65,21 +64,29 @@ pub fn configure(
 ) -> Result<()> {
     if !sensitive_paths.is_empty() {
         let inherited = fs::read_to_string(SENSITIVE_PATHS).unwrap_or_default();
-        disk::replace(SENSITIVE_PATHS, inherited + &sensitive_paths.join("\n") + "\n", 0o644)?;
+        atomic_file::replace(
+            SENSITIVE_PATHS,
+            inherited + &sensitive_paths.join("\n") + "\n",
+            0o644,
+        )?;
     }
     match systemd {
         Some(true) => {
             ensure!(
-                services::systemd().is_some(),
+                services::find_systemd().is_some(),
                 "the image has no systemd. Install it in a step"
             );
-            disk::replace(services::WANTS_SYSTEMD, "", 0o644)?;
+            atomic_file::replace(services::WANTS_SYSTEMD, "", 0o644)?;
         }
         Some(false) => drop(fs::remove_file(services::WANTS_SYSTEMD)),
         None => {}
     }
     if let Some(path) = path {
-        disk::replace(PROFILE, format!("export PATH='{}'\n", path.replace('\'', r"'\''")), 0o644)?;
+        atomic_file::replace(
+            PROFILE,
+            format!("export PATH='{}'\n", path.replace('\'', r"'\''")),
+            0o644,
+        )?;
     }
     if !["/usr/bin/sudo", "/bin/sudo"].iter().any(|sudo| Path::new(sudo).exists()) {
         println!("The image has no sudo. Install it in a step, or set `user = \"root\"`.");

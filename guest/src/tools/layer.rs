@@ -1,20 +1,23 @@
-//! Applies one layer of an OCI image. This runs in the VM that the image is for, so the worst that a
-//! hostile layer can do is to spoil its own disk.
+//! Applies one layer of an OCI image. This code runs in the VM that the image is for, so the worst that
+//! a hostile layer can do is to spoil its own disk.
 
 use std::{
     collections::HashSet,
     fs,
     io::{self, BufRead, BufReader, Read},
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use paddock_protocol::{guest::LayerCompression, text::quoted};
+use rustix::fs::{XattrFlags, lsetxattr};
 use tar::{Archive, Entry, EntryType};
 
-/// Something else is mounted on each of these.
-const HIDDEN: &[&str] = &["dev", "proc", "run", "sys", "var/log/audit"];
+use super::tar_path;
+
+/// Another filesystem is mounted on each of these folders, so a layer's entries there are skipped.
+const MOUNT_POINTS: &[&str] = &["dev", "proc", "run", "sys", "var/log/audit"];
 
 pub fn apply(input: impl BufRead, compression: LayerCompression, root: &Path) -> Result<()> {
     // Both decoders read on past a member or a frame. Layers for lazy pulling have one for each file.
@@ -45,14 +48,15 @@ fn apply_entry(
 ) -> Result<()> {
     let inside = inside_root(name)?;
     let Some(last) = inside.file_name() else { return Ok(()) };
-    if HIDDEN.iter().any(|hidden| inside.starts_with(hidden)) {
+    if MOUNT_POINTS.iter().any(|folder| inside.starts_with(folder)) {
         return Ok(());
     }
-    let (path, device) = (root.join(&inside), fs::metadata(root)?.dev());
+    let path = root.join(&inside);
+    let device = fs::metadata(root)?.dev();
     let folder = path.parent().unwrap_or(root);
     // A whiteout removes only what lower layers left.
     match last.as_bytes().strip_prefix(b".wh.") {
-        Some(b".wh..opq") => return Ok(empty(folder, device, written)?),
+        Some(b".wh..opq") => return Ok(remove_contents(folder, device, written)?),
         Some(b"" | b"." | b"..") => bail!("it is a whiteout of nothing"),
         Some(hidden) => {
             return Ok(remove(&folder.join(std::ffi::OsStr::from_bytes(hidden)), device, written)?);
@@ -72,20 +76,10 @@ fn apply_entry(
             fs::hard_link(root.join(inside_root(&target)?), &path)?
         }
         _ => {
-            // File capabilities, as on ping. Other attributes belong to whatever built the image.
-            let capability =
-                entry.pax_extensions()?.into_iter().flatten().flatten().find_map(|it| {
-                    (it.key_bytes() == b"SCHILY.xattr.security.capability")
-                        .then(|| it.value_bytes().to_vec())
-                });
+            let capabilities = file_capabilities(entry)?;
             entry.unpack(&path)?;
-            if let Some(value) = capability {
-                let _ = rustix::fs::lsetxattr(
-                    &path,
-                    "security.capability",
-                    &value,
-                    rustix::fs::XattrFlags::empty(),
-                );
+            if let Some(value) = capabilities {
+                let _ = lsetxattr(&path, "security.capability", &value, XattrFlags::empty());
             }
         }
     }
@@ -93,22 +87,25 @@ fn apply_entry(
     Ok(())
 }
 
-fn inside_root(name: &Path) -> Result<PathBuf> {
-    ensure!(
-        !name.components().any(|part| part == Component::ParentDir),
-        "it leads out of the image"
-    );
-    Ok(name.components().filter(|part| matches!(part, Component::Normal(_))).collect())
+/// Programs such as ping need their capabilities. Other attributes belong to whatever built the image.
+fn file_capabilities(entry: &mut Entry<'_, impl Read>) -> io::Result<Option<Vec<u8>>> {
+    let mut records = entry.pax_extensions()?.into_iter().flatten().flatten();
+    let found = records.find(|record| record.key_bytes() == b"SCHILY.xattr.security.capability");
+    Ok(found.map(|record| record.value_bytes().to_vec()))
 }
 
-/// Spares what is in `keep`, and other filesystems.
+fn inside_root(name: &Path) -> Result<PathBuf> {
+    tar_path::relative(name).context("it leads out of the image")
+}
+
+/// Removes a file or a tree, but spares what is in `keep`, and other filesystems.
 fn remove(path: &Path, device: u64, keep: &HashSet<PathBuf>) -> io::Result<()> {
     let Ok(found) = path.symlink_metadata() else { return Ok(()) };
     if found.dev() != device {
         return Ok(());
     }
     if found.is_dir() {
-        empty(path, device, keep)?;
+        remove_contents(path, device, keep)?;
     }
     match (keep.contains(path), found.is_dir()) {
         (true, _) => Ok(()),
@@ -118,7 +115,7 @@ fn remove(path: &Path, device: u64, keep: &HashSet<PathBuf>) -> io::Result<()> {
     }
 }
 
-fn empty(folder: &Path, device: u64, keep: &HashSet<PathBuf>) -> io::Result<()> {
+fn remove_contents(folder: &Path, device: u64, keep: &HashSet<PathBuf>) -> io::Result<()> {
     let entries = fs::read_dir(folder).into_iter().flatten();
     entries.into_iter().try_for_each(|entry| remove(&entry?.path(), device, keep))
 }

@@ -4,6 +4,8 @@ mod files;
 mod folders;
 mod image;
 mod layer;
+mod output;
+mod tar_path;
 mod watch;
 
 use std::io::{self, ErrorKind, stdin};
@@ -35,7 +37,7 @@ fn run(tool: Tool) -> Result<()> {
         Tool::Pack { path } => folders::pack(path.as_ref()),
         Tool::Read { path } => files::read(path.as_ref()),
         Tool::Write { path, mode, seal } => files::write(path.as_ref(), mode, seal),
-        Tool::Stat { path } => files::print(&files::describe(path.as_ref())?),
+        Tool::Stat { path } => output::print_json(&files::describe(path.as_ref())?),
         Tool::List { path, after, limit } => files::list(path.as_ref(), after, limit),
         Tool::Usage => files::usage(),
         Tool::MakeFolder { path } => Ok(std::fs::create_dir_all(path)?),

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result};
 use yasna::ASN1Result;
 
-use crate::disk;
+use crate::atomic_file;
 
-/// The CAs that the host last named. `update-ca-certificates` rebuilds the bundle from this folder.
+/// The CAs that the host last named. `update-ca-certificates` rebuilds the bundle from their folder.
 pub const SOURCE: &str = "/usr/local/share/ca-certificates/paddock.crt";
 
 pub struct Authorities {
@@ -23,7 +23,7 @@ pub struct Certificate {
 
 impl Authorities {
     pub fn installed() -> Result<Self> {
-        disk::read(SOURCE).map(Self::parse)
+        atomic_file::read(SOURCE).map(Self::parse)
     }
 
     /// Skips whatever is not a certificate, as the readers of bundles do.
@@ -42,8 +42,8 @@ impl Certificate {
         const VERSION_TAG: u8 = 0xa0;
         let signed = elements(elements(&der)?.first().context("it is empty")?)?;
         let mut fields = signed.into_iter().skip_while(|field| field[0] == VERSION_TAG);
-        let mut skipping = |count| fields.nth(count).context("it is cut short");
-        Ok(Self { serial: skipping(0)?, issuer: skipping(1)?, subject: skipping(1)?, der })
+        let mut field_after = |count| fields.nth(count).context("it is cut short");
+        Ok(Self { serial: field_after(0)?, issuer: field_after(1)?, subject: field_after(1)?, der })
     }
 }
 

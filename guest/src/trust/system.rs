@@ -8,7 +8,7 @@ use super::{
     authorities::{Authorities, SOURCE},
     stores::{BUNDLES, nss},
 };
-use crate::{disk, toolbox};
+use crate::{atomic_file, toolbox};
 
 /// The bundle that the variables name, whichever layout the image has.
 pub const BUNDLE: &str = BUNDLES[0];
@@ -21,7 +21,7 @@ const OTHER_SOURCES: &[&str] = &[
     "/etc/ca-certificates/trust-source/anchors",
 ];
 
-/// For tools that bring their own list of CAs. Each variable takes the path of a bundle.
+/// These variables serve tools that bring their own list of CAs. Each takes the path of a bundle.
 pub const VARIABLES: &[&str] = &[
     "SSL_CERT_FILE",
     "NODE_EXTRA_CA_CERTS",
@@ -43,24 +43,24 @@ pub fn variables() -> impl Iterator<Item = (&'static str, &'static str)> {
 }
 
 pub fn install(pem: &str) -> Result<()> {
-    let previous = disk::read(SOURCE)?;
-    provide_bundle()?;
+    let previous = atomic_file::read(SOURCE)?;
+    ensure_bundle()?;
     for bundle in BUNDLES.iter().filter_map(|path| fs::canonicalize(path).ok()) {
         let old = String::from_utf8_lossy(&fs::read(&bundle)?).into_owned();
         if previous != pem || !old.contains(pem) {
             let others = old.replace(&previous, "");
-            disk::rewrite(&bundle, format!("{}\n{pem}", others.trim_end()).as_bytes())?;
+            atomic_file::rewrite(&bundle, format!("{}\n{pem}", others.trim_end()).as_bytes())?;
         }
     }
-    disk::replace(SOURCE, pem, 0o644)?;
+    atomic_file::replace(SOURCE, pem, 0o644)?;
     for folder in OTHER_SOURCES.iter().map(Path::new).filter(|folder| folder.is_dir()) {
-        disk::replace(folder.join("paddock.crt"), pem, 0o644)?;
+        atomic_file::replace(folder.join("paddock.crt"), pem, 0o644)?;
     }
     nss::write_database(NSS_DATABASE.as_ref(), &Authorities::parse(pem.to_owned()))
 }
 
 /// An image with no CAs at all gets the toolbox's, for the destinations that are passed through.
-fn provide_bundle() -> Result<()> {
+fn ensure_bundle() -> Result<()> {
     let has_content = |path: &&&str| fs::metadata(path).is_ok_and(|file| file.len() > 0);
     match BUNDLES.iter().find(has_content) {
         Some(&BUNDLE) => Ok(()),
@@ -69,24 +69,28 @@ fn provide_bundle() -> Result<()> {
             let _ = fs::remove_file(BUNDLE);
             Ok(symlink(other, BUNDLE)?)
         }
-        None => disk::replace(BUNDLE, disk::read(format!("{}{BUNDLE}", toolbox::ROOT))?, 0o644),
+        None => atomic_file::replace(
+            BUNDLE,
+            atomic_file::read(format!("{}{BUNDLE}", toolbox::ROOT))?,
+            0o644,
+        ),
     }
 }
 
 /// Carries the variables through whatever clears them: sudo, `su -`, cron and systemd.
 pub fn configure() -> Result<()> {
     let sudoers = format!("Defaults env_keep += \"{}\"\n", VARIABLES.join(" "));
-    disk::replace("/etc/sudoers.d/paddock-trust", sudoers, 0o440)?;
+    atomic_file::replace("/etc/sudoers.d/paddock-trust", sudoers, 0o440)?;
 
     let export = |(name, value)| format!("export {name}=\"${{{name}-{value}}}\"\n");
     let profile: String = variables().map(export).collect();
-    disk::replace("/etc/profile.d/00-paddock-trust.sh", profile, 0o644)?;
+    atomic_file::replace("/etc/profile.d/00-paddock-trust.sh", profile, 0o644)?;
 
     let manager = format!("[Manager]\nDefaultEnvironment={}\n", assignments().join(" "));
-    disk::replace("/etc/systemd/system.conf.d/00-paddock-trust.conf", manager, 0o644)?;
+    atomic_file::replace("/etc/systemd/system.conf.d/00-paddock-trust.conf", manager, 0o644)?;
 
-    let environment = with_variables(&disk::read("/etc/environment")?);
-    disk::replace("/etc/environment", environment, 0o644)
+    let environment = with_variables(&atomic_file::read("/etc/environment")?);
+    atomic_file::replace("/etc/environment", environment, 0o644)
 }
 
 pub fn assignments() -> Vec<String> {

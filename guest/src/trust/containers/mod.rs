@@ -1,24 +1,24 @@
-//! Gives the CAs to each container and build step, and leaves none of that in an image.
+//! Gives the CAs to each container and build step, and leaves no trace of them in an image.
 //!
 //! Docker, BuildKit, Podman and Buildah all start a container by running an OCI runtime on a bundle:
 //! a folder with the container's `config.json`. A wrapper stands in front of the runtime, and so
 //! acts after the engine has stored the configuration that goes into images. A container gets:
 //!
-//! - a [`kit`] of files under its `/dev`, which is in no layer, and variables that name them;
-//! - a [`loan`] of the CAs to its own stores, for programs that read no variable or have lost it.
+//! - a [`trust_mount`] under its `/dev`, which is in no layer, and variables that name the files there;
+//! - an [`injection`] of the CAs into its own stores, for programs that read no variable or have lost it.
 //!
 //! ```text
-//! create, restore ─┐                 ┌─ pause (before a commit) ─┐
-//! run ─────────────┼─► CAs are lent ─┼─ delete ──────────────────┼─► the stores are as they were
-//! exec, resume ────┘                 └─ the end of `run` ────────┘
+//! create, restore ─┐                     ┌─ pause (before a commit) ─┐
+//! run ─────────────┼─► CAs are injected ─┼─ delete ──────────────────┼─► the stores are as they were
+//! exec, resume ────┘                     └─ the end of `run` ────────┘
 //! ```
 //!
 //! A container that cannot be given the CAs starts without them.
 
+mod injection;
 mod invocation;
-mod kit;
-mod loan;
 mod spec;
+mod trust_mount;
 
 use std::{
     env, fs,
@@ -35,9 +35,9 @@ use self::{
     spec::Container,
 };
 use super::authorities::Authorities;
-use crate::{disk, program, sys, toolbox};
+use crate::{atomic_file, program, sys, toolbox};
 
-/// First on the `PATH` of every daemon. Docker looks there at each call, so it needs no restart.
+/// First on the `PATH` of every daemon. Docker searches at each call, and so needs no restart.
 pub const WRAPPER: &str = "/usr/local/sbin/runc";
 /// Where a real runtime goes that was installed in the wrapper's place.
 const DIVERTED: &str = "/usr/local/sbin/runc.distrib";
@@ -55,19 +55,19 @@ pub fn wrap_runtimes() -> Result<()> {
     }
     for (path, name) in [(WRAPPER, "runc"), (CRUN_WRAPPER, "crun")] {
         let command = format!("{} runtime {name}", program::path());
-        disk::replace(path, toolbox::script(&command), 0o755)?;
+        atomic_file::replace(path, toolbox::script(&command), 0o755)?;
     }
     let config =
         format!("[engine.runtimes]\nrunc = [\"{WRAPPER}\"]\ncrun = [\"{CRUN_WRAPPER}\"]\n");
-    disk::replace(PODMAN_CONFIG, config, 0o644)
+    atomic_file::replace(PODMAN_CONFIG, config, 0o644)
 }
 
 fn is_wrapper(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|file| file.len() < 1024)
-        && disk::read(path).is_ok_and(|script| script.contains("/paddock-guest runtime "))
+        && atomic_file::read(path).is_ok_and(|script| script.contains("/paddock-guest runtime "))
 }
 
-/// The wrapper. It becomes the runtime called `name`, or ends as that runtime does.
+/// The wrapper, which becomes the runtime called `name`, or ends as that runtime does.
 pub fn run_runtime(name: &str, arguments: &[String]) -> Result<()> {
     let runtime = find_runtime(name).with_context(|| format!("{name} is not installed"))?;
     let mut command = Command::new(&runtime);
@@ -82,8 +82,8 @@ pub fn run_runtime(name: &str, arguments: &[String]) -> Result<()> {
         return Err(command.exec().into());
     }
     // BuildKit takes its snapshot as soon as `run` returns, and deletes the container later.
-    let status = sys::dies_with_parent(&mut command).status();
-    let _ = loan::take_back(&container);
+    let status = sys::spawn::kill_with_parent(&mut command).status();
+    let _ = injection::revert(&container);
     let status = status?;
     std::process::exit(status.code().unwrap_or(128 + status.signal().unwrap_or(0)))
 }
@@ -115,24 +115,25 @@ fn prepare(container: &mut Container, invocation: &Invocation) -> Result<()> {
     match invocation.action {
         Action::Create | Action::Run => {
             let authorities = authorities?;
-            let lent = loan::lend(container, &authorities);
-            kit::mount(container, &authorities).and(lent)
+            let injected = injection::inject(container, &authorities);
+            trust_mount::add(container, &authorities).and(injected)
         }
         Action::Exec => {
             let authorities = authorities?;
-            let lent = loan::lend(container, &authorities);
-            let process = invocation.option("--process", "-p").context("it has no file")?;
-            kit::offer(container, &authorities, process.as_ref()).and(lent)
+            let injected = injection::inject(container, &authorities);
+            let process =
+                invocation.option("--process", "-p").context("no process file is named")?;
+            trust_mount::add_to_exec(container, &authorities, process.as_ref()).and(injected)
         }
-        Action::Resume => loan::lend(container, &authorities?),
-        Action::PauseOrDelete => loan::take_back(container),
+        Action::Resume => injection::inject(container, &authorities?),
+        Action::PauseOrDelete => injection::revert(container),
     }
 }
 
-/// For Docker's containers that started before there was a wrapper.
-pub fn lend_to_running(authorities: &Authorities) {
+/// Serves Docker's containers that started before there was a wrapper.
+pub fn inject_into_running(authorities: &Authorities) {
     let bundles = CONTAINERD_BUNDLES.iter().flat_map(fs::read_dir).flatten().flatten();
     for container in bundles.flat_map(|bundle| Container::open(&bundle.path())) {
-        let _ = loan::lend(&container, authorities);
+        let _ = injection::inject(&container, authorities);
     }
 }

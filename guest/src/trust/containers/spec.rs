@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::{
-    disk,
+    atomic_file,
     trust::stores::{self, keystore},
 };
 
@@ -88,26 +88,26 @@ pub struct Container {
     pub rootfs: PathBuf,
     pub spec: Spec,
     /// Health checks and `docker exec` run the wrapper several times at once.
-    turn: File,
+    lock_file: File,
 }
 
 impl Container {
     pub fn open(bundle: &Path) -> Result<Self> {
         let spec: Spec = serde_json::from_slice(&fs::read(bundle.join("config.json"))?)?;
         let rootfs = bundle.join(&spec.root.path).canonicalize()?;
-        Ok(Self { bundle: bundle.to_owned(), rootfs, spec, turn: File::open(bundle)? })
+        Ok(Self { bundle: bundle.to_owned(), rootfs, spec, lock_file: File::open(bundle)? })
     }
 
     /// Runs `work` while no other wrapper works on this container.
-    pub fn exclusively<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.turn.lock()?;
+    pub fn with_lock<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.lock_file.lock()?;
         let outcome = work();
-        self.turn.unlock()?;
+        self.lock_file.unlock()?;
         outcome
     }
 
     pub fn save(&self) -> Result<()> {
-        disk::rewrite(&self.bundle.join("config.json"), &serde_json::to_vec(&self.spec)?)
+        atomic_file::rewrite(&self.bundle.join("config.json"), &serde_json::to_vec(&self.spec)?)
     }
 
     /// The mount that the container sees at `path`.
@@ -116,15 +116,15 @@ impl Container {
     }
 
     /// Where `path` is in the root filesystem, unless it is missing or a mount hides it. Links are
-    /// followed as the container would follow them, and so never lead out.
+    /// followed as the container would resolve them, and so never lead out.
     pub fn in_rootfs(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
-        let inside = self.follow(path.as_ref())?;
+        let inside = self.resolve(path.as_ref())?;
         self.mount_at(&inside)
             .is_none()
             .then(|| self.rootfs.join(inside.strip_prefix("/").unwrap_or(&inside)))
     }
 
-    fn follow(&self, path: &Path) -> Option<PathBuf> {
+    fn resolve(&self, path: &Path) -> Option<PathBuf> {
         let root = File::open(&self.rootfs).ok()?;
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         let file = openat2(root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT).ok()?;
@@ -134,7 +134,7 @@ impl Container {
 
     /// The text that the container would read at `path`, from its image or from a volume.
     pub fn read(&self, path: &str) -> Option<String> {
-        let inside = self.follow(path.as_ref()).unwrap_or_else(|| path.into());
+        let inside = self.resolve(path.as_ref()).unwrap_or_else(|| path.into());
         let outside = match self.mount_at(&inside) {
             Some(mount) if !mount.is_bind() => return None,
             Some(mount) => {
@@ -150,7 +150,7 @@ impl Container {
         let process = &self.spec.process;
         let on_path =
             process.variable("PATH").unwrap_or_default().split(':').filter_map(|folder| {
-                Some(self.follow(&Path::new(folder).join("java"))?.ancestors().nth(2)?.to_owned())
+                Some(self.resolve(&Path::new(folder).join("java"))?.ancestors().nth(2)?.to_owned())
             });
         let installed = JDK_PARENTS.iter().flat_map(|parent| {
             let entries =

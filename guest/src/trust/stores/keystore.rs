@@ -19,7 +19,7 @@ pub const IN_JAVA_HOME: &[&str] = &[
 const ALIAS: &str = "paddock:";
 
 /// The keystore with these certificates, in place of any that Paddock added before.
-pub fn with(keystore: &[u8], certificates: &[Certificate]) -> Result<Vec<u8>> {
+pub fn with_certificates(keystore: &[u8], certificates: &[Certificate]) -> Result<Vec<u8>> {
     if keystore.starts_with(JKS_HEADER) {
         Ok(write_jks(others_in_jks(keystore)?, certificates))
     } else {
@@ -178,17 +178,20 @@ mod tests {
             file.windows(ours[0].der.len()).filter(|part| *part == ours[0].der).count()
         };
         for original in KEYSTORES {
-            let added = with(original, &ours).unwrap();
+            let added = with_certificates(original, &ours).unwrap();
             assert_eq!(copies(&added), 2);
-            assert_eq!(with(&added, &ours).unwrap(), added);
-            assert_eq!(with(&added, &[]).unwrap(), original);
+            assert_eq!(with_certificates(&added, &ours).unwrap(), added);
+            assert_eq!(with_certificates(&added, &[]).unwrap(), original);
         }
     }
 
     #[test]
     fn a_keystore_that_is_cut_short_is_refused() {
         for original in KEYSTORES {
-            assert!((0..original.len()).all(|length| with(&original[..length], &[]).is_err()));
+            assert!(
+                (0..original.len())
+                    .all(|length| with_certificates(&original[..length], &[]).is_err())
+            );
         }
     }
 }

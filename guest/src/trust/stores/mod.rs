@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::authorities::Authorities;
-use crate::disk;
+use crate::atomic_file;
 
 /// Where Debian, Alpine, Red Hat and SUSE keep the system's CAs. Most are links to one another.
 pub const BUNDLES: &[&str] = &[
@@ -26,7 +26,7 @@ pub const BUNDLES: &[&str] = &[
     "/etc/ssl/ca-bundle.pem",
 ];
 
-const LARGEST: u64 = 8 << 20;
+const MAX_STORE_BYTES: u64 = 8 << 20;
 const BEGIN: &str = "\n# Begin Paddock's CAs\n";
 const END: &str = "\n# End Paddock's CAs\n";
 
@@ -34,7 +34,7 @@ const END: &str = "\n# End Paddock's CAs\n";
 pub enum Store {
     Bundle,
     Keystore,
-    /// NSS's list of modules, which is to name the database in this folder.
+    /// NSS's list of modules, which is to name the database in the given folder.
     NssModules(PathBuf),
 }
 
@@ -51,7 +51,7 @@ impl Store {
     pub fn add(&self, path: &Path, authorities: &Authorities) -> Result<bool> {
         edit(path, |old| match self {
             Self::Bundle => Ok(with_section(str::from_utf8(old)?, &authorities.pem).into()),
-            Self::Keystore => keystore::with(old, &authorities.certificates),
+            Self::Keystore => keystore::with_certificates(old, &authorities.certificates),
             Self::NssModules(database) => {
                 Ok(nss::with_module(str::from_utf8(old)?, database).into())
             }
@@ -61,7 +61,7 @@ impl Store {
     pub fn remove(&self, path: &Path) -> Result<bool> {
         edit(path, |old| match self {
             Self::Bundle => Ok(without_section(str::from_utf8(old)?).into()),
-            Self::Keystore => keystore::with(old, &[]),
+            Self::Keystore => keystore::with_certificates(old, &[]),
             Self::NssModules(_) => Ok(nss::without_module(str::from_utf8(old)?).into()),
         })
     }
@@ -70,7 +70,11 @@ impl Store {
 /// Reads a path that an image or a user chose, which may be a pipe or a device.
 pub fn read(path: &Path) -> Result<Vec<u8>> {
     let found = fs::metadata(path)?;
-    ensure!(found.is_file() && found.len() <= LARGEST, "{} is no store of CAs", path.display());
+    ensure!(
+        found.is_file() && found.len() <= MAX_STORE_BYTES,
+        "{} is no store of CAs",
+        path.display()
+    );
     Ok(fs::read(path)?)
 }
 
@@ -78,7 +82,7 @@ fn edit(path: &Path, change: impl FnOnce(&[u8]) -> Result<Vec<u8>>) -> Result<bo
     let old = read(path)?;
     let new = change(&old)?;
     if new != old {
-        disk::rewrite(path, &new)?;
+        atomic_file::rewrite(path, &new)?;
     }
     Ok(new != old)
 }

@@ -14,7 +14,7 @@ use sha1::{Digest, Sha1};
 
 use super::sqlite::{self, Row};
 use crate::{
-    disk,
+    atomic_file,
     trust::authorities::{Authorities, Certificate},
 };
 
@@ -52,9 +52,13 @@ const CKT_NSS_TRUSTED_DELEGATOR: u32 = 0xce53_4352;
 const CKT_NSS_MUST_VERIFY_TRUST: u32 = 0xce53_4353;
 
 pub fn write_database(folder: &Path, authorities: &Authorities) -> Result<()> {
-    // About fifteen fit. The proxy's CA is the last to be named, and must be among them.
+    // About fifteen certificates fit. The proxy's CA is the last to be named, and must be among them.
     let rows: Vec<Row> = authorities.certificates.iter().rev().enumerate().flat_map(rows).collect();
-    disk::replace(folder.join("cert9.db"), sqlite::database("nssPublic", COLUMNS, &rows), 0o644)
+    atomic_file::replace(
+        folder.join("cert9.db"),
+        sqlite::database("nssPublic", COLUMNS, &rows),
+        0o644,
+    )
 }
 
 /// The certificate, and the statement that it may vouch for servers.
@@ -88,8 +92,8 @@ fn rows((index, certificate): (usize, &Certificate)) -> [Row; 2] {
 }
 
 /// The list of modules that Chromium reads for this home folder, made empty if there is none.
-pub fn provide_modules(home: &Path, uid: u32, gid: u32) -> Result<PathBuf> {
-    // Every version reads the first folder if it exists. Newer ones would create the second.
+pub fn ensure_modules_file(home: &Path, uid: u32, gid: u32) -> Result<PathBuf> {
+    // Every Chromium reads the first folder if it exists. Newer versions would create the second.
     let folders = [".pki/nssdb", ".local/share/pki/nssdb"].map(|folder| home.join(folder));
     let folder = folders.iter().find(|folder| folder.is_dir()).unwrap_or(&folders[0]);
     if !folder.is_dir() {
@@ -105,7 +109,7 @@ pub fn provide_modules(home: &Path, uid: u32, gid: u32) -> Result<PathBuf> {
     Ok(modules)
 }
 
-/// Undoes [`provide_modules`], as far as nothing else has been put there.
+/// Undoes [`ensure_modules_file`], as far as nothing else has been put there.
 pub fn remove_if_empty(modules: &Path) {
     if fs::metadata(modules).is_ok_and(|file| file.len() == 0) && fs::remove_file(modules).is_ok() {
         let _ = modules.ancestors().skip(1).take(2).try_for_each(fs::remove_dir);

@@ -92,7 +92,7 @@ fn record(values: &[Value]) -> Vec<u8> {
         types.extend(varint(serial_type));
         body.put_slice(bytes);
     }
-    // The header's length counts itself, and takes one byte with as few columns as these.
+    // The header's length counts itself, and takes one byte for a table with so few columns.
     [varint(types.len() + 1), types, body].concat()
 }
 

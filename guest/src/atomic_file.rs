@@ -1,4 +1,4 @@
-//! Reading and replacing the files that Paddock keeps in an image.
+//! Reading and replacing files, so that no other process ever sees one half written.
 
 use std::{
     fs::{self, File, Metadata, Permissions},
@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-/// A missing file is empty.
+/// A missing file reads as empty.
 pub fn read(path: impl AsRef<Path>) -> Result<String> {
     let path = path.as_ref();
     match fs::read_to_string(path) {
@@ -23,35 +23,35 @@ pub fn read(path: impl AsRef<Path>) -> Result<String> {
 pub fn replace(path: impl AsRef<Path>, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
     let path = path.as_ref();
     let content = content.as_ref();
-    let is_alike = |old: Metadata| old.is_file() && old.len() == content.len() as u64;
-    if path.symlink_metadata().is_ok_and(is_alike) && fs::read(path)? == content {
+    let has_same_length = |old: Metadata| old.is_file() && old.len() == content.len() as u64;
+    if path.symlink_metadata().is_ok_and(has_same_length) && fs::read(path)? == content {
         return Ok(());
     }
     path.parent().map(fs::create_dir_all).transpose()?;
-    swap(path, content, |file| file.set_permissions(Permissions::from_mode(mode)))
+    write_and_rename(path, content, |file| file.set_permissions(Permissions::from_mode(mode)))
 }
 
-/// Replaces a file's content, and keeps its owner, mode and time. Bazel takes a new time on one of
-/// its JDK's files for damage. Other hard links keep the old content.
+/// Replaces a file's content, and keeps its owner, mode and time. Bazel treats a new time on a
+/// file of its JDK as damage. Other hard links keep the old content.
 pub fn rewrite(path: &Path, content: &[u8]) -> Result<()> {
     let old = fs::metadata(path)?;
-    swap(path, content, |file| {
+    write_and_rename(path, content, |file| {
         fchown(file, Some(old.uid()), Some(old.gid()))?;
         file.set_permissions(old.permissions())?;
         file.set_modified(old.modified()?)
     })
 }
 
-fn swap(
+fn write_and_rename(
     path: &Path,
     content: &[u8],
-    finish: impl FnOnce(&File) -> std::io::Result<()>,
+    set_attributes: impl FnOnce(&File) -> std::io::Result<()>,
 ) -> Result<()> {
     let write = || {
-        let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-        draft.write_all(content)?;
-        finish(draft.as_file())?;
-        draft.persist(path).map(drop).map_err(|failed| failed.error)
+        let mut temp = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+        temp.write_all(content)?;
+        set_attributes(temp.as_file())?;
+        temp.persist(path).map(drop).map_err(|failed| failed.error)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

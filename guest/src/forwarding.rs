@@ -1,4 +1,4 @@
-//! Forwarded connections. They start and end in here, so they reach only what the guest can.
+//! Forwarded connections. They start and end in the guest, so they reach only what the guest can.
 
 use std::{
     collections::HashMap,
@@ -19,10 +19,12 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(20);
-/// Connections that have been announced and not taken yet.
-const MAX_WAITING: usize = 64;
-const WAITING_LIMIT: Duration = Duration::from_secs(60);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
+/// A pending connection has been announced to the caller, who has not taken it yet.
+const MAX_PENDING: usize = 64;
+const PENDING_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a socket has to take the input that came before its channel closed.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Socket for T {}
@@ -38,7 +40,7 @@ pub async fn connect(address: &Address) -> Result<Box<dyn Socket>> {
             }
         })
     };
-    let connected = timeout(CONNECT_LIMIT, connect).await.unwrap_or_else(|late| Err(late.into()));
+    let connected = timeout(CONNECT_TIMEOUT, connect).await.unwrap_or_else(|late| Err(late.into()));
     connected.with_context(|| format!("cannot connect to {address} in the session"))
 }
 
@@ -56,7 +58,7 @@ pub async fn relay(socket: impl Socket, channel: Channel) {
     let input = async {
         while let Some(Item::Data(_, bytes)) = channel.receive().await {
             if writer.write_all(&bytes).await.is_err() {
-                // Its last words first, and then the caller must stop sending.
+                // The socket's remaining output goes first, and then the caller must stop sending.
                 let _ = read_all.await;
                 return channel.close();
             }
@@ -69,32 +71,34 @@ pub async fn relay(socket: impl Socket, channel: Channel) {
             () = channel.closed() => {}
         }
     };
-    // Input that came before the close is still delivered, to a reader that takes it.
-    let given_up = async {
+
+    let drain_expired = async {
         channel.closed().await;
-        sleep(WAITING_LIMIT).await;
+        sleep(DRAIN_TIMEOUT).await;
     };
     tokio::select! {
         _ = async { tokio::join!(output_while_wanted, input) } => {}
-        () = given_up => {}
+        () = drain_expired => {}
     }
 }
 
 #[derive(Default)]
 pub struct Listeners {
-    waiting: Mutex<HashMap<u64, TcpStream>>,
-    count: AtomicU64,
+    pending: Mutex<HashMap<u64, TcpStream>>,
+    next_number: AtomicU64,
 }
 
 impl Listeners {
-    /// Listens for as long as the channel is open.
+    /// Listens for as long as the channel is open. The channel gets the port, and then a number for
+    /// each connection.
     pub fn listen(self: &Arc<Self>, port: u16, everywhere: bool, channel: Channel) -> Result<()> {
         let address = if everywhere { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST };
         let listener = std::net::TcpListener::bind((address, port))
             .with_context(|| format!("cannot listen on port {port} in the session"))?;
         listener.set_nonblocking(true)?;
-        let (port, listener, listeners) =
-            (listener.local_addr()?.port(), TcpListener::from_std(listener)?, self.clone());
+        let port = listener.local_addr()?.port();
+        let listener = TcpListener::from_std(listener)?;
+        let listeners = self.clone();
         tokio::spawn(async move {
             let announce = |number: u64| {
                 channel.write(Pipe::Stdout, Bytes::copy_from_slice(&number.to_be_bytes()))
@@ -103,8 +107,8 @@ impl Listeners {
                 let _ = announce(port.into()).await;
                 loop {
                     match listener.accept().await {
-                        Ok((stream, _)) if listeners.waiting().len() < MAX_WAITING => {
-                            _ = announce(listeners.hold(stream)).await
+                        Ok((stream, _)) if listeners.pending().len() < MAX_PENDING => {
+                            _ = announce(listeners.add_pending(stream)).await
                         }
                         _ => sleep(Duration::from_millis(20)).await,
                     }
@@ -119,22 +123,23 @@ impl Listeners {
     }
 
     pub fn take(&self, number: u64) -> Result<TcpStream> {
-        let stream = self.waiting().remove(&number).context("the connection has gone")?;
+        let stream = self.pending().remove(&number).context("the connection has gone")?;
         stream.set_nodelay(true)?;
         Ok(stream)
     }
 
-    fn hold(self: &Arc<Self>, stream: TcpStream) -> u64 {
-        let (number, listeners) = (self.count.fetch_add(1, Relaxed), self.clone());
-        self.waiting().insert(number, stream);
+    fn add_pending(self: &Arc<Self>, stream: TcpStream) -> u64 {
+        let number = self.next_number.fetch_add(1, Relaxed);
+        let listeners = self.clone();
+        self.pending().insert(number, stream);
         tokio::spawn(async move {
-            sleep(WAITING_LIMIT).await;
-            listeners.waiting().remove(&number);
+            sleep(PENDING_TIMEOUT).await;
+            listeners.pending().remove(&number);
         });
         number
     }
 
-    fn waiting(&self) -> MutexGuard<'_, HashMap<u64, TcpStream>> {
-        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+    fn pending(&self) -> MutexGuard<'_, HashMap<u64, TcpStream>> {
+        self.pending.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

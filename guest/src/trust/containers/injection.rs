@@ -16,10 +16,10 @@ use rustix::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{kit, spec::Container};
+use super::{spec::Container, trust_mount};
 use crate::{
     account::Account,
-    disk,
+    atomic_file,
     trust::{
         authorities::{Authorities, SOURCE},
         stores::{BUNDLES, Store, nss},
@@ -28,15 +28,15 @@ use crate::{
 
 const RECORD: &str = "paddock-loans.json";
 const LIBRARY_FOLDERS: &[&str] = &["/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/lib"];
-/// Chromium needs both, and little else does.
+/// Chromium needs both libraries, and little else does.
 const CHROMIUM_LIBRARIES: &[&str] = &["libnss3.so", "libgbm.so.1"];
 
 #[derive(Serialize, Deserialize)]
-struct Loan {
+struct Injection {
     store: Store,
-    /// As the container names it.
+    /// The store's path in the container.
     path: PathBuf,
-    /// The file that the loan alone has put into an overlay's upper layer.
+    /// The file that the injection alone has put into an overlay's upper layer.
     copy: Option<CopyUp>,
 }
 
@@ -59,64 +59,70 @@ impl CopyUp {
     }
 }
 
-/// Safe to repeat.
-pub fn lend(container: &Container, authorities: &Authorities) -> Result<()> {
-    // Such a root is the guest's own, whose trust must not be taken back.
+/// Adds the CAs to each store, and records where. Safe to repeat.
+pub fn inject(container: &Container, authorities: &Authorities) -> Result<()> {
+    // Such a root is the guest's own, whose trust must not be reverted.
     if container.read(SOURCE).is_some_and(|trusted| trusted == authorities.pem) {
         return Ok(());
     }
-    container.exclusively(|| {
-        let mut loans = load(container);
+    container.with_lock(|| {
+        let mut injections = load(container);
         let upper = upper_layer(&container.rootfs);
         let mut stores = stores_of(container);
-        let earlier = |loan: &Loan| Some((loan.store.clone(), container.in_rootfs(&loan.path)?));
-        stores.extend(loans.iter().filter_map(earlier));
+        let earlier = |injection: &Injection| {
+            Some((injection.store.clone(), container.in_rootfs(&injection.path)?))
+        };
+        stores.extend(injections.iter().filter_map(earlier));
         for (store, file) in stores {
             let path = file.strip_prefix(&container.rootfs)?.to_owned();
             let copy = upper.as_ref().map(|upper| upper.join(&path)).filter(|copy| !copy.exists());
-            let Ok(has_changed) = keeping_folder_time(&file, || store.add(&file, authorities))
+            let Ok(has_changed) = preserving_folder_mtime(&file, || store.add(&file, authorities))
             else {
                 continue;
             };
             // A store that a crash left with the CAs in it needs no change, and must still be recorded.
-            if has_changed || !loans.iter().any(|loan| loan.path == path) {
-                loans.retain(|loan| loan.path != path);
-                loans.push(Loan { store, path, copy: copy.as_deref().and_then(CopyUp::of) });
+            if has_changed || !injections.iter().any(|injection| injection.path == path) {
+                injections.retain(|injection| injection.path != path);
+                injections.push(Injection {
+                    store,
+                    path,
+                    copy: copy.as_deref().and_then(CopyUp::of),
+                });
             }
         }
-        save(container, &loans)
+        save(container, &injections)
     })
 }
 
-pub fn take_back(container: &Container) -> Result<()> {
+pub fn revert(container: &Container) -> Result<()> {
     if !container.bundle.join(RECORD).exists() {
         return Ok(());
     }
-    container.exclusively(|| {
+    container.with_lock(|| {
         let written = upper_layer(&container.rootfs).map(|upper| written_stores(&upper));
         let mut copies = Vec::new();
-        // These are lent again if the container resumes.
-        let mut taken = Vec::new();
-        for Loan { store, path, copy } in
+        // These stores get the CAs again if the container resumes.
+        let mut reverted = Vec::new();
+        for Injection { store, path, copy } in
             load(container).into_iter().chain(written.into_iter().flatten())
         {
             let Some(file) = container.in_rootfs(&path) else { continue };
             copies.extend(copy.filter(CopyUp::is_untouched));
-            let removed = keeping_folder_time(&file, || store.remove(&file));
+            let removed = preserving_folder_mtime(&file, || store.remove(&file));
             if matches!(store, Store::NssModules(_)) {
                 nss::remove_if_empty(&file);
             }
             if removed.unwrap_or(false) {
-                taken.push(Loan { store, path, copy: None });
+                reverted.push(Injection { store, path, copy: None });
             }
         }
-        drop_copies(&container.rootfs, &copies).and(save(container, &taken))
+        drop_copies(&container.rootfs, &copies).and(save(container, &reverted))
     })
 }
 
-/// The files that the container has written and that are named like stores. A build step may have
-/// made one from a store on loan, as `cat ca-certificates.crt own.crt >all.pem` does.
-fn written_stores(upper: &Path) -> Vec<Loan> {
+/// The files that the container has written and that are named like stores. A build step may
+/// have made such a file from an injected store, as `cat ca-certificates.crt own.crt >all.pem` does.
+fn written_stores(upper: &Path) -> Vec<Injection> {
     let mut found = Vec::new();
     let mut folders = vec![PathBuf::new()];
     while let Some(folder) = folders.pop() {
@@ -126,7 +132,7 @@ fn written_stores(upper: &Path) -> Vec<Loan> {
             if kind.is_dir() {
                 folders.push(path);
             } else if let Some(store) = Store::named_like(&path).filter(|_| kind.is_file()) {
-                found.push(Loan { store, path, copy: None });
+                found.push(Injection { store, path, copy: None });
             }
         }
     }
@@ -141,17 +147,17 @@ fn drop_copies(rootfs: &Path, copies: &[CopyUp]) -> Result<()> {
     let overlay = fspick(CWD, rootfs, FsPickFlags::FSPICK_CLOEXEC)?;
     let removed = copies
         .iter()
-        .try_for_each(|copy| keeping_folder_time(&copy.path, || fs::remove_file(&copy.path)));
+        .try_for_each(|copy| preserving_folder_mtime(&copy.path, || fs::remove_file(&copy.path)));
     // The overlay does not notice changes to its layers, until a remount empties its cache of names.
     fsconfig_reconfigure(overlay)?;
     Ok(removed?)
 }
 
-fn save(container: &Container, loans: &[Loan]) -> Result<()> {
-    disk::replace(container.bundle.join(RECORD), serde_json::to_vec(loans)?, 0o600)
+fn save(container: &Container, injections: &[Injection]) -> Result<()> {
+    atomic_file::replace(container.bundle.join(RECORD), serde_json::to_vec(injections)?, 0o600)
 }
 
-fn load(container: &Container) -> Vec<Loan> {
+fn load(container: &Container) -> Vec<Injection> {
     let record = fs::read(container.bundle.join(RECORD)).unwrap_or_default();
     serde_json::from_slice(&record).unwrap_or_default()
 }
@@ -162,7 +168,7 @@ fn stores_of(container: &Container) -> Vec<(Store, PathBuf)> {
     let modules = chromium_modules(container);
     (bundles.map(|file| (Store::Bundle, file)))
         .chain(keystores.map(|file| (Store::Keystore, file)))
-        .chain(modules.map(|file| (Store::NssModules(kit::FOLDER.into()), file)))
+        .chain(modules.map(|file| (Store::NssModules(trust_mount::FOLDER.into()), file)))
         .collect()
 }
 
@@ -181,26 +187,26 @@ fn chromium_modules(container: &Container) -> Option<PathBuf> {
         None => Account::with_uid(&container.rootfs, process.uid())?.home,
     };
     let home = container.in_rootfs(home)?;
-    // An absolute link in the image means something else out here.
+    // An absolute link in the image means something else outside the container.
     if [".pki", ".pki/nssdb", ".local"].iter().any(|part| home.join(part).is_symlink()) {
         return None;
     }
     let owner = fs::metadata(&home).ok()?;
-    let modules = nss::provide_modules(&home, owner.uid(), owner.gid()).ok()?;
+    let modules = nss::ensure_modules_file(&home, owner.uid(), owner.gid()).ok()?;
     container.in_rootfs(modules.strip_prefix(&container.rootfs).ok()?)
 }
 
 /// The folder that takes the writes to `rootfs`, if that is an overlay.
 fn upper_layer(rootfs: &Path) -> Option<PathBuf> {
-    let mounts = disk::read("/proc/self/mounts").ok()?;
-    let line = mounts.lines().rev().find(|line| line.split(' ').nth(1) == rootfs.to_str())?;
-    let upper = line.split([' ', ',']).find_map(|option| option.strip_prefix("upperdir="))?;
-    // With many layers, Docker names them from the folder that holds them all.
+    let mounts = procfs::mounts().ok()?;
+    let mount = mounts.iter().rfind(|mount| Path::new(&mount.fs_file) == rootfs)?;
+    let upper = mount.fs_mntops.get("upperdir")?.as_ref()?;
+    // With many layers, Docker gives their paths relative to the folder that holds them all.
     Some(rootfs.ancestors().nth(2)?.join(upper)).filter(|upper| upper.is_dir())
 }
 
 /// Replacing a file changes the time of its folder, which a reproducible build would show.
-fn keeping_folder_time<T>(file: &Path, work: impl FnOnce() -> T) -> T {
+fn preserving_folder_mtime<T>(file: &Path, work: impl FnOnce() -> T) -> T {
     let folder = file.parent().unwrap_or(file);
     let before = fs::metadata(folder).and_then(|folder| folder.modified());
     let outcome = work();
