@@ -1,9 +1,9 @@
 # `make up FLAGS='--listen 0.0.0.0'` passes flags to `paddock up`.
 FLAGS ?=
 VMM ?= standin
-# For each fuzz target.
+# How long each fuzz target runs.
 SECONDS ?= 20
-# For the soak.
+# The length and the seed of the soak.
 STEPS ?= 600
 SEED ?= 1
 # Groups of benchmarks, or parts of the names of end-to-end tests. All by default.
@@ -24,7 +24,7 @@ LINTING := MAKEFLAGS= RUSTC_WORKSPACE_WRAPPER=clippy-driver CLIPPY_ARGS=-Dwarnin
 BUILD := $(LINTING) scripts/checked-build
 CARGO_TEST := $(LINTING) cargo test --locked --workspace
 END_TO_END = CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='$(AS_ROOT)' $(CARGO_TEST)
-# In namespaces of its own, so that an interrupted image build leaves no mount or process.
+# `up` gets namespaces of its own, so that an interrupted image build leaves no mount or process.
 PREPARE := $(AS_ROOT) -u DATABASE_URL unshare --pid --fork --kill-child --mount-proc \
 	sh -c '"$$0" up --prepare-only --dir /var/tmp/paddock-prepare "$$@"'
 SIDE_BY_SIDE := $(MAKE) --jobs 2 --keep-going --no-print-directory
@@ -33,7 +33,7 @@ FULL_PARTS := test-slow test-slow-vms test-dev test-trust test-upgrade test-agen
 TEST_PACKAGES := ansible-core chromium cppcheck curl dnsmasq-base docker-registry flake8 \
 	musl-tools nftables nginx-light openssl procps python3 python3-botocore python3-grpcio \
 	python3-paramiko python3-venv python3-websockets qemu-system-x86 rsync shellcheck skopeo tinyproxy-bin
-# Unless there is one from elsewhere.
+# Debian's npm is installed only if the machine has no npm from elsewhere.
 NPM := $(if $(shell command -v npm),,npm)
 NODE_TOOLS := tests/tools/node_modules/.bin
 SHELL_SCRIPTS = $(shell git ls-files '*.sh' .ci/run scripts tests/enter packaging/postinst packaging/prerm)
@@ -184,7 +184,7 @@ testbed: test-build
 testbed-down:
 	@if [ -x $(BUILT)/examples/testbed ]; then $(AS_ROOT) $(BUILT)/examples/testbed down; fi
 
-# Once for each release. What it saves is never changed afterwards.
+# Run once for each release. The saved files are never changed afterwards.
 save-release: test-build
 	@test -n "$(VERSION)" || { echo "Give VERSION, such as VERSION=0.2.0" >&2; exit 1; }
 	$(AS_ROOT) $(BUILT)/examples/testbed save-release tests/releases/$(VERSION)

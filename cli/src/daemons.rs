@@ -25,8 +25,8 @@ use crate::commands::parse_duration;
 
 #[derive(Args)]
 pub struct Serve {
-    /// Without it, a server has the default settings. The flags that exit then act on DATABASE_URL,
-    /// or else on this machine's server
+    /// Without a file, a server has the default settings. The flags that exit then act on
+    /// DATABASE_URL, or else on this machine's server
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -37,7 +37,7 @@ pub struct Serve {
     /// Make the keys if the database is new, print the certificate's fingerprint, and exit
     #[arg(long)]
     fingerprint: bool,
-    /// Make a new key in place of one that is lost for good, such as audit.key, and exit
+    /// Make a new key in place of a key that is lost for good, such as audit.key, and exit
     #[arg(long, value_name = "NAME")]
     new_key: Vec<String>,
     /// Bring the database up to date without the backup that comes first, and exit
@@ -142,11 +142,11 @@ impl BackupCommand {
 
 #[derive(Subcommand)]
 pub enum HostCommand {
-    /// Run this machine as a host. Ending it leaves sessions running
+    /// Run this machine as a host. Ending the process leaves sessions running
     Serve {
         #[command(flatten)]
         file: HostFile,
-        /// Take over from one that is running
+        /// Take over from a host that is running
         #[arg(long)]
         replace: bool,
     },
@@ -158,7 +158,7 @@ pub enum HostCommand {
     Prepare {
         #[arg(required = true)]
         parts: Vec<Part>,
-        /// Build them again, from Debian's packages of today. Sessions that exist are not touched
+        /// Build the images again, from Debian's packages of today. Sessions that exist are not touched
         #[arg(long)]
         refresh: bool,
         #[arg(long, value_name = "FOLDER", default_value = DEFAULT_CACHE_DIR)]
@@ -191,9 +191,9 @@ pub enum Part {
     Base,
     /// The `dev` template
     Dev,
-    /// The official release
+    /// The official release of Firecracker
     Firecracker,
-    /// An older one from a package registry, for the emulated host only
+    /// An older Firecracker from a package registry, for the emulated host only
     FallbackFirecracker,
 }
 

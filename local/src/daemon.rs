@@ -13,10 +13,11 @@ use paddock_agent_host::{
     images::short_hash,
     platform::{process::Process, programs::last_words},
 };
+use paddock_client::saved;
 use rustix::process::Signal;
 
-/// A longer log is set aside at the next start, in place of the one before.
-const LONG_LOG_BYTES: u64 = 16 << 20;
+/// A longer log is rotated at the next start, and one older log is kept.
+const ROTATE_LOG_BYTES: u64 = 16 << 20;
 
 pub struct Daemon {
     name: &'static str,
@@ -30,8 +31,8 @@ pub struct Daemon {
 impl Daemon {
     pub fn new(folder: &Path, name: &'static str) -> Self {
         let log = folder.join(format!("logs/{name}.log"));
-        let (record, stamp) =
-            (folder.join(format!("run/{name}.json")), folder.join(format!("run/{name}.stamp")));
+        let record = folder.join(format!("run/{name}.json"));
+        let stamp = folder.join(format!("run/{name}.stamp"));
         Self { name, record, stamp, log_start: fs::metadata(&log).map_or(0, |log| log.len()), log }
     }
 
@@ -39,7 +40,7 @@ impl Daemon {
         Process::adopt(&self.record)
     }
 
-    /// Whether it was last started from this build, with this configuration.
+    /// Whether the daemon was last started from this build, with this configuration.
     pub fn is_current(&self, config: &str) -> Result<bool> {
         Ok(fs::read_to_string(&self.stamp).ok() == Some(stamp(config)?))
     }
@@ -49,10 +50,10 @@ impl Daemon {
     }
 
     /// Gets the log ready for another start, and returns its path.
-    pub fn new_log(&mut self) -> Result<&Path> {
-        // A record from an earlier start would make this one look dead.
+    pub fn prepare_log(&mut self) -> Result<&Path> {
+        // A record from an earlier start would make the new daemon look dead.
         let _ = fs::remove_file(&self.record);
-        if self.log_start > LONG_LOG_BYTES {
+        if self.log_start > ROTATE_LOG_BYTES {
             fs::rename(&self.log, self.log.with_added_extension("1"))?;
             self.log_start = 0;
         }
@@ -61,29 +62,32 @@ impl Daemon {
     }
 
     pub fn start(&mut self, command: &Command) -> Result<()> {
-        let log = File::options().append(true).open(self.new_log()?)?;
+        let log = File::options().append(true).open(self.prepare_log()?)?;
         Process::spawn(command, log.into(), &self.record).map(drop)
     }
 
-    pub async fn stop(&self, signal: Signal, patience: Duration) -> Result<()> {
+    pub async fn stop(&self, signal: Signal, grace: Duration) -> Result<()> {
         match self.process() {
-            Some(process) => process.stop(signal, patience).await,
+            Some(process) => process.stop(signal, grace).await,
             None => Ok(()),
         }
     }
 
-    /// Waits for `is_ready`, and fails early, with the log's end, if the daemon does.
+    /// Waits for `is_ready`, and fails early, with the end of the log, if the daemon fails.
     pub async fn wait_until(
         &self,
         limit: Duration,
         mut is_ready: impl AsyncFnMut() -> bool,
     ) -> Result<()> {
-        let (started, mut pause) = (Instant::now(), Duration::from_millis(10));
+        let started = Instant::now();
+        let mut interval = Duration::from_millis(10);
         while !is_ready().await {
             let has_ended = self.record.exists() && self.process().is_none();
-            let (name, log, output) = (self.name, self.log.display(), self.output());
-            // Our daemons may be behind sudo or inside QEMU, where only their last words show.
-            if let Some((_, error)) = output.split_once("\npaddock: ") {
+            let name = self.name;
+            let log = self.log.display();
+            let output = self.output();
+            // A daemon behind sudo or inside QEMU gives no exit status, so only its log shows a failure.
+            if let Some(error) = fatal_message(&output) {
                 bail!(
                     "the {name} did not start: {}\nIts log is {log}",
                     error.lines().next().unwrap_or_default()
@@ -95,14 +99,14 @@ impl Daemon {
                     last_words(&output, 8)
                 );
             }
-            tokio::time::sleep(pause).await;
-            pause = pause.mul_f32(1.3).min(Duration::from_millis(500));
+            tokio::time::sleep(interval).await;
+            interval = interval.mul_f32(1.3).min(Duration::from_millis(500));
         }
         Ok(())
     }
 
     fn output(&self) -> String {
-        let mut bytes = b"\n".to_vec();
+        let mut bytes = Vec::new();
         if let Ok(mut log) = File::open(&self.log) {
             let _ = log
                 .seek(SeekFrom::Start(self.log_start))
@@ -110,6 +114,17 @@ impl Daemon {
         }
         String::from_utf8_lossy(&bytes).into_owned()
     }
+}
+
+/// What follows `paddock: ` at the start of a line, which is how the program prints a fatal error.
+pub fn fatal_message(output: &str) -> Option<&str> {
+    output.strip_prefix("paddock: ").or_else(|| Some(output.split_once("\npaddock: ")?.1))
+}
+
+/// The variables for logging, as `NAME=VALUE`. Neither sudo nor the emulated machine passes them on.
+pub fn log_variables() -> Vec<String> {
+    let assignment = |name| saved::variable(name).map(|value| format!("{name}={value}"));
+    ["PADDOCK_LOG", "PADDOCK_LOG_FORMAT"].into_iter().filter_map(assignment).collect()
 }
 
 fn stamp(config: &str) -> Result<String> {

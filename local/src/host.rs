@@ -7,142 +7,30 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use chrono::Utc;
 use paddock_agent_host::{
-    config::{Config, DEFAULT_CACHE_DIR, Egress},
-    images::{BASE, DEV, TOOLBOX, build_id, firecracker},
-    vm::firecracker::probe,
+    config::{Config, Egress},
+    images::build_id,
 };
-use paddock_client::{
-    api::Client,
-    output::{self, Progress},
-    saved,
-};
+use paddock_client::{api::Client, output::Progress, saved};
 use paddock_protocol::api::{ExpiringToken, Host};
 
-use super::{
-    Installation, emulated,
-    images::{self, cached},
+use crate::{
+    daemon::log_variables,
+    emulated,
+    installation::Installation,
+    prepare::Prepared,
     root,
     settings::{Settings, Vmm},
 };
 
 /// Where Debian keeps the CAs that this machine's owner has added.
 const LOCAL_CAS: &str = "/usr/local/share/ca-certificates";
-const START_LIMIT: Duration = Duration::from_secs(900);
+const START_TIMEOUT: Duration = Duration::from_secs(900);
 const KVM_CONFIG: &str = "run/host.toml";
 
-/// What a host is started from.
-pub struct Prepared {
-    pub vmm: Vmm,
-    pub toolbox: PathBuf,
-    pub templates: Vec<PathBuf>,
-    pub firecracker: PathBuf,
-}
-
-/// Chooses how to run VMs, and gets what that needs. `provide` installs packages.
-pub async fn prepare(
-    settings: &Settings,
-    with_dev: bool,
-    provide: impl AsyncFn(Option<Vmm>) -> Result<()>,
-) -> Result<Prepared> {
-    ensure!(
-        cfg!(target_arch = "x86_64"),
-        "hosts are x86-64 only. Use --no-host for a server alone"
-    );
-    let cache = Path::new(DEFAULT_CACHE_DIR);
-    let images = images::Plan::new(with_dev);
-    let official = async || match &settings.firecracker_dir {
-        Some(own) => Ok(own.clone()),
-        None => {
-            cached(firecracker::official_folder(cache), "firecracker", "Downloading Firecracker")
-                .await
-        }
-    };
-
-    // The outer error ends `up`. The inner one is a reason to do without KVM.
-    let try_kvm = async || -> Result<Result<()>> {
-        if let Err(reason) = probe::check_machine() {
-            return Ok(Err(reason));
-        }
-        provide(Some(Vmm::Kvm)).await?;
-        images.build(TOOLBOX).await?;
-        let probe = probe_command(settings)?;
-        let boot =
-            async || Progress::around("Booting a probe VM", root::run(probe)).await.map(drop);
-        Ok(async {
-            official().await?;
-            boot().await
-        }
-        .await)
-    };
-    let vmm = match settings.vmm {
-        Some(Vmm::Kvm) => try_kvm().await?.map(|()| Vmm::Kvm).context("cannot use KVM")?,
-        Some(Vmm::Emulated) => Vmm::Emulated,
-        None => try_kvm().await?.map(|()| Vmm::Kvm).unwrap_or_else(|reason| {
-            output::note(&format!("Cannot use KVM: {reason:#}."));
-            Vmm::Emulated
-        }),
-    };
-    let firecracker = if vmm == Vmm::Kvm {
-        official().await?
-    } else {
-        output::note(
-            "Using the emulated host. It runs real Firecracker, slowly, and is for trying Paddock only.",
-        );
-        if probe::check_machine().is_ok() {
-            output::note("This machine may have KVM. `paddock up --vmm kvm` tries it again.");
-        }
-        provide(Some(vmm)).await?;
-        let (fallback, is_own) =
-            (firecracker::fallback_folder(cache), settings.firecracker_dir.is_some());
-        // A download that has failed before is not waited for on every start.
-        let worth_trying =
-            is_own || firecracker::official_folder(cache).exists() || !fallback.exists();
-        match if worth_trying { official().await.ok() } else { None } {
-            Some(folder) => folder,
-            None => {
-                output::note(&format!(
-                    "Firecracker {} is out of reach. Using {}, which is out of support, inside the emulated host.",
-                    firecracker::VERSION,
-                    firecracker::WHEEL_VERSION
-                ));
-                cached(fallback, "fallback-firecracker", "Downloading the older Firecracker")
-                    .await?
-            }
-        }
-    };
-    let toolbox = images.build(TOOLBOX).await?;
-    let mut templates = vec![images.build(BASE).await?];
-    if with_dev || DEV.folder(cache).exists() {
-        templates.push(images.build(DEV).await?);
-    }
-    Ok(Prepared { vmm, toolbox, templates, firecracker })
-}
-
-fn probe_command(settings: &Settings) -> Result<Command> {
-    let mut probe = root::host_command(&["probe"], "use KVM")?;
-    if let Some(own) = &settings.firecracker_dir {
-        probe.arg("--firecracker-dir").arg(own);
-    }
-    Ok(probe)
-}
-
-/// Builds and downloads nothing, so before the first `up` it can only look.
-pub async fn check_kvm(settings: &Settings) -> Result<String> {
-    probe::check_machine()?;
-    let cache = Path::new(DEFAULT_CACHE_DIR);
-    let has_firecracker =
-        settings.firecracker_dir.is_some() || firecracker::official_folder(cache).exists();
-    if !(root::is_root() && has_firecracker && TOOLBOX.folder(cache).exists()) {
-        return Ok(
-            "the CPU and kernel offer it. `paddock up` boots a probe to make sure".to_owned()
-        );
-    }
-    Ok(root::run(probe_command(settings)?).await?.trim().to_owned())
-}
-
+/// Starts the host unless it is running and current, and waits until it has reached the server.
 pub async fn start(
     installation: &Installation,
     settings: &Settings,
@@ -166,14 +54,14 @@ pub async fn start(
         },
         ..Config::default()
     };
-    let mut stamp =
+    let mut inputs =
         toml::to_string(&config)? + &fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
     for image in prepared.templates.iter().chain([&prepared.toolbox]) {
-        stamp += &build_id(image)?;
+        inputs += &build_id(image)?;
     }
     let mut daemon = installation.daemon("host");
     let started = Utc::now();
-    let find = async || {
+    let find_host = async || {
         let hosts = client.all::<Host>(&["hosts"], &()).await.unwrap_or_default();
         hosts.into_iter().find(|host| host.name == name)
     };
@@ -181,8 +69,8 @@ pub async fn start(
         Vmm::Kvm => root::run(kvm_command(installation, "status")?).await.is_ok(),
         Vmm::Emulated => daemon.process().is_some(),
     };
-    let enrolled = find().await;
-    let is_current = is_running && enrolled.is_some() && daemon.is_current(&stamp)?;
+    let enrolled = find_host().await;
+    let is_current = is_running && enrolled.is_some() && daemon.is_current(&inputs)?;
     if is_current && enrolled.as_ref().is_some_and(|host| host.online) {
         return Ok(());
     }
@@ -192,7 +80,7 @@ pub async fn start(
             let ExpiringToken { token, .. } = client.post(&["enrolment-tokens"], &()).await?;
             config.enrolment_token = Some(token);
         }
-        // An emulated host is never updated in place, and it gives way to KVM.
+        // An emulated host is never updated in place, and must also stop before a KVM host starts.
         emulated::stop(installation).await?;
         match prepared.vmm {
             Vmm::Emulated => {
@@ -200,36 +88,31 @@ pub async fn start(
             }
             Vmm::Kvm => {
                 saved::write_private(&installation.path(KVM_CONFIG), &toml::to_string(&config)?)?;
-                start_on_kvm(installation, daemon.new_log()?)?;
+                start_on_kvm(installation, daemon.prepare_log()?)?;
             }
         }
-        daemon.mark_current(&stamp)?;
+        daemon.mark_current(&inputs)?;
     }
-    let has_connected =
-        async || find().await.is_some_and(|host| host.online && host.last_seen > Some(started));
+    let has_connected = async || {
+        find_host().await.is_some_and(|host| host.online && host.last_seen > Some(started))
+    };
     let title = if prepared.vmm == Vmm::Kvm {
         "Starting the host"
     } else {
         "Booting the emulated host (about 1 min)"
     };
-    Progress::around(title, daemon.wait_until(START_LIMIT, has_connected)).await?;
+    Progress::around(title, daemon.wait_until(START_TIMEOUT, has_connected)).await?;
     if prepared.vmm == Vmm::Emulated {
         emulated::set_clock(installation).await?;
     }
     Ok(())
 }
 
-/// As `NAME=VALUE`. Neither sudo nor the emulated machine passes them on by itself.
-pub fn log_variables() -> Vec<String> {
-    let assignment = |name| saved::variable(name).map(|value| format!("{name}={value}"));
-    ["PADDOCK_LOG", "PADDOCK_LOG_FORMAT"].into_iter().filter_map(assignment).collect()
-}
-
 /// The supervisor keeps its own record of its process, so sudo need not stay around.
 fn start_on_kvm(installation: &Installation, log: &Path) -> Result<()> {
     let mut serve = root::command("env", "run VMs")?;
     serve.args(log_variables()).arg("setsid");
-    // sudo may put a terminal of its own in place of the outputs, so they are set after it.
+    // sudo may put a terminal of its own in place of the outputs, so the redirection comes after sudo.
     serve.args(["--fork", "sh", "-c", r#"exec "$@" </dev/null >>"$0" 2>&1"#]).arg(log);
     serve.arg(std::env::current_exe()?).args(["host", "serve", "--replace", "--config"]);
     let status =

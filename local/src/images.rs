@@ -1,4 +1,4 @@
-//! Building the images that a host needs, and saying how much of that is left.
+//! Building the images that a host needs, and saying how much work is left.
 
 use std::path::{Path, PathBuf};
 
@@ -13,10 +13,10 @@ use crate::root;
 
 struct Image {
     recipe: Recipe,
-    /// What `paddock host prepare` calls it.
+    /// What `paddock host prepare` calls the image.
     part: &'static str,
     title: &'static str,
-    /// Roughly, on two cores with a quick mirror.
+    /// The rough time of a build, on two cores with a quick mirror.
     minutes: u32,
 }
 
@@ -40,7 +40,7 @@ impl Plan {
     pub async fn build(&self, recipe: Recipe) -> Result<PathBuf> {
         let folder = folder_of(recipe);
         match self.0.iter().position(|image| image.recipe == recipe) {
-            Some(index) => cached(folder, self.0[index].part, &self.title(index)).await,
+            Some(index) => ensure_cached(folder, self.0[index].part, &self.title(index)).await,
             None => Ok(folder),
         }
     }
@@ -60,8 +60,8 @@ fn folder_of(recipe: Recipe) -> PathBuf {
     recipe.folder(Path::new(DEFAULT_CACHE_DIR))
 }
 
-/// Has root fill `folder` with `paddock host prepare PART`, unless it exists.
-pub async fn cached(folder: PathBuf, part: &str, title: &str) -> Result<PathBuf> {
+/// Has root fill `folder` with `paddock host prepare PART`, unless the folder exists.
+pub async fn ensure_cached(folder: PathBuf, part: &str, title: &str) -> Result<PathBuf> {
     if !folder.exists() {
         let prepare = root::host_command(&["prepare", part], &format!("fill {DEFAULT_CACHE_DIR}"))?;
         Progress::around(title, root::run(prepare)).await?;

@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 use paddock_agent_host::platform::programs::{Started, command, find};
 use paddock_client::output::Progress;
 
-use super::{postgres, root, settings::Vmm};
+use crate::{postgres, root, settings::Vmm};
 
-const INSTALL_LIMIT: Duration = Duration::from_secs(3600);
+const INSTALL_TIMEOUT: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy)]
 pub struct Needs {
@@ -77,7 +77,7 @@ pub async fn install(needs: Needs) -> Result<()> {
     shell.args(["-c", script, "sh"]).args(packages);
     Progress::around(
         format!("Installing {list}"),
-        Started::new(&mut shell)?.finish(b"", INSTALL_LIMIT),
+        Started::new(&mut shell)?.finish(b"", INSTALL_TIMEOUT),
     )
     .await
     .with_context(|| format!("cannot install {list}"))?;

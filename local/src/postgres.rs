@@ -14,21 +14,21 @@ use paddock_client::{output::Progress, saved};
 use rustix::process::Signal;
 use url::form_urlencoded::byte_serialize;
 
-use super::{Installation, root};
+use crate::{installation::Installation, root};
 
 /// What is left of a socket address after the socket's own name.
 const MAX_FOLDER_BYTES: usize = 90;
 
-/// The folder with the server's programs: of this major version, or else the newest.
+/// The folder with Postgres's programs: of this major version, or else the newest.
 pub fn programs(version: Option<u32>) -> Option<PathBuf> {
-    // Debian keeps them off the PATH, so that versions can live side by side.
+    // Debian keeps these programs off the PATH, so that versions can live side by side.
     let debian = |version: u32| Some(PathBuf::from(format!("/usr/lib/postgresql/{version}/bin")));
     let versions = version.map_or(13..=40, |version| version..=version);
     let found = versions.rev().filter_map(debian).find(|folder| folder.join("initdb").exists());
     found.or_else(|| Some(find("initdb")?.parent()?.to_owned()))
 }
 
-/// Returns the database's URL.
+/// Starts Postgres unless it is running, and returns the database's URL.
 pub async fn start(installation: &Installation) -> Result<String> {
     let folder = installation.path("postgres");
     ensure!(
@@ -56,10 +56,12 @@ pub async fn start(installation: &Installation) -> Result<String> {
         postgres.arg("-D").arg(data).args(["-h", "", "-p", "5432", "-k"]).arg(&folder);
         daemon.start(&postgres)?;
         let is_ready = async || {
-            let mut ask = Command::new(programs.join("pg_isready"));
-            run(ask.args(["-U", "paddock", "-d", "postgres", "-p", "5432", "-h"]).arg(&folder))
-                .await
-                .is_ok()
+            let mut pg_isready = Command::new(programs.join("pg_isready"));
+            run(pg_isready
+                .args(["-U", "paddock", "-d", "postgres", "-p", "5432", "-h"])
+                .arg(&folder))
+            .await
+            .is_ok()
         };
         daemon.wait_until(Duration::from_secs(300), is_ready).await?;
         progress.done();
@@ -84,19 +86,19 @@ async fn create(programs: &Path, folder: &Path) -> Result<()> {
             fs::Permissions::from_mode(fs::metadata(parent)?.permissions().mode() | 0o001),
         )?;
     }
-    let draft = folder.join("draft");
-    let _ = fs::remove_dir_all(&draft);
+    let staging = folder.join("draft");
+    let _ = fs::remove_dir_all(&staging);
     let mut initdb = unprivileged(&programs.join("initdb"));
     initdb
         .args(["--username=paddock", "--auth=trust", "--encoding=UTF8", "--locale=C", "-D"])
-        .arg(&draft);
+        .arg(&staging);
     run(initdb.current_dir("/")).await.with_context(|| {
         format!(
             "cannot create a database in {}. The user `postgres` must be able to reach it",
             folder.display()
         )
     })?;
-    Ok(fs::rename(draft, folder.join("data"))?)
+    Ok(fs::rename(staging, folder.join("data"))?)
 }
 
 /// Postgres refuses to run as root.

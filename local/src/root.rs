@@ -1,15 +1,26 @@
-//! The few steps that need root. An ordinary user gets them through sudo.
+//! The few steps that need root. An ordinary user runs them through sudo.
 
-use std::{ffi::OsStr, io::IsTerminal, process::Command};
+use std::{
+    ffi::OsStr,
+    io::IsTerminal,
+    process::{Command, Stdio},
+    time::Duration,
+};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use paddock_agent_host::platform::programs;
+use tokio::time::timeout;
+
+use crate::daemon::fatal_message;
+
+/// Long enough to build an image from a slow mirror.
+const RUN_TIMEOUT: Duration = Duration::from_secs(2 * 3600);
 
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-/// Call this before showing progress, since sudo may ask for a password.
+/// A command that runs as root. Make it before showing progress, since sudo may ask for a password.
 pub fn command(program: impl AsRef<OsStr>, purpose: &str) -> Result<Command> {
     if is_root() {
         return Ok(Command::new(program));
@@ -32,11 +43,19 @@ pub fn host_command(arguments: &[&str], purpose: &str) -> Result<Command> {
     Ok(paddock)
 }
 
-/// Runs one of our own commands, and fails with its words alone.
-pub async fn run(mut paddock: Command) -> Result<String> {
-    let started = programs::Started::new(&mut paddock)?;
-    started.finish(b"", std::time::Duration::from_secs(2 * 3600)).await.map_err(|error| {
-        let text = error.to_string();
-        anyhow!(text.split_once("paddock: ").map_or(&text[..], |(_, own)| own).to_owned())
-    })
+/// Runs a `paddock` command, and returns its output. A failure reads as if this process had failed.
+pub async fn run(paddock: Command) -> Result<String> {
+    let mut paddock = tokio::process::Command::from(paddock);
+    let output = timeout(RUN_TIMEOUT, paddock.stdin(Stdio::null()).kill_on_drop(true).output())
+        .await
+        .with_context(|| format!("paddock did not finish within {} s", RUN_TIMEOUT.as_secs()))?
+        .context("cannot start paddock")?;
+    if output.status.success() {
+        return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+    }
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    match fatal_message(&stderr) {
+        Some(message) => bail!("{}", message.trim()),
+        None => bail!("paddock failed ({}): {}", output.status, programs::last_words(&stderr, 10)),
+    }
 }

@@ -38,16 +38,17 @@ pub struct Settings {
     pub preview_url: Option<PreviewUrl>,
     pub egress_proxy: Option<url::Url>,
     pub public_url: Option<url::Url>,
-    /// These three have no flag. Write them into the file.
+    /// `oidc`, `s3` and `archive_after_seconds` have no flag, and are written into the file by hand.
     pub oidc: Option<paddock_server::config::Oidc>,
     pub s3: Option<paddock_server::config::S3>,
     pub archive_after_seconds: Option<u32>,
     pub audit_retention_days: Option<std::num::NonZeroU32>,
     pub store_size: Option<Mebibytes>,
     pub firecracker_dir: Option<PathBuf>,
-    /// In place of the private cluster. It is kept, or a shell without it would see no sessions.
+    /// Replaces the private cluster. The URL is saved, or an `up` without `DATABASE_URL` would see no
+    /// sessions.
     pub database_url: Option<String>,
-    /// Ends this installation's host names, so that two can share a database.
+    /// Ends this installation's host names, so that two installations can share a database.
     pub id: String,
 }
 
@@ -97,9 +98,9 @@ impl Settings {
         format!("{}-{}", if self.vmm == Some(Vmm::Kvm) { "local" } else { "emulated" }, self.id)
     }
 
-    /// The size of a session that asks for none, such that a few of them fit on this machine.
+    /// The size of a session that asks for none, such that a few sessions fit on this machine.
     pub fn session_size(&self) -> Defaults {
-        let usual = match self.vmm {
+        let default = match self.vmm {
             Some(Vmm::Emulated) => {
                 Defaults { cpus: 1, memory: Mebibytes(512), disk: Mebibytes::gib(4) }
             }
@@ -107,9 +108,11 @@ impl Settings {
         };
         let quarter = |whole: Mebibytes, step: u32| Mebibytes((whole.0 / 4 / step).max(1) * step);
         Defaults {
-            memory: usual.memory.min(quarter(machine_memory(), 512)),
-            disk: self.store_size.map_or(usual.disk, |store| usual.disk.min(quarter(store, 1024))),
-            ..usual
+            memory: default.memory.min(quarter(machine_memory(), 512)),
+            disk: self
+                .store_size
+                .map_or(default.disk, |store| default.disk.min(quarter(store, 1024))),
+            ..default
         }
     }
 

@@ -1,41 +1,30 @@
-//! `up`. Every step looks before it acts, so running it again repairs what is missing and restarts
-//! only what has changed.
+//! `up`. Every step looks before it acts, so running `up` again repairs what is missing and
+//! restarts only what has changed.
 
-use std::{
-    fs,
-    net::{IpAddr, SocketAddr, TcpListener},
-    path::PathBuf,
-    process::{Command, Stdio},
-    time::Duration,
-};
+use std::{net::IpAddr, path::PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use clap::Args;
 use ipnet::IpNet;
 use paddock_client::{
-    api::Client,
-    error::problem_code,
-    output::{self, Progress},
+    output,
     saved::{self, Login},
     ssh::Gateway,
 };
-use paddock_protocol::{
-    Mebibytes,
-    api::{CreateSession, ProblemCode, Session, SessionState, User},
-};
-use paddock_server::config::{Config, PreviewUrl};
-use rustix::process::Signal;
+use paddock_protocol::Mebibytes;
+use paddock_server::config::PreviewUrl;
 
-use super::{
-    Installation, Location, default_store_size, host,
+use crate::{
+    demo::{self, DEMO},
+    disk_space::default_store_size,
+    host,
+    installation::{Installation, Location},
     packages::{self, Needs},
-    postgres,
+    ports,
+    prepare::prepare,
+    server,
     settings::{Settings, Vmm},
 };
-
-const DEMO: &str = "demo";
-const DEMO_COMMAND: &str =
-    r#"echo "Hello from $(hostname), a Firecracker VM running Linux $(uname -r)""#;
 
 #[derive(Args)]
 #[command(
@@ -99,21 +88,21 @@ pub struct Up {
 
 impl Up {
     pub async fn run(self) -> Result<()> {
-        let installation = Installation::open(self.location.folder()?)?;
+        let installation = Installation::lock(self.location.folder()?)?;
         let before = Settings::load(&installation.folder)?;
         let mut settings = self.applied_to(before.clone())?;
         if !self.prepare_only {
-            // Before the slow steps, and before a server that works is stopped.
+            // The ports are checked before the slow steps, and before a server that works is stopped.
             let is_running = installation.daemon("server").process().is_some();
-            check_ports(&settings, is_running.then_some(&before))?;
+            ports::check(&settings, is_running.then_some(&before))?;
         }
-        let provide = async |vmm| {
+        let ensure_packages = async |vmm| {
             let needs = Needs { vmm, postgres: settings.database_url.is_none() };
             if self.no_install { packages::check(needs) } else { packages::install(needs).await }
         };
         let prepared = match self.no_host {
-            true => provide(None).await.map(|()| None)?,
-            false => Some(host::prepare(&settings, self.with_dev, provide).await?),
+            true => ensure_packages(None).await.map(|()| None)?,
+            false => Some(prepare(&settings, self.with_dev, ensure_packages).await?),
         };
         if self.prepare_only {
             return Ok(());
@@ -123,8 +112,8 @@ impl Up {
             settings.store_size = Some(default_store_size(&installation.folder)?);
         }
 
-        let client = start_server(&installation, &settings).await?;
-        // Only now, so that a setting that does not work is not remembered.
+        let client = server::start(&installation, &settings).await?;
+        // The settings are saved only now, so that a setting that does not work is not remembered.
         settings.save(&installation.folder)?;
         client.login.save_keeping_other()?;
         let gateway = Gateway::prepare(&client, None).await?;
@@ -134,9 +123,9 @@ impl Up {
             host::start(&installation, &settings, &prepared, &client).await?;
         }
         if with_demo {
-            run_demo(&client, &gateway, &settings.host_name()).await?;
+            demo::run(&client, &gateway, &settings.host_name()).await?;
         }
-        explain(
+        print_summary(
             &settings,
             &client.login,
             with_demo.then_some(alias),
@@ -171,130 +160,12 @@ impl Up {
     }
 }
 
-/// `ours` are the settings of our own server, if it is running and holds its ports.
-pub fn check_ports(settings: &Settings, ours: Option<&Settings>) -> Result<()> {
-    ensure!(settings.port != settings.ssh_port, "--port and --ssh-port are the same. Choose two");
-    for (port, flag) in [(settings.port, "--port"), (settings.ssh_port, "--ssh-port")] {
-        // Where the port is our own server's, only the address is in doubt.
-        let is_ours = ours.is_some_and(|ours| ours.port == port || ours.ssh_port == port);
-        let address = SocketAddr::new(settings.listen, port);
-        if let Err(error) = TcpListener::bind((settings.listen, if is_ours { 0 } else { port })) {
-            let remedy = match error.kind() {
-                std::io::ErrorKind::AddrNotAvailable => {
-                    "Give --listen one of this machine's addresses".to_owned()
-                }
-                _ => format!(
-                    "Stop what is using it, or choose another with `paddock up {flag} PORT`"
-                ),
-            };
-            anyhow::bail!("cannot listen on {address}: {error}. {remedy}");
-        }
-    }
-    Ok(())
-}
-
-/// Returns a client that is logged in as the admin.
-async fn start_server(installation: &Installation, settings: &Settings) -> Result<Client> {
-    let file = installation.path(super::SERVER_CONFIG);
-    let config = Config {
-        listen: SocketAddr::new(settings.listen, settings.port),
-        ssh_listen: SocketAddr::new(settings.listen, settings.ssh_port),
-        database_url: Some(match &settings.database_url {
-            Some(url) => url.clone(),
-            None => postgres::start(installation).await?,
-        }),
-        state_dir: installation.path("server"),
-        defaults: settings.session_size(),
-        preview_url: settings.preview_url.clone(),
-        public_url: settings.public_url.clone(),
-        oidc: settings.oidc.clone(),
-        s3: settings.s3.clone(),
-        archive_after_seconds: settings.archive_after_seconds,
-        audit_retention_days: settings.audit_retention_days,
-        permit_ranges: settings.permit_ranges.clone(),
-        file: Some(file.clone()),
-    };
-    let text = toml::to_string(&config)?;
-    // Written first, since the commands that a refusal suggests read it.
-    saved::write_private(&file, &text)?;
-    let fingerprint = paddock_server::tls_fingerprint(&config).await?;
-    let scheme = if settings.api().ip().is_loopback() { "http" } else { "https" };
-    let url: url::Url = format!("{scheme}://{}", settings.api()).parse()?;
-    let connect =
-        |token| Client::new(Login { url: url.clone(), token, fingerprint: Some(fingerprint) });
-    let token_file = installation.path("server/admin.token");
-    let client = connect(fs::read_to_string(&token_file).unwrap_or_default().trim().to_owned())?;
-
-    let mut daemon = installation.daemon("server");
-    if daemon.process().is_none() || !daemon.is_current(&text)? {
-        let progress = Progress::start("Starting the server");
-        // Before the stop, so that a backup which fails leaves the older server running.
-        let backup = paddock_server::back_up_if_outdated(&config).await?;
-        daemon.stop(Signal::TERM, Duration::from_secs(5)).await?;
-        if let Some(backup) = backup {
-            output::note(&format!("The database before this upgrade is in {}", backup.display()));
-            paddock_server::migrate_without_backup(&config).await?;
-        }
-        daemon
-            .start(Command::new(std::env::current_exe()?).args(["serve", "--config"]).arg(file))?;
-        let answers = async || client.get::<serde_json::Value>(&["openapi.json"]).await.is_ok();
-        daemon.wait_until(Duration::from_secs(120), answers).await?;
-        daemon.mark_current(&text)?;
-        progress.done();
-    }
-    match client.get::<User>(&["me"]).await {
-        Err(error) if problem_code(&error) == Some(ProblemCode::Unauthenticated) => {
-            let token = paddock_server::admin_token(&config).await?;
-            saved::write_private(&token_file, &token)?;
-            connect(token)
-        }
-        user => user.map(|_| client),
-    }
-}
-
-async fn run_demo(client: &Client, gateway: &Gateway, host: &str) -> Result<()> {
-    let name = format!("{DEMO}.default");
-    let existing = match client.get::<Session>(&["sessions", &name]).await {
-        Err(error) if problem_code(&error) == Some(ProblemCode::NotFound) => None,
-        found => Some(found?)
-            .filter(|demo| !matches!(demo.state, SessionState::Deleting | SessionState::Deleted)),
-    };
-    if let Some(demo) = existing.as_ref().filter(|demo| demo.host != host && !demo.host_online) {
-        output::note(&format!(
-            "{DEMO} is on the host {}, which is offline. `paddock rm {DEMO}` frees the name.",
-            demo.host
-        ));
-        return Ok(());
-    }
-    if existing.as_ref().is_some_and(|demo| demo.state == SessionState::Stopped) {
-        output::note(&format!("{DEMO} is stopped. `paddock start {DEMO}` boots it."));
-        return Ok(());
-    }
-    if existing.is_none() {
-        let request = CreateSession {
-            name: Some(DEMO.parse()?),
-            team: Some("default".parse()?),
-            ..Default::default()
-        };
-        client.create_session(&request).await?;
-    }
-    let mut ssh = gateway.ssh(&name);
-    ssh.arg(DEMO_COMMAND).stdin(Stdio::null());
-    let title = format!("Running a command over SSH in {DEMO}");
-    let run = async {
-        let run = tokio::process::Command::from(ssh).output().await.context("cannot run ssh")?;
-        ensure!(
-            run.status.success(),
-            "ssh failed: {}",
-            String::from_utf8_lossy(&run.stderr).trim()
-        );
-        Ok(run.stdout)
-    };
-    String::from_utf8_lossy(&Progress::around(title, run).await?).lines().for_each(output::line);
-    Ok(())
-}
-
-fn explain(settings: &Settings, login: &Login, demo_alias: Option<&str>, dashboard: &url::Url) {
+fn print_summary(
+    settings: &Settings,
+    login: &Login,
+    demo_alias: Option<&str>,
+    dashboard: &url::Url,
+) {
     let row = |command: &str, purpose: &str| [format!("  {command}"), purpose.to_owned()];
     let mut rows = Vec::new();
     if let Some(alias) = demo_alias {

@@ -1,4 +1,7 @@
 //! A Debian package of the running build.
+//!
+//! `paddock install` makes the package from the installed binaries, with no source and no Cargo at
+//! hand. That rules out `cargo-deb`.
 
 use std::{
     fs,
@@ -31,7 +34,8 @@ const FILES: [(&str, &str); 6] = packaged![
 
 /// `interface` describes the command line, for the manual pages and the shells' completions.
 pub async fn build(folder: &Path, interface: clap::Command) -> Result<PathBuf> {
-    let (tree, program) = (tempfile::tempdir()?, std::env::current_exe()?);
+    let tree = tempfile::tempdir()?;
+    let program = std::env::current_exe()?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let root = tree.path().join("root");
     let write = |name: &str, content: &[u8]| {
@@ -44,7 +48,7 @@ pub async fn build(folder: &Path, interface: clap::Command) -> Result<PathBuf> {
             fs::Permissions::from_mode(if is_program { 0o755 } else { 0o644 }),
         )
     };
-    // Each build is newer than the one before, so that apt takes it for an upgrade.
+    // The version has the build's time, so that apt treats each new build as an upgrade.
     let built = DateTime::from_timestamp(program.metadata()?.mtime(), 0).unwrap_or_default();
     let version = format!("{}+{}", env!("CARGO_PKG_VERSION"), built.format("%Y%m%d%H%M%S"));
     let glibc = run(command("getconf").arg("GNU_LIBC_VERSION")).await?;

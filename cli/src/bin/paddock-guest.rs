@@ -1,5 +1,5 @@
-//! The agent that runs inside each VM. It is a binary of this package so that one `cargo install`
-//! brings both.
+//! The agent that runs inside each VM. The agent is a binary of this package so that one
+//! `cargo install` brings both programs. `build.rs` links the agent statically.
 
 #[cfg(daemons)]
 fn main() -> anyhow::Result<()> {

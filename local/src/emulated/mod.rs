@@ -1,9 +1,9 @@
 //! The emulated host: one QEMU machine whose CPU pretends to have AMD-V, so that the real host
 //! agent, jailer, Firecracker and nftables run where there is no KVM.
 //!
-//! It boots the toolbox read-only. Our binaries and its configuration arrive in the initramfs, the
-//! images on read-only disks, and all that lasts is on one XFS disk. Its second serial port runs
-//! commands for whoever can open `emulated/control.sock`.
+//! The machine boots the toolbox read-only. Paddock's binaries and the host's configuration arrive in
+//! the initramfs, and the images on read-only disks. All that persists is on one XFS disk. The second
+//! serial port runs commands for whoever can open `emulated/control.sock`.
 
 mod interrupt_fix;
 
@@ -38,20 +38,18 @@ use tokio::{
 };
 
 pub use self::interrupt_fix::qemu_with_interrupt_fix;
-use super::{
-    Installation,
-    host::{Prepared, log_variables},
-    settings::Settings,
+use crate::{
+    daemon::log_variables, installation::Installation, prepare::Prepared, settings::Settings,
 };
 
-/// In QEMU's user networking, these stand for this machine's loopback and its resolver.
+/// In QEMU's user networking, these addresses stand for this machine's loopback and its resolver.
 const OUR_LOOPBACK: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 const OUR_RESOLVER: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 3);
-const LARGEST_MEMORY: Mebibytes = Mebibytes::gib(6);
-/// The file is sparse, so this costs nothing until it is used.
+const MAX_MEMORY: Mebibytes = Mebibytes::gib(6);
+/// The file is sparse, so unused space costs nothing.
 const DEFAULT_DISK: Mebibytes = Mebibytes::gib(64);
-const SLOWNESS: f64 = 10.0;
-const POWER_OFF_LIMIT: Duration = Duration::from_secs(300);
+const DEADLINE_FACTOR: f64 = 10.0;
+const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(300);
 const FIRECRACKER_DIR: &str = "/opt/firecracker";
 
 /// Lays out the machine's files, and returns the command that runs it.
@@ -65,13 +63,13 @@ pub async fn command(
     saved::make_private_folder(&folder)?;
     let data = folder.join("data.xfs");
     if !data.exists() {
-        let draft = folder.join("draft");
-        File::create(&draft)?.set_len(settings.store_size.unwrap_or(DEFAULT_DISK).bytes())?;
+        let staging = folder.join("draft");
+        File::create(&staging)?.set_len(settings.store_size.unwrap_or(DEFAULT_DISK).bytes())?;
         run(programs::command("mkfs.xfs")
             .args(["-q", "-m", "reflink=1", "-L", "paddock"])
-            .arg(&draft))
+            .arg(&staging))
         .await?;
-        fs::rename(draft, &data)?;
+        fs::rename(staging, &data)?;
     }
     let in_cache =
         |cached: &Path| Path::new(DEFAULT_CACHE_DIR).join(cached.file_name().unwrap_or_default());
@@ -94,13 +92,13 @@ pub async fn command(
     let archive = folder.join("initramfs");
     fs::write(&archive, build_initramfs(settings, prepared, config, &mounts).await?)?;
 
-    let memory = Mebibytes(machine_memory().0 / 4 * 3).min(LARGEST_MEMORY);
+    let memory = Mebibytes(machine_memory().0 / 4 * 3).min(MAX_MEMORY);
     let escaped = |path: &Path| path.to_string_lossy().replace(',', ",,");
     let mut qemu = qemu_with_interrupt_fix(&folder)?;
     qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
         // With two CPUs and multi-threaded emulation, the kernel panics after some restores.
         .args(["-accel", "tcg,thread=single", "-smp", "1", "-cpu", "EPYC,+svm,+npt,check=off"])
-        // Names the CPU's thread, so that it can be given a core of its own.
+        // Names the CPU's thread, so that the thread can be given a core of its own.
         .args(["-name", "paddock,debug-threads=on"])
         .args(["-m", &memory.0.to_string(), "-sandbox", "on,spawn=deny"])
         .args(["-append", "console=ttyS0 quiet loglevel=3 mitigations=off panic=-1 net.ifnames=0"])
@@ -117,7 +115,7 @@ pub async fn command(
     Ok(qemu)
 }
 
-/// Debian's cloud kernel can mount no shared folder.
+/// Copies a folder into a disk image, since Debian's cloud kernel can mount no shared folder.
 async fn folder_as_disk(source: &Path, disk: &Path) -> Result<PathBuf> {
     let mut used = 0;
     let mut contents = String::new();
@@ -128,7 +126,8 @@ async fn folder_as_disk(source: &Path, disk: &Path) -> Result<PathBuf> {
         used += file.len();
         contents.push_str(&format!("{} {} {}\n", path.display(), file.len(), file.mtime()));
     }
-    let (stamp, stamp_file) = (short_hash(contents.as_bytes()), disk.with_extension("stamp"));
+    let stamp = short_hash(contents.as_bytes());
+    let stamp_file = disk.with_extension("stamp");
     if fs::read_to_string(&stamp_file).ok().as_ref() != Some(&stamp) {
         let _ = fs::remove_file(&stamp_file);
         File::create(disk)?.set_len(used + used / 4 + (64 << 20))?;
@@ -177,6 +176,7 @@ async fn build_initramfs(
     Ok(archive.finish())
 }
 
+/// Translates the host's configuration into the emulated machine's addresses and paths.
 async fn seen_from_inside(settings: &Settings, mut config: Config) -> Result<Config> {
     let translate = |address: IpAddr, local: Ipv4Addr| {
         if address.is_loopback() { local.into() } else { address }
@@ -201,7 +201,7 @@ async fn seen_from_inside(settings: &Settings, mut config: Config) -> Result<Con
     Ok(Config {
         state_dir: Config::default().state_dir,
         firecracker_dir: Some(FIRECRACKER_DIR.into()),
-        deadline_factor: SLOWNESS,
+        deadline_factor: DEADLINE_FACTOR,
         emulated: true,
         ..config
     })
@@ -209,7 +209,7 @@ async fn seen_from_inside(settings: &Settings, mut config: Config) -> Result<Con
 
 /// The emulated clock starts from whole seconds, which would put its events out of order.
 pub async fn set_clock(installation: &Installation) -> Result<()> {
-    // Once to load the program, so that the second time is quick.
+    // The first call loads `date`, so that the second call sets the time with little delay.
     for _ in 0..2 {
         let now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs_f64();
         timeout(Duration::from_secs(60), control(installation, &format!("date --set @{now}")))
@@ -233,7 +233,7 @@ pub async fn stop(installation: &Installation) -> Result<()> {
     };
     tokio::select! {
         () = qemu.exited() => {}
-        _ = timeout(POWER_OFF_LIMIT, power_off) => qemu.kill().await?,
+        _ = timeout(POWER_OFF_TIMEOUT, power_off) => qemu.kill().await?,
     }
     progress.done();
     Ok(())
