@@ -25,8 +25,11 @@ use futures_util::future::LocalBoxFuture;
 use paddock_trust::tls::Fingerprint;
 use tokio::net::TcpListener;
 
+pub use self::{
+    entrances::router::openapi,
+    platform::{config, keys::replace_lost_key},
+};
 use self::{
-    catalog::secrets::{self, env},
     entrances::{gateway, listener},
     identity::bootstrap,
     platform::{
@@ -35,7 +38,9 @@ use self::{
         changes::Changes,
         config::Config,
         database,
+        job_health::JobBoard,
         keys::Keys,
+        leases::Leases,
         links::Links,
         metrics::Metrics,
         migrations::{self, Backup},
@@ -43,13 +48,8 @@ use self::{
         peers::RateLimit,
         vault::Vault,
     },
-    sessions::access,
-    trail::webhooks,
-    workflows::{archiving, restoration, runs, startup::open_database, timers},
-};
-pub use self::{
-    entrances::router::openapi,
-    platform::{config, keys::replace_lost_key},
+    sessions::policy::enforcement,
+    workflows::{jobs, key_rotation, restoration, startup::open_database},
 };
 
 /// An async function is compiled in the crate that polls it, at that crate's level of optimisation.
@@ -65,14 +65,16 @@ pub fn serve(config: Config) -> LocalBoxFuture<'static, Result<()>> {
 async fn run(config: Config, api: TcpListener, ssh: TcpListener) -> Result<()> {
     let keys = Keys::open(&config).await?;
     let db = open_database(&config, Backup::Take).await?;
-    access::update_outdated(&db).await?;
+    enforcement::update_outdated(&db).await?;
     let changes = Changes::listen(&db).await?;
     tracing::info!(api = %config.listen, ssh = %config.ssh_listen, tls = %keys.fingerprint, "serving");
     let objects = Objects::open(&config).context("cannot open the object store")?;
     let vault = Vault::open(&config.state_dir)?;
-    env::reseal(&db, &vault, env::Reseal::Clear).await?;
+    key_rotation::reseal(&db, &vault, key_rotation::Reseal::Clear).await?;
     let app = Arc::new(App {
         id: uuid::Uuid::new_v4(),
+        leases: Leases::new(&db),
+        jobs: JobBoard::default(),
         vault,
         objects,
         config,
@@ -84,15 +86,9 @@ async fn run(config: Config, api: TcpListener, ssh: TcpListener) -> Result<()> {
         sign_ins: RateLimit::default(),
     });
     // Before the first request, since this also marks the database as used with these keys.
-    secrets::announce_key(&app).await?;
-    tokio::select! {
-        never = listener::serve(app.clone(), api) => match never {},
-        never = timers::run(app.clone()) => match never {},
-        never = runs::tend(app.clone()) => match never {},
-        never = archiving::tend(app.clone()) => match never {},
-        never = webhooks::deliver(app.clone()) => match never {},
-        never = gateway::serve(app, ssh) => match never {},
-    }
+    key_rotation::announce_key(&app).await?;
+    let _runner = jobs::start(app.clone());
+    tokio::select! { never = listener::serve(app.clone(), api) => match never {}, never = gateway::serve(app, ssh) => match never {}, }
 }
 
 /// Makes a new API key for the user `admin`, and on an empty database that user and its team.

@@ -54,7 +54,7 @@ fn each_restore_keeps_the_state_that_it_replaces_for_a_day() {
     assert_eq!(bed.run("paddock restore s before-restore-2 >&2; ssh s@gateway cat v").ok(), "3");
 
     let kept_for_a_day = "select count(*) from snapshots
-        where not doomed and expires_at - finished_at between '23:59' and '24:01'";
+        where not is_garbage and expires_at - finished_at between '23:59' and '24:01'";
     assert_eq!(bed.sql(kept_for_a_day), "3");
     bed.sql("update snapshots set expires_at = now() where label = 'before-restore-1'");
     eventually(|| labels(&bed), |left| left == &["before-restore-3", "before-restore-2", "one"]);

@@ -12,8 +12,7 @@ fn a_row_that_fails_is_set_aside_and_reported_while_the_rest_go_on() {
     let damaged = bed.create_session("damaged", "");
     bed.create_session("sound", "");
     bed.sql(
-        "update sessions set labels = '7', expires_at = now() where name = 'damaged';
-         update sessions set expires_at = now() where name = 'sound'",
+        "update sessions set labels = '7' where name = 'damaged'; update session_timers set expires_at = now()",
     );
     bed.wait_for_state("sound", "deleted");
     let subject = format!("expiry: session {damaged}");

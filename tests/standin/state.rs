@@ -101,7 +101,7 @@ fn old_checkpoints_are_dropped_and_a_session_ends_with_its_time() {
     assert_eq!(bed.api("$PADDOCK_TOKEN", "POST", "/v1/sessions", brief).0, 201);
     let hourly = bed.create_session("hourly", "--ttl 1h");
     let lifetime = format!(
-        "select expires_at - created_at between '59 min' and '61 min' from sessions where id = '{hourly}'"
+        "select expires_at - created_at between '59 min' and '61 min' from sessions join session_timers on session_id = id where id = '{hourly}'"
     );
     assert_eq!(bed.sql(&lifetime), "t");
     bed.create_session("s", "--checkpoint 1s --keep 2");

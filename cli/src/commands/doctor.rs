@@ -11,8 +11,8 @@ use paddock_client::{
 };
 use paddock_protocol::{
     api::{
-        CreateSession, Diagnostics, ExecRequest, ExecResult, Host, JobFailure, PolicyChoice,
-        Restoration, ServerInfo, User, wire_name,
+        CreateSession, Diagnostics, ExecRequest, ExecResult, Host, JobFailure, JobHealth,
+        PolicyChoice, Restoration, ServerInfo, User, wire_name,
     },
     policy::{Policy, Rule},
 };
@@ -142,11 +142,11 @@ async fn check_restoration(client: &Client) -> Option<Check> {
 }
 
 async fn check_background(client: &Client) -> Vec<Check> {
-    let Diagnostics { object_store_error, job_failures } = match client.get(&["diagnostics"]).await
-    {
-        Ok(diagnostics) => diagnostics,
-        Err(error) => return vec![Check::new("jobs", Status::Warning, Err(error))],
-    };
+    let Diagnostics { object_store_error, jobs, job_failures } =
+        match client.get(&["diagnostics"]).await {
+            Ok(diagnostics) => diagnostics,
+            Err(error) => return vec![Check::new("jobs", Status::Warning, Err(error))],
+        };
     let store = match object_store_error {
         None => Ok("the object store takes writes".to_owned()),
         Some(cause) => Err(anyhow::anyhow!(
@@ -154,11 +154,21 @@ async fn check_background(client: &Client) -> Vec<Check> {
         )),
     };
     let mut checks = vec![Check::new("objects", Status::Failed, store)];
-    if job_failures.is_empty() {
-        checks.push(Check::new("jobs", Status::Warning, Ok("none has failed".to_owned())));
+    checks.extend(jobs.iter().filter(|job| job.is_overdue).map(describe_overdue));
+    if job_failures.is_empty() && jobs.iter().all(|job| !job.is_overdue) {
+        let detail = format!("all {} are on time, and none has failed", jobs.len());
+        checks.push(Check::new("jobs", Status::Warning, Ok(detail)));
     }
     checks.extend(job_failures.iter().map(describe_failure));
     checks
+}
+
+fn describe_overdue(JobHealth { job, last_success_at, .. }: &JobHealth) -> Check {
+    let since = last_success_at
+        .map_or("the server started".to_owned(), |time| time.format("%F %R UTC").to_string());
+    let detail =
+        format!("{job}: the job is overdue, with no success since {since}. See the server's log");
+    Check { name: "jobs", status: Status::Warning, detail }
 }
 
 fn describe_failure(failure: &JobFailure) -> Check {

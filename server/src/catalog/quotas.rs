@@ -63,7 +63,8 @@ fn fits(quota: Quota, used: Quota, more: Quota) -> Result<()> {
     for (((what, limit), (_, used)), (_, more)) in
         quota.amounts().into_iter().zip(used.amounts()).zip(more.amounts())
     {
-        let ((used, _), (more, asked)) = (used.unwrap_or_default(), more.unwrap_or_default());
+        let (used, _) = used.unwrap_or_default();
+        let (more, asked) = more.unwrap_or_default();
         if let Some((_, limit)) =
             limit.filter(|(limit, _)| more > 0 && used.saturating_add(more) > *limit)
         {

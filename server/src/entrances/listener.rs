@@ -1,6 +1,11 @@
 //! The API's port. It speaks TLS to everyone, and also plain HTTP to this machine.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    sync::Arc,
+    time::Duration,
+};
 
 use axum::{Router, http::StatusCode};
 use hyper::{
@@ -15,7 +20,6 @@ use hyper_util::{
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpListener,
-    sync::Semaphore,
     time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
@@ -25,17 +29,20 @@ use crate::{
     error::Error,
     platform::{
         app::App,
-        peers::{Peer, accept},
+        peers::{ConnectionLimit, Peer, accept},
     },
 };
 
 const MAX_CONNECTIONS: usize = 8192;
+/// A reverse proxy on this machine speaks for many peers, so `localhost` has no such limit.
+const MAX_CONNECTIONS_PER_ADDRESS: usize = 1024;
 /// For the TLS handshake, and for each request's head.
 const GREETING_LIMIT: Duration = Duration::from_secs(30);
 const TLS_HANDSHAKE: u8 = 22;
 
 pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
-    let (tls, router) = (TlsAcceptor::from(app.keys.tls.clone()), router::router(app));
+    let tls = TlsAcceptor::from(app.keys.tls.clone());
+    let router = router::router(app);
     let refusal = Router::new().fallback(async || {
         Error::new(
             StatusCode::BAD_REQUEST,
@@ -43,13 +50,18 @@ pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
             "plain HTTP works on loopback only. Use https://",
         )
     });
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let remote = ConnectionLimit::new(MAX_CONNECTIONS, MAX_CONNECTIONS_PER_ADDRESS);
+    let local = ConnectionLimit::new(MAX_CONNECTIONS, MAX_CONNECTIONS);
     loop {
-        let place = places.clone().acquire_owned().await;
         let (stream, peer) = accept(&listener).await;
+        let is_localhost = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)]
+            .contains(&peer.ip().to_canonical());
+        let limit = if is_localhost { &local } else { &remote };
+        let Some(permit) = limit.admit(peer.ip()) else { continue };
         let is_local = peer.ip().to_canonical().is_loopback();
         let plain = if is_local { router.clone() } else { refusal.clone() };
-        let (tls, router) = (tls.clone(), router.clone());
+        let tls = tls.clone();
+        let router = router.clone();
         tokio::spawn(async move {
             let mut first = [0];
             match timeout(GREETING_LIMIT, stream.peek(&mut first)).await {
@@ -64,7 +76,7 @@ pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
                 }
                 _ => {}
             }
-            drop(place);
+            drop(permit);
         });
     }
 }

@@ -118,7 +118,8 @@ async fn forward(
             format!("the port does not speak HTTP: {error}"),
         )
     };
-    let (browser, channel) = (hyper::upgrade::on(&mut request), attachment.channel.clone());
+    let browser = hyper::upgrade::on(&mut request);
+    let channel = attachment.channel.clone();
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(attachment.into_stream()))
             .await

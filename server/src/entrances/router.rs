@@ -93,7 +93,8 @@ pub fn router(app: Arc<App>) -> Router {
 async fn traced(State(app): AppState, request: Request, next: Next) -> Response {
     let route =
         request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str).to_owned();
-    let (method, started) = (request.method().clone(), std::time::Instant::now());
+    let method = request.method().clone();
+    let started = std::time::Instant::now();
     let span = info_span!("request", %method, route, trace_id = Empty);
     let parent =
         request.headers().get(paddock_protocol::TRACE_HEADER).and_then(|value| value.to_str().ok());

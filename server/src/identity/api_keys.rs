@@ -40,8 +40,8 @@ pub struct NewKey<'a> {
 
 pub async fn insert(db: &mut PgConnection, user: UserId, key: NewKey<'_>) -> Result<Token> {
     let NewKey { name, scope, expires_at, .. } = key;
-    let (id, secret) =
-        (TokenId::generate(), key.hash.is_none().then(|| new_secret(API_KEY_PREFIX)));
+    let id = TokenId::generate();
+    let secret = key.hash.is_none().then(|| new_secret(API_KEY_PREFIX));
     let created_at = sqlx::query_scalar!(
         "insert into api_keys (id, user_id, name, secret_hash, expires_at, scope, browser_until, parent_id)
          values ($1, $2, $3, $4, $5, $6, $7, $8) returning created_at",

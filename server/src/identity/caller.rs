@@ -133,7 +133,8 @@ impl Caller {
     pub fn new_jwt(&self, secret: &[u8]) -> Result<ExpiringToken> {
         self.require_api_key()?;
         let expires_at = clock::now() + JWT_LIFETIME;
-        let (iss, aud) = (JWT_ISSUER.to_owned(), JWT_AUDIENCE.to_owned());
+        let iss = JWT_ISSUER.to_owned();
+        let aud = JWT_AUDIENCE.to_owned();
         let claims =
             Claims { iss, aud, sub: self.user.id, key: self.key, exp: expires_at.timestamp() };
         Ok(ExpiringToken { token: sign(secret, &claims)?, expires_at })
@@ -168,7 +169,8 @@ mod tests {
 
     #[test]
     fn a_jwt_needs_our_signature_issuer_audience_and_time_left() {
-        let (secret, key) = ([7; 32], TokenId::generate());
+        let secret = [7; 32];
+        let key = TokenId::generate();
         let now = Utc::now().timestamp();
         let good = json!({
             "iss": JWT_ISSUER, "aud": JWT_AUDIENCE, "sub": UserId::generate(), "key": key, "exp": now + 60,

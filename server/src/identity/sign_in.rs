@@ -54,7 +54,8 @@ pub async fn new_code(db: &PgPool, caller: &Caller) -> Result<ExpiringToken> {
     if caller.is_browser {
         return Err(Error::forbidden("a browser cannot sign in another. Run `paddock dashboard`"));
     }
-    let (token, expires_at) = (new_secret("pdc_"), clock::now() + CODE_LIFETIME);
+    let token = new_secret("pdc_");
+    let expires_at = clock::now() + CODE_LIFETIME;
     sqlx::query!(
         "with old as (delete from sign_in_codes where expires_at < now()) insert into sign_in_codes values ($1, $2, $3)",
         hash(&token), caller.key.0, expires_at,

@@ -49,7 +49,8 @@ pub async fn add(
     caller.require_full_key()?;
     let key = parse(public_key)?;
     let comment: String = printable(key.comment().as_str_lossy()).chars().take(200).collect();
-    let (id, fingerprint) = (KeyId::generate(), key.fingerprint(HashAlg::Sha256).to_string());
+    let id = KeyId::generate();
+    let fingerprint = key.fingerprint(HashAlg::Sha256).to_string();
     let mut tx = db.begin().await?;
     let saved = sqlx::query_as!(
         SshKey,

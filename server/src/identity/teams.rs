@@ -56,6 +56,9 @@ pub async fn choose(
     find(db, user, name, action).await
 }
 
+/// The team has no members, and takes the sessions whose own team a restored database does not have.
+pub const RECOVERY: TeamId = TeamId(Uuid::max());
+
 /// The teams that the user can see.
 pub async fn list(db: &PgPool, user: &User, after: Option<Uuid>, limit: i64) -> Result<Vec<Team>> {
     let visibility = Visibility::of(user);
@@ -93,6 +96,15 @@ pub async fn create_default(tx: &mut PgConnection) -> Result<Option<TeamId>> {
         TeamId::generate().0
     );
     Ok(created.fetch_optional(tx).await?.map(TeamId))
+}
+
+/// Makes the team [`RECOVERY`] under this name, or brings that team back.
+pub async fn ensure_recovery(tx: &mut PgConnection, name: &str) -> Result<()> {
+    sqlx::query!(
+        "insert into teams (id, name) values ($1, $2) on conflict (id) do update set removed_at = null",
+        RECOVERY.0, name,
+    ).execute(tx).await?;
+    Ok(())
 }
 
 pub async fn id_of(db: impl PgExecutor<'_>, name: &str) -> Result<Option<TeamId>> {

@@ -3,8 +3,8 @@
 use sqlx::PgPool;
 
 use super::{
-    changes::Changes, config::Config, keys::Keys, links::Links, metrics::Metrics, objects::Objects,
-    peers::RateLimit, vault::Vault,
+    changes::Changes, config::Config, job_health::JobBoard, keys::Keys, leases::Leases,
+    links::Links, metrics::Metrics, objects::Objects, peers::RateLimit, vault::Vault,
 };
 
 pub struct App {
@@ -14,6 +14,8 @@ pub struct App {
     pub db: PgPool,
     pub keys: Keys,
     pub changes: Changes,
+    pub leases: Leases,
+    pub jobs: JobBoard,
     pub links: Links,
     pub objects: Objects,
     pub vault: Vault,

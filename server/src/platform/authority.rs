@@ -48,7 +48,8 @@ impl RootCa {
     }
 
     pub fn issue_to(&self, host: HostId) -> Result<Authority> {
-        let (key, common_name) = (KeyPair::generate()?, format!("Paddock host {host}"));
+        let key = KeyPair::generate()?;
+        let common_name = format!("Paddock host {host}");
         let certificate = params(&common_name, HOST_DAYS, 0).signed_by(&key, &self.issuer)?.pem();
         Ok(Authority {
             root: self.certificate.clone(),

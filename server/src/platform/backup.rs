@@ -24,7 +24,8 @@ const MAX_KEY_BYTES: u64 = 1 << 20;
 
 /// Runs one of Postgres's programs, with the password kept off its command line.
 pub fn run_postgres(program: &str, config: &Config, arguments: &[&str], file: &Path) -> Result<()> {
-    let (mut url, mut command) = (Url::parse(&config.database_url()?)?, Command::new(program));
+    let mut url = Url::parse(&config.database_url()?)?;
+    let mut command = Command::new(program);
     if let Some(password) = url.password() {
         command.env("PGPASSWORD", &*percent_encoding::percent_decode_str(password).decode_utf8()?);
         let _ = url.set_password(None);
@@ -63,13 +64,15 @@ pub fn create(config: &Config, file: &Path) -> Result<()> {
 }
 
 pub fn read(file: &Path, dump: &mut File) -> Result<Vec<(String, Vec<u8>)>> {
-    let (mut archive, mut keys) = (tar::Archive::new(File::open(file)?), Vec::new());
+    let mut archive = tar::Archive::new(File::open(file)?);
+    let mut keys = Vec::new();
     let mut entries = archive.entries()?;
     let mut first = entries.next().context("it is empty")??;
     ensure!(*first.path_bytes() == *DUMP.as_bytes(), "it does not start with {DUMP}");
     std::io::copy(&mut first, dump)?;
     for entry in entries.take(KEYS.len()) {
-        let (mut entry, mut content) = (entry?, Vec::new());
+        let mut entry = entry?;
+        let mut content = Vec::new();
         let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
         entry.by_ref().take(MAX_KEY_BYTES).read_to_end(&mut content)?;
         ensure!(

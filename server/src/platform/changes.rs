@@ -70,7 +70,8 @@ pub async fn announce(db: &mut PgConnection, change: Change) -> Result<()> {
 
 impl Changes {
     pub async fn listen(db: &PgPool) -> sqlx::Result<Self> {
-        let (changes, db) = (Self::default(), db.clone());
+        let changes = Self::default();
+        let db = db.clone();
         let mut listener = connect(&db).await?;
         let subscribers = changes.clone();
         tokio::spawn(async move {
@@ -94,7 +95,8 @@ impl Changes {
 
     /// Subscribe before reading, so that nothing falls in between.
     pub fn subscribe(&self, matters: impl Fn(Change) -> bool + Send + 'static) -> Subscription {
-        let (id, (sender, queue)) = (Uuid::now_v7(), mpsc::channel(MAX_WAITING));
+        let id = Uuid::now_v7();
+        let (sender, queue) = mpsc::channel(MAX_WAITING);
         self.all().insert(id, Subscriber { matters: Box::new(matters), queue: sender });
         Subscription { id, changes: self.clone(), queue }
     }
@@ -121,6 +123,11 @@ async fn connect(db: &PgPool) -> sqlx::Result<PgListener> {
 }
 
 impl Subscription {
+    /// Forgets the changes so far, for a subscriber that is about to read everything again.
+    pub fn drain(&mut self) {
+        while self.queue.try_recv().is_ok() {}
+    }
+
     /// Waits for a change that matters, or for [`Change::Unknown`].
     pub async fn next(&mut self) -> Change {
         self.queue.recv().await.unwrap_or(Change::Unknown)

@@ -5,7 +5,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use paddock_protocol::{Mebibytes, Resources};
 use serde_json::Value;
-use sqlx::{Connection, Executor, PgConnection, PgPool, postgres::PgPoolOptions};
+use sqlx::{
+    Connection, Executor, PgConnection, PgPool, Postgres, Transaction, postgres::PgPoolOptions,
+};
 
 use super::{config::Config, database_url};
 
@@ -77,4 +79,9 @@ pub async fn pool(config: &Config) -> anyhow::Result<PgPool> {
 
 pub async fn is_reachable(db: &PgPool) -> bool {
     sqlx::query!("select epoch from installation").fetch_one(db).await.is_ok()
+}
+
+/// Postgres ends this transaction if its server is suspended, so that its locks are free for another server.
+pub async fn begin_with_idle_limit(db: &PgPool) -> sqlx::Result<Transaction<'static, Postgres>> {
+    db.begin_with("begin; set local idle_in_transaction_session_timeout = '30s'").await
 }

@@ -111,8 +111,8 @@ impl Named {
 
     /// A renewal needs no restart. A file that cannot be read leaves the last one in use.
     fn current(&self) -> Option<Arc<CertifiedKey>> {
-        let (modified, mut read) =
-            (self.file.metadata().ok()?.modified().ok()?, self.read.lock().ok()?);
+        let modified = self.file.metadata().ok()?.modified().ok()?;
+        let mut read = self.read.lock().ok()?;
         if read.as_ref().is_none_or(|(then, _)| *then != modified)
             && let Ok(certificate) = read_key(&self.file, read_tls)
         {

@@ -7,14 +7,10 @@ use opentelemetry::{
     metrics::{Counter, Gauge, Histogram, MeterProvider, UpDownCounter},
 };
 use opentelemetry_sdk::{Resource, metrics::SdkMeterProvider};
-use paddock_protocol::{Resources, api::Host};
 use prometheus::{Registry, TextEncoder};
-use sqlx::PgPool;
 
-use crate::{
-    catalog::hosts,
-    error::{Error, Result},
-};
+use super::clock;
+use crate::error::{Error, Result};
 
 const SECONDS: [f64; 10] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 30.0, 300.0];
 
@@ -23,18 +19,20 @@ pub struct Metrics {
     requests: Histogram<f64>,
     pub events: Counter<u64>,
     pub ssh_connections: UpDownCounter<i64>,
-    sessions: Gauge<i64>,
-    runs: Gauge<i64>,
-    host_online: Gauge<u64>,
+    job_failures: Counter<u64>,
+    job_success: Gauge<i64>,
+    pub sessions: Gauge<i64>,
+    pub runs: Gauge<i64>,
+    pub host_online: Gauge<u64>,
     /// CPUs, memory and disk.
-    host_room: [Gauge<u64>; 3],
+    pub host_room: [Gauge<u64>; 3],
     _provider: SdkMeterProvider,
 }
 
 impl Metrics {
     pub fn new() -> anyhow::Result<Self> {
-        let (registry, resource) =
-            (Registry::new(), Resource::builder().with_service_name("paddock-server").build());
+        let registry = Registry::new();
+        let resource = Resource::builder().with_service_name("paddock-server").build();
         let scraped =
             opentelemetry_prometheus::exporter().with_registry(registry.clone()).build()?;
         let mut provider = SdkMeterProvider::builder().with_resource(resource).with_reader(scraped);
@@ -57,6 +55,8 @@ impl Metrics {
                 .build(),
             events: meter.u64_counter("paddock.events.received").build(),
             ssh_connections: meter.i64_up_down_counter("paddock.ssh.connections").build(),
+            job_failures: meter.u64_counter("paddock.job.failures").build(),
+            job_success: meter.i64_gauge("paddock.job.last_success").with_unit("s").build(),
             sessions: meter.i64_gauge("paddock.sessions").build(),
             runs: meter.i64_gauge("paddock.runs").build(),
             host_online: meter.u64_gauge("paddock.host.online").build(),
@@ -88,36 +88,12 @@ impl Metrics {
         );
     }
 
-    /// These are of the whole installation, so every server reports the same.
-    pub async fn measure(&self, db: &PgPool) -> Result<()> {
-        let counts = sqlx::query!(
-            r#"select true as "is_session!", state as "state!", count(session_id) as "count!"
-               from unnest('{starting,running,pausing,paused,stopping,stopped,failed}'::text[]) as state
-               left join (select * from session_facts where state <> 'deleted') f using (state) group by state
-               union all
-               select false, state, count(id)
-               from unnest('{installing,queued,cloning,setting_up,running,saving,checking}'::text[]) as state
-               left join (select * from runs where state <> 'ended') r using (state) group by state"#
-        );
-        for row in counts.fetch_all(db).await? {
-            if row.is_session { &self.sessions } else { &self.runs }
-                .record(row.count, &[KeyValue::new("state", row.state)]);
+    pub fn count_round(&self, job: &'static str, has_succeeded: bool) {
+        let job = [KeyValue::new("job_name", job)];
+        self.job_failures.add((!has_succeeded).into(), &job);
+        if has_succeeded {
+            self.job_success.record(clock::now().timestamp(), &job);
         }
-        for Host { name, online, capacity, used, .. } in
-            hosts::list(&mut *db.acquire().await?).await?
-        {
-            let host = KeyValue::new("host", name);
-            self.host_online.record(online.into(), std::slice::from_ref(&host));
-            for (kind, Resources { cpus, memory, disk }) in [("capacity", capacity), ("used", used)]
-            {
-                for (gauge, amount) in
-                    self.host_room.iter().zip([cpus.into(), memory.bytes(), disk.bytes()])
-                {
-                    gauge.record(amount, &[host.clone(), KeyValue::new("kind", kind)]);
-                }
-            }
-        }
-        Ok(())
     }
 
     pub fn text(&self) -> Result<String> {

@@ -78,8 +78,8 @@ fn connect(s3: &S3) -> object_store::Result<impl ObjectStore> {
 
 impl Objects {
     pub fn open(config: &Config) -> anyhow::Result<Self> {
-        let (folder, scratch) =
-            (config.state_dir.join("objects"), config.state_dir.join("scratch"));
+        let folder = config.state_dir.join("objects");
+        let scratch = config.state_dir.join("scratch");
         let _ = fs::remove_dir_all(&scratch);
         [&folder, &scratch, &scratch.with_file_name("recording")]
             .iter()
@@ -102,7 +102,8 @@ impl Objects {
     /// A local file, which goes when it is dropped.
     pub async fn draft(&self, content: impl Stream<Item = Result<Bytes>>) -> Result<TempPath> {
         let (file, draft) = NamedTempFile::new_in(&self.scratch)?.into_parts();
-        let (mut file, mut content) = (tokio::fs::File::from_std(file), pin!(content));
+        let mut file = tokio::fs::File::from_std(file);
+        let mut content = pin!(content);
         while let Some(bytes) = content.try_next().await? {
             file.write_all(&bytes).await?;
         }
@@ -115,7 +116,8 @@ impl Objects {
         from: &Path,
         how: fn(File, &File) -> io::Result<()>,
     ) -> io::Result<TempPath> {
-        let (from, to) = (File::open(from)?, NamedTempFile::new_in(&self.scratch)?);
+        let from = File::open(from)?;
+        let to = NamedTempFile::new_in(&self.scratch)?;
         tokio::task::spawn_blocking(move || how(from, to.as_file()).map(|()| to.into_temp_path()))
             .await?
     }
@@ -128,7 +130,8 @@ impl Objects {
     ) -> Result<[u8; 32]> {
         let mut writer = BufWriter::with_capacity(self.store.clone(), key.clone(), PART_BYTES)
             .with_max_concurrency(2);
-        let (mut hash, mut content) = (Sha256::new(), pin!(content));
+        let mut hash = Sha256::new();
+        let mut content = pin!(content);
         let written = async {
             while let Some(bytes) = content.try_next().await? {
                 hash.update(&bytes);

@@ -73,8 +73,8 @@ impl Ring {
 
     /// The result opens only as this team's secret of this name.
     pub fn seal(&self, team: TeamId, name: &str, value: &SecretValue) -> Result<Vec<u8>> {
-        let (key, nonce) =
-            (self.0.last().context("secrets.keys is empty")?, rand::random::<[u8; 24]>());
+        let key = self.0.last().context("secrets.keys is empty")?;
+        let nonce = rand::random::<[u8; 24]>();
         let owner = format!("{team}/{name}");
         let payload = Payload { msg: value.expose().as_bytes(), aad: owner.as_bytes() };
         let sealed = XChaCha20Poly1305::new(key.into())
@@ -86,7 +86,8 @@ impl Ring {
     pub fn unseal(&self, team: TeamId, name: &str, sealed: &[u8]) -> Result<SecretValue> {
         let open = || {
             let (id, rest) = sealed.strip_prefix(&[FORMAT])?.split_at_checked(8)?;
-            let ((nonce, msg), owner) = (rest.split_first_chunk::<24>()?, format!("{team}/{name}"));
+            let (nonce, msg) = rest.split_first_chunk::<24>()?;
+            let owner = format!("{team}/{name}");
             let cipher = XChaCha20Poly1305::new(self.0.iter().find(|key| id_of(key) == id)?.into());
             String::from_utf8(
                 cipher.decrypt(nonce.into(), Payload { msg, aad: owner.as_bytes() }).ok()?,
@@ -106,10 +107,11 @@ mod tests {
     #[test]
     fn a_value_opens_under_an_older_key_and_only_where_it_was_sealed() {
         let folder = tempfile::tempdir().unwrap();
-        let (vault, team) = (Vault::with_new_key(folder.path()).unwrap(), TeamId::generate());
+        let vault = Vault::with_new_key(folder.path()).unwrap();
+        let team = TeamId::generate();
         let value = SecretValue::new("hunter2".to_owned());
-        let (old, sealed) =
-            (vault.ring().unwrap(), vault.ring().unwrap().seal(team, "a", &value).unwrap());
+        let old = vault.ring().unwrap();
+        let sealed = vault.ring().unwrap().seal(team, "a", &value).unwrap();
         let new = vault.add_key().unwrap();
         assert_eq!(new.unseal(team, "a", &sealed).unwrap(), value);
         assert!(

@@ -1,4 +1,4 @@
-//! What a session was given, and the one place that works out what that adds up to.
+//! What a session was given, and the one place that works out what that adds up to: the `session_access` table.
 //!
 //! The result is stored with the session, and goes to its host as part of its intent. So whatever
 //! changes one of the parts must work it out again, in the same transaction.
@@ -8,28 +8,22 @@ use std::{collections::BTreeSet, fmt};
 use paddock_protocol::{
     Name, SessionId, TeamId,
     api::PolicyChoice,
-    event,
-    host_link::Goal,
     policy::{GitRule, Policy, Repo, Rule, SecretGrant},
     secret::Binding,
 };
 use serde::{Deserialize, Serialize};
-use sqlx::{PgConnection, PgExecutor, PgPool, Postgres, Transaction};
+use sqlx::{PgConnection, PgPool};
 use uuid::Uuid;
 
-use super::{Stored, lifecycle, overlay::Overlay};
+use super::overlay::Overlay;
 use crate::{
     catalog::{
         policies::{self, presets},
         secrets,
     },
     error::{Error, Result},
-    platform::app::App,
-    trail,
 };
 
-/// The advisory lock's key: "access" in ASCII.
-const PARTS: i64 = 0x6163_6365_7373;
 const MAX_SECRETS: usize = 32;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -76,18 +70,6 @@ impl fmt::Display for DenySource {
             Self::Narrowing => f.write_str("is in the sandbox's network options"),
         }
     }
-}
-
-/// For a transaction that reads the parts. It comes before any other lock.
-pub async fn hold(tx: &mut PgConnection) -> Result<()> {
-    sqlx::query!("select pg_advisory_xact_lock_shared($1)", PARTS).execute(tx).await?;
-    Ok(())
-}
-
-/// For one that changes a named policy, a preset or a secret.
-pub async fn hold_alone(tx: &mut PgConnection) -> Result<()> {
-    sqlx::query!("select pg_advisory_xact_lock($1)", PARTS).execute(tx).await?;
-    Ok(())
 }
 
 impl Access {
@@ -174,8 +156,9 @@ impl Access {
     ) -> Result<Option<Policy>> {
         let (policy, bindings) = self.effective(tx, team).await?;
         let changed = sqlx::query!(
-            "update sessions set access = $2, policy = $3, bindings = $4
-             where id = $1 and (access, policy, bindings) <> ($2, $3, $4)",
+            "insert into session_access as old (session_id, access, policy, bindings) values ($1, $2, $3, $4)
+             on conflict (session_id) do update set access = $2, policy = $3, bindings = $4
+             where (old.access, old.policy, old.bindings) <> ($2, $3, $4)",
             session.0,
             serde_json::to_value(self)?,
             serde_json::to_value(&policy)?,
@@ -185,92 +168,20 @@ impl Access {
     }
 }
 
-/// Ends a change to the parts of one team, or of all. Returns the sessions that it has changed.
-pub async fn commit_for_all(
-    mut tx: Transaction<'_, Postgres>,
-    team: Option<TeamId>,
-    action: event::Action,
-) -> Result<Vec<SessionId>> {
-    let live = sqlx::query_scalar!(
-        "select id from sessions where goal <> 'deleted' and ($1::uuid is null or team_id = $1)
-           and (access ->> 'named' is not null or access -> 'secrets' <> '[]' or policy -> 'presets' <> '[]'
-                or policy ? 'ceiling' or team_id in (select team_id from policies where is_ceiling))
-         order by id",
-        team.map(|team| team.0)
-    );
-    let mut changed = Vec::new();
-    for id in live.fetch_all(&mut *tx).await? {
-        let stored = lifecycle::lock(&mut tx, id.into()).await?;
-        let saved = stored.access.save(&mut tx, stored.team, stored.session.id).await;
-        if saved.map_err(|error| error.about(&stored.session.name))?.is_some() {
-            lifecycle::revise(&mut tx, &stored, stored.goal, false).await?;
-            changed.push(stored.session.id);
-        }
-    }
-    for session in &changed {
-        lifecycle::record(&mut tx, &action.actor, *session, &action.action, action.detail.clone())
-            .await?;
-    }
-    trail::administration(&mut tx, team, action).await?;
-    tx.commit().await?;
-    Ok(changed)
-}
-
-/// Gives the sessions that an earlier release stored the present defaults. It must end before any host
-/// connects, since each host is then sent all of its intents.
-pub async fn update_outdated(db: &PgPool) -> Result<()> {
-    let outdated = sqlx::query_scalar!("select id from sessions where policy_is_outdated");
-    for id in outdated.fetch_all(db).await? {
-        let mut tx = db.begin().await?;
-        hold(&mut tx).await?;
-        let stored = lifecycle::lock(&mut tx, id.into()).await?;
-        match stored.access.save(&mut tx, stored.team, id.into()).await {
-            Err(error) if error.is_refusal() => {
-                tracing::error!(session = %id, "it reaches nothing until its policy is mended: {error}");
-                let closed = sqlx::query!("update sessions set policy = '{}' where id = $1", id);
-                closed.execute(&mut *tx).await?;
-            }
-            saved => drop(saved?),
-        }
-        let done = sqlx::query!("update sessions set policy_is_outdated = false where id = $1", id);
-        done.execute(&mut *tx).await?;
-        tx.commit().await?;
-    }
+/// Gives the session a policy that allows nothing.
+pub async fn close(tx: &mut PgConnection, session: SessionId) -> Result<()> {
+    sqlx::query!(
+        "insert into session_access (session_id) values ($1) on conflict (session_id) do update set policy = '{}'",
+        session.0,
+    )
+    .execute(tx)
+    .await?;
     Ok(())
 }
 
-/// Gives the session that is checking a run the rules that the run's own session has now. Each of the
-/// two follows a named policy and a ceiling by itself.
-pub async fn share_with_check(tx: &mut PgConnection, session: SessionId) -> Result<()> {
-    let Access { overlay, narrowing, .. } = lifecycle::lock(tx, session).await?.access;
-    let Some(checker) = checkers(&mut *tx, &[session]).await?.pop() else { return Ok(()) };
-    let stored = lifecycle::lock(tx, checker).await?;
-    let shared = Access { overlay, narrowing, ..stored.access.clone() };
-    if stored.goal != Goal::Deleted && shared.save(tx, stored.team, checker).await?.is_some() {
-        lifecycle::revise(tx, &stored, stored.goal, false).await?;
-    }
+pub async fn mark_current(tx: &mut PgConnection, session: SessionId) -> Result<()> {
+    sqlx::query!("update session_access set is_outdated = false where session_id = $1", session.0,)
+        .execute(tx)
+        .await?;
     Ok(())
-}
-
-/// The sessions that are checking these sessions' runs.
-async fn checkers(db: impl PgExecutor<'_>, sessions: &[SessionId]) -> Result<Vec<SessionId>> {
-    let ids: Vec<Uuid> = sessions.iter().map(|session| session.0).collect();
-    let checkers = sqlx::query_scalar!(
-        "select (a.progress ->> 'helper')::uuid from runs r join run_attempts a on a.run_id = r.id
-         where r.session_id = any($1) and r.state = 'checking' and a.progress ->> 'final_save' <> 'needs_rescue'",
-        &ids
-    );
-    Ok(checkers.fetch_all(db).await?.into_iter().flatten().map(SessionId).collect())
-}
-
-/// Waits until their hosts enforce all that has been asked, also of their runs' checks.
-pub async fn enforced(app: &App, sessions: &[SessionId]) -> Result<()> {
-    let mut away = None;
-    let checkers = checkers(&app.db, sessions).await?;
-    for session in sessions.iter().chain(&checkers) {
-        let is_settled = |stored: &Stored| stored.is_current || !stored.session.host_online;
-        let stored = super::wait(app, *session, lifecycle::SETTLE_LIMIT, is_settled).await?;
-        away = away.or((!stored.is_current).then(|| lifecycle::host_is_away(&stored)));
-    }
-    away.map_or(Ok(()), Err)
 }

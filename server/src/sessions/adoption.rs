@@ -1,21 +1,22 @@
 //! An admin's word that a session which was held after a restore may run again.
 
 use paddock_protocol::{
-    Name, SessionId, TeamId,
+    Name, TeamId,
     api::{HeldSession, User},
-    host_link::{Desired, Goal},
+    host_link::Goal,
 };
 use sqlx::{PgConnection, PgPool};
 
 use super::{
-    Stored,
-    access::{self, Access},
-    lifecycle, not_running,
-    restored::{Provenance, RECOVERY_TEAM},
+    access::Access,
+    intent, lifecycle,
+    restored::{self, Provenance},
+    store::rows,
+    stored::{self, StoredSession, not_running},
 };
 use crate::{
-    catalog::secrets,
-    error::{Error, Result, if_taken},
+    catalog::{amendment, secrets},
+    error::{Error, Result},
     identity::{authorization::Action, teams},
 };
 
@@ -31,58 +32,48 @@ pub async fn list(db: &PgPool) -> Result<Vec<HeldSession>> {
 }
 
 /// The session never gets more than its host last knew it to have.
-pub async fn adopt(db: &PgPool, user: &User, session: &Stored, team: Option<&Name>) -> Result<()> {
+pub async fn adopt(
+    db: &PgPool,
+    user: &User,
+    session: &StoredSession,
+    team: Option<&Name>,
+) -> Result<()> {
     let id = session.session.id;
-    let team = match team.is_some() || session.team == RECOVERY_TEAM {
+    let team = match team.is_some() || session.team == teams::RECOVERY {
         true => teams::choose(db, user, team, Action::Use).await?,
         false => session.team,
     };
     let mut tx = db.begin().await?;
-    access::hold(&mut tx).await?;
-    let stored = lifecycle::lock(&mut tx, id).await?;
+    amendment::lock_shared(&mut tx).await?;
+    let stored = intent::lock(&mut tx, id).await?;
     if stored.goal == Goal::Deleted {
         return Err(not_running(&stored.session));
     }
-    let held = sqlx::query!(
-        "delete from restored_sessions where session_id = $1 and hold is not null returning is_new, intent",
-        id.0
-    );
-    let held = held.fetch_optional(&mut *tx).await?.ok_or_else(|| {
+    let held = restored::release(&mut tx, id).await?.ok_or_else(|| {
         let detail =
             format!("{} is not held. `paddock adopt` lists those that are", stored.session.name);
         Error::conflict("not_held", detail)
     })?;
-    let intent: Option<Desired> = held.intent.and_then(|json| serde_json::from_value(json).ok());
-    let provenance = intent.as_ref().and_then(Provenance::of);
     if team != stored.team && !held.is_new {
         return Err(Error::invalid(
             "a session that the backup had stays in its team. Leave out `--team`",
         ));
     }
-    move_to_team(&mut tx, id, team).await?;
-    let access = match provenance {
+    rows::move_to_team(&mut tx, id, team).await?;
+    let access = match held.provenance {
         Some(provenance) if held.is_new => recovered(&mut tx, team, provenance).await?,
         Some(provenance) => narrowed(&mut tx, &stored, provenance).await?,
         None => stored.access.clone(),
     };
     access.save(&mut tx, team, id).await?;
 
-    let stored = super::load(&mut *tx, id).await?;
+    let stored = stored::load(&mut *tx, id).await?;
     match stored.goal {
         Goal::Running => lifecycle::wake(&mut tx, &stored, stored.session.size).await?,
-        goal => lifecycle::revise(&mut tx, &stored, goal, false).await?,
+        goal => intent::revise(&mut tx, &stored, goal, false).await?,
     }
-    lifecycle::record(&mut tx, &user.name, id, "session.adopt", None).await?;
+    intent::record(&mut tx, &user.name, id, "session.adopt", None).await?;
     Ok(tx.commit().await?)
-}
-
-async fn move_to_team(tx: &mut PgConnection, session: SessionId, team: TeamId) -> Result<()> {
-    let taken = "the team already has a session of that name. Choose another with `--team`";
-    sqlx::query!("update sessions set team_id = $2 where id = $1", session.0, team.0)
-        .execute(tx)
-        .await
-        .map_err(if_taken("name_taken", taken.to_owned()))?;
-    Ok(())
 }
 
 /// The rules that its host remembers. A host's word grants no secret.
@@ -100,7 +91,11 @@ async fn recovered(tx: &mut PgConnection, team: TeamId, host: Provenance) -> Res
 }
 
 /// The backup's rules and secrets, less whatever was denied or revoked afterwards.
-async fn narrowed(tx: &mut PgConnection, stored: &Stored, host: Provenance) -> Result<Access> {
+async fn narrowed(
+    tx: &mut PgConnection,
+    stored: &StoredSession,
+    host: Provenance,
+) -> Result<Access> {
     let mut access = stored.access.clone();
     let later_denials = host.deny.into_iter().filter(|rule| !stored.policy.deny.contains(rule));
     access.overlay.deny.extend(later_denials);

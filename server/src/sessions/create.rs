@@ -1,44 +1,43 @@
 //! Creating a session: everything is checked, placed and recorded in one transaction, or not at
 //! all.
 
-use std::collections::BTreeMap;
-
 use chrono::TimeDelta;
 use paddock_protocol::{
-    Name, Resources, SessionId, SnapshotId,
+    Name, SessionId, SnapshotId, UserId,
     api::{CreateSession, Resize, Session, User, VolumeMount},
     duration::check_seconds,
     host_link::RestoreMode,
     template,
-    text::quoted,
 };
 use sqlx::PgPool;
 
 use super::{
-    access::{self, Access},
-    draft::{Draft, Part, Settings, generate_name},
-    lifecycle, load,
+    access::Access,
+    admission,
+    draft::{Draft, Part, Settings},
+    intent,
+    names::generate_name,
     overlay::Overlay,
     policy::change,
-    snapshots::{self, Purpose},
-    volumes,
+    snapshots,
+    store::{restores, snapshots::Purpose},
+    stored, volumes,
 };
 use crate::{
     catalog::{
+        amendment,
+        entries::{self, MAX_ENTRIES},
         secrets::env,
-        templates::{self, Origin},
+        templates::{self, Origin, resized},
     },
     error::{Error, Result},
-    identity::{authorization::Action, teams, tokens::hash},
+    identity::{authorization::Action, principal::Principal, teams, tokens::hash},
     platform::{app::App, clock},
 };
 
 const MAX_FORKS: usize = 64;
 const DEFAULT_CHECKPOINTS: u32 = 3;
 const MAX_CHECKPOINTS: u32 = 100;
-const MAX_ENTRIES: usize = 256;
-/// For all of a session's variables or labels together.
-const MAX_ENTRY_BYTES: usize = 128 * 1024;
 
 /// With an idempotency key that the user has used before, returns that request's session.
 pub async fn create(
@@ -67,7 +66,7 @@ pub async fn create_with(
         let (mut draft, from) = draft(app, user, &request).await?;
         draft.settings.request = idempotency_key.map(|key| (key.to_owned(), request_hash.clone()));
         adjust(&mut draft.settings);
-        insert(&app.db, user, &draft, from).await
+        insert(&app.db, &Principal::Person(user.clone()), &draft, from).await
     };
     match insert.await {
         // The same request may have been running beside this one, and have won.
@@ -83,17 +82,27 @@ async fn replay(
     request_hash: &[u8],
 ) -> Result<Option<SessionId>> {
     let Some(key) = key else { return Ok(None) };
-    let earlier = sqlx::query!(
-        "select id, request_hash from sessions where owner_id = $1 and idempotency_key = $2",
-        user.id.0,
-        key,
+    let Some(earlier) = made_with_key(db, user.id, key).await? else { return Ok(None) };
+    same_request(&earlier.request_hash, request_hash).map(|()| Some(earlier.session))
+}
+
+pub struct EarlierRequest {
+    pub session: SessionId,
+    request_hash: Vec<u8>,
+}
+
+pub async fn made_with_key(
+    db: &PgPool,
+    owner: UserId,
+    key: &str,
+) -> Result<Option<EarlierRequest>> {
+    let earlier = sqlx::query_as!(
+        EarlierRequest,
+        "select id as session, request_hash from sessions where owner_id = $1 and idempotency_key = $2",
+        owner.0,
+        key
     );
-    let earlier = earlier.fetch_optional(db).await?;
-    earlier
-        .map(|earlier| {
-            same_request(&earlier.request_hash, request_hash).map(|()| earlier.id.into())
-        })
-        .transpose()
+    Ok(earlier.fetch_optional(db).await?)
 }
 
 pub fn same_request(earlier_hash: &[u8], hash: &[u8]) -> Result<()> {
@@ -122,20 +131,21 @@ pub async fn draft(
         }
         None => None,
     };
-    let (mut lineage, mut private) = (None, request.private);
+    let mut lineage = None;
+    let mut private = request.private;
     let (team, origin, size, volumes) = match &from {
         Some(from) => {
             if request.team.as_ref().is_some_and(|team| team.as_str() != from.snapshot.team) {
                 return Err(Error::invalid("a snapshot stays in its team. Leave out `--team`"));
             }
-            let (source, size) =
-                (load(&app.db, from.snapshot.session).await?, resized(from.snapshot.size, resize)?);
+            let source = stored::load(&app.db, from.snapshot.session).await?;
+            let size = resized(from.snapshot.size, resize)?;
             snapshots::check_fit(&from.snapshot, size, request.disk_only)?;
             lineage = Some(source.access.lineage);
             private |= source.session.private;
             (
                 from.team,
-                Origin::like(&source, from.snapshot.id)?,
+                source.origin_at(from.snapshot.id)?,
                 size,
                 volumes::private_copies(&source.session.volumes),
             )
@@ -189,36 +199,28 @@ pub async fn draft(
     ))
 }
 
-async fn insert(
+/// Writes a session that has been checked, and orders the restore of the snapshot that it starts from.
+pub async fn insert(
     db: &PgPool,
-    user: &User,
+    principal: &Principal,
     draft: &Draft,
     from: Option<(SnapshotId, RestoreMode)>,
 ) -> Result<SessionId> {
     let mut tx = db.begin().await?;
-    let id = draft.write(&mut tx).await?;
-    let stored = load(&mut *tx, id).await?;
-    if !draft.settings.is_passing {
+    let id = admission::admit(&mut tx, draft).await?;
+    let stored = stored::load(&mut *tx, id).await?;
+    if !draft.settings.is_ephemeral {
         change::check_new(&stored.policy, &draft.settings.access.overlay)?;
     }
     let Session { size, template, policy, secrets, .. } = stored.session;
     let mut detail = format!("{size}, template {template}, policy {policy}, secrets {secrets:?}");
     if let Some((snapshot, mode)) = from {
-        snapshots::order_restore(&mut tx, id, snapshot, mode).await?;
+        restores::order(&mut tx, id, snapshot, mode).await?;
         detail += &format!(", from snapshot {snapshot}");
     }
-    lifecycle::record(&mut tx, &user.name, id, "session.create", Some(detail)).await?;
+    intent::record(&mut tx, principal.name(), id, "session.create", Some(detail)).await?;
     tx.commit().await?;
     Ok(id)
-}
-
-pub fn resized(usual: Resources, resize: Resize) -> Result<Resources> {
-    let size = Resources {
-        cpus: resize.cpus.unwrap_or(usual.cpus),
-        memory: resize.memory_mib.unwrap_or(usual.memory),
-        disk: resize.disk_mib.unwrap_or(usual.disk),
-    };
-    size.check().map(|()| size).map_err(Error::invalid)
 }
 
 /// Orders a snapshot of the parent, and a session from it for each name. They have all its settings.
@@ -233,8 +235,8 @@ pub async fn fork(
     }
     names.iter().try_for_each(check_name)?;
     let mut tx = db.begin().await?;
-    access::hold(&mut tx).await?;
-    let stored = lifecycle::lock(&mut tx, parent).await?;
+    amendment::lock_shared(&mut tx).await?;
+    let stored = intent::lock(&mut tx, parent).await?;
     let snapshot = snapshots::order(&mut tx, &stored, user.id, "fork", Purpose::Fork).await?;
     let mut forks = Vec::new();
     for name in names {
@@ -242,22 +244,20 @@ pub async fn fork(
             team: stored.team,
             owner: user.id,
             name: name.to_string(),
-            origin: Origin::like(&stored, snapshot)?,
+            origin: stored.origin_at(snapshot)?,
             size: stored.session.size,
             part: Part::Copy,
             settings: Settings::inherited_from(&stored),
         };
-        let id = draft.write(&mut tx).await?;
-        snapshots::order_restore(&mut tx, id, snapshot, RestoreMode::Whole).await?;
+        let id = admission::admit(&mut tx, &draft).await?;
+        restores::order(&mut tx, id, snapshot, RestoreMode::Whole).await?;
         forks.push(id);
     }
     for (&id, name) in forks.iter().zip(names) {
-        let (into, from) = (
-            format!("into {name}, {id}"),
-            format!("as a fork of {}, {parent}", stored.session.name),
-        );
-        lifecycle::record(&mut tx, &user.name, parent, "session.fork", Some(into)).await?;
-        lifecycle::record(&mut tx, &user.name, id, "session.create", Some(from)).await?;
+        let into = format!("into {name}, {id}");
+        let from = format!("as a fork of {}, {parent}", stored.session.name);
+        intent::record(&mut tx, &user.name, parent, "session.fork", Some(into)).await?;
+        intent::record(&mut tx, &user.name, id, "session.create", Some(from)).await?;
     }
     tx.commit().await?;
     Ok((snapshot, forks))
@@ -270,24 +270,25 @@ pub async fn rescue(
     broken: SessionId,
     name: Option<Name>,
 ) -> Result<(SnapshotId, SessionId)> {
-    rescue_with(app, user, broken, name, |_| {}).await
+    rescue_with(app, &Principal::Person(user.clone()), broken, name, |_| {}).await
 }
 
 /// `adjust` changes what no request can ask for.
 pub async fn rescue_with(
     app: &App,
-    user: &User,
+    principal: &Principal,
     broken: SessionId,
     name: Option<Name>,
     adjust: impl FnOnce(&mut Draft),
 ) -> Result<(SnapshotId, SessionId)> {
     name.iter().try_for_each(check_name)?;
-    let team = load(&app.db, broken).await?.team;
+    let team = stored::load(&app.db, broken).await?.team;
     let (origin, size) = templates::resolve(app, team, template::BASE, Resize::default()).await?;
     let mut tx = app.db.begin().await?;
-    access::hold(&mut tx).await?;
-    let stored = lifecycle::lock(&mut tx, broken).await?;
-    let snapshot = snapshots::order(&mut tx, &stored, user.id, "rescue", Purpose::Rescue).await?;
+    amendment::lock_shared(&mut tx).await?;
+    let stored = intent::lock(&mut tx, broken).await?;
+    let snapshot =
+        snapshots::order(&mut tx, &stored, principal.owner(), "rescue", Purpose::Rescue).await?;
     let source = &stored.session;
     let copy = VolumeMount {
         path: "/rescue".to_owned(),
@@ -297,7 +298,7 @@ pub async fn rescue_with(
     };
     let mut draft = Draft {
         team,
-        owner: user.id,
+        owner: principal.owner(),
         name: name.map_or_else(|| generate_name("rescue"), |name| name.to_string()),
         origin: Origin { snapshot: Some(snapshot), ..origin },
         size,
@@ -305,12 +306,12 @@ pub async fn rescue_with(
         settings: Settings { volumes: vec![copy], private: source.private, ..Settings::default() },
     };
     adjust(&mut draft);
-    let id = draft.write(&mut tx).await?;
-    snapshots::order_restore(&mut tx, id, snapshot, RestoreMode::Rescue).await?;
-    let (into, from) =
-        (format!("into {}, {id}", draft.name), format!("to rescue {}, {broken}", source.name));
-    lifecycle::record(&mut tx, &user.name, broken, "session.rescue", Some(into)).await?;
-    lifecycle::record(&mut tx, &user.name, id, "session.create", Some(from)).await?;
+    let id = admission::admit(&mut tx, &draft).await?;
+    restores::order(&mut tx, id, snapshot, RestoreMode::Rescue).await?;
+    let into = format!("into {}, {id}", draft.name);
+    let from = format!("to rescue {}, {broken}", source.name);
+    intent::record(&mut tx, principal.name(), broken, "session.rescue", Some(into)).await?;
+    intent::record(&mut tx, principal.name(), id, "session.create", Some(from)).await?;
     tx.commit().await?;
     Ok((snapshot, id))
 }
@@ -351,25 +352,6 @@ fn check(request: &CreateSession) -> Result<()> {
     if request.host_labels.0.len() > MAX_ENTRIES {
         return Err(Error::invalid(format!("ask for at most {MAX_ENTRIES} labels of a host")));
     }
-    check_entries("variable", &request.env)?;
-    check_entries("label", &request.labels)
-}
-
-pub fn check_entries(kind: &str, entries: &BTreeMap<String, String>) -> Result<()> {
-    let bytes: usize = entries.iter().map(|(name, value)| name.len() + value.len()).sum();
-    if entries.len() > MAX_ENTRIES || bytes > MAX_ENTRY_BYTES {
-        return Err(Error::invalid(format!(
-            "there is room for {MAX_ENTRIES} {kind}s of {MAX_ENTRY_BYTES} bytes in all. Use a file for more"
-        )));
-    }
-    let is_plain = |name: &str| {
-        !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'=')
-    };
-    match entries.iter().find(|(name, value)| !is_plain(name) || value.contains('\0')) {
-        Some((name, _)) => Err(Error::invalid(format!(
-            "the {kind} {} is not valid. A name is ASCII without spaces or `=`, and a value holds no NUL",
-            quoted(name)
-        ))),
-        None => Ok(()),
-    }
+    entries::check("variable", &request.env)?;
+    entries::check("label", &request.labels)
 }

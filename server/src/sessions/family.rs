@@ -40,7 +40,7 @@ pub async fn of(db: &PgPool, user: &User, session: SessionId) -> Result<Vec<Rela
                select child.id, child.name, down.name, not down.is_session, child.is_gone,
                       depth + (down.is_session or not down.is_gone)::int, child.created_at, path || child.id
                from down, lateral (
-                   select id, label as name, doomed as is_gone, created_at from snapshots
+                   select id, label as name, is_garbage as is_gone, created_at from snapshots
                    where down.is_session and session_id = down.id and state = 'done' and layer_key is null and not is_archive
                    union all
                    select id, name, is_gone, created_at from visible where not down.is_session and born_of = down.id

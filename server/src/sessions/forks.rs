@@ -8,7 +8,12 @@ use std::collections::BTreeMap;
 use paddock_protocol::{HostId, SessionId, host_link::Goal, run::Supervision};
 use sqlx::PgConnection;
 
-use super::{Stored, lifecycle, load, placement};
+use super::{
+    draft::limits_from,
+    intent, placement,
+    store::rows,
+    stored::{self, StoredSession},
+};
 use crate::error::{Error, Result};
 
 /// A session that is awake, and can spend from its run's budget.
@@ -28,20 +33,6 @@ impl Spender {
     }
 }
 
-/// The run's own session, for a new fork of `parent`.
-pub fn origin_for(parent: &Stored) -> Option<SessionId> {
-    parent.run.as_ref().map(|_| parent.fork_of.unwrap_or(parent.session.id))
-}
-
-/// A fork has no stall limit, since no agent needs to be at work in it. Nor has it any work to save.
-pub fn limits_from(run: &Supervision) -> Supervision {
-    Supervision {
-        deadline: run.deadline.filter(|_| !run.is_sealed),
-        stall_seconds: None,
-        ..run.clone()
-    }
-}
-
 /// Passes a change of a run's limits on to its forks. `origin` is locked.
 pub async fn follow(tx: &mut PgConnection, origin: SessionId, run: &Supervision) -> Result<()> {
     for fork in lock_all(tx, origin).await?.values().filter(|fork| fork.goal != Goal::Deleted) {
@@ -49,15 +40,17 @@ pub async fn follow(tx: &mut PgConnection, origin: SessionId, run: &Supervision)
         let is_sealed = run.is_sealed || was_over;
         let limits = limits_from(&Supervision { is_sealed, ..run.clone() });
         let is_cut_off = is_sealed && !was_over && fork.goal == Goal::Running;
-        lifecycle::set_supervision(tx, fork.session.id, &limits).await?;
-        lifecycle::revise(tx, fork, if is_cut_off { Goal::Paused } else { fork.goal }, false)
-            .await?;
+        rows::set_supervision(tx, fork.session.id, &limits).await?;
+        intent::revise(tx, fork, if is_cut_off { Goal::Paused } else { fork.goal }, false).await?;
     }
     Ok(())
 }
 
 /// A fork may be forked while this waits for its lock, so this looks until it finds no more.
-async fn lock_all(tx: &mut PgConnection, origin: SessionId) -> Result<BTreeMap<SessionId, Stored>> {
+async fn lock_all(
+    tx: &mut PgConnection,
+    origin: SessionId,
+) -> Result<BTreeMap<SessionId, StoredSession>> {
     let mut locked = BTreeMap::new();
     loop {
         let live = sqlx::query_scalar!(
@@ -71,7 +64,7 @@ async fn lock_all(tx: &mut PgConnection, origin: SessionId) -> Result<BTreeMap<S
             return Ok(locked);
         }
         for id in found {
-            locked.insert(id, lifecycle::lock(tx, id).await?);
+            locked.insert(id, intent::lock(tx, id).await?);
         }
     }
 }
@@ -85,7 +78,7 @@ pub async fn unsealed(
 ) -> Result<Supervision> {
     let mut deadline = None;
     if let Some(origin) = fork_of {
-        deadline = match load(tx, origin).await {
+        deadline = match stored::load(tx, origin).await {
             Err(error) if error.is_not_found() => None,
             origin => origin?.run.and_then(|run| run.deadline),
         };
@@ -102,7 +95,7 @@ pub async fn other_spender(tx: &mut PgConnection, session: SessionId) -> Result<
         session.0
     );
     let Some(origin) = origin.fetch_optional(&mut *tx).await? else { return Ok(None) };
-    placement::take_turn(tx).await?;
+    placement::lock(tx).await?;
     let spender = sqlx::query!(
         "select s.name, h.id, h.draining
          from sessions s join session_facts f on f.session_id = s.id join hosts h on h.id = f.host_id

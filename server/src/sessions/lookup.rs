@@ -3,12 +3,16 @@
 use paddock_protocol::{
     Name, SessionId,
     api::{Session, User},
-    text::quoted,
 };
 use sqlx::PgPool;
 use uuid::Uuid;
 
-use super::{Stored, lifecycle, load_many, reference::Reference};
+use super::{
+    intent,
+    names::Reference,
+    store::rows,
+    stored::{self, StoredSession, load_many},
+};
 use crate::{
     catalog::secrets::env,
     error::{Error, Result},
@@ -23,7 +27,7 @@ use crate::{
     },
 };
 
-impl Stored {
+impl StoredSession {
     /// Whoever may enter the session could read its variables there, and so gets their values.
     /// Others get only the names.
     pub fn shown_to(self, app: &App, user: &User) -> Session {
@@ -37,34 +41,29 @@ impl Stored {
     }
 }
 
-/// The same words whether the session does not exist or belongs to another team.
-pub fn missing(reference: &str) -> Error {
-    Error::not_found(format!("there is no session {}. `paddock ls` lists yours", quoted(reference)))
-}
-
 /// Returns the session if the user may do `action` to it.
 pub async fn find(
     db: &PgPool,
     user: &User,
     reference: &str,
-    action: fn(&Stored) -> Action,
-) -> Result<Stored> {
-    let id = match Reference::parse(reference).ok_or_else(|| missing(reference))? {
+    action: fn(&StoredSession) -> Action,
+) -> Result<StoredSession> {
+    let id = match Reference::parse(reference).ok_or_else(|| stored::missing(reference))? {
         Reference::Id(id) => id,
-        Reference::Name { name, team } => {
-            by_name(db, user, &name, team.as_ref()).await?.ok_or_else(|| missing(reference))?
-        }
+        Reference::Name { name, team } => by_name(db, user, &name, team.as_ref())
+            .await?
+            .ok_or_else(|| stored::missing(reference))?,
     };
     let stored = load_many(db, &[id]).await?.pop().filter(|stored| !stored.is_pooled);
-    let stored = stored.ok_or_else(|| missing(reference))?;
+    let stored = stored.ok_or_else(|| stored::missing(reference))?;
     if stored.session.private {
         authorization::require(
             user,
             Action::ViewPrivate { team: stored.team, owner: stored.owner },
-            || missing(reference),
+            || stored::missing(reference),
         )?;
     }
-    authorization::require(user, action(&stored), || missing(reference))?;
+    authorization::require(user, action(&stored), || stored::missing(reference))?;
     Ok(stored)
 }
 
@@ -75,7 +74,7 @@ pub async fn list(
     with_deleted: bool,
     before: Option<Uuid>,
     limit: i64,
-) -> Result<Vec<Stored>> {
+) -> Result<Vec<StoredSession>> {
     let visibility = Visibility::of(user);
 
     let ids = sqlx::query_scalar!(
@@ -153,11 +152,9 @@ pub async fn names(db: &PgPool, user: &User, limit: i64) -> Result<Vec<String>> 
 
 pub async fn set_private(db: &PgPool, actor: &str, id: SessionId, private: bool) -> Result<()> {
     let mut tx = db.begin().await?;
-    sqlx::query!("update sessions set private = $2 where id = $1", id.0, private)
-        .execute(&mut *tx)
-        .await?;
+    rows::set_private(&mut tx, id, private).await?;
     announce(&mut tx, Change::Access).await?;
-    lifecycle::record(
+    intent::record(
         &mut tx,
         actor,
         id,

@@ -5,13 +5,15 @@ use paddock_protocol::{
     api::{Host, Labels},
 };
 use sqlx::PgConnection;
+use uuid::Uuid;
 
 use crate::{
     catalog::hosts,
     error::{Error, Result},
+    platform::database,
 };
 
-pub struct Wish {
+pub struct PlacementRequest {
     pub size: Resources,
     /// The only host that it can be on.
     pub only: Option<HostId>,
@@ -32,7 +34,7 @@ struct Candidate {
     can_restore_memory: bool,
 }
 
-impl Wish {
+impl PlacementRequest {
     pub fn on(only: Option<HostId>, size: Resources) -> Self {
         Self {
             size,
@@ -51,18 +53,52 @@ impl Wish {
 }
 
 /// No other placement runs until `tx` ends.
-pub async fn take_turn(tx: &mut PgConnection) -> Result<()> {
+pub async fn lock(tx: &mut PgConnection) -> Result<()> {
     sqlx::query!("select epoch from installation for update").fetch_one(tx).await?;
     Ok(())
 }
 
-pub async fn place(tx: &mut PgConnection, wish: &Wish) -> Result<HostId> {
-    take_turn(tx).await?;
-    choose(tx, wish).await
+pub async fn place(tx: &mut PgConnection, request: &PlacementRequest) -> Result<HostId> {
+    lock(tx).await?;
+    choose(tx, request).await
 }
 
-/// Where it would go now.
-pub async fn choose(db: &mut PgConnection, wish: &Wish) -> Result<HostId> {
+/// Where the session would go now.
+pub async fn choose(db: &mut PgConnection, request: &PlacementRequest) -> Result<HostId> {
+    best(&candidates(db, request).await?, request)
+}
+
+/// Whether a host would have room, if these sessions took none.
+pub async fn fits_without(
+    db: &mut PgConnection,
+    request: &PlacementRequest,
+    sessions: &[Uuid],
+) -> Result<bool> {
+    let mut candidates = candidates(db, request).await?;
+    let shares = sqlx::query!(
+        r#"select (share).host_id as "host!", sum((share).cpus)::bigint as "cpus!",
+               sum((share).memory_mib)::bigint as "memory!", sum((share).disk_mib)::bigint as "disk!"
+           from counted where session_id = any($1) and (share).is_on_host group by 1"#,
+        sessions
+    );
+    for share in shares.fetch_all(db).await? {
+        for Candidate { host, .. } in candidates.iter_mut().filter(|it| it.host.id.0 == share.host)
+        {
+            host.used = less(host.used, database::resources(share.cpus, share.memory, share.disk));
+        }
+    }
+    Ok(best(&candidates, request).is_ok())
+}
+
+fn less(whole: Resources, part: Resources) -> Resources {
+    Resources {
+        cpus: whole.cpus.saturating_sub(part.cpus),
+        memory: Mebibytes(whole.memory.0.saturating_sub(part.memory.0)),
+        disk: Mebibytes(whole.disk.0.saturating_sub(part.disk.0)),
+    }
+}
+
+async fn candidates(db: &mut PgConnection, request: &PlacementRequest) -> Result<Vec<Candidate>> {
     let facts = sqlx::query!(
         r#"select h.id, n.id is not null and n.pack_id is null as "is_tied!",
                   coalesce($2 = any(h.built_ins), false) or exists (
@@ -70,33 +106,32 @@ pub async fn choose(db: &mut PgConnection, wish: &Wish) -> Result<HostId> {
                   ) as "has_disk!",
                   coalesce(h.kind = (select kind from hosts where id = coalesce($3, case when n.with_memory then n.host_id end)), true) as "is_alike!"
            from hosts h left join snapshots n on n.id = $1 where not h.revoked"#,
-        wish.snapshot.map(|snapshot| snapshot.0),
-        wish.built_in.as_ref().filter(|_| wish.snapshot.is_none()),
-        wish.like.map(|host| host.0),
+        request.snapshot.map(|snapshot| snapshot.0),
+        request.built_in.as_ref().filter(|_| request.snapshot.is_none()),
+        request.like.map(|host| host.0),
     );
     let facts = facts.fetch_all(&mut *db).await?;
     let candidates = hosts::list(db).await?.into_iter().filter_map(|host| {
         let facts = facts.iter().find(|facts| facts.id == host.id.0)?;
         // A host that is draining still takes what can be nowhere else.
-        let may_have_it = wish.only.is_none_or(|only| host.id == only)
+        let may_have_it = request.only.is_none_or(|only| host.id == only)
             && (facts.has_disk || !facts.is_tied)
-            && (facts.is_tied || wish.only.is_some() || !host.draining)
-            && (facts.is_alike || wish.like.is_none());
+            && (facts.is_tied || request.only.is_some() || !host.draining)
+            && (facts.is_alike || request.like.is_none());
         may_have_it.then_some(Candidate {
             host,
             has_disk: facts.has_disk,
             can_restore_memory: facts.is_alike,
         })
     });
-    best(&candidates.collect::<Vec<_>>(), wish)
+    Ok(candidates.collect())
 }
 
-fn best(candidates: &[Candidate], Wish { size, labels, is_resident, .. }: &Wish) -> Result<HostId> {
-    let free = |Host { capacity, used, .. }: &Host| Resources {
-        cpus: capacity.cpus.saturating_sub(used.cpus),
-        memory: Mebibytes(capacity.memory.0.saturating_sub(used.memory.0)),
-        disk: Mebibytes(capacity.disk.0.saturating_sub(used.disk.0)),
-    };
+fn best(
+    candidates: &[Candidate],
+    PlacementRequest { size, labels, is_resident, .. }: &PlacementRequest,
+) -> Result<HostId> {
+    let free = |host: &Host| less(host.capacity, host.used);
     let fits = |free: Resources| {
         free.cpus >= size.cpus && free.memory >= size.memory && free.disk >= size.disk
     };
@@ -136,7 +171,8 @@ fn best(candidates: &[Candidate], Wish { size, labels, is_resident, .. }: &Wish)
 
 #[cfg(test)]
 mod tests {
-    use super::{super::resources, *};
+    use super::*;
+    use crate::platform::database::resources;
 
     fn candidate(online: bool, used: Resources, has_disk: bool) -> Candidate {
         let host = Host {
@@ -165,9 +201,10 @@ mod tests {
         let mut all = [candidate(true, resources(0, 0, 0), true), candidate(true, size, false)];
         all[0].host.needs_upgrade = true;
         let old = all[0].host.id;
-        assert_eq!(best(&all, &Wish::on(None, size)).unwrap(), all[1].host.id);
-        assert_eq!(best(&all[..1], &Wish::staying_on(old, size)).unwrap(), old);
-        let refusal = best(&all[..1], &Wish::on(Some(old), size)).unwrap_err().to_string();
+        assert_eq!(best(&all, &PlacementRequest::on(None, size)).unwrap(), all[1].host.id);
+        assert_eq!(best(&all[..1], &PlacementRequest::staying_on(old, size)).unwrap(), old);
+        let refusal =
+            best(&all[..1], &PlacementRequest::on(Some(old), size)).unwrap_err().to_string();
         assert!(refusal.contains("needs an upgrade") && refusal.contains("rack-1"), "{refusal}");
     }
 
@@ -181,7 +218,8 @@ mod tests {
             candidate(true, resources(0, 7000, 0), true),
         ];
         let choice = |among: &[Candidate], memory| {
-            best(among, &Wish::on(None, resources(1, memory, 1024))).map_err(|error| error.code())
+            best(among, &PlacementRequest::on(None, resources(1, memory, 1024)))
+                .map_err(|error| error.code())
         };
         assert_eq!(choice(&all, 1024), Ok(all[4].host.id));
         assert_eq!(choice(&all, 2048), Ok(all[2].host.id));

@@ -13,21 +13,27 @@
 
 use paddock_protocol::{
     HostId, SessionId, TeamId, UserId,
-    api::wire_name,
     event::{Detail, Gap},
-    host_link::{Desired, Goal, Observed, Report, Revision, Spec},
+    host_link::{Desired, Observed, Report, Revision, Spec},
     policy::Rule,
-    run::Supervision,
     text::printable,
 };
 use serde::Deserialize;
 use sqlx::{PgConnection, PgPool};
 use uuid::Uuid;
 
-use super::{Stored, access::Access, draft::generate_name, lifecycle};
+use super::{
+    access::{self, Access},
+    draft, intent,
+    names::generate_name,
+    store::{facts, restores, rows, timers},
+    stored::StoredSession,
+    volumes,
+};
 use crate::{
     catalog::templates::ProcessDefaults,
     error::{Error, Result},
+    identity::teams,
     platform::{
         changes::{Change, announce},
         database,
@@ -35,8 +41,6 @@ use crate::{
     trail,
 };
 
-/// It has no members, and takes the sessions whose own team the database does not have.
-pub const RECOVERY_TEAM: TeamId = TeamId(Uuid::max());
 /// On one host.
 const MAX_UNKNOWN: i64 = 4096;
 pub const GAP: &str = "the database was restored from a backup, which lacks later events";
@@ -123,7 +127,7 @@ pub async fn standing(tx: &mut PgConnection, host: HostId, report: &Report) -> R
 }
 
 /// Makes every session unconfirmed. An archived one has no host to ask, and is held at once.
-pub async fn doubt_all(tx: &mut PgConnection) -> Result<()> {
+pub async fn mark_unconfirmed(tx: &mut PgConnection) -> Result<()> {
     let doubted = sqlx::query!(
         "insert into restored_sessions (session_id, generation, hold)
          select id, s.generation, case when phase = 'archived' then $1 end
@@ -192,37 +196,11 @@ pub async fn hold(
     if is_new {
         describe(&mut tx, session, intent.as_ref()).await?;
     }
-    let size = intent.as_ref().map(|intent| intent.spec.size);
-    let goal = intent.as_ref().map(|intent| intent.goal).filter(|goal| !goal.is_removal());
-    sqlx::query!(
-        "update sessions
-         set generation = greatest(generation, $2) + 1, archive_id = null, changed_at = now(),
-             goal = case when goal = 'deleted' then goal else coalesce($3, goal) end, private = private or $4,
-             cpus = coalesce($5, cpus), memory_mib = coalesce($6, memory_mib), disk_mib = coalesce($7, disk_mib)
-         where id = $1",
-        session.0,
-        report.revision.generation,
-        goal.map(|goal: Goal| wire_name(&goal)),
-        intent.as_ref().and_then(Provenance::of).is_some_and(|it| it.private),
-        size.map(|size| i64::from(size.cpus)),
-        size.map(|size| i64::from(size.memory.0)),
-        size.map(|size| i64::from(size.disk.0)),
-    )
-    .execute(&mut *tx)
-    .await?;
+    let is_private = intent.as_ref().and_then(Provenance::of).is_some_and(|it| it.private);
+    rows::follow_host(&mut tx, session, report.revision, intent.as_ref(), is_private).await?;
     // What the backup was about to restore is older than what the host has now.
-    sqlx::query!(
-        "with overtaken as (
-             update restores set state = 'failed', error = $4 where session_id = $1 and state = 'pending'
-         ) insert into session_facts (session_id, host_id, has_run) values ($1, $2, $3)
-           on conflict (session_id) do update set host_id = $2, has_run = $3, phase = 'here'",
-        session.0,
-        host.0,
-        report.has_run,
-        IS_NEWER,
-    )
-    .execute(&mut *tx)
-    .await?;
+    restores::finish(&mut tx, session, None, Some(IS_NEWER)).await?;
+    facts::found_on(&mut tx, host, report).await?;
     let reason = if is_new { IS_UNKNOWN } else { IS_NEWER };
     sqlx::query!(
         "insert into restored_sessions values ($1, 0, $2, true, $3, $4)
@@ -238,7 +216,7 @@ pub async fn hold(
     if is_pooled.is_none() {
         record_gap(&mut tx, session).await?;
     }
-    lifecycle::record(&mut tx, ACTOR, session, "session.hold", Some(reason.to_owned())).await?;
+    intent::record(&mut tx, ACTOR, session, "session.hold", Some(reason.to_owned())).await?;
     Ok(tx.commit().await?)
 }
 
@@ -261,36 +239,12 @@ async fn describe(
     let spec = intent.map_or_else(Spec::unknown, |intent| intent.spec.clone());
     let provenance = intent.and_then(Provenance::of);
     let (team, owner) = team_and_owner(tx, provenance.as_ref()).await?;
-    let run = spec.run.map(|run| Supervision { is_sealed: true, deadline: None, ..run });
     let template = provenance.as_ref().map(|it| printable(&it.template));
     let defaults = provenance.map(|it| it.process_defaults).unwrap_or_default();
-    sqlx::query!(
-        "with attached as (update volumes set session_id = $1 where id = any($14) and team_id = $2 and session_id is null)
-         insert into sessions (id, team_id, owner_id, name, template, process_defaults, volumes, run, idle_seconds,
-                               cpus, memory_mib, disk_mib, goal, request_hash, policy, env, labels)
-         values ($1, $2, $3,
-                 case when exists (select from sessions where team_id = $2 and name = $4 and goal <> 'deleted') then $5 else $4 end,
-                 coalesce($6, 'base'), $7, $8, $9, $10, $11, $12, $13, 'paused', '', '{}', '{}', '{}')
-         on conflict (id) do update
-         set pool_id = null, team_id = $2, owner_id = $3, name = excluded.name, run = $9, idle_seconds = $10",
-        session.0,
-        team.0,
-        owner.0,
-        spec.name.as_str(),
-        generate_name(&format!("{:.50}", spec.name.as_str())),
-        template,
-        database::without_nul(&defaults)?,
-        database::without_nul(&spec.volumes)?,
-        run.as_ref().map(database::without_nul).transpose()?,
-        spec.idle_seconds.map(i64::from),
-        i64::from(spec.size.cpus),
-        i64::from(spec.size.memory.0),
-        i64::from(spec.size.disk.0),
-        &spec.volumes.iter().filter_map(|mount| Some(mount.volume?.0)).collect::<Vec<_>>(),
-    )
-    .execute(tx)
-    .await?;
-    Ok(())
+    rows::insert_found(tx, session, (team, owner), &spec, template, &defaults).await?;
+    access::close(tx, session).await?;
+    timers::save(tx, session, &draft::Settings::default()).await?;
+    volumes::reattach(tx, session, team, &spec.volumes).await
 }
 
 /// The session's own where the database has them, and otherwise those that only admins can see.
@@ -306,15 +260,9 @@ async fn team_and_owner(
     );
     let found = found.fetch_one(&mut *tx).await?;
     if found.team.is_none() {
-        sqlx::query!(
-            "insert into teams (id, name) values ($1, $2) on conflict (id) do update set removed_at = null",
-            RECOVERY_TEAM.0,
-            generate_name("recovered"),
-        )
-        .execute(tx)
-        .await?;
+        teams::ensure_recovery(tx, &generate_name("recovered")).await?;
     }
-    Ok((found.team.map_or(RECOVERY_TEAM, TeamId), found.owner.into()))
+    Ok((found.team.map_or(teams::RECOVERY, TeamId), found.owner.into()))
 }
 
 /// What a held session's users are told.
@@ -323,7 +271,7 @@ pub fn explain(session: SessionId, reason: &str) -> String {
 }
 
 /// For waking a session. An unconfirmed one may be asked to wake, since its host is told nothing yet.
-pub async fn require_not_held(tx: &mut PgConnection, stored: &Stored) -> Result<()> {
+pub async fn require_not_held(tx: &mut PgConnection, stored: &StoredSession) -> Result<()> {
     match doubt(tx, stored).await? {
         Some(Some(reason)) => Err(refusal(stored, &explain(stored.session.id, &reason))),
         _ => Ok(()),
@@ -331,7 +279,7 @@ pub async fn require_not_held(tx: &mut PgConnection, stored: &Stored) -> Result<
 }
 
 /// For giving a session's policy to another session.
-pub async fn require_current(tx: &mut PgConnection, stored: &Stored) -> Result<()> {
+pub async fn require_current(tx: &mut PgConnection, stored: &StoredSession) -> Result<()> {
     match doubt(tx, stored).await? {
         Some(Some(reason)) => Err(refusal(stored, &explain(stored.session.id, &reason))),
         Some(None) => {
@@ -341,7 +289,7 @@ pub async fn require_current(tx: &mut PgConnection, stored: &Stored) -> Result<(
     }
 }
 
-async fn doubt(tx: &mut PgConnection, stored: &Stored) -> Result<Option<Option<String>>> {
+async fn doubt(tx: &mut PgConnection, stored: &StoredSession) -> Result<Option<Option<String>>> {
     let hold = sqlx::query_scalar!(
         "select hold from restored_sessions where session_id = $1",
         stored.session.id.0
@@ -349,8 +297,28 @@ async fn doubt(tx: &mut PgConnection, stored: &Stored) -> Result<Option<Option<S
     Ok(hold.fetch_optional(tx).await?)
 }
 
-fn refusal(stored: &Stored, why: &str) -> Error {
+fn refusal(stored: &StoredSession, why: &str) -> Error {
     Error::conflict("not_adopted", format!("{} is held, because {why}", stored.session.name))
+}
+
+/// What was known of a session while it was held.
+pub struct Hold {
+    /// The backup had no such session, or had it waiting in a pool.
+    pub is_new: bool,
+    pub provenance: Option<Provenance>,
+}
+
+/// Ends a session's hold. `None` if the session is not held.
+pub async fn release(tx: &mut PgConnection, session: SessionId) -> Result<Option<Hold>> {
+    let held = sqlx::query!(
+        "delete from restored_sessions where session_id = $1 and hold is not null returning is_new, intent",
+        session.0
+    );
+    Ok(held.fetch_optional(tx).await?.map(|held| {
+        let intent: Option<Desired> =
+            held.intent.and_then(|json| serde_json::from_value(json).ok());
+        Hold { is_new: held.is_new, provenance: intent.as_ref().and_then(Provenance::of) }
+    }))
 }
 
 #[cfg(test)]

@@ -7,7 +7,11 @@ use paddock_protocol::{SessionId, api::User, host_link::Goal};
 use sqlx::{PgConnection, PgPool};
 use uuid::Uuid;
 
-use super::{Stored, lifecycle};
+use super::{
+    intent,
+    store::timers,
+    stored::{self, StoredSession},
+};
 use crate::{
     error::{Error, Result},
     identity::visibility::Visibility,
@@ -24,10 +28,16 @@ pub struct Filter {
     pub cursor: Option<Uuid>,
 }
 
-pub async fn list(db: &PgPool, user: &User, filter: Filter, limit: i64) -> Result<Vec<Stored>> {
+pub async fn list(
+    db: &PgPool,
+    user: &User,
+    filter: Filter,
+    limit: i64,
+) -> Result<Vec<StoredSession>> {
     let visibility = Visibility::of(user);
     let ids = sqlx::query_scalar!(
         "select s.id from sessions s join session_facts f on f.session_id = s.id
+             join session_timers t on t.session_id = s.id
          where sandbox is not null and goal <> 'deleted' and ($1::uuid[] is null or team_id = any($1))
            and not is_hidden(private, owner_id, team_id, $2, $3) and labels @> $4 and coalesce(template = $5, true) and created_at >= $6
            and (cardinality($7::text[]) = 0 or case when goal = 'running' and f.state <> 'failed' then 'running' else 'paused' end = any($7))
@@ -44,7 +54,7 @@ pub async fn list(db: &PgPool, user: &User, filter: Filter, limit: i64) -> Resul
         filter.cursor,
         limit,
     );
-    let mut found = super::load_many(db, &ids.fetch_all(db).await?).await?;
+    let mut found = stored::load_many(db, &ids.fetch_all(db).await?).await?;
     if filter.is_ascending {
         found.reverse();
     }
@@ -67,9 +77,9 @@ pub async fn set_timeout(db: &PgPool, actor: &str, session: SessionId, seconds: 
     let at = clock::now() + TimeDelta::seconds(seconds.into());
     let stored = lock_and_set_expiry(&mut tx, session, Some(at)).await?;
     if stored.goal != Goal::Running {
-        return Err(super::not_running(&stored.session));
+        return Err(stored::not_running(&stored.session));
     }
-    lifecycle::record(&mut tx, actor, session, "session.timeout", Some(format!("{seconds} s")))
+    intent::record(&mut tx, actor, session, "session.timeout", Some(format!("{seconds} s")))
         .await?;
     Ok(tx.commit().await?)
 }
@@ -79,13 +89,11 @@ async fn lock_and_set_expiry(
     tx: &mut PgConnection,
     session: SessionId,
     at: Option<DateTime<Utc>>,
-) -> Result<Stored> {
-    let stored = lifecycle::lock(tx, session).await?;
+) -> Result<StoredSession> {
+    let stored = intent::lock(tx, session).await?;
     if stored.goal == Goal::Deleted {
         return Err(Error::not_found("the sandbox has just been deleted"));
     }
-    sqlx::query!("update sessions set expires_at = $2 where id = $1", session.0, at)
-        .execute(tx)
-        .await?;
+    timers::set_expiry(tx, session, at).await?;
     Ok(stored)
 }

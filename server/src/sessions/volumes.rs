@@ -38,7 +38,7 @@ pub async fn list(
                   h.name as host, s.name as "session?"
            from volumes v join teams t on t.id = v.team_id join hosts h on h.id = v.host_id
            left join sessions s on s.id = v.session_id
-           where not v.doomed and v.team_id = $1 and ($2::text is null or v.name = $2) order by v.id"#,
+           where not v.is_garbage and v.team_id = $1 and ($2::text is null or v.name = $2) order by v.id"#,
         team.0,
         name.map(Name::as_str),
     );
@@ -67,7 +67,8 @@ fn missing(name: &Name) -> Error {
 }
 
 fn in_use(volume: &Volume) -> Error {
-    let (name, session) = (&volume.name, volume.session.as_deref().unwrap_or("another session"));
+    let name = &volume.name;
+    let session = volume.session.as_deref().unwrap_or("another session");
     Error::conflict(
         "in_use",
         format!("the volume {name} belongs to {session}, until that has been deleted"),
@@ -84,7 +85,7 @@ pub async fn create(
     Resources { disk, ..Resources::SMALLEST }.check().map_err(Error::invalid)?;
     let mut tx = db.begin().await?;
     let size = Resources { cpus: 0, memory: Mebibytes(0), disk };
-    let host = placement::place(&mut tx, &placement::Wish::on(None, size)).await?;
+    let host = placement::place(&mut tx, &placement::PlacementRequest::on(None, size)).await?;
     quotas::check(&mut tx, team, 0, size).await?;
     sqlx::query!(
         "insert into volumes (id, team_id, owner_id, host_id, name, size_mib) values ($1, $2, $3, $4, $5, $6)",
@@ -109,11 +110,11 @@ pub async fn delete(db: &PgPool, user: &User, team: TeamId, name: &Name) -> Resu
     let StoredVolume { volume, owner, .. } = find(db, team, name).await?;
     authorization::require(user, Action::Control { team, owner }, || missing(name))?;
     let mut tx = db.begin().await?;
-    let doom = sqlx::query!(
-        "update volumes set doomed = true where id = $1 and session_id is null",
+    let discard = sqlx::query!(
+        "update volumes set is_garbage = true where id = $1 and session_id is null",
         volume.id.0
     );
-    if doom.execute(&mut *tx).await?.rows_affected() == 0 {
+    if discard.execute(&mut *tx).await?.rows_affected() == 0 {
         return Err(in_use(&volume));
     }
     announce(&mut tx, Change::Garbage).await?;
@@ -173,7 +174,7 @@ pub async fn claim(
     for mount in mounts {
         let Some(id) = mount.volume else { continue };
         let claim = sqlx::query!(
-            "update volumes set session_id = $2 where id = $1 and session_id is null and not doomed",
+            "update volumes set session_id = $2 where id = $1 and session_id is null and not is_garbage",
             id.0,
             session.0
         );
@@ -194,13 +195,30 @@ pub async fn release(tx: &mut PgConnection, session: SessionId) -> Result<()> {
     Ok(())
 }
 
-/// The volumes that a host may now remove.
-pub async fn garbage(db: &PgPool, host: HostId) -> Result<Vec<VolumeId>> {
-    let ids = sqlx::query_scalar!("select id from volumes where host_id = $1 and doomed", host.0);
-    Ok(ids.fetch_all(db).await?.into_iter().map(VolumeId).collect())
+pub async fn forget(tx: &mut PgConnection, id: VolumeId) -> Result<()> {
+    sqlx::query!("delete from volumes where id = $1", id.0).execute(tx).await?;
+    Ok(())
 }
 
-pub async fn forget(db: &PgPool, id: VolumeId) -> Result<()> {
-    sqlx::query!("delete from volumes where id = $1", id.0).execute(db).await?;
+/// For a session that a restored database lacks, and whose host says that it has these volumes.
+pub async fn reattach(
+    tx: &mut PgConnection,
+    session: SessionId,
+    team: TeamId,
+    mounts: &[VolumeMount],
+) -> Result<()> {
+    sqlx::query!(
+        "update volumes set session_id = $1 where id = any($3) and team_id = $2 and session_id is null",
+        session.0,
+        team.0,
+        &Vec::from_iter(mounts.iter().filter_map(|mount| Some(mount.volume?.0))),
+    )
+    .execute(tx)
+    .await?;
+    Ok(())
+}
+
+pub async fn forget_all_on(tx: &mut PgConnection, host: HostId) -> Result<()> {
+    sqlx::query!("delete from volumes where host_id = $1", host.0,).execute(tx).await?;
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Signing trails as they grow, and exporting one. The format is in [`chain`].
+//! Exporting a trail. The format is in [`chain`].
 
 use std::sync::Arc;
 
@@ -10,43 +10,12 @@ use paddock_trust::chain::{self, Claim, Line, Occasion, Signed};
 use serde_json::value::RawValue;
 use uuid::Uuid;
 
-use super::lock;
 use crate::{
     error::Result,
     platform::{app::App, objects},
 };
 
 const PAGE_EVENTS: i64 = 50;
-
-/// Signs the newest hash of each trail that has grown.
-pub async fn sign_heads(app: &App) -> Result<()> {
-    let heads =
-        sqlx::query!("select session_id, seq, hash from event_heads where seq > signed_seq");
-    let sign = heads.fetch_all(&app.db).await?.into_iter().map(|head| {
-        let Signed { seq, time, signature } = app.keys.audit.sign(&Claim {
-            trail: head.session_id,
-            seq: head.seq,
-            hash: &head.hash,
-            occasion: Occasion::Checkpoint,
-        });
-        (head.session_id, seq, time, signature)
-    });
-    let (trails, seqs, times, signatures): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) = sign.collect();
-    if trails.is_empty() {
-        return Ok(());
-    }
-    let mut tx = app.db.begin().await?;
-    lock(&mut tx).await?;
-    sqlx::query!(
-        "with signed as (
-             insert into event_checkpoints select * from unnest($1::uuid[], $2::bigint[], $3::timestamptz[], $4::bytea[])
-             on conflict do nothing returning session_id, seq
-         )
-         update event_heads h set signed_seq = greatest(signed_seq, signed.seq) from signed where h.session_id = signed.session_id",
-        &trails, &seqs, &times, &signatures,
-    ).execute(&mut *tx).await?;
-    Ok(tx.commit().await?)
-}
 
 struct Export {
     app: Arc<App>,

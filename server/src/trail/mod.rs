@@ -5,7 +5,9 @@
 //! row that commits late.
 
 pub mod bundle;
+pub mod checkpoints;
 pub mod contacts;
+mod heads;
 pub mod ingest;
 pub mod recordings;
 pub mod retention;
@@ -24,23 +26,19 @@ use paddock_protocol::{
     host_link::LogMark,
 };
 use paddock_trust::chain;
-use serde_json::Value;
 use sqlx::{PgConnection, PgPool};
 use uuid::Uuid;
 
 pub use self::ingest::record_lost_batch;
-use self::rows::Row;
+use self::{heads::Head, rows::Row};
 use crate::{
     error::Result,
-    platform::{
-        changes::{Change, announce},
-        clock,
-        database::without_nul,
-    },
+    platform::{clock, database::without_nul},
 };
 
 /// The advisory lock's key: "paddock" in ASCII.
 const TURN: i64 = 0x0070_6164_646f_636b;
+pub const TIMER: &str = "timer";
 
 struct NewEvent {
     session: Option<SessionId>,
@@ -56,15 +54,6 @@ impl NewEvent {
     fn trail(&self) -> Uuid {
         self.session.map_or(Uuid::nil(), |session| session.0)
     }
-}
-
-#[derive(Default)]
-struct Head {
-    team: Option<Uuid>,
-    seq: i64,
-    hash: Vec<u8>,
-    gaps: i64,
-    mark: Option<LogMark>,
 }
 
 /// Records something that the server saw, as part of the transaction that does it.
@@ -104,18 +93,18 @@ async fn lock(tx: &mut PgConnection) -> Result<()> {
 }
 
 async fn store_one(tx: &mut PgConnection, event: NewEvent) -> Result<()> {
-    let mut heads = lock_heads(tx, HashSet::from([event.trail()])).await?;
+    let mut heads = heads::lock(tx, HashSet::from([event.trail()])).await?;
     if let Some(row) = next_row(&mut heads, event)? {
         row.insert(tx).await?;
     }
-    save_heads(tx, &heads).await
+    heads::save(tx, &heads).await
 }
 
 async fn store_many(tx: &mut PgConnection, events: Vec<NewEvent>) -> Result<()> {
-    let mut heads = lock_heads(tx, events.iter().map(NewEvent::trail).collect()).await?;
+    let mut heads = heads::lock(tx, events.iter().map(NewEvent::trail).collect()).await?;
     let rows = events.into_iter().filter_map(|event| next_row(&mut heads, event).transpose());
     rows::copy(tx, rows).await?;
-    save_heads(tx, &heads).await
+    heads::save(tx, &heads).await
 }
 
 /// Puts the event at the end of its trail, unless that part of the guest's log is there already.
@@ -131,54 +120,15 @@ fn next_row(heads: &mut HashMap<Uuid, Head>, event: NewEvent) -> Result<Option<R
     head.seq += 1;
     let detail = without_nul(&event.detail)?;
     // Postgres keeps microseconds, and the hash must be of what it gives back.
-    let (time, source) = (event.time.trunc_subsecs(6), wire_name(&event.source));
+    let time = event.time.trunc_subsecs(6);
+    let source = wire_name(&event.source);
     let session = event.session.map(|session| session.0);
-    let (kind, json) = (detail["kind"].as_str().unwrap_or_default().to_owned(), detail.to_string());
+    let kind = detail["kind"].as_str().unwrap_or_default().to_owned();
+    let json = detail.to_string();
     head.hash =
         chain::link(&head.hash, &chain::canonical(session, head.seq, time, &source, detail));
     head.gaps += i64::from(matches!(event.detail, Detail::Gap(_)));
-    let (team, hash) = (event.team.map(|team| team.0).or(head.team), head.hash.clone());
+    let team = event.team.map(|team| team.0).or(head.team);
+    let hash = head.hash.clone();
     Ok(Some(Row { session, team, seq: head.seq, time, source, kind, detail: json, hash }))
-}
-
-async fn lock_heads(tx: &mut PgConnection, trails: HashSet<Uuid>) -> Result<HashMap<Uuid, Head>> {
-    lock(tx).await?;
-    let trails = Vec::from_iter(trails);
-    let rows = sqlx::query!(
-        r#"select trail as "trail!", s.team_id as "team?", coalesce(seq, 0) as "seq!", coalesce(hash, '') as "hash!",
-                  coalesce(gaps, 0) as "gaps!", guest_log, guest_offset
-           from unnest($1::uuid[]) as trail left join sessions s on s.id = trail left join event_heads on session_id = trail"#,
-        &trails,
-    );
-    let heads = rows.fetch_all(tx).await?.into_iter().map(|row| {
-        let mark = row.guest_log.zip(row.guest_offset).map(|(log, offset)| LogMark { log, offset });
-        (row.trail, Head { team: row.team, seq: row.seq, hash: row.hash, gaps: row.gaps, mark })
-    });
-    Ok(heads.collect())
-}
-
-async fn save_heads(tx: &mut PgConnection, heads: &HashMap<Uuid, Head>) -> Result<()> {
-    let rows = heads.iter().map(|(trail, Head { seq, hash, gaps, mark, .. })| {
-        let (log, offset) = mark.map(|mark| (mark.log, mark.offset)).unzip();
-        serde_json::json!({
-            "session_id": trail, "seq": seq, "hash": bytea(hash), "gaps": gaps,
-            "guest_log": log, "guest_offset": offset,
-        })
-    });
-    sqlx::query!(
-        "insert into event_heads (session_id, seq, hash, gaps, guest_log, guest_offset)
-         select session_id, seq, hash, gaps, guest_log, guest_offset
-         from jsonb_populate_recordset(null::event_heads, $1)
-         on conflict (session_id) do update
-         set seq = excluded.seq, hash = excluded.hash, gaps = excluded.gaps,
-             guest_log = excluded.guest_log, guest_offset = excluded.guest_offset",
-        Value::Array(rows.collect()),
-    )
-    .execute(&mut *tx)
-    .await?;
-    announce(tx, Change::Events).await
-}
-
-fn bytea(bytes: &[u8]) -> String {
-    format!("\\x{}", hex::encode(bytes))
 }

@@ -22,13 +22,16 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use super::{NewEvent, from_server, lock, store_one};
+use super::{NewEvent, from_server, heads, store_one};
 use crate::{
     error::Result,
-    platform::{app::App, clock, job_failures, objects},
+    platform::{
+        app::App,
+        clock, objects,
+        runner::{Round, failures},
+    },
 };
 
-pub const JOB: &str = "recordings";
 /// Past either of these, a new recording starts.
 const MAX_BYTES: usize = 8 << 20;
 const MAX_DURATION: Duration = Duration::from_secs(3600);
@@ -77,11 +80,9 @@ impl Recorder {
     }
 
     fn record_gap(&self, error: &io::Error) {
-        let (app, session, gap) = (
-            self.app.clone(),
-            self.session,
-            Gap { reason: format!("a terminal could not be recorded: {error}"), lost: None },
-        );
+        let app = self.app.clone();
+        let session = self.session;
+        let gap = Gap { reason: format!("a terminal could not be recorded: {error}"), lost: None };
         tokio::spawn(async move { super::record_now(&app.db, session, Detail::Gap(gap)).await });
     }
 
@@ -114,7 +115,8 @@ impl Draft {
     }
 }
 
-pub async fn seal_finished(app: &App) -> Result<()> {
+pub async fn seal_finished(round: Round) -> Result<()> {
+    let app = &round.app;
     for entry in fs::read_dir(app.objects.recording_drafts())? {
         let path = entry?.path();
         let name = path.file_name().and_then(|name| name.to_str()?.split_once('.'));
@@ -128,7 +130,7 @@ pub async fn seal_finished(app: &App) -> Result<()> {
             Err(error) => Err(error.into()),
         };
         let subject = format!("recording {id} of session {session}");
-        job_failures::record(&app.db, JOB, &subject, &sealed).await;
+        failures::record(&app.db, round.job.name, &subject, &sealed).await;
     }
     Ok(())
 }
@@ -148,7 +150,8 @@ async fn seal(app: &App, session: SessionId, id: Uuid, draft: &Path) -> Result<(
     let mut lines = cast
         .split(|byte| *byte == b'\n')
         .filter_map(|line| serde_json::from_slice::<Value>(line).ok());
-    let (header, last) = (lines.next().unwrap_or_default(), lines.next_back().unwrap_or_default());
+    let header = lines.next().unwrap_or_default();
+    let last = lines.next_back().unwrap_or_default();
     let time =
         DateTime::from_timestamp(header["timestamp"].as_i64().unwrap_or(0), 0).unwrap_or_default();
     let recording = Recording {
@@ -162,15 +165,8 @@ async fn seal(app: &App, session: SessionId, id: Uuid, draft: &Path) -> Result<(
     let key = objects::recording(session, id);
     app.objects.put(&key, draft).await?;
     let mut tx = app.db.begin().await?;
-    lock(&mut tx).await?;
-    let used = sqlx::query_scalar!(
-        "update event_heads set recorded_bytes = recorded_bytes + $2
-         where session_id = $1
-           and not exists (select from events where session_id = $1 and time = $3 and detail ->> 'id' = $4)
-         returning recorded_bytes",
-        session.0, cast.len() as i64, time, id.to_string(),
-    );
-    let detail = match used.fetch_optional(&mut *tx).await? {
+    super::lock(&mut tx).await?;
+    let detail = match heads::count_recording(&mut tx, session, time, &recording).await? {
         None => None,
         Some(..=QUOTA_BYTES) => Some(Detail::Recording(recording)),
         Some(_) => Some(Detail::Gap(Gap {

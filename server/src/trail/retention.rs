@@ -5,10 +5,10 @@ use paddock_trust::chain::{Claim, Occasion};
 use sqlx::{AssertSqlSafe, PgConnection, PgPool, Postgres, Transaction};
 use uuid::Uuid;
 
-use super::{administration, lock};
+use super::{administration, checkpoints, heads};
 use crate::{
     error::Result,
-    platform::{app::App, clock, job_failures, objects},
+    platform::{app::App, clock, objects, runner::failures},
 };
 
 pub const JOB: &str = "trail retention";
@@ -21,7 +21,8 @@ pub async fn make_partitions(db: &PgPool) -> Result<()> {
     let existing = partitions(db).await?;
     for monday in last_week.iter_weeks().take(5).filter(|monday| !existing.contains(monday)) {
         let mut tx = begin(db).await?;
-        let (name, next) = (monday.format(NAME), monday + WEEK);
+        let name = monday.format(NAME);
+        let next = monday + WEEK;
         run(&mut tx, format!("create table if not exists {name} partition of events for values from ('{monday} Z') to ('{next} Z')")).await?;
         tx.commit().await?;
     }
@@ -64,16 +65,12 @@ async fn prune_week(app: &App, monday: NaiveDate) -> Result<()> {
         ends.into_iter().map(sign).collect();
 
     let mut tx = begin(&app.db).await?;
-    sqlx::query!(
-            "with ends as (select * from unnest($1::uuid[], $2::jsonb[], $3::bytea[]) as ends (trail, signed, hash)),
-                  old as (delete from event_checkpoints c using ends where session_id = trail and seq <= (signed ->> 'seq')::bigint)
-             update event_heads set pruned = signed, pruned_hash = ends.hash from ends where session_id = trail",
-            &trails, &signatures, &hashes,
-        ).execute(&mut *tx).await?;
+    checkpoints::remove_up_to(&mut tx, &trails, &signatures).await?;
+    heads::note_pruned(&mut tx, &trails, &signatures, &hashes).await?;
     run(&mut tx, format!("drop table {name}")).await?;
     if !trails.is_empty() {
         let action = paddock_protocol::event::Action::new(
-            "timer",
+            super::TIMER,
             "audit.prune",
             Some(format!("the week of {monday}")),
         );
@@ -83,7 +80,7 @@ async fn prune_week(app: &App, monday: NaiveDate) -> Result<()> {
     for (session, id) in recordings {
         let key = objects::recording(session.into(), id);
         if let Err(error) = app.objects.remove(&key).await {
-            job_failures::report(&app.db, JOB, key.as_ref(), &error).await;
+            failures::report(&app.db, JOB, key.as_ref(), &error).await;
         }
     }
     Ok(())
@@ -105,7 +102,7 @@ async fn partitions(db: &PgPool) -> Result<Vec<NaiveDate>> {
 /// Changing partitions waits for every reader, and writers wait behind that. So it gives up soon.
 async fn begin(db: &PgPool) -> Result<Transaction<'static, Postgres>> {
     let mut tx = db.begin().await?;
-    lock(&mut tx).await?;
+    super::lock(&mut tx).await?;
     run(&mut tx, "set local lock_timeout = '2s'".to_owned()).await?;
     Ok(tx)
 }

@@ -70,7 +70,8 @@ impl Row {
 /// **Never cancel this.** sqlx does not count the answer to a `COPY` as pending. The connection would
 /// go back to the pool one answer behind, and give each later query the answer to the one before.
 pub async fn copy(tx: &mut PgConnection, rows: impl Iterator<Item = Result<Row>>) -> Result<()> {
-    let (mut copy, mut piece) = (tx.copy_in_raw(COPY).await?, HEADER.to_vec());
+    let mut copy = tx.copy_in_raw(COPY).await?;
+    let mut piece = HEADER.to_vec();
     for row in rows {
         row?.encode(&mut piece);
         if piece.len() >= PIECE_BYTES {

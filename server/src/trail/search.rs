@@ -218,8 +218,9 @@ impl Search {
             query.push(order).push_bind(size);
         });
         query.push(" left join sessions s on s.id = e.session_id").push(order).push_bind(size);
-        let (mut rows, mut events, mut bytes) =
-            (query.build_query_as::<Row>().fetch(db), Vec::new(), 0);
+        let mut rows = query.build_query_as::<Row>().fetch(db);
+        let mut events = Vec::new();
+        let mut bytes = 0;
         while bytes < MAX_PAGE_BYTES
             && let Some(row) = rows.try_next().await?
         {
@@ -303,7 +304,8 @@ impl Row {
             |Socket { by, .. }| ClaimedProcess { source: Source::Guest, pid: by.pid, exe: by.exe };
         let mut candidates: Vec<_> = attempts.into_iter().map(claim).collect();
         let process = if candidates.len() == 1 { candidates.pop() } else { None };
-        let (session, source) = (self.session_id.map(Into::into), from_wire_name(&self.source)?);
+        let session = self.session_id.map(Into::into);
+        let source = from_wire_name(&self.source)?;
         let detail = serde_json::from_value(self.detail)?;
         Ok((
             Cursor { time, id },

@@ -1,7 +1,7 @@
 //! Stopping the work of someone who has lost the use of a team: their runs, sessions and builds.
 //!
 //! A departure is a row, written together with the removal. The request that removes the person
-//! carries it out. If that request or its server dies first, the timers do.
+//! carries it out. If that request or its server dies first, a background job does.
 
 use std::time::Duration;
 
@@ -21,11 +21,10 @@ use crate::{
         authorization::{self, Action},
         users,
     },
-    platform::{app::App, job_failures},
-    sessions::{self, Stored, lifecycle},
+    platform::{app::App, runner::Round},
+    sessions::{self, StoredSession, lifecycle},
 };
 
-pub const JOB: &str = "departures";
 /// Clients give up on an answer after three minutes.
 const WAIT_LIMIT: Duration = Duration::from_secs(150);
 
@@ -80,7 +79,7 @@ impl Departure {
         let halted = halted.map_err(|_| unfinished(late.to_owned()))??;
         match halted.iter().find(|stored| !is_halted(stored)) {
             None => Ok(()),
-            Some(Stored { session, .. }) => Err(unfinished(format!(
+            Some(StoredSession { session, .. }) => Err(unfinished(format!(
                 "the host {} has not yet paused {}. It does so as soon as it can",
                 session.host, session.name
             ))),
@@ -130,20 +129,19 @@ impl Departure {
 }
 
 /// Carries out the departures whose requests did not.
-pub async fn catch_up(db: &PgPool) -> Result<()> {
-    let left = sqlx::query!("select id, user_id, team_id, actor from departures");
-    let left = left.fetch_all(db).await?;
-    let due = job_failures::due(db, JOB, left, |row| format!("user {}", row.user_id)).await?;
-    for (row, attempt) in due {
-        let departure = Departure {
+pub async fn catch_up(round: Round) -> Result<()> {
+    let db = &round.app.db;
+    let left =
+        sqlx::query!("select id, user_id, team_id, actor from departures").map(|row| Departure {
             id: row.id,
             user: row.user_id.into(),
             team: row.team_id.map(TeamId),
             actor: row.actor,
-        };
-        attempt.finish(db, &departure.stop_work(db).await).await;
-    }
-    Ok(())
+        });
+    let stop = |departure: Departure| async move { departure.stop_work(db).await.map(drop) };
+    round
+        .each(left.fetch_all(db).await?, |departure| format!("user {}", departure.user), stop)
+        .await
 }
 
 /// A session that has failed or been deleted meanwhile is refused, and needs nothing more.
@@ -160,11 +158,12 @@ async fn until_ended(app: &App, run: RunId) -> Result<()> {
 
 /// A run that has failed may have left its session running. A session that its host cannot pause is
 /// powered off.
-async fn until_halted(app: &App, actor: &str, session: SessionId) -> Result<Stored> {
+async fn until_halted(app: &App, actor: &str, session: SessionId) -> Result<StoredSession> {
     halt(&app.db, actor, session, Goal::Paused).await?;
-    let is_final = |it: &Stored| is_halted(it) || !it.session.host_online;
-    let has_refused =
-        |it: &Stored| it.session.state == SessionState::Running && it.session.detail.is_some();
+    let is_final = |it: &StoredSession| is_halted(it) || !it.session.host_online;
+    let has_refused = |it: &StoredSession| {
+        it.session.state == SessionState::Running && it.session.detail.is_some()
+    };
     let stored =
         sessions::wait(app, session, WAIT_LIMIT, |it| is_final(it) || has_refused(it)).await?;
     if !has_refused(&stored) {
@@ -174,7 +173,7 @@ async fn until_halted(app: &App, actor: &str, session: SessionId) -> Result<Stor
     sessions::wait(app, session, WAIT_LIMIT, is_final).await
 }
 
-fn is_halted(stored: &Stored) -> bool {
+fn is_halted(stored: &StoredSession) -> bool {
     use SessionState::{Deleted, Failed, Paused, Stopped};
     matches!(stored.session.state, Paused | Stopped | Failed | Deleted)
 }

@@ -1,14 +1,18 @@
 //! Work that takes many steps, or that time brings on. Workflows drive sessions through the operations of
 //! the layer below, and run under the runner.
 
-pub mod archiving;
+mod archiving;
 pub mod builds;
+pub mod census;
 mod departures;
 pub mod fencing;
+mod garbage;
+pub mod jobs;
+pub mod key_rotation;
 pub mod people;
 pub mod pools;
 pub mod restoration;
 pub mod runs;
 mod shell;
 pub mod startup;
-pub mod timers;
+mod timers;

@@ -84,7 +84,7 @@ pub async fn remove_team(db: &PgPool, admin: &User, name: &Name) -> Result<()> {
     let left = sqlx::query_scalar!(
         r#"select 'sessions' as "kind!" from sessions where team_id = $1 and goal <> 'deleted'
            union select 'snapshots' from snapshots n join sessions s on s.id = n.session_id
-                 where team_id = $1 and not doomed and layer_key is null and not is_archive
+                 where team_id = $1 and not is_garbage and layer_key is null and not is_archive
            union select 'runs at work' from runs where team_id = $1 and state <> 'ended'
            union select 'templates' from templates where team_id = $1 union select 'pools' from pools where team_id = $1
            union select 'volumes' from volumes where team_id = $1 union select 'secrets' from secrets where team_id = $1

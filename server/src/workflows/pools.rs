@@ -4,32 +4,31 @@
 use std::sync::Arc;
 
 use paddock_protocol::{
-    SessionId, TeamId,
+    Name, SessionId, TeamId,
     api::{Pool, Resize, SessionState, SetPool, User},
     event,
     guest::{Command, Process, Target},
     host_link::{Capabilities, Goal, Image},
 };
-use sqlx::PgPool;
+use sqlx::{PgConnection, PgPool, Postgres, Transaction};
 use uuid::Uuid;
 
-use super::timers::ACTOR;
 use crate::{
     catalog::templates,
     error::{Error, Result},
-    platform::{app::App, database::resources, job_failures},
+    platform::{app::App, database::resources, leases::Fence, runner::Round},
     sessions::{
-        self, archive,
-        draft::{Draft, Part, Settings, generate_name},
+        self, admission, archive,
+        draft::{Draft, Part, Settings},
         guest::Attachment,
-        lifecycle::{self, SETTLE_LIMIT},
+        intent,
+        names::generate_name,
+        settling::SETTLE_LIMIT,
         wait,
     },
-    trail,
+    trail::{self, TIMER},
 };
 
-pub const JOB: &str = "warm pools";
-const CLEANUP_JOB: &str = "warm pools' cleanup";
 const MAX_COUNT: u32 = 100;
 /// After a failure, so that a broken template is not booted over and over.
 const RETRY_SECONDS: f64 = 30.0;
@@ -86,57 +85,79 @@ pub async fn list(db: &PgPool, team: TeamId) -> Result<Vec<Pool>> {
     Ok(pools.collect())
 }
 
-pub async fn tend(app: &Arc<App>) -> Result<()> {
+/// Deletes the members of pools that are gone.
+pub async fn discard_orphans(round: Round) -> Result<()> {
+    let db = &round.app.db;
     let orphans = sqlx::query_scalar!(
-        "select id from sessions
-         where pool_id is not null and goal <> 'deleted' and pool_id not in (select id from pools)"
+        "select id from sessions where pool_id is not null and goal <> 'deleted' and pool_id not in (select id from pools)"
     );
-    let orphans = orphans.fetch_all(&app.db).await?;
-    for (id, attempt) in job_failures::due(&app.db, CLEANUP_JOB, orphans, sessions::subject).await?
-    {
-        attempt.finish(&app.db, &discard(&app.db, id).await).await;
-    }
+    let discard = |id| async move { discard(db.begin().await?, id).await };
+    round.each(orphans.fetch_all(db).await?, sessions::subject, discard).await
+}
+
+pub async fn fill_all(round: Round) -> Result<()> {
     let pools = sqlx::query!(
-        r#"select p.id, p.template, t.name as team, p.retry_at <= now() as "is_due!"
-           from pools p join teams t on t.id = p.team_id"#
+        "select p.id, p.template, t.name as team from pools p join teams t on t.id = p.team_id"
     );
-    let pools = pools.fetch_all(&app.db).await?;
-    let pools = job_failures::due(&app.db, JOB, pools, |pool| {
-        format!("pool {}, of {} in team {}", pool.id, pool.template, pool.team)
+    let pools = pools.map(|pool| {
+        (pool.id, format!("pool {}, of {} in team {}", pool.id, pool.template, pool.team))
     });
-    for (pool, attempt) in pools.await?.into_iter().filter(|(pool, _)| pool.is_due) {
-        let filled = fill(app, pool.id).await;
-        attempt.finish(&app.db, &filled).await;
-        let error = filled.err().map(|error| error.to_string());
-        sqlx::query!(
-            "update pools
-             set error = $2, retry_at = now() + make_interval(secs => case when $2::text is null then 0 else $3::float8 end)
-             where id = $1 and coalesce(error, $2) is not null",
-            pool.id,
-            error,
-            RETRY_SECONDS,
-        )
-        .execute(&app.db)
-        .await?;
+    let pools = pools.fetch_all(&round.app.db).await?;
+    round.spawn_each(pools, |(_, subject)| subject.clone(), fill_if_due).await
+}
+
+/// A pool that waits for its next try still counts as failing.
+async fn fill_if_due(app: Arc<App>, (id, _): (Uuid, String), fence: Fence) -> Result<()> {
+    let waiting =
+        sqlx::query_scalar!("select error from pools where id = $1 and retry_at > now()", id);
+    if let Some(error) = waiting.fetch_optional(&app.db).await?.flatten() {
+        return Err(Error::conflict("start_failed", error));
     }
+    let filled = fill(&app, id, fence).await;
+    let mut tx = fence.begin(&app.db).await?;
+    sqlx::query!(
+        "update pools set error = $2,
+             retry_at = now() + make_interval(secs => case when $2::text is null then 0 else $3::float8 end)
+         where id = $1 and coalesce(error, $2) is not null",
+        id,
+        filled.as_ref().err().map(Error::to_string),
+        RETRY_SECONDS,
+    )
+    .execute(&mut *tx)
+    .await?;
+    tx.commit().await?;
+    filled
+}
+
+pub async fn remove_for_template(
+    tx: &mut PgConnection,
+    team: TeamId,
+    template: &Name,
+) -> Result<()> {
+    sqlx::query!(
+        "delete from pools where team_id = $1 and template = $2",
+        team.0,
+        template.as_str(),
+    )
+    .execute(tx)
+    .await?;
     Ok(())
 }
 
 /// Leaves the session alone if someone has taken it in the meantime.
-async fn discard(db: &PgPool, id: Uuid) -> Result<()> {
-    let mut tx = db.begin().await?;
-    let stored = lifecycle::lock(&mut tx, id.into()).await?;
+async fn discard(mut tx: Transaction<'static, Postgres>, id: Uuid) -> Result<()> {
+    let stored = intent::lock(&mut tx, id.into()).await?;
     // After a restore, someone may have taken it without the database knowing.
     let is_unconfirmed = sqlx::query_scalar!(
         r#"select exists (select from restored_sessions where session_id = $1 and hold is null) as "it!""#,
         id
     );
     if stored.is_pooled && !is_unconfirmed.fetch_one(&mut *tx).await? {
-        lifecycle::revise(&mut tx, &stored, Goal::Deleted, false).await?;
+        intent::revise(&mut tx, &stored, Goal::Deleted, false).await?;
         archive::note_halt(&mut tx, &stored, Goal::Deleted).await?;
-        lifecycle::record(
+        intent::record(
             &mut tx,
-            ACTOR,
+            TIMER,
             id.into(),
             "session.delete",
             Some("unused, from a warm pool".to_owned()),
@@ -146,41 +167,42 @@ async fn discard(db: &PgPool, id: Uuid) -> Result<()> {
     Ok(tx.commit().await?)
 }
 
-async fn fill(app: &Arc<App>, id: Uuid) -> Result<()> {
-    // Held throughout, so that two servers do not both fill it.
-    let mut turn = app.db.begin().await?;
+async fn fill(app: &Arc<App>, id: Uuid, fence: Fence) -> Result<()> {
     let pool = sqlx::query!(
-        "select team_id, owner_id, template, cpus, memory_mib, disk_mib, count from pools where id = $1
-         for no key update skip locked",
+        "select team_id, owner_id, template, cpus, memory_mib, disk_mib, count from pools where id = $1",
         id
     );
-    let Some(pool) = pool.fetch_optional(&mut *turn).await? else { return Ok(()) };
-    let (team, size) = (pool.team_id.into(), resources(pool.cpus, pool.memory_mib, pool.disk_mib));
+    let Some(pool) = pool.fetch_optional(&app.db).await? else { return Ok(()) };
+    let team = pool.team_id.into();
+    let size = resources(pool.cpus, pool.memory_mib, pool.disk_mib);
     let (origin, _) = templates::resolve(app, team, &pool.template, size.into()).await?;
     let layer = if let Image::Layer(layer) = origin.image { Some(layer.0) } else { None };
     let members = sqlx::query!(
-        "select s.id, s.layer_id, f.state, f.detail, h.draining or h.revoked or not h.capabilities @> $2
+        "select s.id, s.layer_id, f.state = 'failed' as \"has_failed!\", f.detail, h.draining or h.revoked or not h.capabilities @> $2
                 or exists (select from restored_sessions where session_id = s.id and hold is not null) as \"is_retired!\"
          from sessions s join session_facts f on f.session_id = s.id join hosts h on h.id = f.host_id
          where s.pool_id = $1 and s.goal <> 'deleted' order by s.id",
         id,
         serde_json::to_value(Capabilities::current())?,
     );
-    let (mut kept, mut failure) = (0, None);
+    let mut kept = 0;
+    let mut failure = None;
     for member in members.fetch_all(&app.db).await? {
-        if member.state == "failed" {
+        if member.has_failed {
             failure = member.detail;
         } else if member.layer_id == layer && !member.is_retired && kept < pool.count {
             kept += 1;
             continue;
         }
-        discard(&app.db, member.id).await?;
+        discard(fence.begin(&app.db).await?, member.id).await?;
     }
     if let Some(reason) = failure {
         return Err(Error::conflict("start_failed", reason));
     }
     for _ in kept..pool.count {
-        let (owner, name, origin) = (pool.owner_id.into(), generate_name("pool"), origin.clone());
+        let owner = pool.owner_id.into();
+        let name = generate_name("pool");
+        let origin = origin.clone();
         let draft = Draft {
             team,
             owner,
@@ -190,8 +212,8 @@ async fn fill(app: &Arc<App>, id: Uuid) -> Result<()> {
             part: Part::Pooled(id),
             settings: Settings::default(),
         };
-        let mut tx = app.db.begin().await?;
-        let member = draft.write(&mut tx).await?;
+        let mut tx = fence.begin(&app.db).await?;
+        let member = admission::admit(&mut tx, &draft).await?;
         tx.commit().await?;
         // One that misses this is only slower.
         tokio::spawn(warm_up(app.clone(), member));
@@ -209,5 +231,5 @@ async fn warm_up(app: Arc<App>, member: SessionId) -> Result<()> {
     }
     let command = Command::Argv(WARM_UP.map(String::from).into());
     let target = Target::Process(Process { command, ..Process::default() });
-    Attachment::unattended(app, ACTOR.to_owned(), stored, target).answer().await
+    Attachment::unattended(app, TIMER.to_owned(), stored, target).answer().await
 }

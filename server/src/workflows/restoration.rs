@@ -76,7 +76,7 @@ pub(crate) async fn settle(db: &PgPool) -> Result<()> {
     if raised.execute(&mut *tx).await?.rows_affected() > 0 {
         restored::suspend(&mut tx).await?;
         enrolment::remove_all_tokens(&mut tx).await?;
-        sessions::restored::doubt_all(&mut tx).await?;
+        sessions::restored::mark_unconfirmed(&mut tx).await?;
         trail::administration(&mut tx, None, Action::new("console", "backup.restore", None))
             .await?;
         trail::administration_gap(&mut tx, sessions::restored::GAP).await?;

@@ -6,6 +6,7 @@
 mod bindings;
 mod cycles;
 mod references;
+mod server;
 mod source;
 
 use std::path::Path;

@@ -137,7 +137,8 @@ fn what_cannot_be_read_closes_its_own_session_and_never_the_link() {
     bed.write("edits", "");
 
     bed.sql(
-        r#"update sessions set policy = policy || '{"telepathy": true}', generation = generation + 1 where name = 's';
+        r#"update session_access set policy = policy || '{"telepathy": true}' from sessions where id = session_id and name = 's';
+           update sessions set generation = generation + 1 where name = 's';
            select pg_notify('paddock_changes', 'anything')"#,
     );
     assert_closed("cannot read its record");

@@ -144,16 +144,16 @@ fn a_server_that_has_lost_a_runs_lease_writes_nothing_more() {
         "paddock logs night | grep -x on && paddock report night --json | grep 'under_way.*true'",
     );
     // Like a suspended server, the server here cannot learn that another has taken its lease.
-    bed.sql("alter table runs rename driver to hidden; update runs set fence = fence + 1");
+    bed.sql("alter table leases rename until to hidden; update leases set fence = default");
     let written = || {
         bed.sql("select state, progress, log_bytes, (select progress from run_attempts) from runs")
     };
     let before = written();
     bed.write("www/go", "");
-    bed.wait_for_text("up/logs/server.log", "its lease has gone to another server");
+    bed.wait_for_text("up/logs/server.log", "a lease has gone to another server");
     assert_eq!(written(), before);
 
-    bed.sql("alter table runs rename hidden to driver");
+    bed.sql("alter table leases rename hidden to until");
     bed.report("night", "succeeded");
     assert_eq!(bed.run("paddock logs night | grep -cx 'on\\|off'").ok(), "2");
 }

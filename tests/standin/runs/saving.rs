@@ -96,7 +96,7 @@ fn only_force_deletes_work_that_is_not_saved() {
     bed.run("paddock diff moved").fails_with(&["could not be saved"]);
     assert_eq!(warning_codes(&bed.report("moved", "cancelled")), ["unsaved_work"]);
 
-    bed.sql("update sessions set expires_at = now() where name = 'moved' and goal <> 'deleted'");
+    bed.sql("update session_timers set expires_at = now() from sessions where id = session_id and name = 'moved' and goal <> 'deleted'");
     bed.wait_for_state("moved", "stopped");
     bed.run("paddock start moved; ssh moved@gateway mv '~/repo' /workspace; paddock rm moved").ok();
     assert!(bed.run("paddock diff moved").ok().contains("+committed"));

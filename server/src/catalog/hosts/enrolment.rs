@@ -19,7 +19,8 @@ pub const TOKEN_LIFETIME: TimeDelta = TimeDelta::hours(24);
 const MIN_SECRET_CHARS: usize = 32;
 
 pub async fn create_token(db: &PgPool, admin: &User) -> Result<ExpiringToken> {
-    let (token, expires_at) = (new_secret("pde_"), clock::now() + TOKEN_LIFETIME);
+    let token = new_secret("pde_");
+    let expires_at = clock::now() + TOKEN_LIFETIME;
     let mut tx = db.begin().await?;
     sqlx::query!(
         "with expired as (delete from enrolment_tokens where expires_at < now())

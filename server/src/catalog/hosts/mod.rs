@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use paddock_protocol::{
-    HostId,
-    api::{EnrolHost, Host, wire_name},
+    HostId, Name,
+    api::{EnrolHost, Host, User, wire_name},
+    event::Action,
     host_link::{Capabilities, HostStatus},
     text::printable,
 };
@@ -16,7 +17,12 @@ use sqlx::{PgConnection, PgPool};
 use crate::{
     error::{Error, Result, if_taken},
     identity::tokens,
-    platform::{app::App, database::resources},
+    platform::{
+        app::App,
+        changes::{Change, announce},
+        database::resources,
+    },
+    trail,
 };
 
 /// A host that has been silent for this long is offline, though its sessions may well be running.
@@ -59,20 +65,6 @@ pub async fn list(db: &mut PgConnection) -> Result<Vec<Host>> {
         }
     });
     Ok(hosts.collect())
-}
-
-pub async fn merge_usage(db: &sqlx::PgPool) -> Result<()> {
-    sqlx::query!(
-        "with parts as (
-             delete from usage where ctid in (
-                 select ctid from usage where (host_id, team_id, is_on_host) in (
-                     select host_id, team_id, is_on_host from usage group by 1, 2, 3 having count(*) > 1
-                 ) for update skip locked
-             ) returning *
-         )
-         insert into usage select host_id, team_id, is_on_host, sum(sessions), sum(cpus), sum(memory_mib), sum(disk_mib)
-         from parts group by 1, 2, 3").execute(db).await?;
-    Ok(())
 }
 
 pub async fn save_status(app: &App, host: HostId, status: HostStatus) -> Result<()> {
@@ -160,5 +152,54 @@ pub async fn note_events_until(db: &PgPool, host: HostId, time: DateTime<Utc>) -
     )
     .execute(db)
     .await?;
+    Ok(())
+}
+
+pub fn missing(name: &Name) -> Error {
+    Error::not_found(format!("there is no host {name}. `paddock host ls` lists them"))
+}
+
+pub async fn record_change(
+    tx: &mut PgConnection,
+    user: &User,
+    action: &str,
+    name: &Name,
+) -> Result<()> {
+    trail::administration(tx, None, Action::new(&user.name, action, Some(name.to_string()))).await
+}
+
+pub async fn drain(db: &PgPool, user: &User, name: &Name, draining: bool) -> Result<()> {
+    let mut tx = db.begin().await?;
+    let set = sqlx::query!(
+        "update hosts set draining = $2 where name = $1 and not fenced returning id",
+        name.as_str(),
+        draining
+    );
+    set.fetch_optional(&mut *tx).await?.ok_or_else(|| missing(name))?;
+    record_change(&mut tx, user, if draining { "host.drain" } else { "host.undrain" }, name)
+        .await?;
+    Ok(tx.commit().await?)
+}
+
+/// Its sessions may well run on, so they stay where they are.
+pub async fn revoke(db: &PgPool, user: &User, name: &Name) -> Result<()> {
+    let mut tx = db.begin().await?;
+    revoke_in(&mut tx, user, name).await?;
+    Ok(tx.commit().await?)
+}
+
+pub async fn revoke_in(tx: &mut PgConnection, user: &User, name: &Name) -> Result<()> {
+    let revoked = sqlx::query_scalar!(
+        "update hosts set revoked = true, online_until = least(online_until, now()) where name = $1 and not fenced returning id",
+        name.as_str()
+    );
+    revoked.fetch_optional(&mut *tx).await?.ok_or_else(|| missing(name))?;
+    announce(tx, Change::Access).await?;
+    record_change(tx, user, "host.revoke", name).await
+}
+
+/// The host's name is then free.
+pub async fn mark_fenced(tx: &mut PgConnection, host: HostId) -> Result<()> {
+    sqlx::query!("update hosts set fenced = true where id = $1", host.0,).execute(tx).await?;
     Ok(())
 }

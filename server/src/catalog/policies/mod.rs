@@ -4,7 +4,7 @@ pub mod presets;
 
 use chrono::{DateTime, Utc};
 use paddock_protocol::{
-    Name, SessionId, TeamId,
+    Name, TeamId,
     api::{NamedPolicy, User},
     event,
     policy::Policy,
@@ -13,11 +13,14 @@ use paddock_text::config;
 use sqlx::{PgConnection, PgPool};
 use uuid::Uuid;
 
+use super::{
+    amendment::{self, Amendment},
+    ownership::{self, Existing},
+};
 use crate::{
     error::{Error, Result},
-    identity::authorization::{self, Action},
+    identity::{authorization::Action, principal::Principal},
     platform::precondition::{ETag, Precondition},
-    sessions::access,
     trail,
 };
 
@@ -82,16 +85,15 @@ async fn with_presets(mut policy: Policy, tx: &mut PgConnection) -> Result<Polic
     Ok(policy)
 }
 
-/// Returns the sessions whose hosts must hear of it.
 pub async fn set_ceiling(
     db: &PgPool,
     user: &User,
     team: TeamId,
     name: Option<&Name>,
     precondition: &Precondition,
-) -> Result<Vec<SessionId>> {
+) -> Result<Amendment> {
     let mut tx = db.begin().await?;
-    access::hold_alone(&mut tx).await?;
+    amendment::lock_exclusive(&mut tx).await?;
     let unset = sqlx::query_scalar!(
         "update policies set is_ceiling = false where team_id = $1 and is_ceiling returning name",
         team.0
@@ -106,12 +108,8 @@ pub async fn set_ceiling(
         );
         set.fetch_optional(&mut *tx).await?.ok_or_else(|| missing(name.as_str()))?;
     }
-    access::commit_for_all(
-        tx,
-        Some(team),
-        event::Action::new(&user.name, "policy.ceiling", name.map(Name::to_string)),
-    )
-    .await
+    let action = event::Action::new(&user.name, "policy.ceiling", name.map(Name::to_string));
+    Ok(Amendment { tx, team: Some(team), action })
 }
 
 /// Says whether it exists, if the user may replace it. The default and the ceiling are the team
@@ -131,15 +129,19 @@ async fn check_control(
         name.as_str()
     );
     let row = row.fetch_optional(tx).await?;
-    let current = row.as_ref().map(|row| version_etag(row.version, row.created_at));
-    precondition.check(&format!("the policy {name}"), current)?;
-    let Some(row) = row else { return Ok(false) };
-    let action = if row.is_default || row.is_ceiling {
-        Action::Manage(team)
-    } else {
-        Action::Control { team, owner: row.owner_id.into() }
-    };
-    authorization::require(user, action, || missing(name.as_str())).map(|()| true)
+    let existing = row.as_ref().map(|row| Existing {
+        etag: version_etag(row.version, row.created_at),
+        control: match row.is_default || row.is_ceiling {
+            true => Action::Manage(team),
+            false => Action::Control { team, owner: row.owner_id.into() },
+        },
+    });
+    let principal = Principal::Person(user.clone());
+    let subject = format!("the policy {name}");
+    ownership::require_replaceable(&principal, &subject, existing, precondition, || {
+        missing(name.as_str())
+    })?;
+    Ok(row.is_some())
 }
 
 /// The text of one version.
@@ -158,7 +160,7 @@ pub async fn source(db: &PgPool, team: TeamId, name: &Name, version: i64) -> Res
     })
 }
 
-/// Returns the new version, and the sessions whose hosts must hear of it.
+/// Returns the new version.
 pub async fn set(
     db: &PgPool,
     user: &User,
@@ -166,13 +168,13 @@ pub async fn set(
     name: &Name,
     source: &str,
     precondition: &Precondition,
-) -> Result<(NamedPolicy, Vec<SessionId>)> {
+) -> Result<(NamedPolicy, Amendment)> {
     let policy: Policy =
         config::parse(source.as_bytes()).map_err(|error| Error::invalid(error.to_string()))?;
     policy.check().map_err(Error::invalid)?;
     let json = serde_json::to_value(&policy)?;
     let mut tx = db.begin().await?;
-    access::hold_alone(&mut tx).await?;
+    amendment::lock_exclusive(&mut tx).await?;
     check_control(&mut tx, user, team, name, precondition).await?;
     let granted = with_presets(policy, &mut tx).await?;
     let mut passed = granted.passthrough.iter();
@@ -206,7 +208,7 @@ pub async fn set(
     };
     let detail = format!("{name}, version {}", saved.version);
     let action = event::Action::new(&user.name, "policy.set", Some(detail));
-    Ok((saved, access::commit_for_all(tx, Some(team), action).await?))
+    Ok((saved, Amendment { tx, team: Some(team), action }))
 }
 
 /// For new sessions. Those that exist keep the policy that they have.
@@ -218,7 +220,7 @@ pub async fn set_default(
     precondition: &Precondition,
 ) -> Result<()> {
     let mut tx = db.begin().await?;
-    access::hold_alone(&mut tx).await?;
+    amendment::lock_exclusive(&mut tx).await?;
     let unset = sqlx::query_scalar!(
         "update policies set is_default = false where team_id = $1 and is_default returning name",
         team.0
@@ -248,12 +250,13 @@ pub async fn delete(
     precondition: &Precondition,
 ) -> Result<()> {
     let mut tx = db.begin().await?;
-    access::hold_alone(&mut tx).await?;
+    amendment::lock_exclusive(&mut tx).await?;
     if !check_control(&mut tx, user, team, name, precondition).await? {
         return Err(missing(name.as_str()));
     }
     let follower = sqlx::query_scalar!(
-        "select name from sessions where team_id = $1 and goal <> 'deleted' and access ->> 'named' = $2 limit 1",
+        "select name from sessions join session_access on session_id = id
+         where team_id = $1 and goal <> 'deleted' and access ->> 'named' = $2 limit 1",
         team.0,
         name.as_str()
     );

@@ -2,7 +2,6 @@
 //! them again.
 
 use paddock_protocol::{
-    SessionId,
     api::{PresetRules, User},
     event,
     policy::{Preset, PresetGrant, Rule, Source},
@@ -10,8 +9,8 @@ use paddock_protocol::{
 use sqlx::{PgConnection, PgPool};
 
 use crate::{
+    catalog::amendment::{self, Amendment},
     error::{Error, Result},
-    sessions::access,
 };
 
 const MAX_RULES: usize = 50;
@@ -41,13 +40,7 @@ pub async fn expand(db: &mut PgConnection, presets: &[Preset]) -> Result<Vec<Pre
     Ok(grants)
 }
 
-/// Returns the sessions whose hosts must hear of it.
-pub async fn pin(
-    db: &PgPool,
-    user: &User,
-    preset: Preset,
-    allow: &[Rule],
-) -> Result<Vec<SessionId>> {
+pub async fn pin(db: &PgPool, user: &User, preset: Preset, allow: &[Rule]) -> Result<Amendment> {
     if matches!(preset.source(), Source::Fixed(_)) {
         return Err(Error::invalid(format!("the preset {preset} is fixed")));
     }
@@ -55,7 +48,7 @@ pub async fn pin(
         return Err(Error::invalid(format!("a preset has 1 to {MAX_RULES} rules")));
     }
     let mut tx = db.begin().await?;
-    access::hold_alone(&mut tx).await?;
+    amendment::lock_exclusive(&mut tx).await?;
     sqlx::query!(
         "insert into presets values ($1, $2) on conflict (name) do update set allow = $2, learned_at = now()",
         preset.to_string(),
@@ -69,13 +62,12 @@ pub async fn pin(
         "preset.learn",
         Some(format!("{preset}: {}", rules.join(" "))),
     );
-    access::commit_for_all(tx, None, action).await
+    Ok(Amendment { tx, team: None, action })
 }
 
-/// Fails while a session's policy names it.
-pub async fn forget(db: &PgPool, user: &User, preset: Preset) -> Result<()> {
+pub async fn forget(db: &PgPool, user: &User, preset: Preset) -> Result<Amendment> {
     let mut tx = db.begin().await?;
-    access::hold_alone(&mut tx).await?;
+    amendment::lock_exclusive(&mut tx).await?;
     if sqlx::query!("delete from presets where name = $1", preset.to_string())
         .execute(&mut *tx)
         .await?
@@ -87,11 +79,5 @@ pub async fn forget(db: &PgPool, user: &User, preset: Preset) -> Result<()> {
         )));
     }
     let action = event::Action::new(&user.name, "preset.remove", Some(preset.to_string()));
-    access::commit_for_all(tx, None, action).await.map(drop).map_err(|error| match error.code() {
-        "not_learned" => Error::conflict(
-            "in_use",
-            format!("a session has the preset {preset}. Change its policy first"),
-        ),
-        _ => error,
-    })
+    Ok(Amendment { tx, team: None, action })
 }

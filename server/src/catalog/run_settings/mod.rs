@@ -1,6 +1,6 @@
 //! Agents' profiles and the price table. A team's own version hides the one that is built in.
 
-mod profile;
+mod profiles;
 
 use paddock_protocol::{
     Name, TeamId,
@@ -12,10 +12,10 @@ use paddock_text::config;
 use serde::de::DeserializeOwned;
 use sqlx::PgPool;
 
-pub use self::profile::Profile;
+pub use self::profiles::Profile;
+use super::entries;
 use crate::{
     error::{Error, Result},
-    sessions::create::check_entries,
     trail,
 };
 
@@ -92,7 +92,7 @@ fn check(kind: &str, source: &str) -> Result<()> {
         return parse::<Prices>(source)?.check().map_err(Error::invalid);
     }
     let profile: Profile = parse(source)?;
-    check_entries("variable", &profile.env).and(profile.check().map_err(Error::invalid))
+    entries::check("variable", &profile.env).and(profile.check().map_err(Error::invalid))
 }
 
 fn parse<T: DeserializeOwned>(source: &str) -> Result<T> {

@@ -53,8 +53,8 @@ pub fn complete(
     let usual = old.unwrap_or_else(|| {
         let known = WELL_KNOWN.iter().find(|(known, ..)| *known == name.as_str());
         let (_, to, header, env) = known.unwrap_or(&("", "", "authorization", &[]));
-        let (to, env) =
-            (to.parse().into_iter().collect(), env.iter().map(ToString::to_string).collect());
+        let to = to.parse().into_iter().collect();
+        let env = env.iter().map(ToString::to_string).collect();
         Secret {
             name: name.to_string(),
             to,
@@ -124,7 +124,8 @@ fn is_word(text: &str, others: &[u8]) -> bool {
 /// The variables of every command. git reads no token from one, so it is given a helper for each
 /// destination that takes a secret as `Authorization`.
 pub fn variables(bindings: &[Binding]) -> BTreeMap<String, String> {
-    let (mut env, mut helpers) = (BTreeMap::new(), 0);
+    let mut env = BTreeMap::new();
+    let mut helpers = 0;
     for Binding { placeholder, to, place, env: names, .. } in bindings {
         env.extend(names.iter().map(|name| (name.clone(), placeholder.clone())));
         for rule in to.iter().filter(|_| *place == Place::Header("authorization".to_owned())) {

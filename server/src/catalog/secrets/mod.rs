@@ -4,7 +4,7 @@ mod declaration;
 pub mod env;
 
 use paddock_protocol::{
-    Name, SessionId, TeamId, UserId,
+    Name, TeamId, UserId,
     api::{Secret, SetSecret, User},
     event,
     secret::{Binding, SecretValues},
@@ -14,16 +14,18 @@ use sqlx::{PgConnection, PgExecutor, PgPool};
 use uuid::Uuid;
 
 pub use self::declaration::variables;
+use super::{
+    amendment::{self, Amendment},
+    ownership::{self, Existing},
+};
 use crate::{
     error::{Error, Result},
-    identity::authorization::{self, Action},
+    identity::{authorization::Action, principal::Principal},
     platform::{
         app::App,
         precondition::{ETag, Precondition},
-        vault,
+        vault::Ring,
     },
-    sessions::access,
-    trail,
 };
 
 pub struct StoredSecret {
@@ -45,8 +47,8 @@ pub async fn list(db: impl PgExecutor<'_>, team: TeamId) -> Result<Vec<StoredSec
         team.0
     );
     let stored = rows.fetch_all(db).await?.into_iter().map(|row| {
-        let (to, place) =
-            (serde_json::from_value(row.destinations)?, serde_json::from_value(row.place)?);
+        let to = serde_json::from_value(row.destinations)?;
+        let place = serde_json::from_value(row.place)?;
         let secret = Secret { name: row.name, to, env: row.env, place, updated_at: row.updated_at };
         Ok(StoredSecret {
             id: row.id,
@@ -99,17 +101,18 @@ async fn controlled(
     precondition: &Precondition,
 ) -> Result<Option<StoredSecret>> {
     let found = list(tx, team).await?.into_iter().find(|it| it.secret.name == name.as_str());
-    precondition.check(&format!("the secret {name}"), found.as_ref().map(StoredSecret::etag))?;
-    if let Some(stored) = &found {
-        authorization::require(user, Action::Control { team, owner: stored.owner }, || {
-            missing(name)
-        })?;
-    }
+    let existing = found.as_ref().map(|stored| Existing {
+        etag: stored.etag(),
+        control: Action::Control { team, owner: stored.owner },
+    });
+    let principal = Principal::Person(user.clone());
+    let subject = format!("the secret {name}");
+    ownership::require_replaceable(&principal, &subject, existing, precondition, || missing(name))?;
     Ok(found)
 }
 
-/// Returns the secret, and the sessions whose hosts must hear of it. Its destinations change only
-/// together with its value, so nobody can send a secret somewhere new without knowing it.
+/// A secret's destinations change only together
+/// with its value, so nobody can send a secret somewhere new without knowing it.
 pub async fn set(
     app: &App,
     user: &User,
@@ -117,9 +120,9 @@ pub async fn set(
     name: &Name,
     request: SetSecret,
     precondition: &Precondition,
-) -> Result<(StoredSecret, Vec<SessionId>)> {
+) -> Result<(StoredSecret, Amendment)> {
     let mut tx = app.db.begin().await?;
-    access::hold_alone(&mut tx).await?;
+    amendment::lock_exclusive(&mut tx).await?;
     let old = controlled(&mut tx, user, team, name, precondition).await?.map(|old| old.secret);
     let (secret, value) = declaration::complete(name, request, old).map_err(Error::invalid)?;
     let sealed = app
@@ -151,7 +154,7 @@ pub async fn set(
         Some(format!("{name}, to {} in {}", to.join(" "), secret.place)),
     );
     let saved = find(&mut *tx, team, name).await?;
-    Ok((saved, access::commit_for_all(tx, Some(team), action).await?))
+    Ok((saved, Amendment { tx, team: Some(team), action }))
 }
 
 pub async fn delete(
@@ -160,18 +163,14 @@ pub async fn delete(
     team: TeamId,
     name: &Name,
     precondition: &Precondition,
-) -> Result<Vec<SessionId>> {
+) -> Result<Amendment> {
     let mut tx = db.begin().await?;
-    access::hold_alone(&mut tx).await?;
+    amendment::lock_exclusive(&mut tx).await?;
     let stored = controlled(&mut tx, user, team, name, precondition).await?;
     let stored = stored.ok_or_else(|| missing(name))?;
     sqlx::query!("delete from secrets where id = $1", stored.id).execute(&mut *tx).await?;
-    access::commit_for_all(
-        tx,
-        Some(team),
-        event::Action::new(&user.name, "secret.delete", Some(name.to_string())),
-    )
-    .await
+    let action = event::Action::new(&user.name, "secret.delete", Some(name.to_string()));
+    Ok(Amendment { tx, team: Some(team), action })
 }
 
 pub async fn ids(tx: &mut PgConnection, team: TeamId, names: &[Name]) -> Result<Vec<Uuid>> {
@@ -205,49 +204,13 @@ pub async fn values(app: &App, bindings: &[Binding]) -> Result<SecretValues> {
     Ok(opened.collect())
 }
 
-/// Says that this server is there, and which key it seals with.
-pub async fn announce_key(app: &App) -> Result<()> {
-    let machine = std::fs::read_to_string("/proc/sys/kernel/hostname")?;
-    sqlx::query!(
-"insert into servers values ($1, $2, now() + interval '30 s')
-         on conflict (name) do update set newest_secrets_key = $2, alive_until = excluded.alive_until",
-format!("{} {}", machine.trim(), app.config.state_dir.display()), app.vault.ring().map_err(Error::internal)?.newest_id(),
-).execute(&app.db).await?;
-    Ok(())
-}
-
-/// A key cannot reach other servers through the database that it protects, so their operator brings it.
-async fn next_ring(app: &App, tx: &mut PgConnection) -> Result<vault::Ring> {
-    let ring = app.vault.ring().map_err(Error::internal)?;
-    let has_older_variables = env::any_under_older_key(&mut *tx, &ring).await?;
-    let servers = sqlx::query!(
-        r#"select count(*) > 1 as "are_several!", bool_and(newest_secrets_key = $1)
-                  and ($2 or (select bool_or(substr(sealed, 2, 8) <> $1) from secrets)) as have_new_key
-           from servers where alive_until > now()"#,
-        ring.newest_id(),
-        has_older_variables,
-    )
-    .fetch_one(tx)
-    .await?;
-    match (servers.are_several, servers.have_new_key) {
-        (false, _) => app.vault.add_key().map_err(Error::internal),
-        (true, Some(true)) => Ok(ring),
-        (true, _) => Err(Error::conflict(
-            "key_missing",
-            "there are several servers. First add the same new line, from `openssl rand -hex 32`, to secrets.keys on each",
-        )),
-    }
-}
-
-/// Returns how many secrets are under the new key.
-pub async fn rotate_key(app: &App, user: &User) -> Result<usize> {
-    let mut tx = app.db.begin().await?;
-    access::hold_alone(&mut tx).await?;
-    let ring = next_ring(app, &mut tx).await?;
+/// Encrypts every secret under the newest key, and returns how many secrets there are.
+pub async fn reseal_all(tx: &mut PgConnection, ring: &Ring) -> Result<usize> {
     let rows =
         sqlx::query!("select id, team_id, name, sealed from secrets").fetch_all(&mut *tx).await?;
     for row in &rows {
-        let (team, name) = (row.team_id.into(), &row.name);
+        let team = row.team_id.into();
+        let name = &row.name;
         let sealed =
             ring.unseal(team, name, &row.sealed).and_then(|value| ring.seal(team, name, &value));
         let sealed = sealed.map_err(|error| Error::conflict("key_missing", error.to_string()))?;
@@ -255,9 +218,5 @@ pub async fn rotate_key(app: &App, user: &User) -> Result<usize> {
             .execute(&mut *tx)
             .await?;
     }
-    trail::administration(&mut tx, None, event::Action::new(&user.name, "secret.rotate_key", None))
-        .await?;
-    tx.commit().await?;
-    env::reseal(&app.db, &app.vault, env::Reseal::NotUnderNewestKey).await?;
     Ok(rows.len())
 }

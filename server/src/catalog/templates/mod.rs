@@ -1,35 +1,35 @@
 //! Templates: what a session's disk starts as.
 
-use std::{collections::BTreeMap, time::Duration};
+pub mod builds;
+
+use std::collections::BTreeMap;
 
 use paddock_protocol::{
     BuildId, HostId, Mebibytes, Name, Resources, SnapshotId, TeamId, UserId,
-    api::{Resize, Template, User},
-    event,
+    api::{Resize, Template},
     host_link::Image,
-    template::{BASE, DEV},
+    template::{self, BASE, DEV},
 };
 use serde::{Deserialize, Serialize};
 use sqlx::{PgConnection, PgPool};
 use uuid::Uuid;
 
+use super::ownership::{self, Existing};
 use crate::{
     error::{Error, Result},
-    identity::authorization::{self, Action},
+    identity::{
+        authorization::Action,
+        principal::{self, Principal},
+    },
     platform::{
         app::App,
-        changes::{Change, announce},
         config::Defaults,
         precondition::{ETag, Precondition},
     },
-    sessions::{Stored, create::resized},
-    trail,
-    workflows::builds::lifecycle,
 };
 
 /// As its recipe on the host has it.
 const DEV_DISK: Mebibytes = Mebibytes::gib(4);
-const UNUSED_UPLOAD_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 /// What a template gives to every command.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -60,12 +60,6 @@ impl Origin {
             snapshot: None,
             defaults: ProcessDefaults::default(),
         })
-    }
-
-    /// For a session whose disk will come from a snapshot of this one.
-    pub fn like(source: &Stored, snapshot: SnapshotId) -> Result<Self> {
-        let (template, defaults) = (source.session.template.clone(), source.defaults.clone());
-        Ok(Self { template, snapshot: Some(snapshot), defaults, ..Self::built_in(BASE)? })
     }
 }
 
@@ -107,9 +101,10 @@ pub async fn resolve(
                 );
                 return Err(Error::conflict("not_built", detail));
             };
-            let (size, defaults): (Resources, _) =
-                (serde_json::from_value(size)?, serde_json::from_value(defaults)?);
-            let (image, snapshot) = (Image::Layer(layer.into()), Some(layer.into()));
+            let size: Resources = serde_json::from_value(size)?;
+            let defaults = serde_json::from_value(defaults)?;
+            let image = Image::Layer(layer.into());
+            let snapshot = Some(layer.into());
             (
                 Origin { template: name.to_owned(), image, snapshot, host: None, defaults },
                 size,
@@ -143,7 +138,7 @@ pub async fn list(db: &PgPool, team: TeamId) -> Result<Vec<Template>> {
     let mut templates = vec![built_in(BASE), built_in(DEV)];
     for row in rows.fetch_all(db).await? {
         let last_build = match row.last_build {
-            Some(id) => lifecycle::load(db, id.into()).await?.map(|(build, _)| build),
+            Some(id) => builds::load(db, id.into()).await?.map(|(build, _)| build),
             None => None,
         };
         templates.push(Template {
@@ -166,18 +161,10 @@ pub fn etag(last_build: Option<BuildId>) -> ETag {
     ETag::new(last_build.map(|id| id.to_string()).unwrap_or_default())
 }
 
-/// Whoever changes which layers are needed holds this, so that none is dropped as it is being taken.
-pub async fn lock_layers(tx: &mut PgConnection, team: TeamId) -> Result<()> {
-    sqlx::query!("select id from teams where id = $1 for no key update", team.0)
-        .fetch_one(tx)
-        .await?;
-    Ok(())
-}
-
 /// Returns the template's id, if it exists and the user may replace it.
 pub async fn controlled(
     tx: &mut PgConnection,
-    user: &User,
+    principal: &Principal,
     team: TeamId,
     name: &Name,
     precondition: &Precondition,
@@ -189,70 +176,70 @@ pub async fn controlled(
         name.as_str()
     );
     let row = row.fetch_optional(tx).await?;
-    let current = row.as_ref().map(|row| etag(row.last_build.map(BuildId)));
-    precondition.check(&format!("the template {name}"), current)?;
-    let Some(row) = row else { return Ok(None) };
-    authorization::require(user, Action::Control { team, owner: UserId(row.owner_id) }, || {
+    let existing = row.as_ref().map(|row| Existing {
+        etag: etag(row.last_build.map(BuildId)),
+        control: Action::Control { team, owner: row.owner_id.into() },
+    });
+    let subject = format!("the template {name}");
+    ownership::require_replaceable(principal, &subject, existing, precondition, || {
         missing(name.as_str())
     })?;
-    Ok(Some(row.id))
+    Ok(row.map(|row| row.id))
 }
 
-/// Its sessions have disks of their own, and are not affected. A build that is under way ends.
-pub async fn delete(
-    db: &PgPool,
-    user: &User,
+pub fn resized(usual: Resources, resize: Resize) -> Result<Resources> {
+    let size = Resources {
+        cpus: resize.cpus.unwrap_or(usual.cpus),
+        memory: resize.memory_mib.unwrap_or(usual.memory),
+        disk: resize.disk_mib.unwrap_or(usual.disk),
+    };
+    size.check().map(|()| size).map_err(Error::invalid)
+}
+
+/// Does nothing if the template exists.
+pub async fn insert(
+    tx: &mut PgConnection,
+    id: Uuid,
     team: TeamId,
+    owner: UserId,
     name: &Name,
-    precondition: &Precondition,
 ) -> Result<()> {
-    if [BASE, DEV].contains(&name.as_str()) {
-        return Err(Error::invalid(format!("{name} is built in, and cannot be deleted")));
-    }
-    let mut tx = db.begin().await?;
-    lock_layers(&mut tx, team).await?;
-    let id = controlled(&mut tx, user, team, name, precondition).await?;
-    let id = id.ok_or_else(|| missing(name.as_str()))?;
     sqlx::query!(
-        "with pool as (delete from pools where team_id = $2 and template = $3) delete from templates where id = $1",
+        "insert into templates values ($1, $2, $3, $4) on conflict do nothing",
         id,
         team.0,
-        name.as_str()
+        owner.0,
+        name.as_str(),
     )
-    .execute(&mut *tx)
+    .execute(tx)
     .await?;
-    drop_unused(&mut tx, team).await?;
-    let action = event::Action::new(&user.name, "template.delete", Some(name.to_string()));
-    trail::administration(&mut tx, Some(team), action).await?;
-    Ok(tx.commit().await?)
+    Ok(())
 }
 
-/// Drops a team's superseded builds, and then the layers that no build has.
-pub async fn drop_unused(tx: &mut PgConnection, team: TeamId) -> Result<()> {
+/// New sessions of the build's template start from this build.
+pub async fn set_version(tx: &mut PgConnection, build: BuildId) -> Result<()> {
     sqlx::query!(
-        "delete from builds b using templates t
-         where t.id = b.template_id and t.team_id = $1 and b.id is distinct from t.version_id
-           and exists (select from builds newer where newer.template_id = t.id and newer.id > b.id)",
-        team.0
+        "update templates set version_id = $1 where id = (select template_id from builds where id = $1)",
+        build.0,
     )
-    .execute(&mut *tx)
+    .execute(tx)
     .await?;
-    let doomed = sqlx::query!(
-        "update snapshots n set doomed = true from sessions s
-         where s.id = n.session_id and s.team_id = $1 and n.layer_key is not null and not n.doomed
-           and not exists (select from builds where n.id = any(layers))",
-        team.0
-    );
-    doomed.execute(&mut *tx).await?;
-    announce(tx, Change::Garbage).await
+    Ok(())
 }
 
-pub async fn prune_uploads(app: &App) -> Result<()> {
-    let kept = sqlx::query_scalar!(
-        r#"select substr(jsonb_path_query(definition, 'strict $.**.upload ? (@.type() == "string")') #>> '{}', 8) from builds
-           union select substr(plan #>> '{request,upload}', 8) from runs where state <> 'ended'"#
+pub async fn remove(tx: &mut PgConnection, id: Uuid) -> Result<()> {
+    sqlx::query!("delete from templates where id = $1", id,).execute(tx).await?;
+    Ok(())
+}
+
+/// Gives the system a template that a person owns, with no version. Returns its id, if there was one.
+pub async fn take_over(tx: &mut PgConnection, team: TeamId, name: &Name) -> Result<Option<Uuid>> {
+    let taken = sqlx::query_scalar!(
+        "update templates set owner_id = $3, version_id = null
+         where team_id = $1 and name = $2 and owner_id <> $3 returning id",
+        team.0,
+        name.as_str(),
+        principal::SYSTEM.0,
     );
-    let kept: std::collections::HashSet<String> =
-        kept.fetch_all(&app.db).await?.into_iter().flatten().collect();
-    app.objects.prune_uploads(UNUSED_UPLOAD_LIFETIME, |digest| kept.contains(digest)).await
+    Ok(taken.fetch_optional(tx).await?)
 }

@@ -24,7 +24,7 @@ use crate::{
     platform::app::App,
     sessions::{
         guest::{Attachment, Output},
-        lifecycle::SETTLE_LIMIT,
+        settling::SETTLE_LIMIT,
     },
 };
 
@@ -55,7 +55,9 @@ async fn exec(
         std::future::pending::<Infallible>().await
     };
     let collect = async {
-        let (mut stdout, mut stderr, mut truncated) = (Vec::new(), Vec::new(), false);
+        let mut stdout = Vec::new();
+        let mut stderr = Vec::new();
+        let mut truncated = false;
         loop {
             match run.attachment.output().await? {
                 Output::Cut(_) => {}

@@ -66,7 +66,8 @@ async fn list_files(
     Query(at): Query<GuestPath>,
     Query(listing): Query<Listing>,
 ) -> Result<Json<Page<FileInfo>>> {
-    let (after, limit) = (listing.cursor, page_size(listing.limit)? as usize);
+    let after = listing.cursor;
+    let limit = page_size(listing.limit)? as usize;
     at.answer(at.run(&in_session, None, |path| Tool::List { path, after, limit }).await?)
         .await
         .map(Json)

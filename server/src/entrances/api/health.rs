@@ -14,7 +14,8 @@ use crate::{
     entrances::http::{AppState, endpoint::documented, extract::Json},
     error::{Error, Result},
     identity::{authorization, caller::Caller},
-    platform::{app::App, database, job_failures},
+    platform::{app::App, database, runner::failures},
+    workflows::census,
 };
 
 const READY_LIMIT: Duration = Duration::from_secs(2);
@@ -47,11 +48,11 @@ async fn readiness(State(app): AppState) -> Result<&'static str> {
 #[utoipa::path(get, path = "/metrics", tag = "server", responses((status = 200, body = String)))]
 async fn metrics(State(app): AppState, caller: Caller) -> Result<Response> {
     authorization::require_inspector(&caller.user)?;
-    app.metrics.measure(&app.db).await?;
+    census::measure(&app).await?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], app.metrics.text()?).into_response())
 }
 
-/// Test the object store, and list what background jobs could not do
+/// Test the object store, and show how the background jobs are doing
 #[utoipa::path(get, path = "/v1/diagnostics", tag = "server", responses((status = 200, body = Diagnostics)))]
 async fn get_diagnostics(State(app): AppState, caller: Caller) -> Result<Json<Diagnostics>> {
     authorization::require_inspector(&caller.user)?;
@@ -59,5 +60,9 @@ async fn get_diagnostics(State(app): AppState, caller: Caller) -> Result<Json<Di
         Ok(probed) => probed.err().map(|error| error.cause().to_owned()),
         Err(_) => Some(format!("no answer within {} s", PROBE_LIMIT.as_secs())),
     };
-    Ok(Json(Diagnostics { object_store_error, job_failures: job_failures::list(&app.db).await? }))
+    Ok(Json(Diagnostics {
+        object_store_error,
+        jobs: app.jobs.list(),
+        job_failures: failures::list(&app.db).await?,
+    }))
 }

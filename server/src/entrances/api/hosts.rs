@@ -70,7 +70,7 @@ async fn drain_host(
     Json(Drain { draining }): Json<Drain>,
 ) -> Result<StatusCode> {
     authorization::require_admin(&caller.user)?;
-    fencing::drain(&app.db, &caller.user, &name, draining).await.map(|()| StatusCode::NO_CONTENT)
+    hosts::drain(&app.db, &caller.user, &name, draining).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Shut a host out for good
@@ -83,7 +83,7 @@ async fn revoke_host(
     Path(name): Path<Name>,
 ) -> Result<StatusCode> {
     authorization::require_admin(&caller.user)?;
-    fencing::revoke(&app.db, &caller.user, &name).await.map(|()| StatusCode::NO_CONTENT)
+    hosts::revoke(&app.db, &caller.user, &name).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -19,7 +19,7 @@ use crate::{
     error::Result,
     identity::{authorization::Action, caller::Caller},
     platform::app::App,
-    sessions::{self, Stored, lifecycle},
+    sessions::{self, StoredSession, lifecycle, settling},
 };
 
 pub fn routes() -> OpenApiRouter<Arc<App>> {
@@ -33,12 +33,12 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
 async fn answer(
     app: &App,
     caller: &Caller,
-    stored: Stored,
+    stored: StoredSession,
     Wait { wait }: Wait,
     wanted: SessionState,
 ) -> Result<Json<Session>> {
     let now = match wait {
-        Some(true) => lifecycle::settle_from(app, &stored, wanted).await?,
+        Some(true) => settling::settle_from(app, &stored, wanted).await?,
         _ => sessions::load(&app.db, stored.session.id).await?,
     };
     Ok(Json(now.shown_to(app, &caller.user)))
@@ -52,7 +52,7 @@ async fn pause_session(
     Path(reference): Path<String>,
     Query(wait): Query<Wait>,
 ) -> Result<Json<Session>> {
-    let stored = sessions::find(&app.db, &caller.user, &reference, Stored::control).await?;
+    let stored = sessions::find(&app.db, &caller.user, &reference, StoredSession::control).await?;
     lifecycle::halt(&app.db, &caller.user.name, stored.session.id, Goal::Paused).await?;
     answer(&app, &caller, stored, wait, SessionState::Paused).await
 }
@@ -83,7 +83,7 @@ async fn stop_session(
     Path(reference): Path<String>,
     Query(wait): Query<Wait>,
 ) -> Result<Json<Session>> {
-    let stored = sessions::find(&app.db, &caller.user, &reference, Stored::control).await?;
+    let stored = sessions::find(&app.db, &caller.user, &reference, StoredSession::control).await?;
     lifecycle::halt(&app.db, &caller.user.name, stored.session.id, Goal::Stopped).await?;
     answer(&app, &caller, stored, wait, SessionState::Stopped).await
 }
@@ -100,7 +100,7 @@ async fn start_session(
     Query(wait): Query<Wait>,
     Json(resize): Json<Resize>,
 ) -> Result<Json<Session>> {
-    let stored = sessions::find(&app.db, &caller.user, &reference, Stored::control).await?;
+    let stored = sessions::find(&app.db, &caller.user, &reference, StoredSession::control).await?;
     lifecycle::run(&app.db, &caller.user.name, stored.session.id, resize).await?;
     answer(&app, &caller, stored, wait, SessionState::Running).await
 }

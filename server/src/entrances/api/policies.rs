@@ -35,8 +35,8 @@ use crate::{
         precondition::{ETag, Precondition},
     },
     sessions::{
-        self, Stored, access,
-        policy::{change, suggestion},
+        self, StoredSession,
+        policy::{change, enforcement, suggestion},
     },
     trail::contacts,
 };
@@ -110,9 +110,9 @@ async fn set_policy(
     Json(SetPolicy { source }): Json<SetPolicy>,
 ) -> Result<(ETag, Json<NamedPolicy>)> {
     let team = team.allowing(&app, &user, Action::Configure).await?;
-    let (saved, changed) =
+    let (saved, amendment) =
         policies::set(&app.db, &user, team, &name, &source, &precondition).await?;
-    access::enforced(&app, &changed).await?;
+    enforcement::apply(&app, amendment).await?;
     Ok((policies::etag(&saved), Json(saved)))
 }
 
@@ -131,9 +131,9 @@ async fn restore_policy(
 ) -> Result<(ETag, Json<NamedPolicy>)> {
     let team = team.allowing(&app, &user, Action::Configure).await?;
     let source = policies::source(&app.db, team, &name, version).await?;
-    let (saved, changed) =
+    let (saved, amendment) =
         policies::set(&app.db, &user, team, &name, &source, &precondition).await?;
-    access::enforced(&app, &changed).await?;
+    enforcement::apply(&app, amendment).await?;
     Ok((policies::etag(&saved), Json(saved)))
 }
 
@@ -188,8 +188,9 @@ async fn set_ceiling_policy(
     Json(ChoosePolicy { name }): Json<ChoosePolicy>,
 ) -> Result<(StatusCode, ETag, ())> {
     let team = team.allowing(&app, &user, Action::Manage).await?;
-    let changed = policies::set_ceiling(&app.db, &user, team, name.as_ref(), &precondition).await?;
-    access::enforced(&app, &changed).await?;
+    let amendment =
+        policies::set_ceiling(&app.db, &user, team, name.as_ref(), &precondition).await?;
+    enforcement::apply(&app, amendment).await?;
     Ok((StatusCode::NO_CONTENT, policies::choice_etag(name.as_ref().map(Name::as_str)), ()))
 }
 
@@ -206,9 +207,10 @@ async fn change_access(
     Path(reference): Path<String>,
     Json(change): Json<ChangeAccess>,
 ) -> Result<Json<Session>> {
-    let session = sessions::find(&app.db, &user, &reference, Stored::control).await?.session.id;
+    let session =
+        sessions::find(&app.db, &user, &reference, StoredSession::control).await?.session.id;
     change::apply(&app.db, &user, session, change).await?;
-    access::enforced(&app, &[session]).await?;
+    enforcement::enforced(&app, &[session]).await?;
     Ok(Json(sessions::load(&app.db, session).await?.shown_to(&app, &user)))
 }
 
@@ -248,7 +250,8 @@ async fn suggest_policy(
 /// List presets
 #[utoipa::path(get, path = "/v1/presets", tag = "policies", responses((status = 200, body = Page<PresetRules>)))]
 async fn list_presets(State(app): AppState, _: Caller) -> Result<Json<Page<PresetRules>>> {
-    let (mut db, mut all) = (app.db.acquire().await?, Vec::new());
+    let mut db = app.db.acquire().await?;
+    let mut all = Vec::new();
     for preset in Preset::all() {
         all.push(presets::load(&mut db, preset).await?);
     }
@@ -267,7 +270,7 @@ async fn pin_preset(
     Json(PinPreset { allow }): Json<PinPreset>,
 ) -> Result<StatusCode> {
     authorization::require_admin(&caller.user)?;
-    access::enforced(&app, &presets::pin(&app.db, &caller.user, preset, &allow).await?).await?;
+    enforcement::apply(&app, presets::pin(&app.db, &caller.user, preset, &allow).await?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -279,5 +282,5 @@ async fn forget_preset(
     Path(preset): Path<Preset>,
 ) -> Result<StatusCode> {
     authorization::require_admin(&caller.user)?;
-    presets::forget(&app.db, &caller.user, preset).await.map(|()| StatusCode::NO_CONTENT)
+    enforcement::forget_preset(&app.db, &caller.user, preset).await.map(|()| StatusCode::NO_CONTENT)
 }

@@ -50,10 +50,8 @@ async fn connect_to_port(
     Path(Port { port }): Path<Port>,
     upgrade: Upgrade,
 ) -> Result<Response> {
-    let (upgrade, target) = (
-        socket::require(upgrade)?,
-        Target::Connect(Address::Tcp("localhost".to_owned(), port.get())),
-    );
+    let upgrade = socket::require(upgrade)?;
+    let target = Target::Connect(Address::Tcp("localhost".to_owned(), port.get()));
     let attachment =
         in_session.open("port.connect", &port.to_string(), target).await?.opened().await?;
     Ok(socket::serve(upgrade, in_session, |socket| {

@@ -60,7 +60,8 @@ async fn start_process(
     in_session: InSession,
     Json(StartProcess { name, mut command }): Json<StartProcess>,
 ) -> Result<(StatusCode, Json<Job>)> {
-    let (input, owner) = (command.stdin.take(), in_session.caller.user.name.clone());
+    let input = command.stdin.take();
+    let owner = in_session.caller.user.name.clone();
     let (process, words) = process_of(command)?;
     let start = Target::Jobs(JobRequest::Start { name, owner, process, input });
     Ok((StatusCode::CREATED, only(in_session.open("process.start", &words, start).await?).await?))
@@ -149,8 +150,8 @@ async fn attach_process(
     Query(Start { offset }): Query<Start>,
     upgrade: Upgrade,
 ) -> Result<Response> {
-    let (upgrade, target) =
-        (socket::require(upgrade)?, Target::Job { name: process.clone(), offset });
+    let upgrade = socket::require(upgrade)?;
+    let target = Target::Job { name: process.clone(), offset };
     let attachment =
         in_session.open("process.attach", process.as_str(), target).await?.opened().await?;
     Ok(socket::serve(upgrade, in_session, |socket| {

@@ -16,7 +16,7 @@ use crate::{
     error::Result,
     identity::{authorization, caller::Caller, restored},
     platform::app::App,
-    sessions::{self, Stored, access, adoption},
+    sessions::{self, StoredSession, adoption, policy::enforcement},
 };
 
 pub fn routes() -> OpenApiRouter<Arc<App>> {
@@ -48,9 +48,9 @@ async fn adopt_session(
     Json(Adopt { team }): Json<Adopt>,
 ) -> Result<Json<Session>> {
     authorization::require_admin(&caller.user)?;
-    let stored = sessions::find(&app.db, &caller.user, &reference, Stored::control).await?;
+    let stored = sessions::find(&app.db, &caller.user, &reference, StoredSession::control).await?;
     adoption::adopt(&app.db, &caller.user, &stored, team.as_ref()).await?;
-    access::enforced(&app, &[stored.session.id]).await?;
+    enforcement::enforced(&app, &[stored.session.id]).await?;
     Ok(Json(sessions::load(&app.db, stored.session.id).await?.session))
 }
 

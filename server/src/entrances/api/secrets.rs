@@ -27,7 +27,8 @@ use crate::{
         app::App,
         precondition::{ETag, Precondition},
     },
-    sessions::access,
+    sessions::policy::enforcement,
+    workflows::key_rotation,
 };
 
 pub fn routes() -> OpenApiRouter<Arc<App>> {
@@ -78,8 +79,8 @@ async fn set_secret(
     Json(request): Json<SetSecret>,
 ) -> Result<(ETag, Json<Secret>)> {
     let team = team.allowing(&app, &user, Action::Configure).await?;
-    let (saved, changed) = secrets::set(&app, &user, team, &name, request, &precondition).await?;
-    access::enforced(&app, &changed).await?;
+    let (saved, amendment) = secrets::set(&app, &user, team, &name, request, &precondition).await?;
+    enforcement::apply(&app, amendment).await?;
     Ok((saved.etag(), Json(saved.secret)))
 }
 
@@ -96,8 +97,8 @@ async fn delete_secret(
     precondition: Precondition,
 ) -> Result<StatusCode> {
     let team = team.allowing(&app, &user, Action::Configure).await?;
-    let changed = secrets::delete(&app.db, &user, team, &name, &precondition).await?;
-    access::enforced(&app, &changed).await?;
+    let amendment = secrets::delete(&app.db, &user, team, &name, &precondition).await?;
+    enforcement::apply(&app, amendment).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -105,5 +106,5 @@ async fn delete_secret(
 #[utoipa::path(post, path = "/v1/secret-keys", tag = "secrets", responses((status = 200, body = KeyRotation)))]
 async fn rotate_key(State(app): AppState, caller: Caller) -> Result<Json<KeyRotation>> {
     authorization::require_admin(&caller.user)?;
-    Ok(Json(KeyRotation { secrets: secrets::rotate_key(&app, &caller.user).await? }))
+    Ok(Json(KeyRotation { secrets: key_rotation::rotate_key(&app, &caller.user).await? }))
 }

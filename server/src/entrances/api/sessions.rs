@@ -25,10 +25,10 @@ use crate::{
     identity::{authorization::Action, caller::Caller},
     platform::app::App,
     sessions::{
-        self, Stored,
+        self, StoredSession,
         create::create,
-        lifecycle::{self, DELETE_WAIT, is_gone, until_started},
-        lookup,
+        lifecycle, lookup,
+        settling::{DELETE_WAIT, is_gone, until_started},
     },
     workflows::runs,
 };
@@ -146,7 +146,7 @@ async fn delete_session(
     Query(Wait { wait }): Query<Wait>,
     Query(Force { force }): Query<Force>,
 ) -> Result<Json<Session>> {
-    let stored = sessions::find(&app.db, &user, &reference, Stored::control).await?;
+    let stored = sessions::find(&app.db, &user, &reference, StoredSession::control).await?;
     if force != Some(true) {
         runs::prepare_deletion(&app, &user.name, stored.session.id).await?;
     }
@@ -166,7 +166,7 @@ async fn set_sharing(
     Path(reference): Path<String>,
     Json(Sharing { private }): Json<Sharing>,
 ) -> Result<Json<Session>> {
-    let id = sessions::find(&app.db, &user, &reference, Stored::control).await?.session.id;
+    let id = sessions::find(&app.db, &user, &reference, StoredSession::control).await?.session.id;
     lookup::set_private(&app.db, &user.name, id, private).await?;
     Ok(Json(sessions::load(&app.db, id).await?.shown_to(&app, &user)))
 }

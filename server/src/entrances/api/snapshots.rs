@@ -31,7 +31,7 @@ use crate::{
     identity::{authorization::Action, caller::Caller},
     platform::app::App,
     sessions::{
-        self, Stored, create,
+        self, StoredSession, create,
         snapshots::{self, Filter, outcomes, restore::restore},
     },
 };
@@ -147,7 +147,8 @@ async fn restore_session(
     Path(reference): Path<String>,
     Json(RestoreSession { snapshot, disk_only }): Json<RestoreSession>,
 ) -> Result<Json<RestoredSession>> {
-    let session = sessions::find(&app.db, &user, &reference, Stored::control).await?.session.id;
+    let session =
+        sessions::find(&app.db, &user, &reference, StoredSession::control).await?.session.id;
     let from = snapshots::find(&app.db, &user, &snapshot, Some(session), |it| Action::Use(it.team))
         .await?;
     let restored = restore(&app, &user, session, &from, disk_only).await?;

@@ -30,7 +30,7 @@ use crate::{
         precondition::{ETag, Precondition},
     },
     workflows::{
-        builds::{lifecycle, log},
+        builds::{self, log},
         pools,
     },
 };
@@ -88,7 +88,7 @@ async fn delete_template(
     precondition: Precondition,
 ) -> Result<StatusCode> {
     let team = team.allowing(&app, &user, Action::Use).await?;
-    templates::delete(&app.db, &user, team, &name, &precondition).await?;
+    builds::delete(&app.db, &user, team, &name, &precondition).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -108,8 +108,8 @@ async fn start_build(
     Json(request): Json<StartBuild>,
 ) -> Result<(StatusCode, ETag, Json<Build>)> {
     let team = team.allowing(&app, &user, Action::Use).await?;
-    let id = lifecycle::start(app.clone(), user, team, name, request, &precondition).await?;
-    let (build, _) = lifecycle::load(&app.db, id)
+    let id = builds::start(app.clone(), user, team, name, request, &precondition).await?;
+    let (build, _) = templates::builds::load(&app.db, id)
         .await?
         .ok_or_else(|| Error::not_found("the template was deleted"))?;
     Ok((StatusCode::ACCEPTED, templates::etag(Some(id)), Json(build)))

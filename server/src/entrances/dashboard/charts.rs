@@ -31,10 +31,8 @@ impl Plot {
         show: fn(f64) -> String,
     ) -> Option<Self> {
         let (first, last) = samples.first().zip(samples.last()).filter(|_| samples.len() > 1)?;
-        let (top, span) = (
-            samples.iter().map(value).fold(floor, f64::max),
-            (last.time - first.time).as_seconds_f64().max(1.0),
-        );
+        let top = samples.iter().map(value).fold(floor, f64::max);
+        let span = (last.time - first.time).as_seconds_f64().max(1.0);
         let point = |sample: &UsageSample| {
             format!(
                 "{:.2},{:.2}",
@@ -72,7 +70,8 @@ pub fn bars(slices: &[Slice]) -> Vec<Bar> {
         .iter()
         .map(|slice| parts(slice).map(|(_, count)| size(count)).iter().sum())
         .fold(1.0, f64::max);
-    let (step, mut bars) = (100.0 / f64::from(SLICES), Vec::new());
+    let step = 100.0 / f64::from(SLICES);
+    let mut bars = Vec::new();
     for slice in slices {
         let mut y = 100.0;
         for (class, count) in parts(slice).into_iter().filter(|(_, count)| *count > 0) {

@@ -50,7 +50,8 @@ struct MorningPage {
 }
 
 async fn morning(viewer: Viewer, Query(Span { days }): Query<Span>) -> Page {
-    let (db, days) = (&viewer.app.db, days.unwrap_or(1));
+    let db = &viewer.app.db;
+    let days = days.unwrap_or(1);
     let runs = runs::list(
         db,
         viewer.user(),
@@ -71,10 +72,8 @@ async fn morning(viewer: Viewer, Query(Span { days }): Query<Span>) -> Page {
         ("At work or queued", count(|outcome| outcome.is_none())),
         ("Spent", money(runs.iter().fold(0.0, |sum, run| sum + run.cost_usd))),
     ];
-    let (profiles, choices) = (
-        run_settings::list(db, viewer.team.id, run_settings::PROFILE).await?,
-        viewer.choices().await?,
-    );
+    let profiles = run_settings::list(db, viewer.team.id, run_settings::PROFILE).await?;
+    let choices = viewer.choices().await?;
     render(&MorningPage { viewer, days, runs, figures, profiles, choices })
 }
 
@@ -104,7 +103,8 @@ async fn one(
     let app = &viewer.app;
     let run = runs::find(&app.db, viewer.user(), &reference, |run| Action::View(run.team)).await?;
     let report = report::of(app, viewer.user(), &run).await?;
-    let (mut lines, mut note) = (Vec::new(), None);
+    let mut lines = Vec::new();
+    let mut note = None;
     if view == "transcript" {
         let text = log::last_rows(&app.db, run.id, SHOWN_BYTES as i64).await?.concat();
         note = (text.len() >= SHOWN_BYTES)

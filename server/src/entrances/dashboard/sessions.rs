@@ -27,7 +27,7 @@ use crate::{
     identity::authorization::Action,
     platform::app::App,
     sessions::{
-        self, Stored,
+        self, StoredSession,
         access::DenySource,
         family::{self, Relative},
     },
@@ -56,14 +56,15 @@ pub struct Choices {
 
 impl Viewer {
     pub(super) async fn choices(&self) -> Result<Choices> {
-        let (db, team) = (&self.app.db, self.team.id);
+        let db = &self.app.db;
+        let team = self.team.id;
         Ok(Choices {
             templates: templates::list(db, team).await?,
             policies: policies::list(db, team, None).await?,
         })
     }
 
-    pub(super) async fn session(&self, reference: &str) -> Result<Stored> {
+    pub(super) async fn session(&self, reference: &str) -> Result<StoredSession> {
         sessions::find(&self.app.db, self.user(), reference, |it| Action::View(it.team)).await
     }
 }
@@ -96,7 +97,7 @@ async fn list(viewer: Viewer, Query(Listing { all, before }): Query<Listing>) ->
 #[template(path = "session.html")]
 struct OverviewPage {
     viewer: Viewer,
-    stored: Stored,
+    stored: StoredSession,
     plots: Vec<Plot>,
     family: Vec<Relative>,
 }
@@ -109,8 +110,8 @@ impl OverviewPage {
 
 async fn overview(viewer: Viewer, Path(reference): Path<String>) -> Page {
     let stored = viewer.session(&reference).await?;
-    let (samples, size) =
-        (viewer.app.links.usage(stored.host, stored.session.id).await, stored.session.size);
+    let samples = viewer.app.links.usage(stored.host, stored.session.id).await;
+    let size = stored.session.size;
     let traffic =
         |sample: &UsageSample| (sample.sent_per_second + sample.received_per_second) as f64;
     let plots = [
@@ -138,7 +139,7 @@ async fn overview(viewer: Viewer, Path(reference): Path<String>) -> Page {
 #[template(path = "terminal.html")]
 struct TerminalPage {
     viewer: Viewer,
-    stored: Stored,
+    stored: StoredSession,
     /// Played instead of logging in.
     recording: Option<Uuid>,
 }

@@ -26,7 +26,7 @@ use crate::{
     error::{Error, Result},
     identity::authorization::Action,
     platform::{app::App, clock},
-    sessions::{Stored, timeline},
+    sessions::{StoredSession, timeline},
     trail::summary::{self, Slice},
 };
 
@@ -99,7 +99,7 @@ struct Row {
 #[template(path = "timeline.html")]
 struct TimelinePage {
     viewer: Viewer,
-    session: Option<Stored>,
+    session: Option<StoredSession>,
     form: Form,
     slices: Vec<Slice>,
     bars: Vec<Bar>,
@@ -115,13 +115,14 @@ async fn timeline(viewer: Viewer, reference: Option<String>, form: Form) -> Page
         Some(reference) => Some(viewer.session(reference).await?),
         None => None,
     };
-    let (db, mut filter) = (&viewer.app.db, form.filter(reference)?);
+    let db = &viewer.app.db;
+    let mut filter = form.filter(reference)?;
     if form.view == "tree" {
         filter.kind = Some("exec".to_owned());
     }
     let search = timeline::search(db, viewer.user(), filter).await?;
-    let (slices, (mut rows, mut tree, mut summary)) =
-        (summary::activity(db, &search).await?, <(Vec<Row>, _, _)>::default());
+    let slices = summary::activity(db, &search).await?;
+    let (mut rows, mut tree, mut summary) = <(Vec<Row>, _, _)>::default();
     match form.view.as_str() {
         "tree" => tree = process_tree::arrange(search.latest(db, IN_TREE).await?.into_iter().rev()),
         "summary" => summary = summary::of(db, &search, LISTED).await?,

@@ -99,7 +99,8 @@ async fn stat(envd: Envd, Json(place): Json<Place>) -> Result<Json<Value>> {
 }
 
 async fn make_folder(envd: Envd, Json(place): Json<Place>) -> Result<Json<Value>> {
-    let (at, in_session) = (place.at(&envd), &envd.in_session);
+    let at = place.at(&envd);
+    let in_session = &envd.in_session;
     if unless_missing(look_up(in_session, &at).await)?
         .is_some_and(|found| found.kind == FileKind::Folder)
     {
@@ -111,8 +112,9 @@ async fn make_folder(envd: Envd, Json(place): Json<Place>) -> Result<Json<Value>
 }
 
 async fn rename(envd: Envd, Json(place): Json<Place>) -> Result<Json<Value>> {
-    let (at, in_session, to) =
-        (place.at(&envd), &envd.in_session, check_path(&own_path(&place.destination))?);
+    let at = place.at(&envd);
+    let in_session = &envd.in_session;
+    let to = check_path(&own_path(&place.destination))?;
     if let Some((parent, _)) = to.rsplit_once('/').filter(|(parent, _)| !parent.is_empty()) {
         at.done(at.run(in_session, None, |_| Tool::MakeFolder { path: parent.to_owned() }).await?)
             .await?;
@@ -134,9 +136,11 @@ async fn remove(envd: Envd, Json(place): Json<Place>) -> Result<Json<Value>> {
 }
 
 async fn list(envd: Envd, Json(place): Json<Place>) -> Result<Json<Value>> {
-    let (at, mut found) = (place.at(&envd), Vec::new());
+    let at = place.at(&envd);
+    let mut found = Vec::new();
     let mut folders = VecDeque::from([(at.path.clone(), 1)]);
-    let (started, mut bytes) = (Instant::now(), 0);
+    let started = Instant::now();
+    let mut bytes = 0;
     while let Some((path, depth)) = folders.pop_front() {
         let listing = Tool::List { path, after: None, limit: MAX_LISTED };
         let page: Page<FileInfo> =
@@ -182,8 +186,9 @@ async fn write(
     at: GuestPath,
     content: impl Stream<Item = Result<Bytes>>,
 ) -> Result<Value> {
-    let (seal, limit, mut length) =
-        (rand::random(), in_session.stored.session.size.disk.bytes(), 0);
+    let seal = rand::random();
+    let limit = in_session.stored.session.size.disk.bytes();
+    let mut length = 0;
     let content = content.map(|bytes| {
         length += bytes.as_ref().map_or(0, |bytes| bytes.len() as u64);
         if length > limit { Err(too_large("the sandbox's disk", limit)) } else { bytes }
@@ -203,7 +208,8 @@ async fn upload(
     Query(place): Query<Place>,
     request: Request,
 ) -> Result<Json<Vec<Value>>> {
-    let (in_session, headers) = (&envd.in_session, request.headers().clone());
+    let in_session = &envd.in_session;
+    let headers = request.headers().clone();
     let body = streamed(request, in_session.stored.session.size.disk.bytes())?;
     let malformed =
         |error: &dyn std::fmt::Display| Error::invalid(format!("the upload is malformed: {error}"));

@@ -15,14 +15,14 @@ use axum::{
     extract::{FromRequestParts, Request},
     http::{HeaderMap, StatusCode, header, request::Parts},
     middleware::Next,
-    response::{IntoResponse, Response},
+    response::{AppendHeaders, IntoResponse, Response},
     routing::{MethodFilter, on},
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 use chrono::TimeDelta;
 use paddock_protocol::{SessionId, TokenId, api::SessionState};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 use utoipa::{
     PartialSchema,
     openapi::{
@@ -31,6 +31,7 @@ use utoipa::{
     },
 };
 use utoipa_axum::router::OpenApiRouter;
+use uuid::Uuid;
 
 use super::http::{endpoint::Endpoint, extract::Json, in_session::InSession};
 use crate::{
@@ -43,7 +44,7 @@ use crate::{
         tokens::{self, JWT_ISSUER},
     },
     platform::{app::App, clock},
-    sessions::{self, Stored},
+    sessions::{self, StoredSession},
 };
 
 pub const PREFIX: &str = "/e2b";
@@ -119,8 +120,8 @@ async fn find(
     app: &App,
     caller: &Caller,
     id: &str,
-    action: fn(&Stored) -> Action,
-) -> Result<Stored> {
+    action: fn(&StoredSession) -> Action,
+) -> Result<StoredSession> {
     let missing = || Error::not_found("the sandbox was not found");
     let stored = match sessions::find(&app.db, &caller.user, id, action).await {
         Err(error) if error.is_not_found() => return Err(missing()),
@@ -130,7 +131,7 @@ async fn find(
     Some(stored).filter(|stored| stored.sandbox.is_some() && !is_gone).ok_or_else(missing)
 }
 
-fn is_paused(stored: &Stored) -> bool {
+fn is_paused(stored: &StoredSession) -> bool {
     !matches!(stored.session.state, SessionState::Running | SessionState::Starting)
 }
 
@@ -145,8 +146,9 @@ struct AccessToken {
 }
 
 fn access_token(app: &App, caller: &Caller, session: SessionId) -> Result<String> {
-    let (iss, aud, exp) =
-        (JWT_ISSUER.to_owned(), AUDIENCE.to_owned(), (clock::now() + TOKEN_LIFETIME).timestamp());
+    let iss = JWT_ISSUER.to_owned();
+    let aud = AUDIENCE.to_owned();
+    let exp = (clock::now() + TOKEN_LIFETIME).timestamp();
     tokens::sign(&app.keys.jwt, &AccessToken { iss, aud, exp, key: caller.key, session })
 }
 
@@ -161,7 +163,8 @@ impl FromRequestParts<Arc<App>> for Envd {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
-        let (headers, id) = (&parts.headers, header_text(&parts.headers, "e2b-sandbox-id"));
+        let headers = &parts.headers;
+        let id = header_text(&parts.headers, "e2b-sandbox-id");
         let token = tokens::verify::<AccessToken>(
             &app.keys.jwt,
             header_text(headers, "x-access-token"),
@@ -267,4 +270,13 @@ fn status_of(error: &Error) -> StatusCode {
 
 fn already(what: &str) -> Error {
     Error::conflict("already", what)
+}
+
+/// A page, with the header that leads to the next.
+pub fn page(mut items: Vec<(Uuid, Value)>, size: i64) -> Response {
+    let next = (items.len() as i64 > size)
+        .then(|| ("x-next-token", items[size as usize - 1].0.to_string()));
+    items.truncate(size as usize);
+    (AppendHeaders(next), Json(items.into_iter().map(|(_, item)| item).collect::<Vec<_>>()))
+        .into_response()
 }

@@ -5,7 +5,7 @@ use paddock_protocol::policy::Rule;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{ApiKey, Routes, find};
+use super::{ApiKey, Routes};
 use crate::{
     entrances::http::{
         AppState,
@@ -14,9 +14,9 @@ use crate::{
     },
     error::Result,
     sessions::{
-        Stored,
-        access::{self, Narrowing},
-        policy::narrowing,
+        StoredSession,
+        access::Narrowing,
+        policy::{enforcement, narrowing},
     },
 };
 
@@ -64,10 +64,10 @@ async fn update(
     Path(id): Path<String>,
     Json(network): Json<Network>,
 ) -> Result<StatusCode> {
-    let id = find(&app, &caller, &id, Stored::control).await?.session.id;
+    let id = super::find(&app, &caller, &id, StoredSession::control).await?.session.id;
     let narrowing = network.narrowing(None);
     let detail = Network::describe(&narrowing).to_string();
     narrowing::replace(&app.db, &caller.user.name, id, network.allowed(), narrowing, detail)
         .await?;
-    access::enforced(&app, &[id]).await.map(|()| StatusCode::NO_CONTENT)
+    enforcement::enforced(&app, &[id]).await.map(|()| StatusCode::NO_CONTENT)
 }

@@ -27,8 +27,8 @@ use crate::{
     },
     error::{Error, Result},
     sessions::{
-        draft::generate_name,
         guest::{Attachment, Output},
+        names::generate_name,
     },
 };
 
@@ -154,10 +154,11 @@ async fn start(
     Opening(asked): Opening<Start>,
 ) -> Result<Response> {
     let mut note = Note { config: asked.process.clone(), tag: asked.tag };
-    let (Config { cmd, args, envs, cwd }, has_input) =
-        (asked.process, asked.pty.is_some() || asked.stdin != Some(false));
+    let Config { cmd, args, envs, cwd } = asked.process;
+    let has_input = asked.pty.is_some() || asked.stdin != Some(false);
     let timeout_seconds = timeout_of(&headers)?;
-    let (argv, cwd) = ([vec![cmd], args].concat(), cwd.as_deref().map(own_path));
+    let argv = [vec![cmd], args].concat();
+    let cwd = cwd.as_deref().map(own_path);
     let (mut process, words) = process_of(ExecRequest {
         argv,
         env: envs,
@@ -237,10 +238,8 @@ async fn done(attachment: Attachment) -> Result<Json<Value>> {
 }
 
 async fn resize(Envd { in_session, .. }: Envd, Json(about): Json<About>) -> Result<Json<Value>> {
-    let (job, size) = (
-        about.process.find(&in_session).await?,
-        about.pty.ok_or_else(|| Error::invalid("there is no size"))?,
-    );
+    let job = about.process.find(&in_session).await?;
+    let size = about.pty.ok_or_else(|| Error::invalid("there is no size"))?;
     done(in_session.look(Target::Jobs(JobRequest::Resize(job.name, size.into())))).await
 }
 
@@ -283,8 +282,8 @@ async fn feed(
     process: &Selector,
     inputs: impl Stream<Item = Result<Input>>,
 ) -> Result<Json<Value>> {
-    let (attachment, mut inputs) =
-        (in_session.look(Target::JobInput(process.find(in_session).await?.name)), pin!(inputs));
+    let attachment = in_session.look(Target::JobInput(process.find(in_session).await?.name));
+    let mut inputs = pin!(inputs);
     let send = async {
         while let Some(Input { stdin }) = inputs.try_next().await? {
             let bytes = BASE64_STANDARD

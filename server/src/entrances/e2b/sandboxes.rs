@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use axum::{
     extract::State,
     http::{HeaderMap, StatusCode},
-    response::{AppendHeaders, IntoResponse, Response},
+    response::Response,
 };
 use chrono::{DateTime, TimeDelta, Utc};
 use futures_util::future::join_all;
@@ -22,10 +22,11 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::{
-    ApiKey, ENVD_VERSION, Routes, access_token, already, find, is_paused, network::Network,
+    ApiKey, ENVD_VERSION, Routes, access_token, already, is_paused, network::Network, page,
     snapshots, status_of,
 };
 use crate::{
+    catalog::templates,
     entrances::http::{
         AppState,
         endpoint::endpoint,
@@ -40,11 +41,11 @@ use crate::{
     },
     platform::{app::App, clock},
     sessions::{
-        self, Sandbox, Stored, create,
-        draft::generate_name,
-        lifecycle,
+        self, Sandbox, StoredSession, create, lifecycle,
+        names::generate_name,
         policy::narrowing,
         sandboxes::{self, Filter},
+        settling,
     },
     workflows::runs,
 };
@@ -77,8 +78,10 @@ fn timeout_or_default(seconds: Option<u32>) -> Result<u32> {
     Ok(seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS))
 }
 
-fn describe(stored: &Stored) -> Value {
-    let (session, size, policy) = (&stored.session, stored.session.size, &stored.access.narrowing);
+fn describe(stored: &StoredSession) -> Value {
+    let session = &stored.session;
+    let size = stored.session.size;
+    let policy = &stored.access.narrowing;
     let (pauses, resumes) = stored.sandbox.map(|it| (it.pauses, it.resumes)).unwrap_or_default();
     json!({
         "sandboxID": session.id, "templateID": session.template, "alias": session.template, "clientID": "paddock",
@@ -171,9 +174,9 @@ async fn create(
         settings.access.narrowing = narrowing;
     })
     .await?;
-    lifecycle::until_started(&app, user, id).await?;
+    settling::until_started(&app, user, id).await?;
     let in_session = InSession {
-        stored: find(&app, &caller, &id.to_string(), |it| Action::Use(it.team)).await?,
+        stored: super::find(&app, &caller, &id.to_string(), |it| Action::Use(it.team)).await?,
         app,
         caller,
     };
@@ -187,15 +190,6 @@ async fn create(
     let _ = in_session.look(Target::Process(link)).answer::<()>().await;
     sandboxes::expire_in(&in_session.app.db, id, timeout_seconds).await?;
     Ok((StatusCode::CREATED, Json(opened(&in_session.app, &in_session.caller, id).await?)))
-}
-
-/// A page, with the header that leads to the next.
-pub fn page(mut items: Vec<(Uuid, Value)>, size: i64) -> Response {
-    let next = (items.len() as i64 > size)
-        .then(|| ("x-next-token", items[size as usize - 1].0.to_string()));
-    items.truncate(size as usize);
-    (AppendHeaders(next), Json(items.into_iter().map(|(_, item)| item).collect::<Vec<_>>()))
-        .into_response()
 }
 
 #[derive(Deserialize)]
@@ -243,7 +237,7 @@ async fn show(
     ApiKey(caller): ApiKey,
     Path(id): Path<String>,
 ) -> Result<Json<Value>> {
-    Ok(Json(describe(&find(&app, &caller, &id, |it| Action::View(it.team)).await?)))
+    Ok(Json(describe(&super::find(&app, &caller, &id, |it| Action::View(it.team)).await?)))
 }
 
 async fn kill(
@@ -251,10 +245,10 @@ async fn kill(
     ApiKey(caller): ApiKey,
     Path(id): Path<String>,
 ) -> Result<StatusCode> {
-    let id = find(&app, &caller, &id, Stored::control).await?.session.id;
+    let id = super::find(&app, &caller, &id, StoredSession::control).await?.session.id;
     runs::prepare_deletion(&app, &caller.user.name, id).await?;
     lifecycle::halt(&app.db, &caller.user.name, id, Goal::Deleted).await?;
-    sessions::wait(&app, id, lifecycle::DELETE_WAIT, lifecycle::is_gone)
+    sessions::wait(&app, id, settling::DELETE_WAIT, settling::is_gone)
         .await
         .map(|_| StatusCode::NO_CONTENT)
 }
@@ -277,26 +271,26 @@ async fn connect(
 ) -> Result<Json<Value>> {
     let changes_it =
         asked.memory == Some(false) || asked.cpu_count.is_some() || asked.memory_mib.is_some();
-    let stored = find(
+    let stored = super::find(
         &app,
         &caller,
         &id,
-        if changes_it { Stored::control } else { |it| Action::Use(it.team) },
+        if changes_it { StoredSession::control } else { |it| Action::Use(it.team) },
     )
     .await?;
     let id = stored.session.id;
     let actor = &caller.user.name;
     let seconds = timeout_or_default(asked.timeout)?;
     let resize = Resize { cpus: asked.cpu_count, memory_mib: asked.memory_mib, disk_mib: None };
-    create::resized(stored.session.size, resize)?;
+    templates::resized(stored.session.size, resize)?;
     let drops_memory = is_paused(&stored) && asked.memory == Some(false);
     if drops_memory {
         lifecycle::halt(&app.db, actor, id, Goal::Stopped).await?;
-        lifecycle::settle(&app, id, SessionState::Stopped).await?;
+        settling::settle(&app, id, SessionState::Stopped).await?;
     }
     let running = async {
         lifecycle::run(&app.db, actor, id, resize).await?;
-        lifecycle::settle_from(&app, &stored, SessionState::Running).await
+        settling::settle_from(&app, &stored, SessionState::Running).await
     };
     let Session { expires_at, .. } = match running.await {
         Err(error) if drops_memory => return Err(error.noting("Its memory has been dropped")),
@@ -321,7 +315,7 @@ async fn set_timeout(
     Path(id): Path<String>,
     Json(Timeout { timeout }): Json<Timeout>,
 ) -> Result<StatusCode> {
-    let stored = find(&app, &caller, &id, Stored::control).await?;
+    let stored = super::find(&app, &caller, &id, StoredSession::control).await?;
     if is_paused(&stored) {
         return Err(sessions::not_running(&stored.session));
     }
@@ -342,7 +336,7 @@ async fn pause(
     Path(id): Path<String>,
     Json(Pause { memory }): Json<Pause>,
 ) -> Result<StatusCode> {
-    let stored = find(&app, &caller, &id, Stored::control).await?;
+    let stored = super::find(&app, &caller, &id, StoredSession::control).await?;
     if is_paused(&stored) {
         return Err(already("the sandbox is paused already"));
     }
@@ -355,7 +349,7 @@ async fn pause(
     sandboxes::set_expiry(&app.db, stored.session.id, None).await?;
     let paused = async {
         lifecycle::halt(&app.db, &caller.user.name, stored.session.id, goal).await?;
-        lifecycle::settle(&app, stored.session.id, state).await
+        settling::settle(&app, stored.session.id, state).await
     }
     .await;
     if paused.as_ref().is_err_and(Error::is_refusal) {
@@ -377,14 +371,14 @@ async fn fork(
     Path(id): Path<String>,
     Json(asked): Json<Fork>,
 ) -> Result<(StatusCode, Json<Vec<Value>>)> {
-    let parent = find(&app, &caller, &id, |it| Action::Use(it.team)).await?.session.id;
+    let parent = super::find(&app, &caller, &id, |it| Action::Use(it.team)).await?.session.id;
     let names: Vec<_> =
         (0..asked.count.unwrap_or(1)).filter_map(|_| generate_name("s").parse().ok()).collect();
     let seconds = timeout_or_default(asked.timeout)?;
     let (_, forks) = create::fork(&app.db, &caller.user, parent, &names).await?;
     let start = async |id| {
         sandboxes::expire_in(&app.db, id, seconds + START_SECONDS).await?;
-        lifecycle::until_started(&app, &caller.user, id).await?;
+        settling::until_started(&app, &caller.user, id).await?;
         sandboxes::expire_in(&app.db, id, seconds).await?;
         opened(&app, &caller, id).await
     };
@@ -411,12 +405,12 @@ async fn metrics(
     Path(id): Path<String>,
     Query(span): Query<Span>,
 ) -> Result<Json<Vec<Value>>> {
-    let stored = find(&app, &caller, &id, |it| Action::View(it.team)).await?;
+    let stored = super::find(&app, &caller, &id, |it| Action::View(it.team)).await?;
     if is_paused(&stored) {
         return Ok(Json(Vec::new()));
     }
-    let (mut samples, size) =
-        (app.links.usage(stored.host, stored.session.id).await, stored.session.size);
+    let mut samples = app.links.usage(stored.host, stored.session.id).await;
+    let size = stored.session.size;
     samples.retain(|it| {
         (span.start.unwrap_or(0)..=span.end.unwrap_or(i64::MAX)).contains(&it.time.timestamp())
     });

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::{ApiKey, Routes, find, sandboxes::page, unsupported};
+use super::{ApiKey, Routes, page, unsupported};
 use crate::{
     catalog::templates,
     entrances::http::{
@@ -22,7 +22,7 @@ use crate::{
     identity::{authorization::Action, teams},
     platform::{app::App, objects::unless_missing},
     sessions::{
-        draft::generate_name,
+        names::generate_name,
         snapshots::{self, Filter, outcomes},
     },
 };
@@ -77,7 +77,7 @@ async fn create(
     Path(id): Path<String>,
     Json(asked): Json<Create>,
 ) -> Result<(StatusCode, Json<Value>)> {
-    let session = find(&app, &caller, &id, |it| Action::Use(it.team)).await?.session.id;
+    let session = super::find(&app, &caller, &id, |it| Action::Use(it.team)).await?.session.id;
     if asked.memory == Some(false) {
         return Err(unsupported("snapshots without memory"));
     }
@@ -108,7 +108,8 @@ async fn list(
     ApiKey(caller): ApiKey,
     Query(asked): Query<Listing>,
 ) -> Result<Response> {
-    let (size, label) = (page_size(asked.limit)?, asked.name.as_ref().map(Name::as_str));
+    let size = page_size(asked.limit)?;
+    let label = asked.name.as_ref().map(Name::as_str);
     let filter = Filter {
         session: asked.sandbox.map(Into::into),
         label,

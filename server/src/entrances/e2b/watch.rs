@@ -24,8 +24,8 @@ use crate::{
     entrances::http::{endpoint::endpoint, extract::Json, files::check_path},
     error::{Error, Result},
     sessions::{
-        draft::generate_name,
         guest::{ANSWER_LIMIT, Attachment, MAX_ANSWER_BYTES},
+        names::generate_name,
     },
 };
 
@@ -107,14 +107,12 @@ async fn watch(envd: Envd, Opening(place): Opening<Place>) -> Result<Response> {
 }
 
 async fn create(envd: Envd, Json(place): Json<Place>) -> Result<Json<Value>> {
-    let (at, name): (_, Name) =
-        (place.at(&envd), generate_name(PREFIX).parse().map_err(Error::internal)?);
+    let at = place.at(&envd);
+    let name: Name = generate_name(PREFIX).parse().map_err(Error::internal)?;
     let command =
         Command::Tool(Tool::Watch { path: check_path(&at.path)?, recursive: place.recursive });
-    let (process, owner) = (
-        Process { command, user: at.user, ..Process::default() },
-        envd.in_session.caller.user.name.clone(),
-    );
+    let process = Process { command, user: at.user, ..Process::default() };
+    let owner = envd.in_session.caller.user.name.clone();
     let target = Target::NewJob { name: name.clone(), owner, process, has_input: true };
     let mut events = events(envd.in_session.open("file.watch", &at.path, target).await?);
     envd.in_session.while_allowed(events.try_next()).await?;
@@ -136,8 +134,9 @@ impl Watcher {
 }
 
 async fn poll(Envd { in_session, .. }: Envd, Json(watcher): Json<Watcher>) -> Result<Json<Value>> {
-    let (mut unread, mut found, mut bytes) =
-        (events(in_session.look(Target::Unread(watcher.job()?))), Vec::new(), 0);
+    let mut unread = events(in_session.look(Target::Unread(watcher.job()?)));
+    let mut found = Vec::new();
+    let mut bytes = 0;
     let collect = async {
         while let Some(event) = unread.try_next().await? {
             bytes += event.as_ref().map_or(1, |event| event.to_string().len());

@@ -136,7 +136,8 @@ impl Reverse {
     }
 
     async fn pass_on(&self, number: u64, handle: &Handle, channels: &Channels) -> Result<()> {
-        let (admitted, detail) = (admit_reverse(&self.login).await?, format!("port {}", self.port));
+        let admitted = admit_reverse(&self.login).await?;
+        let detail = format!("port {}", self.port);
         let taken = admitted.open(
             "reverse_connection",
             Some(detail.as_bytes()),
@@ -150,7 +151,8 @@ impl Reverse {
         let open =
             handle.channel_open_forwarded_tcpip(&self.address, self.port.into(), "127.0.0.1", 0);
         if let Ok(Ok(channel)) = timeout(CLIENT_LIMIT, open).await {
-            let ((_, client), login) = (channel.split(), self.login.clone());
+            let (_, client) = channel.split();
+            let login = self.login.clone();
             channels.start(client.id(), async move |input, _| {
                 tokio::select! {
                     () = splice(&client, &input, &attachment) => {}

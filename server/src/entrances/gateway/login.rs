@@ -19,11 +19,11 @@ use crate::{
     identity::{authorization::Action, caller, ssh_keys, users},
     platform::{app::App, changes::Change},
     sessions::{
-        self, Stored,
+        self, StoredSession,
         create::create,
         guest::{Attachment, abridged},
-        lifecycle::until_started,
         lookup,
+        settling::until_started,
     },
     trail,
 };
@@ -45,7 +45,7 @@ pub struct Login {
 pub struct Admitted<'a> {
     login: &'a Login,
     pub user: User,
-    pub stored: Stored,
+    pub stored: StoredSession,
 }
 
 impl Login {

@@ -36,7 +36,8 @@ impl Relay {
                 let name =
                     SIGNALS.iter().find(|(known, _)| *known == number).map(|(_, name)| *name);
                 let signal = Sig::Custom(name.unwrap_or("SIG@openssh.com").to_owned());
-                let (id, none) = (self.client.id(), String::new);
+                let id = self.client.id();
+                let none = String::new;
                 let _ =
                     self.handle.exit_signal_request(id, signal, core_dumped, none(), none()).await;
             }
@@ -56,7 +57,8 @@ impl Relay {
     }
 
     async fn relay(&self, mut process: Process, line_end: &str) -> Result<Exit> {
-        let (admitted, name) = (self.login.admit().await?, self.login.terminal()?);
+        let admitted = self.login.admit().await?;
+        let name = self.login.terminal()?;
         if let Some(greeting) = self.login.take_greeting() {
             self.say(&greeting, line_end).await;
         }
@@ -66,7 +68,8 @@ impl Relay {
             _ => ("shell", name.as_ref().map(|name| name.to_string().into_bytes())),
         };
         // Programs such as bash and tmux behave differently under SSH, and look for these.
-        let (peer, ours) = (self.login.peer, self.login.app.config.ssh_listen);
+        let peer = self.login.peer;
+        let ours = self.login.app.config.ssh_listen;
         let client = format!("{} {}", peer.ip(), peer.port());
         process.env.insert("SSH_CLIENT".to_owned(), format!("{client} {}", ours.port()));
         process

@@ -15,7 +15,7 @@ use paddock_protocol::{
 };
 use tokio::{
     sync::watch,
-    time::{Instant, timeout, timeout_at},
+    time::{Instant, timeout_at},
 };
 use tokio_util::task::AbortOnDropHandle;
 
@@ -24,17 +24,13 @@ use crate::{
         hosts::{self, SILENCE_LIMIT},
         secrets,
     },
-    error::Error,
-    platform::{app::App, changes::Change, job_failures, links::Link},
+    platform::{app::App, changes::Change, links::Link},
     sessions::{
-        RECHECK,
         hosts::{
             intents::desired_of,
             reports::{UnsavedReports, save_unreadable},
         },
         restored,
-        snapshots::packs,
-        volumes,
     },
     trail::{self, ingest},
     workflows::restoration,
@@ -62,9 +58,9 @@ pub async fn serve(app: Arc<App>, host: HostId, connection: Upgraded) -> Result<
     let ended = tokio::select! {
         () = link.replaced.cancelled() => return Ok(()),
         ended = control(&app, host, &link) => ended,
-        ended = remove_garbage(&app, host, &link) => ended,
+
         ended = receive_events(&app, host, &link) => ended,
-        ended = supply(&app, host) => ended,
+
         ended = until_revoked(&app, host) => ended,
     };
     if app.links.remove(host, &link) {
@@ -83,16 +79,6 @@ async fn until_revoked(app: &App, host: HostId) -> Result<()> {
         changes.next().await;
     }
     anyhow::bail!("it has been revoked")
-}
-
-async fn supply(app: &App, host: HostId) -> Result<()> {
-    let mut changes = app.changes.subscribe(is_for(host));
-    loop {
-        if let Err(error) = packs::supply(app, host).await {
-            tracing::warn!(%host, "cannot bring it a snapshot: {error}");
-        }
-        let _ = timeout(RECHECK, changes.next()).await;
-    }
 }
 
 async fn control(app: &App, host: HostId, link: &Link) -> Result<()> {
@@ -172,23 +158,4 @@ async fn receive_events(app: &App, host: HostId, link: &Link) -> Result<()> {
         stream.send(BatchStored {}).await?;
     }
     Ok(())
-}
-
-async fn remove_garbage(app: &App, host: HostId, link: &Link) -> Result<()> {
-    let mut changes = app.changes.subscribe(|change| change == Change::Garbage);
-    loop {
-        packs::clear(app, host).await?;
-        let job = format!("removing volumes from host {host}");
-        let doomed = volumes::garbage(&app.db, host).await?;
-        let due = job_failures::due(&app.db, &job, doomed, |id| format!("volume {id}")).await?;
-        for (volume, attempt) in due {
-            let removed = match link.open(Stream::RemoveVolume(volume)).await {
-                Ok(_) => volumes::forget(&app.db, volume).await,
-                Err(error) => Err(Error::unavailable("host_offline", format!("{error:#}"))),
-            };
-            attempt.finish(&app.db, &removed).await;
-        }
-        // Not all is announced: a layer becomes garbage when the last session that waited for it starts.
-        let _ = timeout(RECHECK, changes.next()).await;
-    }
 }

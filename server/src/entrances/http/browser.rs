@@ -43,7 +43,8 @@ impl Cookies {
     }
 
     pub fn set(self, name: &str, value: &str, lifetime: TimeDelta) -> (header::HeaderName, String) {
-        let (name, secure) = (self.name(name), if self.is_secure { "; Secure" } else { "" });
+        let name = self.name(name);
+        let secure = if self.is_secure { "; Secure" } else { "" };
         (
             header::SET_COOKIE,
             format!(

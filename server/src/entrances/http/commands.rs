@@ -7,8 +7,8 @@ use paddock_protocol::{
 };
 
 use crate::{
+    catalog::entries,
     error::{Error, Result},
-    sessions::create::check_entries,
 };
 
 const MAX_COMMAND_BYTES: usize = 512 * 1024;
@@ -16,7 +16,7 @@ const MAX_COMMAND_BYTES: usize = 512 * 1024;
 /// Checks a request, and returns its process, and its words for the audit trail.
 pub fn process_of(request: ExecRequest) -> Result<(Process, String)> {
     let ExecRequest { argv, env, cwd, user, timeout_seconds, terminal, .. } = request;
-    check_entries("variable", &env)?;
+    entries::check("variable", &env)?;
     check_seconds("timeout_seconds", timeout_seconds).map_err(Error::invalid)?;
     let texts = || argv.iter().chain(&cwd).chain(&user);
     if argv.is_empty() || texts().any(|text| text.contains('\0')) {
@@ -28,8 +28,8 @@ pub fn process_of(request: ExecRequest) -> Result<(Process, String)> {
         )));
     }
     let term = env.get("TERM").map_or("xterm-256color", String::as_str).to_owned();
-    let (terminal, words) =
-        (terminal.map(|size| Terminal { term, size, modes: Vec::new() }), argv.join(" "));
+    let terminal = terminal.map(|size| Terminal { term, size, modes: Vec::new() });
+    let words = argv.join(" ");
     Ok((
         Process {
             command: Command::Argv(argv),

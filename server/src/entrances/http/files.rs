@@ -1,7 +1,5 @@
 //! Running the guest agent's file tools for a request.
 
-use std::pin::pin;
-
 use axum::{
     body::Body,
     http::{StatusCode, header},
@@ -10,7 +8,7 @@ use axum::{
 use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt, stream};
 use paddock_protocol::{
-    guest::{Command, Pipe, Process, Target, Tool},
+    guest::{Command, Process, Target, Tool},
     text::quoted,
 };
 use serde::{Deserialize, de::DeserializeOwned};
@@ -106,22 +104,11 @@ impl GuestPath {
         body: impl Stream<Item = Result<Bytes>>,
         last: &[u8],
     ) -> Result<StatusCode> {
-        let channel = attachment.channel.clone();
-        let send = async {
-            let mut body = pin!(body);
-            while let Some(bytes) = body.next().await.transpose()? {
-                let _ = channel.write(Pipe::Stdin, bytes).await;
-            }
-            let _ = (
-                channel.write(Pipe::Stdin, Bytes::copy_from_slice(last)).await,
-                channel.end(None).await,
-            );
-            Ok(())
-        };
+        let send = attachment.feed(body.chain(stream::iter([Ok(Bytes::copy_from_slice(last))])));
         // It is read to its end even after a failure, or the client would see a reset for an answer.
         let outcome = async {
             let outcome = attachment.result().await;
-            channel.close();
+            attachment.channel.close();
             Ok(outcome)
         };
         let ((), outcome) =

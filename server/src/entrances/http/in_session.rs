@@ -14,7 +14,7 @@ use crate::{
     identity::{authorization::Action, caller::Caller},
     platform::app::App,
     sessions::{
-        self, Stored,
+        self, StoredSession,
         guest::{Attachment, abridged},
     },
     trail,
@@ -25,7 +25,7 @@ use crate::{
 pub struct InSession {
     pub app: Arc<App>,
     pub caller: Caller,
-    pub stored: Stored,
+    pub stored: StoredSession,
 }
 
 impl FromRequestParts<Arc<App>> for InSession {

@@ -28,7 +28,7 @@ pub const LIFETIME: TimeDelta = TimeDelta::minutes(10);
 const AUDIENCE: &str = "paddock-oidc";
 
 #[derive(Serialize, Deserialize)]
-struct Pending {
+pub struct Pending {
     iss: String,
     aud: String,
     exp: i64,

@@ -13,8 +13,8 @@ use uuid::Uuid;
 
 use super::skew;
 use crate::{
-    platform::{app::App, database::resources},
-    sessions::{archive::Phase, restored},
+    platform::{app::App, database::resources, sql_enum::Sql},
+    sessions::{restored, state::Phase},
 };
 
 /// How soon the session of an ended run sleeps again, after a login has woken it.
@@ -29,7 +29,7 @@ struct Row {
     memory_mib: i64,
     disk_mib: i64,
     policy: Value,
-    goal: String,
+    goal: Sql<Goal>,
     generation: i64,
     traceparent: Option<String>,
     wake: i64,
@@ -46,7 +46,7 @@ struct Row {
     fault: Option<String>,
     hold: Option<String>,
     provenance: Value,
-    phase: String,
+    phase: Sql<Phase>,
     has_run: bool,
     fork_of: Option<Uuid>,
     spent: i64,
@@ -67,16 +67,16 @@ pub async fn desired_of(
 ) -> Result<Vec<Desired>> {
     let rows = sqlx::query_as!(
         Row,
-        r#"select s.id, s.name, s.cpus, s.memory_mib, s.disk_mib, s.policy, s.goal,
+        r#"select s.id, s.name, s.cpus, s.memory_mib, s.disk_mib, a.policy, s.goal as "goal: Sql<Goal>",
                   s.generation, s.traceparent, s.wake, s.pending_stop, s.idle_seconds, installation.epoch,
-                  s.built_in, s.layer_id, s.is_builder, s.volumes, s.disk_rate, s.bindings, s.run, s.fault,
+                  s.built_in, s.layer_id, s.is_builder, s.volumes, s.disk_rate, a.bindings, s.run, s.fault,
                   restored.hold,
                   jsonb_build_object(
                       'team', s.team_id, 'owner', s.owner_id, 'private', s.private, 'template', s.template,
-                      'process_defaults', s.process_defaults, 'access', s.access, 'deny', coalesce(s.policy -> 'deny', '[]'),
-                      'secrets', jsonb_path_query_array(s.bindings, '$[*].name')
+                      'process_defaults', s.process_defaults, 'access', a.access, 'deny', coalesce(a.policy -> 'deny', '[]'),
+                      'secrets', jsonb_path_query_array(a.bindings, '$[*].name')
                   ) as "provenance!",
-                  f.phase, f.has_run, s.fork_of, s.spent_elsewhere,
+                  f.phase as "phase: Sql<Phase>", f.has_run, s.fork_of, s.spent_elsewhere,
                   -- A session whose snapshot could not be restored must not start from its template instead.
                   coalesce(copy.error, case when not f.has_run and r.id is null and s.born_of is not null then (
                       select error from restores where session_id = s.id and state = 'failed' order by id desc limit 1
@@ -93,6 +93,7 @@ pub async fn desired_of(
                       as "snapshots!"
            from installation, session_facts f
            join sessions s on s.id = f.session_id
+           join session_access a on a.session_id = s.id
            left join snapshot_needs need on need.session_id = s.id
            left join snapshot_copies copy on (copy.snapshot_id, copy.host_id) = (need.snapshot_id, f.host_id) and not copy.is_leaving
            left join restores r on r.session_id = s.id and r.state = 'pending' and copy.host_id is not null
@@ -125,7 +126,7 @@ impl Row {
         Ok(Desired {
             session: self.id.into(),
             revision: self.revision(),
-            goal: self.goal()?,
+            goal: self.goal(),
             spec: self.spec()?,
             orders: self.orders()?,
             traceparent: self.traceparent.clone(),
@@ -136,7 +137,7 @@ impl Row {
     }
 
     fn faulty_intent(&self) -> Desired {
-        let goal = self.goal().unwrap_or(Goal::Running);
+        let goal = self.goal();
         Desired {
             orders: self.orders().unwrap_or(Orders { wake: self.wake, ..Orders::default() }),
             ..Desired::faulty(self.id.into(), self.revision(), goal, UNREADABLE_ROW.to_owned())
@@ -152,15 +153,15 @@ impl Row {
         Revision { epoch: self.epoch, generation: self.generation }
     }
 
-    fn goal(&self) -> Result<Goal> {
-        Ok(match (from_wire_name(&self.goal)?, from_wire_name(&self.phase)?) {
+    fn goal(&self) -> Goal {
+        match (self.goal.0, self.phase.0) {
             (Goal::Deleted, _) => Goal::Deleted,
             (_, Phase::Leaving) => Goal::Released,
             _ if self.pending_stop.is_some() => Goal::Stopped,
             (Goal::Running, Phase::Packing) => Goal::Paused,
             (Goal::Running, _) if self.hold.is_some() => Goal::Paused,
             (goal, _) => goal,
-        })
+        }
     }
 
     fn spec(&self) -> Result<Spec> {

@@ -4,9 +4,7 @@ use std::collections::HashMap;
 
 use paddock_protocol::{
     HostId, SessionId,
-    api::wire_name,
     host_link::{Observed, Report, Stream, Unreadable},
-    text::printable,
 };
 
 use crate::{
@@ -14,13 +12,14 @@ use crate::{
     platform::{
         app::App,
         changes::{Change, announce},
-        job_failures,
+        runner::failures,
     },
     sessions::{
-        self, archive, lifecycle,
+        archive, lifecycle,
         restored::{self, Standing},
         snapshots::outcomes,
-        volumes,
+        store::facts,
+        stored, volumes,
     },
 };
 
@@ -35,16 +34,16 @@ impl UnsavedReports {
 
     /// Fails only where the link must end, after which the host sends every report again.
     pub async fn save(&mut self, app: &App, host: HostId, report: Report) -> Result<()> {
-        let subject = sessions::subject(&report.session.0);
+        let subject = stored::subject(&report.session.0);
         let has_failed_before = self.0.remove(&report.session).is_some();
         match save_report(app, host, &report).await {
-            Ok(()) if has_failed_before => job_failures::clear(&app.db, Self::JOB, &subject).await,
+            Ok(()) if has_failed_before => failures::clear(&app.db, Self::JOB, &subject).await,
             Ok(()) => {}
             Err(error) if error.is_database_away() || self.0.len() >= Self::MAX => {
                 return Err(error);
             }
             Err(error) => {
-                job_failures::report(&app.db, Self::JOB, &subject, &error).await;
+                failures::report(&app.db, Self::JOB, &subject, &error).await;
                 self.0.insert(report.session, report);
             }
         }
@@ -81,22 +80,7 @@ async fn save_report(app: &App, host: HostId, report: &Report) -> Result<()> {
         archive::note_release(&mut tx, report.session, host).await?;
         return Ok(tx.commit().await?);
     }
-    let saved = sqlx::query!("update session_facts set state_since = case when state = $3 then state_since else now() end,
-             state = $3, detail = $4, has_run = $8, is_held = $9, cutoff = $10, epoch = $5, generation = $6, seq = $7
-         where session_id = $1 and host_id = $2 and state <> 'deleted' and phase <> 'archived'
-           and (epoch, generation, seq) < ($5, $6, $7)",
-        report.session.0,
-        host.0,
-        wire_name(&report.state),
-        report.detail.as_deref().map(printable),
-        report.revision.epoch,
-        report.revision.generation,
-        report.seq,
-        report.has_run, report.is_held, report.cutoff.map(|cutoff| wire_name(&cutoff)),
-    )
-    .execute(&mut *tx)
-    .await?;
-    if saved.rows_affected() > 0 {
+    if facts::save_report(&mut tx, host, report).await? {
         outcomes::save(&mut tx, host, report).await?;
         if report.state == Observed::Stopped {
             lifecycle::note_stopped(&mut tx, report.session, report.revision.generation).await?;

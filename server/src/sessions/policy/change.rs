@@ -9,14 +9,15 @@ use paddock_protocol::{
 };
 use sqlx::{PgConnection, PgPool};
 
+use super::enforcement;
 use crate::{
-    catalog::{hosts, secrets},
+    catalog::{amendment, hosts, secrets},
     error::{Error, Result},
     sessions::{
-        Stored,
-        access::{self, Access, DenySource},
-        lifecycle, not_running,
+        access::{Access, DenySource},
+        intent,
         overlay::Overlay,
+        stored::{StoredSession, not_running},
     },
 };
 
@@ -28,8 +29,8 @@ pub async fn apply(
     change: ChangeAccess,
 ) -> Result<()> {
     let mut tx = db.begin().await?;
-    access::hold(&mut tx).await?;
-    let stored = lifecycle::lock(&mut tx, session).await?;
+    amendment::lock_shared(&mut tx).await?;
+    let stored = intent::lock(&mut tx, session).await?;
     if stored.goal == Goal::Deleted {
         return Err(not_running(&stored.session));
     }
@@ -50,8 +51,8 @@ pub async fn apply(
     }
     let policy = access.save(&mut tx, stored.team, session).await?.unwrap_or(stored.policy.clone());
     widenings.iter().try_for_each(|widening| check_has_effect(&stored, &policy, widening))?;
-    lifecycle::revise(&mut tx, &stored, stored.goal, false).await?;
-    access::share_with_check(&mut tx, session).await?;
+    intent::revise(&mut tx, &stored, stored.goal, false).await?;
+    enforcement::share_with_check(&mut tx, session).await?;
 
     let rules = |rules: &[Rule]| rules.iter().map(Rule::to_string).collect::<Vec<_>>().join(" ");
     let names = |names: &[Name]| names.iter().map(Name::as_str).collect::<Vec<_>>().join(" ");
@@ -64,20 +65,20 @@ pub async fn apply(
         ("revoke", names(&change.revoke)),
     ];
     for (verb, what) in deeds.into_iter().filter(|(_, what)| !what.is_empty()) {
-        lifecycle::record(&mut tx, &user.name, session, &format!("session.{verb}"), Some(what))
+        intent::record(&mut tx, &user.name, session, &format!("session.{verb}"), Some(what))
             .await?;
     }
     Ok(tx.commit().await?)
 }
 
-fn not_added(stored: &Stored, what: &str) -> Error {
+fn not_added(stored: &StoredSession, what: &str) -> Error {
     let name = &stored.session.name;
     let detail = format!("{what} was not added to {name}. `paddock show {name}` lists what was");
     Error::conflict("no_effect", detail)
 }
 
 /// Removes a `deny` rule, unless another part of the session's access would go on enforcing it.
-fn lift(stored: &Stored, access: &mut Access, rule: &Rule) -> Result<()> {
+fn lift(stored: &StoredSession, access: &mut Access, rule: &Rule) -> Result<()> {
     if !stored.policy.deny.contains(rule) {
         return Err(not_added(stored, &format!("the rule deny = {rule}")));
     }
@@ -89,7 +90,7 @@ fn lift(stored: &Stored, access: &mut Access, rule: &Rule) -> Result<()> {
     Ok(())
 }
 
-fn how_to_lift(stored: &Stored, rule: &Rule) -> String {
+fn how_to_lift(stored: &StoredSession, rule: &Rule) -> String {
     let Session { name, team, .. } = &stored.session;
     let source = stored.access.deny_source(&stored.policy, rule);
     let step = match &source {
@@ -109,7 +110,7 @@ fn how_to_lift(stored: &Stored, rule: &Rule) -> String {
 /// A host of the first release knows only whole destinations.
 async fn check_host_understands(
     tx: &mut PgConnection,
-    stored: &Stored,
+    stored: &StoredSession,
     widenings: &[Widening],
 ) -> Result<()> {
     let is_newer =
@@ -151,7 +152,7 @@ pub fn check_new(policy: &Policy, overlay: &Overlay) -> Result<()> {
 }
 
 /// Nobody is told that something is allowed when it is not.
-fn check_has_effect(stored: &Stored, policy: &Policy, widening: &Widening) -> Result<()> {
+fn check_has_effect(stored: &StoredSession, policy: &Policy, widening: &Widening) -> Result<()> {
     policy.check_effect(widening).map_err(|denial| {
         let refusal = no_effect(widening, &denial);
         match &denial {

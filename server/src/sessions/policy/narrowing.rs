@@ -6,11 +6,13 @@ use paddock_protocol::{
 };
 use sqlx::{PgConnection, PgPool};
 
+use super::enforcement;
 use crate::{
+    catalog::amendment,
     error::{Error, Result},
     sessions::{
-        access::{self, Access, Narrowing},
-        lifecycle,
+        access::{Access, Narrowing},
+        intent,
     },
 };
 
@@ -48,12 +50,12 @@ pub async fn replace(
     detail: String,
 ) -> Result<()> {
     let mut tx = db.begin().await?;
-    access::hold(&mut tx).await?;
-    let stored = lifecycle::lock(&mut tx, id).await?;
+    amendment::lock_shared(&mut tx).await?;
+    let stored = intent::lock(&mut tx, id).await?;
     check(&mut tx, stored.team, &stored.access, wanted).await?;
     Access { narrowing, ..stored.access.clone() }.save(&mut tx, stored.team, id).await?;
-    lifecycle::revise(&mut tx, &stored, stored.goal, false).await?;
-    access::share_with_check(&mut tx, id).await?;
-    lifecycle::record(&mut tx, actor, id, "session.narrow", Some(detail)).await?;
+    intent::revise(&mut tx, &stored, stored.goal, false).await?;
+    enforcement::share_with_check(&mut tx, id).await?;
+    intent::record(&mut tx, actor, id, "session.narrow", Some(detail)).await?;
     Ok(tx.commit().await?)
 }

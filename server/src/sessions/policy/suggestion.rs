@@ -8,7 +8,7 @@ use paddock_protocol::{
 };
 use sqlx::PgPool;
 
-use crate::{error::Result, sessions::Stored, trail::contacts};
+use crate::{error::Result, sessions::stored::StoredSession, trail::contacts};
 
 /// With more paths than this for one method, they are joined at their first segment.
 const MAX_PATHS: usize = 20;
@@ -22,7 +22,7 @@ struct Suggestion {
     repos: BTreeMap<String, BTreeSet<String>>,
 }
 
-pub async fn suggest(db: &PgPool, stored: &Stored) -> Result<Policy> {
+pub async fn suggest(db: &PgPool, stored: &StoredSession) -> Result<Policy> {
     let session = stored.session.id;
     let contacts = contacts::list(db, session, None).await?;
     let draft = Suggestion::of(contacts.clone()).into_policy(&stored.policy);

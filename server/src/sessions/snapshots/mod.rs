@@ -9,25 +9,26 @@ pub mod restore;
 
 use paddock_protocol::{
     HostId, Name, Resources, SessionId, SnapshotId, TeamId, UserId,
-    api::{SessionState, Snapshot, User, wire_name},
-    host_link::RestoreMode,
+    api::{SessionState, Snapshot, User},
     text::quoted,
 };
 use sqlx::{PgConnection, PgPool};
 use uuid::Uuid;
 
-use super::{Stored, lifecycle, not_running, reference::Reference, restored};
+use super::{
+    intent,
+    names::Reference,
+    restored,
+    store::snapshots::{self, Purpose},
+    stored::{StoredSession, not_running},
+};
 use crate::{
-    error::{Error, Result, if_taken},
+    error::{Error, Result},
     identity::{
         authorization::{self, Action},
         visibility::Visibility,
     },
-    platform::{
-        changes::{Change, announce},
-        clock,
-        database::resources,
-    },
+    platform::{clock, database::resources},
 };
 
 pub struct StoredSnapshot {
@@ -38,22 +39,6 @@ pub struct StoredSnapshot {
     pub is_packed: bool,
     /// The one that took it.
     pub host: HostId,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Purpose<'a> {
-    Keep,
-    Checkpoint,
-    /// The state that a restore replaces. It expires.
-    BeforeRestore,
-    /// Removed once the forks have been restored.
-    Fork,
-    /// The same, and of the disk alone.
-    Rescue,
-    /// The disk of a builder, under this key.
-    Layer(&'a [u8]),
-    /// The state of a session that is leaving its host.
-    Archive,
 }
 
 #[derive(Default)]
@@ -78,7 +63,7 @@ pub async fn list(
         "select n.id, n.session_id, n.owner_id, n.host_id, n.pack_id, n.label, n.is_checkpoint, n.cpus, n.memory_mib,
                 n.disk_mib, n.created_at, n.expires_at, s.name as session_name, s.team_id, t.name as team
          from snapshots n join sessions s on s.id = n.session_id join teams t on t.id = s.team_id
-         where not n.doomed and n.state = 'done' and n.layer_key is null and not n.is_archive
+         where not n.is_garbage and n.state = 'done' and n.layer_key is null and not n.is_archive
            and ($1::uuid[] is null or s.team_id = any($1))
            and ($2::uuid is null or n.id = $2) and ($3::uuid is null or s.id = $3)
            and ($4::text is null or s.name = $4) and ($10::text is null or t.name = $10)
@@ -146,7 +131,8 @@ pub async fn find(
     };
     let mut found = list(db, user, filter, 2).await?;
     if let [first, second] = &found[..] {
-        let (first, second) = (first.snapshot.id, second.snapshot.id);
+        let first = first.snapshot.id;
+        let second = second.snapshot.id;
         return Err(Error::conflict(
             "ambiguous_name",
             format!("several snapshots are called that. Say {first} or {second}"),
@@ -160,7 +146,7 @@ pub async fn find(
 /// Orders a snapshot of a locked session.
 pub async fn order(
     tx: &mut PgConnection,
-    stored: &Stored,
+    stored: &StoredSession,
     owner: UserId,
     label: &str,
     purpose: Purpose<'_>,
@@ -180,33 +166,8 @@ pub async fn order(
         restored::require_current(tx, stored).await?;
     }
     ensure_room_for_orders(tx, stored, MAX_PENDING).await?;
-    let id = SnapshotId::generate();
-    sqlx::query!(
-        // An archived session's state is in the object store already, so its snapshot is done at once.
-"with taken as (
-             insert into snapshots (id, session_id, owner_id, host_id, label, is_checkpoint, doomed, with_memory, layer_key,
-                                    is_archive, cpus, memory_mib, disk_mib, pack_id, state, finished_at, expires_at)
-             select $1, s.id, $3, $4, $5, $6, $7, $8, $9, $10, s.cpus, s.memory_mib, s.disk_mib,
-                    archive.pack_id, coalesce(archive.state, 'pending'), archive.finished_at, $11
-             from sessions s left join snapshots archive on archive.id = s.archive_id where s.id = $2
-             returning id, pack_id
-         ) insert into snapshot_copies select id, $4 from taken where pack_id is null",
-id.0,
-        session.id.0,
-        owner.0,
-        stored.host.0,
-        label,
-        purpose == Purpose::Checkpoint,
-        matches!(purpose, Purpose::Fork | Purpose::Rescue),
-        !matches!(purpose, Purpose::Rescue | Purpose::Layer(_)),
-        if let Purpose::Layer(key) = purpose { Some(key) } else { None },
-        purpose == Purpose::Archive,
-        (purpose == Purpose::BeforeRestore).then(|| clock::now() + restore::KEPT_FOR),
-    )
-    .execute(&mut *tx)
-    .await
-    .map_err(if_taken("name_taken", format!("{} already has a snapshot {label}. Choose another label", session.name)))?;
-    lifecycle::revise(tx, stored, stored.goal, false).await?;
+    let id = snapshots::insert(tx, stored, owner, label, purpose).await?;
+    intent::revise(tx, stored, stored.goal, false).await?;
     Ok(id)
 }
 
@@ -215,7 +176,7 @@ const MAX_PENDING: i64 = 8;
 /// Orders carry no sequence, so a restore waits beside nothing but the snapshot that it keeps.
 async fn ensure_room_for_orders(
     tx: &mut PgConnection,
-    stored: &Stored,
+    stored: &StoredSession,
     snapshots: i64,
 ) -> Result<()> {
     let is_busy = sqlx::query_scalar!(
@@ -241,9 +202,9 @@ pub async fn take(
     label: &Name,
 ) -> Result<SnapshotId> {
     let mut tx = db.begin().await?;
-    let stored = lifecycle::lock(&mut tx, session).await?;
+    let stored = intent::lock(&mut tx, session).await?;
     let id = order(&mut tx, &stored, user.id, label.as_str(), Purpose::Keep).await?;
-    lifecycle::record(
+    intent::record(
         &mut tx,
         &user.name,
         session,
@@ -257,17 +218,11 @@ pub async fn take(
 
 pub async fn checkpoint(db: &PgPool, actor: &str, session: SessionId) -> Result<()> {
     let mut tx = db.begin().await?;
-    let stored = lifecycle::lock(&mut tx, session).await?;
+    let stored = intent::lock(&mut tx, session).await?;
     let label = clock::now().format("auto-%Y%m%d-%H%M%S").to_string();
     let id = order(&mut tx, &stored, stored.owner, &label, Purpose::Checkpoint).await?;
-    lifecycle::record(
-        &mut tx,
-        actor,
-        session,
-        "snapshot.create",
-        Some(format!("{label}, as {id}")),
-    )
-    .await?;
+    intent::record(&mut tx, actor, session, "snapshot.create", Some(format!("{label}, as {id}")))
+        .await?;
     Ok(tx.commit().await?)
 }
 
@@ -288,42 +243,12 @@ pub fn check_fit(snapshot: &Snapshot, size: Resources, disk_only: bool) -> Resul
     Ok(())
 }
 
-/// Orders a restore. A snapshot that is being deleted gains none after the transaction that ordered
-/// it, and waits for those it has.
-pub async fn order_restore(
-    tx: &mut PgConnection,
-    session: SessionId,
-    snapshot: SnapshotId,
-    mode: RestoreMode,
-) -> Result<Uuid> {
-    let id = Uuid::now_v7();
-    let ordered = sqlx::query!(
-        "with birth as (
-             update sessions set born_of = $3 from session_facts where id = $2 and session_id = $2 and not has_run and archive_id is null
-         )
-         insert into restores (id, session_id, snapshot_id, mode)
-         select $1, $2, id, $4 from snapshots where id = $3 and (not doomed or state = 'pending' or created_at = now()) for share",
-        id,
-        session.0,
-        snapshot.0,
-        wire_name(&mode),
-    );
-    match ordered.execute(tx).await?.rows_affected() {
-        0 => Err(Error::not_found("the snapshot has just been deleted")),
-        _ => Ok(id),
-    }
-}
-
 pub async fn delete(db: &PgPool, user: &User, stored: &StoredSnapshot) -> Result<()> {
     let Snapshot { id, session, label, .. } = &stored.snapshot;
     let mut tx = db.begin().await?;
     require_no_run_needs(&mut tx, &stored.snapshot).await?;
-    sqlx::query!("update snapshots set doomed = true where id = $1", id.0)
-        .execute(&mut *tx)
-        .await?;
-    announce(&mut tx, Change::Garbage).await?;
-    lifecycle::record(&mut tx, &user.name, *session, "snapshot.delete", Some(label.clone()))
-        .await?;
+    snapshots::discard(&mut tx, *id).await?;
+    intent::record(&mut tx, &user.name, *session, "snapshot.delete", Some(label.clone())).await?;
     Ok(tx.commit().await?)
 }
 
@@ -348,13 +273,7 @@ async fn require_no_run_needs(tx: &mut PgConnection, snapshot: &Snapshot) -> Res
     ))
 }
 
-pub async fn drop_expired(db: &PgPool) -> Result<()> {
-    let mut tx = db.begin().await?;
-    let doomed = sqlx::query!(
-        "update snapshots set doomed = true where expires_at < now() and not doomed and state = 'done'"
-    );
-    if doomed.execute(&mut *tx).await?.rows_affected() > 0 {
-        announce(&mut tx, Change::Garbage).await?;
-    }
-    Ok(tx.commit().await?)
+pub async fn size_of(db: &PgPool, id: SnapshotId) -> Result<Resources> {
+    let size = sqlx::query!("select cpus, memory_mib, disk_mib from snapshots where id = $1", id.0);
+    Ok(size.map(|row| resources(row.cpus, row.memory_mib, row.disk_mib)).fetch_one(db).await?)
 }

@@ -1,6 +1,6 @@
 //! Snapshots in the object store, and their copies on hosts. A *pack* is one snapshot as one object.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
 use bytes::Bytes;
@@ -18,19 +18,22 @@ use crate::{
     platform::{
         app::App,
         changes::{Change, announce},
-        job_failures, leases, objects,
+        leases::Fence,
+        objects,
+        runner::Round,
     },
+    sessions::store::{copies, snapshots},
 };
 
-pub const PRUNING: &str = "removing snapshots from the object store";
 const SILENCE_LIMIT: Duration = Duration::from_secs(600);
-const IMPORTS_AT_ONCE: usize = 4;
+/// For one host.
+const IMPORTS_AT_ONCE: i64 = 4;
 /// The object store may be away for a moment.
 const IMPORT_ATTEMPTS: u32 = 5;
 
-/// How a job's failure names a snapshot.
-pub fn subject(id: &Uuid) -> String {
-    format!("snapshot {id}")
+/// Names the lease under which a pack is written or removed.
+fn subject(id: &Uuid) -> String {
+    format!("pack {id}")
 }
 
 fn broke_off(cause: impl std::fmt::Display) -> Error {
@@ -38,6 +41,10 @@ fn broke_off(cause: impl std::fmt::Display) -> Error {
 }
 
 pub async fn export(app: &App, snapshot: SnapshotId, host: HostId) -> Result<()> {
+    let lease = app.leases.take(&subject(&snapshot.0)).await?;
+    let lease =
+        lease.ok_or_else(|| Error::unavailable("busy", "another server is uploading it"))?;
+    let fence = lease.fence;
     let upload = async {
         let is_done = sqlx::query_scalar!(
             "insert into packs values ($1) on conflict (id) do update set id = $1 returning sha256",
@@ -59,16 +66,14 @@ pub async fn export(app: &App, snapshot: SnapshotId, host: HostId) -> Result<()>
                 app.objects.put_as_is(&objects::pack(snapshot.0), content).await?.to_vec()
             }
         };
-        sqlx::query!(
-            "with pack as (update packs set sha256 = $2 where id = $1) update snapshots set pack_id = $1 where id = $1",
-            snapshot.0,
-            sha256
-        )
-        .execute(&app.db)
-        .await?;
-        Ok(())
+        let mut tx = fence.begin(&app.db).await?;
+        sqlx::query!("update packs set sha256 = $2 where id = $1", snapshot.0, sha256)
+            .execute(&mut *tx)
+            .await?;
+        snapshots::set_packed(&mut tx, snapshot.0, true).await?;
+        Ok(tx.commit().await?)
     };
-    let done = leases::alone(&app.db, &format!("pack {snapshot}"), upload).await;
+    let done = lease.hold(upload).await;
     if done.is_err() {
         // The object may have been written after another server had pruned the pack. With its row
         // back, the pack is pruned again.
@@ -76,32 +81,34 @@ pub async fn export(app: &App, snapshot: SnapshotId, host: HostId) -> Result<()>
             .execute(&app.db)
             .await?;
     }
-    done?.ok_or_else(|| Error::unavailable("busy", "another server is uploading it"))
+    done
 }
 
-/// Brings a host what its sessions are waiting for.
-pub async fn supply(app: &App, host: HostId) -> Result<()> {
-    let needed = sqlx::query_scalar!(
-        r#"select distinct snapshot_id as "id!" from snapshot_needs n where host_id = $1
-           and not exists (select from snapshot_copies where (host_id, snapshot_id) = (n.host_id, n.snapshot_id))"#,
-        host.0
+/// Brings hosts the snapshots that their sessions are waiting for.
+pub async fn supply(round: Round) -> Result<()> {
+    let needed = sqlx::query!(
+        r#"select snapshot_id as "snapshot!", host_id as "host!" from (
+               select snapshot_id, host_id, row_number() over (partition by host_id order by snapshot_id) as place
+               from snapshot_needs n where host_id = any($1) and not exists (
+                   select from snapshot_copies where (host_id, snapshot_id) = (n.host_id, n.snapshot_id))
+               group by snapshot_id, host_id
+           ) needs where place <= $2"#,
+        &round.app.links.hosts(),
+        IMPORTS_AT_ONCE,
     );
-    let job = format!("bringing snapshots to host {host}");
-    let due = job_failures::due(&app.db, &job, needed.fetch_all(&app.db).await?, subject).await?;
-    stream::iter(due)
-        .for_each_concurrent(IMPORTS_AT_ONCE, |(id, attempt)| async move {
-            let lease = format!("copy {id} {host}");
-            let supplied = leases::alone(&app.db, &lease, supply_one(app, id.into(), host)).await;
-            attempt.finish(&app.db, &supplied).await;
-        })
-        .await;
-    Ok(())
+    let needed =
+        needed.map(|row| (row.snapshot.into(), row.host.into())).fetch_all(&round.app.db).await?;
+    round.spawn_each(needed, copies::subject, supply_one).await
 }
 
-async fn supply_one(app: &App, snapshot: SnapshotId, host: HostId) -> Result<()> {
+async fn supply_one(
+    app: Arc<App>,
+    (snapshot, host): (SnapshotId, HostId),
+    fence: Fence,
+) -> Result<()> {
     let mut attempt = 1;
     let error = loop {
-        match import(app, snapshot, host).await {
+        match import(&app, snapshot, host).await {
             Err(error) if matches!(error.code(), "host_offline" | "database_unavailable") => {
                 return Err(error);
             }
@@ -112,13 +119,12 @@ async fn supply_one(app: &App, snapshot: SnapshotId, host: HostId) -> Result<()>
         }
         tokio::time::sleep(Duration::from_secs(1 << attempt)).await;
     };
-    let mut tx = app.db.begin().await?;
+    let mut tx = fence.begin(&app.db).await?;
+    copies::insert(&mut tx, snapshot, host, error.as_deref()).await?;
     let waiting = sqlx::query_scalar!(
-        r#"with copy as (insert into snapshot_copies values ($1, $2, $3) on conflict do nothing)
-           select session_id as "id!" from snapshot_needs where (snapshot_id, host_id) = ($1, $2)"#,
+        r#"select session_id as "id!" from snapshot_needs where (snapshot_id, host_id) = ($1, $2)"#,
         snapshot.0,
-        host.0,
-        error,
+        host.0
     );
     for session in waiting.fetch_all(&mut *tx).await? {
         announce(&mut tx, Change::Intent { session: session.into(), host }).await?;
@@ -157,67 +163,20 @@ async fn import(app: &App, snapshot: SnapshotId, host: HostId) -> Result<()> {
     }
 }
 
-/// Has a host remove the copies that are of no more use to it.
-pub async fn clear(app: &App, host: HostId) -> Result<()> {
-    // From this on a copy counts as absent, and a session that needs it after all waits for another.
-    let leaving = sqlx::query_scalar!(
-        "update snapshot_copies c set is_leaving = true from snapshots n
-         where n.id = c.snapshot_id and c.host_id = $1 and n.state <> 'pending' and (c.is_leaving or (
-             (n.doomed or c.error is not null or (n.is_archive and n.pack_id is not null))
-             and n.id not in (select snapshot_id from snapshot_needs where host_id = $1)))
-         returning n.id",
-        host.0
+/// Removes the packs that no snapshot needs.
+pub async fn prune(round: Round) -> Result<()> {
+    snapshots::release_packs(&round.app.db).await?;
+    let unused = sqlx::query_scalar!(
+        "select p.id from packs p join snapshots first using (id) where first.is_garbage and not exists (select from snapshots where pack_id = p.id)"
     );
-    let job = format!("removing snapshots from host {host}");
-    let leaving = leaving.fetch_all(&app.db).await?;
-    for (id, attempt) in job_failures::due(&app.db, &job, leaving, subject).await? {
-        let remove = async {
-            let is_due = sqlx::query!(
-                "select from snapshot_copies where (snapshot_id, host_id) = ($1, $2) and is_leaving",
-                id,
-                host.0
-            );
-            if is_due.execute(&app.db).await?.rows_affected() > 0 {
-                app.links.open(host, Stream::RemoveSnapshot(id.into())).await.map_err(broke_off)?;
-                sqlx::query!(
-                    "delete from snapshot_copies where (snapshot_id, host_id) = ($1, $2)",
-                    id,
-                    host.0
-                )
-                .execute(&app.db)
-                .await?;
-            }
-            Ok(())
-        };
-        let removed = leases::alone(&app.db, &format!("copy {id} {host}"), remove).await;
-        attempt.finish(&app.db, &removed).await;
-    }
-    Ok(())
+    round.spawn_each(unused.fetch_all(&round.app.db).await?, subject, remove).await
 }
 
-/// Removes the packs that no snapshot needs.
-pub async fn prune(app: &App) -> Result<()> {
-    sqlx::query!(
-        "update snapshots set pack_id = null where doomed and pack_id is not null and id not in (select snapshot_id from snapshot_needs)"
-    )
-    .execute(&app.db)
-    .await?;
-    let unused = sqlx::query_scalar!(
-        "select p.id from packs p join snapshots first using (id) where first.doomed and not exists (select from snapshots where pack_id = p.id)"
-    );
-    let unused = unused.fetch_all(&app.db).await?;
-    for (id, attempt) in job_failures::due(&app.db, PRUNING, unused, subject).await? {
-        let remove = async {
-            app.objects.remove(&objects::pack(id)).await?;
-            Ok(sqlx::query!(
-                "with late as (update snapshots set pack_id = null where id = $1) delete from packs where id = $1",
-                id
-            )
-            .execute(&app.db)
-            .await?)
-        };
-        let removed = leases::alone(&app.db, &format!("pack {id}"), remove).await;
-        attempt.finish(&app.db, &removed).await;
-    }
-    Ok(())
+async fn remove(app: Arc<App>, pack: Uuid, fence: Fence) -> Result<()> {
+    app.objects.remove(&objects::pack(pack)).await?;
+    let mut tx = fence.begin(&app.db).await?;
+    // An upload may have ended after the pack was found unused.
+    snapshots::set_packed(&mut tx, pack, false).await?;
+    sqlx::query!("delete from packs where id = $1", pack).execute(&mut *tx).await?;
+    Ok(tx.commit().await?)
 }

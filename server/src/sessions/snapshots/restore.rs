@@ -3,7 +3,6 @@
 //! The state that a restore replaces is kept as a snapshot, which is ordered together with the
 //! restore. The host takes that snapshot first, and gives up the restore if it cannot.
 
-use chrono::TimeDelta;
 use paddock_protocol::{
     SessionId, SnapshotId,
     api::{SessionState, Snapshot, User, wire_name},
@@ -12,22 +11,21 @@ use paddock_protocol::{
 use sqlx::{PgConnection, PgPool};
 use uuid::Uuid;
 
-use super::{
-    Filter, Purpose, StoredSnapshot, check_fit, ensure_room_for_orders, list, order_restore,
-    outcomes,
-};
+use super::{Filter, StoredSnapshot, check_fit, ensure_room_for_orders, outcomes};
 use crate::{
     error::{Error, Result},
     platform::app::App,
-    sessions::{self, Stored, archive::Phase, lifecycle, not_running},
+    sessions::{
+        intent, lifecycle, settling,
+        state::Phase,
+        store::{restores, snapshots::Purpose},
+        stored::{self, StoredSession, not_running},
+    },
 };
-
-/// How long the replaced state is kept.
-pub const KEPT_FOR: TimeDelta = TimeDelta::hours(24);
 
 pub struct Restored {
     /// A later request may have changed its state already.
-    pub stored: Stored,
+    pub stored: StoredSession,
     /// `None` for a session that had never run.
     pub kept: Option<Snapshot>,
 }
@@ -57,11 +55,11 @@ pub async fn restore(
         if failure.is_some() && order.goal_before != Goal::Running {
             withdraw_wake(&app.db, user, session, &order).await?;
         }
-        let stored = lifecycle::until_steady(app, session).await?;
+        let stored = settling::until_steady(app, session).await?;
         let kept = match order.kept {
             Some(id) => {
                 let filter = Filter { id: Some(id.0), ..Filter::default() };
-                list(&app.db, user, filter, 1).await?.pop().map(|it| it.snapshot)
+                super::list(&app.db, user, filter, 1).await?.pop().map(|it| it.snapshot)
             }
             None => None,
         };
@@ -83,7 +81,7 @@ pub async fn restore(
 
 /// A restore that failed must not leave a session running that was paused or stopped.
 async fn withdraw_wake(db: &PgPool, user: &User, session: SessionId, order: &Order) -> Result<()> {
-    let is_ours = |now: &Stored| {
+    let is_ours = |now: &StoredSession| {
         (now.goal, now.wake) == (Goal::Running, order.wake)
             && now.session.state != SessionState::Failed
     };
@@ -98,7 +96,7 @@ async fn order(
     disk_only: bool,
 ) -> Result<Order> {
     let mut tx = db.begin().await?;
-    let stored = lifecycle::lock(&mut tx, session).await?;
+    let stored = intent::lock(&mut tx, session).await?;
     check_session(&mut tx, &stored).await?;
     check_source(&mut tx, &stored, from, disk_only).await?;
     let mut detail = from.snapshot.label.clone();
@@ -109,19 +107,17 @@ async fn order(
         detail += &format!(", keeping its state as {label}");
     }
     let mode = if disk_only { RestoreMode::DiskOnly } else { RestoreMode::Whole };
-    let operation = order_restore(&mut tx, session, from.snapshot.id, mode).await?;
-    sqlx::query!("update restores set kept_id = $2 where id = $1", operation, kept.map(|it| it.0))
-        .execute(&mut *tx)
-        .await?;
+    let operation = restores::order(&mut tx, session, from.snapshot.id, mode).await?;
+    restores::set_kept(&mut tx, operation, kept).await?;
     lifecycle::wake(&mut tx, &stored, stored.session.size).await?;
-    let wake = sessions::load(&mut *tx, session).await?.wake;
-    lifecycle::record(&mut tx, &user.name, session, "session.restore", Some(detail)).await?;
+    let wake = stored::load(&mut *tx, session).await?.wake;
+    intent::record(&mut tx, &user.name, session, "session.restore", Some(detail)).await?;
     tx.commit().await?;
     Ok(Order { operation, kept, goal_before: stored.goal, wake })
 }
 
 /// Says why a locked session cannot be restored now.
-async fn check_session(tx: &mut PgConnection, stored: &Stored) -> Result<()> {
+async fn check_session(tx: &mut PgConnection, stored: &StoredSession) -> Result<()> {
     let name = &stored.session.name;
     if stored.goal == Goal::Deleted {
         return Err(not_running(&stored.session));
@@ -159,7 +155,7 @@ async fn check_session(tx: &mut PgConnection, stored: &Stored) -> Result<()> {
 /// Says why the session cannot be restored from this snapshot.
 async fn check_source(
     tx: &mut PgConnection,
-    stored: &Stored,
+    stored: &StoredSession,
     from: &StoredSnapshot,
     disk_only: bool,
 ) -> Result<()> {
@@ -170,7 +166,7 @@ async fn check_source(
     }
     check_fit(&from.snapshot, stored.session.size, disk_only)?;
     let ours = &stored.session.volumes;
-    let theirs = sessions::load(tx, from.snapshot.session).await?.session.volumes;
+    let theirs = stored::load(tx, from.snapshot.session).await?.session.volumes;
     if !ours.iter().map(|mount| &mount.path).eq(theirs.iter().map(|mount| &mount.path)) {
         return Err(Error::invalid("the snapshot has other volumes. Use `paddock create --from`"));
     }

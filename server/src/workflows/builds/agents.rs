@@ -11,11 +11,11 @@ use paddock_protocol::{
 use sha2::{Digest, Sha256};
 use sqlx::PgPool;
 
-use super::lifecycle;
+use super::{layers, lifecycle};
 use crate::{
-    catalog::templates::{self, controlled, drop_unused, lock_layers},
+    catalog::templates::{self, builds, controlled},
     error::{Error, Result},
-    identity::{principal::SYSTEM, users},
+    identity::principal::{Principal, SYSTEM},
     platform::{app::App, precondition::Precondition},
 };
 
@@ -44,17 +44,10 @@ pub fn is_reserved(name: &Name) -> bool {
 /// reserved, and is emptied and taken over.
 pub async fn find(db: &PgPool, team: TeamId, name: &Name) -> Result<Option<Template>> {
     let mut tx = db.begin().await?;
-    lock_layers(&mut tx, team).await?;
-    let taken = sqlx::query_scalar!(
-        "update templates set owner_id = $3, version_id = null
-         where team_id = $1 and name = $2 and owner_id <> $3 returning id",
-        team.0,
-        name.as_str(),
-        SYSTEM.0,
-    );
-    if let Some(id) = taken.fetch_optional(&mut *tx).await? {
-        sqlx::query!("delete from builds where template_id = $1", id).execute(&mut *tx).await?;
-        drop_unused(&mut tx, team).await?;
+    layers::lock(&mut tx, team).await?;
+    if let Some(id) = templates::take_over(&mut tx, team, name).await? {
+        builds::remove_all(&mut tx, id).await?;
+        layers::drop_unused(&mut tx, team).await?;
     }
     tx.commit().await?;
     Ok(templates::list(db, team).await?.into_iter().find(|template| template.name == name.as_str()))
@@ -67,7 +60,7 @@ pub async fn install(
     name: Name,
     definition: Definition,
 ) -> Result<BuildId> {
-    let system = User { admin: true, ..users::load(&app.db, SYSTEM).await? };
+    let system = Principal::System { owner: SYSTEM };
     let request =
         StartBuild { definition: Some(definition), no_cache: true, ..StartBuild::default() };
     lifecycle::launch(app, system, team, name, request, &Precondition::default()).await
@@ -96,7 +89,14 @@ pub async fn rebuild(
     );
     let installed = installed.fetch_optional(&app.db).await?;
     let definition = installed.filter(|_| request.definition.is_none()).ok_or_else(reserved)?;
-    controlled(&mut *app.db.acquire().await?, user, team, &name, precondition).await?;
+    controlled(
+        &mut *app.db.acquire().await?,
+        &Principal::Person(user.clone()),
+        team,
+        &name,
+        precondition,
+    )
+    .await?;
     install(app, team, name, serde_json::from_value(definition)?).await
 }
 

@@ -1,47 +1,57 @@
 //! Runs the stages that are not cached, in one builder session.
 
 use std::{
-    pin::pin,
     sync::{Arc, OnceLock},
+    time::Duration,
 };
 
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{Stream, stream};
 use paddock_protocol::{
-    BuildId, Name, Resources, SessionId, TeamId,
-    api::{ExecEnding, PolicyChoice, RegistryLogin, SessionState, User},
-    guest::{Channel, Command, Exit, Pipe, Process, Target, Tool},
+    BuildId, Name, Resources, SessionId, SnapshotId, TeamId,
+    api::{ExecEnding, PolicyChoice, RegistryLogin, SessionState},
+    guest::{Channel, Command, Exit, Process, Target, Tool},
     host_link::{Goal, Image},
     template::Definition,
     text::printable,
 };
 
 use super::{
-    lifecycle::TIME_LIMIT,
-    log::{Log, StepOutput},
+    layers,
+    log::Log,
     plan::{Plan, Stage, Work},
 };
 use crate::{
-    catalog::templates::{ProcessDefaults, lock_layers},
+    catalog::templates::{ProcessDefaults, builds},
     error::{Error, Result},
-    identity::principal::SYSTEM,
-    platform::{app::App, clock, objects},
+    identity::principal::{Principal, SYSTEM},
+    platform::{app::App, clock, leases::Fence, objects},
     sessions::{
         self,
         access::Access,
-        draft::{Draft, Part, Settings, generate_name},
-        guest::{Attachment, Output},
-        lifecycle,
+        admission,
+        draft::{Draft, Part, Settings},
+        guest::{
+            Attachment,
+            text::{Piece, TextOutput},
+        },
+        intent, lifecycle,
+        names::generate_name,
         overlay::Overlay,
         policy::change,
-        snapshots::{self, Purpose, outcomes},
+        settling,
+        snapshots::{self, outcomes},
+        store::snapshots::Purpose,
     },
 };
 
-pub struct Run {
+pub const TIME_LIMIT: Duration = Duration::from_secs(6 * 3600);
+
+pub struct Builder {
     app: Arc<App>,
     id: BuildId,
-    user: User,
+    fence: Fence,
+    principal: Principal,
     team: TeamId,
     name: Name,
     definition: Definition,
@@ -49,20 +59,22 @@ pub struct Run {
     builder: OnceLock<SessionId>,
 }
 
-impl Run {
+impl Builder {
     pub fn new(
         app: Arc<App>,
         id: BuildId,
-        user: User,
+        fence: Fence,
+        principal: Principal,
         team: TeamId,
         name: Name,
         definition: Definition,
     ) -> Self {
         Self {
-            log: Log::new(app.db.clone(), id),
+            log: Log::new(app.db.clone(), id, fence),
             app,
             id,
-            user,
+            fence,
+            principal,
             team,
             name,
             definition,
@@ -94,24 +106,22 @@ impl Run {
 
     /// If the stage's layer exists, it becomes this build's, and what the builder would start from.
     async fn reuse(&self, stage: &Stage, plan: &mut Plan) -> Result<bool> {
-        let mut tx = self.app.db.begin().await?;
-        lock_layers(&mut tx, self.team).await?;
-        let layer = sqlx::query!(
-            "with layer as (
-                 select n.id from snapshots n join sessions s on s.id = n.session_id
-                where n.layer_key = $2 and s.team_id = $3 and not n.doomed and n.state = 'done'
-                  and (n.pack_id is not null or exists (
-                      select from hosts where id = n.host_id and online_until > now() and not draining))
-                order by n.id desc limit 1
-             ), kept as (update builds set layers = layers || layer.id from layer where builds.id = $1)
-             select id from layer",
-            self.id.0,
-            stage.key,
-            self.team.0,
+        let mut tx = self.fence.begin(&self.app.db).await?;
+        layers::lock(&mut tx, self.team).await?;
+        let layer = sqlx::query_scalar!(
+            "select n.id from snapshots n join sessions s on s.id = n.session_id
+             where n.layer_key = $1 and s.team_id = $2 and not n.is_garbage and n.state = 'done'
+                 and (n.pack_id is not null or exists (
+                     select from hosts where id = n.host_id and online_until > now() and not draining))
+             order by n.id desc limit 1",
+            stage.key, self.team.0,
         );
-        let Some(layer) = layer.fetch_optional(&mut *tx).await? else { return Ok(false) };
-        (plan.origin.image, plan.origin.snapshot) =
-            (Image::Layer(layer.id.into()), Some(layer.id.into()));
+        let Some(layer) = layer.fetch_optional(&mut *tx).await?.map(SnapshotId) else {
+            return Ok(false);
+        };
+        builds::add_layer(&mut tx, self.id, layer).await?;
+        plan.origin.image = Image::Layer(layer);
+        plan.origin.snapshot = Some(layer);
         tx.commit().await?;
         Ok(true)
     }
@@ -129,23 +139,23 @@ impl Run {
             access: Access::new(&self.app.db, self.team, Some(policy), overlay, &secrets).await?,
             expires_at: Some(clock::now() + TIME_LIMIT),
             // Whoever enters a builder can change what it builds.
-            private: self.user.id == SYSTEM,
+            private: self.principal.owner() == SYSTEM,
             ..Settings::default()
         };
-        let (team, owner, name, origin) =
-            (self.team, self.user.id, generate_name("build"), plan.origin.clone());
+        let team = self.team;
+        let owner = self.principal.owner();
+        let name = generate_name("build");
+        let origin = plan.origin.clone();
         let draft =
             Draft { team, owner, name, origin, size: plan.size, part: Part::Builder, settings };
-        let mut tx = self.app.db.begin().await?;
-        let id = draft.write(&mut tx).await?;
+        let mut tx = self.fence.begin(&self.app.db).await?;
+        let id = admission::admit(&mut tx, &draft).await?;
         let overlay = Overlay { allow: Vec::new(), ..draft.settings.access.overlay.clone() };
         change::check_new(&sessions::load(&mut *tx, id).await?.policy, &overlay)?;
-        sqlx::query!("update builds set session_id = $2 where id = $1", self.id.0, id.0)
-            .execute(&mut *tx)
-            .await?;
-        lifecycle::record(
+        builds::set_builder(&mut tx, self.id, id).await?;
+        intent::record(
             &mut tx,
-            &self.user.name,
+            self.principal.name(),
             id,
             "session.create",
             Some(format!("to build {}", self.name)),
@@ -154,14 +164,14 @@ impl Run {
         tx.commit().await?;
         let _ = self.builder.set(id);
         self.log.say(&format!("Starting the session {}", draft.name)).await?;
-        lifecycle::settle(&self.app, id, SessionState::Running).await?;
+        settling::settle(&self.app, id, SessionState::Running).await?;
         Ok(id)
     }
 
-    pub async fn dismiss_builder(&self) -> Result<()> {
+    pub async fn dismiss(&self) -> Result<()> {
         match self.builder.get() {
             Some(builder) => {
-                lifecycle::halt(&self.app.db, &self.user.name, *builder, Goal::Deleted).await
+                lifecycle::halt(&self.app.db, self.principal.name(), *builder, Goal::Deleted).await
             }
             None => Ok(()),
         }
@@ -185,7 +195,7 @@ impl Run {
                 for (layer, number) in image.layers.iter().zip(1..) {
                     let line =
                         format!("layer {number} of {}, {} bytes\n", image.layers.len(), layer.size);
-                    self.log.output(line.as_bytes()).await?;
+                    self.log.output(&line).await?;
                     let apply = Tool::ApplyLayer { compression: layer.compression()? };
                     self.run(builder, as_root(apply), image.read(layer).await?).await?;
                 }
@@ -201,8 +211,8 @@ impl Run {
         process: Process,
         input: impl Stream<Item = Result<Bytes>>,
     ) -> Result<()> {
-        let (stored, actor) =
-            (sessions::load(&self.app.db, builder).await?, self.user.name.clone());
+        let stored = sessions::load(&self.app.db, builder).await?;
+        let actor = self.principal.name().to_owned();
         let name = stored.session.name.clone();
         let attachment = Attachment::start(
             self.app.clone(),
@@ -211,25 +221,21 @@ impl Run {
             Target::Process(process),
             Channel::default(),
         );
-        let feed = async {
-            let mut input = pin!(input);
-            while let Some(bytes) = input.next().await.transpose()? {
-                let _ = attachment.channel.write(Pipe::Stdin, bytes).await;
-            }
-            let _ = attachment.channel.end(None).await;
-            Ok(())
-        };
         let follow = async {
-            let mut output = StepOutput::new(&self.log);
+            let mut output = TextOutput::new(&attachment);
+            let mut ending = Ending::default();
             let exit = loop {
-                match attachment.output().await? {
-                    Output::Data(_, bytes) => output.write(&bytes).await?,
-                    Output::Cut(_) => {}
-                    Output::Exit(exit) => break exit,
+                match output.next().await? {
+                    Piece::Text { text, .. } => {
+                        ending.push(&text);
+                        self.log.output(&text).await?;
+                    }
+                    Piece::Cut(_) => {}
+                    Piece::Exit(exit) => break exit,
                 }
             };
             attachment.channel.close();
-            let hint = match output.finish().await?.contains("No space left") {
+            let hint = match ending.tells_of_full_disk() {
                 true => "The disk is full. Raise `disk` in the template".to_owned(),
                 false => format!(
                     "`paddock denials {name}` shows what was denied, and `paddock audit {name}` all that it did"
@@ -243,25 +249,44 @@ impl Run {
                 ))),
             }
         };
-        tokio::try_join!(feed, follow).map(drop)
+        tokio::try_join!(attachment.feed(input), follow).map(drop)
     }
 
     async fn keep_layer(&self, builder: SessionId, stage: &Stage) -> Result<()> {
-        let mut tx = self.app.db.begin().await?;
-        lock_layers(&mut tx, self.team).await?;
-        let (stored, label) = (lifecycle::lock(&mut tx, builder).await?, hex::encode(&stage.key));
-        let layer =
-            snapshots::order(&mut tx, &stored, self.user.id, &label, Purpose::Layer(&stage.key))
-                .await?;
-        let kept = sqlx::query!(
-            "update builds set layers = layers || $2::uuid where id = $1",
-            self.id.0,
-            layer.0
-        );
-        if kept.execute(&mut *tx).await?.rows_affected() == 0 {
+        let mut tx = self.fence.begin(&self.app.db).await?;
+        layers::lock(&mut tx, self.team).await?;
+        let stored = intent::lock(&mut tx, builder).await?;
+        let label = hex::encode(&stage.key);
+        let layer = snapshots::order(
+            &mut tx,
+            &stored,
+            self.principal.owner(),
+            &label,
+            Purpose::Layer(&stage.key),
+        )
+        .await?;
+        if !builds::add_layer(&mut tx, self.id, layer).await? {
             return Err(Error::invalid("the template was deleted"));
         }
         tx.commit().await?;
         outcomes::wait(&self.app, builder, layer.0, "snapshot_failed").await
+    }
+}
+
+/// The last that a step printed, which counts even where the log had no room for it.
+#[derive(Default)]
+struct Ending(String);
+
+impl Ending {
+    /// Enough to reach back from a package manager's summary to the error that caused the summary.
+    const BYTES: usize = 4096;
+
+    fn push(&mut self, text: &str) {
+        self.0.push_str(text);
+        self.0.drain(..self.0.floor_char_boundary(self.0.len().saturating_sub(Self::BYTES)));
+    }
+
+    fn tells_of_full_disk(&self) -> bool {
+        self.0.contains("No space left")
     }
 }

@@ -1,77 +1,52 @@
-//! A build's row, from its start to its end. The server that accepts a build runs it. If that server
-//! goes away the build fails, and the next one finds the steps that were finished.
+//! A build, from its start to its end.
+//!
+//! ```text
+//! building ──> succeeded: the build is now its template's version
+//!     └──────> failed: a step failed, six hours passed, or its server went away
+//! ```
+//!
+//! The server that accepts a build runs it, under a lease, since only that server has the registry's login.
+//! The build after one that failed finds the steps that were finished.
 
 use std::{sync::Arc, time::Duration};
 
 use paddock_protocol::{
-    BuildId, Name, Resources, TeamId,
-    api::{Build, StartBuild, User, from_wire_name},
-    event,
-    host_link::Goal,
-    policy::MAX_RULES,
-    template::{BASE, BLANK, DEV, Definition},
-    text::printable,
+    BuildId, Name, Resources, TeamId, api::StartBuild, event, host_link::Goal, policy::MAX_RULES,
+    template::Definition, text::printable,
 };
 use sqlx::PgPool;
 use tracing::Instrument;
 use uuid::Uuid;
 
-use super::{agents, builder::Run};
+use super::{
+    builder::{Builder, TIME_LIMIT},
+    layers,
+};
 use crate::{
-    catalog::templates::{self, ProcessDefaults, controlled, drop_unused, lock_layers, missing},
-    error::{Error, Result, if_taken},
+    catalog::{
+        entries,
+        templates::{self, ProcessDefaults, builds},
+    },
+    error::{Error, Result},
+    identity::principal::Principal,
     platform::{
         app::App,
-        changes::{Change, announce},
-        job_failures, objects,
+        clock,
+        leases::{self, Fence},
+        objects,
         precondition::Precondition,
+        runner::Round,
     },
-    sessions::{create::check_entries, lifecycle},
+    sessions::lifecycle,
     trail,
-    workflows::timers::ACTOR,
 };
 
-pub const JOB: &str = "abandoned builds";
-const HEARTBEAT: Duration = Duration::from_secs(2);
-const ABANDONED_SECONDS: f64 = 20.0;
-pub const TIME_LIMIT: Duration = Duration::from_secs(6 * 3600);
-
-pub async fn load(db: &PgPool, id: BuildId) -> Result<Option<(Build, TeamId)>> {
-    let row = sqlx::query!(
-        "select b.state, b.error, b.session_id, b.definition, t.team_id
-         from builds b join templates t on t.id = b.template_id where b.id = $1",
-        id.0
-    );
-    let Some(row) = row.fetch_optional(db).await? else { return Ok(None) };
-    let (state, definition) =
-        (from_wire_name(&row.state)?, serde_json::from_value(row.definition)?);
-    let build =
-        Build { id, state, error: row.error, session: row.session_id.map(Into::into), definition };
-    Ok(Some((build, row.team_id.into())))
-}
-
-pub async fn start(
-    app: Arc<App>,
-    user: User,
-    team: TeamId,
-    name: Name,
-    request: StartBuild,
-    precondition: &Precondition,
-) -> Result<BuildId> {
-    if [BASE, BLANK, DEV].contains(&name.as_str()) {
-        return Err(Error::invalid(format!(
-            "{name} is built in. Choose another name, or update it on each host with `paddock host prepare --refresh`"
-        )));
-    }
-    match agents::is_reserved(&name) {
-        true => agents::rebuild(app, &user, team, name, &request, precondition).await,
-        false => launch(app, user, team, name, request, precondition).await,
-    }
-}
+/// How often a build looks whether its template has been deleted.
+const DELETION_CHECK: Duration = Duration::from_secs(2);
 
 pub async fn launch(
     app: Arc<App>,
-    user: User,
+    principal: Principal,
     team: TeamId,
     name: Name,
     request: StartBuild,
@@ -83,46 +58,38 @@ pub async fn launch(
             templates::find(&app.db, team, &name)
                 .await?
                 .last_build
-                .ok_or_else(|| missing(name.as_str()))?
+                .ok_or_else(|| templates::missing(name.as_str()))?
                 .definition
         }
     };
     check(&app, team, &definition).await?;
 
-    let (id, mut tx) = (BuildId::generate(), app.db.begin().await?);
-    lock_layers(&mut tx, team).await?;
-    let template =
-        controlled(&mut tx, &user, team, &name, precondition).await?.unwrap_or_else(Uuid::now_v7);
-    sqlx::query!(
-        "with template as (insert into templates values ($2, $3, $4, $5) on conflict do nothing)
-         insert into builds (id, template_id, definition, alive_until)
-         values ($1, $2, $6, now() + make_interval(secs => $7))",
-        id.0,
-        template,
-        team.0,
-        user.id.0,
-        name.as_str(),
-        serde_json::to_value(&definition)?,
-        ABANDONED_SECONDS,
-    )
-    .execute(&mut *tx)
-    .await
-    .map_err(if_taken(
-        "busy",
-        format!("{name} is being built. `paddock template logs {name}` follows that"),
-    ))?;
-    let action = event::Action::new(&user.name, "template.build", Some(name.to_string()));
+    let id = BuildId::generate();
+    // The lease comes first, so that no server takes the build for abandoned.
+    let lease = app.leases.take(&subject(&id.0)).await?;
+    let lease = lease.ok_or_else(|| Error::internal("a new build's lease is taken"))?;
+    let mut tx = lease.fence.begin(&app.db).await?;
+    layers::lock(&mut tx, team).await?;
+    let template = templates::controlled(&mut tx, &principal, team, &name, precondition).await?;
+    let template = template.unwrap_or_else(Uuid::now_v7);
+    templates::insert(&mut tx, template, team, principal.owner(), &name).await?;
+    builds::insert(&mut tx, id, template, &name, &definition).await?;
+    let action = event::Action::new(principal.name(), "template.build", Some(name.to_string()));
     trail::administration(&mut tx, Some(team), action).await?;
     tx.commit().await?;
 
-    let run = Run::new(app.clone(), id, user, team, name, definition);
-    let task = async move {
+    let fence = lease.fence;
+    let builder = Builder::new(app.clone(), id, fence, principal, team, name, definition);
+    let work = async move {
         let built = tokio::select! {
-            built = run.build(request.no_cache, request.registry_login) => built,
-            () = keep_alive(&app.db, id) => Err(Error::invalid("the template was deleted")),
-            () = tokio::time::sleep(TIME_LIMIT) => Err(Error::invalid("it took more than 6 hours")),
+            built = builder.build(request.no_cache, request.registry_login) => built,
+            () = until_deleted(&app.db, id) => Err(Error::invalid("the template was deleted")),
+            () = clock::sleep(TIME_LIMIT) => Err(Error::invalid("it took more than 6 hours")),
         };
-        if let Err(error) = run.dismiss_builder().await.and(finish(&app.db, id, built).await) {
+        builder.dismiss().await.and(finish(&app.db, id, fence, built).await)
+    };
+    let task = async move {
+        if let Err(error) = lease.hold(work).await {
             tracing::warn!(build = %id, "cannot record the end of a build: {error}");
         }
     };
@@ -130,9 +97,13 @@ pub async fn launch(
     Ok(id)
 }
 
+fn subject(id: &Uuid) -> String {
+    format!("build {id}")
+}
+
 async fn check(app: &App, team: TeamId, definition: &Definition) -> Result<()> {
     definition.check().map_err(Error::invalid)?;
-    check_entries("variable", &definition.env)?;
+    entries::check("variable", &definition.env)?;
     if definition.allow.len() > MAX_RULES || serde_json::to_string(definition)?.contains("\\u0000")
     {
         return Err(Error::invalid(format!(
@@ -158,64 +129,42 @@ async fn check(app: &App, team: TeamId, definition: &Definition) -> Result<()> {
     Ok(())
 }
 
-/// Returns when the build's row has gone or has been given up on.
-async fn keep_alive(db: &PgPool, id: BuildId) {
-    loop {
-        tokio::time::sleep(HEARTBEAT).await;
-        let beat = sqlx::query!(
-            "update builds set alive_until = now() + make_interval(secs => $2) where id = $1 and state = 'building'",
-            id.0,
-            ABANDONED_SECONDS
-        );
-        if beat.execute(db).await.is_ok_and(|done| done.rows_affected() == 0) {
-            return;
-        }
+async fn until_deleted(db: &PgPool, id: BuildId) {
+    while !matches!(builds::load(db, id).await, Ok(None)) {
+        clock::sleep(DELETION_CHECK).await;
     }
 }
 
 async fn finish(
     db: &PgPool,
     id: BuildId,
+    fence: Fence,
     built: Result<(Resources, ProcessDefaults)>,
 ) -> Result<()> {
-    let Some((_, team)) = load(db, id).await? else { return Ok(()) };
-    let mut tx = db.begin().await?;
-    lock_layers(&mut tx, team).await?;
-    sqlx::query!(
-        "with build as (
-             update builds
-             set state = case when $2::text is null then 'succeeded' else 'failed' end, error = $2, size = $3,
-                 process_defaults = $4
-             where id = $1 and state = 'building' returning template_id
-         )
-         update templates set version_id = $1 from build where id = build.template_id and $2 is null",
-        id.0,
-        built.as_ref().err().map(|error| printable(&error.to_string())),
-        built.as_ref().ok().map(|(size, _)| serde_json::to_value(size)).transpose()?,
-        built.as_ref().ok().map(|(_, defaults)| serde_json::to_value(defaults)).transpose()?,
-    )
-    .execute(&mut *tx)
-    .await?;
-    drop_unused(&mut tx, team).await?;
-    announce(&mut tx, Change::Build(id)).await?;
+    let Some((_, team)) = builds::load(db, id).await? else { return Ok(()) };
+    let mut tx = fence.begin(db).await?;
+    layers::lock(&mut tx, team).await?;
+    builds::finish(&mut tx, id, &built).await?;
+    layers::drop_unused(&mut tx, team).await?;
     Ok(tx.commit().await?)
 }
 
-pub async fn fail_abandoned(db: &PgPool) -> Result<()> {
-    let abandoned = sqlx::query!(
-        "select id, session_id from builds where state = 'building' and alive_until < now()"
+/// A build cannot be taken over, so this waits until the build's own server must have given up.
+pub async fn fail_abandoned(round: Round) -> Result<()> {
+    let abandoned = sqlx::query_scalar!(
+        "select id from builds where state = 'building' and not exists (
+             select from leases where name = 'build ' || builds.id and until > now() - make_interval(secs => $1))",
+        (leases::GIVEN_UP_AFTER - leases::LENGTH).as_secs_f64(),
     );
-    let abandoned = abandoned.fetch_all(db).await?;
-    let due = job_failures::due(db, JOB, abandoned, |build| format!("build {}", build.id)).await?;
-    for (build, attempt) in due {
-        let failed = async {
-            if let Some(session) = build.session_id {
-                lifecycle::halt(db, ACTOR, session.into(), Goal::Deleted).await?;
-            }
-            let reason = "its server stopped. Build it again: the steps that finished are kept";
-            finish(db, build.id.into(), Err(Error::invalid(reason))).await
-        };
-        attempt.finish(db, &failed.await).await;
+    round.spawn_each(abandoned.fetch_all(&round.app.db).await?, subject, fail).await
+}
+
+async fn fail(app: Arc<App>, id: Uuid, fence: Fence) -> Result<()> {
+    if let Some(session) =
+        builds::load(&app.db, id.into()).await?.and_then(|(build, _)| build.session)
+    {
+        lifecycle::halt(&app.db, trail::TIMER, session, Goal::Deleted).await?;
     }
-    Ok(())
+    let reason = "its server stopped. Build it again: the steps that finished are kept";
+    finish(&app.db, id.into(), fence, Err(Error::invalid(reason))).await
 }

@@ -5,10 +5,84 @@
 //! disk after each step is kept as a *layer*, and the last layer is the template.
 
 pub mod agents;
-mod archive;
 mod builder;
 mod image;
+mod layers;
 pub mod lifecycle;
 pub mod log;
 mod plan;
-mod registry;
+
+use std::{sync::Arc, time::Duration};
+
+use paddock_protocol::{
+    BuildId, Name, TeamId,
+    api::{StartBuild, User},
+    event,
+    template::{BASE, BLANK, DEV},
+};
+use sqlx::PgPool;
+
+use self::lifecycle::launch;
+use super::pools;
+use crate::{
+    catalog::templates::{self, controlled},
+    error::{Error, Result},
+    identity::principal::Principal,
+    platform::{app::App, precondition::Precondition},
+    trail,
+};
+
+const UNUSED_UPLOAD_LIFETIME: Duration = Duration::from_secs(24 * 3600);
+
+/// Its sessions have disks of their own, and are not affected. A build that is under way ends.
+pub async fn delete(
+    db: &PgPool,
+    user: &User,
+    team: TeamId,
+    name: &Name,
+    precondition: &Precondition,
+) -> Result<()> {
+    if [BASE, DEV].contains(&name.as_str()) {
+        return Err(Error::invalid(format!("{name} is built in, and cannot be deleted")));
+    }
+    let mut tx = db.begin().await?;
+    layers::lock(&mut tx, team).await?;
+    let id =
+        controlled(&mut tx, &Principal::Person(user.clone()), team, name, precondition).await?;
+    let id = id.ok_or_else(|| templates::missing(name.as_str()))?;
+    pools::remove_for_template(&mut tx, team, name).await?;
+    templates::remove(&mut tx, id).await?;
+    layers::drop_unused(&mut tx, team).await?;
+    let action = event::Action::new(&user.name, "template.delete", Some(name.to_string()));
+    trail::administration(&mut tx, Some(team), action).await?;
+    Ok(tx.commit().await?)
+}
+
+pub async fn prune_uploads(app: &App) -> Result<()> {
+    let kept = sqlx::query_scalar!(
+        r#"select substr(jsonb_path_query(definition, 'strict $.**.upload ? (@.type() == "string")') #>> '{}', 8) from builds
+           union select substr(plan #>> '{request,upload}', 8) from runs where state <> 'ended'"#
+    );
+    let kept: std::collections::HashSet<String> =
+        kept.fetch_all(&app.db).await?.into_iter().flatten().collect();
+    app.objects.prune_uploads(UNUSED_UPLOAD_LIFETIME, |digest| kept.contains(digest)).await
+}
+
+pub async fn start(
+    app: Arc<App>,
+    user: User,
+    team: TeamId,
+    name: Name,
+    request: StartBuild,
+    precondition: &Precondition,
+) -> Result<BuildId> {
+    if [BASE, BLANK, DEV].contains(&name.as_str()) {
+        return Err(Error::invalid(format!(
+            "{name} is built in. Choose another name, or update it on each host with `paddock host prepare --refresh`"
+        )));
+    }
+    match agents::is_reserved(&name) {
+        true => agents::rebuild(app, &user, team, name, &request, precondition).await,
+        false => launch(app, Principal::Person(user), team, name, request, precondition).await,
+    }
+}

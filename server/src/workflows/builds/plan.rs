@@ -8,12 +8,14 @@ use paddock_protocol::{
 };
 use sha2::{Digest as _, Sha256};
 
-use super::{archive, image::OciImage, registry};
+use super::image::{self, archive, source::OciImage};
 use crate::{
-    catalog::templates::{Origin, ProcessDefaults, resolve},
+    catalog::{
+        entries,
+        templates::{Origin, ProcessDefaults, resolve},
+    },
     error::{Error, Result},
     platform::{app::App, objects},
-    sessions::create::check_entries,
     workflows::shell,
 };
 
@@ -51,7 +53,7 @@ impl Plan {
         let (mut origin, size) = resolve(app, team, parent, resize).await?;
         let image = match (&definition.image, definition.archive.as_ref().zip(definition.upload)) {
             (Some(reference), _) => {
-                Some(registry::open(reference, login, &app.config.permit_ranges).await?)
+                Some(image::pull(reference, login, &app.config.permit_ranges).await?)
             }
             (_, Some((name, upload))) => Some(
                 archive::open(name, app.objects.get(&objects::upload(team, upload)).await?, upload)
@@ -67,7 +69,7 @@ impl Plan {
         let mut defaults = std::mem::take(&mut origin.defaults);
         defaults.env.extend(definition.env.clone());
         defaults.user = definition.user.clone().or(defaults.user);
-        check_entries("variable", &defaults.env)?;
+        entries::check("variable", &defaults.env)?;
 
         let root = format!("{:?} {}", origin.image, size.disk);
         let mut plan = Self { origin, size, defaults, stages: Vec::new() };
@@ -116,7 +118,8 @@ impl Plan {
         user: Option<&str>,
         input: Option<Digest>,
     ) -> Result<()> {
-        let (user, env) = (Some(user.unwrap_or("root").to_owned()), self.defaults.env.clone());
+        let user = Some(user.unwrap_or("root").to_owned());
+        let env = self.defaults.env.clone();
         let process = Process { command, user, env, ..Process::default() };
         self.add(
             root,

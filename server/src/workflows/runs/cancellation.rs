@@ -7,7 +7,7 @@ use paddock_protocol::{
 use sqlx::PgPool;
 
 use super::{locked::Locked, machine::Event};
-use crate::{error::Result, workflows::timers};
+use crate::{error::Result, trail};
 
 pub async fn cancel(db: &PgPool, actor: &str, id: RunId) -> Result<()> {
     let mut locked = Locked::take(db, id).await?;
@@ -34,7 +34,7 @@ async fn ask_to_stop(locked: &mut Locked, actor: &str) -> Result<()> {
         return Ok(());
     }
     let why = match actor {
-        timers::ACTOR => "its session reached its `--ttl`".to_owned(),
+        trail::TIMER => "its session reached its `--ttl`".to_owned(),
         _ => format!("{actor} cancelled it"),
     };
     locked.stop((RunOutcome::Cancelled, why)).await?;

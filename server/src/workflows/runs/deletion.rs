@@ -3,26 +3,21 @@
 use paddock_protocol::{
     RunId, SessionId,
     api::{RunState, SessionState},
-    run::SNAPSHOT_LABEL,
 };
 use sqlx::PgPool;
 
 use super::{
-    StoredRun,
     cancellation::cancel,
     judge,
     locked::Locked,
     progress::FinalSave,
     reopen::{self, Before},
-    wait,
+    run::{self, StoredRun, wait},
 };
 use crate::{
     error::{Error, Result},
-    platform::{
-        app::App,
-        changes::{Change, announce},
-    },
-    sessions::lifecycle,
+    platform::app::App,
+    sessions::settling,
 };
 
 /// What is to become of a session whose time is up.
@@ -87,7 +82,7 @@ pub async fn prepare_expiry(db: &PgPool, actor: &str, session: SessionId) -> Res
 /// Cancels the session's run if that is at work, and fails unless all its work is saved.
 pub async fn prepare_deletion(app: &App, actor: &str, session: SessionId) -> Result<()> {
     let Some(id) = run_in(&app.db, session).await? else { return Ok(()) };
-    let before = super::load(&app.db, id).await?;
+    let before = run::load(&app.db, id).await?;
     let mut expiry = advance(&app.db, actor, id, true).await?;
     let mut run = before.clone();
     // A run that is cancelled in the queue is not saved then, and may need the second round.
@@ -95,7 +90,7 @@ pub async fn prepare_deletion(app: &App, actor: &str, session: SessionId) -> Res
         if !matches!(expiry, Expiry::Wait) {
             break;
         }
-        run = wait(app, id, lifecycle::DELETE_WAIT, is_done_with_session).await?;
+        run = wait(app, id, settling::DELETE_WAIT, is_done_with_session).await?;
         if !is_done_with_session(&run) {
             break;
         }
@@ -116,18 +111,4 @@ pub async fn prepare_deletion(app: &App, actor: &str, session: SessionId) -> Res
         "the run {name} {state} {why}. `paddock rm --force {name}` deletes it all the same"
     );
     Err(Error::conflict("busy", detail))
-}
-
-/// A run's snapshot goes with its session, unless it was asked to be kept.
-pub async fn drop_unused_snapshots(db: &PgPool) -> Result<()> {
-    let mut tx = db.begin().await?;
-    let doomed = sqlx::query!(
-        "update snapshots n set doomed = true from runs r join sessions s on s.id = r.session_id
-         where n.label = $1 and not n.doomed and n.session_id = s.id and s.goal = 'deleted' and r.state = 'ended'",
-        SNAPSHOT_LABEL,
-    );
-    if doomed.execute(&mut *tx).await?.rows_affected() > 0 {
-        announce(&mut tx, Change::Garbage).await?;
-    }
-    Ok(tx.commit().await?)
 }

@@ -5,101 +5,73 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use paddock_protocol::{
+    RunId,
     api::{RunOutcome, RunState},
     host_link::Goal,
 };
 use tokio::time::sleep;
 
 use super::{
-    ACTOR, StoredRun,
-    lease::Lease,
+    locked::ACTOR,
     machine::{Event, Step, next_step},
     progress::Verdict,
+    run::{self, StoredRun},
+    setback::{self, Setback},
     steps::{agent, check, helper, prepare, save},
     watch,
 };
 use crate::{
-    error::{Error, Result},
-    platform::{app::App, job_failures},
+    error::Result,
+    platform::{
+        app::App,
+        leases::Fence,
+        runner::{Round, failures},
+    },
     sessions::{self, lifecycle},
 };
 
-const JOB: &str = "runs";
+pub const JOB: &str = "runs";
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
-/// What an error means for the step that met it.
-#[derive(PartialEq)]
-pub enum Setback {
-    /// There is no room, or a host is away. That is part of a run's life.
-    Wait,
-    /// The object store takes nothing, which an admin must mend.
-    StoreFull,
-    Transient,
-    /// Trying again will not help.
-    Permanent,
+/// A run, and the lease under which this server drives it.
+#[derive(Clone, Copy)]
+struct Leased {
+    run: RunId,
+    fence: Fence,
 }
 
-pub fn setback(error: &Error) -> Setback {
-    match error.code() {
-        "no_capacity" | "over_quota" | "no_host" | "host_offline" | "not_adopted" => Setback::Wait,
-        "store_unavailable" | "disk_full" => Setback::StoreFull,
-        _ if error.is_refusal() => Setback::Permanent,
-        _ => Setback::Transient,
+/// Starts a driver for each run that is at work and has none.
+pub async fn drive_all(round: Round) -> Result<()> {
+    let undriven = sqlx::query_scalar!(
+        "select id from runs where state not in ('queued', 'ended')
+             and not exists (select from leases where name = 'run ' || runs.id and until >= now())"
+    );
+    for id in undriven.fetch_all(&round.app.db).await? {
+        round.spawn(run::subject(&id), RunId(id), drive);
     }
+    Ok(())
 }
 
-/// For a step that can do without its VM. Turns a permanent error into its text, and passes on any other.
-pub fn unless_retriable<T>(result: Result<T>) -> Result<Result<T, String>> {
-    match result {
-        Err(error)
-            if setback(&error) == Setback::Permanent || error.code() == "session_unreachable" =>
-        {
-            Ok(Err(error.to_string()))
-        }
-        result => result.map(Ok),
-    }
-}
-
-/// Like [`unless_retriable`]. But whoever has cancelled or reopened a run is waiting for an answer, so
-/// such a run does not wait for the object store. Nor does a cancelled one wait for room, just for its diff.
-pub fn unless_worth_waiting<T>(run: &StoredRun, result: Result<T>) -> Result<Result<T, String>> {
-    let is_cancelled = run.attempt.stop.is_some();
-    let gives_up = |error: &Error| match setback(error) {
-        Setback::StoreFull => is_cancelled || run.attempt.reopening.is_some(),
-        Setback::Wait => is_cancelled && error.is_refusal(),
-        Setback::Transient | Setback::Permanent => false,
-    };
-    match result {
-        Err(error) if gives_up(&error) => Ok(Err(error.to_string())),
-        result => unless_retriable(result),
-    }
-}
-
-pub async fn drive(app: Arc<App>, lease: Lease) {
+async fn drive(app: Arc<App>, run: RunId, fence: Fence) -> Result<()> {
+    let lease = Leased { run, fence };
     loop {
         let ended = tokio::select! {
-            () = take_steps(&app, lease) => return,
-            verdict = watch::until_abandoned(&app, lease.run) => abandon(&app, lease, verdict).await,
+            () = take_steps(&app, lease) => return Ok(()),
+            verdict = watch::until_abandoned(&app, run) => abandon(&app, lease, verdict).await,
         };
         if let Err(error) = ended {
-            tracing::warn!(run = %lease.run, "{error}");
+            tracing::warn!(%run, "{error}");
         }
     }
 }
 
-/// `None` if the lease has been lost.
-async fn load_leased(app: &App, lease: Lease) -> Result<Option<StoredRun>> {
-    let run = super::load(&app.db, lease.run).await?;
-    if run.fence != lease.fence {
-        tracing::info!(run = %lease.run, "its lease has gone to another server");
-        return Ok(None);
-    }
-    Ok(Some(run))
+async fn load_leased(app: &App, lease: Leased) -> Result<StoredRun> {
+    Ok(StoredRun { fence: Some(lease.fence), ..run::load(&app.db, lease.run).await? })
 }
 
-async fn take_steps(app: &Arc<App>, lease: Lease) {
-    let subject = format!("run {}", lease.run);
+async fn take_steps(app: &Arc<App>, lease: Leased) {
+    let subject = run::subject(&lease.run.0);
     let mut pause = FIRST_PAUSE;
     // An earlier driver may have reported a failure.
     let mut may_be_reported = true;
@@ -108,7 +80,7 @@ async fn take_steps(app: &Arc<App>, lease: Lease) {
             Err(error) => error,
             Ok(has_more) => {
                 if std::mem::take(&mut may_be_reported) {
-                    job_failures::clear(&app.db, JOB, &subject).await;
+                    failures::clear(&app.db, JOB, &subject).await;
                 }
                 pause = FIRST_PAUSE;
                 match has_more {
@@ -118,33 +90,33 @@ async fn take_steps(app: &Arc<App>, lease: Lease) {
             }
         };
         tracing::debug!(run = %lease.run, "trying again: {error}");
-        if setback(&error) == Setback::StoreFull || error.code() == "internal" {
-            job_failures::report(&app.db, JOB, &subject, &error).await;
+        if setback::of(&error) == Setback::StoreFull || error.code() == "internal" {
+            failures::report(&app.db, JOB, &subject, &error).await;
             may_be_reported = true;
         }
         let was_stopped =
-            super::load(&app.db, lease.run).await.is_ok_and(|it| it.attempt.stop.is_some());
+            run::load(&app.db, lease.run).await.is_ok_and(|it| it.attempt.stop.is_some());
         let is_newly_stopped = |run: &StoredRun| !was_stopped && run.attempt.stop.is_some();
-        if super::wait(app, lease.run, pause, is_newly_stopped).await.is_err() {
+        if run::wait(app, lease.run, pause, is_newly_stopped).await.is_err() {
             sleep(pause).await;
         }
         // Room may come at any moment, and the queue is held up until this run has taken it.
         let longest =
-            if setback(&error) == Setback::Wait { 4 * FIRST_PAUSE } else { LONGEST_PAUSE };
+            if setback::of(&error) == Setback::Wait { 4 * FIRST_PAUSE } else { LONGEST_PAUSE };
         pause = (pause * 2).min(longest);
     }
 }
 
 /// Returns whether there was a step to take.
-async fn take_step(app: &Arc<App>, lease: Lease) -> Result<bool> {
-    let Some(run) = load_leased(app, lease).await? else { return Ok(false) };
+async fn take_step(app: &Arc<App>, lease: Leased) -> Result<bool> {
+    let run = load_leased(app, lease).await?;
     let Some(step) = next_step(&run) else { return Ok(false) };
     let error = match perform(app, &run, step).await {
         Ok(Ok(())) => return Ok(true),
         Ok(Err(verdict)) => return abort(app, &run, verdict).await.map(|()| true),
         Err(error) => error,
     };
-    match setback(&error) {
+    match setback::of(&error) {
         Setback::Permanent => {
             return abort(app, &run, (RunOutcome::Failed, error.to_string())).await.map(|()| true);
         }
@@ -214,8 +186,8 @@ async fn abort(app: &App, run: &StoredRun, mut verdict: Verdict) -> Result<()> {
 }
 
 /// What was last saved is all that there is, until the host is back.
-async fn abandon(app: &App, lease: Lease, verdict: Verdict) -> Result<()> {
-    let Some(run) = load_leased(app, lease).await? else { return Ok(()) };
+async fn abandon(app: &App, lease: Leased, verdict: Verdict) -> Result<()> {
+    let run = load_leased(app, lease).await?;
     let save_error = is_unsaved(&run).then(|| "its host is offline".to_owned());
     run.store(app, Event::Aborted { verdict, save_error }).await
 }

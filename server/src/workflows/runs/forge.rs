@@ -20,10 +20,10 @@ use url::Url;
 use uuid::Uuid;
 
 use super::{
-    StoredRun,
     locked::Locked,
     reopen::{self, Before},
     report,
+    run::{self, StoredRun},
     steps::save::{self, manifest},
 };
 use crate::{
@@ -31,6 +31,7 @@ use crate::{
     error::{Error, Result},
     platform::{
         app::App,
+        clock,
         objects::read_file,
         outbound::{Guard, root_cause},
     },
@@ -38,6 +39,9 @@ use crate::{
 
 const NO_COMMIT: &str = "0000000000000000000000000000000000000000";
 const RECHECK_LIMIT: Duration = Duration::from_secs(3600);
+/// For one request and its whole answer. A push also has a second for each [`SLOWEST_PUSH_BYTES_PER_SECOND`].
+const REQUEST_LIMIT: Duration = Duration::from_secs(60);
+const SLOWEST_PUSH_BYTES_PER_SECOND: u64 = 64 << 10;
 const MAX_ANSWER_BYTES: usize = 32 << 20;
 
 struct Forge {
@@ -51,12 +55,13 @@ fn refused(why: impl Into<String>) -> Error {
 }
 
 pub async fn open(app: &App, user: &User, run: &StoredRun, request: OpenPullRequest) -> Result<()> {
-    let (name, branch) = (&run.name, run.branch());
+    let name = &run.name;
+    let branch = run.branch();
     let repo = run.plan.request.repo.as_ref().ok_or_else(|| {
         refused(format!("{name} has no origin. `paddock pull {name}`, and push it yourself"))
     })?;
-    let (guard, url) =
-        (Guard::new(&app.config.permit_ranges), Url::parse(repo).map_err(Error::internal)?);
+    let guard = Guard::new(&app.config.permit_ranges);
+    let url = Url::parse(repo).map_err(Error::internal)?;
     guard.check_url(&url).map_err(refused)?;
     check_ceiling(app, run, repo).await?;
     let (secret, token) = token(app, run, repo, request.secret).await?;
@@ -132,7 +137,7 @@ async fn up_to_date(app: &App, user: &User, run: &StoredRun) -> Result<StoredRun
         _ => return Err(refused(format!("{name} has not ended. See `paddock wait {name}`"))),
     }
     locked.commit().await?;
-    let run = super::wait(app, run.id, RECHECK_LIMIT, |run| run.state == RunState::Ended).await?;
+    let run = run::wait(app, run.id, RECHECK_LIMIT, |run| run.state == RunState::Ended).await?;
     match (run.state, &run.attempt.save_error) {
         (RunState::Ended, None) => Ok(run),
         (RunState::Ended, Some(why)) => Err(refused(format!(
@@ -235,9 +240,9 @@ impl Forge {
         let push = self
             .git(Method::POST, "git-receive-pack")
             .header(header::CONTENT_TYPE, "application/x-git-receive-pack-request");
-        let answer = self
-            .send(push.header(header::CONTENT_LENGTH, length).body(Body::wrap_stream(body)))
-            .await?;
+        let push = push.header(header::CONTENT_LENGTH, length).body(Body::wrap_stream(body));
+        let limit = REQUEST_LIMIT + Duration::from_secs(length / SLOWEST_PUSH_BYTES_PER_SECOND);
+        let answer = self.send_within(limit, push).await?;
         match answer.contains(&format!("ok {name}\n")) {
             true => Ok(new),
             false => Err(refused(format!(
@@ -272,10 +277,27 @@ impl Forge {
     }
 
     async fn send(&self, request: RequestBuilder) -> Result<String> {
+        self.send_within(REQUEST_LIMIT, request).await
+    }
+
+    /// A forge that drips its answer never trips the client's limit on silence.
+    async fn send_within(&self, limit: Duration, request: RequestBuilder) -> Result<String> {
+        let late = || {
+            refused(format!(
+                "{} did not finish its answer within {} s",
+                self.repo.authority(),
+                limit.as_secs()
+            ))
+        };
+        clock::timeout(limit, self.exchange(request)).await.ok_or_else(late)?
+    }
+
+    async fn exchange(&self, request: RequestBuilder) -> Result<String> {
         let unreachable = |error| {
             refused(format!("cannot reach {}: {}", self.repo.authority(), root_cause(&error)))
         };
-        let (mut response, mut bytes) = (request.send().await.map_err(unreachable)?, Vec::new());
+        let mut response = request.send().await.map_err(unreachable)?;
+        let mut bytes = Vec::new();
         while bytes.len() < MAX_ANSWER_BYTES
             && let Some(chunk) = response.chunk().await.map_err(unreachable)?
         {

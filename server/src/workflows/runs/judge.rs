@@ -6,8 +6,8 @@ use paddock_protocol::{
 };
 
 use super::{
-    StoredRun,
     progress::{Note, Save, Verdict},
+    run::StoredRun,
 };
 
 const NAMED: usize = 5;

@@ -9,16 +9,26 @@ use paddock_protocol::{
 };
 use sqlx::{PgConnection, PgPool, Postgres, Transaction};
 
-use super::{ACTOR, StoredRun, load, machine::Event, progress::Verdict, report};
+use super::{
+    machine::Event,
+    progress::Verdict,
+    report,
+    run::{self, StoredRun},
+    store,
+};
 use crate::{
     error::Result,
     platform::{
+        app::App,
         changes::{Change, announce},
-        database,
+        database, objects,
     },
-    sessions::{forks, lifecycle},
+    sessions::{forks, intent, lifecycle, store::rows},
     trail::{self, webhooks},
 };
+
+/// The name in the audit trail of what is done for a run.
+pub const ACTOR: &str = "run";
 
 /// A run that nobody else can change until this is committed or dropped.
 pub struct Locked {
@@ -26,18 +36,16 @@ pub struct Locked {
     pub run: StoredRun,
 }
 
-/// Postgres ends this transaction if its server is suspended, so the run's row is free for another.
-pub async fn begin(db: &PgPool) -> Result<Transaction<'static, Postgres>> {
-    Ok(db.begin_with("begin; set local idle_in_transaction_session_timeout = '30s'").await?)
-}
-
 impl Locked {
     pub async fn take(db: &PgPool, id: RunId) -> Result<Self> {
-        let mut tx = begin(db).await?;
+        Self::within(database::begin_with_idle_limit(db).await?, id).await
+    }
+
+    async fn within(mut tx: Transaction<'static, Postgres>, id: RunId) -> Result<Self> {
         sqlx::query!("select id from runs where id = $1 for no key update", id.0)
             .fetch_one(&mut *tx)
             .await?;
-        let run = load(&mut *tx, id).await?;
+        let run = run::load(&mut *tx, id).await?;
         Ok(Self { tx, run })
     }
 
@@ -48,17 +56,17 @@ impl Locked {
         goal: Option<Goal>,
         change: impl FnOnce(&mut Supervision),
     ) -> Result<()> {
-        let stored = lifecycle::lock(&mut self.tx, session).await?;
+        let stored = intent::lock(&mut self.tx, session).await?;
         let Some(mut supervision) = stored.run.clone() else { return Ok(()) };
         change(&mut supervision);
-        lifecycle::set_supervision(&mut self.tx, session, &supervision).await?;
+        rows::set_supervision(&mut self.tx, session, &supervision).await?;
         forks::follow(&mut self.tx, session, &supervision).await?;
         match goal {
             _ if stored.goal == Goal::Deleted => Ok(()),
             Some(Goal::Running) => {
                 lifecycle::wake(&mut self.tx, &stored, stored.session.size).await
             }
-            _ => lifecycle::revise(&mut self.tx, &stored, goal.unwrap_or(stored.goal), false).await,
+            _ => intent::revise(&mut self.tx, &stored, goal.unwrap_or(stored.goal), false).await,
         }
     }
 
@@ -88,7 +96,7 @@ impl Locked {
     /// For a run that ends without having been saved, whose session is therefore still at work.
     async fn seal(&mut self) -> Result<()> {
         let Some(session) = self.run.session else { return Ok(()) };
-        let stored = lifecycle::lock(&mut self.tx, session).await?;
+        let stored = intent::lock(&mut self.tx, session).await?;
         if stored.run.is_none_or(|run| run.deadline.is_none()) {
             return Ok(());
         }
@@ -106,7 +114,7 @@ impl Locked {
             lifecycle::halt_within(&mut self.tx, ACTOR, helper, Goal::Deleted).await?;
         }
         self.run.progress.cost_usd = report::describe(&mut self.tx, &self.run).await?.cost_usd;
-        self.save().await?;
+        store::save(&mut self.tx, &self.run).await?;
         if self.run.is_as_it_ended() {
             return Ok(());
         }
@@ -123,32 +131,8 @@ impl Locked {
         record(&mut self.tx, &self.run, actor, action, detail).await
     }
 
-    async fn save(&mut self) -> Result<()> {
-        let Self { tx, run } = self;
-        // An attempt that is saved again keeps the time of its end.
-        sqlx::query!(
-            "with attempt as (
-                 insert into run_attempts values ($1, $6, $7) on conflict (run_id, number) do update set progress = $7
-             )
-             update runs set state = $2, progress = $3, session_id = $4, job_offset = $5,
-                 ended_at = case when $2 = 'ended' then coalesce(ended_at, now()) when $2 <> 'queued' then ended_at end,
-                 queued_at = case when $2 = 'queued' and state <> $2 then now() else queued_at end
-             where id = $1",
-            run.id.0,
-            wire_name(&run.state),
-            database::without_nul(&run.progress)?,
-            run.session.map(|session| session.0),
-            run.job_offset,
-            run.attempt.number,
-            database::without_nul(&run.attempt)?,
-        )
-        .execute(&mut **tx)
-        .await?;
-        Ok(())
-    }
-
     pub async fn commit(mut self) -> Result<()> {
-        self.save().await?;
+        store::save(&mut self.tx, &self.run).await?;
         announce(&mut self.tx, Change::Run(self.run.id)).await?;
         Ok(self.tx.commit().await?)
     }
@@ -162,7 +146,7 @@ pub async fn record(
     detail: String,
 ) -> Result<()> {
     match run.session {
-        Some(session) => lifecycle::record(tx, actor, session, action, Some(detail)).await,
+        Some(session) => intent::record(tx, actor, session, action, Some(detail)).await,
         None => {
             let action = paddock_protocol::event::Action::new(
                 actor,
@@ -171,5 +155,52 @@ pub async fn record(
             );
             trail::administration(tx, Some(run.team), action).await
         }
+    }
+}
+
+impl StoredRun {
+    /// Fails if the run has moved on since this was read, or its lease has changed hands.
+    pub(super) async fn lock(&self, db: &PgPool) -> Result<Locked> {
+        let mut locked = Locked::within(self.begin(db).await?, self.id).await?;
+        locked.run.fence = self.fence;
+        let position = |run: &Self| (run.state, run.attempt.number);
+        match position(&locked.run) == position(self) {
+            true => Ok(locked),
+            false => Err(run::superseded()),
+        }
+    }
+
+    pub(super) async fn update(&self, db: &PgPool, change: impl FnOnce(&mut Self)) -> Result<()> {
+        let mut locked = self.lock(db).await?;
+        change(&mut locked.run);
+        locked.commit().await
+    }
+
+    /// Stores an event, and removes the objects that the run no longer refers to.
+    pub(super) async fn store(&self, app: &App, event: Event) -> Result<()> {
+        let mut locked = self.lock(&app.db).await?;
+        let mut unused = locked.run.progress.objects();
+        locked.apply(event).await?;
+        let used = locked.run.progress.objects();
+        locked.commit().await?;
+        unused.retain(|object| !used.contains(object));
+        for object in unused {
+            if let Err(error) = app.objects.remove(&objects::of_run(self.id, &object)).await {
+                tracing::warn!(run = %self.id, "cannot remove its old {object}: {error}");
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts a file in the object store, and returns its name there. Each name is used once, so a
+    /// server that has lost its lease overwrites nothing.
+    pub(super) async fn put_object(
+        &self,
+        app: &App,
+        kind: &str,
+        file: &std::path::Path,
+    ) -> Result<String> {
+        let name = format!("{kind}-{}", uuid::Uuid::new_v4().simple());
+        app.objects.put(&objects::of_run(self.id, &name), file).await.map(|()| name)
     }
 }

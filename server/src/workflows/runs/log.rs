@@ -4,12 +4,15 @@ use std::ops::Range;
 
 use paddock_protocol::{
     RunId,
-    api::{RunLog, RunState, wire_name},
+    api::{RunLog, RunState},
 };
 use paddock_text::transcript;
 use sqlx::{PgConnection, PgPool};
 
-use super::{StoredRun, locked};
+use super::{
+    run::{self, StoredRun},
+    store,
+};
 use crate::{
     error::Result,
     platform::{
@@ -31,12 +34,17 @@ pub fn heading(text: &str) -> String {
 
 pub async fn append(tx: &mut PgConnection, run: RunId, text: &str) -> Result<()> {
     let text = text.replace('\0', "\u{fffd}");
+    let ends_at = store::lengthen_log(tx, run, text.len()).await?;
     sqlx::query!(
-        "with run as (update runs set log_bytes = log_bytes + octet_length($2::text) where id = $1 returning log_bytes),
-              old as (delete from run_logs where run_id = $1 and ends_at < (select log_bytes - $3 from run))
-         insert into run_logs select $1, log_bytes, $2 from run where $2 <> ''",
-        run.0, text, KEPT_BYTES,
-    ).execute(&mut *tx).await?;
+        "with old as (delete from run_logs where run_id = $1 and ends_at < $4)
+         insert into run_logs select $1, $2, $3 where $3 <> ''",
+        run.0,
+        ends_at,
+        text,
+        ends_at - KEPT_BYTES,
+    )
+    .execute(&mut *tx)
+    .await?;
     announce(tx, Change::RunLog(run)).await
 }
 
@@ -47,17 +55,9 @@ pub async fn append_output(
     range: Range<i64>,
     text: &str,
 ) -> Result<()> {
-    let mut tx = locked::begin(db).await?;
-    let moved = sqlx::query!(
-        "update runs set job_offset = $4 where id = $1 and state = $2 and job_offset = $3 and fence = $5",
-        run.id.0,
-        wire_name(&run.state),
-        range.start,
-        range.end,
-        run.fence,
-    );
-    if moved.execute(&mut *tx).await?.rows_affected() == 0 {
-        return Err(super::superseded());
+    let mut tx = run.begin(db).await?;
+    if !store::advance_job_offset(&mut tx, run, range).await? {
+        return Err(run::superseded());
     }
     append(&mut tx, run.id, text).await?;
     Ok(tx.commit().await?)
@@ -69,7 +69,7 @@ pub async fn read(app: &App, id: RunId, cursor: i64, mut follow: bool) -> Result
         .changes
         .subscribe(move |change| [Change::Run(id), Change::RunLog(id)].contains(&change));
     loop {
-        let has_ended = super::load(&app.db, id).await?.state == RunState::Ended;
+        let has_ended = run::load(&app.db, id).await?.state == RunState::Ended;
         let rows = sqlx::query!(
             "select ends_at, text from run_logs
              where run_id = $1 and ends_at > $2

@@ -8,14 +8,17 @@ use paddock_protocol::{
 use sqlx::PgPool;
 use uuid::Uuid;
 
-use super::{StoredRun, load, report};
+use super::{
+    report,
+    run::{self, StoredRun},
+};
 use crate::{
     error::{Error, Result},
     identity::{
         authorization::{self, Action},
         visibility::Visibility,
     },
-    sessions::reference::Reference,
+    sessions::names::Reference,
 };
 
 /// Finds a run by id, `name.team` or name, if the user may do `action` to it. A name means the newest
@@ -47,7 +50,7 @@ wanted.id(),
         visibility.viewer,
         &visibility.limited_teams,
     );
-    let run = load(db, id.fetch_optional(db).await?.ok_or_else(missing)?.into()).await?;
+    let run = run::load(db, id.fetch_optional(db).await?.ok_or_else(missing)?.into()).await?;
     authorization::require(user, action(&run), missing).map(|()| run)
 }
 
@@ -68,9 +71,10 @@ pub async fn list(
          order by r.id desc limit $4",
 visibility.teams.as_deref(), since.max(Some(DateTime::UNIX_EPOCH)), before, limit, visibility.viewer,
         &visibility.limited_teams);
-    let (mut db, mut found) = (db.acquire().await?, Vec::new());
+    let mut db = db.acquire().await?;
+    let mut found = Vec::new();
     for id in ids.fetch_all(&mut *db).await? {
-        let run = load(&mut *db, id.into()).await?;
+        let run = run::load(&mut *db, id.into()).await?;
         found.push(report::describe(&mut db, &run).await?);
     }
     Ok(found)

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::protected::Findings;
 use crate::error::Result;
 
+pub const AGENT_JOB: &str = "agent";
+
 /// An outcome, and the reason for it.
 pub type Verdict = (RunOutcome, String);
 

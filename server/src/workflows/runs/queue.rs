@@ -1,109 +1,160 @@
-//! The queue. The team with the fewest runs at work goes first, and within a team the oldest.
+//! The queue. The team with the fewest runs at work goes first, and within a team the oldest run.
 //!
-//! The first in line holds up those behind it, so that a large run is not starved by small ones.
+//! A run that fits may overtake one that waits for room. That ends once the waiting run would fit but
+//! for the runs that have overtaken it. From then on all wait for that run, so a large run gets its turn.
+
+use std::collections::{HashSet, VecDeque};
 
 use chrono::{DateTime, TimeDelta, Utc};
 use paddock_protocol::{
-    RunId,
-    api::{RunOutcome, RunState},
+    Mebibytes, Name, RunId, SessionId,
+    api::{CreateSession, Labels, RunOutcome, RunState},
     host_link::Goal,
     run::Supervision,
 };
+use uuid::Uuid;
 
-use super::{StoredRun, locked::Locked, machine::Event};
+use super::{
+    locked::Locked,
+    machine::Event,
+    run::{self, StoredRun},
+    store,
+};
 use crate::{
     catalog::{run_settings, secrets::env},
     error::Result,
     identity::users,
-    platform::{app::App, clock, job_failures},
-    sessions::create::create_with,
+    platform::{
+        app::App,
+        clock,
+        runner::{Round, failures},
+    },
+    sessions::{
+        self,
+        create::{self, create_with},
+        lifecycle, placement,
+    },
 };
 
-pub const JOB: &str = "queue of runs";
 const DEFAULT_TIMEOUT_SECONDS: u32 = 8 * 3600;
 const DEFAULT_STALL_SECONDS: u32 = 30 * 60;
 
-/// What the queue does after it has tried the first in line.
+/// What the queue does after it has tried one run.
 enum Next {
-    GoOn,
-    /// This run cannot start now, and need not hold up the others.
-    PassOver,
+    /// The run has left the queue, which may have changed the order of the teams.
+    Reorder,
+    /// Those behind the run may go ahead.
+    Overtake,
+    /// The run cannot start for a reason other than room, and is left alone for a few seconds.
+    Postpone,
+    /// Those behind the run wait for it.
     Wait,
 }
 
-pub async fn admit(app: &App) -> Result<()> {
-    end_late(app).await?;
-    while let Some(id) = first_in_line(app).await? {
-        let next = try_first(app, id).await;
+/// What decides where a run's session fits. Of runs with the same demand, only the first needs to be tried.
+#[derive(PartialEq)]
+struct Demand {
+    size: (Option<u32>, Option<Mebibytes>, Option<Mebibytes>),
+    host_labels: Labels,
+    from: Option<String>,
+    volumes: Vec<Name>,
+    session: Option<SessionId>,
+}
+
+impl Demand {
+    fn of(run: &StoredRun) -> Self {
+        let request = &run.plan.request.session;
+        Self {
+            size: (request.cpus, request.memory_mib, request.disk_mib),
+            host_labels: request.host_labels.clone(),
+            from: request.from.clone(),
+            volumes: request.volumes.iter().map(|volume| volume.name.clone()).collect(),
+            session: run.session,
+        }
+    }
+}
+
+pub async fn admit(round: Round) -> Result<()> {
+    let app = &round.app;
+    let mut tried = HashSet::new();
+    let mut unmet = Vec::new();
+    let mut line = in_order(app).await?;
+    while let Some(id) = line.pop_front() {
+        if !tried.insert(id) {
+            continue;
+        }
+        let next = try_to_start(app, id.into(), &mut unmet).await;
         if !next.as_ref().is_err_and(|error| error.code() == "superseded") {
-            job_failures::record(&app.db, JOB, &format!("run {id}"), &next).await;
+            failures::record(&app.db, round.job.name, &run::subject(&id), &next).await;
         }
         match next {
-            Ok(Next::GoOn) => {}
+            Ok(Next::Reorder) => line = in_order(app).await?,
+            Ok(Next::Overtake) => {}
             Ok(Next::Wait) => break,
-            Ok(Next::PassOver) | Err(_) => {
-                sqlx::query!(
-                    "update runs set retry_at = now() + interval '5 s' where id = $1",
-                    id.0
-                )
-                .execute(&app.db)
-                .await?;
-            }
+            Ok(Next::Postpone) | Err(_) => store::postpone(&app.db, id.into()).await?,
         }
     }
     Ok(())
 }
 
-/// The times are compared here, since one that Postgres cannot read would fail the query for every run.
-async fn end_late(app: &App) -> Result<()> {
-    let queued = sqlx::query!(
-        "select distinct on (r.id) r.id, a.progress #>> '{limits,until}' as until
-         from runs r join run_attempts a on a.run_id = r.id where r.state = 'queued' order by r.id, a.number desc"
-    );
-    let has_passed = |until: &str| until.parse::<DateTime<Utc>>().is_ok_and(|it| it < clock::now());
-    let mut late = queued.fetch_all(&app.db).await?;
-    late.retain(|row| row.until.as_deref().is_some_and(has_passed));
-    let due =
-        job_failures::due(&app.db, "late runs", late, |row| format!("run {}", row.id)).await?;
-    for (row, attempt) in due {
-        let ended = async {
-            let mut locked = Locked::take(&app.db, row.id.into()).await?;
-            if locked.run.state == RunState::Queued {
-                let reason = "its deadline passed while it waited for room".to_owned();
-                locked.stop((RunOutcome::TimedOut, reason)).await?;
-            }
-            locked.commit().await
-        };
-        attempt.finish(&app.db, &ended.await).await;
+/// `unmet` has the demands that no host has had room for in this round.
+async fn try_to_start(app: &App, id: RunId, unmet: &mut Vec<Demand>) -> Result<Next> {
+    let run = run::load(&app.db, id).await?;
+    let is_late = run.attempt.limits.until.is_some_and(|until| until < clock::now());
+    if run.state != RunState::Queued || is_late || unmet.contains(&Demand::of(&run)) {
+        return Ok(Next::Overtake);
     }
-    Ok(())
-}
-
-async fn try_first(app: &App, id: RunId) -> Result<Next> {
-    let run = super::load(&app.db, id).await?;
-    if run.state != RunState::Queued {
-        return Ok(Next::GoOn);
-    }
-    let Err(error) = start(app, &run).await else { return Ok(Next::GoOn) };
+    let Err(error) = start(app, &run).await else { return Ok(Next::Reorder) };
     match error.code() {
         code @ ("no_capacity" | "over_quota" | "no_host" | "busy") => {
             let reason = Some(error.to_string());
             if run.attempt.waiting_for != reason {
                 run.update(&app.db, |run| run.attempt.waiting_for = reason).await?;
             }
-            Ok(if code == "no_capacity" { Next::Wait } else { Next::PassOver })
+            if code != "no_capacity" {
+                return Ok(Next::Postpone);
+            }
+            unmet.push(Demand::of(&run));
+            Ok(if fits_but_for_overtakers(app, &run).await? { Next::Wait } else { Next::Overtake })
         }
         _ if error.is_refusal() => {
             let verdict = (RunOutcome::Failed, format!("its session cannot be made: {error}"));
-            run.store(app, Event::Aborted { verdict, save_error: None }).await.map(|()| Next::GoOn)
+            run.store(app, Event::Aborted { verdict, save_error: None }).await?;
+            Ok(Next::Reorder)
         }
         _ => Err(error),
     }
 }
 
-/// Nobody is while a run that has finished needs the room to be saved or checked.
-async fn first_in_line(app: &App) -> Result<Option<RunId>> {
-    let first = sqlx::query_scalar!(
+/// Whether a run that has found no room would have found some, had no later run started.
+async fn fits_but_for_overtakers(app: &App, run: &StoredRun) -> Result<bool> {
+    let request = match run.session {
+        Some(session) => lifecycle::placement_to_wake(&sessions::load(&app.db, session).await?),
+        None => {
+            let owner = users::load(&app.db, run.owner).await?;
+            create::draft(app, &owner, &session_request(app, run)?).await?.0.placement()
+        }
+    };
+    let overtakers = sqlx::query_scalar!(
+        r#"with later as (select * from runs where queued_at > (select queued_at from runs where id = $1))
+           select session_id as "id!" from later where session_id is not null
+           union select (a.progress ->> 'helper')::uuid from later join run_attempts a on a.run_id = later.id
+           where later.state = 'checking' and a.progress ->> 'helper' is not null"#,
+        run.id.0
+    );
+    let mut db = app.db.acquire().await?;
+    let overtakers = overtakers.fetch_all(&mut *db).await?;
+    placement::fits_without(&mut db, &request, &overtakers).await
+}
+
+fn session_request(app: &App, run: &StoredRun) -> Result<CreateSession> {
+    let request = &run.plan.request.session;
+    Ok(CreateSession { env: env::open(&app.vault, run.team, &request.env)?, ..request.clone() })
+}
+
+/// The line is empty while a run that has finished needs room to be saved or checked.
+async fn in_order(app: &App) -> Result<VecDeque<Uuid>> {
+    let line = sqlx::query_scalar!(
         "select id from runs r
          where state = 'queued' and retry_at <= now() and not exists (
              select from runs other join session_facts f using (session_id) join hosts h on h.id = f.host_id,
@@ -114,13 +165,35 @@ async fn first_in_line(app: &App) -> Result<Option<RunId>> {
                     or (other.state = 'checking' and attempt.progress ->> 'helper' is null))
          )
          order by (select count(*) from runs where team_id = r.team_id and state not in ('installing', 'queued', 'ended')), queued_at
-         limit 1"
+        "
     );
-    Ok(first.fetch_optional(&app.db).await?.map(RunId))
+    Ok(line.fetch_all(&app.db).await?.into())
+}
+
+/// The times are compared here, since one that Postgres cannot read would fail the query for every run.
+pub async fn end_late(round: Round) -> Result<()> {
+    let db = &round.app.db;
+    let queued = sqlx::query!(
+        "select distinct on (r.id) r.id, a.progress #>> '{limits,until}' as until
+         from runs r join run_attempts a on a.run_id = r.id where r.state = 'queued' order by r.id, a.number desc"
+    );
+    let has_passed = |until: &str| until.parse::<DateTime<Utc>>().is_ok_and(|it| it < clock::now());
+    let mut late = queued.fetch_all(db).await?;
+    late.retain(|row| row.until.as_deref().is_some_and(has_passed));
+    let end = |id: Uuid| async move {
+        let mut locked = Locked::take(db, id.into()).await?;
+        if locked.run.state == RunState::Queued {
+            let reason = "its deadline passed while it waited for room".to_owned();
+            locked.stop((RunOutcome::TimedOut, reason)).await?;
+        }
+        locked.commit().await
+    };
+    round.each(late.into_iter().map(|row| row.id).collect(), run::subject, end).await
 }
 
 async fn start(app: &App, run: &StoredRun) -> Result<()> {
-    let (now, limits) = (clock::now(), run.attempt.limits);
+    let now = clock::now();
+    let limits = run.attempt.limits;
     let timeout =
         limits.timeout_seconds.or(limits.until.is_none().then_some(DEFAULT_TIMEOUT_SECONDS));
     let deadline = timeout
@@ -144,8 +217,7 @@ async fn start(app: &App, run: &StoredRun) -> Result<()> {
     } else {
         let owner = users::load(&app.db, run.owner).await?;
         let key = format!("run {}", run.id);
-        let mut request = run.plan.request.session.clone();
-        request.env = env::open(&app.vault, run.team, &request.env)?;
+        let request = session_request(app, run)?;
         let created = create_with(app, &owner, request, Some(&key), |settings| {
             settings.run = Some(supervision);
             settings.access.repository = run.cloned_repo();

@@ -6,10 +6,10 @@ use paddock_protocol::{
 };
 use sqlx::PgConnection;
 
-use super::{StoredRun, locked::Locked, machine::Event};
+use super::{locked::Locked, machine::Event, run::StoredRun};
 use crate::{
     error::Result,
-    sessions::{self, Stored},
+    sessions::{self, StoredSession},
 };
 
 /// What the caller is about to do with the run.
@@ -20,7 +20,10 @@ pub enum Before {
 }
 
 /// The run's session, if that still has a disk on which its agent has worked.
-pub async fn session_with_work(db: &mut PgConnection, run: &StoredRun) -> Result<Option<Stored>> {
+pub async fn session_with_work(
+    db: &mut PgConnection,
+    run: &StoredRun,
+) -> Result<Option<StoredSession>> {
     let Some(session) = run.session.filter(|_| run.progress.base_commit.is_some()) else {
         return Ok(None);
     };
@@ -29,13 +32,18 @@ pub async fn session_with_work(db: &mut PgConnection, run: &StoredRun) -> Result
 }
 
 /// Whether the session has been awake since its final save.
-pub fn has_woken(run: &StoredRun, session: &Stored) -> bool {
+pub fn has_woken(run: &StoredRun, session: &StoredSession) -> bool {
     run.progress.saved_wake != Some(session.wake)
 }
 
 impl Locked {
     /// For a run that has ended. It is saved again, and checked again if its result has changed.
-    pub async fn reopen(&mut self, actor: &str, session: &Stored, before: Before) -> Result<()> {
+    pub async fn reopen(
+        &mut self,
+        actor: &str,
+        session: &StoredSession,
+        before: Before,
+    ) -> Result<()> {
         debug_assert_eq!(self.run.state, RunState::Ended);
         let leaves_awake =
             before == Before::PullRequest && session.session.state == SessionState::Running;

@@ -11,8 +11,9 @@ use sqlx::PgConnection;
 use tempfile::TempPath;
 
 use super::{
-    REPO, StoredRun, judge,
+    judge,
     progress::{Attempt, Note, Save},
+    run::{self, REPO, StoredRun},
 };
 use crate::{
     error::{Error, Result},
@@ -223,6 +224,9 @@ pub async fn diff(app: &App, run: &StoredRun) -> Result<TempPath> {
         None if inspection.is_some_and(|it| it.diffstat.files == 0) => Err(no_work(format!(
             "the commits of {name} leave every file as it was. `paddock pull {name}` gets them"
         ))),
+        None if inspection.is_some_and(|it| it.object.is_some()) => Err(no_work(format!(
+            "the diff of {name} is missing from the object store. `paddock pull {name}` gets its work"
+        ))),
         None => Err(no_work(format!(
             "the diff of {name} is over 64 MiB, or could not be made. `paddock pull {name}` gets its work"
         ))),
@@ -233,8 +237,8 @@ pub async fn diff(app: &App, run: &StoredRun) -> Result<TempPath> {
 async fn download(app: &App, run: &StoredRun, object: Option<&String>) -> Result<Option<TempPath>> {
     let Some(object) = object else { return Ok(None) };
     let file = objects::unless_missing(app.objects.get(&objects::of_run(run.id, object)).await)?;
-    if file.is_none() && !super::load(&app.db, run.id).await?.progress.objects().contains(object) {
-        return Err(super::superseded());
+    if file.is_none() && !run::load(&app.db, run.id).await?.progress.objects().contains(object) {
+        return Err(run::superseded());
     }
     Ok(file.filter(|file| file.metadata().is_ok_and(|file| file.len() > 0)))
 }

@@ -2,39 +2,30 @@
 
 use paddock_protocol::{
     Name, RunId, TeamId,
-    api::{ContinueRun, RunLimits, RunOutcome, RunState, StartRun, User, wire_name},
-    policy::{Repo, Rule},
+    api::{ContinueRun, RunLimits, RunOutcome, RunState, StartRun, User},
+    policy::Rule,
     template::{DEV, Definition, Step},
 };
 use sqlx::PgPool;
 
 use super::{
-    Plan, StoredRun,
     locked::{self, Locked},
     machine::Event,
-    progress::{Attempt, Progress},
-    request::check,
+    progress::Attempt,
+    request,
+    run::{self, Plan, StoredRun},
+    store,
 };
 use crate::{
-    catalog::{
-        hosts,
-        policies::presets,
-        quotas,
-        run_settings::{self, Profile},
-        secrets,
-    },
-    error::{Error, Result, if_taken},
+    catalog::{hosts, policies::presets, quotas, run_settings, secrets},
+    error::{Error, Result},
     identity::{authorization::Action, teams, tokens::hash},
     platform::{
         app::App,
         changes::{Change, announce},
         objects,
     },
-    sessions::{
-        self, create,
-        draft::{Draft, generate_name},
-        snapshots,
-    },
+    sessions::{self, create, draft::Draft, names::generate_name, snapshots},
     workflows::builds::agents,
 };
 
@@ -57,7 +48,7 @@ pub async fn start(
         return create::same_request(&earlier.request_hash, &request_hash)
             .map(|()| earlier.id.into());
     }
-    check(&mut request)?;
+    request::check(&mut request)?;
     let team = match &request.session.from {
         Some(from) => {
             snapshots::find(&app.db, user, from, None, |it| Action::Use(it.team)).await?.team
@@ -65,10 +56,8 @@ pub async fn start(
         None => teams::choose(&app.db, user, request.session.team.as_ref(), Action::Use).await?,
     };
     let plan = plan(app, user, team, request).await?;
-    let (id, name) = (
-        RunId::generate(),
-        plan.request.session.name.as_ref().map(Name::to_string).unwrap_or_default(),
-    );
+    let id = RunId::generate();
+    let name = plan.request.session.name.as_ref().map(Name::to_string).unwrap_or_default();
     let attempt = Attempt {
         number: 1,
         prompt: plan.request.prompt.clone(),
@@ -77,43 +66,41 @@ pub async fn start(
     };
 
     let mut tx = app.db.begin().await?;
-    let taken = || {
-        format!(
-            "the team already has a run or session {name}. Choose another name, or run `paddock rm {name}`"
-        )
-    };
     let team_now = sqlx::query!(
         r#"select exists (select from sessions where team_id = $1 and name = $2 and goal <> 'deleted') as "has_session!",
                   (select count(*) from runs where team_id = $1 and state in ('installing', 'queued')) as "waiting!""#,
         team.0, name,
     ).fetch_one(&mut *tx).await?;
     if team_now.has_session {
-        return Err(Error::conflict("name_taken", taken()));
+        return Err(Error::conflict("name_taken", store::taken(&name)));
     } else if team_now.waiting >= MAX_WAITING {
         return Err(Error::conflict(
             "queue_full",
             format!("the team has {MAX_WAITING} runs waiting. Cancel some, or wait"),
         ));
     }
-    sqlx::query!(
-        "with run as (
-             insert into runs (id, team_id, owner_id, name, state, plan, progress, idempotency_key, request_hash)
-             values ($1, $2, $3, $4, $5, $6, $7, $8, $9) returning id
-         ) insert into run_attempts select id, 1, $10 from run",
-        id.0, team.0, user.id.0, name,
-        wire_name(&if plan.install.is_some() { RunState::Installing } else { RunState::Queued }),
-        serde_json::to_value(&plan)?,
-        serde_json::to_value(Progress::default())?,
-        idempotency_key, request_hash, serde_json::to_value(attempt)?,
-    ).execute(&mut *tx).await.map_err(if_taken("name_taken", taken()))?;
+    let state = if plan.install.is_some() { RunState::Installing } else { RunState::Queued };
+    let run = StoredRun {
+        id,
+        team,
+        owner: user.id,
+        name,
+        state,
+        plan: Box::new(plan),
+        progress: Box::default(),
+        attempt: Box::new(attempt),
+        session: None,
+        job_offset: 0,
+        fence: None,
+    };
+    store::insert(&mut tx, &run, idempotency_key, &request_hash).await?;
     announce(&mut tx, Change::Run(id)).await?;
-    let run = super::load(&mut *tx, id).await?;
     locked::record(
         &mut tx,
         &run,
         &user.name,
         "run.start",
-        plan.request.repo.unwrap_or("an uploaded repository".to_owned()),
+        run.plan.request.repo.clone().unwrap_or("an uploaded repository".to_owned()),
     )
     .await?;
     tx.commit().await?;
@@ -236,7 +223,8 @@ async fn check_metered(
 
 /// A run that no host could ever hold would block the queue.
 async fn check_size(db: &PgPool, draft: &Draft) -> Result<()> {
-    let (hosts, size) = (hosts::list(&mut *db.acquire().await?).await?, draft.size);
+    let hosts = hosts::list(&mut *db.acquire().await?).await?;
+    let size = draft.size;
     let fits = |room: &paddock_protocol::Resources| {
         room.cpus >= size.cpus && room.memory >= size.memory && room.disk >= size.disk
     };
@@ -249,27 +237,16 @@ async fn check_size(db: &PgPool, draft: &Draft) -> Result<()> {
     }
 }
 
-impl StoredRun {
-    /// A repository that was uploaded needs no way to its origin.
-    pub(super) fn cloned_repo(&self) -> Option<Repo> {
-        let repo = self.plan.request.repo.as_ref().filter(|_| self.plan.request.upload.is_none());
-        repo?.parse().ok()
-    }
-
-    pub(super) fn profile(&self) -> Option<&Profile> {
-        self.plan.profile.as_ref()
-    }
-}
-
 pub async fn continue_run(db: &PgPool, user: &User, id: RunId, request: ContinueRun) -> Result<()> {
     request.check().map_err(Error::invalid)?;
     let ContinueRun { prompt, limits } = request;
-    let known = super::load(db, id).await?;
+    let known = run::load(db, id).await?;
     check_metered(db, known.team, known.plan.secret.as_ref(), &limits).await?;
     let mut locked = Locked::take(db, id).await?;
-    let (run, refuse) =
-        (&mut locked.run, |why: String| Err(Error::conflict("not_continuable", why)));
-    let (name, before) = (run.name.clone(), run.attempt.clone());
+    let run = &mut locked.run;
+    let refuse = |why: String| Err(Error::conflict("not_continuable", why));
+    let name = run.name.clone();
+    let before = run.attempt.clone();
     if run.state != RunState::Ended {
         return refuse(format!("{name} has not ended. `paddock cancel {name}` ends it"));
     } else if run.progress.base_commit.is_none() {

@@ -12,11 +12,15 @@ use paddock_protocol::{
 use paddock_text::money;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{StoredRun, judge::FirstCall, progress::Verdict, steps::agent};
+use super::{
+    judge::FirstCall,
+    progress::{self, Verdict},
+    run::{self, StoredRun},
+};
 use crate::{
     error::Result,
     platform::{app::App, changes::Change, clock},
-    sessions::{self, RECHECK, Stored, timeline::events_until},
+    sessions::{self, RECHECK, StoredSession, timeline::events_until},
     trail::{contacts, webhooks},
 };
 
@@ -31,7 +35,7 @@ const EVENTS_POLL: Duration = Duration::from_millis(100);
 const MAX_ALERTS: usize = 5;
 
 /// Why the host has ended the run, if it has.
-pub fn cutoff(run: &StoredRun, stored: &Stored) -> Option<Verdict> {
+pub fn cutoff(run: &StoredRun, stored: &StoredSession) -> Option<Verdict> {
     let stall = stored.run.as_ref()?.stall_seconds.unwrap_or_default();
     Some(match stored.cutoff? {
         Cutoff::TimedOut => timed_out(),
@@ -78,8 +82,8 @@ pub async fn unless_cut_off<T>(
 }
 
 async fn obstacle(app: &App, run: &StoredRun, session: SessionId) -> Result<Option<Verdict>> {
-    let (stored, stop) =
-        (sessions::load(&app.db, session).await?, super::load(&app.db, run.id).await?.attempt.stop);
+    let stored = sessions::load(&app.db, session).await?;
+    let stop = run::load(&app.db, run.id).await?.attempt.stop;
     let is_late = stored
         .run
         .as_ref()
@@ -107,7 +111,7 @@ async fn obstacle(app: &App, run: &StoredRun, session: SessionId) -> Result<Opti
 /// cancelled the run or deleted its session, and the host stays away.
 pub async fn until_abandoned(app: &App, id: RunId) -> Verdict {
     let look = async || {
-        let run = super::load(&app.db, id).await.ok()?;
+        let run = run::load(&app.db, id).await.ok()?;
         let stored = sessions::load(&app.db, run.session?)
             .await
             .ok()
@@ -237,17 +241,15 @@ async fn judge_start(app: &App, run: &StoredRun, began: &mut DateTime<Utc>) -> R
     let mut locked = run.lock(&app.db).await?;
     match failure {
         Some(why) => locked.stop((RunOutcome::Failed, why)).await?,
-        None if locked.run.attempt.job.as_deref() != Some(agent::JOB) => return Ok(false),
+        None if locked.run.attempt.job.as_deref() != Some(progress::AGENT_JOB) => return Ok(false),
         None => locked.run.note_under_way(),
     }
     locked.commit().await.map(|()| true)
 }
 
 async fn alert(app: &App, run: &StoredRun) -> Result<()> {
-    let (session, told) = (
-        sessions::load(&app.db, run.session()?).await?.session,
-        super::load(&app.db, run.id).await?.attempt.alerts,
-    );
+    let session = sessions::load(&app.db, run.session()?).await?.session;
+    let told = run::load(&app.db, run.id).await?.attempt.alerts;
     if told.len() >= 2 * MAX_ALERTS || !webhooks::exist(&app.db, run.team).await? {
         return Ok(());
     }

@@ -26,9 +26,9 @@ use paddock_protocol::{
 };
 
 use super::{
-    StoredRun,
     judge::judge,
     progress::{Attempt, FinalSave, Inspection, Reopening, Save, Setup, Verdict},
+    run::StoredRun,
 };
 use crate::error::Result;
 

@@ -14,10 +14,10 @@ use proptest::{
 
 use super::*;
 use crate::workflows::runs::{
-    Plan,
     judge::{unsaved_work, warnings},
     progress::{Note, Progress},
     protected::Findings,
+    run::Plan,
 };
 
 /// What happens next.
@@ -75,7 +75,7 @@ impl World {
             attempt: Box::new(Attempt { number: 1, ..Attempt::default() }),
             session: None,
             job_offset: 0,
-            fence: 0,
+            fence: None,
         };
         Self {
             run,

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::value::RawValue;
 use toml::{Table, Value};
 
-use super::{paths::extension, rules::Rules};
+use super::paths::extension;
 
 /// Sections of `package.json` that configure a test runner.
 const JSON_SECTIONS: &[&str] = &["ava", "c8", "jest", "mocha", "nyc", "tap", "vitest"];
@@ -43,6 +43,8 @@ pub enum Format {
     Makefile,
 }
 
+/// Whether the check's command names a script.
+type IsNamed<'a> = &'a dyn Fn(&str) -> bool;
 type Object = BTreeMap<String, Box<RawValue>>;
 type Scripts = BTreeMap<String, serde_json::Value>;
 
@@ -61,11 +63,11 @@ pub fn format_of(path: &str) -> Option<Format> {
 
 /// The work's manifest with the base's test settings. `None` if it has those already. A manifest that
 /// cannot be read is the base's whole.
-pub fn restore(format: Format, rules: &Rules, old: &str, new: &str) -> Option<String> {
+pub fn restore(format: Format, is_named: IsNamed, old: &str, new: &str) -> Option<String> {
     let without_mark = |text| str::trim_start_matches(text, '\u{feff}');
     let restored = match format {
         Format::Json(scripts) => {
-            restore_json(scripts, rules, without_mark(old), without_mark(new)).ok()
+            restore_json(scripts, is_named, without_mark(old), without_mark(new)).ok()
         }
         Format::Toml(keys) => restore_toml(keys, without_mark(old), without_mark(new)),
         Format::Ini => Some(restore_ini(old, new)),
@@ -75,12 +77,12 @@ pub fn restore(format: Format, rules: &Rules, old: &str, new: &str) -> Option<St
 }
 
 /// The shell commands that the check runs through this manifest.
-pub fn test_commands(format: Format, rules: &Rules, text: &str) -> String {
+pub fn test_commands(format: Format, is_named: IsNamed, text: &str) -> String {
     match format {
         Format::Json(key) => {
             let scripts =
                 parse_json(text).and_then(|object| scripts_of(&object, key)).unwrap_or_default();
-            let used = used_scripts(rules, &scripts).into_iter();
+            let used = used_scripts(is_named, &scripts).into_iter();
             Vec::from_iter(used.filter_map(|name| scripts.get(&name)?.as_str())).join("\n")
         }
         Format::Makefile => text.to_owned(),
@@ -97,10 +99,10 @@ fn scripts_of(object: &Object, key: &str) -> serde_json::Result<Scripts> {
 }
 
 /// The scripts that the check names, those that these name in turn, and the hooks of each.
-fn used_scripts(rules: &Rules, scripts: &Scripts) -> BTreeSet<String> {
-    let is_named = |name: &&String| name.starts_with("test") || rules.has_word(name);
+fn used_scripts(is_named: IsNamed, scripts: &Scripts) -> BTreeSet<String> {
+    let is_used = |name: &&String| name.starts_with("test") || is_named(name);
     let mut used = BTreeSet::new();
-    let mut next: Vec<String> = scripts.keys().filter(is_named).cloned().collect();
+    let mut next: Vec<String> = scripts.keys().filter(is_used).cloned().collect();
     while let Some(name) = next.pop() {
         for name in [format!("pre{name}"), format!("post{name}"), name] {
             if used.insert(name.clone())
@@ -119,7 +121,7 @@ fn used_scripts(rules: &Rules, scripts: &Scripts) -> BTreeSet<String> {
 /// Values stay as they are written, since the order of the keys in `exports` has a meaning.
 fn restore_json(
     key: &str,
-    rules: &Rules,
+    is_named: IsNamed,
     old_text: &str,
     new: &str,
 ) -> serde_json::Result<Option<String>> {
@@ -132,7 +134,7 @@ fn restore_json(
     }
     let old_scripts = scripts_of(&old, key)?;
     let mut scripts = scripts_of(&new, key)?;
-    for name in used_scripts(rules, &old_scripts) {
+    for name in used_scripts(is_named, &old_scripts) {
         scripts.remove(&name);
         scripts.extend(old_scripts.get(&name).map(|command| (name, command.clone())));
     }

@@ -167,7 +167,7 @@ fn restored_entry(rules: &Rules, change: &Change) -> Option<Option<Entry>> {
     }
     let restore: &dyn Fn(&str, &str) -> Option<String> = match manifests::format_of(&name) {
         Some(format) if rules.uses(format) => {
-            &move |old, new| manifests::restore(format, rules, old, new)
+            &move |old, new| manifests::restore(format, &|name| rules.has_word(name), old, new)
         }
         None if name.ends_with(".rs") && change.old.is_some() && change.new.is_some() => {
             &inline::restore_rust_modules

@@ -59,7 +59,9 @@ impl Rules {
     /// Takes in the commands that the check runs by way of this file of the base.
     pub fn learn(&mut self, path: &str, text: &str) {
         let commands = match manifests::format_of(path) {
-            Some(format) if self.uses(format) => manifests::test_commands(format, self, text),
+            Some(format) if self.uses(format) => {
+                manifests::test_commands(format, &|name| self.has_word(name), text)
+            }
             None if is_shell_script(path) && self.drives_tests(path, text, "") => text.to_owned(),
             _ => return,
         };

@@ -10,24 +10,25 @@ use paddock_protocol::{
 use paddock_text::transcript::{self, Entry};
 use tokio::time::timeout;
 
-use super::save;
+use super::{
+    guest::Guest,
+    save,
+    seal::{leaves_awake, wake_sealed},
+};
 use crate::{
     error::Result,
-    platform::{app::App, clock},
-    sessions::{self, lifecycle},
+    platform::app::App,
+    sessions::{self, intent, settling},
     workflows::runs::{
-        self, REPO, StoredRun,
-        driver::unless_retriable,
-        guest::Guest,
         judge::{self, FirstCall},
         log,
         machine::Event,
-        progress::Verdict,
-        until_running, watch,
+        progress::{AGENT_JOB, Verdict},
+        run::{self, REPO, StoredRun},
+        watch,
     },
 };
 
-pub const JOB: &str = "agent";
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 const MAX_LAST_WORDS: usize = 1000;
 
@@ -49,7 +50,7 @@ pub async fn work(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let prompt = run.attempt.prompt.as_deref().unwrap_or_default();
     let job = async {
         tokio::select! {
-            ending = guest.job(JOB, JOB, process, prompt) => ending,
+            ending = guest.job(AGENT_JOB, AGENT_JOB, process, prompt) => ending,
             never = watch::attend(app, run) => match never {},
             never = save::now_and_then(app, run) => match never {},
         }
@@ -68,43 +69,13 @@ pub async fn work(app: &Arc<App>, run: &StoredRun) -> Result<()> {
 /// A run that is sealed as it is cancelled goes on to be saved, whatever its agent does.
 async fn until_moved_on(app: &App, run: &StoredRun) -> Result<()> {
     let has_moved = |now: &StoredRun| now.state != run.state;
-    while !has_moved(&runs::wait(app, run.id, lifecycle::SETTLE_LIMIT, has_moved).await?) {}
+    while !has_moved(&run::wait(app, run.id, settling::SETTLE_LIMIT, has_moved).await?) {}
     Ok(())
-}
-
-/// Cuts the session off from everything, and takes it out of any pause. Returns why that left it
-/// without a running VM, if it did. A session that someone has stopped stays so.
-pub async fn wake_sealed(app: &App, run: &StoredRun) -> Result<Result<(), String>> {
-    let session = run.session()?;
-    let mut locked = run.lock(&app.db).await?;
-    let is_stopped = lifecycle::lock(&mut locked.tx, session).await?.goal == Goal::Stopped;
-    if !leaves_awake(run) {
-        let goal = (!is_stopped).then_some(Goal::Running);
-        // With a deadline, its host does not take the session for an ended run's, and pause it as idle.
-        let deadline = clock::now() + lifecycle::SETTLE_LIMIT;
-        let seal = locked.supervise(session, goal, |run| {
-            run.is_sealed = true;
-            run.deadline.get_or_insert(deadline);
-        });
-        if let Err(why) = unless_retriable(seal.await)? {
-            return Ok(Err(why));
-        }
-        locked.run.attempt.sealed_at.get_or_insert(clock::now());
-    }
-    locked.commit().await?;
-    match is_stopped {
-        true => Ok(Err("its session is stopped".to_owned())),
-        false => unless_retriable(until_running(app, session).await.map(drop)),
-    }
-}
-
-fn leaves_awake(run: &StoredRun) -> bool {
-    run.attempt.reopening.as_ref().is_some_and(|it| it.leaves_awake)
 }
 
 pub async fn conclude(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let guest = Guest::new(app, run, run.session()?);
-    let name = guest.job_name(JOB)?;
+    let name = guest.job_name(AGENT_JOB)?;
     let is_awake = wake_sealed(app, run).await?.is_ok();
     let mut found = None;
     if is_awake
@@ -115,7 +86,7 @@ pub async fn conclude(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     if is_awake {
         let silence = async {
             guest.ask(JobRequest::Signal(name, SIGKILL)).await?;
-            guest.follow(JOB).await
+            guest.follow(AGENT_JOB).await
         };
         // The job may be long gone, and what it printed is in the log already.
         let _ = timeout(ANSWER_LIMIT, silence).await;
@@ -137,7 +108,7 @@ async fn find_ending(
     output: &str,
 ) -> Result<Verdict> {
     let session = run.session()?;
-    let now = runs::load(&app.db, run.id).await?;
+    let now = run::load(&app.db, run.id).await?;
     let attempt = now.attempt.clone();
     let cutoff = watch::cutoff(run, &sessions::load(&app.db, session).await?);
     let status = match (cutoff, attempt.stop, found.map(Ok).or(attempt.exit)) {
@@ -171,7 +142,7 @@ pub async fn rest(app: &App, run: &StoredRun) -> Result<()> {
     let session = run.session()?;
     let mut locked = run.lock(&app.db).await?;
     if !leaves_awake(run) {
-        let is_stopped = lifecycle::lock(&mut locked.tx, session).await?.goal == Goal::Stopped;
+        let is_stopped = intent::lock(&mut locked.tx, session).await?.goal == Goal::Stopped;
         // It stays sealed until someone wakes it, also if it cannot be paused.
         let goal = (!is_stopped).then_some(Goal::Paused);
         let seal = locked.supervise(session, goal, |run| {
@@ -182,11 +153,4 @@ pub async fn rest(app: &App, run: &StoredRun) -> Result<()> {
     }
     locked.apply(Event::Rested).await?;
     locked.commit().await
-}
-
-impl StoredRun {
-    pub fn note_under_way(&mut self) {
-        self.attempt.is_under_way = true;
-        self.progress.has_history = true;
-    }
 }

@@ -5,24 +5,26 @@ use std::time::Duration;
 
 use paddock_protocol::{
     SessionId,
-    api::{CreateSession, SessionState, User},
-    host_link::Goal,
+    api::SessionState,
+    host_link::{Goal, RestoreMode},
     run::Supervision,
 };
 
+use super::until_running;
 use crate::{
-    catalog::secrets,
+    catalog::{amendment, secrets},
     error::{Error, Result},
-    identity::users,
+    identity::principal::Principal,
     platform::{app::App, clock},
     sessions::{
-        self, Stored, access,
-        create::{self, create_with},
-        draft::Settings,
-        lifecycle, restored,
-        snapshots::outcomes,
+        self, StoredSession, create,
+        draft::{Draft, Part, Settings},
+        intent, lifecycle,
+        policy::enforcement,
+        restored, settling,
+        snapshots::{self, outcomes},
     },
-    workflows::runs::{ACTOR, StoredRun, machine::Event, until_running},
+    workflows::runs::{locked::ACTOR, machine::Event, run::StoredRun},
 };
 
 /// For one attempt. Only a step that fails again and again comes near this.
@@ -43,13 +45,13 @@ pub async fn start_checker(app: &App, run: &StoredRun, time: Duration) -> Result
 
     let mut locked = run.lock(&app.db).await?;
     // With the server away for long, its host has paused it.
-    let goal = lifecycle::lock(&mut locked.tx, checker).await?.is_held.then_some(Goal::Running);
+    let goal = intent::lock(&mut locked.tx, checker).await?.is_held.then_some(Goal::Running);
     locked.supervise(checker, goal, |run| run.deadline = Some(clock::now() + time)).await?;
     locked.commit().await?;
     // The run's rules may have changed while its checker was being made.
     let mut tx = app.db.begin().await?;
-    access::hold(&mut tx).await?;
-    access::share_with_check(&mut tx, run.session()?).await?;
+    amendment::lock_shared(&mut tx).await?;
+    enforcement::share_with_check(&mut tx, run.session()?).await?;
     tx.commit().await?;
     until_running(app, checker).await.map(|_| checker)
 }
@@ -57,51 +59,63 @@ pub async fn start_checker(app: &App, run: &StoredRun, time: Duration) -> Result
 async fn create_checker(app: &App, run: &StoredRun) -> Result<SessionId> {
     let parent = until_room_is_free(app, run).await?;
     let count = format!("{}-{}", run.attempt.number, run.attempt.helpers_started + 1);
-    let request = CreateSession {
-        name: format!("check-{}-{count}", &run.id.to_string()[28..]).parse().ok(),
-        from: run.progress.snapshot.map(|snapshot| snapshot.to_string()),
-        ..CreateSession::default()
-    };
+    let snapshot =
+        run.progress.snapshot.ok_or_else(|| Error::internal("the run has no snapshot"))?;
+    // A server may have died just after it had made this checker.
+    let key = format!("check {} {count}", run.id);
+    if let Some(earlier) = create::made_with_key(&app.db, run.owner, &key).await? {
+        return Ok(earlier.session);
+    }
     let names = &run.plan.request.check_secrets;
     let granted = secrets::ids(&mut *app.db.acquire().await?, run.team, names).await?;
     let supervision = Supervision {
         jobs: run.job_prefix(),
-        deadline: Some(clock::now() + lifecycle::SETTLE_LIMIT),
+        deadline: Some(clock::now() + settling::SETTLE_LIMIT),
         stall_seconds: None,
         budget: None,
         prices: Default::default(),
         is_sealed: false,
     };
-    let key = format!("check {} {count}", run.id);
-    let owner = owner(app, run).await?;
+    let mut settings = Settings {
+        request: Some((key, Vec::new())),
+        run: Some(supervision),
+        fork_of: None,
+        is_ephemeral: true,
+        idle_seconds: None,
+        expires_at: None,
+        checkpoint_seconds: None,
+        ..Settings::inherited_from(&parent)
+    };
+    settings.access.secrets = granted.into_iter().collect();
+    settings.access.never_pushes = true;
+    let draft = Draft {
+        team: run.team,
+        owner: run.owner,
+        name: format!("check-{}-{count}", &run.id.to_string()[28..]),
+        origin: parent.origin_at(snapshot)?,
+        size: snapshots::size_of(&app.db, snapshot).await?,
+        part: Part::Copy,
+        settings,
+    };
     // The lock keeps a server that has lost its lease from making a session.
     let _locked = run.lock(&app.db).await?;
-    create_with(app, &owner, request, Some(&key), |settings| {
-        *settings = Settings {
-            request: settings.request.take(),
-            run: Some(supervision),
-            fork_of: None,
-            is_passing: true,
-            idle_seconds: None,
-            expires_at: None,
-            checkpoint_seconds: None,
-            ..Settings::inherited_from(&parent)
-        };
-        settings.access.secrets = granted.into_iter().collect();
-        settings.access.never_pushes = true;
-    })
-    .await
+    create::insert(&app.db, &system(run), &draft, Some((snapshot, RestoreMode::Whole))).await
+}
+
+/// The run's owner may have left its team, and the work is saved and checked all the same.
+fn system(run: &StoredRun) -> Principal {
+    Principal::System { owner: run.owner }
 }
 
 /// A `base` session with no network, and a copy of the run's disk at `/rescue`.
 pub async fn start_rescuer(app: &App, run: &StoredRun) -> Result<SessionId> {
     let parent = until_room_is_free(app, run).await?;
-    let owner = owner(app, run).await?;
+    let system = system(run);
     let mut locked = run.lock(&app.db).await?;
-    let rescue = create::rescue_with(app, &owner, parent.session.id, None, |draft| {
+    let rescue = create::rescue_with(app, &system, parent.session.id, None, |draft| {
         draft.size.cpus = 1;
         draft.size.memory = draft.size.memory.min(parent.session.size.memory);
-        draft.settings.is_passing = true;
+        draft.settings.is_ephemeral = true;
         draft.settings.expires_at = Some(clock::now() + RESCUE_LIFETIME);
     });
     let (snapshot, rescuer) = rescue.await?;
@@ -111,21 +125,16 @@ pub async fn start_rescuer(app: &App, run: &StoredRun) -> Result<SessionId> {
     until_running(app, rescuer).await.map(|_| rescuer)
 }
 
-/// The run's owner may have left its team, and the work is saved and checked all the same.
-async fn owner(app: &App, run: &StoredRun) -> Result<User> {
-    Ok(User { admin: true, ..users::load(&app.db, run.owner).await? })
-}
-
 /// A helper takes the memory that the agent's session gives up. Returns that session.
-async fn until_room_is_free(app: &App, run: &StoredRun) -> Result<Stored> {
+async fn until_room_is_free(app: &App, run: &StoredRun) -> Result<StoredSession> {
     if run.attempt.helpers_started >= MAX_HELPERS {
         return Err(Error::invalid(format!(
             "it was started {MAX_HELPERS} times, and never came to an end"
         )));
     }
     let has_let_go =
-        |it: &Stored| it.session.state != SessionState::Pausing || !it.session.host_online;
-    let parent = sessions::wait(app, run.session()?, lifecycle::SETTLE_LIMIT, has_let_go).await?;
+        |it: &StoredSession| it.session.state != SessionState::Pausing || !it.session.host_online;
+    let parent = sessions::wait(app, run.session()?, settling::SETTLE_LIMIT, has_let_go).await?;
     restored::require_current(&mut *app.db.acquire().await?, &parent).await?;
     Ok(parent)
 }

@@ -2,6 +2,22 @@
 
 pub mod agent;
 pub mod check;
+mod guest;
 pub mod helper;
 pub mod prepare;
 pub mod save;
+mod seal;
+
+use paddock_protocol::SessionId;
+
+use crate::{
+    error::Result,
+    platform::app::App,
+    sessions::{self, policy::enforcement, settling},
+};
+
+/// Waits until the session runs, by every request that has been made of it.
+async fn until_running(app: &App, session: SessionId) -> Result<sessions::StoredSession> {
+    enforcement::enforced(app, &[session]).await?;
+    settling::settle(app, session, paddock_protocol::api::SessionState::Running).await
+}

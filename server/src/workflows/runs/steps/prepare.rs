@@ -6,19 +6,22 @@ use futures_util::stream;
 use paddock_protocol::{SnapshotId, api::BuildState, guest::Process, run::SNAPSHOT_LABEL};
 use tokio::time::sleep;
 
-use super::save;
+use super::{guest::Guest, save, until_running};
 use crate::{
     error::{Error, Result},
     platform::{app::App, objects},
     sessions::{
-        lifecycle,
-        snapshots::{self, Purpose, outcomes},
+        intent,
+        snapshots::{self, outcomes},
+        store::snapshots::Purpose,
     },
     workflows::{
         builds::agents,
         runs::{
-            REPO, StoredRun, driver::unless_retriable, guest::Guest, log, machine::Event,
-            until_running,
+            log,
+            machine::Event,
+            run::{REPO, StoredRun},
+            setback::unless_retriable,
         },
         shell::{script, strict, syntax_check},
     },
@@ -110,7 +113,7 @@ pub async fn set_up(app: &Arc<App>, run: &StoredRun) -> Result<()> {
 
 pub async fn order_snapshot(app: &App, run: &StoredRun) -> Result<()> {
     let mut locked = run.lock(&app.db).await?;
-    let stored = lifecycle::lock(&mut locked.tx, run.session()?).await?;
+    let stored = intent::lock(&mut locked.tx, run.session()?).await?;
     let label = run.plan.request.keep_prepared.as_ref().map_or(SNAPSHOT_LABEL, |it| it.as_str());
     let snapshot =
         snapshots::order(&mut locked.tx, &stored, run.owner, label, Purpose::Keep).await?;

@@ -15,6 +15,7 @@ use tokio::{task::spawn_blocking, time::timeout};
 
 use self::repository::Repository;
 use super::{
+    guest::Guest,
     helper,
     save::{self, manifest},
 };
@@ -25,13 +26,12 @@ use crate::{
     trail::search::RUNS_LATER,
     workflows::{
         runs::{
-            REPO, StoredRun,
-            driver::{unless_retriable, unless_worth_waiting},
-            guest::Guest,
             log,
             machine::{Event, Subject},
             progress::Inspection,
             protected::{self, Change, Examination, Rules},
+            run::{REPO, StoredRun},
+            setback::{unless_retriable, unless_worth_waiting},
             watch,
         },
         shell::strict,

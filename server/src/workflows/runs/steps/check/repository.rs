@@ -14,10 +14,12 @@ use crate::{
     platform::{app::App, objects},
     workflows::{
         runs::{
-            REPO, StoredRun,
-            guest::{Guest, MAX_ANSWER_BYTES, input},
             protected::{self, Change, Entry, Restoration, Rules},
-            steps::save::{MAX_BUNDLE_BYTES, commit_id},
+            run::{REPO, StoredRun},
+            steps::{
+                guest::{Guest, MAX_ANSWER_BYTES, input},
+                save::{MAX_BUNDLE_BYTES, commit_id},
+            },
         },
         shell::script,
     },

@@ -14,7 +14,10 @@ use futures_util::stream;
 use paddock_protocol::{SessionId, guest::Process, host_link::Goal};
 
 pub use self::manifest::commit_id;
-use super::{agent, helper};
+use super::{
+    guest::{Guest, input},
+    helper, seal,
+};
 use crate::{
     error::{Error, Result},
     platform::{
@@ -25,11 +28,10 @@ use crate::{
     sessions,
     workflows::{
         runs::{
-            REPO, StoredRun,
-            driver::{Setback, setback, unless_worth_waiting},
-            guest::{Guest, input},
             machine::Event,
             progress::{Save, Setup},
+            run::{REPO, StoredRun},
+            setback::{self, Setback, unless_worth_waiting},
         },
         shell::as_root_in_namespace,
     },
@@ -124,13 +126,13 @@ pub async fn now_and_then(app: &Arc<App>, run: &StoredRun) -> Infallible {
 /// Saves what the agent has left, once nothing in its session can reach anything.
 pub async fn finally(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let session = run.session()?;
-    let awake = agent::wake_sealed(app, run).await?;
+    let awake = seal::wake_sealed(app, run).await?;
     let stored = sessions::load(&app.db, session).await?;
     let saved = match awake {
         Ok(()) => save(app, run, session, &IN_GUEST).await,
         Err(why) => Err(Error::invalid(why)),
     };
-    let is_store_full = saved.as_ref().is_err_and(|error| setback(error) == Setback::StoreFull);
+    let is_store_full = saved.as_ref().is_err_and(|error| setback::of(error) == Setback::StoreFull);
     let can_be_rescued = !is_store_full && stored.goal != Goal::Deleted && !stored.is_lost();
     let save = unless_worth_waiting(run, saved)?;
     run.store(app, Event::Saved { save, wake: stored.wake, can_be_rescued }).await

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use paddock_protocol::{Name, NameError, run::is_word};
 use serde::{Deserialize, Serialize};
 
+use crate::error::Result;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Profile {

@@ -1,4 +1,4 @@
-//! How people refer to a session, to its run, or to the session of a snapshot.
+//! Sessions' names, and how people refer to a session, to its run, or to the session of a snapshot.
 
 use paddock_protocol::Name;
 use uuid::Uuid;
@@ -38,4 +38,8 @@ impl Reference {
     pub fn team(&self) -> Option<&str> {
         if let Self::Name { team: Some(team), .. } = self { Some(team.as_str()) } else { None }
     }
+}
+
+pub fn generate_name(prefix: &str) -> String {
+    format!("{prefix}-{}", hex::encode(rand::random::<[u8; 4]>()))
 }

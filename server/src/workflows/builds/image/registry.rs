@@ -6,7 +6,6 @@
 use futures_util::{StreamExt, TryStreamExt};
 use ipnet::IpNet;
 use paddock_protocol::{
-    ImageReference,
     api::RegistryLogin,
     text::{printable, quoted},
 };
@@ -14,7 +13,7 @@ use reqwest::{Client, RequestBuilder, Response, StatusCode, header, redirect};
 use serde::Deserialize;
 use url::Url;
 
-use super::image::{Blob, MAX_DOCUMENT_BYTES, Manifest, OciImage, Source, parse, verified};
+use super::manifest;
 use crate::{
     error::{Error, Result},
     platform::{
@@ -34,51 +33,29 @@ pub struct Repository {
     login: Option<RegistryLogin>,
 }
 
-pub async fn open(
-    reference: &str,
-    login: Option<RegistryLogin>,
-    permitted: &[IpNet],
-) -> Result<OciImage> {
-    let ImageReference { registry, repository, mut version } =
-        reference.parse::<ImageReference>().map_err(|error| Error::invalid(error.to_string()))?;
-    let url = format!("https://{registry}/v2/{repository}/").parse().map_err(|error| {
-        Error::invalid(format!("{} is not a registry's address: {error}", quoted(&registry)))
-    })?;
-    let guard = Guard::new(permitted);
-    let on_redirect = guard.clone();
-    let redirects =
-        redirect::Policy::custom(move |attempt| match on_redirect.check_url(attempt.url()) {
-            Ok(()) if attempt.previous().len() < 5 => attempt.follow(),
-            Ok(()) => attempt.error("it redirects too often"),
-            Err(reason) => attempt.error(reason),
-        });
-    let client =
-        guard.client().https_only(true).redirect(redirects).build().map_err(Error::internal)?;
-    let repository = Repository { client, guard, url, login };
-    for _ in 0..3 {
-        let content = repository.get("manifests", &version).await?;
-        match parse(verified(content, MAX_DOCUMENT_BYTES, version.parse().ok())).await? {
-            Manifest::Index { manifests } => {
-                version = Blob::for_our_platform(manifests)?
-                    .digest
-                    .map(|digest| digest.to_string())
-                    .unwrap_or_default();
-            }
-            Manifest::Image { config, layers } => {
-                return OciImage::new(
-                    reference.trim(),
-                    Source::Registry(Box::new(repository)),
-                    &config,
-                    layers,
-                )
-                .await;
-            }
-        }
-    }
-    Err(Error::invalid("the registry's indexes lead to no image"))
-}
-
 impl Repository {
+    pub fn new(
+        registry: &str,
+        repository: &str,
+        login: Option<RegistryLogin>,
+        permitted: &[IpNet],
+    ) -> Result<Self> {
+        let url = format!("https://{registry}/v2/{repository}/").parse().map_err(|error| {
+            Error::invalid(format!("{} is not a registry's address: {error}", quoted(registry)))
+        })?;
+        let guard = Guard::new(permitted);
+        let on_redirect = guard.clone();
+        let redirects =
+            redirect::Policy::custom(move |attempt| match on_redirect.check_url(attempt.url()) {
+                Ok(()) if attempt.previous().len() < 5 => attempt.follow(),
+                Ok(()) => attempt.error("it redirects too often"),
+                Err(reason) => attempt.error(reason),
+            });
+        let client =
+            guard.client().https_only(true).redirect(redirects).build().map_err(Error::internal)?;
+        Ok(Self { client, guard, url, login })
+    }
+
     /// Asks anew for each blob, as a token may not outlast the one before.
     pub async fn get(&self, kind: &str, version: &str) -> Result<Content> {
         let url = self.url.join(&format!("{kind}/{version}")).map_err(Error::internal)?;
@@ -107,7 +84,7 @@ impl Repository {
             access_token: Option<String>,
         }
         let response = self.send(self.logged_in(self.request(service)?)).await?;
-        let Granted { token, access_token } = parse(self.content(response)?).await?;
+        let Granted { token, access_token } = manifest::parse(self.content(response)?).await?;
         token.or(access_token).ok_or_else(|| Error::invalid("the registry gave no token"))
     }
 

@@ -1,15 +1,6 @@
-//! What background jobs could not do, for `paddock doctor` to show.
+//! What background jobs could not do, for `paddock doctor` to show: the `job_failures` table.
 //!
-//! A job works through *subjects*, such as `session ID`. A subject that fails is set aside and tried
-//! again after a pause, while the job goes on with the rest:
-//!
-//! ```text
-//! for (id, attempt) in job_failures::due(db, JOB, ids, |id| format!("session {id}")).await? {
-//!     attempt.finish(db, &work(id).await).await;
-//! }
-//! ```
-//!
-//! Recording never fails a job, so those functions only log their own errors.
+//! Recording never fails a job, so the functions that record only log their own errors.
 
 use std::collections::HashMap;
 
@@ -30,15 +21,15 @@ const MAX_LISTED: i64 = 100;
 /// One try of a job at one subject.
 #[must_use]
 pub struct Attempt {
-    job: String,
-    subject: String,
+    job: &'static str,
+    pub subject: String,
     has_failed_before: bool,
 }
 
 impl Attempt {
     pub async fn finish<T>(self, db: &PgPool, outcome: &Result<T>) {
         if outcome.is_err() || self.has_failed_before {
-            record(db, &self.job, &self.subject, outcome).await;
+            record(db, self.job, &self.subject, outcome).await;
         }
     }
 }
@@ -47,7 +38,7 @@ impl Attempt {
 /// of any other subjects are cleared, since the job has nothing more to do for them.
 pub async fn due<T>(
     db: &PgPool,
-    job: &str,
+    job: &'static str,
     rows: Vec<T>,
     subject_of: impl Fn(&T) -> String,
 ) -> Result<Vec<(T, Attempt)>> {
@@ -68,7 +59,7 @@ pub async fn due<T>(
         let earlier = is_set_aside.get(&subject);
         if earlier != Some(&true) {
             let has_failed_before = earlier.is_some();
-            due.push((row, Attempt { job: job.to_owned(), subject, has_failed_before }));
+            due.push((row, Attempt { job, subject, has_failed_before }));
         }
     }
     Ok(due)

@@ -6,7 +6,10 @@ use paddock_protocol::{template::Digest, text::quoted};
 use serde::Deserialize;
 use tempfile::TempPath;
 
-use super::image::{Blob, Manifest, OciImage, Source};
+use super::{
+    manifest::{Blob, Manifest},
+    source::{OciImage, Source},
+};
 use crate::error::{Error, Result};
 
 const MAX_ENTRIES: usize = 10_000;
@@ -94,8 +97,9 @@ fn media_type_by_extension(name: &str) -> &'static str {
 }
 
 fn index(file: &Path) -> std::io::Result<HashMap<String, Blob>> {
-    let (mut archive, mut found, mut links) =
-        (tar::Archive::new(File::open(file)?), HashMap::new(), Vec::new());
+    let mut archive = tar::Archive::new(File::open(file)?);
+    let mut found = HashMap::new();
+    let mut links = Vec::new();
     // Raw, because the library would read a long name of any length into memory.
     for entry in archive.entries_with_seek()?.raw(true).take(MAX_ENTRIES) {
         let entry = entry?;

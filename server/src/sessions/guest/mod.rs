@@ -3,13 +3,17 @@
 //! The channel is resumed here, end to end, and the host only copies bytes. So a command rides out
 //! a broken link, a restarted host agent and a snapshot in the same way.
 
+pub mod text;
+
 use std::{
     io::ErrorKind,
+    pin::pin,
     sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
 use bytes::Bytes;
+use futures_util::TryStreamExt;
 use paddock_protocol::{
     ChannelId,
     api::SessionState,
@@ -31,9 +35,9 @@ use tokio::{
 use tracing::Instrument;
 
 use super::{
-    Stored,
-    lifecycle::{self, SETTLE_LIMIT},
-    not_running, wait,
+    lifecycle,
+    settling::SETTLE_LIMIT,
+    stored::{StoredSession, not_running, wait},
 };
 use crate::{
     catalog::secrets::{self, env},
@@ -76,7 +80,7 @@ struct Actor {
 }
 
 /// Gives a process the session's user and variables, under those that it has itself.
-fn complete(app: &App, stored: &Stored, target: &mut Target) -> Result<()> {
+fn complete(app: &App, stored: &StoredSession, target: &mut Target) -> Result<()> {
     if let Target::Process(process)
     | Target::Terminal { process, .. }
     | Target::NewJob { process, .. }
@@ -98,7 +102,7 @@ impl Attachment {
     pub fn start(
         app: Arc<App>,
         actor: String,
-        stored: Stored,
+        stored: StoredSession,
         target: Target,
         channel: Channel,
     ) -> Self {
@@ -106,14 +110,14 @@ impl Attachment {
     }
 
     /// For what the server does by itself. It waits out a pause that was asked for.
-    pub fn unattended(app: Arc<App>, actor: String, stored: Stored, target: Target) -> Self {
+    pub fn unattended(app: Arc<App>, actor: String, stored: StoredSession, target: Target) -> Self {
         Self::open(app, Actor { name: actor, is_person: false }, stored, target, Channel::default())
     }
 
     fn open(
         app: Arc<App>,
         actor: Actor,
-        stored: Stored,
+        stored: StoredSession,
         mut target: Target,
         channel: Channel,
     ) -> Self {
@@ -159,6 +163,16 @@ impl Attachment {
     pub async fn opened(self) -> Result<Self> {
         let is_open = self.is_open.clone().wait_for(|is_open| *is_open).await.is_ok();
         if is_open { Ok(self) } else { Err(self.failure()) }
+    }
+
+    /// Sends all of a process's input. Only `input` can fail this: a process need not read its input.
+    pub async fn feed(&self, input: impl futures_util::Stream<Item = Result<Bytes>>) -> Result<()> {
+        let mut input = pin!(input);
+        while let Some(bytes) = input.try_next().await? {
+            let _ = self.channel.write(Pipe::Stdin, bytes).await;
+        }
+        let _ = self.channel.end(None).await;
+        Ok(())
     }
 
     pub async fn output(&self) -> Result<Output> {
@@ -249,7 +263,7 @@ impl Attachment {
 }
 
 /// What a command's caller is told of a sealed session. A tool's output is read by a program.
-fn notice(stored: &Stored, target: &Target) -> Option<Bytes> {
+fn notice(stored: &StoredSession, target: &Target) -> Option<Bytes> {
     let (Target::Process(process) | Target::Terminal { process, .. }) = target else { return None };
     stored
         .run
@@ -280,13 +294,15 @@ fn broken(what: impl std::fmt::Display) -> Error {
 async fn carry(
     app: &App,
     actor: &Actor,
-    mut stored: Stored,
+    mut stored: StoredSession,
     target: Target,
     channel: &Channel,
     opened: &watch::Sender<bool>,
 ) -> Result<()> {
-    let (id, mut open) = (ChannelId::generate(), Some(target));
-    let (mut pause, mut failing_since) = (Duration::ZERO, None);
+    let id = ChannelId::generate();
+    let mut open = Some(target);
+    let mut pause = Duration::ZERO;
+    let mut failing_since = None;
     loop {
         // The caller has only just looked, so the first attempt does not look again.
         if stored.session.state != SessionState::Running || !pause.is_zero() {
@@ -346,13 +362,14 @@ async fn carry(
 async fn until_running(
     app: &App,
     actor: &Actor,
-    stored: &Stored,
+    stored: &StoredSession,
     is_new: bool,
     channel: &Channel,
-) -> Result<(Stored, bool)> {
+) -> Result<(StoredSession, bool)> {
     use SessionState::{Paused, Pausing, Running, Starting};
-    let (id, mut seen) = (stored.session.id, None);
-    let may_wake = |now: &Stored| {
+    let id = stored.session.id;
+    let mut seen = None;
+    let may_wake = |now: &StoredSession| {
         let ends_pause = is_new && actor.is_person;
         let is_asleep = matches!(now.session.state, Paused | Pausing) && !now.is_held;
         is_asleep && !channel.is_closed() && (ends_pause || now.goal == Goal::Running)
@@ -375,7 +392,7 @@ async fn until_running(
 
 async fn attach_once(
     app: &App,
-    stored: &Stored,
+    stored: &StoredSession,
     attach: Attach,
 ) -> anyhow::Result<(Link<HostStream>, Reply)> {
     let mut link =

@@ -1,32 +1,30 @@
 //! What a run does inside a session: commands whose output it reads, and jobs whose output it logs.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use paddock_protocol::{
     Name, SessionId,
     api::{ExecEnding, Job, SessionState},
-    guest::{JobRequest, MAX_CHUNK, Pipe, Process, Target},
+    guest::{JobRequest, Process, Target},
 };
-use paddock_text::encoding::decodable_len;
-use tokio::time::{Instant, timeout_at};
 
-use super::{ACTOR, StoredRun, log};
 use crate::{
     error::{Error, Result},
     platform::{app::App, objects::Content},
     sessions::{
         self,
-        guest::{Attachment, Output},
-        lifecycle::SETTLE_LIMIT,
+        guest::{
+            Attachment,
+            text::{Piece, TextOutput},
+        },
+        settling::SETTLE_LIMIT,
     },
+    workflows::runs::{locked::ACTOR, log, run::StoredRun},
 };
 
 pub const MAX_ANSWER_BYTES: usize = 64 << 20;
-/// Output goes to the log this often, and this much at a time. That also slows a flood.
-const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
-const FLUSH_BYTES: usize = 256 * 1024;
 
 pub struct Guest<'a> {
     app: &'a Arc<App>,
@@ -46,7 +44,7 @@ impl<'a> Guest<'a> {
 
     /// Waits out a pause, since it is not for a run to end one.
     async fn open(&self, target: Target) -> Result<Attachment> {
-        let is_awake = |it: &sessions::Stored| {
+        let is_awake = |it: &sessions::StoredSession| {
             !matches!(it.session.state, SessionState::Pausing | SessionState::Paused)
         };
         loop {
@@ -69,13 +67,8 @@ impl<'a> Guest<'a> {
         input: impl Stream<Item = Result<Bytes>>,
         limit: usize,
     ) -> Result<Content> {
-        let (attachment, mut input) = (self.open(Target::Process(process)).await?, pin!(input));
-        while let Some(bytes) = input.try_next().await? {
-            for chunk in bytes.chunks(MAX_CHUNK) {
-                let _ = attachment.channel.write(Pipe::Stdin, bytes.slice_ref(chunk)).await;
-            }
-        }
-        let _ = attachment.channel.end(None).await;
+        let attachment = self.open(Target::Process(process)).await?;
+        attachment.feed(input).await?;
         Ok(stream::try_unfold((attachment, limit), move |(attachment, room)| async move {
             let Some(bytes) = attachment.result().await? else { return Ok(None) };
             let room = room
@@ -155,41 +148,19 @@ impl<'a> Guest<'a> {
         let attachment = self
             .open(Target::Job { name: self.job_name(phase)?, offset: Some(offset as u64) })
             .await?;
-        let mut pending = Vec::new();
+        let mut output = TextOutput::new(&attachment);
         loop {
-            let mut next = Some(attachment.output().await);
-            let flush_at = Instant::now() + FLUSH_INTERVAL;
-            while let Some(Ok(Output::Data(_, bytes))) = &next {
-                pending.extend_from_slice(bytes);
-                if pending.len() >= FLUSH_BYTES {
-                    tokio::time::sleep_until(flush_at).await;
-                    next = None;
-                } else {
-                    next = timeout_at(flush_at, attachment.output()).await.ok();
+            let (text, length) = match output.next().await? {
+                Piece::Text { text, length } => (text, length as u64),
+                Piece::Cut(bytes) => {
+                    let heading = log::heading(&format!("{bytes} bytes of output were not kept"));
+                    (format!("\n{heading}"), bytes)
                 }
-            }
-            let end = if next.is_none() { decodable_len(&pending) } else { pending.len() };
-            let ready: Vec<u8> = pending.drain(..end).collect();
-            let (mut text, mut length) =
-                (String::from_utf8_lossy(&ready).into_owned(), ready.len() as i64);
-            if let Some(Ok(Output::Cut(bytes))) = next {
-                text += &format!(
-                    "\n{}",
-                    log::heading(&format!("{bytes} bytes of output were not kept"))
-                );
-                length = length.saturating_add_unsigned(bytes);
-            }
-            let reached = offset.saturating_add(length);
-            log::append_output(
-                &self.app.db,
-                self.run,
-                std::mem::replace(&mut offset, reached)..reached,
-                &text,
-            )
-            .await?;
-            if let Some(Output::Exit(exit)) = next.transpose()? {
-                return Ok(exit.into());
-            }
+                Piece::Exit(exit) => return Ok(exit.into()),
+            };
+            let reached = offset.saturating_add_unsigned(length);
+            log::append_output(&self.app.db, self.run, offset..reached, &text).await?;
+            offset = reached;
         }
     }
 }

@@ -1,20 +1,20 @@
-//! An OCI image, from a registry or an archive. Only its manifest and configuration are read here.
+//! An image that has been opened, and where its blobs come from.
 
 use std::collections::BTreeMap;
 
-use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
-use paddock_protocol::{Mebibytes, guest::LayerCompression, template::Digest, text::quoted};
+use paddock_protocol::Mebibytes;
 use serde::{Deserialize, de::DeserializeOwned};
-use sha2::{Digest as _, Sha256};
+use sha2::{Digest as _, Digest};
 
-use super::registry::Repository;
+use super::{
+    manifest::{Blob, Platform, other_platform, parse, verified},
+    registry::Repository,
+};
 use crate::{
     error::{Error, Result},
     platform::objects::{Content, read_file},
 };
 
-pub const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 const MAX_LAYERS: usize = 256;
 
 pub struct OciImage {
@@ -29,34 +29,6 @@ pub enum Source {
     Archive(tempfile::TempPath, Digest),
 }
 
-#[derive(Clone, Debug, Deserialize)]
-pub struct Blob {
-    /// Old archives from Docker have none.
-    pub digest: Option<Digest>,
-    pub size: u64,
-    #[serde(rename = "mediaType", default)]
-    pub media_type: String,
-    /// Within an archive.
-    #[serde(skip)]
-    pub offset: u64,
-    platform: Option<Platform>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Platform {
-    os: String,
-    architecture: String,
-}
-
-/// An index of manifests, or one manifest.
-#[derive(Deserialize)]
-#[serde(untagged)]
-pub enum Manifest {
-    Index { manifests: Vec<Blob> },
-    Image { config: Blob, layers: Vec<Blob> },
-}
-
 #[derive(Deserialize)]
 struct Configuration {
     #[serde(flatten)]
@@ -68,41 +40,6 @@ struct Configuration {
 struct Container {
     #[serde(rename = "Env")]
     env: Option<Vec<String>>,
-}
-
-impl Platform {
-    fn is_ours(&self) -> bool {
-        (self.os.as_str(), self.architecture.as_str()) == ("linux", "amd64")
-    }
-}
-
-impl Blob {
-    pub fn at(offset: u64, size: u64) -> Self {
-        Self { digest: None, size, media_type: String::new(), offset, platform: None }
-    }
-
-    /// OCI's media types end in `.tar+gzip`, and Docker's in `.tar.gzip`.
-    pub fn compression(&self) -> Result<LayerCompression> {
-        match self.media_type.rsplit_once(".tar").map(|(_, suffix)| suffix) {
-            Some("") => Ok(LayerCompression::None),
-            Some("+gzip" | ".gzip") => Ok(LayerCompression::Gzip),
-            Some("+zstd" | ".zstd") => Ok(LayerCompression::Zstd),
-            _ => Err(Error::invalid(format!(
-                "the image has a layer of the type {}. Only a tar, plain or in gzip or zstd, can be unpacked",
-                quoted(&self.media_type)
-            ))),
-        }
-    }
-
-    pub fn for_our_platform(manifests: Vec<Self>) -> Result<Self> {
-        let ours =
-            manifests.into_iter().find(|blob| blob.platform.as_ref().is_none_or(Platform::is_ours));
-        ours.ok_or_else(other_platform)
-    }
-}
-
-fn other_platform() -> Error {
-    Error::invalid("the image is not for linux/amd64. Build it with `--platform linux/amd64`")
 }
 
 impl Source {
@@ -142,7 +79,8 @@ impl OciImage {
     pub fn check_fit(&self, disk: Mebibytes) -> Result<()> {
         let bytes = self.layers.iter().fold(0, |sum: u64, layer| sum.saturating_add(layer.size));
         if self.layers.len() > MAX_LAYERS || bytes > disk.bytes() {
-            let (count, size) = (self.layers.len(), Mebibytes::from_bytes(bytes));
+            let count = self.layers.len();
+            let size = Mebibytes::from_bytes(bytes);
             return Err(Error::invalid(format!(
                 "the image has {count} layers of {size} in all, and there is room for {MAX_LAYERS} and {disk}. \
                  Raise `disk` in the template"
@@ -163,31 +101,6 @@ impl OciImage {
     pub async fn read(&self, layer: &Blob) -> Result<Content> {
         self.source.read(layer).await
     }
-}
-
-/// Ends with an error if the content is longer than `limit`, or does not have this digest.
-pub fn verified(content: Content, limit: u64, digest: Option<Digest>) -> Content {
-    let next = move |(mut content, mut hash, mut length): (Content, Sha256, u64)| async move {
-        let bytes = content.try_next().await?;
-        length += bytes.as_ref().map_or(0, |bytes| bytes.len() as u64);
-        match bytes {
-            Some(bytes) if length <= limit => {
-                hash.update(&bytes);
-                Ok(Some((bytes, (content, hash, length))))
-            }
-            None if digest.is_none_or(|digest| digest.0 == *hash.finalize()) => Ok(None),
-            _ => Err(Error::invalid(
-                "part of the image is damaged: it does not match its size or digest",
-            )),
-        }
-    };
-    stream::try_unfold((content, Sha256::new(), 0), next).boxed()
-}
-
-pub async fn parse<T: DeserializeOwned>(content: Content) -> Result<T> {
-    let bytes: Vec<Bytes> = verified(content, MAX_DOCUMENT_BYTES, None).try_collect().await?;
-    serde_json::from_slice(&bytes.concat())
-        .map_err(|error| Error::invalid(format!("that is not a container image: {error}")))
 }
 
 #[cfg(test)]

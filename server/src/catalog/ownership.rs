@@ -1,0 +1,26 @@
+//! Who may replace or delete a policy, a secret or a template.
+
+use crate::{
+    error::{Error, Result},
+    identity::{authorization::Action, principal::Principal},
+    platform::precondition::{ETag, Precondition},
+};
+
+/// What is there now under a name.
+pub struct Existing {
+    pub etag: ETag,
+    /// What replacing or deleting the thing takes.
+    pub control: Action,
+}
+
+/// `subject` is such as "the policy web". The caller holds the lock under which it will write.
+pub fn require_replaceable(
+    principal: &Principal,
+    subject: &str,
+    existing: Option<Existing>,
+    precondition: &Precondition,
+    missing: impl FnOnce() -> Error,
+) -> Result<()> {
+    precondition.check(subject, existing.as_ref().map(|existing| existing.etag.clone()))?;
+    existing.map_or(Ok(()), |existing| principal.require(existing.control, missing))
+}

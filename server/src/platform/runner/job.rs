@@ -1,0 +1,50 @@
+//! What a background job is.
+
+use std::time::Duration;
+
+use crate::platform::changes::Change;
+
+/// A job's name, when the job runs, and its limits.
+#[derive(Clone, Copy)]
+pub struct Job {
+    pub name: &'static str,
+    pub(super) period: Duration,
+    pub(super) wakes_on: fn(Change) -> bool,
+    pub(super) deadline: Duration,
+    pub(super) max_tasks: usize,
+    pub(super) task_deadline: Option<Duration>,
+}
+
+impl Job {
+    /// A job that has a round every two seconds, and a minute for each round.
+    pub fn new(name: &'static str) -> Self {
+        Self {
+            name,
+            period: Duration::from_secs(2),
+            wakes_on: |_| false,
+            deadline: Duration::from_secs(60),
+            max_tasks: 0,
+            task_deadline: None,
+        }
+    }
+
+    /// Sets the pause between rounds.
+    pub fn every(self, period: Duration) -> Self {
+        Self { period, ..self }
+    }
+
+    /// Such a change ends the pause.
+    pub fn woken_by(self, wakes_on: fn(Change) -> bool) -> Self {
+        Self { wakes_on, ..self }
+    }
+
+    /// A round that takes longer is dropped, and counts as failed.
+    pub fn within(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// Lets rounds start tasks, up to `max_tasks` at once. Only work that has a deadline of its own has `None`.
+    pub fn with_tasks(self, max_tasks: usize, task_deadline: Option<Duration>) -> Self {
+        Self { max_tasks, task_deadline, ..self }
+    }
+}

@@ -1,0 +1,78 @@
+//! The one runner of background work.
+//!
+//! A job is a name, a period, a wake-up and an async function that does one [`Round`]. Each job has a task
+//! of its own, so none waits for another. What there is to do follows from the database, so every server
+//! runs every job. Long work is a task under a lease, which keeps the servers apart.
+
+pub mod failures;
+mod job;
+mod round;
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use tokio::task::JoinSet;
+
+use self::failures::WHOLE_JOB;
+pub use self::{job::Job, round::Round};
+use super::{app::App, changes::Subscription, clock};
+use crate::error::Result;
+
+/// After a round that failed, the next comes within this time, however long the job's period is.
+const RETRY_LIMIT: Duration = Duration::from_secs(60);
+/// A pause ends by the calendar, which also counts the time that a laptop has slept.
+const CALENDAR_CHECK: Duration = Duration::from_secs(10);
+
+/// Dropping the runner stops its jobs.
+pub struct Runner {
+    app: Arc<App>,
+    jobs: JoinSet<Infallible>,
+}
+
+impl Runner {
+    pub fn new(app: Arc<App>) -> Self {
+        Self { app, jobs: JoinSet::new() }
+    }
+
+    pub fn start<F: Future<Output = Result<()>> + Send + 'static>(
+        &mut self,
+        job: Job,
+        work: impl Fn(Round) -> F + Send + Sync + 'static,
+    ) {
+        let round = Round::new(self.app.clone(), job);
+        self.jobs.spawn(repeat(round, Box::new(move |round| work(round).boxed())));
+    }
+}
+
+type Work = Box<dyn Fn(Round) -> BoxFuture<'static, Result<()>> + Send + Sync>;
+
+async fn repeat(round: Round, work: Work) -> Infallible {
+    let app = &round.app;
+    let job = round.job;
+    let mut changes = app.changes.subscribe(job.wakes_on);
+    app.jobs.note(job.name, None, job.period + job.deadline);
+    // A server that ran before this one may have reported a failure.
+    let mut is_reported = true;
+    loop {
+        changes.drain();
+        let outcome = round::guarded(Some(job.deadline), work(round.clone())).await;
+        app.metrics.count_round(job.name, outcome.is_ok());
+        if outcome.is_ok() {
+            app.jobs.note(job.name, Some(clock::now()), job.period + job.deadline);
+        }
+        if outcome.is_err() || is_reported {
+            failures::record(&app.db, job.name, WHOLE_JOB, &outcome).await;
+        }
+        is_reported = outcome.is_err();
+        pause(if is_reported { job.period.min(RETRY_LIMIT) } else { job.period }, &mut changes)
+            .await;
+    }
+}
+
+async fn pause(length: Duration, changes: &mut Subscription) {
+    let started_at = clock::now();
+    while clock::timeout(length.min(CALENDAR_CHECK), changes.next()).await.is_none()
+        && length > CALENDAR_CHECK
+        && (clock::now() - started_at).to_std().is_ok_and(|elapsed| elapsed < length)
+    {}
+}

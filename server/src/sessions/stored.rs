@@ -1,0 +1,275 @@
+//! A session as the database has it, put together from its tables.
+
+use std::time::Duration;
+
+use paddock_protocol::{
+    HostId, SessionId, SnapshotId, TeamId, UserId,
+    api::{Session, SessionState, from_wire_name},
+    host_link::{Goal, Observed},
+    policy::Policy,
+    run::{Cutoff, Supervision},
+    secret::Binding,
+    text::quoted,
+};
+use sqlx::PgExecutor;
+use tokio::time::{Instant, sleep_until};
+use uuid::Uuid;
+
+use super::{
+    access::Access,
+    state::{Fact, Phase, derive_between_hosts, derive_state, seal_notice},
+};
+use crate::{
+    catalog::templates::{Origin, ProcessDefaults},
+    error::{Error, Result},
+    identity::authorization::Action,
+    platform::{app::App, changes::Change, database::resources, sql_enum::Sql},
+};
+
+/// Hosts coming and going announce nothing, so waiters also look this often.
+pub const RECHECK: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct StoredSession {
+    pub session: Session,
+    pub team: TeamId,
+    pub owner: UserId,
+    pub host: HostId,
+    /// Its disk may hold work.
+    pub has_run: bool,
+    /// Its host has paused it, and a login does not overrule that.
+    pub is_held: bool,
+    pub run: Option<Supervision>,
+    /// In a fork of a run's session, however distant: that session.
+    pub fork_of: Option<SessionId>,
+    pub cutoff: Option<Cutoff>,
+    pub goal: Goal,
+    /// The generation at which someone last asked for it to run.
+    pub wake: i64,
+    /// Its host has yet to confirm a stop. A later goal waits for that.
+    pub is_stop_pending: bool,
+    /// It counts against its host's CPUs and memory.
+    pub holds_memory: bool,
+    pub defaults: ProcessDefaults,
+    pub access: Access,
+    pub policy: Policy,
+    pub bindings: Vec<Binding>,
+    /// Its host has heard of every request.
+    pub is_current: bool,
+    pub checkpoints_kept: u32,
+    /// It waits in a warm pool, or was removed from one unused.
+    pub is_pooled: bool,
+    pub sandbox: Option<Sandbox>,
+    pub phase: Phase,
+    /// The snapshot that holds its state, while no host does.
+    pub archive: Option<SnapshotId>,
+}
+
+/// What an E2B SDK has said of a session's timeout.
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub struct Sandbox {
+    pub timeout_seconds: u32,
+    /// When it expires, instead of being deleted.
+    pub pauses: bool,
+    /// For a command, without being asked to.
+    pub resumes: bool,
+}
+
+impl StoredSession {
+    /// It went with a host that was fenced.
+    pub fn is_lost(&self) -> bool {
+        self.phase == Phase::Archived && self.archive.is_none()
+    }
+
+    /// It is on its way from one state to another.
+    pub fn is_moving(&self) -> bool {
+        use SessionState::{Pausing, Starting, Stopping};
+        matches!(self.session.state, Starting | Pausing | Stopping)
+    }
+
+    /// The origin of a new session whose disk will come from a snapshot of this session.
+    pub fn origin_at(&self, snapshot: SnapshotId) -> Result<Origin> {
+        Ok(Origin {
+            template: self.session.template.clone(),
+            snapshot: Some(snapshot),
+            defaults: self.defaults.clone(),
+            ..Origin::built_in(paddock_protocol::template::BASE)?
+        })
+    }
+
+    pub fn control(&self) -> Action {
+        Action::Control { team: self.team, owner: self.owner }
+    }
+}
+
+/// Newest first.
+pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<StoredSession>> {
+    let rows = sqlx::query!(
+        r#"select s.id, s.name, s.team_id, s.owner_id, s.template, s.cpus, s.memory_mib, s.disk_mib,
+                  a.policy, s.env, s.labels, s.goal as "goal: Sql<Goal>", s.created_at, f.host_id, f.state as "state: Sql<Observed>",
+               f.detail,
+                  s.idle_seconds, m.checkpoint_seconds, m.expires_at, f.has_run, s.volumes,
+                  s.disk_rate, s.process_defaults, m.checkpoints_kept, s.pool_id, a.access, a.bindings, f.is_held, s.run, s.fork_of, f.cutoff, s.private, f.phase as "phase: Sql<Phase>",
+               s.archive_id, s.host_labels, m.sandbox,
+                  s.wake, s.pending_stop,
+                  coalesce((select gaps = 0 from event_heads where session_id = s.id), true) as "audit_healthy!",
+                  f.generation >= s.wake as "knows_wake!", (f.generation >= s.generation or f.phase = 'archived') as "is_current!",
+                  holds_memory(s, f) as "holds_memory!", t.name as team, u.name as owner, h.name as host,
+                  case when h.online_until <= now() and f.phase <> 'archived' then greatest(h.online_until, s.changed_at) end
+                      as absent_since
+           from sessions s
+           join session_facts f on f.session_id = s.id
+           join session_access a on a.session_id = s.id join session_timers m on m.session_id = s.id
+           join teams t on t.id = s.team_id
+           join users u on u.id = s.owner_id
+           join hosts h on h.id = f.host_id
+           where s.id = any($1) order by s.id desc"#,
+        ids,
+    );
+    let stored = rows.fetch_all(db).await?.into_iter().map(|row| {
+        let goal = row.goal.0;
+        let fact = Fact {
+            state: row.state.0,
+            detail: row.detail,
+            knows_wake: row.knows_wake,
+            is_current: row.is_current,
+            host_absent_since: row.absent_since,
+        };
+        let phase = row.phase.0;
+        let (state, detail) = derive_between_hosts(goal, phase, row.archive_id.is_some(), &fact)
+            .unwrap_or_else(|| derive_state(goal, fact));
+        let access: Access = serde_json::from_value(row.access)?;
+        // These follow from `access`. A session with an unreadable one is held by its host, and must
+        // still be listed and deleted.
+        let bindings: Vec<Binding> = serde_json::from_value(row.bindings).unwrap_or_default();
+        let policy = serde_json::from_value(row.policy.clone()).unwrap_or_default();
+        let run: Option<Supervision> = row.run.map(serde_json::from_value).transpose()?;
+        let is_sealed =
+            state == SessionState::Running && run.as_ref().is_some_and(Supervision::is_over);
+        let detail = detail.or_else(|| is_sealed.then(|| seal_notice(&row.name)));
+        let session = Session {
+            id: row.id.into(),
+            name: row.name,
+            team: row.team,
+            owner: row.owner,
+            private: row.private,
+            state,
+            detail,
+            template: row.template,
+            size: resources(row.cpus, row.memory_mib, row.disk_mib),
+            policy: row.policy,
+            policy_name: access.named.clone(),
+            secrets: bindings.iter().map(|binding| binding.name.clone()).collect(),
+            env: serde_json::from_value(row.env)?,
+            labels: serde_json::from_value(row.labels)?,
+            volumes: serde_json::from_value(row.volumes)?,
+            disk_rate: serde_json::from_value(row.disk_rate)?,
+            host: row.host,
+            archived: matches!(phase, Phase::Leaving | Phase::Archived) && row.archive_id.is_some(),
+            host_labels: serde_json::from_value(row.host_labels)?,
+            host_online: row.absent_since.is_none(),
+            audit_healthy: row.audit_healthy,
+            idle_seconds: row.idle_seconds.map(|seconds| seconds as u32),
+            checkpoint_seconds: row.checkpoint_seconds.map(|seconds| seconds as u32),
+            expires_at: row.expires_at,
+            created_at: row.created_at,
+        };
+        Ok(StoredSession {
+            session,
+            team: row.team_id.into(),
+            owner: row.owner_id.into(),
+            host: row.host_id.into(),
+            has_run: row.has_run || row.archive_id.is_some(),
+            phase,
+            archive: row.archive_id.map(SnapshotId),
+            run,
+            fork_of: row.fork_of.map(SessionId),
+            cutoff: row.cutoff.as_deref().map(from_wire_name).transpose()?,
+            is_held: row.is_held && row.knows_wake,
+            goal,
+            wake: row.wake,
+            is_stop_pending: row.pending_stop.is_some(),
+            holds_memory: row.holds_memory,
+            access,
+            bindings,
+            policy,
+            is_current: row.is_current,
+            defaults: serde_json::from_value(row.process_defaults)?,
+            checkpoints_kept: row.checkpoints_kept as u32,
+            is_pooled: row.pool_id.is_some(),
+            sandbox: row.sandbox.map(serde_json::from_value).transpose()?,
+        })
+    });
+    stored.collect()
+}
+
+pub async fn load(db: impl PgExecutor<'_>, id: SessionId) -> Result<StoredSession> {
+    load_many(db, &[id.0]).await?.pop().ok_or_else(|| missing(&id.to_string()))
+}
+
+/// How a job's failure names a session.
+pub fn subject(id: &Uuid) -> String {
+    format!("session {id}")
+}
+
+/// Returns the session once `is_done` says so, or as it is when `limit` has passed.
+pub async fn wait(
+    app: &App,
+    id: SessionId,
+    limit: Duration,
+    is_done: impl Fn(&StoredSession) -> bool,
+) -> Result<StoredSession> {
+    let is_ours = move |change| matches!(change, Change::Intent { session, .. } | Change::Fact { session } if session == id);
+    let mut changes = app.changes.subscribe(is_ours);
+    let deadline = Instant::now() + limit;
+    loop {
+        let stored = load(&app.db, id).await?;
+        if is_done(&stored) || Instant::now() >= deadline {
+            return Ok(stored);
+        }
+
+        tokio::select! {
+            _ = changes.next() => {}
+            () = sleep_until(deadline.min(Instant::now() + RECHECK)) => {}
+        }
+    }
+}
+
+/// Why commands cannot run in a session that is not running.
+pub fn not_running(session: &Session) -> Error {
+    let name = &session.name;
+    let reason = session.detail.as_deref().unwrap_or("no reason was given");
+    let detail = match session.state {
+        SessionState::Failed => {
+            format!(
+                "{name} has failed: {reason}. `paddock start {name}` tries again, and `paddock rescue {name}` gets at its files"
+            )
+        }
+        SessionState::Stopping | SessionState::Stopped => {
+            let why = session
+                .detail
+                .as_ref()
+                .map_or(String::new(), |detail| format!(", because {detail}"));
+            format!("{name} is stopped{why}. Run `paddock start {name}`")
+        }
+        SessionState::Pausing | SessionState::Paused => {
+            let why = session
+                .detail
+                .as_ref()
+                .map_or(String::new(), |detail| format!(", because {detail}"));
+            format!("{name} is paused{why}. Run `paddock resume {name}`")
+        }
+        SessionState::Deleting | SessionState::Deleted => {
+            format!("{name} has been deleted. Make a new one with `paddock create {name}`")
+        }
+        SessionState::Starting | SessionState::Running => {
+            format!("{name} is still starting. Try again")
+        }
+    };
+    Error::conflict("not_running", detail)
+}
+
+/// The same words whether the session does not exist or belongs to another team.
+pub fn missing(reference: &str) -> Error {
+    Error::not_found(format!("there is no session {}. `paddock ls` lists yours", quoted(reference)))
+}

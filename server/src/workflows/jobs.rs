@@ -1,0 +1,133 @@
+//! Every background job. To add one, write an async function that does one round, and add a line here.
+//! The job then shows in `paddock doctor` and in the metrics.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    archiving,
+    builds::{self, lifecycle},
+    census, departures, garbage, key_rotation, pools,
+    runs::{driver, queue},
+    timers,
+};
+use crate::{
+    platform::{
+        app::App,
+        changes::Change,
+        leases,
+        runner::{Job, Runner, failures},
+    },
+    sessions::{snapshots::packs, store::usage},
+    trail::{
+        checkpoints, recordings, retention,
+        webhooks::{self, delivery},
+    },
+};
+
+const SECOND: Duration = Duration::from_secs(1);
+const MINUTE: Duration = Duration::from_secs(60);
+const HOUR: Duration = Duration::from_secs(3600);
+/// For a job that waits for the object store, which fails slowly.
+const STORE_LIMIT: Duration = Duration::from_secs(3600);
+/// For moving one snapshot, which may be hundreds of gigabytes.
+const TRANSFER_LIMIT: Option<Duration> = Some(Duration::from_secs(12 * 3600));
+const TRANSFERS_AT_ONCE: usize = 4;
+
+pub fn start(app: Arc<App>) -> Runner {
+    let mut runner = Runner::new(app);
+    start_server_jobs(&mut runner);
+    start_session_jobs(&mut runner);
+    start_run_jobs(&mut runner);
+    start_snapshot_jobs(&mut runner);
+    start_trail_jobs(&mut runner);
+    runner
+}
+
+fn start_server_jobs(runner: &mut Runner) {
+    runner.start(Job::new("lease renewal").every(leases::RENEWAL_PERIOD), |round| async move {
+        round.app.leases.renew().await
+    });
+    runner.start(Job::new("server heartbeat"), |round| async move {
+        key_rotation::announce_key(&round.app).await
+    });
+    runner.start(Job::new("old failures and leases").every(HOUR), |round| async move {
+        failures::prune(&round.app.db).await?;
+        round.app.leases.prune().await
+    });
+    // Prometheus has the gauges measured as it asks for them.
+    if paddock_telemetry::trace::is_exported("METRICS") {
+        runner.start(Job::new("metrics"), |round| async move { census::measure(&round.app).await });
+    }
+}
+
+fn start_session_jobs(runner: &mut Runner) {
+    runner.start(Job::new("expiry"), timers::expire_due);
+    runner.start(Job::new("checkpoints"), timers::checkpoint);
+    runner.start(Job::new("departures"), departures::catch_up);
+    runner
+        .start(Job::new("usage totals"), |round| async move { usage::merge(&round.app.db).await });
+    runner.start(Job::new("warm pools").with_tasks(64, Some(5 * MINUTE)), pools::fill_all);
+    runner.start(Job::new("warm pools' cleanup"), pools::discard_orphans);
+    runner.start(
+        Job::new("abandoned builds").with_tasks(16, Some(MINUTE)),
+        lifecycle::fail_abandoned,
+    );
+    runner.start(Job::new("unused uploads").every(HOUR).within(STORE_LIMIT), |round| async move {
+        builds::prune_uploads(&round.app).await
+    });
+}
+
+fn start_run_jobs(runner: &mut Runner) {
+    let on_runs = |change| matches!(change, Change::Run(_));
+    // Each run has a deadline of its own, and hosts have room for far fewer runs than this.
+    runner.start(
+        Job::new(driver::JOB).woken_by(on_runs).with_tasks(100_000, None),
+        driver::drive_all,
+    );
+    runner.start(Job::new("queue of runs").woken_by(on_runs).within(5 * MINUTE), queue::admit);
+    runner.start(Job::new("late runs"), queue::end_late);
+    let on_deliveries = |change| change == Change::Deliveries;
+    runner.start(
+        Job::new(webhooks::JOB).woken_by(on_deliveries).with_tasks(1024, Some(MINUTE)),
+        delivery::deliver_all,
+    );
+}
+
+fn start_snapshot_jobs(runner: &mut Runner) {
+    let transfers =
+        |name| Job::new(name).every(SECOND).with_tasks(TRANSFERS_AT_ONCE, TRANSFER_LIMIT);
+    runner.start(transfers("archiving and draining"), archiving::archive_due);
+    runner.start(transfers("uploading snapshots"), archiving::upload_snapshots);
+    runner.start(Job::new("waking archived sessions").every(SECOND), archiving::wake_archived);
+    let on_intents = |change| matches!(change, Change::Intent { .. });
+    runner.start(
+        Job::new("bringing snapshots to hosts")
+            .woken_by(on_intents)
+            .with_tasks(256, TRANSFER_LIMIT),
+        packs::supply,
+    );
+
+    runner.start(Job::new("unneeded snapshots"), garbage::discard_snapshots);
+    // Not all garbage is announced: a layer becomes garbage when the last session that waited for it starts.
+    let removals = |name| {
+        Job::new(name)
+            .woken_by(|change| change == Change::Garbage)
+            .with_tasks(64, Some(10 * MINUTE))
+    };
+    runner.start(removals("removing snapshots from hosts"), garbage::remove_copies);
+    runner.start(removals("removing volumes from hosts"), garbage::remove_volumes);
+    runner.start(removals("removing snapshots from the object store"), packs::prune);
+}
+
+fn start_trail_jobs(runner: &mut Runner) {
+    runner.start(Job::new("trail signing"), |round| async move {
+        checkpoints::sign_heads(&round.app).await
+    });
+    runner.start(Job::new("recordings").within(STORE_LIMIT), recordings::seal_finished);
+    runner.start(Job::new("trail partitions").every(HOUR), |round| async move {
+        retention::make_partitions(&round.app.db).await
+    });
+    runner.start(Job::new(retention::JOB).every(HOUR).within(STORE_LIMIT), |round| async move {
+        retention::prune(&round.app).await
+    });
+}

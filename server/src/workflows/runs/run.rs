@@ -1,0 +1,157 @@
+//! A run as the database has it.
+
+use std::time::Duration;
+
+use paddock_protocol::{
+    Name, RunId, SessionId, TeamId, UserId,
+    api::{RunState, StartRun},
+    policy::Repo,
+    template::Definition,
+};
+use serde::{Deserialize, Serialize};
+use sqlx::{PgExecutor, PgPool, Postgres, Transaction};
+use tokio::time::{Instant, timeout_at};
+use uuid::Uuid;
+
+use super::progress::{Attempt, Progress};
+use crate::{
+    catalog::run_settings::Profile,
+    error::{Error, Result},
+    identity::authorization::Action,
+    platform::{
+        app::App,
+        changes::Change,
+        database,
+        leases::Fence,
+        sql_enum::{Sql, SqlEnum},
+    },
+};
+
+pub const REPO: &str = "/workspace/repo";
+
+#[derive(Clone)]
+pub struct StoredRun {
+    pub id: RunId,
+    pub team: TeamId,
+    pub(super) owner: UserId,
+    pub name: String,
+    pub state: RunState,
+    // These are boxed, since every future that waits with a run holds a copy of it.
+    pub(super) plan: Box<Plan>,
+    pub(super) progress: Box<Progress>,
+    /// The present one.
+    pub(super) attempt: Box<Attempt>,
+    pub(super) session: Option<SessionId>,
+    pub(super) job_offset: i64,
+    /// Set for the driver, whose every write checks its lease.
+    pub(super) fence: Option<Fence>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Plan {
+    pub(super) request: StartRun,
+    /// As it was when the run was started.
+    pub(super) profile: Option<Profile>,
+    /// The one that the agent calls its model with.
+    pub(super) secret: Option<Name>,
+    /// Makes the session's template, if that does not exist yet.
+    pub(super) install: Option<Definition>,
+    /// The set-up that the run's prepared snapshot has had, for when the work changes a dependency.
+    pub(super) prepared_setup: Option<String>,
+}
+
+impl StoredRun {
+    /// Begins a transaction in which to change the run.
+    pub(super) async fn begin(&self, db: &PgPool) -> Result<Transaction<'static, Postgres>> {
+        match self.fence {
+            Some(fence) => fence.begin(db).await,
+            None => Ok(database::begin_with_idle_limit(db).await?),
+        }
+    }
+
+    pub fn control(&self) -> Action {
+        Action::Control { team: self.team, owner: self.owner }
+    }
+
+    /// A repository that was uploaded needs no way to its origin.
+    pub(super) fn cloned_repo(&self) -> Option<Repo> {
+        let repo = self.plan.request.repo.as_ref().filter(|_| self.plan.request.upload.is_none());
+        repo?.parse().ok()
+    }
+
+    pub(super) fn profile(&self) -> Option<&Profile> {
+        self.plan.profile.as_ref()
+    }
+
+    pub(super) fn note_under_way(&mut self) {
+        self.attempt.is_under_way = true;
+        self.progress.has_history = true;
+    }
+
+    pub(super) fn branch(&self) -> String {
+        format!("agent/{}", self.name)
+    }
+
+    /// Unique even in a session that was restored from another run's snapshot.
+    pub(super) fn job_prefix(&self) -> String {
+        format!("run-{}-{}-", &self.id.to_string()[30..], self.attempt.number)
+    }
+
+    pub(super) fn session(&self) -> Result<SessionId> {
+        self.session.ok_or_else(|| {
+            Error::conflict("not_running", format!("the run {} has no session", self.name))
+        })
+    }
+}
+
+pub fn superseded() -> Error {
+    Error::unavailable("superseded", "the run has just changed. Try again")
+}
+
+pub async fn load(db: impl PgExecutor<'_>, id: RunId) -> Result<StoredRun> {
+    let row = sqlx::query!(
+        r#"select team_id, owner_id, name, state as "state: Sql<RunState>", plan, r.progress, a.progress as attempt, session_id, job_offset
+           from runs r join run_attempts a on a.run_id = r.id where r.id = $1 order by a.number desc limit 1"#,
+        id.0
+    );
+    let row = row.fetch_one(db).await?;
+    Ok(StoredRun {
+        id,
+        team: row.team_id.into(),
+        owner: row.owner_id.into(),
+        name: row.name,
+        state: row.state.0,
+        plan: serde_json::from_value(row.plan)?,
+        progress: serde_json::from_value(row.progress)?,
+        attempt: serde_json::from_value(row.attempt)?,
+        session: row.session_id.map(SessionId),
+        job_offset: row.job_offset,
+        fence: None,
+    })
+}
+
+/// Returns the run once `is_done` says so, or as it is when `limit` has passed.
+pub async fn wait(
+    app: &App,
+    id: RunId,
+    limit: Duration,
+    is_done: impl Fn(&StoredRun) -> bool,
+) -> Result<StoredRun> {
+    let mut changes = app.changes.subscribe(move |change| change == Change::Run(id));
+    let deadline = Instant::now() + limit;
+    loop {
+        let run = load(&app.db, id).await?;
+        if is_done(&run) || timeout_at(deadline, changes.next()).await.is_err() {
+            return Ok(run);
+        }
+    }
+}
+
+impl SqlEnum for RunState {
+    const SQL_TYPE: &str = "run_state";
+}
+
+/// Names a run, in a job's failure and as the lease of its driver.
+pub fn subject(id: &Uuid) -> String {
+    format!("run {id}")
+}

@@ -1,0 +1,115 @@
+//! The `runs` and `run_attempts` tables.
+
+use std::ops::Range;
+
+use paddock_protocol::RunId;
+use serde_json::Value;
+use sqlx::{PgConnection, PgPool};
+
+use super::run::StoredRun;
+use crate::{
+    error::{Result, if_taken},
+    platform::{database, sql_enum::Sql},
+};
+
+pub fn taken(name: &str) -> String {
+    format!(
+        "the team already has a run or session {name}. Choose another name, or run `paddock rm {name}`"
+    )
+}
+
+pub async fn insert(
+    tx: &mut PgConnection,
+    run: &StoredRun,
+    idempotency_key: Option<&str>,
+    request_hash: &[u8],
+) -> Result<()> {
+    sqlx::query!(
+        "with run as (
+             insert into runs (id, team_id, owner_id, name, state, plan, progress, idempotency_key, request_hash)
+             values ($1, $2, $3, $4, $5, $6, $7, $8, $9) returning id
+         ) insert into run_attempts select id, 1, $10 from run",
+        run.id.0,
+        run.team.0,
+        run.owner.0,
+        run.name,
+        Sql(run.state) as _,
+        serde_json::to_value(&run.plan)?,
+        serde_json::to_value(&run.progress)?,
+        idempotency_key,
+        request_hash,
+        serde_json::to_value(&run.attempt)?,
+    ).execute(tx).await.map_err(if_taken("name_taken", taken(&run.name)))?;
+    Ok(())
+}
+
+/// For a locked run. An attempt that is saved again keeps the time of its end.
+pub async fn save(tx: &mut PgConnection, run: &StoredRun) -> Result<()> {
+    sqlx::query!(
+        "with attempt as (
+             insert into run_attempts values ($1, $6, $7) on conflict (run_id, number) do update set progress = $7
+         )
+         update runs set state = $2::run_state, progress = $3, session_id = $4, job_offset = $5,
+             ended_at = case when $2 = 'ended' then coalesce(ended_at, now()) when $2 <> 'queued' then ended_at end,
+             queued_at = case when $2 = 'queued' and state <> $2 then now() else queued_at end
+         where id = $1",
+        run.id.0,
+        Sql(run.state) as _,
+        database::without_nul(&run.progress)?,
+        run.session.map(|session| session.0),
+        run.job_offset,
+        run.attempt.number,
+        database::without_nul(&run.attempt)?,
+    )
+    .execute(tx)
+    .await?;
+    Ok(())
+}
+
+/// Returns false if the run has moved on, or that part of its job's output is in the log already.
+pub async fn advance_job_offset(
+    tx: &mut PgConnection,
+    run: &StoredRun,
+    range: Range<i64>,
+) -> Result<bool> {
+    let changed = sqlx::query!(
+        "update runs set job_offset = $4 where id = $1 and state = $2 and job_offset = $3",
+        run.id.0,
+        Sql(run.state) as _,
+        range.start,
+        range.end,
+    );
+    Ok(changed.execute(tx).await?.rows_affected() > 0)
+}
+
+/// Returns the log's new length.
+pub async fn lengthen_log(tx: &mut PgConnection, id: RunId, bytes: usize) -> Result<i64> {
+    let length = sqlx::query_scalar!(
+        "update runs set log_bytes = log_bytes + $2 where id = $1 returning log_bytes",
+        id.0,
+        bytes as i64
+    );
+    Ok(length.fetch_one(tx).await?)
+}
+
+/// Has the queue pass the run over for a few seconds.
+pub async fn postpone(db: &PgPool, id: RunId) -> Result<()> {
+    sqlx::query!("update runs set retry_at = now() + interval '5 s' where id = $1", id.0,)
+        .execute(db)
+        .await?;
+    Ok(())
+}
+
+/// Does nothing if the variables are no longer `old`.
+pub async fn replace_env(db: &PgPool, id: RunId, old: &Value, new: &Value) -> Result<()> {
+    sqlx::query!(
+        "update runs set plan = jsonb_set(plan, '{request,session,env}', $3)
+         where id = $1 and plan #> '{request,session,env}' = $2",
+        id.0,
+        old,
+        new,
+    )
+    .execute(db)
+    .await?;
+    Ok(())
+}
