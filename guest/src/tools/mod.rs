@@ -19,6 +19,7 @@ pub fn main(request: &str) -> Result<()> {
         let status = match error.root_cause().downcast_ref().map(io::Error::kind) {
             Some(ErrorKind::NotFound) => tool_status::NOT_FOUND,
             Some(ErrorKind::PermissionDenied) => tool_status::DENIED,
+            Some(ErrorKind::StorageFull) => tool_status::NO_SPACE,
             _ => tool_status::OTHER,
         };
         std::process::exit(status.into());

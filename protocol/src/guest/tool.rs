@@ -81,4 +81,5 @@ pub mod tool_status {
     pub const OTHER: u8 = 1;
     pub const NOT_FOUND: u8 = 2;
     pub const DENIED: u8 = 3;
+    pub const NO_SPACE: u8 = 4;
 }

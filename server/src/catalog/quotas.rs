@@ -9,7 +9,7 @@ use paddock_text::QuotaText;
 use sqlx::{PgConnection, PgPool};
 
 use crate::{
-    error::{Error, Result},
+    error::{QuotaError, Result},
     identity::{authorization, members, teams},
     platform::{
         database::resources,
@@ -68,10 +68,12 @@ fn fits(quota: Quota, used: Quota, more: Quota) -> Result<()> {
         if let Some((_, limit)) =
             limit.filter(|(limit, _)| more > 0 && used.saturating_add(more) > *limit)
         {
-            let detail = format!(
-                "the team's quota for {what} is {limit}, which has no room for {asked} more. Pause or remove a session, or ask an admin"
-            );
-            return Err(Error::conflict("over_quota", detail));
+            return Err(QuotaError::Exceeded {
+                what: what.to_string(),
+                limit: limit.to_string(),
+                asked: asked.to_string(),
+            }
+            .into());
         }
     }
     Ok(())

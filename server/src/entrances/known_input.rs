@@ -7,7 +7,7 @@ use std::{collections::HashMap, sync::Arc};
 use axum::{
     body::{Body, HttpBody},
     extract::{MatchedPath, Request, State},
-    http::{Method, StatusCode},
+    http::Method,
     middleware::Next,
     response::Response,
 };
@@ -22,7 +22,7 @@ use utoipa::{
 };
 
 use super::{e2b, http::extract::read_json};
-use crate::error::{Error, Result};
+use crate::error::{Error, RequestError, Result};
 
 /// Changes that have always taken effect by the time of their answer.
 const ALWAYS_WAITING: [&str; 5] = [
@@ -138,8 +138,9 @@ fn check_query(query: &str, known: &[String]) -> Result<()> {
         return Ok(());
     };
     let taken = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
-    let detail = format!("unknown parameter {}. This route takes {taken}", quoted(&unknown));
-    Err(Error::new(StatusCode::BAD_REQUEST, "invalid_request", detail))
+
+    Err(RequestError::UnknownParameter { unknown: quoted(&unknown), taken: taken.to_string() }
+        .into())
 }
 
 /// Many clients send `{}` or `null` for no body, and a null field asks for nothing.

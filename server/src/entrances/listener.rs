@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use axum::{Router, http::StatusCode};
+use axum::Router;
 use hyper::{
     body::Incoming,
     server::conn::http1,
@@ -26,7 +26,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::router;
 use crate::{
-    error::Error,
+    error::{Error, RequestError},
     platform::{
         app::App,
         peers::{ConnectionLimit, Peer, accept},
@@ -43,13 +43,7 @@ const TLS_HANDSHAKE: u8 = 22;
 pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
     let tls = TlsAcceptor::from(app.keys.tls.clone());
     let router = router::router(app);
-    let refusal = Router::new().fallback(async || {
-        Error::new(
-            StatusCode::BAD_REQUEST,
-            "tls_required",
-            "plain HTTP works on loopback only. Use https://",
-        )
-    });
+    let refusal = Router::new().fallback(async || Error::from(RequestError::TlsRequired));
     let remote = ConnectionLimit::new(MAX_CONNECTIONS, MAX_CONNECTIONS_PER_ADDRESS);
     let local = ConnectionLimit::new(MAX_CONNECTIONS, MAX_CONNECTIONS);
     loop {

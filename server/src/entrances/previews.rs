@@ -22,7 +22,7 @@ use paddock_protocol::{
 use url::Url;
 
 use crate::{
-    error::{Error, Result},
+    error::{Error, PreviewError, Result},
     identity::{authorization::Action, caller::Caller, tokens::verify},
     platform::app::App,
     sessions::{
@@ -62,9 +62,7 @@ async fn serve(app: Arc<App>, base: &Url, label: &str, mut request: Request) -> 
         .unwrap_or_default();
     let pass = verify::<Pass>(&app.keys.jwt, &token, AUDIENCE)
         .filter(|pass| label == format!("{}-{}", pass.port, pass.session.0.simple()));
-    let pass = pass.ok_or_else(|| {
-        Error::unauthenticated("open a link from `paddock port NAME PORT --preview`")
-    })?;
+    let pass = pass.ok_or_else(|| Error::from(PreviewError::NoPass))?;
     if is_sign_in {
         let cookie = format!(
             "{COOKIE}={token}; Path=/; Secure; HttpOnly; SameSite=Lax; Max-Age={}",
@@ -83,7 +81,7 @@ async fn serve(app: Arc<App>, base: &Url, label: &str, mut request: Request) -> 
         || (matches!(text(headers, "sec-fetch-site"), Some("same-site" | "cross-site"))
             && !is_visit);
     if is_foreign {
-        return Err(Error::forbidden("a preview takes no requests from other origins"));
+        return Err(PreviewError::ForeignOrigin.into());
     }
 
     let caller = Caller::with_key(&app.db, pass.key).await?;
@@ -111,13 +109,8 @@ async fn forward(
     attachment: Attachment,
     mut request: Request,
 ) -> Result<Response> {
-    let no_answer = |error: hyper::Error| {
-        Error::new(
-            StatusCode::BAD_GATEWAY,
-            "guest_error",
-            format!("the port does not speak HTTP: {error}"),
-        )
-    };
+    let no_answer =
+        |error: hyper::Error| Error::from(PreviewError::NotHttp { error: error.to_string() });
     let browser = hyper::upgrade::on(&mut request);
     let channel = attachment.channel.clone();
     let (mut sender, connection) =

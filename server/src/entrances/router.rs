@@ -6,7 +6,6 @@ use std::sync::Arc;
 use axum::{
     Router,
     extract::{MatchedPath, Request, State},
-    http::StatusCode,
     middleware::{self, Next},
     response::Response,
 };
@@ -28,7 +27,10 @@ use super::{
     known_input::{self, KnownInput},
     previews,
 };
-use crate::{error::Error, platform::app::App};
+use crate::{
+    error::{Error, RequestError},
+    platform::app::App,
+};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -70,18 +72,12 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
 }
 
 pub fn router(app: Arc<App>) -> Router {
-    let wrong_method = async || {
-        Error::new(
-            StatusCode::METHOD_NOT_ALLOWED,
-            "method_not_allowed",
-            "see /v1/openapi.json for this route's methods",
-        )
-    };
+    let wrong_method = async || Error::from(RequestError::WrongMethod);
     let known = Arc::new(KnownInput::new(&openapi()));
     Router::from(routes())
         .route_layer(middleware::from_fn_with_state(known, known_input::refuse_unknown))
         .merge(dashboard::routes(app.clone()))
-        .fallback(async || Error::not_found("there is no such route. See /v1/openapi.json"))
+        .fallback(async || Error::from(RequestError::NoRoute))
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn(e2b::reshape_errors))
         .layer(middleware::map_response(dashboard::confine))

@@ -17,7 +17,7 @@ use super::{
     users,
 };
 use crate::{
-    error::{Error, Result, if_taken},
+    error::{Error, KeyError, Result, if_taken},
     platform::{
         changes::{Change, announce},
         clock,
@@ -46,7 +46,7 @@ pub async fn insert(db: &mut PgConnection, user: UserId, key: NewKey<'_>) -> Res
         "insert into api_keys (id, user_id, name, secret_hash, expires_at, scope, browser_until, parent_id)
          values ($1, $2, $3, $4, $5, $6, $7, $8) returning created_at",
 id.0, user.0, name, key.hash.or(secret.as_deref().map(tokens::hash)), expires_at, wire_name(&scope), key.browser_until, key.parent.map(|parent| parent.0),
-).fetch_one(db).await.map_err(if_taken("key_taken", "that has been approved already".to_owned()))?;
+).fetch_one(db).await.map_err(if_taken(KeyError::AlreadyApproved))?;
     Ok(Token { id, name: name.to_owned(), scope, created_at, expires_at, secret })
 }
 
@@ -106,7 +106,7 @@ user.0,
 }
 
 pub async fn revoke(db: &PgPool, caller: &Caller, id: TokenId) -> Result<()> {
-    let missing = || Error::not_found("there is no such token. `paddock token ls` lists yours");
+    let missing = || Error::from(KeyError::TokenNotFound);
     let mut tx = db.begin().await?;
     let revoked = sqlx::query!("delete from api_keys where id = $1 returning user_id, name", id.0);
     let revoked = revoked.fetch_optional(&mut *tx).await?.ok_or_else(missing)?;

@@ -5,7 +5,7 @@ use paddock_protocol::{
     api::{Role, Scope, User},
 };
 
-use crate::error::{Error, Result};
+use crate::error::{AccessError, Error, RequestError, Result};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Action {
@@ -99,14 +99,14 @@ fn by_role(user: &User, action: Action) -> Result<(), Refusal> {
 pub fn require(user: &User, action: Action, missing: impl FnOnce() -> Error) -> Result<()> {
     authorize(user, action).map_err(|refusal| match refusal {
         Refusal::Hidden => missing(),
-        Refusal::Forbidden(reason) => Error::forbidden(reason),
+        Refusal::Forbidden(reason) => AccessError::Forbidden(reason.to_string()).into(),
     })
 }
 
 pub fn require_admin(user: &User) -> Result<()> {
-    require(user, Action::Administer, || Error::not_found("there is no such route"))
+    require(user, Action::Administer, || Error::from(RequestError::NoRoute))
 }
 
 pub fn require_inspector(user: &User) -> Result<()> {
-    require(user, Action::Inspect, || Error::not_found("there is no such route"))
+    require(user, Action::Inspect, || Error::from(RequestError::NoRoute))
 }

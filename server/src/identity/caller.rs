@@ -19,7 +19,7 @@ use super::{
     users,
 };
 use crate::{
-    error::{Error, Result},
+    error::{AccessError, Error, Result},
     platform::{app::App, changes::Change, clock},
 };
 
@@ -91,11 +91,7 @@ impl Caller {
         )
         .fetch_optional(db)
         .await?
-        .ok_or_else(|| {
-            Error::unauthenticated(
-                "the token is unknown, expired or revoked. Run `paddock login` with a new one",
-            )
-        })?;
+        .ok_or_else(|| Error::from(AccessError::BadToken))?;
         if key.is_restored {
             return Err(users::suspended());
         }
@@ -115,9 +111,7 @@ impl Caller {
     /// A token that lasts minutes must not be a way to one that lasts longer.
     pub fn require_api_key(&self) -> Result<()> {
         match self.is_jwt {
-            true => {
-                Err(Error::forbidden("a short-lived token cannot grant access. Use an API key"))
-            }
+            true => Err(AccessError::NeedsApiKey.into()),
             false => Ok(()),
         }
     }
@@ -126,7 +120,7 @@ impl Caller {
     pub fn require_full_key(&self) -> Result<()> {
         self.require_api_key()?;
         authorization::require(&self.user, Action::ManageCredentials(self.user.id), || {
-            Error::forbidden("that is not yours")
+            Error::from(AccessError::NotOwn)
         })
     }
 

@@ -19,7 +19,7 @@ use super::{
     tokens::{hash, new_secret},
 };
 use crate::{
-    error::{Error, Result},
+    error::{AccessError, Error, Result},
     platform::{
         changes::{Change, announce},
         clock,
@@ -52,7 +52,7 @@ impl SignIn {
 pub async fn new_code(db: &PgPool, caller: &Caller) -> Result<ExpiringToken> {
     caller.require_api_key()?;
     if caller.is_browser {
-        return Err(Error::forbidden("a browser cannot sign in another. Run `paddock dashboard`"));
+        return Err(AccessError::BrowserCannotInvite.into());
     }
     let token = new_secret("pdc_");
     let expires_at = clock::now() + CODE_LIFETIME;
@@ -70,11 +70,7 @@ pub async fn redeem(db: &PgPool, code: &str, browser: &SignIn) -> Result<()> {
          returning k.id, k.user_id, k.scope, k.expires_at",
         hash(code.trim()),
     );
-    let used = || {
-        Error::unauthenticated(
-            "that link has been used, or is too old. `paddock dashboard` makes another",
-        )
-    };
+    let used = || Error::from(AccessError::LinkUsed);
     let parent = parent.fetch_optional(&mut *tx).await?.ok_or_else(used)?;
     let key = NewKey {
         scope: from_wire_name(&parent.scope)?,

@@ -10,7 +10,7 @@ use super::{
     caller::Caller,
 };
 use crate::{
-    error::{Error, Result},
+    error::{Error, KeyError, Result},
     platform::{
         changes::{Change, announce},
         precondition::{ETag, Precondition},
@@ -70,10 +70,7 @@ pub async fn add(
     .fetch_optional(&mut *tx)
     .await?
     .ok_or_else(|| {
-        Error::conflict(
-            "key_taken",
-            "this key identifies another user. Make a new one with ssh-keygen",
-        )
+        Error::from(KeyError::SshKeyTaken)
     })?;
     let former = (saved.id != id).then(|| ETag::new(saved.id));
     precondition.check(&format!("the key {fingerprint}"), former)?;
@@ -113,7 +110,7 @@ pub async fn owner(db: &PgPool, fingerprint: &str) -> Result<Option<UserId>> {
 }
 
 pub async fn remove(db: &PgPool, caller: &Caller, id: KeyId) -> Result<()> {
-    let missing = || Error::not_found("there is no such key. `paddock key ls` lists yours");
+    let missing = || Error::from(KeyError::SshKeyNotFound);
     let mut tx = db.begin().await?;
     let removed =
         sqlx::query!("delete from ssh_keys where id = $1 returning user_id, fingerprint", id.0);

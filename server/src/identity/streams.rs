@@ -13,7 +13,7 @@ use sqlx::PgPool;
 
 use super::caller::{Caller, until_refused};
 use crate::{
-    error::{Error, Result},
+    error::{AccessError, Error, Result},
     platform::{app::App, changes::Change},
 };
 
@@ -81,7 +81,7 @@ impl Caller {
     async fn confirm(&self, db: &PgPool) -> Result<()> {
         match has_kept_rights(&self.user, &Self::with_key(db, self.key).await?.user) {
             true => Ok(()),
-            false => Err(Error::forbidden("one of your roles has just been changed. Ask again")),
+            false => Err(AccessError::RoleChanged.into()),
         }
     }
 }

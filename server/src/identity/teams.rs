@@ -13,7 +13,7 @@ use super::{
     visibility::Visibility,
 };
 use crate::{
-    error::{Error, Result, if_taken},
+    error::{Error, Result, TeamError, if_taken},
     trail,
 };
 
@@ -24,8 +24,7 @@ pub async fn find(
     name: &str,
     action: fn(TeamId) -> Action,
 ) -> Result<TeamId> {
-    let missing =
-        || Error::not_found(format!("there is no team {name}. `paddock team ls` lists yours"));
+    let missing = || Error::from(TeamError::NotFound { name: name.to_string() });
     let team = id_of(db, name).await?.ok_or_else(missing)?;
     require(user, action(team), missing)?;
     Ok(team)
@@ -42,7 +41,7 @@ pub async fn choose(
         (Some(name), _) => name.as_str(),
         (None, [only]) => &only.team,
         (None, []) => {
-            return Err(Error::forbidden("you are in no team. Ask an admin to add you to one"));
+            return Err(TeamError::NoMembership.into());
         }
         (None, several) => {
             let names: Vec<&str> =
@@ -79,10 +78,7 @@ pub async fn create(db: &PgPool, admin: &User, name: &Name) -> Result<Team> {
     sqlx::query!("insert into teams (id, name) values ($1, $2)", team.id.0, team.name)
         .execute(&mut *tx)
         .await
-        .map_err(if_taken(
-            "name_taken",
-            format!("there is already a team {name}. Choose another name"),
-        ))?;
+        .map_err(if_taken(TeamError::NameTaken { name: name.to_string() }))?;
     let action = event::Action::new(&admin.name, "team.create", Some(team.name.clone()));
     trail::administration(&mut tx, Some(team.id), action).await?;
     tx.commit().await?;

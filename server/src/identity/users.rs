@@ -13,7 +13,7 @@ use super::{
     members, teams,
 };
 use crate::{
-    error::{Error, Result, if_taken},
+    error::{AccessError, Error, Result, UserError, if_taken},
     trail,
 };
 
@@ -28,7 +28,7 @@ pub async fn load(db: &PgPool, id: UserId) -> Result<User> {
     )
     .fetch_all(db)
     .await?;
-    let first = rows.first().ok_or_else(|| Error::unauthenticated("the user has been removed"))?;
+    let first = rows.first().ok_or(AccessError::UserRemoved)?;
     let mut user = User {
         id,
         name: first.name.clone(),
@@ -49,7 +49,7 @@ pub async fn load(db: &PgPool, id: UserId) -> Result<User> {
 }
 
 pub fn missing(name: &Name) -> Error {
-    Error::not_found(format!("there is no user {name}. An admin can run `paddock user create`"))
+    UserError::NotFound { name: name.to_string() }.into()
 }
 
 pub async fn find(db: &PgPool, name: &Name) -> Result<UserId> {
@@ -75,13 +75,11 @@ async fn save_email(tx: &mut PgConnection, user: UserId, email: Option<&str>) ->
         sqlx::query!("update users set email = $2, identity = null where id = $1", user.0, email)
             .execute(tx)
             .await;
-    saved.map(drop).map_err(if_taken("name_taken", "another user has that address".to_owned()))
+    saved.map(drop).map_err(if_taken(UserError::EmailTaken))
 }
 
 pub fn suspended() -> Error {
-    Error::unauthenticated(
-        "the server was restored from a backup, and older credentials wait for an admin to run `paddock adopt --keys` with the key that the restore printed",
-    )
+    AccessError::Suspended.into()
 }
 
 pub async fn list(db: &PgPool, admin: &User, after: Option<Uuid>, limit: i64) -> Result<Vec<User>> {
@@ -112,10 +110,7 @@ pub async fn create(db: &PgPool, creator: &User, request: CreateUser) -> Result<
     )
     .execute(&mut *tx)
     .await
-    .map_err(if_taken(
-        "name_taken",
-        format!("there is already a user {name}. Choose another name"),
-    ))?;
+    .map_err(if_taken(UserError::NameTaken { name: name.to_string() }))?;
     save_email(&mut tx, id, email.as_deref()).await?;
     let role = role.unwrap_or(Role::Member);
     members::save_role(&mut tx, team, id, role).await?;

@@ -28,7 +28,7 @@ use tokio::{
 };
 
 use super::database;
-use crate::error::{Error, Result};
+use crate::error::{Error, PlatformError, Result};
 
 pub const LENGTH: Duration = Duration::from_secs(8);
 pub const RENEWAL_PERIOD: Duration = Duration::from_secs(2);
@@ -162,7 +162,7 @@ impl Fence {
 
     fn lost(self) -> Error {
         tracing::info!(fence = self.0, "a lease has gone to another server, or was not renewed");
-        Error::unavailable("superseded", "another server has taken over this work")
+        PlatformError::LeaseLost.into()
     }
 }
 

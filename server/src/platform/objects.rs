@@ -30,7 +30,7 @@ use super::{
     clock,
     config::{Config, S3},
 };
-use crate::error::{Error, Result};
+use crate::error::{Error, PlatformError, Result};
 
 const FORMAT: &str = "v1";
 /// S3 takes 10,000 parts, so this limits an object to 320 GiB.
@@ -167,9 +167,10 @@ impl Objects {
         let plain = self.convert(&compressed, |from, to| zstd::stream::copy_decode(from, to)).await;
         plain.map_err(|error| match error.raw_os_error() {
             Some(_) => error.into(),
-            None => {
-                Error::conflict("damaged", format!("{key} in the object store is damaged: {error}"))
-            }
+            None => Error::from(PlatformError::ObjectDamaged {
+                key: key.to_string(),
+                error: error.to_string(),
+            }),
         })
     }
 
@@ -236,19 +237,13 @@ pub fn unless_missing<T>(result: Result<T>) -> Result<Option<T>> {
 
 fn away(cause: impl std::fmt::Display) -> Error {
     tracing::warn!("the object store: {cause}");
-    Error::unavailable(
-        "store_unavailable",
-        "the object store is away or full. The server's log has the cause",
-    )
-    .caused_by(format!("the object store: {cause}"))
+    Error::from(PlatformError::StoreUnavailable).caused_by(format!("the object store: {cause}"))
 }
 
 impl From<object_store::Error> for Error {
     fn from(error: object_store::Error) -> Self {
         match error {
-            object_store::Error::NotFound { .. } => {
-                Self::not_found("it is not in the object store")
-            }
+            object_store::Error::NotFound { .. } => PlatformError::ObjectNotFound.into(),
             error => away(error),
         }
     }

@@ -6,7 +6,7 @@ use std::{convert::Infallible, fmt};
 
 use axum::{
     extract::FromRequestParts,
-    http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header, request::Parts},
+    http::{HeaderMap, HeaderName, HeaderValue, header, request::Parts},
     response::{IntoResponseParts, ResponseParts},
 };
 use utoipa::{
@@ -14,7 +14,7 @@ use utoipa::{
     openapi::path::{Parameter, ParameterBuilder, ParameterIn},
 };
 
-use crate::error::{Error, Result};
+use crate::error::{Error, RequestError, Result};
 
 /// Names one state of a resource. It is shown with its quotes, as in a header.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -95,20 +95,18 @@ impl Precondition {
 
     /// `current` is `None` if `subject`, such as "the policy web", does not exist.
     pub fn check(&self, subject: &str, current: Option<ETag>) -> Result<()> {
-        let (code, fault) = match (&current, &self.if_match, &self.if_none_match) {
-            (None, Some(_), _) => {
-                ("changed", "has been removed since you read it, so nothing was done")
-            }
+        let subject = subject.to_owned();
+        let error = match (&current, &self.if_match, &self.if_none_match) {
+            (None, Some(_), _) => RequestError::Removed { subject },
             (Some(tag), Some(expected), _) if !expected.include(tag) => {
-                ("changed", "has changed since you read it, so nothing was done. Look at it again")
+                RequestError::Changed { subject }
             }
-            (Some(tag), _, Some(unwanted)) if unwanted.include(tag) => (
-                "already_exists",
-                "already exists, and was left as it is. Add a different one, or change that one",
-            ),
+            (Some(tag), _, Some(unwanted)) if unwanted.include(tag) => {
+                RequestError::AlreadyExists { subject }
+            }
             _ => return Ok(()),
         };
-        Err(Error::new(StatusCode::PRECONDITION_FAILED, code, format!("{subject} {fault}")))
+        Err(error.into())
     }
 }
 
@@ -160,7 +158,11 @@ mod tests {
             let header = (HeaderName::from_static(name), HeaderValue::from_static(value));
             let outcome = Precondition::read(&HeaderMap::from_iter([header]))
                 .and_then(|precondition| precondition.check("it", current.map(ETag::new)));
-            assert_eq!(outcome.err().map(|error| error.code()), refusal, "{name}: {value}");
+            assert_eq!(
+                outcome.err().map(|error| error.problem().code.to_string()).as_deref(),
+                refusal,
+                "{name}: {value}"
+            );
         }
     }
 }

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     catalog::{amendment, quotas},
-    error::Result,
+    error::{Result, Retry},
     platform::changes::{Change, announce},
 };
 
@@ -55,7 +55,7 @@ async fn choose_host(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> Res
     };
     let beside = PlacementRequest { only: Some(spender.host), ..draft.placement() };
     match placement::choose(tx, &beside).await {
-        Err(error) if error.code() == "no_host" => Err(spender.refusal()),
+        Err(error) if error.retry() == Retry::WhenHostIsBack => Err(spender.refusal()),
         host => host,
     }
 }

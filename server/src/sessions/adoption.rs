@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     catalog::{amendment, secrets},
-    error::{Error, Result},
+    error::{Error, Result, SessionError},
     identity::{authorization::Action, teams},
 };
 
@@ -49,11 +49,9 @@ pub async fn adopt(
     if stored.goal == Goal::Deleted {
         return Err(not_running(&stored.session));
     }
-    let held = restored::release(&mut tx, id).await?.ok_or_else(|| {
-        let detail =
-            format!("{} is not held. `paddock adopt` lists those that are", stored.session.name);
-        Error::conflict("not_held", detail)
-    })?;
+    let held = restored::release(&mut tx, id)
+        .await?
+        .ok_or_else(|| SessionError::NotHeld { name: stored.session.name.to_string() })?;
     if team != stored.team && !held.is_new {
         return Err(Error::invalid(
             "a session that the backup had stays in its team. Leave out `--team`",

@@ -30,7 +30,7 @@ use crate::{
         secrets::env,
         templates::{self, Origin, resized},
     },
-    error::{Error, Result},
+    error::{Error, RequestError, Result},
     identity::{authorization::Action, principal::Principal, teams, tokens::hash},
     platform::{app::App, clock},
 };
@@ -106,12 +106,7 @@ pub async fn made_with_key(
 }
 
 pub fn same_request(earlier_hash: &[u8], hash: &[u8]) -> Result<()> {
-    let reused = || {
-        Error::conflict(
-            "idempotency_key_reused",
-            "this Idempotency-Key was used for another request. Use a new one",
-        )
-    };
+    let reused = || Error::from(RequestError::IdempotencyKeyReused);
     (earlier_hash == hash).then_some(()).ok_or_else(reused)
 }
 

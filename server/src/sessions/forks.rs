@@ -14,7 +14,7 @@ use super::{
     store::rows,
     stored::{self, StoredSession},
 };
-use crate::error::{Error, Result};
+use crate::error::{Error, PlacementError, Result};
 
 /// A session that is awake, and can spend from its run's budget.
 pub struct Spender {
@@ -26,10 +26,8 @@ pub struct Spender {
 impl Spender {
     pub fn refusal(&self) -> Error {
         let name = &self.name;
-        let detail = format!(
-            "it shares a budget with {name}, which is awake on another host. Run `paddock pause {name}` first"
-        );
-        Error::conflict("busy", detail)
+
+        PlacementError::BudgetElsewhere { name: name.to_string() }.into()
     }
 }
 

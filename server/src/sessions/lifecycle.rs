@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     catalog::{quotas, templates::resized},
-    error::{Error, Result},
+    error::{Error, Result, SessionError},
     platform::changes::{Change, announce},
 };
 
@@ -113,19 +113,13 @@ async fn run_locked(
     let old = stored.session.size;
     let size = resized(old, resize)?;
     if stored.is_lost() && stored.goal != Goal::Deleted {
-        return Err(Error::conflict(
-            "not_running",
-            format!("{name} was lost with its host. `paddock rm {name}` frees the name"),
-        ));
+        return Err(SessionError::Lost { name: name.to_string() }.into());
     } else if stored.goal == Goal::Deleted {
         return Err(not_running(&stored.session));
     } else if size.disk < old.disk {
         return Err(Error::invalid(format!("a disk can only grow. Ask for {} or more", old.disk)));
     } else if size != old && state != SessionState::Stopped {
-        return Err(Error::conflict(
-            "not_stopped",
-            format!("to change its size, run `paddock stop {name}` first"),
-        ));
+        return Err(SessionError::NotStopped { name: name.to_string() }.into());
     } else if stored.goal == Goal::Running
         && matches!(state, SessionState::Running | SessionState::Starting)
     {

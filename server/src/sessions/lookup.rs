@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     catalog::secrets::env,
-    error::{Error, Result},
+    error::{Error, Result, SessionError},
     identity::{
         authorization::{self, Action},
         caller::{self, Caller},
@@ -118,13 +118,12 @@ async fn by_name(
     .fetch_all(db)
     .await?;
     match &best[..] {
-        [first, second] if second.live && first.own == second.own => Err(Error::conflict(
-            "ambiguous_name",
-            format!(
-                "several teams have a session {name}. Say {name}.{} or {name}.{}",
-                first.team, second.team
-            ),
-        )),
+        [first, second] if second.live && first.own == second.own => Err(SessionError::Ambiguous {
+            name: name.to_string(),
+            first: first.team.to_string(),
+            second: second.team.to_string(),
+        }
+        .into()),
         _ => Ok(best.first().map(|first| first.id)),
     }
 }

@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use crate::{
     catalog::hosts,
-    error::{Error, Result},
+    error::{PlacementError, Result},
     platform::database,
 };
 
@@ -144,33 +144,27 @@ fn best(
     });
     match best.map(|it| &it.host) {
         Some(host) if fits(free(host)) => Ok(host.id),
-        Some(nearest) => Err(Error::conflict(
-            "no_capacity",
-            format!(
-                "no host has room for {size}. The most that is free is {}. Ask for less, or remove a session with `paddock rm`",
-                free(nearest)
-            ),
-        )),
+        Some(nearest) => {
+            Err(PlacementError::NoRoom { size: size.to_string(), free: free(nearest).to_string() }
+                .into())
+        }
         None if !outdated.is_empty() => {
             let names: Vec<&str> = outdated.iter().map(|it| it.host.name.as_str()).collect();
-            let detail = format!(
-                "each host that could run it needs an upgrade to enforce its policy: {}. An admin can check with `paddock host ls`",
-                names.join(", ")
-            );
-            Err(Error::unavailable("no_host", detail))
+
+            Err(PlacementError::HostsOutdated { names: names.join(", ") }.into())
         }
         None => {
             let which = if labels.0.is_empty() { String::new() } else { format!(" with {labels}") };
-            let detail = format!(
-                "no host{which} is connected that could run it. An admin can check with `paddock host ls`"
-            );
-            Err(Error::unavailable("no_host", detail))
+
+            Err(PlacementError::NoHost { which: which.to_string() }.into())
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use paddock_protocol::api::ProblemCode;
+
     use super::*;
     use crate::platform::database::resources;
 
@@ -219,11 +213,11 @@ mod tests {
         ];
         let choice = |among: &[Candidate], memory| {
             best(among, &PlacementRequest::on(None, resources(1, memory, 1024)))
-                .map_err(|error| error.code())
+                .map_err(|error| error.problem().code)
         };
         assert_eq!(choice(&all, 1024), Ok(all[4].host.id));
         assert_eq!(choice(&all, 2048), Ok(all[2].host.id));
-        assert_eq!(choice(&all, 7000), Err("no_capacity"));
-        assert_eq!(choice(&all[..1], 1), Err("no_host"));
+        assert_eq!(choice(&all, 7000), Err(ProblemCode::NoCapacity));
+        assert_eq!(choice(&all[..1], 1), Err(ProblemCode::NoHost));
     }
 }

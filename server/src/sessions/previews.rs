@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use crate::{
-    error::{Error, Result},
+    error::{Error, PreviewError, Result},
     identity::{
         caller::Caller,
         tokens::{JWT_ISSUER, sign},
@@ -47,12 +47,8 @@ impl Pass {
 
 pub async fn link(app: &App, caller: &Caller, session: SessionId, port: u16) -> Result<Preview> {
     caller.require_api_key()?;
-    let base = app.config.preview_url.as_ref().ok_or_else(|| {
-        Error::conflict(
-            "no_previews",
-            "the server has no `preview_url`. Ask an admin, or use `paddock port`",
-        )
-    })?;
+    let base =
+        app.config.preview_url.as_ref().ok_or_else(|| Error::from(PreviewError::NotConfigured))?;
     let action = event::Action::new(&caller.user.name, "port.preview", Some(port.to_string()));
     trail::record_now(&app.db, session, Detail::Api(action)).await?;
     let expires_at = clock::now() + LIFETIME;

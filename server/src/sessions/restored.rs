@@ -32,7 +32,7 @@ use super::{
 };
 use crate::{
     catalog::templates::ProcessDefaults,
-    error::{Error, Result},
+    error::{Error, Result, SessionError},
     identity::teams,
     platform::{
         changes::{Change, announce},
@@ -298,7 +298,7 @@ async fn doubt(tx: &mut PgConnection, stored: &StoredSession) -> Result<Option<O
 }
 
 fn refusal(stored: &StoredSession, why: &str) -> Error {
-    Error::conflict("not_adopted", format!("{} is held, because {why}", stored.session.name))
+    SessionError::Held { name: stored.session.name.to_string(), why: why.to_string() }.into()
 }
 
 /// What was known of a session while it was held.

@@ -13,7 +13,7 @@ use super::{
     stored::{self, StoredSession},
 };
 use crate::{
-    error::{Error, Result},
+    error::{Result, SandboxError},
     identity::visibility::Visibility,
     platform::clock,
 };
@@ -92,7 +92,7 @@ async fn lock_and_set_expiry(
 ) -> Result<StoredSession> {
     let stored = intent::lock(tx, session).await?;
     if stored.goal == Goal::Deleted {
-        return Err(Error::not_found("the sandbox has just been deleted"));
+        return Err(SandboxError::Deleted.into());
     }
     timers::set_expiry(tx, session, at).await?;
     Ok(stored)

@@ -17,7 +17,7 @@ use super::{
     stored::{self, StoredSession, not_running, wait},
 };
 use crate::{
-    error::{Error, Result},
+    error::{Error, HostError, Result, SessionError},
     platform::app::App,
 };
 
@@ -47,21 +47,20 @@ pub async fn settle(app: &App, id: SessionId, wanted: SessionState) -> Result<St
         _ if stored.is_moving() => Err(host_is_away(&stored)),
         (Running, Some(reason)) if stored.goal == Goal::Paused => {
             withdraw_pause(&app.db, id).await?;
-            Err(Error::conflict("pause_failed", format!("{name} is still running: {reason}")))
+            Err(SessionError::PauseFailed { name: name.to_string(), reason: reason.to_string() }
+                .into())
         }
         (Failed, _) => Err(not_running(&stored.session)),
-        (Paused, Some(reason)) if stored.goal == Goal::Running => Err(Error::conflict(
-            "superseded",
-            format!("{name} was woken, but its host has paused it, because {reason}"),
-        )),
-        _ => Err(Error::conflict(
-            "superseded",
-            format!(
-                "{name} may have been {} for a moment, but another request came later, and {name} is {}",
-                wire_name(&wanted),
-                wire_name(&state)
-            ),
-        )),
+        (Paused, Some(reason)) if stored.goal == Goal::Running => {
+            Err(SessionError::PausedByHost { name: name.to_string(), reason: reason.to_string() }
+                .into())
+        }
+        _ => Err(SessionError::Overtaken {
+            name: name.to_string(),
+            wanted: wire_name(&wanted),
+            state: wire_name(&state),
+        }
+        .into()),
     }
 }
 
@@ -104,7 +103,7 @@ pub fn host_is_away(stored: &StoredSession) -> Error {
         true => format!("the host {host} has not finished. It is still trying to do this"),
         false => format!("the host {host} has not answered. It will do this when it is back"),
     };
-    Error::unavailable("host_offline", detail)
+    HostError::Away(detail).into()
 }
 
 /// Waits for a new session, and removes it if it fails before it has ever run. A later request may
@@ -118,8 +117,7 @@ pub async fn until_started(app: &App, user: &User, id: SessionId) -> Result<Sess
     let name = &stored.session.name;
     let failure = match stored.session.state {
         Deleting | Deleted => {
-            let detail = format!("{name} was created, and has already been deleted");
-            return Err(Error::conflict("not_running", detail));
+            return Err(SessionError::AlreadyDeleted { name: name.to_string() }.into());
         }
         Failed if !stored.has_run => Some(stored.session.detail.clone().unwrap_or_default()),
         Failed | Starting => {
@@ -132,8 +130,8 @@ pub async fn until_started(app: &App, user: &User, id: SessionId) -> Result<Sess
     let Some(failure) = failure else { return Ok(stored.session) };
     halt(&app.db, &user.name, id, Goal::Deleted).await?;
     wait(app, id, DELETE_WAIT, is_gone).await?;
-    let detail = format!("{name} did not start, and was removed: {failure}");
-    Err(Error::conflict("start_failed", detail))
+
+    Err(SessionError::StartFailed { name: name.to_string(), failure: failure.to_string() }.into())
 }
 
 pub fn is_gone(StoredSession { session, .. }: &StoredSession) -> bool {

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     catalog::templates::{Origin, ProcessDefaults},
-    error::{Error, Result},
+    error::{Error, Result, SessionError},
     identity::authorization::Action,
     platform::{app::App, changes::Change, database::resources, sql_enum::Sql},
 };
@@ -266,10 +266,10 @@ pub fn not_running(session: &Session) -> Error {
             format!("{name} is still starting. Try again")
         }
     };
-    Error::conflict("not_running", detail)
+    SessionError::NotRunning(detail).into()
 }
 
 /// The same words whether the session does not exist or belongs to another team.
 pub fn missing(reference: &str) -> Error {
-    Error::not_found(format!("there is no session {}. `paddock ls` lists yours", quoted(reference)))
+    SessionError::NotFound { reference: quoted(reference) }.into()
 }

@@ -11,7 +11,7 @@ use sqlx::{PgConnection, PgExecutor, PgPool};
 use super::placement;
 use crate::{
     catalog::quotas,
-    error::{Error, Result, if_taken},
+    error::{Error, Result, VolumeError, if_taken},
     identity::authorization::{self, Action},
     platform::changes::{Change, announce},
     trail,
@@ -63,16 +63,13 @@ pub async fn find(db: impl PgExecutor<'_>, team: TeamId, name: &Name) -> Result<
 }
 
 fn missing(name: &Name) -> Error {
-    Error::not_found(format!("there is no volume {name}. Run `paddock volume create {name}`"))
+    VolumeError::NotFound { name: name.to_string() }.into()
 }
 
 fn in_use(volume: &Volume) -> Error {
     let name = &volume.name;
     let session = volume.session.as_deref().unwrap_or("another session");
-    Error::conflict(
-        "in_use",
-        format!("the volume {name} belongs to {session}, until that has been deleted"),
-    )
+    VolumeError::InUse { name: name.to_string(), session: session.to_string() }.into()
 }
 
 pub async fn create(
@@ -98,7 +95,7 @@ pub async fn create(
     )
     .execute(&mut *tx)
     .await
-    .map_err(if_taken("name_taken", format!("the team already has a volume {name}. Choose another name")))?;
+    .map_err(if_taken(VolumeError::NameTaken { name: name.to_string() }))?;
     let volume = find(&mut *tx, team, &name).await?.volume;
     let action = event::Action::new(&user.name, "volume.create", Some(format!("{name}, {disk}")));
     trail::administration(&mut tx, Some(team), action).await?;
@@ -179,10 +176,7 @@ pub async fn claim(
             session.0
         );
         if claim.execute(&mut *tx).await?.rows_affected() == 0 {
-            return Err(Error::conflict(
-                "in_use",
-                format!("the volume {} has just been taken or deleted", mount.name),
-            ));
+            return Err(VolumeError::JustTaken { name: mount.name.to_string() }.into());
         }
     }
     Ok(())

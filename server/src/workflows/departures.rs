@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 use super::runs;
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, UserError},
     identity::{
         authorization::{self, Action},
         users,
@@ -71,9 +71,8 @@ impl Departure {
             try_join_all(runs.iter().map(|run| until_ended(app, *run))).await?;
             try_join_all(sessions.iter().map(|id| until_halted(app, &self.actor, *id))).await
         };
-        let unfinished = |why: String| {
-            Error::conflict("still_stopping", format!("their access is gone, but {why}"))
-        };
+        let unfinished =
+            |why: String| Error::from(UserError::StillStopping { why: why.to_string() });
         let late = "their work is still being saved or paused. See `paddock runs` and `paddock ls`";
         let halted = tokio::time::timeout(WAIT_LIMIT, all_stopped).await;
         let halted = halted.map_err(|_| unfinished(late.to_owned()))??;

@@ -10,7 +10,7 @@ use sqlx::{PgConnection, PgPool};
 
 use crate::{
     catalog::hosts::{self, record_change, revoke_in},
-    error::{Error, Result},
+    error::{HostError, Result},
     sessions::{
         Phase, StoredSession, archive, intent, placement,
         store::{copies, restores, rows, snapshots},
@@ -30,10 +30,7 @@ pub async fn fence(db: &PgPool, user: &User, name: &Name, force: bool) -> Result
     let host = hosts::list(&mut tx).await?.into_iter().find(|host| host.name == name.as_str());
     let host = host.ok_or_else(|| hosts::missing(name))?;
     if host.online && host.sessions > 0 {
-        let detail = format!(
-            "{name} is online, and has sessions. Run `paddock host drain {name}`, or power it off"
-        );
-        return Err(Error::conflict("in_use", detail));
+        return Err(HostError::InUse { name: name.to_string() }.into());
     }
     if !force {
         require_no_losses(&mut tx, host.id, name).await?;
@@ -81,13 +78,7 @@ async fn require_no_losses(tx: &mut PgConnection, host: HostId, name: &Name) -> 
         let more = losses.split_off(MAX_LISTED_LOSSES).len();
         losses.push(format!("and {more} more"));
     }
-    Err(Error::conflict(
-        "would_lose_data",
-        format!(
-            "fencing {name} would lose what only that host has:\n  {}\n`paddock host fence {name} --force` gives all of that up",
-            losses.join("\n  ")
-        ),
-    ))
+    Err(HostError::WouldLoseData { name: name.to_string(), losses: losses.join("\n  ") }.into())
 }
 
 /// Each step can be repeated, and the host's name is free after the last.

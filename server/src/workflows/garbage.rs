@@ -5,7 +5,7 @@ use std::sync::Arc;
 use paddock_protocol::{HostId, SnapshotId, VolumeId, host_link::Stream};
 
 use crate::{
-    error::{Error, Result},
+    error::{Error, HostError, Result},
     platform::{app::App, leases::Fence, runner::Round},
     sessions::{
         store::{copies, rows, snapshots},
@@ -70,5 +70,5 @@ async fn remove_volume(
 /// A host accepts the stream once it has done the removal.
 async fn ask_host(app: &App, host: HostId, removal: Stream) -> Result<()> {
     let done = app.links.open(host, removal).await;
-    done.map(drop).map_err(|error| Error::unavailable("host_offline", format!("{error:#}")))
+    done.map(drop).map_err(|error| Error::from(HostError::Away(format!("{error:#}"))))
 }

@@ -14,7 +14,7 @@ use crate::{
             env::{Env, MARK, marked, open_with, seal_with},
         },
     },
-    error::{Error, Result},
+    error::{Error, Result, SecretError},
     platform::{
         app::App,
         vault::{self, Ring, Vault},
@@ -112,10 +112,7 @@ async fn next_ring(app: &App, tx: &mut PgConnection) -> Result<vault::Ring> {
     match (servers.are_several, servers.have_new_key) {
         (false, _) => app.vault.add_key().map_err(Error::internal),
         (true, Some(true)) => Ok(ring),
-        (true, _) => Err(Error::conflict(
-            "key_missing",
-            "there are several servers. First add the same new line, from `openssl rand -hex 32`, to secrets.keys on each",
-        )),
+        (true, _) => Err(SecretError::KeyNotShared.into()),
     }
 }
 

@@ -9,7 +9,7 @@ use sqlx::PgPool;
 
 use super::departures::Departure;
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, TeamError},
     identity::{
         api_keys,
         authorization::{self, Action},
@@ -92,10 +92,7 @@ pub async fn remove_team(db: &PgPool, admin: &User, name: &Name) -> Result<()> {
         team.0
     ).fetch_all(&mut *tx).await?;
     if !left.is_empty() {
-        return Err(Error::conflict(
-            "in_use",
-            format!("{name} still has {}. Remove those first", left.join(", ")),
-        ));
+        return Err(TeamError::NotEmpty { name: name.to_string(), left: left.join(", ") }.into());
     }
 
     members::remove_all(&mut tx, team).await?;

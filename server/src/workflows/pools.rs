@@ -15,7 +15,7 @@ use uuid::Uuid;
 
 use crate::{
     catalog::templates,
-    error::{Error, Result},
+    error::{Error, Result, SessionError},
     platform::{app::App, database::resources, leases::Fence, runner::Round},
     sessions::{
         self, admission, archive,
@@ -111,7 +111,7 @@ async fn fill_if_due(app: Arc<App>, (id, _): (Uuid, String), fence: Fence) -> Re
     let waiting =
         sqlx::query_scalar!("select error from pools where id = $1 and retry_at > now()", id);
     if let Some(error) = waiting.fetch_optional(&app.db).await?.flatten() {
-        return Err(Error::conflict("start_failed", error));
+        return Err(SessionError::PoolFailed(error).into());
     }
     let filled = fill(&app, id, fence).await;
     let mut tx = fence.begin(&app.db).await?;
@@ -197,7 +197,7 @@ async fn fill(app: &Arc<App>, id: Uuid, fence: Fence) -> Result<()> {
         discard(fence.begin(&app.db).await?, member.id).await?;
     }
     if let Some(reason) = failure {
-        return Err(Error::conflict("start_failed", reason));
+        return Err(SessionError::PoolFailed(reason).into());
     }
     for _ in kept..pool.count {
         let owner = pool.owner_id.into();

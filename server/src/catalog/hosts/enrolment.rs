@@ -8,7 +8,7 @@ use paddock_protocol::{
 use sqlx::{PgConnection, PgPool};
 
 use crate::{
-    error::{Error, Result},
+    error::{Error, HostError, Result},
     identity::tokens::{hash, new_secret},
     platform::clock,
     trail,
@@ -43,9 +43,7 @@ pub async fn enrol(db: &PgPool, token: &str, request: Result<EnrolHost>) -> Resu
         hash(token)
     );
     if used.execute(&mut *tx).await?.rows_affected() == 0 {
-        return Err(Error::unauthenticated(
-            "the enrolment token is unknown, used or expired. Run `paddock host token`",
-        ));
+        return Err(HostError::BadEnrolmentToken.into());
     }
     let request = request?;
     if request.secret.len() < MIN_SECRET_CHARS {

@@ -15,7 +15,7 @@ use paddock_protocol::{
 use sqlx::{PgConnection, PgPool};
 
 use crate::{
-    error::{Error, Result, if_taken},
+    error::{Error, HostError, Result, if_taken},
     identity::tokens,
     platform::{
         app::App,
@@ -125,15 +125,20 @@ pub async fn authenticate(db: &PgPool, secret: &str) -> Result<HostId> {
         "select id from hosts where secret_hash = $1 and not revoked",
         tokens::hash(secret)
     );
-    let unknown = || Error::unauthenticated("this host has not enrolled, or has been revoked");
+    let unknown = || Error::from(HostError::NotEnrolled);
     host.fetch_optional(db).await?.map(HostId).ok_or_else(unknown)
 }
 
 async fn insert(tx: &mut PgConnection, EnrolHost { id, name, secret }: &EnrolHost) -> Result<()> {
-    sqlx::query!("insert into hosts (id, name, secret_hash) values ($1, $2, $3)", id.0, name.as_str(), tokens::hash(secret))
-        .execute(tx)
-        .await
-        .map_err(if_taken("name_taken", format!("there is or was a host {name}. Set another `name` in host.toml, and after a revocation remove identity.json")))?;
+    sqlx::query!(
+        "insert into hosts (id, name, secret_hash) values ($1, $2, $3)",
+        id.0,
+        name.as_str(),
+        tokens::hash(secret)
+    )
+    .execute(tx)
+    .await
+    .map_err(if_taken(HostError::NameTaken { name: name.to_string() }))?;
     Ok(())
 }
 
@@ -156,7 +161,7 @@ pub async fn note_events_until(db: &PgPool, host: HostId, time: DateTime<Utc>) -
 }
 
 pub fn missing(name: &Name) -> Error {
-    Error::not_found(format!("there is no host {name}. `paddock host ls` lists them"))
+    HostError::NotFound { name: name.to_string() }.into()
 }
 
 pub async fn record_change(

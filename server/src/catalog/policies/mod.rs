@@ -18,14 +18,14 @@ use super::{
     ownership::{self, Existing},
 };
 use crate::{
-    error::{Error, Result},
+    error::{Error, PolicyError, Result},
     identity::{authorization::Action, principal::Principal},
     platform::precondition::{ETag, Precondition},
     trail,
 };
 
 fn missing(name: &str) -> Error {
-    Error::not_found(format!("there is no policy {name}. `paddock policy ls` lists yours"))
+    PolicyError::NotFound { name: name.to_string() }.into()
 }
 
 pub fn etag(policy: &NamedPolicy) -> ETag {
@@ -154,9 +154,10 @@ pub async fn source(db: &PgPool, team: TeamId, name: &Name, version: i64) -> Res
         version,
     );
     source.fetch_optional(db).await?.ok_or_else(|| missing(name.as_str()))?.ok_or_else(|| {
-        Error::not_found(format!(
-            "{name} has no version {version}. `paddock policy ls {name}` lists its versions"
-        ))
+        Error::from(PolicyError::VersionNotFound {
+            name: name.to_string(),
+            version: version.to_string(),
+        })
     })
 }
 
@@ -261,10 +262,9 @@ pub async fn delete(
         name.as_str()
     );
     if let Some(session) = follower.fetch_optional(&mut *tx).await? {
-        return Err(Error::conflict(
-            "in_use",
-            format!("the session {session} follows {name}. Delete that first"),
-        ));
+        return Err(
+            PolicyError::Followed { session: session.to_string(), name: name.to_string() }.into()
+        );
     }
     let deleted = sqlx::query_scalar!(
         "delete from policies where team_id = $1 and name = $2 returning is_ceiling",
@@ -272,10 +272,7 @@ pub async fn delete(
         name.as_str()
     );
     if deleted.fetch_one(&mut *tx).await? {
-        return Err(Error::conflict(
-            "in_use",
-            format!("{name} is the team's ceiling. Run `paddock policy ceiling --none` first"),
-        ));
+        return Err(PolicyError::IsCeiling { name: name.to_string() }.into());
     }
     trail::administration(
         &mut tx,

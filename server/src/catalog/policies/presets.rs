@@ -10,7 +10,7 @@ use sqlx::{PgConnection, PgPool};
 
 use crate::{
     catalog::amendment::{self, Amendment},
-    error::{Error, Result},
+    error::{Error, PolicyError, Result},
 };
 
 const MAX_RULES: usize = 50;
@@ -31,10 +31,10 @@ pub async fn load(db: &mut PgConnection, preset: Preset) -> Result<PresetRules> 
 pub async fn expand(db: &mut PgConnection, presets: &[Preset]) -> Result<Vec<PresetGrant>> {
     let mut grants = Vec::new();
     for preset in Preset::all().filter(|preset| presets.contains(preset)) {
-        let to = load(db, preset).await?.allow.ok_or_else(|| {
-            let detail = format!("the preset {preset} has not been learned yet. An admin runs `paddock preset learn {preset}`");
-            Error::conflict("not_learned", detail)
-        })?;
+        let to = load(db, preset)
+            .await?
+            .allow
+            .ok_or_else(|| PolicyError::PresetNotLearned { preset: preset.to_string() })?;
         grants.push(PresetGrant { name: preset, to });
     }
     Ok(grants)

@@ -15,7 +15,7 @@ use sqlx::PgPool;
 pub use self::profiles::Profile;
 use super::entries;
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, RunError},
     trail,
 };
 
@@ -48,9 +48,13 @@ pub async fn list(db: &PgPool, team: TeamId, kind: &str) -> Result<Vec<Document>
 pub async fn find(db: &PgPool, team: TeamId, kind: &str, name: &str) -> Result<Document> {
     let all = list(db, team, kind).await?;
     let known = all.iter().map(|document| document.name.as_str()).collect::<Vec<_>>().join(", ");
-    all.into_iter()
-        .find(|document| document.name == name)
-        .ok_or_else(|| Error::not_found(format!("there is no {kind} {name}. There are {known}")))
+    all.into_iter().find(|document| document.name == name).ok_or_else(|| {
+        Error::from(RunError::SettingNotFound {
+            kind: kind.to_string(),
+            name: name.to_string(),
+            known: known.to_string(),
+        })
+    })
 }
 
 pub async fn profile(db: &PgPool, team: TeamId, name: &Name) -> Result<Profile> {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use paddock_protocol::{TeamId, secret::SecretValue};
 
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, SecretError},
     platform::vault::{Ring, Vault},
 };
 
@@ -32,11 +32,8 @@ pub fn open(vault: &Vault, team: TeamId, sealed: &Env) -> Result<Env> {
     if sealed.is_empty() {
         return Ok(Env::new());
     }
-    open_with(&vault.ring().map_err(Error::internal)?, team, sealed).map_err(|_| {
-        let detail = "no key in the server's secrets.keys opens the values of `--env`. Ask an \
-            admin to put the missing key back";
-        Error::conflict("key_missing", detail)
-    })
+    open_with(&vault.ring().map_err(Error::internal)?, team, sealed)
+        .map_err(|_| SecretError::VariablesUnreadable.into())
 }
 
 pub fn seal_with(ring: &Ring, team: TeamId, clear: Env) -> anyhow::Result<Env> {

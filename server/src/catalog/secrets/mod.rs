@@ -19,7 +19,7 @@ use super::{
     ownership::{self, Existing},
 };
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, SecretError},
     identity::{authorization::Action, principal::Principal},
     platform::{
         app::App,
@@ -37,7 +37,7 @@ pub struct StoredSecret {
 }
 
 pub fn missing(name: &Name) -> Error {
-    Error::not_found(format!("there is no secret {name}. Run `paddock secret set {name}`"))
+    SecretError::NotFound { name: name.to_string() }.into()
 }
 
 pub async fn list(db: impl PgExecutor<'_>, team: TeamId) -> Result<Vec<StoredSecret>> {
@@ -213,7 +213,8 @@ pub async fn reseal_all(tx: &mut PgConnection, ring: &Ring) -> Result<usize> {
         let name = &row.name;
         let sealed =
             ring.unseal(team, name, &row.sealed).and_then(|value| ring.seal(team, name, &value));
-        let sealed = sealed.map_err(|error| Error::conflict("key_missing", error.to_string()))?;
+        let sealed =
+            sealed.map_err(|error| Error::from(SecretError::CannotReseal(error.to_string())))?;
         sqlx::query!("update secrets set sealed = $2 where id = $1", row.id, sealed)
             .execute(&mut *tx)
             .await?;

@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::ProcessDefaults;
 use crate::{
-    error::{Result, if_taken},
+    error::{Result, TemplateError, if_taken},
     platform::{
         changes::{Change, announce},
         sql_enum::{Sql, SqlEnum},
@@ -55,10 +55,7 @@ pub async fn insert(
     )
     .execute(tx)
     .await
-    .map_err(if_taken(
-        "busy",
-        format!("{name} is being built. `paddock template logs {name}` follows that"),
-    ))?;
+    .map_err(if_taken(TemplateError::BeingBuilt { name: name.to_string() }))?;
     Ok(())
 }
 

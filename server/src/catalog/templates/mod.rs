@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 use super::ownership::{self, Existing};
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, TemplateError},
     identity::{
         authorization::Action,
         principal::{self, Principal},
@@ -64,7 +64,7 @@ impl Origin {
 }
 
 pub fn missing(name: &str) -> Error {
-    Error::not_found(format!("there is no template {name}. `paddock template ls` lists yours"))
+    TemplateError::NotFound { name: name.to_string() }.into()
 }
 
 /// Returns a template, and the size of a session of it.
@@ -96,10 +96,7 @@ pub async fn resolve(
             let row = version.fetch_optional(&app.db).await?.ok_or_else(|| missing(name))?;
             let (Some(size), Some(defaults), Some(layer)) = (row.size, row.defaults, row.layer)
             else {
-                let detail = format!(
-                    "no build of {name} has succeeded yet. See `paddock template logs {name}`"
-                );
-                return Err(Error::conflict("not_built", detail));
+                return Err(TemplateError::NotBuilt { name: name.to_string() }.into());
             };
             let size: Resources = serde_json::from_value(size)?;
             let defaults = serde_json::from_value(defaults)?;

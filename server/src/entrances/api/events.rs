@@ -25,7 +25,7 @@ use crate::{
         extract::{Json, Path, Query},
         paging::page_size,
     },
-    error::{Error, Result},
+    error::{Error, Result, SessionError},
     identity::{authorization::Action, caller::Caller},
     platform::{app::App, objects},
     sessions::{self, timeline},
@@ -114,12 +114,8 @@ async fn get_recording(
 ) -> Result<Response> {
     let stored =
         sessions::find(&app.db, &caller.user, &reference, |it| Action::View(it.team)).await?;
-    let missing = || {
-        Error::not_found(format!(
-            "there is no such recording. `paddock recording ls {}` lists them",
-            stored.session.name
-        ))
-    };
+    let missing =
+        || Error::from(SessionError::RecordingNotFound { name: stored.session.name.to_string() });
     let cast = objects::unless_missing(
         app.objects.bytes(&objects::recording(stored.session.id, id)).await,
     )?

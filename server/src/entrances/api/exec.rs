@@ -20,7 +20,7 @@ use crate::{
     entrances::http::{
         commands::process_of, endpoint::documented, extract::Json, in_session::InSession,
     },
-    error::{Error, Result},
+    error::{Error, GuestError, Result},
     platform::app::App,
     sessions::{
         guest::{Attachment, Output},
@@ -80,7 +80,7 @@ async fn exec(
         result = in_session.while_allowed(collect) => result,
         // The guest keeps the time, and cannot be trusted to.
         () = sleep(SETTLE_LIMIT + Duration::from_secs(seconds.into())) => {
-            Err(Error::conflict("guest_error", "the session did not end the command in time"))
+            Err(GuestError::CommandOverran.into())
         }
         never = feed => match never {},
     }

@@ -12,7 +12,7 @@ use utoipa_axum::router::OpenApiRouter;
 
 use crate::{
     entrances::http::{AppState, endpoint::documented, extract::Json},
-    error::{Error, Result},
+    error::{PlatformError, Result},
     identity::{authorization, caller::Caller},
     platform::{app::App, database, runner::failures},
     workflows::census,
@@ -40,7 +40,7 @@ async fn health() -> &'static str {
 async fn readiness(State(app): AppState) -> Result<&'static str> {
     match tokio::time::timeout(READY_LIMIT, database::is_reachable(&app.db)).await {
         Ok(true) => Ok("ok\n"),
-        _ => Err(Error::unavailable("database_unavailable", "the database is away")),
+        _ => Err(PlatformError::NotReady.into()),
     }
 }
 

@@ -27,7 +27,7 @@ use crate::{
             paging::{self, Paging},
         },
     },
-    error::{Error, Result},
+    error::{Error, Result, SnapshotError},
     identity::{authorization::Action, caller::Caller},
     platform::app::App,
     sessions::{
@@ -60,7 +60,7 @@ async fn create_snapshot(
     let session =
         sessions::find(&app.db, &user, &reference, |it| Action::Use(it.team)).await?.session.id;
     let id = snapshots::take(&app.db, &user, session, &label).await?;
-    outcomes::wait(&app, session, id.0, "snapshot_failed").await?;
+    outcomes::await_snapshot(&app, session, id).await?;
     let taken =
         snapshots::find(&app.db, &user, &id.to_string(), None, |it| Action::View(it.team)).await?;
     Ok((StatusCode::CREATED, Json(taken.snapshot)))
@@ -179,7 +179,7 @@ async fn all_started(
         && first.is_refusal()
         && let Some(reason) = outcomes::failed_snapshot(&app.db, snapshot).await?
     {
-        return Err(Error::conflict("snapshot_failed", reason).noting("No new session was made"));
+        return Err(Error::from(SnapshotError::Failed(reason)).noting("No new session was made"));
     }
     let error = errors.fold(first, |error, other| error.noting(&other.to_string()));
     let names: Vec<&str> = started.iter().map(|session| session.name.as_str()).collect();

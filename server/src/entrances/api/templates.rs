@@ -23,7 +23,7 @@ use crate::{
         extract::{Json, Path, Query, streamed},
         paging::whole,
     },
-    error::{Error, Result},
+    error::{Result, TemplateError},
     identity::{authorization::Action, caller::Caller},
     platform::{
         app::App,
@@ -109,9 +109,7 @@ async fn start_build(
 ) -> Result<(StatusCode, ETag, Json<Build>)> {
     let team = team.allowing(&app, &user, Action::Use).await?;
     let id = builds::start(app.clone(), user, team, name, request, &precondition).await?;
-    let (build, _) = templates::builds::load(&app.db, id)
-        .await?
-        .ok_or_else(|| Error::not_found("the template was deleted"))?;
+    let (build, _) = templates::builds::load(&app.db, id).await?.ok_or(TemplateError::Deleted)?;
     Ok((StatusCode::ACCEPTED, templates::etag(Some(id)), Json(build)))
 }
 

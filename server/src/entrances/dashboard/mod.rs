@@ -39,7 +39,7 @@ use serde::{Deserialize, Serialize};
 
 use super::http::{AppState, browser, endpoint::endpoint};
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, TeamError},
     identity::{
         authorization::{self, Action},
         caller::Caller,
@@ -184,11 +184,10 @@ fn named_team(address: &Uri) -> Result<Option<Name>, Error> {
 fn choose_team(teams: &[Team], parts: &Parts) -> Result<Team, Error> {
     let find = |name: &str| teams.iter().find(|team| team.name == name);
     let chosen = match named_team(&parts.uri)? {
-        Some(name) => find(name.as_str()).ok_or_else(|| {
-            Error::not_found(format!("there is no team {name}, or you are not in it"))
-        }),
+        Some(name) => find(name.as_str())
+            .ok_or_else(|| Error::from(TeamError::NotVisible { name: name.to_string() })),
         None => (browser::cookie(&parts.headers, "team").and_then(find).or(teams.first()))
-            .ok_or_else(|| Error::forbidden("you are in no team. Ask an admin to add you to one")),
+            .ok_or_else(|| Error::from(TeamError::NoMembership)),
     };
     chosen.cloned()
 }

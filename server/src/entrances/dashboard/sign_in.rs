@@ -22,7 +22,7 @@ use crate::{
         endpoint::endpoint,
         extract::{Json, Path, Query},
     },
-    error::{Error, Result},
+    error::{AccessError, Error, Result},
     identity::{
         caller::Caller,
         oidc,
@@ -46,11 +46,7 @@ pub fn routes() -> Router<Arc<App>> {
 fn count_attempt(app: &App, peer: Peer) -> Result<()> {
     match app.sign_ins.admit(peer.address, ATTEMPTS_PER_MINUTE) {
         true => Ok(()),
-        false => Err(Error::new(
-            StatusCode::TOO_MANY_REQUESTS,
-            "too_many_attempts",
-            "there have been too many attempts to sign in. Wait a minute",
-        )),
+        false => Err(AccessError::TooManyAttempts.into()),
     }
 }
 
@@ -147,9 +143,9 @@ async fn finish(
     count_attempt(&app, peer)?;
     let cookies = Cookies::of(&app, peer);
     let said: String = printable(&answer.error).chars().take(40).collect();
-    let code = answer.code.ok_or_else(|| {
-        Error::unauthenticated(&format!("the provider did not sign you in: {said}"))
-    })?;
+    let code = answer
+        .code
+        .ok_or_else(|| Error::from(AccessError::ProviderRefused { said: said.to_string() }))?;
     let sign_in = SignIn::generate(browser::host(&headers));
     let pending = cookies.get(&headers, PENDING);
     let next = oidc::finish(&app, pending, &answer.state, code, &sign_in).await?;

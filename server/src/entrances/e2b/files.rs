@@ -8,7 +8,7 @@ use std::{
 };
 
 use async_compression::tokio::bufread::GzipDecoder;
-use axum::{extract::Request, http::StatusCode, response::Response};
+use axum::{extract::Request, response::Response};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use paddock_protocol::{
@@ -28,7 +28,7 @@ use crate::{
         files::{GuestPath, check_path},
         in_session::InSession,
     },
-    error::{Error, Result},
+    error::{Error, RequestError, Result},
     platform::objects::unless_missing,
     sessions::guest::{ANSWER_LIMIT, MAX_ANSWER_BYTES},
 };
@@ -174,11 +174,7 @@ async fn download(envd: Envd, Query(place): Query<Place>) -> Result<Response> {
 }
 
 fn too_large(what: &str, limit: u64) -> Error {
-    Error::new(
-        StatusCode::PAYLOAD_TOO_LARGE,
-        "invalid_request",
-        format!("{what} holds at most {limit} bytes"),
-    )
+    RequestError::TooLarge { what: what.to_string(), limit: limit.to_string() }.into()
 }
 
 async fn write(

@@ -35,7 +35,10 @@ use uuid::Uuid;
 
 use super::http::{endpoint::Endpoint, extract::Json, in_session::InSession};
 use crate::{
-    error::{Error, Result},
+    error::{
+        AccessError, Error, ErrorKind, GuestError, PlacementError, RequestError, Result,
+        SandboxError,
+    },
     identity::{
         api_keys::API_KEY_PREFIX,
         authorization::Action,
@@ -122,7 +125,7 @@ async fn find(
     id: &str,
     action: fn(&StoredSession) -> Action,
 ) -> Result<StoredSession> {
-    let missing = || Error::not_found("the sandbox was not found");
+    let missing = || Error::from(SandboxError::NotFound);
     let stored = match sessions::find(&app.db, &caller.user, id, action).await {
         Err(error) if error.is_not_found() => return Err(missing()),
         found => found?,
@@ -171,17 +174,9 @@ impl FromRequestParts<Arc<App>> for Envd {
             AUDIENCE,
         );
         let token = token.filter(|token| token.session.to_string() == id);
-        let token = token.ok_or_else(|| {
-            Error::unauthenticated("the access token is not one for this sandbox")
-        })?;
+        let token = token.ok_or_else(|| Error::from(AccessError::WrongSandboxToken))?;
         let caller = Caller::with_key(&app.db, token.key).await?;
-        let away = |why: &str| {
-            Error::new(
-                StatusCode::BAD_GATEWAY,
-                "not_running",
-                format!("a running sandbox was not found{why}"),
-            )
-        };
+        let away = |why: &str| Error::from(SandboxError::NotRunning { why: why.to_string() });
         let stored = match find(app, &caller, id, |it| Action::Use(it.team)).await {
             Err(error) if error.is_not_found() => return Err(away("")),
             found => found?,
@@ -231,14 +226,12 @@ pub async fn reshape_errors(request: Request, next: Next) -> Response {
     let (Some(path), Some(error)) = (path, response.extensions().get::<Error>().cloned()) else {
         return response;
     };
-    let is_unknown = error.code() == "method_not_allowed"
-        || error.to_string().starts_with("there is no such route");
+    let is_unknown = matches!(
+        error.kind(),
+        ErrorKind::Request(RequestError::WrongMethod | RequestError::NoRoute)
+    );
     let error = match is_unknown {
-        true => Error::new(
-            StatusCode::NOT_IMPLEMENTED,
-            "unsupported",
-            "Paddock does not support this part of E2B's API",
-        ),
+        true => SandboxError::Unsupported.into(),
         false => error,
     };
     let status = status_of(&error);
@@ -254,22 +247,24 @@ pub async fn reshape_errors(request: Request, next: Next) -> Response {
 
 /// To the SDKs a 409 means that there was nothing to do, so no failure may have it.
 fn status_of(error: &Error) -> StatusCode {
-    let problem = error.clone().problem();
-    match (error.code(), problem.status) {
-        ("already", _) => StatusCode::CONFLICT,
-        ("over_quota", _) => StatusCode::TOO_MANY_REQUESTS,
-        ("no_capacity", _) => StatusCode::SERVICE_UNAVAILABLE,
-        ("permission_denied", _) => StatusCode::FORBIDDEN,
-        ("file_error", _) if problem.detail.contains("No space left") => {
-            StatusCode::INSUFFICIENT_STORAGE
+    match error.kind() {
+        ErrorKind::Sandbox(SandboxError::NothingToDo(_)) => StatusCode::CONFLICT,
+        ErrorKind::Quota(_)
+        | ErrorKind::Sandbox(SandboxError::OutputLost { .. } | SandboxError::ChangesLost) => {
+            StatusCode::TOO_MANY_REQUESTS
         }
-        (_, 409 | 422) => StatusCode::BAD_REQUEST,
-        (_, status) => StatusCode::from_u16(status).unwrap_or_default(),
+        ErrorKind::Placement(PlacementError::NoRoom { .. }) => StatusCode::SERVICE_UNAVAILABLE,
+        ErrorKind::Guest(GuestError::PermissionDenied(_)) => StatusCode::FORBIDDEN,
+        ErrorKind::Guest(GuestError::DiskFull(_)) => StatusCode::INSUFFICIENT_STORAGE,
+        _ => match error.status() {
+            StatusCode::CONFLICT | StatusCode::UNPROCESSABLE_ENTITY => StatusCode::BAD_REQUEST,
+            status => status,
+        },
     }
 }
 
 fn already(what: &str) -> Error {
-    Error::conflict("already", what)
+    SandboxError::NothingToDo(what.to_string()).into()
 }
 
 /// A page, with the header that leads to the next.

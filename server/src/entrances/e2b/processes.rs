@@ -25,7 +25,7 @@ use crate::{
     entrances::http::{
         commands::process_of, endpoint::endpoint, extract::Json, in_session::InSession,
     },
-    error::{Error, Result},
+    error::{Error, Result, SandboxError},
     sessions::{
         guest::{Attachment, Output},
         names::generate_name,
@@ -128,7 +128,7 @@ impl Selector {
             .into_iter()
             .find(is_it)
             .map(|(job, _)| job)
-            .ok_or_else(|| Error::not_found("there is no such process"))
+            .ok_or_else(|| Error::from(SandboxError::ProcessNotFound))
     }
 }
 
@@ -204,17 +204,10 @@ fn follow(in_session: InSession, job: Job, attachment: Attachment) -> Response {
                 Output::Data(Pipe::Stderr, bytes) => ("stderr", bytes),
                 Output::Data(_, bytes) => ("stdout", bytes),
                 Output::Cut(bytes) => {
-                    return Err(Error::conflict(
-                        "over_quota",
-                        format!("{bytes} bytes of output were not read in time"),
-                    ));
+                    return Err(SandboxError::OutputLost { bytes: bytes.to_string() }.into());
                 }
                 Output::Exit(Exit::TimedOut) => {
-                    return Err(Error::new(
-                        StatusCode::REQUEST_TIMEOUT,
-                        "timed_out",
-                        "the command timed out",
-                    ));
+                    return Err(SandboxError::CommandTimedOut.into());
                 }
                 Output::Exit(Exit::Code(0)) => {
                     break json!({"exited": true, "status": "exit status 0"});

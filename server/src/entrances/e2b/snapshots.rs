@@ -18,7 +18,7 @@ use crate::{
         extract::{Json, Path, Query},
         paging::page_size,
     },
-    error::{Error, Result},
+    error::{Error, Result, SandboxError},
     identity::{authorization::Action, teams},
     platform::{app::App, objects::unless_missing},
     sessions::{
@@ -45,8 +45,7 @@ pub async fn resolve(
     if let Ok(id) = reference.parse() {
         return Ok((None, Some(id)));
     }
-    let name: Name =
-        reference.parse().map_err(|_| Error::not_found("there is no such template"))?;
+    let name: Name = reference.parse().map_err(|_| Error::from(SandboxError::TemplateNotFound))?;
     let team = teams::choose(&app.db, user, team, Action::Use).await?;
     if unless_missing(templates::resolve(app, team, name.as_str(), Resize::default()).await)?
         .is_none()
@@ -86,7 +85,7 @@ async fn create(
         .map_or_else(|| generate_name("snapshot").parse(), Ok)
         .map_err(Error::internal)?;
     let id = snapshots::take(&app.db, &caller.user, session, &label).await?;
-    outcomes::wait(&app, session, id.0, "snapshot_failed").await?;
+    outcomes::await_snapshot(&app, session, id).await?;
     let taken =
         snapshots::find(&app.db, &caller.user, &id.to_string(), None, |it| Action::View(it.team))
             .await?;

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     entrances::http::{endpoint::endpoint, extract::Json, files::check_path},
-    error::{Error, Result},
+    error::{Error, Result, SandboxError},
     sessions::{
         guest::{ANSWER_LIMIT, Attachment, MAX_ANSWER_BYTES},
         names::generate_name,
@@ -67,7 +67,7 @@ fn events(
 }
 
 fn garbled() -> Error {
-    Error::conflict("guest_error", "the sandbox's answer is not understood")
+    SandboxError::BadAnswer.into()
 }
 
 fn event(line: &str) -> Result<Option<Value>> {
@@ -78,10 +78,7 @@ fn event(line: &str) -> Result<Option<Value>> {
         Change::Modified => "EVENT_TYPE_WRITE",
         Change::Removed => "EVENT_TYPE_REMOVE",
         Change::Overflow => {
-            return Err(Error::conflict(
-                "over_quota",
-                "changes came too fast, and some were missed",
-            ));
+            return Err(SandboxError::ChangesLost.into());
         }
     };
     Ok(Some(json!({"name": path, "type": kind})))
@@ -129,7 +126,7 @@ impl Watcher {
     fn job(self) -> Result<Name> {
         Some(self.watcher_id)
             .filter(|name| name.as_str().starts_with(PREFIX))
-            .ok_or_else(|| Error::not_found("there is no such watcher"))
+            .ok_or_else(|| Error::from(SandboxError::WatcherNotFound))
     }
 }
 

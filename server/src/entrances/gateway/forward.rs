@@ -15,7 +15,7 @@ use super::{
     login::{Admitted, Login},
 };
 use crate::{
-    error::{Error, Result},
+    error::{GuestError, PolicyError, Result},
     identity::caller,
     platform::changes::Change,
     sessions::guest::{Attachment, Output, number_in},
@@ -81,7 +81,7 @@ async fn admit_reverse(login: &Login) -> Result<Admitted<'_>> {
     let admitted = login.admit().await?;
     match admitted.stored.policy.reverse_forwarding {
         true => Ok(admitted),
-        false => Err(Error::forbidden("its policy does not set reverse_forwarding")),
+        false => Err(PolicyError::NoReverseForwarding.into()),
     }
 }
 
@@ -168,6 +168,6 @@ impl Reverse {
 async fn next_number(listener: &Attachment) -> Result<u64> {
     match listener.output().await? {
         Output::Data(_, bytes) => number_in(&bytes),
-        _ => Err(Error::conflict("guest_error", "the session has stopped listening")),
+        _ => Err(GuestError::StoppedListening.into()),
     }
 }

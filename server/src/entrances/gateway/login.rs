@@ -15,7 +15,7 @@ use paddock_protocol::{
 use tokio::sync::OnceCell;
 
 use crate::{
-    error::{Error, Result},
+    error::{AccessError, Error, Result, SessionError},
     identity::{authorization::Action, caller, ssh_keys, users},
     platform::{app::App, changes::Change},
     sessions::{
@@ -93,8 +93,7 @@ impl Login {
 
     async fn user(&self) -> Result<User> {
         let owner = ssh_keys::owner(&self.app.db, &self.fingerprint).await?;
-        let owner =
-            owner.ok_or_else(|| Error::unauthenticated("this key has expired or been removed"))?;
+        let owner = owner.ok_or(AccessError::SshKeyGone)?;
         users::load(&self.app.db, owner).await
     }
 
@@ -134,10 +133,10 @@ impl Login {
             names if names.is_empty() => "You have none".to_owned(),
             names => format!("You have {}", names.join(", ")),
         };
-        Ok(Error::not_found(format!(
-            "there is no session {}. {yours}. Log in as `new` to make one",
-            quoted(reference)
-        )))
+        Ok(Error::from(SessionError::LoginNotFound {
+            reference: quoted(reference),
+            yours: yours.to_string(),
+        }))
     }
 
     async fn record(

@@ -18,7 +18,7 @@ use utoipa_axum::router::OpenApiRouter;
 use super::http::{AppState, authentication::bearer, endpoint::documented, extract::Json};
 use crate::{
     catalog::hosts::{self, enrolment},
-    error::{Error, Result},
+    error::{HostError, Result},
     platform::app::App,
 };
 
@@ -48,11 +48,7 @@ async fn open_host_link(State(app): AppState, request: Request) -> Result<Respon
     let Some(version) =
         request.headers().get(header::UPGRADE).and_then(|offer| negotiate(offer.to_str().ok()?))
     else {
-        let detail = format!(
-            "this server speaks {}. Upgrade whichever of it and the host is older",
-            VERSIONS.join(", ")
-        );
-        return Err(Error::new(StatusCode::UPGRADE_REQUIRED, "link_version", detail));
+        return Err(HostError::LinkVersion { versions: VERSIONS.join(", ") }.into());
     };
     tokio::spawn(async move {
         let link = async { connection::serve(app, host, hyper::upgrade::on(request).await?).await };

@@ -9,7 +9,7 @@ use axum::{
 
 use super::browser;
 use crate::{
-    error::{Error, Result},
+    error::{AccessError, Error, Result},
     identity::{caller::Caller, streams::Authentication},
     platform::app::App,
 };
@@ -18,7 +18,7 @@ pub fn bearer(headers: &HeaderMap) -> Result<&str> {
     let value = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
     match value.and_then(|value| value.split_once(' ')) {
         Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => Ok(token.trim()),
-        _ => Err(Error::unauthenticated("there is no bearer token. Run `paddock login`")),
+        _ => Err(AccessError::NoToken.into()),
     }
 }
 

@@ -5,7 +5,7 @@ use chrono::TimeDelta;
 use url::{Host, Url};
 
 use crate::{
-    error::{Error, Result},
+    error::{AccessError, Error, Result},
     identity::{
         caller::{Caller, Lookup},
         sign_in::{PROOF_PREFIX, SignIn},
@@ -86,8 +86,7 @@ pub fn proof(headers: &HeaderMap) -> Option<&str> {
 /// Whoever has signed this browser in.
 pub async fn caller(app: &App, parts: &Parts) -> Result<Caller> {
     require_own_host(app, parts)?;
-    let signed_out =
-        || Error::unauthenticated("this browser is not signed in. Run `paddock dashboard`");
+    let signed_out = || Error::from(AccessError::SignedOut);
     let sign_in = SignIn {
         host: host(&parts.headers),
         cookie: session_cookie(app, parts).ok_or_else(signed_out)?.to_owned(),
@@ -103,10 +102,7 @@ pub fn require_own_host(app: &App, parts: &Parts) -> Result<()> {
     let has_tls = parts.extensions.get::<Peer>().is_some_and(|peer| peer.has_tls);
     match is_own_host(&host(&parts.headers), has_tls, app.config.public_url.as_ref()) {
         true => Ok(()),
-        false => Err(Error::forbidden(
-            "the dashboard is not served under this name. Use the address from `paddock dashboard`, \
-             or have an admin set `public_url`",
-        )),
+        false => Err(AccessError::ForeignHost.into()),
     }
 }
 
@@ -138,9 +134,7 @@ pub fn require_own_page(app: &App, headers: &HeaderMap) -> Result<()> {
         }
         _ => text("sec-fetch-site") == Some("same-origin"),
     };
-    is_own
-        .then_some(())
-        .ok_or_else(|| Error::forbidden("a browser's sign-in works only from Paddock's own pages"))
+    is_own.then_some(()).ok_or_else(|| Error::from(AccessError::ForeignPage))
 }
 
 #[cfg(test)]

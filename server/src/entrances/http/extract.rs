@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::{
     body::{Body, to_bytes},
     extract::{FromRequest, FromRequestParts, Request},
-    http::{HeaderMap, StatusCode, request::Parts},
+    http::{HeaderMap, request::Parts},
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
@@ -13,7 +13,7 @@ use futures_util::{Stream, StreamExt, stream};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    error::{Error, Result},
+    error::{Error, RequestError, Result},
     identity::streams::Authentication,
 };
 
@@ -45,15 +45,12 @@ async fn whole_body(mut request: Request) -> Result<Bytes> {
 
 /// The text of a JSON body, not yet parsed. An empty body reads as `{}`.
 pub async fn read_json(body: Body) -> Result<Bytes> {
-    let refuse = |status, detail: String| Error::new(status, "invalid_request", detail);
     let body = tokio::time::timeout(BODY_LIMIT, to_bytes(body, MAX_BODY_BYTES))
         .await
-        .map_err(|_| refuse(StatusCode::REQUEST_TIMEOUT, "the body came too slowly".to_owned()))?
-        .map_err(|_| {
-            refuse(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!("a body holds at most {MAX_BODY_BYTES} bytes"),
-            )
+        .map_err(|_| RequestError::TooSlow)?
+        .map_err(|_| RequestError::TooLarge {
+            what: "a body".to_owned(),
+            limit: MAX_BODY_BYTES.to_string(),
         })?;
     // Windows tools put a byte order mark before JSON.
     let json = body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&body);
@@ -85,11 +82,10 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T>
 /// A body that is too large to hold, cut off if it stalls or passes `limit` bytes.
 pub fn streamed(request: Request, limit: u64) -> Result<impl Stream<Item = Result<Bytes>>> {
     let too_large = move || {
-        Error::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            "invalid_request",
-            format!("this body holds at most {limit} bytes"),
-        )
+        Error::from(RequestError::TooLarge {
+            what: "this body".to_owned(),
+            limit: limit.to_string(),
+        })
     };
     if hyper::body::Body::size_hint(request.body()).lower() > limit {
         return Err(too_large());

@@ -8,6 +8,7 @@ pub mod extract;
 pub mod files;
 pub mod in_session;
 pub mod paging;
+mod problem;
 
 use std::sync::Arc;
 

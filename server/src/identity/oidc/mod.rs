@@ -18,7 +18,7 @@ use super::{
     users,
 };
 use crate::{
-    error::{Error, Result},
+    error::{AccessError, Error, Result},
     platform::{app::App, config::Oidc},
     trail,
 };
@@ -38,7 +38,7 @@ pub struct Pending {
 }
 
 fn failed(error: anyhow::Error) -> Error {
-    Error::unauthenticated(&printable(&format!("signing in failed: {error:#}")))
+    AccessError::SignInFailed { cause: printable(&format!("{error:#}")) }.into()
 }
 
 /// Asked afresh each time, which follows the provider's keys as they rotate.
@@ -48,7 +48,7 @@ async fn discover(app: &App) -> Result<(Provider, &Oidc)> {
         .oidc
         .as_ref()
         .zip(app.config.public_url.as_ref())
-        .ok_or_else(|| Error::not_found("this server has no OIDC provider"))?;
+        .ok_or(AccessError::NoProvider)?;
     let callback = url.join(CALLBACK).map_err(Error::internal)?;
     Ok((Provider::discover(oidc, callback).await.map_err(failed)?, oidc))
 }
@@ -78,11 +78,7 @@ pub async fn finish(
     let pending = cookie
         .and_then(|cookie| tokens::verify::<Pending>(&app.keys.jwt, cookie, AUDIENCE))
         .filter(|it| it.attempt.state == state);
-    let pending = pending.ok_or_else(|| {
-        Error::unauthenticated(
-            "this sign-in was not begun in this browser, or took too long. Try again",
-        )
-    })?;
+    let pending = pending.ok_or_else(|| Error::from(AccessError::SignInExpired))?;
     let (provider, oidc) = discover(app).await?;
     let account = provider.redeem(&code, &pending.attempt).await.map_err(failed)?;
     let email = account
@@ -119,21 +115,15 @@ async fn find_or_admit(
             return Ok(user.id.into());
         }
         (Some(_), _) => {
-            return Err(Error::forbidden(
-                "your user has been removed, or belongs to another account. Ask an admin",
-            ));
+            return Err(AccessError::AccountMismatch.into());
         }
         (None, None) => {
-            return Err(Error::forbidden("the provider gave no verified address for you"));
+            return Err(AccessError::EmailUnverified.into());
         }
         (None, Some(email)) => email,
     };
     let (local, domain) = email.rsplit_once('@').unwrap_or_default();
-    let unknown = || {
-        Error::forbidden(&format!(
-            "there is no user for {email}. An admin can run `paddock user create NAME --email {email}`"
-        ))
-    };
+    let unknown = || Error::from(AccessError::EmailUnknown { email: email.to_string() });
     let join = oidc
         .join
         .iter()

@@ -41,7 +41,7 @@ use super::{
 };
 use crate::{
     catalog::secrets::{self, env},
-    error::{Error, Result},
+    error::{Error, GuestError, Result, Retry},
     platform::{app::App, links::HostStream},
     trail::recordings::Recorder,
 };
@@ -203,11 +203,12 @@ impl Attachment {
                 Output::Exit(exit) => {
                     let detail = printable(complaint.trim());
                     return Err(match exit {
-                        Exit::Code(tool_status::NOT_FOUND) => Error::not_found(detail),
+                        Exit::Code(tool_status::NOT_FOUND) => GuestError::NotFound(detail).into(),
+                        Exit::Code(tool_status::NO_SPACE) => GuestError::DiskFull(detail).into(),
                         Exit::Code(tool_status::DENIED) => {
-                            Error::conflict("permission_denied", detail)
+                            Error::from(GuestError::PermissionDenied(detail))
                         }
-                        _ => Error::conflict("file_error", detail),
+                        _ => GuestError::ToolFailed(detail).into(),
                     });
                 }
             }
@@ -288,7 +289,7 @@ impl Drop for Attachment {
 }
 
 fn broken(what: impl std::fmt::Display) -> Error {
-    Error::conflict("guest_error", format!("the session's agent misbehaved: {what}"))
+    GuestError::Misbehaved { what: what.to_string() }.into()
 }
 
 async fn carry(
@@ -311,7 +312,7 @@ async fn carry(
                     (stored, failing_since) = (now, failing_since.filter(|_| !has_waited))
                 }
                 // A running command does not need the database.
-                Err(error) if error.is_temporary() => {}
+                Err(error) if matches!(error.retry(), Retry::Soon | Retry::WhenHostIsBack) => {}
                 Err(error) => return Err(error),
             }
         }
@@ -340,15 +341,19 @@ async fn carry(
                 }
                 pause = Duration::ZERO;
             }
-            Ok((_, Reply::Refused(reason))) => return Err(Error::conflict("exec_refused", reason)),
-            Ok((_, Reply::Missing(reason))) => return Err(Error::not_found(reason)),
+            Ok((_, Reply::Refused(reason))) => return Err(GuestError::Refused(reason).into()),
+            Ok((_, Reply::Missing(reason))) => return Err(GuestError::NotFound(reason).into()),
             Ok(_) => return Err(broken("it gave the wrong reply")),
             Err(error) => {
                 let limit = if open.is_some() { FIRST_ATTACH_LIMIT } else { RESUME_LIMIT };
                 if failing_since.get_or_insert_with(Instant::now).elapsed() > limit {
                     let name = &stored.session.name;
-                    let detail = format!("cannot reach {name}: {error}. See `paddock show {name}`");
-                    return Err(Error::unavailable("session_unreachable", detail));
+
+                    return Err(GuestError::Unreachable {
+                        name: name.to_string(),
+                        error: error.to_string(),
+                    }
+                    .into());
                 }
             }
         }

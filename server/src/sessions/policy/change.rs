@@ -12,7 +12,7 @@ use sqlx::{PgConnection, PgPool};
 use super::enforcement;
 use crate::{
     catalog::{amendment, hosts, secrets},
-    error::{Error, Result},
+    error::{Error, PolicyError, Result},
     sessions::{
         access::{Access, DenySource},
         intent,
@@ -73,8 +73,8 @@ pub async fn apply(
 
 fn not_added(stored: &StoredSession, what: &str) -> Error {
     let name = &stored.session.name;
-    let detail = format!("{what} was not added to {name}. `paddock show {name}` lists what was");
-    Error::conflict("no_effect", detail)
+
+    PolicyError::NotAdded { what: what.to_string(), name: name.to_string() }.into()
 }
 
 /// Removes a `deny` rule, unless another part of the session's access would go on enforcing it.
@@ -83,8 +83,11 @@ fn lift(stored: &StoredSession, access: &mut Access, rule: &Rule) -> Result<()> 
         return Err(not_added(stored, &format!("the rule deny = {rule}")));
     }
     if stored.access.deny_source(&stored.policy, rule) != DenySource::Overlay {
-        let detail = format!("deny = {rule} cannot be removed here. {}", how_to_lift(stored, rule));
-        return Err(Error::conflict("no_effect", detail));
+        return Err(PolicyError::CannotLift {
+            rule: rule.to_string(),
+            remedy: how_to_lift(stored, rule),
+        }
+        .into());
     }
     access.overlay.undo_narrow(rule);
     Ok(())
@@ -118,10 +121,11 @@ async fn check_host_understands(
     let Some(widening) = widenings.iter().find(is_newer) else { return Ok(()) };
     let hosts = hosts::list(tx).await?;
     match hosts.iter().find(|host| host.id == stored.host && host.needs_upgrade) {
-        Some(host) if !stored.session.archived => Err(Error::conflict(
-            "no_effect",
-            format!("the host {} cannot enforce {widening} until an admin upgrades it", host.name),
-        )),
+        Some(host) if !stored.session.archived => Err(PolicyError::HostOutdated {
+            name: host.name.to_string(),
+            widening: widening.to_string(),
+        }
+        .into()),
         _ => Ok(()),
     }
 }
@@ -138,7 +142,7 @@ pub fn check_new(policy: &Policy, overlay: &Overlay) -> Result<()> {
     // A named policy is shared, so what a ceiling does not list there is just intercepted.
     let own = Policy { ceiling: None, ..policy.clone() };
     for rule in &own.passthrough {
-        own.check_passthrough(rule).map_err(|fault| Error::conflict("no_effect", fault))?;
+        own.check_passthrough(rule).map_err(|fault| Error::from(PolicyError::NoEffect(fault)))?;
     }
     for widening in overlay.asked_for() {
         match (policy.check_effect(&widening), &widening) {
@@ -156,20 +160,16 @@ fn check_has_effect(stored: &StoredSession, policy: &Policy, widening: &Widening
     policy.check_effect(widening).map_err(|denial| {
         let refusal = no_effect(widening, &denial);
         match &denial {
-            Denial::Rule(rule) if stored.policy.deny.contains(rule) => {
-                Error::conflict("no_effect", format!("{refusal}. {}", how_to_lift(stored, rule)))
-            }
+            Denial::Rule(rule) if stored.policy.deny.contains(rule) => Error::from(
+                PolicyError::NoEffect(format!("{refusal}. {}", how_to_lift(stored, rule))),
+            ),
             _ => refusal,
         }
     })?;
     match widening {
-        Widening::Allow(rule) if policy.restricts(&rule.example().0) => Err(Error::conflict(
-            "no_effect",
-            format!(
-                "allowing {rule} would change nothing, as only what its [[http]] and [[git]] rules \
-                 match can reach it. Add `--method` and `--path`, or use `--fetch`"
-            ),
-        )),
+        Widening::Allow(rule) if policy.restricts(&rule.example().0) => {
+            Err(PolicyError::Restricted { rule: rule.to_string() }.into())
+        }
         _ => Ok(()),
     }
 }
@@ -177,15 +177,11 @@ fn check_has_effect(stored: &StoredSession, policy: &Policy, widening: &Widening
 fn no_effect(widening: &Widening, denial: &Denial) -> Error {
     let asked = describe(widening);
     match denial {
-        Denial::Ceiling(cause) => Error::conflict(
-            "above_ceiling",
-            format!(
-                "the team's ceiling policy does not allow {asked}, as {cause}. Ask a team owner"
-            ),
-        ),
-        Denial::Rule(_) | Denial::Unlisted(_) | Denial::Limited { .. } => Error::conflict(
-            "no_effect",
-            format!("allowing {asked} would change nothing, as {denial}"),
-        ),
+        Denial::Ceiling(cause) => {
+            PolicyError::AboveCeiling { asked: asked.to_string(), cause: cause.to_string() }.into()
+        }
+        Denial::Rule(_) | Denial::Unlisted(_) | Denial::Limited { .. } => {
+            PolicyError::Denied { asked: asked.to_string(), denial: denial.to_string() }.into()
+        }
     }
 }

@@ -9,7 +9,7 @@ use crate::{
         amendment::{Amendment, lock_shared},
         policies::presets,
     },
-    error::{Error, Result},
+    error::{ErrorKind, PolicyError, Result},
     platform::app::App,
     sessions::{
         access::{self, Access},
@@ -27,11 +27,10 @@ pub async fn apply(app: &App, amendment: Amendment) -> Result<()> {
 /// Fails while a session's policy names the preset.
 pub async fn forget_preset(db: &PgPool, user: &User, preset: Preset) -> Result<()> {
     commit(presets::forget(db, user, preset).await?).await.map(drop).map_err(|error| {
-        match error.code() {
-            "not_learned" => Error::conflict(
-                "in_use",
-                format!("a session has the preset {preset}. Change its policy first"),
-            ),
+        match error.kind() {
+            ErrorKind::Policy(PolicyError::PresetNotLearned { .. }) => {
+                PolicyError::PresetInUse { preset: preset.to_string() }.into()
+            }
             _ => error,
         }
     })

@@ -9,7 +9,7 @@ use sqlx::{PgConnection, PgPool};
 use super::enforcement;
 use crate::{
     catalog::amendment,
-    error::{Error, Result},
+    error::{Error, PolicyError, Result},
     sessions::{
         access::{Access, Narrowing},
         intent,
@@ -33,9 +33,7 @@ pub async fn check(
         policy.decide(&destination, Some(port)).enforce().is_ok()
     };
     if let Some(rule) = wanted.iter().find(|rule| !is_allowed(rule)) {
-        return Err(Error::forbidden(&format!(
-            "the team's policy does not allow {rule}, and an SDK can only narrow it"
-        )));
+        return Err(PolicyError::CannotWiden { rule: rule.to_string() }.into());
     }
     Ok(())
 }

@@ -23,7 +23,7 @@ use super::{
     stored::{StoredSession, not_running},
 };
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, SnapshotError},
     identity::{
         authorization::{self, Action},
         visibility::Visibility,
@@ -109,12 +109,7 @@ pub async fn find(
     within: Option<SessionId>,
     action: fn(&StoredSnapshot) -> Action,
 ) -> Result<StoredSnapshot> {
-    let missing = || {
-        Error::not_found(format!(
-            "there is no snapshot {}. `paddock snapshot ls` lists yours",
-            quoted(reference)
-        ))
-    };
+    let missing = || Error::from(SnapshotError::NotFound { reference: quoted(reference) });
     let text = reference.trim().to_ascii_lowercase().replace('\0', "?");
     let filter = match (text.parse().ok(), text.split_once([':', '/'])) {
         (Some(id), _) => Filter { id: Some(id), ..Filter::default() },
@@ -133,10 +128,11 @@ pub async fn find(
     if let [first, second] = &found[..] {
         let first = first.snapshot.id;
         let second = second.snapshot.id;
-        return Err(Error::conflict(
-            "ambiguous_name",
-            format!("several snapshots are called that. Say {first} or {second}"),
-        ));
+        return Err(SnapshotError::Ambiguous {
+            first: first.to_string(),
+            second: second.to_string(),
+        }
+        .into());
     }
     let stored = found.pop().ok_or_else(missing)?;
     authorization::require(user, action(&stored), missing)?;
@@ -187,10 +183,7 @@ async fn ensure_room_for_orders(
     );
     if is_busy.fetch_one(tx).await? {
         let name = &stored.session.name;
-        return Err(Error::conflict(
-            "busy",
-            format!("{name} is being saved or restored. Try again when that is done"),
-        ));
+        return Err(SnapshotError::Busy { name: name.to_string() }.into());
     }
     Ok(())
 }
@@ -267,10 +260,13 @@ async fn require_no_run_needs(tx: &mut PgConnection, snapshot: &Snapshot) -> Res
         true => format!("Run `paddock wait {}` first", run.name),
         false => format!("It is needed until `paddock rm {session_name}`"),
     };
-    Err(Error::conflict(
-        "in_use",
-        format!("the checks of the run {} start from {session_name}:{label}. {remedy}", run.name),
-    ))
+    Err(SnapshotError::NeededByRun {
+        run: run.name.to_string(),
+        session_name: session_name.to_string(),
+        label: label.to_string(),
+        remedy: remedy.to_string(),
+    }
+    .into())
 }
 
 pub async fn size_of(db: &PgPool, id: SnapshotId) -> Result<Resources> {

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout};
 use uuid::Uuid;
 
 use crate::{
-    error::{Error, Result},
+    error::{RestoreError, Result, SnapshotError},
     platform::{
         app::App,
         changes::{Change, announce},
@@ -57,13 +57,20 @@ pub async fn failed_snapshot(db: &PgPool, snapshot: SnapshotId) -> Result<Option
     Ok(error.fetch_one(db).await?)
 }
 
-/// Waits for a snapshot or restore of this session. If it fails, the error has this `code`.
-pub async fn wait(
-    app: &App,
-    session: SessionId,
-    operation: Uuid,
-    code: &'static str,
-) -> Result<()> {
+pub async fn await_snapshot(app: &App, session: SessionId, snapshot: SnapshotId) -> Result<()> {
+    wait(app, session, snapshot.0)
+        .await?
+        .map_or(Ok(()), |reason| Err(SnapshotError::Failed(reason).into()))
+}
+
+pub async fn await_restore(app: &App, session: SessionId, restore: Uuid) -> Result<()> {
+    wait(app, session, restore)
+        .await?
+        .map_or(Ok(()), |reason| Err(RestoreError::Failed(reason).into()))
+}
+
+/// Waits for a snapshot or restore of this session, and returns why that failed, if it did.
+async fn wait(app: &App, session: SessionId, operation: Uuid) -> Result<Option<String>> {
     let mut changes = app.changes.subscribe(move |change| change == Change::Fact { session });
     let started = Instant::now();
     loop {
@@ -73,7 +80,7 @@ pub async fn wait(
             operation,
         );
         if let Some(error) = outcome.fetch_optional(&app.db).await? {
-            return error.map_or(Ok(()), |reason| Err(Error::conflict(code, reason)));
+            return Ok(error);
         }
         let stored = stored::load(&app.db, session).await?;
         if !stored.session.host_online || started.elapsed() > SETTLE_LIMIT {

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use uuid::Uuid;
 
 use crate::{
-    error::{Error, Result},
+    error::{Error, HostError, Result, Retry, SnapshotError},
     platform::{
         app::App,
         changes::{Change, announce},
@@ -37,13 +37,12 @@ fn subject(id: &Uuid) -> String {
 }
 
 fn broke_off(cause: impl std::fmt::Display) -> Error {
-    Error::unavailable("host_offline", format!("the transfer broke off: {cause:#}"))
+    HostError::TransferBroke { cause: format!("{cause:#}") }.into()
 }
 
 pub async fn export(app: &App, snapshot: SnapshotId, host: HostId) -> Result<()> {
     let lease = app.leases.take(&subject(&snapshot.0)).await?;
-    let lease =
-        lease.ok_or_else(|| Error::unavailable("busy", "another server is uploading it"))?;
+    let lease = lease.ok_or(SnapshotError::BeingUploaded)?;
     let fence = lease.fence;
     let upload = async {
         let is_done = sqlx::query_scalar!(
@@ -109,10 +108,14 @@ async fn supply_one(
     let mut attempt = 1;
     let error = loop {
         match import(&app, snapshot, host).await {
-            Err(error) if matches!(error.code(), "host_offline" | "database_unavailable") => {
+            Err(error) if matches!(error.retry(), Retry::Soon | Retry::WhenHostIsBack) => {
                 return Err(error);
             }
-            Err(error) if error.is_temporary() && attempt < IMPORT_ATTEMPTS => attempt += 1,
+            Err(error)
+                if error.retry() == Retry::WhenStoreIsMended && attempt < IMPORT_ATTEMPTS =>
+            {
+                attempt += 1
+            }
             imported => {
                 break imported.err().map(|error| format!("its state cannot be fetched: {error}"));
             }
@@ -141,7 +144,7 @@ async fn import(app: &App, snapshot: SnapshotId, host: HostId) -> Result<()> {
         .fetch_optional(&app.db)
         .await?
         .and_then(|pack| Some((pack.id, pack.sha256?.try_into().ok()?)));
-    let (id, sha256) = pack.ok_or_else(|| Error::not_found("the only host that had it is gone"))?;
+    let (id, sha256) = pack.ok_or(SnapshotError::Lost)?;
     let mut content = app.objects.read_as_is(&objects::pack(id)).await?;
     let link =
         app.links.open(host, Stream::Import { snapshot, sha256 }).await.map_err(broke_off)?;
@@ -158,7 +161,7 @@ async fn import(app: &App, snapshot: SnapshotId, host: HostId) -> Result<()> {
     match answer.await.map_err(broke_off)? {
         complaint if complaint.is_empty() => Ok(()),
         complaint => {
-            Err(Error::conflict("damaged", printable(&String::from_utf8_lossy(&complaint))))
+            Err(SnapshotError::Damaged(printable(&String::from_utf8_lossy(&complaint))).into())
         }
     }
 }

@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::{Filter, StoredSnapshot, check_fit, ensure_room_for_orders, outcomes};
 use crate::{
-    error::{Error, Result},
+    error::{Error, RestoreError, Result},
     platform::app::App,
     sessions::{
         intent, lifecycle, settling,
@@ -47,7 +47,7 @@ pub async fn restore(
     disk_only: bool,
 ) -> Result<Restored> {
     let order = order(&app.db, user, session, from, disk_only).await?;
-    let failure = match outcomes::wait(app, session, order.operation, "restore_failed").await {
+    let failure = match outcomes::await_restore(app, session, order.operation).await {
         Err(error) if !error.is_refusal() => return Err(error),
         outcome => outcome.err(),
     };
@@ -127,27 +127,14 @@ async fn check_session(tx: &mut PgConnection, stored: &StoredSession) -> Result<
         stored.session.id.0
     );
     if let Some(run) = run.fetch_optional(&mut *tx).await? {
-        return Err(Error::conflict(
-            "in_use",
-            format!(
-                "the run {run} has not ended, and a restore would replace its work. Run `paddock wait {run}` or `paddock cancel {run}` first"
-            ),
-        ));
+        return Err(RestoreError::RunAtWork { run: run.to_string() }.into());
     }
     if stored.phase != Phase::Here || stored.archive.is_some() {
-        return Err(Error::conflict(
-            "busy",
-            format!(
-                "{name} is not on a host. Run `paddock resume {name}` first, or use `paddock create --from`"
-            ),
-        ));
+        return Err(RestoreError::NotOnHost { name: name.to_string() }.into());
     }
     // The host would restore first and stop afterwards, and so drop the snapshot's memory.
     if stored.is_stop_pending {
-        return Err(Error::conflict(
-            "busy",
-            format!("{name} is being stopped. Try again when that is done"),
-        ));
+        return Err(RestoreError::BeingStopped { name: name.to_string() }.into());
     }
     ensure_room_for_orders(tx, stored, 1).await
 }

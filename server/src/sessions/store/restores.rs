@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 use super::{OrderState, rows};
 use crate::{
-    error::{Error, Result},
+    error::{Result, SnapshotError},
     platform::sql_enum::Sql,
 };
 
@@ -29,7 +29,7 @@ pub async fn order(
         wire_name(&mode),
     );
     match ordered.execute(tx).await?.rows_affected() {
-        0 => Err(Error::not_found("the snapshot has just been deleted")),
+        0 => Err(SnapshotError::JustDeleted.into()),
         _ => Ok(id),
     }
 }

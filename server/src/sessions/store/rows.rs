@@ -12,7 +12,7 @@ use sqlx::{PgConnection, PgPool};
 
 use crate::{
     catalog::templates::ProcessDefaults,
-    error::{Error, Result, if_taken},
+    error::{Result, SessionError, TemplateError, if_taken},
     platform::{database, sql_enum::Sql},
     sessions::{
         draft::{Draft, Part},
@@ -53,10 +53,7 @@ pub async fn insert(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> Resu
         draft.part == Part::Builder,
     );
     match inserted.execute(tx).await?.rows_affected() {
-        0 => Err(Error::conflict(
-            "busy",
-            "the template has just been replaced or deleted. Try again",
-        )),
+        0 => Err(TemplateError::JustReplaced.into()),
         _ => Ok(()),
     }
 }
@@ -89,7 +86,7 @@ pub async fn configure(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> R
     )
     .execute(tx)
     .await
-    .map_err(if_taken("name_taken", format!("the team already has a session {name}. Choose another name, or run `paddock rm {name}`")))?;
+    .map_err(if_taken(SessionError::NameTaken { name: name.to_string() }))?;
     Ok(())
 }
 
@@ -240,11 +237,10 @@ pub async fn fall_back_to(tx: &mut PgConnection, id: SessionId, archive: Snapsho
 }
 
 pub async fn move_to_team(tx: &mut PgConnection, session: SessionId, team: TeamId) -> Result<()> {
-    let taken = "the team already has a session of that name. Choose another with `--team`";
     sqlx::query!("update sessions set team_id = $2 where id = $1", session.0, team.0)
         .execute(tx)
         .await
-        .map_err(if_taken("name_taken", taken.to_owned()))?;
+        .map_err(if_taken(SessionError::NameTakenInTeam))?;
     Ok(())
 }
 

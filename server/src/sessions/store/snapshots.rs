@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::{OrderState, copies};
 use crate::{
-    error::{Result, if_taken},
+    error::{Result, SnapshotError, if_taken},
     platform::{
         changes::{Change, announce},
         clock,
@@ -110,7 +110,7 @@ pub async fn insert(
     )
     .fetch_one(&mut *tx)
     .await
-    .map_err(if_taken("name_taken", format!("{} already has a snapshot {label}. Choose another label", session.name)))?;
+    .map_err(if_taken(SnapshotError::LabelTaken { name: session.name.to_string(), label: label.to_string() }))?;
 
     if pack.is_none() {
         copies::insert(tx, id, stored.host, None).await?;

@@ -21,7 +21,7 @@ use uuid::Uuid;
 
 use super::sealed_name;
 use crate::{
-    error::{Error, Result},
+    error::{Result, WebhookError},
     platform::{
         app::App,
         changes::{Change, announce},
@@ -74,7 +74,8 @@ async fn deliver(app: Arc<App>, webhook: Uuid, fence: Fence) -> Result<()> {
 async fn attempt(app: &App, webhook: Uuid, delivery: &Delivery, fence: Fence) -> Result<()> {
     let error = send(app, delivery).await.err().map(|error| printable(&format!("{error:#}")));
     let subject = super::subject(delivery.team_id.into(), &delivery.name);
-    let sent = error.as_ref().map_or(Ok(()), |it| Err(Error::unavailable("undelivered", it)));
+    let sent =
+        error.as_ref().map_or(Ok(()), |it| Err(WebhookError::Undelivered(it.to_string()).into()));
     failures::record(&app.db, super::JOB, &subject, &sent).await;
     let mut tx = fence.begin(&app.db).await?;
     super::note_outcome(&mut tx, webhook, error.as_deref()).await?;

@@ -18,7 +18,7 @@ use uuid::Uuid;
 
 pub use self::delivery::queue;
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, WebhookError},
     platform::{app::App, outbound::Guard, runner::failures},
 };
 
@@ -28,7 +28,7 @@ pub const JOB: &str = "webhooks";
 const MAX_WEBHOOKS: usize = 20;
 
 fn missing(name: &Name) -> Error {
-    Error::not_found(format!("there is no webhook {name}. `paddock webhook ls` lists yours"))
+    WebhookError::NotFound { name: name.to_string() }.into()
 }
 
 fn subject(team: TeamId, name: &str) -> String {

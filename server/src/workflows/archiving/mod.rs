@@ -7,7 +7,7 @@ use std::sync::Arc;
 use paddock_protocol::{HostId, SnapshotId};
 
 use crate::{
-    error::Result,
+    error::{ErrorKind, Result, SnapshotError},
     platform::{app::App, leases::Fence, runner::Round},
     sessions::{self, snapshots::packs},
 };
@@ -81,7 +81,9 @@ async fn upload_snapshot(
     _: Fence,
 ) -> Result<()> {
     match packs::export(&app, snapshot, host).await {
-        Err(error) if error.code() == "busy" => Ok(()),
+        Err(error) if matches!(error.kind(), ErrorKind::Snapshot(SnapshotError::BeingUploaded)) => {
+            Ok(())
+        }
         exported => exported,
     }
 }

@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use crate::{
     catalog::{hosts::is_draining, quotas},
-    error::{Error, Result},
+    error::{ErrorKind, Result, SessionError},
     platform::{app::App, changes::Change, leases::Fence, sql_enum::Sql},
     sessions::{
         self, Phase,
@@ -54,7 +54,11 @@ pub async fn archive(app: Arc<App>, id: Uuid, fence: Fence) -> Result<()> {
     tx.commit().await?;
     match uploaded {
         // A session that is wanted again, or deleted, has nothing more to upload.
-        Err(error) if error.code() == "superseded" => Ok(()),
+        Err(error)
+            if matches!(error.kind(), ErrorKind::Session(SessionError::ArchiveOvertaken)) =>
+        {
+            Ok(())
+        }
         uploaded => uploaded.map(drop),
     }
 }
@@ -103,10 +107,10 @@ async fn upload(app: &App, id: SessionId, host: HostId, fence: Fence) -> Result<
                 || stored.goal == Goal::Deleted
                 || !stored.session.host_online =>
             {
-                return Err(Error::conflict("superseded", "it is wanted, deleted or out of reach"));
+                return Err(SessionError::ArchiveOvertaken.into());
             }
             Observed::Running if stored.is_current => {
-                return Err(Error::conflict("pause_failed", "its host cannot pause it"));
+                return Err(SessionError::CannotPause.into());
             }
             Observed::Paused | Observed::Stopped | Observed::Failed if stored.is_current => {
                 let label = uuid::Uuid::now_v7().to_string();
@@ -120,7 +124,7 @@ async fn upload(app: &App, id: SessionId, host: HostId, fence: Fence) -> Result<
         }
         let _ = tokio::time::timeout(sessions::RECHECK, changes.next()).await;
     };
-    outcomes::wait(app, id, snapshot.0, "snapshot_failed").await?;
+    outcomes::await_snapshot(app, id, snapshot).await?;
     packs::export(app, snapshot, host).await.map(|()| snapshot)
 }
 

@@ -14,7 +14,7 @@ use sqlx::PgPool;
 use super::{layers, lifecycle};
 use crate::{
     catalog::templates::{self, builds, controlled},
-    error::{Error, Result},
+    error::{Error, Result, TemplateError},
     identity::principal::{Principal, SYSTEM},
     platform::{app::App, precondition::Precondition},
 };
@@ -75,11 +75,7 @@ pub async fn rebuild(
     request: &StartBuild,
     precondition: &Precondition,
 ) -> Result<BuildId> {
-    let reserved = || {
-        Error::forbidden(&format!(
-            "{name} is a name for an agent's template, which only Paddock builds. Choose another name"
-        ))
-    };
+    let reserved = || Error::from(TemplateError::Reserved { name: name.to_string() });
     let installed = sqlx::query_scalar!(
         "select b.definition from templates t join builds b on b.template_id = t.id
          where t.team_id = $1 and t.name = $2 and t.owner_id = $3 order by b.id desc limit 1",

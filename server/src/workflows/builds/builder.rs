@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     catalog::templates::{ProcessDefaults, builds},
-    error::{Error, Result},
+    error::{Error, Result, TemplateError},
     identity::principal::{Principal, SYSTEM},
     platform::{app::App, clock, leases::Fence, objects},
     sessions::{
@@ -96,7 +96,7 @@ impl Builder {
             let builder = self.builder(&plan).await?;
             self.log.say(&stage.title).await?;
             let failed = |error: Error| {
-                Error::invalid(format!("{} failed: {error}", printable(&stage.title)))
+                TemplateError::build_failed(format!("{} failed: {error}", printable(&stage.title)))
             };
             self.work(builder, &stage.work).await.map_err(failed)?;
             self.keep_layer(builder, &stage).await?;
@@ -243,7 +243,7 @@ impl Builder {
             };
             match exit {
                 Exit::Code(0) => Ok(()),
-                _ => Err(Error::invalid(format!(
+                _ => Err(TemplateError::build_failed(format!(
                     "it ended with status {}. {hint}",
                     ExecEnding::from(exit).exit_code
                 ))),
@@ -266,10 +266,10 @@ impl Builder {
         )
         .await?;
         if !builds::add_layer(&mut tx, self.id, layer).await? {
-            return Err(Error::invalid("the template was deleted"));
+            return Err(TemplateError::build_failed("the template was deleted"));
         }
         tx.commit().await?;
-        outcomes::wait(&self.app, builder, layer.0, "snapshot_failed").await
+        outcomes::await_snapshot(&self.app, builder, layer).await
     }
 }
 

@@ -27,7 +27,7 @@ use crate::{
         entries,
         templates::{self, ProcessDefaults, builds},
     },
-    error::{Error, Result},
+    error::{Error, Result, TemplateError},
     identity::principal::Principal,
     platform::{
         app::App,
@@ -83,8 +83,8 @@ pub async fn launch(
     let work = async move {
         let built = tokio::select! {
             built = builder.build(request.no_cache, request.registry_login) => built,
-            () = until_deleted(&app.db, id) => Err(Error::invalid("the template was deleted")),
-            () = clock::sleep(TIME_LIMIT) => Err(Error::invalid("it took more than 6 hours")),
+            () = until_deleted(&app.db, id) => Err(TemplateError::build_failed("the template was deleted")),
+            () = clock::sleep(TIME_LIMIT) => Err(TemplateError::build_failed("it took more than 6 hours")),
         };
         builder.dismiss().await.and(finish(&app.db, id, fence, built).await)
     };
@@ -166,5 +166,5 @@ async fn fail(app: Arc<App>, id: Uuid, fence: Fence) -> Result<()> {
         lifecycle::halt(&app.db, trail::TIMER, session, Goal::Deleted).await?;
     }
     let reason = "its server stopped. Build it again: the steps that finished are kept";
-    finish(&app.db, id.into(), fence, Err(Error::invalid(reason))).await
+    finish(&app.db, id.into(), fence, Err(TemplateError::build_failed(reason))).await
 }

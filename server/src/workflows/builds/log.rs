@@ -10,7 +10,7 @@ use sqlx::PgPool;
 
 use crate::{
     catalog::templates::builds,
-    error::{Error, Result},
+    error::{Error, Result, TemplateError},
     identity::authorization::{self, Action},
     platform::{
         app::App,
@@ -69,8 +69,7 @@ impl Log {
 
 /// Waits a while for something after `cursor`, unless the build has ended.
 pub async fn read(app: &App, user: &User, id: BuildId, cursor: i64) -> Result<BuildLog> {
-    let missing =
-        || Error::not_found("there is no such build. It may have been replaced by a newer one");
+    let missing = || Error::from(TemplateError::BuildNotFound);
     let mut changes = app.changes.subscribe(move |change| change == Change::Build(id));
     let mut has_waited = false;
     loop {

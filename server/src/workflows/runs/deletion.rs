@@ -15,7 +15,7 @@ use super::{
     run::{self, StoredRun, wait},
 };
 use crate::{
-    error::{Error, Result},
+    error::{Result, RunError},
     platform::app::App,
     sessions::settling,
 };
@@ -107,8 +107,11 @@ pub async fn prepare_deletion(app: &App, actor: &str, session: SessionId) -> Res
         true => "is kept, because",
         false => "is cancelled, but its session is kept, because",
     };
-    let detail = format!(
-        "the run {name} {state} {why}. `paddock rm --force {name}` deletes it all the same"
-    );
-    Err(Error::conflict("busy", detail))
+
+    Err(RunError::Unsaved {
+        name: name.to_string(),
+        state: state.to_string(),
+        why: why.to_string(),
+    }
+    .into())
 }

@@ -16,12 +16,11 @@ use super::{
     machine::{Event, Step, next_step},
     progress::Verdict,
     run::{self, StoredRun},
-    setback::{self, Setback},
     steps::{agent, check, helper, prepare, save},
     watch,
 };
 use crate::{
-    error::Result,
+    error::{Result, Retry},
     platform::{
         app::App,
         leases::Fence,
@@ -90,7 +89,7 @@ async fn take_steps(app: &Arc<App>, lease: Leased) {
             }
         };
         tracing::debug!(run = %lease.run, "trying again: {error}");
-        if setback::of(&error) == Setback::StoreFull || error.code() == "internal" {
+        if matches!(error.retry(), Retry::WhenStoreIsMended | Retry::WhenFaultIsMended) {
             failures::report(&app.db, JOB, &subject, &error).await;
             may_be_reported = true;
         }
@@ -101,8 +100,8 @@ async fn take_steps(app: &Arc<App>, lease: Leased) {
             sleep(pause).await;
         }
         // Room may come at any moment, and the queue is held up until this run has taken it.
-        let longest =
-            if setback::of(&error) == Setback::Wait { 4 * FIRST_PAUSE } else { LONGEST_PAUSE };
+        let is_waiting = matches!(error.retry(), Retry::WhenUnblocked | Retry::WhenHostIsBack);
+        let longest = if is_waiting { 4 * FIRST_PAUSE } else { LONGEST_PAUSE };
         pause = (pause * 2).min(longest);
     }
 }
@@ -116,17 +115,17 @@ async fn take_step(app: &Arc<App>, lease: Leased) -> Result<bool> {
         Ok(Err(verdict)) => return abort(app, &run, verdict).await.map(|()| true),
         Err(error) => error,
     };
-    match setback::of(&error) {
-        Setback::Permanent => {
+    match error.retry() {
+        Retry::Never => {
             return abort(app, &run, (RunOutcome::Failed, error.to_string())).await.map(|()| true);
         }
-        Setback::Wait | Setback::StoreFull => {
+        Retry::WhenUnblocked | Retry::WhenHostIsBack | Retry::WhenStoreIsMended => {
             let reason = Some(error.to_string());
             if run.attempt.waiting_for != reason {
                 run.update(&app.db, |run| run.attempt.waiting_for = reason).await?;
             }
         }
-        Setback::Transient => {}
+        Retry::Soon | Retry::WhenFaultIsMended => {}
     }
     Err(error)
 }

@@ -28,7 +28,7 @@ use super::{
 };
 use crate::{
     catalog::{policies, secrets},
-    error::{Error, Result},
+    error::{Error, Result, RunError, SecretError},
     platform::{
         app::App,
         clock,
@@ -51,7 +51,7 @@ struct Forge {
 }
 
 fn refused(why: impl Into<String>) -> Error {
-    Error::conflict("pull_request_failed", why)
+    RunError::PullRequestFailed(why.into()).into()
 }
 
 pub async fn open(app: &App, user: &User, run: &StoredRun, request: OpenPullRequest) -> Result<()> {
@@ -159,9 +159,13 @@ async fn check_ceiling(app: &App, run: &StoredRun, repo: &str) -> Result<()> {
     policy.grants.git.push(refs.rule(RefChange::Push));
     policy.check_effect(&Widening::Push(refs.clone())).map_err(|denial| {
         let name = &run.name;
-        let detail =
-            format!("{refs} cannot be pushed: {denial}. `paddock pull {name}` gets the work");
-        Error::conflict("above_ceiling", detail)
+
+        RunError::PushAboveCeiling {
+            refs: refs.to_string(),
+            denial: denial.to_string(),
+            name: name.to_string(),
+        }
+        .into()
     })
 }
 
@@ -190,14 +194,7 @@ async fn token(
         }
     };
     let value = secrets::values(app, std::slice::from_ref(&binding)).await?.pop_first();
-    Ok((
-        binding.name,
-        value
-            .ok_or_else(|| {
-                Error::conflict("key_missing", "the secret cannot be opened. Set it again")
-            })?
-            .1,
-    ))
+    Ok((binding.name, value.ok_or_else(|| Error::from(SecretError::Unreadable))?.1))
 }
 
 impl Forge {

@@ -13,7 +13,7 @@ use super::{
     run::{self, StoredRun},
 };
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, RunError},
     identity::{
         authorization::{self, Action},
         visibility::Visibility,
@@ -29,12 +29,7 @@ pub async fn find(
     reference: &str,
     action: fn(&StoredRun) -> Action,
 ) -> Result<StoredRun> {
-    let missing = || {
-        Error::not_found(format!(
-            "there is no run {}. `paddock runs` lists yours",
-            quoted(reference)
-        ))
-    };
+    let missing = || Error::from(RunError::NotFound { reference: quoted(reference) });
     let visibility = Visibility::of(user);
     let wanted = Reference::parse(reference).ok_or_else(missing)?;
     let id = sqlx::query_scalar!(

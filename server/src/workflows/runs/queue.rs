@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     catalog::{run_settings, secrets::env},
-    error::Result,
+    error::{ErrorKind, PlacementError, Result, Retry, RunError},
     identity::users,
     platform::{
         app::App,
@@ -84,7 +84,10 @@ pub async fn admit(round: Round) -> Result<()> {
             continue;
         }
         let next = try_to_start(app, id.into(), &mut unmet).await;
-        if !next.as_ref().is_err_and(|error| error.code() == "superseded") {
+        if !next
+            .as_ref()
+            .is_err_and(|error| matches!(error.kind(), ErrorKind::Run(RunError::Changed)))
+        {
             failures::record(&app.db, round.job.name, &run::subject(&id), &next).await;
         }
         match next {
@@ -105,24 +108,24 @@ async fn try_to_start(app: &App, id: RunId, unmet: &mut Vec<Demand>) -> Result<N
         return Ok(Next::Overtake);
     }
     let Err(error) = start(app, &run).await else { return Ok(Next::Reorder) };
-    match error.code() {
-        code @ ("no_capacity" | "over_quota" | "no_host" | "busy") => {
+    match error.retry() {
+        Retry::WhenUnblocked | Retry::WhenHostIsBack => {
             let reason = Some(error.to_string());
             if run.attempt.waiting_for != reason {
                 run.update(&app.db, |run| run.attempt.waiting_for = reason).await?;
             }
-            if code != "no_capacity" {
+            if !matches!(error.kind(), ErrorKind::Placement(PlacementError::NoRoom { .. })) {
                 return Ok(Next::Postpone);
             }
             unmet.push(Demand::of(&run));
             Ok(if fits_but_for_overtakers(app, &run).await? { Next::Wait } else { Next::Overtake })
         }
-        _ if error.is_refusal() => {
+        Retry::Never => {
             let verdict = (RunOutcome::Failed, format!("its session cannot be made: {error}"));
             run.store(app, Event::Aborted { verdict, save_error: None }).await?;
             Ok(Next::Reorder)
         }
-        _ => Err(error),
+        Retry::Soon | Retry::WhenStoreIsMended | Retry::WhenFaultIsMended => Err(error),
     }
 }
 

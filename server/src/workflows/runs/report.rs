@@ -16,7 +16,7 @@ use super::{
     run::{self, REPO, StoredRun},
 };
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, RunError},
     platform::{app::App, objects},
     sessions::{self, timeline},
     trail::{contacts, summary},
@@ -266,5 +266,5 @@ pub fn no_result(run: &StoredRun) -> Error {
 }
 
 fn no_work(why: String) -> Error {
-    Error::conflict("no_work", why)
+    RunError::NoWork(why).into()
 }

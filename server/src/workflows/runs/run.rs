@@ -16,7 +16,7 @@ use uuid::Uuid;
 use super::progress::{Attempt, Progress};
 use crate::{
     catalog::run_settings::Profile,
-    error::{Error, Result},
+    error::{Error, Result, RunError},
     identity::authorization::Action,
     platform::{
         app::App,
@@ -98,14 +98,12 @@ impl StoredRun {
     }
 
     pub(super) fn session(&self) -> Result<SessionId> {
-        self.session.ok_or_else(|| {
-            Error::conflict("not_running", format!("the run {} has no session", self.name))
-        })
+        self.session.ok_or_else(|| Error::from(RunError::NoSession { name: self.name.to_string() }))
     }
 }
 
 pub fn superseded() -> Error {
-    Error::unavailable("superseded", "the run has just changed. Try again")
+    RunError::Changed.into()
 }
 
 pub async fn load(db: impl PgExecutor<'_>, id: RunId) -> Result<StoredRun> {

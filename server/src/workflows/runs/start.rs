@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     catalog::{hosts, policies::presets, quotas, run_settings, secrets},
-    error::{Error, Result},
+    error::{Error, PlacementError, Result, RunError},
     identity::{authorization::Action, teams, tokens::hash},
     platform::{
         app::App,
@@ -72,12 +72,9 @@ pub async fn start(
         team.0, name,
     ).fetch_one(&mut *tx).await?;
     if team_now.has_session {
-        return Err(Error::conflict("name_taken", store::taken(&name)));
+        return Err(RunError::NameTaken { name: name.to_string() }.into());
     } else if team_now.waiting >= MAX_WAITING {
-        return Err(Error::conflict(
-            "queue_full",
-            format!("the team has {MAX_WAITING} runs waiting. Cancel some, or wait"),
-        ));
+        return Err(RunError::QueueFull { limit: MAX_WAITING.to_string() }.into());
     }
     let state = if plan.install.is_some() { RunState::Installing } else { RunState::Queued };
     let run = StoredRun {
@@ -230,10 +227,7 @@ async fn check_size(db: &PgPool, draft: &Draft) -> Result<()> {
     };
     match hosts.iter().any(|host| fits(&host.capacity)) {
         true => Ok(()),
-        false => Err(Error::conflict(
-            "no_capacity",
-            format!("no host is large enough for {size}. See `paddock host ls`"),
-        )),
+        false => Err(PlacementError::TooLarge { size: size.to_string() }.into()),
     }
 }
 
@@ -244,7 +238,7 @@ pub async fn continue_run(db: &PgPool, user: &User, id: RunId, request: Continue
     check_metered(db, known.team, known.plan.secret.as_ref(), &limits).await?;
     let mut locked = Locked::take(db, id).await?;
     let run = &mut locked.run;
-    let refuse = |why: String| Err(Error::conflict("not_continuable", why));
+    let refuse = |why: String| Err(RunError::NotContinuable(why).into());
     let name = run.name.clone();
     let before = run.attempt.clone();
     if run.state != RunState::Ended {

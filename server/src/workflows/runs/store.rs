@@ -8,15 +8,9 @@ use sqlx::{PgConnection, PgPool};
 
 use super::run::StoredRun;
 use crate::{
-    error::{Result, if_taken},
+    error::{Result, RunError, if_taken},
     platform::{database, sql_enum::Sql},
 };
-
-pub fn taken(name: &str) -> String {
-    format!(
-        "the team already has a run or session {name}. Choose another name, or run `paddock rm {name}`"
-    )
-}
 
 pub async fn insert(
     tx: &mut PgConnection,
@@ -39,7 +33,7 @@ pub async fn insert(
         idempotency_key,
         request_hash,
         serde_json::to_value(&run.attempt)?,
-    ).execute(tx).await.map_err(if_taken("name_taken", taken(&run.name)))?;
+    ).execute(tx).await.map_err(if_taken(RunError::NameTaken { name: run.name.clone() }))?;
     Ok(())
 }
 

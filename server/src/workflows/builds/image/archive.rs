@@ -10,7 +10,7 @@ use super::{
     manifest::{Blob, Manifest},
     source::{OciImage, Source},
 };
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, TemplateError};
 
 const MAX_ENTRIES: usize = 10_000;
 const MAX_NAME_BYTES: usize = 512;
@@ -24,7 +24,7 @@ struct DockerManifest {
 
 pub async fn open(name: &str, file: TempPath, digest: Digest) -> Result<OciImage> {
     let not_an_image = |cause: String| {
-        Error::invalid(format!(
+        TemplateError::bad_image(format!(
             "{} is not an image archive: {cause}. Make one with `docker save`",
             quoted(name)
         ))

@@ -7,7 +7,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use sha2::{Digest as _, Sha256};
 
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, TemplateError},
     platform::objects::Content,
 };
 
@@ -58,7 +58,7 @@ impl Blob {
             Some("") => Ok(LayerCompression::None),
             Some("+gzip" | ".gzip") => Ok(LayerCompression::Gzip),
             Some("+zstd" | ".zstd") => Ok(LayerCompression::Zstd),
-            _ => Err(Error::invalid(format!(
+            _ => Err(TemplateError::bad_image(format!(
                 "the image has a layer of the type {}. Only a tar, plain or in gzip or zstd, can be unpacked",
                 quoted(&self.media_type)
             ))),
@@ -73,7 +73,9 @@ impl Blob {
 }
 
 pub fn other_platform() -> Error {
-    Error::invalid("the image is not for linux/amd64. Build it with `--platform linux/amd64`")
+    TemplateError::bad_image(
+        "the image is not for linux/amd64. Build it with `--platform linux/amd64`",
+    )
 }
 
 /// Ends with an error if the content is longer than `limit`, or does not have this digest.
@@ -87,7 +89,7 @@ pub fn verified(content: Content, limit: u64, digest: Option<Digest>) -> Content
                 Ok(Some((bytes, (content, hash, length))))
             }
             None if digest.is_none_or(|digest| digest.0 == *hash.finalize()) => Ok(None),
-            _ => Err(Error::invalid(
+            _ => Err(TemplateError::bad_image(
                 "part of the image is damaged: it does not match its size or digest",
             )),
         }
@@ -97,6 +99,28 @@ pub fn verified(content: Content, limit: u64, digest: Option<Digest>) -> Content
 
 pub async fn parse<T: DeserializeOwned>(content: Content) -> Result<T> {
     let bytes: Vec<Bytes> = verified(content, MAX_DOCUMENT_BYTES, None).try_collect().await?;
-    serde_json::from_slice(&bytes.concat())
-        .map_err(|error| Error::invalid(format!("that is not a container image: {error}")))
+    serde_json::from_slice(&bytes.concat()).map_err(|error| {
+        TemplateError::bad_image(format!("that is not a container image: {error}"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_layers_compression_is_what_its_media_type_declares() {
+        for (media_type, expected) in [
+            ("application/vnd.oci.image.layer.v1.tar", Some(LayerCompression::None)),
+            ("application/vnd.oci.image.layer.v1.tar+gzip", Some(LayerCompression::Gzip)),
+            ("application/vnd.oci.image.layer.v1.tar+zstd", Some(LayerCompression::Zstd)),
+            ("application/vnd.docker.image.rootfs.diff.tar.gzip", Some(LayerCompression::Gzip)),
+            ("application/vnd.oci.image.layer.v1.tar+gzip+encrypted", None),
+            ("application/wasm", None),
+            ("", None),
+        ] {
+            let layer = Blob { media_type: media_type.to_owned(), ..Blob::at(0, 0) };
+            assert_eq!(layer.compression().ok(), expected, "{media_type}");
+        }
+    }
 }

@@ -13,15 +13,16 @@ use self::{
     registry::Repository,
     source::{OciImage, Source},
 };
-use crate::error::{Error, Result};
+use crate::error::{Result, TemplateError};
 
 pub async fn pull(
     reference: &str,
     login: Option<RegistryLogin>,
     permitted: &[IpNet],
 ) -> Result<OciImage> {
-    let ImageReference { registry, repository, mut version } =
-        reference.parse::<ImageReference>().map_err(|error| Error::invalid(error.to_string()))?;
+    let ImageReference { registry, repository, mut version } = reference
+        .parse::<ImageReference>()
+        .map_err(|error| TemplateError::bad_image(error.to_string()))?;
     let repository = Repository::new(&registry, &repository, login, permitted)?;
     for _ in 0..3 {
         let content = repository.get("manifests", &version).await?;
@@ -43,5 +44,5 @@ pub async fn pull(
             }
         }
     }
-    Err(Error::invalid("the registry's indexes lead to no image"))
+    Err(TemplateError::bad_image("the registry's indexes lead to no image"))
 }

@@ -15,7 +15,7 @@ use url::Url;
 
 use super::manifest;
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, TemplateError},
     platform::{
         objects::Content,
         outbound::{Guard, root_cause},
@@ -41,7 +41,10 @@ impl Repository {
         permitted: &[IpNet],
     ) -> Result<Self> {
         let url = format!("https://{registry}/v2/{repository}/").parse().map_err(|error| {
-            Error::invalid(format!("{} is not a registry's address: {error}", quoted(registry)))
+            TemplateError::bad_image(format!(
+                "{} is not a registry's address: {error}",
+                quoted(registry)
+            ))
         })?;
         let guard = Guard::new(permitted);
         let on_redirect = guard.clone();
@@ -85,7 +88,7 @@ impl Repository {
         }
         let response = self.send(self.logged_in(self.request(service)?)).await?;
         let Granted { token, access_token } = manifest::parse(self.content(response)?).await?;
-        token.or(access_token).ok_or_else(|| Error::invalid("the registry gave no token"))
+        token.or(access_token).ok_or_else(|| TemplateError::bad_image("the registry gave no token"))
     }
 
     fn request(&self, url: Url) -> Result<RequestBuilder> {
@@ -105,8 +108,9 @@ impl Repository {
     }
 
     fn content(&self, response: Response) -> Result<Content> {
-        let broke_off =
-            |error| Error::invalid(format!("the registry broke off: {}", root_cause(&error)));
+        let broke_off = |error| {
+            TemplateError::bad_image(format!("the registry broke off: {}", root_cause(&error)))
+        };
         Err(self.failure(&match response.status() {
             StatusCode::OK => return Ok(response.bytes_stream().map_err(broke_off).boxed()),
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
@@ -118,7 +122,11 @@ impl Repository {
     }
 
     fn failure(&self, reason: &str) -> Error {
-        Error::invalid(format!("cannot pull from {}: {}", self.url.authority(), printable(reason)))
+        TemplateError::bad_image(format!(
+            "cannot pull from {}: {}",
+            self.url.authority(),
+            printable(reason)
+        ))
     }
 }
 

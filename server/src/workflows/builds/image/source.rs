@@ -2,16 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use paddock_protocol::Mebibytes;
+use paddock_protocol::{Mebibytes, template::Digest};
 use serde::{Deserialize, de::DeserializeOwned};
-use sha2::{Digest as _, Digest};
 
 use super::{
     manifest::{Blob, Platform, other_platform, parse, verified},
     registry::Repository,
 };
 use crate::{
-    error::{Error, Result},
+    error::{Result, TemplateError},
     platform::objects::{Content, read_file},
 };
 
@@ -49,7 +48,7 @@ impl Source {
                 repository.get("blobs", &digest.to_string()).await?
             }
             (Self::Registry(_), None) => {
-                return Err(Error::invalid("the image has a layer without a digest"));
+                return Err(TemplateError::bad_image("the image has a layer without a digest"));
             }
             (Self::Archive(file, _), _) => read_file(file, blob.offset, blob.size).await?,
         };
@@ -81,7 +80,7 @@ impl OciImage {
         if self.layers.len() > MAX_LAYERS || bytes > disk.bytes() {
             let count = self.layers.len();
             let size = Mebibytes::from_bytes(bytes);
-            return Err(Error::invalid(format!(
+            return Err(TemplateError::bad_image(format!(
                 "the image has {count} layers of {size} in all, and there is room for {MAX_LAYERS} and {disk}. \
                  Raise `disk` in the template"
             )));
@@ -100,26 +99,5 @@ impl OciImage {
 
     pub async fn read(&self, layer: &Blob) -> Result<Content> {
         self.source.read(layer).await
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_layers_compression_is_what_its_media_type_declares() {
-        for (media_type, expected) in [
-            ("application/vnd.oci.image.layer.v1.tar", Some(LayerCompression::None)),
-            ("application/vnd.oci.image.layer.v1.tar+gzip", Some(LayerCompression::Gzip)),
-            ("application/vnd.oci.image.layer.v1.tar+zstd", Some(LayerCompression::Zstd)),
-            ("application/vnd.docker.image.rootfs.diff.tar.gzip", Some(LayerCompression::Gzip)),
-            ("application/vnd.oci.image.layer.v1.tar+gzip+encrypted", None),
-            ("application/wasm", None),
-            ("", None),
-        ] {
-            let layer = Blob { media_type: media_type.to_owned(), ..Blob::at(0, 0) };
-            assert_eq!(layer.compression().ok(), expected, "{media_type}");
-        }
     }
 }

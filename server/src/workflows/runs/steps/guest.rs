@@ -11,7 +11,7 @@ use paddock_protocol::{
 };
 
 use crate::{
-    error::{Error, Result},
+    error::{Error, ErrorKind, GuestError, Result, RunError},
     platform::{app::App, objects::Content},
     sessions::{
         self,
@@ -71,9 +71,9 @@ impl<'a> Guest<'a> {
         attachment.feed(input).await?;
         Ok(stream::try_unfold((attachment, limit), move |(attachment, room)| async move {
             let Some(bytes) = attachment.result().await? else { return Ok(None) };
-            let room = room
-                .checked_sub(bytes.len())
-                .ok_or_else(|| Error::invalid(format!("it is larger than {} MiB", limit >> 20)))?;
+            let room = room.checked_sub(bytes.len()).ok_or_else(|| {
+                RunError::step_failed(format!("it is larger than {} MiB", limit >> 20))
+            })?;
             Ok(Some((bytes, (attachment, room))))
         })
         .boxed())
@@ -134,9 +134,9 @@ impl<'a> Guest<'a> {
             log::append(&mut locked.tx, self.run.id, &log::heading(heading)).await?;
             locked.commit().await?;
         }
-        self.follow(phase).await.map_err(|error| match error.code() {
-            "not_found" | "exec_refused" => {
-                Error::conflict("not_running", "its VM or its host was restarted")
+        self.follow(phase).await.map_err(|error| match error.kind() {
+            ErrorKind::Guest(GuestError::NotFound(_) | GuestError::Refused(_)) => {
+                Error::from(RunError::JobLost)
             }
             _ => error,
         })

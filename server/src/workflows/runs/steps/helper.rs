@@ -13,7 +13,7 @@ use paddock_protocol::{
 use super::until_running;
 use crate::{
     catalog::{amendment, secrets},
-    error::{Error, Result},
+    error::{Error, Result, RunError},
     identity::principal::Principal,
     platform::{app::App, clock},
     sessions::{
@@ -121,14 +121,14 @@ pub async fn start_rescuer(app: &App, run: &StoredRun) -> Result<SessionId> {
     let (snapshot, rescuer) = rescue.await?;
     locked.apply(Event::HelperStarted(rescuer)).await?;
     locked.commit().await?;
-    outcomes::wait(app, parent.session.id, snapshot.0, "snapshot_failed").await?;
+    outcomes::await_snapshot(app, parent.session.id, snapshot).await?;
     until_running(app, rescuer).await.map(|_| rescuer)
 }
 
 /// A helper takes the memory that the agent's session gives up. Returns that session.
 async fn until_room_is_free(app: &App, run: &StoredRun) -> Result<StoredSession> {
     if run.attempt.helpers_started >= MAX_HELPERS {
-        return Err(Error::invalid(format!(
+        return Err(RunError::step_failed(format!(
             "it was started {MAX_HELPERS} times, and never came to an end"
         )));
     }

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::{guest::Guest, save, until_running};
 use crate::{
-    error::{Error, Result},
+    error::{Error, ErrorKind, Result, RunError, TemplateError},
     platform::{app::App, objects},
     sessions::{
         intent,
@@ -43,7 +43,7 @@ pub async fn install(app: &Arc<App>, run: &StoredRun) -> Result<()> {
             Some(build) if build.state == BuildState::Building => awaited = Some(build.id),
             Some(build) if awaited == Some(build.id) => {
                 let cause = build.error.unwrap_or_default();
-                return Err(Error::invalid(format!(
+                return Err(RunError::step_failed(format!(
                     "the agent could not be installed: {cause}. See `paddock template logs {name}`"
                 )));
             }
@@ -52,7 +52,11 @@ pub async fn install(app: &Arc<App>, run: &StoredRun) -> Result<()> {
                 let definition =
                     definition.ok_or_else(|| Error::internal("the run has nothing to install"))?;
                 match agents::install(app.clone(), run.team, name.clone(), definition).await {
-                    Err(error) if error.code() == "busy" => {}
+                    Err(error)
+                        if matches!(
+                            error.kind(),
+                            ErrorKind::Template(TemplateError::BeingBuilt { .. })
+                        ) => {}
                     started => awaited = Some(started?),
                 }
             }
@@ -93,7 +97,7 @@ pub async fn set_up(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     if let Some(text) = &run.plan.request.check
         && let Err(why) = unless_retriable(guest.text(syntax_check(text), stream::empty()).await)?
     {
-        return Err(Error::invalid(format!("the check is not a valid script: {why}")));
+        return Err(RunError::step_failed(format!("the check is not a valid script: {why}")));
     }
     if let Some(text) = &run.plan.request.setup {
         let ending = guest
@@ -122,7 +126,7 @@ pub async fn order_snapshot(app: &App, run: &StoredRun) -> Result<()> {
 }
 
 pub async fn await_snapshot(app: &App, run: &StoredRun, snapshot: SnapshotId) -> Result<()> {
-    outcomes::wait(app, run.session()?, snapshot.0, "snapshot_failed").await?;
+    outcomes::await_snapshot(app, run.session()?, snapshot).await?;
     run.store(app, Event::SnapshotTaken).await
 }
 
@@ -131,5 +135,5 @@ async fn require_success(app: &App, run: &StoredRun, what: &str, exit_code: u8) 
         return Ok(());
     }
     let last_lines = log::last_lines(&log::tail(&app.db, run.id).await?);
-    Err(Error::invalid(format!("{what} ended with status {exit_code}:\n{last_lines}")))
+    Err(RunError::step_failed(format!("{what} ended with status {exit_code}:\n{last_lines}")))
 }

@@ -20,7 +20,7 @@ use super::{
     save::{self, manifest},
 };
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, RunError},
     platform::app::App,
     sessions,
     trail::search::RUNS_LATER,
@@ -182,14 +182,16 @@ async fn run_script(
             Ok((ending.exit_code, log::last_lines(&log::tail(&app.db, run.id).await?)))
         }
         Ok(_) | Err((RunOutcome::TimedOut, _)) => {
-            Err(Error::invalid(format!("the check took more than {seconds} s")))
+            Err(RunError::step_failed(format!("the check took more than {seconds} s")))
         }
-        Err((_, why)) => Err(Error::invalid(why)),
+        Err((_, why)) => Err(RunError::step_failed(why)),
     }
 }
 
 async fn within_git_limit<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    timeout(GIT_LIMIT, work).await.map_err(|_| Error::invalid("applying the work took too long"))?
+    timeout(GIT_LIMIT, work)
+        .await
+        .map_err(|_| RunError::step_failed("applying the work took too long"))?
 }
 
 fn timeout_seconds(run: &StoredRun) -> u32 {

@@ -10,7 +10,7 @@ use paddock_protocol::{SessionId, api::Diffstat, guest::Process, run::saved::WOR
 use tempfile::TempPath;
 
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, RunError},
     platform::{app::App, objects},
     workflows::{
         runs::{
@@ -162,7 +162,8 @@ impl<'a> Repository<'a> {
         for (name, size) in names.into_iter().zip(sizes) {
             // Each has the line `:` before it, and a line end after it.
             let cut = rest.split_at_checked(size + 3);
-            let (object, after) = cut.ok_or_else(|| Error::invalid("git cut a file short"))?;
+            let (object, after) =
+                cut.ok_or_else(|| RunError::step_failed("git cut a file short"))?;
             texts.insert(name.clone(), String::from_utf8_lossy(&object[2..2 + size]).into_owned());
             rest = after;
         }

@@ -7,7 +7,7 @@ use paddock_protocol::run::saved::{OTHER_REFS, WORK_REF, is_other_name};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
 use crate::{
-    error::{Error, Result},
+    error::{Result, RunError},
     workflows::runs::progress::Note,
 };
 
@@ -26,7 +26,9 @@ pub struct Header {
 
 pub fn commit_id(text: &str) -> Result<String> {
     let is_id = text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-    is_id.then(|| text.to_owned()).ok_or_else(|| Error::invalid("git gave no SHA-1 commit id"))
+    is_id
+        .then(|| text.to_owned())
+        .ok_or_else(|| RunError::step_failed("git gave no SHA-1 commit id"))
 }
 
 pub async fn read_header(bundle: &Path) -> Result<Header> {
@@ -38,7 +40,7 @@ pub async fn read_header(bundle: &Path) -> Result<Header> {
         if reader.read_until(b'\n', &mut line).await? == 0
             || (header.length == 0 && line != b"# v2 git bundle\n")
         {
-            return Err(Error::invalid("what git printed is not a bundle"));
+            return Err(RunError::step_failed("what git printed is not a bundle"));
         }
         header.length += line.len() as u64;
         let text = String::from_utf8_lossy(line.trim_ascii_end());
@@ -46,7 +48,7 @@ pub async fn read_header(bundle: &Path) -> Result<Header> {
         if let Some(name) = name.strip_prefix(OTHER_REFS).filter(|name| is_other_name(name)) {
             header.others.push((name.to_owned(), commit_id(id)?));
         } else if name == WORK_REF && header.work.replace(commit_id(id)?).is_some() {
-            return Err(Error::invalid("the bundle names its work twice"));
+            return Err(RunError::step_failed("the bundle names its work twice"));
         }
     }
     Ok(header)
@@ -66,7 +68,7 @@ pub async fn read_notes(output: &Path) -> Result<(Vec<Note>, u64)> {
             Some(entry) => parse_note(&String::from_utf8_lossy(entry)),
             None => None,
         };
-        let note = note.ok_or_else(|| Error::invalid("the save's notes cannot be read"))?;
+        let note = note.ok_or_else(|| RunError::step_failed("the save's notes cannot be read"))?;
         let count = counts.entry(std::mem::discriminant(&note)).or_insert(0);
         if *count < MAX_NOTES && !notes.contains(&note) {
             *count += 1;

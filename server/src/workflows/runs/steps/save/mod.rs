@@ -19,7 +19,7 @@ use super::{
     helper, seal,
 };
 use crate::{
-    error::{Error, Result},
+    error::{Result, Retry, RunError},
     platform::{
         app::App,
         clock,
@@ -31,7 +31,7 @@ use crate::{
             machine::Event,
             progress::{Save, Setup},
             run::{REPO, StoredRun},
-            setback::{self, Setback, unless_worth_waiting},
+            setback::unless_worth_waiting,
         },
         shell::as_root_in_namespace,
     },
@@ -98,7 +98,7 @@ async fn save(app: &Arc<App>, run: &StoredRun, session: SessionId, place: &Place
         app.objects.draft(output).await
     };
     let output = clock::timeout(SAVE_LIMIT, fetch).await;
-    let output = output.ok_or_else(|| Error::invalid("it took more than ten minutes"))??;
+    let output = output.ok_or_else(|| RunError::step_failed("it took more than ten minutes"))??;
     let (notes, start) = manifest::read_notes(&output).await?;
     if output.metadata()?.len() == start {
         return Ok(Save { saved_at, notes, ..Save::default() });
@@ -130,9 +130,10 @@ pub async fn finally(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let stored = sessions::load(&app.db, session).await?;
     let saved = match awake {
         Ok(()) => save(app, run, session, &IN_GUEST).await,
-        Err(why) => Err(Error::invalid(why)),
+        Err(why) => Err(RunError::step_failed(why)),
     };
-    let is_store_full = saved.as_ref().is_err_and(|error| setback::of(error) == Setback::StoreFull);
+    let is_store_full =
+        saved.as_ref().is_err_and(|error| error.retry() == Retry::WhenStoreIsMended);
     let can_be_rescued = !is_store_full && stored.goal != Goal::Deleted && !stored.is_lost();
     let save = unless_worth_waiting(run, saved)?;
     run.store(app, Event::Saved { save, wake: stored.wake, can_be_rescued }).await

@@ -1,0 +1,426 @@
+//! The one place where an error gets the status and the code of its problem document.
+
+use http::StatusCode;
+use paddock_protocol::api::{Problem, ProblemCode};
+
+use super::{
+    Error, ErrorKind,
+    catalog::{HostError, PolicyError, QuotaError, SecretError, TemplateError},
+    identity::{AccessError, KeyError, TeamError, UserError},
+    platform::PlatformError,
+    request::RequestError,
+    sessions::{
+        GuestError, PlacementError, PreviewError, RestoreError, SandboxError, SessionError,
+        SnapshotError, VolumeError,
+    },
+    workflows::{RunError, WebhookError},
+};
+
+type Class = (StatusCode, ProblemCode);
+
+impl Error {
+    pub fn problem(&self) -> Problem {
+        let (status, code) = self.kind().class();
+        Problem {
+            title: status.canonical_reason().unwrap_or_default().to_owned(),
+            status: status.as_u16(),
+            code,
+            detail: self.to_string(),
+        }
+    }
+
+    pub fn status(&self) -> StatusCode {
+        self.kind().class().0
+    }
+
+    /// Whether the server has declined what was asked, as opposed to having failed at it.
+    pub fn is_refusal(&self) -> bool {
+        self.status().is_client_error()
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.status() == StatusCode::NOT_FOUND
+    }
+}
+
+impl ErrorKind {
+    fn class(&self) -> Class {
+        match self {
+            Self::Request(error) => error.class(),
+            Self::Platform(error) => error.class(),
+            Self::Access(error) => error.class(),
+            Self::User(error) => error.class(),
+            Self::Team(error) => error.class(),
+            Self::Key(error) => error.class(),
+            Self::Host(error) => error.class(),
+            Self::Quota(error) => error.class(),
+            Self::Policy(error) => error.class(),
+            Self::Secret(error) => error.class(),
+            Self::Template(error) => error.class(),
+            Self::Session(error) => error.class(),
+            Self::Placement(error) => error.class(),
+            Self::Snapshot(error) => error.class(),
+            Self::Restore(error) => error.class(),
+            Self::Volume(error) => error.class(),
+            Self::Guest(error) => error.class(),
+            Self::Preview(error) => error.class(),
+            Self::Sandbox(error) => error.class(),
+            Self::Run(error) => error.class(),
+            Self::Webhook(error) => error.class(),
+        }
+    }
+}
+
+impl RequestError {
+    fn class(&self) -> Class {
+        match self {
+            Self::Invalid(_) => (StatusCode::UNPROCESSABLE_ENTITY, ProblemCode::InvalidRequest),
+            Self::Malformed(_) | Self::UnknownParameter { .. } => {
+                (StatusCode::BAD_REQUEST, ProblemCode::InvalidRequest)
+            }
+            Self::TooSlow => (StatusCode::REQUEST_TIMEOUT, ProblemCode::InvalidRequest),
+            Self::NoRoute => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
+            Self::Removed { .. } | Self::Changed { .. } => {
+                (StatusCode::PRECONDITION_FAILED, ProblemCode::Changed)
+            }
+            Self::AlreadyExists { .. } => {
+                (StatusCode::PRECONDITION_FAILED, ProblemCode::AlreadyExists)
+            }
+            Self::TlsRequired => (StatusCode::BAD_REQUEST, ProblemCode::TlsRequired),
+            Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, ProblemCode::MethodNotAllowed),
+            Self::TooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, ProblemCode::InvalidRequest),
+            Self::IdempotencyKeyReused => (StatusCode::CONFLICT, ProblemCode::IdempotencyKeyReused),
+        }
+    }
+}
+
+impl PlatformError {
+    fn class(&self) -> Class {
+        match self {
+            Self::Internal => (StatusCode::INTERNAL_SERVER_ERROR, ProblemCode::Internal),
+            Self::DatabaseAway | Self::NotReady => {
+                (StatusCode::SERVICE_UNAVAILABLE, ProblemCode::DatabaseUnavailable)
+            }
+            Self::DiskFull => (StatusCode::INSUFFICIENT_STORAGE, ProblemCode::DiskFull),
+            Self::ObjectNotFound => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
+            Self::LeaseLost => (StatusCode::SERVICE_UNAVAILABLE, ProblemCode::Superseded),
+            Self::ObjectDamaged { .. } => (StatusCode::CONFLICT, ProblemCode::Damaged),
+            Self::StoreUnavailable => {
+                (StatusCode::SERVICE_UNAVAILABLE, ProblemCode::StoreUnavailable)
+            }
+        }
+    }
+}
+
+impl AccessError {
+    fn class(&self) -> Class {
+        match self {
+            Self::TooManyAttempts => (StatusCode::TOO_MANY_REQUESTS, ProblemCode::TooManyAttempts),
+            Self::ProviderRefused { .. }
+            | Self::WrongSandboxToken
+            | Self::SshKeyGone
+            | Self::NoToken
+            | Self::SignedOut
+            | Self::BadToken
+            | Self::LinkUsed
+            | Self::UserRemoved
+            | Self::Suspended
+            | Self::SignInFailed { .. }
+            | Self::SignInExpired => (StatusCode::UNAUTHORIZED, ProblemCode::Unauthenticated),
+            Self::ForeignHost
+            | Self::ForeignPage
+            | Self::Forbidden(_)
+            | Self::NeedsApiKey
+            | Self::NotOwn
+            | Self::BrowserCannotInvite
+            | Self::RoleChanged
+            | Self::AccountMismatch
+            | Self::EmailUnverified
+            | Self::EmailUnknown { .. } => (StatusCode::FORBIDDEN, ProblemCode::Forbidden),
+            Self::NoProvider => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
+        }
+    }
+}
+
+impl UserError {
+    fn class(&self) -> Class {
+        match self {
+            Self::NotFound { .. } => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
+            Self::EmailTaken | Self::NameTaken { .. } => {
+                (StatusCode::CONFLICT, ProblemCode::NameTaken)
+            }
+            Self::StillStopping { .. } => (StatusCode::CONFLICT, ProblemCode::StillStopping),
+        }
+    }
+}
+
+impl TeamError {
+    fn class(&self) -> Class {
+        match self {
+            Self::NotVisible { .. } | Self::NotFound { .. } => {
+                (StatusCode::NOT_FOUND, ProblemCode::NotFound)
+            }
+            Self::NoMembership => (StatusCode::FORBIDDEN, ProblemCode::Forbidden),
+            Self::NameTaken { .. } => (StatusCode::CONFLICT, ProblemCode::NameTaken),
+            Self::NotEmpty { .. } => (StatusCode::CONFLICT, ProblemCode::InUse),
+        }
+    }
+}
+
+impl KeyError {
+    fn class(&self) -> Class {
+        match self {
+            Self::AlreadyApproved | Self::SshKeyTaken => {
+                (StatusCode::CONFLICT, ProblemCode::KeyTaken)
+            }
+            Self::TokenNotFound | Self::SshKeyNotFound => {
+                (StatusCode::NOT_FOUND, ProblemCode::NotFound)
+            }
+        }
+    }
+}
+
+impl HostError {
+    fn class(&self) -> Class {
+        match self {
+            Self::BadEnrolmentToken | Self::NotEnrolled => {
+                (StatusCode::UNAUTHORIZED, ProblemCode::Unauthenticated)
+            }
+            Self::NameTaken { .. } => (StatusCode::CONFLICT, ProblemCode::NameTaken),
+            Self::NotFound { .. } => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
+            Self::LinkVersion { .. } => (StatusCode::UPGRADE_REQUIRED, ProblemCode::LinkVersion),
+            Self::Away(_) | Self::TransferBroke { .. } => {
+                (StatusCode::SERVICE_UNAVAILABLE, ProblemCode::HostOffline)
+            }
+            Self::InUse { .. } => (StatusCode::CONFLICT, ProblemCode::InUse),
+            Self::WouldLoseData { .. } => (StatusCode::CONFLICT, ProblemCode::WouldLoseData),
+        }
+    }
+}
+
+impl QuotaError {
+    fn class(&self) -> Class {
+        match self {
+            Self::Exceeded { .. } => (StatusCode::CONFLICT, ProblemCode::OverQuota),
+        }
+    }
+}
+
+impl PolicyError {
+    fn class(&self) -> Class {
+        match self {
+            Self::NotFound { .. } | Self::VersionNotFound { .. } => {
+                (StatusCode::NOT_FOUND, ProblemCode::NotFound)
+            }
+            Self::Followed { .. } | Self::IsCeiling { .. } | Self::PresetInUse { .. } => {
+                (StatusCode::CONFLICT, ProblemCode::InUse)
+            }
+            Self::PresetNotLearned { .. } => (StatusCode::CONFLICT, ProblemCode::NotLearned),
+            Self::NoReverseForwarding | Self::CannotWiden { .. } => {
+                (StatusCode::FORBIDDEN, ProblemCode::Forbidden)
+            }
+            Self::NotAdded { .. }
+            | Self::CannotLift { .. }
+            | Self::HostOutdated { .. }
+            | Self::NoEffect(_)
+            | Self::Restricted { .. }
+            | Self::Denied { .. } => (StatusCode::CONFLICT, ProblemCode::NoEffect),
+            Self::AboveCeiling { .. } => (StatusCode::CONFLICT, ProblemCode::AboveCeiling),
+        }
+    }
+}
+
+impl SecretError {
+    fn class(&self) -> Class {
+        match self {
+            Self::VariablesUnreadable
+            | Self::CannotReseal(_)
+            | Self::KeyNotShared
+            | Self::Unreadable => (StatusCode::CONFLICT, ProblemCode::KeyMissing),
+            Self::NotFound { .. } => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
+        }
+    }
+}
+
+impl TemplateError {
+    fn class(&self) -> Class {
+        match self {
+            Self::BuildFailed(_) | Self::BadImage(_) => {
+                (StatusCode::UNPROCESSABLE_ENTITY, ProblemCode::InvalidRequest)
+            }
+            Self::BeingBuilt { .. } | Self::JustReplaced => {
+                (StatusCode::CONFLICT, ProblemCode::Busy)
+            }
+            Self::NotFound { .. } | Self::Deleted | Self::BuildNotFound => {
+                (StatusCode::NOT_FOUND, ProblemCode::NotFound)
+            }
+            Self::NotBuilt { .. } => (StatusCode::CONFLICT, ProblemCode::NotBuilt),
+            Self::Reserved { .. } => (StatusCode::FORBIDDEN, ProblemCode::Forbidden),
+        }
+    }
+}
+
+impl SessionError {
+    fn class(&self) -> Class {
+        match self {
+            Self::RecordingNotFound { .. } | Self::LoginNotFound { .. } | Self::NotFound { .. } => {
+                (StatusCode::NOT_FOUND, ProblemCode::NotFound)
+            }
+            Self::NotHeld { .. } => (StatusCode::CONFLICT, ProblemCode::NotHeld),
+            Self::Lost { .. } | Self::AlreadyDeleted { .. } | Self::NotRunning(_) => {
+                (StatusCode::CONFLICT, ProblemCode::NotRunning)
+            }
+            Self::NotStopped { .. } => (StatusCode::CONFLICT, ProblemCode::NotStopped),
+            Self::Ambiguous { .. } => (StatusCode::CONFLICT, ProblemCode::AmbiguousName),
+            Self::Held { .. } => (StatusCode::CONFLICT, ProblemCode::NotAdopted),
+            Self::PauseFailed { .. } | Self::CannotPause => {
+                (StatusCode::CONFLICT, ProblemCode::PauseFailed)
+            }
+            Self::PausedByHost { .. } | Self::Overtaken { .. } | Self::ArchiveOvertaken => {
+                (StatusCode::CONFLICT, ProblemCode::Superseded)
+            }
+            Self::StartFailed { .. } | Self::PoolFailed(_) => {
+                (StatusCode::CONFLICT, ProblemCode::StartFailed)
+            }
+            Self::NameTaken { .. } | Self::NameTakenInTeam => {
+                (StatusCode::CONFLICT, ProblemCode::NameTaken)
+            }
+        }
+    }
+}
+
+impl PlacementError {
+    fn class(&self) -> Class {
+        match self {
+            Self::BudgetElsewhere { .. } => (StatusCode::CONFLICT, ProblemCode::Busy),
+            Self::NoRoom { .. } | Self::TooLarge { .. } => {
+                (StatusCode::CONFLICT, ProblemCode::NoCapacity)
+            }
+            Self::HostsOutdated { .. } | Self::NoHost { .. } => {
+                (StatusCode::SERVICE_UNAVAILABLE, ProblemCode::NoHost)
+            }
+        }
+    }
+}
+
+impl SnapshotError {
+    fn class(&self) -> Class {
+        match self {
+            Self::Failed(_) => (StatusCode::CONFLICT, ProblemCode::SnapshotFailed),
+            Self::NotFound { .. } | Self::Lost | Self::JustDeleted => {
+                (StatusCode::NOT_FOUND, ProblemCode::NotFound)
+            }
+            Self::Ambiguous { .. } => (StatusCode::CONFLICT, ProblemCode::AmbiguousName),
+            Self::Busy { .. } => (StatusCode::CONFLICT, ProblemCode::Busy),
+            Self::NeededByRun { .. } => (StatusCode::CONFLICT, ProblemCode::InUse),
+            Self::BeingUploaded => (StatusCode::SERVICE_UNAVAILABLE, ProblemCode::Busy),
+            Self::Damaged(_) => (StatusCode::CONFLICT, ProblemCode::Damaged),
+            Self::LabelTaken { .. } => (StatusCode::CONFLICT, ProblemCode::NameTaken),
+        }
+    }
+}
+
+impl RestoreError {
+    fn class(&self) -> Class {
+        match self {
+            Self::Failed(_) => (StatusCode::CONFLICT, ProblemCode::RestoreFailed),
+            Self::RunAtWork { .. } => (StatusCode::CONFLICT, ProblemCode::InUse),
+            Self::NotOnHost { .. } | Self::BeingStopped { .. } => {
+                (StatusCode::CONFLICT, ProblemCode::Busy)
+            }
+        }
+    }
+}
+
+impl VolumeError {
+    fn class(&self) -> Class {
+        match self {
+            Self::NotFound { .. } => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
+            Self::InUse { .. } | Self::JustTaken { .. } => {
+                (StatusCode::CONFLICT, ProblemCode::InUse)
+            }
+            Self::NameTaken { .. } => (StatusCode::CONFLICT, ProblemCode::NameTaken),
+        }
+    }
+}
+
+impl GuestError {
+    fn class(&self) -> Class {
+        match self {
+            Self::DiskFull(_) | Self::ToolFailed(_) => {
+                (StatusCode::CONFLICT, ProblemCode::FileError)
+            }
+            Self::CommandOverran | Self::StoppedListening | Self::Misbehaved { .. } => {
+                (StatusCode::CONFLICT, ProblemCode::GuestError)
+            }
+            Self::NotFound(_) => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
+            Self::PermissionDenied(_) => (StatusCode::CONFLICT, ProblemCode::PermissionDenied),
+            Self::Refused(_) => (StatusCode::CONFLICT, ProblemCode::ExecRefused),
+            Self::Unreachable { .. } => {
+                (StatusCode::SERVICE_UNAVAILABLE, ProblemCode::SessionUnreachable)
+            }
+        }
+    }
+}
+
+impl PreviewError {
+    fn class(&self) -> Class {
+        match self {
+            Self::NoPass => (StatusCode::UNAUTHORIZED, ProblemCode::Unauthenticated),
+            Self::ForeignOrigin => (StatusCode::FORBIDDEN, ProblemCode::Forbidden),
+            Self::NotHttp { .. } => (StatusCode::BAD_GATEWAY, ProblemCode::GuestError),
+            Self::NotConfigured => (StatusCode::CONFLICT, ProblemCode::NoPreviews),
+        }
+    }
+}
+
+impl SandboxError {
+    fn class(&self) -> Class {
+        match self {
+            Self::NotFound
+            | Self::ProcessNotFound
+            | Self::TemplateNotFound
+            | Self::WatcherNotFound
+            | Self::Deleted => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
+            Self::NotRunning { .. } => (StatusCode::BAD_GATEWAY, ProblemCode::NotRunning),
+            Self::Unsupported => (StatusCode::NOT_IMPLEMENTED, ProblemCode::Unsupported),
+            Self::NothingToDo(_) => (StatusCode::CONFLICT, ProblemCode::Already),
+            Self::OutputLost { .. } | Self::ChangesLost => {
+                (StatusCode::CONFLICT, ProblemCode::OverQuota)
+            }
+            Self::CommandTimedOut => (StatusCode::REQUEST_TIMEOUT, ProblemCode::TimedOut),
+            Self::BadAnswer => (StatusCode::CONFLICT, ProblemCode::GuestError),
+        }
+    }
+}
+
+impl RunError {
+    fn class(&self) -> Class {
+        match self {
+            Self::StepFailed(_) => (StatusCode::UNPROCESSABLE_ENTITY, ProblemCode::InvalidRequest),
+            Self::SettingNotFound { .. } | Self::NotFound { .. } => {
+                (StatusCode::NOT_FOUND, ProblemCode::NotFound)
+            }
+            Self::Unsaved { .. } => (StatusCode::CONFLICT, ProblemCode::Busy),
+            Self::PullRequestFailed(_) => (StatusCode::CONFLICT, ProblemCode::PullRequestFailed),
+            Self::PushAboveCeiling { .. } => (StatusCode::CONFLICT, ProblemCode::AboveCeiling),
+            Self::NoWork(_) => (StatusCode::CONFLICT, ProblemCode::NoWork),
+            Self::NoSession { .. } | Self::JobLost => {
+                (StatusCode::CONFLICT, ProblemCode::NotRunning)
+            }
+            Self::Changed => (StatusCode::SERVICE_UNAVAILABLE, ProblemCode::Superseded),
+            Self::NameTaken { .. } => (StatusCode::CONFLICT, ProblemCode::NameTaken),
+            Self::QueueFull { .. } => (StatusCode::CONFLICT, ProblemCode::QueueFull),
+            Self::NotContinuable(_) => (StatusCode::CONFLICT, ProblemCode::NotContinuable),
+        }
+    }
+}
+
+impl WebhookError {
+    fn class(&self) -> Class {
+        match self {
+            Self::Undelivered(_) => (StatusCode::SERVICE_UNAVAILABLE, ProblemCode::Undelivered),
+            Self::NotFound { .. } => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
+        }
+    }
+}

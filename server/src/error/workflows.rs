@@ -1,0 +1,47 @@
+//! Errors about runs and webhooks.
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum RunError {
+    #[error("{0}")]
+    StepFailed(String),
+    #[error("there is no {kind} {name}. There are {known}")]
+    SettingNotFound { kind: String, name: String, known: String },
+    #[error("the run {name} {state} {why}. `paddock rm --force {name}` deletes it all the same")]
+    Unsaved { name: String, state: String, why: String },
+    #[error("{0}")]
+    PullRequestFailed(String),
+    #[error("{refs} cannot be pushed: {denial}. `paddock pull {name}` gets the work")]
+    PushAboveCeiling { refs: String, denial: String, name: String },
+    #[error("there is no run {reference}. `paddock runs` lists yours")]
+    NotFound { reference: String },
+    #[error("{0}")]
+    NoWork(String),
+    #[error("the run {name} has no session")]
+    NoSession { name: String },
+    #[error("the run has just changed. Try again")]
+    Changed,
+    #[error(
+        "the team already has a run or session {name}. Choose another name, or run `paddock rm {name}`"
+    )]
+    NameTaken { name: String },
+    #[error("the team has {limit} runs waiting. Cancel some, or wait")]
+    QueueFull { limit: String },
+    #[error("{0}")]
+    NotContinuable(String),
+    #[error("its VM or its host was restarted")]
+    JobLost,
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum WebhookError {
+    #[error("{0}")]
+    Undelivered(String),
+    #[error("there is no webhook {name}. `paddock webhook ls` lists yours")]
+    NotFound { name: String },
+}
+
+impl RunError {
+    pub fn step_failed(reason: impl Into<String>) -> super::Error {
+        Self::StepFailed(reason.into()).into()
+    }
+}
