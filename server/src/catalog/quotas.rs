@@ -33,7 +33,7 @@ pub async fn load(db: &mut PgConnection, team: TeamId) -> Result<(Quota, Quota)>
     ))
 }
 
-fn amount(sessions: u32, size: Resources) -> Quota {
+pub fn amount(sessions: u32, size: Resources) -> Quota {
     Quota {
         sessions: Some(sessions),
         cpus: Some(size.cpus),
@@ -59,7 +59,7 @@ pub async fn check_size(db: &PgPool, team: TeamId, size: Resources) -> Result<()
 }
 
 /// A team that is over one limit can still do what takes none of that.
-fn fits(quota: Quota, used: Quota, more: Quota) -> Result<()> {
+pub fn fits(quota: Quota, used: Quota, more: Quota) -> Result<()> {
     for (((what, limit), (_, used)), (_, more)) in
         quota.amounts().into_iter().zip(used.amounts()).zip(more.amounts())
     {

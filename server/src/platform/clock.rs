@@ -22,7 +22,7 @@ pub async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Optio
     }
 }
 
-/// Each test runs its server on the test's own thread, and so has a clock of its own.
+/// Each test runs its server on one thread, and so has a clock of its own.
 #[cfg(test)]
 mod movable {
     use tokio::{sync::watch, time::Instant};
@@ -33,7 +33,6 @@ mod movable {
         static OFFSET: watch::Sender<Duration> = watch::Sender::default();
     }
 
-    #[allow(dead_code, reason = "the server is not yet tested in-process")]
     pub fn advance(by: Duration) {
         OFFSET.with(|offset| offset.send_modify(|offset| *offset += by));
     }

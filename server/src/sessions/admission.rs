@@ -32,7 +32,9 @@ pub async fn admit(tx: &mut PgConnection, draft: &Draft) -> Result<SessionId> {
     rows::insert(tx, id, draft).await?;
     configure(tx, id, draft).await?;
     // Only now, because a name that is taken is a more useful error than a lack of room.
-    if !draft.settings.is_ephemeral {
+    if draft.settings.is_from_queue {
+        placement::check_quota_from_queue(tx, draft.team, 1, draft.size).await?;
+    } else if !draft.settings.is_ephemeral {
         quotas::check(tx, draft.team, 1, draft.size).await?;
     }
     let host = choose_host(tx, id, draft).await?;

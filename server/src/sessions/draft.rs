@@ -58,6 +58,8 @@ pub struct Settings {
     pub sandbox: Option<stored::Sandbox>,
     /// It lives for a moment and shares nearly all of its disk, which therefore is not counted.
     pub is_ephemeral: bool,
+    /// The session is for a run that is leaving the queue.
+    pub is_from_queue: bool,
     /// An idempotency key, and the hash of its request.
     pub request: Option<(String, Vec<u8>)>,
 }
@@ -98,6 +100,7 @@ impl Draft {
         let disk = if self.settings.is_ephemeral { Mebibytes(0) } else { self.size.disk };
         PlacementRequest {
             labels: self.settings.host_labels.clone(),
+            is_from_queue: self.settings.is_from_queue,
             snapshot: self.origin.snapshot,
             built_in: self.image().0.map(String::from),
             ..PlacementRequest::on(self.origin.host, Resources { disk, ..self.size })

@@ -1,14 +1,14 @@
 //! Choosing a host.
 
 use paddock_protocol::{
-    HostId, Mebibytes, Resources, SnapshotId,
-    api::{Host, Labels},
+    HostId, Mebibytes, Resources, SnapshotId, TeamId,
+    api::{Host, Labels, Quota},
 };
 use sqlx::PgConnection;
 use uuid::Uuid;
 
 use crate::{
-    catalog::hosts,
+    catalog::{hosts, quotas},
     error::{PlacementError, Result},
     platform::database,
 };
@@ -25,6 +25,8 @@ pub struct PlacementRequest {
     pub like: Option<HostId>,
     /// It is on its host already, and so may run there even if the host needs an upgrade.
     pub is_resident: bool,
+    /// The request is for a run from the queue, and must leave the [`reserved`] room alone.
+    pub is_from_queue: bool,
 }
 
 struct Candidate {
@@ -44,6 +46,7 @@ impl PlacementRequest {
             built_in: None,
             like: None,
             is_resident: false,
+            is_from_queue: false,
         }
     }
 
@@ -65,7 +68,7 @@ pub async fn place(tx: &mut PgConnection, request: &PlacementRequest) -> Result<
 
 /// Where the session would go now.
 pub async fn choose(db: &mut PgConnection, request: &PlacementRequest) -> Result<HostId> {
-    best(&candidates(db, request).await?, request)
+    best(&candidates(db, request, &[]).await?, request)
 }
 
 /// Whether a host would have room, if these sessions took none.
@@ -74,20 +77,94 @@ pub async fn fits_without(
     request: &PlacementRequest,
     sessions: &[Uuid],
 ) -> Result<bool> {
-    let mut candidates = candidates(db, request).await?;
+    Ok(best(&candidates(db, request, sessions).await?, request).is_ok())
+}
+
+/// CPUs and memory that a run's session has let go of, and that the run needs again before it ends.
+struct Reservation {
+    session: Uuid,
+    host: HostId,
+    team: TeamId,
+    size: Resources,
+}
+
+/// A host pauses a run at its deadline, and a run pauses its own session to make room for its checks.
+/// Were that room given to the next run, the work would stay unsaved or unchecked until that one ended.
+///
+/// Read this after the usage, so that room which is freed in between counts twice, and never not at all.
+async fn reserved(db: &mut PgConnection) -> Result<Vec<Reservation>> {
+    let rows = sqlx::query!(
+        "select s.id, f.host_id, s.team_id, s.cpus, s.memory_mib
+         from runs r join sessions s on s.id = r.session_id join session_facts f on f.session_id = s.id
+         where r.state not in ('queued', 'ended') and s.goal <> 'deleted' and f.phase = 'here' and not holds_memory(s, f)
+             and not exists (
+                 select from run_attempts a join counted c on c.session_id = (a.progress ->> 'helper')::uuid
+                 where a.run_id = r.id and (c.share).cpus > 0)"
+    );
+    let reservations = rows.map(|row| Reservation {
+        session: row.id,
+        host: row.host_id.into(),
+        team: row.team_id.into(),
+        size: database::resources(row.cpus, row.memory_mib, 0),
+    });
+    Ok(reservations.fetch_all(db).await?)
+}
+
+/// The hosts, with the room that counts as used for this request. The sessions of `without` take none.
+async fn hosts_for(
+    db: &mut PgConnection,
+    request: &PlacementRequest,
+    without: &[Uuid],
+) -> Result<Vec<Host>> {
+    let mut hosts = hosts::list(db).await?;
+    let reservations = if request.is_from_queue { reserved(db).await? } else { Vec::new() };
+    for reservation in reservations.iter().filter(|it| !without.contains(&it.session)) {
+        for host in hosts.iter_mut().filter(|host| host.id == reservation.host) {
+            host.used = sum(host.used, reservation.size);
+        }
+    }
+    if without.is_empty() {
+        return Ok(hosts);
+    }
     let shares = sqlx::query!(
         r#"select (share).host_id as "host!", sum((share).cpus)::bigint as "cpus!",
                sum((share).memory_mib)::bigint as "memory!", sum((share).disk_mib)::bigint as "disk!"
            from counted where session_id = any($1) and (share).is_on_host group by 1"#,
-        sessions
+        without
     );
+
     for share in shares.fetch_all(db).await? {
-        for Candidate { host, .. } in candidates.iter_mut().filter(|it| it.host.id.0 == share.host)
-        {
+        for host in hosts.iter_mut().filter(|host| host.id.0 == share.host) {
             host.used = less(host.used, database::resources(share.cpus, share.memory, share.disk));
         }
     }
-    Ok(best(&candidates, request).is_ok())
+    Ok(hosts)
+}
+
+/// Checks a team's quota for a run from the queue, which must also leave the team's [`reserved`] room alone.
+pub async fn check_quota_from_queue(
+    tx: &mut PgConnection,
+    team: TeamId,
+    sessions: u32,
+    size: Resources,
+) -> Result<()> {
+    let (quota, used) = quotas::load(tx, team).await?;
+    let reservations = reserved(tx).await?.into_iter().filter(|it| it.team == team);
+    let reserved = reservations.fold(database::resources(0, 0, 0), |total, it| sum(total, it.size));
+    let used = Quota {
+        cpus: used.cpus.map(|cpus| cpus + reserved.cpus),
+        memory_mib: used.memory_mib.map(|memory| Mebibytes(memory.0 + reserved.memory.0)),
+        ..used
+    };
+    quotas::fits(quota, used, quotas::amount(sessions, size))
+}
+
+fn sum(first: Resources, second: Resources) -> Resources {
+    Resources {
+        cpus: first.cpus + second.cpus,
+        memory: Mebibytes(first.memory.0 + second.memory.0),
+        disk: Mebibytes(first.disk.0 + second.disk.0),
+    }
 }
 
 fn less(whole: Resources, part: Resources) -> Resources {
@@ -98,7 +175,11 @@ fn less(whole: Resources, part: Resources) -> Resources {
     }
 }
 
-async fn candidates(db: &mut PgConnection, request: &PlacementRequest) -> Result<Vec<Candidate>> {
+async fn candidates(
+    db: &mut PgConnection,
+    request: &PlacementRequest,
+    without: &[Uuid],
+) -> Result<Vec<Candidate>> {
     let facts = sqlx::query!(
         r#"select h.id, n.id is not null and n.pack_id is null as "is_tied!",
                   coalesce($2 = any(h.built_ins), false) or exists (
@@ -111,7 +192,7 @@ async fn candidates(db: &mut PgConnection, request: &PlacementRequest) -> Result
         request.like.map(|host| host.0),
     );
     let facts = facts.fetch_all(&mut *db).await?;
-    let candidates = hosts::list(db).await?.into_iter().filter_map(|host| {
+    let candidates = hosts_for(db, request, without).await?.into_iter().filter_map(|host| {
         let facts = facts.iter().find(|facts| facts.id == host.id.0)?;
         // A host that is draining still takes what can be nowhere else.
         let may_have_it = request.only.is_none_or(|only| host.id == only)

@@ -39,6 +39,8 @@ pub struct StoredSession {
     pub has_run: bool,
     /// Its host has paused it, and a login does not overrule that.
     pub is_held: bool,
+    /// After a restore, the session has no egress until an admin adopts it.
+    pub awaits_adoption: bool,
     pub run: Option<Supervision>,
     /// In a fork of a run's session, however distant: that session.
     pub fork_of: Option<SessionId>,
@@ -114,7 +116,8 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
                   s.wake, s.pending_stop,
                   coalesce((select gaps = 0 from event_heads where session_id = s.id), true) as "audit_healthy!",
                   f.generation >= s.wake as "knows_wake!", (f.generation >= s.generation or f.phase = 'archived') as "is_current!",
-                  holds_memory(s, f) as "holds_memory!", t.name as team, u.name as owner, h.name as host,
+                  holds_memory(s, f) as "holds_memory!",
+               exists (select from restored_sessions where session_id = s.id and hold is not null) as "awaits_adoption!", t.name as team, u.name as owner, h.name as host,
                   case when h.online_until <= now() and f.phase <> 'archived' then greatest(h.online_until, s.changed_at) end
                       as absent_since
            from sessions s
@@ -186,6 +189,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
             fork_of: row.fork_of.map(SessionId),
             cutoff: row.cutoff.as_deref().map(from_wire_name).transpose()?,
             is_held: row.is_held && row.knows_wake,
+            awaits_adoption: row.awaits_adoption,
             goal,
             wake: row.wake,
             is_stop_pending: row.pending_stop.is_some(),

@@ -1,6 +1,7 @@
 //! In-process tests of the whole server. [`harness`] says how they reach it.
 
 mod budgets;
+mod connections;
 mod harness;
 mod outages;
 mod outcomes;

@@ -269,3 +269,13 @@ async fn a_bundle_that_the_object_store_has_lost_is_said_to_be_missing() {
     let answer = paddock.admin.get("/v1/runs/night/bundle").await;
     answer.refused("no_work", "missing from the object store");
 }
+
+#[tokio::test]
+async fn a_diff_that_the_object_store_has_lost_is_said_to_be_missing() {
+    let paddock = Paddock::start().await;
+    paddock.admin.start_run("night", json!({})).await.ok();
+    paddock.admin.report("night", "succeeded").await;
+    std::fs::remove_dir_all(paddock.config.state_dir.join("objects/v1/runs")).unwrap();
+    let answer = paddock.admin.get("/v1/runs/night/diff").await;
+    answer.refused("no_work", "missing from the object store");
+}

@@ -3,7 +3,9 @@
 use chrono::TimeDelta;
 use serde_json::{Value, json};
 
-use super::harness::{Client, HOUR, Paddock, Script, assert_includes, assert_says, text};
+use super::harness::{
+    Client, HOUR, Paddock, RowLock, SECOND, Script, assert_includes, assert_says, eventually, text,
+};
 use crate::platform::clock;
 
 /// Asks for a run that works until the test ends its agent. It changes nothing, so no helper VM takes room.
@@ -154,4 +156,97 @@ async fn a_run_that_cannot_be_read_is_reported_and_holds_up_no_other() {
     admin.report("sound", "succeeded").await;
     let failures = async || admin.get("/v1/diagnostics").await.ok()["job_failures"].take();
     paddock.tick_until(failures, |all| all[0]["subject"] == format!("run {damaged}")).await;
+}
+
+/// Returns once the queue has been through every run that waits. Each pass also ends the runs that are late.
+async fn until_queue_has_run(paddock: &Paddock) {
+    for name in ["marker-1", "marker-2"] {
+        let session = json!({"host_labels": {"rack": "none"}});
+        let limits = json!({"until": clock::now() + 10 * SECOND});
+        paddock.admin.start_run(name, json!({"session": session, "limits": limits})).await.ok();
+        paddock.tick_until_run(name, "ended").await;
+    }
+}
+
+async fn small_runs_overtake_until_the_large_one_would_fit(team: &str) {
+    let paddock = Paddock::start().await;
+    let admin = &paddock.admin;
+    admin.add_team("other").await;
+    admin.create("blocker", json!({"cpus": 4})).await.ok();
+    enqueue(&paddock, admin, "large", json!({"cpus": 8})).await;
+    until_waiting(&paddock, "large").await;
+    enqueue(&paddock, admin, "small", json!({"cpus": 2, "team": team})).await;
+    paddock.tick_until_run("small", "running").await;
+
+    // From here on, only the run that overtook it keeps the large run from starting.
+    admin.remove("blocker").await.ok();
+    enqueue(&paddock, admin, "later", json!({"cpus": 2, "team": team})).await;
+    until_queue_has_run(&paddock).await;
+    assert_eq!(states(&paddock, ["large", "later"]).await, ["queued", "queued"]);
+    paddock.host().end_agent("small", 0).await;
+    paddock.tick_until_run("large", "running").await;
+    assert_eq!(states(&paddock, ["later"]).await, ["queued"]);
+    paddock.host().end_agent("large", 0).await;
+    paddock.tick_until_run("later", "running").await;
+}
+
+#[tokio::test]
+async fn another_teams_run_that_fits_goes_ahead_and_a_large_run_still_gets_its_turn() {
+    small_runs_overtake_until_the_large_one_would_fit("other").await;
+}
+
+#[tokio::test]
+async fn the_same_teams_run_that_fits_goes_ahead_and_a_large_run_still_gets_its_turn() {
+    small_runs_overtake_until_the_large_one_would_fit("default").await;
+}
+
+#[tokio::test]
+async fn a_removed_users_queued_run_is_cancelled_even_if_the_queue_comes_to_it_first() {
+    let paddock = Paddock::start().await;
+    let admin = paddock.admin.clone();
+    let member = admin.add_user("member", "default", "member").await;
+    let working =
+        paddock.start_endless_run(&member, "working", json!({"session": {"cpus": 8}})).await;
+    // The removal waits at the run that is at work, while the queue goes on.
+    let lock = RowLock::take(&paddock.database, "runs", &text(&working["id"])).await;
+    enqueue(&paddock, &member, "queued", json!({})).await;
+    until_waiting(&paddock, "queued").await;
+    let removal = tokio::spawn(async move { admin.delete("/v1/users/member").await });
+    eventually(async || member.get("/v1/me").await.status, |status| *status == 401).await;
+    until_queue_has_run(&paddock).await;
+    lock.release().await;
+
+    let report = paddock.admin.report("queued", "cancelled").await;
+    assert!(!text(&report["reason"]).contains("no team"), "{report:#}");
+    paddock.tick_until(async || removal.is_finished(), |is_finished| *is_finished).await;
+    removal.await.unwrap().ok();
+}
+
+#[tokio::test]
+async fn a_finished_run_is_checked_before_the_next_takes_its_room() {
+    let paddock = Paddock::start().await;
+    let admin = &paddock.admin;
+    paddock
+        .start_endless_run(admin, "first", json!({"session": {"cpus": 8}, "check": "test"}))
+        .await;
+    enqueue(&paddock, admin, "second", json!({"cpus": 8})).await;
+    until_waiting(&paddock, "second").await;
+    paddock.host().end_agent("first", 0).await;
+    assert_eq!(paddock.tick_until_run("first", "ended").await["outcome"], "succeeded");
+    paddock.tick_until_run("second", "running").await;
+}
+
+#[tokio::test]
+async fn a_run_that_its_host_has_cut_off_is_saved_before_the_next_takes_its_room() {
+    let mut paddock = Paddock::start().await;
+    let request = json!({"session": {"cpus": 8}, "limits": {"timeout_seconds": 3600}});
+    paddock.start_endless_run(&paddock.admin, "first", request).await;
+    enqueue(&paddock, &paddock.admin, "second", json!({"cpus": 8})).await;
+    until_waiting(&paddock, "second").await;
+    paddock.stop_server();
+    paddock.advance(HOUR).await;
+    paddock.start_server().await;
+    let first = paddock.tick_until_run("first", "ended").await;
+    assert_includes(&first, json!({"outcome": "timed_out", "diffstat": {"files": 1}}));
+    paddock.tick_until_run("second", "running").await;
 }

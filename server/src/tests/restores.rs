@@ -37,3 +37,20 @@ async fn a_session_that_changed_after_the_backup_is_held_and_the_rest_run_on() {
     admin.change("changed", "resume").await.refused("not_adopted", "paddock adopt");
     assert_eq!(paddock.host().intent("same").goal, Goal::Running);
 }
+
+#[tokio::test]
+async fn a_new_ceiling_waits_for_no_session_that_was_deleted_after_the_backup() {
+    let mut paddock = Paddock::start().await;
+    paddock.admin.create("kept", json!({})).await.ok();
+    paddock.admin.create("deleted", json!({})).await.ok();
+    paddock.admin.put("/v1/policies/top", json!({"source": "allow = ['a.test']"})).await.ok();
+    let backup = back_up(&mut paddock).await;
+    paddock.admin.remove("deleted").await.ok();
+    let admin = restore(&mut paddock, backup).await;
+    let held = async || admin.get("/v1/restoration").await.ok()["sessions"].take();
+    eventually(held, |held| held[0]["name"] == "deleted").await;
+
+    admin.put("/v1/ceiling-policy", json!({"name": "top"})).await.ok();
+    let enforced = json!(paddock.host().intent("kept").spec.policy);
+    assert_eq!(enforced["ceiling"]["allow"], json!(["a.test"]));
+}

@@ -243,3 +243,9 @@ async fn an_object_store_that_hangs_stalls_neither_expiry_nor_signing() {
     paddock.tick_until(trail, |trail| trail.contains(r#"{"checkpoint":"#)).await;
     assert!(store.is_still_awaited());
 }
+
+#[tokio::test]
+async fn an_extension_that_comes_just_after_a_sandbox_has_been_paused_is_refused() {
+    let pausing = json!({"timeout": 600, "autoPause": true});
+    assert_eq!(race_expiry(pausing, false).await, (false, "paused".to_owned()));
+}

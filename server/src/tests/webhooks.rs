@@ -138,3 +138,17 @@ async fn a_guarded_address_is_refused_as_written_and_as_resolved() {
     assert_says(&failing["error"], "private or local");
     assert_eq!(receiver.requests().len(), 0);
 }
+
+#[tokio::test]
+async fn a_receiver_that_hangs_delays_no_other_webhook() {
+    let paddock = Paddock::start().await;
+    let hanging = Receiver::hanging().await;
+    let prompt = Receiver::answering(200).await;
+    add_webhook(&paddock, "hanging", &hanging).await;
+    add_webhook(&paddock, "prompt", &prompt).await;
+    finish_run(&paddock, "first").await;
+    hanging.until_requests(1).await;
+    finish_run(&paddock, "second").await;
+    prompt.until_requests(2).await;
+    assert!(hanging.is_still_awaited(), "the delivery waited until the other was given up");
+}

@@ -111,12 +111,15 @@ async fn checkers(db: impl PgExecutor<'_>, sessions: &[SessionId]) -> Result<Vec
 
 /// Waits until their hosts enforce all that has been asked, also of their runs' checks.
 pub async fn enforced(app: &App, sessions: &[SessionId]) -> Result<()> {
+    // A session that awaits adoption reaches nothing whatever its policy says, and may be on no host any more.
+    let is_enforced = |stored: &StoredSession| stored.is_current || stored.awaits_adoption;
     let mut away = None;
     let checkers = checkers(&app.db, sessions).await?;
     for session in sessions.iter().chain(&checkers) {
-        let is_settled = |stored: &StoredSession| stored.is_current || !stored.session.host_online;
+        let is_settled =
+            |stored: &StoredSession| is_enforced(stored) || !stored.session.host_online;
         let stored = stored::wait(app, *session, settling::SETTLE_LIMIT, is_settled).await?;
-        away = away.or((!stored.is_current).then(|| settling::host_is_away(&stored)));
+        away = away.or((!is_enforced(&stored)).then(|| settling::host_is_away(&stored)));
     }
     away.map_or(Ok(()), Err)
 }

@@ -22,7 +22,7 @@ mod wait;
 use std::{
     cell::{Cell, RefCell},
     fmt::Debug,
-    net::TcpListener,
+    net::{SocketAddr, TcpListener},
     time::Duration,
 };
 
@@ -38,7 +38,7 @@ pub use self::{
     postgres::Database,
     receiver::{Receiver, Request},
     row_lock::RowLock,
-    wait::eventually,
+    wait::{PATIENCE, eventually},
 };
 use self::{guest::Scripts, server::Server};
 use crate::platform::{
@@ -106,6 +106,10 @@ impl Paddock {
         };
         paddock.start_server().await;
         paddock
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.config.listen
     }
 
     /// Enrols a host, and waits until it is online.

@@ -2,16 +2,18 @@
 //!
 //! A run that fits may overtake one that waits for room. That ends once the waiting run would fit but
 //! for the runs that have overtaken it. From then on all wait for that run, so a large run gets its turn.
+//! A run that has started keeps its room until it ends, also while its session is paused.
 
 use std::collections::{HashSet, VecDeque};
 
 use chrono::{DateTime, TimeDelta, Utc};
 use paddock_protocol::{
-    Mebibytes, Name, RunId, SessionId,
+    Mebibytes, Name, Resources, RunId, SessionId, UserId,
     api::{CreateSession, Labels, RunOutcome, RunState},
     host_link::Goal,
     run::Supervision,
 };
+use sqlx::PgConnection;
 use uuid::Uuid;
 
 use super::{
@@ -32,7 +34,8 @@ use crate::{
     sessions::{
         self,
         create::{self, create_with},
-        lifecycle, placement,
+        intent, lifecycle,
+        placement::{self, PlacementRequest},
     },
 };
 
@@ -120,6 +123,8 @@ async fn try_to_start(app: &App, id: RunId, unmet: &mut Vec<Demand>) -> Result<N
             unmet.push(Demand::of(&run));
             Ok(if fits_but_for_overtakers(app, &run).await? { Next::Wait } else { Next::Overtake })
         }
+        // The owner has lost the team, and the departure is about to cancel the run.
+        Retry::Never if is_departing(app, run.owner).await? => Ok(Next::Postpone),
         Retry::Never => {
             let verdict = (RunOutcome::Failed, format!("its session cannot be made: {error}"));
             run.store(app, Event::Aborted { verdict, save_error: None }).await?;
@@ -147,7 +152,26 @@ async fn fits_but_for_overtakers(app: &App, run: &StoredRun) -> Result<bool> {
     );
     let mut db = app.db.acquire().await?;
     let overtakers = overtakers.fetch_all(&mut *db).await?;
+    let request = PlacementRequest { is_from_queue: true, ..request };
     placement::fits_without(&mut db, &request, &overtakers).await
+}
+
+/// Waking a session checks only for free room, some of which may be reserved for other runs.
+async fn require_room_to_continue(tx: &mut PgConnection, session: SessionId) -> Result<()> {
+    let stored = intent::lock(tx, session).await?;
+    if stored.holds_memory {
+        return Ok(());
+    }
+    placement::lock(tx).await?;
+    let size = Resources { disk: Mebibytes(0), ..stored.session.size };
+    placement::check_quota_from_queue(tx, stored.team, 0, size).await?;
+    let request = PlacementRequest { is_from_queue: true, ..lifecycle::placement_to_wake(&stored) };
+    placement::choose(tx, &request).await.map(drop)
+}
+
+async fn is_departing(app: &App, user: UserId) -> Result<bool> {
+    let departure = sqlx::query!("select id from departures where user_id = $1 limit 1", user.0);
+    Ok(departure.fetch_optional(&app.db).await?.is_some())
 }
 
 fn session_request(app: &App, run: &StoredRun) -> Result<CreateSession> {
@@ -155,18 +179,9 @@ fn session_request(app: &App, run: &StoredRun) -> Result<CreateSession> {
     Ok(CreateSession { env: env::open(&app.vault, run.team, &request.env)?, ..request.clone() })
 }
 
-/// The line is empty while a run that has finished needs room to be saved or checked.
 async fn in_order(app: &App) -> Result<VecDeque<Uuid>> {
     let line = sqlx::query_scalar!(
-        "select id from runs r
-         where state = 'queued' and retry_at <= now() and not exists (
-             select from runs other join session_facts f using (session_id) join hosts h on h.id = f.host_id,
-                  lateral (select progress from run_attempts where run_id = other.id order by number desc limit 1) attempt
-             where h.online_until > now() and other.state in ('saving', 'checking')
-               and not exists (select from job_failures where subject = 'run ' || other.id)
-               and (attempt.progress ->> 'waiting_for' is not null
-                    or (other.state = 'checking' and attempt.progress ->> 'helper' is null))
-         )
+        "select id from runs r where state = 'queued' and retry_at <= now()
          order by (select count(*) from runs where team_id = r.team_id and state not in ('installing', 'queued', 'ended')), queued_at
         "
     );
@@ -215,6 +230,7 @@ async fn start(app: &App, run: &StoredRun) -> Result<()> {
     // The lock keeps a cancellation from leaving a session behind.
     let mut locked = run.lock(&app.db).await?;
     let session = if let Some(session) = run.session {
+        require_room_to_continue(&mut locked.tx, session).await?;
         locked.supervise(session, Some(Goal::Running), |old| *old = supervision).await?;
         session
     } else {
@@ -223,6 +239,7 @@ async fn start(app: &App, run: &StoredRun) -> Result<()> {
         let request = session_request(app, run)?;
         let created = create_with(app, &owner, request, Some(&key), |settings| {
             settings.run = Some(supervision);
+            settings.is_from_queue = true;
             settings.access.repository = run.cloned_repo();
         });
         created.await?

@@ -1,6 +1,6 @@
 //! A run as the database has it.
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
 use paddock_protocol::{
     Name, RunId, SessionId, TeamId, UserId,
@@ -10,7 +10,6 @@ use paddock_protocol::{
 };
 use serde::{Deserialize, Serialize};
 use sqlx::{PgExecutor, PgPool, Postgres, Transaction};
-use tokio::time::{Instant, timeout_at};
 use uuid::Uuid;
 
 use super::progress::{Attempt, Progress};
@@ -21,7 +20,7 @@ use crate::{
     platform::{
         app::App,
         changes::Change,
-        database,
+        clock, database,
         leases::Fence,
         sql_enum::{Sql, SqlEnum},
     },
@@ -136,11 +135,15 @@ pub async fn wait(
     is_done: impl Fn(&StoredRun) -> bool,
 ) -> Result<StoredRun> {
     let mut changes = app.changes.subscribe(move |change| change == Change::Run(id));
-    let deadline = Instant::now() + limit;
+    let mut deadline = pin!(clock::sleep(limit));
     loop {
         let run = load(&app.db, id).await?;
-        if is_done(&run) || timeout_at(deadline, changes.next()).await.is_err() {
+        if is_done(&run) {
             return Ok(run);
+        }
+        tokio::select! {
+            _ = changes.next() => {}
+            () = &mut deadline => return Ok(run),
         }
     }
 }

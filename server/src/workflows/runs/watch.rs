@@ -10,7 +10,7 @@ use paddock_protocol::{
     run::Cutoff,
 };
 use paddock_text::money;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::{
     judge::FirstCall,
@@ -20,7 +20,10 @@ use super::{
 use crate::{
     error::Result,
     platform::{app::App, changes::Change, clock},
-    sessions::{self, RECHECK, StoredSession, timeline::events_until},
+    sessions::{
+        self, RECHECK, StoredSession,
+        timeline::{self, events_until},
+    },
     trail::{contacts, webhooks},
 };
 
@@ -137,14 +140,13 @@ pub async fn await_events(app: &App, run: &StoredRun) -> Result<bool> {
 }
 
 async fn await_events_until(app: &App, session: SessionId, time: DateTime<Utc>) -> Result<bool> {
-    let deadline = Instant::now() + EVENTS_PATIENCE;
-    while events_until(&app.db, session).await? < time {
-        if Instant::now() > deadline {
-            return Ok(false);
+    let arrival = async {
+        while timeline::events_until(&app.db, session).await? < time {
+            sleep(EVENTS_POLL).await;
         }
-        sleep(EVENTS_POLL).await;
-    }
-    Ok(true)
+        Ok(true)
+    };
+    clock::timeout(EVENTS_PATIENCE, arrival).await.unwrap_or(Ok(false))
 }
 
 /// A line to add to a failure, which a denial often explains.
