@@ -63,6 +63,9 @@ enum Command {
         /// Do not wait for a run's work to be saved
         #[arg(long)]
         force: bool,
+        /// Also remove the run of this name for good: its report, its log and all its saved work
+        #[arg(long)]
+        purge: bool,
     },
     /// Let the rest of the team see and enter a private session
     Share { name: String },
@@ -278,7 +281,8 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::Create(create) => create.run(format).await?,
         Command::Ls(list) => list.run(format).await?,
         Command::Show { name } => sessions::show(&name, format).await?,
-        Command::Rm { names, force } => return sessions::remove(&names, force, format).await,
+        Command::Rm { names, purge: true, .. } => return runs::purge::purge(&names, format).await,
+        Command::Rm { names, force, .. } => return sessions::remove(&names, force, format).await,
         Command::Share { name } => sessions::set_private(&name, false, format).await?,
         Command::Unshare { name } => sessions::set_private(&name, true, format).await?,
         Command::Pause { name } => change(&name, Transition::Pause, Size::default()).await?,

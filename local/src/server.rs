@@ -89,6 +89,7 @@ async fn configure(
         s3: settings.s3.clone(),
         archive_after_seconds: settings.archive_after_seconds,
         audit_retention_days: settings.audit_retention_days,
+        run_retention_days: settings.run_retention_days,
         permit_ranges: settings.permit_ranges.clone(),
         file: Some(file.to_owned()),
     })

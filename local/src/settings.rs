@@ -43,6 +43,7 @@ pub struct Settings {
     pub s3: Option<paddock_server::config::S3>,
     pub archive_after_seconds: Option<u32>,
     pub audit_retention_days: Option<std::num::NonZeroU32>,
+    pub run_retention_days: Option<std::num::NonZeroU32>,
     pub store_size: Option<Mebibytes>,
     pub firecracker_dir: Option<PathBuf>,
     /// Replaces the private cluster. The URL is saved, or an `up` without `DATABASE_URL` would see no
@@ -69,6 +70,7 @@ impl Default for Settings {
             s3: None,
             archive_after_seconds: None,
             audit_retention_days: None,
+            run_retention_days: None,
             store_size: None,
             firecracker_dir: None,
             database_url: None,

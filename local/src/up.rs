@@ -60,6 +60,9 @@ pub struct Up {
     /// Remove events and recordings after this many days [default: never]
     #[arg(long, value_name = "DAYS")]
     audit_retention_days: Option<std::num::NonZeroU32>,
+    /// Purge runs whose sessions are deleted, this many days after they ended [default: never]
+    #[arg(long, value_name = "DAYS")]
+    run_retention_days: Option<std::num::NonZeroU32>,
     /// Where browsers reach the server, such as https://paddock.example.com:7420
     #[arg(long, value_name = "URL")]
     public_url: Option<url::Url>,
@@ -147,6 +150,7 @@ impl Up {
             forbid_ranges: ranges(&self.forbid_range, saved.forbid_ranges),
             preview_url: self.preview_url.clone().or(saved.preview_url),
             audit_retention_days: self.audit_retention_days.or(saved.audit_retention_days),
+            run_retention_days: self.run_retention_days.or(saved.run_retention_days),
             public_url: self.public_url.clone().or(saved.public_url),
             oidc: saved.oidc,
             s3: saved.s3,

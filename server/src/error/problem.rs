@@ -398,10 +398,12 @@ impl RunError {
     fn class(&self) -> Class {
         match self {
             Self::StepFailed(_) => (StatusCode::UNPROCESSABLE_ENTITY, ProblemCode::InvalidRequest),
-            Self::SettingNotFound { .. } | Self::NotFound { .. } => {
+            Self::Purged | Self::SettingNotFound { .. } | Self::NotFound { .. } => {
                 (StatusCode::NOT_FOUND, ProblemCode::NotFound)
             }
-            Self::Unsaved { .. } => (StatusCode::CONFLICT, ProblemCode::Busy),
+            Self::StillEnding { .. } | Self::Unsaved { .. } => {
+                (StatusCode::CONFLICT, ProblemCode::Busy)
+            }
             Self::PullRequestFailed(_) => (StatusCode::CONFLICT, ProblemCode::PullRequestFailed),
             Self::PushAboveCeiling { .. } => (StatusCode::CONFLICT, ProblemCode::AboveCeiling),
             Self::NoWork(_) => (StatusCode::CONFLICT, ProblemCode::NoWork),

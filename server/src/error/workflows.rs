@@ -16,6 +16,12 @@ pub enum RunError {
     NotFound { reference: String },
     #[error("{0}")]
     NoWork(String),
+    #[error("the run has just been purged")]
+    Purged,
+    #[error(
+        "the run {name} is cancelled and its session is being deleted, but the run has not ended yet. Purge it again when it has"
+    )]
+    StillEnding { name: String },
     #[error("the run {name} has no session")]
     NoSession { name: String },
     #[error("the run has just changed. Try again")]

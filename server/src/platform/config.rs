@@ -33,6 +33,8 @@ pub struct Config {
     pub preview_url: Option<PreviewUrl>,
     /// Events and recordings are removed up to a week after this. Without it they are kept for good.
     pub audit_retention_days: Option<std::num::NonZeroU32>,
+    /// A run whose session is deleted is purged this long after it ended. Without this, runs are kept for good.
+    pub run_retention_days: Option<std::num::NonZeroU32>,
     /// Where browsers reach this server. OIDC needs it.
     pub public_url: Option<Url>,
     pub oidc: Option<Oidc>,
@@ -136,6 +138,7 @@ impl Default for Config {
             permit_ranges: Vec::new(),
             preview_url: None,
             audit_retention_days: None,
+            run_retention_days: None,
             public_url: None,
             oidc: None,
             s3: None,

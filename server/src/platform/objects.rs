@@ -190,6 +190,19 @@ impl Objects {
         unless_missing(self.store.delete(key).await.map_err(Error::from)).map(drop)
     }
 
+    /// Removes every object of these runs, also any that a server left when it died or lost its lease.
+    pub async fn remove_of_runs(&self, runs: &[RunId]) -> Result<()> {
+        let prefixes = Vec::from_iter(runs.iter().map(|run| format!("runs/{run}.")));
+        let Some(first) = prefixes.iter().min() else { return Ok(()) };
+        let mut objects = self.store.list_with_offset(Some(&"runs".into()), &first.as_str().into());
+        while let Some(object) = objects.try_next().await? {
+            if prefixes.iter().any(|prefix| object.location.as_ref().starts_with(prefix)) {
+                self.remove(&object.location).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// Fails if the store takes no writes. A full disk would still take an empty file.
     pub async fn probe(&self) -> Result<()> {
         // Random bytes keep their size when they are compressed.

@@ -6,6 +6,7 @@ mod harness;
 mod outages;
 mod outcomes;
 mod placement;
+mod purging;
 mod queue;
 mod quotas;
 mod restores;

@@ -7,7 +7,7 @@ use super::{
     archiving,
     builds::{self, lifecycle},
     census, departures, garbage, key_rotation, pools,
-    runs::{driver, queue},
+    runs::{driver, purge, queue},
     timers,
 };
 use crate::{
@@ -86,6 +86,8 @@ fn start_run_jobs(runner: &mut Runner) {
     );
     runner.start(Job::new("queue of runs").woken_by(on_runs).within(5 * MINUTE), queue::admit);
     runner.start(Job::new("late runs"), queue::end_late);
+    runner
+        .start(Job::new("run retention").every(10 * MINUTE).within(STORE_LIMIT), purge::purge_old);
     let on_deliveries = |change| change == Change::Deliveries;
     runner.start(
         Job::new(webhooks::JOB).woken_by(on_deliveries).with_tasks(1024, Some(MINUTE)),

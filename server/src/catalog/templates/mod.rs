@@ -8,7 +8,7 @@ use paddock_protocol::{
     BuildId, HostId, Mebibytes, Name, Resources, SnapshotId, TeamId, UserId,
     api::{Resize, Template},
     host_link::Image,
-    template::{self, BASE, DEV},
+    template::{BASE, DEV},
 };
 use serde::{Deserialize, Serialize};
 use sqlx::{PgConnection, PgPool};

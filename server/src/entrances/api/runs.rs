@@ -28,13 +28,13 @@ use crate::{
     error::Result,
     identity::{authorization::Action, caller::Caller},
     platform::{app::App, changes::LONG_POLL, objects::read_file},
-    workflows::runs::{self, StoredRun, forge, log, report, start},
+    workflows::runs::{self, StoredRun, forge, log, purge, report, start},
 };
 
 pub fn routes() -> OpenApiRouter<Arc<App>> {
     OpenApiRouter::new()
         .routes(documented!(start_run, list_runs))
-        .routes(documented!(get_run))
+        .routes(documented!(get_run, purge_run))
         .routes(documented!(get_report))
         .routes(documented!(get_log))
         .routes(documented!(get_diff))
@@ -211,6 +211,19 @@ async fn get_bundle(
     let run = runs::find(&app.db, &caller.user, &named.run, |run| Action::Use(run.team)).await?;
     let bundle = report::bundle(&app, &run, earlier == Some(true)).await?;
     download(app, caller, bundle).await
+}
+
+/// Purge a run: its session, report, log and saved work
+///
+/// A run at work is cancelled, and nothing more of it is saved. Its audit trail stays.
+#[utoipa::path(delete, path = "/v1/runs/{run}", tag = "runs", params(Named), responses((status = 200, description = "The run as it ended", body = Run)))]
+async fn purge_run(
+    State(app): AppState,
+    caller: Caller,
+    Path(named): Path<Named>,
+) -> Result<Json<Run>> {
+    let run = named.controlled(&app, &caller).await?;
+    purge::purge(&app, &caller.user.name, &run).await.map(Json)
 }
 
 /// Cancel a run

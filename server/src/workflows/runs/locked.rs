@@ -43,7 +43,7 @@ impl Locked {
 
     async fn within(mut tx: Transaction<'static, Postgres>, id: RunId) -> Result<Self> {
         sqlx::query!("select id from runs where id = $1 for no key update", id.0)
-            .fetch_one(&mut *tx)
+            .fetch_optional(&mut *tx)
             .await?;
         let run = run::load(&mut *tx, id).await?;
         Ok(Self { tx, run })

@@ -16,6 +16,7 @@ mod lookup;
 mod machine;
 mod progress;
 mod protected;
+pub mod purge;
 pub mod queue;
 mod reopen;
 pub mod report;

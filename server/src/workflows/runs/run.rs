@@ -111,7 +111,7 @@ pub async fn load(db: impl PgExecutor<'_>, id: RunId) -> Result<StoredRun> {
            from runs r join run_attempts a on a.run_id = r.id where r.id = $1 order by a.number desc limit 1"#,
         id.0
     );
-    let row = row.fetch_one(db).await?;
+    let row = row.fetch_optional(db).await?.ok_or(RunError::Purged)?;
     Ok(StoredRun {
         id,
         team: row.team_id.into(),

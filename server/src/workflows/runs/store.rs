@@ -107,3 +107,9 @@ pub async fn replace_env(db: &PgPool, id: RunId, old: &Value, new: &Value) -> Re
     .await?;
     Ok(())
 }
+
+/// The run's attempts and its log go with it.
+pub async fn remove(tx: &mut PgConnection, id: RunId) -> Result<()> {
+    sqlx::query!("delete from runs where id = $1", id.0).execute(tx).await?;
+    Ok(())
+}

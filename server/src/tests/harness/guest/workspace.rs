@@ -90,7 +90,7 @@ impl Workspace {
             self.checked_out = argv.iter().find(|argument| argument.len() == BASE.len()).cloned();
             Effect::success("")
         } else if mentions("git diff-tree") {
-            let entry = |(path, is_deleted)| diff_entry(&mentions, path, is_deleted);
+            let entry = |(path, is_deleted)| diff_entry(mentions, path, is_deleted);
             Effect::success(changes(script).map(entry).collect::<String>())
         } else {
             Effect::success("")
