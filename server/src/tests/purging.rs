@@ -60,7 +60,7 @@ async fn retention_is_off_by_default_and_spares_a_run_whose_session_remains() {
     finish_run(&paddock, "recent").await;
     paddock.admin.remove("recent").await.ok();
     paddock.advance(24 * HOUR).await;
-    assert_eq!(paddock.admin.column("/v1/runs", "name").await, ["recent", "with-session", "old"]);
+    assert_eq!(paddock.admin.column("/v1/runs", "name").await, ["old", "recent", "with-session"]);
 
     paddock.stop_server();
     paddock.config.run_retention_days = std::num::NonZero::new(30);
