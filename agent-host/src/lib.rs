@@ -24,6 +24,7 @@
 //! state_dir/
 //!   identity.json      this host's id and secret
 //!   authority.json     the CA with which it intercepts TLS
+//!   runs.json          how often the supervisor has started, with a copy in runs-copy.json
 //!   sessions/ID/       what the server wants of a session, and what has happened to it
 //!   spool/             events that the server has not stored yet
 //!   egress/            the egress process's root folder, with a spool of its own

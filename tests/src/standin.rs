@@ -23,6 +23,8 @@ use tokio::net::UnixStream;
 
 /// While a file of this name is in the host's state folder, guests never get ready.
 pub const NEVER_READY: &str = "never-ready";
+/// A file of this name in the host's state folder makes the next snapshot panic.
+pub const PANIC_ONCE: &str = "panic-once";
 
 pub struct StandIn {
     state_dir: PathBuf,
@@ -85,6 +87,9 @@ impl Vmm for StandIn {
     }
 
     async fn snapshot(&self, folder: &Folder, _: Run, into: &Snapshot) -> Result<()> {
+        if fs::remove_file(self.state_dir.join(PANIC_ONCE)).is_ok() {
+            panic!("a test has asked for this panic");
+        }
         reflink(&folder.disk(), &into.disk(), 0o400).await.map(drop)
     }
 

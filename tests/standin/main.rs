@@ -30,6 +30,7 @@ mod secrets;
 mod soak;
 mod ssh;
 mod state;
+mod supervisor;
 mod teams;
 mod telemetry;
 mod templates;

@@ -24,14 +24,14 @@ use super::{
 };
 use crate::{
     egress::names,
-    platform::{rate_limit::Pace, records},
+    platform::{rate_limit::RateLimiter, records, threads},
     spool::Spool,
     storage::Folder,
     vm::{Guest, Vm},
 };
 
 /// Beyond this the log waits in the guest.
-const BYTES_PER_SECOND: u32 = 2 << 20;
+const BYTES_PER_SECOND: u64 = 2 << 20;
 /// What each event counts as on top, since a forged one can be far shorter than a real one.
 const BYTES_PER_EVENT: usize = 1024;
 const BYTES_PER_FRAME: usize = 128;
@@ -46,7 +46,7 @@ struct Follower {
     session: SessionId,
     folder: Folder,
     spool: Arc<Spool>,
-    pace: Pace,
+    rate_limit: RateLimiter,
     /// Lifts the pace, for the few seconds that the VM has left.
     draining: watch::Receiver<bool>,
     log: Uuid,
@@ -69,7 +69,7 @@ pub struct GuestAudit {
     progress: watch::Receiver<LogMark>,
     draining: watch::Sender<bool>,
     first_gap: watch::Receiver<Option<String>>,
-    _task: AbortOnDropHandle<Infallible>,
+    _task: AbortOnDropHandle<()>,
 }
 
 impl GuestAudit {
@@ -84,7 +84,7 @@ impl GuestAudit {
             session,
             folder: vm.folder.clone(),
             spool: spool.clone(),
-            pace: Pace::new(BYTES_PER_SECOND, Duration::from_secs(10)),
+            rate_limit: RateLimiter::new(BYTES_PER_SECOND, Duration::from_secs(10)),
             log,
             parser: Parser::at(offset as u64),
             spooled,
@@ -93,7 +93,8 @@ impl GuestAudit {
             patience: Patience::new(silence_limit(&vm.guest)),
         };
         let first_gap = follower.first_gap.subscribe();
-        let task = AbortOnDropHandle::new(tokio::spawn(follower.run(vm.guest.clone())));
+        let task =
+            AbortOnDropHandle::new(tokio::spawn(follower.run_on_own_thread(vm.guest.clone())));
         Self { session, guest: vm.guest.clone(), spool, progress, draining, first_gap, _task: task }
     }
 
@@ -134,6 +135,17 @@ impl GuestAudit {
 }
 
 impl Follower {
+    /// The follower writes to the disk, and parses as much as its guest chooses.
+    async fn run_on_own_thread(self, guest: Guest) {
+        let session = self.session;
+        let spool = self.spool.clone();
+        let first_gap = self.first_gap.clone();
+        let Err(error) = threads::run(self.run(guest)).await;
+        let reason = format!("the guest's audit log is no longer read: {error:#}");
+        first_gap.send_modify(|first| _ = first.get_or_insert_with(|| reason.clone()));
+        spool.record(session, Detail::Gap(Gap { reason, lost: None }));
+    }
+
     async fn run(mut self, guest: Guest) -> Infallible {
         loop {
             let Err(error) = self.read(&guest).await;
@@ -175,13 +187,13 @@ impl Follower {
                     let cost =
                         BYTES_PER_FRAME + bytes.len() + parsed.iter().map(cost_of).sum::<usize>();
                     tokio::select! {
-                        () = self.pace.take(cost) => {}
+                        () = self.rate_limit.acquire(cost) => {}
                         _ = self.draining.wait_for(|draining| *draining) => {}
                     }
                     parsed
                 }
                 Some(Frame::Reply(Reply::Heartbeat { trouble, lost })) => {
-                    self.pace.take(2 * BYTES_PER_EVENT).await;
+                    self.rate_limit.acquire(2 * BYTES_PER_EVENT).await;
                     match trouble {
                         Some(trouble) => {
                             self.set_trouble(

@@ -4,7 +4,7 @@ use std::{
     io,
     pin::Pin,
     sync::{
-        Arc, Mutex,
+        Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     task::{Context, Poll, ready},
@@ -14,40 +14,24 @@ use std::{
 use paddock_protocol::Mebibytes;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
-    time::{Instant, Sleep, sleep_until},
+    time::{Sleep, sleep_until},
 };
 
-use crate::lock;
+use crate::platform::rate_limit::RateLimiter;
 
 /// How far ahead of its rate a session may get.
 const BURST: Duration = Duration::from_millis(250);
 
-pub struct Bandwidth {
-    /// 0 for no limit.
-    bytes_per_second: AtomicU64,
-    paid_until: Mutex<Instant>,
-}
+/// One session's, for both directions together.
+pub struct Bandwidth(RateLimiter);
 
 impl Bandwidth {
     pub fn new(limit: Option<Mebibytes>) -> Self {
-        Self {
-            bytes_per_second: AtomicU64::new(limit.map_or(0, Mebibytes::bytes)),
-            paid_until: Mutex::new(Instant::now()),
-        }
+        Self(RateLimiter::new(limit.map_or(0, Mebibytes::bytes), BURST))
     }
 
     pub fn set(&self, limit: Option<Mebibytes>) {
-        self.bytes_per_second.store(limit.map_or(0, Mebibytes::bytes), Relaxed);
-    }
-
-    /// Returns until when the stream must rest, if at all.
-    fn spend(&self, bytes: usize) -> Option<Instant> {
-        let rate = std::num::NonZero::new(self.bytes_per_second.load(Relaxed))?;
-        let now = Instant::now();
-        let mut paid_until = lock(&self.paid_until);
-        *paid_until =
-            now.max(*paid_until) + Duration::from_secs_f64(bytes as f64 / rate.get() as f64);
-        (*paid_until > now + BURST).then(|| *paid_until - BURST)
+        self.0.set_rate(limit.map_or(0, Mebibytes::bytes));
     }
 }
 
@@ -101,7 +85,7 @@ impl Rest {
 
     fn pay(&mut self, bytes: usize, total: &AtomicU64, bandwidth: &Bandwidth) {
         total.fetch_add(bytes as u64, Relaxed);
-        self.0 = bandwidth.spend(bytes).map(|until| Box::pin(sleep_until(until)));
+        self.0 = bandwidth.0.charge(bytes).map(|until| Box::pin(sleep_until(until)));
     }
 }
 

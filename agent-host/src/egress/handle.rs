@@ -34,7 +34,7 @@ use super::{
 use crate::{
     config::Config,
     network::{Namespace, Sockets, firewall::EgressGuard, host_table::HostTable},
-    platform::{deadlines::Deadlines, jail::connect_in_jail, process::Process, records},
+    platform::{deadlines::Deadlines, jail::connect_in_jail, process::Process, records, threads},
 };
 
 const RECORD: &str = "egress-process.json";
@@ -94,6 +94,7 @@ impl Egress {
         }
         let process = egress.adopt_or_spawn()?;
         tokio::spawn(egress.clone().keep_running(process));
+        tokio::spawn(egress.clone().keep_authority_saved(egress.authority.subscribe()));
         Ok(egress)
     }
 
@@ -121,10 +122,22 @@ impl Egress {
     }
 
     pub fn set_authority(&self, authority: Authority) {
-        if let Err(error) = records::save(&self.state_dir.join(AUTHORITY), &authority) {
-            tracing::error!("{error:#}");
-        }
         self.authority.send_replace(Some(authority));
+    }
+
+    /// Saves the authority apart from the control loop, which must not wait for a disk.
+    async fn keep_authority_saved(
+        self: Arc<Self>,
+        mut changes: watch::Receiver<Option<Authority>>,
+    ) {
+        while changes.changed().await.is_ok() {
+            let Some(authority) = changes.borrow_and_update().clone() else { continue };
+            let path = self.state_dir.join(AUTHORITY);
+            let saved = threads::run(async move { records::save(&path, &authority) }).await;
+            if let Err(error) = saved.flatten() {
+                tracing::error!("{error:#}");
+            }
+        }
     }
 
     /// What a guest must trust, as PEM.
@@ -225,7 +238,8 @@ impl Egress {
             }
             tracing::error!("the egress process ended. Nothing gets out until it is back");
             sleep(RESTART_PAUSE).await;
-            match self.adopt_or_spawn() {
+            let egress = self.clone();
+            match threads::run(async move { egress.adopt_or_spawn() }).await.flatten() {
                 Ok(replacement) => process = replacement,
                 Err(error) => tracing::error!("{error:#}"),
             }

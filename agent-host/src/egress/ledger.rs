@@ -118,7 +118,7 @@ impl Ledger {
             loop {
                 let settled = pin!(self.0.settled.notified());
                 if self.try_reserve(cost, budget)? {
-                    return Ok(());
+                    return self.sync_reservation(cost);
                 }
                 settled.await;
             }
@@ -143,13 +143,16 @@ impl Ledger {
             return Ok(false);
         }
         let raised = Balance { committed: balance.committed + cost, ..*balance };
-        let saved = tokio::task::block_in_place(|| {
-            raised.write(&self.0.file).and_then(|()| self.0.file.sync_data())
-        });
-        saved.map_err(|error| Stop::Failed(format!("the host cannot record its cost: {error}")))?;
+        raised.write(&self.0.file).map_err(cannot_record)?;
         *balance = raised;
         *reserved += cost;
         Ok(true)
+    }
+
+    /// Waits for the disk without the lock, which the supervisor's requests also take.
+    fn sync_reservation(&self, cost: u64) -> Result<(), Stop> {
+        let synced = tokio::task::block_in_place(|| self.0.file.sync_data());
+        synced.inspect_err(|_| self.settle(cost, 0, false)).map_err(cannot_record)
     }
 
     /// If this write is lost, the reservation stands.
@@ -161,6 +164,10 @@ impl Ledger {
         let _ = balance.write(&self.0.file);
         self.0.settled.notify_waiters();
     }
+}
+
+fn cannot_record(error: io::Error) -> Stop {
+    Stop::Failed(format!("the host cannot record its cost: {error}"))
 }
 
 #[cfg(test)]

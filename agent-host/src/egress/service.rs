@@ -36,7 +36,7 @@ use super::{
     upstream::{self, Upstream},
 };
 use crate::{
-    platform::{files, rate_limit::Pace, records, sys},
+    platform::{files, rate_limit::RateLimiter, records, sys},
     spool::Spool,
 };
 
@@ -161,7 +161,7 @@ impl Service {
                 .ledgers
                 .open(ledger.into(), has_budget)
                 .context("cannot read its ledger")?,
-            pace: Pace::new(self.events_per_second, Duration::from_secs(10)),
+            rate_limit: RateLimiter::new(self.events_per_second.into(), Duration::from_secs(10)),
             spool: self.spool.clone(),
             upstream: self.upstream.clone(),
             ended: CancellationToken::new(),

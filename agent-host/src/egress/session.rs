@@ -13,14 +13,14 @@ use super::{
     bandwidth::Bandwidth, certificates::Certificates, ledger::Ledger, names::Names, rules::Rules,
     upstream::Upstream,
 };
-use crate::{lock, platform::rate_limit::Pace, spool::Spool};
+use crate::{lock, platform::rate_limit::RateLimiter, spool::Spool};
 
 pub struct Session {
     pub id: SessionId,
     pub rules: watch::Sender<Arc<Rules>>,
     pub names: Mutex<Names>,
     pub ledger: Ledger,
-    pub pace: Pace,
+    pub rate_limit: RateLimiter,
     pub bandwidth: Arc<Bandwidth>,
     pub spool: Arc<Spool>,
     pub upstream: Arc<Upstream>,

@@ -22,12 +22,11 @@ use std::{
 use anyhow::{Context, Result};
 use paddock_protocol::guest::{GATEWAY, GATEWAY_V6};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
-use tokio::sync::oneshot;
 
 use crate::platform::{
     process::Process,
     programs::{Started, command},
-    sys,
+    sys, threads,
 };
 
 pub const TAP: &str = "tap0";
@@ -51,16 +50,17 @@ pub(crate) struct Sockets {
 impl Namespace {
     /// `add_tap` is the line for `ip -batch` that creates [`TAP`].
     pub async fn create(add_tap: &str) -> Result<Self> {
-        let namespace = on_own_thread(|| {
+        // The thread ends with the work, so no other code ever runs in the wrong namespace.
+        let namespace = threads::run(async {
             sys::unshare_network().context("cannot create a network namespace")?;
             // A refusal must be instant every time, and the kernel would send one a second.
             fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0")?;
             let _ = fs::write("/proc/sys/net/ipv6/icmp/ratemask", "\n");
             let _ = fs::write("/proc/sys/net/ipv6/conf/default/accept_dad", "0");
             let _ = fs::write("/proc/sys/net/ipv6/conf/default/accept_ra", "0");
-            Ok(Self(Arc::new(File::open("/proc/thread-self/ns/net")?)))
+            anyhow::Ok(Self(Arc::new(File::open("/proc/thread-self/ns/net")?)))
         })
-        .await?;
+        .await??;
         let mut script = format!(
             "{add_tap}\n\
              link set {TAP} address {TAP_MAC} up\n\
@@ -96,11 +96,11 @@ impl Namespace {
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let namespace = self.0.clone();
-        on_own_thread(move || {
+        threads::run(async move {
             move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
             work()
         })
-        .await
+        .await?
     }
 
     pub async fn listen(&self) -> Result<Sockets> {
@@ -119,17 +119,4 @@ impl Namespace {
         .await
         .context("cannot listen in the VM's network")
     }
-}
-
-/// The thread ends with the work, so no other code ever runs in the wrong namespace.
-async fn on_own_thread<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let (sender, result) = oneshot::channel();
-    let runtime = tokio::runtime::Handle::current();
-    std::thread::Builder::new().spawn(move || {
-        let _runtime = runtime.enter();
-        let _ = sender.send(work());
-    })?;
-    result.await?
 }

@@ -8,3 +8,4 @@ pub mod programs;
 pub(crate) mod rate_limit;
 pub(crate) mod records;
 pub(crate) mod sys;
+pub(crate) mod threads;

@@ -30,15 +30,13 @@ struct Record {
 impl Record {
     /// `None` if the process has ended, also when nobody has reaped it yet.
     fn of(pid: i32) -> Option<Self> {
-        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-        // The program's name comes before, in brackets, and may hold anything.
-        let fields: Vec<&str> = stat.rsplit_once(')')?.1.split_whitespace().collect();
-        let threads: u32 = fields.get(17)?.parse().ok()?;
-        if fields[0] == "Z" && threads <= 1 {
+        let stat = procfs::process::Process::new(pid).ok()?.stat().ok()?;
+        if stat.state == 'Z' && stat.num_threads <= 1 {
             return None;
         }
+        // Stored records keep this file's line break, which `procfs` would trim.
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-        Some(Self { pid, started: fields.get(19)?.parse().ok()?, boot_id })
+        Some(Self { pid, started: stat.starttime, boot_id })
     }
 }
 
@@ -111,7 +109,10 @@ impl Process {
     }
 
     pub async fn exited(&self) {
-        let _ = self.handle.readable().await;
+        // An error means that the runtime is shutting down, and says nothing of the process.
+        if self.handle.readable().await.is_err() {
+            std::future::pending().await
+        }
     }
 
     /// Asks the process to end, and kills it if it has not within `patience`.

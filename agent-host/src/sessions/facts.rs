@@ -13,7 +13,6 @@ use uuid::Uuid;
 const REMEMBERED_OUTCOMES: usize = 64;
 
 #[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Facts {
     pub has_run: bool,
     pub failure: Option<Failure>,
@@ -21,6 +20,9 @@ pub struct Facts {
     /// With the prefix of that attempt's jobs.
     pub last_cutoff: Option<(String, Cutoff)>,
     /// The earlier record was lost, and with it any hold. The next intent that is whole gets a new hold.
+    ///
+    /// 0.1.0 did not write this field.
+    #[serde(default)]
     pub is_lost: bool,
     /// The [`Orders::wake`] under which its ledger was last found whole.
     pub ledger_wake: Option<i64>,
@@ -83,5 +85,19 @@ impl Facts {
                 || orders.snapshots.iter().any(|capture| capture.snapshot.0 == outcome.operation)
         };
         self.outcomes.iter().filter(is_ordered).cloned().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_releases_record_is_read_and_an_empty_one_is_damage() {
+        let first_release =
+            r#"{"has_run":true,"failure":null,"hold":null,"last_cutoff":null,"outcomes":[]}"#;
+        let facts: Facts = serde_json::from_str(first_release).unwrap();
+        assert!(facts.has_run && !facts.is_lost);
+        assert!(serde_json::from_str::<Facts>("{}").is_err());
     }
 }

@@ -64,7 +64,6 @@ impl RecordStore {
 
     /// Secrets' values are left out.
     pub fn save_intent(&self, desired: &Desired) -> Result<()> {
-        self.note_fork(desired);
         let without_values = Desired { secret_values: Default::default(), ..desired.clone() };
         fs::create_dir_all(self.folder_of(desired.session))?;
         records::save(&self.intent(desired.session), &without_values)
@@ -103,7 +102,8 @@ impl RecordStore {
         files::remove_folder(&self.folder_of(session)).await
     }
 
-    fn note_fork(&self, desired: &Desired) {
+    /// Keeps the ledger of the fork's run from being removed. Touches no file.
+    pub fn note_fork(&self, desired: &Desired) {
         lock(&self.forks).extend(desired.spec.fork_of.map(|origin| (desired.session, origin)));
     }
 

@@ -26,7 +26,7 @@ use crate::{
     egress::Egress,
     images::{self, short_hash},
     lock,
-    platform::files,
+    platform::{files, threads},
     storage::{Folder, Snapshot, Snapshots, Store, reflink},
     vm::Launcher,
 };
@@ -35,6 +35,7 @@ use crate::{
 const KEPT: usize = 8;
 /// One that was handed out this recently may be about to be restored.
 const IN_USE: Duration = Duration::from_secs(600);
+const CACHE_SCAN_INTERVAL: Duration = Duration::from_secs(5);
 
 type Build = Shared<BoxFuture<'static, Result<(), String>>>;
 
@@ -45,6 +46,8 @@ pub struct Templates {
     config: Config,
     imports: tokio::sync::Mutex<()>,
     builds: Mutex<HashMap<PathBuf, Build>>,
+    /// The built-in templates that were in the cache at the last scan.
+    ready: Mutex<Vec<String>>,
 }
 
 impl Templates {
@@ -54,14 +57,17 @@ impl Templates {
         egress: Arc<Egress>,
         config: Config,
     ) -> Arc<Self> {
-        Arc::new(Self {
+        let templates = Arc::new(Self {
+            ready: Mutex::new(scan_cache(&config.cache_dir)),
             store,
             launcher,
             egress,
             config,
             imports: Default::default(),
             builds: Mutex::default(),
-        })
+        });
+        tokio::spawn(templates.clone().keep_scanning_cache());
+        templates
     }
 
     /// The disk that sessions of this image start with. `progress` hears of anything slow.
@@ -88,22 +94,30 @@ impl Templates {
             progress("building the template from Debian's packages, once");
             // Apart from the import, so that sessions of other templates do not wait for it.
             let cache = self.config.cache_dir.clone();
-            tokio::spawn(async move { recipe.build(&cache).await }).await??;
+            threads::run_to_end(async move { recipe.build(&cache).await }).await??;
         }
         let templates = self.clone();
         let import = async move {
             let _turn = templates.imports.lock().await;
             recipe.import(&templates.config.cache_dir, &templates.store).await
         };
-        Ok(tokio::spawn(import).await??.join(file))
+        Ok(threads::run_to_end(import).await??.join(file))
     }
 
-    /// The built-in templates that have been built.
+    /// The built-in templates that have been built. Touches no file, since heartbeats carry the list.
     pub fn ready(&self) -> Vec<String> {
-        let all = [(template::BASE, images::BASE), (template::DEV, images::DEV)].into_iter();
-        all.filter(|(_, recipe)| recipe.folder(&self.config.cache_dir).exists())
-            .map(|(name, _)| name.to_owned())
-            .collect()
+        lock(&self.ready).clone()
+    }
+
+    /// Other processes also build into the cache.
+    async fn keep_scanning_cache(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(CACHE_SCAN_INTERVAL).await;
+            let cache = self.config.cache_dir.clone();
+            if let Ok(ready) = tokio::task::spawn_blocking(move || scan_cache(&cache)).await {
+                *lock(&self.ready) = ready;
+            }
+        }
     }
 
     pub async fn built_in(self: &Arc<Self>, name: &str) -> Result<PathBuf> {
@@ -147,7 +161,11 @@ impl Templates {
         let key = target.0.clone();
         let start = || {
             let build = async move {
-                let built = templates.build(image, size, Snapshot(key.clone())).await;
+                let builder = templates.clone();
+                let target = Snapshot(key.clone());
+                let built = threads::run(async move { builder.build(image, size, target).await })
+                    .await
+                    .flatten();
                 lock(&templates.builds).remove(&key);
                 built.map_err(|error| format!("{error:#}"))
             };
@@ -208,4 +226,12 @@ impl Templates {
         }
         Ok(())
     }
+}
+
+fn scan_cache(cache: &Path) -> Vec<String> {
+    [(template::BASE, images::BASE), (template::DEV, images::DEV)]
+        .into_iter()
+        .filter(|(_, recipe)| recipe.folder(cache).exists())
+        .map(|(name, _)| name.to_owned())
+        .collect()
 }

@@ -2,7 +2,6 @@
 
 use std::{
     collections::VecDeque,
-    fs,
     time::{Duration, Instant},
 };
 
@@ -13,9 +12,6 @@ use crate::network::TAP;
 
 pub const INTERVAL: Duration = Duration::from_secs(5);
 const KEPT: usize = 720;
-/// On x86-64.
-const TICKS_PER_SECOND: f64 = 100.0;
-const PAGE_BYTES: u64 = 4096;
 
 #[derive(Default)]
 pub struct History {
@@ -34,22 +30,17 @@ pub struct Reading {
 
 impl Reading {
     pub fn of(pid: i32) -> Option<Self> {
-        let numbers = |text: &str| {
-            text.split_whitespace().map(|field| field.parse().unwrap_or(0)).collect::<Vec<u64>>()
-        };
-        let process =
-            numbers(fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.rsplit_once(')')?.1);
-        let links = fs::read_to_string(format!("/proc/{pid}/net/dev")).ok()?;
-        // What the tap receives, the guest has sent.
-        let tap = numbers(links.split_once(&format!("{TAP}:"))?.1);
-        let ticks = process.get(11)? + process.get(12)?;
+        let process = procfs::process::Process::new(pid).ok()?;
+        let stat = process.stat().ok()?;
+        let tap = process.dev_status().ok()?.remove(TAP)?;
         Some(Self {
             at: Instant::now(),
             pid,
-            ticks,
-            pages: *process.get(21)?,
-            sent: *tap.first()?,
-            received: *tap.get(8)?,
+            ticks: stat.utime + stat.stime,
+            pages: stat.rss,
+            // The guest sends what the tap receives.
+            sent: tap.recv_bytes,
+            received: tap.sent_bytes,
         })
     }
 }
@@ -63,8 +54,8 @@ impl History {
             };
             self.samples.push_back(UsageSample {
                 time: Utc::now(),
-                cpus: rate(|it| it.ticks) / TICKS_PER_SECOND,
-                memory_bytes: now.pages * PAGE_BYTES,
+                cpus: rate(|it| it.ticks) / procfs::ticks_per_second() as f64,
+                memory_bytes: now.pages * procfs::page_size(),
                 sent_per_second: rate(|it| it.sent) as u64,
                 received_per_second: rate(|it| it.received) as u64,
             });

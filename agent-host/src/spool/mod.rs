@@ -53,13 +53,15 @@ pub fn segments(folder: &Path) -> Result<Vec<Segment>> {
 pub struct Spool {
     folder: PathBuf,
     writer: Mutex<Writer>,
-    unsynced: Notify,
+    appended: Notify,
 }
 
 #[derive(Default)]
 struct Writer {
     segment: Option<Arc<File>>,
     length: usize,
+    /// Full segments that wait for their last sync.
+    unsynced: Vec<Arc<File>>,
     /// How many segments there were when they were last counted.
     count: usize,
     /// Events that found no room, for each session. Each count becomes a `gap` when there is some.
@@ -69,7 +71,7 @@ struct Writer {
 impl Spool {
     pub fn open(folder: PathBuf) -> Result<Arc<Self>> {
         fs::create_dir_all(&folder)?;
-        let spool = Arc::new(Self { folder, writer: Mutex::default(), unsynced: Notify::new() });
+        let spool = Arc::new(Self { folder, writer: Mutex::default(), appended: Notify::new() });
         tokio::spawn(spool.clone().keep_synced());
         Ok(spool)
     }
@@ -126,16 +128,17 @@ impl Spool {
         writer.segment = Some(segment);
         writer.length += lines.len();
         writer.lost.clear();
-        self.unsynced.notify_one();
+        self.appended.notify_one();
         Ok(())
     }
 
     fn segment(&self, writer: &mut Writer) -> Result<Arc<File>> {
-        match &writer.segment {
-            Some(segment) if writer.length < SEGMENT_BYTES => return Ok(segment.clone()),
-            Some(full) => full.sync_data()?,
-            None => {}
+        if let Some(segment) = &writer.segment
+            && writer.length < SEGMENT_BYTES
+        {
+            return Ok(segment.clone());
         }
+        writer.unsynced.extend(writer.segment.take());
         let existing = segments(&self.folder)?;
         ensure!(
             existing.len() < MAX_SEGMENTS,
@@ -152,10 +155,23 @@ impl Spool {
 
     async fn keep_synced(self: Arc<Self>) {
         loop {
-            self.unsynced.notified().await;
+            self.appended.notified().await;
             tokio::time::sleep(SYNC_INTERVAL).await;
-            let segment = lock(&self.writer).segment.clone();
-            let _ = tokio::task::spawn_blocking(|| segment.map(|file| file.sync_data())).await;
+            let spool = self.clone();
+            let _ = tokio::task::spawn_blocking(move || spool.sync()).await;
+        }
+    }
+
+    /// Waits for the disk without the lock, so that no writer waits too.
+    fn sync(&self) {
+        let mut writer = lock(&self.writer);
+        let mut segments = std::mem::take(&mut writer.unsynced);
+        segments.extend(writer.segment.clone());
+        drop(writer);
+        for segment in segments {
+            if let Err(error) = segment.sync_data() {
+                tracing::error!("cannot sync the spool: {error}");
+            }
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The root process on a host. It may be killed at any moment: starting it again is the recovery.
 
+mod start_counter;
+
 use std::{
     fs::{self, File},
     os::unix::fs::DirBuilderExt,
@@ -9,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use chrono::Utc;
 use futures_util::future::{LocalBoxFuture, join_all};
 use paddock_protocol::{
     Mebibytes, Resources,
@@ -23,7 +26,7 @@ use crate::{
     images,
     link::{Link, Services},
     network::firewall,
-    platform::{deadlines::Deadlines, files, process::Process, records},
+    platform::{deadlines::Deadlines, files, process::Process},
     sessions::{Host, RecordStore, Reports, Sessions, Templates, capture},
     spool::Spool,
     storage::{Folder, Snapshots, Store, Volumes},
@@ -34,7 +37,6 @@ const RECORD: &str = "supervisor-process.json";
 const SPOOL: &str = "spool";
 /// Agents mostly wait for a model, so CPUs are shared. Memory and disk are not.
 const SESSIONS_PER_CPU: u32 = 8;
-const START_OF_2026: i64 = 1_767_225_600;
 
 /// Exclusive use of a host's state.
 pub struct Supervisor {
@@ -115,7 +117,7 @@ impl Supervisor {
             launcher,
             egress,
             spool: Spool::open(spools[0].clone())?,
-            reports: Reports::new(self.count_run()?),
+            reports: Reports::new(start_counter::advance(&config.state_dir, Utc::now())?),
         };
         let sessions = Sessions::resume(host).await?;
         match link.stay_connected(Services { sessions, status, spools: spools.into() }).await {}
@@ -165,16 +167,6 @@ impl Supervisor {
             memory: set.memory.unwrap_or(Mebibytes(memory.saturating_sub(512 + memory / 16))),
             disk: set.disk.unwrap_or(Mebibytes(disk.saturating_sub(1024 + disk / 8))),
         })
-    }
-
-    /// A number above that of every earlier start. The clock keeps it so if the record is lost.
-    fn count_run(&self) -> Result<u32> {
-        let path = self.config.state_dir.join("runs.json");
-        let last: u32 = records::load(&path).ok().flatten().unwrap_or(0);
-        let by_clock = u32::try_from(chrono::Utc::now().timestamp() - START_OF_2026).unwrap_or(0);
-        let run = by_clock.max(last.saturating_add(1));
-        records::save(&path, &run)?;
-        Ok(run)
     }
 
     fn trusted_cas(&self) -> Result<String> {

@@ -5,7 +5,7 @@
 //! files and run commands, though. So the host has it write a copy of today's agent, and run the part
 //! of that copy which installs the trust.
 
-use std::{fs, path::Path};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
@@ -58,7 +58,8 @@ async fn install(guest: &Guest) -> Result<()> {
 }
 
 async fn send(guest: &Guest, file: &Path, path: String) -> Result<()> {
-    let mut content = fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
+    let mut content =
+        tokio::fs::read(file).await.with_context(|| format!("cannot read {}", file.display()))?;
     let seal: [u8; 16] = rand::random();
     content.extend(seal);
     execute(guest, Command::Tool(Tool::Write { path, mode: Some(0o755), seal }), content.into())

@@ -50,7 +50,7 @@ struct Authenticated {
 }
 
 pub async fn answer(relay: &Relay, request: Request<Flow>) -> Response<Flow> {
-    relay.connection.session.pace.take(1).await;
+    relay.connection.session.rate_limit.acquire(1).await;
     let (head, mut body) = request.into_parts();
     let form = Form::of(head.version, &head.headers, head.uri.path());
     let mut exchange = Exchange::new(relay, &head);

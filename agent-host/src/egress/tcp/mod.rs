@@ -90,7 +90,7 @@ pub(super) async fn serve(session: Arc<Session>, listener: TcpListener) {
         http,
     });
     loop {
-        proxy.session.pace.take(1).await;
+        proxy.session.rate_limit.acquire(1).await;
         let guest = accept(&listener).await;
         let Ok(original) = sockopt::ip_original_dst(&guest) else { continue };
         tokio::spawn(proxy.clone().handle(guest, original.into()));

@@ -88,10 +88,15 @@ impl Worker {
             enforced: None,
             pause_refused: None,
         };
-        if let Some(vm) = worker.host.launcher.adopt(&worker.folder) {
-            worker.take_charge(vm, Instant::now());
-        } else if worker.folder.ready_marker().exists() && !worker.folder.saved().0.exists() {
-            worker.record_gap(LOG_LOST);
+        match worker.host.launcher.adopt(&worker.folder) {
+            Some(vm) => worker.take_charge(vm, Instant::now()),
+            None => {
+                // A worker that panicked may have left its guest there.
+                worker.guests.send_replace(None);
+                if worker.folder.ready_marker().exists() && !worker.folder.saved().0.exists() {
+                    worker.record_gap(LOG_LOST);
+                }
+            }
         }
         worker
     }

@@ -6,6 +6,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Result, anyhow, ensure};
+use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
 use http::{Method, Request, header};
 use http_body_util::{BodyExt, Full, Limited};
@@ -28,12 +29,13 @@ impl Api {
     }
 
     /// Waits for a Firecracker that is just starting. The caller sets the deadline.
-    pub async fn listening(&self) {
-        let mut pause = Duration::from_millis(1);
-        while connect_in_jail(&self.socket).await.is_err() {
-            tokio::time::sleep(pause).await;
-            pause = pause.mul_f32(1.1).min(Duration::from_millis(50));
-        }
+    pub async fn listening(&self) -> Result<()> {
+        let backoff = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(1))
+            .with_factor(1.1)
+            .with_max_delay(Duration::from_millis(50))
+            .without_max_times();
+        (|| connect_in_jail(&self.socket)).retry(backoff).await.map(drop)
     }
 
     pub async fn put(&self, path: &str, body: &(impl Serialize + Sync)) -> Result<()> {

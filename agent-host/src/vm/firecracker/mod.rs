@@ -5,15 +5,14 @@
 
 mod api;
 mod binaries;
+mod cgroups;
 pub mod probe;
 
 use std::{
     fs,
-    io::ErrorKind,
     os::unix::fs::{chown, fchown},
     path::{Path, PathBuf},
     process::Command,
-    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -32,7 +31,6 @@ use serde_json::json;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
-    time::sleep,
 };
 
 pub(crate) use self::binaries::drop_foreign_binaries;
@@ -51,8 +49,6 @@ use crate::{
 
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet loglevel=3 reboot=k panic=-1 pci=off \
      net.ifnames=0 i8042.noaux i8042.nomux i8042.dumbkbd audit=1 audit_backlog_limit=8192";
-const CGROUP_ROOT: &str = "/sys/fs/cgroup";
-const CGROUP_PARENT: &str = "paddock";
 /// What Firecracker and its page cache may use beyond the guest's memory.
 const MEMORY_OVERHEAD: Mebibytes = Mebibytes(128);
 
@@ -79,7 +75,7 @@ pub struct Firecracker {
 
 impl Firecracker {
     pub async fn new(config: &Config, store: &Store) -> Result<Self> {
-        check_cgroups()?;
+        cgroups::check_controllers()?;
         let binaries = match &config.firecracker_dir {
             Some(folder) => std::path::absolute(folder)?,
             None => images::firecracker::official(&config.cache_dir).await?,
@@ -240,7 +236,7 @@ impl Vmm for Firecracker {
             JailerOption::new(jailer, firecracker, folder.id(), uid as usize, uid as usize)
                 .chroot_base_dir(Some(folder.run()))
                 .cgroup_version(Some(2))
-                .parent_cgroup(Some(CGROUP_PARENT.to_owned()))
+                .parent_cgroup(Some(cgroups::PARENT.to_owned()))
                 .cgroup(limits.map(|(file, value)| (file.to_owned(), value)).to_vec())
                 .resource_limit(vec![
                     ("fsize".to_owned(), largest_file as usize),
@@ -253,9 +249,9 @@ impl Vmm for Firecracker {
 
     async fn start(&self, launch: &Launch<'_>) -> Result<()> {
         let api = Api::at(jail(launch.folder).join("api"));
-        api.listening().await;
+        api.listening().await?;
         // A guest's memory must not reach the host's swap. A kernel without swap has no such file.
-        let _ = fs::write(cgroup(launch.folder).join("memory.swap.max"), "0");
+        let _ = fs::write(cgroups::path(launch.folder).join("memory.swap.max"), "0");
         match launch.snapshot {
             Some(_) => self.restore(&api).await,
             None => self.boot(&api, launch).await,
@@ -342,18 +338,7 @@ impl Vmm for Firecracker {
     }
 
     async fn release(&self, folder: &Folder) -> Result<()> {
-        let cgroup = cgroup(folder);
-        // KVM's own threads leave a moment after the process.
-        for _ in 0..500 {
-            match fs::remove_dir(&cgroup) {
-                Err(error) if error.kind() == ErrorKind::ResourceBusy => {
-                    sleep(Duration::from_millis(20)).await;
-                }
-                _ => break,
-            }
-        }
-        ensure!(!cgroup.exists(), "cannot remove {}", cgroup.display());
-        Ok(())
+        cgroups::remove(folder).await
     }
 }
 
@@ -362,10 +347,6 @@ fn writable_drives(folder: &Folder) -> Vec<(String, PathBuf)> {
     let volumes =
         folder.volumes().into_iter().zip(0..).map(|(file, index)| (format!("volume{index}"), file));
     [("disk".to_owned(), folder.disk())].into_iter().chain(volumes).collect()
-}
-
-fn cgroup(folder: &Folder) -> PathBuf {
-    Path::new(CGROUP_ROOT).join(CGROUP_PARENT).join(folder.id())
 }
 
 fn kit(folder: &Folder) -> PathBuf {
@@ -393,17 +374,4 @@ pub(crate) fn cpu_identity() -> Result<String> {
     let facts: String =
         first_cpu.filter(|line| keys.iter().any(|key| line.starts_with(key))).collect();
     Ok(short_hash(facts.as_bytes()))
-}
-
-pub fn check_cgroups() -> Result<()> {
-    let controllers =
-        fs::read_to_string(Path::new(CGROUP_ROOT).join("cgroup.controllers")).unwrap_or_default();
-    for needed in ["cpu", "memory", "pids"] {
-        ensure!(
-            controllers.split_whitespace().any(|controller| controller == needed),
-            "{CGROUP_ROOT} has no cgroup v2 controller `{needed}`, so VMs could not be limited. \
-             Boot with systemd.unified_cgroup_hierarchy=1"
-        );
-    }
-    Ok(())
 }

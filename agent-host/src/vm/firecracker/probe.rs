@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use paddock_protocol::guest::PROBE_MARKER;
 use serde_json::json;
 
-use super::{KERNEL_ARGUMENTS, check_cgroups};
+use super::{KERNEL_ARGUMENTS, cgroups};
 use crate::{
     images::initramfs,
     platform::programs::{Started, command, last_words},
@@ -26,7 +26,7 @@ pub fn check_machine() -> Result<()> {
         Path::new("/dev/kvm").exists(),
         "there is no /dev/kvm. Run `modprobe kvm_intel` or `modprobe kvm_amd`"
     );
-    check_cgroups()
+    cgroups::check_controllers()
 }
 
 /// Boots our own kernel as far as user space. It runs nobody's code, so it needs no jail.

@@ -27,7 +27,7 @@ pub async fn decide(
 ) -> Result<Option<Response<Flow>>, Stop> {
     let asked = &flight.request;
     let push = read(head, body).await?;
-    session.pace.take(push.updates.len()).await;
+    session.rate_limit.acquire(push.updates.len()).await;
     let rules = session.rules();
     let decide = |update: &pkt_line::Update| {
         let permit =
