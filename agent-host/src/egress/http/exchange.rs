@@ -23,7 +23,7 @@ use super::{
     origin::Transport,
     refusal::{self, Form},
     relay::{self, Relay},
-    secrets::{credentials::Credentials, issued::Asking, response::Cleaning},
+    secrets::{credentials::Credentials, issued::Asking, response::Cleaning, scrub::Scrubber},
 };
 use crate::{
     egress::{error::Stop, rules::Rules, session::Session},
@@ -255,8 +255,13 @@ impl<'a> Exchange<'a> {
         let searched_body =
             if may_issue { self.searchable_body(uses_secret, head, body).await? } else { None };
         let is_aws = credentials.are_all_aws();
-        let scrubber = credentials.into_scrubber();
-        let cleaning = scrubber.map(|scrubber| Cleaning::prepare(scrubber, is_aws, head));
+        let redactor =
+            credentials.into_spellings().map(|spellings| shared.redactors.get(spellings));
+        let redactor = redactor.transpose().map_err(|error| {
+            Stop::Failed(format!("the answer could not be searched for secrets: {error}"))
+        })?;
+        let cleaning =
+            redactor.map(|redactor| Cleaning::prepare(Scrubber::new(redactor), is_aws, head));
         Ok(Authenticated { cleaning, searched_body })
     }
 

@@ -2,8 +2,13 @@
 
 use http::{HeaderMap, header::AsHeaderName, request::Parts};
 use paddock_protocol::policy::Destination;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 
 use crate::egress::error::Stop;
+
+/// All but RFC 3986's unreserved characters.
+pub const RESERVED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 pub fn set_target(head: &mut Parts, path: &str, query: Option<&str>) -> Result<(), Stop> {
     let target = query.map_or_else(|| path.to_owned(), |query| format!("{path}?{query}"));

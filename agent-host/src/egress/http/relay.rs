@@ -6,13 +6,13 @@ use std::sync::{
 };
 
 use hyper::upgrade::OnUpgrade;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use super::{
     in_flight::{Flight, Flights},
     limits::{BUFFER_KIB, MAX_METERED_CALLS, MAX_REQUESTS},
     origin::{Pool, Transport},
-    secrets::{issued::Issued, scrub::Scrubber},
+    secrets::{issued::Issued, redactor::RedactorCache, scrub::Scrubber},
 };
 use crate::egress::{connection::Connection, error::Stop, rules::Rules, session::Session};
 
@@ -20,6 +20,7 @@ use crate::egress::{connection::Connection, error::Stop, rules::Rules, session::
 pub struct Shared {
     pub(super) pool: Arc<Pool>,
     pub(super) issued: Issued,
+    pub(super) redactors: Arc<RedactorCache>,
     pub(super) requests: Arc<Semaphore>,
     /// For bodies that must be held whole, in KiB.
     pub(super) buffers: Arc<Semaphore>,
@@ -30,13 +31,26 @@ impl Shared {
     pub fn new(session: &Session) -> Arc<Self> {
         let pool = Arc::<Pool>::default();
         session.spawn(pool.clone().keep_closing_idle());
+        let redactors = Arc::<RedactorCache>::default();
+        session.spawn(clear_at_each_change(redactors.clone(), session.rules.subscribe()));
         Arc::new(Self {
             pool,
+            redactors,
             issued: Issued::default(),
             requests: Arc::new(Semaphore::new(MAX_REQUESTS)),
             buffers: Arc::new(Semaphore::new(BUFFER_KIB)),
             metered_calls: Arc::new(Semaphore::new(MAX_METERED_CALLS)),
         })
+    }
+}
+
+/// Keeps a revoked secret's value from staying in memory.
+async fn clear_at_each_change(
+    redactors: Arc<RedactorCache>,
+    mut rules: watch::Receiver<Arc<Rules>>,
+) {
+    while rules.changed().await.is_ok() {
+        redactors.clear();
     }
 }
 

@@ -1,6 +1,7 @@
 //! Dials a destination that policy has allowed.
 
 mod guard;
+mod tunnel;
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -16,7 +17,7 @@ use hickory_resolver::{
     net::runtime::TokioRuntimeProvider,
     proto::rr::RecordType,
 };
-use paddock_protocol::{policy::Destination, text::quoted};
+use paddock_protocol::policy::Destination;
 use paddock_trust::address::is_local;
 use percent_encoding::percent_decode_str;
 use rustls::{
@@ -24,11 +25,7 @@ use rustls::{
     crypto::aws_lc_rs,
     pki_types::{CertificateDer, ServerName, pem::PemObject},
 };
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-    time::timeout,
-};
+use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use super::{error::Stop, rules::Rules, settings::Settings, sockets::tune};
@@ -112,7 +109,8 @@ impl Upstream {
             let mut stream = TcpStream::connect(proxy).await?;
             tune(&stream);
             if !is_plain_http {
-                self.tunnel(&mut stream, &format!("{destination}:{port}")).await?;
+                tunnel::open(&mut stream, &format!("{destination}:{port}"), self.proxy_login())
+                    .await?;
             }
             anyhow::Ok(Dialled { stream, addresses, is_proxy: is_plain_http })
         };
@@ -156,28 +154,6 @@ impl Upstream {
             "Basic {}",
             BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<u8>>())
         ))
-    }
-
-    async fn tunnel(&self, stream: &mut TcpStream, target: &str) -> Result<()> {
-        let login = self
-            .proxy_login()
-            .map(|login| format!("Proxy-Authorization: {login}\r\n"))
-            .unwrap_or_default();
-        stream
-            .write_all(
-                format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n").as_bytes(),
-            )
-            .await?;
-        // Byte by byte, because what follows the head is the destination's.
-        let mut head = Vec::new();
-        while !head.ends_with(b"\r\n\r\n") {
-            anyhow::ensure!(head.len() < 16 * 1024, "its answer is too long");
-            head.push(stream.read_u8().await?);
-        }
-        let head = String::from_utf8_lossy(&head);
-        let status = head.lines().next().unwrap_or_default();
-        anyhow::ensure!(status.split(' ').nth(1) == Some("200"), "it answered {}", quoted(status));
-        Ok(())
     }
 
     async fn dial_directly(

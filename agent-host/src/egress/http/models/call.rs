@@ -15,7 +15,7 @@ use paddock_protocol::{
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::{request::Question, usage::Answer};
+use super::{request::Question, usage::UsageReader};
 use crate::egress::{error::Stop, http::body::Filter, session::Session};
 
 /// Settled when it is dropped, however the call ended.
@@ -31,7 +31,7 @@ pub struct Call {
     reservation: u64,
     /// It never reached the provider, or the provider refused it.
     is_free: bool,
-    answer: Answer,
+    usage: UsageReader,
     _place: OwnedSemaphorePermit,
 }
 
@@ -97,7 +97,7 @@ impl Call {
             unreported_searches: u64::from(endpoint == Endpoint::Chat && bounds.searches > 0),
             reservation,
             is_free: true,
-            answer: Answer::default(),
+            usage: UsageReader::default(),
             _place: place,
         }))
     }
@@ -109,6 +109,9 @@ impl Call {
     ) -> Result<http::Response<B>, Stop> {
         self.is_free = false;
         let sent = send.await;
+        if let Ok(response) = &sent {
+            self.usage = UsageReader::for_response(response.headers());
+        }
         self.is_free = match &sent {
             Ok(response) => response.status() >= StatusCode::MULTIPLE_CHOICES,
             Err(stop) => !matches!(stop, Stop::Broken(_)),
@@ -128,7 +131,7 @@ fn search_fee(fees: SearchFees, endpoint: &Endpoint) -> u64 {
 
 impl Filter for Call {
     fn data(&mut self, bytes: Bytes) -> Bytes {
-        self.answer.feed(&bytes);
+        self.usage.feed(&bytes);
         bytes
     }
 }
@@ -138,7 +141,7 @@ impl Drop for Call {
         if self.is_free {
             return self.session.ledger.settle(self.reservation, 0, false);
         }
-        let (tokens, searches) = std::mem::take(&mut self.answer).finish();
+        let (tokens, searches) = std::mem::take(&mut self.usage).finish();
         let searches = searches.max(self.unreported_searches);
         let fees = self.search_fee.saturating_mul(searches);
         let cost =

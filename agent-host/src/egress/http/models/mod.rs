@@ -2,6 +2,7 @@
 //! meter, in [`Call`].
 
 mod call;
+mod events;
 pub mod inspect;
 mod json;
 mod request;

@@ -1,18 +1,37 @@
 //! Finds the counts of tokens and searches in a model's answer, as JSON or as server-sent events.
 
+use bytes::Bytes;
+use http::{HeaderMap, header};
 use paddock_protocol::run::prices::Tokens;
 use serde::Deserialize;
 use serde_json::Value;
 
-/// For one event, or an answer that is not streamed. A longer one counts as not saying.
+use super::events::EventDecoder;
+use crate::egress::http::head::header_text;
+
+/// For one event, or for a response that is not streamed. A longer one counts as having no usage.
 const MAX_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
-pub struct Answer {
-    buffer: Vec<u8>,
+pub struct UsageReader {
+    format: Format,
+    usage: Usage,
+}
+
+#[derive(Default)]
+enum Format {
+    Events(Box<EventDecoder>),
+    Json(Vec<u8>),
+    /// No usage is found, so the call costs its worst case.
+    #[default]
+    Unknown,
+}
+
+#[derive(Default)]
+struct Usage {
     tokens: Option<Tokens>,
     searches: u64,
-    /// Counts come along the way too, and only the last are whole.
+    /// Counts also come along the way, and only the last are whole.
     is_complete: bool,
 }
 
@@ -47,26 +66,44 @@ struct Candidate {
     grounding_metadata: Option<Value>,
 }
 
-impl Answer {
-    pub fn feed(&mut self, bytes: &[u8]) {
-        for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
-            self.buffer.extend(&piece[..piece.len().min(MAX_BYTES - self.buffer.len())]);
-            if piece.ends_with(b"\n") && !matches!(self.buffer.first(), Some(b'{' | b'[')) {
-                self.take_buffer();
+impl UsageReader {
+    /// Chooses the format by the response's `Content-Type`.
+    pub fn for_response(headers: &HeaderMap) -> Self {
+        let content_type = header_text(headers, header::CONTENT_TYPE);
+        let format = match content_type.split([';', ',']).next().unwrap_or_default().trim() {
+            "text/event-stream" => Format::Events(Box::new(EventDecoder::new(MAX_BYTES))),
+            "application/json" => Format::Json(Vec::new()),
+            _ => Format::Unknown,
+        };
+        Self { format, usage: Usage::default() }
+    }
+
+    pub fn feed(&mut self, bytes: &Bytes) {
+        match &mut self.format {
+            Format::Events(decoder) => decoder.feed(bytes, |data| self.usage.read(data.as_bytes())),
+            Format::Json(body) if body.len() + bytes.len() <= MAX_BYTES => {
+                body.extend_from_slice(bytes)
             }
+            Format::Json(_) | Format::Unknown => self.format = Format::Unknown,
         }
     }
 
-    /// The tokens, if the answer was whole, and the searches.
-    pub fn finish(mut self) -> (Option<Tokens>, u64) {
-        self.take_buffer();
-        (self.tokens.filter(|_| self.is_complete), self.searches)
+    /// The tokens, if the response was whole, and the number of searches.
+    pub fn finish(self) -> (Option<Tokens>, u64) {
+        let Self { format, mut usage } = self;
+        match format {
+            Format::Events(decoder) => decoder.finish(|data| usage.read(data.as_bytes())),
+            Format::Json(body) => usage.read(&body),
+            Format::Unknown => {}
+        }
+        (usage.tokens.filter(|_| usage.is_complete), usage.searches)
     }
+}
 
-    fn take_buffer(&mut self) {
-        let buffer = std::mem::take(&mut self.buffer);
-        let json = buffer.strip_prefix(b"data:").unwrap_or(&buffer);
-        let messages = match json.first() {
+impl Usage {
+    /// Takes one message, or the array of messages that Gemini streams without `alt=sse`.
+    fn read(&mut self, json: &[u8]) {
+        let messages = match json.trim_ascii_start().first() {
             Some(b'[') => serde_json::from_slice(json),
             _ => serde_json::from_slice(json).map(|message| vec![message]),
         };
@@ -149,49 +186,77 @@ impl Answer {
 mod tests {
     use super::*;
 
+    const EVENTS: &str = "text/event-stream; charset=utf-8";
+    const JSON: &str = "application/json";
+
+    fn read(content_type: &str, text: &str) -> (Option<Tokens>, u64) {
+        let headers = HeaderMap::from_iter([(header::CONTENT_TYPE, content_type.parse().unwrap())]);
+        let mut reader = UsageReader::for_response(&headers);
+        text.as_bytes().chunks(5).for_each(|piece| reader.feed(&Bytes::copy_from_slice(piece)));
+        reader.finish()
+    }
+
+    fn tokens_in(content_type: &str, text: &str) -> Option<(u64, u64, u64)> {
+        read(content_type, text).0.map(|tokens| (tokens.input, tokens.cache_read, tokens.output))
+    }
+
     #[test]
     fn each_providers_searches_are_counted_once() {
         let item = r#"{"type": "web_search_call", "status": "completed"}"#;
         let event = format!("data: {{\"item\": {item}}}\n\n");
-        for text in [
-            r#"data: {"usage": {"server_tool_use": {"web_search_requests": 2}}}"#,
-            &format!(r#"{event}{event}data: {{"response": {{"output": [{item}, {item}]}}}}"#),
-            &format!(r#"{{"output": [{item}, {{"type": "message"}}, {item}]}}"#),
-            r#"{"candidates": [{"groundingMetadata": {"webSearchQueries": ["a", "b"]}}]}"#,
+        for (content_type, text) in [
+            (EVENTS, r#"data: {"usage": {"server_tool_use": {"web_search_requests": 2}}}"#),
+            (
+                EVENTS,
+                &format!(r#"{event}{event}data: {{"response": {{"output": [{item}, {item}]}}}}"#),
+            ),
+            (JSON, &format!(r#"{{"output": [{item}, {{"type": "message"}}, {item}]}}"#)),
+            (JSON, r#"{"candidates": [{"groundingMetadata": {"webSearchQueries": ["a", "b"]}}]}"#),
         ] {
-            let mut answer = Answer::default();
-            answer.feed(text.as_bytes());
-            assert_eq!(answer.finish().1, 2, "{text}");
+            assert_eq!(read(content_type, text).1, 2, "{text}");
         }
     }
 
     #[test]
-    fn each_providers_counts_are_found_streamed_or_not_and_a_cut_answer_has_none() {
+    fn each_providers_counts_are_found_streamed_or_not_and_a_cut_response_has_none() {
         let start = r#"data: {"message": {"usage": {"input_tokens": 7, "cache_read_input_tokens": 3, "output_tokens": 1}}}"#;
         let gemini = r#"{"candidates": [{"finishReason": "STOP"}], "usageMetadata": {"promptTokenCount": 10, "cachedContentTokenCount": 3, "candidatesTokenCount": 2, "thoughtsTokenCount": 3}}"#;
-        let tokens_in = |text: &str| {
-            let mut answer = Answer::default();
-            text.as_bytes().chunks(5).for_each(|piece| answer.feed(piece));
-            answer.finish().0.map(|it| (it.input, it.cache_read, it.output))
-        };
-        for text in [
-            &format!(
-                "event: message_start\n{start}\n\ndata: {{\"usage\": {{\"output_tokens\": 5}}}}\n\n"
+        let end = r#"data: {"usage": {"output_tokens": 5}}"#;
+        for (content_type, text) in [
+            (EVENTS, format!("event: message_start\n{start}\n\n{end}\n\n").as_str()),
+            (
+                JSON,
+                "{\n\"content\": [{\"input\": {\"usage\": {\"output_tokens\": 0}}}],\n\"usage\": {\"input_tokens\": 7, \"cache_read_input_tokens\": 3, \"output_tokens\": 5}}",
             ),
-            "{\n\"content\": [{\"input\": {\"usage\": {\"output_tokens\": 0}}}],\n\"usage\": {\"input_tokens\": 7, \"cache_read_input_tokens\": 3, \"output_tokens\": 5}}",
-            r#"data: {"response": {"usage": {"input_tokens": 10, "input_tokens_details": {"cached_tokens": 3}, "output_tokens": 5}}}"#,
-            r#"{"usage": {"prompt_tokens": 10, "prompt_tokens_details": {"cached_tokens": 3}, "completion_tokens": 5}}"#,
-            &format!("data: {gemini}\r\n\r\n"),
-            &format!("[{{}},\n{gemini}]"),
+            (
+                EVENTS,
+                r#"data: {"response": {"usage": {"input_tokens": 10, "input_tokens_details": {"cached_tokens": 3}, "output_tokens": 5}}}"#,
+            ),
+            (
+                JSON,
+                r#"{"usage": {"prompt_tokens": 10, "prompt_tokens_details": {"cached_tokens": 3}, "completion_tokens": 5}}"#,
+            ),
+            (EVENTS, &format!("data: {gemini}\r\n\r\n")),
+            (JSON, &format!("[{{}},\n{gemini}]")),
         ] {
-            assert_eq!(tokens_in(text), Some((7, 3, 5)), "{text}");
+            assert_eq!(tokens_in(content_type, text), Some((7, 3, 5)), "{text}");
         }
-        for cut in [
-            start,
-            &gemini.replace("finishReason", "index"),
-            r#"data: {"response": {"usage": null}}"#,
+        for (content_type, cut) in [
+            (EVENTS, start),
+            (JSON, &gemini.replace("finishReason", "index")),
+            (EVENTS, r#"data: {"response": {"usage": null}}"#),
         ] {
-            assert_eq!(tokens_in(cut), None, "{cut}");
+            assert_eq!(tokens_in(content_type, cut), None, "{cut}");
+        }
+    }
+
+    #[test]
+    fn a_body_is_read_only_as_the_type_that_it_declares() {
+        let json = r#"{"usage": {"output_tokens": 5}}"#;
+        let event = format!("data: {json}\n\n");
+        assert!(tokens_in(JSON, json).is_some() && tokens_in(EVENTS, &event).is_some());
+        for (content_type, text) in [(EVENTS, json), (JSON, &event), ("text/plain", json)] {
+            assert_eq!(tokens_in(content_type, text), None, "{content_type}");
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod pool;
 mod sender;
+mod tls;
 
 use std::sync::{Arc, Mutex};
 

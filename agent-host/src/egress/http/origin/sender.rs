@@ -1,12 +1,6 @@
 //! One connection to a destination, in HTTP/1 or HTTP/2.
 
-use std::{
-    error::Error,
-    io,
-    net::IpAddr,
-    pin::Pin,
-    task::{Context, Poll},
-};
+use std::{error::Error, net::IpAddr};
 
 use http::{HeaderValue, Request, Response, Uri, header};
 use hyper::{
@@ -14,14 +8,9 @@ use hyper::{
     client::conn::{http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use rustls::AlertDescription;
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
-    time::Instant,
-};
-use tokio_rustls::client::TlsStream;
+use tokio::time::Instant;
 
+use super::tls::{CertificateDemand, OriginStream};
 use crate::{
     egress::{
         connection::Connection,
@@ -39,6 +28,7 @@ use crate::{
 
 pub struct Origin {
     sender: Sender,
+    demand: CertificateDemand,
     pub addresses: Vec<IpAddr>,
     /// `None` until it has served a request.
     pub last_used: Option<Instant>,
@@ -63,7 +53,8 @@ impl From<Stop> for Failure {
 
 impl Origin {
     pub async fn plain(Dialled { stream, addresses, .. }: Dialled) -> Result<Self, Stop> {
-        Ok(Self { sender: start_http1(stream).await?, addresses, last_used: None })
+        let sender = start_http1(stream).await?;
+        Ok(Self { sender, demand: CertificateDemand::default(), addresses, last_used: None })
     }
 
     pub async fn over_tls(
@@ -74,11 +65,12 @@ impl Origin {
         let Dialled { stream, addresses, .. } = connection.reuse_or_dial(unused, false).await?;
         let upstream = &connection.session.upstream;
         let stream = upstream.secure(stream, &connection.destination, protocols).await?;
-        let sender = match stream.get_ref().1.alpn_protocol() {
-            Some(b"h2") => start_http2(stream).await?,
-            _ => start_http1(EndsQuietly(stream)).await?,
-        };
-        Ok(Origin { sender, addresses, last_used: None })
+        let demand = CertificateDemand::default();
+        let stream = OriginStream::new(stream, demand.clone());
+        let started =
+            if stream.is_http2() { start_http2(stream).await } else { start_http1(stream).await };
+        let sender = started.map_err(|stop| demand.explain(stop))?;
+        Ok(Origin { sender, demand, addresses, last_used: None })
     }
 
     pub async fn send(
@@ -103,7 +95,7 @@ impl Origin {
         };
         sent.map_err(|mut error| Failure {
             unsent: error.take_message().map(|request| Box::new(request.into_body())),
-            stop: broke_off(&error.into_error()),
+            stop: self.demand.explain(broke_off(&error.into_error())),
         })
     }
 
@@ -111,7 +103,12 @@ impl Origin {
     pub fn share(&self) -> Option<Self> {
         let Sender::Http2(sender) = &self.sender else { return None };
         let sender = Sender::Http2(sender.clone());
-        Some(Self { sender, addresses: self.addresses.clone(), last_used: self.last_used })
+        Some(Self {
+            sender,
+            demand: self.demand.clone(),
+            addresses: self.addresses.clone(),
+            last_used: self.last_used,
+        })
     }
 
     pub fn is_closed(&self) -> bool {
@@ -136,16 +133,11 @@ pub fn absolute(scheme: &str, request: &Request<Flow>) -> Result<Uri, Stop> {
     uri.map_err(|error| broke_off(&error))
 }
 
-/// Gives the deepest cause. In TLS 1.3 a server asks for a client's certificate only after the
-/// handshake has seemed to end.
+/// Gives the deepest cause, which is the most telling.
 fn broke_off(error: &(dyn Error + 'static)) -> Stop {
     let cause =
         std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error);
-    let alert = rustls::Error::AlertReceived(AlertDescription::CertificateRequired).to_string();
-    match cause.to_string() {
-        cause if cause.contains(&alert) => Stop::Tls("it asks for a client certificate".to_owned()),
-        cause => Stop::Broken(cause),
-    }
+    Stop::Broken(cause.to_string())
 }
 
 async fn start_http1(stream: impl Duplex) -> Result<Sender, Stop> {
@@ -175,38 +167,4 @@ async fn start_http2(stream: impl Duplex) -> Result<Sender, Stop> {
         builder.handshake(TokioIo::new(stream)).await.map_err(|error| broke_off(&error))?;
     tokio::spawn(driver);
     Ok(Sender::Http2(sender))
-}
-
-/// Many servers end a body by closing the socket, without TLS's own farewell.
-struct EndsQuietly(TlsStream<TcpStream>);
-
-impl AsyncRead for EndsQuietly {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(context, buffer).map(|read| match read {
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
-            read => read,
-        })
-    }
-}
-
-impl AsyncWrite for EndsQuietly {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(context, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(context)
-    }
 }

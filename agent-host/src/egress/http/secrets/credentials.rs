@@ -14,12 +14,15 @@ use tokio::sync::Semaphore;
 
 use super::{
     foreign::{self, Credential, USUAL_HEADERS},
-    scrub::Scrubber,
+    redactor::Spellings,
     sigv4,
 };
 use crate::egress::{
     error::Stop,
-    http::{body::Flow, head::set_target},
+    http::{
+        body::Flow,
+        head::{RESERVED, set_target},
+    },
     rules::Rules,
 };
 
@@ -36,7 +39,7 @@ pub struct Credentials<'a> {
     used: Vec<&'a Binding>,
     /// Header values and parameters as we have written them.
     ours: Vec<Vec<u8>>,
-    scrubber: Scrubber,
+    spellings: Spellings,
 }
 
 impl<'a> Credentials<'a> {
@@ -49,7 +52,7 @@ impl<'a> Credentials<'a> {
             bindings,
             used: Vec::new(),
             ours: Vec::new(),
-            scrubber: Scrubber::default(),
+            spellings: Spellings::default(),
         }
     }
 
@@ -149,7 +152,7 @@ impl<'a> Credentials<'a> {
                 let [user, password] =
                     [&user, &password].map(|part| if part == placeholder { real } else { part });
                 let encoded = BASE64_STANDARD.encode(format!("{user}:{password}"));
-                self.scrubber.hide_exactly(&encoded, text.rsplit(' ').next().unwrap_or_default());
+                self.spellings.hide_exactly(&encoded, text.rsplit(' ').next().unwrap_or_default());
                 format!("Basic {encoded}")
             }
             _ => return Ok(()),
@@ -173,10 +176,8 @@ impl<'a> Credentials<'a> {
         if query.split('&').all(|pair| pair != wanted) {
             return Ok(());
         }
-        let swapped = format!(
-            "{name}={}",
-            utf8_percent_encode(self.value(binding)?.expose(), sigv4::RESERVED)
-        );
+        let swapped =
+            format!("{name}={}", utf8_percent_encode(self.value(binding)?.expose(), RESERVED));
         let pairs: Vec<&str> =
             query.split('&').map(|pair| if pair == wanted { &swapped } else { pair }).collect();
         let path = head.uri.path().to_owned();
@@ -201,7 +202,7 @@ impl<'a> Credentials<'a> {
     }
 
     /// Every secret of the destination is looked for, as it may echo one from an earlier request.
-    pub fn into_scrubber(mut self) -> Option<Scrubber> {
+    pub fn into_spellings(mut self) -> Option<Spellings> {
         self.bindings.first()?;
         for binding in &self.bindings {
             let Some(value) = self.rules.values.get(&binding.version) else { continue };
@@ -209,11 +210,11 @@ impl<'a> Credentials<'a> {
                 Some((id, secret, token)) => [id, secret]
                     .into_iter()
                     .chain(token)
-                    .for_each(|part| self.scrubber.hide(part, &binding.placeholder)),
-                None => self.scrubber.hide(value.expose(), &binding.placeholder),
+                    .for_each(|part| self.spellings.hide(part, &binding.placeholder)),
+                None => self.spellings.hide(value.expose(), &binding.placeholder),
             }
         }
-        Some(self.scrubber)
+        Some(self.spellings)
     }
 }
 

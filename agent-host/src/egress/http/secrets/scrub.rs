@@ -1,21 +1,16 @@
 //! Takes real values out of what a destination answers, in case it echoes them.
 
-use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
+use std::sync::Arc;
+
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
-use memchr::memmem;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::sigv4::RESERVED;
+use super::redactor::Redactor;
 use crate::egress::http::body::Filter;
 
-/// Shorter pieces of base64 would also be found where no secret is.
-const SHORTEST_BASE64: usize = 12;
-
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Scrubber {
-    /// Each real spelling and what stands for it, the longest first.
-    pairs: Vec<(Vec<u8>, Vec<u8>)>,
+    redactor: Arc<Redactor>,
     /// Lengths have already been promised, so what stands for a value is cut or padded to its length.
     keeps_length: bool,
     framing: Option<Framing>,
@@ -23,31 +18,8 @@ pub struct Scrubber {
 }
 
 impl Scrubber {
-    /// Covers the ways in which servers commonly write a string.
-    pub fn hide(&mut self, real: &str, stand_in: &str) {
-        let json = serde_json::to_string(real).unwrap_or_default();
-        let json = json.get(1..json.len().saturating_sub(1)).unwrap_or(real);
-        let [encoded, all_encoded] =
-            [RESERVED, NON_ALPHANUMERIC].map(|set| utf8_percent_encode(real, set).to_string());
-        for spelling in [real, json, &json.replace('/', r"\/"), &encoded, &all_encoded] {
-            self.hide_exactly(spelling, stand_in);
-        }
-        // Within longer base64 it can start at three places, and its first and last digits vary.
-        for skew in 0..3 {
-            let digits = BASE64_STANDARD_NO_PAD.encode([&[0; 2][..skew], real.as_bytes()].concat());
-            let certain =
-                digits.get((skew * 4).div_ceil(3)..(skew + real.len()) * 4 / 3).unwrap_or_default();
-            if certain.len() >= SHORTEST_BASE64 {
-                self.hide_exactly(certain, &"A".repeat(certain.len()));
-            }
-        }
-    }
-
-    pub fn hide_exactly(&mut self, real: &str, stand_in: &str) {
-        if !real.is_empty() && self.pairs.iter().all(|(known, _)| known != real.as_bytes()) {
-            let place = self.pairs.partition_point(|(known, _)| known.len() >= real.len());
-            self.pairs.insert(place, (real.into(), stand_in.into()));
-        }
+    pub fn new(redactor: Arc<Redactor>) -> Self {
+        Self { redactor, keeps_length: false, framing: None, held: Vec::new() }
     }
 
     pub fn for_websocket(self) -> Self {
@@ -64,12 +36,12 @@ impl Scrubber {
 
     /// Of what it looks for, in bytes.
     pub fn longest(&self) -> usize {
-        self.pairs.first().map_or(0, |(real, _)| real.len())
+        self.redactor.longest()
     }
 
     pub fn clean_headers(&self, headers: &mut HeaderMap) {
         for value in headers.values_mut() {
-            if let Some(clean) = self.replaced(value.as_bytes(), false) {
+            if let Some(clean) = self.redactor.replace(value.as_bytes(), false) {
                 *value = HeaderValue::from_bytes(&clean).unwrap_or(HeaderValue::from_static(""));
             }
         }
@@ -84,11 +56,10 @@ impl Scrubber {
             true => bytes,
             false => [&std::mem::take(&mut self.held)[..], &bytes].concat().into(),
         };
-        let mut clean = self.replaced(&joined, self.keeps_length).map_or(joined, Bytes::from);
+        let mut clean =
+            self.redactor.replace(&joined, self.keeps_length).map_or(joined, Bytes::from);
         let longest = if is_whole { 0 } else { self.longest().saturating_sub(1) };
-        let is_in_word = |byte: &&u8| {
-            byte.is_ascii_alphanumeric() || self.pairs.iter().any(|(real, _)| real.contains(byte))
-        };
+        let is_in_word = |byte: &&u8| self.redactor.is_word_byte(**byte);
         let unfinished = clean.iter().rev().take(longest).take_while(is_in_word).count();
         self.held = clean.split_off(clean.len() - unfinished).into();
         clean
@@ -96,31 +67,6 @@ impl Scrubber {
 
     pub fn release(&mut self) -> Bytes {
         std::mem::take(&mut self.held).into()
-    }
-
-    /// `None` if there is nothing to replace.
-    fn replaced(&self, bytes: &[u8], keep_length: bool) -> Option<Vec<u8>> {
-        let mut changed: Option<Vec<u8>> = None;
-        for (real, stand_in) in &self.pairs {
-            let text = changed.as_deref().unwrap_or(bytes);
-            let mut clean = Vec::new();
-            let mut done = 0;
-            // Most headers are too short, and building a searcher costs more than searching them.
-            if text.len() < real.len() {
-                continue;
-            }
-            for start in memmem::find_iter(text, real) {
-                let length = if keep_length { real.len() } else { stand_in.len() };
-                clean.extend(&text[done..start]);
-                clean.extend(stand_in.iter().chain(std::iter::repeat(&b'*')).take(length));
-                done = start + real.len();
-            }
-            if done > 0 {
-                clean.extend(&text[done..]);
-                changed = Some(clean);
-            }
-        }
-        changed
     }
 }
 
@@ -190,17 +136,17 @@ fn websocket_header(header: &[u8]) -> Option<(u64, bool)> {
 
 #[cfg(test)]
 mod tests {
-    use base64::prelude::BASE64_STANDARD;
+    use base64::{Engine, prelude::BASE64_STANDARD};
     use proptest::{prelude::*, sample::select};
 
-    use super::*;
+    use super::{super::redactor::Spellings, *};
 
     const REAL: &str = "sk-real/value+0123";
 
     fn scrubber() -> Scrubber {
-        let mut scrubber = Scrubber::default();
-        scrubber.hide(REAL, "<placeholder>");
-        scrubber
+        let mut spellings = Spellings::default();
+        spellings.hide(REAL, "<placeholder>");
+        Scrubber::new(Arc::new(Redactor::new(spellings).unwrap()))
     }
 
     fn run(mut scrubber: Scrubber, text: &str, step: usize) -> String {

@@ -1,11 +1,23 @@
-//! Signs a request for AWS again. The guest signed it with a placeholder, which says what for.
+//! Signs a request for AWS again. The guest's own signature, made with a placeholder, names the region,
+//! the service and the headers to sign.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
-use hmac::{Hmac, KeyInit, Mac};
+use anyhow::Context;
+use aws_credential_types::Credentials;
+use aws_sigv4::{
+    http_request::{
+        PercentEncodingMode, SignableBody, SignableRequest, SigningSettings,
+        UriPathNormalizationMode, sign,
+    },
+    sign::v4::SigningParams,
+};
+use chrono::NaiveDateTime;
 use http::{HeaderValue, header, request::Parts};
 use paddock_protocol::{policy::Request, secret::SecretValue};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
@@ -14,17 +26,18 @@ use crate::egress::{
     http::{body::Flow, head::authority},
 };
 
-/// All but RFC 3986's unreserved characters.
-pub const RESERVED: &AsciiSet =
-    &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const ALGORITHM: &str = "AWS4-HMAC-SHA256";
 pub const TOKEN: &str = "x-amz-security-token";
-/// For services other than S3, which do not send the body's hash ahead of it.
+/// For services other than S3, which do not send the body's hash ahead of the body.
 const MAX_BODY_BYTES: usize = 32 << 20;
+/// Encoding can triple a target, and `aws-sigv4` panics if the result passes a URI's 64 KiB.
+const MAX_TARGET_BYTES: usize = 20 << 10;
+const MAX_SIGNED_HEADERS: usize = 128;
 
+/// What the guest's `Authorization` header says was signed.
 pub struct Claim {
-    /// `DATE/REGION/SERVICE/aws4_request`.
-    scope: String,
+    region: String,
+    service: String,
     headers: Vec<String>,
 }
 
@@ -34,101 +47,93 @@ impl Claim {
             head.headers.get(header::AUTHORIZATION)?.to_str().ok()?.strip_prefix(ALGORITHM)?;
         let field =
             |name| fields.split(',').find_map(|field: &str| field.trim().strip_prefix(name));
-        let scope = field("Credential=")?.strip_prefix(placeholder)?.strip_prefix('/')?.to_owned();
+        let scope = field("Credential=")?.strip_prefix(placeholder)?.strip_prefix('/')?;
+        let [_date, region, service, "aws4_request"] = scope.split('/').collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        let headers = field("SignedHeaders=")?.split(';').take(MAX_SIGNED_HEADERS);
         Some(Self {
-            scope,
-            headers: field("SignedHeaders=")?
-                .split(';')
-                .take(128)
-                .map(str::to_ascii_lowercase)
-                .collect(),
+            region: region.to_owned(),
+            service: service.to_owned(),
+            headers: headers.map(str::to_ascii_lowercase).collect(),
         })
     }
 
     pub async fn sign_again(
-        mut self,
+        &self,
         value: &SecretValue,
         request: &Request,
         head: &mut Parts,
         body: &mut Flow,
         buffers: &Arc<Semaphore>,
     ) -> Result<(), Stop> {
-        let unusable = || Stop::Failed("the secret is not an AWS key".to_owned());
-        let (id, secret, token) = value.aws_parts().ok_or_else(unusable)?;
-        let payload = payload_hash(head, body, buffers).await?;
-        head.headers.remove(TOKEN);
-        self.headers.retain(|name| name != TOKEN);
-        if let Some(token) = token {
-            head.headers.insert(TOKEN, HeaderValue::from_str(token).map_err(|_| unusable())?);
-            self.headers.push(TOKEN.to_owned());
-        }
-        // A signature that covers the host is of no use anywhere else.
+        let not_a_key = || Stop::Failed("the secret is not an AWS key".to_owned());
+        let (id, secret, token) = value.aws_parts().ok_or_else(not_a_key)?;
+        let key = Credentials::new(id, secret, token.map(str::to_owned), None, "paddock");
+        let payload_hash = payload_hash(head, body, buffers).await?;
         let host = authority(&request.destination, request.port, 443);
-        head.headers.insert(header::HOST, host.try_into().map_err(|_| unusable())?);
-        self.headers.push("host".to_owned());
-        self.headers.sort();
-        self.headers.dedup();
+        self.sign(key, &host, payload_hash, head)
+            .map_err(|error| Stop::Refused(format!("the request cannot be signed again: {error}")))
+    }
 
-        let text = |name: &str| {
-            let values = head.headers.get_all(name).iter().map(|value| {
-                String::from_utf8_lossy(value.as_bytes())
-                    .split_whitespace()
-                    .collect::<Vec<_>>()
-                    .join(" ")
-            });
-            values.collect::<Vec<_>>().join(",")
-        };
-        let line = |name: &String| format!("{name}:{}\n", text(name));
-        let lines = self.headers.iter().map(line).collect::<String>();
-        let names = self.headers.join(";");
-        let path = self.canonical_path(head.uri.path());
-        let query = canonical_query(head.uri.query().unwrap_or_default());
-        let canonical = format!("{}\n{path}\n{query}\n{lines}\n{names}\n{payload}", head.method);
-        let statement = format!(
-            "{ALGORITHM}\n{}\n{}\n{}",
-            text("x-amz-date"),
-            self.scope,
-            hex::encode(Sha256::digest(canonical))
-        );
-        let signature = self
-            .scope
-            .split('/')
-            .chain([statement.as_str()])
-            .fold(format!("AWS4{secret}").into_bytes(), |key, part| hmac(&key, part));
+    fn sign(
+        &self,
+        key: Credentials,
+        host: &str,
+        payload_hash: String,
+        head: &mut Parts,
+    ) -> anyhow::Result<()> {
+        let target = head.uri.to_string();
+        anyhow::ensure!(target.len() <= MAX_TARGET_BYTES, "its path and query are too long");
+        head.headers.remove(TOKEN);
+        // A signature that covers the host is of no use anywhere else.
+        head.headers.insert(header::HOST, host.try_into()?);
+        let headers: Vec<(&str, &str)> = head
+            .headers
+            .iter()
+            .filter(|(name, _)| {
+                *name == header::HOST || self.headers.iter().any(|signed| name.as_str() == signed)
+            })
+            .map(|(name, value)| Ok((name.as_str(), str::from_utf8(value.as_bytes())?)))
+            .collect::<anyhow::Result<_>>()?;
+        let payload = SignableBody::Precomputed(payload_hash);
+        let request =
+            SignableRequest::new(head.method.as_str(), target, headers.into_iter(), payload)?;
 
-        let signed = format!(
-            "{ALGORITHM} Credential={id}/{}, SignedHeaders={names}, Signature={}",
-            self.scope,
-            hex::encode(signature)
-        );
-        head.headers.insert(header::AUTHORIZATION, signed.try_into().map_err(|_| unusable())?);
+        let identity = key.into();
+        let params = SigningParams::builder()
+            .identity(&identity)
+            .region(&self.region)
+            .name(&self.service)
+            .time(signing_time(head).context("it has no valid X-Amz-Date")?)
+            .settings(self.settings())
+            .build()?;
+        let (instructions, _) = sign(request, &params.into())?.into_parts();
+        for added in instructions.into_parts().0 {
+            let mut value = HeaderValue::from_str(added.value())?;
+            value.set_sensitive(true);
+            head.headers.insert(added.name(), value);
+        }
         Ok(())
     }
 
-    /// S3 signs the path as it is sent. All other services encode it a second time.
-    fn canonical_path(&self, path: &str) -> String {
-        if self.scope.split('/').nth(2).is_some_and(|service| service.starts_with("s3")) {
-            return path.to_owned();
+    fn settings(&self) -> SigningSettings {
+        let mut settings = SigningSettings::default();
+        // S3 signs the path as it is sent. All other services encode the path a second time.
+        if self.service.starts_with("s3") {
+            settings.percent_encoding_mode = PercentEncodingMode::Single;
+            settings.uri_path_normalization_mode = UriPathNormalizationMode::Disabled;
         }
-        let segments = path.split('/').filter(|segment| !segment.is_empty());
-        let encoded: String = segments
-            .map(|segment| format!("/{}", percent_encode(segment.as_bytes(), RESERVED)))
-            .collect();
-        encoded + if path.ends_with('/') { "/" } else { "" }
+        settings
     }
 }
 
-fn canonical_query(query: &str) -> String {
-    let encode = |text: &str| {
-        percent_encode(&percent_decode_str(text).collect::<Vec<u8>>(), RESERVED).to_string()
-    };
-    let pairs = query
-        .split('&')
-        .filter(|pair| !pair.is_empty())
-        .map(|pair| pair.split_once('=').unwrap_or((pair, "")));
-    let mut pairs: Vec<_> = pairs.map(|(name, value)| (encode(name), encode(value))).collect();
-    pairs.sort();
-    pairs.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join("&")
+fn signing_time(head: &Parts) -> Option<SystemTime> {
+    let text = head.headers.get("x-amz-date")?.to_str().ok()?;
+    let time = NaiveDateTime::parse_from_str(text, "%Y%m%dT%H%M%SZ").ok()?;
+    let seconds = u32::try_from(time.and_utc().timestamp()).ok()?;
+    Some(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.into()))
 }
 
 async fn payload_hash(
@@ -138,17 +143,54 @@ async fn payload_hash(
 ) -> Result<String, Stop> {
     let text = |name| head.headers.get(name).and_then(|value: &HeaderValue| value.to_str().ok());
     match text("x-amz-content-sha256") {
-        Some(declared) if declared.starts_with("STREAMING-AWS4") => {
-            Err(Stop::Refused("chunks that are signed one by one cannot be signed again. Turn off chunked encoding in the SDK".into()))
-        }
+        Some(declared) if declared.starts_with("STREAMING-AWS4") => Err(Stop::Refused(
+            "chunks that are signed one by one cannot be signed again. Turn off chunked encoding \
+             in the SDK"
+                .into(),
+        )),
         Some(declared) => Ok(declared.to_owned()),
-        None => Ok(hex::encode(Sha256::digest(body.hold(&head.headers, MAX_BODY_BYTES, buffers).await?))),
-}
+        None => {
+            let whole = body.hold(&head.headers, MAX_BODY_BYTES, buffers).await?;
+            Ok(hex::encode(Sha256::digest(whole)))
+        }
+    }
 }
 
-fn hmac(key: &[u8], text: &str) -> Vec<u8> {
-    // HMAC takes a key of any length.
-    Hmac::<Sha256>::new_from_slice(key)
-        .map(|mac| mac.chain_update(text).finalize().into_bytes().to_vec())
-        .unwrap_or_default()
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DATE: &str = "20260102T030405Z";
+
+    fn signed(target: &str, date: &str) -> anyhow::Result<Parts> {
+        let claim = format!(
+            "{ALGORITHM} Credential=placeholder/20260102/eu-west-1/sqs/aws4_request, \
+             SignedHeaders=x-amz-date, Signature=0"
+        );
+        let request = http::Request::get(target)
+            .header(header::AUTHORIZATION, claim)
+            .header("x-amz-date", date)
+            .header(TOKEN, "the guest's");
+        let (mut head, ()) = request.body(()).unwrap().into_parts();
+        let key = Credentials::new("ID", "secret", Some("token".to_owned()), None, "test");
+        Claim::of(&head, "placeholder").unwrap().sign(key, "a.test", "0".repeat(64), &mut head)?;
+        Ok(head)
+    }
+
+    #[test]
+    fn the_host_and_the_secrets_token_are_signed_whatever_the_guest_listed() {
+        let headers = signed("/", DATE).unwrap().headers;
+        let expected = "Credential=ID/20260102/eu-west-1/sqs/aws4_request, \
+                        SignedHeaders=host;x-amz-date;x-amz-security-token,";
+        assert!(headers[header::AUTHORIZATION].to_str().unwrap().contains(expected));
+        assert_eq!(headers[TOKEN], "token");
+    }
+
+    #[test]
+    fn an_outsize_target_or_date_is_refused() {
+        let target = |length: usize| format!("/?{}", "!".repeat(length - 2));
+        assert!(signed(&target(MAX_TARGET_BYTES), DATE).is_ok());
+        assert!(signed(&target(MAX_TARGET_BYTES + 1), DATE).is_err());
+        assert!(signed("/", "99991231T235960Z").is_err());
+    }
 }

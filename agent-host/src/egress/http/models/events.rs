@@ -1,0 +1,99 @@
+//! Decodes server-sent events from a body that is passing through, within a limit on memory.
+//!
+//! `sse-stream` pulls from a stream and buffers an event of any length. This module pushes each
+//! chunk to it instead, and starts it afresh after an event that is too long or is not UTF-8.
+
+use std::{
+    convert::Infallible,
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, Stream, StreamExt};
+use sse_stream::SseByteStream;
+
+use crate::lock;
+
+pub struct EventDecoder {
+    input: Input,
+    events: SseByteStream<Input>,
+    max_event_bytes: usize,
+    /// How much has been fed since the last event.
+    pending_bytes: usize,
+}
+
+impl EventDecoder {
+    pub fn new(max_event_bytes: usize) -> Self {
+        let input = Input::default();
+        Self { events: SseByteStream::new(input.clone()), input, max_event_bytes, pending_bytes: 0 }
+    }
+
+    /// Calls `on_data` for each event that `bytes` complete.
+    pub fn feed(&mut self, bytes: &Bytes, mut on_data: impl FnMut(&str)) {
+        for line in bytes.split_inclusive(|byte| *byte == b'\n') {
+            self.pending_bytes = self.pending_bytes.saturating_add(line.len());
+            if self.pending_bytes <= self.max_event_bytes {
+                self.decode(bytes.slice_ref(line), &mut on_data);
+            }
+            // Only at a line's end, or the middle of a line could pass for a field.
+            if self.pending_bytes > self.max_event_bytes && line.ends_with(b"\n") {
+                *self = Self::new(self.max_event_bytes);
+            }
+        }
+    }
+
+    /// Also gives a last event that lacks its blank line.
+    pub fn finish(mut self, on_data: impl FnMut(&str)) {
+        self.feed(&Bytes::from_static(b"\n\n"), on_data);
+    }
+
+    fn decode(&mut self, line: Bytes, on_data: &mut impl FnMut(&str)) {
+        *lock(&self.input.0) = Some(line);
+        while let Some(decoded) = self.events.next().now_or_never().flatten() {
+            match decoded {
+                Ok(event) => {
+                    self.pending_bytes = 0;
+                    event.data.iter().for_each(|data| on_data(data));
+                }
+                // The event is dropped as if it were too long.
+                Err(_) => self.pending_bytes = usize::MAX,
+            }
+        }
+    }
+}
+
+/// A stream of the lines that are put into it. It wakes nobody, since it is polled after each line.
+#[derive(Clone, Default)]
+struct Input(Arc<Mutex<Option<Bytes>>>);
+
+impl Stream for Input {
+    type Item = Result<Bytes, Infallible>;
+
+    fn poll_next(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        lock(&self.0).take().map_or(Poll::Pending, |line| Poll::Ready(Some(Ok(line))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_or_damaged_event_is_dropped_and_the_next_is_read_however_the_bytes_arrive() {
+        let long = format!("data: {}data: forged\n\n", "x".repeat(26));
+        let body =
+            [b": note\ndata: a\r\ndata: b\r\n\r\n", long.as_bytes(), b"data: \xff\n\ndata: c"]
+                .concat();
+        for step in 1..body.len() {
+            let mut decoder = EventDecoder::new(32);
+            let mut seen = Vec::new();
+            for piece in body.chunks(step) {
+                decoder.feed(&Bytes::copy_from_slice(piece), |data| seen.push(data.to_owned()));
+            }
+            decoder.finish(|data| seen.push(data.to_owned()));
+            assert_eq!(seen, ["a\nb", "c"], "{step}");
+        }
+    }
+}
