@@ -19,13 +19,14 @@ pub const DEFAULT_CACHE_DIR: &str = "/var/cache/paddock";
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub server: Option<Url>,
-    /// The host dials these too. They have the same keys.
+    /// More servers of the same installation, which the host dials too.
     pub other_servers: Vec<Url>,
-    /// Without it, the server's certificate must come from a CA that this machine trusts.
+    /// Without a fingerprint, the server's certificate must come from a CA that this machine
+    /// trusts.
     pub fingerprint: Option<Fingerprint>,
     /// Needed until the first connection.
     pub enrolment_token: Option<String>,
-    /// In its place. It is read only when it is needed.
+    /// A file that holds the token instead. The file is read only when the host must enrol.
     pub enrolment_token_file: Option<PathBuf>,
     /// Defaults to the machine's hostname.
     pub name: Option<Name>,
@@ -42,9 +43,10 @@ pub struct Config {
     pub first_uid: u32,
     /// Multiplies every wait for a VM, for slow machines.
     pub deadline_factor: f64,
-    /// Firecracker calls them a developer preview. Without them, each snapshot writes all memory.
+    /// Firecracker calls diff snapshots a developer preview. Without diffs, each snapshot writes
+    /// all memory.
     pub diff_snapshots: bool,
-    /// This is the emulated host, where a Firecracker that is out of support is tolerated.
+    /// Marks the emulated host, where a Firecracker that is out of support is tolerated.
     pub emulated: bool,
     pub labels: Labels,
     pub capacity: Capacity,

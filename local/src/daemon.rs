@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Result, bail};
 use paddock_agent_host::{
     images::short_hash,
-    platform::{process::Process, programs::last_words},
+    platform::{process::Process, programs::last_lines},
 };
 use paddock_client::saved;
 use rustix::process::Signal;
@@ -96,7 +96,7 @@ impl Daemon {
             if has_ended || started.elapsed() > limit {
                 bail!(
                     "the {name} did not start. Its log, {log}, ends with:\n{}",
-                    last_words(&output, 8)
+                    last_lines(&output, 8)
                 );
             }
             tokio::time::sleep(interval).await;

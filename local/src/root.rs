@@ -56,6 +56,6 @@ pub async fn run(paddock: Command) -> Result<String> {
     let stderr = String::from_utf8_lossy(&output.stderr);
     match fatal_message(&stderr) {
         Some(message) => bail!("{}", message.trim()),
-        None => bail!("paddock failed ({}): {}", output.status, programs::last_words(&stderr, 10)),
+        None => bail!("paddock failed ({}): {}", output.status, programs::last_lines(&stderr, 10)),
     }
 }

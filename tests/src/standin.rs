@@ -16,7 +16,7 @@ use paddock_agent_host::{
     network::TAP,
     platform::jail::connect_in_jail,
     storage::{Folder, Snapshot, reflink},
-    vm::{Launch, Run, Vmm},
+    vm::{Allocation, Launch, Vmm},
 };
 use paddock_protocol::{DiskRate, guest::network_script};
 use tokio::net::UnixStream;
@@ -72,7 +72,7 @@ impl Vmm for StandIn {
             .arg(include_str!("standin.sh"))
             .env("DISK", launch.folder.disk())
             .env("TOOLBOX", TOOLBOX.folder(DEFAULT_CACHE_DIR.as_ref()).join("toolbox.ext4"))
-            .env("RUN", launch.folder.run())
+            .env("RUN", launch.folder.runtime_dir())
             .env("AGENT", self.state_dir.join("agent"))
             .env("NETWORK", network_script());
         Ok(command)
@@ -86,7 +86,7 @@ impl Vmm for StandIn {
         Ok(())
     }
 
-    async fn snapshot(&self, folder: &Folder, _: Run, into: &Snapshot) -> Result<()> {
+    async fn snapshot(&self, folder: &Folder, _: Allocation, into: &Snapshot) -> Result<()> {
         if fs::remove_file(self.state_dir.join(PANIC_ONCE)).is_ok() {
             panic!("a test has asked for this panic");
         }
@@ -98,7 +98,7 @@ impl Vmm for StandIn {
     }
 
     async fn connect(&self, folder: &Folder) -> Result<UnixStream> {
-        connect_in_jail(&folder.run().join("link/agent.sock")).await
+        connect_in_jail(&folder.runtime_dir().join("link/agent.sock")).await
     }
 
     /// The kernel unmounts the disk a moment after the guest's last process has ended.

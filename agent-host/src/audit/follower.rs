@@ -20,7 +20,7 @@ use uuid::Uuid;
 
 use super::{
     auditd::{Parsed, Parser},
-    watchdog::Patience,
+    watchdog::Watchdog,
 };
 use crate::{
     egress::names,
@@ -30,12 +30,12 @@ use crate::{
     vm::{Guest, Vm},
 };
 
-/// Beyond this the log waits in the guest.
+/// Beyond this rate, the log waits in the guest.
 const BYTES_PER_SECOND: u64 = 2 << 20;
-/// What each event counts as on top, since a forged one can be far shorter than a real one.
+/// The least that an event is charged on top of its bytes, since a forged event can be very short.
 const BYTES_PER_EVENT: usize = 1024;
 const BYTES_PER_FRAME: usize = 128;
-/// An event whose last record has not come by then is recorded as it is.
+/// An event whose last record has not come within this time is recorded unfinished.
 const QUIET: Duration = Duration::from_secs(2);
 const MISSED_HEARTBEATS: u32 = 6;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
@@ -47,21 +47,21 @@ struct Follower {
     folder: Folder,
     spool: Arc<Spool>,
     rate_limit: RateLimiter,
-    /// Lifts the pace, for the few seconds that the VM has left.
+    /// Lifts the rate limit, for the few seconds that the VM has left.
     draining: watch::Receiver<bool>,
     log: Uuid,
     parser: Parser,
     /// How far the log is in the spool.
     spooled: watch::Sender<LogMark>,
-    /// What is wrong now. It has been recorded as a gap.
+    /// The present problem, which has been recorded as a gap.
     trouble: Option<String>,
     /// The reason for the first gap.
     first_gap: watch::Sender<Option<String>>,
     /// Runs out when the guest counts as silent.
-    patience: Patience,
+    watchdog: Watchdog,
 }
 
-/// Follows one VM's log until it is dropped.
+/// Follows one VM's log until this handle is dropped.
 pub struct GuestAudit {
     session: SessionId,
     guest: Guest,
@@ -90,7 +90,7 @@ impl GuestAudit {
             spooled,
             trouble: None,
             first_gap: watch::Sender::default(),
-            patience: Patience::new(silence_limit(&vm.guest)),
+            watchdog: Watchdog::new(silence_limit(&vm.guest)),
         };
         let first_gap = follower.first_gap.subscribe();
         let task =
@@ -98,7 +98,7 @@ impl GuestAudit {
         Self { session, guest: vm.guest.clone(), spool, progress, draining, first_gap, _task: task }
     }
 
-    /// Returns its reason.
+    /// Waits for the first gap, and returns the gap's reason.
     pub async fn until_gap(&mut self) -> String {
         let reason =
             self.first_gap.wait_for(Option::is_some).await.ok().and_then(|reason| reason.clone());
@@ -124,7 +124,7 @@ impl GuestAudit {
         drained
     }
 
-    /// Before the VM is ended: the same, or else records that some is missing.
+    /// Catches up before the VM is ended, or else records that part of the log is missing.
     pub async fn drain(&mut self) {
         if let Err(error) = self.catch_up().await {
             let reason =
@@ -162,7 +162,7 @@ impl Follower {
             let mut link = guest.link().await;
             link.call(request).await.map(|reply| (link, reply))
         };
-        let Some(opened) = self.patience.wait_for(open).await else {
+        let Some(opened) = self.watchdog.wait_for(open).await else {
             return self.note_silence().await;
         };
         let (mut link, reply) = opened?;
@@ -176,8 +176,8 @@ impl Follower {
         }
         loop {
             let frame = match self.parser.is_waiting() {
-                true => Patience::new(QUIET).wait_for(link.receive()).await,
-                false => self.patience.wait_for(link.receive()).await,
+                true => Watchdog::new(QUIET).wait_for(link.receive()).await,
+                false => self.watchdog.wait_for(link.receive()).await,
             };
             let parsed = match frame.transpose()? {
                 None if self.parser.is_waiting() => self.parser.flush(),
@@ -226,7 +226,7 @@ impl Follower {
                 }
             };
             self.store(parsed).await;
-            self.patience.renew();
+            self.watchdog.reset();
             self.spooled.send_replace(self.position());
             if saved.elapsed() > QUIET {
                 self.save_cursor();
@@ -254,7 +254,8 @@ impl Follower {
         }
     }
 
-    /// A cursor that is behind only means reading more again, so a full disk need not stop us.
+    /// A cursor that is behind only means reading more again, so a full disk need not stop the
+    /// follower.
     fn save_cursor(&self) {
         if let Err(error) =
             records::save_until_reboot(&self.folder.audit_cursor(), &self.position())
@@ -267,7 +268,7 @@ impl Follower {
         LogMark { log: self.log, offset: self.parser.resume_offset() as i64 }
     }
 
-    /// The guest knows a destination only by the address that was made up for it.
+    /// The guest knows a destination only by the address that the resolver made up.
     fn complete(&self, mut detail: Detail) -> Detail {
         match &mut detail {
             Detail::Socket(socket) => {
@@ -291,7 +292,7 @@ impl Follower {
             self.set_trouble(Source::Host, "the guest's audit heartbeat has stopped".to_owned())
                 .await;
         }
-        self.patience.renew();
+        self.watchdog.reset();
         bail!("the guest is silent")
     }
 
@@ -328,7 +329,8 @@ fn cost_of(event: &Parsed) -> usize {
     BYTES_PER_EVENT.max(serde_json::to_vec(&event.detail).map_or(0, |json| json.len()))
 }
 
-/// A slow machine gets more, but far less than its other deadlines do: beats take next to no work.
+/// A slow machine gets longer, but far less than for other deadlines, since heartbeats take next to
+/// no work.
 fn silence_limit(guest: &Guest) -> Duration {
     (HEARTBEAT * MISSED_HEARTBEATS).max(guest.deadlines.seconds(5.0))
 }

@@ -1,28 +1,28 @@
-//! A limit on a guest's silence. It runs out only if this process was listening throughout, so a
-//! host agent that was suspended or starved blames no guest.
+//! A limit on a guest's silence. The limit runs out only if this process was listening throughout,
+//! so a host agent that was suspended or starved blames no guest.
 
 use std::{pin::pin, time::Duration};
 
 use tokio::time::{Instant, timeout_at};
 
-/// How often within the limit this process confirms that it is running.
+/// How often within the limit this process confirms that it is still being scheduled.
 const CHECKS: u32 = 24;
-/// A check that comes this many intervals after the last one shows that this process was not.
+/// A check that comes this many intervals after the last shows that this process was stalled.
 const STALLED_INTERVALS: u32 = 6;
 
-pub struct Patience {
+pub struct Watchdog {
     limit: Duration,
     deadline: Instant,
     last_check: Instant,
 }
 
-impl Patience {
+impl Watchdog {
     pub fn new(limit: Duration) -> Self {
         let now = Instant::now();
         Self { limit, deadline: now + limit, last_check: now }
     }
 
-    pub fn renew(&mut self) {
+    pub fn reset(&mut self) {
         *self = Self::new(self.limit);
     }
 
@@ -32,7 +32,7 @@ impl Patience {
         let mut work = pin!(work);
         loop {
             if self.last_check.elapsed() > interval * STALLED_INTERVALS {
-                self.renew();
+                self.reset();
             }
             self.last_check = Instant::now();
             if self.last_check >= self.deadline {
@@ -59,17 +59,17 @@ mod tests {
             std::thread::sleep(2 * LIMIT);
             tokio::time::sleep(LIMIT / 8).await;
         };
-        assert!(Patience::new(LIMIT).wait_for(answer_after_a_stall).await.is_some());
+        assert!(Watchdog::new(LIMIT).wait_for(answer_after_a_stall).await.is_some());
     }
 
     #[tokio::test]
     async fn silence_runs_out_also_across_failed_attempts() {
         let started = Instant::now();
-        let mut patience = Patience::new(LIMIT);
-        while patience.wait_for(async {}).await.is_some() {
+        let mut watchdog = Watchdog::new(LIMIT);
+        while watchdog.wait_for(async {}).await.is_some() {
             tokio::time::sleep(LIMIT / CHECKS).await;
         }
         assert!(started.elapsed() >= LIMIT);
-        assert!(Patience::new(LIMIT).wait_for(pending::<()>()).await.is_none());
+        assert!(Watchdog::new(LIMIT).wait_for(pending::<()>()).await.is_none());
     }
 }

@@ -22,7 +22,7 @@ use crate::platform::rate_limit::RateLimiter;
 /// How far ahead of its rate a session may get.
 const BURST: Duration = Duration::from_millis(250);
 
-/// One session's, for both directions together.
+/// One session's limit, for both directions together.
 pub struct Bandwidth(RateLimiter);
 
 impl Bandwidth {
@@ -41,7 +41,7 @@ pub struct Totals {
     pub received: AtomicU64,
 }
 
-/// One connection's.
+/// Charges one connection's bytes to its totals and to its session's bandwidth.
 pub struct Meter {
     pub totals: Arc<Totals>,
     pub bandwidth: Arc<Bandwidth>,
@@ -57,24 +57,24 @@ impl Meter {
     }
 
     async fn pay(&self, bytes: usize, total: &AtomicU64) {
-        let mut rest = Rest::default();
-        rest.pay(bytes, total, &self.bandwidth);
-        std::future::poll_fn(|context| rest.poll(context)).await;
+        let mut delay = Delay::default();
+        delay.pay(bytes, total, &self.bandwidth);
+        std::future::poll_fn(|context| delay.poll(context)).await;
     }
 }
 
-/// The guest's side of a connection whose bytes we read.
+/// The guest's side of a connection whose bytes the proxy reads.
 pub struct Metered<S> {
     stream: S,
     meter: Meter,
-    /// One for each direction, as each may have a task of its own to wake.
-    rests: [Rest; 2],
+    /// A delay for each direction, as each direction may have a task of its own to wake.
+    delays: [Delay; 2],
 }
 
 #[derive(Default)]
-struct Rest(Option<Pin<Box<Sleep>>>);
+struct Delay(Option<Pin<Box<Sleep>>>);
 
-impl Rest {
+impl Delay {
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
         if let Some(sleep) = &mut self.0 {
             ready!(sleep.as_mut().poll(context));
@@ -91,7 +91,7 @@ impl Rest {
 
 impl<S> Metered<S> {
     pub fn new(stream: S, meter: Meter) -> Self {
-        Self { stream, meter, rests: Default::default() }
+        Self { stream, meter, delays: Default::default() }
     }
 }
 
@@ -101,11 +101,12 @@ impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Self { stream, meter: Meter { totals, bandwidth }, rests: [rest, _] } = self.get_mut();
+        let Self { stream, meter: Meter { totals, bandwidth }, delays: [delay, _] } =
+            self.get_mut();
         let before = buffer.filled().len();
-        ready!(rest.poll(context));
+        ready!(delay.poll(context));
         ready!(Pin::new(stream).poll_read(context, buffer))?;
-        rest.pay(buffer.filled().len() - before, &totals.sent, bandwidth);
+        delay.pay(buffer.filled().len() - before, &totals.sent, bandwidth);
         Poll::Ready(Ok(()))
     }
 }
@@ -116,10 +117,11 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Metered<S> {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let Self { stream, meter: Meter { totals, bandwidth }, rests: [_, rest] } = self.get_mut();
-        ready!(rest.poll(context));
+        let Self { stream, meter: Meter { totals, bandwidth }, delays: [_, delay] } =
+            self.get_mut();
+        ready!(delay.poll(context));
         let length = ready!(Pin::new(stream).poll_write(context, bytes))?;
-        rest.pay(length, &totals.received, bandwidth);
+        delay.pay(length, &totals.received, bandwidth);
         Poll::Ready(Ok(length))
     }
 

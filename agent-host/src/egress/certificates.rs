@@ -26,7 +26,7 @@ const KEPT: usize = 2048;
 const KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Certificates {
-    /// One key serves every name. It never leaves this process.
+    /// One key serves every name. The key never leaves this process.
     key: KeyPair,
     signer: Mutex<Option<Arc<Signer>>>,
 }
@@ -79,7 +79,7 @@ impl Certificates {
         params.not_before = in_days(-1);
         params.not_after = in_days(30);
         params.serial_number = Some(rand::random::<u64>().into());
-        // Strict verifiers, such as Python 3.13's, want all of these.
+        // Strict verifiers, such as Python 3.13's, want all of these extensions.
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
@@ -94,7 +94,7 @@ impl Certificates {
                 .with_no_client_auth()
                 .with_single_cert(chain, PrivateKeyDer::Pkcs8(self.key.serialize_der().into()))?;
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
-        // Guests share this configuration, and must share no state through it.
+        // Guests share this configuration, and must share no TLS state.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         Ok(config)

@@ -1,4 +1,4 @@
-//! One TCP connection from a guest, as its events and its requests know it.
+//! One TCP connection from a guest, as shared by the connection's events and requests.
 
 use std::{
     net::IpAddr,
@@ -13,7 +13,7 @@ use paddock_protocol::{
 
 use super::{
     bandwidth::{Meter, Totals},
-    error::Stop,
+    error::ProxyError,
     rules::Rules,
     session::Session,
     upstream::Dialled,
@@ -25,7 +25,7 @@ pub struct Connection {
     pub port: u16,
     pub verdict: Verdict,
     pub rule: Option<String>,
-    /// The first address that was dialled for it.
+    /// The first address that was dialled for the connection.
     pub dialled: OnceLock<IpAddr>,
     pub totals: Arc<Totals>,
 }
@@ -36,26 +36,26 @@ impl Connection {
     }
 
     /// Many sites share an address, so dialling the allowed name is not enough: the name that the
-    /// guest then asks for, in TLS or HTTP, must be that same one.
-    pub fn check_name(&self, protocol: &str, asked: &str) -> Result<(), Stop> {
-        match asked.parse::<Destination>() {
+    /// guest then asks for, in TLS or HTTP, must be the same name.
+    pub fn check_name(&self, protocol: &str, name: &str) -> Result<(), ProxyError> {
+        match name.parse::<Destination>() {
             Ok(named) if named == self.destination => Ok(()),
-            _ => Err(Stop::Refused(format!("{protocol} asked for {} instead", quoted(asked)))),
+            _ => Err(ProxyError::Refused(format!("{protocol} asked for {} instead", quoted(name)))),
         }
     }
 
     /// The refusal of a protocol whose requests the proxy cannot read.
-    pub fn only_http(&self) -> Stop {
+    pub fn only_http(&self) -> ProxyError {
         let port = self.port;
-        Stop::Refused(match self.session.rules().reader(&self.destination, port) {
-            Some(reader) if !self.is_web() => {
-                format!("{reader} applies to port {port}, so that port carries only HTTP and HTTPS")
+        ProxyError::Refused(match self.session.rules().inspection_reason(&self.destination, port) {
+            Some(reason) if !self.is_web() => {
+                format!("{reason} applies to port {port}, so that port carries only HTTP and HTTPS")
             }
             _ => format!("port {port} carries only TLS and HTTP"),
         })
     }
 
-    pub async fn dial(&self, is_plain_http: bool) -> Result<Dialled, Stop> {
+    pub async fn dial(&self, is_plain_http: bool) -> Result<Dialled, ProxyError> {
         let Self { session, destination, port, .. } = self;
         let dialled =
             session.upstream.dial(&session.rules(), destination, *port, is_plain_http).await?;
@@ -65,12 +65,12 @@ impl Connection {
         Ok(dialled)
     }
 
-    /// `unused` was dialled before it was known what the guest speaks.
+    /// `unused` was dialled before the guest's protocol was known.
     pub async fn reuse_or_dial(
         &self,
         unused: Option<Dialled>,
         is_plain_http: bool,
-    ) -> Result<Dialled, Stop> {
+    ) -> Result<Dialled, ProxyError> {
         match unused {
             Some(dialled) => Ok(dialled),
             None => self.dial(is_plain_http).await,
@@ -78,9 +78,9 @@ impl Connection {
     }
 
     /// Returns when the session's rules are, or become, such that `is_over`.
-    pub async fn withdrawn(&self, is_over: impl Fn(&Rules) -> bool) -> Stop {
+    pub async fn withdrawn(&self, is_over: impl Fn(&Rules) -> bool) -> ProxyError {
         drop(self.session.rules.subscribe().wait_for(|rules| is_over(rules)).await);
-        Stop::cut_by_policy()
+        ProxyError::cut_by_policy()
     }
 
     pub fn meter(&self) -> Meter {
@@ -103,13 +103,13 @@ impl Connection {
         }
     }
 
-    pub fn stopped(&self, stop: &Stop) -> Connect {
-        let (verdict, rule, reason) = stop.for_event(self.verdict, self.rule.clone());
+    pub fn failure_event(&self, error: &ProxyError) -> Connect {
+        let (verdict, rule, reason) = error.for_event(self.verdict, self.rule.clone());
         Connect {
             verdict,
             rule,
             reason,
-            remedy: self.session.rules().remedy(stop, &self.destination, self.port),
+            remedy: self.session.rules().remedy(error, &self.destination, self.port),
             address: None,
             bytes_sent: 0,
             bytes_received: 0,

@@ -34,7 +34,7 @@ pub enum Request {
         rules: Box<Rules>,
         authority: Option<Authority>,
         network: u64,
-        /// The least that its ledger may show.
+        /// The least that the session's ledger may show.
         spent: u64,
     },
     Detach(SessionId),
@@ -49,8 +49,8 @@ pub enum Reply {
     NeedsSockets,
 }
 
-/// The outer error is the connection's, and the inner one is the process's refusal.
-pub async fn ask(
+/// The outer error is the connection's, and the inner error is the process's refusal.
+pub async fn call(
     mut stream: UnixStream,
     request: &Request,
     fds: &[BorrowedFd<'_>],
@@ -68,14 +68,14 @@ pub async fn ask(
     read(&mut stream).await
 }
 
-pub async fn answer(
+pub async fn serve_one(
     mut stream: UnixStream,
-    obey: impl FnOnce(Request, Vec<OwnedFd>) -> Result<Reply>,
+    handle: impl FnOnce(Request, Vec<OwnedFd>) -> Result<Reply>,
 ) -> Result<()> {
     ensure!(stream.peer_cred()?.uid() == 0, "the caller is not root");
     timeout(Duration::from_secs(30), async {
         let fds = stream.async_io(Interest::READABLE, || receive_fds(&stream)).await?;
-        let reply = obey(read(&mut stream).await?, fds).map_err(|error| format!("{error:#}"));
+        let reply = handle(read(&mut stream).await?, fds).map_err(|error| format!("{error:#}"));
         write(&mut stream, &reply).await
     })
     .await?

@@ -7,7 +7,7 @@ use tokio::time::sleep;
 
 use super::{rules::Rules, session::Session};
 
-/// A deadline is by the calendar, which one long sleep would not follow.
+/// A deadline is in wall-clock time, which one long sleep would not follow.
 const INTERVAL: Duration = Duration::from_millis(500);
 
 pub fn close_if_late(spec: &mut Spec) {

@@ -1,5 +1,5 @@
-//! The resolver that every query reaches, whatever server it was meant for. It forwards nothing,
-//! so no data can leave inside a name.
+//! The resolver that every query reaches, whichever server the guest named. The resolver forwards
+//! nothing, so no data can leave inside a name.
 
 use std::{sync::Arc, time::Duration};
 
@@ -41,13 +41,15 @@ pub(super) async fn serve_udp(session: Arc<Session>, socket: UdpSocket) {
 }
 
 pub(super) async fn serve_tcp(session: Arc<Session>, listener: TcpListener) {
-    let places = Arc::new(Semaphore::new(MAX_TCP_CLIENTS));
-    while let Ok(place) = places.clone().acquire_owned().await {
+    let permits = Arc::new(Semaphore::new(MAX_TCP_CLIENTS));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         let mut stream = accept(&listener).await;
-        let asker = session.clone();
+        let session_handle = session.clone();
         session.spawn(async move {
-            while let Ok(Ok(())) = timeout(TCP_IDLE, answer_on(&asker, &mut stream)).await {}
-            drop(place);
+            while let Ok(Ok(())) = timeout(TCP_IDLE, answer_on(&session_handle, &mut stream)).await
+            {
+            }
+            drop(permit);
         });
     }
 }
@@ -61,7 +63,7 @@ async fn answer_on(session: &Session, stream: &mut TcpStream) -> Result<()> {
     Ok(stream.write_all(&[&(answer.len() as u16).to_be_bytes(), &answer[..]].concat()).await?)
 }
 
-/// Even a denied name gets an address, so that the proxy can tell the guest why it is denied.
+/// Even a denied name gets an address, so that the proxy can tell the guest the reason.
 fn answer(session: &Session, query: &[u8]) -> Option<Vec<u8>> {
     let mut event = Dns {
         destination: String::new(),
@@ -123,7 +125,7 @@ mod tests {
             damage in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 0..4),
         ) {
             let mut query = b"\x12\x34\x01\0\0\x01\0\0\0\0\0\0\x01a\x04test\0\0\x01\0\x01".to_vec();
-            damage.iter().for_each(|(place, byte)| *place.get_mut(&mut query) = *byte);
+            damage.iter().for_each(|(permit, byte)| *permit.get_mut(&mut query) = *byte);
             let response = respond(&query, |_, _| Some([198, 18, 0, 1].into()));
             prop_assert!(response.is_some() || !damage.is_empty());
             if let Some(response) = response {

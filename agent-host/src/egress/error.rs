@@ -3,7 +3,7 @@
 use paddock_protocol::policy::{Denial, Rule, Verdict};
 
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Stop {
+pub enum ProxyError {
     #[error("{0}")]
     Denied(Denial),
     /// The policy allows the destination, but not what the guest did or where the name leads.
@@ -12,24 +12,24 @@ pub enum Stop {
     /// The client would not take the proxy's certificate.
     #[error("the client {0}, so it may not trust Paddock's CA, or may pin a certificate")]
     Distrusted(String),
-    /// It was allowed, and did not work.
+    /// The connection or request was allowed, and did not work.
     #[error("{0}")]
     Failed(String),
-    /// The same, where the client's own TLS might work, with its own CA or its own certificate.
+    /// A failure where the client's own TLS might work, with its own CA or its own certificate.
     #[error("its TLS failed: {0}")]
     Tls(String),
-    /// The same, after the destination may have got the request.
+    /// A failure after the destination may have got the request.
     #[error("the exchange broke off: {0}")]
     Broken(String),
 }
 
-impl From<Denial> for Stop {
+impl From<Denial> for ProxyError {
     fn from(denial: Denial) -> Self {
         Self::Denied(denial)
     }
 }
 
-impl Stop {
+impl ProxyError {
     pub fn no_room_to_record() -> Self {
         Self::Refused("the host has no room to record it".to_owned())
     }
@@ -38,7 +38,7 @@ impl Stop {
         Self::Refused("it was cut by a change of policy".to_owned())
     }
 
-    /// Whether Paddock stopped it, and not the network or the destination.
+    /// Whether Paddock was the cause, and not the network or the destination.
     pub fn is_refusal(&self) -> bool {
         match self {
             Self::Denied(_) | Self::Refused(_) | Self::Distrusted(_) => true,
@@ -46,7 +46,7 @@ impl Stop {
         }
     }
 
-    /// The verdict, rule and reason for the event of something that had this verdict and rule so far.
+    /// The event's verdict, rule and reason, given the verdict and the rule from before the error.
     pub fn for_event(
         &self,
         verdict: Verdict,

@@ -1,4 +1,4 @@
-//! The supervisor's side of the egress process: keeps it running, and gives it sessions.
+//! The supervisor's side of the egress process: keeps the process running, and attaches sessions.
 
 use std::{
     fs::{self, File},
@@ -40,24 +40,25 @@ use crate::{
 const RECORD: &str = "egress-process.json";
 const AUTHORITY: &str = "authority.json";
 const RESTART_PAUSE: Duration = Duration::from_millis(500);
-/// A process that answers nothing for this many seconds is replaced. A new one gets longer.
+/// A process that answers nothing for this many seconds is replaced. A process that is starting
+/// gets longer.
 const SILENCE_LIMIT: u32 = 5;
 const START_LIMIT: u32 = 15;
 
-pub struct Egress {
+pub struct EgressHandle {
     state_dir: PathBuf,
     program: PathBuf,
     deadlines: Deadlines,
-    /// Also changes when the process has been replaced.
+    /// The watch also fires when the process has been replaced.
     authority: watch::Sender<Option<Authority>>,
     operators_cas: String,
     crashes: AtomicU32,
     answers: AtomicU64,
 }
 
-impl Egress {
+impl EgressHandle {
     /// Adopts the running process if it is the same build with the same settings, and otherwise
-    /// replaces it. `program` is the `paddock` binary.
+    /// replaces the process. `program` is the `paddock` binary.
     pub async fn start(
         config: &Config,
         program: PathBuf,
@@ -101,7 +102,7 @@ impl Egress {
     pub async fn stop(state_dir: &Path) -> Result<()> {
         // A process whose record is lost would otherwise serve its old rules for good.
         let listener = connect_in_jail(&state_dir.join(SOCKET)).await.ok();
-        let by_socket = || Process::behind(listener.as_ref()?);
+        let by_socket = || Process::peer_of(listener.as_ref()?);
         match Process::adopt(&state_dir.join(RECORD)).or_else(by_socket) {
             Some(process) => process.kill().await,
             None => Ok(()),
@@ -151,7 +152,7 @@ impl Egress {
     }
 
     /// Returns once the session's traffic is served by its spec. Safe to repeat. `files` keep the
-    /// addresses that the guest was given, and its ledger.
+    /// addresses that the guest was given, and the session's ledger.
     pub async fn attach(
         &self,
         desired: &Desired,
@@ -168,30 +169,31 @@ impl Egress {
             network: network.id()?,
             spent: desired.orders.spent,
         };
-        if self.ask(&request, &[]).await? == Reply::NeedsSockets {
+        if self.call(&request, &[]).await? == Reply::NeedsSockets {
             let Sockets { proxy, dns_udp, dns_tcp, rejections } = network.listen().await?;
             let [names, ledger] = files.map(|path| {
                 File::options().read(true).write(true).create(true).truncate(false).open(path)
             });
             let fds = [proxy, dns_udp, dns_tcp, rejections, names?.into(), ledger?.into()];
-            self.ask(&request, &fds.each_ref().map(AsFd::as_fd)).await?;
+            self.call(&request, &fds.each_ref().map(AsFd::as_fd)).await?;
         }
         Ok(())
     }
 
-    /// Closes the session's listeners and connections. Nothing needs to wait long for that: a process
-    /// that is gone serves nobody, and one that is stuck finds the request when it wakes, or is killed.
+    /// Closes the session's listeners and connections. Nothing needs to wait long for the reply: a
+    /// process that is gone serves nobody, and a process that is stuck finds the request when it
+    /// wakes, or is killed.
     pub async fn detach(&self, session: SessionId) {
         let _ =
-            timeout(self.deadlines.seconds(1.0), self.ask(&Request::Detach(session), &[])).await;
+            timeout(self.deadlines.seconds(1.0), self.call(&Request::Detach(session), &[])).await;
     }
 
-    /// If the process is replaced in the meantime, the new one is asked.
-    async fn ask(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<Reply> {
-        let ask = async {
+    /// If the process is replaced in the meantime, the new process is asked.
+    async fn call(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<Reply> {
+        let call = async {
             loop {
                 if let Ok(stream) = connect_in_jail(&self.state_dir.join(SOCKET)).await
-                    && let Ok(answer) = control::ask(stream, request, fds).await
+                    && let Ok(answer) = control::call(stream, request, fds).await
                 {
                     self.answers.fetch_add(1, Relaxed);
                     return answer.map_err(|refusal| anyhow!(refusal));
@@ -199,7 +201,7 @@ impl Egress {
                 sleep(self.deadlines.seconds(0.01)).await;
             }
         };
-        self.deadlines.within(15.0, "the egress process did not answer", ask).await
+        self.deadlines.within(15.0, "the egress process did not answer", call).await
     }
 
     fn adopt_or_spawn(&self) -> Result<Process> {
@@ -219,7 +221,7 @@ impl Egress {
         let mut tries_left = START_LIMIT;
         while tries_left > 0 {
             let before = self.answers.load(Relaxed);
-            let _ = tokio::join!(timeout(second, self.ask(&Request::Ping, &[])), sleep(second));
+            let _ = tokio::join!(timeout(second, self.call(&Request::Ping, &[])), sleep(second));
             let has_answered = self.answers.load(Relaxed) != before;
             tries_left = if has_answered { SILENCE_LIMIT } else { tries_left - 1 };
         }

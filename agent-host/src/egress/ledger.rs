@@ -1,8 +1,8 @@
 //! What a run and its forks have spent on models.
 //!
 //! A call's worst case is on the disk before the call is sent, and is replaced by its true cost
-//! afterwards. So calls that run in parallel, break off or are lost in a crash cannot pass a budget.
-//! The file is one small record, which the supervisor reads too.
+//! afterwards. So calls that run in parallel, break off or are lost in a crash cannot pass a
+//! budget. The file is one small record, which the supervisor reads too.
 
 use std::{
     collections::HashMap,
@@ -19,16 +19,16 @@ use paddock_protocol::run::dollars;
 use paddock_text::money;
 use tokio::{sync::Notify, time::timeout};
 
-use super::error::Stop;
+use super::error::ProxyError;
 use crate::lock;
 
 const FORMAT: u64 = 1;
-/// For other calls to settle, when there would then be room.
-const WAIT_LIMIT: Duration = Duration::from_secs(150);
+/// How long a call waits for other calls to settle, if there would then be room.
+const RESERVE_TIMEOUT: Duration = Duration::from_secs(150);
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Balance {
-    /// In millionths of a dollar, with all reservations.
+    /// The amount spent, in millionths of a dollar, with all reservations.
     committed: u64,
     pub answered_calls: u64,
     /// The last budget that had no room for a call.
@@ -40,9 +40,14 @@ pub struct Ledger(Arc<Account>);
 
 struct Account {
     file: File,
-    /// With how much of it is only reserved.
-    balance: Mutex<(Balance, u64)>,
+    state: Mutex<State>,
     settled: Notify,
+}
+
+struct State {
+    balance: Balance,
+    /// How much of the balance is for calls that are still under way.
+    reserved: u64,
 }
 
 /// The open accounts, by inode. Sessions that are given the same file spend from the same account.
@@ -55,7 +60,8 @@ impl Balance {
         Self::read(&File::open(path)?)
     }
 
-    /// Starts a ledger afresh. The file stays the same one, since the egress process may have it open.
+    /// Starts a ledger afresh. The file is rewritten in place, since the egress process may have
+    /// the file open.
     pub fn reset(path: &Path, spent: u64) -> io::Result<()> {
         path.parent().map(fs::create_dir_all).transpose()?;
         let file = File::options().write(true).create(true).truncate(false).open(path)?;
@@ -96,8 +102,11 @@ impl Ledgers {
             Err(error) if has_budget => return Err(error),
             balance => balance.unwrap_or_default(),
         };
-        let account =
-            Arc::new(Account { file, balance: Mutex::new((balance, 0)), settled: Notify::new() });
+        let account = Arc::new(Account {
+            file,
+            state: Mutex::new(State { balance, reserved: 0 }),
+            settled: Notify::new(),
+        });
         self.0.insert(inode, Arc::downgrade(&account));
         Ok(Ledger(account))
     }
@@ -106,14 +115,14 @@ impl Ledgers {
 impl Ledger {
     /// The server's count also has what was spent on other hosts.
     pub fn raise_to(&self, spent: u64) {
-        let (balance, reserved) = &mut *lock(&self.0.balance);
+        let State { balance, reserved } = &mut *lock(&self.0.state);
         if spent > balance.committed - *reserved {
             balance.committed = spent.saturating_add(*reserved);
             let _ = balance.write(&self.0.file);
         }
     }
 
-    pub async fn reserve(&self, cost: u64, budget: u64) -> Result<(), Stop> {
+    pub async fn reserve(&self, cost: u64, budget: u64) -> Result<(), ProxyError> {
         let reserve = async {
             loop {
                 let settled = pin!(self.0.settled.notified());
@@ -124,19 +133,22 @@ impl Ledger {
             }
         };
         let busy = |_| {
-            Stop::Failed("calls that are under way hold the rest of the run's budget".to_owned())
+            ProxyError::Failed(
+                "calls that are under way hold the rest of the run's budget".to_owned(),
+            )
         };
-        timeout(WAIT_LIMIT, reserve).await.map_err(busy)?
+        timeout(RESERVE_TIMEOUT, reserve).await.map_err(busy)?
     }
 
-    fn try_reserve(&self, cost: u64, budget: u64) -> Result<bool, Stop> {
-        let (balance, reserved) = &mut *lock(&self.0.balance);
+    fn try_reserve(&self, cost: u64, budget: u64) -> Result<bool, ProxyError> {
+        let State { balance, reserved } = &mut *lock(&self.0.state);
         let left = budget.saturating_sub(balance.committed - *reserved);
         if cost > left {
             balance.exhausted = budget;
             let _ = balance.write(&self.0.file);
-            let [left, cost] = [left, cost].map(|amount| money(dollars(amount)));
-            return Err(Stop::Refused(format!(
+            let left = money(dollars(left));
+            let cost = money(dollars(cost));
+            return Err(ProxyError::Refused(format!(
                 "the run's budget has {left} left, and this call could cost {cost}"
             )));
         } else if cost > left.saturating_sub(*reserved) {
@@ -150,14 +162,14 @@ impl Ledger {
     }
 
     /// Waits for the disk without the lock, which the supervisor's requests also take.
-    fn sync_reservation(&self, cost: u64) -> Result<(), Stop> {
+    fn sync_reservation(&self, cost: u64) -> Result<(), ProxyError> {
         let synced = tokio::task::block_in_place(|| self.0.file.sync_data());
         synced.inspect_err(|_| self.settle(cost, 0, false)).map_err(cannot_record)
     }
 
     /// If this write is lost, the reservation stands.
     pub fn settle(&self, reservation: u64, cost: u64, was_answered: bool) {
-        let (balance, reserved) = &mut *lock(&self.0.balance);
+        let State { balance, reserved } = &mut *lock(&self.0.state);
         *reserved -= reservation;
         balance.committed = (balance.committed - reservation).saturating_add(cost);
         balance.answered_calls += u64::from(was_answered);
@@ -166,8 +178,8 @@ impl Ledger {
     }
 }
 
-fn cannot_record(error: io::Error) -> Stop {
-    Stop::Failed(format!("the host cannot record its cost: {error}"))
+fn cannot_record(error: io::Error) -> ProxyError {
+    ProxyError::Failed(format!("the host cannot record its cost: {error}"))
 }
 
 #[cfg(test)]

@@ -1,13 +1,29 @@
 //! The only way out of a VM.
 //!
-//! This runs as a process of its own, without privileges and confined to one folder, because it
-//! reads what hostile guests send. The supervisor hands it sockets from inside each VM's network
-//! namespace, so a session is identified by which socket accepted and not by anything it says. It
-//! keeps serving while the supervisor restarts. While it is down, nothing gets out.
+//! Egress runs as a process of its own, without privileges and confined to one folder, because it
+//! reads what hostile guests send. The supervisor hands over sockets from inside each VM's network
+//! namespace, so a session is identified by which socket accepted, and not by anything that the
+//! guest says. The process keeps serving while the supervisor restarts. While the process is down,
+//! nothing gets out.
 //!
 //! A guest's lookups never leave the host: [`dns`] answers each name with a made-up address, and
-//! [`tcp`] turns that back into the name, asks the policy, and only then resolves and dials it.
-//! HTTPS is intercepted unless the policy passes it through, and [`http`] reads each request.
+//! [`tcp`] turns the address back into the name, asks the policy, and only then resolves and dials
+//! the name. HTTPS is intercepted unless the policy passes it through, and [`http`] reads each
+//! request.
+//!
+//! A module uses only the modules in the rows below its own.
+//!
+//! | Layer | Modules |
+//! |---|---|
+//! | The two processes | `handle` in the supervisor, and `service` in the egress process |
+//! | What the two agree on | `control` |
+//! | A session's tasks | [`tcp`], [`dns`], `rejections`, `deadline` |
+//! | Requests | [`http`] |
+//! | One connection | `connection` |
+//! | One session | `session` |
+//! | A session's parts | `upstream`, `certificates`, `ledger`, `names`, `bandwidth` |
+//! | Inputs | `rules`, `settings` |
+//! | Basics | `error`, `sockets` |
 
 mod bandwidth;
 mod certificates;
@@ -29,5 +45,5 @@ mod sockets;
 pub mod tcp;
 mod upstream;
 
-pub(crate) use self::handle::Egress;
+pub(crate) use self::handle::EgressHandle;
 pub use self::{handle::system_resolvers, service::main};

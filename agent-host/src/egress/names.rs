@@ -3,7 +3,7 @@
 //! The Nth name gets the Nth address of 198.18.0.0/15, and only the last [`SLOTS`] are remembered.
 //! There are far more addresses than that, so a stale address stands for nothing instead of for
 //! another name. The table is also a file, because guests keep addresses across restarts of this
-//! process. Each slot in it holds a format byte, N as 8 bytes, and the name after its length.
+//! process. Each slot in the file holds a format byte, N as 8 bytes, and the name after its length.
 
 use std::{
     collections::HashMap,
@@ -77,7 +77,7 @@ impl Names {
     }
 }
 
-/// For another process than the one that keeps the table.
+/// Reads one name from the table's file, for a process that does not keep the table.
 pub fn look_up(table: &File, address: IpAddr) -> Option<Hostname> {
     let mut slot = [0; SLOT_BYTES];
     table.read_at(&mut slot, slot_of(address)? * SLOT_BYTES as u64).ok()?;

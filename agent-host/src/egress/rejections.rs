@@ -1,4 +1,4 @@
-//! Records what nftables rejected before it could reach a listener: UDP, ICMP and all of IPv6.
+//! Records what nftables rejected before reaching a listener: UDP, ICMP and all of IPv6.
 
 use std::{net::IpAddr, os::fd::OwnedFd, sync::Arc};
 

@@ -10,7 +10,7 @@ use paddock_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::error::Stop;
+use super::error::ProxyError;
 
 #[derive(Serialize, Deserialize)]
 pub struct Rules {
@@ -27,19 +27,20 @@ impl Rules {
         self.spec.secrets.iter().filter(move |binding| binding.covers(destination, port))
     }
 
-    /// Whether a connection that is allowed may carry anything, so that nothing on it needs reading.
+    /// Whether a connection that is allowed may carry anything, so that no request needs reading.
     pub fn is_open(&self, destination: &Destination, port: u16) -> bool {
-        self.spec.policy.is_open(destination, port) && self.host_reader(destination, port).is_none()
+        self.spec.policy.is_open(destination, port)
+            && self.host_inspection_reason(destination, port).is_none()
     }
 
     /// Names what needs each request to the destination to be read.
-    pub fn reader(&self, destination: &Destination, port: u16) -> Option<String> {
-        self.host_reader(destination, port)
+    pub fn inspection_reason(&self, destination: &Destination, port: u16) -> Option<String> {
+        self.host_inspection_reason(destination, port)
             .or_else(|| self.spec.policy.inspection_reason(destination, port))
     }
 
-    /// The same, of what the policy does not know of.
-    fn host_reader(&self, destination: &Destination, port: u16) -> Option<String> {
+    /// Like [`Self::inspection_reason`], for the reasons that the policy does not know of.
+    fn host_inspection_reason(&self, destination: &Destination, port: u16) -> Option<String> {
         let secret = self.bindings(destination, port).next();
         (secret.map(|binding| format!("the secret {}", binding.name)))
             .or_else(|| self.metering(destination).map(|_| "the run's meter".to_owned()))
@@ -61,27 +62,32 @@ impl Rules {
         addresses.iter().try_for_each(|address| decide(address).enforce().map(drop))
     }
 
-    /// What a person can do about a stop, if anything.
-    pub fn remedy(&self, stop: &Stop, destination: &Destination, port: u16) -> Option<String> {
-        let widening = match stop {
-            Stop::Denied(denial) => denial.widening()?,
-            Stop::Distrusted(_) | Stop::Tls(_) => {
+    /// What a person can do about an error, if anything.
+    pub fn remedy(
+        &self,
+        error: &ProxyError,
+        destination: &Destination,
+        port: u16,
+    ) -> Option<String> {
+        let widening = match error {
+            ProxyError::Denied(denial) => denial.widening()?,
+            ProxyError::Distrusted(_) | ProxyError::Tls(_) => {
                 let obstacle = self.spec.policy.passthrough_obstacle(destination, port);
-                if obstacle.is_some() || self.host_reader(destination, port).is_some() {
+                if obstacle.is_some() || self.host_inspection_reason(destination, port).is_some() {
                     return None;
                 }
                 Widening::Passthrough(Rule::for_connection(&destination.to_string(), port).ok()?)
             }
-            Stop::Refused(_) | Stop::Failed(_) | Stop::Broken(_) => return None,
+            ProxyError::Refused(_) | ProxyError::Failed(_) | ProxyError::Broken(_) => return None,
         };
-        Some(self.spell(&widening))
+        Some(self.remedy_for(&widening))
     }
 
     pub fn is_sealed(&self) -> bool {
         self.spec.run.as_ref().is_some_and(|run| run.is_sealed)
     }
 
-    pub fn spell(&self, widening: &Widening) -> String {
+    pub fn remedy_for(&self, widening: &Widening) -> String {
         let name = self.spec.name.as_str();
         if self.spec.is_builder {
             format!("add to the template's file: {}", paddock_text::template_key(widening))

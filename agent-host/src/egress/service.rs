@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use paddock_protocol::SessionId;
 use rustix::{
-    process::{Gid, Resource, Rlimit, Uid},
+    process::{Gid, Uid},
     thread,
 };
 use tokio::{
@@ -36,11 +36,11 @@ use super::{
     upstream::{self, Upstream},
 };
 use crate::{
-    platform::{files, rate_limit::RateLimiter, records, sys},
+    platform::{files, process::raise_open_file_limit, rate_limit::RateLimiter, records, sys},
     spool::Spool,
 };
 
-const USUAL_EVENTS_PER_SECOND: u32 = 500;
+const DEFAULT_EVENTS_PER_SECOND: u32 = 500;
 
 struct Attached {
     session: Arc<Session>,
@@ -57,18 +57,18 @@ struct Service {
     sessions: HashMap<SessionId, Attached>,
 }
 
-/// The egress process. It must be called as root, before any thread has started.
+/// Runs the egress process. The caller must be root, and must not have started any thread.
 pub fn main(state_dir: &Path) -> Result<()> {
     let settings: Settings =
         records::load(&state_dir.join(SETTINGS))?.context("the supervisor starts this process")?;
     // Relative, because a socket's path has a short limit.
     std::env::set_current_dir(state_dir)?;
-    files::unless_missing(fs::remove_file(SOCKET))?;
+    files::ignore_not_found(fs::remove_file(SOCKET))?;
     let listener = std::os::unix::net::UnixListener::bind(SOCKET)?;
     listener.set_nonblocking(true)?;
     let workers = std::thread::available_parallelism()?.get();
     let roots = upstream::trusted_roots(&settings.operators_cas);
-    give_up_privileges(settings.uid).context("cannot drop privileges")?;
+    drop_privileges(settings.uid).context("cannot drop privileges")?;
 
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     runtime.worker_threads(workers).enable_all().build()?.block_on(async {
@@ -76,7 +76,7 @@ pub fn main(state_dir: &Path) -> Result<()> {
             events_per_second: settings
                 .network
                 .events_per_second
-                .map_or(USUAL_EVENTS_PER_SECOND, u32::from),
+                .map_or(DEFAULT_EVENTS_PER_SECOND, u32::from),
             spool: Spool::open(Path::new("/").join(SPOOL))?,
             upstream: Arc::new(Upstream::new(&settings, roots)?),
             certificates: Arc::new(Certificates::new()?),
@@ -87,7 +87,7 @@ pub fn main(state_dir: &Path) -> Result<()> {
         loop {
             let answered = match listener.accept().await {
                 Ok((stream, _)) => {
-                    control::answer(stream, |request, fds| service.obey(request, fds)).await
+                    control::serve_one(stream, |request, fds| service.handle(request, fds)).await
                 }
                 Err(error) => Err(error.into()),
             };
@@ -99,12 +99,11 @@ pub fn main(state_dir: &Path) -> Result<()> {
     })
 }
 
-fn give_up_privileges(uid: u32) -> Result<()> {
-    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+fn drop_privileges(uid: u32) -> Result<()> {
+    raise_open_file_limit()?;
     rustix::process::chroot(HOME)?;
     rustix::process::chdir("/")?;
-    // With one thread, these change the whole process.
+    // With one thread, these calls change the whole process.
     thread::set_thread_groups(&[])?;
     thread::set_thread_gid(Gid::from_raw(uid))?;
     thread::set_thread_uid(Uid::from_raw(uid))?;
@@ -112,7 +111,7 @@ fn give_up_privileges(uid: u32) -> Result<()> {
 }
 
 impl Service {
-    fn obey(&mut self, request: Request, fds: Vec<OwnedFd>) -> Result<Reply> {
+    fn handle(&mut self, request: Request, fds: Vec<OwnedFd>) -> Result<Reply> {
         match request {
             Request::Detach(session) => drop(self.sessions.remove(&session)),
             Request::Ping => {}
@@ -122,7 +121,7 @@ impl Service {
                 match self.sessions.get(&session).filter(|known| known.network == network) {
                     Some(known) => {
                         known.session.ledger.raise_to(spent);
-                        known.session.follow(*rules);
+                        known.session.update_rules(*rules);
                     }
                     None if fds.is_empty() => return Ok(Reply::NeedsSockets),
                     None => {

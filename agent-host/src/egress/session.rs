@@ -1,4 +1,4 @@
-//! One session, as the tasks that serve it see it.
+//! One session, as shared by the session's tasks.
 
 use std::{
     net::IpAddr,
@@ -33,13 +33,14 @@ impl Session {
         self.rules.borrow().clone()
     }
 
-    pub fn follow(&self, mut rules: Rules) {
+    pub fn update_rules(&self, mut rules: Rules) {
         rules.keep_values_of(&self.rules());
         self.bandwidth.set(rules.spec.policy.limits.bandwidth);
         self.rules.send_replace(Arc::new(rules));
     }
 
-    /// What the guest means by an address: the name that it was given for, or else itself.
+    /// What the guest means by an address: the name that the address stands for, or else the
+    /// address itself.
     pub fn destination(&self, address: IpAddr) -> Destination {
         lock(&self.names).destination(address)
     }

@@ -12,7 +12,7 @@ pub const SOCKET: &str = "egress.sock";
 pub const HOME: &str = "egress";
 pub const SPOOL: &str = "spool";
 
-/// All that the process is told at its start. When any of it changes, the process is replaced.
+/// All that the process is told at its start. When any setting changes, the process is replaced.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     pub uid: u32,

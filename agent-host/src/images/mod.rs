@@ -1,8 +1,9 @@
 //! What a VM is made from: a kernel with its toolbox, the built-in templates, and Firecracker.
 //!
-//! Each is built or fetched once into a cache folder that is named for its recipe, and appears
-//! there whole or not at all. The host then copies it into the store under an id that is unique
-//! to that build, since a snapshot works only with the very bytes that it was made from.
+//! Each image is built or fetched once into a cache folder that is named for its recipe, and
+//! appears there whole or not at all. The host then copies the image into the store under an id
+//! that is unique to that build, since a snapshot works only with the very bytes that the snapshot
+//! was made from.
 
 pub mod firecracker;
 pub mod initramfs;
@@ -27,7 +28,7 @@ use crate::{
     storage::Store,
 };
 
-const BUILD_LIMIT: Duration = Duration::from_secs(3600);
+const BUILD_TIMEOUT: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Recipe {
@@ -45,7 +46,7 @@ impl Recipe {
         format!("{}\n{}", include_str!("debian.sh"), self.script)
     }
 
-    /// Where the result is, once it has been built.
+    /// Where the built image is.
     pub fn folder(self, cache: &Path) -> PathBuf {
         cache.join(format!("{}-{}", self.name, short_hash(self.whole_script().as_bytes())))
     }
@@ -54,7 +55,8 @@ impl Recipe {
         self.build_in(self.folder(cache)).await
     }
 
-    /// Builds it again from today's packages. The old one stays until the new one is whole.
+    /// Builds the image again from today's packages. The old build stays until the new build is
+    /// whole.
     pub async fn refresh(self, cache: &Path) -> Result<PathBuf> {
         let folder = self.folder(cache);
         let next = self.folder(cache).with_extension("next");
@@ -66,8 +68,8 @@ impl Recipe {
         Ok(folder)
     }
 
-    /// Copies it into the store, where jails can link to its files, in place of any older build.
-    /// What still needs one of those has a link or a reflink of its own.
+    /// Copies the image into the store, where jails can link to its files, in place of any older
+    /// build. Whatever still needs an older build has its own link or reflink.
     pub(crate) async fn import(self, cache: &Path, store: &Store) -> Result<PathBuf> {
         let cached = self.build(cache).await?;
         let imported = store.images().join(format!("{}-{}", self.name, build_id(&cached)?));
@@ -76,7 +78,7 @@ impl Recipe {
             files::remove_folder(&draft).await?;
             let mut copy = command("cp");
             copy.args(["-R", "--preserve=mode", "--sparse=auto"]).arg(&cached).arg(&draft);
-            Started::new(&mut copy)?.finish(b"", BUILD_LIMIT).await?;
+            Started::new(&mut copy)?.finish(b"", BUILD_TIMEOUT).await?;
             rustix::fs::syncfs(File::open(&draft)?)?;
             fs::rename(draft, &imported)?;
             remove_older(&imported, self.name).await?;
@@ -90,14 +92,15 @@ impl Recipe {
             tracing::info!("building the {name} image");
             let mut shell = command("sh");
             shell.arg("-c").arg(format!("umask 022\n{}", self.whole_script())).current_dir(draft);
-            Started::new(&mut shell)?.finish(b"", BUILD_LIMIT).await.map(drop)
+            Started::new(&mut shell)?.finish(b"", BUILD_TIMEOUT).await.map(drop)
         })
         .await
         .with_context(|| format!("cannot build the {name} image"))
     }
 }
 
-/// Has `fill` make the contents of `folder`, unless it exists. Callers in other processes wait.
+/// Has `fill` make the contents of `folder`, unless the folder exists. Callers in other processes
+/// wait.
 async fn fill_once(
     folder: PathBuf,
     fill: impl AsyncFnOnce(&Path) -> Result<()>,
@@ -108,11 +111,11 @@ async fn fill_once(
     ensure!(rustix::process::geteuid().is_root(), "only root can fill {}", folder.display());
     let cache = folder.parent().context("the cache is in no folder")?;
     fs::create_dir_all(cache)?;
-    let turn = File::open(cache)?;
-    let _turn = tokio::task::spawn_blocking(move || turn.lock().map(|()| turn)).await??;
+    let lock = File::open(cache)?;
+    let _lock = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await??;
     if !folder.exists() {
         let draft = cache.join("draft");
-        // An interrupted build may have left the machine's /dev and /proc mounted in it.
+        // An interrupted build may have left the machine's /dev and /proc mounted in the draft.
         run(command("rm").args(["-rf", "--one-file-system"]).arg(&draft)).await?;
         fs::create_dir(&draft)?;
         fs::set_permissions(&draft, Permissions::from_mode(0o755))?;
@@ -132,7 +135,7 @@ pub fn build_id(cached: &Path) -> Result<String> {
 
 pub(crate) async fn remove_older(current: &Path, name: &str) -> Result<()> {
     for other in files::list(current.parent().unwrap_or(current))? {
-        if other != current && files::is_named(&other, &format!("{name}-")) {
+        if other != current && files::name_starts_with(&other, &format!("{name}-")) {
             files::remove_folder(&other).await?;
         }
     }

@@ -15,7 +15,8 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// Sets a damaged file aside, since sessions' limits must hold even if no server knows this host.
+    /// Sets a damaged file aside, since sessions' limits must hold even if no server knows this
+    /// host.
     pub fn load_or_create(state_dir: &Path) -> Result<Self> {
         let path = state_dir.join("identity.json");
         match records::load(&path) {

@@ -1,4 +1,4 @@
-//! The host's connections to the servers. Everything else works without them.
+//! The host's connections to the servers. Everything else works without a server.
 
 mod control;
 mod identity;

@@ -94,7 +94,7 @@ impl Services {
     }
 
     async fn connect_guest(&self, session: SessionId, request: Request<Incoming>) -> StatusCode {
-        let Some((guest, in_use)) = self.sessions.visit(session) else {
+        let Some((guest, in_use)) = self.sessions.guest(session) else {
             return StatusCode::NOT_FOUND;
         };
         let mut resets = guest.resets();

@@ -1,5 +1,5 @@
-//! A snapshot on its way to or from the object store, as a sparse tar under zstd. It goes through a
-//! server, so no host has the store's credentials.
+//! A snapshot on its way to or from the object store, as a sparse tar under zstd. The archive goes
+//! through a server, so no host has the store's credentials.
 
 use std::{
     fs,
@@ -27,11 +27,11 @@ use tokio_util::io::{ReaderStream, SyncIoBridge};
 
 use crate::{
     platform::files,
-    storage::{Snapshot, Snapshots, Store},
+    storage::{Snapshot, SnapshotStore, Store},
     vm::firecracker::drop_foreign_binaries,
 };
 
-const SILENCE_LIMIT: Duration = Duration::from_secs(600);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_FILES: usize = 64;
 
 pub async fn export(snapshot: Snapshot, server: impl AsyncRead + AsyncWrite + Unpin) -> Result<()> {
@@ -46,12 +46,12 @@ pub async fn export(snapshot: Snapshot, server: impl AsyncRead + AsyncWrite + Un
     packed.await??;
     server.send(Bytes::new()).await?;
     // Leaving first could reset the stream with its end unread.
-    let _ = timeout(SILENCE_LIMIT, server.next()).await;
+    let _ = timeout(IDLE_TIMEOUT, server.next()).await;
     Ok(())
 }
 
 pub async fn import(
-    snapshots: &Snapshots,
+    snapshots: &SnapshotStore,
     id: SnapshotId,
     sha256: [u8; 32],
     server: impl AsyncRead + AsyncWrite + Unpin,
@@ -67,7 +67,7 @@ pub async fn import(
         let unpacked = spawn_blocking(move || unpack(reader, &folder, &store));
         loop {
             let bytes =
-                timeout(SILENCE_LIMIT, server.next()).await?.context("the server left")??;
+                timeout(IDLE_TIMEOUT, server.next()).await?.context("the server left")??;
             if bytes.is_empty() {
                 break;
             }
@@ -87,7 +87,7 @@ pub async fn import(
     };
     let answer = imported.err().map_or(String::new(), |error| format!("{error:#}"));
     server.send(Bytes::from(answer)).await?;
-    while let Ok(Some(Ok(_))) = timeout(SILENCE_LIMIT, server.next()).await {}
+    while let Ok(Some(Ok(_))) = timeout(IDLE_TIMEOUT, server.next()).await {}
     Ok(())
 }
 
@@ -102,7 +102,7 @@ fn pack(folder: &Path, output: impl Write) -> Result<()> {
     Ok(tar.into_inner()?.finish()?.flush()?)
 }
 
-/// Another host wrote it, so it gets nothing but plain files with plain names.
+/// Another host wrote the archive, so only plain files with plain names are accepted.
 fn unpack(input: impl Read, folder: &Path, store: &Store) -> Result<()> {
     for entry in tar::Archive::new(zstd::Decoder::new(input)?).entries()?.take(MAX_FILES) {
         let mut entry = entry?;

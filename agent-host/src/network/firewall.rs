@@ -1,4 +1,4 @@
-//! The two nftables tables. Each is replaced whole, and no other is touched.
+//! The two nftables tables. Each is replaced whole, and no other table is touched.
 
 use std::{
     collections::HashSet,
@@ -19,7 +19,7 @@ use nftables::{
 };
 use paddock_trust::address::SPECIAL_RANGES;
 
-use super::{DNS_PORT, PROXY_PORT, SETUP_LIMIT};
+use super::{DNS_PORT, PROXY_PORT, SETUP_TIMEOUT};
 use crate::{
     config,
     platform::programs::{Started, command},
@@ -27,7 +27,7 @@ use crate::{
 
 pub(super) const TABLE: &str = "paddock";
 pub const LOG_GROUP: u16 = 1;
-/// Connections and DNS queries a second from one VM, which also bounds its share of conntrack.
+/// Connections and DNS queries a second from one VM, which also bounds the VM's share of conntrack.
 const NEW_FLOWS_PER_SECOND: u32 = 1000;
 
 type Step = Statement<'static>;
@@ -101,8 +101,8 @@ pub(super) fn for_vm() -> Result<Vec<u8>> {
     Ok(serde_json::to_vec(&table.to_nftables())?)
 }
 
-/// In the host's namespace: the address guard again, in case the egress process is subverted. It
-/// applies to that process's uid and nothing else.
+/// In the host's namespace: the address guard again, in case the egress process is subverted. The
+/// table applies to that process's uid and nothing else.
 pub async fn guard_egress(guard: &EgressGuard) -> Result<()> {
     let egress =
         || is(NamedExpression::Meta(Meta { key: MetaKey::Skuid }), Expression::Number(guard.uid));
@@ -138,7 +138,7 @@ pub async fn remove_egress_guard() -> Result<()> {
 }
 
 async fn apply(batch: Batch<'static>) -> Result<()> {
-    nft()?.finish(&serde_json::to_vec(&batch.to_nftables())?, SETUP_LIMIT).await.map(drop)
+    nft()?.finish(&serde_json::to_vec(&batch.to_nftables())?, SETUP_TIMEOUT).await.map(drop)
 }
 
 fn our_table() -> NfListObject<'static> {
@@ -147,7 +147,7 @@ fn our_table() -> NfListObject<'static> {
 
 fn without_table() -> Batch<'static> {
     let mut batch = Batch::new();
-    // Deleting a table that does not exist is an error, and adding one that does is not.
+    // Deleting a table that does not exist is an error, and adding a table that exists is not.
     batch.add(our_table());
     batch.delete(our_table());
     batch

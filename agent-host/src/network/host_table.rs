@@ -1,4 +1,5 @@
-//! Keeps the host's nftables table in place. Reloading a machine's firewall usually flushes every table.
+//! Keeps the host's nftables table in place. Reloading a machine's firewall usually flushes every
+//! table.
 
 use std::{convert::Infallible, os::fd::OwnedFd, time::Duration};
 
@@ -20,12 +21,12 @@ use crate::platform::{
 
 /// The kernel tells this netlink group of every change to a ruleset.
 const NFNLGRP_NFTABLES: u32 = 7;
-/// Between looks, on a machine whose other tables change all the time.
+/// The pause between checks, for a machine whose other tables change all the time.
 const PAUSE: Duration = Duration::from_millis(200);
 
 pub struct HostTable {
     guard: EgressGuard,
-    /// How `nft` lists the table when it is whole.
+    /// How `nft` lists the table while the table is intact.
     listing: String,
     changes: AsyncFd<OwnedFd>,
 }
@@ -40,7 +41,7 @@ impl HostTable {
     pub async fn keep_loaded(self) -> Infallible {
         loop {
             self.until_changed().await;
-            while let Err(error) = self.mend().await {
+            while let Err(error) = self.repair().await {
                 tracing::error!("{error:#}");
                 sleep(10 * PAUSE).await;
             }
@@ -48,7 +49,7 @@ impl HostTable {
         }
     }
 
-    async fn mend(&self) -> Result<()> {
+    async fn repair(&self) -> Result<()> {
         if list().await.is_ok_and(|listing| listing == self.listing) {
             return Ok(());
         }
@@ -58,7 +59,7 @@ impl HostTable {
 
     async fn until_changed(&self) {
         let Ok(mut ready) = self.changes.readable().await else { return };
-        // What the messages say does not matter, so neither does losing some.
+        // The messages' content does not matter, so neither does an overflow.
         while let Ok(_) | Err(Errno::NOBUFS) = rustix::io::read(&self.changes, &mut [0; 64][..]) {}
         ready.clear_ready();
     }

@@ -1,8 +1,8 @@
 //! A VM's network: a namespace that holds its tap and nothing else.
 //!
 //! There is no uplink, so nothing can be forwarded. The only way out is through sockets that the
-//! supervisor opens in the namespace and hands to the egress process. The namespace has no name:
-//! it lasts while a VM or a socket is in it, and so cannot be left behind.
+//! supervisor opens in the namespace and hands to the egress process. The namespace has no name,
+//! and ends with its last VM or socket, so it cannot leak.
 
 pub(crate) mod firewall;
 pub(crate) mod host_table;
@@ -34,7 +34,7 @@ pub const TAP: &str = "tap0";
 const TAP_MAC: &str = "06:00:00:00:00:01";
 const DNS_PORT: u16 = 53;
 const PROXY_PORT: u16 = 3128;
-const SETUP_LIMIT: Duration = Duration::from_secs(120);
+const SETUP_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
 pub(crate) struct Namespace(Arc<File>);
@@ -53,7 +53,8 @@ impl Namespace {
         // The thread ends with the work, so no other code ever runs in the wrong namespace.
         let namespace = threads::run(async {
             sys::unshare_network().context("cannot create a network namespace")?;
-            // A refusal must be instant every time, and the kernel would send one a second.
+            // A refusal must be instant every time, and the kernel would send only one ICMP error a
+            // second.
             fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0")?;
             let _ = fs::write("/proc/sys/net/ipv6/icmp/ratemask", "\n");
             let _ = fs::write("/proc/sys/net/ipv6/conf/default/accept_dad", "0");
@@ -75,8 +76,8 @@ impl Namespace {
             .await?;
         let rules = firewall::for_vm()?;
         tokio::try_join!(
-            ip.finish(script.as_bytes(), SETUP_LIMIT),
-            nft.finish(&rules, SETUP_LIMIT)
+            ip.finish(script.as_bytes(), SETUP_TIMEOUT),
+            nft.finish(&rules, SETUP_TIMEOUT)
         )?;
         Ok(namespace)
     }
@@ -90,7 +91,7 @@ impl Namespace {
         Ok(self.0.metadata()?.ino())
     }
 
-    /// Runs `work` in the namespace. Sockets that it opens and processes that it starts stay there.
+    /// Runs `work` in the namespace. The sockets and processes that `work` creates stay there.
     pub async fn enter<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> Result<T> + Send + 'static,

@@ -13,7 +13,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 /// Enough of each packet for its addresses and ports.
 const COPIED_BYTES: u32 = 128;
 
-/// Opens a socket that receives this NFLOG group. That takes root; reading from it does not.
+/// Opens a socket that receives this NFLOG group. Opening takes root, and reading does not.
 pub fn subscribe(group: u16) -> Result<OwnedFd> {
     let family = AddressFamily::NETLINK;
     let protocol = Some(netlink::NETFILTER);

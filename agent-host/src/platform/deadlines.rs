@@ -1,4 +1,4 @@
-//! How long things may take. One factor scales them all, for the emulated host.
+//! How long things may take. One factor scales every deadline, for the emulated host.
 
 use std::time::Duration;
 

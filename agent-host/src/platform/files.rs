@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-pub fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub fn ignore_not_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         result => result.map(Some),
@@ -25,12 +25,12 @@ pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 pub async fn remove_folder(folder: &Path) -> Result<()> {
-    unless_missing(tokio::fs::remove_dir_all(folder).await)
+    ignore_not_found(tokio::fs::remove_dir_all(folder).await)
         .with_context(|| format!("cannot remove {}", folder.display()))?;
     Ok(())
 }
 
-pub fn is_named(path: &Path, prefix: &str) -> bool {
+pub fn name_starts_with(path: &Path, prefix: &str) -> bool {
     path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
 }
 

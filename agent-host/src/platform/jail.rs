@@ -18,7 +18,8 @@ pub fn open_in_jail(path: &Path) -> io::Result<File> {
     Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
 }
 
-/// Connects without following a symlink. `path` may be longer than the 108 bytes of a socket address.
+/// Connects without following a symlink. `path` may be longer than the 108 bytes of a socket
+/// address.
 pub async fn connect_in_jail(path: &Path) -> Result<UnixStream> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let socket = File::from(rustix::fs::open(path, flags, Mode::empty())?);

@@ -1,7 +1,7 @@
-//! Processes that outlive the one that started them.
+//! Processes that outlive their parent.
 //!
-//! A pid alone may name a stranger by the time that it is read back, so the record also holds the
-//! start time and the boot id. The process waits at a gate until its record is written: a crash
+//! A pid alone may name a stranger by the time that the pid is read back, so the record also holds
+//! the start time and the boot id. The process waits at a gate until its record is written: a crash
 //! at any point leaves either a record or no process.
 
 use std::{
@@ -14,7 +14,9 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{
+    Pid, PidfdFlags, Resource, Rlimit, Signal, getrlimit, pidfd_open, pidfd_send_signal, setrlimit,
+};
 use serde::{Deserialize, Serialize};
 use tokio::{io::unix::AsyncFd, net::UnixStream, time::timeout};
 
@@ -28,7 +30,7 @@ struct Record {
 }
 
 impl Record {
-    /// `None` if the process has ended, also when nobody has reaped it yet.
+    /// `None` if the process has ended, also when the process is not reaped yet.
     fn of(pid: i32) -> Option<Self> {
         let stat = procfs::process::Process::new(pid).ok()?.stat().ok()?;
         if stat.state == 'Z' && stat.num_threads <= 1 {
@@ -45,13 +47,13 @@ pub struct Process {
     handle: AsyncFd<OwnedFd>,
 }
 
-/// A recorded process that has not run its program yet, and exits if this is dropped.
-pub struct AtGate {
+/// A recorded process that has not run its program yet, and exits if this handle is dropped.
+pub struct Gated {
     process: Process,
     opener: PipeWriter,
 }
 
-impl AtGate {
+impl Gated {
     pub fn release(mut self) -> Result<Process> {
         self.opener.write_all(b"\n")?;
         Ok(self.process)
@@ -61,11 +63,11 @@ impl AtGate {
 impl Process {
     /// Starts `command` in a session of its own, with both of its outputs going to `output`.
     pub fn spawn(command: &Command, output: OwnedFd, record: &Path) -> Result<Self> {
-        Self::at_gate(command, output, record)?.release()
+        Self::spawn_gated(command, output, record)?.release()
     }
 
     /// The first half of [`Self::spawn`], for a thread whose caller may have been cancelled.
-    pub fn at_gate(command: &Command, output: OwnedFd, record: &Path) -> Result<AtGate> {
+    pub fn spawn_gated(command: &Command, output: OwnedFd, record: &Path) -> Result<Gated> {
         let (gate, opener) = std::io::pipe()?;
         let mut gated = programs::command("setsid");
         gated.args(["sh", "-c", r#"read -r _ && exec "$@" </dev/null"#, "sh"]);
@@ -76,7 +78,7 @@ impl Process {
         let child = tokio::process::Command::from(gated).spawn().context("cannot run setsid")?;
         let pid = child.id().context("the process has no pid")?.try_into()?;
         records::save_until_reboot(record, &Record::of(pid).context("the process ended at once")?)?;
-        Ok(AtGate { process: Self::open(pid)?, opener })
+        Ok(Gated { process: Self::open(pid)?, opener })
     }
 
     /// Lets others find the calling process.
@@ -87,7 +89,7 @@ impl Process {
 
     /// Finds the recorded process, if it is still running.
     pub fn adopt(record: &Path) -> Option<Self> {
-        // Only a power cut tears this record, and no process survives that.
+        // Only a power cut tears this record, and no process survives a power cut.
         let saved: Record = records::load(record).ok()??;
         // Opening first means that the pid cannot be reused between the check and its use.
         let process = Self::open(saved.pid).ok()?;
@@ -95,7 +97,7 @@ impl Process {
     }
 
     /// The process that listens at the other end.
-    pub fn behind(connection: &UnixStream) -> Option<Self> {
+    pub fn peer_of(connection: &UnixStream) -> Option<Self> {
         Self::open(connection.peer_cred().ok()?.pid()?).ok()
     }
 
@@ -115,10 +117,10 @@ impl Process {
         }
     }
 
-    /// Asks the process to end, and kills it if it has not within `patience`.
-    pub async fn stop(&self, signal: Signal, patience: Duration) -> Result<()> {
+    /// Asks the process to end, and kills the process after `grace_period`.
+    pub async fn stop(&self, signal: Signal, grace_period: Duration) -> Result<()> {
         let _ = pidfd_send_signal(self.handle.get_ref(), signal);
-        match timeout(patience, self.exited()).await {
+        match timeout(grace_period, self.exited()).await {
             Ok(()) => Ok(()),
             Err(_) => self.kill().await,
         }
@@ -130,6 +132,12 @@ impl Process {
             .await
             .with_context(|| format!("process {} is stuck in the kernel", self.pid))
     }
+}
+
+/// Lets the calling process open as many files as its hard limit allows.
+pub(crate) fn raise_open_file_limit() -> Result<()> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
 }
 
 #[cfg(test)]

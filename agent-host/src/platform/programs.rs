@@ -1,4 +1,4 @@
-//! Running other programs, with a time limit and an error that says what they said.
+//! Running other programs, with a time limit and an error that quotes their output.
 
 use std::{
     ffi::OsStr,
@@ -11,9 +11,9 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use tokio::{io::AsyncWriteExt, process::Child, time::timeout};
 
-/// Debian leaves these out of an ordinary user's `PATH`.
+/// Debian leaves these folders out of an ordinary user's `PATH`.
 const SYSTEM_FOLDERS: &[&str] = &["/usr/sbin", "/sbin"];
-const DEFAULT_LIMIT: Duration = Duration::from_secs(600);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub fn find(program: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
@@ -25,12 +25,12 @@ pub fn command(program: &str) -> Command {
     Command::new(find(program).unwrap_or_else(|| program.into()))
 }
 
-/// Runs a command to its end, and returns what it printed.
+/// Runs a command to its end, and returns the command's standard output.
 pub async fn run(command: &mut Command) -> Result<String> {
-    Started::new(command)?.finish(b"", DEFAULT_LIMIT).await
+    Started::new(command)?.finish(b"", DEFAULT_TIMEOUT).await
 }
 
-/// A program that is killed if it is dropped before it ends.
+/// A program that is killed if this handle is dropped first.
 pub struct Started {
     name: String,
     child: Child,
@@ -64,14 +64,14 @@ impl Started {
             .await
             .with_context(|| format!("{name} did not finish within {} s", limit.as_secs()))?;
         let output = output?;
-        let complaint = last_words(&String::from_utf8_lossy(&output.stderr), 10);
-        ensure!(output.status.success(), "{name} failed ({}): {complaint}", output.status);
+        let message = last_lines(&String::from_utf8_lossy(&output.stderr), 10);
+        ensure!(output.status.success(), "{name} failed ({}): {message}", output.status);
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 }
 
 /// The last lines of some output. If a kernel panicked, the cause is just before its register dump.
-pub fn last_words(text: &str, count: usize) -> String {
+pub fn last_lines(text: &str, count: usize) -> String {
     let text = text.split("Kernel panic").next().unwrap_or_default();
     let lines: Vec<&str> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
     lines[lines.len().saturating_sub(count)..].join("\n")

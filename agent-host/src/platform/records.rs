@@ -17,7 +17,7 @@ struct Versioned<T> {
 
 pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let read = || -> Result<Option<T>> {
-        let Some(bytes) = files::unless_missing(fs::read(path))? else { return Ok(None) };
+        let Some(bytes) = files::ignore_not_found(fs::read(path))? else { return Ok(None) };
         let Versioned { format, record } = serde_json::from_slice(&bytes)?;
         ensure!(format <= FORMAT, "a newer Paddock wrote it. Upgrade this one");
         Ok(Some(serde_json::from_value(record)?))

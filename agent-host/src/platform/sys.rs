@@ -8,7 +8,8 @@ use tokio::io::{Interest, unix::AsyncFd};
 
 /// Moves the calling thread into a new network namespace.
 pub fn unshare_network() -> io::Result<()> {
-    // SAFETY: the call is unsafe for unsharing the table of file descriptors, which this does not.
+    // SAFETY: the call is unsafe only when it unshares the table of file descriptors, and `NEWNET`
+    // does not.
     Ok(unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?)
 }
 

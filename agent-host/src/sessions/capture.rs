@@ -6,20 +6,21 @@ use paddock_protocol::{Mebibytes, guest::Request, host_link::LogMark};
 use crate::{
     audit::GuestAudit,
     platform::records,
-    storage::{Snapshot, Snapshots, copy_names, copy_volumes},
+    storage::{Snapshot, SnapshotStore, copy_names, copy_volumes},
     vm::Vm,
 };
 
-/// Captures memory and disks. Leaves the VM frozen, unless the capture fails before touching the VM.
+/// Captures memory and disks. Leaves the VM frozen, unless the capture fails before touching the
+/// VM.
 ///
 /// `audit` is how far the guest's audit log has been read.
 pub async fn whole(
-    snapshots: &Snapshots,
+    snapshots: &SnapshotStore,
     vm: &Vm,
     audit: LogMark,
     target: &Snapshot,
 ) -> Result<()> {
-    snapshots.0.require_room(vm.run.size.memory, "a snapshot")?;
+    snapshots.0.require_room(vm.allocation.size.memory, "a snapshot")?;
     // A synced disk also boots without the memory. A guest that hangs is captured unsynced.
     let _ = vm.guest.deadlines.within(30.0, "no sync", vm.guest.call(|| Request::Sync)).await;
     tracing::debug!(step = "guest-synced");
@@ -33,15 +34,15 @@ pub async fn whole(
 }
 
 /// Captures the disks alone, as a sync and a power cut would leave them. The VM runs on.
-pub async fn disks(snapshots: &Snapshots, vm: &Vm, target: &Snapshot) -> Result<()> {
+pub async fn disks(snapshots: &SnapshotStore, vm: &Vm, target: &Snapshot) -> Result<()> {
     snapshots.0.require_room(Mebibytes(0), "a snapshot")?;
     let sync = vm.guest.call(|| Request::Sync);
     vm.guest.deadlines.within(300.0, "the guest did not write out its disk", sync).await?;
-    snapshots.of_resting(&vm.folder, target).await
+    snapshots.capture_offline(&vm.folder, target).await
 }
 
 /// On success the session's own snapshot is the truth, and the VM is of no more use.
-pub async fn pause(snapshots: &Snapshots, vm: &Vm, audit: &mut GuestAudit) -> Result<()> {
+pub async fn pause(snapshots: &SnapshotStore, vm: &Vm, audit: &mut GuestAudit) -> Result<()> {
     audit.drain().await;
     let saved = whole(snapshots, vm, audit.position(), &vm.folder.saved()).await;
     if saved.is_err() {

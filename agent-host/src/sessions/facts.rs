@@ -1,4 +1,4 @@
-//! What has happened to a session, as far as it cannot be seen by looking.
+//! What has happened to a session, as far as files and processes do not show it.
 
 use std::collections::VecDeque;
 
@@ -17,22 +17,23 @@ pub struct Facts {
     pub has_run: bool,
     pub failure: Option<Failure>,
     pub hold: Option<Hold>,
-    /// With the prefix of that attempt's jobs.
+    /// The last limit that a run passed, with the prefix of that attempt's jobs.
     pub last_cutoff: Option<(String, Cutoff)>,
-    /// The earlier record was lost, and with it any hold. The next intent that is whole gets a new hold.
+    /// The earlier record was lost, and with it any hold. The next intent that is whole gets a new
+    /// hold.
     ///
     /// 0.1.0 did not write this field.
     #[serde(default)]
     pub is_lost: bool,
-    /// The [`Orders::wake`] under which its ledger was last found whole.
+    /// The [`Orders::wake`] under which the session's ledger was last found whole.
     pub ledger_wake: Option<i64>,
-    /// An operation that is here is never done again, however often it is ordered.
+    /// Finished operations, which are never done again, however often they are ordered.
     outcomes: VecDeque<Outcome>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Failure {
-    /// It holds until [`Orders::wake`] changes from this.
+    /// The failure stands until [`Orders::wake`] differs from this value.
     pub wake: i64,
     pub reason: String,
 }
@@ -40,10 +41,10 @@ pub struct Failure {
 /// A pause that the host has decided on.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Hold {
-    /// It holds until [`Orders::wake`] changes from this.
+    /// The hold lasts until [`Orders::wake`] differs from this value.
     pub wake: i64,
     pub reason: String,
-    /// A login may end it.
+    /// The hold is for idleness, so a login may end the hold.
     pub is_idle: bool,
 }
 

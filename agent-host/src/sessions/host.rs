@@ -7,10 +7,10 @@ use paddock_protocol::host_link::Desired;
 
 use super::{record_store::RecordStore, reports::Reports, templates::Templates};
 use crate::{
-    egress::Egress,
+    egress::EgressHandle,
     network::Namespace,
     spool::Spool,
-    storage::{Folder, Snapshots, Store, Volumes},
+    storage::{Folder, SnapshotStore, Store, Volumes},
     vm::Launcher,
 };
 
@@ -19,9 +19,9 @@ pub struct Host {
     pub store: Store,
     pub launcher: Arc<Launcher>,
     pub templates: Arc<Templates>,
-    pub snapshots: Snapshots,
+    pub snapshots: SnapshotStore,
     pub volumes: Volumes,
-    pub egress: Arc<Egress>,
+    pub egress: Arc<EgressHandle>,
     pub spool: Arc<Spool>,
     pub reports: Reports,
 }

@@ -10,7 +10,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use paddock_protocol::host_link::{Desired, Observed};
 use tokio::{sync::watch, time::sleep};
 
-use super::{activity::Visits, facts::Facts, host::Host, worker::Worker};
+use super::{activity::Activity, facts::Facts, host::Host, worker::Worker};
 use crate::{platform::threads, vm::Guest};
 
 /// A session's limits go unwatched while it has no worker, so the pauses stay short.
@@ -23,7 +23,7 @@ const RESTART_BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 pub struct Monitor {
     pub host: Arc<Host>,
     pub guests: watch::Sender<Option<Guest>>,
-    pub visits: Visits,
+    pub activity: Activity,
 }
 
 /// Where a session's first intent came from.
@@ -88,9 +88,9 @@ impl Monitor {
     async fn keep_worker_running(&self, intents: watch::Receiver<Desired>) {
         let session = intents.borrow().session;
         for pause in RESTART_BACKOFF.build() {
-            let Self { host, guests, visits } = self.clone();
+            let Self { host, guests, activity } = self.clone();
             let intents = intents.clone();
-            let work = async move { Worker::new(host, intents, guests, visits).run().await };
+            let work = async move { Worker::new(host, intents, guests, activity).run().await };
             match threads::run(work).await {
                 Ok(()) => return,
                 Err(error) => {

@@ -1,7 +1,7 @@
 //! The records of each session, in a folder of its own.
 //!
-//! A run's forks spend from the ledger in the folder of the run's own session. That folder therefore
-//! stays for as long as any of them is on this host.
+//! A run's forks spend from the ledger in the folder of the run's own session. That folder
+//! therefore stays for as long as any fork is on this host.
 
 use std::{
     collections::HashMap,
@@ -35,8 +35,8 @@ impl RecordStore {
         Self { folder, forks: Mutex::default() }
     }
 
-    /// The intents to carry on from. A session that has a folder in `disks` and no readable intent gets
-    /// a faulty one, which holds it until a server has sent the real one.
+    /// The intents to carry on from. A session that has a folder in `disks` and no readable intent
+    /// gets a faulty intent, which holds the session until a server has sent the real intent.
     pub async fn recover(&self, disks: &Path) -> Result<Vec<Desired>> {
         fs::create_dir_all(&self.folder)?;
         let recorded = sessions_in(&self.folder)?;
@@ -78,14 +78,14 @@ impl RecordStore {
         records::save(&self.facts(session), facts)
     }
 
-    /// It is not among what a snapshot keeps, so no restore brings money back.
+    /// No snapshot includes the ledger, so no restore brings money back.
     pub fn ledger(&self, desired: &Desired) -> PathBuf {
         self.folder_of(desired.spec.fork_of.unwrap_or(desired.session)).join("ledger")
     }
 
     pub async fn remove(&self, session: SessionId) -> Result<()> {
         for record in [self.facts(session), self.intent(session)] {
-            files::unless_missing(fs::remove_file(record))?;
+            files::ignore_not_found(fs::remove_file(record))?;
         }
         let origin = lock(&self.forks).remove(&session);
         for session in origin.into_iter().chain([session]) {

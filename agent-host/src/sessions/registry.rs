@@ -14,7 +14,7 @@ use paddock_protocol::{
 use tokio::sync::watch;
 
 use super::{
-    activity::{Visit, Visits},
+    activity::{Activity, ActivityGuard},
     facts::Facts,
     host::Host,
     monitor::{Exit, Monitor, Source},
@@ -31,7 +31,7 @@ struct Entry {
     /// The newest intent, which may not be saved yet.
     intent: watch::Sender<Desired>,
     guest: watch::Receiver<Option<Guest>>,
-    visits: Visits,
+    activity: Activity,
     usage: usage::History,
 }
 
@@ -88,11 +88,12 @@ impl Sessions {
         Some(Desired { secret_values: Default::default(), ..intent })
     }
 
-    /// The session's guest, if its VM is running. The session counts as in use until the guard is dropped.
-    pub fn visit(&self, session: SessionId) -> Option<(Guest, Visit)> {
+    /// The session's guest, if its VM is running. The session counts as in use until the guard is
+    /// dropped.
+    pub fn guest(&self, session: SessionId) -> Option<(Guest, ActivityGuard)> {
         let entries = lock(&self.entries);
         let entry = entries.get(&session)?;
-        Some((entry.guest.borrow().clone()?, entry.visits.begin()))
+        Some((entry.guest.borrow().clone()?, entry.activity.begin()))
     }
 
     pub fn usage(&self, session: SessionId) -> Vec<UsageSample> {
@@ -112,9 +113,9 @@ impl Sessions {
         let session = first.session;
         let (intent, intents) = watch::channel(first.clone());
         let (guests, guest) = watch::channel(None);
-        let visits = Visits::default();
-        let monitor = Monitor { host: self.host.clone(), guests, visits: visits.clone() };
-        entries.insert(session, Entry { intent, guest, visits, usage: Default::default() });
+        let activity = Activity::default();
+        let monitor = Monitor { host: self.host.clone(), guests, activity: activity.clone() };
+        entries.insert(session, Entry { intent, guest, activity, usage: Default::default() });
         let sessions = self.clone();
         tokio::spawn(async move {
             let exit = monitor.run(first, source, intents).await;

@@ -1,5 +1,5 @@
-//! The latest report on each session. A link sends whatever is newer than what it last sent, so
-//! nothing queues up while the server is away.
+//! The latest report on each session. A link sends whatever is newer than the last report that it
+//! sent, so nothing queues up while the server is away.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
@@ -11,13 +11,14 @@ use tokio::sync::watch;
 
 use super::facts::Facts;
 
-/// Sessions that have gone are remembered for a while, so that a late intent cannot bring one back.
+/// Sessions that have gone are remembered for a while, so that a late intent cannot bring a session
+/// back.
 const REMEMBERED_DELETIONS: usize = 1024;
 
-pub struct Reports(watch::Sender<Board>);
+pub struct Reports(watch::Sender<Table>);
 
 #[derive(Default)]
-struct Board {
+struct Table {
     last_seq: i64,
     by_seq: BTreeMap<i64, Report>,
     seq_of: HashMap<SessionId, i64>,
@@ -25,30 +26,30 @@ struct Board {
 }
 
 impl Reports {
-    /// `run` counts the supervisor's starts, which keeps the numbering rising across them.
-    pub fn new(run: u32) -> Self {
-        Self(watch::Sender::new(Board { last_seq: i64::from(run) << 32, ..Board::default() }))
+    /// `start` counts the supervisor's starts, which keeps the numbering rising across restarts.
+    pub fn new(start: u32) -> Self {
+        Self(watch::Sender::new(Table { last_seq: i64::from(start) << 32, ..Table::default() }))
     }
 
     pub(super) fn publish(
         &self,
-        following: &Desired,
+        desired: &Desired,
         state: Observed,
         facts: &Facts,
         detail: Option<String>,
     ) {
-        let Desired { session, revision, .. } = *following;
+        let Desired { session, revision, .. } = *desired;
         let has_run = facts.has_run;
-        let outcomes = facts.outcomes_of(&following.orders);
-        let is_held = following.fault.is_some()
-            || facts.hold(&following.orders).is_some_and(|hold| !hold.is_idle);
-        let cutoff = facts.cutoff(following);
-        self.0.send_modify(|board| {
-            board.forget(session);
-            board.deleted.retain(|other| *other != session);
-            board.last_seq += 1;
-            let seq = board.last_seq;
-            board.by_seq.insert(
+        let outcomes = facts.outcomes_of(&desired.orders);
+        let is_held = desired.fault.is_some()
+            || facts.hold(&desired.orders).is_some_and(|hold| !hold.is_idle);
+        let cutoff = facts.cutoff(desired);
+        self.0.send_modify(|table| {
+            table.forget(session);
+            table.deleted.retain(|other| *other != session);
+            table.last_seq += 1;
+            let seq = table.last_seq;
+            table.by_seq.insert(
                 seq,
                 Report {
                     session,
@@ -62,33 +63,33 @@ impl Reports {
                     detail,
                 },
             );
-            board.seq_of.insert(session, seq);
+            table.seq_of.insert(session, seq);
             if matches!(state, Observed::Deleted | Observed::Released) {
-                board.deleted.push_back(session);
-                if board.deleted.len() > REMEMBERED_DELETIONS
-                    && let Some(oldest) = board.deleted.pop_front()
+                table.deleted.push_back(session);
+                if table.deleted.len() > REMEMBERED_DELETIONS
+                    && let Some(oldest) = table.deleted.pop_front()
                 {
-                    board.forget(oldest);
+                    table.forget(oldest);
                 }
             }
         });
     }
 
     pub fn latest(&self, session: SessionId) -> Option<Report> {
-        let board = self.0.borrow();
-        board.by_seq.get(board.seq_of.get(&session)?).cloned()
+        let table = self.0.borrow();
+        table.by_seq.get(table.seq_of.get(&session)?).cloned()
     }
 
     /// Waits until there are reports after `seq`, and returns them in order.
     pub async fn after(&self, seq: i64) -> Vec<Report> {
-        let newer = |board: &Board| board.by_seq.range(seq + 1..).map(|(_, r)| r.clone()).collect();
+        let newer = |table: &Table| table.by_seq.range(seq + 1..).map(|(_, r)| r.clone()).collect();
         let mut changes = self.0.subscribe();
-        let board = changes.wait_for(|board| board.by_seq.range(seq + 1..).next().is_some()).await;
-        board.map(|board| newer(&board)).unwrap_or_default()
+        let table = changes.wait_for(|table| table.by_seq.range(seq + 1..).next().is_some()).await;
+        table.map(|table| newer(&table)).unwrap_or_default()
     }
 }
 
-impl Board {
+impl Table {
     fn forget(&mut self, session: SessionId) {
         if let Some(seq) = self.seq_of.remove(&session) {
             self.by_seq.remove(&seq);

@@ -23,17 +23,17 @@ use tracing::Instrument;
 
 use crate::{
     config::Config,
-    egress::Egress,
+    egress::EgressHandle,
     images::{self, short_hash},
     lock,
     platform::{files, threads},
-    storage::{Folder, Snapshot, Snapshots, Store, reflink},
+    storage::{Folder, Snapshot, SnapshotStore, Store, reflink},
     vm::Launcher,
 };
 
 /// Snapshots beyond this many are removed, least recently used first.
 const KEPT: usize = 8;
-/// One that was handed out this recently may be about to be restored.
+/// A snapshot that was handed out this recently may be about to be restored.
 const IN_USE: Duration = Duration::from_secs(600);
 const CACHE_SCAN_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -42,7 +42,7 @@ type Build = Shared<BoxFuture<'static, Result<(), String>>>;
 pub struct Templates {
     store: Store,
     launcher: Arc<Launcher>,
-    egress: Arc<Egress>,
+    egress: Arc<EgressHandle>,
     config: Config,
     imports: tokio::sync::Mutex<()>,
     builds: Mutex<HashMap<PathBuf, Build>>,
@@ -54,7 +54,7 @@ impl Templates {
     pub fn new(
         store: Store,
         launcher: Arc<Launcher>,
-        egress: Arc<Egress>,
+        egress: Arc<EgressHandle>,
         config: Config,
     ) -> Arc<Self> {
         let templates = Arc::new(Self {
@@ -75,7 +75,7 @@ impl Templates {
         let name = match image {
             Image::BuiltIn(name) => name.as_str(),
             Image::Layer(id) => {
-                let disk = Snapshots(self.store.clone()).named(*id).disk();
+                let disk = SnapshotStore(self.store.clone()).named(*id).disk();
                 ensure!(disk.exists(), "its template is not on the host. Build that again");
                 return Ok(disk);
             }
@@ -92,19 +92,21 @@ impl Templates {
                 "the emulated host gets {name} from `paddock up --with-dev`"
             );
             progress("building the template from Debian's packages, once");
-            // Apart from the import, so that sessions of other templates do not wait for it.
+            // Outside the import's lock, so that sessions of other templates do not wait for the
+            // build.
             let cache = self.config.cache_dir.clone();
             threads::run_to_end(async move { recipe.build(&cache).await }).await??;
         }
         let templates = self.clone();
         let import = async move {
-            let _turn = templates.imports.lock().await;
+            let _lock = templates.imports.lock().await;
             recipe.import(&templates.config.cache_dir, &templates.store).await
         };
         Ok(threads::run_to_end(import).await??.join(file))
     }
 
-    /// The built-in templates that have been built. Touches no file, since heartbeats carry the list.
+    /// The built-in templates that have been built. Touches no file, since heartbeats carry the
+    /// list.
     pub fn ready(&self) -> Vec<String> {
         lock(&self.ready).clone()
     }
@@ -127,8 +129,8 @@ impl Templates {
     /// Removes the snapshots that were booted from a layer.
     pub async fn forget(&self, layer: SnapshotId) -> Result<()> {
         for folder in files::list(&self.store.templates())? {
-            if files::is_named(&folder, &layer.to_string()) {
-                Snapshots(self.store.clone()).remove(&Snapshot(folder)).await?;
+            if files::name_starts_with(&folder, &layer.to_string()) {
+                SnapshotStore(self.store.clone()).remove(&Snapshot(folder)).await?;
             }
         }
         Ok(())
@@ -154,8 +156,7 @@ impl Templates {
         Ok(snapshot)
     }
 
-    /// The build has a task of its own, so it is not lost when one of the sessions that wait for
-    /// it is deleted.
+    /// The build has its own task, and so outlasts the deletion of any session that is waiting.
     fn shared_build(self: &Arc<Self>, image: PathBuf, size: Resources, target: &Snapshot) -> Build {
         let templates = self.clone();
         let key = target.0.clone();
@@ -186,7 +187,8 @@ impl Templates {
             fs::create_dir_all(&draft.0)?;
             reflink(&image, &folder.disk(), 0o600).await?.set_len(size.disk.bytes())?;
             let prepared = self.launcher.prepare(&folder, size).await?;
-            // Each session then finds its authorities trusted, and the files of its identity cached.
+            // Each session then finds its authorities trusted, and the files of its identity
+            // cached.
             let identity = Identity {
                 session: SessionId::generate(),
                 hostname: "template".parse()?,
@@ -199,7 +201,7 @@ impl Templates {
                 .launcher
                 .launch(prepared, None, || Request::Identify(identity.clone()))
                 .await?;
-            // Synced, the snapshot's disk also boots without its memory.
+            // After a sync, the snapshot's disk also boots without its memory.
             vm.guest
                 .deadlines
                 .within(60.0, "it did not sync", vm.guest.call(|| Request::Sync))
@@ -222,7 +224,7 @@ impl Templates {
         }
         by_age.sort();
         for (_, folder) in by_age.iter().skip(KEPT).filter(|(age, _)| *age > IN_USE) {
-            Snapshots(self.store.clone()).remove(&Snapshot(folder.clone())).await?;
+            SnapshotStore(self.store.clone()).remove(&Snapshot(folder.clone())).await?;
         }
         Ok(())
     }

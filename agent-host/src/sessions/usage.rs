@@ -1,4 +1,5 @@
-//! What each VM takes, for plots. It is kept in memory here, and the server asks when someone looks.
+//! What each VM takes, for plots. The samples are kept in memory here, and the server asks when
+//! someone looks.
 
 use std::{
     collections::VecDeque,
@@ -54,10 +55,10 @@ impl History {
             };
             self.samples.push_back(UsageSample {
                 time: Utc::now(),
-                cpus: rate(|it| it.ticks) / procfs::ticks_per_second() as f64,
+                cpus: rate(|reading| reading.ticks) / procfs::ticks_per_second() as f64,
                 memory_bytes: now.pages * procfs::page_size(),
-                sent_per_second: rate(|it| it.sent) as u64,
-                received_per_second: rate(|it| it.received) as u64,
+                sent_per_second: rate(|reading| reading.sent) as u64,
+                received_per_second: rate(|reading| reading.received) as u64,
             });
             self.samples.drain(..self.samples.len().saturating_sub(KEPT));
         }

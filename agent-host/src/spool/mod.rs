@@ -1,8 +1,8 @@
 //! Events on disk, until the server has stored them.
 //!
 //! A spool is a folder of segments named `NUMBER-ID.v1.jsonl`, with one event on each line. Only
-//! the newest is written to, and every start of the writer begins a new one. So an offset in a
-//! segment is never reused, and a torn line can only be a segment's last.
+//! the newest segment is written to, and every start of the writer begins a new segment. So an
+//! offset in a segment is never reused, and a torn line can only be a segment's last.
 
 mod line;
 pub mod shipper;
@@ -29,7 +29,7 @@ use crate::{lock, platform::files};
 
 const SEGMENT_BYTES: usize = 4 << 20;
 const MAX_SEGMENTS: usize = 256;
-/// The rest is kept for what the host itself has seen.
+/// The other segments are kept for what the host itself has seen.
 const MAX_SEGMENTS_FOR_CLAIMS: usize = 224;
 /// The most that a power cut can lose.
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
@@ -62,9 +62,9 @@ struct Writer {
     length: usize,
     /// Full segments that wait for their last sync.
     unsynced: Vec<Arc<File>>,
-    /// How many segments there were when they were last counted.
+    /// The number of segments at the last count.
     count: usize,
-    /// Events that found no room, for each session. Each count becomes a `gap` when there is some.
+    /// Events that found no room, for each session. Each count becomes a `gap` once there is room.
     lost: HashMap<SessionId, u64>,
 }
 
@@ -102,7 +102,7 @@ impl Spool {
         self.append(&[]).is_ok()
     }
 
-    /// For what guests report. When this is refused, their logs wait.
+    /// Appends what a guest reports. After a refusal, the guest's log waits in the guest.
     pub fn append_claims(&self, events: &[HostEvent]) -> Result<()> {
         let mut writer = lock(&self.writer);
         if writer.count >= MAX_SEGMENTS_FOR_CLAIMS {
@@ -123,7 +123,8 @@ impl Spool {
         }
         // Until the write has succeeded, the segment may end in half a line.
         writer.segment = None;
-        // The caller counts these events as lost or tries again, so half a line must not be a gap too.
+        // The caller counts these events as lost or tries again, so half a line must not be a gap
+        // too.
         (&*segment).write_all(&lines).inspect_err(|_| _ = segment.set_len(writer.length as u64))?;
         writer.segment = Some(segment);
         writer.length += lines.len();

@@ -1,7 +1,7 @@
-//! Sends spooled events to the server, and removes a segment once all of it is stored.
+//! Sends spooled events to the server, and removes a segment once the whole segment is stored.
 //!
 //! The position is not saved. A new link starts each segment from its beginning, and the server
-//! drops what it already has.
+//! drops the events that it already has.
 
 use std::{
     collections::HashMap,
@@ -31,7 +31,8 @@ use crate::platform::{jail::open_in_jail, sys};
 
 /// Longer than any one event, even with every byte escaped.
 const BATCH_BYTES: usize = 2 << 20;
-/// How often the server is told up to when it has every event. A report says so if that lags.
+/// How often the server is told up to when it has every event. A run's report warns if this mark
+/// lags.
 const MARK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn ship<S>(
@@ -48,7 +49,7 @@ where
         let began = Utc::now();
         let mut idle = true;
         let mut has_read_all = true;
-        // A batch from each spool in turn, so that a flood in one does not hold up the other.
+        // A batch from each spool in turn, so that a flood in one does not hold up the other spool.
         for folder in folders {
             let segments = segments(folder)?;
             let Some(oldest) = segments.first() else { continue };
@@ -60,7 +61,8 @@ where
             has_read_all &= !is_finished && *offset - start < BATCH_BYTES as u64 / 2;
             if let Some(batch) = batch {
                 server.send(batch).await?;
-                // Whatever else a newer server's answer says, it says that the batch is stored.
+                // Any answer means that the batch is stored, also a newer server's that cannot be
+                // read.
                 let _answer = server.next().await.context("the server left")??;
                 idle = false;
             } else if is_finished {
@@ -99,7 +101,7 @@ fn watch(folders: &[PathBuf]) -> Result<AsyncFd<OwnedFd>> {
     Ok(sys::readable(changes)?)
 }
 
-/// Reads the whole lines after `offset`, and moves it past them. Half a line at the end of a segment
+/// Reads the whole lines after `offset`, and advances `offset`. Half a line at the end of a segment
 /// that `is_finished` will never be completed, and counts as damaged.
 fn read_batch(
     segment: &Segment,
@@ -140,7 +142,7 @@ mod tests {
     use super::*;
     use crate::spool::Spool;
 
-    /// Spools two events, edits the segment, and says of each line that is shipped whether it is an event.
+    /// Spools two events, edits the segment, and returns which of the shipped lines are events.
     fn ship_after(edit: impl Fn(Vec<u8>) -> Vec<u8>, is_finished: bool) -> Vec<bool> {
         let folder = tempfile::tempdir().unwrap();
         let spool = Spool::open(folder.path().to_owned()).unwrap();

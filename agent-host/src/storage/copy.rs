@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 
 use crate::platform::{files, jail::open_in_jail};
 
-/// Fills `to` with hard links to the files in `from`, which must be ones that never change.
+/// Fills `to` with hard links to the files in `from`, which must never change.
 pub fn link_files(from: &Path, to: &Path) -> Result<()> {
     fs::create_dir_all(to)?;
     for path in files::list(from)? {
@@ -20,7 +20,7 @@ pub fn link_files(from: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Makes `to` a new file that shares the blocks of `from`, and is on the disk.
+/// Makes `to` a new file that shares the blocks of `from`, and syncs the new file.
 pub async fn reflink(from: &Path, to: &Path, mode: u32) -> Result<File> {
     let source = from.to_owned();
     let target = to.to_owned();

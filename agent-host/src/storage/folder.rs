@@ -8,7 +8,7 @@ use super::snapshot::Snapshot;
 pub struct Folder(pub PathBuf);
 
 impl Folder {
-    /// Unique on this host.
+    /// A name that is unique on this host.
     pub fn id(&self) -> String {
         self.0.file_name().unwrap_or_default().display().to_string()
     }
@@ -30,37 +30,39 @@ impl Folder {
         self.0.join("names")
     }
 
-    /// Exists while the session is paused, and then makes its disk and any VM worthless.
+    /// The session's own snapshot. It exists while the session is paused, and then overrides the
+    /// disk and any VM.
     pub(crate) fn saved(&self) -> Snapshot {
         Snapshot(self.0.join("saved"))
     }
 
-    pub fn run(&self) -> PathBuf {
+    /// Holds all that belongs to one run of the VM.
+    pub fn runtime_dir(&self) -> PathBuf {
         self.0.join("run")
     }
 
     pub(crate) fn process_record(&self) -> PathBuf {
-        self.run().join("process.json")
+        self.runtime_dir().join("process.json")
     }
 
     pub(crate) fn audit_cursor(&self) -> PathBuf {
-        self.run().join("audit.json")
+        self.runtime_dir().join("audit.json")
     }
 
     pub(crate) fn console(&self) -> PathBuf {
-        self.run().join("console")
+        self.runtime_dir().join("console")
     }
 
-    pub(crate) fn run_record(&self) -> PathBuf {
-        self.run().join("run.json")
+    pub(crate) fn allocation_record(&self) -> PathBuf {
+        self.runtime_dir().join("run.json")
     }
 
     pub(crate) fn frozen_marker(&self) -> PathBuf {
-        self.run().join("frozen")
+        self.runtime_dir().join("frozen")
     }
 
-    /// Exists once the guest has confirmed who it is. Any other VM is not worth adopting.
+    /// A file that exists once the guest has confirmed its identity. No other VM is worth adopting.
     pub(crate) fn ready_marker(&self) -> PathBuf {
-        self.run().join("ready")
+        self.runtime_dir().join("ready")
     }
 }

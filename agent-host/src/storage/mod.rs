@@ -9,7 +9,7 @@ mod volumes;
 
 pub(crate) use self::{
     copy::link_files,
-    snapshot_store::{Snapshots, copy_names, copy_volumes},
+    snapshot_store::{SnapshotStore, copy_names, copy_volumes},
     volumes::{VolumeContent, Volumes},
 };
 pub use self::{

@@ -1,4 +1,5 @@
-//! Where a snapshot's files are: a disk, and usually the memory and device state from the same instant.
+//! Where a snapshot's files are: a disk, and usually the memory and device state from the same
+//! instant.
 
 use std::path::PathBuf;
 
@@ -18,7 +19,7 @@ impl Snapshot {
         self.0.join("state")
     }
 
-    /// The very programs and toolbox that its memory was running with.
+    /// The very programs and toolbox that the VM was running with.
     pub fn kit(&self) -> PathBuf {
         self.0.join("kit")
     }

@@ -1,8 +1,8 @@
 //! Makes, unpacks and removes snapshots.
 //!
-//! A snapshot is a folder that appears whole, by a rename, and never changes. Its files are links
-//! or reflinks, so the filesystem counts the references: removing one snapshot harms neither another
-//! nor a VM that was restored from it.
+//! A snapshot is a folder that appears whole, by a rename, and never changes. A snapshot's files
+//! are links or reflinks, so the filesystem counts the references: removing one snapshot harms
+//! neither another nor a VM that was restored from the removed snapshot.
 
 use std::{fs, path::Path};
 
@@ -18,15 +18,15 @@ use super::{
 use crate::platform::files;
 
 #[derive(Clone)]
-pub(crate) struct Snapshots(pub Store);
+pub(crate) struct SnapshotStore(pub Store);
 
-impl Snapshots {
+impl SnapshotStore {
     pub fn named(&self, id: SnapshotId) -> Snapshot {
         Snapshot(self.0.snapshots().join(id.to_string()))
     }
 
-    /// Of a session that has no VM.
-    pub async fn of_resting(&self, folder: &Folder, target: &Snapshot) -> Result<()> {
+    /// Takes a snapshot of a session that has no VM.
+    pub async fn capture_offline(&self, folder: &Folder, target: &Snapshot) -> Result<()> {
         self.commit(target, async |draft| match folder.saved() {
             saved if saved.0.exists() => link_files(&saved.0, &draft.0),
             _ => {
@@ -62,19 +62,19 @@ impl Snapshots {
     pub async fn unpack(&self, snapshot: &Snapshot, folder: &Folder) -> Result<()> {
         fs::create_dir_all(&folder.0)?;
         for file in [folder.disk(), folder.names()] {
-            files::unless_missing(tokio::fs::remove_file(file).await)?;
+            files::ignore_not_found(tokio::fs::remove_file(file).await)?;
         }
         reflink(&snapshot.disk(), &folder.disk(), 0o600).await?;
         copy_names(&snapshot.names(), &folder.names()).await
     }
 
     pub async fn remove(&self, snapshot: &Snapshot) -> Result<()> {
-        // Out of sight first, so that a crash leaves no half of a snapshot.
-        let doomed = self.0.scratch();
-        if files::unless_missing(fs::rename(&snapshot.0, &doomed))?.is_some() {
+        // The rename comes first, so that a crash leaves no half of a snapshot.
+        let trash = self.0.scratch();
+        if files::ignore_not_found(fs::rename(&snapshot.0, &trash))?.is_some() {
             files::sync(&self.0.builds())?;
         }
-        files::remove_folder(&doomed).await
+        files::remove_folder(&trash).await
     }
 }
 

@@ -1,5 +1,5 @@
-//! The filesystem that holds disks and snapshots. It must have reflinks, which make a copy of any
-//! size instant. Where the host's own has none, the store is an XFS image.
+//! The filesystem that holds disks and snapshots. The store needs reflinks, which make a copy of
+//! any size instant. Where the host's own filesystem has none, the store is an XFS image.
 
 use std::{
     fs::{self, File},
@@ -50,7 +50,7 @@ impl Store {
         Ok(store)
     }
 
-    /// Unmounts the store, if it is one that `open` mounted.
+    /// Unmounts the store, if [`Self::open`] mounted it.
     pub async fn close(self) -> Result<()> {
         if self.is_mounted()? && self.root.with_extension("xfs").exists() {
             run(command("umount").arg(&self.root)).await?;
@@ -67,12 +67,12 @@ impl Store {
         Ok(Mebibytes::from_bytes(stat.f_blocks * stat.f_frsize))
     }
 
-    /// Kernels, root filesystems and binaries. They never change.
+    /// Kernels, root filesystems and binaries, none of which ever change.
     pub fn images(&self) -> PathBuf {
         self.root.join("images")
     }
 
-    /// Snapshots of freshly booted templates. They are only a cache.
+    /// A cache of snapshots of freshly booted templates.
     pub fn templates(&self) -> PathBuf {
         self.root.join("templates")
     }
@@ -86,7 +86,7 @@ impl Store {
         self.root.join("volumes")
     }
 
-    /// A name under [`Self::builds`] that nothing has.
+    /// An unused path under [`Self::builds`].
     pub fn scratch(&self) -> PathBuf {
         self.builds().join(uuid::Uuid::now_v7().to_string())
     }

@@ -1,5 +1,5 @@
-//! Volumes. A session that has one holds a hard link to its file, and a session with a private copy
-//! holds a reflink. The server sees to it that only one session has it.
+//! Volumes. A session holds a hard link to a shared volume's file, and a reflink of a private copy.
+//! The server gives a shared volume to only one session at a time.
 
 use std::{
     fs,
@@ -17,12 +17,12 @@ pub struct Volumes(pub Store);
 /// What a session's volumes are to hold.
 #[derive(Clone, Copy)]
 pub enum VolumeContent<'a> {
-    /// What they hold now. One that has never been used starts as this empty disk.
+    /// The volumes' present content. A volume that has never been used starts as the disk `blank`.
     Current { blank: &'a Path },
     /// Private copies are the snapshot's. Shared volumes never go back in time.
     Restored(&'a Snapshot),
-    /// All are as when the session was paused, which is what its memory expects. A resume that
-    /// failed may have written to them since.
+    /// Every volume is as when the session was paused, which is what the saved memory expects. A
+    /// resume that failed may have written to the volumes since.
     Paused(&'a Snapshot),
 }
 
@@ -49,7 +49,7 @@ impl Volumes {
                     self.replace(&file, &source, mount.size_mib.bytes()).await?;
                 }
                 if file != own {
-                    files::unless_missing(fs::remove_file(&own))?;
+                    files::ignore_not_found(fs::remove_file(&own))?;
                     fs::hard_link(&file, &own)?;
                 }
                 anyhow::Ok(())
@@ -60,7 +60,7 @@ impl Volumes {
     }
 
     pub async fn remove(&self, id: VolumeId) -> Result<()> {
-        Ok(files::unless_missing(tokio::fs::remove_file(self.file(id)).await).map(drop)?)
+        Ok(files::ignore_not_found(tokio::fs::remove_file(self.file(id)).await).map(drop)?)
     }
 
     async fn replace(&self, file: &Path, source: &Path, bytes: u64) -> Result<()> {

@@ -1,4 +1,5 @@
-//! The root process on a host. It may be killed at any moment: starting it again is the recovery.
+//! The root process on a host. The supervisor may be killed at any moment, and a restart is the
+//! recovery.
 
 mod start_counter;
 
@@ -17,25 +18,29 @@ use paddock_protocol::{
     Mebibytes, Resources,
     host_link::{Capabilities, HostStatus},
 };
-use rustix::process::{Resource, Rlimit, Signal};
+use rustix::process::Signal;
 
 use crate::{
     audit::GuestAudit,
     config::Config,
-    egress::Egress,
+    egress::EgressHandle,
     images,
     link::{Link, Services},
     network::firewall,
-    platform::{deadlines::Deadlines, files, process::Process},
+    platform::{
+        deadlines::Deadlines,
+        files,
+        process::{Process, raise_open_file_limit},
+    },
     sessions::{Host, RecordStore, Reports, Sessions, Templates, capture},
     spool::Spool,
-    storage::{Folder, Snapshots, Store, Volumes},
+    storage::{Folder, SnapshotStore, Store, Volumes},
     vm::{Launcher, Vmm, firecracker::cpu_identity},
 };
 
 const RECORD: &str = "supervisor-process.json";
 const SPOOL: &str = "spool";
-/// Agents mostly wait for a model, so CPUs are shared. Memory and disk are not.
+/// Agents mostly wait for a model, so CPUs are shared. Memory and disk are not shared.
 const SESSIONS_PER_CPU: u32 = 8;
 
 /// Exclusive use of a host's state.
@@ -57,8 +62,7 @@ impl Supervisor {
         Process::record_self(&state_dir.join(RECORD))?;
         // Jails and the egress process must be able to read what is made for them.
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-        let most = rustix::process::getrlimit(Resource::Nofile).maximum;
-        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+        raise_open_file_limit()?;
         let store = Store::open(state_dir, config.store_size).await?;
         Ok(Self {
             deadlines: Deadlines { factor: config.deadline_factor },
@@ -92,7 +96,7 @@ impl Supervisor {
         let link = Link::new(config, *deadlines)?;
         let launcher = Arc::new(self.launcher(vmm).await?);
         images::BASE.import(&config.cache_dir, store).await?;
-        let egress = Egress::start(config, program, self.trusted_cas()?, *deadlines).await?;
+        let egress = EgressHandle::start(config, program, self.trusted_cas()?, *deadlines).await?;
         let spools = vec![config.state_dir.join(SPOOL), egress.spool()];
         let status = HostStatus {
             version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -112,7 +116,7 @@ impl Supervisor {
                 egress.clone(),
                 config.clone(),
             ),
-            snapshots: Snapshots(store.clone()),
+            snapshots: SnapshotStore(store.clone()),
             volumes: Volumes(store.clone()),
             launcher,
             egress,
@@ -123,14 +127,16 @@ impl Supervisor {
         match link.stay_connected(Services { sessions, status, spools: spools.into() }).await {}
     }
 
-    /// Pauses every session and undoes the host's set-up. They resume at the next start.
+    /// Pauses every session and undoes the host's set-up. The sessions resume at the next start.
     pub async fn stop(self, vmm: Arc<dyn Vmm>) -> Result<()> {
         let launcher = self.launcher(vmm).await?;
         let folders = folders(self.store.sessions())?;
         let spool = Spool::open(self.config.state_dir.join(SPOOL))?;
-        let snapshots = Snapshots(self.store.clone());
+        let snapshots = SnapshotStore(self.store.clone());
         let stopped = folders.iter().map(async |folder| {
-            if let (Some(vm), Ok(session)) = (launcher.adopt(folder), folder.id().parse()) {
+            if let Some(vm) = launcher.adopt(folder)
+                && let Ok(session) = folder.id().parse()
+            {
                 let mut audit = GuestAudit::follow(session, &vm, spool.clone());
                 if let Err(error) = capture::pause(&snapshots, &vm, &mut audit).await {
                     tracing::warn!("session {session} is powered off instead of paused: {error:#}");
@@ -140,7 +146,7 @@ impl Supervisor {
             launcher.clear(folder).await
         });
         join_all(stopped).await.into_iter().collect::<Result<()>>()?;
-        Egress::stop(&self.config.state_dir).await?;
+        EgressHandle::stop(&self.config.state_dir).await?;
         firewall::remove_egress_guard().await?;
         self.store.close().await
     }

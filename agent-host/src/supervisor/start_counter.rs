@@ -1,8 +1,8 @@
 //! Numbers the supervisor's starts.
 //!
-//! Reports are numbered from the start's number, and a server drops a report whose number is below
-//! that of the last one. So the counter must never fall. It is kept in two files, and never lags the
-//! clock, which covers the loss of both.
+//! Reports are numbered from the start's number, and a server drops any report that is numbered
+//! below the last. So the counter must never fall. The counter is kept in two files, and never lags
+//! the clock, which covers the loss of both files.
 
 use std::path::Path;
 

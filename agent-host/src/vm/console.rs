@@ -1,4 +1,4 @@
-//! The end of what a VM printed. The guest decides how much that is, so none of it goes to disk.
+//! The end of what a VM printed. The guest decides how much it prints, so no output goes to disk.
 
 use std::{
     collections::VecDeque,
@@ -13,12 +13,12 @@ use paddock_protocol::text::printable;
 use rustix::fs::{CWD, Mode, OFlags};
 use tokio::{io::AsyncReadExt, net::unix::pipe, time::sleep};
 
-use crate::{lock, platform::programs::last_words};
+use crate::{lock, platform::programs::last_lines};
 
 /// Enough for a whole oops. After a fault in a fault handler, the call trace alone can take 16 KiB.
 const KEPT_BYTES: usize = 64 << 10;
 const READ_BYTES: usize = 8 << 10;
-/// Between reads, so that a flood costs the guest and not the host.
+/// The pause between reads, so that a flood costs the guest and not the host.
 const PAUSE: Duration = Duration::from_millis(20);
 const OOPS_MARKERS: [&str; 5] =
     ["] BUG: ", "] kernel BUG ", "] Oops: ", "] RIP: ", "] Kernel panic"];
@@ -29,9 +29,9 @@ pub struct Console(Arc<Mutex<VecDeque<u8>>>);
 impl Console {
     /// Makes the named pipe that a VM prints to, and returns the VM's end.
     ///
-    /// That end is also open for reading, so the pipe never breaks while the supervisor is away.
-    /// Firecracker hangs when it does: it logs the SIGPIPE to the same pipe. A full pipe only drops
-    /// output.
+    /// The VM's end is also open for reading, so the pipe never breaks while the supervisor is
+    /// away. A broken pipe hangs Firecracker, which logs the SIGPIPE to the same pipe. A full pipe
+    /// only drops output.
     pub fn create(path: &Path) -> Result<OwnedFd> {
         rustix::fs::mkfifoat(CWD, path, Mode::RUSR | Mode::WUSR)?;
         Ok(rustix::fs::open(
@@ -64,12 +64,12 @@ impl Console {
     pub async fn tail(&self) -> String {
         sleep(3 * PAUSE).await;
         let text = String::from_utf8_lossy(lock(&self.0).make_contiguous()).into_owned();
-        let tail = oops_summary(&text).unwrap_or_else(|| last_words(&text, 5)).replace('\n', " | ");
+        let tail = oops_summary(&text).unwrap_or_else(|| last_lines(&text, 5)).replace('\n', " | ");
         printable(&tail[tail.ceil_char_boundary(tail.len().saturating_sub(600))..])
     }
 }
 
-/// A kernel oops ends with a dump of registers. Its cause and its place come long before that.
+/// A kernel oops ends with a dump of registers. The cause and the place come long before the dump.
 fn oops_summary(console: &str) -> Option<String> {
     let is_telling = |line: &&str| OOPS_MARKERS.iter().any(|marker| line.contains(marker));
     let lines: Vec<&str> = console.lines().filter(is_telling).map(str::trim).take(4).collect();

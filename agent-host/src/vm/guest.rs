@@ -19,14 +19,14 @@ pub struct Guest {
     pub(super) vmm: Arc<dyn Vmm>,
     pub(super) folder: Folder,
     pub deadlines: Deadlines,
-    /// The VMM's.
+    /// The VMM's process id.
     pub pid: i32,
     pub(super) resets: watch::Sender<()>,
 }
 
 impl Guest {
     /// Changes after each snapshot. The guest has then dropped all connections, but Firecracker
-    /// leaves our ends of them open.
+    /// leaves the host's ends open.
     pub fn resets(&self) -> watch::Receiver<()> {
         self.resets.subscribe()
     }
@@ -38,32 +38,32 @@ impl Guest {
 
     /// Tries until the agent greets us. The caller sets the deadline.
     pub async fn link(&self) -> Link<UnixStream> {
-        self.greeted().await.0
+        self.handshake().await.0
     }
 
-    /// The first connection after a restore is often reset or hangs. It may also be merely slow, so
-    /// another is started beside it.
-    pub(super) async fn greeted(&self) -> (Link<UnixStream>, Hello) {
+    /// The first connection after a restore is often reset or hangs. A connection may also be
+    /// merely slow, so the next attempt starts without cancelling the last.
+    pub(super) async fn handshake(&self) -> (Link<UnixStream>, Hello) {
         let attempt =
             async || anyhow::Ok(Link::handshake(self.vmm.connect(&self.folder).await?).await?);
         let mut attempts = FuturesUnordered::new();
-        let mut patience = 0.01;
+        let mut hedge_after = 0.01;
         let mut pause = 0.001;
         loop {
             attempts.push(timeout(self.deadlines.seconds(2.0), attempt()));
-            match timeout(self.deadlines.seconds(patience), attempts.next()).await {
+            match timeout(self.deadlines.seconds(hedge_after), attempts.next()).await {
                 Ok(Some(Ok(Ok(greeted)))) => return greeted,
                 Ok(_) => {
                     sleep(self.deadlines.seconds(pause)).await;
                     pause = f64::min(pause * 1.5, 0.05);
                 }
-                Err(_) => patience = f64::min(patience * 2.0, 1.0),
+                Err(_) => hedge_after = f64::min(hedge_after * 2.0, 1.0),
             }
         }
     }
 
-    /// Makes a request that is safe to repeat. It is built anew for each attempt, as it may hold
-    /// the time.
+    /// Makes a request that is safe to repeat. The request is built anew for each attempt, as it
+    /// may hold the time.
     pub async fn call(&self, request: impl Fn() -> Request) -> Result<Reply> {
         self.exchange(request).await.map(|(_, reply)| reply)
     }
@@ -71,7 +71,7 @@ impl Guest {
     /// Like [`Self::call`], and also returns the agent's greeting.
     pub(super) async fn exchange(&self, request: impl Fn() -> Request) -> Result<(Hello, Reply)> {
         loop {
-            let (mut link, hello) = self.greeted().await;
+            let (mut link, hello) = self.handshake().await;
             match link.call(request()).await {
                 Ok(Reply::Refused(reason) | Reply::Missing(reason)) => {
                     bail!("the guest says: {reason}")

@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::Result;
 use paddock_protocol::{DiskRate, guest::Request};
 
-use super::{console::Console, guest::Guest, vmm::Run};
+use super::{console::Console, guest::Guest, vmm::Allocation};
 use crate::{
     network::Namespace,
     platform::process::Process,
@@ -16,7 +16,7 @@ pub(crate) struct Vm {
     pub folder: Folder,
     pub network: Namespace,
     pub guest: Guest,
-    pub run: Run,
+    pub allocation: Allocation,
     pub(super) process: Process,
     pub(super) console: Console,
 }
@@ -37,7 +37,7 @@ impl Vm {
 
     pub async fn freeze_into(&self, snapshot: &Snapshot) -> Result<()> {
         fs::write(self.folder.frozen_marker(), "")?;
-        let saved = self.guest.vmm.snapshot(&self.folder, self.run, snapshot);
+        let saved = self.guest.vmm.snapshot(&self.folder, self.allocation, snapshot);
         self.guest.deadlines.within(300.0, "the snapshot was not written", saved).await
     }
 
@@ -45,7 +45,7 @@ impl Vm {
         self.folder.frozen_marker().exists()
     }
 
-    /// `greeting` puts the guest's clock right, and shows that its link has come back.
+    /// `greeting` puts the guest's clock right, and shows that the guest's link is back.
     pub async fn thaw(&self, greeting: impl Fn() -> Request) -> Result<()> {
         let thaw = async {
             self.guest.vmm.thaw(&self.folder).await?;
@@ -60,7 +60,7 @@ impl Vm {
     }
 
     /// The end of the console's output, as a sentence to add to an error.
-    pub async fn last_words(&self) -> String {
+    pub async fn console_summary(&self) -> String {
         match self.console.tail().await {
             tail if tail.is_empty() => tail,
             tail => format!(". Its console ended with: {tail}"),
@@ -75,7 +75,7 @@ impl Vm {
                 self.guest.vmm.thaw(&self.folder).await?;
                 tokio::select! {
                     () = self.exited() => {}
-                    // The answer can be lost with the guest's last breath, so only its exit counts.
+                    // The reply can be lost as the guest powers off, so only the VM's exit counts.
                     _ = self.guest.call(|| Request::PowerOff) => self.exited().await,
                 }
                 Ok(())

@@ -1,4 +1,4 @@
-//! Starting a VM, adopting one that runs, and clearing up after either.
+//! Starting a VM, adopting a running VM, and clearing up after either.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -15,7 +15,7 @@ use super::{
     guest::Guest,
     instance::Vm,
     retrofit,
-    vmm::{Launch, Run, Vmm},
+    vmm::{Allocation, Launch, Vmm},
 };
 use crate::{
     lock,
@@ -31,10 +31,10 @@ pub(crate) struct Launcher {
     uids: Mutex<HashMap<Folder, u32>>,
 }
 
-/// A VM's uid and network, before it starts.
+/// A VM's uid and network, before the VM starts.
 pub(crate) struct Prepared {
     folder: Folder,
-    run: Run,
+    allocation: Allocation,
     pub network: Namespace,
 }
 
@@ -46,13 +46,14 @@ impl Launcher {
         first_uid: u32,
         existing: &[Folder],
     ) -> Self {
-        let uids =
-            existing.iter().filter_map(|folder| Some((folder.clone(), load_run(folder)?.uid)));
+        let uids = existing
+            .iter()
+            .filter_map(|folder| Some((folder.clone(), load_allocation(folder)?.uid)));
         Self { vmm, deadlines, first_uid, uids: Mutex::new(uids.collect()) }
     }
 
     pub async fn prepare(&self, folder: &Folder, size: Resources) -> Result<Prepared> {
-        fs::create_dir(folder.run())?;
+        fs::create_dir(folder.runtime_dir())?;
         let uid = {
             let mut uids = lock(&self.uids);
             let taken: BTreeSet<u32> = uids.values().copied().collect();
@@ -60,33 +61,36 @@ impl Launcher {
             uids.insert(folder.clone(), uid);
             uid
         };
-        let run = Run { uid, size };
-        records::save_until_reboot(&folder.run_record(), &run)?;
+        let allocation = Allocation { uid, size };
+        records::save_until_reboot(&folder.allocation_record(), &allocation)?;
         let network = Namespace::create(&self.vmm.add_tap(uid)).await?;
         tracing::debug!(step = "network-created");
-        Ok(Prepared { folder: folder.clone(), run, network })
+        Ok(Prepared { folder: folder.clone(), allocation, network })
     }
 
     /// Returns once the guest agent has answered `greeting`.
     pub async fn launch(
         &self,
-        Prepared { folder, run, network }: Prepared,
+        Prepared { folder, allocation, network }: Prepared,
         snapshot: Option<&Snapshot>,
         greeting: impl Fn() -> Request,
     ) -> Result<Vm> {
-        let launch = Launch { folder: &folder, uid: run.uid, size: run.size, snapshot };
+        let launch =
+            Launch { folder: &folder, uid: allocation.uid, size: allocation.size, snapshot };
         let command = self.vmm.prepare(&launch)?;
         let output = Console::create(&folder.console())?;
         let console = Console::read(&folder.console())?;
         let record = folder.process_record();
-        let process =
-            network.enter(move || Process::at_gate(&command, output, &record)).await?.release()?;
+        let process = network
+            .enter(move || Process::spawn_gated(&command, output, &record))
+            .await?
+            .release()?;
         tracing::debug!(step = "vmm-spawned");
         let vm = Vm {
             folder: folder.clone(),
             network,
             guest: self.guest(&folder, &process),
-            run,
+            allocation,
             process,
             console,
         };
@@ -102,7 +106,7 @@ impl Launcher {
         };
         let hello = match outcome {
             Ok((hello, _)) => hello,
-            Err(error) => return Err(anyhow!("{error:#}{}", vm.last_words().await)),
+            Err(error) => return Err(anyhow!("{error:#}{}", vm.console_summary().await)),
         };
         if !hello.installs_trust {
             retrofit::run(&vm.guest).await;
@@ -117,23 +121,23 @@ impl Launcher {
 
     pub fn adopt(&self, folder: &Folder) -> Option<Vm> {
         let process = Process::adopt(&folder.process_record())?;
-        let is_worth_it = folder.ready_marker().exists() && !folder.saved().0.exists();
-        let network = Namespace::of(&process).ok().filter(|_| is_worth_it)?;
-        let run = load_run(folder)?;
+        let is_adoptable = folder.ready_marker().exists() && !folder.saved().0.exists();
+        let network = Namespace::of(&process).ok().filter(|_| is_adoptable)?;
+        let allocation = load_allocation(folder)?;
         let guest = self.guest(folder, &process);
         let console = Console::read(&folder.console()).unwrap_or_default();
         retrofit::in_background_if_needed(guest.clone());
-        Some(Vm { folder: folder.clone(), network, guest, run, process, console })
+        Some(Vm { folder: folder.clone(), network, guest, allocation, process, console })
     }
 
-    /// Ends the folder's VM if there is one, and leaves only the disk.
+    /// Ends the folder's VM, if any, and leaves only the disk.
     pub async fn clear(&self, folder: &Folder) -> Result<()> {
         if let Some(process) = Process::adopt(&folder.process_record()) {
             process.kill().await?;
             tracing::debug!(step = "vm-killed");
         }
         self.vmm.release(folder).await?;
-        files::remove_folder(&folder.run()).await?;
+        files::remove_folder(&folder.runtime_dir()).await?;
         lock(&self.uids).remove(folder);
         Ok(())
     }
@@ -149,6 +153,6 @@ impl Launcher {
     }
 }
 
-fn load_run(folder: &Folder) -> Option<Run> {
-    records::load(&folder.run_record()).ok()?
+fn load_allocation(folder: &Folder) -> Option<Allocation> {
+    records::load(&folder.allocation_record()).ok()?
 }

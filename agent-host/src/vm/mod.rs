@@ -1,8 +1,8 @@
-//! One VM: starting it, finding it again after a restart, and removing every trace of it.
+//! Starting a VM, finding the VM again after a restart, and removing its every trace.
 //!
-//! A VM has a [`crate::storage::Folder`]. Its disk lasts; all that belongs to one run is under `run/`, and
-//! [`Launcher::clear`] removes that from any state. So a start that is cancelled or crashes
-//! halfway needs no undoing of its own.
+//! A VM has a [`crate::storage::Folder`]. The disk lasts; all that belongs to one run is under
+//! `run/`, and [`Launcher::clear`] removes `run/` from any state. So a start that is cancelled or
+//! crashes halfway needs no undoing of its own.
 
 mod console;
 pub mod firecracker;
@@ -12,5 +12,5 @@ mod launcher;
 mod retrofit;
 mod vmm;
 
-pub use self::vmm::{Launch, Run, Vmm};
+pub use self::vmm::{Allocation, Launch, Vmm};
 pub(crate) use self::{guest::Guest, instance::Vm, launcher::Launcher};

@@ -1,9 +1,9 @@
 //! Gives today's trust in the proxy's CA to a guest whose agent is from 0.1.0.
 //!
-//! That agent keeps running in a paused session, in a snapshot, and through an upgrade of its host.
-//! It sets up only the system's bundle, which Java, Chromium and containers do not read. It can write
-//! files and run commands, though. So the host has it write a copy of today's agent, and run the part
-//! of that copy which installs the trust.
+//! The old agent keeps running in a paused session, in a snapshot, and through an upgrade of its
+//! host. The old agent sets up only the system's bundle, which Java, Chromium and containers do not
+//! read, but can write files and run commands. So the host sends in a copy of today's agent, and
+//! runs the part of the copy that installs the trust.
 
 use std::path::Path;
 
@@ -36,10 +36,11 @@ pub async fn run(guest: &Guest) {
     }
 }
 
-/// For a VM that is adopted. A guest that does not answer must not hold up its session's worker.
+/// Retrofits an adopted VM in the background, since a guest that does not answer must not hold up
+/// its session's worker.
 pub fn in_background_if_needed(guest: Guest) {
     let check = async move {
-        let greeted = timeout(guest.deadlines.seconds(60.0), guest.greeted()).await;
+        let greeted = timeout(guest.deadlines.seconds(60.0), guest.handshake()).await;
         if greeted.map(|(_, hello)| hello).is_ok_and(|hello| !hello.installs_trust) {
             run(&guest).await;
         }
@@ -115,8 +116,8 @@ async fn outcome_of(channel: &Channel) -> Result<()> {
         match channel.receive().await.context("the guest closed the channel")? {
             Item::Data(_, bytes) => output.extend(bytes.iter().take(KEPT_OUTPUT - output.len())),
             Item::End(exit) => {
-                let said = printable(String::from_utf8_lossy(&output).trim());
-                ensure!(exit == Some(Exit::Code(0)), "the guest says: {said}");
+                let output_text = printable(String::from_utf8_lossy(&output).trim());
+                ensure!(exit == Some(Exit::Code(0)), "the guest says: {output_text}");
                 return Ok(());
             }
         }

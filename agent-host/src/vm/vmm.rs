@@ -10,10 +10,10 @@ use tokio::net::UnixStream;
 
 use crate::storage::{Folder, Snapshot};
 
-/// What runs VMs. There is one in production, and a stand-in in the tests.
+/// A virtual machine monitor. The product has Firecracker, and the tests bring their own.
 #[async_trait]
 pub trait Vmm: Send + Sync {
-    /// Its name and version, for people.
+    /// The monitor's name and version, for people.
     fn describe(&self) -> String;
 
     /// Changes whenever a snapshot from before would not restore, or would hold an older agent.
@@ -28,13 +28,18 @@ pub trait Vmm: Send + Sync {
     /// Lays out the VM's files, and returns the process to run in its network namespace.
     fn prepare(&self, launch: &Launch<'_>) -> Result<Command>;
 
-    /// Boots or restores the VM, once that process is running.
+    /// Boots or restores the VM, once the process from [`Self::prepare`] is running.
     async fn start(&self, launch: &Launch<'_>) -> Result<()>;
 
     async fn limit_disks(&self, folder: &Folder, rate: DiskRate) -> Result<()>;
 
     /// Freezes the VM, and saves its memory, devices and disk.
-    async fn snapshot(&self, folder: &Folder, run: Run, into: &Snapshot) -> Result<()>;
+    async fn snapshot(
+        &self,
+        folder: &Folder,
+        allocation: Allocation,
+        into: &Snapshot,
+    ) -> Result<()>;
 
     /// Lets a frozen VM run again. Safe to repeat.
     async fn thaw(&self, folder: &Folder) -> Result<()>;
@@ -48,7 +53,7 @@ pub trait Vmm: Send + Sync {
 
 /// What a VM was started with.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Run {
+pub struct Allocation {
     pub uid: u32,
     pub size: Resources,
 }
@@ -57,6 +62,6 @@ pub struct Launch<'a> {
     pub folder: &'a Folder,
     pub uid: u32,
     pub size: Resources,
-    /// Without one, the VM boots from its disk.
+    /// Without a snapshot, the VM boots from its disk.
     pub snapshot: Option<&'a Snapshot>,
 }

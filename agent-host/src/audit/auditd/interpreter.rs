@@ -1,8 +1,9 @@
-//! What a system call did. Its rule's key says which kind it is, and after `@` which arguments are
-//! descriptors and, after `m`, a mode.
+//! What a system call did. The key of the call's rule names the action, and after `@` which
+//! arguments are descriptors and, after `m`, a mode.
 //!
-//! The kernel logs a path as the process wrote it, and programs such as `rm -r` write them relative
-//! to an open folder. So the log also has the opening of folders, which is remembered here.
+//! The kernel logs a path as the process wrote it, and programs such as `rm -r` write paths
+//! relative to an open folder. So the log also has the opening of folders, which is remembered
+//! here.
 
 use std::{
     collections::HashMap,
@@ -14,16 +15,17 @@ use paddock_protocol::{
     text::{escape_bytes, is_plain},
 };
 
-use super::syscall::{Arguments, Call, Fields, Name, Role};
+use super::syscall::{Arguments, Fields, Name, Role, Syscall};
 
 const AT_FDCWD: u32 = -100i32 as u32;
 const MAX_PATH_BYTES: usize = 8192;
-/// For each of the two generations of descriptors.
+/// The limit for each of the two generations of descriptors.
 const MAX_REMEMBERED_BYTES: usize = 128 * 1024;
 
 #[derive(Default)]
 pub struct Interpreter {
-    /// By pid and descriptor. Closing is not logged, so the older half is forgotten as the newer fills.
+    /// Open files, by pid and descriptor. Closing is not logged, so the older half is forgotten as
+    /// the newer fills.
     newer: HashMap<(u32, u32), Opened>,
     older: HashMap<(u32, u32), Opened>,
     newer_bytes: usize,
@@ -38,7 +40,7 @@ struct Opened {
 }
 
 impl Interpreter {
-    pub fn interpret(&mut self, mut call: Call) -> Option<Detail> {
+    pub fn interpret(&mut self, mut call: Syscall) -> Option<Detail> {
         if let Some(arguments) = call.arguments.take() {
             return Some(Detail::Exec(exec(&call, &arguments)));
         }
@@ -46,7 +48,7 @@ impl Interpreter {
             b"" => implied_key(&call)?,
             key => str::from_utf8(key).ok()?,
         };
-        let (deed, positions) = key.split_once('@').unwrap_or((key, ""));
+        let (action, positions) = key.split_once('@').unwrap_or((key, ""));
         let (descriptors, mode) = positions.split_once('m').unwrap_or((positions, ""));
         let register = |positions: &str, nth| {
             call.registers.get(positions.chars().nth(nth)?.to_digit(4)? as usize).copied()
@@ -57,7 +59,7 @@ impl Interpreter {
         let created = call.first(Role::Created);
         let existing = call.first(Role::Other);
 
-        let (op, name) = match deed {
+        let (op, name) = match action {
             "open" | "create" if created.is_some() => (FileOp::Create, created),
             // A folder that is opened for writing is where a file without a name is made.
             "open" | "write" => (FileOp::Write, existing.filter(|name| !name.is_folder)),
@@ -79,12 +81,12 @@ impl Interpreter {
             "become_root" | "load_module" | "unload_module" | "mount" | "unmount" => {
                 let target = path(call.names.iter().find(|name| !name.text.is_empty()), 0)
                     .or(Some(call.object.clone()))
-                    .filter(|it| !it.is_empty());
-                if deed == "become_root" {
+                    .filter(|target| !target.is_empty());
+                if action == "become_root" {
                     self.last_to_become_root = Some(call.pid);
                 }
                 return Some(Detail::System(System {
-                    op: deed.to_owned(),
+                    op: action.to_owned(),
                     target: target.as_deref().map(show),
                     by,
                 }));
@@ -95,13 +97,13 @@ impl Interpreter {
         let to = path(created.filter(|_| op == FileOp::Rename), 1);
         let mode = register(mode, 0).map(|mode| format!("{:o}", mode & 0o7777));
         let file = File { op, path: show(&full), to: to.as_deref().map(show), mode, by };
-        if deed == "open" {
+        if action == "open" {
             self.remember(&call, Opened { inode: name?.inode, path: full });
         }
         Some(Detail::File(file))
     }
 
-    fn resolve(&self, call: &Call, name: &Name, descriptor: Option<u32>) -> Vec<u8> {
+    fn resolve(&self, call: &Syscall, name: &Name, descriptor: Option<u32>) -> Vec<u8> {
         let base = match descriptor {
             _ if name.text.starts_with(b"/") => &[][..],
             None | Some(AT_FDCWD) => &call.cwd,
@@ -126,7 +128,7 @@ impl Interpreter {
         self.newer.get(&(pid, descriptor)).or_else(|| self.older.get(&(pid, descriptor)))
     }
 
-    fn remember(&mut self, call: &Call, opened: Opened) {
+    fn remember(&mut self, call: &Syscall, opened: Opened) {
         let cost = |opened: &Opened| opened.path.len() + 64;
         if self.newer_bytes > MAX_REMEMBERED_BYTES {
             self.older = std::mem::take(&mut self.newer);
@@ -138,9 +140,9 @@ impl Interpreter {
     }
 }
 
-/// No rule matches the opening of a credential file, which the guest's agent has the kernel log.
-/// An opening for writing has its own rule, so one without a key is a read.
-fn implied_key(call: &Call) -> Option<&'static str> {
+/// No rule matches the opening of a credential file, which the guest's agent has the kernel log. An
+/// opening for writing has its own rule, so an opening without a key is a read.
+fn implied_key(call: &Syscall) -> Option<&'static str> {
     const X86_64: u32 = 0xc000_003e;
     const I386: u32 = 0x4000_0003;
     const OPENAT2: u32 = 437;
@@ -174,7 +176,7 @@ fn show(bytes: &[u8]) -> String {
     if is_plain(bytes) { String::from_utf8_lossy(bytes).into_owned() } else { escape_bytes(bytes) }
 }
 
-fn exec(call: &Call, arguments: &Arguments) -> Exec {
+fn exec(call: &Syscall, arguments: &Arguments) -> Exec {
     let escaped = !arguments.kept.iter().chain([&call.exe, &call.cwd]).all(|text| is_plain(text));
     let show = |bytes: &Vec<u8>| if escaped { escape_bytes(bytes) } else { show(bytes) };
     Exec {
@@ -199,14 +201,14 @@ fn socket(sockaddr: &[u8], by: GuestProcess) -> Option<Socket> {
         _ => return None,
     };
     match u16::from_be_bytes([high, low]) {
-        // That is how C libraries ask for a route, and it sends nothing.
+        // C libraries connect to port 0 to ask for a route, which sends nothing.
         0 => None,
         port @ 53 => Some(Socket { destination: "resolver".to_owned(), port, by }),
         port => Some(Socket { destination: address.to_string(), port, by }),
     }
 }
 
-/// Says why a change to the audit system is a gap. Loading the rules at boot is none.
+/// Says why a change to the audit system is a gap. Loading the rules at boot is no gap.
 pub fn tampering<'a>(fields: impl Fields<'a>) -> Option<&'static str> {
     let mut is_removal = false;
     let mut has_failed = false;

@@ -1,4 +1,4 @@
-//! Turns auditd's log into events. Every byte of it is the guest's choice.
+//! Turns auditd's log into events. Every byte of the log is the guest's choice.
 //!
 //! One system call is several lines that share a stamp, and lines of different calls interleave:
 //!
@@ -9,7 +9,8 @@
 //! type=PROCTITLE msg=audit(1700000000.123:42): proctitle=6C73006D7920646972
 //! ```
 //!
-//! This module gathers the lines, [`syscall`] reads their fields, and [`interpreter`] says what happened.
+//! This module gathers the lines, [`syscall`] reads their fields, and [`interpreter`] says what
+//! happened.
 
 mod interpreter;
 mod syscall;
@@ -23,7 +24,7 @@ use paddock_protocol::event::{Detail, Gap};
 
 use self::{
     interpreter::Interpreter,
-    syscall::{Call, number},
+    syscall::{Syscall, number},
 };
 
 /// The kernel's lines stop short of 9 KB.
@@ -33,9 +34,9 @@ const MAX_UNFINISHED: usize = 64;
 #[derive(Debug, PartialEq)]
 pub struct Parsed {
     pub detail: Detail,
-    /// By the guest's clock.
+    /// The time by the guest's clock.
     pub time: DateTime<Utc>,
-    /// The offset just past its last line, unless that line never came.
+    /// The offset just past the event's last line, unless that line never came.
     pub end: Option<u64>,
 }
 
@@ -53,7 +54,7 @@ pub struct Parser {
 struct Unfinished {
     stamp: Vec<u8>,
     start: u64,
-    call: Call,
+    call: Syscall,
 }
 
 impl Parser {
@@ -66,7 +67,7 @@ impl Parser {
         self.offset
     }
 
-    /// Where a new parser must start to miss nothing that this one has not returned.
+    /// Where a new parser must start to miss nothing that this parser has not returned.
     pub fn resume_offset(&self) -> u64 {
         self.unfinished.front().map_or(self.line_start, |event| event.start)
     }
@@ -118,7 +119,7 @@ impl Parser {
             b"SYSCALL" => {
                 let stamp = stamp.to_vec();
                 let start = self.line_start;
-                self.unfinished.push_back(Unfinished { stamp, start, call: Call::new(fields) });
+                self.unfinished.push_back(Unfinished { stamp, start, call: Syscall::new(fields) });
                 if self.unfinished.len() > MAX_UNFINISHED {
                     self.finish(0, None);
                 }
@@ -141,7 +142,7 @@ impl Parser {
         self.unfinished.iter().rposition(|event| event.stamp == stamp)
     }
 
-    /// The kernel numbers every event. Those that are under way at once may come out of order.
+    /// The kernel numbers every event. Events that are under way at once may come out of order.
     fn count_serial(&mut self, stamp: &[u8]) -> Option<()> {
         let serial: u32 = number(stamp.rsplit(|byte| *byte == b':').next()?)?;
         let last = *self.last_serial.get_or_insert(serial);
@@ -150,7 +151,7 @@ impl Parser {
                 reason: "records are missing from the guest's audit log".to_owned(),
                 lost: Some((serial - last - 1).into()),
             };
-            // Just inside this line, so that it is told apart from the events on either side.
+            // Just inside this line, so that the gap is told apart from the events on either side.
             self.emit(Detail::Gap(gap), stamp, Some(self.line_start + 1));
         }
         self.last_serial = Some(last.max(serial));

@@ -12,14 +12,16 @@ pub trait Fields<'a>: Iterator<Item = (&'a [u8], &'a [u8])> {}
 impl<'a, T: Iterator<Item = (&'a [u8], &'a [u8])>> Fields<'a> for T {}
 
 #[derive(Default)]
-pub struct Call {
-    /// That of the rule which matched.
+pub struct Syscall {
+    /// The key of the rule that matched.
     pub key: Vec<u8>,
-    /// As the kernel's `AUDIT_ARCH_*`. A call's number means something only together with this.
+    /// One of the kernel's `AUDIT_ARCH_*`. A call's number means something only within its
+    /// architecture.
     pub arch: u32,
     pub number: u32,
     pub has_succeeded: bool,
-    /// The low halves of its first arguments, which is all that a descriptor or a mode takes.
+    /// The low halves of the call's first arguments, which is all that a descriptor or a mode
+    /// takes.
     pub registers: [u32; 4],
     pub result: u32,
     pub pid: u32,
@@ -37,7 +39,7 @@ pub struct Call {
 /// A file that the call looked up.
 #[derive(Default)]
 pub struct Name {
-    /// As the process wrote it. Empty for a call on a descriptor.
+    /// The path as the process wrote it. Empty for a call on a descriptor.
     pub text: Vec<u8>,
     pub inode: u64,
     pub is_folder: bool,
@@ -61,16 +63,16 @@ pub struct Arguments {
     bytes: usize,
 }
 
-impl Call {
+impl Syscall {
     pub fn new<'a>(fields: impl Fields<'a>) -> Self {
         let mut call = Self::default();
         for (name, value) in fields {
             let id = || number(value).unwrap_or(u32::MAX);
             match name {
                 [b'a', index @ b'0'..=b'3'] => {
-                    call.registers[usize::from(index - b'0')] = in_base(value, 16) as u32
+                    call.registers[usize::from(index - b'0')] = parse_radix(value, 16) as u32
                 }
-                b"arch" => call.arch = in_base(value, 16) as u32,
+                b"arch" => call.arch = parse_radix(value, 16) as u32,
                 b"syscall" => call.number = id(),
                 b"success" => call.has_succeeded = value == b"yes",
                 b"exit" => call.result = id(),
@@ -117,8 +119,8 @@ impl Name {
         for field in fields {
             match field {
                 (b"name", value) => name.text = text(value),
-                (b"inode", value) => name.inode = in_base(value, 10),
-                (b"mode", value) => name.is_folder = in_base(value, 8) & 0o170_000 == 0o040_000,
+                (b"inode", value) => name.inode = parse_radix(value, 10),
+                (b"mode", value) => name.is_folder = parse_radix(value, 8) & 0o170_000 == 0o040_000,
                 (b"nametype", b"PARENT") => name.role = Role::Parent,
                 (b"nametype", b"CREATE") => name.role = Role::Created,
                 (b"nametype", b"DELETE") => name.role = Role::Deleted,
@@ -136,7 +138,7 @@ impl Arguments {
             return;
         }
         let digits = name.strip_prefix(b"a").and_then(|rest| rest.split(|b| *b == b'[').next());
-        // That leaves out `a1_len`, which the parts that follow make redundant.
+        // This skips `a1_len`, which the parts that follow make redundant.
         let Some(index) = digits.and_then(number::<usize>) else { return };
         if index == self.kept.len() && index < MAX_ARGUMENTS && !self.truncated {
             self.kept.push(Vec::new());
@@ -158,7 +160,7 @@ pub fn number<T: std::str::FromStr>(digits: &[u8]) -> Option<T> {
     str::from_utf8(digits).ok()?.parse().ok()
 }
 
-fn in_base(digits: &[u8], base: u32) -> u64 {
+fn parse_radix(digits: &[u8], base: u32) -> u64 {
     str::from_utf8(digits)
         .ok()
         .and_then(|digits| u64::from_str_radix(digits, base).ok())

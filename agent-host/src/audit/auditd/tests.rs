@@ -89,36 +89,36 @@ fn an_event_with_no_last_line_is_kept_for_a_restart_and_flushed_in_the_end() {
 }
 
 proptest! {
-        #![proptest_config(crate::seeded())]
+    #![proptest_config(crate::seeded())]
 
-        #[test]
-        fn interleaving_and_chunking_split_and_merge_nothing(
-            commands in prop::collection::vec(prop::collection::vec("[^\\x00]{0,8}", 1..4), 1..5),
-            turns in prop::collection::vec(any::<prop::sample::Index>(), 40),
-            chunk in 1usize..200,
-        ) {
-            let bytes = |argv: &Vec<String>| argv.iter().map(|a| a.clone().into_bytes()).collect::<Vec<_>>();
-            let mut queues: Vec<VecDeque<String>> =
-                commands.iter().zip(0..).map(|(argv, serial)| lines(serial, &bytes(argv)).into()).collect();
-            let mut log: String = turns.iter().filter_map(|turn| turn.get_mut(&mut queues).pop_front()).collect();
-            log.extend(queues.into_iter().flatten());
+    #[test]
+    fn interleaving_and_chunking_split_and_merge_nothing(
+        commands in prop::collection::vec(prop::collection::vec("[^\\x00]{0,8}", 1..4), 1..5),
+        turns in prop::collection::vec(any::<prop::sample::Index>(), 40),
+        chunk in 1usize..200,
+    ) {
+        let bytes = |argv: &Vec<String>| argv.iter().map(|a| a.clone().into_bytes()).collect::<Vec<_>>();
+        let mut queues: Vec<VecDeque<String>> =
+            commands.iter().zip(0..).map(|(argv, serial)| lines(serial, &bytes(argv)).into()).collect();
+        let mut log: String = turns.iter().filter_map(|turn| turn.get_mut(&mut queues).pop_front()).collect();
+        log.extend(queues.into_iter().flatten());
 
-            let mut parser = Parser::default();
-            let mut parsed: Vec<_> = log.as_bytes().chunks(chunk).flat_map(|piece| parser.feed(piece)).collect();
-            prop_assert!(parsed.is_sorted_by_key(|event| event.end));
-            parsed.sort_by_key(|event| event.exec().pid);
-            prop_assert_eq!(parsed.into_iter().map(|event| event.exec().argv).collect::<Vec<_>>(), commands);
-        }
+        let mut parser = Parser::default();
+        let mut parsed: Vec<_> = log.as_bytes().chunks(chunk).flat_map(|piece| parser.feed(piece)).collect();
+        prop_assert!(parsed.is_sorted_by_key(|event| event.end));
+        parsed.sort_by_key(|event| event.exec().pid);
+        prop_assert_eq!(parsed.into_iter().map(|event| event.exec().argv).collect::<Vec<_>>(), commands);
+    }
 
-        #[test]
-        fn noise_never_yields_text_that_postgres_refuses(
-            noise in prop::collection::vec("(SYSCALL|EXECVE|CWD|PATH|EOE) msg=audit\\([0-9.]{0,20}\\): (argc|a[0-9]{1,20}|cwd|exe|name|key=open name)=(\"\\x00\"|[0F]{0,6})", 0..30),
-        ) {
-            let log: String = noise.iter().map(|line| format!("type={line}\n")).collect();
-            let mut parser = Parser::default();
-            let mut parsed = parser.feed(log.as_bytes());
-            parsed.extend(parser.flush());
-            for Parsed { detail, .. } in parsed {
+    #[test]
+    fn noise_never_yields_text_that_postgres_refuses(
+        noise in prop::collection::vec("(SYSCALL|EXECVE|CWD|PATH|EOE) msg=audit\\([0-9.]{0,20}\\): (argc|a[0-9]{1,20}|cwd|exe|name|key=open name)=(\"\\x00\"|[0F]{0,6})", 0..30),
+    ) {
+        let log: String = noise.iter().map(|line| format!("type={line}\n")).collect();
+        let mut parser = Parser::default();
+        let mut parsed = parser.feed(log.as_bytes());
+        parsed.extend(parser.flush());
+        for Parsed { detail, .. } in parsed {
             prop_assert!(!serde_json::to_string(&detail).unwrap().contains("\\u0000"));
         }
     }
@@ -148,8 +148,10 @@ fn paths_are_absolute_also_under_an_open_folder_or_else_say_that_they_are_not() 
         r#"a0=5 a1=81ed key="chmod@0m1"|PATH name=(null) inode=12"#,
         r#"a0=ffffff9c a2=3 key="rename@02"|PATH name="/z" nametype=DELETE|PATH name="z" nametype=CREATE"#,
     ]);
-    let seen: Vec<_> =
-        events.iter().map(|it| json!([it["op"], it["path"], it["to"], it["mode"]])).collect();
+    let seen: Vec<_> = events
+        .iter()
+        .map(|event| json!([event["op"], event["path"], event["to"], event["mode"]]))
+        .collect();
     assert_eq!(
         json!(seen),
         json!([
@@ -182,6 +184,6 @@ fn an_opening_that_succeeded_and_matched_no_rule_is_a_read() {
         r#"arch=c000003e syscall=257 success=no a0=ffffff9c key=(null)|PATH name="refused""#,
         r#"arch=c000003e syscall=5 success=yes key=(null)|PATH name="fstat""#,
     ]);
-    let seen: Vec<_> = events.iter().map(|it| json!([it["op"], it["path"]])).collect();
+    let seen: Vec<_> = events.iter().map(|event| json!([event["op"], event["path"]])).collect();
     assert_eq!(json!(seen), json!([["read", "/w/r/.env"], ["read", "/w/.env"]]));
 }

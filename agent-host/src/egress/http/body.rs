@@ -1,4 +1,4 @@
-//! Bodies on their way through. They stream, apart from a start that had to be read first.
+//! Bodies on their way through. A body streams, apart from a start that had to be read first.
 
 use std::{
     collections::VecDeque,
@@ -16,13 +16,13 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::{sync::Semaphore, time::timeout};
 
 use super::head::content_length;
-use crate::egress::error::Stop;
+use crate::egress::error::ProxyError;
 
-const SILENCE_LIMIT: Duration = Duration::from_secs(120);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
-pub struct Flow {
-    /// Ready to be sent.
+pub struct ProxyBody {
+    /// Frames that are ready to be sent.
     ahead: VecDeque<Frame<Bytes>>,
     rest: Option<BoxBody<Bytes, io::Error>>,
     /// What must last for as long as the body is moving.
@@ -33,37 +33,37 @@ pub struct Flow {
 pub trait Filter: Send + Sync + Unpin + 'static {
     fn data(&mut self, bytes: Bytes) -> Bytes;
 
-    /// Returns any data that it has held back.
+    /// Returns any data that the filter has held back.
     fn finish(&mut self, _trailers: Option<&mut HeaderMap>) -> Bytes {
         Bytes::new()
     }
 
-    /// Hears that the body broke off.
+    /// Is called when the body broke off.
     fn fail(&mut self) {}
 }
 
-impl From<Incoming> for Flow {
+impl From<Incoming> for ProxyBody {
     fn from(body: Incoming) -> Self {
         Self::new(body.map_err(io::Error::other))
     }
 }
 
-impl Flow {
+impl ProxyBody {
     pub fn new(body: impl Body<Data = Bytes, Error = io::Error> + Send + Sync + 'static) -> Self {
         Self { rest: (!body.is_end_stream()).then(|| body.boxed()), ..Self::default() }
     }
 
     pub fn whole(bytes: Bytes) -> Self {
-        let mut flow = Self::default();
-        flow.put_back(bytes);
-        flow
+        let mut body = Self::default();
+        body.put_back(bytes);
+        body
     }
 
     pub fn take(&mut self) -> Self {
         std::mem::take(self)
     }
 
-    pub fn keeping(mut self, guard: impl Send + Sync + 'static) -> Self {
+    pub fn with_guard(mut self, guard: impl Send + Sync + 'static) -> Self {
         self.kept.push(Box::new(guard));
         self
     }
@@ -73,15 +73,16 @@ impl Flow {
         Self { kept, ..Self::new(Filtered { source: self, filter: Some(filter), trailers: None }) }
     }
 
-    /// Returns all of a request's data, and leaves it to be sent. Until then it takes room from `buffers`.
-    pub async fn hold(
+    /// Returns all of a request's data, and leaves the data to be sent. Until then the data takes
+    /// room from `buffers`.
+    pub async fn buffer_all(
         &mut self,
         headers: &HeaderMap,
         limit: usize,
         buffers: &Arc<Semaphore>,
-    ) -> Result<Bytes, Stop> {
+    ) -> Result<Bytes, ProxyError> {
         let too_long = || {
-            Stop::Refused(format!(
+            ProxyError::Refused(format!(
                 "this request must be read whole, and is longer than {limit} bytes"
             ))
         };
@@ -89,14 +90,18 @@ impl Flow {
         if length > limit {
             return Err(too_long());
         }
-        self.make_room(length, buffers).await?;
+        self.reserve_buffer(length, buffers).await?;
         self.peek_all(length).await?.ok_or_else(too_long)
     }
 
-    pub async fn make_room(&mut self, bytes: usize, buffers: &Arc<Semaphore>) -> Result<(), Stop> {
+    pub async fn reserve_buffer(
+        &mut self,
+        bytes: usize,
+        buffers: &Arc<Semaphore>,
+    ) -> Result<(), ProxyError> {
         let room = buffers.clone().acquire_many_owned(bytes.div_ceil(1024) as u32);
-        let room = timeout(SILENCE_LIMIT, room).await.ok().and_then(Result::ok);
-        let busy = || Stop::Failed("too many large requests are under way".to_owned());
+        let room = timeout(IDLE_TIMEOUT, room).await.ok().and_then(Result::ok);
+        let busy = || ProxyError::Failed("too many large requests are under way".to_owned());
         self.kept.push(Box::new(room.ok_or_else(busy)?));
         Ok(())
     }
@@ -110,10 +115,10 @@ impl Flow {
     }
 
     /// `None` at the end of the data. Trailers stay.
-    pub async fn read(&mut self) -> Result<Option<Bytes>, Stop> {
-        let failed = |why: String| Stop::Failed(format!("a body broke off: {why}"));
+    pub async fn read(&mut self) -> Result<Option<Bytes>, ProxyError> {
+        let failed = |why: String| ProxyError::Failed(format!("a body broke off: {why}"));
         let frame =
-            timeout(SILENCE_LIMIT, self.frame()).await.map_err(|late| failed(late.to_string()))?;
+            timeout(IDLE_TIMEOUT, self.frame()).await.map_err(|late| failed(late.to_string()))?;
         match frame.transpose().map_err(|error| failed(error.to_string()))?.map(Frame::into_data) {
             Some(Err(trailers)) => self.ahead.push_front(trailers),
             Some(Ok(bytes)) => return Ok(Some(bytes)),
@@ -122,8 +127,9 @@ impl Flow {
         Ok(None)
     }
 
-    /// Returns all of the data, or `None` if there is more than `limit`. Either way, all is left to be sent.
-    pub async fn peek_all(&mut self, limit: usize) -> Result<Option<Bytes>, Stop> {
+    /// Returns all of the data, or `None` if there is more than `limit`. Either way, all is left to
+    /// be sent.
+    pub async fn peek_all(&mut self, limit: usize) -> Result<Option<Bytes>, ProxyError> {
         let mut start = Vec::new();
         while start.len() <= limit
             && let Some(bytes) = self.read().await?
@@ -135,8 +141,8 @@ impl Flow {
         Ok(Some(start).filter(|all| all.len() <= limit))
     }
 
-    /// Says whether the body ends in trailers, as far as that shows within `patience`.
-    pub async fn has_trailers(&mut self, patience: Duration) -> io::Result<bool> {
+    /// Says whether the body ends in trailers, as far as that shows within `wait`.
+    pub async fn has_trailers(&mut self, wait: Duration) -> io::Result<bool> {
         let read_ahead = async {
             while let Some(rest) = &mut self.rest {
                 let frame = rest.frame().await.transpose()?;
@@ -147,7 +153,7 @@ impl Flow {
             }
             io::Result::Ok(())
         };
-        timeout(patience, read_ahead).await.unwrap_or(Ok(()))?;
+        timeout(wait, read_ahead).await.unwrap_or(Ok(()))?;
         Ok(self.ahead.back().is_some_and(Frame::is_trailers))
     }
 
@@ -157,18 +163,18 @@ impl Flow {
         }
     }
 
-    /// A client that is still sending does not read its answer.
+    /// A client that is still sending does not read its response.
     pub async fn discard_all(&mut self) {
         while let Ok(Some(_)) = self.read().await {}
     }
 
-    /// The same, for as long as an ordinary request takes.
+    /// Discards the body for as long as an ordinary request takes.
     pub async fn discard_some(&mut self) {
         let _ = timeout(Duration::from_millis(500), self.discard_all()).await;
     }
 }
 
-impl Body for Flow {
+impl Body for ProxyBody {
     type Data = Bytes;
     type Error = io::Error;
 
@@ -208,8 +214,8 @@ impl Body for Flow {
 }
 
 struct Filtered<F> {
-    source: Flow,
-    /// Dropped at the end of the data.
+    source: ProxyBody,
+    /// The filter is dropped at the end of the data.
     filter: Option<F>,
     trailers: Option<HeaderMap>,
 }
@@ -241,7 +247,7 @@ impl<F: Filter> Body for Filtered<F> {
         Poll::Ready(
             trailers
                 .take()
-                .filter(|it| !it.is_empty())
+                .filter(|trailers| !trailers.is_empty())
                 .map(|trailers| Ok(Frame::trailers(trailers))),
         )
     }

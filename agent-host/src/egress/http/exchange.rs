@@ -14,50 +14,53 @@ use paddock_protocol::{
 use paddock_text::redact::redacted;
 
 use super::{
-    body::Flow,
+    body::ProxyBody,
     git::push,
     head::content_length,
     identify::{self, Upgrade},
-    in_flight::Flight,
-    models::{self, Call, Question},
+    in_flight::InFlight,
+    models::{self, Call, ModelRequest},
     origin::Transport,
-    refusal::{self, Form},
+    refusal::{self, ErrorFormat},
     relay::{self, Relay},
-    secrets::{credentials::Credentials, issued::Asking, response::Cleaning, scrub::Scrubber},
+    secrets::{
+        credentials::Credentials, issued::IssuingRequest, response::ResponseScrubber,
+        scrub::Scrubber,
+    },
 };
 use crate::{
-    egress::{error::Stop, rules::Rules, session::Session},
+    egress::{error::ProxyError, rules::Rules, session::Session},
     lock,
 };
 
-/// A request with a longer body is not searched for a login, so its answer issues nothing.
+/// A request with a longer body is not searched for a login, so its response issues nothing.
 const MAX_SEARCHED_BYTES: usize = 64 * 1024;
 
 struct Exchange<'a> {
     relay: &'a Relay,
     session: &'a Session,
     time: DateTime<Utc>,
-    asked: policy::Request,
+    request: policy::Request,
     upgrade: Option<Upgrade>,
     event: Http,
 }
 
-/// What the stages before the request is sent leave for those after.
+/// What the stages before the request is sent leave for the later stages.
 struct Authenticated {
-    cleaning: Option<Cleaning>,
-    /// The request's body, if the request is one whose answer can issue a credential.
+    scrubbing: Option<ResponseScrubber>,
+    /// The request's body, if the request's response can issue a credential.
     searched_body: Option<Bytes>,
 }
 
-pub async fn answer(relay: &Relay, request: Request<Flow>) -> Response<Flow> {
+pub async fn respond(relay: &Relay, request: Request<ProxyBody>) -> Response<ProxyBody> {
     relay.connection.session.rate_limit.acquire(1).await;
     let (head, mut body) = request.into_parts();
-    let form = Form::of(head.version, &head.headers, head.uri.path());
+    let format = ErrorFormat::of(head.version, &head.headers, head.uri.path());
     let mut exchange = Exchange::new(relay, &head);
     let response = match exchange.run(head, &mut body).await {
         Ok(response) => response,
-        Err(stop) => {
-            let response = exchange.refuse(&stop, form);
+        Err(error) => {
+            let response = exchange.refuse(&error, format);
             body.discard_some().await;
             response
         }
@@ -68,12 +71,12 @@ pub async fn answer(relay: &Relay, request: Request<Flow>) -> Response<Flow> {
 
 impl<'a> Exchange<'a> {
     fn new(relay: &'a Relay, head: &Parts) -> Self {
-        let asked = identify::request_line(&relay.connection, head);
+        let request = identify::request_line(&relay.connection, head);
         let event = Http {
-            destination: asked.destination.to_string(),
-            port: asked.port,
-            method: asked.method.clone(),
-            path: redacted(&asked.path, asked.query.as_deref()),
+            destination: request.destination.to_string(),
+            port: request.port,
+            method: request.method.clone(),
+            path: redacted(&request.path, request.query.as_deref()),
             status: None,
             verdict: Verdict::Denied,
             rule: None,
@@ -83,66 +86,78 @@ impl<'a> Exchange<'a> {
             removed_tools: Vec::new(),
         };
         let session = &relay.connection.session;
-        Self { relay, session, time: Utc::now(), asked, upgrade: None, event }
+        Self { relay, session, time: Utc::now(), request, upgrade: None, event }
     }
 
-    async fn run(&mut self, mut head: Parts, body: &mut Flow) -> Result<Response<Flow>, Stop> {
-        let flight = self.identify(&mut head, body).await?;
-        if let ControlFlow::Break(response) = self.decide(&flight, &mut head, body).await? {
+    async fn run(
+        &mut self,
+        mut head: Parts,
+        body: &mut ProxyBody,
+    ) -> Result<Response<ProxyBody>, ProxyError> {
+        let in_flight = self.identify(&mut head, body).await?;
+        if let ControlFlow::Break(response) = self.decide(&in_flight, &mut head, body).await? {
             return Ok(response);
         }
-        let question = self.screen(&mut head, body).await?;
-        let authenticated = self.authenticate(&flight, &mut head, body).await?;
-        let mut call = self.meter(question, &mut head).await?;
-        let response = self.forward(&flight, &authenticated, &mut call, head, body.take()).await?;
+        let model_request = self.screen(&mut head, body).await?;
+        let authenticated = self.authenticate(&in_flight, &mut head, body).await?;
+        let mut call = self.meter(model_request, &mut head).await?;
+        let response =
+            self.forward(&in_flight, &authenticated, &mut call, head, body.take()).await?;
         let response = self.scrub(authenticated, call, response).await?;
-        Ok(response.map(|body| body.keeping(flight)))
+        Ok(response.map(|body| body.with_guard(in_flight)))
     }
 
-    /// Works out what is asked for, and lists the request so that any later change of policy finds it.
-    async fn identify(&mut self, head: &mut Parts, body: &mut Flow) -> Result<Arc<Flight>, Stop> {
-        let Relay { connection, shared, transport, flights, .. } = self.relay;
-        if let Transport::Refusing(stop) = transport {
-            return Err(stop.clone());
+    /// Works out what is asked for, and registers the request for any later change of policy to
+    /// find.
+    async fn identify(
+        &mut self,
+        head: &mut Parts,
+        body: &mut ProxyBody,
+    ) -> Result<Arc<InFlight>, ProxyError> {
+        let Relay { connection, shared, transport, requests, .. } = self.relay;
+        if let Transport::Refusing(error) = transport {
+            return Err(error.clone());
         }
-        identify::check_names(connection, head).inspect_err(|stop| self.relay.note(stop))?;
+        identify::check_names(connection, head).inspect_err(|error| self.relay.note(error))?;
         if !self.session.spool.has_room() {
-            return Err(Stop::no_room_to_record());
+            return Err(ProxyError::no_room_to_record());
         }
-        // The guest has been told to go on, and an origin's own word would only be waited for.
+        // The guest has been told to go on, and an origin's own `100 Continue` would only be waited
+        // for.
         head.headers.remove(header::EXPECT);
         self.upgrade = identify::upgrade(head);
         if self.upgrade.is_none() {
             let is_open = self.is_open(&self.session.rules());
-            self.asked.body = identify::classify_body(head, body, is_open, &shared.buffers).await?;
+            self.request.body =
+                identify::classify_body(head, body, is_open, &shared.buffers).await?;
         }
-        flights.start(self.asked.clone(), &shared.requests)
+        requests.start(self.request.clone(), &shared.requests)
     }
 
-    /// Asks the policy. Breaks with an answer where a 403 would not tell the client what to do.
+    /// Asks the policy. Breaks with a response where a 403 would not tell the client what to do.
     async fn decide(
         &mut self,
-        flight: &Flight,
+        in_flight: &InFlight,
         head: &mut Parts,
-        body: &mut Flow,
-    ) -> Result<ControlFlow<Response<Flow>>, Stop> {
+        body: &mut ProxyBody,
+    ) -> Result<ControlFlow<Response<ProxyBody>>, ProxyError> {
         let rules = self.session.rules();
         if let Some(response) = self.decide_upgrade(&rules)? {
             return Ok(ControlFlow::Break(response));
         }
         if !self.is_open(&rules) || self.has_models(&rules) {
-            identify::remove_ambiguity(head, &self.asked)?;
+            identify::remove_ambiguity(head, &self.request)?;
         }
-        let decided = rules.spec.policy.decide_request(&self.asked).enforce();
+        let decided = rules.spec.policy.decide_request(&self.request).enforce();
         let denial = decided.map(|permit| self.note_permit(&rules, permit)).err();
         drop(rules);
         let is_push =
             |git: &GitRequest| git.action == GitAction::Push && head.method == Method::POST;
-        let Some(git) = GitRequest::of(&self.asked).filter(is_push) else {
+        let Some(git) = GitRequest::of(&self.request).filter(is_push) else {
             return denial.map_or(Ok(ControlFlow::Continue(())), |denial| Err(denial.into()));
         };
-        let decided = push::decide(self.session, flight, git, denial.clone(), head, body).await;
-        match decided.map_err(|stop| denial.map_or(stop, Stop::Denied))? {
+        let decided = push::decide(self.session, in_flight, git, denial.clone(), head, body).await;
+        match decided.map_err(|error| denial.map_or(error, ProxyError::Denied))? {
             Some(refusal) => {
                 self.event.verdict = Verdict::Denied;
                 self.event.reason = Some("it pushes a ref that is not allowed".to_owned());
@@ -152,15 +167,17 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    fn decide_upgrade(&mut self, rules: &Rules) -> Result<Option<Response<Flow>>, Stop> {
-        let policy::Request { destination, port, .. } = &self.asked;
-        let as_plain_call = || policy::Request { method: "POST".to_owned(), ..self.asked.clone() };
+    fn decide_upgrade(&mut self, rules: &Rules) -> Result<Option<Response<ProxyBody>>, ProxyError> {
+        let policy::Request { destination, port, .. } = &self.request;
+        let as_plain_call =
+            || policy::Request { method: "POST".to_owned(), ..self.request.clone() };
         match &self.upgrade {
             Some(Upgrade::Other(protocol)) if !self.is_open(rules) => {
-                let reader = rules.reader(destination, *port).unwrap_or("the policy".to_owned());
+                let reason =
+                    rules.inspection_reason(destination, *port).unwrap_or("the policy".to_owned());
                 let protocol = quoted(protocol);
-                Err(Stop::Refused(format!(
-                    "what follows an upgrade to {protocol} cannot be read, and {reader} applies here"
+                Err(ProxyError::Refused(format!(
+                    "what follows an upgrade to {protocol} cannot be read, and {reason} applies here"
                 )))
             }
             Some(Upgrade::WebSocket)
@@ -170,7 +187,7 @@ impl<'a> Exchange<'a> {
                 // Codex takes this status as its cue to use plain requests, which can be read.
                 self.event.verdict = self.relay.connection.verdict;
                 self.event.reason = Some("calls to models cannot go over WebSocket".to_owned());
-                let mut response = Response::new(Flow::default());
+                let mut response = Response::new(ProxyBody::default());
                 *response.status_mut() = StatusCode::UPGRADE_REQUIRED;
                 Ok(Some(response))
             }
@@ -182,13 +199,14 @@ impl<'a> Exchange<'a> {
     async fn screen(
         &mut self,
         head: &mut Parts,
-        body: &mut Flow,
-    ) -> Result<Option<Question>, Stop> {
+        body: &mut ProxyBody,
+    ) -> Result<Option<ModelRequest>, ProxyError> {
         if !self.has_models(&self.session.rules()) {
             return Ok(None);
         }
         let buffers = &self.relay.shared.buffers;
-        let Some(screened) = models::screen(self.session, &self.asked, head, body, buffers).await?
+        let Some(screened) =
+            models::screen(self.session, &self.request, head, body, buffers).await?
         else {
             return Ok(None);
         };
@@ -199,38 +217,44 @@ impl<'a> Exchange<'a> {
             .filter(|permit| permit.observed.is_some())
             .for_each(|permit| self.note_permit(&rules, permit));
         if let Some(tool) = screened.removed_tools.first() {
-            let may_be_named =
-                rules.spec.policy.ceiling.as_ref().is_none_or(|it| it.allows_provider_tool(tool));
+            let may_be_named = rules
+                .spec
+                .policy
+                .ceiling
+                .as_ref()
+                .is_none_or(|ceiling| ceiling.allows_provider_tool(tool));
             self.event.remedy =
-                may_be_named.then(|| rules.spell(&Widening::ProviderTool(tool.clone())));
+                may_be_named.then(|| rules.remedy_for(&Widening::ProviderTool(tool.clone())));
         }
         self.event.removed_tools = screened.removed_tools.iter().map(ToString::to_string).collect();
-        Ok(Some(screened.question))
+        Ok(Some(screened.model_request))
     }
 
     /// Puts the session's secrets in, and keeps the guest's own credentials out.
     async fn authenticate(
         &mut self,
-        flight: &Flight,
+        in_flight: &InFlight,
         head: &mut Parts,
-        body: &mut Flow,
-    ) -> Result<Authenticated, Stop> {
+        body: &mut ProxyBody,
+    ) -> Result<Authenticated, ProxyError> {
         let shared = &self.relay.shared;
         let rules = self.session.rules();
         let is_tls = matches!(self.relay.transport, Transport::Tls(_));
-        let mut credentials = Credentials::new(&rules, &flight.request, is_tls);
+        let mut credentials = Credentials::new(&rules, &in_flight.request, is_tls);
         credentials.swap(head, body, &shared.buffers).await?;
-        let _ = flight.secrets.set(credentials.used());
+        let _ = in_flight.secrets.set(credentials.used());
 
         let mut foreign = credentials.foreign(head);
-        foreign.retain(|credential| !shared.issued.covers(&flight.request, credential));
-        let decide = || rules.spec.policy.decide_foreign_credential(&flight.request).enforce();
+        foreign.retain(|credential| !shared.issued.covers(&in_flight.request, credential));
+        let decide = || rules.spec.policy.decide_foreign_credential(&in_flight.request).enforce();
         if let Some(credential) = foreign.first() {
             let explain = |denial: Denial| match denial {
                 Denial::Limited { reason, widening } => {
                     let place = &credential.place;
-                    let advice =
-                        credentials.advice().map(|it| format!(". {it}")).unwrap_or_default();
+                    let advice = credentials
+                        .advice()
+                        .map(|advice| format!(". {advice}"))
+                        .unwrap_or_default();
                     let reason = format!(
                         "{place} holds a credential that is not granted to this session, and {reason}{advice}"
                     );
@@ -242,9 +266,9 @@ impl<'a> Exchange<'a> {
             if let Some(denial) = permit.observed.clone() {
                 self.note_permit(&rules, Permit { observed: Some(explain(denial)), ..permit });
             }
-            let _ = flight.has_foreign_credential.set(());
+            let _ = in_flight.has_foreign_credential.set(());
         }
-        // Clients send cookies unasked, so those are dropped and not refused.
+        // Clients send cookies unasked, so cookies are dropped and not refused.
         if head.headers.contains_key(header::COOKIE) && decide().is_err() {
             head.headers.remove(header::COOKIE);
         }
@@ -258,26 +282,28 @@ impl<'a> Exchange<'a> {
         let redactor =
             credentials.into_spellings().map(|spellings| shared.redactors.get(spellings));
         let redactor = redactor.transpose().map_err(|error| {
-            Stop::Failed(format!("the answer could not be searched for secrets: {error}"))
+            ProxyError::Failed(format!("the answer could not be searched for secrets: {error}"))
         })?;
-        let cleaning =
-            redactor.map(|redactor| Cleaning::prepare(Scrubber::new(redactor), is_aws, head));
-        Ok(Authenticated { cleaning, searched_body })
+        let scrubbing = redactor
+            .map(|redactor| ResponseScrubber::prepare(Scrubber::new(redactor), is_aws, head));
+        Ok(Authenticated { scrubbing, searched_body })
     }
 
     async fn searchable_body(
         &self,
         uses_secret: bool,
         head: &mut Parts,
-        body: &mut Flow,
-    ) -> Result<Option<Bytes>, Stop> {
-        let will_read = self.relay.shared.issued.will_read(&self.asked);
+        body: &mut ProxyBody,
+    ) -> Result<Option<Bytes>, ProxyError> {
+        let will_read = self.relay.shared.issued.will_read(&self.request);
         if will_read && !uses_secret && !self.session.rules().spec.policy.grants.is_empty() {
             head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         }
-        let is_short = content_length(&head.headers).is_some_and(|it| it <= MAX_SEARCHED_BYTES);
+        let is_short =
+            content_length(&head.headers).is_some_and(|length| length <= MAX_SEARCHED_BYTES);
         let is_held = body.size_hint().exact().is_some();
-        if self.asked.body == Body::Absent || is_held || (is_short && (uses_secret || will_read)) {
+        if self.request.body == Body::Absent || is_held || (is_short && (uses_secret || will_read))
+        {
             return body.peek_all(MAX_SEARCHED_BYTES).await;
         }
         Ok(None)
@@ -286,77 +312,86 @@ impl<'a> Exchange<'a> {
     /// Reserves the most that a run's call to a model can cost.
     async fn meter(
         &self,
-        question: Option<Question>,
+        model_request: Option<ModelRequest>,
         head: &mut Parts,
-    ) -> Result<Option<Call>, Stop> {
+    ) -> Result<Option<Call>, ProxyError> {
         let rules = self.session.rules();
-        let Some(run) = rules.metering(&self.asked.destination) else { return Ok(None) };
+        let Some(run) = rules.metering(&self.request.destination) else { return Ok(None) };
         let Relay { connection, shared, .. } = self.relay;
-        Call::begin(&connection.session, &shared.metered_calls, run, &self.asked, question, head)
-            .await
+        Call::begin(
+            &connection.session,
+            &shared.metered_calls,
+            run,
+            &self.request,
+            model_request,
+            head,
+        )
+        .await
     }
 
     async fn forward(
         &mut self,
-        flight: &Arc<Flight>,
+        in_flight: &Arc<InFlight>,
         authenticated: &Authenticated,
         call: &mut Option<Call>,
         mut head: Parts,
-        body: Flow,
-    ) -> Result<Response<Flow>, Stop> {
+        body: ProxyBody,
+    ) -> Result<Response<ProxyBody>, ProxyError> {
         let Relay { connection, shared, transport, .. } = self.relay;
         // The guest decides how long its body takes, and the rules may have changed in that time.
-        if flight.is_withdrawn(&self.session.rules()) {
-            return Err(Stop::cut_by_policy());
+        if in_flight.is_withdrawn(&self.session.rules()) {
+            return Err(ProxyError::cut_by_policy());
         }
-        self.event.secrets = flight.secrets.get().cloned().unwrap_or_default();
+        self.event.secrets = in_flight.secrets.get().cloned().unwrap_or_default();
         let guest_upgrade =
             head.extensions.remove::<OnUpgrade>().filter(|_| self.upgrade.is_some());
-        let request = Request::from_parts(head, body.keeping(flight.clone()));
-        let send = transport.send(&shared.pool, connection, flight, request);
+        let request = Request::from_parts(head, body.with_guard(in_flight.clone()));
+        let send = transport.send(&shared.pool, connection, in_flight, request);
         let sent = match call {
             Some(call) => call.send(send).await,
             None => send.await,
         };
-        let mut response = sent.inspect_err(|stop| self.relay.note(stop))?;
+        let mut response = sent.inspect_err(|error| self.relay.note(error))?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            let unasked = || Stop::Broken("it switched protocols unasked".to_owned());
-            let cleaning = authenticated.cleaning.as_ref();
+            let unasked = || ProxyError::Broken("it switched protocols unasked".to_owned());
+            let scrubbing = authenticated.scrubbing.as_ref();
             *lock(&self.relay.upgrade) = Some(relay::Upgrade {
                 guest: guest_upgrade.ok_or_else(unasked)?,
                 origin: hyper::upgrade::on(&mut response),
-                scrubber: cleaning.map(|cleaning| cleaning.scrubber.clone().for_websocket()),
-                flight: flight.clone(),
+                scrubber: scrubbing.map(|scrubbing| scrubbing.scrubber.clone().for_websocket()),
+                in_flight: in_flight.clone(),
             });
         }
-        Ok(response.map(Flow::from))
+        Ok(response.map(ProxyBody::from))
     }
 
-    /// Takes the secrets out of the answer. The meter reads it first, and then what it issues is noted.
+    /// Takes the secrets out of the response. The meter reads the response first, and any
+    /// credentials that the response issues are noted last.
     async fn scrub(
         &self,
-        Authenticated { cleaning, searched_body }: Authenticated,
+        Authenticated { scrubbing, searched_body }: Authenticated,
         call: Option<Call>,
-        mut response: Response<Flow>,
-    ) -> Result<Response<Flow>, Stop> {
-        if let Some(cleaning) = &cleaning {
-            response = cleaning.inflate(response)?;
+        mut response: Response<ProxyBody>,
+    ) -> Result<Response<ProxyBody>, ProxyError> {
+        if let Some(scrubbing) = &scrubbing {
+            response = scrubbing.inflate(response)?;
         }
         if let Some(call) = call {
             response = response.map(|body| body.filtered(call));
         }
-        if let Some(cleaning) = cleaning {
-            response = cleaning.scrub(response).await?;
+        if let Some(scrubbing) = scrubbing {
+            response = scrubbing.scrub(response).await?;
         }
         let rules = self.session.rules();
         let issued = &self.relay.shared.issued;
         if !self.is_open(&rules) {
-            issued.note_challenge(&self.asked, &response);
+            issued.note_challenge(&self.request, &response);
         }
         let used_secret = !self.event.secrets.is_empty();
-        let asking = searched_body.and_then(|body| Asking::new(&self.asked, &body, used_secret));
-        if let Some(asking) = asking {
-            issued.learn(&rules.spec.policy, &asking, &mut response).await?;
+        let issuing =
+            searched_body.and_then(|body| IssuingRequest::new(&self.request, &body, used_secret));
+        if let Some(issuing) = issuing {
+            issued.learn(&rules.spec.policy, &issuing, &mut response).await?;
         }
         Ok(response)
     }
@@ -365,28 +400,30 @@ impl<'a> Exchange<'a> {
         self.event.verdict = verdict;
         self.event.rule = rule;
         self.event.reason = observed.as_ref().and_then(Denial::reason);
-        self.event.remedy = observed.and_then(|it| it.widening()).map(|it| rules.spell(&it));
+        self.event.remedy = observed
+            .and_then(|denial| denial.widening())
+            .map(|widening| rules.remedy_for(&widening));
     }
 
-    fn refuse(&mut self, stop: &Stop, form: Form) -> Response<Flow> {
+    fn refuse(&mut self, error: &ProxyError, format: ErrorFormat) -> Response<ProxyBody> {
         let rules = self.session.rules();
         let event = &mut self.event;
         (event.verdict, event.rule, event.reason) =
-            stop.for_event(event.verdict, event.rule.take());
-        event.remedy = rules.remedy(stop, &self.asked.destination, self.asked.port);
-        refusal::explain(&rules, &self.asked, stop, event.remedy.as_deref(), form)
+            error.for_event(event.verdict, event.rule.take());
+        event.remedy = rules.remedy(error, &self.request.destination, self.request.port);
+        refusal::explain(&rules, &self.request, error, event.remedy.as_deref(), format)
     }
 
     fn is_open(&self, rules: &Rules) -> bool {
-        rules.is_open(&self.asked.destination, self.asked.port)
+        rules.is_open(&self.request.destination, self.request.port)
     }
 
     fn has_models(&self, rules: &Rules) -> bool {
-        rules.has_models(&self.asked.destination, self.asked.port)
+        rules.has_models(&self.request.destination, self.request.port)
     }
 }
 
-/// The last stage, which also happens if the guest leaves before there is an answer.
+/// The last stage, which also happens if the guest leaves before there is a response.
 impl Drop for Exchange<'_> {
     fn drop(&mut self) {
         self.session.spool.record_at(self.session.id, self.time, Detail::Http(self.event.clone()));

@@ -10,13 +10,13 @@ use serde::{Deserialize, de::IgnoredAny};
 use tokio::sync::Semaphore;
 
 use super::{
-    body::Flow,
+    body::ProxyBody,
     head::{content_length, header_text, set_target},
     secrets::issued,
 };
-use crate::egress::{connection::Connection, error::Stop};
+use crate::egress::{connection::Connection, error::ProxyError};
 
-/// Frameworks obey these over the request line, which is what a rule was matched on.
+/// Frameworks obey these headers over the request line, which is what a rule was matched on.
 const OVERRIDES: &[&str] = &[
     "x-http-method-override",
     "x-http-method",
@@ -48,9 +48,9 @@ pub fn request_line(connection: &Connection, head: &Parts) -> policy::Request {
 }
 
 /// Leaves the request with one name, in `Host`.
-pub fn check_names(connection: &Connection, head: &mut Parts) -> Result<(), Stop> {
+pub fn check_names(connection: &Connection, head: &mut Parts) -> Result<(), ProxyError> {
     if head.method == Method::CONNECT {
-        return Err(Stop::Refused("CONNECT would tunnel to another destination".into()));
+        return Err(ProxyError::Refused("CONNECT would tunnel to another destination".into()));
     }
     let hosts: Vec<_> = head.headers.get_all(header::HOST).iter().collect();
     let host = match hosts[..] {
@@ -59,7 +59,7 @@ pub fn check_names(connection: &Connection, head: &mut Parts) -> Result<(), Stop
         [] if head.version == Version::HTTP_10 => connection.destination.to_string().parse().ok(),
         _ => None,
     };
-    let host = host.ok_or_else(|| Stop::Refused("the request has no single Host".into()))?;
+    let host = host.ok_or_else(|| ProxyError::Refused("the request has no single Host".into()))?;
     // A server obeys an absolute address in the request line over the header.
     for authority in [Some(&host), head.uri.authority()].into_iter().flatten() {
         let has_user = authority.as_str().contains('@');
@@ -75,12 +75,12 @@ pub fn check_names(connection: &Connection, head: &mut Parts) -> Result<(), Stop
     Ok(())
 }
 
-/// An offer of HTTP/2 or TLS is dropped, as any server may do: it would carry further names where the
-/// proxy does not look.
+/// An offer of HTTP/2 or TLS is dropped, as any server may do: the new protocol would carry further
+/// names where the proxy does not look.
 pub fn upgrade(head: &mut Parts) -> Option<Upgrade> {
     let offer = header_text(&head.headers, header::UPGRADE);
     let is_http =
-        |protocol: &str| ["h2", "http", "tls"].iter().any(|it| protocol.trim().starts_with(it));
+        |protocol: &str| ["h2", "http", "tls"].iter().any(|name| protocol.trim().starts_with(name));
     if offer.is_empty() || offer.split(',').any(is_http) {
         head.headers.remove(header::UPGRADE);
         return None;
@@ -89,19 +89,19 @@ pub fn upgrade(head: &mut Parts) -> Option<Upgrade> {
     Some(if is_websocket { Upgrade::WebSocket } else { Upgrade::Other(offer) })
 }
 
-/// For a destination whose requests are decided one by one.
-pub fn remove_ambiguity(head: &mut Parts, asked: &policy::Request) -> Result<(), Stop> {
+/// Leaves a server only one way to read the request. Used where requests are decided one by one.
+pub fn remove_ambiguity(head: &mut Parts, request: &policy::Request) -> Result<(), ProxyError> {
     OVERRIDES.iter().for_each(|name| drop(head.headers.remove(*name)));
-    set_target(head, &path::resolve(&asked.path), asked.query.as_deref())
+    set_target(head, &path::resolve(&request.path), request.query.as_deref())
 }
 
-/// Reads as much of the body as it takes to tell whether it could carry data out.
+/// Reads as much of the body as it takes to tell whether the body could carry data out.
 pub async fn classify_body(
     head: &Parts,
-    body: &mut Flow,
+    body: &mut ProxyBody,
     is_open: bool,
     buffers: &Arc<Semaphore>,
-) -> Result<Body, Stop> {
+) -> Result<Body, ProxyError> {
     // Some clients say only after the head that a GET has no body.
     if !is_open
         && !body.is_end_stream()
@@ -109,7 +109,7 @@ pub async fn classify_body(
         && content_length(&head.headers).unwrap_or(0) == 0
         && body.peek_all(0).await?.is_some()
     {
-        *body = Flow::default();
+        *body = ProxyBody::default();
     }
     if head.method != Method::POST {
         return Ok(if body.is_end_stream() { Body::Absent } else { Body::Data });
@@ -141,15 +141,15 @@ pub async fn classify_body(
 /// `None` if the body is longer than `limit`.
 async fn peek(
     head: &Parts,
-    body: &mut Flow,
+    body: &mut ProxyBody,
     limit: usize,
     buffers: &Arc<Semaphore>,
-) -> Result<Option<Bytes>, Stop> {
-    body.make_room(content_length(&head.headers).unwrap_or(limit).min(limit), buffers).await?;
+) -> Result<Option<Bytes>, ProxyError> {
+    body.reserve_buffer(content_length(&head.headers).unwrap_or(limit).min(limit), buffers).await?;
     body.peek_all(limit).await
 }
 
-/// Any other key is refused, since another API at that path might act on it.
+/// Any other key is refused, since another API at that path might act on the key.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct LfsDownload {

@@ -1,4 +1,5 @@
-//! Requests that are under way, so that a change of policy can find those that it withdraws.
+//! Requests that are under way, so that a change of policy can find the requests that are no longer
+//! allowed.
 
 use std::{
     net::IpAddr,
@@ -10,48 +11,59 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::limits::MAX_REQUESTS;
 use crate::{
-    egress::{error::Stop, rules::Rules},
+    egress::{error::ProxyError, rules::Rules},
     lock,
 };
 
-/// A request, for as long as any of it is still moving. Each stage notes what it has let through.
-pub struct Flight {
+/// A request, for as long as its body or its response is still moving. Each stage notes what it has
+/// let through.
+pub struct InFlight {
     pub request: Request,
     pub secrets: OnceLock<Vec<String>>,
     pub has_foreign_credential: OnceLock<()>,
     pub push: OnceLock<(GitRequest, Vec<(String, RefChange)>)>,
     pub addresses: Mutex<Vec<IpAddr>>,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
-/// One connection's.
+/// The requests of one connection.
 #[derive(Default)]
-pub struct Flights(Mutex<Vec<Weak<Flight>>>);
+pub struct InFlightRequests(Mutex<Vec<Weak<InFlight>>>);
 
-impl Flights {
-    pub fn start(&self, request: Request, places: &Arc<Semaphore>) -> Result<Arc<Flight>, Stop> {
-        let busy =
-            |_| Stop::Refused(format!("the session already has {MAX_REQUESTS} requests under way"));
-        let flight = Arc::new(Flight {
+impl InFlightRequests {
+    pub fn start(
+        &self,
+        request: Request,
+        permits: &Arc<Semaphore>,
+    ) -> Result<Arc<InFlight>, ProxyError> {
+        let busy = |_| {
+            ProxyError::Refused(format!(
+                "the session already has {MAX_REQUESTS} requests under way"
+            ))
+        };
+        let in_flight = Arc::new(InFlight {
             request,
             secrets: OnceLock::new(),
             has_foreign_credential: OnceLock::new(),
             push: OnceLock::new(),
             addresses: Mutex::default(),
-            _place: places.clone().try_acquire_owned().map_err(busy)?,
+            _permit: permits.clone().try_acquire_owned().map_err(busy)?,
         });
-        let mut flights = lock(&self.0);
-        flights.retain(|flight| flight.strong_count() > 0);
-        flights.push(Arc::downgrade(&flight));
-        Ok(flight)
+        let mut requests = lock(&self.0);
+        requests.retain(|in_flight| in_flight.strong_count() > 0);
+        requests.push(Arc::downgrade(&in_flight));
+        Ok(in_flight)
     }
 
     pub fn any_withdrawn(&self, rules: &Rules) -> bool {
-        lock(&self.0).iter().filter_map(Weak::upgrade).any(|flight| flight.is_withdrawn(rules))
+        lock(&self.0)
+            .iter()
+            .filter_map(Weak::upgrade)
+            .any(|in_flight| in_flight.is_withdrawn(rules))
     }
 }
 
-impl Flight {
+impl InFlight {
     pub fn is_withdrawn(&self, rules: &Rules) -> bool {
         let policy = &rules.spec.policy;
         let request = &self.request;

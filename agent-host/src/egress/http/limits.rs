@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-/// Of a request's or an answer's head, and of its trailers.
+/// The limit on a request's or a response's head, and on its trailers.
 pub const MAX_HEAD_BYTES: usize = 128 * 1024;
 pub const MAX_HEADERS: usize = 1000;
-/// For the head of a request, which also ends idle connections.
-pub const HEAD_LIMIT: Duration = Duration::from_secs(120);
+/// How long a request's head may take. The timeout also ends idle connections.
+pub const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
 pub const MAX_REQUESTS: usize = 512;
-/// For all bodies that must be held whole.
+/// The room for all bodies that must be held whole.
 pub const BUFFER_KIB: usize = 64 * 1024;
-/// Each may hold some megabytes of its answer.
+/// Each call may hold some megabytes of its response.
 pub const MAX_METERED_CALLS: usize = 32;
 pub const STREAM_WINDOW: u32 = 256 * 1024;
 pub const STREAMS_PER_CONNECTION: u32 = 128;
-/// An answer up to this long may be held whole.
-pub const SMALL_ANSWER_BYTES: usize = 256 * 1024;
+/// A response up to this long may be held whole.
+pub const SMALL_RESPONSE_BYTES: usize = 256 * 1024;

@@ -1,5 +1,5 @@
-//! HTTP from a guest, plain or intercepted. Every request on a connection is read, because each names
-//! its own host, and each is decided by the rules of that moment.
+//! HTTP from a guest, plain or intercepted. Every request on a connection is read, because each
+//! request names its own host, and is decided by the rules of that moment.
 //!
 //! Start at [`exchange`], which takes one request through its stages. [`guest`] speaks HTTP/1 and
 //! HTTP/2 with the guest, and [`origin`] with the destination.
@@ -22,5 +22,5 @@ pub(super) use self::{
     guest::{http1::serve as serve_http1, http2::serve as serve_http2},
     limits::MAX_HEAD_BYTES,
     origin::Transport,
-    relay::{Outcome, Shared},
+    relay::{Outcome, SessionState},
 };

@@ -1,5 +1,5 @@
-//! What a guest is told in place of an answer. An agent reads it, so it says what would help, and it
-//! comes in the form that the client shows.
+//! What a guest is told in place of a response. An agent reads the text, so the text says what
+//! would help, and comes in the format that the client shows.
 
 use http::{HeaderMap, HeaderValue, Response, StatusCode, Version, header};
 use hyper::ext::ReasonPhrase;
@@ -9,12 +9,12 @@ use paddock_protocol::{
 };
 use serde_json::json;
 
-use super::{body::Flow, head::header_text};
-use crate::egress::{error::Stop, rules::Rules};
+use super::{body::ProxyBody, head::header_text};
+use crate::egress::{error::ProxyError, rules::Rules};
 
 /// How a client wants to be told of an error.
 #[derive(Clone, Copy)]
-pub struct Form {
+pub struct ErrorFormat {
     version: Version,
     style: Style,
 }
@@ -22,13 +22,14 @@ pub struct Form {
 #[derive(Clone, Copy)]
 enum Style {
     Text,
-    /// npm shows `error` only if that is a string.
+    /// npm shows `error` only if the value is a string.
     Npm,
-    /// One document with the keys of the model providers, GitHub, Git LFS, Cargo and image registries.
+    /// One document with the keys of the model providers, GitHub, Git LFS, Cargo and image
+    /// registries.
     Json,
 }
 
-impl Form {
+impl ErrorFormat {
     pub fn of(version: Version, headers: &HeaderMap, path: &str) -> Self {
         let agent = header_text(headers, header::USER_AGENT);
         let starts = |names: &[&str]| names.iter().any(|name| agent.starts_with(name));
@@ -50,13 +51,13 @@ impl Form {
 pub fn explain(
     rules: &Rules,
     request: &Request,
-    stop: &Stop,
+    error: &ProxyError,
     remedy: Option<&str>,
-    form: Form,
-) -> Response<Flow> {
-    let status = if stop.is_refusal() { StatusCode::FORBIDDEN } else { StatusCode::BAD_GATEWAY };
-    let text = printable(&format!("paddock: {}.{}", cause(request, stop), advice(rules, remedy)));
-    let (content_type, body) = match form.style {
+    format: ErrorFormat,
+) -> Response<ProxyBody> {
+    let status = if error.is_refusal() { StatusCode::FORBIDDEN } else { StatusCode::BAD_GATEWAY };
+    let text = printable(&format!("paddock: {}.{}", cause(request, error), advice(rules, remedy)));
+    let (content_type, body) = match format.style {
         // git shows the text only for exactly this type.
         Style::Text => ("text/plain; charset=utf-8", format!("{text}\n")),
         Style::Npm => ("application/json", json!({"error": text}).to_string()),
@@ -70,10 +71,10 @@ pub fn explain(
             ("application/json", document.to_string())
         }
     };
-    let mut response = Response::new(Flow::whole(body.into()));
+    let mut response = Response::new(ProxyBody::whole(body.into()));
     *response.status_mut() = status;
     response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
-    if form.version < Version::HTTP_2 {
+    if format.version < Version::HTTP_2 {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         // apt, pip, twine, wget and Maven show only the status line.
         if let Ok(reason) = ReasonPhrase::try_from(text.into_bytes()) {
@@ -83,7 +84,7 @@ pub fn explain(
     response
 }
 
-/// Follows a full stop.
+/// The sentence that gives the remedy, with a space to follow a full stop.
 pub fn advice(rules: &Rules, remedy: Option<&str>) -> String {
     match remedy {
         Some(remedy) if rules.spec.is_builder => format!(" To allow it, {remedy}"),
@@ -92,19 +93,21 @@ pub fn advice(rules: &Rules, remedy: Option<&str>) -> String {
     }
 }
 
-fn cause(request: &Request, stop: &Stop) -> String {
+fn cause(request: &Request, error: &ProxyError) -> String {
     let Request { destination, port, method, path, .. } = request;
     let denied = format!("This session's policy does not allow {destination}:{port}");
     let path: String = path.chars().take(200).collect();
-    match stop {
-        Stop::Denied(Denial::Rule(rule)) => format!("{denied}, by its rule deny = {rule}"),
-        Stop::Denied(Denial::Unlisted(_)) => denied,
-        Stop::Denied(denial @ (Denial::Limited { .. } | Denial::Ceiling(_))) => {
+    match error {
+        ProxyError::Denied(Denial::Rule(rule)) => format!("{denied}, by its rule deny = {rule}"),
+        ProxyError::Denied(Denial::Unlisted(_)) => denied,
+        ProxyError::Denied(denial @ (Denial::Limited { .. } | Denial::Ceiling(_))) => {
             format!("Refused {method} {path} at {destination}: {denial}")
         }
-        Stop::Refused(_) | Stop::Distrusted(_) => format!("Refused {destination}: {stop}"),
-        Stop::Failed(_) | Stop::Tls(_) | Stop::Broken(_) => {
-            format!("Cannot reach {destination}: {stop}")
+        ProxyError::Refused(_) | ProxyError::Distrusted(_) => {
+            format!("Refused {destination}: {error}")
+        }
+        ProxyError::Failed(_) | ProxyError::Tls(_) | ProxyError::Broken(_) => {
+            format!("Cannot reach {destination}: {error}")
         }
     }
 }

@@ -9,25 +9,25 @@ use hyper::upgrade::OnUpgrade;
 use tokio::sync::{Semaphore, watch};
 
 use super::{
-    in_flight::{Flight, Flights},
+    in_flight::{InFlight, InFlightRequests},
     limits::{BUFFER_KIB, MAX_METERED_CALLS, MAX_REQUESTS},
     origin::{Pool, Transport},
     secrets::{issued::Issued, redactor::RedactorCache, scrub::Scrubber},
 };
-use crate::egress::{connection::Connection, error::Stop, rules::Rules, session::Session};
+use crate::egress::{connection::Connection, error::ProxyError, rules::Rules, session::Session};
 
-/// One session's.
-pub struct Shared {
+/// What the requests of one session share.
+pub struct SessionState {
     pub(super) pool: Arc<Pool>,
     pub(super) issued: Issued,
     pub(super) redactors: Arc<RedactorCache>,
     pub(super) requests: Arc<Semaphore>,
-    /// For bodies that must be held whole, in KiB.
+    /// The room for bodies that must be held whole, in KiB.
     pub(super) buffers: Arc<Semaphore>,
     pub(super) metered_calls: Arc<Semaphore>,
 }
 
-impl Shared {
+impl SessionState {
     pub fn new(session: &Session) -> Arc<Self> {
         let pool = Arc::<Pool>::default();
         session.spawn(pool.clone().keep_closing_idle());
@@ -54,16 +54,16 @@ async fn clear_at_each_change(
     }
 }
 
-/// One connection's.
+/// What the requests of one connection share.
 pub struct Relay {
-    pub shared: Arc<Shared>,
+    pub shared: Arc<SessionState>,
     pub connection: Arc<Connection>,
     pub transport: Transport,
-    pub flights: Flights,
+    pub requests: InFlightRequests,
     pub upgrade: Mutex<Option<Upgrade>>,
     /// Why the connection as a whole went wrong, for its own event.
-    pub stop: OnceLock<Stop>,
-    /// An answer broke off, which only a reset can tell a client of HTTP/1.
+    pub error: OnceLock<ProxyError>,
+    /// A response broke off, which only a reset can tell a client of HTTP/1.
     pub is_cut_short: AtomicBool,
 }
 
@@ -71,18 +71,18 @@ pub struct Upgrade {
     pub guest: OnUpgrade,
     pub origin: OnUpgrade,
     pub scrubber: Option<Scrubber>,
-    pub flight: Arc<Flight>,
+    pub in_flight: Arc<InFlight>,
 }
 
 /// How a connection ended.
 pub struct Outcome {
-    pub stop: Option<Stop>,
+    pub error: Option<ProxyError>,
     pub is_cut_short: bool,
 }
 
 impl Relay {
     pub fn new(
-        shared: &Arc<Shared>,
+        shared: &Arc<SessionState>,
         connection: &Arc<Connection>,
         transport: Transport,
     ) -> Arc<Self> {
@@ -90,32 +90,32 @@ impl Relay {
             shared: shared.clone(),
             connection: connection.clone(),
             transport,
-            flights: Flights::default(),
+            requests: InFlightRequests::default(),
             upgrade: Mutex::default(),
-            stop: OnceLock::new(),
+            error: OnceLock::new(),
             is_cut_short: AtomicBool::new(false),
         })
     }
 
-    /// The first cause stands.
-    pub fn note(&self, stop: &Stop) {
-        let _ = self.stop.set(stop.clone());
+    /// Notes why the connection went wrong. Only the first error is kept.
+    pub fn note(&self, error: &ProxyError) {
+        let _ = self.error.set(error.clone());
     }
 
-    /// A change of policy cuts the connection only if a request that it withdraws is under way. An
-    /// idle one stays, so that its next request can be told why it is refused.
-    pub async fn watch_over(&self, converse: impl Future<Output = ()>) -> Outcome {
+    /// A change of policy cuts the connection only if a request that is no longer allowed is under
+    /// way. An idle connection stays, so that its next request can be told why it is refused.
+    pub async fn supervise(&self, serving: impl Future<Output = ()>) -> Outcome {
         let began_under = Arc::downgrade(&self.connection.session.rules());
         let is_over = |rules: &Rules| match self.transport {
             // The client must connect again to profit from whatever has changed.
             Transport::Refusing(_) => !std::ptr::eq(rules, began_under.as_ptr()),
-            Transport::Plain(_) | Transport::Tls(_) => self.flights.any_withdrawn(rules),
+            Transport::Plain(_) | Transport::Tls(_) => self.requests.any_withdrawn(rules),
         };
         tokio::select! {
             biased;
-            stop = self.connection.withdrawn(is_over) => Outcome { stop: Some(stop), is_cut_short: true },
-            () = converse => {
-                Outcome { stop: self.stop.get().cloned(), is_cut_short: self.is_cut_short.load(Relaxed) }
+            error = self.connection.withdrawn(is_over) => Outcome { error: Some(error), is_cut_short: true },
+            () = serving => {
+                Outcome { error: self.error.get().cloned(), is_cut_short: self.is_cut_short.load(Relaxed) }
             }
         }
     }

@@ -1,28 +1,29 @@
 //! Reads which server a TLS client asks for, from the first bytes that it sends.
 //!
-//! This must never see one name where the real server sees another, so anything that two parsers
-//! could read differently is refused.
+//! The parser must never see one name where the real server sees another, so anything that two
+//! parsers could read differently is refused.
 
 const HANDSHAKE_RECORD: u8 = 22;
 const CLIENT_HELLO: u8 = 1;
 const SERVER_NAME: u16 = 0;
 const ALPN: u16 = 16;
-/// Encrypted ClientHello, and the encrypted SNI that came before it.
+/// Encrypted ClientHello, and the encrypted SNI that preceded it.
 const ENCRYPTED_NAME: [u16; 2] = [0xfe0d, 0xffce];
-/// With its record headers. Post-quantum key shares bring a real one to about 2 KB.
+/// The limit includes the record headers. Post-quantum key shares bring a real hello to about 2 KB.
 const MAX_BYTES: usize = 32 * 1024;
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Hello {
+pub enum Parsed {
     Incomplete,
     Malformed,
-    Complete(Offer),
+    Complete(ClientHello),
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Offer {
+pub struct ClientHello {
     pub name: Option<String>,
-    /// Another name may be hidden in it. Browsers also send that as a decoy, which looks the same.
+    /// Another name may be hidden in the hello. Browsers also send the extension as a decoy, which
+    /// looks the same.
     pub is_encrypted: bool,
     pub protocols: Protocols,
 }
@@ -41,58 +42,58 @@ pub fn starts_tls(bytes: &[u8]) -> bool {
     matches!(bytes, [HANDSHAKE_RECORD, ..] | [20..=23, 3, ..] | [20..=23])
 }
 
-pub fn parse(bytes: &[u8]) -> Hello {
+pub fn parse(bytes: &[u8]) -> Parsed {
     // The message may be spread over any number of records.
     let mut records = Reader(bytes);
     let mut message = Vec::new();
     while let Some(header) = records.take(3) {
         if header[0] != HANDSHAKE_RECORD || header[1] != 3 {
-            return Hello::Malformed;
+            return Parsed::Malformed;
         }
         let Some(fragment) = records.block(2) else { break };
         message.extend_from_slice(fragment.0);
         match message.split_first() {
             Some((&CLIENT_HELLO, rest)) => {
                 if let Some(body) = Reader(rest).block(3) {
-                    return parse_body(body).unwrap_or(Hello::Malformed);
+                    return parse_body(body).unwrap_or(Parsed::Malformed);
                 }
             }
-            _ => return Hello::Malformed,
+            _ => return Parsed::Malformed,
         }
     }
-    if bytes.len() < MAX_BYTES { Hello::Incomplete } else { Hello::Malformed }
+    if bytes.len() < MAX_BYTES { Parsed::Incomplete } else { Parsed::Malformed }
 }
 
-fn parse_body(mut body: Reader<'_>) -> Option<Hello> {
+fn parse_body(mut body: Reader<'_>) -> Option<Parsed> {
     // Version and random, then session id, cipher suites and compression methods.
     body.take(2 + 32)?;
     for width in [1, 2, 1] {
         body.block(width)?;
     }
-    let mut offer = Offer::default();
+    let mut hello = ClientHello::default();
     if body.0.is_empty() {
-        return Some(Hello::Complete(offer));
+        return Some(Parsed::Complete(hello));
     }
     let mut extensions = body.block(2).filter(|_| body.0.is_empty())?;
     while !extensions.0.is_empty() {
         let kind = extensions.number(2)? as u16;
         let mut data = extensions.block(2)?;
-        offer.is_encrypted |= ENCRYPTED_NAME.contains(&kind);
+        hello.is_encrypted |= ENCRYPTED_NAME.contains(&kind);
         if kind == ALPN {
-            offer.protocols = read_protocols(data.block(2)?)?;
+            hello.protocols = read_protocols(data.block(2)?)?;
         }
         if kind == SERVER_NAME {
             let mut list = data.block(2)?;
             let name_type = list.number(1)?;
             let text = list.block(2)?.0;
-            let is_only_name = offer.name.is_none() && data.0.is_empty() && list.0.is_empty();
+            let is_only_name = hello.name.is_none() && data.0.is_empty() && list.0.is_empty();
             if name_type != 0 || !is_only_name || !text.iter().all(u8::is_ascii_graphic) {
                 return None;
             }
-            offer.name = Some(String::from_utf8_lossy(text).into_owned());
+            hello.name = Some(String::from_utf8_lossy(text).into_owned());
         }
     }
-    Some(Hello::Complete(offer))
+    Some(Parsed::Complete(hello))
 }
 
 fn read_protocols(mut list: Reader<'_>) -> Option<Protocols> {
@@ -154,8 +155,8 @@ mod tests {
         (SERVER_NAME, block(2, &list))
     }
 
-    fn naming(name: &str) -> Offer {
-        Offer { name: Some(name.to_owned()), ..Offer::default() }
+    fn naming(name: &str) -> ClientHello {
+        ClientHello { name: Some(name.to_owned()), ..ClientHello::default() }
     }
 
     fn real_hello() -> Vec<u8> {
@@ -173,19 +174,22 @@ mod tests {
     fn a_second_name_is_refused_and_a_hidden_one_is_noticed() {
         let a = names(&["a.test"]);
         let b = names(&["b.test"]);
-        assert_eq!(parse(&hello_with(std::slice::from_ref(&a))), Hello::Complete(naming("a.test")));
-        assert_eq!(parse(&hello_with(&[])), Hello::Complete(Offer::default()));
-        assert_eq!(parse(&hello_with(&[a.clone(), b])), Hello::Malformed);
-        assert_eq!(parse(&hello_with(&[names(&["a.test", "b.test"])])), Hello::Malformed);
-        assert_eq!(parse(&hello_with(&[names(&["b.test\0.a.test"])])), Hello::Malformed);
-        let encrypted = Offer { is_encrypted: true, ..naming("a.test") };
-        assert_eq!(parse(&hello_with(&[(0xfe0d, vec![0]), a])), Hello::Complete(encrypted));
+        assert_eq!(
+            parse(&hello_with(std::slice::from_ref(&a))),
+            Parsed::Complete(naming("a.test"))
+        );
+        assert_eq!(parse(&hello_with(&[])), Parsed::Complete(ClientHello::default()));
+        assert_eq!(parse(&hello_with(&[a.clone(), b])), Parsed::Malformed);
+        assert_eq!(parse(&hello_with(&[names(&["a.test", "b.test"])])), Parsed::Malformed);
+        assert_eq!(parse(&hello_with(&[names(&["b.test\0.a.test"])])), Parsed::Malformed);
+        let encrypted = ClientHello { is_encrypted: true, ..naming("a.test") };
+        assert_eq!(parse(&hello_with(&[(0xfe0d, vec![0]), a])), Parsed::Complete(encrypted));
     }
 
     #[test]
     fn a_hello_that_never_ends_is_refused() {
         let endless = [record(&[CLIENT_HELLO, 0xff, 0xff, 0xff]), record(&[0; 1000]).repeat(33)];
-        assert_eq!(parse(&endless.concat()), Hello::Malformed);
+        assert_eq!(parse(&endless.concat()), Parsed::Malformed);
     }
 
     proptest! {
@@ -194,15 +198,15 @@ mod tests {
         #[test]
         fn a_real_hello_is_read_however_it_is_fragmented(size in 1usize..600, cut: prop::sample::Index) {
             let bytes: Vec<u8> = real_hello()[5..].chunks(size).flat_map(record).collect();
-            prop_assert_eq!(parse(&bytes), Hello::Complete(naming("a.test")));
-            prop_assert_eq!(parse(&bytes[..cut.index(bytes.len())]), Hello::Incomplete);
+            prop_assert_eq!(parse(&bytes), Parsed::Complete(naming("a.test")));
+            prop_assert_eq!(parse(&bytes[..cut.index(bytes.len())]), Parsed::Incomplete);
         }
 
         #[test]
         fn damage_never_yields_a_name_that_is_not_in_the_bytes(place: prop::sample::Index, byte: u8) {
             let mut bytes = hello_with(&[(10, vec![1, 2]), names(&["a.test"])]);
             *place.get_mut(&mut bytes) = byte;
-            if let Hello::Complete(Offer { name: Some(name), .. }) = parse(&bytes) {
+            if let Parsed::Complete(ClientHello { name: Some(name), .. }) = parse(&bytes) {
                 prop_assert!(bytes.ends_with(name.as_bytes()));
             }
         }

@@ -1,4 +1,4 @@
-//! Ending a guest's TLS at the proxy, and noticing a client that will not have that.
+//! Ending a guest's TLS at the proxy, and noticing a client that refuses the proxy's certificate.
 
 use std::{
     collections::HashMap,
@@ -14,16 +14,17 @@ use tokio::{
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 
-use super::sniff::OPENING_LIMIT;
+use super::sniff::HANDSHAKE_TIMEOUT;
 use crate::{
-    egress::{connection::Connection, error::Stop, sockets::Duplex, upstream::Dialled},
+    egress::{connection::Connection, error::ProxyError, sockets::Duplex, upstream::Dialled},
     lock,
 };
 
 /// Some clients, such as Node, check the certificate after the handshake, and then just close.
-const SECOND_THOUGHTS: Duration = Duration::from_secs(2);
-/// Others open a spare connection, and close it as soon as their first one has served.
-const SPARE_PATIENCE: Duration = Duration::from_millis(500);
+const LATE_REJECTION_WINDOW: Duration = Duration::from_secs(2);
+/// Some clients open a spare connection, and close the spare as soon as their first connection has
+/// served.
+const SPARE_CONNECTION_GRACE: Duration = Duration::from_millis(500);
 const MAX_SERVERS: usize = 1024;
 
 /// What one session's connections have shown of each destination and port.
@@ -33,7 +34,7 @@ pub struct Interceptor(Mutex<HashMap<(Destination, u16), Seen>>);
 #[derive(Clone, Copy, Default)]
 struct Seen {
     serves_https: Option<bool>,
-    /// When a client last took our certificate.
+    /// When a client last took the proxy's certificate.
     trusted_at: Option<Instant>,
 }
 
@@ -44,7 +45,7 @@ impl Interceptor {
         &self,
         connection: &Connection,
         unused: &mut Option<Dialled>,
-    ) -> Result<bool, Stop> {
+    ) -> Result<bool, ProxyError> {
         if let Some(known) = self.with(connection, |seen| seen.serves_https) {
             return Ok(known);
         }
@@ -57,28 +58,31 @@ impl Interceptor {
                 Ok(serves_https)
             }
             // Not remembered, as the cause may pass.
-            Err(Stop::Tls(_)) => Ok(false),
-            Err(stop) => Err(stop),
+            Err(ProxyError::Tls(_)) => Ok(false),
+            Err(error) => Err(error),
         }
     }
 
-    /// `None` if the client left without a word, and nothing suggests that it minded the certificate.
+    /// `None` if the client sent nothing, and nothing suggests that the client rejected the
+    /// certificate.
     pub async fn accept<G: Duplex>(
         &self,
         connection: &Arc<Connection>,
         guest: G,
-    ) -> Result<Option<TlsStream<G>>, Stop> {
+    ) -> Result<Option<TlsStream<G>>, ProxyError> {
         let started = Instant::now();
         let config = connection.session.certificates.config_for(&connection.destination);
-        let config = config.map_err(|error| Stop::Failed(format!("{error:#}")))?;
+        let config = config.map_err(|error| ProxyError::Failed(format!("{error:#}")))?;
         let late = |_| {
-            let seconds = OPENING_LIMIT.as_secs();
-            Stop::Failed(format!("the guest did not finish its TLS handshake within {seconds} s"))
+            let seconds = HANDSHAKE_TIMEOUT.as_secs();
+            ProxyError::Failed(format!(
+                "the guest did not finish its TLS handshake within {seconds} s"
+            ))
         };
-        let handshake = timeout(OPENING_LIMIT, TlsAcceptor::from(config).accept(guest));
+        let handshake = timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(guest));
         let error = match handshake.await.map_err(late)? {
             Err(error) => Some(error),
-            Ok(mut guest) => match timeout(SECOND_THOUGHTS, guest.fill_buf()).await {
+            Ok(mut guest) => match timeout(LATE_REJECTION_WINDOW, guest.fill_buf()).await {
                 Ok(Ok([])) => None,
                 Ok(Err(error)) => Some(error),
                 Ok(Ok(_)) | Err(_) => {
@@ -88,12 +92,12 @@ impl Interceptor {
             },
         };
         if let Some(error) = error.filter(|error| error.kind() == io::ErrorKind::InvalidData) {
-            return Err(Stop::Distrusted(format!("broke off TLS ({error})")));
+            return Err(ProxyError::Distrusted(format!("broke off TLS ({error})")));
         }
-        sleep(SPARE_PATIENCE).await;
+        sleep(SPARE_CONNECTION_GRACE).await;
         match self.with(connection, |seen| seen.trusted_at) {
             Some(trusted_at) if trusted_at >= started => Ok(None),
-            _ => Err(Stop::Distrusted("left as soon as it had the certificate".to_owned())),
+            _ => Err(ProxyError::Distrusted("left as soon as it had the certificate".to_owned())),
         }
     }
 

@@ -1,8 +1,8 @@
-//! How many connections a session has at once, and which of them its guest has given up on.
+//! How many connections a session has at once, and which connections the guest has given up on.
 //!
-//! A guest that has closed a connection looks the same as one that has only finished sending, and
-//! still waits for an answer. So such a connection stays until the guest's kernel has forgotten it,
-//! or until it is silent while another needs its place.
+//! A guest that has closed a connection looks the same as a guest that has only finished sending,
+//! and still waits for an answer. So such a connection stays until the guest's kernel has forgotten
+//! it, or until the connection is silent while another needs a slot.
 
 use std::{
     os::fd::OwnedFd,
@@ -20,19 +20,19 @@ use crate::egress::bandwidth::Totals;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(15);
 const SILENCE: Duration = Duration::from_millis(250);
-/// Of a new connection, for a place to be given up.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a new connection waits for a slot.
+const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Places {
+pub struct Slots {
     taken: watch::Sender<u32>,
     wanted: Notify,
 }
 
-pub struct Place(Arc<Places>);
+pub struct Slot(Arc<Slots>);
 
-impl Places {
-    pub async fn take(self: &Arc<Self>, limit: u32) -> Option<Place> {
+impl Slots {
+    pub async fn acquire(self: &Arc<Self>, limit: u32) -> Option<Slot> {
         let try_take = || {
             self.taken.send_if_modified(|taken| {
                 let is_free = *taken < limit;
@@ -45,13 +45,13 @@ impl Places {
                 self.wanted.notify_waiters();
                 drop(self.taken.subscribe().wait_for(|taken| *taken < limit).await);
             }
-            Place(self.clone())
+            Slot(self.clone())
         };
-        timeout(PATIENCE, take).await.ok()
+        timeout(ACQUIRE_TIMEOUT, take).await.ok()
     }
 }
 
-impl Place {
+impl Slot {
     /// Returns when the guest is gone from its side of the connection.
     pub async fn until_abandoned(&self, guest: &OwnedFd, totals: &Totals) {
         let moved = || totals.sent.load(Relaxed) + totals.received.load(Relaxed);
@@ -68,7 +68,7 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for Slot {
     fn drop(&mut self) {
         self.0.taken.send_modify(|taken| *taken -= 1);
     }

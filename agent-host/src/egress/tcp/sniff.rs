@@ -4,18 +4,19 @@ use std::{io::Cursor, time::Duration};
 
 use tokio::{io::AsyncReadExt, net::TcpStream, time::sleep};
 
-use super::client_hello::{self, Hello, Offer};
+use super::client_hello::{self, ClientHello, Parsed};
 use crate::egress::{
     bandwidth::Metered, connection::Connection, http::MAX_HEAD_BYTES, sockets::Duplex,
 };
 
-/// For a guest's first words on the web's ports, where the client always speaks first, and for its
-/// handshake. Git reads every trusted CA in the middle of that, which is slow in a starved guest.
-pub const OPENING_LIMIT: Duration = Duration::from_secs(120);
+/// The limit for a guest's first bytes on the web's ports, where the client always speaks first,
+/// and for its handshake. Git reads every trusted CA in the middle of its handshake, which is slow
+/// in a starved guest.
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub enum Opening {
+pub enum Protocol {
     /// `None` if the handshake is malformed.
-    Tls(Option<Offer>),
+    Tls(Option<ClientHello>),
     Http,
     Other,
     Nothing,
@@ -29,8 +30,8 @@ pub struct Guest {
 }
 
 impl Guest {
-    /// Reads until it is clear what the guest speaks. Nothing is lost if it is cancelled.
-    pub async fn read_opening(&mut self) -> Opening {
+    /// Reads until it is clear what the guest speaks. Nothing is lost if the call is cancelled.
+    pub async fn sniff(&mut self) -> Protocol {
         // Each read looks at everything again, so a guest that drips bytes is slowed.
         for reads in 0u64.. {
             if reads > 32 {
@@ -38,27 +39,28 @@ impl Guest {
             }
             self.first.reserve(4096);
             if !matches!(self.stream.read_buf(&mut self.first).await, Ok(1..)) {
-                return if self.first.is_empty() { Opening::Nothing } else { Opening::Other };
+                return if self.first.is_empty() { Protocol::Nothing } else { Protocol::Other };
             }
             if client_hello::starts_tls(&self.first) {
                 match client_hello::parse(&self.first) {
-                    Hello::Incomplete => continue,
-                    Hello::Malformed => return Opening::Tls(None),
-                    Hello::Complete(offer) => return Opening::Tls(Some(offer)),
+                    Parsed::Incomplete => continue,
+                    Parsed::Malformed => return Protocol::Tls(None),
+                    Parsed::Complete(hello) => return Protocol::Tls(Some(hello)),
                 }
             }
             match starts_request(&self.first) {
-                Some(true) => return Opening::Http,
-                Some(false) => return Opening::Other,
+                Some(true) => return Protocol::Http,
+                Some(false) => return Protocol::Other,
                 None => {}
             }
         }
-        Opening::Other
+        Protocol::Other
     }
 
     /// The stream, with what was already read put back.
     pub fn metered(self, connection: &Connection) -> impl Duplex + use<> {
-        // Unlike the stream's own halves, these send no FIN when dropped, so a reset stays possible.
+        // Unlike the stream's own halves, these halves send no FIN when dropped, so a reset stays
+        // possible.
         let (reader, writer) = tokio::io::split(self.stream);
         let stream = tokio::io::join(Cursor::new(self.first).chain(reader), writer);
         Metered::new(stream, connection.meter())

@@ -13,7 +13,7 @@ use crate::{egress::bandwidth::Meter, lock};
 const PIPE_BYTES: usize = 256 * 1024;
 const MAX_SPARE: usize = 16;
 
-/// A connection has a pipe only while bytes are in it. These are all empty.
+/// A connection has a pipe only while bytes are in it. The spare pipes are all empty.
 static SPARE: Mutex<Vec<Pipe>> = Mutex::new(Vec::new());
 
 struct Pipe {
@@ -27,7 +27,7 @@ impl Pipe {
             return Ok(spare);
         }
         let (reader, writer) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        // Past the kernel's limit for one user it stays small, which is only slower.
+        // Past the kernel's limit for one user the pipe stays small, which is only slower.
         let _ = pipe::fcntl_setpipe_size(&writer, PIPE_BYTES);
         Ok(Self { reader, writer })
     }
@@ -40,7 +40,8 @@ impl Pipe {
     }
 }
 
-/// Returns when both directions have ended, or one has failed. `first` has been read from the guest already.
+/// Returns when both directions have ended, or either has failed. `first` has been read from the
+/// guest already.
 pub async fn pass_through(
     guest: &TcpStream,
     first: &[u8],

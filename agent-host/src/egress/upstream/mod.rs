@@ -28,11 +28,11 @@ use rustls::{
 use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::{error::Stop, rules::Rules, settings::Settings, sockets::tune};
+use super::{error::ProxyError, rules::Rules, settings::Settings, sockets::tune};
 use crate::config;
 
 const MAX_ADDRESSES: usize = 4;
-const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Upstream {
     resolver: TokioResolver,
@@ -43,14 +43,15 @@ pub struct Upstream {
 
 pub struct Dialled {
     pub stream: TcpStream,
-    /// Where it leads. Through the operator's proxy, that may be any address of the name.
+    /// Where the stream leads. Through the operator's proxy, the peer may be any address of the
+    /// name.
     pub addresses: Vec<IpAddr>,
-    /// It leads to the operator's proxy, and this is no tunnel. Each request must name its host in
-    /// full, and have the [`Upstream::proxy_login`].
+    /// The stream leads to the operator's proxy, and is no tunnel. Each request must name its host
+    /// in full, and have the [`Upstream::proxy_login`].
     pub is_proxy: bool,
 }
 
-/// Must be read before the process is confined.
+/// Loads the CAs, which must happen before the process is confined.
 pub fn trusted_roots(operators_cas: &str) -> RootCertStore {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
@@ -94,12 +95,13 @@ impl Upstream {
         destination: &Destination,
         port: u16,
         is_plain_http: bool,
-    ) -> Result<Dialled, Stop> {
+    ) -> Result<Dialled, ProxyError> {
         let is_direct = self.network.no_proxy.iter().any(|rule| rule.covers(destination));
         let Some(proxy) = self.proxy.filter(|_| !is_direct) else {
             return self.dial_directly(rules, destination, port).await;
         };
-        // Behind a proxy, outside names often do not resolve here. Those that do must pass the guard.
+        // Behind a proxy, outside names often do not resolve here. The names that do resolve must
+        // pass the guard.
         let addresses = match destination {
             Destination::Address(address) => vec![*address],
             Destination::Name(name) => self.resolve(&format!("{name}.")).await.unwrap_or_default(),
@@ -114,8 +116,9 @@ impl Upstream {
             }
             anyhow::Ok(Dialled { stream, addresses, is_proxy: is_plain_http })
         };
-        let opened = timeout(3 * CONNECT_LIMIT, open).await.unwrap_or_else(|late| Err(late.into()));
-        opened.map_err(|error| Stop::Failed(format!("the operator's proxy failed: {error}")))
+        let opened =
+            timeout(3 * CONNECT_TIMEOUT, open).await.unwrap_or_else(|late| Err(late.into()));
+        opened.map_err(|error| ProxyError::Failed(format!("the operator's proxy failed: {error}")))
     }
 
     /// `None` if the destination is an address, or cannot be resolved here.
@@ -130,21 +133,21 @@ impl Upstream {
         stream: TcpStream,
         destination: &Destination,
         protocols: &[&[u8]],
-    ) -> Result<TlsStream<TcpStream>, Stop> {
+    ) -> Result<TlsStream<TcpStream>, ProxyError> {
         let name = ServerName::try_from(destination.to_string())
-            .map_err(|error| Stop::Tls(error.to_string()))?;
+            .map_err(|error| ProxyError::Tls(error.to_string()))?;
         let connector = TlsConnector::from(self.tls.clone());
         let protocols = protocols.iter().map(|name| name.to_vec()).collect();
         let handshake = connector.with_alpn(protocols).connect(name, stream);
-        match timeout(3 * CONNECT_LIMIT, handshake).await {
-            Ok(secured) => secured.map_err(|error| Stop::Tls(error.to_string())),
-            Err(_) => Err(Stop::Failed("it did not finish its TLS handshake".to_owned())),
+        match timeout(3 * CONNECT_TIMEOUT, handshake).await {
+            Ok(secured) => secured.map_err(|error| ProxyError::Tls(error.to_string())),
+            Err(_) => Err(ProxyError::Failed("it did not finish its TLS handshake".to_owned())),
         }
     }
 
-    fn check(&self, rules: &Rules, address: IpAddr, port: u16) -> Result<(), Stop> {
+    fn check(&self, rules: &Rules, address: IpAddr, port: u16) -> Result<(), ProxyError> {
         rules.check_addresses(&[address], port)?;
-        guard::check(address, &self.network, is_local).map_err(Stop::Refused)
+        guard::check(address, &self.network, is_local).map_err(ProxyError::Refused)
     }
 
     pub fn proxy_login(&self) -> Option<String> {
@@ -161,18 +164,18 @@ impl Upstream {
         rules: &Rules,
         destination: &Destination,
         port: u16,
-    ) -> Result<Dialled, Stop> {
+    ) -> Result<Dialled, ProxyError> {
         let name = match destination {
             Destination::Address(address) => return self.dial_any(rules, &[*address], port).await,
-            // With the final dot, no search domain can turn it into another name.
+            // With the final dot, no search domain can change the name.
             Destination::Name(name) => format!("{name}."),
         };
         let addresses = self.resolve(&name).await?;
         let failure = match self.dial_any(rules, &addresses, port).await {
-            Err(failure @ Stop::Failed(_)) => failure,
+            Err(failure @ ProxyError::Failed(_)) => failure,
             done => return done,
         };
-        // The name may have moved since it was cached.
+        // The name may have moved since the lookup was cached.
         self.resolver.clear_lookup_cache(name.as_str(), RecordType::A);
         match self.resolve(&name).await {
             Ok(fresh) if fresh != addresses => self.dial_any(rules, &fresh, port).await,
@@ -180,40 +183,43 @@ impl Upstream {
         }
     }
 
-    async fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, Stop> {
+    async fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, ProxyError> {
         match self.resolver.lookup_ip(name).await {
             Ok(found) => Ok(found.iter().take(MAX_ADDRESSES).collect()),
             Err(error) if error.is_no_records_found() => {
-                Err(Stop::Failed("the name does not exist".into()))
+                Err(ProxyError::Failed("the name does not exist".into()))
             }
-            Err(error) => Err(Stop::Failed(format!("the name cannot be resolved: {error}"))),
+            Err(error) => Err(ProxyError::Failed(format!("the name cannot be resolved: {error}"))),
         }
     }
 
-    /// The address that was checked is the one that is dialled, so a name cannot change in between.
+    /// The address that was checked is the address that is dialled, so a name cannot change in
+    /// between.
     async fn dial_any(
         &self,
         rules: &Rules,
         addresses: &[IpAddr],
         port: u16,
-    ) -> Result<Dialled, Stop> {
+    ) -> Result<Dialled, ProxyError> {
         let mut refusal = None;
         let mut failure = None;
         for &address in addresses {
-            if let Err(stop) = self.check(rules, address, port) {
-                refusal = Some(stop);
+            if let Err(error) = self.check(rules, address, port) {
+                refusal = Some(error);
                 continue;
             }
             let address = SocketAddr::new(address.to_canonical(), port);
-            match timeout(CONNECT_LIMIT, TcpStream::connect(address)).await {
+            match timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await {
                 Ok(Ok(stream)) => {
                     tune(&stream);
                     return Ok(Dialled { stream, addresses: vec![address.ip()], is_proxy: false });
                 }
-                Ok(Err(error)) => failure = Some(Stop::Failed(format!("{address}: {error}"))),
-                Err(_) => failure = Some(Stop::Failed(format!("{address} did not answer"))),
+                Ok(Err(error)) => failure = Some(ProxyError::Failed(format!("{address}: {error}"))),
+                Err(_) => failure = Some(ProxyError::Failed(format!("{address} did not answer"))),
             }
         }
-        Err(failure.or(refusal).unwrap_or_else(|| Stop::Failed("the name has no address".into())))
+        Err(failure
+            .or(refusal)
+            .unwrap_or_else(|| ProxyError::Failed("the name has no address".into())))
     }
 }

@@ -1,4 +1,4 @@
-//! A run's limits. They are enforced here, so that they hold with the server away.
+//! A run's limits. The host enforces them, so that they hold with the server away.
 
 use std::time::Duration;
 
@@ -12,24 +12,28 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::{egress::ledger::Balance, sessions::record_store::RecordStore, vm::Guest};
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// Claude Code loses its result to SIGTERM, so SIGINT comes first. Each has this many seconds.
-const POLITE_SIGNALS: [(u8, f64); 2] = [(2, 15.0), (15, 5.0)];
+/// Each signal, with the seconds that the agent gets to exit. Claude Code loses its result to
+/// SIGTERM, so SIGINT comes first.
+const GRACEFUL_SIGNALS: [(u8, f64); 2] = [(2, 15.0), (15, 5.0)];
 
 pub enum Breach {
     Cutoff(Cutoff),
     /// The session must now be paused.
-    WoundDown,
+    Terminated,
     LedgerLost,
 }
 
-/// Output and model calls so far, and since when they have been that. It outlasts changes of intent.
+/// The counts of output and of model calls, and when either last changed. Progress outlasts changes
+/// of intent.
 pub type Progress = Option<((u64, u64), Instant)>;
 
-/// The cutoff that the host's records call for: the budget is used up, or this is a fork of a run
-/// that has been cut off.
+/// The cutoff that the host's records call for: the budget is used up, or the session is a fork of
+/// a run that has been cut off.
 pub fn recorded_cutoff(desired: &Desired, records: &RecordStore) -> Option<Cutoff> {
     let budget = desired.spec.run.as_ref()?.budget;
-    if Balance::load(&records.ledger(desired)).is_ok_and(|it| budget == Some(it.exhausted)) {
+    if Balance::load(&records.ledger(desired))
+        .is_ok_and(|balance| budget == Some(balance.exhausted))
+    {
         return Some(Cutoff::OverBudget);
     }
     records.load_facts(desired.spec.fork_of?).ok()??.cutoff(desired)
@@ -50,13 +54,14 @@ pub async fn until_breach(
         return std::future::pending().await;
     };
     if has_cutoff {
-        wind_down(run, guest).await;
-        return Breach::WoundDown;
+        terminate(run, guest).await;
+        return Breach::Terminated;
     }
     let (progress, since) = last.get_or_insert(((0, 0), Instant::now()));
     loop {
         // A guest that does not answer counts as running, and as getting nowhere.
-        let (output_bytes, is_running) = ask(run, guest, None).await.unwrap_or((progress.0, true));
+        let (output_bytes, is_running) =
+            query_jobs(run, guest, None).await.unwrap_or((progress.0, true));
         let balance = match Balance::load(&records.ledger(desired)) {
             Err(_) if run.budget.is_some() => return Breach::LedgerLost,
             balance => balance.unwrap_or_default(),
@@ -72,30 +77,33 @@ pub async fn until_breach(
             run.stall_seconds.is_some_and(|limit| since.elapsed().as_secs() >= limit.into());
         match (run.is_past_deadline(), is_running) {
             (true, true) => return Breach::Cutoff(Cutoff::TimedOut),
-            // It finished in time, and the server has not come for the result yet.
-            (true, false) => return Breach::WoundDown,
+            // The agent finished in time, and the server has not come for the result yet.
+            (true, false) => return Breach::Terminated,
             _ if has_stalled => return Breach::Cutoff(Cutoff::Stalled),
             _ => sleep(INTERVAL).await,
         }
     }
 }
 
-async fn wind_down(run: &Supervision, guest: &Guest) {
-    for (signal, seconds) in POLITE_SIGNALS {
+async fn terminate(run: &Supervision, guest: &Guest) {
+    for (signal, seconds) in GRACEFUL_SIGNALS {
         let ended = async {
             let mut signal = Some(signal);
-            while ask(run, guest, signal.take()).await.is_none_or(|(_, is_running)| is_running) {
+            while query_jobs(run, guest, signal.take())
+                .await
+                .is_none_or(|(_, is_running)| is_running)
+            {
                 sleep(INTERVAL / 4).await;
             }
         };
         if timeout(guest.deadlines.seconds(seconds), ended).await.is_ok() {
-            // A server that is there takes over in this time, which saves a pause and a resume.
+            // A connected server takes over in this time, which saves a pause and a resume.
             return sleep(2 * INTERVAL).await;
         }
     }
 }
 
-async fn ask(run: &Supervision, guest: &Guest, signal: Option<u8>) -> Option<(u64, bool)> {
+async fn query_jobs(run: &Supervision, guest: &Guest, signal: Option<u8>) -> Option<(u64, bool)> {
     let call = guest.call(|| Request::Jobs { prefix: run.jobs.clone(), signal });
     match timeout(guest.deadlines.seconds(5.0), call).await {
         Ok(Ok(Reply::Jobs { output_bytes, is_running })) => Some((output_bytes, is_running)),

@@ -1,4 +1,5 @@
-//! The one task that owns a session's VM. It looks, takes the [`next_step`], and looks again.
+//! The owner of a session's VM. The worker looks at what exists, takes the [`next_step`], and looks
+//! again. [`super::plan`] has the diagram.
 
 mod limits;
 mod recovery;
@@ -23,10 +24,10 @@ use tokio::{sync::watch, time::sleep};
 use tracing::{Instrument, field::Empty, info_span};
 
 use super::{
-    activity::Visits,
+    activity::Activity,
     facts::{Facts, Failure, Hold},
     host::Host,
-    plan::{Machine, Situation, Step, next_step},
+    plan::{Situation, Step, VmState, next_step},
 };
 use crate::{
     audit::GuestAudit,
@@ -50,16 +51,16 @@ pub struct Worker {
     folder: Folder,
     intents: watch::Receiver<Desired>,
     guests: watch::Sender<Option<Guest>>,
-    visits: Visits,
+    activity: Activity,
     facts: Facts,
     running: Option<Running>,
     crashes: VecDeque<Instant>,
     run_progress: limits::Progress,
-    /// The name that the guest last confirmed. A session from a warm pool gets another.
-    named: Option<Name>,
+    /// The name that the guest last confirmed. A session from a warm pool gets a new name.
+    confirmed_name: Option<Name>,
     /// The spec that the egress process last confirmed.
     enforced: Option<Spec>,
-    /// Why the session is still running, though this intent said to pause it.
+    /// Why the session is still running, though this intent asked for a pause.
     pause_refused: Option<(Revision, String)>,
 }
 
@@ -68,7 +69,7 @@ impl Worker {
         host: Arc<Host>,
         intents: watch::Receiver<Desired>,
         guests: watch::Sender<Option<Guest>>,
-        visits: Visits,
+        activity: Activity,
     ) -> Self {
         let session = intents.borrow().session;
         let folder = Folder(host.store.sessions().join(session.to_string()));
@@ -79,17 +80,17 @@ impl Worker {
             folder,
             intents,
             guests,
-            visits,
+            activity,
             facts,
             running: None,
             crashes: VecDeque::new(),
             run_progress: None,
-            named: None,
+            confirmed_name: None,
             enforced: None,
             pause_refused: None,
         };
         match worker.host.launcher.adopt(&worker.folder) {
-            Some(vm) => worker.take_charge(vm, Instant::now()),
+            Some(vm) => worker.own_vm(vm, Instant::now()),
             None => {
                 // A worker that panicked may have left its guest there.
                 worker.guests.send_replace(None);
@@ -111,7 +112,7 @@ impl Worker {
             let step = next_step(self.situation(&desired));
             let span = info_span!("session", id = %self.session, ?step, trace_id = Empty);
             let span = trace::continue_in(span, desired.traceparent.as_deref());
-            match self.take(step, &desired).instrument(span.clone()).await {
+            match self.execute(step, &desired).instrument(span.clone()).await {
                 Ok(()) if step == Step::Destroy => return,
                 Ok(()) => {}
                 Err(error) => {
@@ -124,20 +125,20 @@ impl Worker {
 
     fn situation(&self, desired: &Desired) -> Situation {
         let goal = match desired.goal {
-            Goal::Running if self.held_because(desired).is_some() => Goal::Paused,
+            Goal::Running if self.hold_reason(desired).is_some() => Goal::Paused,
             Goal::Paused if self.refusal(desired).is_some() && desired.fault.is_none() => {
                 Goal::Running
             }
             goal => goal,
         };
-        let machine = match self.running {
-            Some(_) => Machine::Ready,
-            None if self.folder.run().exists() => Machine::Remains,
-            None => Machine::Absent,
+        let vm = match self.running {
+            Some(_) => VmState::Ready,
+            None if self.folder.runtime_dir().exists() => VmState::Stale,
+            None => VmState::Absent,
         };
         Situation {
             goal,
-            machine,
+            vm,
             has_run: self.facts.has_run,
             // Dropping saved memory takes the session's volumes, which a faulty spec may not list.
             is_saved: self.folder.saved().0.exists() && desired.fault.is_none(),
@@ -147,7 +148,7 @@ impl Worker {
         }
     }
 
-    fn held_because(&self, desired: &Desired) -> Option<String> {
+    fn hold_reason(&self, desired: &Desired) -> Option<String> {
         let hold = self.facts.hold(&desired.orders).map(|hold| hold.reason.clone());
         desired.fault.clone().or(hold)
     }
@@ -172,29 +173,29 @@ impl Worker {
         desired.orders.restore.filter(|restore| !self.facts.is_done(restore.operation))
     }
 
-    async fn take(&mut self, step: Step, desired: &Desired) -> Result<()> {
+    async fn execute(&mut self, step: Step, desired: &Desired) -> Result<()> {
         if matches!(step, Step::Serve | Step::Snapshot | Step::Save | Step::PowerOff) {
             self.thaw(desired).await;
         }
         if matches!(step, Step::Snapshot | Step::Save | Step::PowerOff) {
-            self.enforce_or_close(desired).await;
+            self.enforce_or_detach(desired).await;
         }
         match step {
             Step::Start(origin) => self.start(origin, desired).await,
             Step::Serve => self.serve(desired).await,
             Step::Snapshot => self.snapshot(desired).await,
             Step::Save => self.save(desired).await,
-            Step::Unsave => self.unsave(desired).await,
+            Step::DropMemory => self.drop_memory(desired).await,
             Step::PowerOff => self.power_off(desired).await,
             Step::Clear => self.clear().await,
-            Step::Rest => self.rest(desired).await,
+            Step::Wait => self.wait(desired).await,
             Step::Destroy => self.destroy(desired).await,
         }
     }
 
     /// A report on this intent tells the server that its policy is in force. If the egress process
     /// will not take the policy, the session has no egress at all.
-    async fn enforce_or_close(&mut self, desired: &Desired) {
+    async fn enforce_or_detach(&mut self, desired: &Desired) {
         let Some(Running { vm, .. }) = &self.running else { return };
         if desired.fault.is_none() {
             if self.enforced.as_ref() == Some(&desired.spec) {
@@ -209,13 +210,13 @@ impl Worker {
         self.host.egress.detach(self.session).await;
     }
 
-    fn take_charge(&mut self, vm: Vm, last_busy: Instant) {
+    fn own_vm(&mut self, vm: Vm, last_busy: Instant) {
         let audit = GuestAudit::follow(self.session, &vm, self.host.spool.clone());
         self.guests.send_replace(Some(vm.guest.clone()));
         self.running = Some(Running { vm, audit, last_busy });
     }
 
-    fn let_go(&mut self) -> Option<Running> {
+    fn release_vm(&mut self) -> Option<Running> {
         self.run_progress = None;
         self.enforced = None;
         self.guests.send_replace(None);
@@ -223,7 +224,7 @@ impl Worker {
     }
 
     async fn clear(&mut self) -> Result<()> {
-        self.let_go();
+        self.release_vm();
         self.host.egress.detach(self.session).await;
         tracing::debug!(step = "egress-detached");
         self.host.launcher.clear(&self.folder).await?;
@@ -231,7 +232,7 @@ impl Worker {
         Ok(())
     }
 
-    async fn rest(&mut self, desired: &Desired) -> Result<()> {
+    async fn wait(&mut self, desired: &Desired) -> Result<()> {
         if !self.facts.has_run {
             files::remove_folder(&self.folder.0).await?;
         }
@@ -241,7 +242,7 @@ impl Worker {
                 self.report(desired, Observed::Failed, desired.fault.clone());
             }
             (_, Some(reason)) => self.report(desired, Observed::Failed, Some(reason.to_owned())),
-            (_, None) => self.report(desired, Observed::Paused, self.held_because(desired)),
+            (_, None) => self.report(desired, Observed::Paused, self.hold_reason(desired)),
         }
         Ok(self.intents.changed().await?)
     }
@@ -282,13 +283,13 @@ impl Worker {
         self.save_facts()
     }
 
-    /// The facts hold in memory even if the disk is too full to take them.
+    /// The facts hold in memory even if the disk is too full to save them.
     fn save_facts(&self) -> Result<()> {
         self.host.records.save_facts(self.session, &self.facts)
     }
 
-    fn progress(&self, desired: &Desired, doing: &str) {
-        self.report(desired, Observed::Starting, Some(doing.to_owned()));
+    fn progress(&self, desired: &Desired, detail: &str) {
+        self.report(desired, Observed::Starting, Some(detail.to_owned()));
     }
 
     fn report(&self, desired: &Desired, state: Observed, detail: Option<String>) {

@@ -1,4 +1,5 @@
-//! Records that are damaged or missing. What cannot be read holds the session, and never counts as nothing.
+//! Records that are damaged or missing. What cannot be read holds the session, and never counts as
+//! nothing.
 
 use anyhow::{Context, Result};
 use paddock_protocol::{
@@ -31,7 +32,8 @@ impl Worker {
             return Ok(());
         }
         if std::mem::take(&mut self.facts.is_lost) {
-            // It may have been done long ago, and doing it again would discard all work since.
+            // A restore may have been done long ago, and repeating the restore would discard all
+            // work since.
             if let Some(restore) = self.due_restore(desired) {
                 let reason = format!("{FACTS_LOST}, so the restore may have been done");
                 self.facts.finish(restore.operation, Some(reason));
@@ -41,8 +43,8 @@ impl Worker {
         self.check_ledger(desired)
     }
 
-    /// A lost ledger starts again from the server's count. That count is fresh only in a new request
-    /// to run, so a session with a budget is held until one comes.
+    /// A lost ledger starts again from the server's count. The server's count is fresh only in a
+    /// new request to run, so a session with a budget is held until such a request comes.
     fn check_ledger(&mut self, desired: &Desired) -> Result<()> {
         let Some(run) = &desired.spec.run else { return Ok(()) };
         let ledger = self.host.records.ledger(desired);

@@ -1,4 +1,4 @@
-//! Snapshots, pausing and stopping. One that fails leaves the session running.
+//! Snapshots, pausing and stopping. A failed attempt leaves the session running.
 
 use std::time::Instant;
 
@@ -17,7 +17,7 @@ impl Worker {
         let snapshots = &self.host.snapshots;
         let target = self.host.snapshots.named(id);
         let taken = match &mut self.running {
-            // Taken just before a crash.
+            // The snapshot was taken just before a crash.
             _ if target.0.exists() => Ok(()),
             Some(Running { vm, .. }) if !with_memory => {
                 capture::disks(snapshots, vm, &target).await
@@ -27,7 +27,7 @@ impl Worker {
                 tracing::debug!(step = "audit-read");
                 capture::whole(snapshots, vm, audit.position(), &target).await
             }
-            None => snapshots.of_resting(&self.folder, &target).await,
+            None => snapshots.capture_offline(&self.folder, &target).await,
         };
         self.thaw(desired).await;
         let error = taken.err().map(|error| format!("{error:#}"));
@@ -35,7 +35,8 @@ impl Worker {
             None => self.record("snapshot_taken", Some(id.to_string())),
             Some(_) => self.record("snapshot_failed", error.clone()),
         }
-        // A snapshot that is ordered with a restore keeps the state which the restore would replace.
+        // A snapshot that is ordered with a restore keeps the state which the restore would
+        // replace.
         if let Some((restore, error)) = self.due_restore(desired).zip(error.as_ref()) {
             let reason = format!("its present state cannot be kept: {error}");
             self.facts.finish(restore.operation, Some(reason));
@@ -52,9 +53,9 @@ impl Worker {
         }
         let Some(Running { vm, audit, last_busy }) = &mut self.running else { return Ok(()) };
         let Err(error) = capture::pause(&self.host.snapshots, vm, audit).await else {
-            self.let_go();
+            self.release_vm();
             if restore.is_none() {
-                self.record("paused", self.held_because(desired));
+                self.record("paused", self.hold_reason(desired));
             }
             return Ok(());
         };
@@ -63,7 +64,7 @@ impl Worker {
         self.record("pause_failed", Some(reason.clone()));
         match (restore, self.facts.hold(&desired.orders)) {
             (Some(restore), _) => self.facts.finish(restore.operation, Some(reason)),
-            // It must not run on, so its memory is the lesser loss.
+            // The session must not run on, so its memory is the lesser loss.
             (None, hold) if desired.fault.is_some() || hold.is_some_and(|hold| !hold.is_idle) => {
                 return self.power_off(desired).await;
             }
@@ -73,9 +74,10 @@ impl Worker {
         self.save_facts()
     }
 
-    /// Lets a VM run again after a snapshot, also one that an earlier supervisor left frozen.
+    /// Lets a VM run again after a snapshot, also a VM that an earlier supervisor left frozen.
     pub(super) async fn thaw(&mut self, desired: &Desired) {
-        let Some(Running { vm, last_busy, .. }) = self.running.take_if(|it| it.vm.is_frozen())
+        let Some(Running { vm, last_busy, .. }) =
+            self.running.take_if(|running| running.vm.is_frozen())
         else {
             return;
         };
@@ -83,11 +85,11 @@ impl Worker {
             tracing::error!("{error:#}");
         }
         tracing::debug!(step = "thawed");
-        // The snapshot has broken the connection that its audit log was being read on.
-        self.take_charge(vm, last_busy);
+        // The snapshot has broken the connection that the audit log was being read on.
+        self.own_vm(vm, last_busy);
     }
 
-    pub(super) async fn unsave(&mut self, desired: &Desired) -> Result<()> {
+    pub(super) async fn drop_memory(&mut self, desired: &Desired) -> Result<()> {
         self.unpack_saved(desired).await?;
         self.host.snapshots.remove(&self.folder.saved()).await?;
         self.record("stopped", Some("its saved memory was dropped".to_owned()));
@@ -96,7 +98,7 @@ impl Worker {
 
     pub(super) async fn power_off(&mut self, desired: &Desired) -> Result<()> {
         self.report(desired, Observed::Stopping, None);
-        let Some(Running { vm, mut audit, .. }) = self.let_go() else { return Ok(()) };
+        let Some(Running { vm, mut audit, .. }) = self.release_vm() else { return Ok(()) };
         audit.drain().await;
         let forced = vm.power_off().await.err().map(|error| format!("by force: {error:#}"));
         self.record("stopped", forced);

@@ -19,7 +19,7 @@ use super::{
     limits::{self, Breach},
     recovery::LEDGER_LOST,
 };
-use crate::{sessions::activity::Visits, vm::Guest};
+use crate::{sessions::activity::Activity, vm::Guest};
 
 /// A VM that ends this often within [`CRASH_WINDOW`] is not booted again.
 const MAX_CRASHES: usize = 3;
@@ -27,11 +27,12 @@ const CRASH_WINDOW: Duration = Duration::from_secs(600);
 
 impl Worker {
     pub(super) async fn serve(&mut self, desired: &Desired) -> Result<()> {
-        if self.named.as_ref() != Some(&desired.spec.name) {
+        if self.confirmed_name.as_ref() != Some(&desired.spec.name) {
             return self.rename(desired).await;
         }
         let has_cutoff = self.facts.cutoff(desired).is_some();
-        // An agent that is refused for its budget may exit before the watch below has seen that.
+        // An agent that is refused for its budget may exit before the watch below has seen the
+        // refusal.
         if !has_cutoff && let Some(cutoff) = limits::recorded_cutoff(desired, &self.host.records) {
             return self.cut_off(desired, cutoff);
         }
@@ -40,7 +41,7 @@ impl Worker {
         let mut egress_changes = self.host.egress.changes();
         let Some(Running { vm, audit, last_busy }) = &mut self.running else { return Ok(()) };
 
-        // This runs beside the limits, which never wait for the egress process.
+        // Attaching runs beside the limits, which never wait for the egress process.
         let enforce = async {
             self.enforced.take_if(|spec| *spec != desired.spec);
             while let Err(error) = self.host.attach(desired, &self.folder, &vm.network).await {
@@ -65,7 +66,7 @@ impl Worker {
                 }
                 return Ok(());
             }
-            () = until_idle(desired, &vm.guest, &self.visits, last_busy) => {
+            () = until_idle(desired, &vm.guest, &self.activity, last_busy) => {
                 return self.hold(desired, "it was idle".to_owned(), true);
             }
             gap = audit.until_gap(), if desired.spec.policy.pause_on_gap => {
@@ -73,18 +74,18 @@ impl Worker {
             }
             breach = limits::until_breach(desired, has_cutoff, &vm.guest, records, &mut self.run_progress) => return match breach {
                 Breach::Cutoff(cutoff) => self.cut_off(desired, cutoff),
-                Breach::WoundDown => self.hold(desired, "its run has reached a limit".to_owned(), false),
+                Breach::Terminated => self.hold(desired, "its run has reached a limit".to_owned(), false),
                 Breach::LedgerLost => self.hold(desired, LEDGER_LOST.to_owned(), false),
             },
             () = vm.exited() => {}
         }
-        let reason = format!("the VM ended by itself{}", vm.last_words().await);
+        let reason = format!("the VM ended by itself{}", vm.console_summary().await);
         self.record("exited", Some(reason.clone()));
         self.record_gap(LOG_LOST);
         if desired.spec.policy.pause_on_gap {
             self.hold(desired, format!("its audit has a gap: {LOG_LOST}"), false)?;
         }
-        self.let_go();
+        self.release_vm();
         self.crashes.retain(|crash| crash.elapsed() < CRASH_WINDOW);
         self.crashes.push_back(Instant::now());
         if self.crashes.len() >= MAX_CRASHES {
@@ -107,13 +108,13 @@ impl Worker {
             vm.guest.deadlines.within(10.0, "the guest did not take its name", identify).await;
         let renamed = renamed.and(vm.limit_disks(desired.spec.disk_rate).await);
         tracing::debug!(step = "renamed");
-        // After a restart of the supervisor this is only a precaution, and a guest that is merely
-        // busy must not lose its memory over it.
-        let is_new_name = self.named.replace(desired.spec.name.clone()).is_some();
+        // After a restart of the supervisor renaming is only a precaution, and a guest that is
+        // merely busy must not lose its memory over a precaution.
+        let is_new_name = self.confirmed_name.replace(desired.spec.name.clone()).is_some();
         match (renamed, &mut self.running) {
             (Err(error), _) if is_new_name => {
                 self.record("exited", Some(format!("{error:#}")));
-                self.let_go();
+                self.release_vm();
             }
             (_, Some(running)) => running.last_busy = Instant::now(),
             (_, None) => {}
@@ -123,14 +124,19 @@ impl Worker {
 }
 
 /// A guest that does not answer counts as busy.
-async fn until_idle(desired: &Desired, guest: &Guest, visits: &Visits, last_busy: &mut Instant) {
+async fn until_idle(
+    desired: &Desired,
+    guest: &Guest,
+    activity: &Activity,
+    last_busy: &mut Instant,
+) {
     let seconds = desired.spec.idle_seconds.filter(|_| desired.goal == Goal::Running);
     let Some(limit) = seconds.map(|seconds| Duration::from_secs(seconds.into())) else {
         return std::future::pending().await;
     };
     // Whatever an ended run has left behind must not be able to keep its session awake.
     if desired.spec.run.as_ref().is_some_and(Supervision::is_over) {
-        return visits.until_none_for(limit).await;
+        return activity.until_idle_for(limit).await;
     }
     loop {
         sleep((limit / 4).min(Duration::from_secs(30))).await;

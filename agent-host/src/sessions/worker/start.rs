@@ -1,4 +1,4 @@
-//! Starting a VM. Whatever it starts from is left whole until the guest has confirmed that it runs.
+//! Starting a VM. The source of a start is left whole until the guest has answered.
 
 use std::{
     fs::{self, File},
@@ -52,7 +52,8 @@ impl Worker {
             started = start => started,
             _ = intents.wait_for(|newer| newer.goal.is_removal()) => return Ok(()),
         };
-        // Before the facts, so that a crash in between repeats a restore instead of undoing it.
+        // The saved state goes before the facts are written, so that a crash in between repeats a
+        // restore instead of undoing the restore.
         let started = match started {
             Ok(vm) => self.host.snapshots.remove(&self.folder.saved()).await.map(|()| vm),
             failed => failed,
@@ -88,14 +89,14 @@ impl Worker {
                 self.record("booted", Some("from its disk; what was in memory is lost".to_owned()))
             }
         }
-        self.named = Some(desired.spec.name.clone());
-        self.take_charge(vm, Instant::now());
+        self.confirmed_name = Some(desired.spec.name.clone());
+        self.own_vm(vm, Instant::now());
         Ok(())
     }
 
     async fn create(&self, desired: &Desired) -> Result<Vm> {
         let spec = &desired.spec;
-        let progress = |doing: &str| self.progress(desired, doing);
+        let progress = |detail: &str| self.progress(desired, detail);
         self.host.store.require_room(Mebibytes(0), "a new session")?;
         // A snapshot has a fixed set of disks.
         if spec.is_builder || !spec.volumes.is_empty() {
@@ -112,7 +113,7 @@ impl Worker {
         self.unpack(&snapshot).await?;
         let launched = self.launch(desired, Some(&snapshot)).await;
         if launched.is_err() {
-            // It may be damaged, and would then fail every session of this size.
+            // The snapshot may be damaged, and would then fail every session of this size.
             self.host.snapshots.remove(&snapshot).await?;
         }
         launched
@@ -145,21 +146,21 @@ impl Worker {
             return self.boot(desired).await;
         }
         if self.facts.has_run && !self.folder.saved().0.exists() {
-            self.host.snapshots.of_resting(&self.folder, &self.folder.saved()).await?;
+            self.host.snapshots.capture_offline(&self.folder, &self.folder.saved()).await?;
         }
         self.unpack(&snapshot).await?;
         self.host
             .volumes
             .attach(&self.folder, &desired.spec.volumes, VolumeContent::Restored(&snapshot))
             .await?;
-        // From here its audit log differs from the one that the server has seen.
+        // From here the guest's audit log differs from the log that the server has seen.
         let new_log = |mark| LogMark { log: Uuid::now_v7(), ..mark };
         let launched =
             self.launch_from(desired, &snapshot, restore.mode == RestoreMode::Whole, new_log).await;
         launched.context("the snapshot cannot be restored (`--disk-only` does without its memory)")
     }
 
-    /// For a session that has never run.
+    /// Gives a first disk to a session that has never run.
     async fn copy_disk(&self, image: &Path) -> Result<()> {
         self.save_facts()?;
         files::remove_folder(&self.folder.0).await?;
@@ -179,7 +180,7 @@ impl Worker {
     /// Makes the snapshot's disk the session's.
     async fn unpack(&self, snapshot: &Snapshot) -> Result<()> {
         if !self.facts.has_run {
-            // From here on a missing record means a lost one, and not a session that never ran.
+            // From here on a missing record means a lost record, and not a session that never ran.
             self.save_facts()?;
         }
         self.host.snapshots.unpack(snapshot, &self.folder).await?;

@@ -1,7 +1,7 @@
 //! Firecracker's HTTP socket.
 //!
 //! The SDK's own client kills its VM when dropped and ignores HTTP status, so only its models are
-//! used. Those defined here are the ones that it serialises wrongly.
+//! used. The models here are those that the SDK serialises wrongly.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::platform::jail::connect_in_jail;
 
-const MAX_ANSWER: usize = 8192;
+const MAX_RESPONSE_BYTES: usize = 8192;
 
 pub struct Api {
     socket: PathBuf,
@@ -56,10 +56,12 @@ impl Api {
             .header(header::CONTENT_TYPE, "application/json")
             .body(Full::new(Bytes::from(body)))?;
         let (head, body) = sender.send_request(request).await?.into_parts();
-        let body =
-            Limited::new(body, MAX_ANSWER).collect().await.map_err(|error| anyhow!(error))?;
-        let complaint = printable(&String::from_utf8_lossy(&body.to_bytes()));
-        ensure!(head.status.is_success(), "Firecracker refused {path}: {complaint}");
+        let body = Limited::new(body, MAX_RESPONSE_BYTES)
+            .collect()
+            .await
+            .map_err(|error| anyhow!(error))?;
+        let message = printable(&String::from_utf8_lossy(&body.to_bytes()));
+        ensure!(head.status.is_success(), "Firecracker refused {path}: {message}");
         Ok(())
     }
 }

@@ -34,7 +34,8 @@ pub fn import_binaries(folder: &Path, store: &Store) -> Result<PathBuf> {
     Ok(imported)
 }
 
-/// Every pair that this host has been given stays there, for snapshots that come back.
+/// Every pair of programs that this host has been given stays in the store, for snapshots that come
+/// back.
 fn place_of_binaries(folder: &Path, store: &Store) -> Result<PathBuf> {
     let hash = short_hash(
         &[fs::read(folder.join("firecracker"))?, fs::read(folder.join("jailer"))?].concat(),
@@ -42,11 +43,12 @@ fn place_of_binaries(folder: &Path, store: &Store) -> Result<PathBuf> {
     Ok(store.images().join(format!("firecracker-{hash}")))
 }
 
-/// The jailer runs as root, so programs from another host are kept only if this one has them too.
+/// The jailer runs as root, so programs from another host are kept only if this host has the same
+/// programs.
 pub(crate) fn drop_foreign_binaries(snapshot: &Snapshot, store: &Store) -> Result<()> {
     if !place_of_binaries(&snapshot.kit(), store).is_ok_and(|own| own.exists()) {
         for program in ["firecracker", "jailer"] {
-            files::unless_missing(fs::remove_file(snapshot.kit().join(program)))?;
+            files::ignore_not_found(fs::remove_file(snapshot.kit().join(program)))?;
         }
     }
     Ok(())

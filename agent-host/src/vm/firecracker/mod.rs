@@ -1,7 +1,7 @@
 //! Firecracker, under its jailer.
 //!
 //! Every jail holds the same names, as hard links into the store. A snapshot records its devices'
-//! paths, so it restores in any jail, and VMs from one snapshot share its page cache.
+//! paths, and so restores in any jail, and VMs from one snapshot share its page cache.
 
 mod api;
 mod binaries;
@@ -38,7 +38,7 @@ use self::{
     api::{Api, Drive, NetworkInterface},
     binaries::{import_binaries, is_supported, version},
 };
-use super::vmm::{Launch, Run, Vmm};
+use super::vmm::{Allocation, Launch, Vmm};
 use crate::{
     config::{Config, Limits},
     images::{self, initramfs, short_hash},
@@ -111,8 +111,8 @@ impl Firecracker {
         })
     }
 
-    /// Gathers what the VM runs with, and starts its record of changed memory. A snapshot brings its
-    /// own programs and toolbox, so it outlasts an upgrade of either.
+    /// Gathers what the VM runs with, and starts its record of changed memory. A snapshot brings
+    /// its own programs and toolbox, and so outlasts an upgrade of either.
     fn gather_kit(&self, Launch { folder, size, snapshot, .. }: &Launch<'_>) -> Result<()> {
         let kit = kit(folder);
         let Some(snapshot) = snapshot else {
@@ -234,7 +234,7 @@ impl Vmm for Firecracker {
         let firecracker = kit.join("firecracker");
         let mut command =
             JailerOption::new(jailer, firecracker, folder.id(), uid as usize, uid as usize)
-                .chroot_base_dir(Some(folder.run()))
+                .chroot_base_dir(Some(folder.runtime_dir()))
                 .cgroup_version(Some(2))
                 .parent_cgroup(Some(cgroups::PARENT.to_owned()))
                 .cgroup(limits.map(|(file, value)| (file.to_owned(), value)).to_vec())
@@ -273,13 +273,13 @@ impl Vmm for Firecracker {
         Ok(())
     }
 
-    /// Firecracker writes only the pages that changed, onto a reflink of the last memory file. It
-    /// then forgets which those were, so that file is withdrawn first: after any attempt that does
-    /// not reach its end, the next snapshot is a full one.
+    /// Firecracker writes only the pages that changed, onto a reflink of the last memory file.
+    /// Firecracker then forgets which pages those were, so that file is withdrawn first: after any
+    /// attempt that does not reach its end, the next snapshot is a full snapshot.
     async fn snapshot(
         &self,
         folder: &Folder,
-        Run { uid, size }: Run,
+        Allocation { uid, size }: Allocation,
         into: &Snapshot,
     ) -> Result<()> {
         let jail = jail(folder);
@@ -295,7 +295,7 @@ impl Vmm for Firecracker {
         if diff {
             fchown(reflink(&base, &memory, 0o600).await?, Some(uid), Some(uid))?;
         }
-        files::unless_missing(fs::remove_file(&base))?;
+        files::ignore_not_found(fs::remove_file(&base))?;
         tracing::debug!(step = "memory-cloned");
 
         let api = Api::at(jail.join("api"));
@@ -309,7 +309,8 @@ impl Vmm for Firecracker {
             api.patch("/vm", &VM_STATE_PAUSED).await?;
             api.put("/snapshot/create", &request).await?;
             tracing::debug!(step = "memory-written");
-            // Firecracker trusts snapshot files, so other VMs get copies that this one never had open.
+            // Firecracker trusts snapshot files, so other VMs get copies that this VM never had
+            // open.
             reflink(&memory, &into.memory(), 0o444).await?;
             reflink(&state, &into.state(), 0o444).await?;
             reflink(&folder.disk(), &into.disk(), 0o400).await
@@ -350,12 +351,12 @@ fn writable_drives(folder: &Folder) -> Vec<(String, PathBuf)> {
 }
 
 fn kit(folder: &Folder) -> PathBuf {
-    folder.run().join("kit")
+    folder.runtime_dir().join("kit")
 }
 
 /// The VM's memory as it was when Firecracker last began to count changed pages.
 fn base(folder: &Folder) -> PathBuf {
-    folder.run().join("base")
+    folder.runtime_dir().join("base")
 }
 
 fn made_with(folder: &Folder) -> Result<MadeWith> {
@@ -363,7 +364,7 @@ fn made_with(folder: &Folder) -> Result<MadeWith> {
 }
 
 fn jail(folder: &Folder) -> PathBuf {
-    folder.run().join("firecracker").join(folder.id()).join("root")
+    folder.runtime_dir().join("firecracker").join(folder.id()).join("root")
 }
 
 /// A snapshot restores only on the kind of CPU that it was made on.

@@ -1,5 +1,5 @@
 //! Whether this machine can really run Firecracker. That `/dev/kvm` opens proves nothing: some
-//! nested hypervisors offer one on which no ordinary kernel boots.
+//! nested hypervisors offer a KVM on which no ordinary kernel boots.
 
 use std::{fs, path::Path, time::Duration};
 
@@ -10,7 +10,7 @@ use serde_json::json;
 use super::{KERNEL_ARGUMENTS, cgroups};
 use crate::{
     images::initramfs,
-    platform::programs::{Started, command, last_words},
+    platform::programs::{Started, command, last_lines},
 };
 
 /// The checks that need neither root nor images.
@@ -29,7 +29,7 @@ pub fn check_machine() -> Result<()> {
     cgroups::check_controllers()
 }
 
-/// Boots our own kernel as far as user space. It runs nobody's code, so it needs no jail.
+/// Boots our own kernel as far as user space. The probe runs no user's code, and so needs no jail.
 pub async fn boot(binaries: &Path, toolbox: &Path, limit: Duration) -> Result<()> {
     check_machine()?;
     let folder = tempfile::tempdir()?;
@@ -50,6 +50,6 @@ pub async fn boot(binaries: &Path, toolbox: &Path, limit: Duration) -> Result<()
     firecracker.args(["--no-api", "--config-file"]).arg(&config);
     let console = Started::new(&mut firecracker)?.finish(b"", limit).await;
     let console = console.context("a probe VM did not boot")?;
-    ensure!(console.contains(PROBE_MARKER), "a probe VM did not boot: {}", last_words(&console, 5));
+    ensure!(console.contains(PROBE_MARKER), "a probe VM did not boot: {}", last_lines(&console, 5));
     Ok(())
 }

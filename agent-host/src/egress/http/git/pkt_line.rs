@@ -23,8 +23,8 @@ pub struct Update {
     pub name: String,
 }
 
-/// `Ok(None)` if more is needed. Anything that git itself would not send is refused, as a server might
-/// read it differently.
+/// `Ok(None)` if more is needed. Anything that git itself would not send is refused, as a server
+/// might read such bytes differently.
 pub fn parse(mut bytes: &[u8]) -> Result<Option<Push>, &'static str> {
     const MALFORMED: &str = "the push is malformed";
     let mut push = Push::default();

@@ -1,7 +1,8 @@
 //! Escapes what a request's target may not hold, such as `>`, before hyper or `h2` reads it.
 //!
-//! Clients send such targets and servers take them, but the `http` crate cannot hold one. Nothing here
-//! is trusted: whatever comes out is parsed again, and bytes that are not understood pass unchanged.
+//! Clients send such targets and servers accept them, but the `http` crate cannot hold such a
+//! target. Nothing here is trusted: whatever comes out is parsed again, and bytes that are not
+//! understood pass unchanged.
 
 use std::io;
 
@@ -93,21 +94,29 @@ fn escaped(target: &[u8]) -> Option<Vec<u8>> {
     };
     let bytes = || target.iter().copied().enumerate();
     bytes().find(needs_escape)?;
-    let spell = |it: (usize, u8)| match needs_escape(&it) {
-        true => percent_encoding::percent_encode_byte(it.1).as_bytes().to_vec(),
-        false => vec![it.1],
+    let spell = |indexed: (usize, u8)| match needs_escape(&indexed) {
+        true => percent_encoding::percent_encode_byte(indexed.1).as_bytes().to_vec(),
+        false => vec![indexed.1],
     };
     Some(bytes().flat_map(spell).collect())
 }
 
 /// Reads line by line, and keeps track of how the body is framed.
+///
+/// ```text
+/// Request --> Header --blank line--+-- skip `Content-Length` bytes ------------------> Request
+///                                  +--> ChunkSize --0--> Trailer --blank line--------> Request
+///                                  |     ^     | skip the chunk
+///                                  |     +-----+
+///                                  +--> after an upgrade, pass all that follows
+/// ```
 #[derive(Default)]
 pub struct Http1 {
     line: Line,
     body_bytes: u64,
     is_chunked: bool,
     is_upgrade: bool,
-    /// Of the input, in a search for the line's end that found none.
+    /// How much of the input has been searched for the line's end in vain.
     searched: usize,
 }
 
@@ -122,7 +131,8 @@ enum Line {
 
 impl Framing for Http1 {
     fn next(&mut self, input: &[u8]) -> Option<Step> {
-        // A client of some other protocol may be waiting for an answer, and must be refused at once.
+        // A client of some other protocol may be waiting for an answer, and must be refused at
+        // once.
         let starts_request = |byte: &u8| byte.is_ascii_alphabetic() || byte.is_ascii_whitespace();
         if matches!(self.line, Line::Request) && !starts_request(input.first()?) {
             return Some(Step::Pass(THE_REST));
@@ -191,7 +201,7 @@ pub struct Http2 {
 
 const PREFACE_BYTES: u64 = 24;
 const FRAME_HEADER_BYTES: usize = 9;
-/// The proxy never raises this.
+/// HTTP/2's default, which the proxy never raises.
 const MAX_FRAME_BYTES: usize = 16 * 1024;
 const HEADERS_FRAME: u8 = 1;
 const PADDED: u8 = 0x08;
@@ -268,7 +278,7 @@ fn read_integer(rest: &mut &[u8], prefix_bits: u32) -> Option<usize> {
     None
 }
 
-/// With whether it is in Huffman's code.
+/// Returns the string, and whether the string is Huffman-coded.
 fn read_string<'a>(rest: &mut &'a [u8]) -> Option<(&'a [u8], bool)> {
     let is_huffman = *rest.first()? >= 0x80;
     let length = read_integer(rest, 7)?;

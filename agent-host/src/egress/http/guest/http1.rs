@@ -23,14 +23,14 @@ use super::{
 use crate::{
     egress::{
         connection::Connection,
-        error::Stop,
+        error::ProxyError,
         http::{
-            body::{Filter, Flow},
+            body::{Filter, ProxyBody},
             exchange,
             head::content_length,
-            limits::{HEAD_LIMIT, MAX_HEAD_BYTES, MAX_HEADERS},
+            limits::{HEAD_TIMEOUT, MAX_HEAD_BYTES, MAX_HEADERS},
             origin::Transport,
-            relay::{Outcome, Relay, Shared, Upgrade},
+            relay::{Outcome, Relay, SessionState, Upgrade},
             secrets::scrub::Scrubber,
         },
         sockets::Duplex,
@@ -38,12 +38,12 @@ use crate::{
     lock,
 };
 
-/// Of an answer with a length, to see whether trailers follow.
+/// How much of a response with a length is read ahead, to see whether trailers follow.
 const READ_AHEAD_BYTES: usize = 64 * 1024;
-const READ_AHEAD_PATIENCE: Duration = Duration::from_millis(250);
+const READ_AHEAD_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub(in crate::egress) async fn serve(
-    shared: &Arc<Shared>,
+    shared: &Arc<SessionState>,
     connection: &Arc<Connection>,
     guest: impl Duplex,
     transport: Transport,
@@ -56,16 +56,16 @@ pub(in crate::egress) async fn serve(
         TrailerWriter::new(writer, trailers.clone()),
     );
     let service = service_fn(|request: Request<Incoming>| {
-        let end = EndOfAnswer { relay: relay.clone(), trailers: trailers.clone() };
+        let end = EndOfResponse { relay: relay.clone(), trailers: trailers.clone() };
         async move {
-            let response = exchange::answer(&end.relay, request.map(Flow::from)).await;
+            let response = exchange::respond(&end.relay, request.map(ProxyBody::from)).await;
             frame(response, end).await
         }
     });
-    let converse = async {
+    let serving = async {
         let served = http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(HEAD_LIMIT)
+            .header_read_timeout(HEAD_TIMEOUT)
             .max_buf_size(MAX_HEAD_BYTES)
             .max_header_size(MAX_HEAD_BYTES)
             .max_headers(MAX_HEADERS)
@@ -85,16 +85,19 @@ pub(in crate::egress) async fn serve(
             relay.is_cut_short.store(carry(upgrade).await.is_err(), Relaxed);
         }
     };
-    relay.watch_over(converse).await
+    relay.supervise(serving).await
 }
 
-/// Trailers can follow only a body that is sent in chunks, and HTTP/2 lets one have a length as well.
-async fn frame(response: Response<Flow>, mut end: EndOfAnswer) -> io::Result<Response<Flow>> {
+/// Trailers can follow only a body that is sent in chunks, and HTTP/2 lets a body with trailers
+/// have a length as well.
+async fn frame(
+    response: Response<ProxyBody>,
+    mut end: EndOfResponse,
+) -> io::Result<Response<ProxyBody>> {
     let (mut head, mut body) = response.into_parts();
     let is_short = content_length(&head.headers).is_some_and(|length| length <= READ_AHEAD_BYTES);
     let has_trailers = head.headers.contains_key(header::TRAILER)
-        || (is_short
-            && body.has_trailers(READ_AHEAD_PATIENCE).await.inspect_err(|_| end.fail())?);
+        || (is_short && body.has_trailers(READ_AHEAD_TIMEOUT).await.inspect_err(|_| end.fail())?);
     if has_trailers {
         head.headers.remove(header::CONTENT_LENGTH);
     }
@@ -102,25 +105,27 @@ async fn frame(response: Response<Flow>, mut end: EndOfAnswer) -> io::Result<Res
     Ok(Response::from_parts(head, if is_whole { body } else { body.filtered(end) }))
 }
 
-fn malformed(connection: &Connection, error: &hyper::Error) -> Stop {
+fn malformed(connection: &Connection, error: &hyper::Error) -> ProxyError {
     if error.is_parse_too_large() {
         let kib = MAX_HEAD_BYTES / 1024;
-        Stop::Refused(format!("a request's head has more than {kib} KiB or {MAX_HEADERS} headers"))
+        ProxyError::Refused(format!(
+            "a request's head has more than {kib} KiB or {MAX_HEADERS} headers"
+        ))
     } else if !connection.is_web()
         && !connection.session.rules().is_open(&connection.destination, connection.port)
     {
         connection.only_http()
     } else {
-        Stop::Refused("the HTTP request is malformed".into())
+        ProxyError::Refused("the HTTP request is malformed".into())
     }
 }
 
-struct EndOfAnswer {
+struct EndOfResponse {
     relay: Arc<Relay>,
     trailers: PendingTrailers,
 }
 
-impl Filter for EndOfAnswer {
+impl Filter for EndOfResponse {
     fn data(&mut self, bytes: Bytes) -> Bytes {
         bytes
     }
@@ -137,7 +142,7 @@ impl Filter for EndOfAnswer {
     }
 }
 
-async fn carry(Upgrade { guest, origin, scrubber, flight: _flight }: Upgrade) -> io::Result<()> {
+async fn carry(Upgrade { guest, origin, scrubber, in_flight: _flight }: Upgrade) -> io::Result<()> {
     let (guest, origin) = tokio::try_join!(guest, origin).map_err(io::Error::other)?;
     let mut guest = TokioIo::new(guest);
     let mut origin = TokioIo::new(origin);
@@ -145,7 +150,7 @@ async fn carry(Upgrade { guest, origin, scrubber, flight: _flight }: Upgrade) ->
         Some(scrubber) => carry_scrubbed(guest, origin, scrubber).await,
         None => tokio::io::copy_bidirectional(&mut guest, &mut origin).await.map(drop),
     };
-    // A peer that has said all it had to may close without TLS's own farewell.
+    // A peer that has said everything may close without a `close_notify`.
     let has_closed = |error: &io::Error| {
         matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::NotConnected)
     };

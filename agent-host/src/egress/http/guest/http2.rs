@@ -1,4 +1,5 @@
-//! HTTP/2 with a guest. This uses `h2` itself, since hyper cannot answer `Expect: 100-continue` there.
+//! HTTP/2 with a guest. This module uses `h2` directly, since hyper cannot answer `Expect:
+//! 100-continue` there.
 
 use std::{
     future::poll_fn,
@@ -19,22 +20,22 @@ use super::escape::{self, Http2};
 use crate::egress::{
     connection::Connection,
     http::{
-        body::Flow,
+        body::ProxyBody,
         exchange,
         head::header_text,
-        limits::{HEAD_LIMIT, MAX_HEAD_BYTES, STREAM_WINDOW, STREAMS_PER_CONNECTION},
+        limits::{HEAD_TIMEOUT, MAX_HEAD_BYTES, STREAM_WINDOW, STREAMS_PER_CONNECTION},
         origin::Transport,
-        relay::{Outcome, Relay, Shared},
+        relay::{Outcome, Relay, SessionState},
     },
     sockets::Duplex,
 };
 
-/// HTTP/1's, which HTTP/2 forbids.
+/// HTTP/1's connection headers, which HTTP/2 forbids.
 const CONNECTION_HEADERS: &[&str] =
     &["connection", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"];
 
 pub(in crate::egress) async fn serve(
-    shared: &Arc<Shared>,
+    shared: &Arc<SessionState>,
     connection: &Arc<Connection>,
     guest: impl Duplex,
     transport: Transport,
@@ -50,30 +51,30 @@ pub(in crate::egress) async fn serve(
         .initial_connection_window_size(STREAMS_PER_CONNECTION * STREAM_WINDOW)
         .max_send_buffer_size(STREAM_WINDOW as usize)
         .handshake(tokio::io::join(escape::targets(reader, Http2::default()), writer));
-    let converse = async {
-        let Ok(Ok(mut guest)) = timeout(HEAD_LIMIT, handshake).await else { return };
+    let serving = async {
+        let Ok(Ok(mut guest)) = timeout(HEAD_TIMEOUT, handshake).await else { return };
         let mut streams = JoinSet::new();
         while let Some(Ok((request, responder))) = guest.accept().await {
             while streams.try_join_next().is_some() {}
-            streams.spawn(answer(relay.clone(), request, responder));
+            streams.spawn(serve_stream(relay.clone(), request, responder));
         }
     };
-    relay.watch_over(converse).await
+    relay.supervise(serving).await
 }
 
-async fn answer(
+async fn serve_stream(
     relay: Arc<Relay>,
     request: Request<RecvStream>,
     mut responder: SendResponse<Bytes>,
 ) -> Result<(), h2::Error> {
     if header_text(request.headers(), header::EXPECT) == "100-continue" {
-        let mut go_on = Response::new(());
-        *go_on.status_mut() = StatusCode::CONTINUE;
-        responder.send_informational(go_on)?;
+        let mut interim = Response::new(());
+        *interim.status_mut() = StatusCode::CONTINUE;
+        responder.send_informational(interim)?;
     }
-    let request = request.map(|stream| Flow::new(RequestBody { stream, has_data_left: true }));
+    let request = request.map(|stream| ProxyBody::new(RequestBody { stream, has_data_left: true }));
     let response = tokio::select! {
-        response = exchange::answer(&relay, request) => response,
+        response = exchange::respond(&relay, request) => response,
         reset = poll_fn(|context| responder.poll_reset(context)) => return reset.map(drop),
     };
     let (mut head, body) = response.into_parts();
@@ -82,7 +83,7 @@ async fn answer(
     if body.is_end_stream() { Ok(()) } else { send_body(stream, body).await }
 }
 
-async fn send_body(mut stream: SendStream<Bytes>, mut body: Flow) -> Result<(), h2::Error> {
+async fn send_body(mut stream: SendStream<Bytes>, mut body: ProxyBody) -> Result<(), h2::Error> {
     loop {
         let frame = tokio::select! {
             biased;

@@ -1,8 +1,8 @@
-//! Writes an answer's trailers in HTTP/1.
+//! Writes a response's trailers in HTTP/1.
 //!
-//! hyper writes only those that the answer's head has announced, and only if the request has asked
-//! for trailers. Servers such as nginx and gRPC's announce none. So hyper ends the body without any,
-//! and they are put in as that end goes by.
+//! hyper writes only the trailers that the response's head has announced, and only if the request
+//! has asked for trailers. Servers such as nginx and gRPC's announce none. So hyper ends the body
+//! without trailers, and this writer inserts them as the last chunk goes by.
 
 use std::{
     io,
@@ -19,7 +19,7 @@ use crate::lock;
 
 const LAST_CHUNK: &[u8] = b"0\r\n\r\n";
 
-/// The lines for the answer that is just ending.
+/// The trailers of the response that is just ending.
 #[derive(Clone, Default)]
 pub struct PendingTrailers(Arc<Mutex<Option<Vec<u8>>>>);
 

@@ -15,61 +15,62 @@ use paddock_protocol::{
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::{request::Question, usage::UsageReader};
-use crate::egress::{error::Stop, http::body::Filter, session::Session};
+use super::{request::ModelRequest, usage::UsageReader};
+use crate::egress::{error::ProxyError, http::body::Filter, session::Session};
 
-/// Settled when it is dropped, however the call ended.
+/// One call to a model. Its cost is settled on drop, however the call ended.
 pub struct Call {
     session: Arc<Session>,
     destination: String,
     model: String,
     price: Option<Price>,
-    /// In millionths of a dollar.
+    /// The fee for one search, in millionths of a dollar.
     search_fee: u64,
     /// A chat completion that may search always does, and does not say so.
     unreported_searches: u64,
     reservation: u64,
-    /// It never reached the provider, or the provider refused it.
+    /// The call never reached the provider, or was refused there.
     is_free: bool,
     usage: UsageReader,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Call {
-    /// `None` for a request that costs nothing, or without a budget for one that cannot be metered.
+    /// `None` for a request that costs nothing, or without a budget for a request that cannot be
+    /// metered.
     pub async fn begin(
         session: &Arc<Session>,
-        places: &Arc<Semaphore>,
+        permits: &Arc<Semaphore>,
         run: &Supervision,
-        asked: &Request,
-        question: Option<Question>,
+        request: &Request,
+        model_request: Option<ModelRequest>,
         head: &mut Parts,
-    ) -> Result<Option<Self>, Stop> {
+    ) -> Result<Option<Self>, ProxyError> {
         let unmetered = |what: &str| match run.budget {
-            Some(_) => Err(Stop::Refused(format!("the run has a budget, and {what}"))),
+            Some(_) => Err(ProxyError::Refused(format!("the run has a budget, and {what}"))),
             None => Ok(None),
         };
-        let is_plain = Endpoint::is_spelled_plainly(asked);
-        if asked.is_get() || (is_plain && Endpoint::of(asked) == Some(Endpoint::TokenCount)) {
+        let is_plain = Endpoint::is_spelled_plainly(request);
+        if request.is_get() || (is_plain && Endpoint::of(request) == Some(Endpoint::TokenCount)) {
             return Ok(None);
         }
-        let (endpoint, model, bounds) = match question.filter(|_| is_plain) {
-            Some(Question { endpoint, model: Some(model), bounds: Ok(bounds) }) => {
+        let (endpoint, model, bounds) = match model_request.filter(|_| is_plain) {
+            Some(ModelRequest { endpoint, model: Some(model), bounds: Ok(bounds) }) => {
                 (endpoint, model, bounds)
             }
-            Some(Question { bounds, .. }) => {
+            Some(ModelRequest { bounds, .. }) => {
                 let fault = bounds.err().unwrap_or("it names no model".to_owned());
                 return unmetered(&format!("this request cannot be metered: {fault}"));
             }
             None => {
                 return unmetered(&format!(
                     "this request to {} cannot be metered",
-                    quoted(&asked.path)
+                    quoted(&request.path)
                 ));
             }
         };
-        let closed = |closed: tokio::sync::AcquireError| Stop::Failed(closed.to_string());
-        let place = places.clone().acquire_owned().await.map_err(closed)?;
+        let closed = |closed: tokio::sync::AcquireError| ProxyError::Failed(closed.to_string());
+        let permit = permits.clone().acquire_owned().await.map_err(closed)?;
         let price = run.prices.of(&model);
         let search_fee = search_fee(run.prices.search, &endpoint);
         let mut reservation = 0;
@@ -90,7 +91,7 @@ impl Call {
         head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         Ok(Some(Self {
             session: session.clone(),
-            destination: asked.destination.to_string(),
+            destination: request.destination.to_string(),
             model: model.chars().take(200).collect(),
             price,
             search_fee,
@@ -98,15 +99,15 @@ impl Call {
             reservation,
             is_free: true,
             usage: UsageReader::default(),
-            _place: place,
+            _permit: permit,
         }))
     }
 
-    /// From here on it costs its worst case, unless the answer says otherwise.
+    /// From here on the call costs its worst case, unless the response says otherwise.
     pub async fn send<B>(
         &mut self,
-        send: impl Future<Output = Result<http::Response<B>, Stop>>,
-    ) -> Result<http::Response<B>, Stop> {
+        send: impl Future<Output = Result<http::Response<B>, ProxyError>>,
+    ) -> Result<http::Response<B>, ProxyError> {
         self.is_free = false;
         let sent = send.await;
         if let Ok(response) = &sent {
@@ -114,7 +115,7 @@ impl Call {
         }
         self.is_free = match &sent {
             Ok(response) => response.status() >= StatusCode::MULTIPLE_CHOICES,
-            Err(stop) => !matches!(stop, Stop::Broken(_)),
+            Err(error) => !matches!(error, ProxyError::Broken(_)),
         };
         sent
     }

@@ -64,7 +64,7 @@ impl EventDecoder {
     }
 }
 
-/// A stream of the lines that are put into it. It wakes nobody, since it is polled after each line.
+/// The decoder's input. No waker is needed, since the decoder is polled after each line.
 #[derive(Clone, Default)]
 struct Input(Arc<Mutex<Option<Bytes>>>);
 

@@ -1,8 +1,9 @@
-//! Reads a request to a model by its structure: which addresses the provider would fetch, which tools
-//! it would run, and whether it could bring in more input than the request holds.
+//! Reads a request to a model by its structure: which addresses the provider would fetch, which
+//! tools the provider would run, and whether the provider could bring in more input than the
+//! request holds.
 //!
-//! The three providers' APIs are read alike, since a gateway may take any of them. Text is only text.
-//! Names are compared as [`json::normalised`] leaves them.
+//! The three providers' APIs are read alike, since a gateway may take any of them. Text is only
+//! text. Names are compared as [`json::normalised`] leaves them.
 
 use std::{borrow::Cow, collections::BTreeSet};
 
@@ -16,7 +17,8 @@ const MAX_ADDRESSES: usize = 1000;
 const MAX_ADDRESS_BYTES: usize = 8192;
 const MAX_PROVIDER_TOOLS: usize = 32;
 
-/// These hold the client's own data, such as a tool's schema or arguments, which no provider acts on.
+/// These keys hold the client's own data, such as a tool's schema or arguments, which no provider
+/// acts on.
 const OPAQUE: &[&str] = &[
     "args",
     "arguments",
@@ -34,13 +36,13 @@ const OPAQUE: &[&str] = &[
     "responseschema",
     "schema",
 ];
-/// Each holds an address to download, or an object with one as its `url`.
+/// Each key holds an address to download, or an object with an address as its `url`.
 const DOWNLOADS: &[&str] = &["audiourl", "fileuri", "fileurl", "imageurl", "videourl"];
-/// Each holds a server that the provider talks to, or objects with one as their `url`.
+/// Each key holds a server that the provider talks to, or objects with a server as their `url`.
 const SERVERS: &[&str] =
     &["mcpservers", "serverurl", "streamablehttptransport", "uris", "webhookconfig"];
-/// Tools that the client runs, and those of the provider's that reach no network. Any other is taken
-/// to reach it, so that a new one is safe until a person has named it.
+/// Tools that the client runs, and those of the provider's that reach no network. Any other tool is
+/// taken to reach the network, so that a new tool is removed until a person has named it.
 const OFFLINE_TOOLS: &[&str] = &[
     "apply_patch",
     "bash",
@@ -67,7 +69,7 @@ const OFFLINE_TOOLS: &[&str] = &[
     "video_read",
     "wait",
 ];
-/// These reach only the servers that the request names, which the policy decides on.
+/// These tools reach only the servers that the request names, which the policy decides on.
 const ADDRESSED_TOOLS: &[&str] = &["mcp_servers", "mcp_toolset"];
 /// Keys of the request itself that turn a tool on.
 const TOOL_OPTIONS: &[(&str, &str)] = &[("websearchoptions", "web_search"), ("plugins", "plugins")];
@@ -92,9 +94,9 @@ const OPEN_ENDED: &[&str] = &[
 ];
 
 #[derive(Debug, Default)]
-pub struct Reading {
+pub struct Inspection {
     pub addresses: BTreeSet<Address>,
-    /// Those that the policy names.
+    /// The provider's tools that the request uses and the policy names.
     pub tools: BTreeSet<ProviderTool>,
     pub removed_tools: BTreeSet<ProviderTool>,
     /// The request without the removed tools, if there are any.
@@ -111,11 +113,11 @@ pub enum Address {
     Server(String),
 }
 
-/// What becomes of one value. `None` removes it.
+/// What becomes of one value. `None` removes the value.
 type Edited<'a> = Option<Cow<'a, str>>;
 
-struct Reader<'p> {
-    reading: Reading,
+struct Inspector<'p> {
+    inspection: Inspection,
     is_named: &'p dyn Fn(&ProviderTool) -> bool,
 }
 
@@ -127,17 +129,17 @@ struct Place<'k> {
     depth: usize,
 }
 
-pub fn read(body: &[u8], is_named: &dyn Fn(&ProviderTool) -> bool) -> Result<Reading, String> {
+pub fn read(body: &[u8], is_named: &dyn Fn(&ProviderTool) -> bool) -> Result<Inspection, String> {
     let request: &RawValue = serde_json::from_slice(body).map_err(|error| error.to_string())?;
-    let mut reader = Reader { reading: Reading::default(), is_named };
-    let edited = reader.object(request, Place { parent: "", key: "", depth: 0 })?;
+    let mut inspector = Inspector { inspection: Inspection::default(), is_named };
+    let edited = inspector.object(request, Place { parent: "", key: "", depth: 0 })?;
     if let Some(Cow::Owned(rewritten)) = edited {
-        reader.reading.rewritten = Some(rewritten);
+        inspector.inspection.rewritten = Some(rewritten);
     }
-    Ok(reader.reading)
+    Ok(inspector.inspection)
 }
 
-impl Reader<'_> {
+impl Inspector<'_> {
     fn value<'a>(&mut self, value: &'a RawValue, place: Place<'_>) -> Result<Edited<'a>, String> {
         if place.depth > MAX_DEPTH {
             return Err(format!("it is nested more than {MAX_DEPTH} deep"));
@@ -171,14 +173,16 @@ impl Reader<'_> {
         let kind = json::find(&members, "type")
             .map(|kind| json::short_string(kind, 200).unwrap_or_default());
         let is_tool = ["tools", "definition"].contains(&place.key);
-        if let (true, Some(kind)) = (is_tool, &kind)
+        if is_tool
+            && let Some(kind) = &kind
             && !self.keeps_typed_tool(kind, &members)?
         {
             return Ok(None);
         }
         let kind = kind.map(|kind| json::normalised(&kind));
-        self.reading.is_open_ended |= kind.as_deref().is_some_and(is_open_ended);
-        // Gemini has one key for each tool. Elsewhere a tool without a type is the client's, and has a name.
+        self.inspection.is_open_ended |= kind.as_deref().is_some_and(is_open_ended);
+        // Gemini has one key for each tool. Elsewhere a tool without a type is the client's, and
+        // has a name.
         let has_tool_keys = is_tool && kind.is_none() && json::find(&members, "name").is_none();
 
         let mut kept: Vec<(&Member<'a>, Cow<'a, str>)> = Vec::new();
@@ -216,7 +220,7 @@ impl Reader<'_> {
             return Ok(Some(object.get().into()));
         }
         let written: Vec<String> =
-            kept.iter().map(|(it, value)| format!("{}:{value}", it.written)).collect();
+            kept.iter().map(|(member, value)| format!("{}:{value}", member.written)).collect();
         Ok((!has_tool_keys || !kept.is_empty())
             .then(|| format!("{{{}}}", written.join(",")).into()))
     }
@@ -234,10 +238,11 @@ impl Reader<'_> {
         if OPAQUE.contains(&key) || is_tool_input {
             return Ok(Some(value.get().into()));
         }
-        self.reading.is_open_ended |= is_open_ended(key);
-        self.reading.may_cache_long |= key == "ttl";
+        self.inspection.is_open_ended |= is_open_ended(key);
+        self.inspection.may_cache_long |= key == "ttl";
         if ["maxuses", "maxtoolcalls"].contains(&key) {
-            self.reading.max_tool_uses = self.reading.max_tool_uses.max(value.get().parse().ok());
+            self.inspection.max_tool_uses =
+                self.inspection.max_tool_uses.max(value.get().parse().ok());
         }
         let is_fetch_tool = kind.is_some_and(|kind| kind.starts_with("webfetch"));
         let key = if key == "alloweddomains" && is_fetch_tool { "fetcheddomains" } else { key };
@@ -253,7 +258,7 @@ impl Reader<'_> {
         let is_download = DOWNLOADS.contains(&holder)
             || (key == "url" && parent == "source")
             || (key == "filedata"
-                && string.get().get(1..5).is_some_and(|it| it.eq_ignore_ascii_case("http")));
+                && string.get().get(1..5).is_some_and(|start| start.eq_ignore_ascii_case("http")));
         let address: fn(String) -> Address = match key {
             _ if is_download => Address::Download,
             _ if SERVERS.contains(&holder) => Address::Server,
@@ -265,8 +270,8 @@ impl Reader<'_> {
         }
         let text =
             json::short_string(string, MAX_ADDRESS_BYTES).ok_or("an address in it is too long")?;
-        self.reading.addresses.insert(address(text));
-        match self.reading.addresses.len() > MAX_ADDRESSES {
+        self.inspection.addresses.insert(address(text));
+        match self.inspection.addresses.len() > MAX_ADDRESSES {
             true => Err(format!("it names more than {MAX_ADDRESSES} addresses")),
             false => Ok(()),
         }
@@ -281,25 +286,26 @@ impl Reader<'_> {
         }
         let containers =
             ["container", "environment"].iter().filter_map(|key| json::find(members, key));
-        let has_network = containers.filter_map(|it| json::members(it).ok()).any(|container| {
-            let policy =
-                json::find(&container, "networkpolicy").and_then(|it| json::members(it).ok());
-            policy.is_some_and(|it| {
-                json::find(&it, "type").is_none_or(|kind| kind.get() != "\"disabled\"")
-            })
-        });
+        let has_network =
+            containers.filter_map(|container| json::members(container).ok()).any(|container| {
+                let policy = json::find(&container, "networkpolicy")
+                    .and_then(|policy| json::members(policy).ok());
+                policy.is_some_and(|policy| {
+                    json::find(&policy, "type").is_none_or(|kind| kind.get() != "\"disabled\"")
+                })
+            });
         self.keeps_tool(kind, has_network)
     }
 
     fn keeps_tool(&mut self, written: &str, has_network: bool) -> Result<bool, String> {
         let tool: ProviderTool = written.parse()?;
         let is_harmless =
-            OFFLINE_TOOLS.iter().chain(ADDRESSED_TOOLS).any(|it| *it == tool.as_str());
+            OFFLINE_TOOLS.iter().chain(ADDRESSED_TOOLS).any(|known| *known == tool.as_str());
         if is_harmless && !has_network {
-            self.reading.is_open_ended |= is_open_ended(&json::normalised(tool.as_str()));
+            self.inspection.is_open_ended |= is_open_ended(&json::normalised(tool.as_str()));
             return Ok(true);
         }
-        let Reading { tools, removed_tools, is_open_ended, .. } = &mut self.reading;
+        let Inspection { tools, removed_tools, is_open_ended, .. } = &mut self.inspection;
         if tools.len() + removed_tools.len() > MAX_PROVIDER_TOOLS {
             return Err(format!("it names more than {MAX_PROVIDER_TOOLS} of the provider's tools"));
         }
@@ -311,7 +317,7 @@ impl Reader<'_> {
 
     /// A provider refuses a request that chooses a tool which it does not have.
     fn drop_choice_of_removed_tools(&self, kept: &mut Vec<(&Member<'_>, Cow<'_, str>)>) {
-        let removed = &self.reading.removed_tools;
+        let removed = &self.inspection.removed_tools;
         let has_tools = kept.iter().any(|(member, _)| member.name == "tools");
         kept.retain(|(member, value)| match member.name.as_str() {
             _ if removed.is_empty() => true,
@@ -337,7 +343,7 @@ mod tests {
 
     use super::*;
 
-    fn reading(request: &Value) -> Reading {
+    fn inspection(request: &Value) -> Inspection {
         read(request.to_string().as_bytes(), &|tool| tool.as_str() == "web_fetch").unwrap()
     }
 
@@ -358,7 +364,7 @@ mod tests {
             json!({"contents": {"parts": [{"fileData": {"file_uri": URL}}]}}),
             json!({"tools": [{"type": "web_fetch_20250910", "allowed_domains": ["a.test"]}]}),
         ] {
-            let found = reading(&request).addresses;
+            let found = inspection(&request).addresses;
             assert_eq!(found, [Address::Download(URL.into())].into(), "{request}");
         }
         for request in [
@@ -366,7 +372,7 @@ mod tests {
             json!({"tools": [{"type": "mcp", "server_url": URL}]}),
             json!({"tools": [{"mcpServers": [{"streamableHttpTransport": {"url": URL}}]}]}),
         ] {
-            let found = reading(&request).addresses;
+            let found = inspection(&request).addresses;
             assert_eq!(found, [Address::Server(URL.into())].into(), "{request}");
         }
     }
@@ -384,8 +390,8 @@ mod tests {
             json!({"tools": [{"functionDeclarations": [{"parametersJsonSchema": nested}]}]}),
             json!({"contents": [{"parts": [{"functionCall": {"args": nested}}]}]}),
         ] {
-            let reading = reading(&request);
-            assert!(reading.addresses.is_empty() && reading.rewritten.is_none(), "{request}");
+            let inspection = inspection(&request);
+            assert!(inspection.addresses.is_empty() && inspection.rewritten.is_none(), "{request}");
         }
     }
 
@@ -427,9 +433,12 @@ mod tests {
             ),
             (message(added), json!({"messages": [{"role": "user", "content": []}]}), "web_search"),
         ] {
-            let reading = reading(&request);
-            assert_eq!(serde_json::from_str::<Value>(&reading.rewritten.unwrap()).unwrap(), left);
-            assert_eq!(reading.removed_tools, [removed.parse().unwrap()].into(), "{request}");
+            let inspection = inspection(&request);
+            assert_eq!(
+                serde_json::from_str::<Value>(&inspection.rewritten.unwrap()).unwrap(),
+                left
+            );
+            assert_eq!(inspection.removed_tools, [removed.parse().unwrap()].into(), "{request}");
         }
     }
 

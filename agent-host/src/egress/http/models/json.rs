@@ -10,14 +10,14 @@ const MAX_ITEMS: usize = 128 * 1024;
 const MAX_KEY_BYTES: usize = 1024;
 
 pub struct Member<'a> {
-    /// As it is written, with its quotes.
+    /// The key as it is written, with its quotes.
     pub written: &'a RawValue,
-    /// In lower case and without `_`, since providers take more than one spelling.
+    /// The key in lower case and without `_`, since providers take more than one spelling.
     pub name: String,
     pub value: &'a RawValue,
 }
 
-/// A name that comes twice is an error, as the provider might read the other.
+/// A name that comes twice is an error, as the provider might read the other value.
 pub fn members(object: &RawValue) -> Result<Vec<Member<'_>>, serde_json::Error> {
     let members = Deserializer::from_str(object.get()).deserialize_map(Members)?;
     let mut names: Vec<&str> = members.iter().map(|member| member.name.as_str()).collect();

@@ -1,5 +1,5 @@
-//! Calls to models. One [`reading`] of a request serves both the policy, in [`screen`], and a run's
-//! meter, in [`Call`].
+//! Calls to models. One pass of [`inspect`] over a request serves both the policy, in [`screen`],
+//! and a run's meter, in [`Call`].
 
 mod call;
 mod events;
@@ -9,4 +9,4 @@ mod request;
 mod screening;
 mod usage;
 
-pub(super) use self::{call::Call, request::Question, screening::screen};
+pub(super) use self::{call::Call, request::ModelRequest, screening::screen};

@@ -1,4 +1,5 @@
-//! The most that a request to a model can cost. The guest wrote it, and may want it misread.
+//! The most that a request to a model can cost. The guest wrote the request, and may want the proxy
+//! to misread it.
 
 use paddock_protocol::{
     policy::{Endpoint, ProviderTool},
@@ -6,19 +7,20 @@ use paddock_protocol::{
 };
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::inspect::Reading;
+use super::inspect::Inspection;
 
 /// What a provider adds to a prompt for tools and the like.
 const OVERHEAD_TOKENS: u64 = 4096;
-/// For a request that sets no limit of its own. A call that searches more is charged in full.
+/// The searches reserved for a request that sets no limit of its own. A call that searches more is
+/// charged in full.
 const USUAL_SEARCHES: u64 = 10;
-/// These cost only their tokens.
+/// These tools cost only their tokens.
 const FREE_TOOLS: &[&str] = &["mcp", "web_fetch"];
 
-pub struct Question {
+pub struct ModelRequest {
     pub endpoint: Endpoint,
     pub model: Option<String>,
-    /// Or why its cost cannot be known.
+    /// An error says why the cost cannot be known.
     pub bounds: Result<Bounds, String>,
 }
 
@@ -26,7 +28,7 @@ pub struct Bounds {
     /// An option or a tool that changes the price.
     pub surcharge: Option<String>,
     pub searches: u64,
-    /// `None` if only the model limits it.
+    /// `None` if only the model limits the input.
     input: Option<u64>,
     output: Option<u64>,
     answers: u64,
@@ -62,17 +64,20 @@ struct Generation {
     candidate_count: Option<u64>,
 }
 
-impl Question {
-    pub fn read(endpoint: Endpoint, body: &[u8], reading: &Reading) -> Self {
+impl ModelRequest {
+    pub fn read(endpoint: Endpoint, body: &[u8], inspection: &Inspection) -> Self {
         let model = match &endpoint {
             Endpoint::Gemini { model } => Some(model.clone()),
             _ => serde_json::from_slice(body).ok().and_then(|named: Named| named.model),
         };
-        let mut question = Self { bounds: Bounds::read(&endpoint, body, reading), endpoint, model };
-        if let (Some(_), Ok(bounds)) = (question.built_in_tool(), &mut question.bounds) {
+        let mut model_request =
+            Self { bounds: Bounds::read(&endpoint, body, inspection), endpoint, model };
+        if model_request.built_in_tool().is_some()
+            && let Ok(bounds) = &mut model_request.bounds
+        {
             bounds.searches = bounds.searches.max(1);
         }
-        question
+        model_request
     }
 
     /// Some models search whether or not a request names the tool.
@@ -86,7 +91,7 @@ impl Question {
 }
 
 impl Bounds {
-    fn read(endpoint: &Endpoint, body: &[u8], reading: &Reading) -> Result<Self, String> {
+    fn read(endpoint: &Endpoint, body: &[u8], inspection: &Inspection) -> Result<Self, String> {
         let fields: Fields = serde_json::from_slice(body)
             .map_err(|error| error.to_string().chars().take(200).collect::<String>())?;
         let output = match endpoint {
@@ -99,8 +104,8 @@ impl Bounds {
             }
         };
         let is_usual = |option: &Option<String>| {
-            option.as_deref().is_none_or(|it| {
-                ["auto", "default", "standard", "standard_only", "flex"].contains(&it)
+            option.as_deref().is_none_or(|value| {
+                ["auto", "default", "standard", "standard_only", "flex"].contains(&value)
             })
         };
         let surcharges = [
@@ -111,29 +116,29 @@ impl Bounds {
         ];
         let option = surcharges.into_iter().find_map(|(is_asked, what)| is_asked.then_some(what));
         let is_search = |tool: &&ProviderTool| tool.as_str() == "web_search";
-        let unpriced_tool = reading
+        let unpriced_tool = inspection
             .tools
             .iter()
             .find(|tool| !is_search(tool) && !FREE_TOOLS.contains(&tool.as_str()));
-        let is_open_ended = reading.is_open_ended
+        let is_open_ended = inspection.is_open_ended
             || fields.conversation.or(fields.prompt).or(fields.container).is_some();
         let candidates = fields.generation_config.and_then(|config| config.candidate_count);
         Ok(Self {
             surcharge: option
                 .map(str::to_owned)
                 .or(unpriced_tool.map(|tool| format!("the tool {tool}"))),
-            searches: match reading.tools.iter().find(is_search) {
-                Some(_) => reading.max_tool_uses.unwrap_or(USUAL_SEARCHES),
+            searches: match inspection.tools.iter().find(is_search) {
+                Some(_) => inspection.max_tool_uses.unwrap_or(USUAL_SEARCHES),
                 None => 0,
             },
             input: (!is_open_ended).then_some(body.len() as u64 + OVERHEAD_TOKENS),
             output: output.filter(|count| *count > 0),
             answers: fields.n.max(candidates).unwrap_or(1).max(1),
-            may_cache_long: reading.may_cache_long,
+            may_cache_long: inspection.may_cache_long,
         })
     }
 
-    /// Of its tokens, none of which is shorter than a byte.
+    /// The most that the tokens can cost. No token is shorter than a byte.
     pub fn worst_case(&self, price: Price) -> u64 {
         let input = self.input.map_or(price.max_input, |bytes| bytes.min(price.max_input));
         price.worst_case(
@@ -162,9 +167,9 @@ mod tests {
     fn no_way_of_asking_hides_what_a_call_can_cost() {
         let worst = |fields: &str| {
             let body = format!(r#"{{"model": "m", {fields}}}"#);
-            let reading = super::super::inspect::read(body.as_bytes(), &|_| true).ok()?;
-            let question = Question::read(Endpoint::Chat, body.as_bytes(), &reading);
-            question.bounds.ok().map(|bounds| bounds.worst_case(PRICE) / 1000)
+            let inspection = super::super::inspect::read(body.as_bytes(), &|_| true).ok()?;
+            let model_request = ModelRequest::read(Endpoint::Chat, body.as_bytes(), &inspection);
+            model_request.bounds.ok().map(|bounds| bounds.worst_case(PRICE) / 1000)
         };
         for (fields, thousands) in [
             (r#""max_tokens": 100"#, Some(5)),

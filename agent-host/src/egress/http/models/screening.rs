@@ -14,76 +14,80 @@ use url::Url;
 
 use super::{
     inspect::{self, Address},
-    request::Question,
+    request::ModelRequest,
 };
 use crate::egress::{
-    error::Stop,
-    http::{body::Flow, head::header_text},
+    error::ProxyError,
+    http::{body::ProxyBody, head::header_text},
     session::Session,
 };
 
 /// As much as the providers take.
-const MAX_QUESTION_BYTES: usize = 32 << 20;
+const MAX_REQUEST_BYTES: usize = 32 << 20;
 
 pub struct Screened {
-    pub question: Question,
+    pub model_request: ModelRequest,
     pub removed_tools: Vec<ProviderTool>,
-    /// One for each address that the provider will fetch.
+    /// A permit for each address that the provider will fetch.
     pub permits: Vec<Permit>,
 }
 
 /// `None` for a request that asks nothing of a model.
 pub async fn screen(
     session: &Session,
-    asked: &Request,
+    request: &Request,
     head: &mut Parts,
-    body: &mut Flow,
+    body: &mut ProxyBody,
     buffers: &Arc<Semaphore>,
-) -> Result<Option<Screened>, Stop> {
-    let Some(endpoint) = Endpoint::of(asked).filter(|_| asked.body != Body::Absent) else {
+) -> Result<Option<Screened>, ProxyError> {
+    let Some(endpoint) = Endpoint::of(request).filter(|_| request.body != Body::Absent) else {
         return Ok(None);
     };
-    let bytes = hold_uncompressed(head, body, buffers).await?;
+    let bytes = buffer_uncompressed(head, body, buffers).await?;
     let rules = session.rules();
     let policy = &rules.spec.policy;
     let unreadable = |fault: String| {
         let fault: String = fault.chars().take(200).collect();
-        Stop::Refused(format!("a request to a model must be read, and this one cannot be: {fault}"))
+        ProxyError::Refused(format!(
+            "a request to a model must be read, and this one cannot be: {fault}"
+        ))
     };
-    let (reading, question) = block_in_place(|| {
-        let reading = inspect::read(&bytes, &|tool| policy.allows_provider_tool(tool))?;
-        let question = Question::read(endpoint, &bytes, &reading);
-        Ok((reading, question))
+    let (inspection, model_request) = block_in_place(|| {
+        let inspection = inspect::read(&bytes, &|tool| policy.allows_provider_tool(tool))?;
+        let model_request = ModelRequest::read(endpoint, &bytes, &inspection);
+        Ok((inspection, model_request))
     })
     .map_err(unreadable)?;
-    if let Some(tool) = question.built_in_tool().filter(|tool| !policy.allows_provider_tool(tool)) {
+    if let Some(tool) =
+        model_request.built_in_tool().filter(|tool| !policy.allows_provider_tool(tool))
+    {
         let reason = "that model searches the web by itself".to_owned();
         return Err(Denial::Limited { reason, widening: Some(Widening::ProviderTool(tool)) }.into());
     }
-    let permits = reading.addresses.iter().map(|address| decide(policy, address));
+    let permits = inspection.addresses.iter().map(|address| decide(policy, address));
     let permits = permits.collect::<Result<_, _>>()?;
-    if let Some(rewritten) = reading.rewritten {
+    if let Some(rewritten) = inspection.rewritten {
         body.replace(&mut head.headers, rewritten.into());
     }
     Ok(Some(Screened {
-        question,
-        removed_tools: reading.removed_tools.into_iter().collect(),
+        model_request,
+        removed_tools: inspection.removed_tools.into_iter().collect(),
         permits,
     }))
 }
 
-async fn hold_uncompressed(
+async fn buffer_uncompressed(
     head: &mut Parts,
-    body: &mut Flow,
+    body: &mut ProxyBody,
     buffers: &Arc<Semaphore>,
-) -> Result<Bytes, Stop> {
+) -> Result<Bytes, ProxyError> {
     let coding = header_text(&head.headers, header::CONTENT_ENCODING);
     if ["", "identity"].contains(&coding.as_str()) {
-        return body.hold(&head.headers, MAX_QUESTION_BYTES, buffers).await;
+        return body.buffer_all(&head.headers, MAX_REQUEST_BYTES, buffers).await;
     }
     // With no length stated, there is room for the most that the body can grow to.
     head.headers.remove(header::CONTENT_LENGTH);
-    let compressed = body.hold(&head.headers, MAX_QUESTION_BYTES, buffers).await?;
+    let compressed = body.buffer_all(&head.headers, MAX_REQUEST_BYTES, buffers).await?;
     let inflate = || {
         let decoder: Box<dyn Read> = match coding.as_str() {
             "gzip" => Box::new(MultiGzDecoder::new(&compressed[..])),
@@ -91,11 +95,13 @@ async fn hold_uncompressed(
             _ => return None,
         };
         let mut bytes = Vec::new();
-        decoder.take(MAX_QUESTION_BYTES as u64 + 1).read_to_end(&mut bytes).ok()?;
-        (bytes.len() <= MAX_QUESTION_BYTES).then(|| Bytes::from(bytes))
+        decoder.take(MAX_REQUEST_BYTES as u64 + 1).read_to_end(&mut bytes).ok()?;
+        (bytes.len() <= MAX_REQUEST_BYTES).then(|| Bytes::from(bytes))
     };
     let bytes = block_in_place(inflate).ok_or_else(|| {
-        Stop::Refused("a request to a model is at most 32 MiB, plain or in gzip or zstd".to_owned())
+        ProxyError::Refused(
+            "a request to a model is at most 32 MiB, plain or in gzip or zstd".to_owned(),
+        )
     })?;
     head.headers.remove(header::CONTENT_ENCODING);
     body.replace(&mut head.headers, bytes.clone());

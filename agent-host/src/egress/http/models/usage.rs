@@ -1,4 +1,4 @@
-//! Finds the counts of tokens and searches in a model's answer, as JSON or as server-sent events.
+//! Finds the counts of tokens and searches in a model's response, as JSON or as server-sent events.
 
 use bytes::Bytes;
 use http::{HeaderMap, header};
@@ -9,7 +9,8 @@ use serde_json::Value;
 use super::events::EventDecoder;
 use crate::egress::http::head::header_text;
 
-/// For one event, or for a response that is not streamed. A longer one counts as having no usage.
+/// The limit for one event, or for a response that is not streamed. Anything longer counts as
+/// having no usage.
 const MAX_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
@@ -42,11 +43,11 @@ struct Message {
     usage: Option<Value>,
     /// Anthropic's first event.
     message: Option<Inner>,
-    /// OpenAI's last.
+    /// OpenAI's last event.
     response: Option<Inner>,
-    /// OpenAI's, in an answer that is not streamed.
+    /// OpenAI's items, in a response that is not streamed.
     output: Option<Value>,
-    /// OpenAI's, in the event for one finished item.
+    /// OpenAI's item, in the event that says the item is finished.
     item: Option<Value>,
     usage_metadata: Option<Value>,
     #[serde(default)]
@@ -113,16 +114,20 @@ impl Usage {
     fn count_searches(&mut self, message: &Message) {
         let is_search = |item: &&Value| item["type"] == "web_search_call";
         let finished =
-            message.item.iter().filter(is_search).filter(|it| it["status"] == "completed");
-        let output =
-            message.output.as_ref().or(message.response.as_ref().and_then(|it| it.output.as_ref()));
+            message.item.iter().filter(is_search).filter(|item| item["status"] == "completed");
+        let output = message
+            .output
+            .as_ref()
+            .or(message.response.as_ref().and_then(|inner| inner.output.as_ref()));
         let listed = output.and_then(Value::as_array).into_iter().flatten().filter(is_search);
-        let groundings = message.candidates.iter().filter_map(|it| it.grounding_metadata.as_ref());
-        let queries = groundings.filter_map(|it| it["webSearchQueries"].as_array()).flatten();
+        let groundings =
+            message.candidates.iter().filter_map(|candidate| candidate.grounding_metadata.as_ref());
+        let queries =
+            groundings.filter_map(|grounding| grounding["webSearchQueries"].as_array()).flatten();
         let counted = message
             .usage
             .as_ref()
-            .and_then(|it| it["server_tool_use"]["web_search_requests"].as_u64());
+            .and_then(|usage| usage["server_tool_use"]["web_search_requests"].as_u64());
         self.searches = (self.searches.saturating_add(finished.count() as u64))
             .max((listed.count() + queries.count()) as u64)
             .max(counted.unwrap_or(0));
@@ -144,7 +149,8 @@ impl Usage {
                 .filter_map(|place| usage.pointer(place)?.as_u64())
                 .fold(0, u64::saturating_add)
         };
-        // Anthropic counts cached tokens beside the input. The others count them as part of it.
+        // Anthropic counts cached tokens beside the input. The other providers count cached tokens
+        // as part of the input.
         let within_read = sum(&[
             "/input_tokens_details/cached_tokens",
             "/prompt_tokens_details/cached_tokens",

@@ -12,19 +12,19 @@ use tokio::sync::Mutex as AsyncMutex;
 
 pub use self::pool::Pool;
 use self::sender::{Origin, absolute};
-use super::{body::Flow, in_flight::Flight};
+use super::{body::ProxyBody, in_flight::InFlight};
 use crate::{
-    egress::{connection::Connection, error::Stop, upstream::Dialled},
+    egress::{connection::Connection, error::ProxyError, upstream::Dialled},
     lock,
 };
 
 pub enum Transport {
-    /// One connection for the guest's one, as the guest would have had.
+    /// One connection to the destination for each connection of the guest, as without a proxy.
     Plain(AsyncMutex<Plain>),
     /// The session's pool, and any connection that was dialled before the guest had spoken.
     Tls(Mutex<Option<Dialled>>),
-    /// There is only a reason to give.
-    Refusing(Stop),
+    /// No connection: every request is refused with this error.
+    Refusing(ProxyError),
 }
 
 pub struct Plain {
@@ -46,19 +46,19 @@ impl Transport {
         &self,
         pool: &Arc<Pool>,
         connection: &Connection,
-        flight: &Flight,
-        mut request: Request<Flow>,
-    ) -> Result<Response<Incoming>, Stop> {
+        in_flight: &InFlight,
+        mut request: Request<ProxyBody>,
+    ) -> Result<Response<Incoming>, ProxyError> {
         if request.headers().contains_key(header::TRANSFER_ENCODING) {
             request.headers_mut().remove(header::CONTENT_LENGTH);
         }
         match self {
-            Self::Plain(plain) => plain.lock().await.send(connection, flight, request).await,
+            Self::Plain(plain) => plain.lock().await.send(connection, in_flight, request).await,
             Self::Tls(unused) => {
                 let unused = lock(unused).take();
-                pool.send(connection, flight, unused, request).await
+                pool.send(connection, in_flight, unused, request).await
             }
-            Self::Refusing(stop) => Err(stop.clone()),
+            Self::Refusing(error) => Err(error.clone()),
         }
     }
 }
@@ -67,13 +67,13 @@ impl Plain {
     async fn send(
         &mut self,
         connection: &Connection,
-        flight: &Flight,
-        mut request: Request<Flow>,
-    ) -> Result<Response<Incoming>, Stop> {
+        in_flight: &InFlight,
+        mut request: Request<ProxyBody>,
+    ) -> Result<Response<Incoming>, ProxyError> {
         let mut origin = self.origin(connection).await?;
         if self.is_proxy {
             if request.method() == http::Method::TRACE {
-                return Err(Stop::Refused(
+                return Err(ProxyError::Refused(
                     "TRACE would echo the login of the operator's proxy".into(),
                 ));
             }
@@ -84,15 +84,15 @@ impl Plain {
             request.headers_mut().extend(login.map(|login| (header::PROXY_AUTHORIZATION, login)));
         }
         let response =
-            origin.send(connection, flight, request).await.map_err(|failure| failure.stop)?;
+            origin.send(connection, in_flight, request).await.map_err(|failure| failure.error)?;
         self.origin = Some(origin);
         Ok(response)
     }
 
-    /// The last request's connection if the server has kept it open, or else a new one.
-    async fn origin(&mut self, connection: &Connection) -> Result<Origin, Stop> {
+    /// The last request's connection if the server has kept it open, or else a new connection.
+    async fn origin(&mut self, connection: &Connection) -> Result<Origin, ProxyError> {
         if let Some(mut origin) = self.origin.take()
-            && origin.becomes_free().await
+            && origin.wait_until_ready().await
         {
             return Ok(origin);
         }

@@ -1,4 +1,5 @@
-//! One session's TLS connections. Sessions share none, so none can delay or poison another's.
+//! One session's TLS connections. Sessions share no connection, so no session can delay or poison
+//! another's.
 
 use std::{
     collections::HashMap,
@@ -18,19 +19,20 @@ use super::sender::{Failure, Origin};
 use crate::{
     egress::{
         connection::Connection,
-        error::Stop,
-        http::{body::Flow, in_flight::Flight},
+        error::ProxyError,
+        http::{body::ProxyBody, in_flight::InFlight},
         upstream::Dialled,
     },
     lock,
 };
 
-const IDLE_LIMIT: Duration = Duration::from_secs(30);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const IDLE_PER_DESTINATION: usize = 32;
-/// Past this many, a connection is closed as soon as it has served.
+/// Past this many destinations, a connection is closed as soon as it has served.
 const POOLED_DESTINATIONS: usize = 64;
-/// For another request's dial, which may bring a connection that both can use.
-const SHARED_DIAL_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a request waits for another request's dial, which may bring a connection that both can
+/// use.
+const SHARED_DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Key = (Destination, u16);
 
@@ -40,7 +42,7 @@ pub struct Pool(Mutex<HashMap<Key, Server>>);
 #[derive(Default)]
 struct Server {
     idle: Vec<Origin>,
-    /// Its connections cannot be shared, so no dial waits for another.
+    /// The server's connections cannot be shared, so no dial waits for another.
     is_http1: bool,
     dialling: Arc<AsyncMutex<()>>,
 }
@@ -48,9 +50,9 @@ struct Server {
 impl Pool {
     pub async fn keep_closing_idle(self: Arc<Self>) {
         let is_fresh =
-            |origin: &Origin| origin.last_used.is_some_and(|at| at.elapsed() < IDLE_LIMIT);
+            |origin: &Origin| origin.last_used.is_some_and(|at| at.elapsed() < IDLE_TIMEOUT);
         loop {
-            sleep(IDLE_LIMIT / 3).await;
+            sleep(IDLE_TIMEOUT / 3).await;
             lock(&self.0).retain(|_, server| {
                 server.idle.retain(is_fresh);
                 !server.idle.is_empty()
@@ -61,19 +63,19 @@ impl Pool {
     pub(super) async fn send(
         self: &Arc<Self>,
         connection: &Connection,
-        flight: &Flight,
+        in_flight: &InFlight,
         unused: Option<Dialled>,
-        mut request: Request<Flow>,
-    ) -> Result<Response<Incoming>, Stop> {
+        mut request: Request<ProxyBody>,
+    ) -> Result<Response<Incoming>, ProxyError> {
         let is_upgrade = request.headers().contains_key(header::UPGRADE);
         *request.version_mut() = Version::HTTP_11;
         join_cookies(request.headers_mut());
         remove_hop_headers(request.headers_mut(), is_upgrade);
         let mut response = if is_upgrade {
             let mut origin = Origin::over_tls(connection, unused, &[b"http/1.1"]).await?;
-            origin.send(connection, flight, request).await.map_err(|failure| failure.stop)?
+            origin.send(connection, in_flight, request).await.map_err(|failure| failure.error)?
         } else {
-            self.send_pooled(connection, flight, unused, request).await?
+            self.send_pooled(connection, in_flight, unused, request).await?
         };
         *response.version_mut() = Version::HTTP_11;
         let has_upgraded = response.status().is_informational();
@@ -81,34 +83,36 @@ impl Pool {
         Ok(response)
     }
 
-    /// A server can close an idle connection just as a request sets out on it. The guest's own client
-    /// would then try a new one, but cannot know that it should.
+    /// Retries once if a server closes an idle connection just as a request sets out. The guest's
+    /// own client would retry on a new connection, but cannot know that the old connection was
+    /// idle.
     async fn send_pooled(
         self: &Arc<Self>,
         connection: &Connection,
-        flight: &Flight,
+        in_flight: &InFlight,
         unused: Option<Dialled>,
-        request: Request<Flow>,
-    ) -> Result<Response<Incoming>, Stop> {
+        request: Request<ProxyBody>,
+    ) -> Result<Response<Incoming>, ProxyError> {
         let mut origin = self.check_out(connection, unused).await?;
         let (head, body) = request.into_parts();
         let spare_head = origin.last_used.map(|_| head.clone());
         let spare_body = (head.method.is_idempotent() && body.is_end_stream()).then(Box::default);
-        let response = match origin.send(connection, flight, Request::from_parts(head, body)).await
-        {
-            Ok(response) => response,
-            Err(Failure { stop, unsent }) => {
-                let (head, body) = spare_head.zip(unsent.or(spare_body)).ok_or(stop)?;
-                origin = self.dial(connection, None).await?;
-                let sent = origin.send(connection, flight, Request::from_parts(head, *body)).await;
-                sent.map_err(|failure| failure.stop)?
-            }
-        };
+        let response =
+            match origin.send(connection, in_flight, Request::from_parts(head, body)).await {
+                Ok(response) => response,
+                Err(Failure { error, unsent }) => {
+                    let (head, body) = spare_head.zip(unsent.or(spare_body)).ok_or(error)?;
+                    origin = self.dial(connection, None).await?;
+                    let sent =
+                        origin.send(connection, in_flight, Request::from_parts(head, *body)).await;
+                    sent.map_err(|failure| failure.error)?
+                }
+            };
         if origin.share().is_none() {
             let pool = self.clone();
             let key = key_of(connection);
             tokio::spawn(async move {
-                if origin.becomes_free().await {
+                if origin.wait_until_ready().await {
                     pool.keep(key, origin);
                 }
             });
@@ -120,7 +124,7 @@ impl Pool {
         &self,
         connection: &Connection,
         unused: Option<Dialled>,
-    ) -> Result<Origin, Stop> {
+    ) -> Result<Origin, ProxyError> {
         if connection.dialled.get().is_none() {
             self.follow_moved_name(connection).await;
         }
@@ -128,21 +132,23 @@ impl Pool {
             return Ok(origin);
         }
         let dialling = || {
-            self.with(key_of(connection), |it| (!it.is_http1).then(|| it.dialling.clone()))
-                .flatten()
+            self.with(key_of(connection), |server| {
+                (!server.is_http1).then(|| server.dialling.clone())
+            })
+            .flatten()
         };
-        let mut _turn = None;
-        if let Some(turns) = dialling() {
-            let turn = timeout(SHARED_DIAL_PATIENCE, turns.lock_owned()).await;
+        let mut _dial_lock = None;
+        if let Some(dial_lock) = dialling() {
+            let locked = timeout(SHARED_DIAL_TIMEOUT, dial_lock.lock_owned()).await;
             if let Some(origin) = self.take_idle(connection) {
                 return Ok(origin);
             }
-            _turn = turn.ok().filter(|_| dialling().is_some());
+            _dial_lock = locked.ok().filter(|_| dialling().is_some());
         }
         self.dial(connection, unused).await
     }
 
-    /// A guest's new connection goes where the name leads now, however busy an older one is.
+    /// A guest's new connection goes where the name leads now, however busy an older connection is.
     async fn follow_moved_name(&self, connection: &Connection) {
         if self.with(key_of(connection), |server| server.idle.is_empty()) != Some(false) {
             return;
@@ -150,12 +156,16 @@ impl Pool {
         let upstream = &connection.session.upstream;
         if let Some(present) = upstream.addresses_of(&connection.destination).await {
             let is_current =
-                |origin: &Origin| origin.addresses.iter().any(|it| present.contains(it));
+                |origin: &Origin| origin.addresses.iter().any(|address| present.contains(address));
             self.with(key_of(connection), |server| server.idle.retain(is_current));
         }
     }
 
-    async fn dial(&self, connection: &Connection, unused: Option<Dialled>) -> Result<Origin, Stop> {
+    async fn dial(
+        &self,
+        connection: &Connection,
+        unused: Option<Dialled>,
+    ) -> Result<Origin, ProxyError> {
         let origin = Origin::over_tls(connection, unused, &[b"h2", b"http/1.1"]).await?;
         match origin.share() {
             Some(shared) => self.keep(key_of(connection), shared),
@@ -213,7 +223,9 @@ fn remove_hop_headers(headers: &mut HeaderMap, is_upgrade: bool) {
 fn join_cookies(headers: &mut HeaderMap) {
     let cookies: Vec<&[u8]> =
         headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
-    if let (2.., Ok(joined)) = (cookies.len(), HeaderValue::from_bytes(&cookies.join(&b"; "[..]))) {
+    if cookies.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&cookies.join(&b"; "[..]))
+    {
         headers.insert(header::COOKIE, joined);
     }
 }

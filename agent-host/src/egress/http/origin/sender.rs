@@ -14,10 +14,10 @@ use super::tls::{CertificateDemand, OriginStream};
 use crate::{
     egress::{
         connection::Connection,
-        error::Stop,
+        error::ProxyError,
         http::{
-            body::Flow,
-            in_flight::Flight,
+            body::ProxyBody,
+            in_flight::InFlight,
             limits::{MAX_HEAD_BYTES, MAX_HEADERS, MAX_REQUESTS, STREAM_WINDOW},
         },
         sockets::Duplex,
@@ -30,29 +30,29 @@ pub struct Origin {
     sender: Sender,
     demand: CertificateDemand,
     pub addresses: Vec<IpAddr>,
-    /// `None` until it has served a request.
+    /// `None` until the connection has served a request.
     pub last_used: Option<Instant>,
 }
 
 enum Sender {
-    Http1(http1::SendRequest<Flow>),
-    Http2(http2::SendRequest<Flow>),
+    Http1(http1::SendRequest<ProxyBody>),
+    Http2(http2::SendRequest<ProxyBody>),
 }
 
 pub struct Failure {
-    pub stop: Stop,
+    pub error: ProxyError,
     /// The request's body, if nothing of the request was sent.
-    pub unsent: Option<Box<Flow>>,
+    pub unsent: Option<Box<ProxyBody>>,
 }
 
-impl From<Stop> for Failure {
-    fn from(stop: Stop) -> Self {
-        Self { stop, unsent: None }
+impl From<ProxyError> for Failure {
+    fn from(error: ProxyError) -> Self {
+        Self { error, unsent: None }
     }
 }
 
 impl Origin {
-    pub async fn plain(Dialled { stream, addresses, .. }: Dialled) -> Result<Self, Stop> {
+    pub async fn plain(Dialled { stream, addresses, .. }: Dialled) -> Result<Self, ProxyError> {
         let sender = start_http1(stream).await?;
         Ok(Self { sender, demand: CertificateDemand::default(), addresses, last_used: None })
     }
@@ -61,7 +61,7 @@ impl Origin {
         connection: &Connection,
         unused: Option<Dialled>,
         protocols: &[&[u8]],
-    ) -> Result<Origin, Stop> {
+    ) -> Result<Origin, ProxyError> {
         let Dialled { stream, addresses, .. } = connection.reuse_or_dial(unused, false).await?;
         let upstream = &connection.session.upstream;
         let stream = upstream.secure(stream, &connection.destination, protocols).await?;
@@ -69,19 +69,19 @@ impl Origin {
         let stream = OriginStream::new(stream, demand.clone());
         let started =
             if stream.is_http2() { start_http2(stream).await } else { start_http1(stream).await };
-        let sender = started.map_err(|stop| demand.explain(stop))?;
+        let sender = started.map_err(|error| demand.explain(error))?;
         Ok(Origin { sender, demand, addresses, last_used: None })
     }
 
     pub async fn send(
         &mut self,
         connection: &Connection,
-        flight: &Flight,
-        mut request: Request<Flow>,
+        in_flight: &InFlight,
+        mut request: Request<ProxyBody>,
     ) -> Result<Response<Incoming>, Failure> {
-        lock(&flight.addresses).clone_from(&self.addresses);
+        lock(&in_flight.addresses).clone_from(&self.addresses);
         let checked = connection.session.rules().check_addresses(&self.addresses, connection.port);
-        checked.map_err(Stop::Denied)?;
+        checked.map_err(ProxyError::Denied)?;
         if let Some(address) = self.addresses.first() {
             let _ = connection.dialled.set(*address);
         }
@@ -95,11 +95,11 @@ impl Origin {
         };
         sent.map_err(|mut error| Failure {
             unsent: error.take_message().map(|request| Box::new(request.into_body())),
-            stop: self.demand.explain(broke_off(&error.into_error())),
+            error: self.demand.explain(broken(&error.into_error())),
         })
     }
 
-    /// Another handle on the connection, if that can carry several requests at once.
+    /// Another handle on the connection, if the connection can carry several requests at once.
     pub fn share(&self) -> Option<Self> {
         let Sender::Http2(sender) = &self.sender else { return None };
         let sender = Sender::Http2(sender.clone());
@@ -118,7 +118,7 @@ impl Origin {
         }
     }
 
-    pub async fn becomes_free(&mut self) -> bool {
+    pub async fn wait_until_ready(&mut self) -> bool {
         match &mut self.sender {
             Sender::Http1(sender) => sender.ready().await.is_ok(),
             Sender::Http2(sender) => sender.ready().await.is_ok(),
@@ -126,21 +126,21 @@ impl Origin {
     }
 }
 
-pub fn absolute(scheme: &str, request: &Request<Flow>) -> Result<Uri, Stop> {
+pub fn absolute(scheme: &str, request: &Request<ProxyBody>) -> Result<Uri, ProxyError> {
     let host = request.headers().get(header::HOST).map_or(&[][..], HeaderValue::as_bytes);
     let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
     let uri = Uri::builder().scheme(scheme).authority(host).path_and_query(target).build();
-    uri.map_err(|error| broke_off(&error))
+    uri.map_err(|error| broken(&error))
 }
 
 /// Gives the deepest cause, which is the most telling.
-fn broke_off(error: &(dyn Error + 'static)) -> Stop {
+fn broken(error: &(dyn Error + 'static)) -> ProxyError {
     let cause =
         std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error);
-    Stop::Broken(cause.to_string())
+    ProxyError::Broken(cause.to_string())
 }
 
-async fn start_http1(stream: impl Duplex) -> Result<Sender, Stop> {
+async fn start_http1(stream: impl Duplex) -> Result<Sender, ProxyError> {
     let mut builder = http1::Builder::new();
     builder
         .preserve_header_case(true)
@@ -150,12 +150,12 @@ async fn start_http1(stream: impl Duplex) -> Result<Sender, Stop> {
         .allow_spaces_after_header_name_in_responses(true)
         .allow_obsolete_multiline_headers_in_responses(true);
     let (sender, driver) =
-        builder.handshake(TokioIo::new(stream)).await.map_err(|error| broke_off(&error))?;
+        builder.handshake(TokioIo::new(stream)).await.map_err(|error| broken(&error))?;
     tokio::spawn(driver.with_upgrades());
     Ok(Sender::Http1(sender))
 }
 
-async fn start_http2(stream: impl Duplex) -> Result<Sender, Stop> {
+async fn start_http2(stream: impl Duplex) -> Result<Sender, ProxyError> {
     let mut builder = http2::Builder::new(TokioExecutor::new());
     builder
         .timer(TokioTimer::new())
@@ -164,7 +164,7 @@ async fn start_http2(stream: impl Duplex) -> Result<Sender, Stop> {
         // Every stream can fill its own window without filling the connection's.
         .initial_connection_window_size(2 * STREAM_WINDOW * MAX_REQUESTS as u32);
     let (sender, driver) =
-        builder.handshake(TokioIo::new(stream)).await.map_err(|error| broke_off(&error))?;
+        builder.handshake(TokioIo::new(stream)).await.map_err(|error| broken(&error))?;
     tokio::spawn(driver);
     Ok(Sender::Http2(sender))
 }

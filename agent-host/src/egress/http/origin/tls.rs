@@ -17,22 +17,22 @@ use tokio::{
 };
 use tokio_rustls::client::TlsStream;
 
-use crate::egress::error::Stop;
+use crate::egress::error::ProxyError;
 
 /// Whether a server has demanded a client certificate.
 ///
-/// In TLS 1.3 that alert comes only after the handshake has seemed to end. `h2` turns the error into
-/// text, so the stream notes the alert while it still has a type.
+/// In TLS 1.3 that alert comes only after the handshake has seemed to end. `h2` turns the error
+/// into text, so the stream notes the alert while it still has a type.
 #[derive(Clone, Default)]
 pub struct CertificateDemand(Arc<AtomicBool>);
 
 impl CertificateDemand {
     /// Replaces the error of a connection that broke for this cause.
-    pub fn explain(&self, stop: Stop) -> Stop {
+    pub fn explain(&self, error: ProxyError) -> ProxyError {
         if self.0.load(Relaxed) {
-            Stop::Tls("it asks for a client certificate".to_owned())
+            ProxyError::Tls("it asks for a client certificate".to_owned())
         } else {
-            stop
+            error
         }
     }
 

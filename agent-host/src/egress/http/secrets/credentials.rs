@@ -1,5 +1,5 @@
-//! Puts real values in place of placeholders, and only where their secrets declare. A destination may
-//! store or echo any other part of a request.
+//! Puts real values in place of placeholders, and only where their secrets declare. A destination
+//! may store or echo any other part of a request.
 
 use std::sync::Arc;
 
@@ -18,9 +18,9 @@ use super::{
     sigv4,
 };
 use crate::egress::{
-    error::Stop,
+    error::ProxyError,
     http::{
-        body::Flow,
+        body::ProxyBody,
         head::{RESERVED, set_target},
     },
     rules::Rules,
@@ -28,7 +28,8 @@ use crate::egress::{
 
 /// Room for a scheme such as `Token token=`, and none for a second credential.
 const MAX_PREFIX: usize = 16;
-/// The other half of a Basic login is taken for a stranger's key if it is longer, and no address.
+/// The other half of a Basic login is taken for a stranger's key if it is longer than this, and is
+/// no email address.
 const MAX_USER_NAME: usize = 23;
 
 pub struct Credentials<'a> {
@@ -37,7 +38,7 @@ pub struct Credentials<'a> {
     is_tls: bool,
     bindings: Vec<&'a Binding>,
     used: Vec<&'a Binding>,
-    /// Header values and parameters as we have written them.
+    /// Header values and parameters as the proxy has written them.
     ours: Vec<Vec<u8>>,
     spellings: Spellings,
 }
@@ -63,14 +64,14 @@ impl<'a> Credentials<'a> {
     pub async fn swap(
         &mut self,
         head: &mut Parts,
-        body: &mut Flow,
+        body: &mut ProxyBody,
         buffers: &Arc<Semaphore>,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), ProxyError> {
         if self.bindings.is_empty() {
-            return self.handle_strays(head);
+            return self.handle_stray_placeholders(head);
         }
         if head.method == http::Method::TRACE {
-            return Err(Stop::Refused("TRACE would echo a secret".into()));
+            return Err(ProxyError::Refused("TRACE would echo a secret".into()));
         }
         for binding in self.bindings.clone() {
             match &binding.place {
@@ -78,7 +79,7 @@ impl<'a> Credentials<'a> {
                     if let header::Entry::Occupied(mut entry) = head
                         .headers
                         .try_entry(name.as_str())
-                        .map_err(|error| Stop::Failed(error.to_string()))?
+                        .map_err(|error| ProxyError::Failed(error.to_string()))?
                     {
                         entry.iter_mut().try_for_each(|value| self.swap_header(binding, value))?;
                     }
@@ -93,8 +94,9 @@ impl<'a> Credentials<'a> {
                         .await?;
                     let written =
                         ["authorization", sigv4::TOKEN].map(|name| head.headers.get(name));
-                    self.ours
-                        .extend(written.into_iter().flatten().map(|it| it.as_bytes().to_vec()));
+                    self.ours.extend(
+                        written.into_iter().flatten().map(|value| value.as_bytes().to_vec()),
+                    );
                 }
             }
         }
@@ -102,41 +104,48 @@ impl<'a> Credentials<'a> {
     }
 
     /// Tools send a placeholder to more destinations than its secret has, such as a forge's API.
-    fn handle_strays(&self, head: &mut Parts) -> Result<(), Stop> {
+    fn handle_stray_placeholders(&self, head: &mut Parts) -> Result<(), ProxyError> {
         let Request { destination, port, .. } = self.request;
         for name in USUAL_HEADERS {
             let Some(text) = head.headers.get(*name).map(readable) else { continue };
             let is_granted = |binding: &Binding| text.contains(&binding.placeholder);
             if self.rules.spec.secrets.iter().any(is_granted) {
-                // There it would count as a credential of the guest's own.
+                // Where requests are read, the placeholder would count as a credential of the
+                // guest's own.
                 if !self.rules.is_open(destination, *port) {
                     head.headers.remove(*name);
                 }
             } else if self.is_tls && text.contains(Binding::MARK) {
                 let why = "that placeholder's secret is not granted to this session. It may have been revoked";
-                return Err(Stop::Refused(why.to_owned()));
+                return Err(ProxyError::Refused(why.to_owned()));
             }
         }
         Ok(())
     }
 
     /// The one way to a real value.
-    fn value(&mut self, binding: &'a Binding) -> Result<&'a SecretValue, Stop> {
+    fn value(&mut self, binding: &'a Binding) -> Result<&'a SecretValue, ProxyError> {
         let name = &binding.name;
         if !self.is_tls {
-            return Err(Stop::Refused(format!("the secret {name} is sent only over https://")));
+            return Err(ProxyError::Refused(format!(
+                "the secret {name} is sent only over https://"
+            )));
         }
         if self.used.iter().all(|used| used.name != *name) {
             self.used.push(binding);
         }
         self.rules.values.get(&binding.version).ok_or_else(|| {
-            Stop::Failed(format!(
+            ProxyError::Failed(format!(
                 "the host does not have the secret {name}, and needs the server to send it"
             ))
         })
     }
 
-    fn swap_header(&mut self, binding: &'a Binding, value: &mut HeaderValue) -> Result<(), Stop> {
+    fn swap_header(
+        &mut self,
+        binding: &'a Binding,
+        value: &mut HeaderValue,
+    ) -> Result<(), ProxyError> {
         let text = value.to_str().unwrap_or_default().trim();
         let placeholder = binding.placeholder.as_str();
         let mut is_ours = true;
@@ -158,8 +167,9 @@ impl<'a> Credentials<'a> {
             _ => return Ok(()),
         };
         *value = HeaderValue::from_str(&swapped)
-            .map_err(|_| Stop::Failed("the secret cannot go in a header".into()))?;
-        // Keeps it out of HTTP/2's compression, whose sizes the guest could use to guess it.
+            .map_err(|_| ProxyError::Failed("the secret cannot go in a header".into()))?;
+        // Keeps the value out of HTTP/2's compression, whose sizes would let the guest guess the
+        // secret.
         value.set_sensitive(true);
         self.ours.extend(is_ours.then(|| swapped.into_bytes()));
         Ok(())
@@ -170,7 +180,7 @@ impl<'a> Credentials<'a> {
         binding: &'a Binding,
         name: &str,
         head: &mut Parts,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), ProxyError> {
         let wanted = format!("{name}={}", binding.placeholder);
         let query = head.uri.query().unwrap_or_default().to_owned();
         if query.split('&').all(|pair| pair != wanted) {
@@ -196,12 +206,13 @@ impl<'a> Credentials<'a> {
         Some(format!("The secret {name} goes in {place}, as ${}", env.first()?))
     }
 
-    /// AWS is never sent its secret, so an answer of its own holds at most the key's id and token.
+    /// AWS is never sent its secret, so a response from AWS holds at most the key's id and token.
     pub fn are_all_aws(&self) -> bool {
         self.bindings.iter().all(|binding| binding.place == Place::Aws)
     }
 
-    /// Every secret of the destination is looked for, as it may echo one from an earlier request.
+    /// Every secret of the destination is looked for, as the destination may echo a secret from an
+    /// earlier request.
     pub fn into_spellings(mut self) -> Option<Spellings> {
         self.bindings.first()?;
         for binding in &self.bindings {
@@ -225,7 +236,7 @@ fn basic_pair(value: &str) -> Option<(String, String)> {
     pair.split_once(':').map(|(user, password)| (user.to_owned(), password.to_owned()))
 }
 
-/// With a Basic login decoded.
+/// The header's text, with a Basic login decoded.
 fn readable(value: &HeaderValue) -> String {
     let text = value.to_str().unwrap_or_default();
     basic_pair(text).map_or_else(|| text.to_owned(), |(user, password)| user + &password)

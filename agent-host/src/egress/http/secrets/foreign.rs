@@ -29,12 +29,13 @@ const USUAL_PARAMETERS: &[&str] = &[
     "x-amz-credential",
     "x-goog-credential",
 ];
-/// Some services take a credential in these. Download links have them for other purposes.
+/// Some services take a credential in these parameters. Download links use the same names for other
+/// purposes.
 const UPLOAD_PARAMETERS: &[&str] = &["apikey", "auth", "auth_token", "client_secret", "token"];
 
 pub struct Credential {
     pub place: Place,
-    /// A parameter's is decoded.
+    /// A parameter's value is percent-decoded.
     pub value: String,
 }
 
@@ -47,7 +48,7 @@ pub fn find(
     let declares = |place: &Place| bindings.iter().any(|binding| binding.place == *place);
     let in_headers = head.headers.iter().filter_map(|(name, value)| {
         let is_declared =
-            |binding: &&Binding| matches!(&binding.place, Place::Header(it) if name == it.as_str());
+            |binding: &&Binding| matches!(&binding.place, Place::Header(declared) if name == declared.as_str());
         let is_credential =
             USUAL_HEADERS.contains(&name.as_str()) || bindings.iter().any(is_declared);
         (is_credential && !value.is_empty() && !is_ours(value.as_bytes())).then(|| Credential {
@@ -61,20 +62,21 @@ pub fn find(
             host.as_bytes().to_ascii_lowercase().starts_with(b"generativelanguage.")
         });
     let pairs = head.uri.query().unwrap_or_default().split(['&', ';']);
-    let in_query = parameters(pairs.filter(|pair| !is_ours(pair.as_bytes()))).filter(|it| {
-        is_among(it, USUAL_PARAMETERS)
-            || (!head.method.is_safe() && is_among(it, UPLOAD_PARAMETERS))
-            || declares(&it.place)
+    let in_query = parameters(pairs.filter(|pair| !is_ours(pair.as_bytes()))).filter(|credential| {
+        is_among(credential, USUAL_PARAMETERS)
+            || (!head.method.is_safe() && is_among(credential, UPLOAD_PARAMETERS))
+            || declares(&credential.place)
             || (is_google
-                && matches!(&it.place, Place::Query(name) if name.trim_start_matches('$') == "key"))
+                && matches!(&credential.place, Place::Query(name) if name.trim_start_matches('$') == "key"))
     });
     in_headers.chain(in_query).collect()
 }
 
-/// Those in a presigned URL's query.
+/// The credentials in a presigned URL's query.
 pub fn in_query(query: &str) -> impl Iterator<Item = Credential> {
-    parameters(query.split(['&', ';']))
-        .filter(|it| is_among(it, USUAL_PARAMETERS) || is_among(it, UPLOAD_PARAMETERS))
+    parameters(query.split(['&', ';'])).filter(|credential| {
+        is_among(credential, USUAL_PARAMETERS) || is_among(credential, UPLOAD_PARAMETERS)
+    })
 }
 
 fn parameters<'a>(pairs: impl Iterator<Item = &'a str>) -> impl Iterator<Item = Credential> {

@@ -1,10 +1,11 @@
 //! Credentials that a destination has issued to this session, in exchange for the session's own
-//! secret or for nothing. These are not foreign: registries hand out a token for each pull, and
-//! downloads are redirected to presigned URLs.
+//! secret or for nothing. Such credentials are not foreign: registries hand out a token for each
+//! pull, and downloads are redirected to presigned URLs.
 //!
-//! A guest can have a destination repeat a stranger's credential, from the request or from a file that
-//! the stranger stored there. So a credential is believed only in the few places where a server issues
-//! one, only for what it was issued for, and never if the request mentions it.
+//! A guest can have a destination repeat a stranger's credential, from the request or from a file
+//! that the stranger stored there. So a credential is believed only in the few places where a
+//! server issues credentials, only for the purpose of its issue, and never if the request mentions
+//! the credential.
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -24,11 +25,11 @@ use url::Url;
 use super::foreign::{self, Credential};
 use crate::{
     egress::{
-        error::Stop,
+        error::ProxyError,
         http::{
-            body::Flow,
+            body::ProxyBody,
             head::{content_length, header_text},
-            limits::SMALL_ANSWER_BYTES,
+            limits::SMALL_RESPONSE_BYTES,
         },
     },
     lock,
@@ -36,7 +37,7 @@ use crate::{
 
 const MAX_CREDENTIALS: usize = 16 * 1024;
 const MAX_REALMS: usize = 64;
-/// A request that mentions one of these may be a login.
+/// A request that mentions one of these words may be a login.
 const LOGIN_WORDS: &[&str] = &["passw", "pwd", "secret", "_token", "assertion"];
 /// What the registries' token protocol sends, apart from a login.
 const ANONYMOUS_KEYS: &[&str] =
@@ -58,11 +59,11 @@ struct Memory {
 }
 
 /// A request that carried no login of the guest's own.
-pub struct Asking<'a> {
+pub struct IssuingRequest<'a> {
     request: &'a Request,
     /// All that the guest wrote, out of its encodings.
     text: String,
-    /// It holds nothing but what asks a registry for a token.
+    /// The request holds nothing but what asks a registry for a token.
     is_anonymous: bool,
     used_secret: bool,
 }
@@ -77,7 +78,7 @@ pub fn is_token_path(path: &str) -> bool {
     ["/token", "/auth"].iter().any(|end| path.trim_end_matches('/').ends_with(end))
 }
 
-/// Of a query or a form.
+/// Whether a query or a form has only the keys of an anonymous request for a token.
 pub fn holds_no_login(form: &str) -> bool {
     let is_anonymous = |pair: &str| {
         pair.is_empty()
@@ -99,13 +100,13 @@ impl Issued {
             || (request.is_get() && knows(Scope::Reading(&request.path)))
     }
 
-    /// Whether the answer's body will be searched, so that it must come uncompressed.
+    /// Whether the response's body will be searched, and so must come uncompressed.
     pub fn will_read(&self, request: &Request) -> bool {
         is_batch(request) || is_token_path(&request.path) || !self.registries_of(request).is_empty()
     }
 
     /// Notes where a registry sends its clients for a token.
-    pub fn note_challenge(&self, request: &Request, response: &Response<Flow>) {
+    pub fn note_challenge(&self, request: &Request, response: &Response<ProxyBody>) {
         let realm = || {
             let challenge = response.headers().get(header::WWW_AUTHENTICATE)?.to_str().ok()?;
             Url::parse(challenge.split_once("realm=\"")?.1.split('"').next()?).ok()
@@ -120,23 +121,24 @@ impl Issued {
         realms.truncate(MAX_REALMS);
     }
 
-    /// Returns before the guest can have seen what the answer issues.
+    /// Returns before the guest can have seen what the response issues.
     pub async fn learn(
         &self,
         policy: &Policy,
-        asking: &Asking<'_>,
-        response: &mut Response<Flow>,
-    ) -> Result<(), Stop> {
-        let request = asking.request;
-        let location = response.headers().get(header::LOCATION).and_then(|it| it.to_str().ok());
+        issuing: &IssuingRequest<'_>,
+        response: &mut Response<ProxyBody>,
+    ) -> Result<(), ProxyError> {
+        let request = issuing.request;
+        let location =
+            response.headers().get(header::LOCATION).and_then(|value| value.to_str().ok());
         if let Some(location) = location {
-            self.learn_url(asking, location);
+            self.learn_url(issuing, location);
         }
         let content_type = header_text(response.headers(), header::CONTENT_TYPE);
         let is_short =
-            content_length(response.headers()).is_some_and(|it| it <= SMALL_ANSWER_BYTES);
-        // Other answers may be streams, which must not be held up.
-        let is_worth_reading = self.will_read(request) || (asking.used_secret && is_short);
+            content_length(response.headers()).is_some_and(|length| length <= SMALL_RESPONSE_BYTES);
+        // Other responses may be streams, which must not be held up.
+        let is_worth_reading = self.will_read(request) || (issuing.used_secret && is_short);
         let may_be_json = content_type.is_empty() || content_type.contains("json");
         if !response.status().is_success()
             || !is_worth_reading
@@ -144,23 +146,23 @@ impl Issued {
         {
             return Ok(());
         }
-        let body = response.body_mut().peek_all(SMALL_ANSWER_BYTES).await?;
+        let body = response.body_mut().peek_all(SMALL_RESPONSE_BYTES).await?;
         if let Some(document) = body.and_then(|body| serde_json::from_slice::<Value>(&body).ok()) {
-            self.learn_tokens(policy, asking, &document);
-            self.learn_links(asking, &document);
+            self.learn_tokens(policy, issuing, &document);
+            self.learn_links(issuing, &document);
         }
         Ok(())
     }
 
-    fn learn_tokens(&self, policy: &Policy, asking: &Asking<'_>, document: &Value) {
-        let request = asking.request;
+    fn learn_tokens(&self, policy: &Policy, issuing: &IssuingRequest<'_>, document: &Value) {
+        let request = issuing.request;
         let Some(fields) = document.as_object() else { return };
         let mut destinations = self.registries_of(request);
-        let is_oauth = |key: &String| TOKEN_KEYS.iter().chain(OAUTH_KEYS).any(|it| it == key);
+        let is_oauth = |key: &String| TOKEN_KEYS.iter().chain(OAUTH_KEYS).any(|known| known == key);
         let is_token_answer = !destinations.is_empty()
-            || (asking.used_secret && request.method == "POST")
+            || (issuing.used_secret && request.method == "POST")
             || (is_token_path(&request.path) && fields.keys().all(is_oauth));
-        if !is_token_answer || !asking.is_anonymous {
+        if !is_token_answer || !issuing.is_anonymous {
             return;
         }
         // A script may fetch a token from one of a preset's names without having been challenged.
@@ -170,49 +172,49 @@ impl Issued {
         destinations.push(request.destination.clone());
         for token in TOKEN_KEYS.iter().filter_map(|key| fields.get(*key)?.as_str()) {
             for destination in &destinations {
-                self.remember(asking, destination, &Scope::Anywhere, token);
+                self.remember(issuing, destination, &Scope::Anywhere, token);
             }
         }
     }
 
     /// serde_json bounds the depth.
-    fn learn_links(&self, asking: &Asking<'_>, value: &Value) {
+    fn learn_links(&self, issuing: &IssuingRequest<'_>, value: &Value) {
         match value {
-            Value::String(text) if text.starts_with("http") => self.learn_url(asking, text),
-            Value::Array(items) => items.iter().for_each(|item| self.learn_links(asking, item)),
+            Value::String(text) if text.starts_with("http") => self.learn_url(issuing, text),
+            Value::Array(items) => items.iter().for_each(|item| self.learn_links(issuing, item)),
             Value::Object(fields) => {
-                if is_batch(asking.request) {
-                    self.learn_lfs_action(asking, value);
+                if is_batch(issuing.request) {
+                    self.learn_lfs_action(issuing, value);
                 }
-                fields.values().for_each(|field| self.learn_links(asking, field));
+                fields.values().for_each(|field| self.learn_links(issuing, field));
             }
             _ => {}
         }
     }
 
-    fn learn_lfs_action(&self, asking: &Asking<'_>, action: &Value) -> Option<()> {
-        let link = resolve(asking.request, action.get("href")?.as_str()?)?;
+    fn learn_lfs_action(&self, issuing: &IssuingRequest<'_>, action: &Value) -> Option<()> {
+        let link = resolve(issuing.request, action.get("href")?.as_str()?)?;
         for value in action.get("header")?.as_object()?.values().filter_map(Value::as_str) {
-            self.remember(asking, &link.destination, &asking.scope(&link), without_scheme(value));
+            self.remember(issuing, &link.destination, &issuing.scope(&link), without_scheme(value));
         }
         Some(())
     }
 
-    fn learn_url(&self, asking: &Asking<'_>, url: &str) {
-        let Some(link) = resolve(asking.request, url) else { return };
+    fn learn_url(&self, issuing: &IssuingRequest<'_>, url: &str) {
+        let Some(link) = resolve(issuing.request, url) else { return };
         for credential in foreign::in_query(link.query.as_deref().unwrap_or_default()) {
-            self.remember(asking, &link.destination, &asking.scope(&link), &credential.value);
+            self.remember(issuing, &link.destination, &issuing.scope(&link), &credential.value);
         }
     }
 
     fn remember(
         &self,
-        asking: &Asking<'_>,
+        issuing: &IssuingRequest<'_>,
         destination: &Destination,
         scope: &Scope<'_>,
         token: &str,
     ) {
-        if token.is_empty() || asking.text.contains(token) {
+        if token.is_empty() || issuing.text.contains(token) {
             return;
         }
         let key = key(destination, scope, token);
@@ -227,7 +229,7 @@ impl Issued {
         }
     }
 
-    /// Those that have named the request's address as their realm.
+    /// The registries that have named the request's address as their realm.
     fn registries_of(&self, request: &Request) -> Vec<Destination> {
         let is_asked = |realm: &Url| {
             realm.path() == request.path
@@ -241,7 +243,7 @@ impl Issued {
     }
 }
 
-impl<'a> Asking<'a> {
+impl<'a> IssuingRequest<'a> {
     /// `None` if the request may be a login.
     pub fn new(request: &'a Request, body: &[u8], used_secret: bool) -> Option<Self> {
         let query = request.query.as_deref().unwrap_or_default();
@@ -257,7 +259,8 @@ impl<'a> Asking<'a> {
         (!may_be_login).then_some(Self { request, text, is_anonymous, used_secret })
     }
 
-    /// A GET may have fetched a stranger's file, so a link in its answer is good only for reading.
+    /// A GET may have fetched a stranger's file, so a link in its response is good only for
+    /// reading.
     fn scope<'l>(&self, link: &'l Request) -> Scope<'l> {
         match !self.request.is_get() && (self.used_secret || is_batch(self.request)) {
             true => Scope::Writing(&link.path),

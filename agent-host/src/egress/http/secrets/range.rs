@@ -1,40 +1,42 @@
 //! Ranges at a secret's destination.
 //!
-//! A value that a destination has stored could be read out a byte at a time. So the proxy asks for a
-//! margin on each side, scrubs all of that, and then trims the answer to what the guest asked for.
+//! A value that a destination has stored could be read out a byte at a time. So the proxy asks for
+//! a margin on each side, scrubs the wider range, and then trims the response to what the guest
+//! asked for.
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
 
 use crate::egress::{
-    error::Stop,
+    error::ProxyError,
     http::{
-        body::{Filter, Flow},
+        body::{Filter, ProxyBody},
         head::header_text,
     },
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Wanted {
-    /// With the last byte, if the range has one.
+pub enum ByteRange {
+    /// The first byte, and the last byte if the range is closed.
     From(u64, Option<u64>),
     Last(u64),
 }
 
-/// Of the bytes that an answer holds.
+/// Which of a response's bytes the guest gets.
 #[derive(Debug, PartialEq)]
 enum Part {
     Bytes { skip: u64, first: u64, last: u64 },
     Unsatisfiable,
 }
 
-impl Wanted {
-    /// Several ranges are not asked for at all. The whole is a valid answer to them.
+impl ByteRange {
+    /// Adds the margin to `Range`. A header with several ranges is dropped, since the whole body is
+    /// a valid response to it.
     pub fn widen(headers: &mut HeaderMap, margin: u64) -> Option<Self> {
-        let wanted = Self::parse(&header_text(headers, header::RANGE));
+        let requested = Self::parse(&header_text(headers, header::RANGE));
         headers.remove(header::RANGE);
-        headers.insert(header::RANGE, HeaderValue::try_from(wanted?.widened(margin)).ok()?);
-        wanted
+        headers.insert(header::RANGE, HeaderValue::try_from(requested?.widened(margin)).ok()?);
+        requested
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -59,11 +61,15 @@ impl Wanted {
         }
     }
 
-    /// For a 206 whose body has been scrubbed.
-    pub fn trim(self, response: Response<Flow>, margin: u64) -> Result<Response<Flow>, Stop> {
+    /// Removes the margins from a 206 whose body has been scrubbed.
+    pub fn trim(
+        self,
+        response: Response<ProxyBody>,
+        margin: u64,
+    ) -> Result<Response<ProxyBody>, ProxyError> {
         let (mut head, body) = response.into_parts();
         let unexpected =
-            || Stop::Failed("it answered with another range than was asked for".to_owned());
+            || ProxyError::Failed("it answered with another range than was asked for".to_owned());
         let (start, end, total) =
             parse_content_range(&header_text(&head.headers, header::CONTENT_RANGE))
                 .ok_or_else(unexpected)?;
@@ -78,7 +84,7 @@ impl Wanted {
             }
             Part::Unsatisfiable => {
                 head.status = StatusCode::RANGE_NOT_SATISFIABLE;
-                (format!("bytes */{size}"), 0, Flow::default())
+                (format!("bytes */{size}"), 0, ProxyBody::default())
             }
         };
         head.headers.insert(header::CONTENT_RANGE, range.try_into().map_err(|_| unexpected())?);
@@ -86,7 +92,7 @@ impl Wanted {
         Ok(Response::from_parts(head, body))
     }
 
-    /// A server may send less than was asked for, so the margins are measured on what it sent.
+    /// A server may send less than was asked for, so the margins are measured on what was sent.
     fn part_of(self, start: u64, end: u64, total: Option<u64>, margin: u64) -> Option<Part> {
         let (first, last) = match self {
             Self::From(first, last) => (first, last.unwrap_or(u64::MAX)),
@@ -145,10 +151,10 @@ mod tests {
             ("bytes=20-", "bytes=10-", (10, 49), bytes(10, 20, 39)),
             ("bytes=20-29", "bytes=10-39", (20, 29), None),
         ] {
-            let wanted = Wanted::parse(asked).unwrap();
-            assert_eq!(wanted.widened(10), sent);
-            assert_eq!(wanted.part_of(start, end, Some(100), 10), part, "{asked}");
+            let requested = ByteRange::parse(asked).unwrap();
+            assert_eq!(requested.widened(10), sent);
+            assert_eq!(requested.part_of(start, end, Some(100), 10), part, "{asked}");
         }
-        assert_eq!(["bytes=0-1,5-6", "bytes=9-1"].map(Wanted::parse), [None, None]);
+        assert_eq!(["bytes=0-1,5-6", "bytes=9-1"].map(ByteRange::parse), [None, None]);
     }
 }

@@ -31,7 +31,8 @@ impl Spellings {
         for spelling in [real, json, &json.replace('/', r"\/"), &encoded, &all_encoded] {
             self.hide_exactly(spelling, replacement);
         }
-        // Within longer base64 it can start at three places, and its first and last digits vary.
+        // Within longer base64 the value can start at three places, and its first and last digits
+        // vary.
         for skew in 0..3 {
             let digits = BASE64_STANDARD_NO_PAD.encode([&[0; 2][..skew], real.as_bytes()].concat());
             let certain =
@@ -82,8 +83,8 @@ impl Redactor {
         self.is_word_byte[usize::from(byte)]
     }
 
-    /// Returns `None` if there is nothing to replace. With `keep_length`, each replacement is cut or
-    /// padded to the length of what it hides.
+    /// Returns `None` if there is nothing to replace. With `keep_length`, each replacement is cut
+    /// or padded to the length of what it hides.
     pub fn replace(&self, text: &[u8], keep_length: bool) -> Option<Vec<u8>> {
         let mut clean = Vec::new();
         let mut copied = 0;

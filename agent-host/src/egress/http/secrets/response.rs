@@ -1,4 +1,5 @@
-//! At a secret's destination: asks for an answer that can be searched, and takes the values out of it.
+//! At a secret's destination: asks for a response that can be searched, and takes the values out of
+//! the response.
 
 use std::{
     io::{self, Write},
@@ -11,43 +12,46 @@ use flate2::write::MultiGzDecoder;
 use http::{HeaderValue, Method, Response, StatusCode, header, request::Parts};
 use hyper::body::{Body, Frame};
 
-use super::{range::Wanted, scrub::Scrubber};
+use super::{range::ByteRange, scrub::Scrubber};
 use crate::egress::{
-    error::Stop,
+    error::ProxyError,
     http::{
-        body::Flow,
+        body::ProxyBody,
         head::{content_length, header_text},
-        limits::SMALL_ANSWER_BYTES,
+        limits::SMALL_RESPONSE_BYTES,
     },
 };
 
-/// With these an answer could come compressed, in another charset, or a byte at a time.
+/// With these headers a response could come compressed, in another charset, or a byte at a time.
 const OBSCURING_HEADERS: &[&str] =
     &["accept-charset", "grpc-accept-encoding", "request-range", "sec-websocket-extensions"];
-/// Compressed bytes that are inflated at once. They can grow a thousandfold.
+/// How many compressed bytes are inflated at once. Inflating can grow them a thousandfold.
 const INFLATE_STEP: usize = 512;
 
-pub struct Cleaning {
+pub struct ResponseScrubber {
     pub scrubber: Scrubber,
-    range: Option<Wanted>,
+    range: Option<ByteRange>,
     is_head: bool,
-    /// The request is already signed, and a compressed answer is an object as it was stored.
+    /// The request is already signed, and a compressed response is an object as it was stored.
     is_aws: bool,
 }
 
-impl Cleaning {
+impl ResponseScrubber {
     pub fn prepare(scrubber: Scrubber, is_aws: bool, head: &mut Parts) -> Self {
         let mut range = None;
         if !is_aws {
             OBSCURING_HEADERS.iter().for_each(|name| drop(head.headers.remove(*name)));
             head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-            range = Wanted::widen(&mut head.headers, scrubber.longest() as u64);
+            range = ByteRange::widen(&mut head.headers, scrubber.longest() as u64);
         }
         Self { scrubber, range, is_head: head.method == Method::HEAD, is_aws }
     }
 
     /// Undoes the compression of a server that compresses unasked.
-    pub fn inflate(&self, mut response: Response<Flow>) -> Result<Response<Flow>, Stop> {
+    pub fn inflate(
+        &self,
+        mut response: Response<ProxyBody>,
+    ) -> Result<Response<ProxyBody>, ProxyError> {
         if self.is_aws || self.is_head || response.body().is_end_stream() {
             return Ok(response);
         }
@@ -58,15 +62,18 @@ impl Cleaning {
             ["gzip", "" | "chunked", "" | "identity"] if is_whole => {
                 response.headers_mut().remove(header::CONTENT_ENCODING);
                 response.headers_mut().remove(header::CONTENT_LENGTH);
-                Ok(response.map(|source| Flow::new(Inflating::new(source))))
+                Ok(response.map(|source| ProxyBody::new(Inflating::new(source))))
             }
-            _ => Err(Stop::Failed(
+            _ => Err(ProxyError::Failed(
                 "it compressed its answer unasked, which could hide a secret".into(),
             )),
         }
     }
 
-    pub async fn scrub(self, mut response: Response<Flow>) -> Result<Response<Flow>, Stop> {
+    pub async fn scrub(
+        self,
+        mut response: Response<ProxyBody>,
+    ) -> Result<Response<ProxyBody>, ProxyError> {
         let Self { scrubber, range, is_head, .. } = self;
         let margin = scrubber.longest() as u64;
         response.extensions_mut().remove::<hyper::ext::ReasonPhrase>();
@@ -83,19 +90,20 @@ impl Cleaning {
 }
 
 async fn scrub_body(
-    response: Response<Flow>,
+    response: Response<ProxyBody>,
     scrubber: Scrubber,
     is_part: bool,
-) -> Result<Response<Flow>, Stop> {
+) -> Result<Response<ProxyBody>, ProxyError> {
     let (mut head, body) = response.into_parts();
     let content_type = header_text(&head.headers, header::CONTENT_TYPE);
-    let is_grpc =
-        ["application/grpc", "application/connect"].iter().any(|it| content_type.starts_with(it));
+    let is_grpc = ["application/grpc", "application/connect"]
+        .iter()
+        .any(|prefix| content_type.starts_with(prefix));
     let body = match content_length(&head.headers) {
         _ if is_part => body.filtered(scrubber.keeping_length()),
         _ if is_grpc => body.filtered(scrubber.for_grpc()),
-        // Held whole, so that its length can be put right.
-        Some(..=SMALL_ANSWER_BYTES) => {
+        // A small body is held whole, so that its length can be put right.
+        Some(..=SMALL_RESPONSE_BYTES) => {
             let mut body = body.filtered(scrubber);
             let all = body.peek_all(usize::MAX).await?.unwrap_or_default();
             head.headers.insert(header::CONTENT_LENGTH, all.len().into());
@@ -108,13 +116,13 @@ async fn scrub_body(
 }
 
 struct Inflating {
-    source: Flow,
+    source: ProxyBody,
     decoder: MultiGzDecoder<Vec<u8>>,
     waiting: Bytes,
 }
 
 impl Inflating {
-    fn new(source: Flow) -> Self {
+    fn new(source: ProxyBody) -> Self {
         Self { source, decoder: MultiGzDecoder::new(Vec::new()), waiting: Bytes::new() }
     }
 }
@@ -135,7 +143,7 @@ impl Body for Inflating {
             {
                 Some(Ok(bytes)) => *waiting = bytes,
                 end => {
-                    // This fails for a stream that was cut short.
+                    // Finishing fails for a stream that was cut short.
                     decoder.try_finish()?;
                     return Poll::Ready(end.and_then(Result::err).map(Ok));
                 }

@@ -1,4 +1,4 @@
-//! Takes real values out of what a destination answers, in case it echoes them.
+//! Takes real values out of a response, in case the destination echoes a secret.
 
 use std::sync::Arc;
 
@@ -11,7 +11,8 @@ use crate::egress::http::body::Filter;
 #[derive(Clone)]
 pub struct Scrubber {
     redactor: Arc<Redactor>,
-    /// Lengths have already been promised, so what stands for a value is cut or padded to its length.
+    /// Lengths have already been promised, so what stands for a value is cut or padded to its
+    /// length.
     keeps_length: bool,
     framing: Option<Framing>,
     held: Vec<u8>,
@@ -34,7 +35,7 @@ impl Scrubber {
         Self { keeps_length: true, ..self }
     }
 
-    /// Of what it looks for, in bytes.
+    /// The length of the longest spelling, in bytes.
     pub fn longest(&self) -> usize {
         self.redactor.longest()
     }
@@ -47,8 +48,8 @@ impl Scrubber {
         }
     }
 
-    /// Holds back an end that could be the start of a value. That is any unfinished word, and not only
-    /// a true prefix, or the wait would tell the guest which of its guesses is one.
+    /// Holds back an end that could be the start of a value. Any unfinished word is held, and not
+    /// only a true prefix, or the delay would confirm the guest's guesses.
     pub fn push(&mut self, bytes: Bytes) -> Bytes {
         let is_whole =
             self.framing.as_mut().is_some_and(|framing| framing.ends_with_message(&bytes));
@@ -82,7 +83,7 @@ impl Filter for Scrubber {
 }
 
 /// Follows a stream of messages that each start with their length. Nothing may be held back at the
-/// end of one, as the other side is waiting for it.
+/// end of a message, as the other side is waiting for the whole message.
 #[derive(Clone)]
 struct Framing {
     /// The payload's length and whether it ends a message, once the header is complete.

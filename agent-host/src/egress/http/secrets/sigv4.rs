@@ -1,5 +1,5 @@
-//! Signs a request for AWS again. The guest's own signature, made with a placeholder, names the region,
-//! the service and the headers to sign.
+//! Signs a request for AWS again. The guest's own signature, made with a placeholder, names the
+//! region, the service and the headers to sign.
 
 use std::{
     sync::Arc,
@@ -22,8 +22,8 @@ use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
 use crate::egress::{
-    error::Stop,
-    http::{body::Flow, head::authority},
+    error::ProxyError,
+    http::{body::ProxyBody, head::authority},
 };
 
 const ALGORITHM: &str = "AWS4-HMAC-SHA256";
@@ -65,16 +65,17 @@ impl Claim {
         value: &SecretValue,
         request: &Request,
         head: &mut Parts,
-        body: &mut Flow,
+        body: &mut ProxyBody,
         buffers: &Arc<Semaphore>,
-    ) -> Result<(), Stop> {
-        let not_a_key = || Stop::Failed("the secret is not an AWS key".to_owned());
+    ) -> Result<(), ProxyError> {
+        let not_a_key = || ProxyError::Failed("the secret is not an AWS key".to_owned());
         let (id, secret, token) = value.aws_parts().ok_or_else(not_a_key)?;
         let key = Credentials::new(id, secret, token.map(str::to_owned), None, "paddock");
         let payload_hash = payload_hash(head, body, buffers).await?;
         let host = authority(&request.destination, request.port, 443);
-        self.sign(key, &host, payload_hash, head)
-            .map_err(|error| Stop::Refused(format!("the request cannot be signed again: {error}")))
+        self.sign(key, &host, payload_hash, head).map_err(|error| {
+            ProxyError::Refused(format!("the request cannot be signed again: {error}"))
+        })
     }
 
     fn sign(
@@ -138,19 +139,19 @@ fn signing_time(head: &Parts) -> Option<SystemTime> {
 
 async fn payload_hash(
     head: &Parts,
-    body: &mut Flow,
+    body: &mut ProxyBody,
     buffers: &Arc<Semaphore>,
-) -> Result<String, Stop> {
+) -> Result<String, ProxyError> {
     let text = |name| head.headers.get(name).and_then(|value: &HeaderValue| value.to_str().ok());
     match text("x-amz-content-sha256") {
-        Some(declared) if declared.starts_with("STREAMING-AWS4") => Err(Stop::Refused(
+        Some(declared) if declared.starts_with("STREAMING-AWS4") => Err(ProxyError::Refused(
             "chunks that are signed one by one cannot be signed again. Turn off chunked encoding \
              in the SDK"
                 .into(),
         )),
         Some(declared) => Ok(declared.to_owned()),
         None => {
-            let whole = body.hold(&head.headers, MAX_BODY_BYTES, buffers).await?;
+            let whole = body.buffer_all(&head.headers, MAX_BODY_BYTES, buffers).await?;
             Ok(hex::encode(Sha256::digest(whole)))
         }
     }
