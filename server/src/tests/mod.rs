@@ -3,6 +3,7 @@
 mod budgets;
 mod connections;
 mod harness;
+mod jobs;
 mod outages;
 mod outcomes;
 mod placement;

@@ -317,3 +317,37 @@ impl Forge {
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt},
+        net::TcpListener,
+    };
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_forge_that_drips_its_answer_is_given_up_on() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let repo = format!("http://{}/acme/web", listener.local_addr().unwrap());
+        let client = Client::builder().no_proxy().build().unwrap();
+        let token = SecretValue::new("token".to_owned());
+        let forge = Forge { client, repo: repo.parse().unwrap(), token };
+        let drip = async {
+            let (mut stream, _) = listener.accept().await.unwrap();
+            stream.read_u8().await.unwrap();
+            stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 1000\r\n\r\n").await.unwrap();
+            for _ in 0..100 {
+                stream.write_all(b".").await.unwrap();
+                clock::advance(Duration::from_secs(10));
+                tokio::task::yield_now().await;
+            }
+        };
+        let error = tokio::select! {
+            answer = forge.send(forge.git(Method::GET, "info/refs")) => answer.unwrap_err(),
+            () = drip => panic!("the request has no deadline"),
+        };
+        assert!(error.to_string().ends_with("did not finish its answer within 60 s"), "{error}");
+    }
+}
