@@ -1,7 +1,7 @@
 //! The API, the dashboard, placement, runs and the SSH gateway.
 //!
-//! All state is in Postgres. A server holds only connections, so it can be killed at any moment,
-//! and sessions keep running without it.
+//! All state is in Postgres. A server holds only connections, so it can be killed at any moment, and
+//! sessions keep running with no server.
 
 mod catalog;
 mod entrances;
@@ -52,8 +52,8 @@ use self::{
     workflows::{jobs, key_rotation, restoration, startup::open_database},
 };
 
-/// An async function is compiled in the crate that polls it, at that crate's level of optimisation.
-/// The box keeps the server's code in this crate.
+/// Runs the server. An async function is compiled in the crate that polls it, at that crate's level of
+/// optimisation. The box keeps the server's code in this crate.
 pub fn serve(config: Config) -> LocalBoxFuture<'static, Result<()>> {
     Box::pin(async {
         let api = bind(config.listen, "listen").await?;
@@ -85,7 +85,8 @@ async fn run(config: Config, api: TcpListener, ssh: TcpListener) -> Result<()> {
         metrics: Metrics::new()?,
         sign_ins: RateLimit::default(),
     });
-    // Before the first request, since this also marks the database as used with these keys.
+    // The key is announced before the first request, since announcing also marks the database as used with
+    // these keys.
     key_rotation::announce_key(&app).await?;
     let _runner = jobs::start(app.clone());
     tokio::select! { never = listener::serve(app.clone(), api) => match never {}, never = gateway::serve(app, ssh) => match never {}, }
@@ -102,14 +103,15 @@ pub fn tls_fingerprint(config: &Config) -> LocalBoxFuture<'_, Result<Fingerprint
     Box::pin(async { Ok(Keys::open(config).await?.fingerprint) })
 }
 
-/// Takes the backup that a migration needs, if one is due, and returns its file. A server may be running.
+/// Takes the backup that a migration needs, if a migration is due, and returns the backup's file. A server
+/// may be running.
 pub fn back_up_if_outdated(config: &Config) -> LocalBoxFuture<'_, Result<Option<PathBuf>>> {
     Box::pin(async {
         migrations::back_up_if_outdated(config, &mut database::connect(config).await?).await
     })
 }
 
-/// For a caller that has a backup already.
+/// Migrates the database, for a caller that has a backup already.
 pub fn migrate_without_backup(config: &Config) -> LocalBoxFuture<'_, Result<()>> {
     Box::pin(migrations::migrate(config, Backup::Skip))
 }
@@ -119,7 +121,7 @@ pub fn create_backup(config: &Config, file: &Path) -> Result<()> {
     backup::create(config, file)
 }
 
-/// Returns a new API key for the user `admin`, since every restored key is suspended.
+/// Restores a backup. Returns a new API key for the user `admin`, since every restored key is suspended.
 pub fn restore_backup<'a>(
     config: &'a Config,
     file: &'a Path,

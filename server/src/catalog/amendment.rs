@@ -9,19 +9,7 @@ use sqlx::{PgConnection, Postgres, Transaction};
 use crate::error::Result;
 
 /// The advisory lock's key: "access" in ASCII.
-const LOCK: i64 = 0x6163_6365_7373;
-
-/// For a transaction that works out a session's access. This lock comes before any other.
-pub async fn lock_shared(tx: &mut PgConnection) -> Result<()> {
-    sqlx::query!("select pg_advisory_xact_lock_shared($1)", LOCK).execute(tx).await?;
-    Ok(())
-}
-
-/// For a transaction that changes a named policy, a preset or a secret.
-pub async fn lock_exclusive(tx: &mut PgConnection) -> Result<()> {
-    sqlx::query!("select pg_advisory_xact_lock($1)", LOCK).execute(tx).await?;
-    Ok(())
-}
+const LOCK_KEY: i64 = 0x6163_6365_7373;
 
 /// A change that is written under [`lock_exclusive`], and is not yet committed.
 #[must_use]
@@ -29,6 +17,18 @@ pub struct Amendment {
     pub tx: Transaction<'static, Postgres>,
     /// Whose sessions the change concerns. `None` for all teams.
     pub team: Option<TeamId>,
-    /// For the trail.
+    /// What the trail records of the change.
     pub action: event::Action,
+}
+
+/// Takes the lock for a transaction that works out a session's access. This lock comes before any other.
+pub async fn lock_shared(tx: &mut PgConnection) -> Result<()> {
+    sqlx::query!("select pg_advisory_xact_lock_shared($1)", LOCK_KEY).execute(tx).await?;
+    Ok(())
+}
+
+/// Takes the lock for a transaction that changes a named policy, a preset or a secret.
+pub async fn lock_exclusive(tx: &mut PgConnection) -> Result<()> {
+    sqlx::query!("select pg_advisory_xact_lock($1)", LOCK_KEY).execute(tx).await?;
+    Ok(())
 }

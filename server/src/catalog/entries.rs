@@ -7,7 +7,7 @@ use paddock_protocol::text::quoted;
 use crate::error::{Error, Result};
 
 pub const MAX_ENTRIES: usize = 256;
-/// For all of a session's variables or labels together.
+/// The limit for all of a session's variables or labels together.
 const MAX_ENTRY_BYTES: usize = 128 * 1024;
 
 pub fn check(kind: &str, entries: &BTreeMap<String, String>) -> Result<()> {

@@ -6,14 +6,15 @@ use crate::{
     platform::precondition::{ETag, Precondition},
 };
 
-/// What is there now under a name.
+/// The policy, secret or template that exists now under a name.
 pub struct Existing {
     pub etag: ETag,
-    /// What replacing or deleting the thing takes.
+    /// The action that a principal must be allowed, to replace or delete the thing.
     pub control: Action,
 }
 
-/// `subject` is such as "the policy web". The caller holds the lock under which it will write.
+/// Checks the precondition, and that the principal may replace what exists. `subject` is such as "the
+/// policy web". The caller holds the lock under which it will write.
 pub fn require_replaceable(
     principal: &Principal,
     subject: &str,

@@ -26,7 +26,9 @@ pub async fn load(db: &mut PgConnection, team: TeamId) -> Result<(Quota, Quota)>
                   (coalesce(sum(disk_mib), 0) + (select coalesce(sum(size_mib), 0) from volumes where team_id = $1))::bigint as "disk!"
            from usage where team_id = $1"#,
         team.0
-    ).fetch_one(db).await?;
+    )
+    .fetch_one(db)
+    .await?;
     Ok((
         serde_json::from_value(row.quota)?,
         amount(row.sessions as u32, resources(row.cpus, row.memory, row.disk)),
@@ -42,7 +44,8 @@ pub fn amount(sessions: u32, size: Resources) -> Quota {
     }
 }
 
-/// It comes after [`crate::catalog::hosts::place`], whose lock keeps two requests from both taking the last room.
+/// Fails if the team's quota has no room for `more`. Call this under the placement lock, which keeps two
+/// requests from both taking the last room.
 pub async fn check(
     tx: &mut PgConnection,
     team: TeamId,
@@ -58,7 +61,7 @@ pub async fn check_size(db: &PgPool, team: TeamId, size: Resources) -> Result<()
     fits(load(&mut *db.acquire().await?, team).await?.0, Quota::default(), amount(1, size))
 }
 
-/// A team that is over one limit can still do what takes none of that.
+/// A team that is over one limit can still do what takes none of the limited resource.
 pub fn fits(quota: Quota, used: Quota, more: Quota) -> Result<()> {
     for (((what, limit), (_, used)), (_, more)) in
         quota.amounts().into_iter().zip(used.amounts()).zip(more.amounts())
@@ -84,7 +87,7 @@ pub fn etag(quota: &Quota) -> ETag {
     ETag::new(limits.map(Option::unwrap_or_default).join("-"))
 }
 
-/// What is running stays, even if it is now over.
+/// Sets a team's quota. Running sessions stay, even if the team is now over the quota.
 pub async fn set(
     db: &PgPool,
     user: &User,

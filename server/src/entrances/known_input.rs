@@ -24,7 +24,7 @@ use utoipa::{
 use super::{e2b, http::extract::read_json};
 use crate::error::{Error, RequestError, Result};
 
-/// Changes that have always taken effect by the time of their answer.
+/// The routes whose changes have always taken effect by the time of their answer.
 const ALWAYS_WAITING: [&str; 5] = [
     "/v1/runs/{run}/pull-request",
     "/v1/sessions/{session}/fork",
@@ -47,40 +47,6 @@ struct WholeList {
 struct AlwaysWaiting {
     /// Changes nothing: this route always waits.
     wait: Option<bool>,
-}
-
-/// Lets a client pass `limit` to every list, and `wait` to every slow change.
-pub fn describe_conventions(description: &mut OpenApi) {
-    for (path, item) in &mut description.paths.paths {
-        if let Some(list) = item.get.as_mut().filter(|operation| is_list(operation)) {
-            add_if_missing::<WholeList>(list);
-        }
-        if let Some(change) = item.post.as_mut().filter(|_| ALWAYS_WAITING.contains(&&path[..])) {
-            add_if_missing::<AlwaysWaiting>(change);
-        }
-    }
-}
-
-fn is_list(operation: &Operation) -> bool {
-    let responses = serde_json::to_value(&operation.responses).unwrap_or_default();
-    let schema = responses["200"]["content"]["application/json"]["schema"]["$ref"].as_str();
-    schema.is_some_and(|schema| schema.contains("/Page_"))
-}
-
-fn add_if_missing<P: IntoParams>(operation: &mut Operation) {
-    for parameter in P::into_params(|| None) {
-        if !query_parameters(operation).contains(&parameter.name) {
-            operation.parameters.get_or_insert_default().push(RefOr::T(parameter));
-        }
-    }
-}
-
-fn query_parameters(operation: &Operation) -> Vec<String> {
-    let name = |parameter: &RefOr<utoipa::openapi::path::Parameter>| match parameter {
-        RefOr::T(it) if it.parameter_in == ParameterIn::Query => Some(it.name.clone()),
-        _ => None,
-    };
-    operation.parameters.iter().flatten().filter_map(name).collect()
 }
 
 /// What each of our own routes takes, by method and path.
@@ -115,6 +81,40 @@ impl KnownInput {
         }
         Self(routes)
     }
+}
+
+/// Lets a client pass `limit` to every list, and `wait` to every slow change.
+pub fn describe_conventions(description: &mut OpenApi) {
+    for (path, item) in &mut description.paths.paths {
+        if let Some(list) = item.get.as_mut().filter(|operation| is_list(operation)) {
+            add_if_missing::<WholeList>(list);
+        }
+        if let Some(change) = item.post.as_mut().filter(|_| ALWAYS_WAITING.contains(&&path[..])) {
+            add_if_missing::<AlwaysWaiting>(change);
+        }
+    }
+}
+
+fn is_list(operation: &Operation) -> bool {
+    let responses = serde_json::to_value(&operation.responses).unwrap_or_default();
+    let schema = responses["200"]["content"]["application/json"]["schema"]["$ref"].as_str();
+    schema.is_some_and(|schema| schema.contains("/Page_"))
+}
+
+fn add_if_missing<P: IntoParams>(operation: &mut Operation) {
+    for parameter in P::into_params(|| None) {
+        if !query_parameters(operation).contains(&parameter.name) {
+            operation.parameters.get_or_insert_default().push(RefOr::T(parameter));
+        }
+    }
+}
+
+fn query_parameters(operation: &Operation) -> Vec<String> {
+    let name = |parameter: &RefOr<utoipa::openapi::path::Parameter>| match parameter {
+        RefOr::T(it) if it.parameter_in == ParameterIn::Query => Some(it.name.clone()),
+        _ => None,
+    };
+    operation.parameters.iter().flatten().filter_map(name).collect()
 }
 
 pub async fn refuse_unknown(

@@ -1,4 +1,4 @@
-//! The API's port. It speaks TLS to everyone, and also plain HTTP to this machine.
+//! The API's port, which speaks TLS to everyone, and also plain HTTP to this machine.
 
 use std::{
     convert::Infallible,
@@ -36,8 +36,8 @@ use crate::{
 const MAX_CONNECTIONS: usize = 8192;
 /// A reverse proxy on this machine speaks for many peers, so `localhost` has no such limit.
 const MAX_CONNECTIONS_PER_ADDRESS: usize = 1024;
-/// For the TLS handshake, and for each request's head.
-const GREETING_LIMIT: Duration = Duration::from_secs(30);
+/// The time allowed for the TLS handshake, and for each request's head.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 const TLS_HANDSHAKE: u8 = 22;
 
 pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
@@ -58,9 +58,9 @@ pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
         let router = router.clone();
         tokio::spawn(async move {
             let mut first = [0];
-            match timeout(GREETING_LIMIT, stream.peek(&mut first)).await {
+            match timeout(HANDSHAKE_TIMEOUT, stream.peek(&mut first)).await {
                 Ok(Ok(1)) if first[0] == TLS_HANDSHAKE => {
-                    if let Ok(Ok(stream)) = timeout(GREETING_LIMIT, tls.accept(stream)).await {
+                    if let Ok(Ok(stream)) = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await {
                         serve_http(stream, Peer { address: peer.ip(), has_tls: true }, router)
                             .await;
                     }
@@ -87,7 +87,7 @@ async fn serve_http(
     });
     let _ = http1::Builder::new()
         .timer(TokioTimer::new())
-        .header_read_timeout(GREETING_LIMIT)
+        .header_read_timeout(HANDSHAKE_TIMEOUT)
         .serve_connection(TokioIo::new(stream), service)
         .with_upgrades()
         .await;

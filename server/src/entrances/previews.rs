@@ -1,9 +1,9 @@
 //! A session's web server, in a browser.
 //!
-//! Each port of each session has an origin of its own, `PORT-ID.DOMAIN`, on which no route of ours
-//! answers. What is served there is the guest's, and may be hostile to its neighbours, which the
-//! browser takes for the same site. So the pass is a cookie for that one host, the guest never sees
-//! it, and no other origin can make a request with it.
+//! Each port of each session has an origin of its own, `PORT-ID.DOMAIN`, on which no route of ours answers.
+//! What is served there is the guest's, and may be hostile to its neighbours, which the browser takes for
+//! the same site. So the pass is a cookie for that one host, the guest never sees the cookie, and no other
+//! origin can make a request with the cookie.
 
 use std::sync::Arc;
 
@@ -138,7 +138,7 @@ async fn forward(
     Ok(response.map(Body::new))
 }
 
-/// Returns our cookie's value, and leaves the others.
+/// Removes our cookie and returns its value. The other cookies stay.
 fn take_cookie(headers: &mut HeaderMap) -> Option<String> {
     let all: Vec<HeaderValue> = headers.get_all(header::COOKIE).iter().cloned().collect();
     let pairs = all

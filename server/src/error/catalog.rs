@@ -1,4 +1,4 @@
-//! Errors about what sessions are made from and placed on.
+//! Errors about what sessions are made from and placed on: hosts, quotas, policies, secrets and templates.
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum HostError {

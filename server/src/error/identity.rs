@@ -1,4 +1,4 @@
-//! Errors about people, and about their access.
+//! Errors about access, users, teams and keys.
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum AccessError {

@@ -75,7 +75,7 @@ pub enum ErrorKind {
     Webhook(#[from] WebhookError),
 }
 
-/// Boxed, since nearly every function of the server can return one.
+/// Any error of the server. The details are boxed, since nearly every function can return this type.
 #[derive(Clone, Debug)]
 pub struct Error(Box<Details>);
 
@@ -84,17 +84,18 @@ struct Details {
     kind: ErrorKind,
     /// The kind's own message, with whatever callers have added.
     message: String,
-    /// For admins, where `message` leaves the cause out.
+    /// The cause, for admins, where `message` leaves the cause out.
     cause: Option<String>,
 }
 
 impl Error {
-    /// For a request that can never succeed as it is written.
+    /// The error for a request that can never succeed as it is written.
     pub fn invalid(reason: impl Into<String>) -> Self {
         RequestError::Invalid(reason.into()).into()
     }
 
-    /// The cause goes to the log, since it may show things that the caller may not see.
+    /// The error for a fault of the server. The cause goes to the log, since it may show things that the
+    /// caller may not see.
     pub fn internal(cause: impl fmt::Display) -> Self {
         tracing::error!("{cause:#}");
         Self::from(PlatformError::Internal).caused_by(cause)

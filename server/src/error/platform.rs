@@ -1,4 +1,4 @@
-//! Failures of what the server stands on.
+//! Failures of what the server stands on: the database, the disk, the object store and leases.
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum PlatformError {

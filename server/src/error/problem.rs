@@ -16,11 +16,11 @@ use super::{
     workflows::{RunError, WebhookError},
 };
 
-type Class = (StatusCode, ProblemCode);
+type StatusAndCode = (StatusCode, ProblemCode);
 
 impl Error {
     pub fn problem(&self) -> Problem {
-        let (status, code) = self.kind().class();
+        let (status, code) = self.kind().status_and_code();
         Problem {
             title: status.canonical_reason().unwrap_or_default().to_owned(),
             status: status.as_u16(),
@@ -30,7 +30,7 @@ impl Error {
     }
 
     pub fn status(&self) -> StatusCode {
-        self.kind().class().0
+        self.kind().status_and_code().0
     }
 
     /// Whether the server has declined what was asked, as opposed to having failed at it.
@@ -44,35 +44,35 @@ impl Error {
 }
 
 impl ErrorKind {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
-            Self::Request(error) => error.class(),
-            Self::Platform(error) => error.class(),
-            Self::Access(error) => error.class(),
-            Self::User(error) => error.class(),
-            Self::Team(error) => error.class(),
-            Self::Key(error) => error.class(),
-            Self::Host(error) => error.class(),
-            Self::Quota(error) => error.class(),
-            Self::Policy(error) => error.class(),
-            Self::Secret(error) => error.class(),
-            Self::Template(error) => error.class(),
-            Self::Session(error) => error.class(),
-            Self::Placement(error) => error.class(),
-            Self::Snapshot(error) => error.class(),
-            Self::Restore(error) => error.class(),
-            Self::Volume(error) => error.class(),
-            Self::Guest(error) => error.class(),
-            Self::Preview(error) => error.class(),
-            Self::Sandbox(error) => error.class(),
-            Self::Run(error) => error.class(),
-            Self::Webhook(error) => error.class(),
+            Self::Request(error) => error.status_and_code(),
+            Self::Platform(error) => error.status_and_code(),
+            Self::Access(error) => error.status_and_code(),
+            Self::User(error) => error.status_and_code(),
+            Self::Team(error) => error.status_and_code(),
+            Self::Key(error) => error.status_and_code(),
+            Self::Host(error) => error.status_and_code(),
+            Self::Quota(error) => error.status_and_code(),
+            Self::Policy(error) => error.status_and_code(),
+            Self::Secret(error) => error.status_and_code(),
+            Self::Template(error) => error.status_and_code(),
+            Self::Session(error) => error.status_and_code(),
+            Self::Placement(error) => error.status_and_code(),
+            Self::Snapshot(error) => error.status_and_code(),
+            Self::Restore(error) => error.status_and_code(),
+            Self::Volume(error) => error.status_and_code(),
+            Self::Guest(error) => error.status_and_code(),
+            Self::Preview(error) => error.status_and_code(),
+            Self::Sandbox(error) => error.status_and_code(),
+            Self::Run(error) => error.status_and_code(),
+            Self::Webhook(error) => error.status_and_code(),
         }
     }
 }
 
 impl RequestError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::Invalid(_) => (StatusCode::UNPROCESSABLE_ENTITY, ProblemCode::InvalidRequest),
             Self::Malformed(_) | Self::UnknownParameter { .. } => {
@@ -95,7 +95,7 @@ impl RequestError {
 }
 
 impl PlatformError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::Internal => (StatusCode::INTERNAL_SERVER_ERROR, ProblemCode::Internal),
             Self::DatabaseAway | Self::NotReady => {
@@ -113,7 +113,7 @@ impl PlatformError {
 }
 
 impl AccessError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::TooManyAttempts => (StatusCode::TOO_MANY_REQUESTS, ProblemCode::TooManyAttempts),
             Self::ProviderRefused { .. }
@@ -143,7 +143,7 @@ impl AccessError {
 }
 
 impl UserError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::NotFound { .. } => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
             Self::EmailTaken | Self::NameTaken { .. } => {
@@ -155,7 +155,7 @@ impl UserError {
 }
 
 impl TeamError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::NotVisible { .. } | Self::NotFound { .. } => {
                 (StatusCode::NOT_FOUND, ProblemCode::NotFound)
@@ -168,7 +168,7 @@ impl TeamError {
 }
 
 impl KeyError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::AlreadyApproved | Self::SshKeyTaken => {
                 (StatusCode::CONFLICT, ProblemCode::KeyTaken)
@@ -181,7 +181,7 @@ impl KeyError {
 }
 
 impl HostError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::BadEnrolmentToken | Self::NotEnrolled => {
                 (StatusCode::UNAUTHORIZED, ProblemCode::Unauthenticated)
@@ -199,7 +199,7 @@ impl HostError {
 }
 
 impl QuotaError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::Exceeded { .. } => (StatusCode::CONFLICT, ProblemCode::OverQuota),
         }
@@ -207,7 +207,7 @@ impl QuotaError {
 }
 
 impl PolicyError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::NotFound { .. } | Self::VersionNotFound { .. } => {
                 (StatusCode::NOT_FOUND, ProblemCode::NotFound)
@@ -231,7 +231,7 @@ impl PolicyError {
 }
 
 impl SecretError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::VariablesUnreadable
             | Self::CannotReseal(_)
@@ -243,7 +243,7 @@ impl SecretError {
 }
 
 impl TemplateError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::BuildFailed(_) | Self::BadImage(_) => {
                 (StatusCode::UNPROCESSABLE_ENTITY, ProblemCode::InvalidRequest)
@@ -261,7 +261,7 @@ impl TemplateError {
 }
 
 impl SessionError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::RecordingNotFound { .. } | Self::LoginNotFound { .. } | Self::NotFound { .. } => {
                 (StatusCode::NOT_FOUND, ProblemCode::NotFound)
@@ -290,7 +290,7 @@ impl SessionError {
 }
 
 impl PlacementError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::BudgetElsewhere { .. } => (StatusCode::CONFLICT, ProblemCode::Busy),
             Self::NoRoom { .. } | Self::TooLarge { .. } => {
@@ -304,7 +304,7 @@ impl PlacementError {
 }
 
 impl SnapshotError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::Failed(_) => (StatusCode::CONFLICT, ProblemCode::SnapshotFailed),
             Self::NotFound { .. } | Self::Lost | Self::JustDeleted => {
@@ -321,7 +321,7 @@ impl SnapshotError {
 }
 
 impl RestoreError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::Failed(_) => (StatusCode::CONFLICT, ProblemCode::RestoreFailed),
             Self::RunAtWork { .. } => (StatusCode::CONFLICT, ProblemCode::InUse),
@@ -333,7 +333,7 @@ impl RestoreError {
 }
 
 impl VolumeError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::NotFound { .. } => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
             Self::InUse { .. } | Self::JustTaken { .. } => {
@@ -345,7 +345,7 @@ impl VolumeError {
 }
 
 impl GuestError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::DiskFull(_) | Self::ToolFailed(_) => {
                 (StatusCode::CONFLICT, ProblemCode::FileError)
@@ -364,7 +364,7 @@ impl GuestError {
 }
 
 impl PreviewError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::NoPass => (StatusCode::UNAUTHORIZED, ProblemCode::Unauthenticated),
             Self::ForeignOrigin => (StatusCode::FORBIDDEN, ProblemCode::Forbidden),
@@ -375,7 +375,7 @@ impl PreviewError {
 }
 
 impl SandboxError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::NotFound
             | Self::ProcessNotFound
@@ -395,7 +395,7 @@ impl SandboxError {
 }
 
 impl RunError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::StepFailed(_) => (StatusCode::UNPROCESSABLE_ENTITY, ProblemCode::InvalidRequest),
             Self::Purged | Self::SettingNotFound { .. } | Self::NotFound { .. } => {
@@ -419,7 +419,7 @@ impl RunError {
 }
 
 impl WebhookError {
-    fn class(&self) -> Class {
+    fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::Undelivered(_) => (StatusCode::SERVICE_UNAVAILABLE, ProblemCode::Undelivered),
             Self::NotFound { .. } => (StatusCode::NOT_FOUND, ProblemCode::NotFound),

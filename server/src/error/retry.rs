@@ -1,4 +1,4 @@
-//! The one place that says whether, and when, what has failed is worth another try.
+//! The one place that says whether, and when, a failed operation is worth another try.
 
 use super::{
     Error, ErrorKind,
@@ -16,7 +16,7 @@ pub enum Retry {
     WhenHostIsBack,
     /// There is no room or quota, or something else must first get out of the way.
     WhenUnblocked,
-    /// The object store or the server's disk takes nothing, which an admin must mend.
+    /// The object store or the server's disk takes no writes, and an admin must mend the storage.
     WhenStoreIsMended,
     /// The server has a fault, which an admin should hear of.
     WhenFaultIsMended,

@@ -1,4 +1,5 @@
-//! Errors about sessions, and about what sessions have.
+//! Errors about sessions: their placement, snapshots, restores, volumes, guests and previews, and E2B's
+//! sandboxes.
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum SessionError {

@@ -32,7 +32,7 @@ pub struct NewKey<'a> {
     pub name: &'a str,
     pub scope: Scope,
     pub expires_at: Option<DateTime<Utc>>,
-    /// Of a secret that the client has made.
+    /// The hash of a secret that the client has made.
     pub hash: Option<Vec<u8>>,
     pub browser_until: Option<DateTime<Utc>>,
     pub parent: Option<TokenId>,
@@ -45,8 +45,18 @@ pub async fn insert(db: &mut PgConnection, user: UserId, key: NewKey<'_>) -> Res
     let created_at = sqlx::query_scalar!(
         "insert into api_keys (id, user_id, name, secret_hash, expires_at, scope, browser_until, parent_id)
          values ($1, $2, $3, $4, $5, $6, $7, $8) returning created_at",
-id.0, user.0, name, key.hash.or(secret.as_deref().map(tokens::hash)), expires_at, wire_name(&scope), key.browser_until, key.parent.map(|parent| parent.0),
-).fetch_one(db).await.map_err(if_taken(KeyError::AlreadyApproved))?;
+        id.0,
+        user.0,
+        name,
+        key.hash.or(secret.as_deref().map(tokens::hash)),
+        expires_at,
+        wire_name(&scope),
+        key.browser_until,
+        key.parent.map(|parent| parent.0),
+    )
+    .fetch_one(db)
+    .await
+    .map_err(if_taken(KeyError::AlreadyApproved))?;
     Ok(Token { id, name: name.to_owned(), scope, created_at, expires_at, secret })
 }
 
@@ -56,7 +66,7 @@ pub async fn create(db: &PgPool, caller: &Caller, request: CreateToken) -> Resul
     check_seconds("expires_in_seconds", request.expires_in_seconds).map_err(Error::invalid)?;
     let asked =
         request.expires_in_seconds.map(|seconds| clock::now() + TimeDelta::seconds(seconds.into()));
-    // A key that expires must not be a way to one that lasts longer.
+    // A key that expires must not be a way to a key that lasts longer.
     let expires_at = asked.into_iter().chain(caller.expires_at).min();
     let mut tx = db.begin().await?;
     let key = NewKey {
@@ -87,7 +97,7 @@ pub async fn list(
     let rows = sqlx::query!(
         "select id, name, scope, created_at, least(expires_at, browser_until) as expires_at from api_keys
          where user_id = $1 and coalesce(browser_until > now(), true) and ($2::uuid is null or id > $2) order by id limit $3",
-user.0,
+        user.0,
         after,
         limit,
     );
@@ -131,7 +141,9 @@ pub async fn remove_browsers(tx: &mut PgConnection, signed_out: Option<TokenId>)
     sqlx::query!(
         "delete from api_keys where browser_until < now() or (id = $1 and browser_until is not null)",
         signed_out.map(|key| key.0)
-    ).execute(tx).await?;
+    )
+    .execute(tx)
+    .await?;
     Ok(())
 }
 

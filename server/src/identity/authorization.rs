@@ -27,10 +27,10 @@ pub enum Action {
         team: TeamId,
         owner: UserId,
     },
-    /// A team's members, and what it reserves on hosts.
+    /// Manage a team's members, and what the team reserves on hosts.
     Manage(TeamId),
     ManageCredentials(UserId),
-    /// Teams, users and hosts.
+    /// Change teams, users and hosts.
     Administer,
 }
 

@@ -1,4 +1,4 @@
-//! API keys, and the short-lived JWTs that stand in for them.
+//! Who is calling: the user behind an API key, or behind a short-lived JWT that stands in for an API key.
 //!
 //! A JWT names the key that it came from, and that key is looked up on every use. So revoking a
 //! key ends its JWTs at once.
@@ -25,8 +25,8 @@ use crate::{
 
 const JWT_LIFETIME: TimeDelta = TimeDelta::minutes(15);
 const JWT_AUDIENCE: &str = "paddock-api";
-/// Nothing announces that a key has expired.
-const RECHECK: Duration = Duration::from_secs(30);
+/// How often a caller is checked again without a wake-up. Nothing announces that a key has expired.
+const RECHECK_PERIOD: Duration = Duration::from_secs(30);
 
 /// An authenticated user of the API.
 #[derive(Clone)]
@@ -39,13 +39,13 @@ pub struct Caller {
     pub is_browser: bool,
 }
 
-/// How a request names its API key. A browser's key and a bearer's never stand in for each other.
+/// How a request names its API key. A browser's key and a bearer's key never stand in for each other.
 pub enum Lookup {
     /// The hash of a bearer token.
     Bearer(Vec<u8>),
-    /// The hash of a [`browser::SignIn`].
+    /// The hash of a [`SignIn`](super::sign_in::SignIn).
     Browser(Vec<u8>),
-    /// From a token that this server has signed.
+    /// The key's id, from a token that this server has signed.
     Id(TokenId),
 }
 
@@ -59,7 +59,7 @@ struct Claims {
 }
 
 impl Caller {
-    /// For an API key, or a JWT that stands in for one.
+    /// Authenticates an API key, or a JWT that stands in for an API key.
     pub async fn with_bearer(app: &App, token: &str) -> Result<Self> {
         match verify_jwt(&app.keys.jwt, token) {
             Some(key) => Self::with_key(&app.db, key).await,
@@ -108,7 +108,7 @@ impl Caller {
         })
     }
 
-    /// A token that lasts minutes must not be a way to one that lasts longer.
+    /// Refuses a JWT. A token that lasts minutes must not be a way to a credential that lasts longer.
     pub fn require_api_key(&self) -> Result<()> {
         match self.is_jwt {
             true => Err(AccessError::NeedsApiKey.into()),
@@ -116,7 +116,7 @@ impl Caller {
         }
     }
 
-    /// For making a credential, which must not be a way to a wider scope.
+    /// Checks that the caller may make a credential, which must not be a way to a wider scope.
     pub fn require_full_key(&self) -> Result<()> {
         self.require_api_key()?;
         authorization::require(&self.user, Action::ManageCredentials(self.user.id), || {
@@ -139,7 +139,7 @@ fn verify_jwt(secret: &[u8], token: &str) -> Option<TokenId> {
     verify::<Claims>(secret, token, JWT_AUDIENCE).map(|claims| claims.key)
 }
 
-/// For connections that last: returns when `check` no longer passes. It runs again after each change
+/// For connections that last: returns when `check` no longer passes. The check runs again after each change
 /// that `matters`. A database that is away ends nothing.
 pub async fn until_refused<F: Future<Output = Result<()>>>(
     app: &App,
@@ -150,7 +150,7 @@ pub async fn until_refused<F: Future<Output = Result<()>>>(
     loop {
         match check().await {
             Err(error) if error.is_refusal() => return error,
-            _ => drop(tokio::time::timeout(RECHECK, changes.next()).await),
+            _ => drop(tokio::time::timeout(RECHECK_PERIOD, changes.next()).await),
         }
     }
 }

@@ -6,7 +6,7 @@ use uuid::Uuid;
 use super::authorization::{self, Action};
 use crate::error::{Error, Result};
 
-/// The owner of what Paddock makes for itself. A migration adds its row.
+/// The owner of what Paddock makes for itself. A migration adds this user's row.
 pub const SYSTEM: UserId = UserId(Uuid::from_u128(1));
 /// The system's name in the trail. No user can have this name.
 const SYSTEM_NAME: &str = "(paddock)";

@@ -1,4 +1,5 @@
-//! Credentials that came from a backup. Any of them may have been revoked since, so all wait for an admin.
+//! Credentials that came from a backup. Any such credential may have been revoked since, so all of them
+//! wait for an admin.
 
 use paddock_protocol::{
     api::{RestoredKeys, User},
@@ -9,7 +10,7 @@ use sqlx::{PgConnection, PgExecutor, PgPool};
 use super::{api_keys, sign_in, ssh_keys, users};
 use crate::{error::Result, trail};
 
-/// One-time codes are dropped, since they may have been used.
+/// Suspends every credential. One-time codes are dropped, since they may have been used.
 pub async fn suspend(tx: &mut PgConnection) -> Result<()> {
     sign_in::remove_all_codes(tx).await?;
     set_all_suspended(tx, true).await

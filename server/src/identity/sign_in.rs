@@ -1,9 +1,9 @@
 //! Signed-in browsers.
 //!
-//! A browser sends a cookie to every port of a host, and a guest's server may be forwarded to one of
-//! those. So a sign-in has a second half, the *proof*. Our script keeps the proof in `localStorage`,
-//! which only our own origin can read, and adds it to each request. The API key behind the sign-in
-//! is found by the hash of both halves and the `Host`, so no part is of any use alone.
+//! A browser sends a cookie to every port of a host, and a guest's server may be forwarded to one of those
+//! ports. So a sign-in has a second half, the *proof*. Our script keeps the proof in `localStorage`, which
+//! only our own origin can read, and adds the proof to each request. The API key behind the sign-in is
+//! found by the hash of both halves and the `Host`, so no part is of any use alone.
 
 use chrono::TimeDelta;
 use paddock_protocol::{
@@ -58,8 +58,12 @@ pub async fn new_code(db: &PgPool, caller: &Caller) -> Result<ExpiringToken> {
     let expires_at = clock::now() + CODE_LIFETIME;
     sqlx::query!(
         "with old as (delete from sign_in_codes where expires_at < now()) insert into sign_in_codes values ($1, $2, $3)",
-        hash(&token), caller.key.0, expires_at,
-    ).execute(db).await?;
+        hash(&token),
+        caller.key.0,
+        expires_at,
+    )
+    .execute(db)
+    .await?;
     Ok(ExpiringToken { token, expires_at })
 }
 

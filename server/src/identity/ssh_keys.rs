@@ -39,7 +39,7 @@ fn parse(text: &str) -> Result<PublicKey> {
     Ok(key)
 }
 
-/// The key expires with the API key that adds it. Adding a key again renews one that expires.
+/// Adds an SSH key, which expires with the caller's API key. Adding an expiring key again renews that key.
 pub async fn add(
     db: &PgPool,
     caller: &Caller,
@@ -69,9 +69,7 @@ pub async fn add(
     )
     .fetch_optional(&mut *tx)
     .await?
-    .ok_or_else(|| {
-        Error::from(KeyError::SshKeyTaken)
-    })?;
+    .ok_or_else(|| Error::from(KeyError::SshKeyTaken))?;
     let former = (saved.id != id).then(|| ETag::new(saved.id));
     precondition.check(&format!("the key {fingerprint}"), former)?;
     if saved.id == id {

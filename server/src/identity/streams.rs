@@ -1,4 +1,4 @@
-//! Requests that take long: slow bodies, waits for news, and downloads. Each ends when its caller
+//! Requests that take long: slow bodies, waits for news, and downloads. Each request ends when its caller
 //! loses a right.
 
 use std::{
@@ -18,10 +18,10 @@ use crate::{
 };
 
 /// How long an authentication is taken to be current.
-const FRESH: Duration = Duration::from_millis(100);
+const FRESH_FOR: Duration = Duration::from_millis(100);
 
-/// Travels with a request. Its caller is known from its head, and could hold the body back until
-/// they have been removed.
+/// A request's caller, kept for a second check. The caller is known from the request's head, and could hold
+/// the body back until they have been removed.
 #[derive(Clone)]
 pub struct Authentication {
     caller: Caller,
@@ -35,13 +35,13 @@ impl Authentication {
     }
 
     pub async fn confirm_if_stale(&self) -> Result<()> {
-        if self.time.elapsed() < FRESH { Ok(()) } else { self.caller.confirm(&self.db).await }
+        if self.time.elapsed() < FRESH_FOR { Ok(()) } else { self.caller.confirm(&self.db).await }
     }
 }
 
 impl Caller {
-    /// For `work` that waits for news. The notice of a removal may come after the news, so the
-    /// caller is checked once more when the news has been read.
+    /// Runs `work`, which waits for news, until the caller loses a right. The notice of a removal may come
+    /// after the news, so the caller is checked once more when the news has been read.
     pub async fn while_entitled<T>(
         &self,
         app: &App,
@@ -53,14 +53,14 @@ impl Caller {
         }
     }
 
-    /// Breaks a download off with an error.
+    /// Breaks a download off with an error when the caller loses a right.
     pub fn guard(
         self,
         app: Arc<App>,
         content: impl Stream<Item = Result<Bytes>> + Send + 'static,
     ) -> impl Stream<Item = Result<Bytes>> {
-        // As a task, since a download is not polled while its reader is slow, and a query that is
-        // left half done holds a connection.
+        // The check runs as a task, since a download is not polled while its reader is slow, and a query
+        // that is left half done holds a connection.
         let watch = tokio::spawn(async move { self.until_demoted(&app).await });
         let refusal = tokio_util::task::AbortOnDropHandle::new(watch)
             .map(|ended| ended.unwrap_or_else(Error::internal));

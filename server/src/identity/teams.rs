@@ -17,7 +17,11 @@ use crate::{
     trail,
 };
 
-/// Returns the team if the user may do `action` to it.
+/// The recovery team has no members, and takes the sessions whose own team a restored database does not
+/// have.
+pub const RECOVERY: TeamId = TeamId(Uuid::max());
+
+/// Returns the team if the user may do `action` to the team.
 pub async fn find(
     db: &PgPool,
     user: &User,
@@ -30,7 +34,7 @@ pub async fn find(
     Ok(team)
 }
 
-/// The team that the user named, or else their only one.
+/// The team that the user named, or else the user's only team.
 pub async fn choose(
     db: &PgPool,
     user: &User,
@@ -55,9 +59,6 @@ pub async fn choose(
     find(db, user, name, action).await
 }
 
-/// The team has no members, and takes the sessions whose own team a restored database does not have.
-pub const RECOVERY: TeamId = TeamId(Uuid::max());
-
 /// The teams that the user can see.
 pub async fn list(db: &PgPool, user: &User, after: Option<Uuid>, limit: i64) -> Result<Vec<Team>> {
     let visibility = Visibility::of(user);
@@ -66,7 +67,9 @@ pub async fn list(db: &PgPool, user: &User, after: Option<Uuid>, limit: i64) -> 
         "select id, name from teams
          where removed_at is null and ($1::uuid[] is null or id = any($1)) and ($2::uuid is null or id > $2)
          order by id limit $3",
-        visibility.teams.as_deref(), after, limit,
+        visibility.teams.as_deref(),
+        after,
+        limit,
     );
     Ok(teams.fetch_all(db).await?)
 }
@@ -85,7 +88,7 @@ pub async fn create(db: &PgPool, admin: &User, name: &Name) -> Result<Team> {
     Ok(team)
 }
 
-/// `None` if a team `default` exists, or once did.
+/// Makes the team `default`. Returns `None` if a team `default` exists, or once did.
 pub async fn create_default(tx: &mut PgConnection) -> Result<Option<TeamId>> {
     let created = sqlx::query_scalar!(
         "insert into teams (id, name) values ($1, 'default') on conflict do nothing returning id",
@@ -98,8 +101,11 @@ pub async fn create_default(tx: &mut PgConnection) -> Result<Option<TeamId>> {
 pub async fn ensure_recovery(tx: &mut PgConnection, name: &str) -> Result<()> {
     sqlx::query!(
         "insert into teams (id, name) values ($1, $2) on conflict (id) do update set removed_at = null",
-        RECOVERY.0, name,
-    ).execute(tx).await?;
+        RECOVERY.0,
+        name,
+    )
+    .execute(tx)
+    .await?;
     Ok(())
 }
 
@@ -116,7 +122,7 @@ pub async fn save_quota(tx: &mut PgConnection, team: TeamId, quota: Quota) -> Re
     Ok(())
 }
 
-/// The row stays, since the trail refers to the team for good.
+/// A removed team's row stays, since the trail refers to the team for good.
 pub async fn mark_removed(tx: &mut PgConnection, team: TeamId) -> Result<()> {
     sqlx::query!("update teams set removed_at = now() where id = $1", team.0).execute(tx).await?;
     Ok(())

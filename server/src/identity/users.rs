@@ -17,6 +17,14 @@ use crate::{
     trail,
 };
 
+pub fn missing(name: &Name) -> Error {
+    UserError::NotFound { name: name.to_string() }.into()
+}
+
+pub fn suspended() -> Error {
+    AccessError::Suspended.into()
+}
+
 pub async fn load(db: &PgPool, id: UserId) -> Result<User> {
     let rows = sqlx::query!(
         r#"select u.name, u.admin, t.id as "team_id?", t.name as "team?", m.role as "role?"
@@ -48,10 +56,6 @@ pub async fn load(db: &PgPool, id: UserId) -> Result<User> {
     Ok(user)
 }
 
-pub fn missing(name: &Name) -> Error {
-    UserError::NotFound { name: name.to_string() }.into()
-}
-
 pub async fn find(db: &PgPool, name: &Name) -> Result<UserId> {
     let id = sqlx::query_scalar!(
         "select id from users where name = $1 and removed_at is null",
@@ -60,26 +64,6 @@ pub async fn find(db: &PgPool, name: &Name) -> Result<UserId> {
     .fetch_optional(db)
     .await?;
     id.map(UserId).ok_or_else(|| missing(name))
-}
-
-async fn save_email(tx: &mut PgConnection, user: UserId, email: Option<&str>) -> Result<()> {
-    let email = email.map(|email| email.trim().to_lowercase());
-    if email.as_ref().is_some_and(|email| {
-        email.len() > 254
-            || !email.contains('@')
-            || email.contains(|c: char| c.is_control() || c == ' ')
-    }) {
-        return Err(Error::invalid("write an address like dev@example.com"));
-    }
-    let saved =
-        sqlx::query!("update users set email = $2, identity = null where id = $1", user.0, email)
-            .execute(tx)
-            .await;
-    saved.map(drop).map_err(if_taken(UserError::EmailTaken))
-}
-
-pub fn suspended() -> Error {
-    AccessError::Suspended.into()
 }
 
 pub async fn list(db: &PgPool, admin: &User, after: Option<Uuid>, limit: i64) -> Result<Vec<User>> {
@@ -176,7 +160,23 @@ pub async fn set_email(
     Ok(tx.commit().await?)
 }
 
-/// The row stays, since what the user made still names them.
+async fn save_email(tx: &mut PgConnection, user: UserId, email: Option<&str>) -> Result<()> {
+    let email = email.map(|email| email.trim().to_lowercase());
+    if email.as_ref().is_some_and(|email| {
+        email.len() > 254
+            || !email.contains('@')
+            || email.contains(|c: char| c.is_control() || c == ' ')
+    }) {
+        return Err(Error::invalid("write an address like dev@example.com"));
+    }
+    let saved =
+        sqlx::query!("update users set email = $2, identity = null where id = $1", user.0, email)
+            .execute(tx)
+            .await;
+    saved.map(drop).map_err(if_taken(UserError::EmailTaken))
+}
+
+/// A removed user's row stays, since what the user made still names them.
 pub async fn mark_removed(tx: &mut PgConnection, user: UserId) -> Result<()> {
     sqlx::query!("update users set removed_at = now(), admin = false where id = $1", user.0)
         .execute(tx)
@@ -192,7 +192,7 @@ pub async fn set_all_suspended(tx: &mut PgConnection, is_suspended: bool) -> Res
     Ok(())
 }
 
-/// The user whose credentials a request is about: the one that is named, or else the caller.
+/// The user whose credentials a request is about: the user who is named, or else the caller.
 pub async fn credentials_owner(db: &PgPool, caller: &User, named: Option<&Name>) -> Result<UserId> {
     let Some(name) = named else { return Ok(caller.id) };
     let user = find(db, name).await?;

@@ -8,7 +8,7 @@ use super::{
 };
 
 pub struct App {
-    /// Of this process.
+    /// Identifies this server process.
     pub id: uuid::Uuid,
     pub config: Config,
     pub db: PgPool,

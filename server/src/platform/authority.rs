@@ -1,4 +1,4 @@
-//! The CA that guests trust, so that their hosts can intercept TLS. Nothing else trusts it.
+//! The CA that guests trust, so that their hosts can intercept TLS. Nothing else trusts this CA.
 
 use anyhow::{Context, Result};
 use chrono::{Datelike, TimeDelta, Utc};
@@ -10,26 +10,13 @@ use rcgen::{
 
 const ROOT_NAME: &str = "Paddock sessions' root CA";
 const ROOT_DAYS: i64 = 25 * 365;
-/// A host gets a new one daily, so this is only how long it can do without the server.
+/// A host gets a new certificate daily, so this lifetime only limits how long the host can do without the
+/// server.
 const HOST_DAYS: i64 = 90;
 
 pub struct RootCa {
     certificate: String,
     issuer: Issuer<'static, KeyPair>,
-}
-
-fn params(name: &str, days: i64, levels_below: u8) -> CertificateParams {
-    let in_days = |days| {
-        let date = Utc::now() + TimeDelta::days(days);
-        date_time_ymd(date.year(), date.month() as u8, date.day() as u8)
-    };
-    let mut params = CertificateParams::default();
-    params.distinguished_name.push(DnType::CommonName, name);
-    (params.not_before, params.not_after) = (in_days(-1), in_days(days));
-    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(levels_below));
-    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-    params.use_authority_key_identifier_extension = true;
-    params
 }
 
 impl RootCa {
@@ -58,4 +45,18 @@ impl RootCa {
             key: SecretValue::new(key.serialize_pem()),
         })
     }
+}
+
+fn params(name: &str, days: i64, levels_below: u8) -> CertificateParams {
+    let in_days = |days| {
+        let date = Utc::now() + TimeDelta::days(days);
+        date_time_ymd(date.year(), date.month() as u8, date.day() as u8)
+    };
+    let mut params = CertificateParams::default();
+    params.distinguished_name.push(DnType::CommonName, name);
+    (params.not_before, params.not_after) = (in_days(-1), in_days(days));
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(levels_below));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    params.use_authority_key_identifier_extension = true;
+    params
 }

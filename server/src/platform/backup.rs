@@ -8,9 +8,9 @@ use url::Url;
 
 use super::{config::Config, keys};
 
-/// The first entry's name, which carries the format's version.
+/// The name of the tar's first entry, which carries the format's version.
 const DUMP: &str = "paddock-backup-1.dump";
-const KEYS: [&str; 8] = [
+const KEY_FILES: [&str; 8] = [
     "audit.key",
     "ca.pem",
     "jwt.key",
@@ -41,20 +41,21 @@ pub fn run_postgres(program: &str, config: &Config, arguments: &[&str], file: &P
     Ok(())
 }
 
-/// The server may be running. The keys come second, so that they open all that the dump holds.
+/// Writes a backup. The server may be running. The keys are read after the dump, so that they open all that
+/// the dump holds.
 pub fn create(config: &Config, file: &Path) -> Result<()> {
     let folder = std::path::absolute(file)?.with_file_name("");
     let dump = NamedTempFile::new_in(&folder)?;
     run_postgres("pg_dump", config, &["--format=custom", "--file"], dump.path())?;
     ensure!(
-        KEYS.iter().any(|name| config.state_dir.join(name).exists()),
+        KEY_FILES.iter().any(|name| config.state_dir.join(name).exists()),
         "{} has no server's keys. Give --config",
         config.state_dir.display()
     );
     keys::require_all(config)?;
     let mut tar = tar::Builder::new(NamedTempFile::new_in(&folder)?);
     tar.append_path_with_name(dump.path(), DUMP)?;
-    for name in KEYS.into_iter().filter(|name| config.state_dir.join(name).exists()) {
+    for name in KEY_FILES.into_iter().filter(|name| config.state_dir.join(name).exists()) {
         tar.append_path_with_name(config.state_dir.join(name), name)?;
     }
     let draft = tar.into_inner()?;
@@ -63,6 +64,7 @@ pub fn create(config: &Config, file: &Path) -> Result<()> {
     Ok(File::open(folder)?.sync_all()?)
 }
 
+/// Copies a backup's dump to `dump`, and returns the name and the content of each key file.
 pub fn read(file: &Path, dump: &mut File) -> Result<Vec<(String, Vec<u8>)>> {
     let mut archive = tar::Archive::new(File::open(file)?);
     let mut keys = Vec::new();
@@ -70,19 +72,19 @@ pub fn read(file: &Path, dump: &mut File) -> Result<Vec<(String, Vec<u8>)>> {
     let mut first = entries.next().context("it is empty")??;
     ensure!(*first.path_bytes() == *DUMP.as_bytes(), "it does not start with {DUMP}");
     std::io::copy(&mut first, dump)?;
-    for entry in entries.take(KEYS.len()) {
+    for entry in entries.take(KEY_FILES.len()) {
         let mut entry = entry?;
         let mut content = Vec::new();
         let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
         entry.by_ref().take(MAX_KEY_BYTES).read_to_end(&mut content)?;
         ensure!(
-            KEYS.contains(&name.as_str()) && content.len() as u64 == entry.size(),
+            KEY_FILES.contains(&name.as_str()) && content.len() as u64 == entry.size(),
             "it holds something other than a whole key"
         );
         keys.push((name, content));
     }
     ensure!(
-        keys.last().is_some_and(|(name, _)| Some(&name.as_str()) == KEYS.last()),
+        keys.last().is_some_and(|(name, _)| Some(&name.as_str()) == KEY_FILES.last()),
         "it is cut short"
     );
     Ok(keys)

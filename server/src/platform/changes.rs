@@ -1,7 +1,7 @@
 //! Wake-ups, pushed through Postgres so that they reach every server.
 //!
-//! A wake-up carries no state. Whoever wakes reads the database again, and whoever may have missed
-//! one is told so.
+//! A wake-up carries no state. Whoever wakes reads the database again, and whoever may have missed a
+//! wake-up gets [`Change::Unknown`].
 
 use std::{
     collections::HashMap,
@@ -17,10 +17,10 @@ use uuid::Uuid;
 
 use crate::error::Result;
 
-/// How long a request waits for news. Proxies cut those that are silent for 30 s.
+/// How long a request waits for news. Proxies cut requests that are silent for 30 s.
 pub const LONG_POLL: Duration = Duration::from_secs(25);
 const CHANNEL: &str = "paddock_changes";
-const MAX_WAITING: usize = 4096;
+const MAX_QUEUED_CHANGES: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -49,7 +49,7 @@ pub enum Change {
 #[derive(Clone, Default)]
 pub struct Changes(Arc<Mutex<HashMap<Uuid, Subscriber>>>);
 
-/// It is woken only for what matters to it, as there is one for every open connection.
+/// A subscriber is woken only for the changes that matter to it, as every open connection has a subscriber.
 struct Subscriber {
     matters: Box<dyn Fn(Change) -> bool + Send>,
     queue: mpsc::Sender<Change>,
@@ -61,7 +61,7 @@ pub struct Subscription {
     queue: mpsc::Receiver<Change>,
 }
 
-/// Delivered when the transaction commits.
+/// Tells every server of a change. The notification is delivered when the transaction commits.
 pub async fn announce(db: &mut PgConnection, change: Change) -> Result<()> {
     let payload = serde_json::to_string(&change)?;
     sqlx::query!("select pg_notify($1, $2)", CHANNEL, payload).execute(db).await?;
@@ -79,7 +79,7 @@ impl Changes {
                 // `recv` would reconnect without saying that notifications were lost.
                 while let Ok(Some(notification)) = listener.try_recv().await {
                     let change = serde_json::from_str(notification.payload());
-                    subscribers.tell(change.unwrap_or(Change::Unknown));
+                    subscribers.broadcast(change.unwrap_or(Change::Unknown));
                 }
                 listener = loop {
                     match connect(&db).await {
@@ -87,25 +87,25 @@ impl Changes {
                         Err(_) => tokio::time::sleep(Duration::from_millis(500)).await,
                     }
                 };
-                subscribers.tell(Change::Unknown);
+                subscribers.broadcast(Change::Unknown);
             }
         });
         Ok(changes)
     }
 
-    /// Subscribe before reading, so that nothing falls in between.
+    /// Subscribe before reading, so that no change falls between the read and the subscription.
     pub fn subscribe(&self, matters: impl Fn(Change) -> bool + Send + 'static) -> Subscription {
         let id = Uuid::now_v7();
-        let (sender, queue) = mpsc::channel(MAX_WAITING);
+        let (sender, queue) = mpsc::channel(MAX_QUEUED_CHANGES);
         self.all().insert(id, Subscriber { matters: Box::new(matters), queue: sender });
         Subscription { id, changes: self.clone(), queue }
     }
 
-    fn tell(&self, change: Change) {
+    fn broadcast(&self, change: Change) {
         for Subscriber { queue, .. } in
             self.all().values().filter(|it| change == Change::Unknown || (it.matters)(change))
         {
-            // The last place stands for all that do not fit.
+            // The queue's last place holds `Unknown`, which stands for all the changes that do not fit.
             let _ = queue.try_send(if queue.capacity() > 1 { change } else { Change::Unknown });
         }
     }
@@ -148,11 +148,16 @@ mod tests {
     fn a_subscriber_that_falls_behind_is_told_so() {
         let changes = Changes::default();
         let mut subscription = changes.subscribe(|change| change == Change::Events);
-        (0..2 * MAX_WAITING).for_each(|_| {
-            [Change::Garbage, Change::Events].into_iter().for_each(|change| changes.tell(change))
+        (0..2 * MAX_QUEUED_CHANGES).for_each(|_| {
+            [Change::Garbage, Change::Events]
+                .into_iter()
+                .for_each(|change| changes.broadcast(change))
         });
         let heard: Vec<_> = std::iter::from_fn(|| subscription.queue.try_recv().ok()).collect();
-        assert_eq!(heard, [vec![Change::Events; MAX_WAITING - 1], vec![Change::Unknown]].concat());
+        assert_eq!(
+            heard,
+            [vec![Change::Events; MAX_QUEUED_CHANGES - 1], vec![Change::Unknown]].concat()
+        );
         drop(subscription);
         assert!(changes.all().is_empty());
     }

@@ -1,4 +1,4 @@
-//! The server's time. Tests move it forward, together with Postgres's `now()`.
+//! The server's time. Tests move the clock forward, together with Postgres's `now()`.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ pub fn now() -> DateTime<Utc> {
     Utc::now()
 }
 
-/// `None` if `work` has not ended within `limit`.
+/// Returns `None` if `work` has not ended within `limit`.
 pub async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
     tokio::select! {
         biased;

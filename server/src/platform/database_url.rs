@@ -1,4 +1,4 @@
-//! Safe defaults for the database's URL. They are written into the URL, so that `pg_dump` and
+//! Safe defaults for the database's URL. The defaults are written into the URL, so that `pg_dump` and
 //! `pg_restore` connect exactly as the server does.
 
 use std::{net::IpAddr, path::PathBuf};
@@ -26,14 +26,15 @@ pub fn secured(text: &str, variable: impl Fn(&str) -> Option<String>) -> Result<
         || variable("PGSSLROOTCERT").is_some();
     if is_verified
         && !has_roots
-        && let Some(roots) = usual_roots(&variable)
+        && let Some(roots) = default_root_certificates(&variable)
     {
         url.query_pairs_mut().append_pair("sslrootcert", &roots.to_string_lossy());
     }
     Ok(url.into())
 }
 
-/// The last one counts, for libpq and sqlx alike.
+/// The value of the parameter that has any of these `names`. The last occurrence counts, for libpq and sqlx
+/// alike.
 fn parameter(url: &Url, names: &[&str]) -> Option<String> {
     let found = url.query_pairs().filter(|(name, _)| names.contains(&name.as_ref())).last();
     found.map(|(_, value)| value.into_owned())
@@ -54,8 +55,9 @@ fn is_local(url: &Url, variable: impl Fn(&str) -> Option<String>) -> bool {
     })
 }
 
-/// Left to itself, libpq reads only the first of these files, and sqlx reads none of them.
-fn usual_roots(variable: impl Fn(&str) -> Option<String>) -> Option<PathBuf> {
+/// Finds a file of root certificates. Left to itself, libpq reads only the first of these files, and sqlx
+/// reads none of them.
+fn default_root_certificates(variable: impl Fn(&str) -> Option<String>) -> Option<PathBuf> {
     let own = variable("HOME").map(|home| format!("{home}/.postgresql/root.crt"));
     let files = [own, variable("SSL_CERT_FILE"), Some(SYSTEM_ROOTS.to_owned())];
     files.into_iter().flatten().map(PathBuf::from).find(|file| file.is_file())

@@ -10,7 +10,7 @@ pub fn read_key<T>(path: &Path, read: impl FnOnce(&str) -> Result<T>) -> Result<
     load().with_context(|| format!("cannot use {}", path.display()))
 }
 
-/// One line of hex.
+/// Makes a random key, as one line of hex.
 pub fn new_key() -> Result<String> {
     Ok(format!("{}\n", hex::encode(rand::random::<[u8; 32]>())))
 }

@@ -1,5 +1,5 @@
-//! The server's private keys, as files in its state folder. They are made only for a new database:
-//! a new key beside a used one would silently break whatever rests on the lost key.
+//! The server's private keys, as files in its state folder. Keys are made only for a new database: a new
+//! key beside a used database would silently break whatever rests on the lost key.
 
 use std::{
     fs,
@@ -36,7 +36,7 @@ use super::{
 struct KeyFile {
     name: &'static str,
     create: fn() -> Result<String>,
-    /// What follows if a new key takes its place.
+    /// What follows if a new key replaces the lost key.
     loss: &'static str,
 }
 
@@ -82,22 +82,23 @@ pub struct Keys {
     pub audit: SigningKey,
 }
 
-/// Browsers need certificates from a CA, which are renewed. Clients pin ours, which never changes.
+/// The certificates that the server presents. Browsers need certificates from a CA, which are renewed.
+/// Clients pin the server's own certificate, which never changes.
 #[derive(Debug)]
 struct Certificates {
     own: Arc<CertifiedKey>,
-    public: Option<Named>,
-    previews: Option<Named>,
+    public: Option<DomainCertificate>,
+    previews: Option<DomainCertificate>,
 }
 
 #[derive(Debug)]
-struct Named {
+struct DomainCertificate {
     domain: String,
     file: PathBuf,
     read: Mutex<Option<(SystemTime, Arc<CertifiedKey>)>>,
 }
 
-impl Named {
+impl DomainCertificate {
     fn of(url: Option<&Url>, file: PathBuf) -> Result<Option<Self>> {
         if file.exists() {
             read_key(&file, read_tls)?;
@@ -109,7 +110,8 @@ impl Named {
         }))
     }
 
-    /// A renewal needs no restart. A file that cannot be read leaves the last one in use.
+    /// The certificate that the file holds now, so a renewal needs no restart. If the file cannot be read,
+    /// the last certificate stays in use.
     fn current(&self) -> Option<Arc<CertifiedKey>> {
         let modified = self.file.metadata().ok()?.modified().ok()?;
         let mut read = self.read.lock().ok()?;
@@ -130,7 +132,7 @@ impl ResolvesServerCert for Certificates {
             .previews
             .as_ref()
             .filter(|it| name.split_once('.').is_some_and(|(_, rest)| it.domain == rest));
-        public.or(previews).and_then(Named::current).or(Some(self.own.clone()))
+        public.or(previews).and_then(DomainCertificate::current).or(Some(self.own.clone()))
     }
 }
 
@@ -144,9 +146,11 @@ impl Keys {
         missing.iter().try_for_each(|key| key.write_new(folder))?;
         let own = read_key(&folder.join("tls.pem"), read_tls)?;
         let fingerprint = Fingerprint::of(own.end_entity_cert()?);
-        let previews =
-            Named::of(config.preview_url.as_ref().map(|url| &url.0), folder.join("preview.pem"))?;
-        let public = Named::of(config.public_url.as_ref(), folder.join("public.pem"))?;
+        let previews = DomainCertificate::of(
+            config.preview_url.as_ref().map(|url| &url.0),
+            folder.join("preview.pem"),
+        )?;
+        let public = DomainCertificate::of(config.public_url.as_ref(), folder.join("public.pem"))?;
         let tls =
             rustls::ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
                 .with_safe_default_protocol_versions()?
@@ -184,7 +188,8 @@ impl KeyFile {
     }
 }
 
-/// An empty file counts, since that is what a failed copy leaves. One that is out of reach does not.
+/// The keys that `folder` lacks. An empty file counts as missing, since a failed copy leaves an empty file.
+/// A file that is out of reach does not count.
 fn missing(folder: &Path) -> Vec<&'static KeyFile> {
     let is_missing = |key: &&KeyFile| match fs::metadata(folder.join(key.name)) {
         Ok(found) => found.len() == 0,
@@ -215,7 +220,7 @@ pub fn require_all(config: &Config) -> Result<()> {
     )
 }
 
-/// Makes a key in place of one that is lost. A key that is there is never replaced.
+/// Makes a key in place of a lost key. A key that is there is never replaced.
 pub fn replace_lost_key(config: &Config, name: &str) -> Result<()> {
     let missing = missing(&config.state_dir);
     let key = missing.iter().find(|key| key.name == name).with_context(|| {

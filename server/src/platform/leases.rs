@@ -4,13 +4,13 @@
 //! free ── take ──> held ── the work ends ──────────────────────> free
 //!                  │  ^
 //!   no renewal for │  │ renewed
-//!     a few seconds v  │
+//!    a few seconds v  │
 //!                  in doubt ── taken by another server, or ────> lost: the work is dropped
 //!          (the work is paused)    not renewed for long
 //! ```
 //!
 //! Each holder has a new [`Fence`], which every write checks. So a server that was suspended finds its
-//! writes refused, however sure it is of its lease.
+//! writes refused, however sure that server is of its lease.
 
 use std::{
     collections::HashMap,
@@ -51,7 +51,7 @@ struct Held {
     renewed_at: watch::Sender<Instant>,
 }
 
-/// Renewed until it is dropped.
+/// A lease that this server holds. The lease is renewed until this value is dropped.
 pub struct Lease {
     name: String,
     pub fence: Fence,
@@ -70,7 +70,7 @@ impl Leases {
         Self { db: db.clone(), renewals, held: Arc::default() }
     }
 
-    /// `None` if this or another server holds the lease.
+    /// Takes a lease. Returns `None` if this or another server holds the lease.
     pub async fn take(&self, name: &str) -> Result<Option<Lease>> {
         if self.held().contains_key(name) {
             return Ok(None);
@@ -91,7 +91,7 @@ impl Leases {
         Ok(Some(Lease { name: name.to_owned(), fence, renewed_at, leases: self.clone() }))
     }
 
-    /// Renews all of this server's leases, and lets go of those that another server has taken.
+    /// Renews all of this server's leases, and lets go of the leases that another server has taken.
     pub async fn renew(&self) -> Result<()> {
         let fences = Vec::from_iter(self.held().values().map(|held| held.fence.0));
         if fences.is_empty() {
@@ -166,8 +166,8 @@ impl Fence {
     }
 }
 
-/// `None` once the lease is lost. A process that was suspended finds its work ready before any timer
-/// has fired, so the clock is read before each step of the work.
+/// Runs `work`, and returns `None` once the lease is lost. A process that was suspended finds its work
+/// ready before any timer has fired, so the clock is read before each step of the work.
 async fn while_renewed<T>(
     renewals: &mut watch::Receiver<Instant>,
     work: impl Future<Output = T>,

@@ -1,4 +1,4 @@
-//! The links that hosts hold open to this server. Each carries any number of streams.
+//! The links that hosts hold open to this server. Each link carries any number of streams.
 
 use std::{
     collections::HashMap,
@@ -22,7 +22,7 @@ use paddock_telemetry::trace;
 use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 
-const ANSWER_LIMIT: Duration = Duration::from_secs(5);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub type HostStream = TokioIo<Upgraded>;
 
@@ -37,7 +37,7 @@ pub struct Link {
 }
 
 impl Links {
-    /// Makes a connection the host's link, in place of any older one.
+    /// Makes a connection the host's link, in place of any older link.
     pub fn insert(&self, host: HostId, requests: SendRequest<Empty<Bytes>>) -> Link {
         let link = Link { requests, replaced: CancellationToken::new() };
         if let Some(older) = self.all().insert(host, link.clone()) {
@@ -46,7 +46,7 @@ impl Links {
         link
     }
 
-    /// Returns false, and removes nothing, if a newer link has replaced this one.
+    /// Returns false, and removes nothing, if a newer link has replaced `link`.
     pub fn remove(&self, host: HostId, link: &Link) -> bool {
         let mut links = self.all();
         !link.replaced.is_cancelled() && links.remove(&host).is_some()
@@ -65,13 +65,13 @@ impl Links {
         self.ask(host, Stream::Usage(session)).await.unwrap_or_default()
     }
 
-    /// The one message that comes up a stream, if the host gives it in time.
+    /// The one message that comes up a stream, if the host answers in time.
     pub async fn ask<T: DeserializeOwned>(&self, host: HostId, stream: Stream) -> Option<T> {
         let answer = async {
             let mut answers = messages::<_, T, ()>(self.open(host, stream).await.ok()?);
             answers.next().await?.ok()?.ok()
         };
-        tokio::time::timeout(ANSWER_LIMIT, answer).await.ok()?
+        tokio::time::timeout(ANSWER_TIMEOUT, answer).await.ok()?
     }
 
     fn all(&self) -> MutexGuard<'_, HashMap<HostId, Link>> {

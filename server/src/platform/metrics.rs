@@ -1,4 +1,4 @@
-//! Metrics, for Prometheus and OTLP alike. No label names a session, so their number stays small.
+//! Metrics, for Prometheus and OTLP alike. No label names a session, so the number of series stays small.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use prometheus::{Registry, TextEncoder};
 use super::clock;
 use crate::error::{Error, Result};
 
-const SECONDS: [f64; 10] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 30.0, 300.0];
+const DURATION_BUCKETS: [f64; 10] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 30.0, 300.0];
 
 pub struct Metrics {
     registry: Registry,
@@ -24,7 +24,7 @@ pub struct Metrics {
     pub sessions: Gauge<i64>,
     pub runs: Gauge<i64>,
     pub host_online: Gauge<u64>,
-    /// CPUs, memory and disk.
+    /// The gauges for a host's CPUs, memory and disk, in that order.
     pub host_room: [Gauge<u64>; 3],
     _provider: SdkMeterProvider,
 }
@@ -51,7 +51,7 @@ impl Metrics {
             requests: meter
                 .f64_histogram("http.server.request.duration")
                 .with_unit("s")
-                .with_boundaries(SECONDS.into())
+                .with_boundaries(DURATION_BUCKETS.into())
                 .build(),
             events: meter.u64_counter("paddock.events.received").build(),
             ssh_connections: meter.i64_up_down_counter("paddock.ssh.connections").build(),

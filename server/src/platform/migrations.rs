@@ -13,8 +13,9 @@ use super::{
 };
 
 static MIGRATIONS: Migrator = sqlx::migrate!("../migrations");
+
 /// The advisory lock's key: "upgrade" in ASCII.
-const LOCK: i64 = 0x0075_7067_7261_6465;
+const LOCK_KEY: i64 = 0x0075_7067_7261_6465;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Backup {
@@ -24,8 +25,8 @@ pub enum Backup {
 
 pub async fn migrate(config: &Config, backup: Backup) -> Result<()> {
     let mut db = connect(config).await?;
-    // Of servers that start together, one takes the backup, and none migrates meanwhile.
-    sqlx::query!("select pg_advisory_lock($1)", LOCK).execute(&mut db).await?;
+    // Of servers that start together, one server takes the backup, and no other migrates meanwhile.
+    sqlx::query!("select pg_advisory_lock($1)", LOCK_KEY).execute(&mut db).await?;
     if backup == Backup::Take
         && let Some(file) = back_up_if_outdated(config, &mut db).await?
     {
@@ -35,7 +36,7 @@ pub async fn migrate(config: &Config, backup: Backup) -> Result<()> {
     Ok(db.close().await?)
 }
 
-/// Returns the backup's file, if one was needed.
+/// Returns the backup's file, if a backup was needed.
 pub async fn back_up_if_outdated(
     config: &Config,
     db: &mut PgConnection,

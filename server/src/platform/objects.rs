@@ -1,8 +1,8 @@
-//! Files that are too large for Postgres, in a folder or in S3. Each is named for the team or session
-//! that it belongs to, so knowing a digest or an id is no way into another team's files.
+//! Files that are too large for Postgres, in a folder or in S3. Each object is named for the team or
+//! session that it belongs to, so knowing a digest or an id is no way into another team's files.
 //!
-//! Every object is a zstd frame. Snapshots have a SHA-256 in Postgres, and the rest zstd's own checksum,
-//! which is checked before any of the object is used.
+//! Every object is a zstd frame. Snapshots have a SHA-256 in Postgres, and other objects have zstd's own
+//! checksum, which is checked before any of the object is used.
 
 use std::{
     fs::{self, File},
@@ -33,48 +33,18 @@ use super::{
 use crate::error::{Error, PlatformError, Result};
 
 const FORMAT: &str = "v1";
-/// S3 takes 10,000 parts, so this limits an object to 320 GiB.
+/// S3 takes 10,000 parts, so this size limits an object to 320 GiB.
 const PART_BYTES: usize = 32 << 20;
 const PROBE_BYTES: usize = 64 << 10;
-const PART_LIMIT: Duration = Duration::from_secs(600);
+const PART_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Objects {
     store: Arc<dyn ObjectStore>,
-    /// This server's own.
+    /// A folder for this server's own temporary files.
     scratch: PathBuf,
 }
 
-pub fn recording(session: SessionId, id: Uuid) -> Key {
-    format!("recordings/{session}.{id}.cast.zst").into()
-}
-
-/// A run's row has the names of its bundles, its diff and the record of its set-up.
-pub fn of_run(run: RunId, name: &str) -> Key {
-    format!("runs/{run}.{name}.zst").into()
-}
-
-pub fn upload(team: TeamId, digest: Digest) -> Key {
-    format!("uploads/{team}-{}.zst", hex::encode(digest.0)).into()
-}
-
-pub fn pack(id: Uuid) -> Key {
-    format!("snapshots/{id}.tar.zst").into()
-}
-
-fn connect(s3: &S3) -> object_store::Result<impl ObjectStore> {
-    let options = object_store::ClientOptions::new().with_timeout(PART_LIMIT).with_allow_http(true);
-    let builder = AmazonS3Builder::new()
-        .with_bucket_name(s3.bucket.trim())
-        .with_region(s3.region.as_deref().unwrap_or("us-east-1").trim())
-        .with_access_key_id(s3.access_key_id.trim())
-        .with_secret_access_key(s3.secret_access_key.expose().trim())
-        .with_client_options(options)
-        .with_retry(RetryConfig { max_retries: 4, ..RetryConfig::default() });
-    match &s3.endpoint {
-        Some(url) => builder.with_endpoint(url.as_str().trim_end_matches('/')).build(),
-        None => builder.build(),
-    }
-}
+pub type Content = BoxStream<'static, Result<Bytes>>;
 
 impl Objects {
     pub fn open(config: &Config) -> anyhow::Result<Self> {
@@ -94,12 +64,12 @@ impl Objects {
         Ok(Self { store, scratch })
     }
 
-    /// Recordings that are still being written.
+    /// The folder of the recordings that are still being written.
     pub fn recording_drafts(&self) -> PathBuf {
         self.scratch.with_file_name("recording")
     }
 
-    /// A local file, which goes when it is dropped.
+    /// Writes `content` to a local file, which is removed when its path is dropped.
     pub async fn draft(&self, content: impl Stream<Item = Result<Bytes>>) -> Result<TempPath> {
         let (file, draft) = NamedTempFile::new_in(&self.scratch)?.into_parts();
         let mut file = tokio::fs::File::from_std(file);
@@ -122,7 +92,8 @@ impl Objects {
             .await?
     }
 
-    /// For what is compressed already. The object appears whole or not at all. Returns its SHA-256.
+    /// Stores content that is compressed already. The object appears whole or not at all. Returns the
+    /// object's SHA-256.
     pub async fn put_as_is(
         &self,
         key: &Key,
@@ -143,7 +114,7 @@ impl Objects {
             let _ = writer.abort().await;
             return Err(error);
         }
-        writer.shutdown().await.map_err(away)?;
+        writer.shutdown().await.map_err(store_unavailable)?;
         Ok(hash.finalize().into())
     }
 
@@ -161,7 +132,7 @@ impl Objects {
         self.put_as_is(key, read_file(&compressed, 0, u64::MAX).await?).await.map(drop)
     }
 
-    /// A local copy that has been checked.
+    /// Returns a local copy of an object, decompressed and checked.
     pub async fn get(&self, key: &Key) -> Result<TempPath> {
         let compressed = self.draft(self.read_as_is(key).await?).await?;
         let plain = self.convert(&compressed, |from, to| zstd::stream::copy_decode(from, to)).await;
@@ -222,8 +193,8 @@ impl Objects {
         self.put(&upload(team, digest), &draft).await.map(|()| digest)
     }
 
-    /// Removes the uploads that are older than `age`, unless `is_needed` says so of their hex digest.
-    /// An upload that cannot be removed is reported after the rest have been.
+    /// Removes the uploads that are older than `age`, unless `is_needed` returns true for their hex digest.
+    /// An upload that cannot be removed is reported after the other uploads have been removed.
     pub async fn prune_uploads(
         &self,
         age: Duration,
@@ -241,6 +212,49 @@ impl Objects {
     }
 }
 
+impl From<object_store::Error> for Error {
+    fn from(error: object_store::Error) -> Self {
+        match error {
+            object_store::Error::NotFound { .. } => PlatformError::ObjectNotFound.into(),
+            error => store_unavailable(error),
+        }
+    }
+}
+
+pub fn recording(session: SessionId, id: Uuid) -> Key {
+    format!("recordings/{session}.{id}.cast.zst").into()
+}
+
+/// The key of one of a run's objects. A run's row has the names of its bundles, its diff and the record of
+/// its set-up.
+pub fn of_run(run: RunId, name: &str) -> Key {
+    format!("runs/{run}.{name}.zst").into()
+}
+
+pub fn upload(team: TeamId, digest: Digest) -> Key {
+    format!("uploads/{team}-{}.zst", hex::encode(digest.0)).into()
+}
+
+pub fn pack(id: Uuid) -> Key {
+    format!("snapshots/{id}.tar.zst").into()
+}
+
+fn connect(s3: &S3) -> object_store::Result<impl ObjectStore> {
+    let options =
+        object_store::ClientOptions::new().with_timeout(PART_TIMEOUT).with_allow_http(true);
+    let builder = AmazonS3Builder::new()
+        .with_bucket_name(s3.bucket.trim())
+        .with_region(s3.region.as_deref().unwrap_or("us-east-1").trim())
+        .with_access_key_id(s3.access_key_id.trim())
+        .with_secret_access_key(s3.secret_access_key.expose().trim())
+        .with_client_options(options)
+        .with_retry(RetryConfig { max_retries: 4, ..RetryConfig::default() });
+    match &s3.endpoint {
+        Some(url) => builder.with_endpoint(url.as_str().trim_end_matches('/')).build(),
+        None => builder.build(),
+    }
+}
+
 pub fn unless_missing<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if error.is_not_found() => Ok(None),
@@ -248,21 +262,10 @@ pub fn unless_missing<T>(result: Result<T>) -> Result<Option<T>> {
     }
 }
 
-fn away(cause: impl std::fmt::Display) -> Error {
+fn store_unavailable(cause: impl std::fmt::Display) -> Error {
     tracing::warn!("the object store: {cause}");
     Error::from(PlatformError::StoreUnavailable).caused_by(format!("the object store: {cause}"))
 }
-
-impl From<object_store::Error> for Error {
-    fn from(error: object_store::Error) -> Self {
-        match error {
-            object_store::Error::NotFound { .. } => PlatformError::ObjectNotFound.into(),
-            error => away(error),
-        }
-    }
-}
-
-pub type Content = BoxStream<'static, Result<Bytes>>;
 
 pub async fn read_file(path: &Path, offset: u64, length: u64) -> Result<Content> {
     let mut file = tokio::fs::File::open(path).await?;

@@ -1,4 +1,5 @@
-//! Requests that the server makes to addresses that users choose. They obey the same guard as egress.
+//! Requests that the server makes to addresses that users choose. These requests obey the same guard as
+//! egress.
 
 use std::{
     error::Error as _,
@@ -18,7 +19,7 @@ use url::{Host, Url};
 
 use crate::error::Result;
 
-const SILENCE_LIMIT: Duration = Duration::from_secs(60);
+const IO_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Guard(Arc<[IpNet]>);
@@ -28,15 +29,15 @@ impl Guard {
         Self(permitted.into())
     }
 
-    /// It follows no redirect. Each URL must still pass [`Self::check_url`].
+    /// Builds a client that follows no redirect. Each URL must still pass [`Self::check_url`].
     pub fn client(&self) -> ClientBuilder {
         Client::builder()
             .no_proxy()
             .dns_resolver(self.clone())
             .redirect(redirect::Policy::none())
             .user_agent("paddock")
-            .connect_timeout(SILENCE_LIMIT)
-            .read_timeout(SILENCE_LIMIT)
+            .connect_timeout(IO_TIMEOUT)
+            .read_timeout(IO_TIMEOUT)
     }
 
     fn check(&self, address: IpAddr) -> Result<(), String> {
@@ -49,7 +50,7 @@ impl Guard {
         Ok(())
     }
 
-    /// Names are checked as they are resolved.
+    /// Checks a URL whose host is an IP address. Names are checked as they are resolved.
     pub fn check_url(&self, url: &Url) -> Result<(), String> {
         match url.host() {
             Some(Host::Ipv4(address)) => self.check(address.into()),

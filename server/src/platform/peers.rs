@@ -1,4 +1,4 @@
-//! Limits for each network address, so that no one peer can lock the others out.
+//! Limits for each network address, so that no single peer can lock the others out.
 
 use std::{
     collections::HashMap,
@@ -14,21 +14,13 @@ use tokio::{
 
 use super::clock;
 
+/// The most addresses that a [`RateLimit`] remembers.
+const MAX_ADDRESSES: usize = 65_536;
+
 #[derive(Clone, Copy)]
 pub struct Peer {
     pub address: std::net::IpAddr,
     pub has_tls: bool,
-}
-
-/// The most addresses that a [`RateLimit`] remembers.
-const MAX_ADDRESSES: usize = 65_536;
-
-/// The address that a peer is counted under. Whoever has one IPv6 address has its whole /64.
-fn source(peer: IpAddr) -> IpAddr {
-    match peer.to_canonical() {
-        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
-        address => address,
-    }
 }
 
 /// Limits the connections that are open at once, in all and from each address.
@@ -43,6 +35,16 @@ pub struct ConnectionLimit {
 pub struct Permit {
     limit: ConnectionLimit,
     source: IpAddr,
+}
+
+/// Counts each address's attempts during the present minute.
+#[derive(Default)]
+pub struct RateLimit(Mutex<Minute>);
+
+#[derive(Default)]
+struct Minute {
+    number: i64,
+    counts: HashMap<IpAddr, u32>,
 }
 
 impl ConnectionLimit {
@@ -71,16 +73,6 @@ impl Drop for Permit {
     }
 }
 
-/// Counts each address's attempts during the present minute.
-#[derive(Default)]
-pub struct RateLimit(Mutex<Minute>);
-
-#[derive(Default)]
-struct Minute {
-    number: i64,
-    counts: HashMap<IpAddr, u32>,
-}
-
 impl RateLimit {
     /// Counts one attempt, and says whether the peer is still within `per_minute`.
     pub fn admit(&self, peer: IpAddr, per_minute: u32) -> bool {
@@ -92,6 +84,14 @@ impl RateLimit {
         let count = minute.counts.entry(source(peer)).or_default();
         *count += 1;
         *count <= per_minute
+    }
+}
+
+/// The address that a peer is counted under. Whoever has one IPv6 address has its whole /64.
+fn source(peer: IpAddr) -> IpAddr {
+    match peer.to_canonical() {
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
+        address => address,
     }
 }
 

@@ -16,7 +16,7 @@ use utoipa::{
 
 use crate::error::{Error, RequestError, Result};
 
-/// Names one state of a resource. It is shown with its quotes, as in a header.
+/// Names one state of a resource. The tag is shown with its quotes, as in a header.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ETag(String);
 

@@ -1,6 +1,6 @@
 //! Rust enums as Postgres enums. A value's label is its name on the wire.
 //!
-//! A query binds one as `Sql(value) as _`, and reads one as `column as "column: Sql<Type>"`.
+//! A query binds such an enum as `Sql(value) as _`, and reads the enum as `column as "column: Sql<Type>"`.
 
 use paddock_protocol::api::{from_wire_name, wire_name};
 use serde::{Serialize, de::DeserializeOwned};

@@ -21,12 +21,8 @@ const FORMAT: u8 = 1;
 
 pub struct Vault(PathBuf);
 
-/// The keys as they were a moment ago. The file is read for each use, as an operator may have added one.
+/// The keys as they were a moment ago. The file is read for each use, as an operator may have added a key.
 pub struct Ring(Vec<[u8; 32]>);
-
-fn id_of(key: &[u8; 32]) -> Vec<u8> {
-    Sha256::digest(key)[..8].to_vec()
-}
 
 impl Vault {
     pub fn open(state_dir: &Path) -> Result<Self> {
@@ -47,7 +43,7 @@ impl Vault {
         })
     }
 
-    /// The older keys stay, for backups of the database.
+    /// Adds a new key to the file. The older keys stay, for backups of the database.
     pub fn add_key(&self) -> Result<Ring> {
         let folder = self.0.parent().context("it is in no folder")?;
         let mut draft = tempfile::NamedTempFile::new_in(folder)?;
@@ -71,7 +67,7 @@ impl Ring {
         [vec![FORMAT], self.newest_id()].concat()
     }
 
-    /// The result opens only as this team's secret of this name.
+    /// Encrypts a value. The ciphertext opens only as this team's secret of this name.
     pub fn seal(&self, team: TeamId, name: &str, value: &SecretValue) -> Result<Vec<u8>> {
         let key = self.0.last().context("secrets.keys is empty")?;
         let nonce = rand::random::<[u8; 24]>();
@@ -98,6 +94,10 @@ impl Ring {
             format!("no key in secrets.keys opens the secret {name}. Set it again")
         })
     }
+}
+
+fn id_of(key: &[u8; 32]) -> Vec<u8> {
+    Sha256::digest(key)[..8].to_vec()
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ const PAGE_EVENTS: i64 = 50;
 struct Export {
     app: Arc<App>,
     session: Option<SessionId>,
-    /// The events after the first, up to the second.
+    /// The sequence numbers to export: after the first number, up to the second.
     range: (i64, i64),
     last_hash: Vec<u8>,
     /// The id of the last event that has been written.
@@ -28,7 +28,8 @@ struct Export {
     checkpoints: u64,
 }
 
-/// The trail as it is now, and as it is stored: it is for the reader to find out whether that fits.
+/// Exports the trail as it is now, and as it is stored. Checking that the events fit their hashes and
+/// signatures is left to the reader.
 pub async fn export(
     app: Arc<App>,
     session: Option<SessionId>,
@@ -76,8 +77,14 @@ impl Export {
                      (select * from events where session_id is null and $1 is null and id > $2 order by id limit $4)) e
                left join event_checkpoints c on (c.session_id, c.seq) = ($5, e.seq)
                where e.seq <= $3 order by e.id"#,
-            session, self.written, self.range.1, PAGE_EVENTS, trail,
-        ).fetch_all(&self.app.db).await?;
+            session,
+            self.written,
+            self.range.1,
+            PAGE_EVENTS,
+            trail,
+        )
+        .fetch_all(&self.app.db)
+        .await?;
         if rows.is_empty() {
             let claim = Claim {
                 trail,
@@ -97,7 +104,7 @@ impl Export {
             lines.push(Line::Event { hash: row.hash, body: RawValue::from_string(body)? });
             if let Some((session, id)) = self.session.zip(recording) {
                 let cast = self.app.objects.bytes(&objects::recording(session, id)).await;
-                // One that is missing or damaged is for the reader to notice.
+                // A recording that is missing or damaged is for the reader to notice.
                 if let Some(error) = cast.as_ref().err().filter(|error| !error.is_refusal()) {
                     return Err(error.clone());
                 }
@@ -108,7 +115,7 @@ impl Export {
                 lines.push(Line::Checkpoint(Signed { seq: row.seq, time, signature }));
             }
             self.written = row.id;
-            // One at a time is enough to hold in memory.
+            // One recording at a time is enough to hold in memory.
             if recording.is_some() {
                 break;
             }

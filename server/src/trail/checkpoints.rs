@@ -8,23 +8,6 @@ use uuid::Uuid;
 use super::heads;
 use crate::{error::Result, platform::app::App};
 
-/// Removes the checkpoints that each of these signatures takes the place of.
-pub async fn remove_up_to(
-    tx: &mut PgConnection,
-    trails: &[Uuid],
-    signatures: &[Value],
-) -> Result<()> {
-    sqlx::query!(
-        "delete from event_checkpoints using unnest($1::uuid[], $2::jsonb[]) as ends (trail, signed)
-         where session_id = trail and seq <= (signed ->> 'seq')::bigint",
-        trails,
-        signatures,
-    )
-    .execute(tx)
-    .await?;
-    Ok(())
-}
-
 /// Signs the newest hash of each trail that has grown.
 pub async fn sign_heads(app: &App) -> Result<()> {
     let heads =
@@ -47,8 +30,30 @@ pub async fn sign_heads(app: &App) -> Result<()> {
     sqlx::query!(
         "insert into event_checkpoints
          select * from unnest($1::uuid[], $2::bigint[], $3::timestamptz[], $4::bytea[]) on conflict do nothing",
-        &trails, &seqs, &times, &signatures,
-    ).execute(&mut *tx).await?;
+        &trails,
+        &seqs,
+        &times,
+        &signatures,
+    )
+    .execute(&mut *tx)
+    .await?;
     heads::note_signed(&mut tx, &trails, &seqs).await?;
     Ok(tx.commit().await?)
+}
+
+/// Removes the checkpoints that each of these signatures takes the place of.
+pub async fn remove_up_to(
+    tx: &mut PgConnection,
+    trails: &[Uuid],
+    signatures: &[Value],
+) -> Result<()> {
+    sqlx::query!(
+        "delete from event_checkpoints using unnest($1::uuid[], $2::jsonb[]) as ends (trail, signed)
+         where session_id = trail and seq <= (signed ->> 'seq')::bigint",
+        trails,
+        signatures,
+    )
+    .execute(tx)
+    .await?;
+    Ok(())
 }

@@ -14,7 +14,8 @@ use crate::error::Result;
 /// A guest can make up any number of names.
 const MAX_GROUPS: i64 = 2000;
 
-/// Reads the table `seen`. Each tool that was removed from a request to a model counts as a denial.
+/// SQL that groups the table `seen`. Each tool that was removed from a request to a model counts as a
+/// denial.
 const GROUPS: &str = "
     entries as (
         select session_id, kind, time, detail from seen where is_listed
@@ -46,7 +47,8 @@ pub struct SessionContact {
     pub contact: Contact,
 }
 
-/// The most frequent first. Requests are listed only where rules on requests decided them.
+/// A session's contacts, the most frequent first. Requests are listed only where rules on requests decided
+/// them.
 pub async fn list(
     db: &PgPool,
     session: SessionId,

@@ -1,8 +1,9 @@
-//! The audit trail. This module stores it, and those below read, sign and prune it.
+//! The audit trail. This module stores events. Its submodules read, sign and prune the trail, and deliver
+//! webhooks.
 //!
-//! Writers take turns under one lock, which each takes last in its transaction. That gives every
-//! session gapless sequence numbers, and lets a reader follow the table by id without missing a
-//! row that commits late.
+//! Writers take turns under one lock, which each writer takes last in its transaction. The lock gives every
+//! session gapless sequence numbers, and lets a reader follow the table by id without missing a row that
+//! commits late.
 
 pub mod bundle;
 pub mod checkpoints;
@@ -37,12 +38,13 @@ use crate::{
 };
 
 /// The advisory lock's key: "paddock" in ASCII.
-const TURN: i64 = 0x0070_6164_646f_636b;
+const LOCK_KEY: i64 = 0x0070_6164_646f_636b;
+/// The actor that the trail shows for what the server does when a time is up.
 pub const TIMER: &str = "timer";
 
 struct NewEvent {
     session: Option<SessionId>,
-    /// For administration. An event of a session belongs to the session's team.
+    /// The team of an event of administration. An event of a session belongs to the session's team.
     team: Option<TeamId>,
     time: DateTime<Utc>,
     source: Source,
@@ -56,12 +58,12 @@ impl NewEvent {
     }
 }
 
-/// Records something that the server saw, as part of the transaction that does it.
+/// Records something that the server saw, as part of the transaction that makes the change.
 pub async fn record(tx: &mut PgConnection, session: SessionId, detail: Detail) -> Result<()> {
     store_one(tx, from_server(Some(session), None, detail)).await
 }
 
-/// With no team, only admins see the event.
+/// Records an event of administration. With no team, only admins see the event.
 pub async fn administration(
     tx: &mut PgConnection,
     team: Option<TeamId>,
@@ -76,7 +78,8 @@ pub async fn administration_gap(tx: &mut PgConnection, reason: &str) -> Result<(
     store_one(tx, from_server(None, None, Detail::Gap(gap))).await
 }
 
-/// Records something before it is done, so that nothing is done unrecorded.
+/// Records an action in a transaction of its own, before the action is taken, so that nothing is done
+/// unrecorded.
 pub async fn record_now(db: &PgPool, session: SessionId, detail: Detail) -> Result<()> {
     let mut tx = db.begin().await?;
     record(&mut tx, session, detail).await?;
@@ -88,7 +91,7 @@ fn from_server(session: Option<SessionId>, team: Option<TeamId>, detail: Detail)
 }
 
 async fn lock(tx: &mut PgConnection) -> Result<()> {
-    sqlx::query!("select pg_advisory_xact_lock($1)", TURN).execute(tx).await?;
+    sqlx::query!("select pg_advisory_xact_lock($1)", LOCK_KEY).execute(tx).await?;
     Ok(())
 }
 
@@ -119,7 +122,7 @@ fn next_row(heads: &mut HashMap<Uuid, Head>, event: NewEvent) -> Result<Option<R
     head.mark = event.mark.or(head.mark);
     head.seq += 1;
     let detail = without_nul(&event.detail)?;
-    // Postgres keeps microseconds, and the hash must be of what it gives back.
+    // Postgres keeps microseconds, and the hash must be of the time that Postgres gives back.
     let time = event.time.trunc_subsecs(6);
     let source = wire_name(&event.source);
     let session = event.session.map(|session| session.0);

@@ -1,7 +1,8 @@
 //! What terminals showed, as asciicast version 2. Keys that were typed are not recorded.
 //!
-//! A recording is written to a draft, which its writer keeps locked. Once nobody does, because the
-//! terminal was left or the server died, its hash goes into the trail and it goes to the object store.
+//! A recording is written to a draft, which its writer keeps locked. The lock ends when the terminal is
+//! left or the server dies. The draft's hash then goes into the trail, and the draft goes to the object
+//! store.
 
 use std::{
     fs::{self, File},
@@ -32,10 +33,10 @@ use crate::{
     },
 };
 
-/// Past either of these, a new recording starts.
+/// Past either of these limits, a new recording starts.
 const MAX_BYTES: usize = 8 << 20;
 const MAX_DURATION: Duration = Duration::from_secs(3600);
-/// For one session. A guest could otherwise fill the server's disk.
+/// The most that one session's recordings may hold. A guest could otherwise fill the server's disk.
 const QUOTA_BYTES: i64 = 256 << 20;
 
 pub struct Recorder {
@@ -90,7 +91,7 @@ impl Recorder {
         let folder = self.app.objects.recording_drafts();
         let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
         draft.as_file().lock()?;
-        // A client without a real terminal says 0.
+        // A client without a real terminal gives its size as 0.
         let [width, height] = [(size.columns, 80), (size.rows, 24)]
             .map(|(side, usual)| if side == 0 { usual } else { side });
         let header = json!({"version": 2, "width": width, "height": height, "timestamp": clock::now().timestamp(), "title": self.actor});
@@ -135,7 +136,7 @@ pub async fn seal_finished(round: Round) -> Result<()> {
     Ok(())
 }
 
-/// `None` while the draft is still being written.
+/// Locks a finished draft. Returns `None` while the draft is still being written.
 fn lock_finished(path: &Path) -> io::Result<Option<File>> {
     let draft = File::open(path)?;
     if draft.try_lock().is_err() {
@@ -144,7 +145,8 @@ fn lock_finished(path: &Path) -> io::Result<Option<File>> {
     draft.sync_all().map(|()| Some(draft))
 }
 
-/// The draft goes last, so a crash at any point is mended by doing it all again.
+/// Stores a draft, and records it in the trail. The draft is removed last, so a crash at any point is
+/// mended by sealing again.
 async fn seal(app: &App, session: SessionId, id: Uuid, draft: &Path) -> Result<()> {
     let cast = tokio::fs::read(draft).await?;
     let mut lines = cast

@@ -1,4 +1,4 @@
-//! The weekly partitions of the trail. Each is named for its Monday, in UTC.
+//! The weekly partitions of the trail. Each partition is named for its Monday, in UTC.
 
 use chrono::{Days, NaiveDate, Weekday};
 use paddock_trust::chain::{Claim, Occasion};
@@ -12,18 +12,23 @@ use crate::{
 };
 
 pub const JOB: &str = "trail retention";
-const NAME: &str = "events_%Y%m%d";
+const PARTITION_NAME_FORMAT: &str = "events_%Y%m%d";
 const WEEK: Days = Days::new(7);
 
-/// Makes last week's, in case the database's clock is behind, and a few ahead.
+/// Makes last week's partition, in case the database's clock is behind, and the partitions of this week and
+/// a few weeks ahead.
 pub async fn make_partitions(db: &PgPool) -> Result<()> {
     let last_week = (clock::now().date_naive() - WEEK).week(Weekday::Mon).first_day();
     let existing = partitions(db).await?;
     for monday in last_week.iter_weeks().take(5).filter(|monday| !existing.contains(monday)) {
         let mut tx = begin(db).await?;
-        let name = monday.format(NAME);
+        let name = monday.format(PARTITION_NAME_FORMAT);
         let next = monday + WEEK;
-        run(&mut tx, format!("create table if not exists {name} partition of events for values from ('{monday} Z') to ('{next} Z')")).await?;
+        run(
+            &mut tx,
+            format!("create table if not exists {name} partition of events for values from ('{monday} Z') to ('{next} Z')"),
+        )
+        .await?;
         tx.commit().await?;
     }
     Ok(())
@@ -35,8 +40,8 @@ pub async fn prune(app: &App) -> Result<()> {
     let is_over = |monday: &NaiveDate| {
         (clock::now().date_naive() - (*monday + WEEK)).num_days() >= days.get().into()
     };
-    // A trail can only be verified if it is cut from its start, so a week that fails holds up
-    // the later ones.
+    // A trail can only be verified if it is cut from its start, so a week that fails holds up the later
+    // weeks.
     for monday in partitions(&app.db).await?.into_iter().filter(is_over) {
         let pruned = prune_week(app, monday).await;
         pruned.map_err(|error| error.about(&format!("the week of {monday}")))?;
@@ -45,8 +50,8 @@ pub async fn prune(app: &App) -> Result<()> {
 }
 
 async fn prune_week(app: &App, monday: NaiveDate) -> Result<()> {
-    let name = monday.format(NAME).to_string();
-    // The reading comes first, since no event can be stored while the turn is held.
+    let name = monday.format(PARTITION_NAME_FORMAT).to_string();
+    // The partition is read first, since no event can be stored while the trail's lock is held.
     let recordings =
         format!("select session_id, (detail ->> 'id')::uuid from {name} where kind = 'recording'");
     let recordings: Vec<(Uuid, Uuid)> =
@@ -86,7 +91,7 @@ async fn prune_week(app: &App, monday: NaiveDate) -> Result<()> {
     Ok(())
 }
 
-/// Oldest first.
+/// The Monday of each partition, oldest first.
 async fn partitions(db: &PgPool) -> Result<Vec<NaiveDate>> {
     let names = sqlx::query_scalar!(
         r#"select inhrelid::regclass::text as "name!" from pg_inherits where inhparent = 'events'::regclass order by 1"#
@@ -95,11 +100,12 @@ async fn partitions(db: &PgPool) -> Result<Vec<NaiveDate>> {
         .fetch_all(db)
         .await?
         .iter()
-        .filter_map(|name| NaiveDate::parse_from_str(name, NAME).ok())
+        .filter_map(|name| NaiveDate::parse_from_str(name, PARTITION_NAME_FORMAT).ok())
         .collect())
 }
 
-/// Changing partitions waits for every reader, and writers wait behind that. So it gives up soon.
+/// Begins a transaction that changes partitions. Such a change waits for every reader, and writers wait
+/// behind the change, so the transaction soon gives up on a lock.
 async fn begin(db: &PgPool) -> Result<Transaction<'static, Postgres>> {
     let mut tx = db.begin().await?;
     super::lock(&mut tx).await?;

@@ -1,4 +1,5 @@
-//! Writes events to their table: one by `insert`, and a host's batch in the binary format of `COPY`.
+//! Writes events to their table: a single event by `insert`, and a host's batch in the binary format of
+//! `COPY`.
 
 use bytes::BufMut;
 use chrono::{DateTime, Utc};
@@ -8,12 +9,12 @@ use uuid::Uuid;
 use crate::error::Result;
 
 const COPY: &str = "copy events (session_id, team_id, seq, time, source, kind, detail, hash) from stdin (format binary)";
-/// The signature, no flags and no extension.
+/// The start of the binary format: the signature, no flags and no extension.
 const HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 const JSONB_VERSION: u8 = 1;
 /// Postgres counts from the year 2000.
 const EPOCH_MICROS: i64 = 946_684_800_000_000;
-const PIECE_BYTES: usize = 32 * 1024;
+const CHUNK_BYTES: usize = 32 * 1024;
 
 pub struct Row {
     pub session: Option<Uuid>,
@@ -22,7 +23,7 @@ pub struct Row {
     pub time: DateTime<Utc>,
     pub source: String,
     pub kind: String,
-    /// As JSON.
+    /// The event's detail, as JSON.
     pub detail: String,
     pub hash: Vec<u8>,
 }
@@ -65,16 +66,16 @@ impl Row {
     }
 }
 
-/// Sends the rows in pieces, so that Postgres stores one while we hash the next.
+/// Sends the rows in pieces, so that Postgres stores one piece while we hash the next.
 ///
-/// **Never cancel this.** sqlx does not count the answer to a `COPY` as pending. The connection would
-/// go back to the pool one answer behind, and give each later query the answer to the one before.
+/// **Never cancel this future.** sqlx does not count the answer to a `COPY` as pending. The connection
+/// would go back to the pool one answer behind, and give each later query the answer to the query before.
 pub async fn copy(tx: &mut PgConnection, rows: impl Iterator<Item = Result<Row>>) -> Result<()> {
     let mut copy = tx.copy_in_raw(COPY).await?;
     let mut piece = HEADER.to_vec();
     for row in rows {
         row?.encode(&mut piece);
-        if piece.len() >= PIECE_BYTES {
+        if piece.len() >= CHUNK_BYTES {
             copy.send(&piece[..]).await?;
             piece.clear();
         }

@@ -24,7 +24,7 @@ use crate::{
 /// A guest can make each of its events most of a megabyte.
 const MAX_PAGE_BYTES: usize = 8 << 20;
 
-/// What sort of file `path` is, if something runs it later without being asked to.
+/// SQL that says what sort of file `path` is, if something runs the file later without being asked to.
 pub const RUNS_LATER: &str = r"case
     when path ~ '/(node_modules|site-packages|\.cargo/registry|pkg/mod)/|\.sample$' then null
     when path ~ '/(\.git/hooks|\.husky|\.githooks)/.|/(\.pre-commit-config\.yaml|lefthook\.yml)$' then 'git hook'
@@ -36,8 +36,8 @@ pub const RUNS_LATER: &str = r"case
     when path ~ '^/etc/(cron|systemd/|paddock/start\.d/)|^/var/spool/cron/|/authorized_keys$' then 'service or login'
     end";
 
-/// The guest's attempts `c` to connect to the same place before the host saw the event `e`. A request
-/// may come long after its connection was made.
+/// SQL for the guest's attempts `c` to connect to the same place before the host saw the event `e`. A
+/// request may come long after its connection was made.
 const ATTEMPTS: &str = "events c
     where e.source = 'host' and e.kind in ('dns', 'connect', 'http')
       and c.kind = 'socket' and c.session_id = e.session_id
@@ -46,20 +46,6 @@ const ATTEMPTS: &str = "events c
       and c.time between e.time - case e.kind when 'http' then interval '1 day' else interval '30 s' end
                      and e.time + interval '20 ms'
       and c.stored_at between e.stored_at - interval '2 days' and e.stored_at + interval '2 days'";
-
-/// The last attempt of each process that tried within a second of the last of all. The limits are
-/// there because the guest chooses how many attempts it claims.
-fn claimed_attempts() -> String {
-    format!(
-        "(select jsonb_agg(detail) from (
-              select distinct on (detail -> 'pid') detail from (
-                  select c.detail, c.time from {ATTEMPTS}
-                    and c.time >= (select c.time from {ATTEMPTS} order by c.time desc limit 1) - interval '1 s'
-                  order by c.time desc limit 256
-              ) recent order by detail -> 'pid', time desc limit 32
-          ) processes)"
-    )
-}
 
 const DESTINATION: &str =
     "coalesce(e.detail ->> 'destination', substring(e.detail ->> 'repo' from '^[^:/]*'))";
@@ -76,7 +62,7 @@ pub struct Search {
 pub struct Scope {
     /// A session and its ancestors, each ancestor up to the fork. Empty for all sessions.
     pub lineage: Vec<(Uuid, Option<DateTime<Utc>>)>,
-    /// `None` for all teams.
+    /// The teams to search. `None` for all teams.
     pub teams: Option<Vec<Uuid>>,
     pub viewer: Uuid,
     /// The teams in which `viewer` does not see others' private sessions.
@@ -92,7 +78,7 @@ pub struct Cursor {
 
 struct Found {
     events: Vec<(Cursor, Event)>,
-    /// More may follow.
+    /// The page is full, so more events may follow.
     is_full: bool,
 }
 
@@ -151,7 +137,7 @@ impl Search {
             if !rows.events.is_empty() || !follow {
                 break rows;
             }
-            // Nothing up to here matches, so it need not be read again.
+            // No event up to `newest` matches, so those events need not be read again.
             cursor.id = cursor.id.max(newest.unwrap_or(0));
             let news = changes.next();
             if timeout_at(deadline, news).await.is_err() || Instant::now() >= deadline {
@@ -163,7 +149,7 @@ impl Search {
         Ok(Page { items: rows.into_iter().map(|(_, event)| event).collect(), next_cursor })
     }
 
-    /// Oldest first, or when following in the order of arrival.
+    /// One page of events: oldest first, or when following in the order of arrival.
     async fn page(&self, db: &PgPool, after: Cursor, size: i64) -> Result<Found> {
         match self.filter.follow == Some(true) {
             true => {
@@ -186,7 +172,7 @@ impl Search {
         }
     }
 
-    /// Newest first.
+    /// The latest events, newest first.
     pub async fn latest(&self, db: &PgPool, size: i64) -> Result<Vec<Event>> {
         Ok(self
             .fetch(db, "e.time desc, e.id desc", size, |_| {})
@@ -231,7 +217,8 @@ impl Search {
         Ok(Found { is_full: bytes >= MAX_PAGE_BYTES || events.len() as i64 == size, events })
     }
 
-    /// Adds the matching events as the table `e`. `finish` may narrow, order and limit each part of it.
+    /// Adds the matching events as the table `e`. `finish` may narrow, order and limit each part of that
+    /// table.
     pub fn push_matches(
         &self,
         query: &mut QueryBuilder<Postgres>,
@@ -281,7 +268,7 @@ impl Search {
             push_rule(query, rule);
         }
         if let Some(path) = path {
-            let pattern = literal(path.trim().trim_end_matches('/')).replace('*', "%");
+            let pattern = escape_like(path.trim().trim_end_matches('/')).replace('*', "%");
             let patterns = vec![format!("{pattern}/%"), format!("{pattern}?%"), pattern];
             query.push(" and (e.detail ->> 'path' like any(").push_bind(patterns.clone());
             query.push(") or e.detail ->> 'to' like any(").push_bind(patterns).push("))");
@@ -291,7 +278,7 @@ impl Search {
                 r#" and (select string_agg(word #>> '{}', ' ')
                          from jsonb_path_query(e.detail - 'kind', 'strict $.** ? (@.type() == "string")') as word) ilike "#,
             );
-            query.push_bind(format!("%{}%", literal(text)));
+            query.push_bind(format!("%{}%", escape_like(text)));
         }
     }
 }
@@ -324,6 +311,20 @@ impl Row {
     }
 }
 
+/// SQL for the last attempt of each process that tried within a second of the very last attempt. The limits
+/// are there because the guest chooses how many attempts it claims.
+fn claimed_attempts() -> String {
+    format!(
+        "(select jsonb_agg(detail) from (
+              select distinct on (detail -> 'pid') detail from (
+                  select c.detail, c.time from {ATTEMPTS}
+                    and c.time >= (select c.time from {ATTEMPTS} order by c.time desc limit 1) - interval '1 s'
+                  order by c.time desc limit 256
+              ) recent order by detail -> 'pid', time desc limit 32
+          ) processes)"
+    )
+}
+
 fn push_rule(query: &mut QueryBuilder<Postgres>, rule: &Rule) {
     let text = rule.to_string();
     let pattern = text.split(':').next().unwrap_or_default();
@@ -336,7 +337,7 @@ fn push_rule(query: &mut QueryBuilder<Postgres>, rule: &Rule) {
     } else {
         query
             .push(format!(" and {DESTINATION} like "))
-            .push_bind(literal(pattern).replace('*', "%"));
+            .push_bind(escape_like(pattern).replace('*', "%"));
     }
     if let Some(port) = rule.port() {
         query
@@ -346,8 +347,8 @@ fn push_rule(query: &mut QueryBuilder<Postgres>, rule: &Rule) {
     }
 }
 
-/// For `like`.
-fn literal(text: &str) -> String {
+/// Escapes text for a `like` pattern.
+fn escape_like(text: &str) -> String {
     text.replace('\\', r"\\").replace('%', r"\%").replace('_', r"\_")
 }
 

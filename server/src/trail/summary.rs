@@ -1,4 +1,4 @@
-//! Events, summed up.
+//! Summaries of events: the lists of files, destinations, secrets and gaps, and activity over time.
 
 use chrono::{DateTime, Utc};
 use paddock_protocol::api::Summary;
@@ -8,7 +8,47 @@ use sqlx::{PgPool, QueryBuilder};
 use super::search::{RUNS_LATER, Search};
 use crate::error::Result;
 
-/// Each list has at most `limit` entries.
+pub const SLICES: u32 = 80;
+
+/// How many events each source has in one of [`SLICES`] equal spans of time.
+#[derive(Deserialize)]
+pub struct Slice {
+    pub index: u32,
+    pub first_at: DateTime<Utc>,
+    pub last_at: DateTime<Utc>,
+    pub evidence: u32,
+    pub claims: u32,
+    pub denied: u32,
+}
+
+struct Lists<'a> {
+    db: &'a PgPool,
+    search: &'a Search,
+    limit: i64,
+    truncated: bool,
+}
+
+impl Lists<'_> {
+    /// `select` reads the table `e`, which has the matching events of these kinds.
+    async fn fetch<T: DeserializeOwned>(&mut self, kinds: &str, select: &str) -> Result<Vec<T>> {
+        let mut query = QueryBuilder::new("with e as (select * from ");
+        self.search
+            .push_matches(&mut query, |query| _ = query.push(format!(" and e.kind in ({kinds})")));
+        query
+            .push(format!(") select to_jsonb(entry) from ({select} limit "))
+            .push_bind(self.limit + 1)
+            .push(") entry");
+        let rows: Vec<serde_json::Value> = query.build_query_scalar().fetch_all(self.db).await?;
+        self.truncated |= rows.len() as i64 > self.limit;
+        Ok(rows
+            .into_iter()
+            .take(self.limit as usize)
+            .map(serde_json::from_value)
+            .collect::<Result<_, _>>()?)
+    }
+}
+
+/// Sums up the events that `search` finds. Each list has at most `limit` entries.
 pub async fn of(db: &PgPool, search: &Search, limit: i64) -> Result<Summary> {
     let mut lists = Lists { db, search, limit, truncated: false };
     let files = format!(
@@ -39,19 +79,6 @@ pub async fn of(db: &PgPool, search: &Search, limit: i64) -> Result<Summary> {
     })
 }
 
-/// How many events each source has in one of [`SLICES`] equal spans of time.
-#[derive(Deserialize)]
-pub struct Slice {
-    pub index: u32,
-    pub first_at: DateTime<Utc>,
-    pub last_at: DateTime<Utc>,
-    pub evidence: u32,
-    pub claims: u32,
-    pub denied: u32,
-}
-
-pub const SLICES: u32 = 80;
-
 pub async fn activity(db: &PgPool, search: &Search) -> Result<Vec<Slice>> {
     let select = format!(
         "select width_bucket(extract(epoch from time), first, last + 0.001, {SLICES}) - 1 as index,
@@ -63,31 +90,4 @@ pub async fn activity(db: &PgPool, search: &Search) -> Result<Vec<Slice>> {
          group by 1 order by 1"
 );
     Lists { db, search, limit: SLICES.into(), truncated: false }.fetch("kind", &select).await
-}
-
-struct Lists<'a> {
-    db: &'a PgPool,
-    search: &'a Search,
-    limit: i64,
-    truncated: bool,
-}
-
-impl Lists<'_> {
-    /// `select` reads the table `e`, which has the matching events of these kinds.
-    async fn fetch<T: DeserializeOwned>(&mut self, kinds: &str, select: &str) -> Result<Vec<T>> {
-        let mut query = QueryBuilder::new("with e as (select * from ");
-        self.search
-            .push_matches(&mut query, |query| _ = query.push(format!(" and e.kind in ({kinds})")));
-        query
-            .push(format!(") select to_jsonb(entry) from ({select} limit "))
-            .push_bind(self.limit + 1)
-            .push(") entry");
-        let rows: Vec<serde_json::Value> = query.build_query_scalar().fetch_all(self.db).await?;
-        self.truncated |= rows.len() as i64 > self.limit;
-        Ok(rows
-            .into_iter()
-            .take(self.limit as usize)
-            .map(serde_json::from_value)
-            .collect::<Result<_, _>>()?)
-    }
 }

@@ -35,7 +35,8 @@ pub async fn create_token(db: &PgPool, admin: &User) -> Result<ExpiringToken> {
     Ok(ExpiringToken { token, expires_at })
 }
 
-/// `request` may have been unreadable, which only a holder of a good token is told.
+/// Enrols a host. `request` is an error if the body was unreadable, and only a holder of a good token gets
+/// that error.
 pub async fn enrol(db: &PgPool, token: &str, request: Result<EnrolHost>) -> Result<()> {
     let mut tx = db.begin().await?;
     let used = sqlx::query!(
@@ -57,7 +58,7 @@ pub async fn enrol(db: &PgPool, token: &str, request: Result<EnrolHost>) -> Resu
     Ok(tx.commit().await?)
 }
 
-/// For a restored database, whose tokens may have been used since the backup.
+/// Removes the tokens of a restored database, since they may have been used since the backup.
 pub async fn remove_all_tokens(tx: &mut PgConnection) -> Result<()> {
     sqlx::query!("delete from enrolment_tokens").execute(tx).await?;
     Ok(())

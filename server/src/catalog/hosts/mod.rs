@@ -28,6 +28,10 @@ use crate::{
 /// A host that has been silent for this long is offline, though its sessions may well be running.
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 
+pub fn missing(name: &Name) -> Error {
+    HostError::NotFound { name: name.to_string() }.into()
+}
+
 pub async fn list(db: &mut PgConnection) -> Result<Vec<Host>> {
     let rows = sqlx::query!(
         r#"select h.id, h.name, h.version, h.vmm, h.cpus, h.memory_mib, h.disk_mib, h.last_seen, h.draining, h.revoked, h.labels, h.capabilities,
@@ -94,10 +98,12 @@ pub async fn save_status(app: &App, host: HostId, status: HostStatus) -> Result<
     Ok(())
 }
 
-/// The host stays online only if it has a link to another server.
+/// Notes that a host's link to this server has closed. The host stays online only if it has a link to
+/// another server.
 pub async fn note_closed(app: &App, host: HostId) -> Result<()> {
     let mut tx = app.db.begin().await?;
-    // A host that dies loses all its links at once. Unless the servers take turns, each still sees the others'.
+    // A host that dies loses all its links at once. Unless the servers take turns, each server still sees
+    // the others' links.
     sqlx::query!("select from hosts where id = $1 for no key update", host.0)
         .execute(&mut *tx)
         .await?;
@@ -146,9 +152,9 @@ pub async fn is_revoked(db: &PgPool, host: HostId) -> Result<bool> {
     Ok(sqlx::query_scalar!("select revoked from hosts where id = $1", host.0).fetch_one(db).await?)
 }
 
-/// The host has shipped every event that it had recorded by `time`.
+/// Notes that the host has shipped every event that it had recorded by `time`.
 pub async fn note_events_until(db: &PgPool, host: HostId, time: DateTime<Utc>) -> Result<()> {
-    // Each host says this every second, and the next time will do if a crash loses this one.
+    // Each host reports this time every second, so the next report will do if a crash loses this write.
     sqlx::query!(
         "update hosts set events_until = least($2, now())
          where id = $1 and set_config('synchronous_commit', 'off', true) is not null",
@@ -158,10 +164,6 @@ pub async fn note_events_until(db: &PgPool, host: HostId, time: DateTime<Utc>) -
     .execute(db)
     .await?;
     Ok(())
-}
-
-pub fn missing(name: &Name) -> Error {
-    HostError::NotFound { name: name.to_string() }.into()
 }
 
 pub async fn record_change(
@@ -186,7 +188,7 @@ pub async fn drain(db: &PgPool, user: &User, name: &Name, draining: bool) -> Res
     Ok(tx.commit().await?)
 }
 
-/// Its sessions may well run on, so they stay where they are.
+/// Shuts a host out. The host's sessions may well run on, so they stay where they are.
 pub async fn revoke(db: &PgPool, user: &User, name: &Name) -> Result<()> {
     let mut tx = db.begin().await?;
     revoke_in(&mut tx, user, name).await?;
@@ -203,8 +205,8 @@ pub async fn revoke_in(tx: &mut PgConnection, user: &User, name: &Name) -> Resul
     record_change(tx, user, "host.revoke", name).await
 }
 
-/// The host's name is then free.
+/// Marks a host as off for good, which frees the host's name.
 pub async fn mark_fenced(tx: &mut PgConnection, host: HostId) -> Result<()> {
-    sqlx::query!("update hosts set fenced = true where id = $1", host.0,).execute(tx).await?;
+    sqlx::query!("update hosts set fenced = true where id = $1", host.0).execute(tx).await?;
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Named policies. Every version is kept, and sessions follow the newest.
+//! Named policies. Every version is kept, and sessions follow the newest version.
 
 pub mod presets;
 
@@ -37,12 +37,12 @@ fn version_etag(version: i64, created_at: DateTime<Utc>) -> ETag {
     ETag::new(format!("{version}-{}", created_at.timestamp_micros()))
 }
 
-/// Of a team's choice of default or ceiling: the chosen policy's name, or empty for none.
+/// The ETag of a team's choice of default or ceiling: the chosen policy's name, or empty for none.
 pub fn choice_etag(name: Option<&str>) -> ETag {
     ETag::new(name.unwrap_or_default())
 }
 
-/// The newest version of each, or with a `name` every version of that one, newest first.
+/// The newest version of each policy, or with a `name` every version of that policy, newest first.
 pub async fn list(db: &PgPool, team: TeamId, name: Option<&Name>) -> Result<Vec<NamedPolicy>> {
     let found = sqlx::query_as!(
         NamedPolicy,
@@ -69,7 +69,7 @@ pub async fn current(tx: &mut PgConnection, team: TeamId, name: &str) -> Result<
     Ok(serde_json::from_value(policy.fetch_optional(tx).await?.ok_or_else(|| missing(name))?)?)
 }
 
-/// With its presets' destinations.
+/// The team's ceiling policy, with the destinations of its presets.
 pub async fn ceiling(tx: &mut PgConnection, team: TeamId) -> Result<Option<Policy>> {
     match sqlx::query_scalar!("select name from policies where team_id = $1 and is_ceiling", team.0)
         .fetch_optional(&mut *tx)
@@ -112,8 +112,8 @@ pub async fn set_ceiling(
     Ok(Amendment { tx, team: Some(team), action })
 }
 
-/// Says whether it exists, if the user may replace it. The default and the ceiling are the team
-/// owners' alone.
+/// Says whether the policy exists, and fails unless the user may replace the policy. Only team owners may
+/// replace the default and the ceiling.
 async fn check_control(
     tx: &mut PgConnection,
     user: &User,
@@ -161,7 +161,7 @@ pub async fn source(db: &PgPool, team: TeamId, name: &Name, version: i64) -> Res
     })
 }
 
-/// Returns the new version.
+/// Saves a new version of a policy, and returns that version.
 pub async fn set(
     db: &PgPool,
     user: &User,
@@ -212,7 +212,7 @@ pub async fn set(
     Ok((saved, Amendment { tx, team: Some(team), action }))
 }
 
-/// For new sessions. Those that exist keep the policy that they have.
+/// Chooses the policy of new sessions. Existing sessions keep the policy that they have.
 pub async fn set_default(
     db: &PgPool,
     user: &User,

@@ -1,5 +1,5 @@
-//! The names that presets stand for. Those that were learned stay as they are until an admin learns
-//! them again.
+//! The destinations that presets stand for. A learned preset stays as it is until an admin learns that
+//! preset again.
 
 use paddock_protocol::{
     api::{PresetRules, User},

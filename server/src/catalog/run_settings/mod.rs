@@ -1,4 +1,4 @@
-//! Agents' profiles and the price table. A team's own version hides the one that is built in.
+//! Agents' profiles and the price table. A team's own version hides the built-in version.
 
 mod profiles;
 
@@ -20,7 +20,7 @@ use crate::{
 };
 
 pub const PROFILE: &str = "profile";
-/// Also the name of the only one.
+/// The kind of the price table, and also the name of the only document of that kind.
 pub const PRICES: &str = "prices";
 
 const BUILT_IN: &[(&str, &str, &str)] = &[
@@ -32,8 +32,14 @@ const BUILT_IN: &[(&str, &str, &str)] = &[
 ];
 
 pub async fn list(db: &PgPool, team: TeamId, kind: &str) -> Result<Vec<Document>> {
-    let mut all = sqlx::query_as!(Document, r#"select name, source, false as "built_in!" from run_documents where team_id = $1 and kind = $2"#, team.0, kind)
-        .fetch_all(db).await?;
+    let mut all = sqlx::query_as!(
+        Document,
+        r#"select name, source, false as "built_in!" from run_documents where team_id = $1 and kind = $2"#,
+        team.0,
+        kind
+    )
+    .fetch_all(db)
+    .await?;
     let built_in = BUILT_IN.iter().filter(|(its_kind, ..)| *its_kind == kind);
     all.extend(built_in.map(|(_, name, source)| Document {
         name: name.to_string(),
@@ -65,7 +71,8 @@ pub async fn prices(db: &PgPool, team: TeamId) -> Result<Prices> {
     parse(&find(db, team, PRICES, PRICES).await?.source)
 }
 
-/// With no `source`, goes back to what is built in. Runs that have started keep what they had.
+/// Saves a team's document, or with no `source` goes back to the built-in version. Runs that have started
+/// keep what they had.
 pub async fn set(
     db: &PgPool,
     user: &User,
@@ -79,8 +86,13 @@ pub async fn set(
         "with removed as (delete from run_documents where (team_id, kind, name) = ($1, $2, $3) and $4::text is null)
          insert into run_documents select $1, $2, $3, $4 where $4 is not null
          on conflict (team_id, kind, name) do update set source = $4",
-        team.0, kind, name, source,
-    ).execute(&mut *tx).await?;
+        team.0,
+        kind,
+        name,
+        source,
+    )
+    .execute(&mut *tx)
+    .await?;
     let action = format!("{kind}.{}", if source.is_some() { "set" } else { "delete" });
     trail::administration(
         &mut tx,

@@ -1,4 +1,4 @@
-//! How to install and run one coding agent. People write this as TOML.
+//! How to install and run one coding agent. People write a profile as TOML.
 
 use std::collections::BTreeMap;
 
@@ -14,11 +14,12 @@ pub struct Profile {
     pub package: Option<String>,
     /// The secret that the run is granted. `{provider}` stands for what comes before the `/` in the model's name.
     pub secret: String,
-    /// The prompt is on its standard input. An argument with `{model}` is left out if there is none.
+    /// The agent's command, which gets the prompt on its standard input. An argument with `{model}` is left
+    /// out if there is no model.
     pub command: Vec<String>,
-    /// Carries on from the last conversation. Defaults to `command`.
+    /// The command that carries on from the last conversation. Defaults to `command`.
     pub resume: Option<Vec<String>>,
-    /// The model for a run that names none.
+    /// The model for a run that names no model.
     pub model: Option<String>,
     #[serde(default)]
     pub env: BTreeMap<String, String>,

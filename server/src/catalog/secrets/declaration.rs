@@ -14,15 +14,15 @@ use crate::{error::Result, platform::clock};
 const VALUE_BYTES: std::ops::RangeInclusive<usize> = 4..=8192;
 const MAX_ENTRIES: usize = 32;
 
-/// Each with its destination, header and variables. GitHub's API is left out, as it can move branches
-/// where git rules do not look.
+/// Well-known secrets, each with its destination, header and variables. GitHub's API is left out, as it can
+/// move branches where git rules do not look.
 const WELL_KNOWN: &[(&str, &str, &str, &[&str])] = &[
     ("anthropic", "api.anthropic.com", "x-api-key", &["ANTHROPIC_API_KEY"]),
     ("openai", "api.openai.com", "authorization", &["OPENAI_API_KEY", "CODEX_API_KEY"]),
     ("gemini", "generativelanguage.googleapis.com", "x-goog-api-key", &["GEMINI_API_KEY"]),
     ("github", "github.com", "authorization", &["GITHUB_TOKEN", "GH_TOKEN"]),
 ];
-/// Tools look at how a key starts. Only these starts are known to give nothing away.
+/// Tools look at how a key starts. Only these prefixes are known to give nothing away.
 const PREFIXES: &[&str] = &[
     "sk-ant-api03-",
     "sk-ant-",
@@ -36,8 +36,9 @@ const PREFIXES: &[&str] = &[
     "glpat-",
     "npm_",
 ];
-/// The proxy acts on these, or a destination does something other than check them.
-const NOT_FOR_SECRETS: &[&str] =
+/// Headers that may hold no secret. The proxy acts on these headers, or a destination does something other
+/// than check them.
+const RESERVED_HEADERS: &[&str] =
     &["connection", "content-length", "cookie", "host", "te", "transfer-encoding", "upgrade"];
 
 pub fn prefix_of(value: &SecretValue) -> &'static str {
@@ -66,7 +67,7 @@ pub fn complete(
     let place = match request.place.unwrap_or(usual.place) {
         Place::Header(header) => {
             match header.trim().trim_end_matches(':').parse::<http::HeaderName>() {
-                Ok(header) if !NOT_FOR_SECRETS.contains(&header.as_str()) => {
+                Ok(header) if !RESERVED_HEADERS.contains(&header.as_str()) => {
                     Place::Header(header.to_string())
                 }
                 _ => return Err(format!("a secret cannot go in the header {}", quoted(&header))),
@@ -94,7 +95,9 @@ pub fn complete(
         ));
     }
     if !env.iter().all(|name| is_word(name, b"_")) {
-        return Err("a variable's name holds only letters, digits and `_`. The value goes on standard input".to_owned());
+        return Err(
+            "a variable's name holds only letters, digits and `_`. The value goes on standard input".to_owned()
+        );
     }
 
     let value =
@@ -121,7 +124,7 @@ fn is_word(text: &str, others: &[u8]) -> bool {
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || others.contains(&byte))
 }
 
-/// The variables of every command. git reads no token from one, so it is given a helper for each
+/// The variables of every command. git reads no token from a variable, so git is given a helper for each
 /// destination that takes a secret as `Authorization`.
 pub fn variables(bindings: &[Binding]) -> BTreeMap<String, String> {
     let mut env = BTreeMap::new();

@@ -1,5 +1,6 @@
-//! The variables of sessions and runs. People put keys in `--env`, so each value is encrypted as a
-//! secret's is. It stays so in `Stored` and in a run's plan, and is opened only where it is needed.
+//! The variables of sessions and runs. People put keys in `--env`, so each value is encrypted like a
+//! secret's value. The value stays encrypted in a session's row and in a run's plan, and is opened only
+//! where it is needed.
 
 use std::collections::BTreeMap;
 
@@ -10,13 +11,14 @@ use crate::{
     platform::vault::{Ring, Vault},
 };
 
-/// Comes before the ciphertext, in hexadecimal. Release 0.1.0 stored values in the clear, and a
-/// server seals those when it starts.
+/// The prefix of an encrypted value, whose ciphertext follows in hexadecimal. Release 0.1.0 stored values
+/// in the clear, and a server seals such values when it starts.
 pub const MARK: &str = "paddock-sealed:";
 
 pub type Env = BTreeMap<String, String>;
 
-/// No secret can have such a name, so neither kind of value opens as the other.
+/// The name that a variable's value is encrypted under. No secret can have such a name, so neither kind of
+/// value opens as the other.
 fn label(variable: &str) -> String {
     format!("variable {variable}")
 }

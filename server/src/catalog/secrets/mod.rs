@@ -36,6 +36,29 @@ pub struct StoredSecret {
     prefix: String,
 }
 
+impl StoredSecret {
+    pub fn etag(&self) -> ETag {
+        ETag::new(self.version)
+    }
+
+    pub fn goes_to(&self, url: &str) -> bool {
+        let place = url::Url::parse(url)
+            .ok()
+            .and_then(|url| Some((url.host_str()?.parse().ok()?, url.port_or_known_default()?)));
+        place.is_some_and(|(destination, port)| {
+            self.secret.to.iter().any(|rule| rule.allows(&destination, port))
+        })
+    }
+
+    /// The placeholder depends on the secret and on the session's `lineage`, and not on the value.
+    pub fn bind(self, lineage: Uuid) -> Binding {
+        let unique = Sha256::new().chain_update(lineage).chain_update(self.id).finalize();
+        let placeholder = format!("{}{}{}", self.prefix, Binding::MARK, hex::encode(&unique[..12]));
+        let Secret { name, to, env, place, .. } = self.secret;
+        Binding { name, version: self.version, placeholder, to, place, env }
+    }
+}
+
 pub fn missing(name: &Name) -> Error {
     SecretError::NotFound { name: name.to_string() }.into()
 }
@@ -69,31 +92,8 @@ pub async fn find(db: impl PgExecutor<'_>, team: TeamId, name: &Name) -> Result<
         .ok_or_else(|| missing(name))
 }
 
-impl StoredSecret {
-    pub fn etag(&self) -> ETag {
-        ETag::new(self.version)
-    }
-
-    pub fn goes_to(&self, url: &str) -> bool {
-        let place = url::Url::parse(url)
-            .ok()
-            .and_then(|url| Some((url.host_str()?.parse().ok()?, url.port_or_known_default()?)));
-        place.is_some_and(|(destination, port)| {
-            self.secret.to.iter().any(|rule| rule.allows(&destination, port))
-        })
-    }
-
-    /// The placeholder depends on the secret and on the session's `lineage`, and not on the value.
-    pub fn bind(self, lineage: Uuid) -> Binding {
-        let unique = Sha256::new().chain_update(lineage).chain_update(self.id).finalize();
-        let placeholder = format!("{}{}{}", self.prefix, Binding::MARK, hex::encode(&unique[..12]));
-        let Secret { name, to, env, place, .. } = self.secret;
-        Binding { name, version: self.version, placeholder, to, place, env }
-    }
-}
-
-/// Returns the secret, if it exists and the user may replace it.
-async fn controlled(
+/// Returns the secret, if it exists. Fails unless the user may replace the secret.
+async fn find_replaceable(
     tx: &mut PgConnection,
     user: &User,
     team: TeamId,
@@ -111,8 +111,8 @@ async fn controlled(
     Ok(found)
 }
 
-/// A secret's destinations change only together
-/// with its value, so nobody can send a secret somewhere new without knowing it.
+/// Creates or replaces a secret. A secret's destinations change only together with its value, so nobody can
+/// send a secret somewhere new without knowing the value.
 pub async fn set(
     app: &App,
     user: &User,
@@ -123,7 +123,8 @@ pub async fn set(
 ) -> Result<(StoredSecret, Amendment)> {
     let mut tx = app.db.begin().await?;
     amendment::lock_exclusive(&mut tx).await?;
-    let old = controlled(&mut tx, user, team, name, precondition).await?.map(|old| old.secret);
+    let old =
+        find_replaceable(&mut tx, user, team, name, precondition).await?.map(|old| old.secret);
     let (secret, value) = declaration::complete(name, request, old).map_err(Error::invalid)?;
     let sealed = app
         .vault
@@ -166,7 +167,7 @@ pub async fn delete(
 ) -> Result<Amendment> {
     let mut tx = db.begin().await?;
     amendment::lock_exclusive(&mut tx).await?;
-    let stored = controlled(&mut tx, user, team, name, precondition).await?;
+    let stored = find_replaceable(&mut tx, user, team, name, precondition).await?;
     let stored = stored.ok_or_else(|| missing(name))?;
     sqlx::query!("delete from secrets where id = $1", stored.id).execute(&mut *tx).await?;
     let action = event::Action::new(&user.name, "secret.delete", Some(name.to_string()));
@@ -184,7 +185,8 @@ pub async fn ids(tx: &mut PgConnection, team: TeamId, names: &[Name]) -> Result<
     names.iter().map(id).collect()
 }
 
-/// One that cannot be opened is left out, and its requests are refused with a reason.
+/// Decrypts the values of `bindings`. A secret that cannot be opened is left out, and requests that use
+/// that secret are refused with a reason.
 pub async fn values(app: &App, bindings: &[Binding]) -> Result<SecretValues> {
     if bindings.is_empty() {
         return Ok(SecretValues::new());

@@ -18,6 +18,10 @@ use crate::{
     },
 };
 
+impl SqlEnum for BuildState {
+    const SQL_TYPE: &str = "build_state";
+}
+
 pub async fn load(db: &PgPool, id: BuildId) -> Result<Option<(Build, TeamId)>> {
     let row = sqlx::query!(
         r#"select b.state as "state: Sql<BuildState>", b.error, b.session_id, b.definition, t.team_id
@@ -34,10 +38,6 @@ pub async fn load(db: &PgPool, id: BuildId) -> Result<Option<(Build, TeamId)>> {
         definition,
     };
     Ok(Some((build, row.team_id.into())))
-}
-
-impl SqlEnum for BuildState {
-    const SQL_TYPE: &str = "build_state";
 }
 
 pub async fn insert(
@@ -60,7 +60,7 @@ pub async fn insert(
 }
 
 pub async fn set_builder(tx: &mut PgConnection, id: BuildId, builder: SessionId) -> Result<()> {
-    sqlx::query!("update builds set session_id = $2 where id = $1", id.0, builder.0,)
+    sqlx::query!("update builds set session_id = $2 where id = $1", id.0, builder.0)
         .execute(tx)
         .await?;
     Ok(())
@@ -69,7 +69,7 @@ pub async fn set_builder(tx: &mut PgConnection, id: BuildId, builder: SessionId)
 /// Returns false if the build has been deleted.
 pub async fn add_layer(tx: &mut PgConnection, id: BuildId, layer: SnapshotId) -> Result<bool> {
     let changed =
-        sqlx::query!("update builds set layers = layers || $2::uuid where id = $1", id.0, layer.0,);
+        sqlx::query!("update builds set layers = layers || $2::uuid where id = $1", id.0, layer.0);
     Ok(changed.execute(tx).await?.rows_affected() > 0)
 }
 
@@ -107,6 +107,6 @@ pub async fn remove_superseded(tx: &mut PgConnection, team: TeamId) -> Result<()
 }
 
 pub async fn remove_all(tx: &mut PgConnection, template: Uuid) -> Result<()> {
-    sqlx::query!("delete from builds where template_id = $1", template,).execute(tx).await?;
+    sqlx::query!("delete from builds where template_id = $1", template).execute(tx).await?;
     Ok(())
 }

@@ -28,7 +28,7 @@ use crate::{
     },
 };
 
-/// As its recipe on the host has it.
+/// The size of the `dev` template's disk, as its recipe on the host has it.
 const DEV_DISK: Mebibytes = Mebibytes::gib(4);
 
 /// What a template gives to every command.
@@ -39,13 +39,14 @@ pub struct ProcessDefaults {
     pub env: BTreeMap<String, String>,
 }
 
+/// What a new session is made from.
 #[derive(Clone)]
 pub struct Origin {
     pub template: String,
     pub image: Image,
-    /// The layer or snapshot that its disk comes from.
+    /// The layer or snapshot that the session's disk comes from.
     pub snapshot: Option<SnapshotId>,
-    /// Where its volumes are.
+    /// The host that has the session's volumes.
     pub host: Option<HostId>,
     pub defaults: ProcessDefaults,
 }
@@ -67,7 +68,7 @@ pub fn missing(name: &str) -> Error {
     TemplateError::NotFound { name: name.to_string() }.into()
 }
 
-/// Returns a template, and the size of a session of it.
+/// Returns a template, and the size of a session of that template.
 pub async fn resolve(
     app: &App,
     team: TeamId,
@@ -153,12 +154,12 @@ pub async fn find(db: &PgPool, team: TeamId, name: &Name) -> Result<Template> {
     found.ok_or_else(|| missing(name.as_str()))
 }
 
-/// A template's last build holds its definition, so that build's id names its state.
+/// A template's last build holds its definition, so that build's id names the template's state.
 pub fn etag(last_build: Option<BuildId>) -> ETag {
     ETag::new(last_build.map(|id| id.to_string()).unwrap_or_default())
 }
 
-/// Returns the template's id, if it exists and the user may replace it.
+/// Returns the template's id, if the template exists. Fails unless the principal may replace the template.
 pub async fn controlled(
     tx: &mut PgConnection,
     principal: &Principal,
@@ -225,11 +226,12 @@ pub async fn set_version(tx: &mut PgConnection, build: BuildId) -> Result<()> {
 }
 
 pub async fn remove(tx: &mut PgConnection, id: Uuid) -> Result<()> {
-    sqlx::query!("delete from templates where id = $1", id,).execute(tx).await?;
+    sqlx::query!("delete from templates where id = $1", id).execute(tx).await?;
     Ok(())
 }
 
-/// Gives the system a template that a person owns, with no version. Returns its id, if there was one.
+/// Gives the system a template that a person owns, with no version. Returns the template's id, if there was
+/// such a template.
 pub async fn take_over(tx: &mut PgConnection, team: TeamId, name: &Name) -> Result<Option<Uuid>> {
     let taken = sqlx::query_scalar!(
         "update templates set owner_id = $3, version_id = null

@@ -32,6 +32,30 @@ const DEFAULT_TIMEOUT_SECONDS: u32 = 60;
 const MAX_OUTPUT_BYTES: usize = 4 << 20;
 const SIGHUP: u8 = 1;
 
+/// A running command, which gets SIGHUP if its caller leaves first.
+struct Run {
+    attachment: Attachment,
+    has_ended: bool,
+}
+
+impl Run {
+    /// Starts the command, and also returns the input that came with the request.
+    async fn start(in_session: &InSession, mut request: ExecRequest) -> Result<(Self, Bytes)> {
+        let stdin = request.stdin.take().unwrap_or_default();
+        let (process, words) = process_of(request)?;
+        let attachment = in_session.open("session.exec", &words, Target::Process(process)).await?;
+        Ok((Self { attachment, has_ended: false }, stdin.into()))
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        if !self.has_ended {
+            self.attachment.channel.send_control(Control::Signal(SIGHUP));
+        }
+    }
+}
+
 pub fn routes() -> OpenApiRouter<Arc<App>> {
     OpenApiRouter::new().routes(documented!(exec, exec_stream))
 }
@@ -78,7 +102,7 @@ async fn exec(
     };
     tokio::select! {
         result = in_session.while_allowed(collect) => result,
-        // The guest keeps the time, and cannot be trusted to.
+        // The guest enforces the timeout, but cannot be trusted to do so.
         () = sleep(SETTLE_LIMIT + Duration::from_secs(seconds.into())) => {
             Err(GuestError::CommandOverran.into())
         }
@@ -113,28 +137,4 @@ async fn exec_stream(in_session: InSession, upgrade: Upgrade) -> Result<Response
         }
         .boxed()
     }))
-}
-
-/// A command, which is hung up on if its caller leaves first.
-struct Run {
-    attachment: Attachment,
-    has_ended: bool,
-}
-
-impl Run {
-    /// Also returns the input that came with the request.
-    async fn start(in_session: &InSession, mut request: ExecRequest) -> Result<(Self, Bytes)> {
-        let stdin = request.stdin.take().unwrap_or_default();
-        let (process, words) = process_of(request)?;
-        let attachment = in_session.open("session.exec", &words, Target::Process(process)).await?;
-        Ok((Self { attachment, has_ended: false }, stdin.into()))
-    }
-}
-
-impl Drop for Run {
-    fn drop(&mut self) {
-        if !self.has_ended {
-            self.attachment.channel.send_control(Control::Signal(SIGHUP));
-        }
-    }
 }

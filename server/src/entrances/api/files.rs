@@ -1,4 +1,4 @@
-//! Files in a session. Each request runs one of the agent's tools, as the session's user.
+//! Files in a session. Each request runs one of the guest agent's tools, as the session's user.
 
 use std::sync::Arc;
 

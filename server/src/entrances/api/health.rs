@@ -1,4 +1,4 @@
-//! For load balancers and monitoring.
+//! Health, readiness, metrics and diagnostics, for load balancers and monitoring.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,8 +18,8 @@ use crate::{
     workflows::census,
 };
 
-const READY_LIMIT: Duration = Duration::from_secs(2);
-const PROBE_LIMIT: Duration = Duration::from_secs(20);
+const READY_TIMEOUT: Duration = Duration::from_secs(2);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub fn routes() -> OpenApiRouter<Arc<App>> {
     OpenApiRouter::new()
@@ -38,7 +38,7 @@ async fn health() -> &'static str {
 /// Whether it can also reach its database
 #[utoipa::path(get, path = "/readyz", tag = "server", security(()), responses((status = 200, body = String)))]
 async fn readiness(State(app): AppState) -> Result<&'static str> {
-    match tokio::time::timeout(READY_LIMIT, database::is_reachable(&app.db)).await {
+    match tokio::time::timeout(READY_TIMEOUT, database::is_reachable(&app.db)).await {
         Ok(true) => Ok("ok\n"),
         _ => Err(PlatformError::NotReady.into()),
     }
@@ -56,9 +56,9 @@ async fn metrics(State(app): AppState, caller: Caller) -> Result<Response> {
 #[utoipa::path(get, path = "/v1/diagnostics", tag = "server", responses((status = 200, body = Diagnostics)))]
 async fn get_diagnostics(State(app): AppState, caller: Caller) -> Result<Json<Diagnostics>> {
     authorization::require_inspector(&caller.user)?;
-    let object_store_error = match tokio::time::timeout(PROBE_LIMIT, app.objects.probe()).await {
+    let object_store_error = match tokio::time::timeout(PROBE_TIMEOUT, app.objects.probe()).await {
         Ok(probed) => probed.err().map(|error| error.cause().to_owned()),
-        Err(_) => Some(format!("no answer within {} s", PROBE_LIMIT.as_secs())),
+        Err(_) => Some(format!("no answer within {} s", PROBE_TIMEOUT.as_secs())),
     };
     Ok(Json(Diagnostics {
         object_store_error,

@@ -1,4 +1,4 @@
-//! Listing hosts, letting new ones enrol, and taking them out of service.
+//! Listing hosts, letting new hosts enrol, and taking hosts out of service.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Pausing, resuming, stopping and starting.
+//! Pausing, resuming, stopping and starting sessions.
 
 use std::sync::Arc;
 

@@ -46,6 +46,43 @@ use crate::{
     platform::app::App,
 };
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct InTeam {
+    /// Needed only by someone in several teams.
+    #[param(value_type = Option<String>)]
+    team: Option<Name>,
+}
+
+/// Describes the path parameter that most routes have.
+struct SessionPath;
+
+impl InTeam {
+    async fn allowing(
+        &self,
+        app: &App,
+        user: &User,
+        action: fn(TeamId) -> Action,
+    ) -> Result<TeamId> {
+        identity::teams::choose(&app.db, user, self.team.as_ref(), action).await
+    }
+}
+
+impl IntoParams for SessionPath {
+    fn into_params(_: impl Fn() -> Option<ParameterIn>) -> Vec<Parameter> {
+        let parameter = ParameterBuilder::new()
+            .name("session")
+            .parameter_in(ParameterIn::Path)
+            .required(Required::True);
+        vec![
+            parameter
+                .description(Some("A name, `name.team`, or an id."))
+                .schema(Some(String::schema()))
+                .build(),
+        ]
+    }
+}
+
 pub fn routes() -> OpenApiRouter<Arc<App>> {
     OpenApiRouter::new()
         .routes(documented!(get_server))
@@ -82,41 +119,4 @@ async fn get_server(State(app): AppState, _: Caller) -> Result<Json<ServerInfo>>
         audit_key: app.keys.audit.public().to_string(),
         public_url: app.config.public_url.as_ref().map(ToString::to_string),
     }))
-}
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-struct InTeam {
-    /// Needed only by someone in several teams.
-    #[param(value_type = Option<String>)]
-    team: Option<Name>,
-}
-
-impl InTeam {
-    async fn allowing(
-        &self,
-        app: &App,
-        user: &User,
-        action: fn(TeamId) -> Action,
-    ) -> Result<TeamId> {
-        identity::teams::choose(&app.db, user, self.team.as_ref(), action).await
-    }
-}
-
-/// Describes the path parameter that most routes have.
-struct SessionPath;
-
-impl IntoParams for SessionPath {
-    fn into_params(_: impl Fn() -> Option<ParameterIn>) -> Vec<Parameter> {
-        let parameter = ParameterBuilder::new()
-            .name("session")
-            .parameter_in(ParameterIn::Path)
-            .required(Required::True);
-        vec![
-            parameter
-                .description(Some("A name, `name.team`, or an id."))
-                .schema(Some(String::schema()))
-                .build(),
-        ]
-    }
 }

@@ -1,4 +1,4 @@
-//! Policies and presets. A change answers once every host that it concerns enforces it.
+//! Policies and presets. A change answers once every host concerned enforces the change.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Runs.
+//! Starting, following, cancelling, continuing and purging runs, and getting their work.
 
 use std::sync::Arc;
 

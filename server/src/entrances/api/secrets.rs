@@ -1,4 +1,4 @@
-//! Secrets. They can be written and used, and never read.
+//! Secrets, which can be written and used, and never read.
 
 use std::sync::Arc;
 

@@ -1,3 +1,5 @@
+//! Creating, listing, showing, sharing and deleting sessions, and reading their usage.
+
 use std::{sync::Arc, time::Duration};
 
 use axum::{
@@ -73,7 +75,7 @@ async fn create_session(
     Ok((StatusCode::CREATED, Json(started(&app, &user, id).await?)))
 }
 
-/// Waits for a new session, and returns it as its creator sees it.
+/// Waits for a new session, and returns the session as its creator sees it.
 pub async fn started(app: &App, user: &User, id: SessionId) -> Result<Session> {
     until_started(app, user, id).await?;
     Ok(sessions::load(&app.db, id).await?.shown_to(app, user))

@@ -1,5 +1,5 @@
-//! Snapshots, restores and forks. These routes answer when the work is done. It goes on if the
-//! caller leaves.
+//! Snapshots, restores and forks. These routes answer when the work is done. The work goes on if the caller
+//! leaves.
 
 use std::sync::Arc;
 
@@ -156,8 +156,8 @@ async fn restore_session(
     Ok(Json(RestoredSession { session, kept_snapshot: restored.kept }))
 }
 
-/// Waits for the sessions that are made from a new snapshot. They need nothing of its session once
-/// it has been taken, so only their own outcomes count.
+/// Waits for the sessions that are made from a new snapshot. Once the snapshot has been taken, the new
+/// sessions need nothing of the original session, so only their own outcomes count.
 async fn all_started(
     app: &App,
     user: &User,

@@ -28,8 +28,8 @@ use crate::{
     sessions::guest::{Attachment, Output},
 };
 
-const MESSAGE_LIMIT: Duration = Duration::from_secs(30);
-/// Writing is how a client that has vanished is noticed.
+const MESSAGE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often the client is pinged. Only a write shows that a client has vanished.
 const PING_INTERVAL: Duration = Duration::from_secs(20);
 
 pub type Upgrade = Result<WebSocketUpgrade, WebSocketUpgradeRejection>;
@@ -39,60 +39,16 @@ pub struct Socket {
     messages: SplitStream<WebSocket>,
 }
 
-pub fn require(upgrade: Upgrade) -> Result<WebSocketUpgrade> {
-    upgrade.map_err(|_| Error::invalid("this route needs a WebSocket"))
-}
-
-/// `converse` returns the last message.
-pub fn serve(
-    upgrade: WebSocketUpgrade,
-    in_session: InSession,
-    converse: impl FnOnce(&mut Socket) -> BoxFuture<'_, Result<Option<ExecOutcome>>> + Send + 'static,
-) -> Response {
-    let span = tracing::Span::current();
-    let serve = async move |socket: WebSocket| {
-        let (sink, messages) = socket.split();
-        let mut socket = Socket { sink, messages };
-        let outcome = in_session.while_allowed(converse(&mut socket)).await;
-        let farewell = async {
-            if let Some(outcome) =
-                outcome.unwrap_or_else(|error| Some(ExecOutcome::Error(error.problem())))
-            {
-                socket.sink.send(text(&outcome).ok()?).await.ok()?;
-            }
-            socket.sink.close().await.ok()?;
-            // Closing a socket with unread input resets it, which can lose the outcome.
-            while let Some(Ok(_)) = socket.messages.next().await {}
-            Some(())
-        };
-        // A reader may be slow, but it has only this much left to read.
-        let _ = timeout(20 * MESSAGE_LIMIT, farewell).await;
-    };
-    let upgrade = upgrade.max_message_size(MAX_BODY_BYTES).max_frame_size(MAX_BODY_BYTES);
-    upgrade.protocols([browser::SUBPROTOCOL]).on_upgrade(|socket| serve(socket).instrument(span))
-}
-
-fn text(outcome: &ExecOutcome) -> Result<Message> {
-    Ok(Message::text(serde_json::to_string(outcome)?))
-}
-
-fn parse(text: &str) -> Result<ExecInput> {
-    serde_json::from_str(text).map_err(|error| Error::invalid(error.to_string()))
-}
-
-fn gone() -> Error {
-    Error::invalid("the client left")
-}
-
 impl Socket {
     pub async fn first_message(&mut self) -> Result<Option<ExecInput>> {
-        match timeout(MESSAGE_LIMIT, self.messages.next()).await {
+        match timeout(MESSAGE_TIMEOUT, self.messages.next()).await {
             Ok(Some(Ok(Message::Text(text)))) => parse(&text).map(Some),
             _ => Ok(None),
         }
     }
 
-    /// Until the process ends. `early` is input that came with the request.
+    /// Relays a process's input and output until the process ends. `early` is input that came with the
+    /// request.
     pub async fn carry_process(
         &mut self,
         attachment: &Attachment,
@@ -108,7 +64,7 @@ impl Socket {
         }
     }
 
-    /// Until both sides have finished sending.
+    /// Relays a connection until both sides have finished sending.
     pub async fn carry_connection(&mut self, attachment: &Attachment) -> Result<()> {
         let output = async {
             send_output(&mut self.sink, attachment, false).await?;
@@ -117,6 +73,51 @@ impl Socket {
         tokio::try_join!(output, take_input(&mut self.messages, &attachment.channel, true))
             .map(drop)
     }
+}
+
+pub fn require(upgrade: Upgrade) -> Result<WebSocketUpgrade> {
+    upgrade.map_err(|_| Error::invalid("this route needs a WebSocket"))
+}
+
+/// Runs `converse` on the WebSocket, and then sends the last message, which `converse` returns.
+pub fn serve(
+    upgrade: WebSocketUpgrade,
+    in_session: InSession,
+    converse: impl FnOnce(&mut Socket) -> BoxFuture<'_, Result<Option<ExecOutcome>>> + Send + 'static,
+) -> Response {
+    let span = tracing::Span::current();
+    let serve = async move |socket: WebSocket| {
+        let (sink, messages) = socket.split();
+        let mut socket = Socket { sink, messages };
+        let outcome = in_session.while_allowed(converse(&mut socket)).await;
+        let shutdown = async {
+            if let Some(outcome) =
+                outcome.unwrap_or_else(|error| Some(ExecOutcome::Error(error.problem())))
+            {
+                socket.sink.send(text(&outcome).ok()?).await.ok()?;
+            }
+            socket.sink.close().await.ok()?;
+            // Closing a socket with unread input resets it, which can lose the outcome.
+            while let Some(Ok(_)) = socket.messages.next().await {}
+            Some(())
+        };
+        // A reader may be slow, but has only the last messages left to read.
+        let _ = timeout(20 * MESSAGE_TIMEOUT, shutdown).await;
+    };
+    let upgrade = upgrade.max_message_size(MAX_BODY_BYTES).max_frame_size(MAX_BODY_BYTES);
+    upgrade.protocols([browser::SUBPROTOCOL]).on_upgrade(|socket| serve(socket).instrument(span))
+}
+
+fn text(outcome: &ExecOutcome) -> Result<Message> {
+    Ok(Message::text(serde_json::to_string(outcome)?))
+}
+
+fn parse(text: &str) -> Result<ExecInput> {
+    serde_json::from_str(text).map_err(|error| Error::invalid(error.to_string()))
+}
+
+fn gone() -> Error {
+    Error::invalid("the client left")
 }
 
 async fn take_input(

@@ -1,4 +1,4 @@
-//! Teams, and who is in which.
+//! Teams, and their members and quotas.
 
 use std::sync::Arc;
 

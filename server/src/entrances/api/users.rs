@@ -1,4 +1,4 @@
-//! Users.
+//! Creating, listing and removing users, and setting their email addresses.
 
 use std::sync::Arc;
 

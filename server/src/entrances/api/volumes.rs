@@ -1,3 +1,5 @@
+//! Creating, listing, showing and deleting volumes.
+
 use std::sync::Arc;
 
 use axum::{extract::State, http::StatusCode};

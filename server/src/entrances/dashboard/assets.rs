@@ -1,4 +1,4 @@
-//! Scripts and styles. They are in the binary, so the dashboard needs nothing from elsewhere.
+//! Scripts and styles. These assets are in the binary, so the dashboard needs nothing from elsewhere.
 
 use axum::{
     http::{HeaderMap, StatusCode, header},

@@ -8,7 +8,7 @@ pub struct Plot {
     pub title: &'static str,
     pub latest: String,
     pub top: String,
-    /// For a polyline.
+    /// The points of an SVG polyline.
     pub points: String,
 }
 
@@ -59,12 +59,12 @@ pub fn bytes(count: f64) -> String {
     )
 }
 
-/// A stack for each slice of time.
+/// A stack of bars for each slice of time.
 pub fn bars(slices: &[Slice]) -> Vec<Bar> {
     let parts = |slice: &Slice| {
         [("denied", slice.denied), ("evidence", slice.evidence), ("claim", slice.claims)]
     };
-    // By the root, so that one denial still shows beside a thousand files.
+    // Bars grow with the square root, so that one denial still shows beside a thousand files.
     let size = |count: u32| f64::from(count).sqrt();
     let top = slices
         .iter()

@@ -34,14 +34,15 @@ pub fn routes() -> Router<Arc<App>> {
 /// What the session's policy makes of a denial now, which decides what its row offers.
 #[derive(Debug, PartialEq)]
 enum Standing {
-    /// With the rule that was added for this session, if one was.
+    /// The destination is allowed now. Holds the rule that was added for this session, if there is such a
+    /// rule.
     Allowed(Option<Rule>),
     /// The session has gone over to observe mode.
     Open,
-    /// This rule would allow it.
+    /// This rule would allow the destination.
     Unlisted(Rule),
     Forbidden(Rule, DenySource),
-    /// The ceiling or the sandbox's options forbid it, as this text says.
+    /// The ceiling or the sandbox's options forbid the destination, as this text says.
     OutOfReach(String),
     /// More than the destination was at issue, so only the event can say why.
     AsRecorded,
@@ -120,7 +121,7 @@ impl Row {
         }
     }
 
-    /// The event's own advice, unless something has since come in its way.
+    /// The event's own advice, unless something has since come in the way of that advice.
     fn remedy(&self) -> Option<&str> {
         let applies = self.standing == Standing::AsRecorded && self.denial.reason.is_some();
         self.denial.remedy.as_deref().filter(|_| applies)

@@ -1,12 +1,13 @@
-//! The dashboard. Its pages are rendered here, and only read.
+//! The dashboard. Pages are rendered here, and change nothing.
 //!
 //! Every change is a call to the API from `assets/forms.js`, with the browser's sign-in. So nothing is
 //! authorized, checked or audited in two places.
 //!
-//! A page's team is the `team` in its address. A cookie only supplies it to an address that has none.
+//! A page's team is the `team` in its address. A cookie only supplies the team to an address that names no
+//! team.
 //!
-//! A navigation carries only the cookie, which is half of a sign-in ([`browser`]). Its answer is an
-//! empty page, whose `assets/load.js` asks for the same address with both halves.
+//! A navigation carries only the cookie, which is half of a sign-in ([`browser`]). The answer to a
+//! navigation is an empty page, whose `assets/load.js` asks for the same address with both halves.
 
 mod assets;
 mod charts;
@@ -48,10 +49,10 @@ use crate::{
     platform::app::App,
 };
 
-const POLICY: &str = "default-src 'none'; script-src 'self'; connect-src 'self'; img-src 'self'; \
+const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; connect-src 'self'; img-src 'self'; \
     form-action 'self'; base-uri 'none'; frame-ancestors 'none'; style-src 'self'";
 
-/// Of teams, and of one user's keys.
+/// The longest list of teams, and of one user's keys.
 const MAX_LISTED: i64 = 1000;
 
 type Page = Result<Response, Failure>;
@@ -64,7 +65,7 @@ pub struct Viewer {
     app: Arc<App>,
     caller: Caller,
     teams: Vec<Team>,
-    /// The page's own, for what belongs to a team.
+    /// The page's own team, for what belongs to a team.
     team: Team,
 }
 
@@ -79,61 +80,22 @@ struct FailurePage {
 #[template(path = "loader.html")]
 struct LoaderPage;
 
-pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
-    Router::new()
-        .route("/", get(async || Redirect::to("/sessions")))
-        .route("/assets/{name}", get(endpoint!(assets::get)))
-        .merge(sign_in::routes())
-        .merge(sessions::routes())
-        .merge(timeline::routes())
-        .merge(denials::routes())
-        .merge(policies::routes())
-        .merge(runs::routes())
-        .merge(settings::routes())
-        .route_layer(middleware::from_fn_with_state(app, check_host))
-}
-
-async fn check_host(State(app): AppState, request: Request, next: Next) -> Result<Response, Error> {
-    let (parts, body) = request.into_parts();
-    browser::require_own_host(&app, &parts)?;
-    Ok(next.run(Request::from_parts(parts, body)).await)
-}
-
-/// For every answer of ours. Whatever is not a page, such as a guest's file, can do nothing in a browser.
-pub async fn confine(mut response: Response) -> Response {
-    for (name, value) in [
-        (header::CONTENT_SECURITY_POLICY, "default-src 'none'; frame-ancestors 'none'; sandbox"),
-        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        (header::REFERRER_POLICY, "same-origin"),
-        (header::CACHE_CONTROL, "no-store"),
-    ] {
-        response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
-    }
-    response
-}
-
-fn render(page: &impl Template) -> Page {
-    render_under(POLICY.to_owned(), page)
-}
-
-/// xterm.js writes styles of its own. These pages have no other text from a guest.
-fn render_terminal(page: &impl Template) -> Page {
-    render_under(format!("{POLICY} 'unsafe-inline'"), page)
-}
-
-/// The page that the loader fetches runs under the loader's policy, so the two must have the same.
-fn render_loader(parts: &Parts) -> Page {
-    let route = parts.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
-    match sessions::TERMINAL_ROUTES.contains(&route) {
-        true => render_terminal(&LoaderPage),
-        false => render(&LoaderPage),
+/// How templates show values.
+trait Word: Serialize + Sized {
+    /// A state or the like, as a word that is also its CSS class.
+    fn word(&self) -> String {
+        wire_name(self)
     }
 }
 
-fn render_under(policy: String, page: &impl Template) -> Page {
-    // Askama keeps text from being markup, but not from turning what follows it around.
-    let html = page.render().map_err(Error::internal)?.replace(is_bidi_control, "\u{fffd}");
-    Ok(([(header::CONTENT_SECURITY_POLICY, policy)], Html(html)).into_response())
+trait Openness {
+    /// Whether the session's policy only observes, so that traffic needs no rule.
+    fn is_open(&self) -> bool;
+}
+
+trait Moment {
+    /// The time as markup, which our script puts in the reader's time zone.
+    fn shown(&self) -> askama::filters::Safe<String>;
 }
 
 impl<E: Into<Error>> From<E> for Failure {
@@ -171,6 +133,98 @@ impl FromRequestParts<Arc<App>> for Viewer {
     }
 }
 
+/// The checks in these methods only decide which buttons are shown.
+impl Viewer {
+    fn user(&self) -> &User {
+        &self.caller.user
+    }
+
+    fn may(&self, action: Action) -> bool {
+        authorization::authorize(self.user(), action).is_ok()
+    }
+
+    fn may_here(&self, action: fn(TeamId) -> Action) -> bool {
+        self.may(action(self.team.id))
+    }
+}
+
+impl<T: Serialize> Word for T {}
+
+impl Openness for Session {
+    fn is_open(&self) -> bool {
+        self.policy["mode"] == "observe"
+    }
+}
+
+impl Moment for DateTime<Utc> {
+    fn shown(&self) -> askama::filters::Safe<String> {
+        let exact = self.to_rfc3339_opts(SecondsFormat::Secs, true);
+        askama::filters::Safe(format!(
+            r#"<time datetime="{exact}">{}</time>"#,
+            self.format("%b %d, %H:%M:%S UTC")
+        ))
+    }
+}
+
+pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
+    Router::new()
+        .route("/", get(async || Redirect::to("/sessions")))
+        .route("/assets/{name}", get(endpoint!(assets::get)))
+        .merge(sign_in::routes())
+        .merge(sessions::routes())
+        .merge(timeline::routes())
+        .merge(denials::routes())
+        .merge(policies::routes())
+        .merge(runs::routes())
+        .merge(settings::routes())
+        .route_layer(middleware::from_fn_with_state(app, check_host))
+}
+
+async fn check_host(State(app): AppState, request: Request, next: Next) -> Result<Response, Error> {
+    let (parts, body) = request.into_parts();
+    browser::require_own_host(&app, &parts)?;
+    Ok(next.run(Request::from_parts(parts, body)).await)
+}
+
+/// Sets the security headers of every answer of ours. Whatever is not a page, such as a guest's file, can
+/// do nothing in a browser.
+pub async fn confine(mut response: Response) -> Response {
+    for (name, value) in [
+        (header::CONTENT_SECURITY_POLICY, "default-src 'none'; frame-ancestors 'none'; sandbox"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::REFERRER_POLICY, "same-origin"),
+        (header::CACHE_CONTROL, "no-store"),
+    ] {
+        response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
+    }
+    response
+}
+
+fn render(page: &impl Template) -> Page {
+    render_under(CONTENT_POLICY.to_owned(), page)
+}
+
+/// xterm.js writes styles of its own. These pages have no other text from a guest.
+fn render_terminal(page: &impl Template) -> Page {
+    render_under(format!("{CONTENT_POLICY} 'unsafe-inline'"), page)
+}
+
+/// The page that the loader fetches runs under the loader's policy, so the two pages must have the same
+/// policy.
+fn render_loader(parts: &Parts) -> Page {
+    let route = parts.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
+    match sessions::TERMINAL_ROUTES.contains(&route) {
+        true => render_terminal(&LoaderPage),
+        false => render(&LoaderPage),
+    }
+}
+
+fn render_under(policy: String, page: &impl Template) -> Page {
+    // Askama keeps text from being markup, but not from reversing the direction of the text that follows.
+    let html = page.render().map_err(Error::internal)?.replace(is_bidi_control, "\u{fffd}");
+    Ok(([(header::CONTENT_SECURITY_POLICY, policy)], Html(html)).into_response())
+}
+
 /// The team that an address names.
 fn named_team(address: &Uri) -> Result<Option<Name>, Error> {
     #[derive(Deserialize)]
@@ -190,55 +244,4 @@ fn choose_team(teams: &[Team], parts: &Parts) -> Result<Team, Error> {
             .ok_or_else(|| Error::from(TeamError::NoMembership)),
     };
     chosen.cloned()
-}
-
-/// These only decide which buttons are shown.
-impl Viewer {
-    fn user(&self) -> &User {
-        &self.caller.user
-    }
-
-    fn may(&self, action: Action) -> bool {
-        authorization::authorize(self.user(), action).is_ok()
-    }
-
-    fn may_here(&self, action: fn(TeamId) -> Action) -> bool {
-        self.may(action(self.team.id))
-    }
-}
-
-/// How templates show values.
-trait Word: Serialize + Sized {
-    /// A state or the like, which is also its class.
-    fn word(&self) -> String {
-        wire_name(self)
-    }
-}
-
-impl<T: Serialize> Word for T {}
-
-trait Openness {
-    /// Whether its policy only observes, so that traffic needs no rule.
-    fn is_open(&self) -> bool;
-}
-
-impl Openness for Session {
-    fn is_open(&self) -> bool {
-        self.policy["mode"] == "observe"
-    }
-}
-
-trait Moment {
-    /// The script puts it in the reader's time zone.
-    fn shown(&self) -> askama::filters::Safe<String>;
-}
-
-impl Moment for DateTime<Utc> {
-    fn shown(&self) -> askama::filters::Safe<String> {
-        let exact = self.to_rfc3339_opts(SecondsFormat::Secs, true);
-        askama::filters::Safe(format!(
-            r#"<time datetime="{exact}">{}</time>"#,
-            self.format("%b %d, %H:%M:%S UTC")
-        ))
-    }
 }

@@ -1,4 +1,4 @@
-//! A team's policies, and the versions of one.
+//! A team's policies, and the versions of one policy.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! The morning page, and one run.
+//! The morning page, which lists recent runs, and the page of one run.
 
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ use crate::{
 };
 
 const LISTED: i64 = 200;
-/// Of the transcript's end, and of the diff's start.
+/// How much is shown of the transcript's end, and of the diff's start.
 const SHOWN_BYTES: usize = 512 * 1024;
 
 pub fn routes() -> Router<Arc<App>> {
@@ -90,7 +90,7 @@ struct RunPage {
     view: String,
     report: Report,
     may_control: bool,
-    /// Of the transcript or the diff, each with its class.
+    /// The lines of the transcript or the diff, each with its CSS class.
     lines: Vec<(&'static str, String)>,
     note: Option<String>,
 }

@@ -140,7 +140,7 @@ async fn overview(viewer: Viewer, Path(reference): Path<String>) -> Page {
 struct TerminalPage {
     viewer: Viewer,
     stored: StoredSession,
-    /// Played instead of logging in.
+    /// The recording to play instead of logging in.
     recording: Option<Uuid>,
 }
 

@@ -1,4 +1,4 @@
-//! Secrets, templates, hosts, members, and one's own keys.
+//! The pages of secrets, templates, hosts, members, and one's own keys.
 
 use std::sync::Arc;
 

@@ -65,7 +65,7 @@ struct Next {
 }
 
 impl Next {
-    /// One of our own pages, whatever the link said.
+    /// The path of one of our own pages, whatever the link said.
     fn path(self) -> String {
         let is_plain = |path: &String| {
             path.len() < 200

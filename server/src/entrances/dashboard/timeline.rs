@@ -1,4 +1,4 @@
-//! Timelines.
+//! The timeline of one session or of all sessions: a list of events, a process tree or a summary.
 
 use std::sync::Arc;
 

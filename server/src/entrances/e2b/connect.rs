@@ -113,7 +113,7 @@ pub fn only(message: &Value) -> Response {
         .into_response()
 }
 
-/// Streams what `produce` sends, until it ends, the client leaves, or the caller loses the sandbox.
+/// Streams what `produce` sends, until `produce` ends, the client leaves, or the caller loses the sandbox.
 pub fn stream<F: Future<Output = Result<()>> + Send + 'static>(
     in_session: InSession,
     keepalive: Value,

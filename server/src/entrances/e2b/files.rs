@@ -1,4 +1,4 @@
-//! Files, through the same tools as our own file API.
+//! E2B's file routes, served through the same tools as our own file API.
 
 use std::{
     collections::VecDeque,
@@ -231,7 +231,7 @@ async fn upload(
             _ => Err(too_large("what comes between files", MAX_UNPARSED_BYTES)),
         }
     });
-    // It takes a body for incomplete if the first boundary and the end come in one poll.
+    // The parser takes a body for incomplete if the first boundary and the end come in one poll.
     let pause = futures_util::stream::once(tokio::task::yield_now()).filter_map(async |()| None);
     let mut form = multer::Multipart::new(body.chain(pause), boundary);
     let mut written = Vec::new();

@@ -1,5 +1,5 @@
-//! E2B's API, for its SDKs. It only translates: a sandbox is a session, and every call ends in one of
-//! our own operations, with its checks and its audit.
+//! E2B's API, for its SDKs. This entrance only translates: a sandbox is a session, and every call ends in
+//! one of our own operations, with that operation's checks and audit.
 
 mod connect;
 mod files;
@@ -56,8 +56,28 @@ const ENVD_VERSION: &str = "0.5.7";
 const AUDIENCE: &str = "paddock-e2b";
 const TOKEN_LIFETIME: TimeDelta = TimeDelta::days(30);
 
-/// Keeps each route in the OpenAPI description too, though its shapes are for E2B to describe.
+/// Keeps each route in the OpenAPI description too, though the route's shapes are for E2B to describe.
 struct Routes(OpenApiRouter<Arc<App>>);
+
+/// The caller of the REST routes.
+struct ApiKey(Caller);
+
+/// A token that opens one sandbox, for as long as the API key behind the token may use that sandbox.
+#[derive(Serialize, Deserialize)]
+struct AccessToken {
+    iss: String,
+    aud: String,
+    exp: i64,
+    key: TokenId,
+    session: SessionId,
+}
+
+/// A call into a sandbox that runs.
+struct Envd {
+    in_session: InSession,
+    /// The user to act as in the sandbox.
+    user: Option<String>,
+}
 
 impl Routes {
     fn add(self, route: &str, handler: Endpoint) -> Self {
@@ -83,29 +103,6 @@ impl Routes {
     }
 }
 
-pub fn routes() -> OpenApiRouter<Arc<App>> {
-    let all = [
-        sandboxes::routes,
-        snapshots::routes,
-        network::routes,
-        processes::routes,
-        files::routes,
-        watch::routes,
-    ];
-    all.into_iter().fold(Routes(OpenApiRouter::new()), |routes, more| more(routes)).0
-}
-
-fn header_text<'a>(headers: &'a HeaderMap, name: &str) -> &'a str {
-    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default().trim()
-}
-
-fn unsupported(what: &str) -> Error {
-    Error::invalid(format!("Paddock does not support {what}"))
-}
-
-/// The caller of the REST routes.
-struct ApiKey(Caller);
-
 impl FromRequestParts<Arc<App>> for ApiKey {
     type Rejection = Error;
 
@@ -116,50 +113,6 @@ impl FromRequestParts<Arc<App>> for ApiKey {
         parts.extensions.insert(Authentication::new(caller.clone(), app.db.clone()));
         Ok(Self(caller))
     }
-}
-
-/// An SDK puts a timeout on whatever it connects to, so it must not reach other sessions.
-async fn find(
-    app: &App,
-    caller: &Caller,
-    id: &str,
-    action: fn(&StoredSession) -> Action,
-) -> Result<StoredSession> {
-    let missing = || Error::from(SandboxError::NotFound);
-    let stored = match sessions::find(&app.db, &caller.user, id, action).await {
-        Err(error) if error.is_not_found() => return Err(missing()),
-        found => found?,
-    };
-    let is_gone = matches!(stored.session.state, SessionState::Deleting | SessionState::Deleted);
-    Some(stored).filter(|stored| stored.sandbox.is_some() && !is_gone).ok_or_else(missing)
-}
-
-fn is_paused(stored: &StoredSession) -> bool {
-    !matches!(stored.session.state, SessionState::Running | SessionState::Starting)
-}
-
-/// It opens one sandbox, for as long as the API key behind it may.
-#[derive(Serialize, Deserialize)]
-struct AccessToken {
-    iss: String,
-    aud: String,
-    exp: i64,
-    key: TokenId,
-    session: SessionId,
-}
-
-fn access_token(app: &App, caller: &Caller, session: SessionId) -> Result<String> {
-    let iss = JWT_ISSUER.to_owned();
-    let aud = AUDIENCE.to_owned();
-    let exp = (clock::now() + TOKEN_LIFETIME).timestamp();
-    tokens::sign(&app.keys.jwt, &AccessToken { iss, aud, exp, key: caller.key, session })
-}
-
-/// A call into a sandbox that runs.
-struct Envd {
-    in_session: InSession,
-    /// Who to act as in there.
-    user: Option<String>,
 }
 
 impl FromRequestParts<Arc<App>> for Envd {
@@ -198,7 +151,55 @@ impl FromRequestParts<Arc<App>> for Envd {
     }
 }
 
-/// E2B's usual user stands for the session's.
+pub fn routes() -> OpenApiRouter<Arc<App>> {
+    let all = [
+        sandboxes::routes,
+        snapshots::routes,
+        network::routes,
+        processes::routes,
+        files::routes,
+        watch::routes,
+    ];
+    all.into_iter().fold(Routes(OpenApiRouter::new()), |routes, more| more(routes)).0
+}
+
+fn header_text<'a>(headers: &'a HeaderMap, name: &str) -> &'a str {
+    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default().trim()
+}
+
+fn unsupported(what: &str) -> Error {
+    Error::invalid(format!("Paddock does not support {what}"))
+}
+
+/// Finds a session that is a sandbox. An SDK puts a timeout on whatever it connects to, so an SDK must not
+/// reach other sessions.
+async fn find(
+    app: &App,
+    caller: &Caller,
+    id: &str,
+    action: fn(&StoredSession) -> Action,
+) -> Result<StoredSession> {
+    let missing = || Error::from(SandboxError::NotFound);
+    let stored = match sessions::find(&app.db, &caller.user, id, action).await {
+        Err(error) if error.is_not_found() => return Err(missing()),
+        found => found?,
+    };
+    let is_gone = matches!(stored.session.state, SessionState::Deleting | SessionState::Deleted);
+    Some(stored).filter(|stored| stored.sandbox.is_some() && !is_gone).ok_or_else(missing)
+}
+
+fn is_paused(stored: &StoredSession) -> bool {
+    !matches!(stored.session.state, SessionState::Running | SessionState::Starting)
+}
+
+fn access_token(app: &App, caller: &Caller, session: SessionId) -> Result<String> {
+    let iss = JWT_ISSUER.to_owned();
+    let aud = AUDIENCE.to_owned();
+    let exp = (clock::now() + TOKEN_LIFETIME).timestamp();
+    tokens::sign(&app.keys.jwt, &AccessToken { iss, aud, exp, key: caller.key, session })
+}
+
+/// E2B's usual user stands for the session's user.
 fn own_user(name: &str) -> Option<String> {
     (!matches!(name, "" | "user")).then(|| name.to_owned())
 }
@@ -245,7 +246,7 @@ pub async fn reshape_errors(request: Request, next: Next) -> Response {
     (status, Json(body)).into_response()
 }
 
-/// To the SDKs a 409 means that there was nothing to do, so no failure may have it.
+/// To the SDKs a 409 means that there was nothing to do, so no failure may have that status.
 fn status_of(error: &Error) -> StatusCode {
     match error.kind() {
         ErrorKind::Sandbox(SandboxError::NothingToDo(_)) => StatusCode::CONFLICT,
@@ -267,7 +268,7 @@ fn already(what: &str) -> Error {
     SandboxError::NothingToDo(what.to_string()).into()
 }
 
-/// A page, with the header that leads to the next.
+/// A page, with the header that leads to the next page.
 pub fn page(mut items: Vec<(Uuid, Value)>, size: i64) -> Response {
     let next = (items.len() as i64 > size)
         .then(|| ("x-next-token", items[size as usize - 1].0.to_string()));

@@ -1,4 +1,5 @@
-//! E2B starts from an open internet. Here the same options start from the team's policy, and only narrow it.
+//! A sandbox's network options. E2B starts from an open internet. Here the same options start from the
+//! team's policy, and only narrow that policy.
 
 use axum::{extract::State, http::StatusCode};
 use paddock_protocol::policy::Rule;
@@ -31,7 +32,7 @@ pub fn routes(routes: Routes) -> Routes {
 pub struct Network {
     allow_out: Vec<Rule>,
     deny_out: Vec<Rule>,
-    /// Older SDKs send this unasked, so it cannot be refused. Nothing is ever public.
+    /// Older SDKs send this field unasked, so the field cannot be refused. Nothing is ever public.
     #[serde(rename = "allowPublicTraffic")]
     _allow_public_traffic: bool,
     #[serde(rename = "allow_internet_access")]

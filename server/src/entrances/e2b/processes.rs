@@ -1,4 +1,5 @@
-//! Commands and terminals. Each is a job, so `paddock ps` shows it and it outlives its stream.
+//! Commands and terminals. Each is a job in the guest, so the process shows in `paddock ps` and outlives
+//! its stream.
 
 use std::{collections::BTreeMap, pin::pin};
 
@@ -32,7 +33,7 @@ use crate::{
     },
 };
 
-/// A command that is longer is listed by its first words.
+/// The limit on a job's note. A command with a longer note is listed by its first words.
 const MAX_NOTE_BYTES: usize = 16 * 1024;
 
 pub fn routes(routes: Routes) -> Routes {
@@ -64,10 +65,10 @@ struct Note {
     tag: Option<String>,
 }
 
-/// Every request about a process has some of these.
+/// Every request about a process has some of these fields.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct About {
+struct ProcessRequest {
     process: Selector,
     pty: Option<Pty>,
     input: Input,
@@ -120,13 +121,13 @@ async fn running(in_session: &InSession) -> Result<Vec<(Job, Note)>> {
 
 impl Selector {
     async fn find(&self, in_session: &InSession) -> Result<Job> {
-        let is_it = |(job, note): &(Job, Note)| {
+        let is_selected = |(job, note): &(Job, Note)| {
             if self.tag.is_some() { note.tag == self.tag } else { job.pid == self.pid }
         };
         running(in_session)
             .await?
             .into_iter()
-            .find(is_it)
+            .find(is_selected)
             .map(|(job, _)| job)
             .ok_or_else(|| Error::from(SandboxError::ProcessNotFound))
     }
@@ -186,7 +187,7 @@ async fn start(
 
 async fn reconnect(
     Envd { in_session, .. }: Envd,
-    Opening(about): Opening<About>,
+    Opening(about): Opening<ProcessRequest>,
 ) -> Result<Response> {
     let job = about.process.find(&in_session).await?;
     let target = Target::Job { name: job.name.clone(), offset: Some(job.output_bytes) };
@@ -230,7 +231,10 @@ async fn done(attachment: Attachment) -> Result<Json<Value>> {
     attachment.answer::<Value>().await.map(|_| Json(json!({})))
 }
 
-async fn resize(Envd { in_session, .. }: Envd, Json(about): Json<About>) -> Result<Json<Value>> {
+async fn resize(
+    Envd { in_session, .. }: Envd,
+    Json(about): Json<ProcessRequest>,
+) -> Result<Json<Value>> {
     let job = about.process.find(&in_session).await?;
     let size = about.pty.ok_or_else(|| Error::invalid("there is no size"))?;
     done(in_session.look(Target::Jobs(JobRequest::Resize(job.name, size.into())))).await
@@ -238,7 +242,7 @@ async fn resize(Envd { in_session, .. }: Envd, Json(about): Json<About>) -> Resu
 
 async fn close_input(
     Envd { in_session, .. }: Envd,
-    Json(about): Json<About>,
+    Json(about): Json<ProcessRequest>,
 ) -> Result<Json<Value>> {
     done(
         in_session
@@ -249,7 +253,7 @@ async fn close_input(
 
 async fn send_signal(
     Envd { in_session, .. }: Envd,
-    Json(about): Json<About>,
+    Json(about): Json<ProcessRequest>,
 ) -> Result<Json<Value>> {
     let number = match about.signal.as_str() {
         "SIGNAL_SIGKILL" => 9,
@@ -269,7 +273,7 @@ async fn send_signal(
     .await
 }
 
-/// Returns once the process has all of it.
+/// Sends input to a process, and returns once the process has all of the input.
 async fn feed(
     in_session: &InSession,
     process: &Selector,
@@ -298,15 +302,15 @@ async fn feed(
 
 async fn send_input(
     Envd { in_session, .. }: Envd,
-    Json(about): Json<About>,
+    Json(about): Json<ProcessRequest>,
 ) -> Result<Json<Value>> {
     feed(&in_session, &about.process, stream::iter([Ok(about.input)])).await
 }
 
 #[derive(Deserialize)]
 struct InputEvent {
-    start: Option<About>,
-    data: Option<About>,
+    start: Option<ProcessRequest>,
+    data: Option<ProcessRequest>,
 }
 
 async fn stream_input(Envd { in_session, .. }: Envd, request: Request) -> Result<Response> {
@@ -325,7 +329,7 @@ async fn stream_input(Envd { in_session, .. }: Envd, request: Request) -> Result
     Ok(connect::only(&answer))
 }
 
-/// Connect's header, in whole seconds. The SDKs send 0 for no limit.
+/// The timeout from Connect's header, in whole seconds. The SDKs send 0 for no limit.
 fn timeout_of(headers: &HeaderMap) -> Result<Option<u32>> {
     let text = header_text(headers, "connect-timeout-ms");
     if text.is_empty() {

@@ -1,4 +1,5 @@
-//! A sandbox's life.
+//! A sandbox's life cycle: creating, listing, connecting, pausing, forking and killing, with timeouts and
+//! metrics.
 
 use std::collections::BTreeMap;
 
@@ -51,11 +52,12 @@ use crate::{
 };
 
 const DEFAULT_TIMEOUT_SECONDS: u32 = 300;
-/// The timeout counts from when it runs. This ends one whose caller has left before that.
+/// A sandbox's timeout counts from when the sandbox runs. This allowance for starting ends a sandbox whose
+/// caller has left before then.
 const START_SECONDS: u32 = 3600;
-/// In `metadata`, for someone who is in several.
+/// The key in `metadata` that names the team, for someone who is in several teams.
 const TEAM_KEY: &str = "paddock_team";
-/// Much code that is written for E2B names this folder.
+/// Much code that is written for E2B names the folder `/home/user`.
 const LINK_HOME: &str = "[ -e /home/user ] || { mkdir -p /home && ln -s /workspace /home/user; }";
 
 pub fn routes(routes: Routes) -> Routes {
@@ -111,7 +113,7 @@ struct Create {
     auto_pause: bool,
     auto_pause_memory: Option<bool>,
     auto_resume: Option<AutoResume>,
-    /// Every sandbox needs its token.
+    /// This field is ignored, since every sandbox needs its token.
     #[serde(rename = "secure")]
     _secure: bool,
     #[serde(rename = "allow_internet_access")]
@@ -269,13 +271,13 @@ async fn connect(
     Path(id): Path<String>,
     Json(asked): Json<Connect>,
 ) -> Result<Json<Value>> {
-    let changes_it =
+    let changes_sandbox =
         asked.memory == Some(false) || asked.cpu_count.is_some() || asked.memory_mib.is_some();
     let stored = super::find(
         &app,
         &caller,
         &id,
-        if changes_it { StoredSession::control } else { |it| Action::Use(it.team) },
+        if changes_sandbox { StoredSession::control } else { |it| Action::Use(it.team) },
     )
     .await?;
     let id = stored.session.id;
@@ -296,9 +298,9 @@ async fn connect(
         Err(error) if drops_memory => return Err(error.noting("Its memory has been dropped")),
         running => running?.session,
     };
-    // Giving it an end that it did not have is as good as deleting it.
-    let may_end_it = authorization::authorize(&caller.user, stored.control()).is_ok();
-    if expires_at.map_or(may_end_it, |at| at < clock::now() + TimeDelta::seconds(seconds.into())) {
+    // Giving an expiry to a sandbox that had none is as good as deleting the sandbox.
+    let may_delete = authorization::authorize(&caller.user, stored.control()).is_ok();
+    if expires_at.map_or(may_delete, |at| at < clock::now() + TimeDelta::seconds(seconds.into())) {
         sandboxes::expire_in(&app.db, id, seconds).await?;
     }
     opened(&app, &caller, id).await.map(Json)
@@ -345,7 +347,7 @@ async fn pause(
     } else {
         (Goal::Paused, SessionState::Paused)
     };
-    // First, so that it cannot be deleted while it is being saved.
+    // The expiry is cleared first, so that the sandbox cannot be deleted while it is being saved.
     sandboxes::set_expiry(&app.db, stored.session.id, None).await?;
     let paused = async {
         lifecycle::halt(&app.db, &caller.user.name, stored.session.id, goal).await?;

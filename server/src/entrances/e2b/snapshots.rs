@@ -1,4 +1,5 @@
-//! To the SDKs a snapshot is a template, and its id goes where a template's name does.
+//! E2B's snapshot routes. To the SDKs a snapshot is a template, and a snapshot's id goes where a template's
+//! name does.
 
 use axum::{extract::State, http::StatusCode, response::Response};
 use paddock_protocol::{
@@ -34,7 +35,7 @@ pub fn routes(routes: Routes) -> Routes {
         .add("DELETE /templates/{id}", endpoint!(delete))
 }
 
-/// Returns a template or a snapshot. A label counts only among the user's own, and after the
+/// Returns a template or a snapshot. A label counts only among the user's own snapshots, and after the
 /// templates, so that nobody can put a snapshot in the way of another's code.
 pub async fn resolve(
     app: &App,

@@ -40,7 +40,7 @@ pub fn routes(routes: Routes) -> Routes {
         .add("POST /filesystem.Filesystem/RemoveWatcher", endpoint!(remove))
 }
 
-/// `None` stands for the line which says that watching has begun.
+/// The changes that a watcher reports. `None` stands for the line which says that watching has begun.
 fn events(
     attachment: Attachment,
 ) -> impl futures_util::Stream<Item = Result<Option<Value>>> + Unpin {

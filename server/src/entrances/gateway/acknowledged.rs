@@ -1,7 +1,7 @@
 //! A connection whose first packets are acknowledged at once.
 //!
-//! Until it has logged in, OpenSSH holds a small packet back while the one before is unacknowledged. The
-//! kernel waits 40 ms for an answer to carry that acknowledgement, and some packets have no answer.
+//! Until it has logged in, OpenSSH holds a small packet back while the previous packet is unacknowledged.
+//! The kernel waits 40 ms for an answer to carry that acknowledgement, and some packets have no answer.
 
 use std::{
     io,
@@ -14,7 +14,7 @@ use tokio::{
     net::TcpStream,
 };
 
-/// Enough for a login that offers several keys.
+/// Enough reads for a login that offers several keys.
 const EAGER_READS: u8 = 64;
 
 pub struct Acknowledged {

@@ -1,4 +1,4 @@
-//! A connection's channels. Reverse forwards add to them from tasks of their own.
+//! A connection's channels. Reverse forwards add channels from tasks of their own.
 
 use std::{
     collections::HashMap,
@@ -12,9 +12,10 @@ use tracing::Instrument;
 
 use super::input::Input;
 
-/// A browser behind `ssh -D` opens many.
+/// A browser behind `ssh -D` opens many channels.
 const MAX_CHANNELS: usize = 256;
-/// For all of a connection's channels. Only a client that ignores the window gets this far.
+/// The limit on waiting input, for all of a connection's channels. Only a client that ignores the window
+/// reaches this limit.
 const MAX_INPUT_BYTES: usize = 128 << 20;
 
 #[derive(Clone, Default)]
@@ -24,7 +25,7 @@ pub struct Channels(Arc<Mutex<HashMap<ChannelId, Slot>>>);
 pub struct Slot {
     pub input: Input,
     pub guest: guest::Channel,
-    /// Gathered from requests, until a shell or command takes it.
+    /// The process that the client's requests describe, until a shell or command starts that process.
     pub waiting: Option<(ChannelWriteHalf<Msg>, Process)>,
     task: Option<AbortOnDropHandle<()>>,
 }
@@ -41,7 +42,7 @@ impl Channels {
         self.all().len() >= MAX_CHANNELS
     }
 
-    /// The task ends with its channel.
+    /// Starts a channel's task, which ends with its channel.
     pub fn start<F: Future<Output = ()> + Send + 'static>(
         &self,
         id: ChannelId,

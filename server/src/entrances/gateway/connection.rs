@@ -1,4 +1,5 @@
-//! One SSH connection. russh calls these methods one at a time, so they do not wait for a VM.
+//! One SSH connection. russh calls the handler's methods one at a time, so the methods do not wait for a
+//! VM.
 
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -20,12 +21,12 @@ use super::{
 use crate::{identity::ssh_keys, platform::app::App};
 
 const MAX_REVERSE_FORWARDS: usize = 16;
-const LISTEN_LIMIT: Duration = Duration::from_secs(60);
+const LISTEN_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_ADDRESS_BYTES: usize = 255;
 const MAX_VARIABLES: usize = 64;
 const MAX_VARIABLE_BYTES: usize = 8192;
 const OPEN_WINDOW: u32 = 1 << 20;
-/// The smallest that russh still refills. With 1 it stops for good.
+/// The smallest window that russh still refills. With 1, russh stops for good.
 const SHUT_WINDOW: u32 = 2;
 
 pub struct Connection {
@@ -34,7 +35,7 @@ pub struct Connection {
     logged_in: Option<oneshot::Sender<Arc<Login>>>,
     login: Option<Arc<Login>>,
     channels: Channels,
-    /// By port.
+    /// The task of each reverse forward, by port.
     reverse_forwards: HashMap<u32, AbortOnDropHandle<()>>,
 }
 
@@ -44,13 +45,13 @@ impl Connection {
         Self { app, peer, logged_in: Some(logged_in), login, channels, reverse_forwards }
     }
 
-    /// The key's fingerprint, if it belongs to a user.
+    /// The key's fingerprint, if the key belongs to a user.
     async fn known(&self, key: &PublicKey) -> anyhow::Result<Option<String>> {
         let fingerprint = key.fingerprint(HashAlg::Sha256).to_string();
         Ok(ssh_keys::owner(&self.app.db, &fingerprint).await?.map(|_| fingerprint))
     }
 
-    /// Changes the process that a channel has not started yet. Says whether that was done.
+    /// Changes the process that a channel has not started yet. Says whether the change was made.
     fn prepare(&self, id: ChannelId, change: impl FnOnce(&mut Process) -> bool) -> bool {
         let mut all = self.channels.all();
         all.get_mut(&id)
@@ -117,8 +118,8 @@ impl Handler for Connection {
         Ok(self.known(offer.public_key).await?.map_or_else(Auth::reject, |_| Auth::Accept))
     }
 
-    /// Any known key gets in, whatever the name. Its first channel then learns whether there is such
-    /// a session, in words that a refused login could not carry.
+    /// Any known key gets in, whatever the name. The connection's first channel then learns whether there
+    /// is such a session, in words that a refused login could not carry.
     async fn auth_publickey(
         &mut self,
         name: &str,
@@ -175,7 +176,7 @@ impl Handler for Connection {
         self.forward(channel, Address::Unix(path.to_owned()), reply).await
     }
 
-    /// The client may send on a channel that we opened before our task has heard that it is open.
+    /// The client may send on a channel that we opened before our task has heard that the channel is open.
     async fn channel_open_confirmation(
         &mut self,
         id: ChannelId,
@@ -201,7 +202,8 @@ impl Handler for Connection {
         else {
             return Ok(false);
         };
-        let Ok(Ok(reverse)) = timeout(LISTEN_LIMIT, Reverse::listen(login, address, wanted)).await
+        let Ok(Ok(reverse)) =
+            timeout(LISTEN_TIMEOUT, Reverse::listen(login, address, wanted)).await
         else {
             return Ok(false);
         };

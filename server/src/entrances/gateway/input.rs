@@ -10,9 +10,9 @@ use tokio::sync::watch;
 
 use crate::error::Result;
 
-/// Above this, a channel is behind.
+/// Above this many bytes, a channel is behind.
 const HIGH_WATER: usize = 2 << 20;
-/// Only a client that ignores the window gets this far.
+/// Only a client that ignores the window reaches this limit.
 const MAX_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Default)]
@@ -55,7 +55,7 @@ impl Input {
         let _ = guest.end(None).await;
     }
 
-    /// `None` at the end of input.
+    /// The next chunk of input, or `None` at the end of input.
     async fn next(&self) -> Option<Bytes> {
         drop(
             self.0

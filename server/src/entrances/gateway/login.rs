@@ -35,13 +35,13 @@ pub struct Login {
     pub peer: SocketAddr,
     name: String,
     fingerprint: String,
-    /// Fixed once, so that a later channel cannot land in a new session of that name.
+    /// The session is chosen once, so that a later channel cannot land in a new session of that name.
     session: OnceCell<Result<SessionId>>,
-    /// For the first channel that can show it.
+    /// A message for the first channel that can show text.
     greeting: Mutex<Option<String>>,
 }
 
-/// One channel's leave to use the session.
+/// One channel's permission to use the session.
 pub struct Admitted<'a> {
     login: &'a Login,
     pub user: User,
@@ -70,7 +70,8 @@ impl Login {
         self.greeting.lock().ok()?.take()
     }
 
-    /// Checked again for every channel, since a connection can outlast a key or a role.
+    /// Checks the key and the role. The check is made again for every channel, since a connection can
+    /// outlast a key or a role.
     pub async fn admit(&self) -> Result<Admitted<'_>> {
         let user = self.user().await?;
         let id = self.session.get_or_init(|| self.enter(&user)).await.clone()?;
@@ -79,7 +80,7 @@ impl Login {
         Ok(Admitted { login: self, user, stored })
     }
 
-    /// Records the login, even if no channel follows, and returns when it is no longer allowed.
+    /// Records the login, even if no channel follows, and returns when the login is no longer allowed.
     pub async fn until_revoked(&self) -> Error {
         let check = || async {
             // With a wrong name the connection stays, so that a channel can be told why.
@@ -165,7 +166,7 @@ impl Admitted<'_> {
         self.login.record(&self.user, self.stored.session.id, action, detail).await
     }
 
-    /// Records what is about to be done, and then does it.
+    /// Records `action` in the trail, and then attaches to `target`.
     pub async fn open(
         self,
         action: &str,

@@ -27,8 +27,8 @@ use crate::platform::{
     peers::{ConnectionLimit, Permit, accept},
 };
 
-const LOGIN_LIMIT: Duration = Duration::from_secs(60);
-/// Of connections that have not logged in yet.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(60);
+/// The limits on connections that have not logged in yet.
 const MAX_PENDING: usize = 1024;
 const MAX_PENDING_PER_ADDRESS: usize = 64;
 
@@ -42,11 +42,11 @@ pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
             kex: [&*Preferred::DEFAULT.kex, &[kex::ECDH_SHA2_NISTP256]].concat().into(),
             ..Preferred::DEFAULT
         },
-        // Delays slow down guessing, which keys rule out. Agents offer many before the right one.
+        // Delays slow down guessing, which keys rule out. Agents offer many keys before the right key.
         auth_rejection_time: Duration::ZERO,
         auth_rejection_time_initial: Some(Duration::ZERO),
         max_auth_attempts: 64,
-        // With less, a rekey drops parallel uploads.
+        // With a smaller window, a rekey drops parallel uploads.
         window_size: 8 << 20,
         inactivity_timeout: None,
         // Until a dead client has been noticed, its terminal counts as attached.
@@ -76,14 +76,16 @@ async fn run(
     let conversation = async {
         russh::server::start_stream(config, Acknowledged::new(stream), connection).await?.1.await
     };
-    let unwelcome = async {
-        let Ok(Ok(login)) = timeout(LOGIN_LIMIT, login).await else { return "no login".to_owned() };
+    let refused = async {
+        let Ok(Ok(login)) = timeout(LOGIN_TIMEOUT, login).await else {
+            return "no login".to_owned();
+        };
         drop(permit);
         login.until_revoked().await.to_string()
     };
     tokio::select! {
         biased;
         ended = conversation => tracing::debug!(?ended),
-        reason = unwelcome => tracing::debug!(reason),
+        reason = refused => tracing::debug!(reason),
     }
 }

@@ -29,7 +29,7 @@ pub struct Relay {
 impl Relay {
     pub async fn run(self, process: Process) {
         let line_end = if process.terminal.is_some() { "\r\n" } else { "\n" };
-        // These fail only when the client has gone, and then there is nobody to tell.
+        // The writes to the client fail only when the client has gone, and then there is nobody to tell.
         match self.relay(process, line_end).await {
             Ok(Exit::Code(code)) => _ = self.client.exit_status(code.into()).await,
             Ok(Exit::Signal { number, core_dumped }) => {
@@ -67,7 +67,7 @@ impl Relay {
             Command::Sftp => ("sftp", None),
             _ => ("shell", name.as_ref().map(|name| name.to_string().into_bytes())),
         };
-        // Programs such as bash and tmux behave differently under SSH, and look for these.
+        // Programs such as bash and tmux behave differently under SSH, and look for these variables.
         let peer = self.login.peer;
         let ours = self.login.app.config.ssh_listen;
         let client = format!("{} {}", peer.ip(), peer.port());

@@ -86,7 +86,7 @@ async fn control(app: &App, host: HostId, link: &Link) -> Result<()> {
         messages::<_, FromHost, ToHost>(link.open(Stream::Control).await?).split();
     let (declared, mut declaration) = watch::channel(None);
     let send = async {
-        // No intent goes out before the host has said what it can read.
+        // No intent goes out before the host has said which intents it can read.
         let capabilities = declaration.wait_for(Option::is_some).await?.clone().unwrap_or_default();
         let mut changes = app.changes.subscribe(is_for(host));
         let mut only = None;

@@ -1,4 +1,4 @@
-//! The entrance for hosts.
+//! The entrance for hosts: enrolling, and opening a link.
 
 mod connection;
 

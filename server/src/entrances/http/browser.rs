@@ -16,7 +16,8 @@ use crate::{
 pub const SESSION: &str = "paddock";
 /// The header that carries the proof, both ways.
 pub const PROOF: &str = "paddock-proof";
-/// A script cannot set a WebSocket's headers. Ours offers this subprotocol, and the proof as another.
+/// A script cannot set a WebSocket's headers. Our script offers this subprotocol, and the proof as a second
+/// subprotocol.
 pub const SUBPROTOCOL: &str = "paddock";
 
 /// Names and sets cookies for one connection.
@@ -33,7 +34,7 @@ impl Cookies {
         }
     }
 
-    /// The prefix keeps a preview on a neighbouring name from setting ours.
+    /// The prefix keeps a preview on a neighbouring name from setting our cookies.
     fn name(self, name: &str) -> String {
         if self.is_secure { format!("__Host-{name}") } else { name.to_owned() }
     }
@@ -96,8 +97,8 @@ pub async fn caller(app: &App, parts: &Parts) -> Result<Caller> {
     found.map_err(|error| if error.is_refusal() { signed_out() } else { error })
 }
 
-/// A stranger can point a name of their own at this server, and their page is then of the same origin
-/// as ours (DNS rebinding).
+/// A stranger can point a name of their own at this server, and their page is then of the same origin as
+/// our pages (DNS rebinding).
 pub fn require_own_host(app: &App, parts: &Parts) -> Result<()> {
     let has_tls = parts.extensions.get::<Peer>().is_some_and(|peer| peer.has_tls);
     match is_own_host(&host(&parts.headers), has_tls, app.config.public_url.as_ref()) {

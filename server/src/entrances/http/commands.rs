@@ -13,7 +13,7 @@ use crate::{
 
 const MAX_COMMAND_BYTES: usize = 512 * 1024;
 
-/// Checks a request, and returns its process, and its words for the audit trail.
+/// Checks a request, and returns the process to run, and the command line for the audit trail.
 pub fn process_of(request: ExecRequest) -> Result<(Process, String)> {
     let ExecRequest { argv, env, cwd, user, timeout_seconds, terminal, .. } = request;
     entries::check("variable", &env)?;

@@ -31,7 +31,8 @@ macro_rules! endpoint {
 }
 pub(crate) use endpoint;
 
-/// Routes to handlers that have `#[utoipa::path]`: [`utoipa_axum::routes`], with each as an [`Endpoint`].
+/// Routes to handlers that have `#[utoipa::path]`: [`utoipa_axum::routes`], with each handler as an
+/// [`Endpoint`].
 macro_rules! documented {
     ($($handler:ident),+) => {{
         $(let $handler = $crate::entrances::http::endpoint::endpoint!($handler);)+

@@ -18,11 +18,15 @@ use crate::{
 };
 
 pub const MAX_BODY_BYTES: usize = 2 << 20;
-const BODY_LIMIT: Duration = Duration::from_secs(60);
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Axum's extractors of the same names, with our errors.
+/// Axum's `Json` extractor, with our errors.
 pub struct Json<T>(pub T);
+
+/// Axum's `Query` extractor, with our errors.
 pub struct Query<T>(pub T);
+
+/// Axum's `Path` extractor, with our errors.
 pub struct Path<T>(pub T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
@@ -33,7 +37,8 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
     }
 }
 
-/// Apart from [`Json`], so that it is compiled once and not for each type of request.
+/// Reads a request's whole body. This function is apart from [`Json`], so that it is compiled once and not
+/// for each type of request.
 async fn whole_body(mut request: Request) -> Result<Bytes> {
     let authentication = request.extensions_mut().remove::<Authentication>();
     let body = read_json(request.into_body()).await?;
@@ -45,7 +50,7 @@ async fn whole_body(mut request: Request) -> Result<Bytes> {
 
 /// The text of a JSON body, not yet parsed. An empty body reads as `{}`.
 pub async fn read_json(body: Body) -> Result<Bytes> {
-    let body = tokio::time::timeout(BODY_LIMIT, to_bytes(body, MAX_BODY_BYTES))
+    let body = tokio::time::timeout(BODY_TIMEOUT, to_bytes(body, MAX_BODY_BYTES))
         .await
         .map_err(|_| RequestError::TooSlow)?
         .map_err(|_| RequestError::TooLarge {
@@ -93,7 +98,7 @@ pub fn streamed(request: Request, limit: u64) -> Result<impl Stream<Item = Resul
     Ok(stream::try_unfold(
         (request.into_body().into_data_stream(), 0),
         move |(mut body, length)| async move {
-            match tokio::time::timeout(BODY_LIMIT, body.next()).await {
+            match tokio::time::timeout(BODY_TIMEOUT, body.next()).await {
                 Ok(None) => Ok(None),
                 Ok(Some(Ok(bytes))) => {
                     let length = length + bytes.len() as u64;

@@ -39,7 +39,7 @@ pub fn check_path(path: &str) -> Result<String> {
 }
 
 impl GuestPath {
-    /// Without an `action`, nothing is recorded.
+    /// Starts a file tool on this path. Without an `action`, nothing is recorded.
     pub async fn run(
         &self,
         in_session: &InSession,
@@ -65,7 +65,8 @@ impl GuestPath {
         self.answer(attachment).await.map(|()| StatusCode::NO_CONTENT)
     }
 
-    /// A failure after the first byte can only cut the body short, which a client sees as an error.
+    /// Answers with a tool's output. A failure after the first byte can only cut the body short, which a
+    /// client sees as an error.
     pub async fn download(
         &self,
         in_session: InSession,
@@ -96,7 +97,8 @@ impl GuestPath {
         Ok((headers, Body::from_stream(stream::iter([Ok(first)]).chain(rest))).into_response())
     }
 
-    /// The guest's disk is the limit. `last` follows a body that has arrived whole.
+    /// Sends a body to a tool. The guest's disk is the only limit on size. `last` is sent after a body that
+    /// has arrived whole.
     pub async fn upload(
         &self,
         in_session: &InSession,
@@ -105,7 +107,7 @@ impl GuestPath {
         last: &[u8],
     ) -> Result<StatusCode> {
         let send = attachment.feed(body.chain(stream::iter([Ok(Bytes::copy_from_slice(last))])));
-        // It is read to its end even after a failure, or the client would see a reset for an answer.
+        // The body is read to its end even after a failure, or the client would see a reset for an answer.
         let outcome = async {
             let outcome = attachment.result().await;
             attachment.channel.close();

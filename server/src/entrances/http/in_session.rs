@@ -43,7 +43,7 @@ impl FromRequestParts<Arc<App>> for InSession {
 }
 
 impl InSession {
-    /// Records what is about to be done, and then does it.
+    /// Records `action` in the trail, and then attaches to `target`.
     pub async fn open(&self, action: &str, detail: &str, target: Target) -> Result<Attachment> {
         let action =
             event::Action::new(&self.caller.user.name, action, Some(abridged(detail.as_bytes())));
@@ -51,7 +51,8 @@ impl InSession {
         Ok(self.look(target))
     }
 
-    /// For what changes nothing, and takes nothing out.
+    /// Attaches to `target` with no record in the trail. For a request that changes nothing, and takes
+    /// nothing out.
     pub fn look(&self, target: Target) -> Attachment {
         Attachment::start(
             self.app.clone(),

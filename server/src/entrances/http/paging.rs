@@ -19,7 +19,7 @@ pub struct Paging {
     limit: Option<u32>,
 }
 
-/// A list that is short by its nature.
+/// The one page of a list that is short by its nature.
 pub fn whole<T>(items: Vec<T>) -> Json<Page<T>> {
     Json(Page { items, next_cursor: None })
 }
@@ -32,7 +32,7 @@ pub fn page_size(limit: Option<u32>) -> Result<i64> {
 }
 
 impl Paging {
-    /// One more than the page holds, which shows whether another follows.
+    /// One row more than the page holds, which shows whether another page follows.
     pub fn rows_to_fetch(&self) -> Result<i64> {
         Ok(page_size(self.limit)? + 1)
     }

@@ -14,7 +14,7 @@ impl IntoResponse for Error {
         let status = self.status();
         let content_type = [(header::CONTENT_TYPE, "application/problem+json")];
         let problem = Json(self.problem());
-        // The E2B entrance finds the error in the extension, and gives it another shape.
+        // The E2B entrance finds the error in the extension, and gives the answer another shape.
         let mut response = (status, content_type, Extension(self), problem).into_response();
         if status == StatusCode::UNAUTHORIZED {
             response

@@ -1,7 +1,8 @@
 //! Signing in through OpenID Connect, with PKCE.
 //!
-//! What must be remembered between the two halves is in a signed cookie, so any server can finish what
-//! another began. An address counts only the first time. From then on the provider's subject does.
+//! What must be remembered between [`begin`] and [`finish`] is in a signed cookie, so any server can finish
+//! what another began. An email address identifies a user only at the first sign-in. From then on the
+//! provider's subject identifies the user.
 
 mod provider;
 
@@ -41,7 +42,7 @@ fn failed(error: anyhow::Error) -> Error {
     AccessError::SignInFailed { cause: printable(&format!("{error:#}")) }.into()
 }
 
-/// Asked afresh each time, which follows the provider's keys as they rotate.
+/// The provider is asked afresh each time, so the server follows the provider's keys as they rotate.
 async fn discover(app: &App) -> Result<(Provider, &Oidc)> {
     let (oidc, url) = app
         .config
@@ -53,7 +54,7 @@ async fn discover(app: &App) -> Result<(Provider, &Oidc)> {
     Ok((Provider::discover(oidc, callback).await.map_err(failed)?, oidc))
 }
 
-/// Returns where to send the browser, and the cookie that it must bring back.
+/// Returns where to send the browser, and the cookie that the browser must bring back.
 pub async fn begin(app: &App, next: String) -> Result<(String, String)> {
     let (provider, _) = discover(app).await?;
     let pending = Pending {
@@ -67,7 +68,7 @@ pub async fn begin(app: &App, next: String) -> Result<(String, String)> {
     Ok((url.into(), tokens::sign(&app.keys.jwt, &pending)?))
 }
 
-/// Returns the page that the browser had asked for.
+/// Signs the browser in, and returns the page that the browser had asked for.
 pub async fn finish(
     app: &App,
     cookie: Option<&str>,
@@ -104,8 +105,11 @@ async fn find_or_admit(
     let known = sqlx::query!(
         r#"select id, is_restored, removed_at is null and coalesce(identity = $1, true) as "may_enter!" from users
            where identity = $1 or email = $2 order by 3 desc, identity nulls last limit 1"#,
-        identity, email,
-    ).fetch_optional(&mut *tx).await?;
+        identity,
+        email,
+    )
+    .fetch_optional(&mut *tx)
+    .await?;
     let email = match (known, email) {
         (Some(user), _) if user.may_enter && user.is_restored => {
             return Err(users::suspended());

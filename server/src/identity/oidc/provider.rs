@@ -1,5 +1,5 @@
-//! The exchange with an OpenID provider: discovery, the authorization code flow with PKCE, and the
-//! checks of OpenID Connect Core, section 3.1.3.7, on its ID token.
+//! The exchange with an OpenID provider: discovery, the authorization code flow with PKCE, and the checks
+//! of OpenID Connect Core, section 3.1.3.7, on the provider's ID token.
 
 use std::time::Duration;
 
@@ -16,10 +16,10 @@ use url::{Url, form_urlencoded};
 
 use crate::{identity::tokens::new_secret, platform::config::Oidc};
 
-const ANSWER_LIMIT: Duration = Duration::from_secs(20);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 
-/// The random values that tie the provider's answer to the browser that asked for it.
+/// The random values that tie the provider's answer to the browser that began the sign-in.
 #[derive(Serialize, Deserialize)]
 pub struct Attempt {
     pub state: String,
@@ -56,7 +56,7 @@ struct Tokens {
     access_token: String,
 }
 
-/// Each key is read apart, so that one of an unknown kind does not spoil the others.
+/// Each key is read apart, so that a key of an unknown kind does not spoil the others.
 #[derive(Deserialize)]
 struct KeySet {
     keys: Vec<Value>,
@@ -72,9 +72,9 @@ pub struct Provider {
 
 impl Provider {
     pub async fn discover(settings: &Oidc, callback: Url) -> Result<Self> {
-        // The operator chose the provider, so it needs no address guard.
+        // The operator chose the provider, so requests to the provider need no address guard.
         let http =
-            Client::builder().redirect(redirect::Policy::none()).timeout(ANSWER_LIMIT).build()?;
+            Client::builder().redirect(redirect::Policy::none()).timeout(ANSWER_TIMEOUT).build()?;
         let issuer = settings.issuer.trim();
         let document = format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/'));
         let metadata: Metadata = fetch_json(http.get(document)).await?;

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 
 /// The subject of a failure that belongs to no single row.
 pub const WHOLE_JOB: &str = "";
-/// The pause doubles from two seconds up to this.
+/// The pause before a subject is tried again doubles from two seconds up to this limit.
 const MAX_PAUSE_SECONDS: f64 = 30.0;
 /// A failure that no job repeats or clears is dropped after this long. Every job retries sooner.
 const LIFETIME_HOURS: i32 = 6;
@@ -34,8 +34,8 @@ impl Attempt {
     }
 }
 
-/// Takes all the rows that `job` has to work on, and returns those that are not set aside. Failures
-/// of any other subjects are cleared, since the job has nothing more to do for them.
+/// Takes all the rows that `job` has to work on, and returns the rows that are not set aside. Failures of
+/// any other subjects are cleared, since the job has nothing more to do for those subjects.
 pub async fn due<T>(
     db: &PgPool,
     job: &'static str,
@@ -65,7 +65,7 @@ pub async fn due<T>(
     Ok(due)
 }
 
-/// Reports an error, or clears the earlier one after a success.
+/// Reports an error, or clears the earlier error after a success.
 pub async fn record<T>(db: &PgPool, job: &str, subject: &str, outcome: &Result<T>) {
     match outcome {
         Ok(_) => clear(db, job, subject).await,
@@ -108,7 +108,7 @@ pub async fn prune(db: &PgPool) -> Result<()> {
     Ok(stale.execute(db).await.map(drop)?)
 }
 
-/// The oldest failures.
+/// Lists the oldest failures.
 pub async fn list(db: &PgPool) -> Result<Vec<JobFailure>> {
     let failures = sqlx::query_as!(
         JobFailure,

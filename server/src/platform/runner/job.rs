@@ -33,17 +33,18 @@ impl Job {
         Self { period, ..self }
     }
 
-    /// Such a change ends the pause.
+    /// Sets the changes that end the pause early.
     pub fn woken_by(self, wakes_on: fn(Change) -> bool) -> Self {
         Self { wakes_on, ..self }
     }
 
-    /// A round that takes longer is dropped, and counts as failed.
+    /// Sets a round's deadline. A round that takes longer is dropped, and counts as failed.
     pub fn within(self, deadline: Duration) -> Self {
         Self { deadline, ..self }
     }
 
-    /// Lets rounds start tasks, up to `max_tasks` at once. Only work that has a deadline of its own has `None`.
+    /// Lets rounds start tasks, up to `max_tasks` at once. Only work that has a deadline of its own may
+    /// pass `None` as `task_deadline`.
     pub fn with_tasks(self, max_tasks: usize, task_deadline: Option<Duration>) -> Self {
         Self { max_tasks, task_deadline, ..self }
     }

@@ -1,7 +1,7 @@
 //! The one runner of background work.
 //!
 //! A job is a name, a period, a wake-up and an async function that does one [`Round`]. Each job has a task
-//! of its own, so none waits for another. What there is to do follows from the database, so every server
+//! of its own, so no job waits for another. What there is to do follows from the database, so every server
 //! runs every job. Long work is a task under a lease, which keeps the servers apart.
 
 pub mod failures;
@@ -18,10 +18,13 @@ pub use self::{job::Job, round::Round};
 use super::{app::App, changes::Subscription, clock};
 use crate::error::Result;
 
-/// After a round that failed, the next comes within this time, however long the job's period is.
+/// After a round that failed, the next round comes within this time, however long the job's period is.
 const RETRY_LIMIT: Duration = Duration::from_secs(60);
-/// A pause ends by the calendar, which also counts the time that a laptop has slept.
-const CALENDAR_CHECK: Duration = Duration::from_secs(10);
+/// How often a pause reads the wall clock. A pause ends by the wall clock, which also counts the time that
+/// a laptop has slept.
+const WALL_CLOCK_CHECK: Duration = Duration::from_secs(10);
+
+type Work = Box<dyn Fn(Round) -> BoxFuture<'static, Result<()>> + Send + Sync>;
 
 /// Dropping the runner stops its jobs.
 pub struct Runner {
@@ -44,14 +47,12 @@ impl Runner {
     }
 }
 
-type Work = Box<dyn Fn(Round) -> BoxFuture<'static, Result<()>> + Send + Sync>;
-
 async fn repeat(round: Round, work: Work) -> Infallible {
     let app = &round.app;
     let job = round.job;
     let mut changes = app.changes.subscribe(job.wakes_on);
     app.jobs.note(job.name, None, job.period + job.deadline);
-    // A server that ran before this one may have reported a failure.
+    // An earlier server process may have reported a failure.
     let mut is_reported = true;
     loop {
         changes.drain();
@@ -71,8 +72,8 @@ async fn repeat(round: Round, work: Work) -> Infallible {
 
 async fn pause(length: Duration, changes: &mut Subscription) {
     let started_at = clock::now();
-    while clock::timeout(length.min(CALENDAR_CHECK), changes.next()).await.is_none()
-        && length > CALENDAR_CHECK
+    while clock::timeout(length.min(WALL_CLOCK_CHECK), changes.next()).await.is_none()
+        && length > WALL_CLOCK_CHECK
         && (clock::now() - started_at).to_std().is_ok_and(|elapsed| elapsed < length)
     {}
 }

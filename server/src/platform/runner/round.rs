@@ -21,7 +21,7 @@ use crate::{
 pub struct Round {
     pub app: Arc<App>,
     pub job: Job,
-    /// By subject. Tasks outlast the round that started them.
+    /// The job's tasks, by subject. Tasks outlast the round that started them.
     tasks: Arc<Mutex<HashMap<String, AbortOnDropHandle<()>>>>,
 }
 
@@ -81,7 +81,7 @@ impl Round {
         });
     }
 
-    /// `None` if the lease is held already.
+    /// Does `work` under a lease. Gives `None` if the lease is held already.
     fn leased<T: Send + 'static, F: Future<Output = Result<()>> + Send + 'static>(
         &self,
         lease: String,
@@ -97,7 +97,8 @@ impl Round {
         })
     }
 
-    /// Does nothing if the subject has a task, or the job has all the tasks that it may. A later round tries again.
+    /// Does nothing if the subject has a task, or the job has reached its limit of tasks. A later round
+    /// tries again.
     fn start_task(&self, subject: String, task: impl Future<Output = ()> + Send + 'static) {
         let mut tasks = self.tasks.lock().unwrap_or_else(PoisonError::into_inner);
         tasks.retain(|_, task| !task.is_finished());

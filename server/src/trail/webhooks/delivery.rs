@@ -1,5 +1,5 @@
 //! Delivering webhooks: the `deliveries` table. Each webhook has a task of its own, so a receiver that
-//! hangs holds up no other.
+//! hangs holds up no other webhook.
 
 use std::{sync::Arc, time::Duration};
 
@@ -32,11 +32,12 @@ use crate::{
     },
 };
 
-/// The pause doubles from two seconds, so the last attempt is about five hours after the first.
+/// The pause between attempts doubles from two seconds, so the last attempt is about five hours after the
+/// first.
 const MAX_ATTEMPTS: i64 = 14;
-/// For one webhook.
-const AT_ONCE: i64 = 64;
-const ANSWER_LIMIT: Duration = Duration::from_secs(15);
+/// The most deliveries that one webhook is sent at once.
+const MAX_CONCURRENT_DELIVERIES: i64 = 64;
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 
 struct Delivery {
     id: Uuid,
@@ -45,51 +46,6 @@ struct Delivery {
     format: String,
     sealed: Vec<u8>,
     payload: Value,
-}
-
-pub async fn deliver_all(round: Round) -> Result<()> {
-    let due = sqlx::query!(
-        "select id, team_id, name from webhooks where id in (select webhook_id from deliveries where next_at <= now())"
-    );
-    for webhook in due.fetch_all(&round.app.db).await? {
-        round.spawn(super::subject(webhook.team_id.into(), &webhook.name), webhook.id, deliver);
-    }
-    Ok(())
-}
-
-async fn deliver(app: Arc<App>, webhook: Uuid, fence: Fence) -> Result<()> {
-    let due = sqlx::query_as!(
-        Delivery,
-        "select d.id, w.team_id, w.name, w.format, w.sealed, d.payload
-         from deliveries d join webhooks w on w.id = d.webhook_id
-         where w.id = $1 and d.next_at <= now() order by d.next_at limit $2",
-        webhook,
-        AT_ONCE,
-    );
-    let due = due.fetch_all(&app.db).await?;
-    let attempts = due.iter().map(|delivery| attempt(&app, webhook, delivery, fence));
-    join_all(attempts).await.into_iter().collect()
-}
-
-async fn attempt(app: &App, webhook: Uuid, delivery: &Delivery, fence: Fence) -> Result<()> {
-    let error = send(app, delivery).await.err().map(|error| printable(&format!("{error:#}")));
-    let subject = super::subject(delivery.team_id.into(), &delivery.name);
-    let sent =
-        error.as_ref().map_or(Ok(()), |it| Err(WebhookError::Undelivered(it.to_string()).into()));
-    failures::record(&app.db, super::JOB, &subject, &sent).await;
-    let mut tx = fence.begin(&app.db).await?;
-    super::note_outcome(&mut tx, webhook, error.as_deref()).await?;
-    sqlx::query!(
-        "with done as (delete from deliveries where id = $1 and ($2 or attempts + 1 >= $3))
-         update deliveries set attempts = attempts + 1, next_at = now() + make_interval(secs => 2 ^ (attempts + 1))
-         where id = $1 and not $2 and attempts + 1 < $3",
-        delivery.id,
-        error.is_none(),
-        MAX_ATTEMPTS,
-    )
-    .execute(&mut *tx)
-    .await?;
-    Ok(tx.commit().await?)
 }
 
 pub async fn queue(
@@ -116,9 +72,59 @@ pub async fn queue(
         }
     };
     let payload = json!({"type": event, "timestamp": clock::now(), "data": {"text": printable(&text), "run": run}});
-    sqlx::query!("insert into deliveries (webhook_id, payload) select id, $2 from webhooks where team_id = $1", team.0, database::without_nul(&payload)?)
-        .execute(&mut *tx).await?;
+    sqlx::query!(
+        "insert into deliveries (webhook_id, payload) select id, $2 from webhooks where team_id = $1",
+        team.0,
+        database::without_nul(&payload)?
+    )
+    .execute(&mut *tx)
+    .await?;
     announce(tx, Change::Deliveries).await
+}
+
+pub async fn deliver_all(round: Round) -> Result<()> {
+    let due = sqlx::query!(
+        "select id, team_id, name from webhooks where id in (select webhook_id from deliveries where next_at <= now())"
+    );
+    for webhook in due.fetch_all(&round.app.db).await? {
+        round.spawn(super::subject(webhook.team_id.into(), &webhook.name), webhook.id, deliver);
+    }
+    Ok(())
+}
+
+async fn deliver(app: Arc<App>, webhook: Uuid, fence: Fence) -> Result<()> {
+    let due = sqlx::query_as!(
+        Delivery,
+        "select d.id, w.team_id, w.name, w.format, w.sealed, d.payload
+         from deliveries d join webhooks w on w.id = d.webhook_id
+         where w.id = $1 and d.next_at <= now() order by d.next_at limit $2",
+        webhook,
+        MAX_CONCURRENT_DELIVERIES,
+    );
+    let due = due.fetch_all(&app.db).await?;
+    let attempts = due.iter().map(|delivery| attempt(&app, webhook, delivery, fence));
+    join_all(attempts).await.into_iter().collect()
+}
+
+async fn attempt(app: &App, webhook: Uuid, delivery: &Delivery, fence: Fence) -> Result<()> {
+    let error = send(app, delivery).await.err().map(|error| printable(&format!("{error:#}")));
+    let subject = super::subject(delivery.team_id.into(), &delivery.name);
+    let sent =
+        error.as_ref().map_or(Ok(()), |it| Err(WebhookError::Undelivered(it.to_string()).into()));
+    failures::record(&app.db, super::JOB, &subject, &sent).await;
+    let mut tx = fence.begin(&app.db).await?;
+    super::note_outcome(&mut tx, webhook, error.as_deref()).await?;
+    sqlx::query!(
+        "with done as (delete from deliveries where id = $1 and ($2 or attempts + 1 >= $3))
+         update deliveries set attempts = attempts + 1, next_at = now() + make_interval(secs => 2 ^ (attempts + 1))
+         where id = $1 and not $2 and attempts + 1 < $3",
+        delivery.id,
+        error.is_none(),
+        MAX_ATTEMPTS,
+    )
+    .execute(&mut *tx)
+    .await?;
+    Ok(tx.commit().await?)
 }
 
 async fn send(app: &App, delivery: &Delivery) -> anyhow::Result<()> {
@@ -149,7 +155,7 @@ async fn send(app: &App, delivery: &Delivery) -> anyhow::Result<()> {
     guard.check_url(&url).map_err(|reason| anyhow!(reason))?;
     let request = guard
         .client()
-        .timeout(ANSWER_LIMIT)
+        .timeout(ANSWER_TIMEOUT)
         .build()?
         .post(url)
         .header("content-type", "application/json")

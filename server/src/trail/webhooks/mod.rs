@@ -1,7 +1,8 @@
 //! Webhooks, signed as in the Standard Webhooks specification.
 //!
-//! A delivery is a row, written in the transaction that it tells of and removed when it has arrived.
-//! So it arrives at least once, and its id lets the receiver drop repeats.
+//! A delivery is a row. The row is written in the transaction that the delivery tells of, and is removed
+//! when the delivery has arrived. So a delivery arrives at least once, and its id lets the receiver drop
+//! repeats.
 
 pub mod delivery;
 
@@ -35,7 +36,8 @@ fn subject(team: TeamId, name: &str) -> String {
     format!("webhook {name} of team {team}")
 }
 
-/// No secret can have such a name, so neither opens as the other.
+/// The name that a webhook's URL and signing secret are encrypted under. No team's secret can have such a
+/// name, so neither kind of value opens as the other.
 fn sealed_name(name: &str) -> String {
     format!("webhook/{name}")
 }
@@ -95,8 +97,15 @@ pub async fn set(
     sqlx::query!(
         "insert into webhooks values ($1, $2, $3, $4, $5, $6)
          on conflict (team_id, name) do update set destination = $4, format = $5, sealed = $6, error = null",
-        Uuid::now_v7(), team.0, name.as_str(), destination, wire_name(&format), sealed,
-    ).execute(&mut *tx).await?;
+        Uuid::now_v7(),
+        team.0,
+        name.as_str(),
+        destination,
+        wire_name(&format),
+        sealed,
+    )
+    .execute(&mut *tx)
+    .await?;
     super::administration(
         &mut tx,
         Some(team),
@@ -134,7 +143,7 @@ pub async fn delete(db: &PgPool, user: &User, team: TeamId, name: &Name) -> Resu
 }
 
 async fn note_outcome(tx: &mut PgConnection, webhook: Uuid, error: Option<&str>) -> Result<()> {
-    sqlx::query!("update webhooks set error = $2 where id = $1", webhook, error,)
+    sqlx::query!("update webhooks set error = $2 where id = $1", webhook, error)
         .execute(tx)
         .await?;
     Ok(())
