@@ -1,7 +1,8 @@
-//! What a session was given, and the one place that works out what that adds up to: the `session_access` table.
+//! The `session_access` table: the rules and secrets that a session was given, and their effective policy.
 //!
-//! The result is stored with the session, and goes to its host as part of its intent. So whatever
-//! changes one of the parts must work it out again, in the same transaction.
+//! The effective policy is worked out only here. It is stored with the session, and goes to its host as part
+//! of its intent. So whatever changes one of the parts must work the policy out again, in the same
+//! transaction.
 
 use std::{collections::BTreeSet, fmt};
 
@@ -29,22 +30,23 @@ const MAX_SECRETS: usize = 32;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Access {
-    /// A named policy, which the session follows as that changes.
+    /// A named policy, which the session follows through every change to that policy.
     pub named: Option<String>,
-    /// Its own policy, where there is no named one.
+    /// The session's own policy, where there is no named one.
     pub inline: Policy,
     pub overlay: Overlay,
     pub secrets: BTreeSet<Uuid>,
-    /// Makes its placeholders its own. Whatever starts from its memory has the same.
+    /// Makes the placeholders of the session's secrets its own. A session that starts from this session's
+    /// memory has the same lineage.
     pub lineage: Uuid,
-    /// A run's, which its session may fetch.
+    /// A run's repository, which the run's session may fetch.
     pub repository: Option<Repo>,
-    /// For a run's check, which pushes nothing whatever the rules say.
+    /// Set for a run's check, which pushes nothing whatever the rules say.
     pub never_pushes: bool,
     pub narrowing: Narrowing,
 }
 
-/// It can only take away from what all the rest allows.
+/// Rules that can only take away from what the rest of a session's [`Access`] allows.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Narrowing {
     pub only: Option<Vec<Rule>>,
@@ -135,7 +137,8 @@ impl Access {
         Ok((policy, bindings))
     }
 
-    /// For a rule of `effective`. If the overlay and another part both have it, names the other part.
+    /// Where a `deny` rule of `effective` was written. If the overlay and another part both have the rule,
+    /// names the other part.
     pub fn deny_source(&self, effective: &Policy, rule: &Rule) -> DenySource {
         let count = |rules: &[Rule]| rules.iter().filter(|listed| *listed == rule).count();
         if count(&effective.deny) == count(&self.overlay.deny) {
@@ -147,7 +150,8 @@ impl Access {
         }
     }
 
-    /// Returns the policy, if it or the bindings are not as they were.
+    /// Stores this access with its effective policy and bindings. Returns the policy if any of the three has
+    /// changed.
     pub async fn save(
         &self,
         tx: &mut PgConnection,
@@ -180,7 +184,7 @@ pub async fn close(tx: &mut PgConnection, session: SessionId) -> Result<()> {
 }
 
 pub async fn mark_current(tx: &mut PgConnection, session: SessionId) -> Result<()> {
-    sqlx::query!("update session_access set is_outdated = false where session_id = $1", session.0,)
+    sqlx::query!("update session_access set is_outdated = false where session_id = $1", session.0)
         .execute(tx)
         .await?;
     Ok(())

@@ -31,7 +31,8 @@ pub async fn admit(tx: &mut PgConnection, draft: &Draft) -> Result<SessionId> {
     placement::lock(tx).await?;
     rows::insert(tx, id, draft).await?;
     configure(tx, id, draft).await?;
-    // Only now, because a name that is taken is a more useful error than a lack of room.
+    // The quota and the room are checked only now, because a name that is taken is a more useful error than a
+    // lack of room.
     if draft.settings.is_from_queue {
         placement::check_quota_from_queue(tx, draft.team, 1, draft.size).await?;
     } else if !draft.settings.is_ephemeral {
@@ -62,7 +63,8 @@ async fn choose_host(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> Res
     }
 }
 
-/// A member that is still starting is taken too, as it is ahead of a new session.
+/// Takes a member of a warm pool that matches the draft. A member that is still starting is taken too, as it
+/// will be ready before a new session would.
 async fn take_from_pool(tx: &mut PgConnection, draft: &Draft) -> Result<Option<SessionId>> {
     if draft.part != Part::Ordinary || !draft.settings.volumes.is_empty() {
         return Ok(None);

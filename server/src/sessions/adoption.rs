@@ -1,4 +1,4 @@
-//! An admin's word that a session which was held after a restore may run again.
+//! Adoption: an admin lets a session run again that was held after the database was restored from a backup.
 
 use paddock_protocol::{
     Name, TeamId,
@@ -31,7 +31,7 @@ pub async fn list(db: &PgPool) -> Result<Vec<HeldSession>> {
     Ok(held.fetch_all(db).await?)
 }
 
-/// The session never gets more than its host last knew it to have.
+/// Releases a held session, which never gets more access than its host last knew the session to have.
 pub async fn adopt(
     db: &PgPool,
     user: &User,
@@ -59,8 +59,8 @@ pub async fn adopt(
     }
     rows::move_to_team(&mut tx, id, team).await?;
     let access = match held.provenance {
-        Some(provenance) if held.is_new => recovered(&mut tx, team, provenance).await?,
-        Some(provenance) => narrowed(&mut tx, &stored, provenance).await?,
+        Some(provenance) if held.is_new => recovered_access(&mut tx, team, provenance).await?,
+        Some(provenance) => narrowed_access(&mut tx, &stored, provenance).await?,
         None => stored.access.clone(),
     };
     access.save(&mut tx, team, id).await?;
@@ -74,8 +74,9 @@ pub async fn adopt(
     Ok(tx.commit().await?)
 }
 
-/// The rules that its host remembers. A host's word grants no secret.
-async fn recovered(tx: &mut PgConnection, team: TeamId, host: Provenance) -> Result<Access> {
+/// The access of a session that the backup lacks: the rules that the session's host remembers. A host's word
+/// grants no secret.
+async fn recovered_access(tx: &mut PgConnection, team: TeamId, host: Provenance) -> Result<Access> {
     let mut access = host.access;
     let named = sqlx::query_scalar!(
         "select name from policies where team_id = $1 and name = $2",
@@ -88,8 +89,9 @@ async fn recovered(tx: &mut PgConnection, team: TeamId, host: Provenance) -> Res
     Ok(access)
 }
 
-/// The backup's rules and secrets, less whatever was denied or revoked afterwards.
-async fn narrowed(
+/// The access of a session that the backup has: the backup's rules and secrets, less whatever was denied or
+/// revoked afterwards.
+async fn narrowed_access(
     tx: &mut PgConnection,
     stored: &StoredSession,
     host: Provenance,

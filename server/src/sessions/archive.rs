@@ -1,4 +1,4 @@
-//! A session's way from one host, through the object store, to the next.
+//! The phases of a session on its way from one host, through the object store, to the next host.
 //!
 //! ```text
 //!          at rest for long,              uploaded             the host
@@ -9,8 +9,11 @@
 //!  └──────────────────────── asked to run, and placed ───────────────────────┘
 //! ```
 //!
-//! The first host lets go of the session before any other hears of it, so two copies never run. The
-//! session's state leaves that host only once the store has it, and the store only once the session runs again.
+//! A session whose host is fenced becomes `archived` from any phase.
+//!
+//! The first host lets go of the session before any other host hears of it, so two copies never run. The
+//! session's state leaves that host only once the store has that state, and the store only once the session
+//! runs again.
 
 use paddock_protocol::{
     HostId, Resources, SessionId,
@@ -42,7 +45,8 @@ pub fn placement_of(stored: &StoredSession, size: Resources) -> PlacementRequest
     }
 }
 
-/// An archived session joins any other that is spending from the same budget.
+/// Chooses a host for an archived session, which joins any other session that is spending from the same
+/// budget.
 pub async fn place(
     tx: &mut PgConnection,
     stored: &StoredSession,
@@ -55,7 +59,7 @@ pub async fn place(
     placement::place(tx, &PlacementRequest { only, ..placement_of(stored, size) }).await
 }
 
-/// For a locked session that `host` says it has let go of.
+/// Marks a locked session as archived if it was leaving `host`, which says that it has let go of the session.
 pub async fn note_release(tx: &mut PgConnection, session: SessionId, host: HostId) -> Result<()> {
     let leaving = sqlx::query_scalar!(
         "select session_id from session_facts where session_id = $1 and host_id = $2 and phase = 'leaving'",
@@ -68,13 +72,13 @@ pub async fn note_release(tx: &mut PgConnection, session: SessionId, host: HostI
     }
 }
 
-/// For a locked session that no host has any more.
+/// Marks a locked session as archived, once no host has the session any more.
 pub async fn mark_archived(
     tx: &mut PgConnection,
     session: SessionId,
     detail: Option<&str>,
 ) -> Result<()> {
-    // With no host to confirm a stop, dropping the archive's memory carries it out.
+    // With no host to confirm a stop, dropping the archive's memory carries the stop out.
     if rows::confirm_stop(tx, session, i64::MAX).await? {
         snapshots::drop_archived_memory(tx, session).await?;
     }
@@ -82,7 +86,8 @@ pub async fn mark_archived(
     announce(tx, Change::Fact { session }).await
 }
 
-/// Does for a locked session what no host is there to do.
+/// Carries out a pause, stop or delete of a locked session as far as its archive goes, since no host is there
+/// to do so.
 pub async fn note_halt(tx: &mut PgConnection, stored: &StoredSession, goal: Goal) -> Result<()> {
     if goal == Goal::Stopped {
         snapshots::drop_archived_memory(tx, stored.session.id).await?;
@@ -93,7 +98,7 @@ pub async fn note_halt(tx: &mut PgConnection, stored: &StoredSession, goal: Goal
     Ok(())
 }
 
-/// Follows each request for a locked session to run, and puts it on a host if it is on none.
+/// Called after each request for a locked session to run. Puts the session on a host if it is on none.
 pub async fn recall(tx: &mut PgConnection, stored: &StoredSession, size: Resources) -> Result<()> {
     let id = stored.session.id;
     let mut host = stored.host;
@@ -108,7 +113,7 @@ pub async fn recall(tx: &mut PgConnection, stored: &StoredSession, size: Resourc
         facts::move_to(tx, id, host).await?;
         announce(tx, Change::Intent { session: id, host }).await?;
     }
-    // An earlier attempt may have failed, and a fetch that did is tried again.
+    // An earlier attempt may have failed, and a fetch that failed is tried again.
     copies::forget_failure(tx, archive, host).await?;
     let saved = sqlx::query!(
         r#"select with_memory, cpus, memory_mib, disk_mib,

@@ -39,6 +39,11 @@ const MAX_FORKS: usize = 64;
 const DEFAULT_CHECKPOINTS: u32 = 3;
 const MAX_CHECKPOINTS: u32 = 100;
 
+pub struct EarlierRequest {
+    pub session: SessionId,
+    request_hash: Vec<u8>,
+}
+
 /// With an idempotency key that the user has used before, returns that request's session.
 pub async fn create(
     app: &App,
@@ -49,7 +54,7 @@ pub async fn create(
     create_with(app, user, request, idempotency_key, |_| {}).await
 }
 
-/// `adjust` adds what no request can ask for.
+/// Like [`create`]. `adjust` adds what no request can ask for.
 pub async fn create_with(
     app: &App,
     user: &User,
@@ -84,11 +89,6 @@ async fn replay(
     let Some(key) = key else { return Ok(None) };
     let Some(earlier) = made_with_key(db, user.id, key).await? else { return Ok(None) };
     same_request(&earlier.request_hash, request_hash).map(|()| Some(earlier.session))
-}
-
-pub struct EarlierRequest {
-    pub session: SessionId,
-    request_hash: Vec<u8>,
 }
 
 pub async fn made_with_key(
@@ -218,7 +218,8 @@ pub async fn insert(
     Ok(id)
 }
 
-/// Orders a snapshot of the parent, and a session from it for each name. They have all its settings.
+/// Orders a snapshot of the parent, and a session from that snapshot for each name. The forks have all of the
+/// parent's settings.
 pub async fn fork(
     db: &PgPool,
     user: &User,
@@ -258,7 +259,7 @@ pub async fn fork(
     Ok((snapshot, forks))
 }
 
-/// Makes a `base` session that has a copy of another's disk at `/rescue`.
+/// Makes a `base` session that has a copy of another session's disk at `/rescue`.
 pub async fn rescue(
     app: &App,
     user: &User,
@@ -268,7 +269,7 @@ pub async fn rescue(
     rescue_with(app, &Principal::Person(user.clone()), broken, name, |_| {}).await
 }
 
-/// `adjust` changes what no request can ask for.
+/// Like [`rescue`]. `adjust` changes what no request can ask for.
 pub async fn rescue_with(
     app: &App,
     principal: &Principal,

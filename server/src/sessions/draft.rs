@@ -29,16 +29,17 @@ pub struct Draft {
     pub settings: Settings,
 }
 
+/// The role that a new session has.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Part {
     Ordinary,
-    /// Its disk is about to come from a snapshot.
+    /// The session's disk is about to come from a snapshot.
     Copy,
     Builder,
     Pooled(Uuid),
 }
 
-/// All that can be given to a VM which is already running, apart from `volumes`.
+/// All the settings that can be given to a VM which is already running, apart from `volumes`.
 #[derive(Clone, Default)]
 pub struct Settings {
     pub access: Access,
@@ -53,10 +54,10 @@ pub struct Settings {
     pub checkpoint_seconds: Option<u32>,
     pub checkpoints_kept: u32,
     pub run: Option<Supervision>,
-    /// The session of the run whose limits it shares.
+    /// The session of the run whose limits this session shares.
     pub fork_of: Option<SessionId>,
     pub sandbox: Option<stored::Sandbox>,
-    /// It lives for a moment and shares nearly all of its disk, which therefore is not counted.
+    /// The session lives for a moment and shares nearly all of its disk, which therefore is not counted.
     pub is_ephemeral: bool,
     /// The session is for a run that is leaving the queue.
     pub is_from_queue: bool,
@@ -113,7 +114,8 @@ pub fn origin_for(parent: &StoredSession) -> Option<SessionId> {
     parent.run.as_ref().map(|_| parent.fork_of.unwrap_or(parent.session.id))
 }
 
-/// A fork has no stall limit, since no agent needs to be at work in it. Nor has it any work to save.
+/// The limits that a fork gets from its run. A fork has no stall limit, since no agent needs to be at work
+/// there. Nor has a fork any work to save.
 pub fn limits_from(run: &Supervision) -> Supervision {
     Supervision {
         deadline: run.deadline.filter(|_| !run.is_sealed),

@@ -11,7 +11,7 @@ use crate::{error::Result, identity::visibility::Visibility};
 pub struct Relative {
     pub id: Uuid,
     pub name: String,
-    /// A snapshot's session.
+    /// For a snapshot, the name of its session.
     pub parent: String,
     pub is_session: bool,
     pub is_gone: bool,
@@ -19,7 +19,8 @@ pub struct Relative {
     pub created_at: DateTime<Utc>,
 }
 
-/// From its first ancestor down. A snapshot that has gone is left out, and its forks move up.
+/// A session's family tree, from its first ancestor down. A snapshot that has gone is left out, and its forks
+/// move up.
 pub async fn of(db: &PgPool, user: &User, session: SessionId) -> Result<Vec<Relative>> {
     let visibility = Visibility::of(user);
     let relatives = sqlx::query_as!(

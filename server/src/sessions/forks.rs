@@ -1,4 +1,4 @@
-//! The forks of a run's session. They share its deadline and its budget, and are cut off when it is.
+//! The forks of a run's session. The forks share the run's deadline and budget, and are cut off with the run.
 //!
 //! A budget is enforced from one ledger on one host. So the sessions that can spend from a budget are
 //! never awake on two hosts at once, and a host's ledger first takes in what was spent elsewhere.
@@ -26,7 +26,6 @@ pub struct Spender {
 impl Spender {
     pub fn refusal(&self) -> Error {
         let name = &self.name;
-
         PlacementError::BudgetElsewhere { name: name.to_string() }.into()
     }
 }
@@ -44,7 +43,8 @@ pub async fn follow(tx: &mut PgConnection, origin: SessionId, run: &Supervision)
     Ok(())
 }
 
-/// A fork may be forked while this waits for its lock, so this looks until it finds no more.
+/// A fork may be forked while this function waits for the fork's lock, so the search repeats until it finds
+/// no more forks.
 async fn lock_all(
     tx: &mut PgConnection,
     origin: SessionId,
@@ -84,7 +84,7 @@ pub async fn unsealed(
     Ok(Supervision { is_sealed: false, deadline, ..run.clone() })
 }
 
-/// Another session that spends from the same budget as this one would. No session is placed or woken
+/// Another session that spends from the same budget as `session` would. No session is placed or woken
 /// from here until `tx` ends.
 pub async fn other_spender(tx: &mut PgConnection, session: SessionId) -> Result<Option<Spender>> {
     let origin = sqlx::query_scalar!(
@@ -106,7 +106,7 @@ pub async fn other_spender(tx: &mut PgConnection, session: SessionId) -> Result<
     Ok(spender.map(|it| Spender { name: it.name, host: it.id.into(), is_draining: it.draining }))
 }
 
-/// For a session that is to be awake on `host`.
+/// Refuses to have a session awake on `host` while a session on another host spends from the same budget.
 pub async fn check_one_ledger(
     tx: &mut PgConnection,
     session: SessionId,

@@ -1,4 +1,4 @@
-//! The steps that every change to a session is made of: lock the session, revise its intent, record the change.
+//! The steps of every change to a session: lock the session, revise its intent, record the change.
 
 use paddock_protocol::{
     SessionId,
@@ -17,7 +17,7 @@ use crate::{
     trail,
 };
 
-/// Returns the session as it is once no other request is changing it.
+/// Locks a session's row, and returns the session as it is once no other request is changing it.
 pub async fn lock(tx: &mut PgConnection, id: SessionId) -> Result<StoredSession> {
     sqlx::query!("select id from sessions where id = $1 for no key update", id.0)
         .fetch_one(&mut *tx)

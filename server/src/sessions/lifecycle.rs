@@ -1,7 +1,7 @@
-//! Changing what is wanted of a session. Requests take turns on its row, and the last one wins.
+//! Changing what is wanted of a session. Requests take turns on the session's row, and the last one wins.
 //!
 //! A stop is never overtaken, since its caller relies on the guest's processes having ended. The
-//! host is told of a later goal only once it has confirmed the stop.
+//! host is told of a later goal only once the host has confirmed the stop.
 
 use paddock_protocol::{
     HostId, Mebibytes, Resources, SessionId,
@@ -94,7 +94,7 @@ pub async fn wake_if(
     Ok(tx.commit().await?)
 }
 
-/// Wakes, starts, or tries again. Asking twice changes nothing.
+/// Wakes a paused session, starts a stopped one, or tries a failed one again. Asking twice changes nothing.
 pub async fn run(db: &PgPool, actor: &str, id: SessionId, resize: Resize) -> Result<()> {
     let mut tx = db.begin().await?;
     let stored = intent::lock(&mut tx, id).await?;
@@ -131,7 +131,7 @@ async fn run_locked(
         .await
 }
 
-/// Pauses, stops or deletes. A delete works from any state, and with the host away.
+/// Pauses, stops or deletes a session. A delete works from any state, and with the host away.
 pub async fn halt(db: &PgPool, actor: &str, id: SessionId, goal: Goal) -> Result<()> {
     halt_if(db, actor, id, goal, |_| true).await
 }
@@ -183,7 +183,8 @@ pub async fn halt_within(
     intent::record(tx, actor, id, action, None).await
 }
 
-/// For a locked session that its host has reported stopped, under the intent of this generation.
+/// Confirms the pending stop of a locked session, which its host has reported stopped at `generation`. The
+/// host is then told of any later goal.
 pub async fn note_stopped(tx: &mut PgConnection, id: SessionId, generation: i64) -> Result<()> {
     if !rows::confirm_stop(tx, id, generation).await? {
         return Ok(());

@@ -1,4 +1,5 @@
-//! Finds the session that someone means by `name`, `name.team` or an id.
+//! Finding and listing the sessions that a user may see, by `name`, `name.team` or id, and making a session
+//! private.
 
 use paddock_protocol::{
     Name, SessionId,
@@ -28,8 +29,8 @@ use crate::{
 };
 
 impl StoredSession {
-    /// Whoever may enter the session could read its variables there, and so gets their values.
-    /// Others get only the names.
+    /// The session as `user` may see it. Whoever may enter the session could read its variables there, and so
+    /// gets their values. Others get only the names.
     pub fn shown_to(self, app: &App, user: &User) -> Session {
         let Self { mut session, team, .. } = self;
         let may_enter = authorization::authorize(user, Action::Use(team)).is_ok();
@@ -67,7 +68,7 @@ pub async fn find(
     Ok(stored)
 }
 
-/// Those that the user can see, newest first.
+/// The sessions that the user can see, newest first.
 pub async fn list(
     db: &PgPool,
     user: &User,
@@ -76,7 +77,6 @@ pub async fn list(
     limit: i64,
 ) -> Result<Vec<StoredSession>> {
     let visibility = Visibility::of(user);
-
     let ids = sqlx::query_scalar!(
         "select s.id from sessions s join session_facts f on f.session_id = s.id
          where ($1::uuid[] is null or s.team_id = any($1)) and s.pool_id is null
@@ -93,7 +93,7 @@ pub async fn list(
     load_many(db, &ids.fetch_all(db).await?).await
 }
 
-/// The user's own teams come before those that an admin can also see, so that deleting twice never
+/// The user's own teams come before the teams that an admin can also see, so that deleting twice never
 /// reaches a stranger's session. Then a live session wins, and then the newest.
 async fn by_name(
     db: &PgPool,
@@ -144,7 +144,10 @@ pub async fn names(db: &PgPool, user: &User, limit: i64) -> Result<Vec<String>> 
         "select name from sessions where team_id = any($1) and goal <> 'deleted' and pool_id is null
              and not is_hidden(private, owner_id, team_id, $2, $3)
          order by owner_id = $2 desc, created_at desc limit $4",
-        &visibility.own_teams, visibility.viewer, &visibility.limited_teams, limit,
+        &visibility.own_teams,
+        visibility.viewer,
+        &visibility.limited_teams,
+        limit,
     );
     Ok(names.fetch_all(db).await?)
 }

@@ -14,7 +14,7 @@ pub enum Reference {
 }
 
 impl Reference {
-    /// `None` for text that nothing can be called.
+    /// `None` for text that is neither an id nor a valid name.
     pub fn parse(text: &str) -> Option<Self> {
         if let Ok(id) = text.trim().parse() {
             return Some(Self::Id(id));

@@ -39,7 +39,7 @@ impl Overlay {
             .collect();
     }
 
-    /// Leaves every `deny` rule in place: removing one is an act of its own.
+    /// Leaves every `deny` rule in place: removing such a rule is an act of its own.
     pub fn widen(&mut self, widening: Widening) {
         match widening {
             Widening::Allow(rule) => add(&mut self.allow, rule),
@@ -53,7 +53,7 @@ impl Overlay {
         }
     }
 
-    /// Says whether the widening was there.
+    /// Removes a widening, and says whether the widening was there.
     pub fn undo(&mut self, widening: &Widening) -> bool {
         match widening {
             Widening::Allow(rule) => remove(&mut self.allow, rule),
@@ -67,7 +67,8 @@ impl Overlay {
         }
     }
 
-    /// Also takes back all that was added for the destination, so that allowing it again starts afresh.
+    /// Adds a `deny` rule. Also takes back all that was added for the destination, so that allowing the
+    /// destination again starts afresh.
     pub fn narrow(&mut self, rule: &Rule) {
         for rules in [&mut self.allow, &mut self.passthrough, &mut self.foreign_credentials] {
             rules.retain(|added| added != rule);
@@ -80,12 +81,12 @@ impl Overlay {
         add(&mut self.deny, rule.clone());
     }
 
-    /// What [`Self::narrow`] took back stays gone.
+    /// Removes a `deny` rule. What [`Self::narrow`] took back stays gone.
     pub fn undo_narrow(&mut self, rule: &Rule) {
         remove(&mut self.deny, rule);
     }
 
-    /// What a request for a new session can name.
+    /// The overlay's widenings, of the kinds that a request for a new session can name.
     pub fn asked_for(&self) -> impl Iterator<Item = Widening> {
         (self.allow.iter().cloned().map(Widening::Allow))
             .chain(self.passthrough.iter().cloned().map(Widening::Passthrough))

@@ -1,4 +1,4 @@
-//! Choosing a host.
+//! Choosing a host for a session or a volume, and reserving the room that runs need again.
 
 use paddock_protocol::{
     HostId, Mebibytes, Resources, SnapshotId, TeamId,
@@ -15,15 +15,15 @@ use crate::{
 
 pub struct PlacementRequest {
     pub size: Resources,
-    /// The only host that it can be on.
+    /// The only host that the session can be on.
     pub only: Option<HostId>,
     pub labels: Labels,
-    /// What its disk comes from: a snapshot or layer, or else a built-in template.
+    /// What the session's disk comes from: a snapshot or layer, or else a built-in template.
     pub snapshot: Option<SnapshotId>,
     pub built_in: Option<String>,
-    /// It must be able to restore memory that this host has saved.
+    /// The chosen host must be able to restore memory that this host has saved.
     pub like: Option<HostId>,
-    /// It is on its host already, and so may run there even if the host needs an upgrade.
+    /// The session is on its host already, and so may run there even if the host needs an upgrade.
     pub is_resident: bool,
     /// The request is for a run from the queue, and must leave the [`reserved`] room alone.
     pub is_from_queue: bool,
@@ -31,9 +31,17 @@ pub struct PlacementRequest {
 
 struct Candidate {
     host: Host,
-    /// Nothing needs to be fetched or built there first.
+    /// Nothing needs to be fetched or built on the host first.
     has_disk: bool,
     can_restore_memory: bool,
+}
+
+/// CPUs and memory that a run's session has let go of, and that the run needs again before it ends.
+struct Reservation {
+    session: Uuid,
+    host: HostId,
+    team: TeamId,
+    size: Resources,
 }
 
 impl PlacementRequest {
@@ -55,7 +63,7 @@ impl PlacementRequest {
     }
 }
 
-/// No other placement runs until `tx` ends.
+/// Takes the placement lock. No other placement runs until `tx` ends.
 pub async fn lock(tx: &mut PgConnection) -> Result<()> {
     sqlx::query!("select epoch from installation for update").fetch_one(tx).await?;
     Ok(())
@@ -80,18 +88,11 @@ pub async fn fits_without(
     Ok(best(&candidates(db, request, sessions).await?, request).is_ok())
 }
 
-/// CPUs and memory that a run's session has let go of, and that the run needs again before it ends.
-struct Reservation {
-    session: Uuid,
-    host: HostId,
-    team: TeamId,
-    size: Resources,
-}
-
 /// A host pauses a run at its deadline, and a run pauses its own session to make room for its checks.
-/// Were that room given to the next run, the work would stay unsaved or unchecked until that one ended.
+/// Were that room given to the next run, the work would stay unsaved or unchecked until the next run ended.
 ///
-/// Read this after the usage, so that room which is freed in between counts twice, and never not at all.
+/// Read the reservations after the usage, so that room which is freed in between counts twice, and is never
+/// missed.
 async fn reserved(db: &mut PgConnection) -> Result<Vec<Reservation>> {
     let rows = sqlx::query!(
         "select s.id, f.host_id, s.team_id, s.cpus, s.memory_mib
@@ -135,7 +136,10 @@ async fn hosts_for(
 
     for share in shares.fetch_all(db).await? {
         for host in hosts.iter_mut().filter(|host| host.id.0 == share.host) {
-            host.used = less(host.used, database::resources(share.cpus, share.memory, share.disk));
+            host.used = saturating_sub(
+                host.used,
+                database::resources(share.cpus, share.memory, share.disk),
+            );
         }
     }
     Ok(hosts)
@@ -167,7 +171,7 @@ fn sum(first: Resources, second: Resources) -> Resources {
     }
 }
 
-fn less(whole: Resources, part: Resources) -> Resources {
+fn saturating_sub(whole: Resources, part: Resources) -> Resources {
     Resources {
         cpus: whole.cpus.saturating_sub(part.cpus),
         memory: Mebibytes(whole.memory.0.saturating_sub(part.memory.0)),
@@ -212,7 +216,7 @@ fn best(
     candidates: &[Candidate],
     PlacementRequest { size, labels, is_resident, .. }: &PlacementRequest,
 ) -> Result<HostId> {
-    let free = |host: &Host| less(host.capacity, host.used);
+    let free = |host: &Host| saturating_sub(host.capacity, host.used);
     let fits = |free: Resources| {
         free.cpus >= size.cpus && free.memory >= size.memory && free.disk >= size.disk
     };

@@ -9,7 +9,9 @@
 //! unknown ------> held -------------------------------------------------+
 //! ```
 //!
-//! No intent goes out for an unconfirmed session, since that would overwrite the host's evidence.
+//! An archived session has no host to ask, and is held at once.
+//!
+//! No intent goes out for an unconfirmed session, since an intent would overwrite the host's evidence.
 
 use paddock_protocol::{
     HostId, SessionId, TeamId, UserId,
@@ -41,7 +43,7 @@ use crate::{
     trail,
 };
 
-/// On one host.
+/// The most sessions, on one host, that are recorded although the database lacked them.
 const MAX_UNKNOWN: i64 = 4096;
 pub const GAP: &str = "the database was restored from a backup, which lacks later events";
 const ACTOR: &str = "restore";
@@ -50,7 +52,7 @@ const IS_UNKNOWN: &str = "it is newer than the backup that the database was rest
 const IS_ABSENT: &str =
     "no host can say whether it has changed since the backup that the database was restored from";
 
-/// What every intent carries for its host to keep. The query for intents writes it.
+/// What every intent carries for its host to keep. The query for intents writes this record.
 #[derive(Deserialize)]
 pub struct Provenance {
     team: TeamId,
@@ -59,7 +61,7 @@ pub struct Provenance {
     template: String,
     process_defaults: ProcessDefaults,
     pub access: Access,
-    /// All that its policy denied, and the names of all its secrets, sealed or not.
+    /// All that the session's policy denied, and the names of all the session's secrets, sealed or not.
     pub deny: Vec<Rule>,
     pub secrets: Vec<String>,
 }
@@ -75,7 +77,7 @@ impl Provenance {
 pub enum Standing {
     /// The report is stored as usual.
     Known,
-    /// The same, and it shows that the restored row is current.
+    /// The report is stored as usual, and also shows that the restored row is current.
     Confirmed,
     /// The host follows an intent that the database does not have.
     Ahead,
@@ -90,6 +92,13 @@ struct Row {
     restored_generation: Option<i64>,
     is_held: bool,
     is_found: bool,
+}
+
+/// What was known of a session while it was held.
+pub struct Hold {
+    /// The backup had no such session, or had it waiting in a pool.
+    pub is_new: bool,
+    pub provenance: Option<Provenance>,
 }
 
 fn judge(row: Option<Row>, host: HostId, revision: Revision, state: Observed) -> Standing {
@@ -112,7 +121,7 @@ fn judge(row: Option<Row>, host: HostId, revision: Revision, state: Observed) ->
     }
 }
 
-/// Locks the report's session, if there is one.
+/// Locks the report's session, if there is one, and works out the report's [`Standing`].
 pub async fn standing(tx: &mut PgConnection, host: HostId, report: &Report) -> Result<Standing> {
     let row = sqlx::query_as!(
         Row,
@@ -126,16 +135,16 @@ pub async fn standing(tx: &mut PgConnection, host: HostId, report: &Report) -> R
     Ok(judge(row.fetch_optional(tx).await?, host, report.revision, report.state))
 }
 
-/// Makes every session unconfirmed. An archived one has no host to ask, and is held at once.
+/// Makes every session unconfirmed. An archived session has no host to ask, and is held at once.
 pub async fn mark_unconfirmed(tx: &mut PgConnection) -> Result<()> {
-    let doubted = sqlx::query!(
+    let unconfirmed = sqlx::query!(
         "insert into restored_sessions (session_id, generation, hold)
          select id, s.generation, case when phase = 'archived' then $1 end
          from sessions s join session_facts f on f.session_id = s.id where goal <> 'deleted'
          on conflict (session_id) do update set generation = restored_sessions.generation returning session_id",
         IS_ABSENT
     );
-    for row in doubted.fetch_all(&mut *tx).await? {
+    for row in unconfirmed.fetch_all(&mut *tx).await? {
         record_gap(tx, row.session_id.into()).await?;
     }
     Ok(())
@@ -152,7 +161,8 @@ pub async fn confirm(tx: &mut PgConnection, session: SessionId, host: HostId) ->
     announce(tx, Change::Intent { session, host }).await
 }
 
-/// For a host that has reported all that it has. The rest were deleted or moved after the backup.
+/// Holds the sessions that are still unconfirmed on a host that has reported all that it has. These sessions
+/// were deleted or moved after the backup.
 pub async fn hold_unreported(db: &PgPool, host: HostId) -> Result<()> {
     let mut tx = db.begin().await?;
     let held = sqlx::query_scalar!(
@@ -194,7 +204,7 @@ pub async fn hold(
         return Ok(());
     }
     if is_new {
-        describe(&mut tx, session, intent.as_ref()).await?;
+        insert_unknown(&mut tx, session, intent.as_ref()).await?;
     }
     let is_private = intent.as_ref().and_then(Provenance::of).is_some_and(|it| it.private);
     rows::follow_host(&mut tx, session, report.revision, intent.as_ref(), is_private).await?;
@@ -229,9 +239,9 @@ async fn has_room_for_unknown(tx: &mut PgConnection, host: HostId) -> Result<boo
     Ok(count.fetch_one(tx).await? < MAX_UNKNOWN)
 }
 
-/// Writes the row of a session that the backup lacks, so that it can be listed and deleted like any
+/// Writes the row of a session that the backup lacks, so that the session can be listed and deleted like any
 /// other. The row allows nothing, and the run that the session may have had is over.
-async fn describe(
+async fn insert_unknown(
     tx: &mut PgConnection,
     session: SessionId,
     intent: Option<&Desired>,
@@ -247,7 +257,8 @@ async fn describe(
     volumes::reattach(tx, session, team, &spec.volumes).await
 }
 
-/// The session's own where the database has them, and otherwise those that only admins can see.
+/// The session's own team and owner where the database has them, and otherwise a team that only admins can
+/// see, and an admin.
 async fn team_and_owner(
     tx: &mut PgConnection,
     provenance: Option<&Provenance>,
@@ -270,17 +281,18 @@ pub fn explain(session: SessionId, reason: &str) -> String {
     format!("{reason}. An admin can run `paddock adopt {session}`, or delete it")
 }
 
-/// For waking a session. An unconfirmed one may be asked to wake, since its host is told nothing yet.
+/// Refuses to wake a held session. An unconfirmed session may be asked to wake, since its host is told
+/// nothing yet.
 pub async fn require_not_held(tx: &mut PgConnection, stored: &StoredSession) -> Result<()> {
-    match doubt(tx, stored).await? {
+    match hold_reason(tx, stored).await? {
         Some(Some(reason)) => Err(refusal(stored, &explain(stored.session.id, &reason))),
         _ => Ok(()),
     }
 }
 
-/// For giving a session's policy to another session.
+/// Refuses a held or unconfirmed session, before its policy is given to another session.
 pub async fn require_current(tx: &mut PgConnection, stored: &StoredSession) -> Result<()> {
-    match doubt(tx, stored).await? {
+    match hold_reason(tx, stored).await? {
         Some(Some(reason)) => Err(refusal(stored, &explain(stored.session.id, &reason))),
         Some(None) => {
             Err(refusal(stored, "its host has not reported since the restore. Try again"))
@@ -289,7 +301,11 @@ pub async fn require_current(tx: &mut PgConnection, stored: &StoredSession) -> R
     }
 }
 
-async fn doubt(tx: &mut PgConnection, stored: &StoredSession) -> Result<Option<Option<String>>> {
+/// `None` for an ordinary session, and `Some(None)` for an unconfirmed session that is not held.
+async fn hold_reason(
+    tx: &mut PgConnection,
+    stored: &StoredSession,
+) -> Result<Option<Option<String>>> {
     let hold = sqlx::query_scalar!(
         "select hold from restored_sessions where session_id = $1",
         stored.session.id.0
@@ -299,13 +315,6 @@ async fn doubt(tx: &mut PgConnection, stored: &StoredSession) -> Result<Option<O
 
 fn refusal(stored: &StoredSession, why: &str) -> Error {
     SessionError::Held { name: stored.session.name.to_string(), why: why.to_string() }.into()
-}
-
-/// What was known of a session while it was held.
-pub struct Hold {
-    /// The backup had no such session, or had it waiting in a pool.
-    pub is_new: bool,
-    pub provenance: Option<Provenance>,
 }
 
 /// Ends a session's hold. `None` if the session is not held.

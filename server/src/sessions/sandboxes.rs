@@ -71,7 +71,7 @@ pub async fn set_expiry(db: &PgPool, session: SessionId, at: Option<DateTime<Utc
     Ok(tx.commit().await?)
 }
 
-/// A person's new timeout for a sandbox that runs.
+/// Sets a person's new timeout for a sandbox that runs.
 pub async fn set_timeout(db: &PgPool, actor: &str, session: SessionId, seconds: u32) -> Result<()> {
     let mut tx = db.begin().await?;
     let at = clock::now() + TimeDelta::seconds(seconds.into());

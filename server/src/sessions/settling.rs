@@ -21,7 +21,7 @@ use crate::{
     platform::app::App,
 };
 
-/// For any change to take effect. Hosts give up sooner than this.
+/// How long to wait for any change to take effect. Hosts give up sooner than this.
 pub const SETTLE_LIMIT: Duration = Duration::from_secs(3600);
 pub const DELETE_WAIT: Duration = Duration::from_secs(120);
 
@@ -64,7 +64,7 @@ pub async fn settle(app: &App, id: SessionId, wanted: SessionState) -> Result<St
     }
 }
 
-/// Like [`settle`]. An error also says what has changed since `before`, and stays so.
+/// Like [`settle`]. An error also says what has changed since `before`, and stays changed.
 pub async fn settle_from(
     app: &App,
     before: &StoredSession,
@@ -86,7 +86,7 @@ pub async fn settle_from(
     Err(error)
 }
 
-/// Whoever is told that a pause failed must not have it happen later after all.
+/// Whoever is told that a pause failed must not have the pause happen later after all.
 async fn withdraw_pause(db: &PgPool, id: SessionId) -> Result<()> {
     let mut tx = db.begin().await?;
     let stored = intent::lock(&mut tx, id).await?;
@@ -96,7 +96,7 @@ async fn withdraw_pause(db: &PgPool, id: SessionId) -> Result<()> {
     Ok(tx.commit().await?)
 }
 
-/// For a request that stands, and that the host has not carried out yet.
+/// The error for a request that stands, and that the host has not carried out yet.
 pub fn host_is_away(stored: &StoredSession) -> Error {
     let host = &stored.session.host;
     let detail = match stored.session.host_online {
@@ -106,7 +106,7 @@ pub fn host_is_away(stored: &StoredSession) -> Error {
     HostError::Away(detail).into()
 }
 
-/// Waits for a new session, and removes it if it fails before it has ever run. A later request may
+/// Waits for a new session, and deletes the session if it fails before it has ever run. A later request may
 /// have paused or stopped the session already.
 pub async fn until_started(app: &App, user: &User, id: SessionId) -> Result<Session> {
     use SessionState::{Deleted, Deleting, Failed, Starting};
@@ -123,7 +123,7 @@ pub async fn until_started(app: &App, user: &User, id: SessionId) -> Result<Sess
         Failed | Starting => {
             return Err(not_running(&stored.session).about(&format!("{name} was created")));
         }
-        // A stop hides that its snapshot could not be restored.
+        // A stop hides that the session's snapshot could not be restored.
         _ if !stored.has_run => restores::last_failure(&app.db, id).await?,
         _ => None,
     };

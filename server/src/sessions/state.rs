@@ -1,5 +1,5 @@
-//! The state that people see, which is derived and stored nowhere. Users write a *goal*, hosts report what
-//! they have *observed*, and the *phase* says whether the session is on a host at all.
+//! A session's state as people see it, which is derived and stored nowhere. Users write a *goal*, hosts
+//! report what they have *observed*, and the *phase* says whether the session is on a host at all.
 //!
 //! ```text
 //!               ┌──────────── start ─────────────┬─────────────────┐
@@ -11,6 +11,9 @@
 //! ```
 //!
 //! A state that ends in -ing lasts from the request until the host reports on that request's generation.
+//! A stop may be asked for in any state before `deleting`. A pause that the host cannot carry out leads back
+//! to `running`. A session also fails if its host stays away during a start, or if the host is fenced and the
+//! session has no snapshot in the object store.
 
 use chrono::{DateTime, TimeDelta, Utc};
 use paddock_protocol::{
@@ -21,16 +24,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::platform::{clock, sql_enum::SqlEnum};
 
-/// Hosts enforce their own deadlines. This one is for a host that is not there to do so.
+/// Hosts enforce their own deadlines. This limit is for a host that is not there to do so.
 const ABSENT_HOST_LIMIT: TimeDelta = TimeDelta::minutes(2);
 
+/// Whether a session is on a host. [`super::archive`] has the diagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
     Here,
-    /// Its host keeps it at rest while its state is uploaded.
+    /// The host keeps the session at rest while its state is uploaded.
     Packing,
-    /// Its host has been told to remove it.
+    /// The host has been told to remove the session.
     Leaving,
     Archived,
 }
@@ -39,11 +43,23 @@ pub enum Phase {
 pub struct Fact {
     pub state: Observed,
     pub detail: Option<String>,
-    /// It had heard of the last request to run.
+    /// The host had heard of the last request to run.
     pub knows_wake: bool,
-    /// It had heard of every request.
+    /// The host had heard of every request.
     pub is_current: bool,
     pub host_absent_since: Option<DateTime<Utc>>,
+}
+
+impl SqlEnum for Goal {
+    const SQL_TYPE: &str = "session_goal";
+}
+
+impl SqlEnum for Observed {
+    const SQL_TYPE: &str = "observed_state";
+}
+
+impl SqlEnum for Phase {
+    const SQL_TYPE: &str = "session_phase";
 }
 
 pub fn seal_notice(name: &str) -> String {
@@ -52,7 +68,7 @@ pub fn seal_notice(name: &str) -> String {
     )
 }
 
-/// `None` where its host's word counts.
+/// The state of a session that is between hosts. `None` where its host's report decides the state.
 pub fn derive_between_hosts(
     goal: Goal,
     phase: Phase,
@@ -78,7 +94,7 @@ pub fn derive_state(goal: Goal, fact: Fact) -> (SessionState, Option<String>) {
     let waiting = host_absent_since.map(|_| "waiting for its host, which is offline".to_owned());
     let is_overdue =
         host_absent_since.is_some_and(|since| clock::now() - since > ABSENT_HOST_LIMIT);
-    // A report from before the last request to run says nothing of how that went.
+    // A report from before the last request to run says nothing of how that request went.
     let observed = (fact.knows_wake || fact.state == Observed::Deleted).then_some(fact.state);
     match (goal, observed) {
         (_, Some(Observed::Deleted)) => (State::Deleted, None),
@@ -87,7 +103,7 @@ pub fn derive_state(goal: Goal, fact: Fact) -> (SessionState, Option<String>) {
         (Goal::Stopped, _) => (State::Stopping, waiting),
         (_, Some(Observed::Failed)) => (State::Failed, detail),
         (_, Some(Observed::Paused)) => (State::Paused, detail),
-        // The host could not pause it, and says why.
+        // The host could not pause the session, and says why.
         (Goal::Paused, Some(Observed::Running)) if fact.is_current => (State::Running, detail),
         (Goal::Paused, _) | (_, Some(Observed::Pausing)) => (State::Pausing, waiting),
         (_, Some(Observed::Running)) => (State::Running, None),
@@ -96,18 +112,6 @@ pub fn derive_state(goal: Goal, fact: Fact) -> (SessionState, Option<String>) {
         }
         _ => (State::Starting, waiting.or(detail.filter(|_| fact.knows_wake))),
     }
-}
-
-impl SqlEnum for Goal {
-    const SQL_TYPE: &str = "session_goal";
-}
-
-impl SqlEnum for Observed {
-    const SQL_TYPE: &str = "observed_state";
-}
-
-impl SqlEnum for Phase {
-    const SQL_TYPE: &str = "session_phase";
 }
 
 #[cfg(test)]

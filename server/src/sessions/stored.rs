@@ -35,35 +35,35 @@ pub struct StoredSession {
     pub team: TeamId,
     pub owner: UserId,
     pub host: HostId,
-    /// Its disk may hold work.
+    /// The session's disk may hold work.
     pub has_run: bool,
-    /// Its host has paused it, and a login does not overrule that.
+    /// The host has paused the session, and a login does not overrule that pause.
     pub is_held: bool,
     /// After a restore, the session has no egress until an admin adopts it.
     pub awaits_adoption: bool,
     pub run: Option<Supervision>,
-    /// In a fork of a run's session, however distant: that session.
+    /// In a fork of a run's session, however distant: the run's own session.
     pub fork_of: Option<SessionId>,
     pub cutoff: Option<Cutoff>,
     pub goal: Goal,
-    /// The generation at which someone last asked for it to run.
+    /// The generation at which someone last asked for the session to run.
     pub wake: i64,
-    /// Its host has yet to confirm a stop. A later goal waits for that.
+    /// The host has yet to confirm a stop. A later goal waits for the confirmation.
     pub is_stop_pending: bool,
-    /// It counts against its host's CPUs and memory.
+    /// The session counts against its host's CPUs and memory.
     pub holds_memory: bool,
     pub defaults: ProcessDefaults,
     pub access: Access,
     pub policy: Policy,
     pub bindings: Vec<Binding>,
-    /// Its host has heard of every request.
+    /// The host has heard of every request.
     pub is_current: bool,
     pub checkpoints_kept: u32,
-    /// It waits in a warm pool, or was removed from one unused.
+    /// The session waits in a warm pool, or was removed from one unused.
     pub is_pooled: bool,
     pub sandbox: Option<Sandbox>,
     pub phase: Phase,
-    /// The snapshot that holds its state, while no host does.
+    /// The snapshot that holds the session's state, while no host does.
     pub archive: Option<SnapshotId>,
 }
 
@@ -71,19 +71,19 @@ pub struct StoredSession {
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub struct Sandbox {
     pub timeout_seconds: u32,
-    /// When it expires, instead of being deleted.
+    /// The session is paused when it expires, instead of being deleted.
     pub pauses: bool,
-    /// For a command, without being asked to.
+    /// The session wakes for a command, without being asked to.
     pub resumes: bool,
 }
 
 impl StoredSession {
-    /// It went with a host that was fenced.
+    /// Whether the session was lost with a host that was fenced.
     pub fn is_lost(&self) -> bool {
         self.phase == Phase::Archived && self.archive.is_none()
     }
 
-    /// It is on its way from one state to another.
+    /// Whether the session is on its way from one state to another.
     pub fn is_moving(&self) -> bool {
         use SessionState::{Pausing, Starting, Stopping};
         matches!(self.session.state, Starting | Pausing | Stopping)
@@ -104,7 +104,7 @@ impl StoredSession {
     }
 }
 
-/// Newest first.
+/// Returns the sessions newest first.
 pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<StoredSession>> {
     let rows = sqlx::query!(
         r#"select s.id, s.name, s.team_id, s.owner_id, s.template, s.cpus, s.memory_mib, s.disk_mib,
@@ -142,8 +142,8 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
         let (state, detail) = derive_between_hosts(goal, phase, row.archive_id.is_some(), &fact)
             .unwrap_or_else(|| derive_state(goal, fact));
         let access: Access = serde_json::from_value(row.access)?;
-        // These follow from `access`. A session with an unreadable one is held by its host, and must
-        // still be listed and deleted.
+        // The bindings and the policy follow from `access`. A session in which either is unreadable is held
+        // by its host, and must still be listed and deleted.
         let bindings: Vec<Binding> = serde_json::from_value(row.bindings).unwrap_or_default();
         let policy = serde_json::from_value(row.policy.clone()).unwrap_or_default();
         let run: Option<Supervision> = row.run.map(serde_json::from_value).transpose()?;

@@ -45,7 +45,8 @@ async fn ancestors(db: &PgPool, session: SessionId) -> Result<Vec<(Uuid, Option<
     Ok(rows.fetch_all(db).await?.into_iter().map(|row| (row.id, row.forked_at)).collect())
 }
 
-/// Up to when the events of the session's host have all arrived. A host that never says is taken to be prompt.
+/// Up to when the events of the session's host have all arrived. A host that never says is taken to be
+/// prompt.
 pub async fn events_until(db: impl PgExecutor<'_>, session: SessionId) -> Result<DateTime<Utc>> {
     let until = sqlx::query_scalar!(
         r#"select coalesce(h.events_until, now() - interval '0.5 s') as "until!"
@@ -55,7 +56,7 @@ pub async fn events_until(db: impl PgExecutor<'_>, session: SessionId) -> Result
     Ok(until.fetch_one(db).await?)
 }
 
-/// Checks a filter, and confines it to what the user may see.
+/// Checks a filter, and confines the search to what the user may see.
 pub async fn search(db: &PgPool, user: &User, filter: EventFilter) -> Result<Search> {
     let Visibility { viewer, mut teams, limited_teams, .. } = Visibility::of(user);
     if let Some(team) = &filter.team {

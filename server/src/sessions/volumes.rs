@@ -19,7 +19,7 @@ use crate::{
 
 /// Firecracker has few interrupts for devices.
 const MAX_PER_SESSION: usize = 4;
-/// The agent needs these as they are.
+/// The guest's agent needs these top-level folders as they are.
 const RESERVED: &[&str] = &["dev", "etc", "proc", "run", "sys"];
 
 pub struct StoredVolume {
@@ -153,7 +153,7 @@ pub async fn resolve(
         let Volume { id, name, size_mib, .. } = volume;
         mounts.push((VolumeMount { path, volume: Some(id), name, size_mib }, host));
     }
-    // So that none is hidden under another.
+    // Sorted, so that no volume is hidden under another.
     mounts.sort_by(|(first, _), (second, _)| first.path.cmp(&second.path));
     Ok(mounts)
 }
@@ -194,7 +194,7 @@ pub async fn forget(tx: &mut PgConnection, id: VolumeId) -> Result<()> {
     Ok(())
 }
 
-/// For a session that a restored database lacks, and whose host says that it has these volumes.
+/// Attaches volumes to a session that a restored database lacks, as the session's host says they are.
 pub async fn reattach(
     tx: &mut PgConnection,
     session: SessionId,
@@ -213,6 +213,6 @@ pub async fn reattach(
 }
 
 pub async fn forget_all_on(tx: &mut PgConnection, host: HostId) -> Result<()> {
-    sqlx::query!("delete from volumes where host_id = $1", host.0,).execute(tx).await?;
+    sqlx::query!("delete from volumes where host_id = $1", host.0).execute(tx).await?;
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Stopping the work of someone who has lost the use of a team: their runs, sessions and builds.
 //!
 //! A departure is a row, written together with the removal. The request that removes the person
-//! carries it out. If that request or its server dies first, a background job does.
+//! carries the departure out. If that request or its server dies first, a background job does.
 
 use std::time::Duration;
 
@@ -36,7 +36,7 @@ pub struct Departure {
     actor: String,
 }
 
-/// What has been told to stop.
+/// The runs and sessions that have been told to stop.
 #[derive(Default)]
 struct Stopping {
     runs: Vec<RunId>,
@@ -44,7 +44,8 @@ struct Stopping {
 }
 
 impl Departure {
-    /// Call this in the transaction that removes the user, or changes their role.
+    /// Records a departure. Call this function in the transaction that removes the user, or changes their
+    /// role.
     pub async fn record(
         tx: &mut PgConnection,
         actor: &str,
@@ -85,8 +86,8 @@ impl Departure {
         }
     }
 
-    /// Waits for no host, and can be repeated. If one run or session cannot be stopped, the rest
-    /// still are, and the departure stays for the next try.
+    /// Tells the user's work to stop. Waits for no host, and can be repeated. If one run or session cannot be
+    /// stopped, the rest still are, and the departure stays for the next try.
     async fn stop_work(&self, db: &PgPool) -> Result<Stopping> {
         let user = users::load(db, self.user).await?;
         let has_lost = |team: Uuid| {
@@ -127,7 +128,7 @@ impl Departure {
     }
 }
 
-/// Carries out the departures whose requests did not.
+/// Carries out the departures that their own requests left unfinished.
 pub async fn catch_up(round: Round) -> Result<()> {
     let db = &round.app.db;
     let left =

@@ -1,4 +1,4 @@
-//! Giving a host up for lost.
+//! Fencing: giving a host up for lost, and falling back on what the object store has of its sessions.
 
 use paddock_protocol::{
     HostId, Name,
@@ -21,8 +21,8 @@ use crate::{
 
 const MAX_LISTED_LOSSES: usize = 200;
 
-/// The operator's word that the host is off. Only with `force` is anything given up that exists
-/// nowhere else.
+/// Fences a host, on the operator's word that the host is off. Only with `force` is anything given up that
+/// exists nowhere else.
 pub async fn fence(db: &PgPool, user: &User, name: &Name, force: bool) -> Result<()> {
     let mut tx = db.begin().await?;
     // Nothing new is placed on the host between the look at what it has and its revocation.
@@ -102,7 +102,8 @@ async fn give_up_all(db: &PgPool, user: &User, host: HostId, name: &Name) -> Res
     Ok(tx.commit().await?)
 }
 
-/// A session that goes back to a snapshot is left stopped, so that nobody works on in an older state unawares.
+/// A session that goes back to a snapshot is left stopped, so that nobody works on in an older state
+/// unawares.
 async fn give_up(tx: &mut PgConnection, actor: &str, stored: &StoredSession) -> Result<()> {
     let id = stored.session.id;
     let error = Some("its host was fenced");

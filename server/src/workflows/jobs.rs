@@ -27,9 +27,9 @@ use crate::{
 const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
 const HOUR: Duration = Duration::from_secs(3600);
-/// For a job that waits for the object store, which fails slowly.
+/// The time limit for a job that waits for the object store, which fails slowly.
 const STORE_LIMIT: Duration = Duration::from_secs(3600);
-/// For moving one snapshot, which may be hundreds of gigabytes.
+/// The time limit for moving one snapshot, which may be hundreds of gigabytes.
 const TRANSFER_LIMIT: Option<Duration> = Some(Duration::from_secs(12 * 3600));
 const TRANSFERS_AT_ONCE: usize = 4;
 
@@ -79,7 +79,7 @@ fn start_session_jobs(runner: &mut Runner) {
 
 fn start_run_jobs(runner: &mut Runner) {
     let on_runs = |change| matches!(change, Change::Run(_));
-    // Each run has a deadline of its own, and hosts have room for far fewer runs than this.
+    // Each run has a deadline of its own, and hosts have room for far fewer runs than this limit of tasks.
     runner.start(
         Job::new(driver::JOB).woken_by(on_runs).with_tasks(100_000, None),
         driver::drive_all,
@@ -110,7 +110,8 @@ fn start_snapshot_jobs(runner: &mut Runner) {
     );
 
     runner.start(Job::new("unneeded snapshots"), garbage::discard_snapshots);
-    // Not all garbage is announced: a layer becomes garbage when the last session that waited for it starts.
+    // Not all garbage is announced: a layer becomes garbage when the last session that waited for the layer
+    // starts.
     let removals = |name| {
         Job::new(name)
             .woken_by(|change| change == Change::Garbage)

@@ -23,7 +23,7 @@ use crate::{
     trail,
 };
 
-const STALE: &str = "$.* ? (!(@ starts with $header))";
+const STALE_VALUE_PATH: &str = "$.* ? (!(@ starts with $header))";
 const BATCH: i64 = 200;
 
 /// Which values [`reseal`] encrypts.
@@ -48,7 +48,7 @@ async fn stale(db: impl PgExecutor<'_>, header: &str, after: Uuid) -> Result<Vec
            where id > $1 and jsonb_path_exists(env, $2::text::jsonpath, jsonb_build_object('header', $3::text))
            order by id limit $4"#,
         after,
-        STALE,
+        STALE_VALUE_PATH,
         header,
         BATCH,
     );
@@ -89,14 +89,18 @@ pub async fn reseal(db: &PgPool, vault: &Vault, which: Reseal) -> Result<()> {
 pub async fn announce_key(app: &App) -> Result<()> {
     let machine = std::fs::read_to_string("/proc/sys/kernel/hostname")?;
     sqlx::query!(
-"insert into servers values ($1, $2, now() + interval '30 s')
+        "insert into servers values ($1, $2, now() + interval '30 s')
          on conflict (name) do update set newest_secrets_key = $2, alive_until = excluded.alive_until",
-format!("{} {}", machine.trim(), app.config.state_dir.display()), app.vault.ring().map_err(Error::internal)?.newest_id(),
-).execute(&app.db).await?;
+        format!("{} {}", machine.trim(), app.config.state_dir.display()),
+        app.vault.ring().map_err(Error::internal)?.newest_id(),
+    )
+    .execute(&app.db)
+    .await?;
     Ok(())
 }
 
-/// A key cannot reach other servers through the database that it protects, so their operator brings it.
+/// A key cannot reach other servers through the database that the key protects, so the operator copies the
+/// key to them.
 async fn next_ring(app: &App, tx: &mut PgConnection) -> Result<vault::Ring> {
     let ring = app.vault.ring().map_err(Error::internal)?;
     let has_older_variables = any_under_older_key(&mut *tx, &ring).await?;
@@ -116,7 +120,7 @@ async fn next_ring(app: &App, tx: &mut PgConnection) -> Result<vault::Ring> {
     }
 }
 
-/// Returns how many secrets are under the new key.
+/// Rotates the key, and returns how many secrets are under the new key.
 pub async fn rotate_key(app: &App, user: &User) -> Result<usize> {
     let mut tx = app.db.begin().await?;
     amendment::lock_exclusive(&mut tx).await?;

@@ -1,4 +1,5 @@
-//! Taking away what people may do. Each change that can cost someone the use of a team also stops their work.
+//! Changing members' roles, and removing users and teams. Each change that can cost someone the use of a team
+//! also stops their work.
 
 use paddock_protocol::{
     Name,
@@ -90,7 +91,9 @@ pub async fn remove_team(db: &PgPool, admin: &User, name: &Name) -> Result<()> {
            union select 'volumes' from volumes where team_id = $1 union select 'secrets' from secrets where team_id = $1
            union select 'webhooks' from webhooks where team_id = $1 order by 1"#,
         team.0
-    ).fetch_all(&mut *tx).await?;
+    )
+    .fetch_all(&mut *tx)
+    .await?;
     if !left.is_empty() {
         return Err(TeamError::NotEmpty { name: name.to_string(), left: left.join(", ") }.into());
     }

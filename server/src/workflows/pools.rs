@@ -1,5 +1,5 @@
 //! Warm pools. A pool's members are ordinary sessions that nobody can see, with no egress, until a
-//! create takes one and gives it a name. A session never goes back.
+//! create takes one and gives that member a name. A session never goes back to a pool.
 
 use std::sync::Arc;
 
@@ -30,9 +30,9 @@ use crate::{
 };
 
 const MAX_COUNT: u32 = 100;
-/// After a failure, so that a broken template is not booted over and over.
+/// How long a pool waits after a failure, so that a broken template is not booted over and over.
 const RETRY_SECONDS: f64 = 30.0;
-/// It is audited like any other command, so it explains itself.
+/// The warm-up is audited like any other command, so its text explains it.
 const WARM_UP: [&str; 3] = ["sh", "-c", ": Paddock warms up a member of its pool"];
 
 pub async fn set(app: &App, user: &User, team: TeamId, request: SetPool) -> Result<()> {
@@ -147,7 +147,7 @@ pub async fn remove_for_template(
 /// Leaves the session alone if someone has taken it in the meantime.
 async fn discard(mut tx: Transaction<'static, Postgres>, id: Uuid) -> Result<()> {
     let stored = intent::lock(&mut tx, id.into()).await?;
-    // After a restore, someone may have taken it without the database knowing.
+    // After a restore, someone may have taken the session without the database knowing.
     let is_unconfirmed = sqlx::query_scalar!(
         r#"select exists (select from restored_sessions where session_id = $1 and hold is null) as "it!""#,
         id
@@ -215,13 +215,13 @@ async fn fill(app: &Arc<App>, id: Uuid, fence: Fence) -> Result<()> {
         let mut tx = fence.begin(&app.db).await?;
         let member = admission::admit(&mut tx, &draft).await?;
         tx.commit().await?;
-        // One that misses this is only slower.
+        // A member that misses its warm-up is only slower.
         tokio::spawn(warm_up(app.clone(), member));
     }
     Ok(())
 }
 
-/// A restored VM loads each page of its memory at the first touch. That is most of the time that its
+/// A restored VM loads each page of its memory at the first touch. Loading is most of the time that the VM's
 /// first command takes, and nobody is waiting yet.
 async fn warm_up(app: Arc<App>, member: SessionId) -> Result<()> {
     let stored =

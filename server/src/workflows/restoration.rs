@@ -24,8 +24,8 @@ use crate::{
     sessions, trail,
 };
 
-/// It overwrites nothing: the database must be empty, and any keys that are there must be the same.
-/// Returns a new API key for the user `admin`, since every restored one is suspended.
+/// Restores a backup, and overwrites nothing: the database must be empty, and any keys that are there must be
+/// the same. Returns a new API key for the user `admin`, since every restored API key is suspended.
 pub async fn restore(config: &Config, file: &Path) -> Result<String> {
     let mut db = sqlx::PgConnection::connect(&config.database_url()?)
         .await
@@ -56,7 +56,7 @@ pub async fn restore(config: &Config, file: &Path) -> Result<String> {
         key.write_all(content).and(key.sync_all())?;
     }
     run_postgres("pg_restore", config, &["--single-transaction"], dump.path())?;
-    // Hosts have seen later generations than the dump has, and must follow these all the same.
+    // Hosts have seen later generations than the dump has, and must follow the dump's intents all the same.
     let db = startup::open_database(config, Backup::Skip).await?;
     sqlx::query!(
         "update installation set epoch = greatest(epoch + 1, extract(epoch from now())::bigint)"
@@ -67,8 +67,8 @@ pub async fn restore(config: &Config, file: &Path) -> Result<String> {
     Ok(bootstrap::admin_key(&db).await?)
 }
 
-/// If the database has been restored since this last ran, stops trusting what may have changed after
-/// the backup. A host's link also calls this, for a restore by Postgres's own means.
+/// If the database has been restored since this function last ran, stops trusting what may have changed after
+/// the backup. A host's link also calls this function, for a restore by Postgres's own means.
 pub(crate) async fn settle(db: &PgPool) -> Result<()> {
     let mut tx = db.begin().await?;
     let raised =

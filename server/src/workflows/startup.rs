@@ -1,4 +1,4 @@
-//! Opening the database, for a server and for the commands that run beside one.
+//! Opening the database, for a server and for the commands that run beside a server.
 
 use anyhow::Result;
 use sqlx::PgPool;

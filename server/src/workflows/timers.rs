@@ -26,7 +26,7 @@ pub async fn expire_due(round: Round) -> Result<()> {
 }
 
 async fn expire(app: &App, id: SessionId) -> Result<()> {
-    // Someone may extend its life at any moment.
+    // Someone may extend the session's life at any moment.
     let has_expired =
         |it: &StoredSession| it.session.expires_at.is_some_and(|at| at < clock::now());
     let stored = sessions::load(&app.db, id).await?;

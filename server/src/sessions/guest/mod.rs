@@ -47,7 +47,8 @@ use crate::{
 };
 
 const FIRST_ATTACH_LIMIT: Duration = Duration::from_secs(60);
-/// Shorter than the time for which the guest keeps a detached channel.
+/// How long a broken channel is tried again. Shorter than the time for which the guest keeps a detached
+/// channel.
 const RESUME_LIMIT: Duration = Duration::from_secs(300);
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(40);
 const CLOSE_LIMIT: Duration = Duration::from_secs(30);
@@ -58,17 +59,18 @@ pub enum Output {
     Data(Pipe, Bytes),
     /// This many bytes of a job's output are no longer kept.
     Cut(u64),
-    /// For a connection, this is the end of what it sends.
+    /// The process has ended, or the connection has no more to send.
     Exit(Exit),
 }
 
-/// Dropping this lets go of the process, as a closed SSH channel does.
+/// An open channel to a process or a connection in a guest. Dropping the attachment lets go of the process,
+/// as a closed SSH channel does.
 pub struct Attachment {
     pub channel: Channel,
     failure: Arc<OnceLock<Error>>,
     is_open: watch::Receiver<bool>,
     recorder: Recorder,
-    /// Comes before the process's own output.
+    /// A line from Paddock, which comes before the process's own output.
     notice: Mutex<Option<Bytes>>,
 }
 
@@ -79,26 +81,9 @@ struct Actor {
     is_person: bool,
 }
 
-/// Gives a process the session's user and variables, under those that it has itself.
-fn complete(app: &App, stored: &StoredSession, target: &mut Target) -> Result<()> {
-    if let Target::Process(process)
-    | Target::Terminal { process, .. }
-    | Target::NewJob { process, .. }
-    | Target::Jobs(JobRequest::Start { process, .. }) = target
-    {
-        let given = std::mem::replace(&mut process.env, stored.defaults.env.clone());
-        process.env.extend(secrets::variables(&stored.bindings));
-        process.env.extend(env::open(&app.vault, stored.team, &stored.session.env)?);
-        process.env.extend(trace::current().map(|context| ("TRACEPARENT".to_owned(), context)));
-        process.env.extend(given);
-        process.user = process.user.take().or(stored.defaults.user.clone());
-    }
-    Ok(())
-}
-
 impl Attachment {
     /// Returns at once, and wakes a paused session in the name of `actor`. Input may be written
-    /// before the session is ready, and none of it is lost.
+    /// before the session is ready, and no input is lost.
     pub fn start(
         app: Arc<App>,
         actor: String,
@@ -109,7 +94,8 @@ impl Attachment {
         Self::open(app, Actor { name: actor, is_person: true }, stored, target, channel)
     }
 
-    /// For what the server does by itself. It waits out a pause that was asked for.
+    /// Like [`Self::start`], for what the server does by itself. The attachment waits out a pause that was
+    /// asked for.
     pub fn unattended(app: Arc<App>, actor: String, stored: StoredSession, target: Target) -> Self {
         Self::open(app, Actor { name: actor, is_person: false }, stored, target, Channel::default())
     }
@@ -121,7 +107,7 @@ impl Attachment {
         mut target: Target,
         channel: Channel,
     ) -> Self {
-        // A command gets this as its parent, so what it exports joins the same trace.
+        // A command gets this span as its parent, so what the command exports joins the same trace.
         let span = tracing::info_span!("guest", session = %stored.session.id);
         let terminal = match &target {
             Target::Process(process)
@@ -133,7 +119,7 @@ impl Attachment {
         };
         let recorder = Recorder::new(app.clone(), stored.session.id, actor.name.clone(), terminal);
         let notice = Mutex::new(notice(&stored, &target).filter(|_| actor.is_person));
-        let completed = span.in_scope(|| complete(&app, &stored, &mut target));
+        let defaults_applied = span.in_scope(|| apply_session_defaults(&app, &stored, &mut target));
         let (opened, is_open) = watch::channel(false);
         let attachment =
             Self { channel: channel.clone(), failure: Arc::default(), is_open, recorder, notice };
@@ -144,7 +130,7 @@ impl Attachment {
                 sleep(CLOSE_LIMIT).await;
             };
             let carried = async {
-                completed?;
+                defaults_applied?;
                 carry(&app, &actor, stored, target, &channel, &opened).await
             };
             tokio::select! {
@@ -165,7 +151,8 @@ impl Attachment {
         if is_open { Ok(self) } else { Err(self.failure()) }
     }
 
-    /// Sends all of a process's input. Only `input` can fail this: a process need not read its input.
+    /// Sends all of a process's input. Only `input` can make this call fail: a process need not read its
+    /// input.
     pub async fn feed(&self, input: impl futures_util::Stream<Item = Result<Bytes>>) -> Result<()> {
         let mut input = pin!(input);
         while let Some(bytes) = input.try_next().await? {
@@ -189,7 +176,7 @@ impl Attachment {
         }
     }
 
-    /// The next of a tool's standard output, or `None` when it has succeeded.
+    /// The next piece of a tool's standard output, or `None` when the tool has succeeded.
     pub async fn result(&self) -> Result<Option<Bytes>> {
         let mut complaint = String::new();
         loop {
@@ -215,23 +202,23 @@ impl Attachment {
         }
     }
 
-    /// All of that output, as JSON. None at all reads as `()`.
+    /// All of a tool's standard output, as JSON. No output at all reads as `()`.
     pub async fn answer<T: DeserializeOwned>(&self) -> Result<T> {
         let collect = async {
             let mut json = Vec::new();
             while let Some(bytes) = self.result().await? {
                 json.extend(bytes);
                 if json.len() > MAX_ANSWER_BYTES {
-                    return Err(broken("its answer is too long"));
+                    return Err(misbehaved("its answer is too long"));
                 }
             }
             serde_json::from_slice(if json.is_empty() { b"null" } else { &json })
-                .map_err(|_| broken("its answer is not understood"))
+                .map_err(|_| misbehaved("its answer is not understood"))
         };
-        timeout(ANSWER_LIMIT, collect).await.map_err(|_| broken("it did not answer in time"))?
+        timeout(ANSWER_LIMIT, collect).await.map_err(|_| misbehaved("it did not answer in time"))?
     }
 
-    /// A connection as an ordinary stream, which lasts until that is dropped.
+    /// A connection as an ordinary stream, which lasts until the stream is dropped.
     pub fn into_stream(self) -> DuplexStream {
         let (ours, theirs) = tokio::io::duplex(MAX_CHUNK);
         let (mut reader, mut writer) = tokio::io::split(ours);
@@ -259,11 +246,35 @@ impl Attachment {
     }
 
     fn failure(&self) -> Error {
-        self.failure.get().cloned().unwrap_or_else(|| broken("it let go of the command"))
+        self.failure.get().cloned().unwrap_or_else(|| misbehaved("it let go of the command"))
     }
 }
 
-/// What a command's caller is told of a sealed session. A tool's output is read by a program.
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        self.channel.close();
+    }
+}
+
+/// Gives a process the session's user and variables, wherever the process does not set its own.
+fn apply_session_defaults(app: &App, stored: &StoredSession, target: &mut Target) -> Result<()> {
+    if let Target::Process(process)
+    | Target::Terminal { process, .. }
+    | Target::NewJob { process, .. }
+    | Target::Jobs(JobRequest::Start { process, .. }) = target
+    {
+        let given = std::mem::replace(&mut process.env, stored.defaults.env.clone());
+        process.env.extend(secrets::variables(&stored.bindings));
+        process.env.extend(env::open(&app.vault, stored.team, &stored.session.env)?);
+        process.env.extend(trace::current().map(|context| ("TRACEPARENT".to_owned(), context)));
+        process.env.extend(given);
+        process.user = process.user.take().or(stored.defaults.user.clone());
+    }
+    Ok(())
+}
+
+/// What a command's caller is told of a sealed session. A tool gets no notice, since a program reads its
+/// output.
 fn notice(stored: &StoredSession, target: &Target) -> Option<Bytes> {
     let (Target::Process(process) | Target::Terminal { process, .. }) = target else { return None };
     stored
@@ -279,16 +290,10 @@ fn notice(stored: &StoredSession, target: &Target) -> Option<Bytes> {
 }
 
 pub fn number_in(bytes: &[u8]) -> Result<u64> {
-    bytes.try_into().map(u64::from_be_bytes).map_err(|_| broken("it sent a malformed number"))
+    bytes.try_into().map(u64::from_be_bytes).map_err(|_| misbehaved("it sent a malformed number"))
 }
 
-impl Drop for Attachment {
-    fn drop(&mut self) {
-        self.channel.close();
-    }
-}
-
-fn broken(what: impl std::fmt::Display) -> Error {
+fn misbehaved(what: impl std::fmt::Display) -> Error {
     GuestError::Misbehaved { what: what.to_string() }.into()
 }
 
@@ -327,7 +332,7 @@ async fn carry(
                     cause.kind() == ErrorKind::InvalidData
                 }) =>
             {
-                return Err(broken(format!("it sent {error}")));
+                return Err(misbehaved(format!("it sent {error}")));
             }
             Ok((link, Reply::Attached { received })) => {
                 (open, failing_since) = (None, None);
@@ -335,7 +340,7 @@ async fn carry(
                 match channel.carry(link, received).await {
                     Ok(()) => return Ok(()),
                     Err(error) if error.kind() == ErrorKind::InvalidData => {
-                        return Err(broken(format!("it sent {error}")));
+                        return Err(misbehaved(format!("it sent {error}")));
                     }
                     Err(error) => tracing::debug!("resuming a channel: {error}"),
                 }
@@ -343,12 +348,11 @@ async fn carry(
             }
             Ok((_, Reply::Refused(reason))) => return Err(GuestError::Refused(reason).into()),
             Ok((_, Reply::Missing(reason))) => return Err(GuestError::NotFound(reason).into()),
-            Ok(_) => return Err(broken("it gave the wrong reply")),
+            Ok(_) => return Err(misbehaved("it gave the wrong reply")),
             Err(error) => {
                 let limit = if open.is_some() { FIRST_ATTACH_LIMIT } else { RESUME_LIMIT };
                 if failing_since.get_or_insert_with(Instant::now).elapsed() > limit {
                     let name = &stored.session.name;
-
                     return Err(GuestError::Unreachable {
                         name: name.to_string(),
                         error: error.to_string(),
@@ -363,7 +367,7 @@ async fn carry(
 }
 
 /// A person's new command wakes any paused session. Any other command waits out a pause that someone
-/// asked for, and one that has been let go of wakes nothing. Also says whether there was any waiting.
+/// asked for, and a command that has been let go of wakes nothing. Also says whether there was any waiting.
 async fn until_running(
     app: &App,
     actor: &Actor,
@@ -406,7 +410,7 @@ async fn attach_once(
     Ok((link, reply))
 }
 
-/// A command as the server's own events show it. The guest's `exec` event has all of it.
+/// A command as the server's own events show it. The guest's `exec` event has the whole command.
 pub fn abridged(command: &[u8]) -> String {
     const SHOWN: usize = 2048;
     let text = redacted_urls(&String::from_utf8_lossy(&command[..command.len().min(SHOWN)]));

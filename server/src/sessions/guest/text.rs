@@ -1,4 +1,4 @@
-//! A process's output as text, in pieces of a size that suits a log. Runs and builds both copy output this way.
+//! A process's output as text, in pieces that suit a log. Runs and builds both copy output this way.
 
 use std::time::Duration;
 
@@ -9,12 +9,12 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use super::{Attachment, Output};
 use crate::error::Result;
 
-/// Output is passed on this often, and this much at a time. That also slows a flood.
+/// Output is passed on this often, and this much at a time. The pace also slows a flood.
 const INTERVAL: Duration = Duration::from_millis(100);
 const PIECE_BYTES: usize = 256 * 1024;
 
 pub enum Piece {
-    /// `length` is that of the bytes which the process wrote, and need not be that of `text`.
+    /// `length` counts the bytes that the process wrote, and need not be the length of `text`.
     Text {
         text: String,
         length: usize,

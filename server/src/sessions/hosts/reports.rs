@@ -23,7 +23,7 @@ use crate::{
     },
 };
 
-/// The newest report of each session, where that could not be stored. Ending the link over one such
+/// The newest report of each session, where that report could not be stored. Ending the link over one such
 /// report would cut off all of the host's sessions.
 #[derive(Default)]
 pub struct UnsavedReports(HashMap<SessionId, Report>);
@@ -32,7 +32,8 @@ impl UnsavedReports {
     const JOB: &str = "storing hosts' reports";
     const MAX: usize = 1000;
 
-    /// Fails only where the link must end, after which the host sends every report again.
+    /// Stores a report, or keeps it for another try. Fails only where the link must end, after which the host
+    /// sends every report again.
     pub async fn save(&mut self, app: &App, host: HostId, report: Report) -> Result<()> {
         let subject = stored::subject(&report.session.0);
         let has_failed_before = self.0.remove(&report.session).is_some();
@@ -93,7 +94,8 @@ async fn save_report(app: &App, host: HostId, report: &Report) -> Result<()> {
     Ok(tx.commit().await?)
 }
 
-/// The server no longer knows what the session is doing, so it has the host hold the session.
+/// Handles a report that cannot be read. The server no longer knows what the session is doing, so it has the
+/// host hold the session.
 pub async fn save_unreadable(app: &App, host: HostId, message: &Unreadable) -> Result<()> {
     tracing::error!(%host, "cannot read a host's message: {message}");
     let Some(session) = message.part("/report/session") else { return Ok(()) };

@@ -1,4 +1,4 @@
-//! What a person asks to allow, deny, grant or revoke for one session, and whether that would work.
+//! What a person asks to allow, deny, grant or revoke for one session, and whether the change would work.
 
 use paddock_protocol::{
     Name, SessionId,
@@ -21,7 +21,7 @@ use crate::{
     },
 };
 
-/// Changes one session's overlay and grants. Its named policy is never touched.
+/// Changes one session's overlay and grants. The session's named policy is never touched.
 pub async fn apply(
     db: &PgPool,
     user: &User,
@@ -56,7 +56,7 @@ pub async fn apply(
 
     let rules = |rules: &[Rule]| rules.iter().map(Rule::to_string).collect::<Vec<_>>().join(" ");
     let names = |names: &[Name]| names.iter().map(Name::as_str).collect::<Vec<_>>().join(" ");
-    let deeds = [
+    let actions = [
         ("allow", widenings.iter().map(describe).collect::<Vec<_>>().join(" ")),
         ("undo_allow", undone.iter().map(describe).collect::<Vec<_>>().join(" ")),
         ("deny", rules(&denied)),
@@ -64,7 +64,7 @@ pub async fn apply(
         ("grant", names(&change.grant)),
         ("revoke", names(&change.revoke)),
     ];
-    for (verb, what) in deeds.into_iter().filter(|(_, what)| !what.is_empty()) {
+    for (verb, what) in actions.into_iter().filter(|(_, what)| !what.is_empty()) {
         intent::record(&mut tx, &user.name, session, &format!("session.{verb}"), Some(what))
             .await?;
     }
@@ -73,11 +73,10 @@ pub async fn apply(
 
 fn not_added(stored: &StoredSession, what: &str) -> Error {
     let name = &stored.session.name;
-
     PolicyError::NotAdded { what: what.to_string(), name: name.to_string() }.into()
 }
 
-/// Removes a `deny` rule, unless another part of the session's access would go on enforcing it.
+/// Removes a `deny` rule, unless another part of the session's access would go on enforcing the rule.
 fn lift(stored: &StoredSession, access: &mut Access, rule: &Rule) -> Result<()> {
     if !stored.policy.deny.contains(rule) {
         return Err(not_added(stored, &format!("the rule deny = {rule}")));
@@ -137,7 +136,8 @@ fn describe(widening: &Widening) -> String {
     }
 }
 
-/// For what a new session asks for by name. The host enforces the ceiling whatever passes here.
+/// Checks that the rules which a new session asks for by name would have an effect. The host enforces the
+/// ceiling whatever passes here.
 pub fn check_new(policy: &Policy, overlay: &Overlay) -> Result<()> {
     // A named policy is shared, so what a ceiling does not list there is just intercepted.
     let own = Policy { ceiling: None, ..policy.clone() };
@@ -155,7 +155,7 @@ pub fn check_new(policy: &Policy, overlay: &Overlay) -> Result<()> {
     Ok(())
 }
 
-/// Nobody is told that something is allowed when it is not.
+/// Refuses a widening that has no effect, so that nobody is told that something is allowed when it is not.
 fn check_has_effect(stored: &StoredSession, policy: &Policy, widening: &Widening) -> Result<()> {
     policy.check_effect(widening).map_err(|denial| {
         let refusal = no_effect(widening, &denial);

@@ -24,7 +24,7 @@ pub async fn apply(app: &App, amendment: Amendment) -> Result<()> {
     enforced(app, &commit(amendment).await?).await
 }
 
-/// Fails while a session's policy names the preset.
+/// Forgets a learned preset. Fails while a session's policy names the preset.
 pub async fn forget_preset(db: &PgPool, user: &User, preset: Preset) -> Result<()> {
     commit(presets::forget(db, user, preset).await?).await.map(drop).map_err(|error| {
         match error.kind() {
@@ -36,7 +36,7 @@ pub async fn forget_preset(db: &PgPool, user: &User, preset: Preset) -> Result<(
     })
 }
 
-/// Returns the sessions that the amendment has changed.
+/// Commits an amendment, and returns the sessions that the amendment has changed.
 async fn commit(Amendment { mut tx, team, action }: Amendment) -> Result<Vec<SessionId>> {
     let live = sqlx::query_scalar!(
         "select id from sessions join session_access on session_id = id
@@ -64,8 +64,8 @@ async fn commit(Amendment { mut tx, team, action }: Amendment) -> Result<Vec<Ses
     Ok(changed)
 }
 
-/// Gives the sessions that an earlier release stored the present defaults. It must end before any host
-/// connects, since each host is then sent all of its intents.
+/// Gives the sessions that an earlier release stored the present defaults. This update must end before any
+/// host connects, since each host is then sent all of its intents.
 pub async fn update_outdated(db: &PgPool) -> Result<()> {
     let outdated = sqlx::query_scalar!("select session_id from session_access where is_outdated");
     for id in outdated.fetch_all(db).await? {
@@ -86,7 +86,7 @@ pub async fn update_outdated(db: &PgPool) -> Result<()> {
 }
 
 /// Gives the session that is checking a run the rules that the run's own session has now. Each of the
-/// two follows a named policy and a ceiling by itself.
+/// two sessions follows a named policy and a ceiling by itself.
 pub async fn share_with_check(tx: &mut PgConnection, session: SessionId) -> Result<()> {
     let Access { overlay, narrowing, .. } = intent::lock(tx, session).await?.access;
     let Some(checker) = checkers(&mut *tx, &[session]).await?.pop() else { return Ok(()) };
@@ -109,9 +109,11 @@ async fn checkers(db: impl PgExecutor<'_>, sessions: &[SessionId]) -> Result<Vec
     Ok(checkers.fetch_all(db).await?.into_iter().flatten().map(SessionId).collect())
 }
 
-/// Waits until their hosts enforce all that has been asked, also of their runs' checks.
+/// Waits until these sessions' hosts enforce all that has been asked, also of the checks of the sessions'
+/// runs.
 pub async fn enforced(app: &App, sessions: &[SessionId]) -> Result<()> {
-    // A session that awaits adoption reaches nothing whatever its policy says, and may be on no host any more.
+    // A session that awaits adoption reaches nothing whatever its policy says, and may be on no host any
+    // more.
     let is_enforced = |stored: &StoredSession| stored.is_current || stored.awaits_adoption;
     let mut away = None;
     let checkers = checkers(&app.db, sessions).await?;

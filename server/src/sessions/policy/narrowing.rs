@@ -38,7 +38,7 @@ pub async fn check(
     Ok(())
 }
 
-/// `detail` is for the trail.
+/// Replaces a session's narrowing. `detail` is for the trail.
 pub async fn replace(
     db: &PgPool,
     actor: &str,

@@ -10,7 +10,7 @@ use sqlx::PgPool;
 
 use crate::{error::Result, sessions::stored::StoredSession, trail::contacts};
 
-/// With more paths than this for one method, they are joined at their first segment.
+/// With more paths than this for one method, the paths are joined at their first segment.
 const MAX_PATHS: usize = 20;
 
 #[derive(Default)]

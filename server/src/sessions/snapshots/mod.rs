@@ -1,7 +1,23 @@
-//! Snapshots, and restoring them.
+//! Snapshots: taking, finding, deleting and restoring them.
 //!
-//! Each is a row that goes to the host with the session's intent until its outcome has come back,
-//! so it happens once whichever daemon restarts. Other hosts get a snapshot through the object store.
+//! ```text
+//!              the host       uploaded to
+//!              has taken it   the object store
+//! order ─> pending ─────> done ─────────> done, and packed
+//!             │            │                │
+//!             │            └───────┬────────┘
+//!             v                    v  deleted, expired or no longer used
+//!           failed ───────────> garbage ─> its copies and its pack are removed,
+//!                   at once                once no session needs them
+//! ```
+//!
+//! `pending`, `done` and `failed` are the row's state. Being packed and being garbage are marks beside the
+//! state. A snapshot for a fork or a rescue is garbage from the start, and so lasts only until its restores
+//! are done. A snapshot of an archived session shares the archive's pack, and is done at once.
+//!
+//! Each snapshot or restore is a row that goes to the host with the session's intent until its outcome has
+//! come back, so the operation happens once whichever daemon restarts. Other hosts get a snapshot through the
+//! object store.
 
 pub mod outcomes;
 pub mod packs;
@@ -31,13 +47,15 @@ use crate::{
     platform::{clock, database::resources},
 };
 
+const MAX_PENDING: i64 = 8;
+
 pub struct StoredSnapshot {
     pub snapshot: Snapshot,
     pub team: TeamId,
     pub owner: UserId,
-    /// It is in the object store, so any host can have it.
+    /// The snapshot is in the object store, so any host can fetch it.
     pub is_packed: bool,
-    /// The one that took it.
+    /// The host that took the snapshot.
     pub host: HostId,
 }
 
@@ -58,7 +76,6 @@ pub async fn list(
     limit: i64,
 ) -> Result<Vec<StoredSnapshot>> {
     let visibility = Visibility::of(user);
-
     let rows = sqlx::query!(
         "select n.id, n.session_id, n.owner_id, n.host_id, n.pack_id, n.label, n.is_checkpoint, n.cpus, n.memory_mib,
                 n.disk_mib, n.created_at, n.expires_at, s.name as session_name, s.team_id, t.name as team
@@ -76,7 +93,8 @@ pub async fn list(
         filter.session_name.as_ref().and_then(Reference::name),
         filter.label,
         filter.before,
-        limit, visibility.viewer,
+        limit,
+        visibility.viewer,
         &visibility.limited_teams,
         filter.session_name.as_ref().and_then(Reference::team),
     );
@@ -101,7 +119,7 @@ pub async fn list(
 }
 
 /// Finds a snapshot by id, `SESSION:LABEL` or label, if the user may do `action` to it. With
-/// `within`, a bare label is one of that session's.
+/// `within`, a bare label is the label of one of that session's snapshots.
 pub async fn find(
     db: &PgPool,
     user: &User,
@@ -166,8 +184,6 @@ pub async fn order(
     intent::revise(tx, stored, stored.goal, false).await?;
     Ok(id)
 }
-
-const MAX_PENDING: i64 = 8;
 
 /// Orders carry no sequence, so a restore waits beside nothing but the snapshot that it keeps.
 async fn ensure_room_for_orders(

@@ -25,7 +25,8 @@ use crate::{
     },
 };
 
-/// Part of saving a report that has been accepted from this host.
+/// Finishes the snapshots and restores whose outcomes a report has. Part of saving a report that has been
+/// accepted from this host.
 pub async fn save(tx: &mut PgConnection, host: HostId, report: &Report) -> Result<()> {
     let session = report.session;
     let reported =
@@ -40,7 +41,7 @@ pub async fn save(tx: &mut PgConnection, host: HostId, report: &Report) -> Resul
             "select session_id from restores where state = 'pending' and snapshot_id = any($1)",
             &taken
         );
-        // Their intents were held back until there was something to restore.
+        // The forks' intents were held back until there was something to restore.
         for fork in forks.fetch_all(&mut *tx).await? {
             announce(tx, Change::Intent { session: fork.into(), host }).await?;
         }
@@ -69,7 +70,7 @@ pub async fn await_restore(app: &App, session: SessionId, restore: Uuid) -> Resu
         .map_or(Ok(()), |reason| Err(RestoreError::Failed(reason).into()))
 }
 
-/// Waits for a snapshot or restore of this session, and returns why that failed, if it did.
+/// Waits for a snapshot or restore of this session, and returns why the operation failed, if it did.
 async fn wait(app: &App, session: SessionId, operation: Uuid) -> Result<Option<String>> {
     let mut changes = app.changes.subscribe(move |change| change == Change::Fact { session });
     let started = Instant::now();

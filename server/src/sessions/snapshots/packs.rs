@@ -26,9 +26,9 @@ use crate::{
 };
 
 const SILENCE_LIMIT: Duration = Duration::from_secs(600);
-/// For one host.
+/// The most packs that one host fetches at once.
 const IMPORTS_AT_ONCE: i64 = 4;
-/// The object store may be away for a moment.
+/// An import is tried again, since the object store may be away for a moment.
 const IMPORT_ATTEMPTS: u32 = 5;
 
 /// Names the lease under which a pack is written or removed.
@@ -74,7 +74,7 @@ pub async fn export(app: &App, snapshot: SnapshotId, host: HostId) -> Result<()>
     };
     let done = lease.hold(upload).await;
     if done.is_err() {
-        // The object may have been written after another server had pruned the pack. With its row
+        // The object may have been written after another server had pruned the pack. With the pack's row
         // back, the pack is pruned again.
         sqlx::query!("insert into packs values ($1) on conflict do nothing", snapshot.0)
             .execute(&app.db)

@@ -24,9 +24,9 @@ use crate::{
 };
 
 pub struct Restored {
-    /// A later request may have changed its state already.
+    /// A later request may have changed the session's state already.
     pub stored: StoredSession,
-    /// `None` for a session that had never run.
+    /// The snapshot of the state that was replaced. `None` for a session that had never run.
     pub kept: Option<Snapshot>,
 }
 
@@ -34,11 +34,11 @@ struct Order {
     operation: Uuid,
     kept: Option<SnapshotId>,
     goal_before: Goal,
-    /// The session's [`Stored::wake`] for as long as nobody else asks for it to run.
+    /// The session's [`StoredSession::wake`], for as long as nobody else asks for the session to run.
     wake: i64,
 }
 
-/// The session's policy stays as it is now.
+/// Restores a session in place, and waits for the outcome. The session's policy stays as it is now.
 pub async fn restore(
     app: &App,
     user: &User,

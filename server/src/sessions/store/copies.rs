@@ -75,6 +75,6 @@ pub async fn remove(tx: &mut PgConnection, snapshot: SnapshotId, host: HostId) -
 }
 
 pub async fn remove_all_on(tx: &mut PgConnection, host: HostId) -> Result<()> {
-    sqlx::query!("delete from snapshot_copies where host_id = $1", host.0,).execute(tx).await?;
+    sqlx::query!("delete from snapshot_copies where host_id = $1", host.0).execute(tx).await?;
     Ok(())
 }

@@ -82,7 +82,7 @@ pub async fn save_report(tx: &mut PgConnection, host: HostId, report: &Report) -
     Ok(changed.execute(tx).await?.rows_affected() > 0)
 }
 
-/// For a session that turns out to be on this host, whatever a restored database says.
+/// Records that a session has turned out to be on this host, whatever a restored database says.
 pub async fn found_on(tx: &mut PgConnection, host: HostId, report: &Report) -> Result<()> {
     sqlx::query!(
         "insert into session_facts (session_id, host_id, has_run) values ($1, $2, $3)

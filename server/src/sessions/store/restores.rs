@@ -10,8 +10,8 @@ use crate::{
     platform::sql_enum::Sql,
 };
 
-/// Orders a restore. A snapshot that is being deleted gains none after the transaction that ordered
-/// it, and waits for those it has.
+/// Orders a restore. A snapshot that is being deleted gains no restore after the transaction that ordered
+/// the snapshot, and waits for the restores that it has.
 pub async fn order(
     tx: &mut PgConnection,
     session: SessionId,
@@ -45,7 +45,7 @@ pub async fn last_failure(db: &PgPool, session: SessionId) -> Result<Option<Stri
 
 /// `kept` is the snapshot of the state that the restore replaces.
 pub async fn set_kept(tx: &mut PgConnection, id: Uuid, kept: Option<SnapshotId>) -> Result<()> {
-    sqlx::query!("update restores set kept_id = $2 where id = $1", id, kept.map(|kept| kept.0),)
+    sqlx::query!("update restores set kept_id = $2 where id = $1", id, kept.map(|kept| kept.0))
         .execute(tx)
         .await?;
     Ok(())

@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-/// For a locked session. Its host hears of this with the next revision.
+/// Sets the limits that a host enforces for a run's session. The host hears of them with the next revision.
 pub async fn set_supervision(
     tx: &mut PgConnection,
     id: SessionId,
@@ -32,7 +32,8 @@ pub async fn set_supervision(
     Ok(())
 }
 
-/// A layer that is being deleted cannot gain a session, and waits for those it has to start.
+/// Writes a new session. A layer that is being deleted cannot gain a session, and waits for its existing
+/// sessions to start.
 pub async fn insert(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> Result<()> {
     let (built_in, layer) = draft.image();
     let inserted = sqlx::query!(
@@ -58,7 +59,8 @@ pub async fn insert(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> Resu
     }
 }
 
-/// Gives a new session, or a pool's member, all that can be given to a VM which is already running.
+/// Gives a new session, or a pool's member, all the settings that can be given to a VM which is already
+/// running.
 pub async fn configure(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> Result<()> {
     let Draft { name, settings, .. } = draft;
     let (key, hash) = settings.request.clone().unzip();
@@ -140,7 +142,7 @@ pub async fn set_fault(
 
 /// Holds back later goals until the host has confirmed the present generation, which is a stop.
 pub async fn await_stop(tx: &mut PgConnection, id: SessionId) -> Result<()> {
-    sqlx::query!("update sessions set pending_stop = generation where id = $1", id.0,)
+    sqlx::query!("update sessions set pending_stop = generation where id = $1", id.0)
         .execute(tx)
         .await?;
     Ok(())
@@ -157,7 +159,7 @@ pub async fn confirm_stop(tx: &mut PgConnection, id: SessionId, generation: i64)
 }
 
 pub async fn set_private(tx: &mut PgConnection, id: SessionId, private: bool) -> Result<()> {
-    sqlx::query!("update sessions set private = $2 where id = $1", id.0, private,)
+    sqlx::query!("update sessions set private = $2 where id = $1", id.0, private)
         .execute(tx)
         .await?;
     Ok(())
@@ -165,7 +167,7 @@ pub async fn set_private(tx: &mut PgConnection, id: SessionId, private: bool) ->
 
 /// Needs no lock, and does nothing if the variables are no longer `old`.
 pub async fn replace_env(db: &PgPool, id: SessionId, old: &Value, new: &Value) -> Result<()> {
-    sqlx::query!("update sessions set env = $3 where id = $1 and env = $2", id.0, old, new,)
+    sqlx::query!("update sessions set env = $3 where id = $1 and env = $2", id.0, old, new)
         .execute(db)
         .await?;
     Ok(())
@@ -199,7 +201,7 @@ pub async fn set_archive(
     Ok(changed.execute(tx).await?.rows_affected() > 0)
 }
 
-/// For a session that has arrived on a host, which has its state from here on.
+/// Drops the archive of a session that has arrived on a host, which has the session's state from here on.
 pub async fn clear_archive(tx: &mut PgConnection, id: SessionId) -> Result<()> {
     sqlx::query!(
         "update sessions set archive_id = null from session_facts
@@ -211,7 +213,7 @@ pub async fn clear_archive(tx: &mut PgConnection, id: SessionId) -> Result<()> {
     Ok(())
 }
 
-/// Needs no lock.
+/// Drops the archives of deleted sessions. Needs no lock.
 pub async fn clear_archives_of_deleted(db: &PgPool) -> Result<()> {
     sqlx::query!(
         "update sessions set archive_id = null where id in (
@@ -222,7 +224,8 @@ pub async fn clear_archives_of_deleted(db: &PgPool) -> Result<()> {
     Ok(())
 }
 
-/// For a session whose host is lost. Its volumes become the copies that the archive has.
+/// Gives an archive to a session whose host is lost. The session's volumes become the copies that the archive
+/// has.
 pub async fn fall_back_to(tx: &mut PgConnection, id: SessionId, archive: SnapshotId) -> Result<()> {
     sqlx::query!(
         r#"update sessions set archive_id = $2, volumes = (

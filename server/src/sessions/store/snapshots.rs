@@ -1,4 +1,5 @@
-//! The `snapshots` table. A snapshot that is *discarded* becomes garbage, and is removed once no restore needs it.
+//! The `snapshots` table. A snapshot that is *discarded* becomes garbage, and is removed once no restore
+//! needs it.
 
 use chrono::TimeDelta;
 use paddock_protocol::{HostId, SessionId, SnapshotId, TeamId, UserId, run::SNAPSHOT_LABEL};
@@ -16,10 +17,30 @@ use crate::{
     sessions::stored::StoredSession,
 };
 
-/// Discards all but the newest checkpoints, or all of them when the session has been deleted. What
+/// How long the state that a restore replaces is kept.
+const BEFORE_RESTORE_LIFETIME: TimeDelta = TimeDelta::hours(24);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose<'a> {
+    Keep,
+    Checkpoint,
+    /// The state that a restore replaces. Such a snapshot expires.
+    BeforeRestore,
+    /// Removed once the forks have been restored.
+    Fork,
+    /// Of the disk alone, and removed once the rescue's session has been restored.
+    Rescue,
+    /// The disk of a builder, under this key.
+    Layer(&'a [u8]),
+    /// The state of a session that is leaving its host.
+    Archive,
+}
+
+/// Discards all but the newest checkpoints, or all checkpoints when the session has been deleted. What
 /// restores have kept goes with the session too.
 pub async fn discard_checkpoints(tx: &mut PgConnection, session: SessionId) -> Result<()> {
-    sqlx::query!("update snapshots set is_garbage = true where id in (
+    sqlx::query!(
+        "update snapshots set is_garbage = true where id in (
              select id from snapshots where session_id = $1 and is_checkpoint and not is_garbage and state = 'done'
              order by id desc
              offset (select case when goal = 'deleted' then 0 else checkpoints_kept end
@@ -35,22 +56,6 @@ pub async fn discard_checkpoints(tx: &mut PgConnection, session: SessionId) -> R
     announce(tx, Change::Garbage).await
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Purpose<'a> {
-    Keep,
-    Checkpoint,
-    /// The state that a restore replaces. It expires.
-    BeforeRestore,
-    /// Removed once the forks have been restored.
-    Fork,
-    /// The same, and of the disk alone.
-    Rescue,
-    /// The disk of a builder, under this key.
-    Layer(&'a [u8]),
-    /// The state of a session that is leaving its host.
-    Archive,
-}
-
 pub async fn discard_expired(db: &PgPool) -> Result<()> {
     let mut tx = db.begin().await?;
     let discarded = sqlx::query!(
@@ -62,7 +67,7 @@ pub async fn discard_expired(db: &PgPool) -> Result<()> {
     Ok(tx.commit().await?)
 }
 
-/// A run's snapshot goes with its session, unless it was asked to be kept.
+/// A run's snapshot goes with its session, unless the snapshot was asked to be kept.
 pub async fn discard_of_deleted_runs(db: &PgPool) -> Result<()> {
     let mut tx = db.begin().await?;
     let discarded = sqlx::query!(
@@ -75,9 +80,6 @@ pub async fn discard_of_deleted_runs(db: &PgPool) -> Result<()> {
     }
     Ok(tx.commit().await?)
 }
-
-/// How long the state that a restore replaces is kept.
-const KEPT_FOR: TimeDelta = TimeDelta::hours(24);
 
 /// An archived session's state is in the object store already, so its snapshot is done at once.
 pub async fn insert(
@@ -106,11 +108,14 @@ pub async fn insert(
         !matches!(purpose, Purpose::Rescue | Purpose::Layer(_)),
         if let Purpose::Layer(key) = purpose { Some(key) } else { None },
         purpose == Purpose::Archive,
-        (purpose == Purpose::BeforeRestore).then(|| clock::now() + KEPT_FOR),
+        (purpose == Purpose::BeforeRestore).then(|| clock::now() + BEFORE_RESTORE_LIFETIME),
     )
     .fetch_one(&mut *tx)
     .await
-    .map_err(if_taken(SnapshotError::LabelTaken { name: session.name.to_string(), label: label.to_string() }))?;
+    .map_err(if_taken(SnapshotError::LabelTaken {
+        name: session.name.to_string(),
+        label: label.to_string(),
+    }))?;
 
     if pack.is_none() {
         copies::insert(tx, id, stored.host, None).await?;
@@ -127,12 +132,16 @@ pub async fn insert_archive_of(tx: &mut PgConnection, source: SnapshotId) -> Res
          select $2, session_id, owner_id, host_id, $2::uuid::text, false, false, false,
              true, cpus, memory_mib, disk_mib, pack_id, 'done', finished_at
          from snapshots where id = $1",
-        source.0, id.0,
-    ).execute(tx).await?;
+        source.0,
+        id.0,
+    )
+    .execute(tx)
+    .await?;
     Ok(id)
 }
 
-/// Ends one of a session's pending snapshots, or with no `only` all of them. Returns those that it ended.
+/// Ends one of a session's pending snapshots, or with no `only` all of them. Returns the snapshots that have
+/// ended.
 pub async fn finish(
     tx: &mut PgConnection,
     session: SessionId,
@@ -144,12 +153,15 @@ pub async fn finish(
              -- A snapshot's time counts from when it was taken, however long its host was away.
              expires_at = expires_at + (now() - created_at)
          where session_id = $1 and state = 'pending' and ($2::uuid is null or id = $2) returning id",
-        session.0, only, error, Sql(OrderState::after(error)) as _,
+        session.0,
+        only,
+        error,
+        Sql(OrderState::after(error)) as _,
     );
     Ok(finished.fetch_all(tx).await?)
 }
 
-/// Stops a session that no host has.
+/// Stops a session that no host has, by dropping the memory from its archive.
 pub async fn drop_archived_memory(tx: &mut PgConnection, session: SessionId) -> Result<()> {
     sqlx::query!(
         "update snapshots set with_memory = false where id = (select archive_id from sessions where id = $1)",
@@ -161,7 +173,7 @@ pub async fn drop_archived_memory(tx: &mut PgConnection, session: SessionId) -> 
 }
 
 pub async fn discard(tx: &mut PgConnection, id: SnapshotId) -> Result<()> {
-    sqlx::query!("update snapshots set is_garbage = true where id = $1", id.0,)
+    sqlx::query!("update snapshots set is_garbage = true where id = $1", id.0)
         .execute(&mut *tx)
         .await?;
     announce(tx, Change::Garbage).await
@@ -191,7 +203,7 @@ pub async fn discard_spent_archives(db: &PgPool) -> Result<()> {
     Ok(())
 }
 
-/// For a host that is lost, with the snapshots that only that host had.
+/// Discards the snapshots that only a lost host had.
 pub async fn discard_unpacked_on(tx: &mut PgConnection, host: HostId) -> Result<()> {
     sqlx::query!(
         "update snapshots set is_garbage = true where host_id = $1 and pack_id is null",
@@ -214,7 +226,7 @@ pub async fn set_packed(tx: &mut PgConnection, id: Uuid, is_packed: bool) -> Res
     Ok(())
 }
 
-/// Takes their packs from the discarded snapshots that no session waits for.
+/// Takes the packs away from the discarded snapshots that no session waits for.
 pub async fn release_packs(db: &PgPool) -> Result<()> {
     sqlx::query!(
         "update snapshots set pack_id = null

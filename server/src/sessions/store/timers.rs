@@ -23,13 +23,13 @@ pub async fn save(tx: &mut PgConnection, session: SessionId, settings: &Settings
     Ok(())
 }
 
-/// For a locked session.
+/// The caller has locked the session.
 pub async fn set_expiry(
     tx: &mut PgConnection,
     session: SessionId,
     at: Option<DateTime<Utc>>,
 ) -> Result<()> {
-    sqlx::query!("update session_timers set expires_at = $2 where session_id = $1", session.0, at,)
+    sqlx::query!("update session_timers set expires_at = $2 where session_id = $1", session.0, at)
         .execute(tx)
         .await?;
     Ok(())
@@ -45,7 +45,8 @@ pub async fn clear_passed_expiry(db: impl PgExecutor<'_>, session: SessionId) ->
     Ok(())
 }
 
-/// Moves on the time of each checkpoint that is due, and returns those sessions. So each goes to one server.
+/// Moves on the time of each checkpoint that is due, and returns those sessions. So each checkpoint goes to
+/// one server.
 pub async fn take_due_checkpoints(db: &PgPool) -> Result<Vec<Uuid>> {
     let due = sqlx::query_scalar!(
         "update session_timers t set next_checkpoint_at = now() + make_interval(secs => checkpoint_seconds)

@@ -13,6 +13,9 @@ pub async fn merge(db: &sqlx::PgPool) -> Result<()> {
              ) returning *
          )
          insert into usage select host_id, team_id, is_on_host, sum(sessions), sum(cpus), sum(memory_mib), sum(disk_mib)
-         from parts group by 1, 2, 3").execute(db).await?;
+         from parts group by 1, 2, 3"
+    )
+    .execute(db)
+    .await?;
     Ok(())
 }

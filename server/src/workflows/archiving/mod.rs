@@ -21,7 +21,7 @@ async fn is_store_elsewhere(app: &App) -> Result<bool> {
     Ok(has_several_hosts.fetch_one(&app.db).await? || app.config.s3.is_some())
 }
 
-/// Archives the sessions that have rested for long, and those on hosts that are draining.
+/// Archives the sessions that have rested for long, and the sessions on hosts that are draining.
 pub async fn archive_due(round: Round) -> Result<()> {
     let app = &round.app;
     let usual = is_store_elsewhere(app).await?.then_some(DEFAULT_ARCHIVE_SECONDS);

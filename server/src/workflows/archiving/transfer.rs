@@ -1,4 +1,4 @@
-//! Taking a session to the object store, and back. `sessions::archive` has the phases.
+//! Taking a session to the object store, and back. [`crate::sessions::archive`] has the phases.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ use crate::{
     trail::TIMER,
 };
 
-/// Takes a session as far as [`Phase::Leaving`]. If that fails, it carries on where it is.
+/// Takes a session as far as [`Phase::Leaving`]. If archiving fails, the session carries on where it is.
 pub async fn archive(app: Arc<App>, id: Uuid, fence: Fence) -> Result<()> {
     let id = SessionId(id);
     let Some(host) = begin(&app, id, fence).await? else { return Ok(()) };
@@ -63,7 +63,8 @@ pub async fn archive(app: Arc<App>, id: Uuid, fence: Fence) -> Result<()> {
     }
 }
 
-/// One that runs is paused only if its host is draining, and another could take it now.
+/// Puts a session in [`Phase::Packing`]. A running session is paused only if its host is draining, and
+/// another host could take the session now.
 async fn begin(app: &App, id: SessionId, fence: Fence) -> Result<Option<HostId>> {
     let before = sessions::load(&app.db, id).await?;
     if before.phase == Phase::Here {
@@ -128,7 +129,8 @@ async fn upload(app: &App, id: SessionId, host: HostId, fence: Fence) -> Result<
     packs::export(app, snapshot, host).await.map(|()| snapshot)
 }
 
-/// For one that was to run while it was on its way out. It waits for as long as no host, or its team, has room.
+/// Places an archived session that was asked to run while it was on its way out. The session waits for as
+/// long as no host, or its team, has room.
 pub async fn unarchive(app: &App, id: SessionId) -> Result<()> {
     let mut tx = app.db.begin().await?;
     let stored = intent::lock(&mut tx, id).await?;

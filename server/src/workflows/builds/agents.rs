@@ -1,5 +1,6 @@
 //! The templates that hold agents. A run gives its prompt and its secrets to whatever is installed
-//! in one, so these belong to the system: nobody else builds them, or enters their builders.
+//! in such a template, so these templates belong to the system: nobody else builds them, or enters their
+//! builders.
 
 use std::sync::Arc;
 
@@ -20,9 +21,9 @@ use crate::{
 };
 
 const PREFIX: &str = "agent-";
-/// Enough that nobody can find another base whose template has the same name.
+/// Enough digits that nobody can find another base whose template has the same name.
 const KEY_DIGITS: usize = 16;
-/// Release 0.1.0 had this many, and its waiting runs still use such names.
+/// Release 0.1.0 had this many digits, and its waiting runs still use such names.
 const SHORT_KEY_DIGITS: usize = 8;
 
 /// `inputs` is all that the template's content depends on.
@@ -40,7 +41,7 @@ pub fn is_reserved(name: &Name) -> bool {
     })
 }
 
-/// The system's template of this name. One that a person owns dates from before these names were
+/// The system's template of this name. A template that a person owns dates from before these names were
 /// reserved, and is emptied and taken over.
 pub async fn find(db: &PgPool, team: TeamId, name: &Name) -> Result<Option<Template>> {
     let mut tx = db.begin().await?;
@@ -53,7 +54,7 @@ pub async fn find(db: &PgPool, team: TeamId, name: &Name) -> Result<Option<Templ
     Ok(templates::list(db, team).await?.into_iter().find(|template| template.name == name.as_str()))
 }
 
-/// No cached step is used, since a member may have changed its disk from inside their own build.
+/// No cached step is used, since a member may have changed that step's disk from inside their own build.
 pub async fn install(
     app: Arc<App>,
     team: TeamId,
@@ -66,7 +67,7 @@ pub async fn install(
     lifecycle::launch(app, system, team, name, request, &Precondition::default()).await
 }
 
-/// A team owner may have the system install an agent again, for updates. Nobody may say how.
+/// A team owner may have the system install an agent again, for updates. Nobody may supply the definition.
 pub async fn rebuild(
     app: Arc<App>,
     user: &User,

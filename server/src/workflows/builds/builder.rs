@@ -1,4 +1,4 @@
-//! Runs the stages that are not cached, in one builder session.
+//! Runs the stages of a build that are not cached, in one builder session.
 
 use std::{
     sync::{Arc, OnceLock},
@@ -104,7 +104,8 @@ impl Builder {
         Ok((plan.size, plan.defaults))
     }
 
-    /// If the stage's layer exists, it becomes this build's, and what the builder would start from.
+    /// If the stage's layer exists, that layer becomes this build's, and is what the builder would start
+    /// from.
     async fn reuse(&self, stage: &Stage, plan: &mut Plan) -> Result<bool> {
         let mut tx = self.fence.begin(&self.app.db).await?;
         layers::lock(&mut tx, self.team).await?;
@@ -114,7 +115,8 @@ impl Builder {
                  and (n.pack_id is not null or exists (
                      select from hosts where id = n.host_id and online_until > now() and not draining))
              order by n.id desc limit 1",
-            stage.key, self.team.0,
+            stage.key,
+            self.team.0,
         );
         let Some(layer) = layer.fetch_optional(&mut *tx).await?.map(SnapshotId) else {
             return Ok(false);
@@ -223,11 +225,11 @@ impl Builder {
         );
         let follow = async {
             let mut output = TextOutput::new(&attachment);
-            let mut ending = Ending::default();
+            let mut tail = OutputTail::default();
             let exit = loop {
                 match output.next().await? {
                     Piece::Text { text, .. } => {
-                        ending.push(&text);
+                        tail.push(&text);
                         self.log.output(&text).await?;
                     }
                     Piece::Cut(_) => {}
@@ -235,7 +237,7 @@ impl Builder {
                 }
             };
             attachment.channel.close();
-            let hint = match ending.tells_of_full_disk() {
+            let hint = match tail.tells_of_full_disk() {
                 true => "The disk is full. Raise `disk` in the template".to_owned(),
                 false => format!(
                     "`paddock denials {name}` shows what was denied, and `paddock audit {name}` all that it did"
@@ -273,12 +275,12 @@ impl Builder {
     }
 }
 
-/// The last that a step printed, which counts even where the log had no room for it.
+/// The end of a step's output, which is kept even where the log had no room for it.
 #[derive(Default)]
-struct Ending(String);
+struct OutputTail(String);
 
-impl Ending {
-    /// Enough to reach back from a package manager's summary to the error that caused the summary.
+impl OutputTail {
+    /// Enough bytes to reach back from a package manager's summary to the error that caused the summary.
     const BYTES: usize = 4096;
 
     fn push(&mut self, text: &str) {

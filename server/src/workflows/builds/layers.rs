@@ -5,7 +5,8 @@ use sqlx::PgConnection;
 
 use crate::{catalog::templates::builds, error::Result, sessions::store::snapshots};
 
-/// Whoever changes which layers are needed holds this, so that none is dropped as it is being taken.
+/// Locks a team's layers. Whoever changes which layers are needed holds this lock, so that no layer is
+/// dropped as it is being taken.
 pub async fn lock(tx: &mut PgConnection, team: TeamId) -> Result<()> {
     sqlx::query!("select id from teams where id = $1 for no key update", team.0)
         .fetch_one(tx)

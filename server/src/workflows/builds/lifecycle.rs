@@ -6,7 +6,7 @@
 //! ```
 //!
 //! The server that accepts a build runs it, under a lease, since only that server has the registry's login.
-//! The build after one that failed finds the steps that were finished.
+//! After a build has failed, the next build finds the steps that were finished.
 
 use std::{sync::Arc, time::Duration};
 
@@ -149,7 +149,7 @@ async fn finish(
     Ok(tx.commit().await?)
 }
 
-/// A build cannot be taken over, so this waits until the build's own server must have given up.
+/// A build cannot be taken over, so this job waits until the build's own server must have given up.
 pub async fn fail_abandoned(round: Round) -> Result<()> {
     let abandoned = sqlx::query_scalar!(
         "select id from builds where state = 'building' and not exists (

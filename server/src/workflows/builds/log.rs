@@ -36,7 +36,7 @@ impl Log {
         Self { db, build, fence, used: AtomicUsize::new(0) }
     }
 
-    /// Our own words, which are never cut.
+    /// Appends a line of Paddock's own. Such lines do not count against the log's limit.
     pub async fn say(&self, line: &str) -> Result<()> {
         self.append(&format!("==> {line}\n")).await
     }
@@ -67,7 +67,7 @@ impl Log {
     }
 }
 
-/// Waits a while for something after `cursor`, unless the build has ended.
+/// Waits a while for output after `cursor`, unless the build has ended.
 pub async fn read(app: &App, user: &User, id: BuildId, cursor: i64) -> Result<BuildLog> {
     let missing = || Error::from(TemplateError::BuildNotFound);
     let mut changes = app.changes.subscribe(move |change| change == Change::Build(id));

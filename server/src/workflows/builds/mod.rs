@@ -1,7 +1,7 @@
 //! Building templates.
 //!
 //! A template is built by a session like any other, under a policy and with an audit trail. Even an
-//! image's layers are unpacked in that session, onto an empty disk, so no host ever reads them. The
+//! image's layers are unpacked in that session, onto an empty disk, so no host ever reads those layers. The
 //! disk after each step is kept as a *layer*, and the last layer is the template.
 
 pub mod agents;
@@ -34,7 +34,8 @@ use crate::{
 
 const UNUSED_UPLOAD_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
-/// Its sessions have disks of their own, and are not affected. A build that is under way ends.
+/// Deletes a template. The template's sessions have disks of their own, and are not affected. A build that is
+/// under way ends.
 pub async fn delete(
     db: &PgPool,
     user: &User,

@@ -1,4 +1,4 @@
-//! Turns a definition into stages. Each has a key that covers all that its disk depends on.
+//! Turns a template's definition into stages. Each stage has a key that covers all that its disk depends on.
 
 use paddock_protocol::{
     Resources, TeamId,

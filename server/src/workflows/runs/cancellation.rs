@@ -15,7 +15,8 @@ pub async fn cancel(db: &PgPool, actor: &str, id: RunId) -> Result<()> {
     locked.commit().await
 }
 
-/// Gives the agent no last seconds: its session loses egress and secrets at once, and is then saved.
+/// Cancels a run, and gives the agent no last seconds: its session loses egress and secrets at once, and is
+/// then saved.
 pub async fn cancel_and_seal(db: &PgPool, actor: &str, id: RunId) -> Result<()> {
     let mut locked = Locked::take(db, id).await?;
     if let Some(session) = locked.run.session.filter(|_| locked.run.state != RunState::Ended) {

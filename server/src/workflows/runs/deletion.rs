@@ -1,4 +1,4 @@
-//! What must happen before a run's session is deleted, so that no only copy of its work goes with it.
+//! What must happen before a run's session is deleted, so that the only copy of the run's work is never lost.
 
 use paddock_protocol::{
     RunId, SessionId,
@@ -23,9 +23,9 @@ use crate::{
 /// What is to become of a session whose time is up.
 pub enum Expiry {
     Delete,
-    /// Its run is being saved. Ask again.
+    /// The session's run is being saved. Ask again.
     Wait,
-    /// Its disk has work that could not be saved, for this reason.
+    /// The session's disk has work that could not be saved, for this reason.
     Keep(String),
 }
 
@@ -44,7 +44,8 @@ fn is_done_with_session(run: &StoredRun) -> bool {
     run.state == RunState::Ended || is_only_checking
 }
 
-/// Starts whatever is needed. With `retries`, a save that has failed is tried again.
+/// Starts whatever the run needs before its session can be deleted. With `retries`, a save that has failed is
+/// tried again.
 async fn advance(db: &PgPool, actor: &str, id: RunId, retries: bool) -> Result<Expiry> {
     let mut locked = Locked::take(db, id).await?;
     if !is_done_with_session(&locked.run) {
@@ -79,7 +80,7 @@ pub async fn prepare_expiry(db: &PgPool, actor: &str, session: SessionId) -> Res
     }
 }
 
-/// Cancels the session's run if that is at work, and fails unless all its work is saved.
+/// Cancels the session's run if the run is at work, and fails unless all the run's work is saved.
 pub async fn prepare_deletion(app: &App, actor: &str, session: SessionId) -> Result<()> {
     let Some(id) = run_in(&app.db, session).await? else { return Ok(()) };
     let before = run::load(&app.db, id).await?;

@@ -1,5 +1,5 @@
-//! Takes one run from step to step: it loads the row, asks [`next_step`], does that, and stores what came
-//! of it. The row is read afresh for each step, so the driver needs no memory.
+//! Takes one run from step to step: the driver loads the row, asks [`next_step`], takes that step, and stores
+//! the step's event. The row is read afresh for each step, so the driver needs no memory.
 
 use std::{sync::Arc, time::Duration};
 
@@ -30,8 +30,8 @@ use crate::{
 };
 
 pub const JOB: &str = "runs";
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+const MIN_BACKOFF: Duration = Duration::from_millis(500);
+const MAX_BACKOFF: Duration = Duration::from_secs(15);
 
 /// A run, and the lease under which this server drives it.
 #[derive(Clone, Copy)]
@@ -71,7 +71,7 @@ async fn load_leased(app: &App, lease: Leased) -> Result<StoredRun> {
 
 async fn take_steps(app: &Arc<App>, lease: Leased) {
     let subject = run::subject(&lease.run.0);
-    let mut pause = FIRST_PAUSE;
+    let mut backoff = MIN_BACKOFF;
     // An earlier driver may have reported a failure.
     let mut may_be_reported = true;
     loop {
@@ -81,7 +81,7 @@ async fn take_steps(app: &Arc<App>, lease: Leased) {
                 if std::mem::take(&mut may_be_reported) {
                     failures::clear(&app.db, JOB, &subject).await;
                 }
-                pause = FIRST_PAUSE;
+                backoff = MIN_BACKOFF;
                 match has_more {
                     true => continue,
                     false => return,
@@ -96,13 +96,13 @@ async fn take_steps(app: &Arc<App>, lease: Leased) {
         let was_stopped =
             run::load(&app.db, lease.run).await.is_ok_and(|it| it.attempt.stop.is_some());
         let is_newly_stopped = |run: &StoredRun| !was_stopped && run.attempt.stop.is_some();
-        if run::wait(app, lease.run, pause, is_newly_stopped).await.is_err() {
-            sleep(pause).await;
+        if run::wait(app, lease.run, backoff, is_newly_stopped).await.is_err() {
+            sleep(backoff).await;
         }
-        // Room may come at any moment, and the queue is held up until this run has taken it.
+        // Room may come at any moment, and the queue is held up until this run has taken the room.
         let is_waiting = matches!(error.retry(), Retry::WhenUnblocked | Retry::WhenHostIsBack);
-        let longest = if is_waiting { 4 * FIRST_PAUSE } else { LONGEST_PAUSE };
-        pause = (pause * 2).min(longest);
+        let longest = if is_waiting { 4 * MIN_BACKOFF } else { MAX_BACKOFF };
+        backoff = (backoff * 2).min(longest);
     }
 }
 
@@ -130,7 +130,7 @@ async fn take_step(app: &Arc<App>, lease: Leased) -> Result<bool> {
     Err(error)
 }
 
-/// A verdict says that the run cannot go on.
+/// Takes one step. A verdict says that the run cannot go on.
 async fn perform(app: &Arc<App>, run: &StoredRun, step: Step) -> Result<Result<(), Verdict>> {
     let work = work_of(app, run, step);
     match step {
@@ -141,7 +141,7 @@ async fn perform(app: &Arc<App>, run: &StoredRun, step: Step) -> Result<Result<(
     }
 }
 
-/// Each step stores its own event, since some must do so in one transaction with a session's change.
+/// Each step stores its own event, since some steps must do so in one transaction with a session's change.
 /// The futures are boxed, because together they are too large for a thread's stack.
 fn work_of<'a>(app: &'a Arc<App>, run: &'a StoredRun, step: Step) -> BoxFuture<'a, Result<()>> {
     match step {
@@ -168,7 +168,8 @@ async fn end(app: &App, run: &StoredRun) -> Result<()> {
     run.store(app, Event::Judged).await
 }
 
-/// Before the agent has started there is no work to keep, and the name is wanted for the next try.
+/// Ends a run that cannot go on. Before the agent has started there is no work to keep, so the session is
+/// deleted: its name is wanted for the next try.
 async fn abort(app: &App, run: &StoredRun, mut verdict: Verdict) -> Result<()> {
     let unused = run.session.filter(|_| run.progress.base_commit.is_none());
     if let Some(session) = unused {
@@ -184,7 +185,7 @@ async fn abort(app: &App, run: &StoredRun, mut verdict: Verdict) -> Result<()> {
     locked.commit().await
 }
 
-/// What was last saved is all that there is, until the host is back.
+/// Ends a run whose host stays away. What was last saved is all that there is, until the host is back.
 async fn abandon(app: &App, lease: Leased, verdict: Verdict) -> Result<()> {
     let run = load_leased(app, lease).await?;
     let save_error = is_unsaved(&run).then(|| "its host is offline".to_owned());

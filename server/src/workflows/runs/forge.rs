@@ -39,7 +39,8 @@ use crate::{
 
 const NO_COMMIT: &str = "0000000000000000000000000000000000000000";
 const RECHECK_LIMIT: Duration = Duration::from_secs(3600);
-/// For one request and its whole answer. A push also has a second for each [`SLOWEST_PUSH_BYTES_PER_SECOND`].
+/// The time limit for one request and its whole answer. A push also has a second for each
+/// [`SLOWEST_PUSH_BYTES_PER_SECOND`].
 const REQUEST_LIMIT: Duration = Duration::from_secs(60);
 const SLOWEST_PUSH_BYTES_PER_SECOND: u64 = 64 << 10;
 const MAX_ANSWER_BYTES: usize = 32 << 20;
@@ -50,155 +51,8 @@ struct Forge {
     token: SecretValue,
 }
 
-fn refused(why: impl Into<String>) -> Error {
-    RunError::PullRequestFailed(why.into()).into()
-}
-
-pub async fn open(app: &App, user: &User, run: &StoredRun, request: OpenPullRequest) -> Result<()> {
-    let name = &run.name;
-    let branch = run.branch();
-    let repo = run.plan.request.repo.as_ref().ok_or_else(|| {
-        refused(format!("{name} has no origin. `paddock pull {name}`, and push it yourself"))
-    })?;
-    let guard = Guard::new(&app.config.permit_ranges);
-    let url = Url::parse(repo).map_err(Error::internal)?;
-    guard.check_url(&url).map_err(refused)?;
-    check_ceiling(app, run, repo).await?;
-    let (secret, token) = token(app, run, repo, request.secret).await?;
-    let forge =
-        Forge { client: guard.client().build().map_err(Error::internal)?, repo: url, token };
-
-    let run = &up_to_date(app, user, run).await?;
-    let mut locked = run.lock(&app.db).await?;
-    locked
-        .record(
-            &user.name,
-            "run.pull_request",
-            format!("{branch} to {repo}, with the secret {secret}"),
-        )
-        .await?;
-    locked.commit().await?;
-    let pushed = forge.push(app, run).await?;
-    run.update(&app.db, |run| run.progress.pushed = Some(pushed)).await?;
-
-    let report = report::of(app, user, run).await?;
-    let base = match &run.plan.request.base {
-        Some(base) => base.as_str().into(),
-        None => forge.json(forge.api(Method::GET, "")).await?["default_branch"].take(),
-    };
-    let owner = forge.repo.path().split('/').nth(1).unwrap_or_default();
-    let existing = forge
-        .json(forge.api(Method::GET, "/pulls").query(&[("head", format!("{owner}:{branch}"))]))
-        .await?;
-    let pull = match existing[0]["number"].as_u64() {
-        Some(number) => forge
-            .api(Method::PATCH, &format!("/pulls/{number}"))
-            .json(&json!({"body": report.markdown()})),
-        None => {
-            let first_line = run
-                .plan
-                .request
-                .prompt
-                .as_deref()
-                .and_then(|prompt| prompt.trim().lines().next())
-                .unwrap_or(name);
-            let mut title = request.title.unwrap_or_else(|| first_line.chars().take(72).collect());
-            if report.run.outcome != Some(RunOutcome::Succeeded) {
-                title = format!("[{}] {title}", report.run.status());
-            }
-            forge.api(Method::POST, "/pulls").json(
-                &json!({"title": title, "head": branch, "base": base, "body": report.markdown()}),
-            )
-        }
-    };
-    let address = forge.json(pull).await?["html_url"].as_str().map(printable);
-    run.update(&app.db, |run| run.progress.pull_request = address).await
-}
-
-/// Returns the run once whatever a person has done in its session has been saved and checked.
-async fn up_to_date(app: &App, user: &User, run: &StoredRun) -> Result<StoredRun> {
-    let name = &run.name;
-    let mut locked = Locked::take(&app.db, run.id).await?;
-    let session = reopen::session_with_work(&mut locked.tx, &locked.run).await?;
-    let woken = session.filter(|it| {
-        reopen::has_woken(&locked.run, it) || it.session.state == SessionState::Running
-    });
-    match (locked.run.state, woken) {
-        (RunState::Ended, None) => return Ok(locked.run),
-        (RunState::Ended, Some(session)) if !session.session.host_online => {
-            return Err(refused(format!(
-                "the session of {name} may have work that is not saved, and its host is offline. `paddock pull {name}` gets what was saved"
-            )));
-        }
-        (RunState::Ended, Some(session)) => {
-            locked.reopen(&user.name, &session, Before::PullRequest).await?
-        }
-        _ if locked.run.attempt.reopening.is_some() => {}
-        _ => return Err(refused(format!("{name} has not ended. See `paddock wait {name}`"))),
-    }
-    locked.commit().await?;
-    let run = run::wait(app, run.id, RECHECK_LIMIT, |run| run.state == RunState::Ended).await?;
-    match (run.state, &run.attempt.save_error) {
-        (RunState::Ended, None) => Ok(run),
-        (RunState::Ended, Some(why)) => Err(refused(format!(
-            "nothing was pushed, because the session of {name} could not be saved: {why}"
-        ))),
-        _ => Err(refused(format!(
-            "nothing was pushed, because {name} is still being checked again. Run `paddock wait {name}`, and try again"
-        ))),
-    }
-}
-
-/// `pr` grants the run's own branch, as `--push` would, and the team's ceiling has the last word.
-async fn check_ceiling(app: &App, run: &StoredRun, repo: &str) -> Result<()> {
-    let Some(ceiling) = policies::ceiling(&mut *app.db.acquire().await?, run.team).await? else {
-        return Ok(());
-    };
-    let refs = repo.parse().and_then(|repo| RepoRefs::new(repo, &run.branch())).map_err(refused)?;
-    let mut policy = Policy::default().under(ceiling);
-    policy.grants.git.push(refs.rule(RefChange::Push));
-    policy.check_effect(&Widening::Push(refs.clone())).map_err(|denial| {
-        let name = &run.name;
-
-        RunError::PushAboveCeiling {
-            refs: refs.to_string(),
-            denial: denial.to_string(),
-            name: name.to_string(),
-        }
-        .into()
-    })
-}
-
-/// Only a secret that is declared for the repository's destination.
-async fn token(
-    app: &App,
-    run: &StoredRun,
-    repo: &str,
-    named: Option<Name>,
-) -> Result<(String, SecretValue)> {
-    let mut fitting = secrets::list(&app.db, run.team).await?;
-    fitting.retain(|it| {
-        it.goes_to(repo) && named.as_ref().is_none_or(|name| it.secret.name == name.as_str())
-    });
-    let binding = match (fitting.pop(), fitting.is_empty()) {
-        (Some(only), true) => only.bind(Uuid::nil()),
-        (Some(_), false) => {
-            return Err(refused(
-                "several secrets go to that repository. Choose one with `--secret`",
-            ));
-        }
-        (None, _) => {
-            return Err(refused(
-                "no such secret goes to that repository. Run `paddock secret set github`",
-            ));
-        }
-    };
-    let value = secrets::values(app, std::slice::from_ref(&binding)).await?.pop_first();
-    Ok((binding.name, value.ok_or_else(|| Error::from(SecretError::Unreadable))?.1))
-}
-
 impl Forge {
-    /// Replaces the branch only if this run put there what it has now.
+    /// Replaces the branch only if this run pushed what the branch has now.
     async fn push(&self, app: &App, run: &StoredRun) -> Result<String> {
         // A save's bundle never changes, and a new result has a new check.
         let new = run.progress.head_commit().cloned().ok_or_else(|| report::no_result(run))?;
@@ -316,6 +170,153 @@ impl Forge {
             &answer.replace(self.token.expose(), "REDACTED").chars().take(300).collect::<String>(),
         )
     }
+}
+
+fn refused(why: impl Into<String>) -> Error {
+    RunError::PullRequestFailed(why.into()).into()
+}
+
+pub async fn open(app: &App, user: &User, run: &StoredRun, request: OpenPullRequest) -> Result<()> {
+    let name = &run.name;
+    let branch = run.branch();
+    let repo = run.plan.request.repo.as_ref().ok_or_else(|| {
+        refused(format!("{name} has no origin. `paddock pull {name}`, and push it yourself"))
+    })?;
+    let guard = Guard::new(&app.config.permit_ranges);
+    let url = Url::parse(repo).map_err(Error::internal)?;
+    guard.check_url(&url).map_err(refused)?;
+    check_ceiling(app, run, repo).await?;
+    let (secret, token) = token(app, run, repo, request.secret).await?;
+    let forge =
+        Forge { client: guard.client().build().map_err(Error::internal)?, repo: url, token };
+
+    let run = &up_to_date(app, user, run).await?;
+    let mut locked = run.lock(&app.db).await?;
+    locked
+        .record(
+            &user.name,
+            "run.pull_request",
+            format!("{branch} to {repo}, with the secret {secret}"),
+        )
+        .await?;
+    locked.commit().await?;
+    let pushed = forge.push(app, run).await?;
+    run.update(&app.db, |run| run.progress.pushed = Some(pushed)).await?;
+
+    let report = report::of(app, user, run).await?;
+    let base = match &run.plan.request.base {
+        Some(base) => base.as_str().into(),
+        None => forge.json(forge.api(Method::GET, "")).await?["default_branch"].take(),
+    };
+    let owner = forge.repo.path().split('/').nth(1).unwrap_or_default();
+    let existing = forge
+        .json(forge.api(Method::GET, "/pulls").query(&[("head", format!("{owner}:{branch}"))]))
+        .await?;
+    let pull = match existing[0]["number"].as_u64() {
+        Some(number) => forge
+            .api(Method::PATCH, &format!("/pulls/{number}"))
+            .json(&json!({"body": report.markdown()})),
+        None => {
+            let first_line = run
+                .plan
+                .request
+                .prompt
+                .as_deref()
+                .and_then(|prompt| prompt.trim().lines().next())
+                .unwrap_or(name);
+            let mut title = request.title.unwrap_or_else(|| first_line.chars().take(72).collect());
+            if report.run.outcome != Some(RunOutcome::Succeeded) {
+                title = format!("[{}] {title}", report.run.status());
+            }
+            forge.api(Method::POST, "/pulls").json(
+                &json!({"title": title, "head": branch, "base": base, "body": report.markdown()}),
+            )
+        }
+    };
+    let address = forge.json(pull).await?["html_url"].as_str().map(printable);
+    run.update(&app.db, |run| run.progress.pull_request = address).await
+}
+
+/// Returns the run once whatever a person has done in its session has been saved and checked.
+async fn up_to_date(app: &App, user: &User, run: &StoredRun) -> Result<StoredRun> {
+    let name = &run.name;
+    let mut locked = Locked::take(&app.db, run.id).await?;
+    let session = reopen::session_with_work(&mut locked.tx, &locked.run).await?;
+    let woken = session.filter(|it| {
+        reopen::has_woken(&locked.run, it) || it.session.state == SessionState::Running
+    });
+    match (locked.run.state, woken) {
+        (RunState::Ended, None) => return Ok(locked.run),
+        (RunState::Ended, Some(session)) if !session.session.host_online => {
+            return Err(refused(format!(
+                "the session of {name} may have work that is not saved, and its host is offline. `paddock pull {name}` gets what was saved"
+            )));
+        }
+        (RunState::Ended, Some(session)) => {
+            locked.reopen(&user.name, &session, Before::PullRequest).await?
+        }
+        _ if locked.run.attempt.reopening.is_some() => {}
+        _ => return Err(refused(format!("{name} has not ended. See `paddock wait {name}`"))),
+    }
+    locked.commit().await?;
+    let run = run::wait(app, run.id, RECHECK_LIMIT, |run| run.state == RunState::Ended).await?;
+    match (run.state, &run.attempt.save_error) {
+        (RunState::Ended, None) => Ok(run),
+        (RunState::Ended, Some(why)) => Err(refused(format!(
+            "nothing was pushed, because the session of {name} could not be saved: {why}"
+        ))),
+        _ => Err(refused(format!(
+            "nothing was pushed, because {name} is still being checked again. Run `paddock wait {name}`, and try again"
+        ))),
+    }
+}
+
+/// `pr` grants the run's own branch, as `--push` would, and the team's ceiling has the last word.
+async fn check_ceiling(app: &App, run: &StoredRun, repo: &str) -> Result<()> {
+    let Some(ceiling) = policies::ceiling(&mut *app.db.acquire().await?, run.team).await? else {
+        return Ok(());
+    };
+    let refs = repo.parse().and_then(|repo| RepoRefs::new(repo, &run.branch())).map_err(refused)?;
+    let mut policy = Policy::default().under(ceiling);
+    policy.grants.git.push(refs.rule(RefChange::Push));
+    policy.check_effect(&Widening::Push(refs.clone())).map_err(|denial| {
+        let name = &run.name;
+        RunError::PushAboveCeiling {
+            refs: refs.to_string(),
+            denial: denial.to_string(),
+            name: name.to_string(),
+        }
+        .into()
+    })
+}
+
+/// The name and value of the token for the forge, which can only be a secret that is declared for the
+/// repository's destination.
+async fn token(
+    app: &App,
+    run: &StoredRun,
+    repo: &str,
+    named: Option<Name>,
+) -> Result<(String, SecretValue)> {
+    let mut fitting = secrets::list(&app.db, run.team).await?;
+    fitting.retain(|it| {
+        it.goes_to(repo) && named.as_ref().is_none_or(|name| it.secret.name == name.as_str())
+    });
+    let binding = match (fitting.pop(), fitting.is_empty()) {
+        (Some(only), true) => only.bind(Uuid::nil()),
+        (Some(_), false) => {
+            return Err(refused(
+                "several secrets go to that repository. Choose one with `--secret`",
+            ));
+        }
+        (None, _) => {
+            return Err(refused(
+                "no such secret goes to that repository. Run `paddock secret set github`",
+            ));
+        }
+    };
+    let value = secrets::values(app, std::slice::from_ref(&binding)).await?.pop_first();
+    Ok((binding.name, value.ok_or_else(|| Error::from(SecretError::Unreadable))?.1))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! What a run's facts come to: its outcome, and the warnings beside that. Everything here is pure.
+//! What a run's facts come to: its outcome, and the warnings beside the outcome. Everything here is pure.
 
 use paddock_protocol::{
     api::{Check, RunOutcome, RunState, Warning},
@@ -10,7 +10,7 @@ use super::{
     run::StoredRun,
 };
 
-const NAMED: usize = 5;
+const MAX_NAMES_SHOWN: usize = 5;
 
 /// What the host's events say of the agent's calls to its model.
 pub enum FirstCall {
@@ -19,7 +19,7 @@ pub enum FirstCall {
         why: String,
         is_final: bool,
     },
-    /// None has worked.
+    /// No call has worked yet.
     Awaited,
     /// The events that would tell have not arrived.
     Unknown,
@@ -81,7 +81,7 @@ pub fn judge(run: &StoredRun) -> Verdict {
 
 fn doubt_about_result(run: &StoredRun, save: &Save) -> Option<String> {
     let pull = format!("`paddock pull {}`", run.name);
-    if let Some(unsaved) = lacking(save) {
+    if let Some(unsaved) = describe_unsaved(save) {
         return Some(format!("part of its work is only on its session's disk: {unsaved}"));
     }
     let rivals =
@@ -95,7 +95,7 @@ fn doubt_about_result(run: &StoredRun, save: &Save) -> Option<String> {
             ),
             Note::Candidate(_) => format!(
                 "it is not plain which commit is the result: {}. {pull} brings them all",
-                some(&candidates)
+                abridged_list(&candidates)
             ),
             Note::Elsewhere(folder) => format!(
                 "it has work in {folder}, which is another repository and so not in its result. {pull} brings that work"
@@ -107,7 +107,7 @@ fn doubt_about_result(run: &StoredRun, save: &Save) -> Option<String> {
     })
 }
 
-/// For a check that has passed.
+/// Why a check that has passed may not be trusted, if there is a reason.
 fn doubt_about_check(run: &StoredRun) -> Option<String> {
     let attempt = &run.attempt;
     let Some(inspection) = run.progress.current_inspection() else {
@@ -118,7 +118,7 @@ fn doubt_about_check(run: &StoredRun) -> Option<String> {
     match &attempt.check_with_base_tests {
         Some(Check { exit_code: Some(1..), .. }) => Some(format!(
             "the check passes only with the agent's tests, and fails with the base's. They differ in {}. {hint}",
-            some(&tests.restored)
+            abridged_list(&tests.restored)
         )),
         Some(Check { exit_code: None, output, .. }) => {
             Some(format!("the check could not be run with the base's tests: {output}"))
@@ -128,7 +128,7 @@ fn doubt_about_check(run: &StoredRun) -> Option<String> {
         }
         _ if !tests.unrestorable.is_empty() => Some(format!(
             "it removed or skipped tests that cannot be put back for the check: {}. {hint}",
-            some(&tests.unrestorable)
+            abridged_list(&tests.unrestorable)
         )),
         _ => attempt.setup_failure.as_ref().map(|output| {
             format!("it changed its dependencies, and the set-up fails with those:\n{output}")
@@ -136,14 +136,14 @@ fn doubt_about_check(run: &StoredRun) -> Option<String> {
     }
 }
 
-fn lacking(save: &Save) -> Option<String> {
+fn describe_unsaved(save: &Save) -> Option<String> {
     let unsaved = save.unsaved();
-    (!unsaved.is_empty()).then(|| format!("{} could not be saved", some(&unsaved)))
+    (!unsaved.is_empty()).then(|| format!("{} could not be saved", abridged_list(&unsaved)))
 }
 
 /// Why the session's disk may hold work that no save has.
 pub fn unsaved_work(run: &StoredRun) -> Option<String> {
-    run.attempt.save_error.clone().or_else(|| lacking(run.progress.save.as_ref()?))
+    run.attempt.save_error.clone().or_else(|| describe_unsaved(run.progress.save.as_ref()?))
 }
 
 pub fn warnings(run: &StoredRun, unpriced_calls: i64, events_pending: bool) -> Vec<Warning> {
@@ -155,8 +155,8 @@ pub fn warnings(run: &StoredRun, unpriced_calls: i64, events_pending: bool) -> V
         warn("unsaved_work", format!("Work may be only on the session's disk: {why}"));
     }
     if run.state == RunState::Ended {
-        about_tests(run, &mut warn);
-        about_save(run, &mut warn);
+        warn_about_tests(run, &mut warn);
+        warn_about_save(run, &mut warn);
     }
     if unpriced_calls > 0 {
         let text = format!(
@@ -173,24 +173,25 @@ pub fn warnings(run: &StoredRun, unpriced_calls: i64, events_pending: bool) -> V
     warnings
 }
 
-fn about_tests(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
+fn warn_about_tests(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
     let has_failed =
         |check: &Option<Check>| check.as_ref().is_some_and(|it| it.exit_code > Some(0));
     if let Some(tests) = run.progress.current_inspection().map(|it| &it.tests) {
         if !tests.removed.is_empty() {
             warn(
                 "tests_removed",
-                format!("Tests were removed or skipped: {}", some(&tests.removed)),
+                format!("Tests were removed or skipped: {}", abridged_list(&tests.removed)),
             );
         }
-        // Added lines can disable a test too, as a check that fails without them shows.
+        // Added lines can disable a test too, as a check that fails without those lines shows.
         let changed =
             match tests.changed.is_empty() && has_failed(&run.attempt.check_with_base_tests) {
                 true => &tests.restored,
                 false => &tests.changed,
             };
         if !changed.is_empty() {
-            let text = format!("Tests, or what defines them, were changed: {}", some(changed));
+            let text =
+                format!("Tests, or what defines them, were changed: {}", abridged_list(changed));
             warn("protected_changed", text);
         }
     }
@@ -199,7 +200,7 @@ fn about_tests(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
     }
 }
 
-fn about_save(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
+fn warn_about_save(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
     let Some(save) = &run.progress.save else { return };
     let pull = format!("`paddock pull {}`", run.name);
     if save.commit.is_none() && save.others.is_empty() && unsaved_work(run).is_none() {
@@ -211,7 +212,7 @@ fn about_save(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
     if !names.is_empty() {
         warn(
             "other_work",
-            format!("Some work is not in the result: {}. {pull} brings it", some(&names)),
+            format!("Some work is not in the result: {}. {pull} brings it", abridged_list(&names)),
         );
     }
     if save.notes.contains(&Note::HistoryLost) {
@@ -229,7 +230,7 @@ fn about_save(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
     if !mixed.is_empty() {
         let text = format!(
             "The set-up's changes are in the result where the agent edited or moved its files: {}",
-            some(&mixed)
+            abridged_list(&mixed)
         );
         warn("setup_in_work", text);
     }
@@ -237,13 +238,13 @@ fn about_save(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
     if !outside.is_empty() {
         let text = format!(
             "Files outside the repository are not saved: {}. `paddock cp` gets them",
-            some(&outside)
+            abridged_list(&outside)
         );
         warn("outside_repository", text);
     }
 }
 
-fn some(names: &[impl AsRef<str>]) -> String {
-    let first = Vec::from_iter(names.iter().take(NAMED).map(AsRef::as_ref)).join(", ");
-    if names.len() > NAMED { format!("{first} and more") } else { first }
+fn abridged_list(names: &[impl AsRef<str>]) -> String {
+    let first = Vec::from_iter(names.iter().take(MAX_NAMES_SHOWN).map(AsRef::as_ref)).join(", ");
+    if names.len() > MAX_NAMES_SHOWN { format!("{first} and more") } else { first }
 }

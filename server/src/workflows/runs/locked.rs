@@ -1,4 +1,4 @@
-//! Changing a run. Whoever does holds its row, so changes take turns.
+//! Changing a run. Whoever changes a run holds the lock on its row, so changes take turns.
 
 use chrono::DateTime;
 use paddock_protocol::{
@@ -30,7 +30,7 @@ use crate::{
 /// The name in the audit trail of what is done for a run.
 pub const ACTOR: &str = "run";
 
-/// A run that nobody else can change until this is committed or dropped.
+/// A run that nobody else can change until this value is committed or dropped.
 pub struct Locked {
     pub tx: Transaction<'static, Postgres>,
     pub run: StoredRun,
@@ -49,7 +49,7 @@ impl Locked {
         Ok(Self { tx, run })
     }
 
-    /// Changes what hosts enforce for the session and for its forks, which may outlive it.
+    /// Changes what hosts enforce for the session and for its forks, which may outlive the session.
     pub async fn supervise(
         &mut self,
         session: SessionId,
@@ -93,7 +93,7 @@ impl Locked {
         Ok(())
     }
 
-    /// For a run that ends without having been saved, whose session is therefore still at work.
+    /// Seals the session of a run that ends without having been saved. Such a session is still at work.
     async fn seal(&mut self) -> Result<()> {
         let Some(session) = self.run.session else { return Ok(()) };
         let stored = intent::lock(&mut self.tx, session).await?;
@@ -138,28 +138,8 @@ impl Locked {
     }
 }
 
-pub async fn record(
-    tx: &mut PgConnection,
-    run: &StoredRun,
-    actor: &str,
-    action: &str,
-    detail: String,
-) -> Result<()> {
-    match run.session {
-        Some(session) => intent::record(tx, actor, session, action, Some(detail)).await,
-        None => {
-            let action = paddock_protocol::event::Action::new(
-                actor,
-                action,
-                Some(format!("{}, {detail}", run.name)),
-            );
-            trail::administration(tx, Some(run.team), action).await
-        }
-    }
-}
-
 impl StoredRun {
-    /// Fails if the run has moved on since this was read, or its lease has changed hands.
+    /// Fails if the run has moved on since `self` was read, or its lease has changed hands.
     pub(super) async fn lock(&self, db: &PgPool) -> Result<Locked> {
         let mut locked = Locked::within(self.begin(db).await?, self.id).await?;
         locked.run.fence = self.fence;
@@ -202,5 +182,25 @@ impl StoredRun {
     ) -> Result<String> {
         let name = format!("{kind}-{}", uuid::Uuid::new_v4().simple());
         app.objects.put(&objects::of_run(self.id, &name), file).await.map(|()| name)
+    }
+}
+
+pub async fn record(
+    tx: &mut PgConnection,
+    run: &StoredRun,
+    actor: &str,
+    action: &str,
+    detail: String,
+) -> Result<()> {
+    match run.session {
+        Some(session) => intent::record(tx, actor, session, action, Some(detail)).await,
+        None => {
+            let action = paddock_protocol::event::Action::new(
+                actor,
+                action,
+                Some(format!("{}, {detail}", run.name)),
+            );
+            trail::administration(tx, Some(run.team), action).await
+        }
     }
 }

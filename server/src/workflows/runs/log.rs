@@ -1,4 +1,4 @@
-//! A run's output, in Postgres, so that any server can stream it and it outlives the session.
+//! A run's log. The log is in Postgres, so any server can stream it, and it outlives the run's session.
 
 use std::ops::Range;
 
@@ -21,7 +21,7 @@ use crate::{
     },
 };
 
-/// The end is kept, as it says how things went.
+/// How much of a log is kept. The end is kept, as it says how things went.
 const KEPT_BYTES: i64 = 32 << 20;
 const PAGE_BYTES: i64 = 1 << 20;
 const TAIL_BYTES: i64 = 64 * 1024;
@@ -63,7 +63,7 @@ pub async fn append_output(
     Ok(tx.commit().await?)
 }
 
-/// With `follow`, waits a while for something after `cursor`.
+/// With `follow`, waits a while for output after `cursor`.
 pub async fn read(app: &App, id: RunId, cursor: i64, mut follow: bool) -> Result<RunLog> {
     let mut changes = app
         .changes
@@ -75,8 +75,12 @@ pub async fn read(app: &App, id: RunId, cursor: i64, mut follow: bool) -> Result
              where run_id = $1 and ends_at > $2
                and ends_at <= (select min(ends_at) from run_logs where run_id = $1 and ends_at > $2) + $3
              order by ends_at",
-            id.0, cursor, PAGE_BYTES,
-        ).fetch_all(&app.db).await?;
+            id.0,
+            cursor,
+            PAGE_BYTES,
+        )
+        .fetch_all(&app.db)
+        .await?;
         let Some((first, last)) = rows.first().zip(rows.last()) else {
             if has_ended || !std::mem::take(&mut follow) {
                 return Ok(RunLog {

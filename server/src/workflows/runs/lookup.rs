@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// Finds a run by id, `name.team` or name, if the user may do `action` to it. A name means the newest
-/// in the user's own teams.
+/// such run in the user's own teams.
 pub async fn find(
     db: &PgPool,
     user: &User,
@@ -37,7 +37,7 @@ pub async fn find(
          where (r.id = $1 or (r.name = $2 and ($3::text is null or t.name = $3))) and ($4::uuid[] is null or t.id = any($4))
            and not is_hidden(coalesce(s.private, (plan #> '{request,session,private}')::boolean), r.owner_id, t.id, $6, $7)
          order by t.id = any($5) desc, r.id desc limit 1",
-wanted.id(),
+        wanted.id(),
         wanted.name(),
         wanted.team(),
         visibility.teams.as_deref(),
@@ -49,7 +49,7 @@ wanted.id(),
     authorization::require(user, action(&run), missing).map(|()| run)
 }
 
-/// Those that the user can see and that had not ended by `since`, newest first.
+/// The runs that the user can see and that had not ended by `since`, newest first.
 pub async fn list(
     db: &PgPool,
     user: &User,
@@ -58,14 +58,18 @@ pub async fn list(
     limit: i64,
 ) -> Result<Vec<Run>> {
     let visibility = Visibility::of(user);
-
     let ids = sqlx::query_scalar!(
         "select r.id from runs r left join sessions s on s.id = r.session_id
          where ($1::uuid[] is null or r.team_id = any($1)) and coalesce(ended_at >= $2, true) and ($3::uuid is null or r.id < $3)
            and not is_hidden(coalesce(s.private, (plan #> '{request,session,private}')::boolean), r.owner_id, r.team_id, $5, $6)
          order by r.id desc limit $4",
-visibility.teams.as_deref(), since.max(Some(DateTime::UNIX_EPOCH)), before, limit, visibility.viewer,
-        &visibility.limited_teams);
+        visibility.teams.as_deref(),
+        since.max(Some(DateTime::UNIX_EPOCH)),
+        before,
+        limit,
+        visibility.viewer,
+        &visibility.limited_teams,
+    );
     let mut db = db.acquire().await?;
     let mut found = Vec::new();
     for id in ids.fetch_all(&mut *db).await? {

@@ -1,8 +1,8 @@
 //! Runs: a repository, an agent or a command, and an honest report.
 //!
-//! A run is a row that moves through a state [`machine`]. Whichever server holds its lease takes
+//! A run is a row that moves through a state [`machine`]. Whichever server holds the run's lease takes
 //! the next step ([`driver`]). Every step can be taken again, and the work itself is a job that belongs
-//! to the guest, so a server that dies costs only the seconds until another takes over. The limits are
+//! to the guest, so a server that dies costs only the seconds until another server takes over. The limits are
 //! the host's to enforce, and the outcome is for [`judge`] to say.
 
 mod cancellation;

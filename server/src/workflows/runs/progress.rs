@@ -20,27 +20,27 @@ pub type Verdict = (RunOutcome, String);
 #[serde(default)]
 pub struct Progress {
     pub started_at: Option<DateTime<Utc>>,
-    /// What the clone checked out.
+    /// The commit that the clone checked out.
     pub cloned_commit: Option<String>,
     pub setup: Option<Setup>,
-    /// Taken before the agent first started.
+    /// The snapshot that was taken before the agent first started.
     pub snapshot: Option<SnapshotId>,
     /// Set once the agent can start. From then on the session may hold work.
     pub base_commit: Option<String>,
     pub save: Option<Save>,
     /// A save that has work which `save` may lack.
     pub earlier_save: Option<Save>,
-    /// Which of the session's wakes the last final save was for. A later one may have brought changes.
+    /// Which of the session's wakes the last final save was for. A later wake may have brought changes.
     pub saved_wake: Option<i64>,
     pub inspection: Option<Inspection>,
     /// The check on the base commit.
     pub baseline: Option<Check>,
     /// The agent has been under way, so it has a conversation to resume.
     pub has_history: bool,
-    /// What the server last pushed.
+    /// The commit that the server last pushed.
     pub pushed: Option<String>,
     pub pull_request: Option<String>,
-    /// As of its last end, for when the events have been pruned.
+    /// The cost as of the run's last end, for when the events have been pruned.
     pub cost_usd: f64,
 }
 
@@ -48,7 +48,7 @@ pub struct Progress {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Setup {
     pub base_commit: String,
-    /// The first of the files that it made or changed in the repository.
+    /// The first of the files that the set-up made or changed in the repository.
     pub files: Vec<String>,
     /// In the object store: the whole record, which each save is given.
     pub object: String,
@@ -67,19 +67,19 @@ pub struct Attempt {
     /// What earlier attempts had cost.
     pub cost_before_usd: f64,
     pub waiting_for: Option<String>,
-    /// The guest's job whose output the log is following. If it is missing from the guest, it was lost.
+    /// The guest's job whose output the log is following. If the guest has no such job, the job was lost.
     pub job: Option<String>,
     pub is_under_way: bool,
     /// What webhooks have been told needs attention.
     pub alerts: Vec<String>,
 
-    /// The server wants it ended.
+    /// Why the server wants the attempt ended.
     pub stop: Option<Verdict>,
     /// How the agent's job ended, or else why it was given up on.
     pub exit: Option<Result<ExecEnding, Verdict>>,
     /// How the agent's part went, before its work is looked at.
     pub ending: Option<Verdict>,
-    /// From then on the agent could reach nothing.
+    /// When the session was sealed. From then on the agent could reach nothing.
     pub sealed_at: Option<DateTime<Utc>>,
     pub last_words: Option<String>,
 
@@ -127,7 +127,7 @@ pub struct Reopening {
     pub commit: Option<String>,
 }
 
-/// One version of the saved work. The guest's word decides what is in it, so all of this is a claim.
+/// One version of the saved work. The guest's word decides what is in a save, so every field is a claim.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Save {
@@ -160,7 +160,7 @@ pub enum Note {
     Unsaved(String),
     /// The set-up changed this file, and the agent changed it further or moved it.
     Mixed(String),
-    /// This is new in the workspace, and in no checkout.
+    /// This path is new in the workspace, and in no checkout.
     Outside(String),
 }
 
@@ -168,11 +168,11 @@ pub enum Note {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Inspection {
-    /// The commit that these are about.
+    /// The commit that these facts are about.
     pub commit: Option<String>,
     pub diffstat: Diffstat,
     pub risky_files: Vec<RiskyFile>,
-    /// In the object store: the diff, unless that is empty or too large.
+    /// In the object store: the diff, unless the diff is empty or too large.
     pub object: Option<String>,
     /// In the object store: a bundle of the result alone, if the save's bundle holds other work too.
     pub result_object: Option<String>,
@@ -196,7 +196,7 @@ impl Save {
         self.notes.iter().any(|note| matches!(note, Note::Unsaved(_) | Note::HistoryLost))
     }
 
-    /// Whether work that `older` has may be missing here, without the agent having replaced it.
+    /// Whether work that `older` has may be missing here, without the agent having replaced that work.
     pub fn is_worse_than(&self, older: &Self) -> bool {
         let is_emptied = self.object.is_none() || (self.commit.is_none() && older.commit.is_some());
         older.object.is_some() && (is_emptied || (self.is_damaged() && !older.is_damaged()))

@@ -29,7 +29,8 @@ use crate::{
 /// The most runs that one round of retention removes.
 const BATCH: i64 = 500;
 
-/// Ends the run, deletes its session whatever that holds, and removes the run. Returns the run as it ended.
+/// Ends the run, deletes its session whatever the session holds, and removes the run. Returns the run as it
+/// ended.
 pub async fn purge(app: &App, actor: &str, run: &StoredRun) -> Result<Run> {
     cancellation::cancel_and_seal(&app.db, actor, run.id).await?;
     // The run may have left the queue since it was read.
@@ -47,7 +48,7 @@ pub async fn purge(app: &App, actor: &str, run: &StoredRun) -> Result<Run> {
 }
 
 /// Removes the runs that ended more than `run_retention_days` ago. A run stays for as long as its session
-/// does, or a snapshot that it has prepared for other runs.
+/// does, or a snapshot that the run has prepared for other runs.
 pub async fn purge_old(round: Round) -> Result<()> {
     let app = &round.app;
     let Some(days) = app.config.run_retention_days else { return Ok(()) };
@@ -70,7 +71,7 @@ pub async fn purge_old(round: Round) -> Result<()> {
 
 async fn forget(db: &PgPool, actor: &str, id: RunId) -> Result<()> {
     let mut locked = match Locked::take(db, id).await {
-        // Another request, or another server, has just done this.
+        // Another request, or another server, has just removed the run.
         Err(error) if error.is_not_found() => return Ok(()),
         locked => locked?,
     };

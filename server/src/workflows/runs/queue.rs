@@ -1,8 +1,8 @@
-//! The queue. The team with the fewest runs at work goes first, and within a team the oldest run.
+//! The queue of runs. The team with the fewest runs at work goes first, and within a team the oldest run.
 //!
-//! A run that fits may overtake one that waits for room. That ends once the waiting run would fit but
-//! for the runs that have overtaken it. From then on all wait for that run, so a large run gets its turn.
-//! A run that has started keeps its room until it ends, also while its session is paused.
+//! A run that fits may overtake a run that waits for room. Overtaking ends once the waiting run would fit but
+//! for the runs that have overtaken it. From then on all runs wait for that run, so a large run gets its
+//! turn. A run that has started keeps its room until it ends, also while its session is paused.
 
 use std::collections::{HashSet, VecDeque};
 
@@ -46,11 +46,11 @@ const DEFAULT_STALL_SECONDS: u32 = 30 * 60;
 enum Next {
     /// The run has left the queue, which may have changed the order of the teams.
     Reorder,
-    /// Those behind the run may go ahead.
+    /// The runs behind this run may go ahead.
     Overtake,
     /// The run cannot start for a reason other than room, and is left alone for a few seconds.
     Postpone,
-    /// Those behind the run wait for it.
+    /// The runs behind this run wait for it.
     Wait,
 }
 
@@ -188,7 +188,8 @@ async fn in_order(app: &App) -> Result<VecDeque<Uuid>> {
     Ok(line.fetch_all(&app.db).await?.into())
 }
 
-/// The times are compared here, since one that Postgres cannot read would fail the query for every run.
+/// Ends the queued runs whose deadline has passed. The times are compared here, since a time that Postgres
+/// cannot read would fail the query for every run.
 pub async fn end_late(round: Round) -> Result<()> {
     let db = &round.app.db;
     let queued = sqlx::query!(

@@ -19,7 +19,7 @@ pub enum Before {
     PullRequest,
 }
 
-/// The run's session, if that still has a disk on which its agent has worked.
+/// The run's session, if the session still has a disk on which the run's agent has worked.
 pub async fn session_with_work(
     db: &mut PgConnection,
     run: &StoredRun,
@@ -37,7 +37,7 @@ pub fn has_woken(run: &StoredRun, session: &StoredSession) -> bool {
 }
 
 impl Locked {
-    /// For a run that has ended. It is saved again, and checked again if its result has changed.
+    /// Reopens a run that has ended. The run is saved again, and checked again if its result has changed.
     pub async fn reopen(
         &mut self,
         actor: &str,

@@ -35,7 +35,9 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
                            and kind = 'model' and source = 'host') calls
            where r.id = $1"#,
         run.id.0,
-    ).fetch_one(&mut *db).await?;
+    )
+    .fetch_one(&mut *db)
+    .await?;
     let request = run.plan.request.clone();
     let progress = run.progress.clone();
     let attempt = run.attempt.clone();
@@ -122,7 +124,7 @@ fn other_work(run: &StoredRun) -> Vec<OtherWork> {
     others.collect()
 }
 
-/// For a run that has a check, and has ended without running it.
+/// The check as it is reported for a run that has a check, and has ended without running it.
 fn skipped_check(run: &StoredRun) -> Option<Check> {
     let attempt = &run.attempt;
     let output = match (&attempt.save_error, &attempt.inspection_error) {
@@ -153,7 +155,7 @@ pub async fn of(app: &App, user: &User, run: &StoredRun) -> Result<Report> {
     let (observed, denied) =
         contacts.into_iter().partition(|contact| contact.verdict.went_through());
     summary.destinations.retain(|visited| visited.verdict != Verdict::Denied);
-    // The checkout wrote every file of the repository, so for those only the diff says anything.
+    // The checkout wrote every file of the repository, so for those files only the diff says anything.
     let is_outside_diff = |path: &str| {
         path.strip_prefix(REPO)
             .is_none_or(|rest| rest.starts_with("/.git/") || !rest.starts_with('/'))
@@ -233,7 +235,7 @@ pub async fn diff(app: &App, run: &StoredRun) -> Result<TempPath> {
     }
 }
 
-/// `None` if there is no such object, or it is empty.
+/// `None` if there is no such object, or the object is empty.
 async fn download(app: &App, run: &StoredRun, object: Option<&String>) -> Result<Option<TempPath>> {
     let Some(object) = object else { return Ok(None) };
     let file = objects::unless_missing(app.objects.get(&objects::of_run(run.id, object)).await)?;
@@ -243,7 +245,7 @@ async fn download(app: &App, run: &StoredRun, object: Option<&String>) -> Result
     Ok(file.filter(|file| file.metadata().is_ok_and(|file| file.len() > 0)))
 }
 
-/// For an ended run whose result is the base commit, or whose saved result cannot be found.
+/// The error for an ended run whose result is the base commit, or whose saved result cannot be found.
 pub fn no_result(run: &StoredRun) -> Error {
     let name = &run.name;
     let progress = &run.progress;

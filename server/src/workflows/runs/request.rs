@@ -15,7 +15,8 @@ pub fn check(request: &mut StartRun) -> Result<()> {
     Rules::new(request).map(drop)
 }
 
-/// People also paste the address for SSH, or leave out the scheme. No error repeats a password.
+/// A repository's address as HTTPS. People also paste the address for SSH, or leave out the scheme. No error
+/// repeats a password.
 fn repo_url(text: &str) -> Result<String> {
     let text = text.trim().trim_end_matches('/');
     let whole = match text.strip_prefix("git@").and_then(|rest| rest.split_once(':')) {

@@ -35,10 +35,10 @@ pub struct StoredRun {
     pub(super) owner: UserId,
     pub name: String,
     pub state: RunState,
-    // These are boxed, since every future that waits with a run holds a copy of it.
+    // The large fields are boxed, since every future that waits with a run holds a copy of the run.
     pub(super) plan: Box<Plan>,
     pub(super) progress: Box<Progress>,
-    /// The present one.
+    /// The present attempt.
     pub(super) attempt: Box<Attempt>,
     pub(super) session: Option<SessionId>,
     pub(super) job_offset: i64,
@@ -49,11 +49,11 @@ pub struct StoredRun {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Plan {
     pub(super) request: StartRun,
-    /// As it was when the run was started.
+    /// The agent's profile, as it was when the run was started.
     pub(super) profile: Option<Profile>,
-    /// The one that the agent calls its model with.
+    /// The secret that the agent calls its model with.
     pub(super) secret: Option<Name>,
-    /// Makes the session's template, if that does not exist yet.
+    /// Makes the session's template, if the template does not exist yet.
     pub(super) install: Option<Definition>,
     /// The set-up that the run's prepared snapshot has had, for when the work changes a dependency.
     pub(super) prepared_setup: Option<String>,
@@ -91,7 +91,8 @@ impl StoredRun {
         format!("agent/{}", self.name)
     }
 
-    /// Unique even in a session that was restored from another run's snapshot.
+    /// The start of the names of this attempt's jobs. Unique even in a session that was restored from another
+    /// run's snapshot.
     pub(super) fn job_prefix(&self) -> String {
         format!("run-{}-{}-", &self.id.to_string()[30..], self.attempt.number)
     }
@@ -99,6 +100,10 @@ impl StoredRun {
     pub(super) fn session(&self) -> Result<SessionId> {
         self.session.ok_or_else(|| Error::from(RunError::NoSession { name: self.name.to_string() }))
     }
+}
+
+impl SqlEnum for RunState {
+    const SQL_TYPE: &str = "run_state";
 }
 
 pub fn superseded() -> Error {
@@ -146,10 +151,6 @@ pub async fn wait(
             () = &mut deadline => return Ok(run),
         }
     }
-}
-
-impl SqlEnum for RunState {
-    const SQL_TYPE: &str = "run_state";
 }
 
 /// Names a run, in a job's failure and as the lease of its driver.

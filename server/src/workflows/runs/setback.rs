@@ -3,7 +3,8 @@
 use super::run::StoredRun;
 use crate::error::{Error, ErrorKind, GuestError, Result, Retry};
 
-/// For a step that can do without its VM. Turns a permanent error into its text, and passes on any other.
+/// For a step that can do without its VM. Turns a permanent error into its text, and passes on any other
+/// error.
 pub fn unless_retriable<T>(result: Result<T>) -> Result<Result<T, String>> {
     match result {
         Err(error)
@@ -17,7 +18,7 @@ pub fn unless_retriable<T>(result: Result<T>) -> Result<Result<T, String>> {
 }
 
 /// Like [`unless_retriable`]. But whoever has cancelled or reopened a run is waiting for an answer, so
-/// such a run does not wait for the object store. Nor does a cancelled one wait for room, just for its diff.
+/// such a run does not wait for the object store. Nor does a cancelled run wait for room, just for its diff.
 pub fn unless_worth_waiting<T>(run: &StoredRun, result: Result<T>) -> Result<Result<T, String>> {
     let is_cancelled = run.attempt.stop.is_some();
     let gives_up = |error: &Error| match error.retry() {

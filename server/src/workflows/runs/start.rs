@@ -1,4 +1,4 @@
-//! Accepting a run, or another attempt of one. All that can be known to be wrong is refused here.
+//! Accepting a run, or another attempt of a run. All that can be known to be wrong is refused here.
 
 use paddock_protocol::{
     Name, RunId, TeamId,
@@ -69,8 +69,11 @@ pub async fn start(
     let team_now = sqlx::query!(
         r#"select exists (select from sessions where team_id = $1 and name = $2 and goal <> 'deleted') as "has_session!",
                   (select count(*) from runs where team_id = $1 and state in ('installing', 'queued')) as "waiting!""#,
-        team.0, name,
-    ).fetch_one(&mut *tx).await?;
+        team.0,
+        name,
+    )
+    .fetch_one(&mut *tx)
+    .await?;
     if team_now.has_session {
         return Err(RunError::NameTaken { name: name.to_string() }.into());
     } else if team_now.waiting >= MAX_WAITING {
@@ -104,7 +107,7 @@ pub async fn start(
     Ok(id)
 }
 
-/// Fills in what the request leaves out, so that it means the same when it leaves the queue.
+/// Fills in what the request leaves out, so that the request means the same when the run leaves the queue.
 async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Result<Plan> {
     if let Some(digest) = request.upload
         && !app.objects.exists(&objects::upload(team, digest)).await?
@@ -165,7 +168,7 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
         }
         _ => None,
     };
-    // These values are sealed.
+    // The draft's values are encrypted, unlike the request's.
     session.env = draft.settings.env;
     let prepared_setup = sqlx::query_scalar!(
         "select coalesce(plan #>> '{request,setup}', plan ->> 'prepared_setup') from runs

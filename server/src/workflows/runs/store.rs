@@ -33,11 +33,14 @@ pub async fn insert(
         idempotency_key,
         request_hash,
         serde_json::to_value(&run.attempt)?,
-    ).execute(tx).await.map_err(if_taken(RunError::NameTaken { name: run.name.clone() }))?;
+    )
+    .execute(tx)
+    .await
+    .map_err(if_taken(RunError::NameTaken { name: run.name.clone() }))?;
     Ok(())
 }
 
-/// For a locked run. An attempt that is saved again keeps the time of its end.
+/// Saves a locked run. An attempt that is saved again keeps the time of its end.
 pub async fn save(tx: &mut PgConnection, run: &StoredRun) -> Result<()> {
     sqlx::query!(
         "with attempt as (
@@ -88,7 +91,7 @@ pub async fn lengthen_log(tx: &mut PgConnection, id: RunId, bytes: usize) -> Res
 
 /// Has the queue pass the run over for a few seconds.
 pub async fn postpone(db: &PgPool, id: RunId) -> Result<()> {
-    sqlx::query!("update runs set retry_at = now() + interval '5 s' where id = $1", id.0,)
+    sqlx::query!("update runs set retry_at = now() + interval '5 s' where id = $1", id.0)
         .execute(db)
         .await?;
     Ok(())
@@ -108,7 +111,7 @@ pub async fn replace_env(db: &PgPool, id: RunId, old: &Value, new: &Value) -> Re
     Ok(())
 }
 
-/// The run's attempts and its log go with it.
+/// The run's attempts and its log are removed with the run.
 pub async fn remove(tx: &mut PgConnection, id: RunId) -> Result<()> {
     sqlx::query!("delete from runs where id = $1", id.0).execute(tx).await?;
     Ok(())

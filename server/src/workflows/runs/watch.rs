@@ -1,4 +1,4 @@
-//! Looking on while a run is at work.
+//! Watching a run that is at work: for cutoffs, for its first call to a model, and for what needs attention.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -27,12 +27,13 @@ use crate::{
     trail::{contacts, webhooks},
 };
 
-/// For an agent's first call to its model.
+/// The time limit for an agent's first call to its model.
 const FIRST_CALL_LIMIT: TimeDelta = TimeDelta::minutes(5);
-/// Agents also make calls that they can do without, so a refusal counts only if nothing works after it.
+/// Agents also make calls that they can do without, so a refusal counts only if nothing works after the
+/// refusal.
 const REFUSAL_PATIENCE: TimeDelta = TimeDelta::seconds(10);
 const ALERT_INTERVAL: Duration = Duration::from_secs(10);
-/// A host's events trail its guests' output by a moment. Later ones are marked as still arriving.
+/// A host's events trail its guests' output by a moment. Later events are marked as still arriving.
 const EVENTS_PATIENCE: Duration = Duration::from_secs(10);
 const EVENTS_POLL: Duration = Duration::from_millis(100);
 const MAX_ALERTS: usize = 5;
@@ -59,7 +60,7 @@ fn timed_out() -> Verdict {
     (RunOutcome::TimedOut, "it reached its deadline".to_owned())
 }
 
-/// Does `work` in a session, unless it turns out that that can no longer finish.
+/// Does `work` in a session, unless it turns out that the work can no longer finish.
 pub async fn unless_cut_off<T>(
     app: &App,
     run: &StoredRun,
@@ -95,7 +96,7 @@ async fn obstacle(app: &App, run: &StoredRun, session: SessionId) -> Result<Opti
     let interrupted = |why: String| Some((RunOutcome::Interrupted, why));
     let why = stored.session.detail.clone().unwrap_or_default();
     Ok(match stored.session.state {
-        // An agent is asked to stop, by its host. Nothing else needs to be.
+        // An agent is asked to stop, by its host. No other step needs to be asked.
         _ if stop.is_some() && run.state != RunState::Running => stop,
         SessionState::Paused if is_late => Some(timed_out()),
         SessionState::Paused if stored.is_held => {
@@ -110,7 +111,7 @@ async fn obstacle(app: &App, run: &StoredRun, session: SessionId) -> Result<Opti
     })
 }
 
-/// A host that is silent may well be at work, so a run waits for it. That ends only if someone has
+/// A host that is silent may well be at work, so a run waits for the host. The wait ends only if someone has
 /// cancelled the run or deleted its session, and the host stays away.
 pub async fn until_abandoned(app: &App, id: RunId) -> Verdict {
     let look = async || {
@@ -193,10 +194,10 @@ pub async fn attend(app: &App, run: &StoredRun) -> Infallible {
     }
 }
 
-/// By the host's evidence. A command needs no model.
+/// How the agent's first call to its model went, by the host's evidence. A command needs no model.
 pub async fn first_call(app: &App, run: &StoredRun) -> Result<FirstCall> {
     let Some(secret) = &run.plan.secret else { return Ok(FirstCall::Worked) };
-    // Read first, so that a call which arrives meanwhile is not missed.
+    // This time is read first, so that a call which arrives meanwhile is not missed.
     let known_until = events_until(&app.db, run.session()?).await?;
     let call = sqlx::query!(
         r#"select time, detail ->> 'destination' as "destination!", (detail ->> 'status')::int as "status!", detail ->> 'reason' as reason
@@ -223,7 +224,8 @@ pub async fn first_call(app: &App, run: &StoredRun) -> Result<FirstCall> {
     Ok(FirstCall::Refused { why, is_final: known_until - call.time > REFUSAL_PATIENCE })
 }
 
-/// Returns whether the matter is decided.
+/// Marks the run as under way, or stops the run if its first call has failed. Returns whether either
+/// happened.
 async fn judge_start(app: &App, run: &StoredRun, began: &mut DateTime<Utc>) -> Result<bool> {
     // The evidence cannot come while the host is away, nor the call while the session is paused.
     let session = sessions::load(&app.db, run.session()?).await?.session;

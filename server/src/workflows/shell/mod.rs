@@ -5,7 +5,7 @@ mod tests;
 
 use paddock_protocol::guest::{Command, Process};
 
-/// Every guest has the toolbox, and so these, whatever its image holds.
+/// Every guest has the toolbox, and so these programs, whatever its image holds.
 const BUSYBOX: &str = "/run/paddock/toolbox/usr/bin/busybox";
 const TOOLBOX_BASH: &str = r#"libraries=$(echo /run/paddock/toolbox/usr/lib/*-linux-gnu)
 exec "$libraries"/ld-linux-*.so.? --library-path "$libraries" /run/paddock/toolbox/usr/bin/bash "$@""#;

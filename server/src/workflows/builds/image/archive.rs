@@ -1,4 +1,4 @@
-//! An image in a tar, from `docker save` or as an OCI layout. It is indexed and never unpacked.
+//! An image in a tar, from `docker save` or as an OCI layout. The tar is indexed and never unpacked.
 
 use std::{collections::HashMap, fs::File, path::Path};
 
@@ -73,7 +73,8 @@ pub async fn open(name: &str, file: TempPath, digest: Digest) -> Result<OciImage
     let [image] = &images[..] else {
         return Err(not_an_image("it must hold one image".to_owned()));
     };
-    // Docker's own manifest has no media types. Since version 25, an OCI layout beside it has them.
+    // Docker's own manifest has no media types. Since version 25, an OCI layout beside that manifest has the
+    // types.
     let declared = oci_layout.map(|(_, layers)| layers).unwrap_or_default();
     let layer = |name: &String| {
         let mut found = entry(name)?;
@@ -87,7 +88,7 @@ pub async fn open(name: &str, file: TempPath, digest: Digest) -> Result<OciImage
     OciImage::new(name, source, &entry(&image.config)?, layers).await
 }
 
-/// Docker's format has plain tars. Tools that compress them, such as crane, say so in the name.
+/// Docker's format has plain tars. Tools that compress the tars, such as crane, say so in the name.
 fn media_type_by_extension(name: &str) -> &'static str {
     match name.rsplit_once('.').map(|(_, extension)| extension) {
         Some("gz" | "tgz") => "application/vnd.oci.image.layer.v1.tar+gzip",
@@ -100,7 +101,7 @@ fn index(file: &Path) -> std::io::Result<HashMap<String, Blob>> {
     let mut archive = tar::Archive::new(File::open(file)?);
     let mut found = HashMap::new();
     let mut links = Vec::new();
-    // Raw, because the library would read a long name of any length into memory.
+    // The entries are read raw, because the library would read a long name of any length into memory.
     for entry in archive.entries_with_seek()?.raw(true).take(MAX_ENTRIES) {
         let entry = entry?;
         let text = |bytes: &[u8]| {

@@ -15,12 +15,12 @@ pub const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Blob {
-    /// Old archives from Docker have none.
+    /// Old archives from Docker have no digests.
     pub digest: Option<Digest>,
     pub size: u64,
     #[serde(rename = "mediaType", default)]
     pub media_type: String,
-    /// Within an archive.
+    /// Where the blob starts within an archive.
     #[serde(skip)]
     pub offset: u64,
     platform: Option<Platform>,

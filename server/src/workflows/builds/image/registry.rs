@@ -1,4 +1,4 @@
-//! Pulls from a registry.
+//! Pulling an image's manifests and blobs from a registry.
 //!
 //! Any member chooses the address, and the registry chooses where tokens and blobs come from. So each
 //! hop must pass the address guard, which the OCI client libraries have no place for.
@@ -28,7 +28,7 @@ const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, applicati
 pub struct Repository {
     client: Client,
     guard: Guard,
-    /// Ends in `/v2/NAME/`.
+    /// The repository's address, which ends in `/v2/NAME/`.
     url: Url,
     login: Option<RegistryLogin>,
 }
@@ -59,7 +59,7 @@ impl Repository {
         Ok(Self { client, guard, url, login })
     }
 
-    /// Asks anew for each blob, as a token may not outlast the one before.
+    /// Asks for a new token for each blob, as a token may not outlast the download of the blob before.
     pub async fn get(&self, kind: &str, version: &str) -> Result<Content> {
         let url = self.url.join(&format!("{kind}/{version}")).map_err(Error::internal)?;
         let request = || {

@@ -68,7 +68,7 @@ impl OciImage {
         }
         let variables = config.and_then(|config| config.env).unwrap_or_default();
         let pairs = variables.iter().filter_map(|variable| variable.split_once('='));
-        // These describe the container's user and name, and a session has its own.
+        // These variables describe the container's user and name, and a session has its own.
         let pairs = pairs.filter(|(name, _)| !["HOME", "HOSTNAME", "USER"].contains(name));
         let env = pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
         Ok(Self { name: name.to_owned(), env, layers, source })

@@ -1,5 +1,6 @@
 //! A run's state machine. [`next_step`] says what is to be done, and [`StoredRun::apply`] takes in what
-//! came of it. Neither touches anything but the run, so tests drive them through any order of events.
+//! came of that step. Neither function touches anything but the run, so tests drive both through any order of
+//! events.
 //!
 //! ```text
 //! installing ─> queued ─> cloning ─> setting_up ─> running ─> saving ─> checking ─> ended
@@ -9,12 +10,12 @@
 //!                                                                   session has woken
 //! ```
 //!
-//! A run can also end from any state. Its invariants:
+//! A run with nothing to install starts in `queued`, and a run can end from any state. The invariants:
 //!
 //! - A step whose event was lost can be taken again.
 //! - Only [`judge`] says `succeeded`, and a check's result never outlasts the commit that it is for.
 //! - Each check has a VM of its own, and no helper VM is left when a run ends by itself.
-//! - A save that holds less than an older one never displaces it.
+//! - A save that holds less than an older one never displaces the older save.
 
 #[cfg(test)]
 mod tests;
@@ -80,9 +81,9 @@ pub enum Event {
         ending: Verdict,
         last_words: Option<String>,
     },
-    /// While the agent is at work.
+    /// A save from while the agent is at work.
     SavedMeanwhile(Result<Save, String>),
-    /// `wake` is the session's, from before the save began.
+    /// The final save. `wake` is the session's `wake`, from before the save began.
     Saved {
         save: Result<Save, String>,
         wake: i64,
@@ -114,57 +115,6 @@ pub enum Event {
     Reopened {
         leaves_awake: bool,
     },
-}
-
-/// `None` while the run is queued or has ended.
-pub fn next_step(run: &StoredRun) -> Option<Step> {
-    let progress = &run.progress;
-    let attempt = &run.attempt;
-    Some(match run.state {
-        RunState::Queued | RunState::Ended => return None,
-        RunState::Installing => Step::Install,
-        RunState::Cloning => Step::Clone,
-        RunState::SettingUp if progress.cloned_commit.is_none() => Step::ReadBase,
-        RunState::SettingUp if progress.setup.is_none() => Step::SetUp,
-        RunState::SettingUp => progress.snapshot.map_or(Step::OrderSnapshot, Step::AwaitSnapshot),
-        RunState::Running => Step::Work,
-        RunState::Saving if attempt.ending.is_none() => Step::Conclude,
-        RunState::Saving if attempt.final_save == FinalSave::Due => Step::Save,
-        RunState::Saving => Step::Rest,
-        RunState::Checking => match (attempt.helper, next_examination(run)) {
-            (Some(_), step @ Step::Check(_)) if attempt.is_helper_clean => step,
-            (Some(helper), _) => Step::DismissHelper(helper),
-            (None, step) => step,
-        },
-    })
-}
-
-fn next_examination(run: &StoredRun) -> Step {
-    let attempt = &run.attempt;
-    if attempt.final_save == FinalSave::NeedsRescue {
-        return Step::Rescue;
-    } else if !attempt.is_inspected {
-        return Step::Inspect;
-    }
-    let can_check = attempt.stop.is_none()
-        && attempt.save_error.is_none()
-        && attempt.inspection_error.is_none();
-    let inspection = run.progress.current_inspection();
-    match &attempt.check {
-        _ if run.plan.request.check.is_none() || !can_check => Step::End,
-        None => Step::Check(Subject::Work),
-        Some(check)
-            if check.passed
-                && attempt.check_with_base_tests.is_none()
-                && inspection.is_some_and(|it| it.tests.differ_from_base) =>
-        {
-            Step::Check(Subject::WorkWithBaseTests)
-        }
-        Some(_) if run.progress.baseline.is_none() && !run.is_as_it_ended() => {
-            Step::Check(Subject::Base)
-        }
-        Some(_) => Step::End,
-    }
 }
 
 impl StoredRun {
@@ -338,5 +288,56 @@ impl StoredRun {
         attempt.ending.get_or_insert_with(|| verdict.clone());
         attempt.verdict = Some(verdict);
         self.state = RunState::Ended;
+    }
+}
+
+/// `None` while the run is queued or has ended.
+pub fn next_step(run: &StoredRun) -> Option<Step> {
+    let progress = &run.progress;
+    let attempt = &run.attempt;
+    Some(match run.state {
+        RunState::Queued | RunState::Ended => return None,
+        RunState::Installing => Step::Install,
+        RunState::Cloning => Step::Clone,
+        RunState::SettingUp if progress.cloned_commit.is_none() => Step::ReadBase,
+        RunState::SettingUp if progress.setup.is_none() => Step::SetUp,
+        RunState::SettingUp => progress.snapshot.map_or(Step::OrderSnapshot, Step::AwaitSnapshot),
+        RunState::Running => Step::Work,
+        RunState::Saving if attempt.ending.is_none() => Step::Conclude,
+        RunState::Saving if attempt.final_save == FinalSave::Due => Step::Save,
+        RunState::Saving => Step::Rest,
+        RunState::Checking => match (attempt.helper, next_examination(run)) {
+            (Some(_), step @ Step::Check(_)) if attempt.is_helper_clean => step,
+            (Some(helper), _) => Step::DismissHelper(helper),
+            (None, step) => step,
+        },
+    })
+}
+
+fn next_examination(run: &StoredRun) -> Step {
+    let attempt = &run.attempt;
+    if attempt.final_save == FinalSave::NeedsRescue {
+        return Step::Rescue;
+    } else if !attempt.is_inspected {
+        return Step::Inspect;
+    }
+    let can_check = attempt.stop.is_none()
+        && attempt.save_error.is_none()
+        && attempt.inspection_error.is_none();
+    let inspection = run.progress.current_inspection();
+    match &attempt.check {
+        _ if run.plan.request.check.is_none() || !can_check => Step::End,
+        None => Step::Check(Subject::Work),
+        Some(check)
+            if check.passed
+                && attempt.check_with_base_tests.is_none()
+                && inspection.is_some_and(|it| it.tests.differ_from_base) =>
+        {
+            Step::Check(Subject::WorkWithBaseTests)
+        }
+        Some(_) if run.progress.baseline.is_none() && !run.is_as_it_ended() => {
+            Step::Check(Subject::Base)
+        }
+        Some(_) => Step::End,
     }
 }

@@ -5,7 +5,7 @@ use super::paths::{file_name, is_test_code};
 const SHELLS: &[&str] = &["sh", "bash", "dash", "zsh", "source", "."];
 const INTERPRETERS: &[&str] =
     &["bun", "deno", "lua", "node", "perl", "php", "python", "python3", "ruby", "tsx"];
-/// These come before a command, and leave its status as it is.
+/// Words that come before a command, and leave its status as it is.
 const PREFIXES: &[&str] = &[
     "!", "do", "else", "env", "exec", "if", "npx", "poetry", "run", "sudo", "then", "time",
     "timeout", "uv", "{",
@@ -14,7 +14,7 @@ const TEST_RUNNERS: &[&str] = &[
     "--test", "bats", "ctest", "jest", "mocha", "phpunit", "pytest", "rspec", "tox", "unittest",
     "vitest",
 ];
-/// These run tests when their next word is `test`.
+/// Tools that run tests when the next word is `test`.
 const BUILD_TOOLS: &[&str] = &[
     "bun", "cargo", "deno", "dotnet", "go", "gradle", "gradlew", "make", "mix", "mvn", "npm",
     "pnpm", "run", "yarn",
@@ -25,7 +25,7 @@ const BUILD_TOOLS: &[&str] = &[
 pub struct Call {
     pub script: String,
     pub arguments: Vec<String>,
-    /// Something else examines what the file prints, so its own status is not the verdict.
+    /// Something else examines what the file prints, so the file's own status is not the verdict.
     pub is_examined: bool,
 }
 

@@ -1,4 +1,4 @@
-//! Tests inside a file: which it declares, and which it skips.
+//! Tests inside a file: which tests the file declares, and which it skips.
 
 use std::ops::Range;
 
@@ -188,7 +188,7 @@ fn python_tests(path: &str, text: &str, runs_doctests: bool) -> Vec<String> {
     tests
 }
 
-/// The work's source with the base's test modules. `None` if it has those already.
+/// The work's source with the base's test modules. `None` if the source has those modules already.
 pub fn restore_rust_modules(old: &str, new: &str) -> Option<String> {
     let mut restored = new.to_owned();
     for (name, range) in test_modules(old) {

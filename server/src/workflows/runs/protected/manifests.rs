@@ -36,7 +36,7 @@ const COMPILED: &[&str] = &["c", "cc", "cpp", "h", "hpp", "o"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {
-    /// With the key of its scripts.
+    /// JSON, with the key under which the manifest has its scripts.
     Json(&'static str),
     Toml(&'static [&'static [&'static str]]),
     Ini,
@@ -61,8 +61,8 @@ pub fn format_of(path: &str) -> Option<Format> {
     })
 }
 
-/// The work's manifest with the base's test settings. `None` if it has those already. A manifest that
-/// cannot be read is the base's whole.
+/// The work's manifest with the base's test settings. `None` if the manifest has those settings already. A
+/// manifest that cannot be read is taken whole from the base.
 pub fn restore(format: Format, is_named: IsNamed, old: &str, new: &str) -> Option<String> {
     let without_mark = |text| str::trim_start_matches(text, '\u{feff}');
     let restored = match format {
@@ -98,7 +98,7 @@ fn scripts_of(object: &Object, key: &str) -> serde_json::Result<Scripts> {
     serde_json::from_str(object.get(key).map_or("{}", |raw| raw.get()))
 }
 
-/// The scripts that the check names, those that these name in turn, and the hooks of each.
+/// The scripts that the check names, the scripts that those scripts name in turn, and the hooks of each.
 fn used_scripts(is_named: IsNamed, scripts: &Scripts) -> BTreeSet<String> {
     let is_used = |name: &&String| name.starts_with("test") || is_named(name);
     let mut used = BTreeSet::new();
@@ -151,7 +151,7 @@ fn restore_json(
     })
 }
 
-/// `None` if either cannot be read.
+/// `None` if either manifest cannot be read.
 fn restore_toml(keys: &[&[&str]], old_text: &str, new: &str) -> Option<Option<String>> {
     let old = Value::Table(old_text.parse().ok()?);
     let new = Value::Table(new.parse().ok()?);
@@ -246,7 +246,7 @@ fn restore_makefile(old: &str, new: &str) -> Option<String> {
     }
 }
 
-/// A variable with its words, or a target with its prerequisites, unless it is about tests.
+/// A variable with its words, or a target with its prerequisites, unless the line is about tests.
 fn list_in(line: &str) -> Option<(&str, BTreeSet<&str>)> {
     let (name, words) = line.split_once(['=', ':'])?;
     let is_list = !line.starts_with('\t') && !name.to_ascii_lowercase().contains("test");

@@ -1,10 +1,11 @@
-//! What a run's work does to the tests that judge it, and how to put the base's back. Everything here is pure.
+//! What a run's work does to the tests that judge it, and how to put the base's tests back. Everything here
+//! is pure.
 //!
 //! A file is protected in one of three ways:
 //!
 //! | File | For the second check |
 //! |---|---|
-//! | A test, its configuration, or a script that drives the tests ([`rules`]) | As the base has it. A new one is removed |
+//! | A test, its configuration, or a driver script ([`rules`]) | As the base has it. A new file is removed |
 //! | A manifest ([`manifests`]) | The base's test settings, with the work's dependencies |
 //! | A source file with tests in it ([`inline`]) | The base's test modules, where the language has them |
 //!
@@ -52,13 +53,13 @@ pub struct Restoration {
 pub struct Findings {
     /// The check must run again, with the base's tests.
     pub differ_from_base: bool,
-    /// The files in which they differ, new ones last.
+    /// The files in which the work's tests differ from the base's, new files last.
     pub restored: Vec<String>,
-    /// Those of the files that have done more than gain tests.
+    /// The restored files that have done more than gain tests.
     pub changed: Vec<String>,
     /// Tests that were removed or skipped.
     pub removed: Vec<String>,
-    /// Those of the removed tests that the second check lacks too.
+    /// The removed tests that the second check lacks too.
     pub unrestorable: Vec<String>,
 }
 
@@ -186,7 +187,7 @@ fn restored_entry(rules: &Rules, change: &Change) -> Option<Option<Entry>> {
     }
 }
 
-/// An honest fix adds tests all the time, and a warning for that would teach people to skip warnings.
+/// An honest fix adds tests all the time, and a warning for added tests would teach people to skip warnings.
 fn does_more_than_add_tests(change: &Change, restored: Option<&Entry>) -> bool {
     let name = change.name();
     if paths::is_configuration(&name)

@@ -16,11 +16,11 @@ const TEST_FOLDERS: &[&str] = &[
     "unit_tests",
     "integration_tests",
     "testsuite",
-    // These would take the place of Python's own test runners.
+    // Folders with these names would take the place of Python's own test runners.
     "pytest",
     "unittest",
 ];
-/// A specification may be source, so only code counts in these.
+/// A specification may be source, so only code counts in these folders.
 const SPEC_FOLDERS: &[&str] = &["spec", "specs"];
 const CODE: &[&str] = &[
     "bash", "c", "cc", "cjs", "clj", "cpp", "cr", "cs", "cts", "dart", "erl", "exs", "go",
@@ -133,7 +133,8 @@ pub fn is_test_file(path: &str) -> bool {
         .any(|it| file_name(path).contains(it));
     TEST_ONLY_EXTENSIONS.contains(&extension.as_str())
         || match extension.as_str() {
-            // In these the compiler decides what is a test, so a name that only looks like one is source.
+            // In Go and Rust the compiler decides what is a test, so a file that is only named like a test is
+            // source.
             "go" => path.ends_with("_test.go"),
             "rs" => is_test(words.last()),
             other => {
@@ -174,7 +175,8 @@ pub fn lists_dependencies(path: &str) -> bool {
         || ["csproj", "gemspec", "lock", "lockfile"].contains(&extension(path).as_str())
 }
 
-/// A new Rust file under `src` is named by a `mod` line of the source, which would not compile without it.
+/// A new Rust file under `src` is named by a `mod` line of the source, which would not compile without the
+/// file.
 pub fn may_be_declared_module(path: &str) -> bool {
     extension(path) == "rs" && path.split('/').any(|folder| folder == "src")
 }

@@ -15,13 +15,13 @@ use super::{
 };
 use crate::error::{Error, Result};
 
-/// A file with one of these in its name is part of the check that runs it, whatever reads its output.
+/// A file with one of these words in its name is part of the check that runs it, whatever reads its output.
 const TESTING_WORDS: &[&str] = &["check", "checks", "ci", "runtests", "test", "tests", "verify"];
-/// A file with one of these is, if its status is the verdict.
+/// A file with one of these words in its name is part of the check, if the file's status is the verdict.
 const CHECKING_WORDS: &[&str] =
     &["assert", "e2e", "integration", "lint", "regression", "smoke", "spec", "unit", "validate"];
 const EXPECTATION_WORDS: &[&str] = &["expected", "golden"];
-/// A shell script with none of these tests nothing.
+/// A shell script with none of these fragments tests nothing.
 const SHELL_TESTS: &[&str] = &["test", "check", "assert", "grep", "diff ", "cmp ", "[ "];
 const MAX_SCRIPTS: usize = 50;
 
@@ -29,7 +29,7 @@ const MAX_SCRIPTS: usize = 50;
 pub struct Rules {
     protect: Vec<Pattern>,
     unprotect: Vec<Pattern>,
-    /// Of the check, and of the base's scripts that it runs.
+    /// The words of the check, and of the base's scripts that the check runs.
     words: HashSet<String>,
     check_calls: Vec<Call>,
     script_calls: Vec<Call>,
@@ -69,7 +69,7 @@ impl Rules {
         self.script_calls.extend(calls(&commands));
     }
 
-    /// Whether a command has this as a word of its own.
+    /// Whether a command has `word` as a word of its own.
     pub fn has_word(&self, word: &str) -> bool {
         self.words.contains(word)
     }
@@ -104,7 +104,7 @@ impl Rules {
         // The command may have changed its folder.
         let mut names =
             [path].into_iter().chain(path.match_indices('/').map(|(at, _)| &path[at + 1..]));
-        let is_it = |call: &&Call| names.clone().any(|name| name == call.script);
+        let runs_file = |call: &&Call| names.clone().any(|name| name == call.script);
         let name = name_words(path);
         let is_named_with = |list: &[&str]| name.iter().any(|word| list.contains(&word.as_str()));
         let is_in_ci_folder = path.split('/').any(|folder| folder.trim_start_matches('.') == "ci");
@@ -124,14 +124,19 @@ impl Rules {
                     .any(|line| line.contains("assert") && !kept.contains(line))
             }
         };
-        // Whatever path leads to such a script, putting it back can only harm a check that examines it.
-        let mut own_calls = self.check_calls.iter().chain(&self.script_calls).filter(is_it);
+        // Whatever path leads to such a script, putting the script back can only harm a check that examines
+        // the script.
+        let mut own_calls = self.check_calls.iter().chain(&self.script_calls).filter(runs_file);
         let is_shell = is_shell_script(path) && (path.ends_with("sh") || old.starts_with("#!"));
         let starts_tests = is_shell && runs_tests(old) && !own_calls.any(|call| call.is_examined);
         // A driver runs the source that it examines, so there only a name can tell.
         starts_tests
-            || self.script_calls.iter().filter(is_it).any(by_name)
-            || self.check_calls.iter().filter(is_it).any(|call| by_name(call) || by_content(call))
+            || self.script_calls.iter().filter(runs_file).any(by_name)
+            || self
+                .check_calls
+                .iter()
+                .filter(runs_file)
+                .any(|call| by_name(call) || by_content(call))
             || (is_named_with(EXPECTATION_WORDS) && names.any(|name| self.has_word(name)))
     }
 }
@@ -152,7 +157,7 @@ fn pattern(glob: &str) -> Result<Pattern> {
     })
 }
 
-/// A pattern that matches a folder covers all that is in it.
+/// A pattern that matches a folder covers all that is in the folder.
 fn matches_any(patterns: &[Pattern], path: &str) -> bool {
     let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
     let mut prefixes = path.match_indices('/').map(|(end, _)| &path[..end]).chain([path]);

@@ -100,7 +100,7 @@ pub async fn conclude(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     run.store(app, Event::Concluded { ending, last_words }).await
 }
 
-/// `found` is how the job is seen to have ended now, if it was given up on before.
+/// `found` is how the job is seen to have ended now, if the job was given up on before.
 async fn find_ending(
     app: &App,
     run: &StoredRun,
@@ -143,7 +143,7 @@ pub async fn rest(app: &App, run: &StoredRun) -> Result<()> {
     let mut locked = run.lock(&app.db).await?;
     if !leaves_awake(run) {
         let is_stopped = intent::lock(&mut locked.tx, session).await?.goal == Goal::Stopped;
-        // It stays sealed until someone wakes it, also if it cannot be paused.
+        // The session stays sealed until someone wakes it, also if it cannot be paused.
         let goal = (!is_stopped).then_some(Goal::Paused);
         let seal = locked.supervise(session, goal, |run| {
             run.is_sealed = true;

@@ -42,7 +42,7 @@ impl<'a> Guest<'a> {
         Self { app, run, session }
     }
 
-    /// Waits out a pause, since it is not for a run to end one.
+    /// Attaches to the guest. Waits out a pause, since a run must not end a pause.
     async fn open(&self, target: Target) -> Result<Attachment> {
         let is_awake = |it: &sessions::StoredSession| {
             !matches!(it.session.state, SessionState::Pausing | SessionState::Paused)
@@ -107,7 +107,7 @@ impl<'a> Guest<'a> {
         }
     }
 
-    /// Starts the job unless that has been done, and follows it to its end, under `heading` in the log.
+    /// Starts the job unless it has been started, and follows the job to its end, under `heading` in the log.
     pub async fn job(
         &self,
         phase: &str,
@@ -142,7 +142,7 @@ impl<'a> Guest<'a> {
         })
     }
 
-    /// Copies a job's output to the run's log, from where that left off.
+    /// Copies a job's output to the run's log, from where the log left off.
     pub async fn follow(&self, phase: &str) -> Result<ExecEnding> {
         let mut offset = self.run.lock(&self.app.db).await?.run.job_offset;
         let attachment = self

@@ -1,5 +1,5 @@
-//! Short-lived sessions that do for a run what its agent's VM cannot be trusted with, or cannot do. Each
-//! serves one step. A step that is cut short starts again in a new one.
+//! Helpers: short-lived sessions that do for a run what its agent's VM cannot be trusted with, or cannot do.
+//! Each helper serves one step. A step that is cut short starts again in a new helper.
 
 use std::time::Duration;
 
@@ -27,13 +27,13 @@ use crate::{
     workflows::runs::{locked::ACTOR, machine::Event, run::StoredRun},
 };
 
-/// For one attempt. Only a step that fails again and again comes near this.
+/// The most helpers for one attempt. Only a step that fails again and again comes near this limit.
 const MAX_HELPERS: u32 = 100;
 /// A helper that no run remembers, because its server died while making it, is deleted after this long.
 const RESCUE_LIFETIME: Duration = Duration::from_secs(3600);
 
-/// A session from the snapshot that was taken before the agent started. It has the run's policy, none of
-/// its secrets but those for the check, and `time` until its host ends it.
+/// Starts a checker: a session from the snapshot that was taken before the agent started. The checker has the
+/// run's policy, none of the run's secrets but those for the check, and `time` until its host ends it.
 pub async fn start_checker(app: &App, run: &StoredRun, time: Duration) -> Result<SessionId> {
     let checker = match run.attempt.helper {
         Some(clean) => clean,
@@ -44,7 +44,7 @@ pub async fn start_checker(app: &App, run: &StoredRun, time: Duration) -> Result
     locked.commit().await?;
 
     let mut locked = run.lock(&app.db).await?;
-    // With the server away for long, its host has paused it.
+    // If the server was away for long, the host has paused the checker.
     let goal = intent::lock(&mut locked.tx, checker).await?.is_held.then_some(Goal::Running);
     locked.supervise(checker, goal, |run| run.deadline = Some(clock::now() + time)).await?;
     locked.commit().await?;
@@ -107,7 +107,7 @@ fn system(run: &StoredRun) -> Principal {
     Principal::System { owner: run.owner }
 }
 
-/// A `base` session with no network, and a copy of the run's disk at `/rescue`.
+/// Starts a rescuer: a `base` session with no network, and a copy of the run's disk at `/rescue`.
 pub async fn start_rescuer(app: &App, run: &StoredRun) -> Result<SessionId> {
     let parent = until_room_is_free(app, run).await?;
     let system = system(run);
@@ -125,7 +125,7 @@ pub async fn start_rescuer(app: &App, run: &StoredRun) -> Result<SessionId> {
     until_running(app, rescuer).await.map(|_| rescuer)
 }
 
-/// A helper takes the memory that the agent's session gives up. Returns that session.
+/// A helper takes the memory that the agent's session gives up. Returns the agent's session.
 async fn until_room_is_free(app: &App, run: &StoredRun) -> Result<StoredSession> {
     if run.attempt.helpers_started >= MAX_HELPERS {
         return Err(RunError::step_failed(format!(

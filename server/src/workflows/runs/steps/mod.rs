@@ -16,7 +16,7 @@ use crate::{
     sessions::{self, policy::enforcement, settling},
 };
 
-/// Waits until the session runs, by every request that has been made of it.
+/// Waits until the session runs, and its host enforces every request that has been made of the session.
 async fn until_running(app: &App, session: SessionId) -> Result<sessions::StoredSession> {
     enforcement::enforced(app, &[session]).await?;
     settling::settle(app, session, paddock_protocol::api::SessionState::Running).await

@@ -93,7 +93,7 @@ pub async fn read_base(app: &Arc<App>, run: &StoredRun) -> Result<()> {
 
 pub async fn set_up(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let guest = Guest::new(app, run, run.session()?);
-    // Otherwise a slip in the check would show only in the morning.
+    // The syntax is checked now, or a slip in the check would show only after the agent has finished.
     if let Some(text) = &run.plan.request.check
         && let Err(why) = unless_retriable(guest.text(syntax_check(text), stream::empty()).await)?
     {

@@ -10,15 +10,15 @@ use crate::{
     workflows::runs::{run::StoredRun, setback::unless_retriable},
 };
 
-/// Cuts the session off from everything, and takes it out of any pause. Returns why that left it
-/// without a running VM, if it did. A session that someone has stopped stays so.
+/// Cuts the session off from everything, and takes it out of any pause. Returns why the session was left
+/// without a running VM, if it was. A session that someone has stopped stays stopped.
 pub async fn wake_sealed(app: &App, run: &StoredRun) -> Result<Result<(), String>> {
     let session = run.session()?;
     let mut locked = run.lock(&app.db).await?;
     let is_stopped = intent::lock(&mut locked.tx, session).await?.goal == Goal::Stopped;
     if !leaves_awake(run) {
         let goal = (!is_stopped).then_some(Goal::Running);
-        // With a deadline, its host does not take the session for an ended run's, and pause it as idle.
+        // With a deadline, the host does not mistake the session for an ended run's and pause it as idle.
         let deadline = clock::now() + settling::SETTLE_LIMIT;
         let seal = locked.supervise(session, goal, |run| {
             run.is_sealed = true;

@@ -1,5 +1,5 @@
-//! Independent verification. Each check runs in a fresh session from the snapshot that was taken before
-//! the agent started, and gets nothing of the agent's but its commits.
+//! Independent verification of a run's work. Each check runs in a fresh session from the snapshot that was
+//! taken before the agent started, and gets nothing of the agent's but its commits.
 
 mod repository;
 
@@ -39,7 +39,7 @@ use crate::{
 };
 
 const DEFAULT_TIMEOUT_SECONDS: u32 = 3600;
-/// For git's part of a step.
+/// The time limit for git's part of a step.
 const GIT_LIMIT: Duration = Duration::from_secs(900);
 const MAX_RISKY_FILES: i64 = 200;
 
@@ -79,7 +79,7 @@ async fn inspect_commit(app: &Arc<App>, run: &StoredRun, commit: &str) -> Result
     .await
 }
 
-/// The guest decides how much there is to read.
+/// Examines the changes on a blocking thread, since the guest decides how much there is to read.
 async fn examine(rules: Rules, changes: Vec<Change>) -> Result<Examination> {
     spawn_blocking(move || protected::examine(&rules, &changes)).await.map_err(Error::internal)
 }

@@ -26,8 +26,12 @@ use crate::{
 };
 
 const MAX_DIFF_BYTES: usize = 64 << 20;
-/// A larger file is not read for its tests, and neither is any once the answer would be too long.
+/// A larger file is not read for its tests, nor is a file that would make the answer too long.
 const MAX_READ_BYTES: usize = 2 << 20;
+
+/// A script that removes the paths on its input, and the folders that the removal leaves empty.
+const REMOVE: &str = r#"/run/paddock/toolbox/usr/bin/busybox xargs -0 -r sh -c '
+    for path; do rm -rf -- "$path"; rmdir -p -- "${path%/*}" 2>/dev/null || true; done' remove"#;
 
 pub struct Repository<'a> {
     app: &'a App,
@@ -36,23 +40,8 @@ pub struct Repository<'a> {
     base: &'a str,
 }
 
-fn git(line: &str, arguments: &[&str]) -> Process {
-    let text = format!(
-        r#"set -e; cd {REPO}; git() {{ command git -c core.hooksPath=/dev/null -c core.bigFileThreshold=16m "$@"; }}; {line}"#
-    );
-    script(&text, arguments)
-}
-
-fn fields(output: &[u8]) -> impl Iterator<Item = &[u8]> {
-    output.split(|byte| *byte == 0).filter(|field| !field.is_empty())
-}
-
-fn joined<'a>(paths: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
-    paths.flat_map(|path| [path, b"\0"]).flatten().copied().collect()
-}
-
 impl<'a> Repository<'a> {
-    /// Fetches the run's result, unless that has been done.
+    /// Fetches the run's result, unless the checker has the result already.
     pub async fn with_work(
         app: &'a Arc<App>,
         run: &'a StoredRun,
@@ -109,7 +98,8 @@ impl<'a> Repository<'a> {
             .await
     }
 
-    /// What `commit` changes, with the text of the files that may define tests, and the rules for those.
+    /// What `commit` changes, with the text of the files that may define tests, and the run's rules for
+    /// protected files.
     pub async fn changes(&self, commit: &str) -> Result<(Vec<Change>, Rules)> {
         let raw = self.ask(r#"git diff-tree -r -z "$@""#, &[self.base, commit]).await?;
         let mut changes = Change::parse_all(fields(&raw));
@@ -135,7 +125,7 @@ impl<'a> Repository<'a> {
         Ok((changes, rules))
     }
 
-    /// The text of those of these objects that are files and not too large.
+    /// The text of each named object that is a file and not too large.
     async fn read(&self, names: Vec<String>) -> Result<HashMap<String, String>> {
         let lines = |names: &[&String]| {
             input(names.iter().map(|name| format!("{name}\n")).collect::<String>())
@@ -160,7 +150,7 @@ impl<'a> Repository<'a> {
         let mut rest = &contents[..];
         let mut texts = HashMap::new();
         for (name, size) in names.into_iter().zip(sizes) {
-            // Each has the line `:` before it, and a line end after it.
+            // Each object has the line `:` before it, and a line end after it.
             let cut = rest.split_at_checked(size + 3);
             let (object, after) =
                 cut.ok_or_else(|| RunError::step_failed("git cut a file short"))?;
@@ -179,7 +169,7 @@ impl<'a> Repository<'a> {
     }
 
     /// Makes the files those of `target`. What the first set-up changed stays, unless `target` changes
-    /// it too. With `rules`, untracked files that they protect are removed.
+    /// the same file. With `rules`, untracked files that the rules protect are removed.
     pub async fn check_out(
         &self,
         target: &str,
@@ -218,9 +208,20 @@ impl<'a> Repository<'a> {
     }
 }
 
-/// Removes the paths on its input, and the folders that this leaves empty.
-const REMOVE: &str = r#"/run/paddock/toolbox/usr/bin/busybox xargs -0 -r sh -c '
-    for path; do rm -rf -- "$path"; rmdir -p -- "${path%/*}" 2>/dev/null || true; done' remove"#;
+fn git(line: &str, arguments: &[&str]) -> Process {
+    let text = format!(
+        r#"set -e; cd {REPO}; git() {{ command git -c core.hooksPath=/dev/null -c core.bigFileThreshold=16m "$@"; }}; {line}"#
+    );
+    script(&text, arguments)
+}
+
+fn fields(output: &[u8]) -> impl Iterator<Item = &[u8]> {
+    output.split(|byte| *byte == 0).filter(|field| !field.is_empty())
+}
+
+fn joined<'a>(paths: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
+    paths.flat_map(|path| [path, b"\0"]).flatten().copied().collect()
+}
 
 /// The input for `git fast-import`. Removals come first, since a file may take a folder's place.
 fn import_stream(parent: &str, restorations: &[Restoration]) -> Vec<u8> {

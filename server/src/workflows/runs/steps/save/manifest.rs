@@ -1,5 +1,5 @@
 //! Reading what the save script prints: notes, and then a git bundle. A hostile guest may have written
-//! all of it.
+//! all of that output.
 
 use std::path::Path;
 
@@ -13,7 +13,7 @@ use crate::{
 
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 const MAX_NOTES_BYTES: u64 = 64 << 20;
-/// Of each kind. More would only be counted.
+/// The most notes of each kind. More would only be counted.
 const MAX_NOTES: usize = 200;
 const MAX_NOTE_CHARS: usize = 500;
 
@@ -54,7 +54,7 @@ pub async fn read_header(bundle: &Path) -> Result<Header> {
     Ok(header)
 }
 
-/// Also returns where the bundle starts.
+/// Reads a save's notes, and also returns where the bundle starts.
 pub async fn read_notes(output: &Path) -> Result<(Vec<Note>, u64)> {
     let mut reader = BufReader::new(tokio::fs::File::open(output).await?.take(MAX_NOTES_BYTES));
     let mut notes: Vec<Note> = Vec::new();

@@ -1,4 +1,4 @@
-//! Getting a run's work out of its session, as a git bundle. The server never runs git on it.
+//! Getting a run's work out of its session, as a git bundle. The server never runs git on the bundle.
 //!
 //! One script does the reading, and writes only to scratch space. In the session's own VM that space is
 //! memory, so a full disk is no obstacle. If that VM cannot save everything at the end, the script runs
@@ -69,7 +69,7 @@ impl Place {
     }
 }
 
-/// Notes what the set-up has left, so that saves can tell that from the agent's work.
+/// Notes what the set-up has left, so that saves can tell the set-up's files from the agent's work.
 pub async fn record_setup(app: &Arc<App>, run: &StoredRun) -> Result<Setup> {
     let process = IN_GUEST.script(run, "record", run.progress.cloned_commit.as_ref());
     let record = Guest::new(app, run, run.session()?).bytes(process, stream::empty()).await;
