@@ -1,12 +1,10 @@
 //! Requests that take long: slow bodies, waits for news, and downloads. Each request ends when its caller
 //! loses a right.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use chrono::{DateTime, Utc};
 use futures_util::{FutureExt, Stream, StreamExt, stream};
 use paddock_protocol::api::{Role, User};
 use sqlx::PgPool;
@@ -14,7 +12,7 @@ use sqlx::PgPool;
 use super::caller::{Caller, until_refused};
 use crate::{
     error::{AccessError, Error, Result},
-    platform::{app::App, changes::Change},
+    platform::{app::App, changes::Change, clock},
 };
 
 /// How long an authentication is taken to be current.
@@ -26,16 +24,17 @@ const FRESH_FOR: Duration = Duration::from_millis(100);
 pub struct Authentication {
     caller: Caller,
     db: PgPool,
-    time: Instant,
+    time: DateTime<Utc>,
 }
 
 impl Authentication {
     pub fn new(caller: Caller, db: PgPool) -> Self {
-        Self { caller, db, time: Instant::now() }
+        Self { caller, db, time: clock::now() }
     }
 
     pub async fn confirm_if_stale(&self) -> Result<()> {
-        if self.time.elapsed() < FRESH_FOR { Ok(()) } else { self.caller.confirm(&self.db).await }
+        let is_fresh = (clock::now() - self.time).to_std().is_ok_and(|age| age < FRESH_FOR);
+        if is_fresh { Ok(()) } else { self.caller.confirm(&self.db).await }
     }
 }
 

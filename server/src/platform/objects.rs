@@ -94,7 +94,7 @@ impl Objects {
 
     /// Stores content that is compressed already. The object appears whole or not at all. Returns the
     /// object's SHA-256.
-    pub async fn put_as_is(
+    pub async fn put_compressed(
         &self,
         key: &Key,
         content: impl Stream<Item = Result<Bytes>>,
@@ -118,7 +118,7 @@ impl Objects {
         Ok(hash.finalize().into())
     }
 
-    pub async fn read_as_is(&self, key: &Key) -> Result<Content> {
+    pub async fn read_compressed(&self, key: &Key) -> Result<Content> {
         Ok(self.store.get(key).await?.into_stream().err_into().boxed())
     }
 
@@ -129,12 +129,12 @@ impl Objects {
             io::copy(&mut from, &mut encoder).and(encoder.finish()).map(drop)
         };
         let compressed = self.convert(file, compress).await?;
-        self.put_as_is(key, read_file(&compressed, 0, u64::MAX).await?).await.map(drop)
+        self.put_compressed(key, read_file(&compressed, 0, u64::MAX).await?).await.map(drop)
     }
 
     /// Returns a local copy of an object, decompressed and checked.
     pub async fn get(&self, key: &Key) -> Result<TempPath> {
-        let compressed = self.draft(self.read_as_is(key).await?).await?;
+        let compressed = self.draft(self.read_compressed(key).await?).await?;
         let plain = self.convert(&compressed, |from, to| zstd::stream::copy_decode(from, to)).await;
         plain.map_err(|error| match error.raw_os_error() {
             Some(_) => error.into(),

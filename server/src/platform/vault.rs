@@ -22,12 +22,12 @@ const FORMAT: u8 = 1;
 pub struct Vault(PathBuf);
 
 /// The keys as they were a moment ago. The file is read for each use, as an operator may have added a key.
-pub struct Ring(Vec<[u8; 32]>);
+pub struct Keyring(Vec<[u8; 32]>);
 
 impl Vault {
     pub fn open(state_dir: &Path) -> Result<Self> {
         let vault = Self(state_dir.join("secrets.keys"));
-        vault.ring().map(|_| vault)
+        vault.keyring().map(|_| vault)
     }
 
     #[cfg(test)]
@@ -36,28 +36,28 @@ impl Vault {
         Self::open(state_dir)
     }
 
-    pub fn ring(&self) -> Result<Ring> {
+    pub fn keyring(&self) -> Result<Keyring> {
         read_key(&self.0, |text| {
             let keys = text.split_whitespace().map(|line| hex::decode(line).ok()?.try_into().ok());
-            keys.collect::<Option<_>>().map(Ring).context("each line must be 64 hex digits")
+            keys.collect::<Option<_>>().map(Keyring).context("each line must be 64 hex digits")
         })
     }
 
     /// Adds a new key to the file. The older keys stay, for backups of the database.
-    pub fn add_key(&self) -> Result<Ring> {
+    pub fn add_key(&self) -> Result<Keyring> {
         let folder = self.0.parent().context("it is in no folder")?;
         let mut draft = tempfile::NamedTempFile::new_in(folder)?;
         let old: String =
-            self.ring()?.0.iter().map(|key| format!("{}\n", hex::encode(key))).collect();
+            self.keyring()?.0.iter().map(|key| format!("{}\n", hex::encode(key))).collect();
         draft.write_all((old + &new_key()?).as_bytes())?;
         draft.as_file().sync_all()?;
         draft.persist(&self.0)?;
         fs::File::open(folder)?.sync_all()?;
-        self.ring()
+        self.keyring()
     }
 }
 
-impl Ring {
+impl Keyring {
     pub fn newest_id(&self) -> Vec<u8> {
         self.0.last().map(id_of).unwrap_or_default()
     }
@@ -110,8 +110,8 @@ mod tests {
         let vault = Vault::with_new_key(folder.path()).unwrap();
         let team = TeamId::generate();
         let value = SecretValue::new("hunter2".to_owned());
-        let old = vault.ring().unwrap();
-        let sealed = vault.ring().unwrap().seal(team, "a", &value).unwrap();
+        let old = vault.keyring().unwrap();
+        let sealed = vault.keyring().unwrap().seal(team, "a", &value).unwrap();
         let new = vault.add_key().unwrap();
         assert_eq!(new.unseal(team, "a", &sealed).unwrap(), value);
         assert!(

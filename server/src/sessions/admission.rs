@@ -7,7 +7,7 @@ use paddock_protocol::{
 use sqlx::PgConnection;
 
 use super::{
-    draft::{Draft, Part},
+    draft::{Draft, SessionKind},
     forks, intent,
     placement::{self, PlacementRequest},
     store::{facts, rows, timers},
@@ -66,7 +66,7 @@ async fn choose_host(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> Res
 /// Takes a member of a warm pool that matches the draft. A member that is still starting is taken too, as it
 /// will be ready before a new session would.
 async fn take_from_pool(tx: &mut PgConnection, draft: &Draft) -> Result<Option<SessionId>> {
-    if draft.part != Part::Ordinary || !draft.settings.volumes.is_empty() {
+    if draft.kind != SessionKind::Ordinary || !draft.settings.volumes.is_empty() {
         return Ok(None);
     }
     let (built_in, layer) = draft.image();

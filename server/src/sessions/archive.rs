@@ -99,7 +99,11 @@ pub async fn note_halt(tx: &mut PgConnection, stored: &StoredSession, goal: Goal
 }
 
 /// Called after each request for a locked session to run. Puts the session on a host if it is on none.
-pub async fn recall(tx: &mut PgConnection, stored: &StoredSession, size: Resources) -> Result<()> {
+pub async fn bring_back(
+    tx: &mut PgConnection,
+    stored: &StoredSession,
+    size: Resources,
+) -> Result<()> {
     let id = stored.session.id;
     let mut host = stored.host;
     if stored.phase == Phase::Packing && !is_draining(tx, host).await? {

@@ -14,7 +14,7 @@ use sqlx::PgPool;
 use super::{
     access::Access,
     admission,
-    draft::{Draft, Part, Settings},
+    draft::{Draft, SessionKind, Settings},
     intent,
     names::generate_name,
     overlay::Overlay,
@@ -185,11 +185,11 @@ pub async fn draft(
     };
 
     let name = request.name.as_ref().map_or_else(|| generate_name("s"), Name::to_string);
-    let part = if from.is_some() { Part::Copy } else { Part::Ordinary };
+    let kind = if from.is_some() { SessionKind::Copy } else { SessionKind::Ordinary };
 
     let mode = if request.disk_only { RestoreMode::DiskOnly } else { RestoreMode::Whole };
     Ok((
-        Draft { team, owner: user.id, name, origin, size, part, settings },
+        Draft { team, owner: user.id, name, origin, size, kind, settings },
         from.map(|from| (from.snapshot.id, mode)),
     ))
 }
@@ -242,7 +242,7 @@ pub async fn fork(
             name: name.to_string(),
             origin: stored.origin_at(snapshot)?,
             size: stored.session.size,
-            part: Part::Copy,
+            kind: SessionKind::Copy,
             settings: Settings::inherited_from(&stored),
         };
         let id = admission::admit(&mut tx, &draft).await?;
@@ -298,7 +298,7 @@ pub async fn rescue_with(
         name: name.map_or_else(|| generate_name("rescue"), |name| name.to_string()),
         origin: Origin { snapshot: Some(snapshot), ..origin },
         size,
-        part: Part::Copy,
+        kind: SessionKind::Copy,
         settings: Settings { volumes: vec![copy], private: source.private, ..Settings::default() },
     };
     adjust(&mut draft);

@@ -25,13 +25,13 @@ pub struct Draft {
     pub name: String,
     pub origin: Origin,
     pub size: Resources,
-    pub part: Part,
+    pub kind: SessionKind,
     pub settings: Settings,
 }
 
 /// The role that a new session has.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Part {
+pub enum SessionKind {
     Ordinary,
     /// The session's disk is about to come from a snapshot.
     Copy,

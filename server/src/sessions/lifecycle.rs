@@ -49,7 +49,7 @@ pub async fn wake(tx: &mut PgConnection, stored: &StoredSession, size: Resources
     }
     rows::prepare_wake(tx, stored.session.id, size).await?;
     intent::revise(tx, stored, Goal::Running, true).await?;
-    archive::recall(tx, stored, size).await
+    archive::bring_back(tx, stored, size).await
 }
 
 /// Has `host` hold one of its own sessions, with no egress, until someone asks for that session to run.

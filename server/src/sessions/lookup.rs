@@ -9,9 +9,7 @@ use sqlx::PgPool;
 use uuid::Uuid;
 
 use super::{
-    intent,
     names::Reference,
-    store::rows,
     stored::{self, StoredSession, load_many},
 };
 use crate::{
@@ -22,10 +20,7 @@ use crate::{
         caller::{self, Caller},
         visibility::Visibility,
     },
-    platform::{
-        app::App,
-        changes::{Change, announce},
-    },
+    platform::{app::App, changes::Change},
 };
 
 impl StoredSession {
@@ -150,19 +145,4 @@ pub async fn names(db: &PgPool, user: &User, limit: i64) -> Result<Vec<String>> 
         limit,
     );
     Ok(names.fetch_all(db).await?)
-}
-
-pub async fn set_private(db: &PgPool, actor: &str, id: SessionId, private: bool) -> Result<()> {
-    let mut tx = db.begin().await?;
-    rows::set_private(&mut tx, id, private).await?;
-    announce(&mut tx, Change::Access).await?;
-    intent::record(
-        &mut tx,
-        actor,
-        id,
-        if private { "session.unshare" } else { "session.share" },
-        None,
-    )
-    .await?;
-    Ok(tx.commit().await?)
 }

@@ -24,6 +24,7 @@ pub mod previews;
 pub mod restored;
 pub mod sandboxes;
 pub mod settling;
+pub mod sharing;
 pub mod snapshots;
 mod state;
 pub mod store;

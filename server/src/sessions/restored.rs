@@ -74,7 +74,7 @@ impl Provenance {
 
 /// What a report says of the database.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum ReportStatus {
     /// The report is stored as usual.
     Known,
     /// The report is stored as usual, and also shows that the restored row is current.
@@ -101,28 +101,32 @@ pub struct Hold {
     pub provenance: Option<Provenance>,
 }
 
-fn judge(row: Option<Row>, host: HostId, revision: Revision, state: Observed) -> Standing {
+fn judge(row: Option<Row>, host: HostId, revision: Revision, state: Observed) -> ReportStatus {
     let is_gone = matches!(state, Observed::Deleted | Observed::Released);
-    let ahead = if is_gone { Standing::Ignored } else { Standing::Ahead };
+    let ahead = if is_gone { ReportStatus::Ignored } else { ReportStatus::Ahead };
     let Some(row) = row else { return ahead };
     let is_its_host = row.host_id == host.0;
     let Some(restored) = row.restored_generation.filter(|_| revision.epoch < row.epoch) else {
         // Postgres may have been restored, or have failed over, with no new epoch.
         let is_later = revision.epoch == row.epoch && revision.generation > row.generation;
-        return if is_its_host && is_later { ahead } else { Standing::Known };
+        return if is_its_host && is_later { ahead } else { ReportStatus::Known };
     };
     let has_lost_its_intent = revision == Revision::default();
     if revision.generation > restored && !row.is_found {
         ahead
     } else if is_its_host && !row.is_held && !has_lost_its_intent {
-        Standing::Confirmed
+        ReportStatus::Confirmed
     } else {
-        Standing::Ignored
+        ReportStatus::Ignored
     }
 }
 
-/// Locks the report's session, if there is one, and works out the report's [`Standing`].
-pub async fn standing(tx: &mut PgConnection, host: HostId, report: &Report) -> Result<Standing> {
+/// Locks the report's session, if there is one, and works out the report's [`ReportStatus`].
+pub async fn status_of(
+    tx: &mut PgConnection,
+    host: HostId,
+    report: &Report,
+) -> Result<ReportStatus> {
     let row = sqlx::query_as!(
         Row,
         r#"select f.host_id, i.epoch, s.generation, r.generation as "restored_generation?",
@@ -177,7 +181,7 @@ pub async fn hold_unreported(db: &PgPool, host: HostId) -> Result<()> {
     Ok(tx.commit().await?)
 }
 
-/// Holds a session that is [`Standing::Ahead`]. `intent` is what its host follows, if the host can say.
+/// Holds a session that is [`ReportStatus::Ahead`]. `intent` is what its host follows, if the host can say.
 pub async fn hold(
     db: &PgPool,
     host: HostId,
@@ -190,7 +194,7 @@ pub async fn hold(
     sqlx::query!("select pg_advisory_xact_lock(hashtext($1::uuid::text))", session.0)
         .execute(&mut *tx)
         .await?;
-    if standing(&mut tx, host, report).await? != Standing::Ahead {
+    if status_of(&mut tx, host, report).await? != ReportStatus::Ahead {
         return Ok(());
     }
     let is_pooled = sqlx::query_scalar!(
@@ -350,17 +354,17 @@ mod tests {
         };
         let ordinary = Row { restored_generation: None, ..restored };
         for (row, host, epoch, generation, state, expected) in [
-            (Some(restored), own, 1, 3, Running, Standing::Confirmed),
-            (Some(restored), own, 1, 4, Running, Standing::Ahead),
-            (Some(restored), own, 1, 4, Released, Standing::Ignored),
-            (Some(restored), own, 0, 0, Running, Standing::Ignored),
-            (Some(restored), other, 1, 3, Running, Standing::Ignored),
-            (Some(restored), other, 1, 6, Running, Standing::Ahead),
-            (Some(ordinary), own, 1, 20, Running, Standing::Known),
-            (Some(ordinary), own, 9, 9, Running, Standing::Ahead),
-            (Some(ordinary), other, 9, 9, Running, Standing::Known),
-            (None, own, 1, 1, Running, Standing::Ahead),
-            (None, own, 1, 1, Released, Standing::Ignored),
+            (Some(restored), own, 1, 3, Running, ReportStatus::Confirmed),
+            (Some(restored), own, 1, 4, Running, ReportStatus::Ahead),
+            (Some(restored), own, 1, 4, Released, ReportStatus::Ignored),
+            (Some(restored), own, 0, 0, Running, ReportStatus::Ignored),
+            (Some(restored), other, 1, 3, Running, ReportStatus::Ignored),
+            (Some(restored), other, 1, 6, Running, ReportStatus::Ahead),
+            (Some(ordinary), own, 1, 20, Running, ReportStatus::Known),
+            (Some(ordinary), own, 9, 9, Running, ReportStatus::Ahead),
+            (Some(ordinary), other, 9, 9, Running, ReportStatus::Known),
+            (None, own, 1, 1, Running, ReportStatus::Ahead),
+            (None, own, 1, 1, Released, ReportStatus::Ignored),
         ] {
             let revision = Revision { epoch, generation };
             assert_eq!(judge(row, host, revision, state), expected, "{revision:?} {state:?}");

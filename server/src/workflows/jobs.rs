@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 use super::{
     archiving,
     builds::{self, lifecycle},
-    census, departures, garbage, key_rotation, pools,
+    departures, garbage, gauges, key_rotation, pools,
     runs::{driver, purge, queue},
     timers,
 };
@@ -56,7 +56,7 @@ fn start_server_jobs(runner: &mut Runner) {
     });
     // Prometheus has the gauges measured as it asks for them.
     if paddock_telemetry::trace::is_exported("METRICS") {
-        runner.start(Job::new("metrics"), |round| async move { census::measure(&round.app).await });
+        runner.start(Job::new("metrics"), |round| async move { gauges::measure(&round.app).await });
     }
 }
 
@@ -106,7 +106,7 @@ fn start_snapshot_jobs(runner: &mut Runner) {
         Job::new("bringing snapshots to hosts")
             .woken_by(on_intents)
             .with_tasks(256, TRANSFER_LIMIT),
-        packs::supply,
+        packs::import_needed,
     );
 
     runner.start(Job::new("unneeded snapshots"), garbage::discard_snapshots);

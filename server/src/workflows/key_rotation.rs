@@ -17,7 +17,7 @@ use crate::{
     error::{Error, Result, SecretError},
     platform::{
         app::App,
-        vault::{self, Ring, Vault},
+        vault::{self, Keyring, Vault},
     },
     sessions::store::rows,
     trail,
@@ -55,13 +55,13 @@ async fn stale(db: impl PgExecutor<'_>, header: &str, after: Uuid) -> Result<Vec
     Ok(rows.fetch_all(db).await?)
 }
 
-pub async fn any_under_older_key(db: impl PgExecutor<'_>, ring: &Ring) -> Result<bool> {
+pub async fn any_under_older_key(db: impl PgExecutor<'_>, ring: &Keyring) -> Result<bool> {
     Ok(!stale(db, &marked(&ring.newest_header()), Uuid::nil()).await?.is_empty())
 }
 
 /// Encrypts values under the newest key. A row that changes meanwhile is left as it then is.
 pub async fn reseal(db: &PgPool, vault: &Vault, which: Reseal) -> Result<()> {
-    let ring = vault.ring().map_err(Error::internal)?;
+    let ring = vault.keyring().map_err(Error::internal)?;
     let header = match which {
         Reseal::Clear => MARK.to_owned(),
         Reseal::NotUnderNewestKey => marked(&ring.newest_header()),
@@ -92,7 +92,7 @@ pub async fn announce_key(app: &App) -> Result<()> {
         "insert into servers values ($1, $2, now() + interval '30 s')
          on conflict (name) do update set newest_secrets_key = $2, alive_until = excluded.alive_until",
         format!("{} {}", machine.trim(), app.config.state_dir.display()),
-        app.vault.ring().map_err(Error::internal)?.newest_id(),
+        app.vault.keyring().map_err(Error::internal)?.newest_id(),
     )
     .execute(&app.db)
     .await?;
@@ -101,8 +101,8 @@ pub async fn announce_key(app: &App) -> Result<()> {
 
 /// A key cannot reach other servers through the database that the key protects, so the operator copies the
 /// key to them.
-async fn next_ring(app: &App, tx: &mut PgConnection) -> Result<vault::Ring> {
-    let ring = app.vault.ring().map_err(Error::internal)?;
+async fn next_ring(app: &App, tx: &mut PgConnection) -> Result<vault::Keyring> {
+    let ring = app.vault.keyring().map_err(Error::internal)?;
     let has_older_variables = any_under_older_key(&mut *tx, &ring).await?;
     let servers = sqlx::query!(
         r#"select count(*) > 1 as "are_several!", bool_and(newest_secrets_key = $1)

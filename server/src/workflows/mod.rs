@@ -3,10 +3,10 @@
 
 mod archiving;
 pub mod builds;
-pub mod census;
 mod departures;
 pub mod fencing;
 mod garbage;
+pub mod gauges;
 pub mod jobs;
 pub mod key_rotation;
 pub mod people;

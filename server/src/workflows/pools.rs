@@ -19,7 +19,7 @@ use crate::{
     platform::{app::App, database::resources, leases::Fence, runner::Round},
     sessions::{
         self, admission, archive,
-        draft::{Draft, Part, Settings},
+        draft::{Draft, SessionKind, Settings},
         guest::Attachment,
         intent,
         names::generate_name,
@@ -189,7 +189,7 @@ async fn fill(app: &Arc<App>, id: Uuid, fence: Fence) -> Result<()> {
     let mut failure = None;
     for member in members.fetch_all(&app.db).await? {
         if member.has_failed {
-            failure = member.detail;
+            failure = Some(member.detail.unwrap_or_else(|| "a member failed".to_owned()));
         } else if member.layer_id == layer && !member.is_retired && kept < pool.count {
             kept += 1;
             continue;
@@ -209,7 +209,7 @@ async fn fill(app: &Arc<App>, id: Uuid, fence: Fence) -> Result<()> {
             name,
             origin,
             size,
-            part: Part::Pooled(id),
+            kind: SessionKind::Pooled(id),
             settings: Settings::default(),
         };
         let mut tx = fence.begin(&app.db).await?;

@@ -63,13 +63,13 @@ pub async fn restore(config: &Config, file: &Path) -> Result<String> {
     )
     .execute(&db)
     .await?;
-    settle(&db).await?;
+    suspend_if_restored(&db).await?;
     Ok(bootstrap::admin_key(&db).await?)
 }
 
 /// If the database has been restored since this function last ran, stops trusting what may have changed after
 /// the backup. A host's link also calls this function, for a restore by Postgres's own means.
-pub(crate) async fn settle(db: &PgPool) -> Result<()> {
+pub(crate) async fn suspend_if_restored(db: &PgPool) -> Result<()> {
     let mut tx = db.begin().await?;
     let raised =
         sqlx::query!("update installation set settled_epoch = epoch where settled_epoch <> epoch");

@@ -8,7 +8,7 @@ use paddock_protocol::{TeamId, secret::SecretValue};
 
 use crate::{
     error::{Error, Result, SecretError},
-    platform::vault::{Ring, Vault},
+    platform::vault::{Keyring, Vault},
 };
 
 /// The prefix of an encrypted value, whose ciphertext follows in hexadecimal. Release 0.1.0 stored values
@@ -27,18 +27,18 @@ pub fn seal(vault: &Vault, team: TeamId, clear: Env) -> Result<Env> {
     if clear.is_empty() {
         return Ok(clear);
     }
-    vault.ring().and_then(|ring| seal_with(&ring, team, clear)).map_err(Error::internal)
+    vault.keyring().and_then(|ring| seal_with(&ring, team, clear)).map_err(Error::internal)
 }
 
 pub fn open(vault: &Vault, team: TeamId, sealed: &Env) -> Result<Env> {
     if sealed.is_empty() {
         return Ok(Env::new());
     }
-    open_with(&vault.ring().map_err(Error::internal)?, team, sealed)
+    open_with(&vault.keyring().map_err(Error::internal)?, team, sealed)
         .map_err(|_| SecretError::VariablesUnreadable.into())
 }
 
-pub fn seal_with(ring: &Ring, team: TeamId, clear: Env) -> anyhow::Result<Env> {
+pub fn seal_with(ring: &Keyring, team: TeamId, clear: Env) -> anyhow::Result<Env> {
     let seal = |(name, value): (String, String)| {
         let sealed = ring.seal(team, &label(&name), &SecretValue::new(value))?;
         Ok((name, marked(&sealed)))
@@ -46,7 +46,7 @@ pub fn seal_with(ring: &Ring, team: TeamId, clear: Env) -> anyhow::Result<Env> {
     clear.into_iter().map(seal).collect()
 }
 
-pub fn open_with(ring: &Ring, team: TeamId, sealed: &Env) -> anyhow::Result<Env> {
+pub fn open_with(ring: &Keyring, team: TeamId, sealed: &Env) -> anyhow::Result<Env> {
     let open = |(name, value): (&String, &String)| {
         let clear = match value.strip_prefix(MARK) {
             Some(hex) => ring.unseal(team, &label(name), &hex::decode(hex)?)?.expose().to_owned(),

@@ -24,7 +24,7 @@ use crate::{
     platform::{
         app::App,
         precondition::{ETag, Precondition},
-        vault::Ring,
+        vault::Keyring,
     },
 };
 
@@ -128,7 +128,7 @@ pub async fn set(
     let (secret, value) = declaration::complete(name, request, old).map_err(Error::invalid)?;
     let sealed = app
         .vault
-        .ring()
+        .keyring()
         .and_then(|ring| ring.seal(team, name.as_str(), &value))
         .map_err(Error::internal)?;
     sqlx::query!(
@@ -199,7 +199,7 @@ pub async fn values(app: &App, bindings: &[Binding]) -> Result<SecretValues> {
     let opened = rows.fetch_all(&app.db).await?.into_iter().filter_map(|row| {
         let value = app
             .vault
-            .ring()
+            .keyring()
             .and_then(|ring| ring.unseal(row.team_id.into(), &row.name, &row.sealed));
         Some((row.version, value.inspect_err(|error| tracing::error!("{error:#}")).ok()?))
     });
@@ -207,7 +207,7 @@ pub async fn values(app: &App, bindings: &[Binding]) -> Result<SecretValues> {
 }
 
 /// Encrypts every secret under the newest key, and returns how many secrets there are.
-pub async fn reseal_all(tx: &mut PgConnection, ring: &Ring) -> Result<usize> {
+pub async fn reseal_all(tx: &mut PgConnection, ring: &Keyring) -> Result<usize> {
     let rows =
         sqlx::query!("select id, team_id, name, sealed from secrets").fetch_all(&mut *tx).await?;
     for row in &rows {

@@ -160,7 +160,7 @@ pub fn etag(last_build: Option<BuildId>) -> ETag {
 }
 
 /// Returns the template's id, if the template exists. Fails unless the principal may replace the template.
-pub async fn controlled(
+pub async fn find_replaceable(
     tx: &mut PgConnection,
     principal: &Principal,
     team: TeamId,

@@ -15,7 +15,7 @@ use crate::{
     error::{PlatformError, Result},
     identity::{authorization, caller::Caller},
     platform::{app::App, database, runner::failures},
-    workflows::census,
+    workflows::gauges,
 };
 
 const READY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -48,7 +48,7 @@ async fn readiness(State(app): AppState) -> Result<&'static str> {
 #[utoipa::path(get, path = "/metrics", tag = "server", responses((status = 200, body = String)))]
 async fn metrics(State(app): AppState, caller: Caller) -> Result<Response> {
     authorization::require_inspector(&caller.user)?;
-    census::measure(&app).await?;
+    gauges::measure(&app).await?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], app.metrics.text()?).into_response())
 }
 

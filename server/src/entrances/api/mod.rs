@@ -58,7 +58,7 @@ struct InTeam {
 struct SessionPath;
 
 impl InTeam {
-    async fn allowing(
+    async fn authorize(
         &self,
         app: &App,
         user: &User,

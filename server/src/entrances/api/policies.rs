@@ -23,7 +23,7 @@ use crate::{
         AppState,
         endpoint::documented,
         extract::{Json, Path, Query},
-        paging::whole,
+        paging::{self, single_page},
     },
     error::Result,
     identity::{
@@ -63,9 +63,9 @@ async fn list_policies(
     caller: Caller,
     Query(team): Query<InTeam>,
 ) -> Result<Json<Page<NamedPolicy>>> {
-    policies::list(&app.db, team.allowing(&app, &caller.user, Action::View).await?, None)
+    policies::list(&app.db, team.authorize(&app, &caller.user, Action::View).await?, None)
         .await
-        .map(whole)
+        .map(paging::single_page)
 }
 
 /// Show a policy
@@ -91,9 +91,9 @@ async fn list_policy_versions(
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
 ) -> Result<Json<Page<NamedPolicy>>> {
-    policies::list(&app.db, team.allowing(&app, &caller.user, Action::View).await?, Some(&name))
+    policies::list(&app.db, team.authorize(&app, &caller.user, Action::View).await?, Some(&name))
         .await
-        .map(whole)
+        .map(paging::single_page)
 }
 
 /// Save a new version of a policy, for all sessions that follow it
@@ -109,7 +109,7 @@ async fn set_policy(
     precondition: Precondition,
     Json(SetPolicy { source }): Json<SetPolicy>,
 ) -> Result<(ETag, Json<NamedPolicy>)> {
-    let team = team.allowing(&app, &user, Action::Configure).await?;
+    let team = team.authorize(&app, &user, Action::Configure).await?;
     let (saved, amendment) =
         policies::set(&app.db, &user, team, &name, &source, &precondition).await?;
     enforcement::apply(&app, amendment).await?;
@@ -129,7 +129,7 @@ async fn restore_policy(
     precondition: Precondition,
     Json(RestorePolicy { version }): Json<RestorePolicy>,
 ) -> Result<(ETag, Json<NamedPolicy>)> {
-    let team = team.allowing(&app, &user, Action::Configure).await?;
+    let team = team.authorize(&app, &user, Action::Configure).await?;
     let source = policies::source(&app.db, team, &name, version).await?;
     let (saved, amendment) =
         policies::set(&app.db, &user, team, &name, &source, &precondition).await?;
@@ -149,7 +149,7 @@ async fn delete_policy(
     Query(team): Query<InTeam>,
     precondition: Precondition,
 ) -> Result<StatusCode> {
-    let team = team.allowing(&app, &user, Action::Configure).await?;
+    let team = team.authorize(&app, &user, Action::Configure).await?;
     policies::delete(&app.db, &user, team, &name, &precondition).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -168,7 +168,7 @@ async fn set_default_policy(
     precondition: Precondition,
     Json(ChoosePolicy { name }): Json<ChoosePolicy>,
 ) -> Result<(StatusCode, ETag, ())> {
-    let team = team.allowing(&app, &user, Action::Manage).await?;
+    let team = team.authorize(&app, &user, Action::Manage).await?;
     policies::set_default(&app.db, &user, team, name.as_ref(), &precondition).await?;
     Ok((StatusCode::NO_CONTENT, policies::choice_etag(name.as_ref().map(Name::as_str)), ()))
 }
@@ -187,7 +187,7 @@ async fn set_ceiling_policy(
     precondition: Precondition,
     Json(ChoosePolicy { name }): Json<ChoosePolicy>,
 ) -> Result<(StatusCode, ETag, ())> {
-    let team = team.allowing(&app, &user, Action::Manage).await?;
+    let team = team.authorize(&app, &user, Action::Manage).await?;
     let amendment =
         policies::set_ceiling(&app.db, &user, team, name.as_ref(), &precondition).await?;
     enforcement::apply(&app, amendment).await?;
@@ -232,7 +232,7 @@ async fn list_contacts(
         sessions::find(&app.db, &caller.user, &reference, |it| Action::View(it.team)).await?;
     contacts::list(&app.db, stored.session.id, since.max(Some(DateTime::UNIX_EPOCH)))
         .await
-        .map(whole)
+        .map(paging::single_page)
 }
 
 /// The smallest policy that allows what a session did
@@ -255,7 +255,7 @@ async fn list_presets(State(app): AppState, _: Caller) -> Result<Json<Page<Prese
     for preset in Preset::all() {
         all.push(presets::load(&mut db, preset).await?);
     }
-    Ok(whole(all))
+    Ok(single_page(all))
 }
 
 /// Say what a learned preset allows, for all teams

@@ -24,7 +24,7 @@ use crate::{
         endpoint::documented,
         extract::{Json, Path, Query},
         in_session::InSession,
-        paging::whole,
+        paging,
     },
     error::{Error, Result},
     platform::app::App,
@@ -70,7 +70,11 @@ async fn start_process(
 /// List background processes and terminals
 #[utoipa::path(get, path = "/v1/sessions/{session}/processes", tag = "processes", params(SessionPath), responses((status = 200, body = Page<Job>)))]
 async fn list_processes(in_session: InSession) -> Result<Json<Page<Job>>> {
-    in_session.look(Target::Jobs(JobRequest::List)).answer().await.map(whole)
+    in_session
+        .open_unrecorded(Target::Jobs(JobRequest::List))
+        .answer()
+        .await
+        .map(paging::single_page)
 }
 
 /// Show a background process or terminal
@@ -82,7 +86,7 @@ async fn get_process(
     in_session: InSession,
     Path(Named { process }): Path<Named>,
 ) -> Result<Json<Job>> {
-    only(in_session.look(Target::Jobs(JobRequest::Show(process)))).await
+    only(in_session.open_unrecorded(Target::Jobs(JobRequest::Show(process)))).await
 }
 
 /// Kill a process, and forget it and its output

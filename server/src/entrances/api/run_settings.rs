@@ -16,7 +16,7 @@ use crate::{
         AppState,
         endpoint::documented,
         extract::{Json, Path, Query},
-        paging::whole,
+        paging,
     },
     error::Result,
     identity::{authorization::Action, caller::Caller},
@@ -40,7 +40,7 @@ async fn change(
     which: (&str, &str),
     source: Option<&str>,
 ) -> Result<StatusCode> {
-    let team = team.allowing(app, &caller.user, Action::Manage).await?;
+    let team = team.authorize(app, &caller.user, Action::Manage).await?;
     if source.is_none() {
         run_settings::find(&app.db, team, which.0, which.1).await?;
     }
@@ -56,9 +56,9 @@ async fn list_profiles(
     caller: Caller,
     Query(team): Query<InTeam>,
 ) -> Result<Json<Page<Document>>> {
-    run_settings::list(&app.db, team.allowing(&app, &caller.user, Action::View).await?, PROFILE)
+    run_settings::list(&app.db, team.authorize(&app, &caller.user, Action::View).await?, PROFILE)
         .await
-        .map(whole)
+        .map(paging::single_page)
 }
 
 /// Show a profile
@@ -71,7 +71,7 @@ async fn get_profile(
 ) -> Result<Json<Document>> {
     run_settings::find(
         &app.db,
-        team.allowing(&app, &caller.user, Action::View).await?,
+        team.authorize(&app, &caller.user, Action::View).await?,
         PROFILE,
         name.as_str(),
     )
@@ -114,7 +114,7 @@ async fn get_prices(
 ) -> Result<Json<Document>> {
     run_settings::find(
         &app.db,
-        team.allowing(&app, &caller.user, Action::View).await?,
+        team.authorize(&app, &caller.user, Action::View).await?,
         PRICES,
         PRICES,
     )
@@ -150,7 +150,9 @@ async fn list_webhooks(
     caller: Caller,
     Query(team): Query<InTeam>,
 ) -> Result<Json<Page<Webhook>>> {
-    webhooks::list(&app.db, team.allowing(&app, &caller.user, Action::View).await?).await.map(whole)
+    webhooks::list(&app.db, team.authorize(&app, &caller.user, Action::View).await?)
+        .await
+        .map(paging::single_page)
 }
 
 /// Add a webhook, or replace one and its signing secret
@@ -165,7 +167,7 @@ async fn set_webhook(
     Query(team): Query<InTeam>,
     Json(body): Json<SetWebhook>,
 ) -> Result<Json<Webhook>> {
-    webhooks::set(&app, &user, team.allowing(&app, &user, Action::Manage).await?, &name, body)
+    webhooks::set(&app, &user, team.authorize(&app, &user, Action::Manage).await?, &name, body)
         .await
         .map(Json)
 }
@@ -178,7 +180,7 @@ async fn delete_webhook(
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
 ) -> Result<StatusCode> {
-    webhooks::delete(&app.db, &user, team.allowing(&app, &user, Action::Manage).await?, &name)
+    webhooks::delete(&app.db, &user, team.authorize(&app, &user, Action::Manage).await?, &name)
         .await
         .map(|()| StatusCode::NO_CONTENT)
 }

@@ -16,7 +16,7 @@ use crate::{
         AppState,
         endpoint::documented,
         extract::{Json, Path, Query},
-        paging::whole,
+        paging::single_page,
     },
     error::Result,
     identity::{
@@ -46,8 +46,8 @@ async fn list_secrets(
     Query(team): Query<InTeam>,
 ) -> Result<Json<Page<Secret>>> {
     let stored =
-        secrets::list(&app.db, team.allowing(&app, &caller.user, Action::View).await?).await?;
-    Ok(whole(stored.into_iter().map(|stored| stored.secret).collect()))
+        secrets::list(&app.db, team.authorize(&app, &caller.user, Action::View).await?).await?;
+    Ok(single_page(stored.into_iter().map(|stored| stored.secret).collect()))
 }
 
 /// Show a secret, without its value
@@ -58,7 +58,7 @@ async fn get_secret(
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
 ) -> Result<(ETag, Json<Secret>)> {
-    let team = team.allowing(&app, &caller.user, Action::View).await?;
+    let team = team.authorize(&app, &caller.user, Action::View).await?;
     let stored = secrets::find(&app.db, team, &name).await?;
     Ok((stored.etag(), Json(stored.secret)))
 }
@@ -78,7 +78,7 @@ async fn set_secret(
     precondition: Precondition,
     Json(request): Json<SetSecret>,
 ) -> Result<(ETag, Json<Secret>)> {
-    let team = team.allowing(&app, &user, Action::Configure).await?;
+    let team = team.authorize(&app, &user, Action::Configure).await?;
     let (saved, amendment) = secrets::set(&app, &user, team, &name, request, &precondition).await?;
     enforcement::apply(&app, amendment).await?;
     Ok((saved.etag(), Json(saved.secret)))
@@ -96,7 +96,7 @@ async fn delete_secret(
     Query(team): Query<InTeam>,
     precondition: Precondition,
 ) -> Result<StatusCode> {
-    let team = team.allowing(&app, &user, Action::Configure).await?;
+    let team = team.authorize(&app, &user, Action::Configure).await?;
     let amendment = secrets::delete(&app.db, &user, team, &name, &precondition).await?;
     enforcement::apply(&app, amendment).await?;
     Ok(StatusCode::NO_CONTENT)

@@ -21,7 +21,7 @@ use crate::{
         AppState,
         endpoint::documented,
         extract::{Json, Path, Query, idempotency_key},
-        paging::{Paging, whole},
+        paging::{Paging, single_page},
     },
     error::Result,
     identity::{authorization::Action, caller::Caller},
@@ -29,8 +29,9 @@ use crate::{
     sessions::{
         self, StoredSession,
         create::create,
-        lifecycle, lookup,
+        lifecycle,
         settling::{DELETE_WAIT, is_gone, until_started},
+        sharing,
     },
     workflows::runs,
 };
@@ -169,7 +170,7 @@ async fn set_sharing(
     Json(Sharing { private }): Json<Sharing>,
 ) -> Result<Json<Session>> {
     let id = sessions::find(&app.db, &user, &reference, StoredSession::control).await?.session.id;
-    lookup::set_private(&app.db, &user.name, id, private).await?;
+    sharing::set_private(&app.db, &user.name, id, private).await?;
     Ok(Json(sessions::load(&app.db, id).await?.shown_to(&app, &user)))
 }
 
@@ -184,5 +185,5 @@ async fn get_usage(
 ) -> Result<Json<Page<UsageSample>>> {
     let stored =
         sessions::find(&app.db, &caller.user, &reference, |it| Action::View(it.team)).await?;
-    Ok(whole(app.links.usage(stored.host, stored.session.id).await))
+    Ok(single_page(app.links.usage(stored.host, stored.session.id).await))
 }

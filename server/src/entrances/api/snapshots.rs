@@ -207,7 +207,7 @@ async fn fork_session(
         sessions::find(&app.db, &user, &reference, |it| Action::Use(it.team)).await?.session.id;
     let (snapshot, forks) = create::fork(&app.db, &user, parent, &names).await?;
     let items = all_started(&app, &user, snapshot, forks).await?;
-    Ok((StatusCode::CREATED, paging::whole(items)))
+    Ok((StatusCode::CREATED, paging::single_page(items)))
 }
 
 /// Get at the files of a session that does not start

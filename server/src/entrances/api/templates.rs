@@ -21,7 +21,7 @@ use crate::{
         AppState,
         endpoint::documented,
         extract::{Json, Path, Query, streamed},
-        paging::whole,
+        paging,
     },
     error::{Result, TemplateError},
     identity::{authorization::Action, caller::Caller},
@@ -54,9 +54,9 @@ async fn list_templates(
     caller: Caller,
     Query(team): Query<InTeam>,
 ) -> Result<Json<Page<Template>>> {
-    templates::list(&app.db, team.allowing(&app, &caller.user, Action::View).await?)
+    templates::list(&app.db, team.authorize(&app, &caller.user, Action::View).await?)
         .await
-        .map(whole)
+        .map(paging::single_page)
 }
 
 /// Show a template
@@ -70,7 +70,7 @@ async fn get_template(
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
 ) -> Result<(ETag, Json<Template>)> {
-    let team = team.allowing(&app, &caller.user, Action::View).await?;
+    let team = team.authorize(&app, &caller.user, Action::View).await?;
     let template = templates::find(&app.db, team, &name).await?;
     Ok((templates::etag(template.last_build.as_ref().map(|build| build.id)), Json(template)))
 }
@@ -87,7 +87,7 @@ async fn delete_template(
     Query(team): Query<InTeam>,
     precondition: Precondition,
 ) -> Result<StatusCode> {
-    let team = team.allowing(&app, &user, Action::Use).await?;
+    let team = team.authorize(&app, &user, Action::Use).await?;
     builds::delete(&app.db, &user, team, &name, &precondition).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -107,7 +107,7 @@ async fn start_build(
     precondition: Precondition,
     Json(request): Json<StartBuild>,
 ) -> Result<(StatusCode, ETag, Json<Build>)> {
-    let team = team.allowing(&app, &user, Action::Use).await?;
+    let team = team.authorize(&app, &user, Action::Use).await?;
     let id = builds::start(app.clone(), user, team, name, request, &precondition).await?;
     let (build, _) = templates::builds::load(&app.db, id).await?.ok_or(TemplateError::Deleted)?;
     Ok((StatusCode::ACCEPTED, templates::etag(Some(id)), Json(build)))
@@ -148,7 +148,7 @@ async fn create_upload(
     Query(team): Query<InTeam>,
     request: Request,
 ) -> Result<(StatusCode, Json<Upload>)> {
-    let team = team.allowing(&app, &caller.user, Action::Use).await?;
+    let team = team.authorize(&app, &caller.user, Action::Use).await?;
     let digest = app.objects.save_upload(team, streamed(request, MAX_UPLOAD_BYTES)?).await?;
     Ok((StatusCode::CREATED, Json(Upload { digest })))
 }
@@ -160,7 +160,9 @@ async fn list_pools(
     caller: Caller,
     Query(team): Query<InTeam>,
 ) -> Result<Json<Page<Pool>>> {
-    pools::list(&app.db, team.allowing(&app, &caller.user, Action::View).await?).await.map(whole)
+    pools::list(&app.db, team.authorize(&app, &caller.user, Action::View).await?)
+        .await
+        .map(paging::single_page)
 }
 
 /// Set how many sessions of a template and size are kept running ahead of need
@@ -174,6 +176,6 @@ async fn set_pool(
     Query(team): Query<InTeam>,
     Json(request): Json<SetPool>,
 ) -> Result<StatusCode> {
-    pools::set(&app, &user, team.allowing(&app, &user, Action::Manage).await?, request).await?;
+    pools::set(&app, &user, team.authorize(&app, &user, Action::Manage).await?, request).await?;
     Ok(StatusCode::NO_CONTENT)
 }

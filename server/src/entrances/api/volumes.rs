@@ -40,7 +40,7 @@ async fn create_volume(
     Query(team): Query<InTeam>,
     Json(request): Json<CreateVolume>,
 ) -> Result<(StatusCode, Json<Volume>)> {
-    let team = team.allowing(&app, &user, Action::Use).await?;
+    let team = team.authorize(&app, &user, Action::Use).await?;
     Ok((StatusCode::CREATED, Json(volumes::create(&app.db, &user, team, request).await?)))
 }
 
@@ -52,7 +52,7 @@ async fn list_volumes(
     Query(team): Query<InTeam>,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Page<Volume>>> {
-    let team = team.allowing(&app, &caller.user, Action::View).await?;
+    let team = team.authorize(&app, &caller.user, Action::View).await?;
     let all = volumes::list(&app.db, team, None).await?.into_iter().map(|stored| stored.volume);
     paging.page(all.filter(|volume| Some(volume.id.0) > paging.cursor).collect(), |volume| {
         volume.id.0
@@ -70,7 +70,7 @@ async fn get_volume(
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
 ) -> Result<Json<Volume>> {
-    let team = team.allowing(&app, &caller.user, Action::View).await?;
+    let team = team.authorize(&app, &caller.user, Action::View).await?;
     Ok(Json(volumes::find(&app.db, team, &name).await?.volume))
 }
 
@@ -85,6 +85,6 @@ async fn delete_volume(
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
 ) -> Result<StatusCode> {
-    volumes::delete(&app.db, &user, team.allowing(&app, &user, Action::Use).await?, &name).await?;
+    volumes::delete(&app.db, &user, team.authorize(&app, &user, Action::Use).await?, &name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

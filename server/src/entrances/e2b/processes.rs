@@ -111,7 +111,8 @@ fn note_of(job: &Job) -> Option<Note> {
 }
 
 async fn running(in_session: &InSession) -> Result<Vec<(Job, Note)>> {
-    let jobs: Vec<Job> = in_session.look(Target::Jobs(JobRequest::List)).answer().await?;
+    let jobs: Vec<Job> =
+        in_session.open_unrecorded(Target::Jobs(JobRequest::List)).answer().await?;
     Ok(jobs
         .into_iter()
         .filter(|job| job.ending.is_none())
@@ -181,7 +182,7 @@ async fn start(
         has_input,
     };
     let attachment = in_session.open("process.start", &words, target).await?.opened().await?;
-    let [job] = in_session.look(Target::Jobs(JobRequest::Show(name))).answer().await?;
+    let [job] = in_session.open_unrecorded(Target::Jobs(JobRequest::Show(name))).answer().await?;
     Ok(follow(in_session, job, attachment))
 }
 
@@ -237,17 +238,16 @@ async fn resize(
 ) -> Result<Json<Value>> {
     let job = about.process.find(&in_session).await?;
     let size = about.pty.ok_or_else(|| Error::invalid("there is no size"))?;
-    done(in_session.look(Target::Jobs(JobRequest::Resize(job.name, size.into())))).await
+    done(in_session.open_unrecorded(Target::Jobs(JobRequest::Resize(job.name, size.into())))).await
 }
 
 async fn close_input(
     Envd { in_session, .. }: Envd,
     Json(about): Json<ProcessRequest>,
 ) -> Result<Json<Value>> {
-    done(
-        in_session
-            .look(Target::Jobs(JobRequest::EndInput(about.process.find(&in_session).await?.name))),
-    )
+    done(in_session.open_unrecorded(Target::Jobs(JobRequest::EndInput(
+        about.process.find(&in_session).await?.name,
+    ))))
     .await
 }
 
@@ -279,7 +279,8 @@ async fn feed(
     process: &Selector,
     inputs: impl Stream<Item = Result<Input>>,
 ) -> Result<Json<Value>> {
-    let attachment = in_session.look(Target::JobInput(process.find(in_session).await?.name));
+    let attachment =
+        in_session.open_unrecorded(Target::JobInput(process.find(in_session).await?.name));
     let mut inputs = pin!(inputs);
     let send = async {
         while let Some(Input { stdin }) = inputs.try_next().await? {

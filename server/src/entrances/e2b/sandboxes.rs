@@ -189,7 +189,7 @@ async fn create(
         ..Process::default()
     };
     // An image need not have a shell.
-    let _ = in_session.look(Target::Process(link)).answer::<()>().await;
+    let _ = in_session.open_unrecorded(Target::Process(link)).answer::<()>().await;
     sandboxes::expire_in(&in_session.app.db, id, timeout_seconds).await?;
     Ok((StatusCode::CREATED, Json(opened(&in_session.app, &in_session.caller, id).await?)))
 }
@@ -419,7 +419,7 @@ async fn metrics(
     let usage =
         Target::Process(Process { command: Command::Tool(Tool::Usage), ..Process::default() });
     let [disk_used, cached]: [u64; 2] =
-        InSession { app, caller, stored }.look(usage).answer().await?;
+        InSession { app, caller, stored }.open_unrecorded(usage).answer().await?;
     let metrics = samples.into_iter().map(|sample| {
         json!({
             "timestamp": sample.time, "timestampUnix": sample.time.timestamp(), "cpuCount": size.cpus,

@@ -131,7 +131,7 @@ impl Watcher {
 }
 
 async fn poll(Envd { in_session, .. }: Envd, Json(watcher): Json<Watcher>) -> Result<Json<Value>> {
-    let mut unread = events(in_session.look(Target::Unread(watcher.job()?)));
+    let mut unread = events(in_session.open_unrecorded(Target::Unread(watcher.job()?)));
     let mut found = Vec::new();
     let mut bytes = 0;
     let collect = async {
@@ -152,7 +152,7 @@ async fn remove(
     Json(watcher): Json<Watcher>,
 ) -> Result<Json<Value>> {
     in_session
-        .look(Target::Jobs(JobRequest::Remove(watcher.job()?)))
+        .open_unrecorded(Target::Jobs(JobRequest::Remove(watcher.job()?)))
         .answer::<Value>()
         .await
         .map(|_| Json(json!({})))

@@ -83,7 +83,7 @@ impl Connection {
             {
                 let (_, client) = channel.split();
                 self.channels.start(client.id(), |input, guest| {
-                    forward::inward(login, address, (client, reply), input, guest)
+                    forward::local(login, address, (client, reply), input, guest)
                 });
             }
             _ => reply.reject(ChannelOpenFailure::ResourceShortage).await,

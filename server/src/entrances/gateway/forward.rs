@@ -111,7 +111,7 @@ impl Reverse {
 }
 
 /// Forwards a client's connection into the session, for `ssh -L` and `-D`.
-pub async fn inward(
+pub async fn local(
     login: Arc<Login>,
     address: Address,
     (client, reply): (ChannelWriteHalf<Msg>, ChannelOpenHandle),

@@ -3,12 +3,12 @@
 //! SSH ends here. Each channel becomes a process of the guest agent, so images need no sshd and a
 //! guest never sees a user's key.
 
-mod acknowledged;
 mod channels;
 mod connection;
 mod forward;
 mod input;
 mod login;
+mod quick_ack;
 mod relay;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
@@ -21,7 +21,7 @@ use tokio::{
 };
 use tracing::{Instrument, field::Empty, info_span};
 
-use self::{acknowledged::Acknowledged, connection::Connection, login::Login};
+use self::{connection::Connection, login::Login, quick_ack::QuickAck};
 use crate::platform::{
     app::App,
     peers::{ConnectionLimit, Permit, accept},
@@ -74,7 +74,7 @@ async fn run(
     permit: Permit,
 ) {
     let conversation = async {
-        russh::server::start_stream(config, Acknowledged::new(stream), connection).await?.1.await
+        russh::server::start_stream(config, QuickAck::new(stream), connection).await?.1.await
     };
     let refused = async {
         let Ok(Ok(login)) = timeout(LOGIN_TIMEOUT, login).await else {

@@ -41,7 +41,7 @@ const KEEPALIVE: Duration = Duration::from_secs(10);
 
 pub async fn serve(app: Arc<App>, host: HostId, connection: Upgraded) -> Result<()> {
     // The first intent after a restore would overwrite what the host knows.
-    restoration::settle(&app.db).await?;
+    restoration::suspend_if_restored(&app.db).await?;
     let (requests, driver) = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .keep_alive_interval(KEEPALIVE)

@@ -51,7 +51,7 @@ impl GuestPath {
             Target::Process(Process { command, user: self.user.clone(), ..Process::default() });
         match action {
             Some(action) => in_session.open(action, &self.path, target).await?,
-            None => in_session.look(target),
+            None => in_session.open_unrecorded(target),
         }
         .opened()
         .await

@@ -48,12 +48,12 @@ impl InSession {
         let action =
             event::Action::new(&self.caller.user.name, action, Some(abridged(detail.as_bytes())));
         trail::record_now(&self.app.db, self.stored.session.id, Detail::Api(action)).await?;
-        Ok(self.look(target))
+        Ok(self.open_unrecorded(target))
     }
 
     /// Attaches to `target` with no record in the trail. For a request that changes nothing, and takes
     /// nothing out.
-    pub fn look(&self, target: Target) -> Attachment {
+    pub fn open_unrecorded(&self, target: Target) -> Attachment {
         Attachment::start(
             self.app.clone(),
             self.caller.user.name.clone(),

@@ -20,7 +20,7 @@ pub struct Paging {
 }
 
 /// The one page of a list that is short by its nature.
-pub fn whole<T>(items: Vec<T>) -> Json<Page<T>> {
+pub fn single_page<T>(items: Vec<T>) -> Json<Page<T>> {
     Json(Page { items, next_cursor: None })
 }
 

@@ -16,7 +16,7 @@ use crate::{
     },
     sessions::{
         archive, lifecycle,
-        restored::{self, Standing},
+        restored::{self, ReportStatus},
         snapshots::outcomes,
         store::facts,
         stored, volumes,
@@ -67,11 +67,11 @@ impl UnsavedReports {
 async fn save_report(app: &App, host: HostId, report: &Report) -> Result<()> {
     let mut tx = app.db.begin().await?;
     // A session is always locked before its facts.
-    match restored::standing(&mut tx, host, report).await? {
-        Standing::Known => {}
-        Standing::Confirmed => restored::confirm(&mut tx, report.session, host).await?,
-        Standing::Ignored => return Ok(()),
-        Standing::Ahead => {
+    match restored::status_of(&mut tx, host, report).await? {
+        ReportStatus::Known => {}
+        ReportStatus::Confirmed => restored::confirm(&mut tx, report.session, host).await?,
+        ReportStatus::Ignored => return Ok(()),
+        ReportStatus::Ahead => {
             tx.rollback().await?;
             let intent = app.links.ask(host, Stream::Intent(report.session)).await;
             return restored::hold(&app.db, host, report, intent).await;

@@ -62,7 +62,7 @@ pub async fn export(app: &App, snapshot: SnapshotId, host: HostId) -> Result<()>
                         .map_err(broke_off)?;
                     Ok((!bytes.is_empty()).then(|| (bytes.freeze(), link)))
                 });
-                app.objects.put_as_is(&objects::pack(snapshot.0), content).await?.to_vec()
+                app.objects.put_compressed(&objects::pack(snapshot.0), content).await?.to_vec()
             }
         };
         let mut tx = fence.begin(&app.db).await?;
@@ -84,7 +84,7 @@ pub async fn export(app: &App, snapshot: SnapshotId, host: HostId) -> Result<()>
 }
 
 /// Brings hosts the snapshots that their sessions are waiting for.
-pub async fn supply(round: Round) -> Result<()> {
+pub async fn import_needed(round: Round) -> Result<()> {
     let needed = sqlx::query!(
         r#"select snapshot_id as "snapshot!", host_id as "host!" from (
                select snapshot_id, host_id, row_number() over (partition by host_id order by snapshot_id) as place
@@ -145,7 +145,7 @@ async fn import(app: &App, snapshot: SnapshotId, host: HostId) -> Result<()> {
         .await?
         .and_then(|pack| Some((pack.id, pack.sha256?.try_into().ok()?)));
     let (id, sha256) = pack.ok_or(SnapshotError::Lost)?;
-    let mut content = app.objects.read_as_is(&objects::pack(id)).await?;
+    let mut content = app.objects.read_compressed(&objects::pack(id)).await?;
     let link =
         app.links.open(host, Stream::Import { snapshot, sha256 }).await.map_err(broke_off)?;
     let mut link = chunks(link);

@@ -15,7 +15,7 @@ use crate::{
     error::{Result, SessionError, TemplateError, if_taken},
     platform::{database, sql_enum::Sql},
     sessions::{
-        draft::{Draft, Part},
+        draft::{Draft, SessionKind},
         names,
     },
 };
@@ -51,7 +51,7 @@ pub async fn insert(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> Resu
         i64::from(draft.size.cpus),
         i64::from(draft.size.memory.0),
         i64::from(draft.size.disk.0),
-        draft.part == Part::Builder,
+        draft.kind == SessionKind::Builder,
     );
     match inserted.execute(tx).await?.rows_affected() {
         0 => Err(TemplateError::JustReplaced.into()),
@@ -72,7 +72,7 @@ pub async fn configure(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> R
         id.0,
         draft.owner.0,
         name,
-        if let Part::Pooled(pool) = draft.part { Some(pool) } else { None },
+        if let SessionKind::Pooled(pool) = draft.kind { Some(pool) } else { None },
         serde_json::to_value(&settings.env)?,
         serde_json::to_value(&settings.labels)?,
         serde_json::to_value(settings.disk_rate)?,

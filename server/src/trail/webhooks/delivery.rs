@@ -128,7 +128,7 @@ async fn attempt(app: &App, webhook: Uuid, delivery: &Delivery, fence: Fence) ->
 }
 
 async fn send(app: &App, delivery: &Delivery) -> anyhow::Result<()> {
-    let opened = app.vault.ring()?.unseal(
+    let opened = app.vault.keyring()?.unseal(
         delivery.team_id.into(),
         &sealed_name(&delivery.name),
         &delivery.sealed,

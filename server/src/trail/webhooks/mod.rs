@@ -90,7 +90,7 @@ pub async fn set(
     let value = SecretValue::new(format!("{secret} {url}"));
     let sealed = app
         .vault
-        .ring()
+        .keyring()
         .and_then(|ring| ring.seal(team, &sealed_name(name.as_str()), &value))
         .map_err(Error::internal)?;
     let mut tx = app.db.begin().await?;

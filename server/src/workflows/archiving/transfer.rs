@@ -15,7 +15,7 @@ use crate::{
     platform::{app::App, changes::Change, leases::Fence, sql_enum::Sql},
     sessions::{
         self, Phase,
-        archive::{mark_archived, note_halt, place, placement_of, recall},
+        archive::{bring_back, mark_archived, note_halt, place, placement_of},
         intent,
         placement::{self, PlacementRequest},
         snapshots::{self, outcomes, packs},
@@ -150,7 +150,7 @@ pub async fn unarchive(app: &App, id: SessionId) -> Result<()> {
     match room.await {
         Ok(()) => {
             intent::revise(&mut tx, &stored, Goal::Running, true).await?;
-            recall(&mut tx, &stored, stored.session.size).await?;
+            bring_back(&mut tx, &stored, stored.session.size).await?;
         }
         Err(error) if stored.session.detail == Some(error.to_string()) => {}
         Err(error) => mark_archived(&mut tx, id, Some(&error.to_string())).await?,

@@ -14,7 +14,7 @@ use sqlx::PgPool;
 
 use super::{layers, lifecycle};
 use crate::{
-    catalog::templates::{self, builds, controlled},
+    catalog::templates::{self, builds, find_replaceable},
     error::{Error, Result, TemplateError},
     identity::principal::{Principal, SYSTEM},
     platform::{app::App, precondition::Precondition},
@@ -86,7 +86,7 @@ pub async fn rebuild(
     );
     let installed = installed.fetch_optional(&app.db).await?;
     let definition = installed.filter(|_| request.definition.is_none()).ok_or_else(reserved)?;
-    controlled(
+    find_replaceable(
         &mut *app.db.acquire().await?,
         &Principal::Person(user.clone()),
         team,

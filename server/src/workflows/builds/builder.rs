@@ -30,7 +30,7 @@ use crate::{
         self,
         access::Access,
         admission,
-        draft::{Draft, Part, Settings},
+        draft::{Draft, SessionKind, Settings},
         guest::{
             Attachment,
             text::{Piece, TextOutput},
@@ -90,11 +90,11 @@ impl Builder {
         let mut plan = Plan::new(&self.app, self.team, &self.definition, login).await?;
         for stage in std::mem::take(&mut plan.stages) {
             if !no_cache && self.builder.get().is_none() && self.reuse(&stage, &mut plan).await? {
-                self.log.say(&format!("{} (cached)", stage.title)).await?;
+                self.log.heading(&format!("{} (cached)", stage.title)).await?;
                 continue;
             }
             let builder = self.builder(&plan).await?;
-            self.log.say(&stage.title).await?;
+            self.log.heading(&stage.title).await?;
             let failed = |error: Error| {
                 TemplateError::build_failed(format!("{} failed: {error}", printable(&stage.title)))
             };
@@ -148,8 +148,15 @@ impl Builder {
         let owner = self.principal.owner();
         let name = generate_name("build");
         let origin = plan.origin.clone();
-        let draft =
-            Draft { team, owner, name, origin, size: plan.size, part: Part::Builder, settings };
+        let draft = Draft {
+            team,
+            owner,
+            name,
+            origin,
+            size: plan.size,
+            kind: SessionKind::Builder,
+            settings,
+        };
         let mut tx = self.fence.begin(&self.app.db).await?;
         let id = admission::admit(&mut tx, &draft).await?;
         let overlay = Overlay { allow: Vec::new(), ..draft.settings.access.overlay.clone() };
@@ -165,7 +172,7 @@ impl Builder {
         .await?;
         tx.commit().await?;
         let _ = self.builder.set(id);
-        self.log.say(&format!("Starting the session {}", draft.name)).await?;
+        self.log.heading(&format!("Starting the session {}", draft.name)).await?;
         settling::settle(&self.app, id, SessionState::Running).await?;
         Ok(id)
     }

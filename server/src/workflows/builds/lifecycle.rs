@@ -70,7 +70,8 @@ pub async fn launch(
     let lease = lease.ok_or_else(|| Error::internal("a new build's lease is taken"))?;
     let mut tx = lease.fence.begin(&app.db).await?;
     layers::lock(&mut tx, team).await?;
-    let template = templates::controlled(&mut tx, &principal, team, &name, precondition).await?;
+    let template =
+        templates::find_replaceable(&mut tx, &principal, team, &name, precondition).await?;
     let template = template.unwrap_or_else(Uuid::now_v7);
     templates::insert(&mut tx, template, team, principal.owner(), &name).await?;
     builds::insert(&mut tx, id, template, &name, &definition).await?;

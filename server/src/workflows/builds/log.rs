@@ -37,7 +37,7 @@ impl Log {
     }
 
     /// Appends a line of Paddock's own. Such lines do not count against the log's limit.
-    pub async fn say(&self, line: &str) -> Result<()> {
+    pub async fn heading(&self, line: &str) -> Result<()> {
         self.append(&format!("==> {line}\n")).await
     }
 

@@ -25,7 +25,7 @@ use sqlx::PgPool;
 use self::lifecycle::launch;
 use super::pools;
 use crate::{
-    catalog::templates::{self, controlled},
+    catalog::templates::{self, find_replaceable},
     error::{Error, Result},
     identity::principal::Principal,
     platform::{app::App, precondition::Precondition},
@@ -48,8 +48,8 @@ pub async fn delete(
     }
     let mut tx = db.begin().await?;
     layers::lock(&mut tx, team).await?;
-    let id =
-        controlled(&mut tx, &Principal::Person(user.clone()), team, name, precondition).await?;
+    let id = find_replaceable(&mut tx, &Principal::Person(user.clone()), team, name, precondition)
+        .await?;
     let id = id.ok_or_else(|| templates::missing(name.as_str()))?;
     pools::remove_for_template(&mut tx, team, name).await?;
     templates::remove(&mut tx, id).await?;

@@ -177,7 +177,7 @@ async fn denied_destinations(app: &App, session: SessionId) -> Result<Vec<String
 }
 
 /// Waits for the first model call, and from then on tells webhooks what needs attention.
-pub async fn attend(app: &App, run: &StoredRun) -> Infallible {
+pub async fn monitor(app: &App, run: &StoredRun) -> Infallible {
     let mut is_under_way = run.attempt.is_under_way;
     let mut began = clock::now();
     loop {

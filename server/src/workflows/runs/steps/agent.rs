@@ -51,8 +51,8 @@ pub async fn work(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let job = async {
         tokio::select! {
             ending = guest.job(AGENT_JOB, AGENT_JOB, process, prompt) => ending,
-            never = watch::attend(app, run) => match never {},
-            never = save::now_and_then(app, run) => match never {},
+            never = watch::monitor(app, run) => match never {},
+            never = save::save_periodically(app, run) => match never {},
         }
     };
     let exit = tokio::select! {
@@ -138,7 +138,7 @@ async fn find_ending(
     }
 }
 
-pub async fn rest(app: &App, run: &StoredRun) -> Result<()> {
+pub async fn pause_session(app: &App, run: &StoredRun) -> Result<()> {
     let session = run.session()?;
     let mut locked = run.lock(&app.db).await?;
     if !leaves_awake(run) {

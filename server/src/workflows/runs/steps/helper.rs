@@ -18,7 +18,7 @@ use crate::{
     platform::{app::App, clock},
     sessions::{
         self, StoredSession, create,
-        draft::{Draft, Part, Settings},
+        draft::{Draft, SessionKind, Settings},
         intent, lifecycle,
         policy::enforcement,
         restored, settling,
@@ -94,7 +94,7 @@ async fn create_checker(app: &App, run: &StoredRun) -> Result<SessionId> {
         name: format!("check-{}-{count}", &run.id.to_string()[28..]),
         origin: parent.origin_at(snapshot)?,
         size: snapshots::size_of(&app.db, snapshot).await?,
-        part: Part::Copy,
+        kind: SessionKind::Copy,
         settings,
     };
     // The lock keeps a server that has lost its lease from making a session.

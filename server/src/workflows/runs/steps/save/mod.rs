@@ -109,7 +109,7 @@ async fn save(app: &Arc<App>, run: &StoredRun, session: SessionId, place: &Place
     Ok(Save { saved_at, object, commit: header.work, others: header.others, notes })
 }
 
-pub async fn now_and_then(app: &Arc<App>, run: &StoredRun) -> Infallible {
+pub async fn save_periodically(app: &Arc<App>, run: &StoredRun) -> Infallible {
     let seconds = run.attempt.limits.save_seconds.unwrap_or(DEFAULT_INTERVAL_SECONDS);
     loop {
         clock::sleep(Duration::from_secs(seconds.into())).await;
@@ -124,7 +124,7 @@ pub async fn now_and_then(app: &Arc<App>, run: &StoredRun) -> Infallible {
 }
 
 /// Saves what the agent has left, once nothing in its session can reach anything.
-pub async fn finally(app: &Arc<App>, run: &StoredRun) -> Result<()> {
+pub async fn save_at_end(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let session = run.session()?;
     let awake = seal::wake_sealed(app, run).await?;
     let stored = sessions::load(&app.db, session).await?;

@@ -17,18 +17,18 @@ use tokio::{
 /// Enough reads for a login that offers several keys.
 const EAGER_READS: u8 = 64;
 
-pub struct Acknowledged {
+pub struct QuickAck {
     stream: TcpStream,
     reads: u8,
 }
 
-impl Acknowledged {
+impl QuickAck {
     pub fn new(stream: TcpStream) -> Self {
         Self { stream, reads: 0 }
     }
 }
 
-impl AsyncRead for Acknowledged {
+impl AsyncRead for QuickAck {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -45,7 +45,7 @@ impl AsyncRead for Acknowledged {
     }
 }
 
-impl AsyncWrite for Acknowledged {
+impl AsyncWrite for QuickAck {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
