@@ -147,6 +147,7 @@ impl FromRequestParts<Arc<App>> for Envd {
             .and_then(|login| BASE64_STANDARD.decode(login).ok());
         let user =
             basic.and_then(|login| own_user(String::from_utf8_lossy(&login).split(':').next()?));
+        parts.extensions.insert(Authentication::new(caller.clone(), app.db.clone()));
         Ok(Self { in_session: InSession { app: app.clone(), caller, stored }, user })
     }
 }
