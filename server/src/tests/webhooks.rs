@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use sha2::Sha256;
 
 use super::harness::{
-    HOUR, Paddock, Receiver, Request, Script, assert_includes, assert_says, eventually, text,
+    HOUR, Paddock, Receiver, Request, SECOND, Script, assert_includes, assert_says, eventually,
+    text,
 };
 
 /// Returns the signing secret.
@@ -81,14 +82,19 @@ async fn a_failed_delivery_is_shown_and_repeated_under_the_same_id_even_by_anoth
 #[tokio::test]
 async fn a_delivery_is_given_up_after_fourteen_attempts() {
     let paddock = Paddock::start().await;
-    let receiver = Receiver::answering(500).await;
+    let receiver = Receiver::counting().await;
     add_webhook(&paddock, "hook", &receiver).await;
     finish_run(&paddock, "night").await;
-    let hours_later = async || {
-        paddock.advance(3 * HOUR).await;
-        webhook(&paddock).await
-    };
-    assert_says(&eventually(hours_later, |it| it["pending"] == 0).await["error"], "500");
+    // Time passes only between attempts, since a jump during an attempt would pass its deadline.
+    for attempt in 1..=14 {
+        let has_failed = |webhook: &Value| {
+            let error = webhook["error"].as_str().unwrap_or_default();
+            (500 + attempt..=514).any(|status: u32| error.contains(&status.to_string()))
+        };
+        eventually(async || webhook(&paddock).await, has_failed).await;
+        paddock.advance(2u32.pow(attempt) * SECOND).await;
+    }
+    assert_eq!(webhook(&paddock).await["pending"], 0);
     assert_eq!(receiver.requests().len(), 14);
 }
 

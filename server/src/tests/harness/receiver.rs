@@ -25,6 +25,8 @@ pub struct Receiver {
 struct State {
     /// `None` while requests get no answer.
     status: Option<u16>,
+    /// Whether each answer's status is one higher than the last.
+    is_counting: bool,
     requests: Vec<Request>,
     open_connections: usize,
 }
@@ -49,6 +51,14 @@ impl Receiver {
     pub async fn answering(status: u16) -> Self {
         let receiver = Self::hanging().await;
         receiver.answer(status);
+        receiver
+    }
+
+    /// It answers its first request with 501, its second with 502, and so on. An error that the
+    /// server shows then says which request it is about.
+    pub async fn counting() -> Self {
+        let receiver = Self::answering(500).await;
+        receiver.state.send_modify(|state| state.is_counting = true);
         receiver
     }
 
@@ -106,7 +116,8 @@ impl Receiver {
         self.state
             .send_modify(|state| state.requests.push(Request { headers: head.headers, body }));
         let mut changes = self.state.subscribe();
-        let status = changes.wait_for(|state| state.status.is_some()).await.unwrap().status;
-        Ok(Response::builder().status(status.unwrap()).body(Empty::new()).unwrap())
+        let state = changes.wait_for(|state| state.status.is_some()).await.unwrap();
+        let count = if state.is_counting { state.requests.len() as u16 } else { 0 };
+        Ok(Response::builder().status(state.status.unwrap() + count).body(Empty::new()).unwrap())
     }
 }
