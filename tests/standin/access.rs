@@ -1,7 +1,7 @@
-//! Who may do what, over HTTP, SSH and the host link.
+//! Who may do what, over HTTP and SSH.
 
 use paddock_tests::{SITE, Testbed};
-use serde_json::{Value, json};
+use serde_json::json;
 
 #[test]
 fn another_teams_session_is_indistinguishable_from_none() {
@@ -73,24 +73,8 @@ fn only_a_registered_key_logs_in() {
 }
 
 #[test]
-fn a_short_lived_token_grants_nothing_lasting_and_dies_with_its_key() {
+fn an_ssh_key_expires_with_the_token_that_added_it_and_no_token_is_stored() {
     let bed = Testbed::standin();
-    let text = |value: &Value| value.as_str().unwrap().to_owned();
-    let key = bed.run("paddock token create ci --expires 1h --json").json();
-    let jwt = text(&bed.api(&text(&key["secret"]), "POST", "/v1/access-tokens", "").1["token"]);
-    assert_eq!(bed.api(&jwt, "GET", "/v1/me", "").1["name"], "admin");
-    for (path, body) in [
-        ("/v1/access-tokens", "{}"),
-        ("/v1/tokens", r#"{"name": "x"}"#),
-        ("/v1/keys", r#"{"public_key": ""}"#),
-    ] {
-        assert_eq!(bed.api(&jwt, "POST", path, &format!("-d '{body}'")).0, 403, "{path}");
-    }
-    let child = bed.api(&text(&key["secret"]), "POST", "/v1/tokens", r#"-d '{"name": "child"}'"#).1;
-    assert_eq!(text(&child["expires_at"])[..19], text(&key["expires_at"])[..19]);
-
-    bed.run(&format!("paddock token rm {}", key["id"])).ok();
-    assert_eq!(bed.api(&jwt, "GET", "/v1/me", "").0, 401);
     bed.run("paddock user create visitor").ok();
     let brief = bed.run("paddock token create brief --user visitor --expires 1h").ok();
     bed.run(&format!("PADDOCK_TOKEN={brief} paddock ssh-config --alias visit")).ok();
@@ -104,47 +88,6 @@ fn a_short_lived_token_grants_nothing_lasting_and_dies_with_its_key() {
     assert!(
         !bed.run("pg_dump -h $PADDOCK_DIR/postgres -U paddock postgres").ok().contains(&brief[4..])
     );
-}
-
-#[test]
-fn an_enrolment_token_works_once() {
-    let bed = Testbed::standin();
-    let token = bed.run("paddock host token").ok();
-    let enrol = |digit: &str| {
-        let id = format!("00000000-0000-4000-8000-00000000000{digit}");
-        let body = json!({"id": id, "name": format!("host{digit}"), "secret": digit.repeat(64)});
-        bed.api(&token, "POST", "/v1/hosts", &format!("-d '{body}'")).0
-    };
-    assert_eq!((enrol("1"), enrol("2")), (204, 401));
-    assert_eq!(bed.api(&"1".repeat(64), "GET", "/v1/sessions", "").0, 401);
-}
-
-#[test]
-fn a_host_cannot_speak_for_the_server_or_of_another_hosts_session() {
-    let bed = Testbed::standin();
-    let [own, foreign] = ["own", "foreign"].map(|name| bed.create_session(name, ""));
-    bed.event("foreign", json!({"action": "started"}));
-    let elsewhere = format!(
-        "with other as (insert into hosts (id, name, secret_hash) values (gen_random_uuid(), 'other', '') returning id)
-         update session_facts set host_id = other.id from other where session_id = '{foreign}'"
-    );
-    bed.sql(&elsewhere);
-    let line = |session: &str, source, reason| {
-        let detail = json!({"kind": "gap", "reason": reason});
-        format!(
-            "{}\n",
-            json!({"session": session, "time": "2030-01-01T00:00:00Z", "source": source, "detail": detail})
-        )
-    };
-    let lines = [
-        line(&foreign, "host", "forged"),
-        line(&own, "server", "forged"),
-        line(&own, "host", "true\0"),
-    ];
-    bed.write("lines", lines.concat());
-    bed.on_host("cat $TESTBED/lines >>$(ls spool/* | tail -n 1)").ok();
-    bed.event("own", json!({"reason": "true\\x00"}));
-    assert!(!bed.run("paddock audit").ok().contains("forged"));
 }
 
 #[test]

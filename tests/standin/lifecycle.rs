@@ -205,23 +205,6 @@ fn a_session_that_the_server_forgets_is_held_until_an_admin_adopts_it() {
 }
 
 #[test]
-fn a_report_from_an_older_generation_changes_nothing() {
-    let bed = Testbed::standin();
-    bed.create_session("late", "");
-    let sql = |query: &str| {
-        bed.run(&format!("psql -At -h $PADDOCK_DIR/postgres -U paddock postgres -c \"{query}\""))
-            .ok()
-    };
-    sql("update session_facts set generation = 9, state = 'failed', detail = 'newer'");
-    bed.kill_host_agent();
-    bed.wait_until_host_is(false);
-    bed.restart_host_agent();
-    // Reports arrive in order, so the report on `late` has been handled when this call returns.
-    bed.create_session("marker", "");
-    assert_eq!(bed.state("late"), "failed");
-}
-
-#[test]
 fn the_server_carries_on_after_its_database_restarts() {
     let bed = Testbed::shared();
     bed.create_session("before", "");
@@ -230,18 +213,6 @@ fn the_server_carries_on_after_its_database_restarts() {
     bed.wait_for_host();
     eventually(|| bed.run("paddock create after"), |outcome| outcome.status == 0).ok();
     assert_eq!(bed.ssh("before", "hostname").ok(), "before");
-}
-
-#[test]
-fn racing_creates_never_overfill_a_host() {
-    let bed = Testbed::shared();
-    let race = bed.run(
-        "for n in 1 2 3 4 5 6; do paddock create --cpus 30 --memory 512M --disk 1G & done; wait",
-    );
-    assert_eq!(race.stdout.lines().count(), 2, "{race:#?}");
-    assert_eq!(race.stderr.matches("no host has room for 30 CPU").count(), 4, "{race:#?}");
-    bed.run(&format!("paddock rm {}", race.stdout.lines().next().unwrap())).ok();
-    bed.run("paddock create --cpus 30 --memory 512M --disk 1G").ok();
 }
 
 #[test]

@@ -24,7 +24,6 @@ mod policy;
 mod processes;
 mod project_file;
 mod releases;
-mod routes;
 mod runs;
 mod secrets;
 mod soak;

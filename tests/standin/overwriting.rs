@@ -3,8 +3,6 @@
 use paddock_tests::Testbed;
 use serde_json::json;
 
-const ADMIN: &str = "$PADDOCK_TOKEN";
-
 #[test]
 fn what_is_meant_to_be_new_replaces_nothing() {
     let bed = Testbed::standin();
@@ -40,33 +38,4 @@ fn a_policys_earlier_version_comes_back_and_a_stale_save_is_refused() {
     assert_eq!(bed.run("paddock policy restore web 1").ok(), "web, version 3");
     assert_eq!(bed.run("paddock policy show web").ok(), "allow = ['a.test'] # the first");
     assert_eq!(bed.run("paddock show s --json").json()["policy"]["allow"], json!(["a.test"]));
-}
-
-#[test]
-fn of_several_saves_from_one_version_only_one_is_taken() {
-    let bed = Testbed::without_host();
-    let etag = |method: &str, flags: &str| {
-        let curl = format!("curl -sSf -H \"Authorization: Bearer {ADMIN}\" -o /dev/null");
-        bed.run(&format!(
-            "{curl} -X {method} {flags} -w '%header{{etag}}' $PADDOCK_URL/v1/policies/web"
-        ))
-        .ok()
-    };
-    let body = r#"-d '{"source": ""}'"#;
-    let first = etag("PUT", body);
-    assert_eq!(etag("GET", ""), first);
-    let save = |tag: &str| {
-        bed.api(ADMIN, "PUT", "/v1/policies/web", &format!("-H 'If-Match: {tag}' {body}")).0
-    };
-    let mut statuses = std::thread::scope(|scope| {
-        [(); 4].map(|()| scope.spawn(|| save(&first))).map(|thread| thread.join().unwrap())
-    });
-    statuses.sort_unstable();
-    assert_eq!(statuses, [200, 412, 412, 412]);
-
-    // The policy that takes the name next has a version 1 too.
-    etag("DELETE", "");
-    assert_eq!(save(&first), 412);
-    etag("PUT", body);
-    assert_eq!(save(&first), 412);
 }

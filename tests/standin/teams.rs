@@ -59,32 +59,6 @@ fn a_scope_narrows_even_an_admin_and_cannot_be_widened() {
 }
 
 #[test]
-fn a_quota_holds_on_every_way_to_take_room() {
-    let bed = Testbed::standin();
-    bed.run("paddock team quota default --sessions 3 --cpus 2 --memory 4G --disk 7G").ok();
-    let racing = bed.run(
-        "for n in 1 2 3 4; do paddock create s$n --cpus 1 --memory 512M --disk 2G & done; wait",
-    );
-    assert_eq!(racing.stderr.matches("quota for CPUs").count(), 2, "{racing:#?}");
-    let first = bed.run("paddock ls --json").json()[0]["name"].clone();
-    bed.run(&format!("paddock fork {first} twin")).fails_with(&["quota for CPUs is 2"]);
-    bed.run("paddock volume create big --size 4G").fails_with(&["quota for disk is 7G"]);
-    bed.run(&format!("paddock stop {first}; paddock start {first} --memory 4G"))
-        .fails_with(&["quota for memory"]);
-    bed.create_session("third", "");
-    bed.run(&format!("paddock start {first}")).fails_with(&["quota for CPUs"]);
-    bed.run("paddock stop third; paddock create --disk 1G --cpus 1")
-        .fails_with(&["quota for sessions is 3"]);
-    bed.run("paddock run --repo a.test/b --cpus 4 -- true").fails_with(&["quota"]);
-    let team = bed.run("paddock team show default --json").json();
-    assert_eq!(
-        team["used"],
-        json!({"sessions": 3, "cpus": 1, "memory_mib": 512, "disk_mib": 6144})
-    );
-    assert!(bed.run("paddock audit --kind api").ok().contains("team.quota"));
-}
-
-#[test]
 fn no_route_leads_past_a_ceiling() {
     let bed = Testbed::standin();
     let (_, as_member) = bed.add_user("member", "default", "member");
@@ -125,16 +99,30 @@ fn no_route_leads_past_a_ceiling() {
 }
 
 #[test]
-fn a_team_can_be_removed_once_it_has_nothing_left() {
-    let bed = Testbed::standin();
-    bed.run("paddock team create passing").ok();
-    let (_, as_member) = bed.add_user("member", "passing", "member");
+fn the_cli_sets_a_teams_quota_and_removes_the_team() {
+    let bed = Testbed::without_host();
+    bed.run("paddock team create passing; paddock user create member --team passing").ok();
     assert!(bed.run("paddock user show member").ok().contains("passing (member)"));
-    bed.run(&format!("{as_member} paddock create s; paddock snapshot create s kept")).ok();
-    bed.run("paddock team rm passing").fails_with(&["still has sessions, snapshots"]);
-    bed.run(&format!("{as_member} paddock snapshot rm s:kept; paddock rm s")).ok();
+    bed.run("paddock team quota passing --sessions 3 --cpus 2 --memory 4G --disk 7G").ok();
+    assert_eq!(
+        bed.run("paddock team show passing --json").json()["quota"],
+        json!({"sessions": 3, "cpus": 2, "memory_mib": 4096, "disk_mib": 7168})
+    );
     bed.run("paddock team rm passing").ok();
     assert!(!bed.run("paddock team ls; paddock user show member").ok().contains("passing"));
-    bed.run("paddock create --team passing").fails_with(&["there is no team"]);
-    assert!(bed.run("paddock audit --kind api").ok().contains("team.remove"));
+}
+
+#[test]
+fn the_cli_sends_its_team_only_to_routes_that_take_one() {
+    let bed = Testbed::standin();
+    bed.create_session("s", "");
+    bed.write("it.toml", "");
+    for command in [
+        "template build it --team default",
+        "policy suggest s --team default",
+        "secret rotate-key --team default",
+        "run it --team default --detach --repo a.test/b -- true",
+    ] {
+        bed.run(&format!("paddock {command}")).ok();
+    }
 }

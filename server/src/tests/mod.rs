@@ -3,6 +3,8 @@
 mod budgets;
 mod connections;
 mod harness;
+mod host_link;
+mod input;
 mod jobs;
 mod outages;
 mod outcomes;

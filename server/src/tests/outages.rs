@@ -110,8 +110,9 @@ async fn a_run_on_a_host_that_stays_away_can_be_cancelled_and_keeps_what_was_sav
     paddock.advance(5 * MINUTE).await;
     paddock.tick_until(async || admin.run("night").await, |run| run["saved_at"].is_string()).await;
     paddock.host().disconnect().await;
-    admin.cancel("night").await;
-    let run = paddock.tick_until_run("night", "ended").await;
+    let ended = paddock.tick_until_run("night", "ended");
+    let (removal, run) = tokio::join!(admin.remove("night"), ended);
+    removal.refused("busy", "its host is offline. `paddock rm --force night`");
     assert_includes(&run, json!({"outcome": "cancelled", "save_error": "its host is offline"}));
     admin.remove("night").await.refused("busy", "its host is offline");
     admin.delete("/v1/sessions/night?force=true").await.ok();

@@ -4,9 +4,7 @@
 use paddock_protocol::host_link::Goal;
 use serde_json::{Value, json};
 
-use super::harness::{
-    Answer, Client, HOUR, MINUTE, Paddock, assert_includes, assert_says, eventually, text,
-};
+use super::harness::{Answer, Client, HOUR, MINUTE, Paddock, assert_includes, assert_says, text};
 
 async fn actions(client: &Client) -> Vec<String> {
     client.column("/v1/events?kind=api", "action").await
@@ -56,6 +54,7 @@ async fn another_teams_session_is_indistinguishable_from_none() {
             outsider.get(&format!("/v1/sessions/{reference}")).await,
             outsider.remove(reference).await,
             exec(&outsider, reference).await,
+            outsider.get(&format!("/v1/sessions/{reference}/exec")).await,
             outsider.get(&format!("/v1/events?session={reference}")).await,
         ];
         assert!(answers.iter().all(|answer| answer.status == 404), "{answers:#?}");
@@ -150,44 +149,6 @@ async fn a_key_ends_with_its_time() {
     assert_eq!(brief.get("/v1/me").await.status, 200);
     paddock.advance(MINUTE).await;
     assert_eq!(brief.get("/v1/me").await.status, 401);
-}
-
-#[tokio::test]
-async fn an_enrolment_token_works_once_within_a_day_and_a_hosts_secret_is_no_key() {
-    let paddock = Paddock::without_host(|_| {}).await;
-    let new_token = async || {
-        let token = paddock.admin.post("/v1/enrolment-tokens", json!({})).await.ok();
-        paddock.admin.with_token(&text(&token["token"]))
-    };
-    let enrol = async |client: &Client, digit: &str| {
-        let id = format!("00000000-0000-4000-8000-00000000000{digit}");
-        let host = json!({"id": id, "name": format!("host{digit}"), "secret": digit.repeat(64)});
-        client.post("/v1/hosts", host).await.status
-    };
-    let token = new_token().await;
-    assert_eq!([enrol(&token, "1").await, enrol(&token, "2").await], [204, 401]);
-    assert_eq!(token.with_token(&"1".repeat(64)).get("/v1/sessions").await.status, 401);
-
-    let old = new_token().await;
-    paddock.advance(24 * HOUR).await;
-    assert_eq!(enrol(&old, "3").await, 401);
-}
-
-#[tokio::test]
-async fn a_host_cannot_speak_for_the_server_or_of_another_hosts_session() {
-    let paddock = Paddock::start().await;
-    paddock.admin.create("foreign", json!({})).await.ok();
-    let other = paddock.add_host("other", |_| {}).await;
-    assert_eq!(paddock.admin.create("own", json!({})).await.ok()["host"], "other");
-    let own = other.intent("own").session;
-    let gap = |reason| json!({"kind": "gap", "reason": reason});
-    other.record_from("host", paddock.host().intent("foreign").session, gap("forged"));
-    other.record_from("server", own, gap("forged"));
-    other.record_from("host", own, gap("true\0"));
-
-    let reasons = async || paddock.admin.column("/v1/events?kind=gap", "reason").await;
-    let stored = eventually(reasons, |all| all.iter().any(|it| it.starts_with("true")));
-    assert_eq!(stored.await, ["true\\x00"]);
 }
 
 #[tokio::test]

@@ -27,15 +27,15 @@ fn cases() -> Vec<Case> {
     lines.map(|line| parse(line).unwrap_or_else(|| panic!("{line}"))).collect()
 }
 
-struct Furnished {
+struct Fixtures {
     paddock: Paddock,
     sandbox: String,
     /// What stands for each parameter of a route.
     parameters: Vec<(&'static str, String)>,
 }
 
-/// Has a member make one of everything.
-async fn furnish() -> Furnished {
+/// Has a member make one object of every kind.
+async fn create_fixtures() -> Fixtures {
     let paddock = Paddock::without_host(|_| {}).await;
     paddock.add_host("host", |host| host.capacity.cpus = 64).await;
     let admin = &paddock.admin;
@@ -88,7 +88,7 @@ async fn furnish() -> Furnished {
         ("keys/{id}", format!("keys/{}", text(&key["id"]))),
         ("tokens/{id}", format!("tokens/{}", text(&token["id"]))),
     ]);
-    Furnished { paddock, sandbox, parameters }
+    Fixtures { paddock, sandbox, parameters }
 }
 
 fn new_public_key() -> String {
@@ -98,7 +98,7 @@ fn new_public_key() -> String {
 
 /// `caller` makes the caller of this column of `routes.txt`, given the admin.
 async fn answers_as_listed(column: usize, caller: impl AsyncFnOnce(&Client) -> Client) {
-    let Furnished { paddock, sandbox, parameters } = furnish().await;
+    let Fixtures { paddock, sandbox, parameters } = create_fixtures().await;
     let caller = caller(&paddock.admin).await;
     // Only those who may use the sandbox get a token for it.
     let opened = caller.post(&format!("/e2b/sandboxes/{sandbox}/connect"), json!({})).await;
@@ -122,12 +122,14 @@ async fn answers_as_listed(column: usize, caller: impl AsyncFnOnce(&Client) -> C
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
 
+pub fn description() -> Value {
+    serde_json::from_str(include_str!("../../../docs/openapi.json")).unwrap()
+}
+
 #[test]
 fn every_route_is_listed() {
-    let description: Value =
-        serde_json::from_str(include_str!("../../../docs/openapi.json")).unwrap();
     let cases = cases();
-    for (path, methods) in description["paths"].as_object().unwrap() {
+    for (path, methods) in description()["paths"].as_object().unwrap() {
         for method in methods.as_object().unwrap().keys() {
             let is_it = |case: &Case| {
                 case.method.as_str().eq_ignore_ascii_case(method)

@@ -3,7 +3,7 @@
 mod backups;
 mod skew;
 
-use paddock_tests::{Fleet, SECOND_SERVER, Testbed, eventually};
+use paddock_tests::{Fleet, SECOND_SERVER, eventually};
 use serde_json::json;
 
 const PACKS: &str = "up/server/objects/v1/snapshots";
@@ -80,23 +80,4 @@ fn servers_share_secrets_and_take_a_new_key_only_together() {
     fleet.run("paddock secret rotate-key").fails_with(&["several servers"]);
     fleet.run("openssl rand -hex 32 | tee -a up/server/secrets.keys >>second/secrets.keys").ok();
     fleet.wait_until(&format!("{SECOND_SERVER} paddock secret rotate-key"));
-}
-
-#[test]
-fn the_link_agrees_on_a_version() {
-    let bed = Testbed::standin();
-    let id = "00000000-0000-4000-8000-000000000001";
-    let secret = "1".repeat(64);
-    let body = json!({"id": id, "name": "other", "secret": secret});
-    bed.api("$(paddock host token)", "POST", "/v1/hosts", &format!("-d '{body}'"));
-    let offer = |versions: &str| {
-        let headers = format!(
-            "-H 'Authorization: Bearer {secret}' -H 'Connection: upgrade' -H 'Upgrade: {versions}'"
-        );
-        bed.background("offer", &format!("curl -siN {headers} $PADDOCK_URL/v1/hosts/link"));
-    };
-    offer("paddock-host-link/9");
-    bed.wait_for_text("offer.log", "link_version");
-    offer("paddock-host-link/9, paddock-host-link/1");
-    bed.wait_for_text("offer.log", "upgrade: paddock-host-link/1");
 }

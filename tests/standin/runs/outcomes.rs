@@ -1,7 +1,7 @@
 //! What a report says is true.
 
-use paddock_tests::{eventually, quote};
-use serde_json::{Value, json};
+use paddock_tests::quote;
+use serde_json::json;
 
 use super::{AWAIT_GO, shared, shell, testbed, warning_codes};
 
@@ -107,35 +107,6 @@ fn what_an_observing_policy_let_through_is_reported_as_delivered() {
 }
 
 #[test]
-fn an_outcome_stands_while_its_hosts_events_are_late() {
-    let bed = testbed();
-    bed.write("shell.toml", "secret = 'anthropic'\ncommand = ['sh']");
-    bed.write("prices.toml", "destinations = ['api.anthropic.com']\nmodels.m = { input = 1, output = 1, max_input = 9000, max_output = 100 }");
-    bed.run("paddock profile set shell shell.toml && paddock prices set prices.toml").ok();
-    bed.write(
-        "delay.sql",
-        "begin; lock spool_cursors; select 6 * 7;\n\\! until test -e deliver; do sleep 0.1; done\n",
-    );
-    bed.background("delay", "psql -h $PADDOCK_DIR/postgres -U paddock postgres -f delay.sql");
-    bed.wait_for_text("delay.log", "42");
-    let call = r#"curl -sS https://api.anthropic.com/v1/messages -H "x-api-key: $ANTHROPIC_API_KEY" -d '{"model": "m"}'; echo new >notes.txt"#;
-    bed.start_run("late", &format!("--detach --agent shell --prompt {}", quote(call))).ok();
-    let report = bed.report("late", "succeeded");
-    assert_eq!(
-        (warning_codes(&report), &report["cost_usd"]),
-        (vec!["events_pending"], &json!(0.0))
-    );
-
-    bed.write("deliver", "");
-    let report = eventually(|| bed.report("late", "succeeded"), |it| it["events_pending"] == false);
-    assert!(
-        report["cost_usd"].as_f64() > Some(0.0) && warning_codes(&report).is_empty(),
-        "{report:#}"
-    );
-    assert_eq!(report["attempts"][0]["cost_usd"], report["cost_usd"]);
-}
-
-#[test]
 fn a_server_that_has_lost_a_runs_lease_writes_nothing_more() {
     let bed = testbed();
     let work = shell(&format!("echo on; {AWAIT_GO}; echo new >notes.txt; echo off"));
@@ -159,30 +130,13 @@ fn a_server_that_has_lost_a_runs_lease_writes_nothing_more() {
 }
 
 #[test]
-fn a_run_that_cannot_be_read_holds_up_no_other() {
-    let bed = testbed();
+fn the_cli_refuses_a_limit_that_could_not_be_stored() {
+    let bed = shared();
     bed.start_run("far", "--until 9999-12-31T23:59:59-05:00 -- true").fails_with(&["too far off"]);
-    let request = json!({"repo": "github.com/acme/web", "command": ["true"], "limits": {"until": "9999-12-31T23:59:59-05:00"}});
-    let (status, problem) =
-        bed.api("$PADDOCK_TOKEN", "POST", "/v1/runs", &format!("-d '{request}'"));
-    assert!(
-        status == 422 && problem["detail"].as_str().unwrap().contains("too far off"),
-        "{problem}"
-    );
     bed.run(
         "cd web; echo 'budget = nan' >paddock.toml; paddock trust; paddock run --repo . -- true",
     )
     .fails_with(&["a budget goes from"]);
-
-    bed.start_run("damaged", "-- true").ok();
-    let damaged: Value = bed.report("damaged", "succeeded");
-    bed.sql(r#"update run_attempts set progress = '{"number": "one", "limits": {"until": "+10000-01-01T00:00:00Z"}}'; update runs set state = 'queued'"#);
-    bed.start_run("sound", "-- true").ok();
-    bed.report("sound", "succeeded");
-    bed.wait_until(&format!(
-        "(paddock doctor --no-vm || true) | grep 'queue of runs: run '{}",
-        damaged["id"]
-    ));
 }
 
 #[test]

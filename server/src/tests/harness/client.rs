@@ -1,6 +1,6 @@
 //! The HTTP API, as one user calls it. Bodies are plain JSON, so a test sees what a client sees.
 
-use http::Method;
+use http::{HeaderMap, Method};
 use serde_json::Value;
 
 use super::wait::PATIENCE;
@@ -18,6 +18,7 @@ pub struct Client {
 pub struct Answer {
     request: String,
     pub status: u16,
+    headers: HeaderMap,
     /// A body that is not JSON is one string.
     pub body: Value,
 }
@@ -53,12 +54,16 @@ impl Client {
         let request = format!("{method} {path}");
         let exchange = async {
             let response = self.request(method, path).body(body).timeout(PATIENCE).send().await?;
-            reqwest::Result::Ok((response.status(), response.text().await?))
+            reqwest::Result::Ok((
+                response.status(),
+                response.headers().clone(),
+                response.text().await?,
+            ))
         };
-        let (status, text) =
+        let (status, headers, text) =
             exchange.await.unwrap_or_else(|error| panic!("{request} got no answer: {error:?}"));
         let body = serde_json::from_str(&text).unwrap_or(Value::String(text));
-        Answer { request, status: status.as_u16(), body }
+        Answer { request, status: status.as_u16(), headers, body }
     }
 
     pub async fn get(&self, path: &str) -> Answer {
@@ -91,6 +96,11 @@ impl Client {
 }
 
 impl Answer {
+    #[track_caller]
+    pub fn header(&self, name: &str) -> String {
+        self.headers[name].to_str().unwrap().to_owned()
+    }
+
     #[track_caller]
     pub fn ok(self) -> Value {
         assert!(self.status < 300, "{} answered {}: {:#}", self.request, self.status, self.body);

@@ -1,6 +1,6 @@
 //! The scripted host's end of the link: an upgrade, and then HTTP/2 with the host as the server.
 
-use std::{collections::HashMap, convert::Infallible, time::Duration};
+use std::{collections::HashSet, convert::Infallible, time::Duration};
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
@@ -115,13 +115,15 @@ async fn control(host: &Host, io: Io) -> Result<()> {
     link.send(status.clone()).await?;
     // Its first tick is at once, so every session is reported between the first two heartbeats.
     let mut heartbeat = interval(HEARTBEAT);
-    let mut sent = HashMap::new();
+    let mut sent = HashSet::new();
     loop {
-        let reports = Vec::from_iter(
-            changes.borrow_and_update().vms.values().filter_map(|vm| vm.report.clone()),
-        );
+        let reports = {
+            let state = changes.borrow_and_update();
+            let of_vms = state.vms.values().filter_map(|vm| vm.report.as_ref());
+            Vec::from_iter(state.extra_reports.iter().chain(of_vms).cloned())
+        };
         for report in reports {
-            if sent.insert(report.session, report.seq) != Some(report.seq) {
+            if sent.insert((report.session, report.seq)) {
                 link.send(FromHost::Report(report)).await?;
             }
         }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use paddock_protocol::{
     HostId, Mebibytes, Resources, SessionId,
     guest::Exit,
-    host_link::{Capabilities, Desired, HostStatus},
+    host_link::{Capabilities, Desired, HostStatus, Report},
     run::Cutoff,
 };
 use serde_json::{Value, json};
@@ -32,6 +32,7 @@ struct State {
     /// Those that are deleted stay, as a real host remembers them too.
     vms: BTreeMap<SessionId, Vm>,
     faults: Faults,
+    extra_reports: Vec<Report>,
     /// Every event so far. An event's offset in the spool is its position, counted from 1.
     events: Vec<Value>,
     is_connected: bool,
@@ -67,6 +68,7 @@ impl Host {
             scripts,
             vms: BTreeMap::new(),
             faults: Faults::default(),
+            extra_reports: Vec::new(),
             events: Vec::new(),
             is_connected: false,
             is_stalled: false,
@@ -123,6 +125,17 @@ impl Host {
     /// The last intent of every session, oldest session first.
     pub fn intents(&self) -> Vec<Desired> {
         self.state.borrow().vms.values().map(|vm| vm.intent.clone()).collect()
+    }
+
+    #[track_caller]
+    pub fn last_report(&self, session: &str) -> Report {
+        let id = self.find(session);
+        self.state.borrow().vms[&id].report.clone().unwrap()
+    }
+
+    /// Sends a report that no VM stands behind, ahead of any later one.
+    pub fn send_report(&self, report: Report) {
+        self.change(|state| state.extra_reports.push(report));
     }
 
     pub async fn connect(&self) {
