@@ -88,6 +88,7 @@ async fn configure(
         oidc: settings.oidc.clone(),
         s3: settings.s3.clone(),
         archive_after_seconds: settings.archive_after_seconds,
+        audit_quota: settings.audit_quota.unwrap_or_default(),
         audit_retention_days: settings.audit_retention_days,
         run_retention_days: settings.run_retention_days,
         permit_ranges: settings.permit_ranges.clone(),

@@ -38,10 +38,12 @@ pub struct Settings {
     pub preview_url: Option<PreviewUrl>,
     pub egress_proxy: Option<url::Url>,
     pub public_url: Option<url::Url>,
-    /// `oidc`, `s3` and `archive_after_seconds` have no flag, and are written into the file by hand.
+    /// `oidc`, `s3`, `archive_after_seconds` and `audit_quota` have no flag, and are written into the
+    /// file by hand.
     pub oidc: Option<paddock_server::config::Oidc>,
     pub s3: Option<paddock_server::config::S3>,
     pub archive_after_seconds: Option<u32>,
+    pub audit_quota: Option<paddock_server::config::AuditQuota>,
     pub audit_retention_days: Option<std::num::NonZeroU32>,
     pub run_retention_days: Option<std::num::NonZeroU32>,
     pub store_size: Option<Mebibytes>,
@@ -69,6 +71,7 @@ impl Default for Settings {
             oidc: None,
             s3: None,
             archive_after_seconds: None,
+            audit_quota: None,
             audit_retention_days: None,
             run_retention_days: None,
             store_size: None,

@@ -155,6 +155,7 @@ impl Up {
             oidc: saved.oidc,
             s3: saved.s3,
             archive_after_seconds: saved.archive_after_seconds,
+            audit_quota: saved.audit_quota,
             egress_proxy: self.egress_proxy.clone().or(saved.egress_proxy),
             store_size: self.store_size.or(saved.store_size),
             firecracker_dir: own_firecracker.or(saved.firecracker_dir),

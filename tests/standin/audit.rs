@@ -354,3 +354,39 @@ fn a_host_agent_that_was_suspended_blames_no_guest() {
     assert_eq!(bed.run("paddock audit s --kind gap").ok(), "");
     assert_eq!(bed.state("s"), "running");
 }
+
+/// Looks a name up until five answers in a row are slow, and prints how many lookups that took.
+const LOOKUP_FLOOD: &str = "
+import socket, time
+count = slow = 0
+while slow < 5 and count < 4000:
+    began = time.monotonic()
+    socket.gethostbyname('www.origin.test')
+    slow = slow + 1 if time.monotonic() - began > 0.2 else 0
+    count += 1
+print(count)";
+
+#[test]
+fn past_its_quota_a_guest_is_slowed_and_dropped_claims_count_for_pause_on_gap() {
+    let bed = Testbed::standin();
+    bed.write("up/up.toml", bed.read("up/up.toml") + "\n[audit_quota]\nsession = '1M'\n");
+    bed.signal("server", "TERM");
+    bed.up();
+    bed.wait_for_host();
+    bed.write("strict.toml", "allow = ['www.origin.test']\npause_on_gap = true");
+    bed.create_session("s", "--policy strict.toml");
+
+    // About 1,700 lookups fill the quota. Midnight may start the count once more.
+    let flood = bed.ssh("s", &format!("python3 -c {}", quote(LOOKUP_FLOOD)));
+    let lookups: usize = flood.ok().parse().unwrap();
+    assert!((1600..4000).contains(&lookups), "{lookups} lookups");
+    let recorded = "select count(*) from events where detail ->> 'destination' = 'www.origin.test'";
+    eventually(|| bed.sql(recorded), |count| *count == lookups.to_string());
+    bed.event("s", json!({"action": "audit.quota"}));
+    bed.ssh("s", "curl -sSf https://www.origin.test").ok();
+
+    let claims = log_commands("$(seq 4000)", "41");
+    bed.run(&format!("paddock exec s -b --name claims -- bash -c {}", quote(&claims))).ok();
+    bed.wait_for_state("s", "paused");
+    bed.event("s", json!({"kind": "gap", "source": "server"}));
+}

@@ -31,7 +31,7 @@ const TCP_IDLE: Duration = Duration::from_secs(10);
 pub(super) async fn serve_udp(session: Arc<Session>, socket: UdpSocket) {
     let mut query = vec![0; MAX_QUERY];
     loop {
-        session.rate_limit.acquire(1).await;
+        session.admit_events(1).await;
         if let Ok((length, guest)) = socket.recv_from(&mut query).await
             && let Some(answer) = answer(&session, &query[..length])
         {
@@ -58,7 +58,7 @@ async fn answer_on(session: &Session, stream: &mut TcpStream) -> Result<()> {
     let length = usize::from(stream.read_u16().await?);
     let mut query = vec![0; if length > MAX_QUERY { 0 } else { length }];
     stream.read_exact(&mut query).await?;
-    session.rate_limit.acquire(1).await;
+    session.admit_events(1).await;
     let answer = answer(session, &query).context("not a query")?;
     Ok(stream.write_all(&[&(answer.len() as u16).to_be_bytes(), &answer[..]].concat()).await?)
 }

@@ -21,7 +21,7 @@
 //! | Requests | [`http`] |
 //! | One connection | `connection` |
 //! | One session | `session` |
-//! | A session's parts | `upstream`, `certificates`, `ledger`, `names`, `bandwidth` |
+//! | A session's parts | `upstream`, `certificates`, `ledger`, `names`, `bandwidth`, `throttle` |
 //! | Inputs | `rules`, `settings` |
 //! | Basics | `error`, `sockets` |
 
@@ -43,6 +43,7 @@ mod session;
 mod settings;
 mod sockets;
 pub mod tcp;
+mod throttle;
 mod upstream;
 
 pub(crate) use self::handle::EgressHandle;

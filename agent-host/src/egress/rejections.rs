@@ -20,7 +20,7 @@ pub(super) async fn record(session: Arc<Session>, socket: AsyncFd<OwnedFd>) {
         // An overflow is an error here, and shows below as a jump in the sequence.
         let length = socket.async_io(Interest::READABLE, read).await.unwrap_or(0);
         let packets = nflog::packets(&buffer[..length]);
-        session.rate_limit.acquire(packets.len().max(1)).await;
+        session.admit_events(packets.len().max(1)).await;
         for (sequence, packet) in packets {
             if sequence != expected {
                 let reason = "packets were rejected faster than they could be recorded".to_owned();

@@ -33,6 +33,7 @@ use super::{
     session::Session,
     settings::{HOME, SETTINGS, SOCKET, SPOOL, Settings},
     tcp,
+    throttle::Throttle,
     upstream::{self, Upstream},
 };
 use crate::{
@@ -153,6 +154,7 @@ impl Service {
         let session = Arc::new(Session {
             id,
             bandwidth: Arc::new(Bandwidth::new(rules.spec.policy.limits.bandwidth)),
+            throttle: Throttle::new(rules.spec.event_quota),
             rules: watch::Sender::new(Arc::new(rules)),
             certificates: self.certificates.clone(),
             names: Mutex::new(Names::load(names.into())?),

@@ -5,13 +5,14 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use paddock_protocol::{SessionId, event::Detail, policy::Destination};
+use chrono::{DateTime, Utc};
+use paddock_protocol::{SessionId, event::Detail, host_link::EventQuota, policy::Destination};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{
     bandwidth::Bandwidth, certificates::Certificates, ledger::Ledger, names::Names, rules::Rules,
-    upstream::Upstream,
+    throttle::Throttle, upstream::Upstream,
 };
 use crate::{lock, platform::rate_limit::RateLimiter, spool::Spool};
 
@@ -21,6 +22,7 @@ pub struct Session {
     pub names: Mutex<Names>,
     pub ledger: Ledger,
     pub rate_limit: RateLimiter,
+    pub throttle: Throttle,
     pub bandwidth: Arc<Bandwidth>,
     pub spool: Arc<Spool>,
     pub upstream: Arc<Upstream>,
@@ -36,6 +38,7 @@ impl Session {
     pub fn update_rules(&self, mut rules: Rules) {
         rules.keep_values_of(&self.rules());
         self.bandwidth.set(rules.spec.policy.limits.bandwidth);
+        self.throttle.set_quota(rules.spec.event_quota);
         self.rules.send_replace(Arc::new(rules));
     }
 
@@ -45,8 +48,19 @@ impl Session {
         lock(&self.names).destination(address)
     }
 
+    /// Waits until the session's rate and its quota allow `count` more events.
+    pub async fn admit_events(&self, count: usize) {
+        self.throttle.acquire().await;
+        self.rate_limit.acquire(count).await;
+    }
+
     pub fn record(&self, detail: Detail) {
-        self.spool.record(self.id, detail);
+        self.record_at(Utc::now(), detail);
+    }
+
+    pub fn record_at(&self, time: DateTime<Utc>, detail: Detail) {
+        self.throttle.charge(EventQuota::cost(&detail));
+        self.spool.record_at(self.id, time, detail);
     }
 
     /// Runs a task until the session is detached.

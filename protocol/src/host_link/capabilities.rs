@@ -16,6 +16,8 @@ pub enum Capability {
     SharedLedger,
     /// A session whose intent has a [`super::Desired::fault`] is held, and keeps its spec.
     FailClosed,
+    /// A session is slowed past its [`super::EventQuota`].
+    EventQuota,
 }
 
 /// The first release declares none.
@@ -25,8 +27,8 @@ pub struct Capabilities(BTreeSet<Capability>);
 impl Capabilities {
     /// What this release's hosts have. Every policy relies on these defaults, even an empty one.
     pub fn current() -> Self {
-        use Capability::{FailClosed, Interception, LeastReach, SharedLedger};
-        Self([Interception, LeastReach, SharedLedger, FailClosed].into())
+        use Capability::{EventQuota, FailClosed, Interception, LeastReach, SharedLedger};
+        Self([Interception, LeastReach, SharedLedger, FailClosed, EventQuota].into())
     }
 
     pub fn has(&self, capability: Capability) -> bool {

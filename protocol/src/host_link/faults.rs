@@ -37,6 +37,7 @@ impl Spec {
             idle_seconds: None,
             run: None,
             fork_of: None,
+            event_quota: None,
         }
     }
 }

@@ -20,6 +20,7 @@
 
 mod capabilities;
 mod codec;
+mod event_quota;
 mod faults;
 
 use chrono::{DateTime, Utc};
@@ -30,6 +31,7 @@ use uuid::Uuid;
 pub use self::{
     capabilities::{Capabilities, Capability},
     codec::{MAX_CHUNK_BYTES, Messages, Unreadable, chunks, decode, messages},
+    event_quota::EventQuota,
 };
 use crate::{
     DiskRate, Name, Resources, SessionId, SnapshotId, SpoolId, VolumeId,
@@ -164,6 +166,9 @@ pub struct Spec {
     /// In a fork of a run's session, however distant: that session, whose ledger it spends from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fork_of: Option<SessionId>,
+    /// The first release sends no quota.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub event_quota: Option<EventQuota>,
 }
 
 impl Spec {

@@ -35,6 +35,7 @@ pub struct Config {
     pub audit_retention_days: Option<std::num::NonZeroU32>,
     /// A run whose session is deleted is purged this long after it ended. Without this, runs are kept for good.
     pub run_retention_days: Option<std::num::NonZeroU32>,
+    pub audit_quota: AuditQuota,
     /// Where browsers reach this server. OIDC needs it.
     pub public_url: Option<Url>,
     pub oidc: Option<Oidc>,
@@ -89,6 +90,14 @@ pub struct Defaults {
     pub disk: Mebibytes,
 }
 
+/// What guests may add to the trail in a day: this much of their claims, and as much again of their traffic.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AuditQuota {
+    pub session: Mebibytes,
+    pub team: Mebibytes,
+}
+
 /// A URL whose host starts with `*.`, kept without that.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -139,6 +148,7 @@ impl Default for Config {
             preview_url: None,
             audit_retention_days: None,
             run_retention_days: None,
+            audit_quota: AuditQuota::default(),
             public_url: None,
             oidc: None,
             s3: None,
@@ -154,6 +164,24 @@ impl Default for Defaults {
     }
 }
 
+impl Default for AuditQuota {
+    fn default() -> Self {
+        Self { session: Mebibytes::gib(2), team: Mebibytes::gib(64) }
+    }
+}
+
+impl AuditQuota {
+    fn check(self) -> Result<()> {
+        let Self { session, team } = self;
+        anyhow::ensure!(session.0 > 0, "[audit_quota]: `session` must be at least 1M");
+        anyhow::ensure!(
+            team.bytes() >= 2 * session.bytes(),
+            "[audit_quota]: one session of {session} could use most of a team's {team}. Set `team` to at least twice `session`"
+        );
+        Ok(())
+    }
+}
+
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
         let read = || -> Result<Self> {
@@ -162,6 +190,7 @@ impl Config {
             Resources { cpus, memory, disk }
                 .check()
                 .map_err(|error| anyhow!("[defaults]: {error}"))?;
+            config.audit_quota.check()?;
             anyhow::ensure!(
                 config.oidc.is_none() || config.public_url.is_some(),
                 "[oidc] needs `public_url`"
@@ -188,5 +217,23 @@ impl Config {
         let url = self.database_url.clone().or_else(|| std::env::var("DATABASE_URL").ok());
         let url = url.context("there is no database. Set `database_url` or DATABASE_URL")?;
         database_url::secured(&url, |name| std::env::var(name).ok())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_audit_quota_is_empty_or_lets_one_session_fill_its_teams() {
+        let load = |keys: &str| {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(file.path(), format!("[audit_quota]\n{keys}")).unwrap();
+            Config::load(file.path()).map_err(|error| format!("{error:#}"))
+        };
+        let quota = load("session = '32G'").unwrap().audit_quota;
+        assert_eq!(quota, AuditQuota { session: Mebibytes::gib(32), team: Mebibytes::gib(64) });
+        assert!(load("session = '33G'").unwrap_err().contains("at least twice"));
+        assert!(load("session = 0").unwrap_err().contains("at least 1M"));
     }
 }

@@ -2,6 +2,7 @@
 
 mod budgets;
 mod connections;
+mod event_quotas;
 mod harness;
 mod host_link;
 mod input;

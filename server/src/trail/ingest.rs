@@ -13,8 +13,11 @@ use sqlx::{PgConnection, PgPool};
 use tracing::Instrument;
 use uuid::Uuid;
 
-use super::{NewEvent, from_server, store_many};
-use crate::error::{Error, Result};
+use super::{NewEvent, from_server, quota, store_many};
+use crate::{
+    error::{Error, Result},
+    platform::config::AuditQuota,
+};
 
 /// What could be read of a batch.
 #[derive(Default)]
@@ -43,8 +46,8 @@ impl Reading {
 
 /// Stores what is new in a host's batch. A host may speak only of its own sessions, and never in
 /// the server's name.
-pub async fn ingest(db: &PgPool, host: HostId, batch: EventBatch) -> Result<()> {
-    to_the_end(store_batch(db.clone(), host, batch)).await
+pub async fn ingest(db: &PgPool, quota: AuditQuota, host: HostId, batch: EventBatch) -> Result<()> {
+    to_the_end(store_batch(db.clone(), quota, host, batch)).await
 }
 
 /// For a batch that cannot be read at all.
@@ -64,7 +67,7 @@ async fn to_the_end(work: impl Future<Output = Result<()>> + Send + 'static) -> 
     tokio::spawn(work.in_current_span()).await.map_err(Error::internal)?
 }
 
-async fn store_batch(db: PgPool, host: HostId, batch: EventBatch) -> Result<()> {
+async fn store_batch(db: PgPool, quota: AuditQuota, host: HostId, batch: EventBatch) -> Result<()> {
     let Some(end) = batch.events.last().map(|(offset, _)| *offset) else { return Ok(()) };
     let mut tx = db.begin().await?;
     // The update changes nothing, but locks the row against another server with the same batch.
@@ -96,6 +99,7 @@ async fn store_batch(db: PgPool, host: HostId, batch: EventBatch) -> Result<()> 
         reading.add(event);
     }
     let events = admit(&mut tx, host, reading).await?;
+    let events = quota::apply(&mut tx, quota, events).await?;
     store_many(&mut tx, events).await?;
     Ok(tx.commit().await?)
 }

@@ -10,6 +10,7 @@ pub mod checkpoints;
 pub mod contacts;
 mod heads;
 pub mod ingest;
+pub mod quota;
 pub mod recordings;
 pub mod retention;
 mod rows;

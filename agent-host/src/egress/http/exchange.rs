@@ -53,7 +53,7 @@ struct Authenticated {
 }
 
 pub async fn respond(relay: &Relay, request: Request<ProxyBody>) -> Response<ProxyBody> {
-    relay.connection.session.rate_limit.acquire(1).await;
+    relay.connection.session.admit_events(1).await;
     let (head, mut body) = request.into_parts();
     let format = ErrorFormat::of(head.version, &head.headers, head.uri.path());
     let mut exchange = Exchange::new(relay, &head);
@@ -426,6 +426,6 @@ impl<'a> Exchange<'a> {
 /// The last stage, which also happens if the guest leaves before there is a response.
 impl Drop for Exchange<'_> {
     fn drop(&mut self) {
-        self.session.spool.record_at(self.session.id, self.time, Detail::Http(self.event.clone()));
+        self.session.record_at(self.time, Detail::Http(self.event.clone()));
     }
 }

@@ -91,7 +91,7 @@ pub(super) async fn serve(session: Arc<Session>, listener: TcpListener) {
         http,
     });
     loop {
-        proxy.session.rate_limit.acquire(1).await;
+        proxy.session.admit_events(1).await;
         let guest = accept(&listener).await;
         let Ok(original) = sockopt::ip_original_dst(&guest) else { continue };
         tokio::spawn(proxy.clone().handle(guest, original.into()));
@@ -102,7 +102,7 @@ impl Proxy {
     async fn handle(self: Arc<Self>, stream: TcpStream, original: SocketAddr) {
         let session = &self.session;
         let started = Utc::now();
-        let record = |event| session.spool.record_at(session.id, started, Detail::Connect(event));
+        let record = |event| session.record_at(started, Detail::Connect(event));
         let (connection, admission) = self.admit(original);
         let limit = session.rules().spec.policy.limits.connections.unwrap_or(MAX_CONNECTIONS);
         let Some(slot) = self.slots.acquire(limit).await else {

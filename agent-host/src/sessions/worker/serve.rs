@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
+use chrono::Utc;
 use paddock_protocol::{
     api::wire_name,
     guest::{Reply, Request},
@@ -35,6 +36,13 @@ impl Worker {
         // refusal.
         if !has_cutoff && let Some(cutoff) = limits::recorded_cutoff(desired, &self.host.records) {
             return self.cut_off(desired, cutoff);
+        }
+        // The server makes this gap, so the follower of the guest's log never sees it.
+        let drops_claims =
+            desired.spec.event_quota.is_some_and(|it| it.drops_claims_at(Utc::now()));
+        if drops_claims && desired.spec.policy.pause_on_gap {
+            let reason = "its audit has a gap: its guest's events are past a quota until 00:00 UTC";
+            return self.hold(desired, reason.to_owned(), false);
         }
         let refusal = self.refusal(desired);
         let egress_crashes = self.host.egress.crashes();

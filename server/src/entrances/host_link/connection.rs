@@ -148,7 +148,7 @@ async fn receive_events(app: &App, host: HostId, link: &Link) -> Result<()> {
                 if let Some(time) = batch.complete_until {
                     hosts::note_events_until(&app.db, host, time).await?;
                 }
-                ingest::ingest(&app.db, host, batch).await?;
+                ingest::ingest(&app.db, app.config.audit_quota, host, batch).await?;
             }
             Err(batch) => {
                 tracing::error!(%host, "cannot read a batch of events: {batch}");

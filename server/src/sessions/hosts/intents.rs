@@ -4,7 +4,7 @@ use anyhow::Result;
 use paddock_protocol::{
     HostId, SessionId,
     api::from_wire_name,
-    host_link::{Capabilities, Desired, Goal, Image, Orders, Restore, Revision, Spec},
+    host_link::{Capabilities, Desired, EventQuota, Goal, Image, Orders, Restore, Revision, Spec},
     run::Supervision,
 };
 use serde::Deserialize;
@@ -15,6 +15,7 @@ use super::skew;
 use crate::{
     platform::{app::App, database::resources, sql_enum::Sql},
     sessions::{restored, state::Phase},
+    trail::quota::Usage,
 };
 
 /// How soon the session of an ended run sleeps again, after a login has woken it.
@@ -111,8 +112,11 @@ pub async fn desired_of(
         host.0,
         only.map(|session| session.0),
     );
-    let intents = rows.fetch_all(&app.db).await?.into_iter().map(|row| {
-        let intent = row.intent().unwrap_or_else(|error| {
+    let rows = rows.fetch_all(&app.db).await?;
+    let sessions = Vec::from_iter(rows.iter().map(|row| row.id));
+    let usage = Usage::load(&app.db, app.config.audit_quota, &sessions).await?;
+    let intents = rows.into_iter().map(|row| {
+        let intent = row.intent(usage.for_host(row.id.into())).unwrap_or_else(|error| {
             tracing::error!(session = %row.id, "its row cannot be read: {error:#}");
             row.faulty_intent()
         });
@@ -122,12 +126,12 @@ pub async fn desired_of(
 }
 
 impl Row {
-    fn intent(&self) -> Result<Desired> {
+    fn intent(&self, event_quota: EventQuota) -> Result<Desired> {
         Ok(Desired {
             session: self.id.into(),
             revision: self.revision(),
             goal: self.goal(),
-            spec: self.spec()?,
+            spec: self.spec(event_quota)?,
             orders: self.orders()?,
             traceparent: self.traceparent.clone(),
             secret_values: Default::default(),
@@ -164,7 +168,7 @@ impl Row {
         }
     }
 
-    fn spec(&self) -> Result<Spec> {
+    fn spec(&self, event_quota: EventQuota) -> Result<Spec> {
         let run = self.run.as_ref().map(Supervision::deserialize).transpose()?;
         let mut spec = Spec {
             name: self.name.parse()?,
@@ -180,6 +184,7 @@ impl Row {
             secrets: Deserialize::deserialize(&self.bindings)?,
             run,
             fork_of: self.fork_of.map(SessionId),
+            event_quota: Some(event_quota),
             idle_seconds: self.idle_seconds.map(|seconds| seconds as u32),
         };
         if self.fault().is_some() || spec.run.as_ref().is_some_and(|run| run.is_sealed) {

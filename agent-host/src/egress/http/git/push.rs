@@ -27,7 +27,7 @@ pub async fn decide(
 ) -> Result<Option<Response<ProxyBody>>, ProxyError> {
     let request = &in_flight.request;
     let push = read(head, body).await?;
-    session.rate_limit.acquire(push.updates.len()).await;
+    session.admit_events(push.updates.len()).await;
     let rules = session.rules();
     let decide = |update: &pkt_line::Update| {
         let permit =
