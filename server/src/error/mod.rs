@@ -184,3 +184,11 @@ impl From<serde_json::Error> for Error {
         Self::internal(error)
     }
 }
+
+/// Turns any error that says "not found" into `None`.
+pub fn unless_missing<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.is_not_found() => Ok(None),
+        result => result.map(Some),
+    }
+}

@@ -30,7 +30,7 @@ use super::{
     clock,
     config::{Config, S3},
 };
-use crate::error::{Error, PlatformError, Result};
+use crate::error::{Error, PlatformError, Result, unless_missing};
 
 const FORMAT: &str = "v1";
 /// S3 takes 10,000 parts, so this size limits an object to 320 GiB.
@@ -252,13 +252,6 @@ fn connect(s3: &S3) -> object_store::Result<impl ObjectStore> {
     match &s3.endpoint {
         Some(url) => builder.with_endpoint(url.as_str().trim_end_matches('/')).build(),
         None => builder.build(),
-    }
-}
-
-pub fn unless_missing<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error) if error.is_not_found() => Ok(None),
-        result => result.map(Some),
     }
 }
 

@@ -25,7 +25,7 @@ use crate::{
         extract::{Json, Path, Query},
         paging::page_size,
     },
-    error::{Error, Result, SessionError},
+    error::{self, Error, Result, SessionError},
     identity::{authorization::Action, caller::Caller},
     platform::{app::App, objects},
     sessions::{self, timeline},
@@ -116,9 +116,8 @@ async fn get_recording(
         sessions::find(&app.db, &caller.user, &reference, |it| Action::View(it.team)).await?;
     let missing =
         || Error::from(SessionError::RecordingNotFound { name: stored.session.name.to_string() });
-    let cast = objects::unless_missing(
-        app.objects.bytes(&objects::recording(stored.session.id, id)).await,
-    )?
-    .ok_or_else(missing)?;
+    let cast =
+        error::unless_missing(app.objects.bytes(&objects::recording(stored.session.id, id)).await)?
+            .ok_or_else(missing)?;
     Ok(([(header::CONTENT_TYPE, "application/x-asciicast")], cast).into_response())
 }

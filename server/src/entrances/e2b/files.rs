@@ -28,8 +28,7 @@ use crate::{
         files::{GuestPath, check_path},
         in_session::InSession,
     },
-    error::{Error, RequestError, Result},
-    platform::objects::unless_missing,
+    error::{Error, RequestError, Result, unless_missing},
     sessions::guest::{ANSWER_LIMIT, MAX_ANSWER_BYTES},
 };
 

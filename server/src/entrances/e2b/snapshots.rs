@@ -19,9 +19,9 @@ use crate::{
         extract::{Json, Path, Query},
         paging::page_size,
     },
-    error::{Error, Result, SandboxError},
+    error::{Error, Result, SandboxError, unless_missing},
     identity::{authorization::Action, teams},
-    platform::{app::App, objects::unless_missing},
+    platform::app::App,
     sessions::{
         names::generate_name,
         snapshots::{self, Filter, outcomes},

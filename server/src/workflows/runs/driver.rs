@@ -20,7 +20,7 @@ use super::{
     watch,
 };
 use crate::{
-    error::{Result, Retry},
+    error::{Result, Retry, unless_missing},
     platform::{
         app::App,
         leases::Fence,
@@ -108,7 +108,8 @@ async fn take_steps(app: &Arc<App>, lease: Leased) {
 
 /// Returns whether there was a step to take.
 async fn take_step(app: &Arc<App>, lease: Leased) -> Result<bool> {
-    let run = load_leased(app, lease).await?;
+    // A run may be purged as soon as it has ended.
+    let Some(run) = unless_missing(load_leased(app, lease).await)? else { return Ok(false) };
     let Some(step) = next_step(&run) else { return Ok(false) };
     let error = match perform(app, &run, step).await {
         Ok(Ok(())) => return Ok(true),

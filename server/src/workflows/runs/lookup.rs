@@ -13,7 +13,7 @@ use super::{
     run::{self, StoredRun},
 };
 use crate::{
-    error::{Error, Result, RunError},
+    error::{Error, Result, RunError, unless_missing},
     identity::{
         authorization::{self, Action},
         visibility::Visibility,
@@ -73,8 +73,12 @@ pub async fn list(
     let mut db = db.acquire().await?;
     let mut found = Vec::new();
     for id in ids.fetch_all(&mut *db).await? {
-        let run = run::load(&mut *db, id.into()).await?;
-        found.push(report::describe(&mut db, &run).await?);
+        let described = async {
+            let run = run::load(&mut *db, id.into()).await?;
+            report::describe(&mut db, &run).await
+        };
+        // A run may be purged while the list is read.
+        found.extend(unless_missing(described.await)?);
     }
     Ok(found)
 }

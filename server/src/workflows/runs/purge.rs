@@ -16,7 +16,7 @@ use super::{
     store,
 };
 use crate::{
-    error::{Result, RunError},
+    error::{Result, RunError, unless_missing},
     platform::{
         app::App,
         changes::{Change, announce},
@@ -70,11 +70,8 @@ pub async fn purge_old(round: Round) -> Result<()> {
 }
 
 async fn forget(db: &PgPool, actor: &str, id: RunId) -> Result<()> {
-    let mut locked = match Locked::take(db, id).await {
-        // Another request, or another server, has just removed the run.
-        Err(error) if error.is_not_found() => return Ok(()),
-        locked => locked?,
-    };
+    // Another request, or another server, may have just done this.
+    let Some(mut locked) = unless_missing(Locked::take(db, id).await)? else { return Ok(()) };
     store::remove(&mut locked.tx, id).await?;
     locked.record(actor, "run.purge", "with its log and saved work".to_owned()).await?;
     announce(&mut locked.tx, Change::Run(id)).await?;

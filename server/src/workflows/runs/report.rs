@@ -16,7 +16,7 @@ use super::{
     run::{self, REPO, StoredRun},
 };
 use crate::{
-    error::{Error, Result, RunError},
+    error::{self, Error, Result, RunError},
     platform::{app::App, objects},
     sessions::{self, timeline},
     trail::{contacts, summary},
@@ -36,8 +36,9 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
            where r.id = $1"#,
         run.id.0,
     )
-    .fetch_one(&mut *db)
-    .await?;
+    .fetch_optional(&mut *db)
+    .await?
+    .ok_or(RunError::Purged)?;
     let request = run.plan.request.clone();
     let progress = run.progress.clone();
     let attempt = run.attempt.clone();
@@ -238,7 +239,7 @@ pub async fn diff(app: &App, run: &StoredRun) -> Result<TempPath> {
 /// `None` if there is no such object, or the object is empty.
 async fn download(app: &App, run: &StoredRun, object: Option<&String>) -> Result<Option<TempPath>> {
     let Some(object) = object else { return Ok(None) };
-    let file = objects::unless_missing(app.objects.get(&objects::of_run(run.id, object)).await)?;
+    let file = error::unless_missing(app.objects.get(&objects::of_run(run.id, object)).await)?;
     if file.is_none() && !run::load(&app.db, run.id).await?.progress.objects().contains(object) {
         return Err(run::superseded());
     }
