@@ -32,6 +32,7 @@ async fn purging_removes_one_runs_session_log_and_work_and_leaves_the_trail() {
         admin.get(&format!("/v1/runs/leaky{part}")).await.refused("not_found", "there is no run");
     }
     assert_eq!(stored_objects(&paddock), objects_of_kept);
+    assert_eq!(admin.column("/v1/snapshots", "session_name").await, ["kept"]);
     paddock.tick_until_session("leaky", "deleted").await;
     let purges = admin.list("/v1/events?session=leaky&text=run.purge").await;
     assert_eq!(purges.len(), 1, "{purges:?}");

@@ -49,8 +49,22 @@ async fn purge_one(client: &Client, name: &str) -> Result<Removed> {
     let request = client.request(Method::DELETE, &["runs", name]).timeout(WAIT_LIMIT);
     match client.fetch(request).await {
         Err(error) if problem_code(&error) == Some(ProblemCode::NotFound) => {
-            Ok(Removed::Session(sessions::delete(client, name, false).await?.into()))
+            let session = sessions::delete(client, name, false).await?;
+            output::note(&format!(
+                "There is no run {}, so only its session is deleted.",
+                session.name
+            ));
+            Ok(Removed::Session(session.into()))
         }
-        run => run.map(Removed::Run),
+        purged => {
+            let purged: Box<Run> = purged?;
+            let same_name = format!("{}.{}", purged.name, purged.team);
+            if let Ok(Run { id, name, .. }) = client.get(&["runs", &same_name]).await {
+                output::note(&format!(
+                    "Another run is also called {name}, and stays. `paddock rm --purge {id}` removes that run."
+                ));
+            }
+            Ok(Removed::Run(purged))
+        }
     }
 }

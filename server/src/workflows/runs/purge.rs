@@ -22,7 +22,7 @@ use crate::{
         changes::{Change, announce},
         runner::Round,
     },
-    sessions::{lifecycle, settling},
+    sessions::{lifecycle, settling, store::snapshots},
     trail,
 };
 
@@ -70,6 +70,8 @@ pub async fn purge_old(round: Round) -> Result<()> {
 }
 
 async fn forget(db: &PgPool, actor: &str, id: RunId) -> Result<()> {
+    // Only the run's row leads to the snapshot that was taken before its agent started.
+    snapshots::discard_of_deleted_runs(db).await?;
     // Another request, or another server, may have just done this.
     let Some(mut locked) = unless_missing(Locked::take(db, id).await)? else { return Ok(()) };
     store::remove(&mut locked.tx, id).await?;
