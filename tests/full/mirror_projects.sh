@@ -10,7 +10,7 @@ cd "$1.draft"
 tar -xzf "$(npm pack --silent minimist@1.2.8)" -C javascript --strip-components 1
 (
     cd javascript
-    # Its linters and its coverage tool would only slow the test down.
+    # The project's linters and coverage tool would only slow the test down.
     npm pkg delete devDependencies scripts
     npm pkg set 'scripts.test=tape test/*.js'
     rm -f .npmrc

@@ -28,5 +28,5 @@ for path in glob.glob("/proc/[0-9]*/fd/*"):
             option = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
             print(option, link.getsockname()[1], link.getpeername()[1])
     except (OSError, ValueError):
-        # It is no connected socket, or it has just been closed.
+        # The descriptor is no connected socket, or has just been closed.
         continue

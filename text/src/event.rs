@@ -2,7 +2,7 @@
 
 use paddock_protocol::{
     api::wire_name,
-    event::{Action, Connect, Detail, Event, Exec, File, GuestProcess, Http, Model},
+    event::{Action, Connect, Detail, Event, Exec, File, GuestProcess, Http, Model, Recording},
     policy::Verdict,
     run::dollars,
     text::shell_word,
@@ -34,8 +34,8 @@ pub fn describe(event: &Event) -> (&'static str, String) {
                 by(&system.by)
             ),
         ),
-        Detail::Recording(it) => {
-            ("recording", format!("{}'s terminal, for {} s: {}", it.actor, it.seconds, it.id))
+        Detail::Recording(Recording { actor, seconds, id, .. }) => {
+            ("recording", format!("{actor}'s terminal, for {seconds} s: {id}"))
         }
         Detail::Dns(dns) => {
             ("dns", format!("{} {} {}", verdict(dns.verdict), dns.destination, dns.query))
@@ -66,7 +66,8 @@ pub fn describe(event: &Event) -> (&'static str, String) {
         ),
     };
     let processes = event.process.iter().chain(&event.candidates);
-    let processes: Vec<_> = processes.map(|it| format!("{}, pid {}", it.exe, it.pid)).collect();
+    let processes: Vec<_> =
+        processes.map(|process| format!("{}, pid {}", process.exe, process.pid)).collect();
     if !processes.is_empty() {
         what += &format!("  [the guest says: {}]", processes.join(" or "));
     }

@@ -1,7 +1,7 @@
 //! A run and its report in words, for a terminal, the dashboard, a webhook or a pull request.
 
 use paddock_protocol::{
-    api::{Check, Contact, Report, Run, Warning, wire_name},
+    api::{Check, Contact, Diffstat, Report, Run, Warning, wire_name},
     text::printable,
 };
 
@@ -32,14 +32,9 @@ impl RunText for Run {
 
     fn changes(&self) -> String {
         match &self.diffstat {
-            Some(stat) if stat.files > 0 => {
-                format!(
-                    "{} file{}, +{} -{}",
-                    stat.files,
-                    if stat.files == 1 { "" } else { "s" },
-                    stat.insertions,
-                    stat.deletions
-                )
+            Some(Diffstat { files: files @ 1.., insertions, deletions }) => {
+                let plural = if *files == 1 { "" } else { "s" };
+                format!("{files} file{plural}, +{insertions} -{deletions}")
             }
             Some(_) => "none".to_owned(),
             None => "-".to_owned(),
@@ -96,12 +91,27 @@ impl ReportText for Report {
         let or_none =
             |lines: Vec<String>| if lines.is_empty() { vec!["none".to_owned()] } else { lines };
         let contacts = |contacts: &[Contact]| {
-            first_few(contacts, |it| {
-                format!("{} {} ({}×)", place(&it.destination, it.port), it.what, it.count)
+            first_few(contacts, |contact| {
+                format!(
+                    "{} {} ({}×)",
+                    place(&contact.destination, contact.port),
+                    contact.what,
+                    contact.count
+                )
             })
         };
         let mut denied = contacts(&self.denied);
         denied.extend(run.events_pending.then(|| "still arriving".to_owned()));
+        let took = minutes.map(|minutes| format!("{} h {} min", minutes / 60, minutes % 60));
+        let contacted = first_few(&self.destinations, |visited| {
+            let place = place(&visited.destination, Some(visited.port));
+            format!("{place} ({}×)", visited.connections)
+        });
+        let secrets = first_few(&self.secrets, |secret| {
+            format!("{} at {} ({}×)", secret.name, secret.destination, secret.requests)
+        });
+        let risky_files =
+            first_few(&self.risky_files, |file| format!("{} ({})", file.path, file.runs_later));
         let open = "open: its policy only observes, so what no rule allows was delivered";
         let rows = [
             ("why", lines(&run.reason)),
@@ -114,35 +124,14 @@ impl ReportText for Report {
             ("session", Vec::from_iter(run.staleness())),
             ("set-up files", first_few(&self.setup_files, |path| format!("{path} (left out)"))),
             ("cost", vec![run.cost()]),
-            (
-                "took",
-                minutes
-                    .map(|minutes| format!("{} h {} min", minutes / 60, minutes % 60))
-                    .into_iter()
-                    .collect(),
-            ),
-            (
-                "contacted",
-                or_none(first_few(&self.destinations, |it| {
-                    format!("{} ({}×)", place(&it.destination, Some(it.port)), it.connections)
-                })),
-            ),
+            ("took", Vec::from_iter(took)),
+            ("contacted", or_none(contacted)),
             ("network", Vec::from_iter(self.is_open.then(|| open.to_owned()))),
             ("delivered", contacts(&self.observed)),
             ("denied", or_none(denied)),
-            (
-                "secrets",
-                or_none(first_few(&self.secrets, |it| {
-                    format!("{} at {} ({}×)", it.name, it.destination, it.requests)
-                })),
-            ),
-            (
-                "runs later",
-                or_none(first_few(&self.risky_files, |it| {
-                    format!("{} ({})", it.path, it.runs_later)
-                })),
-            ),
-            ("audit gaps", or_none(first_few(&self.gaps, |it| it.reason.clone()))),
+            ("secrets", or_none(secrets)),
+            ("runs later", or_none(risky_files)),
+            ("audit gaps", or_none(first_few(&self.gaps, |gap| gap.reason.clone()))),
             ("agent says", lines(&run.last_words)),
             ("pull request", lines(&run.pull_request)),
         ];
@@ -160,7 +149,7 @@ impl ReportText for Report {
         let row = |(label, lines): &(&str, Vec<String>)| {
             format!("| {label} | {} |\n", lines.iter().map(code).collect::<Vec<_>>().join("<br>"))
         };
-        let warning = |it: &Warning| format!("> **Warning:** {}\n\n", code(&it.text));
+        let warning = |warning: &Warning| format!("> **Warning:** {}\n\n", code(&warning.text));
         format!(
             "## {}: {}\n\n{}| | |\n|---|---|\n{}",
             self.run.name,
@@ -212,7 +201,7 @@ fn baseline_line(run: &Run) -> Option<String> {
 fn attempt_lines(run: &Run) -> Vec<String> {
     let numbered = Vec::from_iter(run.attempts.iter().zip(1..).filter(|_| run.attempts.len() > 1));
     first_few(&numbered, |(attempt, number)| {
-        let commit = attempt.commit.as_deref().and_then(|it| it.get(..12));
+        let commit = attempt.commit.as_deref().and_then(|commit| commit.get(..12));
         let check = attempt.check.as_ref().map_or("not run", result_of);
         let cost = money(attempt.cost_usd);
         format!("{number}: {}, check {check}, {cost}", commit.unwrap_or("no change"))
@@ -220,11 +209,11 @@ fn attempt_lines(run: &Run) -> Vec<String> {
 }
 
 fn also_saved_lines(run: &Run) -> Vec<String> {
-    let mut lines = first_few(&run.other_work, |it| {
-        if it.is_candidate {
-            format!("{} (may be the result)", it.branch)
+    let mut lines = first_few(&run.other_work, |work| {
+        if work.is_candidate {
+            format!("{} (may be the result)", work.branch)
         } else {
-            it.branch.clone()
+            work.branch.clone()
         }
     });
     lines.extend(run.earlier_saved_at.map(|_| "an earlier version of the work".to_owned()));

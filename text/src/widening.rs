@@ -12,8 +12,9 @@ pub fn template_key(widening: &Widening) -> String {
         Widening::Push(refs) => format!("push = [{}]", text(refs)),
         Widening::Fetch(repo) => in_policy(format!("git = [{{ repo = {} }}]", text(repo))),
         Widening::Requests(HttpRule { destination, methods, paths }) => {
-            let methods = toml::Value::from(Vec::from_iter(methods.iter().map(|it| text(it))));
-            let paths = toml::Value::from(Vec::from_iter(paths.iter().map(|it| text(it))));
+            let methods =
+                toml::Value::from(Vec::from_iter(methods.iter().map(|method| text(method))));
+            let paths = toml::Value::from(Vec::from_iter(paths.iter().map(|path| text(path))));
             let destination = text(destination);
             format!(
                 "requests = [{{ destination = {destination}, methods = {methods}, paths = {paths} }}]"

@@ -185,9 +185,9 @@ impl Denied {
 
 fn print_table(contacts: &[&Contact], heading: &str, explain: impl Fn(&Contact) -> String) {
     let headings = ["COUNT", "DESTINATION", "WHAT", "LAST", heading].map(String::from);
-    let rows = contacts.iter().map(|it| {
-        let last = output::local_time(it.last_at);
-        [it.count.to_string(), address(it), it.what.clone(), last, explain(it)]
+    let rows = contacts.iter().map(|contact| {
+        let last = output::local_time(contact.last_at);
+        [contact.count.to_string(), address(contact), contact.what.clone(), last, explain(contact)]
     });
     output::table(std::iter::once(headings).chain(rows));
 }

@@ -63,7 +63,7 @@ fn print_waiting(Restoration { sessions, keys }: &Restoration) {
         let rows = sessions
             .iter()
             .cloned()
-            .map(|it| [it.id.to_string(), it.name, it.team, it.host, it.reason]);
+            .map(|held| [held.id.to_string(), held.name, held.team, held.host, held.reason]);
         output::table([heading].into_iter().chain(rows));
         output::note(
             "`paddock adopt ID` lets a session run again, and `paddock rm ID` deletes it.",

@@ -201,8 +201,12 @@ impl ProxyRefusal {
 async fn check_session(client: &Client, site: Rule) -> Vec<Check> {
     let check = |name, outcome| Check::new(name, Status::Failed, outcome);
     let boot = async {
-        let team =
-            client.get::<User>(&["me"]).await?.teams.first().and_then(|it| it.team.parse().ok());
+        let team = client
+            .get::<User>(&["me"])
+            .await?
+            .teams
+            .first()
+            .and_then(|membership| membership.team.parse().ok());
         let policy =
             Some(PolicyChoice::Inline(Policy { allow: vec![site.clone()], ..Policy::default() }));
         client

@@ -178,7 +178,7 @@ async fn offer_presets(client: &Client) -> Result<()> {
     let known: Vec<PresetRules> = client.all(&["presets"], &()).await?;
     let is_unlearned = |preset: &Preset| {
         matches!(preset.source(), Source::Learned)
-            && known.iter().any(|it| it.name == preset.to_string() && it.allow.is_none())
+            && known.iter().any(|rules| rules.name == preset.to_string() && rules.allow.is_none())
     };
     let unlearned: Vec<Preset> = Preset::all().filter(is_unlearned).collect();
     if unlearned.is_empty() {

@@ -71,8 +71,12 @@ impl TeamCommand {
                         ]
                     }));
                     output::line("");
-                    output::table(team.members.iter().map(|it| {
-                        [it.name.clone(), wire_name(&it.role), it.email.clone().unwrap_or_default()]
+                    output::table(team.members.iter().map(|member| {
+                        [
+                            member.name.clone(),
+                            wire_name(&member.role),
+                            member.email.clone().unwrap_or_default(),
+                        ]
                     }));
                 })
             }
@@ -105,7 +109,12 @@ impl TeamCommand {
 /// Adding someone who is an owner or an auditor must not quietly make them a member.
 async fn add_member(client: &Client, team: &Name, user: &Name) -> Result<()> {
     let details: TeamDetails = client.get(&["teams", team.as_str()]).await?;
-    match details.members.iter().find(|member| member.name == user.as_str()).map(|it| it.role) {
+    match details
+        .members
+        .iter()
+        .find(|member| member.name == user.as_str())
+        .map(|member| member.role)
+    {
         Some(Role::Member) => Ok(()),
         Some(role) => bail!(
             "{user} is already in {team}, as {}. To change that, run: paddock team add {team} {user} --role member",

@@ -127,16 +127,16 @@ impl InTeam<PolicyCommand> {
                 format.list(
                     &client()?.all(&path, &()).await?,
                     ["NAME", "VERSION", "AUTHOR", "SAVED", ""],
-                    |it: &NamedPolicy| {
-                        let roles = [(it.default, "default"), (it.ceiling, "ceiling")]
+                    |policy: &NamedPolicy| {
+                        let roles = [(policy.default, "default"), (policy.ceiling, "ceiling")]
                             .into_iter()
                             .filter_map(|(is, role)| is.then_some(role));
                         let default = roles.collect::<Vec<_>>().join(", ");
                         [
-                            it.name.clone(),
-                            it.version.to_string(),
-                            it.author.clone(),
-                            output::local_time(it.created_at),
+                            policy.name.clone(),
+                            policy.version.to_string(),
+                            policy.author.clone(),
+                            output::local_time(policy.created_at),
                             default,
                         ]
                     },
@@ -145,8 +145,9 @@ impl InTeam<PolicyCommand> {
             PolicyCommand::Show { name, version } => {
                 let versions: Vec<NamedPolicy> =
                     client()?.all(&["policies", name.as_str(), "versions"], &()).await?;
-                let found =
-                    versions.iter().find(|it| version.is_none_or(|version| version == it.version));
+                let found = versions
+                    .iter()
+                    .find(|saved| version.is_none_or(|version| version == saved.version));
                 let found = found.with_context(|| {
                     format!("there is no such version. `paddock policy ls {name}` lists them")
                 })?;
@@ -237,8 +238,8 @@ impl Check {
                 Some(fixed) => fixed,
                 None => {
                     let all: Vec<PresetRules> = client()?.all(&["presets"], &()).await?;
-                    let learned = all.into_iter().find(|it| it.name == name.name());
-                    let to = learned.and_then(|it| it.allow).with_context(|| {
+                    let learned = all.into_iter().find(|rules| rules.name == name.name());
+                    let to = learned.and_then(|rules| rules.allow).with_context(|| {
                         format!("{name} has not been learned yet. An admin runs `paddock preset learn {name}`")
                     })?;
                     PresetGrant { name, to }

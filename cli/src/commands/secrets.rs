@@ -72,13 +72,13 @@ impl InTeam<SecretCommand> {
     pub async fn run(self, format: Format) -> Result<()> {
         let (client, command) = self.open()?;
         let headings = ["NAME", "VARIABLES", "TO", "IN", "SET"];
-        let row = |it: &Secret| {
+        let row = |secret: &Secret| {
             [
-                it.name.clone(),
-                it.env.join(" "),
-                join_words(&it.to),
-                it.place.to_string(),
-                output::local_time(it.updated_at),
+                secret.name.clone(),
+                secret.env.join(" "),
+                join_words(&secret.to),
+                secret.place.to_string(),
+                output::local_time(secret.updated_at),
             ]
         };
         match command {
@@ -117,8 +117,8 @@ impl InTeam<SecretCommand> {
             }
             SecretCommand::RotateKey => {
                 let rotation: KeyRotation = client.post(&["secret-keys"], &()).await?;
-                format.show(&rotation, |it| {
-                    output::line(&format!("{} secrets are under the new key.", it.secrets))
+                format.show(&rotation, |rotation| {
+                    output::line(&format!("{} secrets are under the new key.", rotation.secrets))
                 })
             }
         }

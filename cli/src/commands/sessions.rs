@@ -206,15 +206,14 @@ impl List {
 }
 
 fn state(session: &Session) -> String {
-    let is_stale = !session.host_online && session.state != SessionState::Deleted;
-    wire_name(&session.state)
-        + if is_stale { " (host offline)" } else { "" }
-        + if session.archived && session.state != SessionState::Deleted {
-            " (archived)"
-        } else {
-            ""
-        }
-        + if session.audit_healthy { "" } else { " (audit unhealthy)" }
+    let exists = session.state != SessionState::Deleted;
+    let remarks = [
+        (exists && !session.host_online, " (host offline)"),
+        (exists && session.archived, " (archived)"),
+        (!session.audit_healthy, " (audit unhealthy)"),
+    ];
+    let remarks = remarks.into_iter().filter_map(|(applies, remark)| applies.then_some(remark));
+    wire_name(&session.state) + &remarks.collect::<String>()
 }
 
 pub async fn show(name: &str, format: Format) -> Result<()> {

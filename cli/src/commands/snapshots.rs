@@ -41,14 +41,14 @@ impl SnapshotCommand {
         let headings = ["SNAPSHOT", "TEAM", "SIZE", "TAKEN", "ID", "EXPIRES"];
         let reference =
             |snapshot: &Snapshot| format!("{}:{}", snapshot.session_name, snapshot.label);
-        let row = |it: &Snapshot| {
+        let row = |snapshot: &Snapshot| {
             [
-                reference(it),
-                it.team.clone(),
-                it.size.to_string(),
-                output::local_time(it.created_at),
-                it.id.to_string(),
-                it.expires_at.map(output::local_time).unwrap_or_default(),
+                reference(snapshot),
+                snapshot.team.clone(),
+                snapshot.size.to_string(),
+                output::local_time(snapshot.created_at),
+                snapshot.id.to_string(),
+                snapshot.expires_at.map(output::local_time).unwrap_or_default(),
             ]
         };
         match self {

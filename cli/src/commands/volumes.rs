@@ -30,14 +30,14 @@ impl InTeam<VolumeCommand> {
     pub async fn run(self, format: Format) -> Result<()> {
         let (client, command) = self.open()?;
         let headings = ["NAME", "SIZE", "SESSION", "HOST", "CREATED"];
-        let row = |it: &Volume| {
-            let session = it.session.clone().unwrap_or("-".to_owned());
+        let row = |volume: &Volume| {
+            let session = volume.session.clone().unwrap_or("-".to_owned());
             [
-                it.name.clone(),
-                it.size_mib.to_string(),
+                volume.name.clone(),
+                volume.size_mib.to_string(),
                 session,
-                it.host.clone(),
-                output::local_time(it.created_at),
+                volume.host.clone(),
+                output::local_time(volume.created_at),
             ]
         };
         match command {

@@ -47,12 +47,12 @@ impl RecordingCommand {
                 &list(&client, &name).await?,
                 ["ID", "STARTED", "SECONDS", "USER"],
                 |event| {
-                    let Some(it) = recording_of(event) else { return Default::default() };
+                    let Some(recording) = recording_of(event) else { return Default::default() };
                     [
-                        it.id.to_string(),
+                        recording.id.to_string(),
                         output::local_time(event.time),
-                        it.seconds.to_string(),
-                        it.actor.clone(),
+                        recording.seconds.to_string(),
+                        recording.actor.clone(),
                     ]
                 },
             ),
@@ -63,14 +63,7 @@ impl RecordingCommand {
                 ensure!((0.01..=1000.0).contains(&speed), "--speed goes from 0.01 to 1000");
                 let id = match id {
                     Some(id) => id,
-                    None => {
-                        list(&client, &name)
-                            .await?
-                            .last()
-                            .and_then(recording_of)
-                            .with_context(|| format!("{name} has no recordings"))?
-                            .id
-                    }
+                    None => newest(&client, &name).await?,
                 };
                 play(&client.send(request(&client, &name, id)).await?.text().await?, speed).await
             }
@@ -80,6 +73,12 @@ impl RecordingCommand {
 
 async fn list(client: &Client, name: &str) -> Result<Vec<Event>> {
     client.all(&["events"], &[("session", name), ("kind", "recording"), ("own", "true")]).await
+}
+
+async fn newest(client: &Client, name: &str) -> Result<Uuid> {
+    let events = list(client, name).await?;
+    let newest = events.last().and_then(recording_of);
+    Ok(newest.with_context(|| format!("{name} has no recordings"))?.id)
 }
 
 fn recording_of(event: &Event) -> Option<&Recording> {

@@ -16,32 +16,33 @@ pub async fn show(client: &Client, filter: &EventFilter, format: Format) -> Resu
     let request =
         client.request(Method::GET, &["events", "summary"]).query(filter).query(&[("limit", 1000)]);
     format.show(&client.fetch::<Summary>(request).await?, |summary| {
-        section(["CHANGED, THE GUEST SAYS", "HOW", "RUNS LATER"], &summary.files, |it| {
-            [it.path.clone(), it.ops.join(" "), it.runs_later.clone().unwrap_or_default()]
+        section(["CHANGED, THE GUEST SAYS", "HOW", "RUNS LATER"], &summary.files, |file| {
+            [file.path.clone(), file.ops.join(" "), file.runs_later.clone().unwrap_or_default()]
         });
         section(
             ["CONTACTED", "VERDICT", "TIMES", "BYTES OUT", "IN"],
             &summary.destinations,
-            |it| {
-                let [times, out, received] = [it.connections, it.bytes_sent, it.bytes_received]
-                    .map(|count| count.to_string());
+            |visited| {
+                let [times, out, received] =
+                    [visited.connections, visited.bytes_sent, visited.bytes_received]
+                        .map(|count| count.to_string());
                 [
-                    format!("{}:{}", it.destination, it.port),
-                    event::verdict(it.verdict).to_owned(),
+                    format!("{}:{}", visited.destination, visited.port),
+                    event::verdict(visited.verdict).to_owned(),
                     times,
                     out,
                     received,
                 ]
             },
         );
-        section(["SECRET", "USED AT", "REQUESTS"], &summary.secrets, |it| {
-            [it.name.clone(), it.destination.clone(), it.requests.to_string()]
+        section(["SECRET", "USED AT", "REQUESTS"], &summary.secrets, |secret| {
+            [secret.name.clone(), secret.destination.clone(), secret.requests.to_string()]
         });
-        section(["GAP", "TIMES", "LOST"], &summary.gaps, |it| {
+        section(["GAP", "TIMES", "LOST"], &summary.gaps, |gap| {
             [
-                it.reason.clone(),
-                it.count.to_string(),
-                it.lost.map_or("unknown".to_owned(), |lost| lost.to_string()),
+                gap.reason.clone(),
+                gap.count.to_string(),
+                gap.lost.map_or("unknown".to_owned(), |lost| lost.to_string()),
             ]
         });
         if summary.truncated {

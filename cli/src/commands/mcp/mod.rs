@@ -69,9 +69,9 @@ impl Mcp {
             &self.secret,
         ))?;
         flags.extend(
-            self.passthrough.iter().flat_map(|it| format!(" --passthrough {it}").into_bytes()),
+            self.passthrough.iter().flat_map(|rule| format!(" --passthrough {rule}").into_bytes()),
         );
-        flags.extend(self.push.iter().flat_map(|it| format!(" --push {it}").into_bytes()));
+        flags.extend(self.push.iter().flat_map(|refs| format!(" --push {refs}").into_bytes()));
         let labels =
             BTreeMap::from([(LABEL.to_owned(), hex::encode(&Sha256::digest(flags)[..16]))]);
         let settings = CreateSession {

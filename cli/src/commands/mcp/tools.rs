@@ -151,10 +151,8 @@ impl Server {
                 "`timeout_seconds` is at most {MAX_TIMEOUT_SECONDS}. Leave a longer command running with `&`"
             );
             let argv = ["sh", "-c", &arguments.command].map(String::from).into();
-            let request = self
-                .client
-                .request(Method::POST, &["sessions", &self.own_session_id(&arguments.session).await?, "exec"])
-                .timeout(WAIT_LIMIT);
+            let id = self.own_session_id(&arguments.session).await?;
+            let request = self.client.request(Method::POST, &["sessions", &id, "exec"]).timeout(WAIT_LIMIT);
             let request = request.json(&ExecRequest {
                 argv,
                 timeout_seconds: Some(seconds),
@@ -173,12 +171,10 @@ format!("Exit status {}.", ending.exit_code)
             {
                 text += &format!("\n[{name}]\n{}", truncate_middle(output, MAX_BYTES / 2));
             }
-            Ok(text
-                + if truncated {
-                    "\n[All after the first 4 MiB was cut. Redirect it to a file.]"
-                } else {
-                    ""
-                })
+            if truncated {
+                text += "\n[All after the first 4 MiB was cut. Redirect it to a file.]";
+            }
+            Ok(text)
         })
         .await
     }

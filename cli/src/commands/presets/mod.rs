@@ -67,12 +67,16 @@ impl InTeam<PresetCommand> {
         };
         let all: Vec<PresetRules> = client.all(&["presets"], &()).await?;
         let headings = ["NAME", "LEARNED", "ALLOWS"];
-        let row = |it: &PresetRules| {
-            let allows = it
+        let row = |rules: &PresetRules| {
+            let allows = rules
                 .allow
                 .as_deref()
-                .map_or(format!("nothing yet: paddock preset learn {}", it.name), join_words);
-            [it.name.clone(), it.learned_at.map_or("-".to_owned(), output::local_time), allows]
+                .map_or(format!("nothing yet: paddock preset learn {}", rules.name), join_words);
+            [
+                rules.name.clone(),
+                rules.learned_at.map_or("-".to_owned(), output::local_time),
+                allows,
+            ]
         };
         match preset {
             Some(preset) => format.find(preset.name(), &all, headings, row),
@@ -123,9 +127,11 @@ async fn observe(client: &Client, session: &str, setup: &str, probe: &str) -> Re
     let since = run_and_mark(client, session, setup, "probe-starts.invalid").await?;
     run_and_mark(client, session, probe, "probe-ends.invalid").await?;
     let reached = access::contacts(client, session, Some(since)).await?.into_iter();
-    let reached = reached.filter(|it| it.kind == "connect" && it.verdict.went_through());
-    let mut rules: Vec<Rule> =
-        reached.filter_map(|it| Rule::for_connection(&it.destination, it.port?).ok()).collect();
+    let reached =
+        reached.filter(|contact| contact.kind == "connect" && contact.verdict.went_through());
+    let mut rules: Vec<Rule> = reached
+        .filter_map(|contact| Rule::for_connection(&contact.destination, contact.port?).ok())
+        .collect();
     rules.sort_by_key(Rule::to_string);
     rules.dedup();
     Ok(rules)

@@ -57,7 +57,7 @@ pub fn origin(folder: &Path) -> Option<String> {
 pub fn refuse_link_out(path: &Path) -> Result<()> {
     let top = top_folder(Path::new(".")).and_then(|top| Ok(top.canonicalize()?));
     let (Ok(top), Ok(real)) = (top, path.canonicalize()) else { return Ok(()) };
-    let is_in_checkout = |path: &Path| path.canonicalize().is_ok_and(|it| it.starts_with(&top));
+    let is_in_checkout = |path: &Path| path.canonicalize().is_ok_and(|real| real.starts_with(&top));
     let is_checkouts_link =
         |part: &Path| part.is_symlink() && part.parent().is_some_and(is_in_checkout);
     // The path is rebuilt without a last slash, which would have the link followed.

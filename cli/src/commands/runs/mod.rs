@@ -59,7 +59,7 @@ fn list(runs: &[&Run]) {
         [
             run.name.clone(),
             run.status(),
-            Vec::from_iter(run.warnings.iter().map(|it| it.code.as_str())).join(","),
+            Vec::from_iter(run.warnings.iter().map(|warning| warning.code.as_str())).join(","),
             run.check_result().to_owned(),
             run.changes(),
             money(run.cost_usd),
@@ -166,7 +166,7 @@ impl ShowReport {
                 .count();
             let cost = money(reports.iter().fold(0.0, |sum, report| sum + report.run.cost_usd));
             let to_review =
-                reports.iter().filter(|it| it.run.outcome == Some(RunOutcome::NeedsReview));
+                reports.iter().filter(|report| report.run.outcome == Some(RunOutcome::NeedsReview));
             let to_review = match to_review.count() {
                 0 => String::new(),
                 count => format!(". To review: {count}"),

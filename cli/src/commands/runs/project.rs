@@ -262,7 +262,7 @@ impl Project {
         grants.add("repo", repo.as_ref().filter(|_| !is_checkout));
         grants.add("template", template.as_ref().filter(|name| !is_built_in(name)));
         grants.add("from", from);
-        grants.add("uncommitted", uncommitted.filter(|it| *it == Uncommitted::Send));
+        grants.add("uncommitted", uncommitted.filter(|choice| *choice == Uncommitted::Send));
         grants.add("linked_to", self.link.as_deref().map(Path::to_string_lossy));
 
         // A denial needs no trust, but removing one widens what was trusted.

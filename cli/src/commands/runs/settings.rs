@@ -73,8 +73,11 @@ impl InTeam<ProfileCommand> {
             ProfileCommand::Ls => format.list(
                 &client.all(&["profiles"], &()).await?,
                 ["NAME", "FROM"],
-                |it: &Document| {
-                    [it.name.clone(), if it.built_in { "Paddock" } else { "the team" }.to_owned()]
+                |profile: &Document| {
+                    [
+                        profile.name.clone(),
+                        if profile.built_in { "Paddock" } else { "the team" }.to_owned(),
+                    ]
                 },
             ),
             ProfileCommand::Show { name } => {
@@ -128,8 +131,8 @@ impl InTeam<WebhookCommand> {
                     format: if slack { WebhookFormat::Slack } else { WebhookFormat::Json },
                 };
                 let webhook: Webhook = client.put(&["webhooks", name.as_str()], &request).await?;
-                format.show(&webhook, |it| {
-                    output::line(it.signing_secret.as_deref().unwrap_or_default())
+                format.show(&webhook, |webhook| {
+                    output::line(webhook.signing_secret.as_deref().unwrap_or_default())
                 })
             }
             WebhookCommand::Ls => format.list(&list().await?, headings, row),

@@ -134,14 +134,8 @@ async fn follow(client: &Client, build: &Build, print: fn(&str)) -> Result<()> {
         let whole = whole.unwrap_or(if next_cursor.is_some() { 0 } else { unfinished.len() });
         for line in unfinished.drain(..whole).as_str().lines() {
             // A progress bar redraws its line, and only its last state is shown.
-            print(
-                &line
-                    .trim_end_matches('\r')
-                    .rsplit('\r')
-                    .next()
-                    .unwrap_or_default()
-                    .replace('\t', "    "),
-            );
+            let last_state = line.trim_end_matches('\r').rsplit('\r').next().unwrap_or_default();
+            print(&last_state.replace('\t', "    "));
         }
         cursor = next_cursor;
         match (cursor, build.error) {
