@@ -1,6 +1,6 @@
 # shellcheck shell=sh
-# The kernel, and a small read-only Debian that holds its modules. Every guest takes auditd and SFTP
-# from it, and the emulated host boots from it.
+# The kernel, and a small read-only Debian that holds its modules. Every guest takes auditd, SFTP and
+# Git LFS from it, and the emulated host boots from it.
 
 # Installing the kernel's package would build an initramfs that nothing here uses.
 cat >kernel-hook <<'END'
@@ -10,10 +10,16 @@ chroot "$1" sh -c "cd /tmp && apt-get download $kernel && dpkg-deb --extract $ke
 mv "$1"/tmp/kernel/usr/lib/modules "$1"/usr/lib/
 mv "$1"/tmp/kernel/boot/vmlinuz-* vmlinuz
 END
-chmod +x kernel-hook
+# Installing Git LFS's package would bring git and Perl. The program works with the image's own git.
+cat >lfs-hook <<'END'
+#!/bin/sh -eu
+chroot "$1" sh -c 'cd /tmp && apt-get download git-lfs && dpkg-deb --extract git-lfs*.deb lfs'
+mv "$1"/tmp/lfs/usr/bin/git-lfs "$1"/usr/bin/
+END
+chmod +x kernel-hook lfs-hook
 debian auditd,busybox-static,ca-certificates,iproute2,kmod,mount,nftables,openssh-sftp-server,xfsprogs \
-    --customize-hook=./kernel-hook
-rm kernel-hook
+    --customize-hook=./kernel-hook --customize-hook=./lfs-hook
+rm kernel-hook lfs-hook
 release=$(ls tree/usr/lib/modules)
 chroot tree depmod "$release"
 
