@@ -14,7 +14,7 @@ use crate::{error::ApiError, output};
 const BACKOFF: ConstantBuilder =
     ConstantBuilder::new().with_delay(Duration::from_secs(1)).without_max_times();
 
-/// Whether the same request may succeed later, once its peer or that peer's database is back.
+/// Whether the same request may succeed later, once the server or its database is back.
 pub fn is_transient(error: &Error) -> bool {
     match error.downcast_ref() {
         Some(ApiError::Problem(problem)) => problem.code == ProblemCode::DatabaseUnavailable,
@@ -23,14 +23,12 @@ pub fn is_transient(error: &Error) -> bool {
             | ApiError::UnexpectedStatus { .. }
             | ApiError::Interrupted { .. },
         ) => true,
-        Some(ApiError::Malformed { .. }) => false,
-        // The peer is not the server, but a collector of logs.
-        None => error.is::<reqwest::Error>(),
+        Some(ApiError::Malformed { .. }) | None => false,
     }
 }
 
 /// Repeats `attempt` while it fails transiently, and tells `report` of each such failure.
-pub async fn while_transient<T, F: Future<Output = Result<T>>>(
+async fn while_transient<T, F: Future<Output = Result<T>>>(
     attempt: impl FnMut() -> F,
     mut report: impl FnMut(&Error),
 ) -> Result<T> {

@@ -124,7 +124,7 @@ fn remove_contents(folder: &Path, device: u64, keep: &HashSet<PathBuf>) -> io::R
 mod tests {
     use super::*;
 
-    /// A tar of two files, each in a zstd frame of its own.
+    /// A tar of two files, each in a zstd frame of its own, with skippable frames as `zstd:chunked` has.
     fn two_frames() -> Vec<u8> {
         let frame = |name| {
             let mut header = tar::Header::new_gnu();
@@ -136,7 +136,8 @@ mod tests {
             header.set_cksum();
             zstd::encode_all(&header.as_bytes()[..], 1).unwrap()
         };
-        ["first", "second"].map(frame).concat()
+        let skippable = [0x50, 0x2a, 0x4d, 0x18, 1, 0, 0, 0, 0];
+        ["first", "second"].map(|name| [frame(name), skippable.into()].concat()).concat()
     }
 
     #[test]

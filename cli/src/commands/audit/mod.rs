@@ -1,6 +1,7 @@
 //! `audit`.
 
 pub mod bundle;
+mod collector;
 mod otlp;
 pub mod recordings;
 mod summary;
@@ -25,6 +26,7 @@ use paddock_text::event;
 use serde_json::Value;
 use url::Url;
 
+use self::collector::Collector;
 use super::arguments::{parse_since, parse_variant};
 
 #[derive(Args)]
@@ -128,6 +130,8 @@ impl Audit {
             return summary::tree(&client, filter, format).await;
         }
 
+        let collector = self.otlp.clone().flatten().map(|url| Collector::new(url, self.follow));
+        let mut collector = collector.transpose()?;
         let mut cursor = None;
         loop {
             let next_page = || client.page::<Value>(&["events"], &filter, cursor.as_deref());
@@ -138,14 +142,12 @@ impl Audit {
                 next_page().await?
             };
             match &self.otlp {
-                Some(collector) => {
-                    otlp::export(&page.items, collector.as_ref(), self.follow).await?
-                }
+                Some(_) => otlp::export(&page.items, collector.as_mut()).await?,
                 None => page.items.iter().for_each(|event| print(event, &filter, format)),
             }
             cursor = page.next_cursor;
             if cursor.is_none() {
-                return Ok(());
+                return collector.map_or(Ok(()), Collector::finish);
             }
         }
     }

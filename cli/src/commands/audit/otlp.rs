@@ -1,8 +1,6 @@
 //! Events as OpenTelemetry logs, in OTLP's JSON encoding.
 
-use std::time::Duration;
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use chrono::{DateTime, Utc};
 use opentelemetry_proto::tonic::{
     collector::logs::v1::ExportLogsServiceRequest,
@@ -10,44 +8,25 @@ use opentelemetry_proto::tonic::{
     logs::v1::{LogRecord, ResourceLogs, ScopeLogs, SeverityNumber},
     resource::v1::Resource,
 };
-use paddock_client::{output, retry, saved::variable};
+use paddock_client::output;
 use paddock_text::event;
 use serde_json::{Map, Value};
-use url::Url;
+
+use super::collector::Collector;
 
 /// Collectors refuse large requests.
 const EVENTS_PER_REQUEST: usize = 100;
 
-/// With `should_retry`, waits for a collector that is away.
-pub async fn export(events: &[Value], collector: Option<&Url>, should_retry: bool) -> Result<()> {
+/// Prints the events, unless there is a collector to send them to.
+pub async fn export(events: &[Value], mut collector: Option<&mut Collector>) -> Result<()> {
     for batch in events.chunks(EVENTS_PER_REQUEST) {
         let request = serde_json::to_value(export_request(batch))?;
-        match collector {
+        match &mut collector {
             None => output::json_line(&request.to_string()),
-            Some(collector) if should_retry => {
-                retry::while_transient(|| send(collector, &request), output::print_error).await?;
-            }
-            Some(collector) => send(collector, &request).await?,
+            Some(collector) => collector.send(&request, batch.len() as u64).await?,
         }
     }
     Ok(())
-}
-
-async fn send(collector: &Url, body: &Value) -> Result<()> {
-    let url = if collector.path() == "/" { collector.join("v1/logs")? } else { collector.clone() };
-    let mut request = reqwest::Client::new().post(url).timeout(Duration::from_secs(30)).json(body);
-    let headers = variable("OTEL_EXPORTER_OTLP_HEADERS").unwrap_or_default();
-    for (name, value) in
-        url::form_urlencoded::parse(headers.replace('+', "%2B").replace(',', "&").as_bytes())
-    {
-        request = request.header(name.trim(), value.trim());
-    }
-    request
-        .send()
-        .await
-        .and_then(|answer| answer.error_for_status())
-        .map(drop)
-        .context("the collector did not take the events")
 }
 
 fn export_request(events: &[Value]) -> ExportLogsServiceRequest {

@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, Limited};
 use jsonwebtoken::{AlgorithmFamily, DecodingKey, Validation, jwk::Jwk};
 use paddock_protocol::text::quoted;
 use reqwest::{Client, RequestBuilder, redirect};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use url::{Url, form_urlencoded};
@@ -37,7 +37,24 @@ impl Attempt {
 pub struct Account {
     pub sub: String,
     pub email: Option<String>,
+    #[serde(default, deserialize_with = "flag")]
     pub email_verified: Option<bool>,
+}
+
+/// Some providers, such as Cognito and Apple, write a flag as a string.
+fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<bool>, D::Error> {
+    Ok(match Value::deserialize(deserializer)? {
+        Value::String(text) => Some(text.eq_ignore_ascii_case("true")),
+        other => other.as_bool(),
+    })
+}
+
+impl Account {
+    /// Takes the address together with its flag, so that one address never vouches for another.
+    fn completed_by(self, userinfo: Self) -> Result<Self> {
+        ensure!(userinfo.sub == self.sub, "the provider described another account");
+        Ok(if userinfo.email.is_some() { userinfo } else { self })
+    }
 }
 
 #[derive(Deserialize)]
@@ -117,18 +134,28 @@ impl Provider {
         let tokens: Tokens = fetch_json(self.token_request(code, attempt)).await?;
         let keys: KeySet = fetch_json(self.http.get(self.metadata.jwks_uri.clone())).await?;
         let account = self.read_id_token(&tokens.id_token, &keys, attempt)?;
-        let (None, Some(userinfo)) = (&account.email, &self.metadata.userinfo_endpoint) else {
+        let is_complete = account.email.is_some() && account.email_verified.is_some();
+        let Some(url) = self.metadata.userinfo_endpoint.as_ref().filter(|_| !is_complete) else {
             return Ok(account);
         };
-        let answer =
-            fetch(self.http.get(userinfo.clone()).bearer_auth(tokens.access_token)).await?;
+        match self.userinfo(url, &tokens.access_token, &keys).await {
+            Ok(userinfo) => account.completed_by(userinfo),
+            // An address that is not verified may do, for a known subject or with `trust_email`.
+            Err(error) if account.email.is_some() => {
+                tracing::warn!("cannot read the provider's userinfo: {error:#}");
+                Ok(account)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn userinfo(&self, url: &Url, access_token: &str, keys: &KeySet) -> Result<Account> {
+        let answer = fetch(self.http.get(url.clone()).bearer_auth(access_token)).await?;
         // A provider may be set up to sign this answer too.
-        let details: Account = match jsonwebtoken::decode_header(&answer) {
-            Ok(_) => serde_json::from_value(self.verify(&answer, &keys, &["iss", "aud"])?)?,
+        Ok(match jsonwebtoken::decode_header(&answer) {
+            Ok(_) => serde_json::from_value(self.verify(&answer, keys, &["iss", "aud"])?)?,
             Err(_) => serde_json::from_str(&answer)?,
-        };
-        ensure!(details.sub == account.sub, "the provider described another account");
-        Ok(details)
+        })
     }
 
     fn token_request(&self, code: &str, attempt: &Attempt) -> RequestBuilder {
@@ -155,9 +182,12 @@ impl Provider {
         let claims = self
             .verify(token, keys, &["iss", "aud", "exp"])
             .context("its ID token is not valid")?;
-        let is_only_ours =
-            [json!(self.client_id), json!([self.client_id])].contains(&claims["aud"]);
-        ensure!(is_only_ours, "its ID token is also meant for another client");
+        // A token for several audiences must name the party that it was issued to.
+        let is_ours = match claims.get("azp") {
+            Some(party) => *party == self.client_id,
+            None => [json!(self.client_id), json!([self.client_id])].contains(&claims["aud"]),
+        };
+        ensure!(is_ours, "its ID token may have been issued to another client");
         ensure!(claims["nonce"] == attempt.nonce, "its ID token belongs to another sign-in");
         Ok(serde_json::from_value(claims)?)
     }
@@ -209,7 +239,9 @@ async fn fetch_json<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {
 
 #[cfg(test)]
 mod tests {
+    use axum::{Json, Router, routing::any};
     use jsonwebtoken::{Algorithm, EncodingKey, Header};
+    use tokio::net::TcpListener;
 
     use super::*;
 
@@ -240,6 +272,52 @@ mod tests {
         )
     }
 
+    #[tokio::test]
+    async fn an_address_is_verified_by_the_id_token_or_by_userinfo_as_a_flag_or_a_string() {
+        let attempt = Attempt::generate();
+        let sign_in = async |mut claims: Value, userinfo: Value| {
+            let expiry = jsonwebtoken::get_current_timestamp() + 3600;
+            let fixed = json!({"iss": ISSUER, "aud": "paddock", "exp": expiry, "sub": "s", "nonce": attempt.nonce});
+            claims.as_object_mut().unwrap().extend(fixed.as_object().unwrap().clone());
+            let key = EncodingKey::from_secret(CLIENT_SECRET.as_bytes()).unwrap();
+            let token = jsonwebtoken::encode(&Header::new(Algorithm::HS256), &claims, &key);
+            let tokens = json!({"id_token": token.unwrap(), "access_token": "a", "keys": []});
+            let routes = Router::new()
+                .route("/userinfo", any(async move || Json(userinfo)))
+                .fallback(async move || Json(tokens));
+            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let url: Url = format!("http://{}", listener.local_addr().unwrap()).parse().unwrap();
+            tokio::spawn(axum::serve(listener, routes).into_future());
+            let mut provider = provider();
+            provider.metadata.userinfo_endpoint = url.join("userinfo").ok();
+            provider.metadata.token_endpoint = url.clone();
+            provider.metadata.jwks_uri = url;
+            let account = provider.redeem("code", &attempt).await.ok()?;
+            Some(format!("{} {:?}", account.email?, account.email_verified))
+        };
+        let bare = || json!({"email": "a@a.test"});
+        let described = |sub, email| json!({"sub": sub, "email": email, "email_verified": "true"});
+        for (claims, userinfo, expected) in [
+            (
+                json!({"email": "a@a.test", "email_verified": "True"}),
+                json!(0),
+                Some("a@a.test Some(true)"),
+            ),
+            (
+                json!({"email": "a@a.test", "email_verified": "false"}),
+                json!(0),
+                Some("a@a.test Some(false)"),
+            ),
+            (bare(), described("s", json!("a@a.test")), Some("a@a.test Some(true)")),
+            (bare(), described("s", json!("b@a.test")), Some("b@a.test Some(true)")),
+            (bare(), described("s", Value::Null), Some("a@a.test None")),
+            (bare(), json!("broken"), Some("a@a.test None")),
+            (bare(), described("other", json!("a@a.test")), None),
+        ] {
+            assert_eq!(sign_in(claims, userinfo.clone()).await.as_deref(), expected, "{userinfo}");
+        }
+    }
+
     #[test]
     fn only_the_providers_own_token_for_this_client_and_this_attempt_is_believed() {
         let provider = provider();
@@ -260,6 +338,17 @@ mod tests {
         assert!(!is_believed(Algorithm::ES256, &new_key(), &claims));
         assert!(!is_believed(Algorithm::HS256, &shared(&published.to_string()), &claims));
         assert!(!is_believed(Algorithm::HS384, &shared(CLIENT_SECRET), &claims));
+        for (audience, party, is_ours) in [
+            (json!(["paddock", "api"]), "paddock", true),
+            (json!(["paddock", "api"]), "api", false),
+            (json!("paddock"), "api", false),
+            (json!(["api"]), "paddock", false),
+        ] {
+            let mut changed = claims.clone();
+            changed["aud"] = audience;
+            changed["azp"] = json!(party);
+            assert_eq!(is_believed(Algorithm::ES256, &own, &changed), is_ours, "{changed}");
+        }
         for (name, wrong) in [
             ("iss", json!("https://other.test")),
             ("aud", json!("other")),
