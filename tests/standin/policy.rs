@@ -269,8 +269,9 @@ fn observing_leads_to_a_suggested_policy_and_to_a_learned_preset() {
         )
     };
     assert_eq!(reach(), "200 403 403");
-    learn("new.origin.test").ok();
-    assert_eq!(reach(), "403 200 403");
+    let second = learn("new.origin.test");
+    assert!(second.stderr.contains("  old.origin.test\n+ new.origin.test\n"), "{second:#?}");
+    assert_eq!(reach(), "200 200 403");
     assert_eq!(bed.run("paddock ls --json").json().as_array().unwrap().len(), 2);
 }
 

@@ -31,7 +31,7 @@ pub enum PresetCommand {
     Ls,
     /// Show a preset
     Show { preset: Preset },
-    /// Run a package manager in a clean VM, and pin the names that it reaches
+    /// Run a package manager in a clean VM, and add the names that it reaches
     Learn(Learn),
     /// Forget what a preset has learned
     Rm { preset: Preset },
@@ -111,15 +111,32 @@ impl Learn {
             Progress::around(format!("Running {probe}"), observe(client, &session, setup, probe))
                 .await;
         sessions::delete(client, &session, false).await?;
-        let allow = reached?;
-        ensure!(!allow.is_empty(), "the probe reached nothing");
-        output::note(&format!("It reached {}.", join_words(&allow)));
+        let reached = reached?;
+        ensure!(!reached.is_empty(), "the probe reached nothing");
+        output::note(&format!("It reached {}.", join_words(&reached)));
+        self.add(client, reached).await
+    }
+
+    /// Learning only adds, since one probe does not reach all that the preset's users need.
+    async fn add(&self, client: &Client, mut reached: Vec<Rule>) -> Result<()> {
+        let preset = self.preset.to_string();
+        let all: Vec<PresetRules> = client.all(&["presets"], &()).await?;
+        let known = all.into_iter().find(|rules| rules.name == preset);
+        let known = known.and_then(|rules| rules.allow).unwrap_or_default();
+        reached.retain(|rule| !known.contains(rule));
+        if reached.is_empty() {
+            output::note(&format!("The preset {preset} has all of these already."));
+            return Ok(());
+        }
+        known.iter().for_each(|rule| output::note(&format!("  {rule}")));
+        reached.iter().for_each(|rule| output::note(&format!("+ {rule}")));
         if !self.yes {
             let question =
-                format!("Allow these for every session that has the preset {}?", self.preset);
+                format!("Add the names with + for every session that has the preset {preset}?");
             ensure!(confirm(&question)?, "nothing was changed");
         }
-        client.replace(&["presets", &self.preset.to_string()], &PinPreset { allow }).await
+        let allow = [known, reached].concat();
+        client.replace(&["presets", &preset], &PinPreset { allow }).await
     }
 }
 

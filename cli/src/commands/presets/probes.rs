@@ -22,10 +22,16 @@ impl Probe {
                 setup: "",
                 command: "sudo apt-get update --error-on=any && apt-get download hello",
             },
-            "npm" => in_dev("npm install --no-save is-number"),
+            // A `yarn.lock` names Yarn's own registry.
+            "npm" => in_dev(
+                "npm install --no-save is-number yarn@1 && mkdir probe && cd probe && ../node_modules/.bin/yarn add is-odd",
+            ),
             "pip" => in_dev("pip download six"),
             "cargo" => in_dev("cargo new probe && cd probe && cargo add itoa && cargo fetch"),
-            "go" => in_dev("go mod init probe && go get rsc.io/quote"),
+            // The module proxy serves small modules itself, and redirects to an object store for large ones.
+            "go" => in_dev(
+                "go mod init probe && go get rsc.io/quote && go mod download github.com/klauspost/compress@v1.18.0",
+            ),
             "docker" => in_dev("docker pull busybox"),
             "maven" => Self {
                 template: BASE,
