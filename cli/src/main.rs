@@ -12,7 +12,7 @@ use paddock_client::output::{self, Format};
 
 use self::commands::{
     InTeam, access, adopt, audit, cp, credentials, doctor, exec, hosts, install, login, mcp,
-    people, policies, pools, port, presets, processes, runs, secrets,
+    people, policies, pools, port, presets, processes, remove, runs, secrets,
     sessions::{self, Size, Transition},
     snapshots, ssh, templates, volumes,
 };
@@ -57,16 +57,7 @@ enum Command {
     /// Show a session
     Show { name: String },
     /// Delete sessions and their disks. Their audit trail stays
-    Rm {
-        #[arg(required = true, value_name = "NAME")]
-        names: Vec<String>,
-        /// Do not wait for a run's work to be saved
-        #[arg(long)]
-        force: bool,
-        /// Also remove the run of this name for good: its report, its log and all its saved work
-        #[arg(long)]
-        purge: bool,
-    },
+    Rm(remove::Remove),
     /// Let the rest of the team see and enter a private session
     Share { name: String },
     /// Hide a session from the team's other members
@@ -281,8 +272,7 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::Create(create) => create.run(format).await?,
         Command::Ls(list) => list.run(format).await?,
         Command::Show { name } => sessions::show(&name, format).await?,
-        Command::Rm { names, purge: true, .. } => return runs::purge::purge(&names, format).await,
-        Command::Rm { names, force, .. } => return sessions::remove(&names, force, format).await,
+        Command::Rm(remove) => return remove.run(format).await,
         Command::Share { name } => sessions::set_private(&name, false, format).await?,
         Command::Unshare { name } => sessions::set_private(&name, true, format).await?,
         Command::Pause { name } => change(&name, Transition::Pause, Size::default()).await?,

@@ -36,6 +36,9 @@ pub struct Event {
     /// For a change to a file that something will run later: the sort of file.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runs_later: Option<String>,
+    /// The event is of a session that checked the run whose trail was asked for.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_check: bool,
 }
 
 /// A process that is matched by destination, port and time when the trail is read. The match is no

@@ -102,6 +102,7 @@ async fn serve(request: Request<Incoming>) -> Result<()> {
             cutoff: None,
             outcomes: Vec::new(),
             detail: None,
+            disk_used: None,
         };
         server.send(FromHost::Report(report)).await?;
     }

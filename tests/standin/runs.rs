@@ -1,5 +1,6 @@
 //! Runs of plain commands, from the evening to the morning.
 
+mod crowds;
 mod outcomes;
 mod saving;
 

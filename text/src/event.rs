@@ -74,6 +74,9 @@ pub fn describe(event: &Event) -> (&'static str, String) {
     if let Some(sort) = &event.runs_later {
         what += &format!("  RUNS LATER: {sort}");
     }
+    if event.is_check {
+        what += "  [by the check]";
+    }
     (kind, what)
 }
 

@@ -44,6 +44,7 @@ impl RunText for Run {
     fn check_result(&self) -> &'static str {
         match (&self.check, &self.check_with_base_tests) {
             (_, Some(check)) if !check.passed => "IN DOUBT",
+            (Some(check), _) if check.passed && self.head_commit.is_none() => "passed on base",
             (Some(check), _) => result_of(check),
             (None, _) => "-",
         }
@@ -93,10 +94,10 @@ impl ReportText for Report {
         let contacts = |contacts: &[Contact]| {
             first_few(contacts, |contact| {
                 format!(
-                    "{} {} ({}×)",
+                    "{} {} ({})",
                     place(&contact.destination, contact.port),
                     contact.what,
-                    contact.count
+                    times(contact.count, contact.is_check)
                 )
             })
         };
@@ -105,19 +106,27 @@ impl ReportText for Report {
         let took = minutes.map(|minutes| format!("{} h {} min", minutes / 60, minutes % 60));
         let contacted = first_few(&self.destinations, |visited| {
             let place = place(&visited.destination, Some(visited.port));
-            format!("{place} ({}×)", visited.connections)
+            format!("{place} ({})", times(visited.connections, visited.is_check))
         });
         let secrets = first_few(&self.secrets, |secret| {
-            format!("{} at {} ({}×)", secret.name, secret.destination, secret.requests)
+            format!(
+                "{} at {} ({})",
+                secret.name,
+                secret.destination,
+                times(secret.requests, secret.is_check)
+            )
         });
         let risky_files =
             first_few(&self.risky_files, |file| format!("{} ({})", file.path, file.runs_later));
         let open = "open: its policy only observes, so what no rule allows was delivered";
         let rows = [
             ("why", lines(&run.reason)),
-            ("check", or_none(check_lines(run))),
+            (
+                "check",
+                if run.outcome.is_some() { or_none(check_lines(run)) } else { check_lines(run) },
+            ),
             ("baseline", Vec::from_iter(baseline_line(run))),
-            ("changes", vec![format!("{}, on {}", run.changes(), run.branch)]),
+            ("changes", vec![changes_line(run)]),
             ("attempts", attempt_lines(run)),
             ("also saved", also_saved_lines(run)),
             ("not saved", lines(&run.save_error)),
@@ -160,6 +169,11 @@ impl ReportText for Report {
     }
 }
 
+/// How often something was done, and whether a run's check did it.
+fn times(count: i64, is_check: bool) -> String {
+    if is_check { format!("{count}×, by the check") } else { format!("{count}×") }
+}
+
 fn result_of(check: &Check) -> &'static str {
     match check.exit_code {
         Some(0) => "passed",
@@ -174,13 +188,25 @@ fn check_lines(run: &Run) -> Vec<String> {
     let failure = |check: &Check| {
         Vec::from_iter(check.output.lines().filter(|_| !check.passed).map(str::to_owned))
     };
-    let mut lines = vec![format!("{}: {}", result_of(check), check.command)];
+    let is_of_base = run.head_commit.is_none() && check.exit_code.is_some();
+    let subject = if is_of_base { " on the base commit" } else { "" };
+    let mut lines = vec![format!("{}{subject}: {}", result_of(check), check.command)];
     lines.extend(failure(check));
     if let Some(check) = &run.check_with_base_tests {
         lines.push(format!("{} with the base's tests", result_of(check)));
         lines.extend(failure(check));
     }
     lines
+}
+
+fn changes_line(run: &Run) -> String {
+    let changes = match (&run.diffstat, &run.head_commit, run.outcome) {
+        (Some(_), ..) => run.changes(),
+        (None, Some(_), _) => "saved, and not counted".to_owned(),
+        (None, None, Some(_)) => "none saved".to_owned(),
+        (None, None, None) => "none saved yet".to_owned(),
+    };
+    format!("{changes}, on {}", run.branch)
 }
 
 fn baseline_line(run: &Run) -> Option<String> {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use paddock_protocol::{
+    Mebibytes,
     host_link::{Desired, Orders, Outcome},
     run::Cutoff,
 };
@@ -27,6 +28,9 @@ pub struct Facts {
     pub is_lost: bool,
     /// The [`Orders::wake`] under which the session's ledger was last found whole.
     pub ledger_wake: Option<i64>,
+    /// What the session took of the store when it last came to rest, if its run had ended.
+    #[serde(skip)]
+    pub disk_used: Option<Mebibytes>,
     /// Finished operations, which are never done again, however often they are ordered.
     outcomes: VecDeque<Outcome>,
 }

@@ -44,6 +44,8 @@ impl Reports {
         let is_held = desired.fault.is_some()
             || facts.hold(&desired.orders).is_some_and(|hold| !hold.is_idle);
         let cutoff = facts.cutoff(desired);
+        let is_at_rest = matches!(state, Observed::Paused | Observed::Stopped);
+        let disk_used = facts.disk_used.filter(|_| is_at_rest);
         self.0.send_modify(|table| {
             table.forget(session);
             table.deleted.retain(|other| *other != session);
@@ -61,6 +63,7 @@ impl Reports {
                     cutoff,
                     outcomes,
                     detail,
+                    disk_used,
                 },
             );
             table.seq_of.insert(session, seq);

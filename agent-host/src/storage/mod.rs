@@ -2,6 +2,7 @@
 
 mod copy;
 mod folder;
+mod footprint;
 mod snapshot;
 mod snapshot_store;
 mod store;
@@ -9,6 +10,7 @@ mod volumes;
 
 pub(crate) use self::{
     copy::link_files,
+    footprint::footprint,
     snapshot_store::{SnapshotStore, copy_names, copy_volumes},
     volumes::{VolumeContent, Volumes},
 };

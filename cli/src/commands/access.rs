@@ -187,7 +187,14 @@ fn print_table(contacts: &[&Contact], heading: &str, explain: impl Fn(&Contact) 
     let headings = ["COUNT", "DESTINATION", "WHAT", "LAST", heading].map(String::from);
     let rows = contacts.iter().map(|contact| {
         let last = output::local_time(contact.last_at);
-        [contact.count.to_string(), address(contact), contact.what.clone(), last, explain(contact)]
+        let by = if contact.is_check { ", by the check" } else { "" };
+        [
+            contact.count.to_string(),
+            address(contact),
+            format!("{}{by}", contact.what),
+            last,
+            explain(contact),
+        ]
     });
     output::table(std::iter::once(headings).chain(rows));
 }

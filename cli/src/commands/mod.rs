@@ -19,6 +19,7 @@ pub mod pools;
 pub mod port;
 pub mod presets;
 pub mod processes;
+pub mod remove;
 pub mod runs;
 pub mod secrets;
 pub mod sessions;

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
-use futures_util::future::join_all;
 use paddock_client::{
     api::{Client, WAIT_LIMIT},
     output::{self, Format},
@@ -296,34 +295,6 @@ pub async fn set_private(name: &str, private: bool, format: Format) -> Result<()
             .await?,
         |_| {},
     )
-}
-
-/// One name that is wrong does not keep the others from being deleted.
-pub async fn remove(names: &[String], force: bool, format: Format) -> Result<u8> {
-    let client = Client::logged_in()?;
-    let mut removed = Vec::new();
-    let mut status = 0;
-    for names in names.chunks(16) {
-        for result in join_all(names.iter().map(|name| delete(&client, name, force))).await {
-            match result {
-                Ok(session) => removed.push(session),
-                Err(error) => {
-                    output::print_error(&error);
-                    status = 1;
-                }
-            }
-        }
-    }
-    for Session { name, host, .. } in
-        removed.iter().filter(|session| session.state != SessionState::Deleted)
-    {
-        output::note(&format!(
-            "The host {host} has not confirmed yet. It will delete {name} as soon as it can."
-        ));
-    }
-    format
-        .show(&removed, |removed| removed.iter().for_each(|session| output::line(&session.name)))?;
-    Ok(status)
 }
 
 pub async fn delete(client: &Client, name: &str, force: bool) -> Result<Session> {

@@ -74,6 +74,9 @@ pub struct Visited {
     pub connections: i64,
     pub bytes_sent: i64,
     pub bytes_received: i64,
+    /// A run's check did this, and not the run's own session.
+    #[serde(default)]
+    pub is_check: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -81,6 +84,9 @@ pub struct SecretUse {
     pub name: String,
     pub destination: String,
     pub requests: i64,
+    /// A run's check did this, and not the run's own session.
+    #[serde(default)]
+    pub is_check: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -147,6 +147,9 @@ pub struct Contact {
     pub bytes_sent: i64,
     pub bytes_received: i64,
     pub last_at: DateTime<Utc>,
+    /// A run's check did this, and not the run's own session.
+    #[serde(default)]
+    pub is_check: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

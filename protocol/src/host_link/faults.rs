@@ -84,6 +84,7 @@ impl Unreadable {
             cutoff: None,
             outcomes: self.part("/report/outcomes").unwrap_or_default(),
             detail: Some(detail),
+            disk_used: None,
         })
     }
 }

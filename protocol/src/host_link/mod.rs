@@ -34,7 +34,7 @@ pub use self::{
     event_quota::EventQuota,
 };
 use crate::{
-    DiskRate, Name, Resources, SessionId, SnapshotId, SpoolId, VolumeId,
+    DiskRate, Mebibytes, Name, Resources, SessionId, SnapshotId, SpoolId, VolumeId,
     api::{Labels, VolumeMount},
     event::{Detail, Source},
     policy::Policy,
@@ -275,6 +275,9 @@ pub struct Report {
     pub outcomes: Vec<Outcome>,
     /// The current step while starting, or the reason for a failure.
     pub detail: Option<String>,
+    /// For an ended run's session that is at rest: how much of the store the session really takes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_used: Option<Mebibytes>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

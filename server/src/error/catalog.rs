@@ -29,7 +29,7 @@ pub enum HostError {
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum QuotaError {
     #[error(
-        "the team's quota for {what} is {limit}, which has no room for {asked} more. Pause or remove a session, or ask an admin"
+        "the team's quota for {what} is {limit}, which has no room for {asked} more. Pause or remove a session of your own, or ask an admin"
     )]
     Exceeded { what: String, limit: String, asked: String },
 }

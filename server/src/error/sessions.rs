@@ -34,7 +34,7 @@ pub enum SessionError {
     #[error("there is no session {reference}. `paddock ls` lists yours")]
     NotFound { reference: String },
     #[error(
-        "the team already has a session {name}. Choose another name, or run `paddock rm {name}`"
+        "the team already has a session {name}. Choose another name. `paddock ls` shows whose that session is"
     )]
     NameTaken { name: String },
     #[error("the team already has a session of that name. Choose another with `--team`")]
@@ -54,7 +54,7 @@ pub enum PlacementError {
     )]
     BudgetElsewhere { name: String },
     #[error(
-        "no host has room for {size}. The most that is free is {free}. Ask for less, or remove a session with `paddock rm`"
+        "no host has room for {size}. The most that is free is {free}. Ask for less, or remove a session of your own with `paddock rm`"
     )]
     NoRoom { size: String, free: String },
     #[error(

@@ -9,7 +9,7 @@ use paddock_protocol::{
     host_link::RestoreMode,
     template,
 };
-use sqlx::PgPool;
+use sqlx::{PgConnection, PgPool};
 
 use super::{
     access::Access,
@@ -71,7 +71,10 @@ pub async fn create_with(
         let (mut draft, from) = draft(app, user, &request).await?;
         draft.settings.request = idempotency_key.map(|key| (key.to_owned(), request_hash.clone()));
         adjust(&mut draft.settings);
-        insert(&app.db, &Principal::Person(user.clone()), &draft, from).await
+        let mut tx = app.db.begin().await?;
+        let id = insert(&mut tx, &Principal::Person(user.clone()), &draft, from).await?;
+        tx.commit().await?;
+        Ok(id)
     };
     match insert.await {
         // The same request may have been running beside this one, and have won.
@@ -196,13 +199,12 @@ pub async fn draft(
 
 /// Writes a session that has been checked, and orders the restore of the snapshot that it starts from.
 pub async fn insert(
-    db: &PgPool,
+    tx: &mut PgConnection,
     principal: &Principal,
     draft: &Draft,
     from: Option<(SnapshotId, RestoreMode)>,
 ) -> Result<SessionId> {
-    let mut tx = db.begin().await?;
-    let id = admission::admit(&mut tx, draft).await?;
+    let id = admission::admit(tx, draft).await?;
     let stored = stored::load(&mut *tx, id).await?;
     if !draft.settings.is_ephemeral {
         change::check_new(&stored.policy, &draft.settings.access.overlay)?;
@@ -210,11 +212,10 @@ pub async fn insert(
     let Session { size, template, policy, secrets, .. } = stored.session;
     let mut detail = format!("{size}, template {template}, policy {policy}, secrets {secrets:?}");
     if let Some((snapshot, mode)) = from {
-        restores::order(&mut tx, id, snapshot, mode).await?;
+        restores::order(tx, id, snapshot, mode).await?;
         detail += &format!(", from snapshot {snapshot}");
     }
-    intent::record(&mut tx, principal.name(), id, "session.create", Some(detail)).await?;
-    tx.commit().await?;
+    intent::record(tx, principal.name(), id, "session.create", Some(detail)).await?;
     Ok(id)
 }
 

@@ -28,6 +28,9 @@ use crate::{
 };
 
 /// Asks for a locked session to run at this size, if there is the room. A seal stays as it is.
+///
+/// An ended run's session needs no room for the disk that it has released, or a full host could neither
+/// save nor delete such a session. Whoever lifts the seal asks for [`StoredSession::room_to_wake`].
 pub async fn wake(tx: &mut PgConnection, stored: &StoredSession, size: Resources) -> Result<()> {
     restored::require_not_held(tx, stored).await?;
     if matches!(stored.phase, Phase::Here | Phase::Packing) {
@@ -68,6 +71,10 @@ pub async fn resume(db: &PgPool, actor: &str, id: SessionId) -> Result<()> {
     let sealed = stored.run.as_ref().filter(|run| run.is_over() && stored.goal != Goal::Deleted);
     match sealed {
         Some(run) if !stored.is_lost() => {
+            if !stored.holds_memory {
+                placement::place(&mut tx, &placement_to_wake(&stored)).await?;
+                quotas::check(&mut tx, stored.team, 0, stored.room_to_wake()).await?;
+            }
             let unsealed = forks::unsealed(&mut tx, run, stored.fork_of).await?;
             set_supervision(&mut tx, id, &unsealed).await?;
             wake(&mut tx, &stored, stored.session.size).await?;
@@ -200,11 +207,10 @@ pub async fn note_stopped(tx: &mut PgConnection, id: SessionId, generation: i64)
 
 /// The room that a session takes when it wakes at its present size.
 pub fn placement_to_wake(stored: &StoredSession) -> PlacementRequest {
-    let size = stored.session.size;
     match stored.phase {
         Phase::Here | Phase::Packing => {
-            PlacementRequest::staying_on(stored.host, Resources { disk: Mebibytes(0), ..size })
+            PlacementRequest::staying_on(stored.host, stored.room_to_wake())
         }
-        Phase::Leaving | Phase::Archived => archive::placement_of(stored, size),
+        Phase::Leaving | Phase::Archived => archive::placement_of(stored, stored.session.size),
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use paddock_protocol::{
-    HostId, SessionId, SnapshotId, TeamId, UserId,
+    HostId, Mebibytes, Resources, SessionId, SnapshotId, TeamId, UserId,
     api::{Session, SessionState, from_wire_name},
     host_link::{Goal, Observed},
     policy::Policy,
@@ -52,6 +52,8 @@ pub struct StoredSession {
     pub is_stop_pending: bool,
     /// The session counts against its host's CPUs and memory.
     pub holds_memory: bool,
+    /// The part of its disk that an ended run's session gives back while it rests.
+    pub released_disk: Mebibytes,
     pub defaults: ProcessDefaults,
     pub access: Access,
     pub policy: Policy,
@@ -99,6 +101,11 @@ impl StoredSession {
         })
     }
 
+    /// What the session takes back, of its host and of its team's quota, when it wakes to work.
+    pub fn room_to_wake(&self) -> Resources {
+        Resources { disk: self.released_disk, ..self.session.size }
+    }
+
     pub fn control(&self) -> Action {
         Action::Control { team: self.team, owner: self.owner }
     }
@@ -116,7 +123,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
                   s.wake, s.pending_stop,
                   coalesce((select gaps = 0 from event_heads where session_id = s.id), true) as "audit_healthy!",
                   f.generation >= s.wake as "knows_wake!", (f.generation >= s.generation or f.phase = 'archived') as "is_current!",
-                  holds_memory(s, f) as "holds_memory!",
+                  holds_memory(s, f) as "holds_memory!", s.disk_mib - holds_disk(s, f) as "released_disk!",
                exists (select from restored_sessions where session_id = s.id and hold is not null) as "awaits_adoption!", t.name as team, u.name as owner, h.name as host,
                   case when h.online_until <= now() and f.phase <> 'archived' then greatest(h.online_until, s.changed_at) end
                       as absent_since
@@ -194,6 +201,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
             wake: row.wake,
             is_stop_pending: row.pending_stop.is_some(),
             holds_memory: row.holds_memory,
+            released_disk: resources(0, 0, row.released_disk).disk,
             access,
             bindings,
             policy,

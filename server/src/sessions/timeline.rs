@@ -1,6 +1,6 @@
 //! The events of sessions, for those who may see them.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
@@ -11,6 +11,7 @@ use paddock_protocol::{
     event::{self, Detail},
 };
 use sqlx::{PgExecutor, PgPool};
+use tokio::time::sleep;
 use uuid::Uuid;
 
 use super::lookup;
@@ -21,7 +22,7 @@ use crate::{
         teams,
         visibility::Visibility,
     },
-    platform::app::App,
+    platform::{app::App, clock},
     trail::{
         self, bundle,
         search::{Scope, Search},
@@ -29,6 +30,9 @@ use crate::{
 };
 
 const MAX_ANCESTORS: i32 = 32;
+/// A host's events trail its guests' output by a moment. Later events are marked as still arriving.
+const EVENTS_PATIENCE: Duration = Duration::from_secs(10);
+const EVENTS_POLL: Duration = Duration::from_millis(100);
 
 async fn ancestors(db: &PgPool, session: SessionId) -> Result<Vec<(Uuid, Option<DateTime<Utc>>)>> {
     let rows = sqlx::query!(
@@ -54,6 +58,17 @@ pub async fn events_until(db: impl PgExecutor<'_>, session: SessionId) -> Result
         session.0
     );
     Ok(until.fetch_one(db).await?)
+}
+
+/// Waits a moment for the session's events up to `time`, and returns whether they have arrived.
+pub async fn await_events(app: &App, session: SessionId, time: DateTime<Utc>) -> Result<bool> {
+    let arrival = async {
+        while events_until(&app.db, session).await? < time {
+            sleep(EVENTS_POLL).await;
+        }
+        Ok(true)
+    };
+    clock::timeout(EVENTS_PATIENCE, arrival).await.unwrap_or(Ok(false))
 }
 
 /// Checks a filter, and confines the search to what the user may see.

@@ -2,6 +2,7 @@
 
 mod budgets;
 mod connections;
+mod crowds;
 mod event_quotas;
 mod harness;
 mod host_link;
@@ -13,6 +14,7 @@ mod placement;
 mod purging;
 mod queue;
 mod quotas;
+mod reports;
 mod restores;
 mod roles;
 mod routes;

@@ -18,9 +18,9 @@ const MAX_GROUPS: i64 = 2000;
 /// denial.
 const GROUPS: &str = "
     entries as (
-        select session_id, kind, time, detail from seen where is_listed
+        select session_id, is_check, kind, time, detail from seen where is_listed
         union all
-        select session_id, 'tool', time, jsonb_build_object(
+        select session_id, is_check, 'tool', time, jsonb_build_object(
             'destination', detail -> 'destination', 'port', detail -> 'port', 'protocol', tool,
             'verdict', 'denied', 'reason', 'the tool was removed from requests to a model',
             'remedy', case when detail ->> 'verdict' = 'allowed' then detail -> 'remedy' end)
@@ -32,12 +32,12 @@ const GROUPS: &str = "
             (detail ->> 'port')::int as port,
             coalesce(detail ->> 'protocol', detail ->> 'ref',
                 (detail ->> 'method') || ' ' || split_part(detail ->> 'path', '?', 1)) as what,
-            detail ->> 'verdict' as verdict, detail ->> 'remedy' as remedy,
+            detail ->> 'verdict' as verdict, detail ->> 'remedy' as remedy, is_check,
             max(detail ->> 'rule') as rule, max(detail ->> 'reason') as reason,
             count(*) filter (where kind <> 'disconnect') as count, max(time) as last_at,
             coalesce(sum((detail ->> 'bytes_sent')::bigint) filter (where not detail ? 'open'), 0) as bytes_sent,
             coalesce(sum((detail ->> 'bytes_received')::bigint) filter (where not detail ? 'open'), 0) as bytes_received
-        from entries group by 1, 2, 3, 4, 5, 6, 7
+        from entries group by 1, 2, 3, 4, 5, 6, 7, 8
     ) contact";
 
 #[derive(Deserialize)]
@@ -106,7 +106,7 @@ async fn sum_up(
 ) -> Result<Vec<SessionContact>> {
     let mut query = QueryBuilder::new(
         "with seen as not materialized (
-             select session_id, kind, time, detail,
+             select coalesce(check_of, session_id) as session_id, check_of is not null as is_check, kind, time, detail,
                  kind <> 'http' or detail ->> 'verdict' <> 'allowed' or detail ->> 'rule' like '% %'
                      or detail ->> 'destination' = any(",
     );
@@ -127,6 +127,7 @@ async fn sum_up(
             contact.port,
             contact.verdict as u8,
             contact.reason.clone(),
+            contact.is_check,
         )
     };
     let is_refused_connection = |it: &&SessionContact| {

@@ -47,6 +47,9 @@ const ATTEMPTS: &str = "events c
                      and e.time + interval '20 ms'
       and c.stored_at between e.stored_at - interval '2 days' and e.stored_at + interval '2 days'";
 
+/// The kinds of event that tell of what left a session.
+const TRAFFIC: &str = "'dns', 'connect', 'disconnect', 'http', 'git', 'model'";
+
 const DESTINATION: &str =
     "coalesce(e.detail ->> 'destination', substring(e.detail ->> 'repo' from '^[^:/]*'))";
 
@@ -93,6 +96,7 @@ struct Row {
     detail: serde_json::Value,
     attempts: Option<serde_json::Value>,
     runs_later: Option<String>,
+    is_check: bool,
 }
 
 impl Cursor {
@@ -119,7 +123,7 @@ impl Search {
         Ok(Self { kinds: filter.kind.as_deref().map(parse_kinds).transpose()?, filter, scope })
     }
 
-    /// All of one session's own events, for a caller who may see that session.
+    /// All of one session's own events and those of its checks, for a caller who may see that session.
     pub fn of_session(session: SessionId, since: Option<DateTime<Utc>>) -> Self {
         let scope = Scope { lineage: vec![(session.0, None)], ..Scope::default() };
         Self { filter: EventFilter { since, ..EventFilter::default() }, kinds: None, scope }
@@ -194,7 +198,7 @@ impl Search {
         let attempts = claimed_attempts();
         let mut query = QueryBuilder::new(format!(
             "select e.id, e.session_id, s.name as session_name, e.seq, e.time, e.source, e.detail,
-                    {attempts} as attempts,
+                    e.check_of is not null as is_check, {attempts} as attempts,
                     (select {RUNS_LATER} from coalesce(e.detail ->> 'to', e.detail ->> 'path') as path
                      where e.kind = 'file' and e.detail ->> 'op' <> 'read') as runs_later
              from "
@@ -218,23 +222,34 @@ impl Search {
     }
 
     /// Adds the matching events as the table `e`. `finish` may narrow, order and limit each part of that
-    /// table.
+    /// table. The traffic of a run's checks is found with the run's session, which `e.check_of` then names.
     pub fn push_matches(
         &self,
         query: &mut QueryBuilder<Postgres>,
         finish: impl Fn(&mut QueryBuilder<Postgres>),
     ) {
+        let end_part = |query: &mut QueryBuilder<Postgres>| {
+            self.push_conditions(query);
+            finish(query);
+            query.push(")");
+        };
         for index in 0..self.scope.lineage.len().max(1) {
             query
                 .push(if index == 0 { "(" } else { " union all " })
-                .push("(select * from events e where true");
+                .push("(select *, null::uuid as check_of from events e where true");
             if let Some((session, forked_at)) = self.scope.lineage.get(index) {
                 query.push(" and e.session_id = ").push_bind(*session);
                 forked_at.inspect(|time| _ = query.push(" and e.time <= ").push_bind(*time));
             }
-            self.push_conditions(query);
-            finish(query);
-            query.push(")");
+            end_part(query);
+        }
+        if let Some((session, _)) = self.scope.lineage.first() {
+            query
+                .push(" union all (select e.*, c.check_of from (select id as checker, check_of from sessions) c")
+                .push(" join events e on e.session_id = c.checker")
+                .push(format!(" where e.source = 'host' and e.kind in ({TRAFFIC}) and c.check_of = "))
+                .push_bind(*session);
+            end_part(query);
         }
         query.push(") e");
     }
@@ -285,7 +300,7 @@ impl Search {
 
 impl Row {
     fn into_event(self) -> Result<(Cursor, Event)> {
-        let Self { id, session_name, seq, time, runs_later, .. } = self;
+        let Self { id, session_name, seq, time, runs_later, is_check, .. } = self;
         let attempts: Vec<Socket> = self.attempts.map_or(Ok(Vec::new()), serde_json::from_value)?;
         let claim =
             |Socket { by, .. }| ClaimedProcess { source: Source::Guest, pid: by.pid, exe: by.exe };
@@ -306,6 +321,7 @@ impl Row {
                 process,
                 candidates,
                 runs_later,
+                is_check,
             },
         ))
     }

@@ -60,13 +60,13 @@ pub async fn of(db: &PgPool, search: &Search, limit: i64) -> Result<Summary> {
     );
     let destinations = "
         select detail ->> 'destination' as destination, detail -> 'port' as port, detail ->> 'verdict' as verdict,
-               count(*) filter (where kind = 'connect') as connections,
+               check_of is not null as is_check, count(*) filter (where kind = 'connect') as connections,
                coalesce(sum((detail ->> 'bytes_sent')::bigint) filter (where not detail ? 'open'), 0) as bytes_sent,
                coalesce(sum((detail ->> 'bytes_received')::bigint) filter (where not detail ? 'open'), 0) as bytes_received
-        from e group by 1, 2, 3 order by 4 desc, 1, 2, 3";
+        from e group by 1, 2, 3, 4 order by 5 desc, 1, 2, 3, 4";
     let secrets = "
-        select name, detail ->> 'destination' as destination, count(*) as requests
-        from e, jsonb_array_elements_text(detail -> 'secrets') as name group by 1, 2 order by 1, 2";
+        select name, detail ->> 'destination' as destination, check_of is not null as is_check, count(*) as requests
+        from e, jsonb_array_elements_text(detail -> 'secrets') as name group by 1, 2, 3 order by 1, 2, 3";
     let gaps = "
         select detail ->> 'reason' as reason, count(*), sum((detail ->> 'lost')::bigint) as lost
         from e group by 1 order by min(time)";

@@ -15,7 +15,7 @@ use std::{
 
 use anyhow::Result;
 use paddock_protocol::{
-    Name, SessionId,
+    Mebibytes, Name, SessionId,
     event::{Action, Detail, Gap},
     host_link::{Capture, Desired, Goal, Observed, Restore, Revision, Spec},
 };
@@ -32,7 +32,7 @@ use super::{
 use crate::{
     audit::GuestAudit,
     platform::files,
-    storage::Folder,
+    storage::{Folder, footprint},
     vm::{Guest, Vm},
 };
 
@@ -236,6 +236,7 @@ impl Worker {
         if !self.facts.has_run {
             files::remove_folder(&self.folder.0).await?;
         }
+        self.facts.disk_used = self.measure_disk(desired);
         match (desired.goal, self.facts.failure(&desired.orders)) {
             (Goal::Stopped, _) => self.report(desired, Observed::Stopped, None),
             (Goal::Running, _) if desired.fault.is_some() => {
@@ -245,6 +246,15 @@ impl Worker {
             (_, None) => self.report(desired, Observed::Paused, self.hold_reason(desired)),
         }
         Ok(self.intents.changed().await?)
+    }
+
+    /// Ended runs pile up, so each gives back the part of its disk that it has not used. A session that
+    /// cannot be measured keeps its whole share.
+    fn measure_disk(&self, desired: &Desired) -> Option<Mebibytes> {
+        desired.spec.run.as_ref().filter(|run| run.is_over() && self.facts.has_run)?;
+        footprint(&self.host.store, &self.folder, &desired.spec.image)
+            .inspect_err(|error| tracing::warn!("cannot measure the session's disk: {error:#}"))
+            .ok()
     }
 
     async fn destroy(&mut self, desired: &Desired) -> Result<()> {

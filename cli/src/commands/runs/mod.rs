@@ -4,7 +4,7 @@ mod git;
 mod options;
 mod project;
 mod pull;
-pub mod purge;
+
 pub mod settings;
 pub mod start;
 pub mod trust;

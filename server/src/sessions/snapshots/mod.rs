@@ -57,6 +57,8 @@ pub struct StoredSnapshot {
     pub is_packed: bool,
     /// The host that took the snapshot.
     pub host: HostId,
+    /// A run has kept the snapshot with `--keep-prepared`.
+    is_prepared: bool,
 }
 
 #[derive(Default)]
@@ -77,8 +79,9 @@ pub async fn list(
 ) -> Result<Vec<StoredSnapshot>> {
     let visibility = Visibility::of(user);
     let rows = sqlx::query!(
-        "select n.id, n.session_id, n.owner_id, n.host_id, n.pack_id, n.label, n.is_checkpoint, n.cpus, n.memory_mib,
-                n.disk_mib, n.created_at, n.expires_at, s.name as session_name, s.team_id, t.name as team
+        r#"select n.id, n.session_id, n.owner_id, n.host_id, n.pack_id, n.label, n.is_checkpoint, n.cpus, n.memory_mib,
+                n.disk_mib, n.created_at, n.expires_at, s.name as session_name, s.team_id, t.name as team,
+                exists (select from runs where session_id = s.id and plan #>> '{request,keep_prepared}' = n.label) as "is_prepared!"
          from snapshots n join sessions s on s.id = n.session_id join teams t on t.id = s.team_id
          where not n.is_garbage and n.state = 'done' and n.layer_key is null and not n.is_archive
            and ($1::uuid[] is null or s.team_id = any($1))
@@ -86,7 +89,7 @@ pub async fn list(
            and ($4::text is null or s.name = $4) and ($10::text is null or t.name = $10)
            and ($5::text is null or n.label = $5) and ($6::uuid is null or n.id < $6)
            and not is_hidden(s.private, s.owner_id, s.team_id, $8, $9)
-         order by n.id desc limit $7",
+         order by n.id desc limit $7"#,
         visibility.teams.as_deref(),
         filter.id,
         filter.session.map(|session| session.0),
@@ -114,12 +117,14 @@ pub async fn list(
         owner: row.owner_id.into(),
         host: row.host_id.into(),
         is_packed: row.pack_id.is_some(),
+        is_prepared: row.is_prepared,
     });
     Ok(stored.collect())
 }
 
 /// Finds a snapshot by id, `SESSION:LABEL` or label, if the user may do `action` to it. With
-/// `within`, a bare label is the label of one of that session's snapshots.
+/// `within`, a bare label is the label of one of that session's snapshots. Of the snapshots that runs have
+/// prepared under one label, the newest is meant.
 pub async fn find(
     db: &PgPool,
     user: &User,
@@ -142,8 +147,10 @@ pub async fn find(
         }
         (None, None) => Filter { session: within, label: Some(&text), ..Filter::default() },
     };
-    let mut found = list(db, user, filter, 2).await?;
-    if let [first, second] = &found[..] {
+    let found = list(db, user, filter, 2).await?;
+    if let [first, second] = &found[..]
+        && !(first.is_prepared && first.team == second.team)
+    {
         let first = first.snapshot.id;
         let second = second.snapshot.id;
         return Err(SnapshotError::Ambiguous {
@@ -152,7 +159,7 @@ pub async fn find(
         }
         .into());
     }
-    let stored = found.pop().ok_or_else(missing)?;
+    let stored = found.into_iter().next().ok_or_else(missing)?;
     authorization::require(user, action(&stored), missing)?;
     Ok(stored)
 }
@@ -274,7 +281,7 @@ async fn require_no_run_needs(tx: &mut PgConnection, snapshot: &Snapshot) -> Res
     let Snapshot { session_name, label, .. } = snapshot;
     let remedy = match run.is_ending {
         true => format!("Run `paddock wait {}` first", run.name),
-        false => format!("It is needed until `paddock rm {session_name}`"),
+        false => format!("It is needed until the session {session_name} is deleted"),
     };
     Err(SnapshotError::NeededByRun {
         run: run.name.to_string(),

@@ -65,7 +65,8 @@ pub async fn save_report(tx: &mut PgConnection, host: HostId, report: &Report) -
     let changed = sqlx::query!(
         "update session_facts
          set state_since = case when state = $3 then state_since else now() end,
-             state = $3, detail = $4, has_run = $8, is_held = $9, cutoff = $10, epoch = $5, generation = $6, seq = $7
+             state = $3, detail = $4, has_run = $8, is_held = $9, cutoff = $10, epoch = $5, generation = $6, seq = $7,
+             disk_used_mib = $11
          where session_id = $1 and host_id = $2 and state <> 'deleted' and phase <> 'archived'
            and (epoch, generation, seq) < ($5, $6, $7)",
         report.session.0,
@@ -78,6 +79,7 @@ pub async fn save_report(tx: &mut PgConnection, host: HostId, report: &Report) -
         report.has_run,
         report.is_held,
         report.cutoff.map(|cutoff| wire_name(&cutoff)),
+report.disk_used.map(|size| i64::from(size.0)),
     );
     Ok(changed.execute(tx).await?.rows_affected() > 0)
 }

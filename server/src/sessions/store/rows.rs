@@ -67,7 +67,7 @@ pub async fn configure(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> R
     sqlx::query!(
         "update sessions set owner_id = $2, name = $3, pool_id = $4, env = $5, labels = $6, disk_rate = $7,
              volumes = $8, traceparent = $9, idempotency_key = $10, request_hash = $11, idle_seconds = $12,
-             run = $13, private = $14, host_labels = $15, fork_of = $16, created_at = clock_timestamp()
+             run = $13, private = $14, host_labels = $15, fork_of = $16, check_of = $17, created_at = clock_timestamp()
          where id = $1",
         id.0,
         draft.owner.0,
@@ -85,6 +85,7 @@ pub async fn configure(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> R
         settings.private,
         serde_json::to_value(&settings.host_labels)?,
         settings.fork_of.map(|origin| origin.0),
+settings.check_of.map(|checked| checked.0),
     )
     .execute(tx)
     .await

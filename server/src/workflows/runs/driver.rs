@@ -15,6 +15,7 @@ use super::{
     locked::ACTOR,
     machine::{Event, Step, next_step},
     progress::Verdict,
+    record,
     run::{self, StoredRun},
     steps::{agent, check, helper, prepare, save},
     watch,
@@ -165,7 +166,7 @@ fn work_of<'a>(app: &'a Arc<App>, run: &'a StoredRun, step: Step) -> BoxFuture<'
 }
 
 async fn end(app: &App, run: &StoredRun) -> Result<()> {
-    watch::await_events(app, run).await?;
+    tokio::try_join!(watch::await_events(app, run), record::checks(app, run))?;
     run.store(app, Event::Judged).await
 }
 

@@ -75,6 +75,10 @@ pub fn judge(run: &StoredRun) -> Verdict {
     }
     match doubt_about_check(run) {
         Some(doubt) => review(doubt),
+        None if save.commit.is_none() => (
+            RunOutcome::Succeeded,
+            format!("{ended} with no change, and the check passed on the base commit"),
+        ),
         None => (RunOutcome::Succeeded, format!("{ended}, and the check passed")),
     }
 }

@@ -18,6 +18,7 @@ mod progress;
 mod protected;
 pub mod purge;
 pub mod queue;
+mod record;
 mod reopen;
 pub mod report;
 mod request;

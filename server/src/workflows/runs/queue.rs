@@ -8,7 +8,7 @@ use std::collections::{HashSet, VecDeque};
 
 use chrono::{DateTime, TimeDelta, Utc};
 use paddock_protocol::{
-    Mebibytes, Name, Resources, RunId, SessionId, UserId,
+    Mebibytes, Name, RunId, SessionId, UserId,
     api::{CreateSession, Labels, RunOutcome, RunState},
     host_link::Goal,
     run::Supervision,
@@ -19,6 +19,7 @@ use uuid::Uuid;
 use super::{
     locked::Locked,
     machine::Event,
+    record,
     run::{self, StoredRun},
     store,
 };
@@ -163,8 +164,7 @@ async fn require_room_to_continue(tx: &mut PgConnection, session: SessionId) -> 
         return Ok(());
     }
     placement::lock(tx).await?;
-    let size = Resources { disk: Mebibytes(0), ..stored.session.size };
-    placement::check_quota_from_queue(tx, stored.team, 0, size).await?;
+    placement::check_quota_from_queue(tx, stored.team, 0, stored.room_to_wake()).await?;
     let request = PlacementRequest { is_from_queue: true, ..lifecycle::placement_to_wake(&stored) };
     placement::choose(tx, &request).await.map(drop)
 }
@@ -246,5 +246,6 @@ async fn start(app: &App, run: &StoredRun) -> Result<()> {
         created.await?
     };
     locked.apply(Event::Admitted { session, at: now, deadline }).await?;
+    record::task(&mut locked).await?;
     locked.commit().await
 }

@@ -2,7 +2,8 @@
 
 use paddock_protocol::{
     api::{
-        Check, EventFilter, OtherWork, Report, RiskyFile, Run, RunAttempt, RunState, Summary, User,
+        Check, EventFilter, OtherWork, Report, RiskyFile, Run, RunAttempt, RunOutcome, RunState,
+        Summary, User,
     },
     policy::{Mode, Verdict},
     run::{dollars, saved::other_branch},
@@ -42,6 +43,7 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
     let request = run.plan.request.clone();
     let progress = run.progress.clone();
     let attempt = run.attempt.clone();
+    let check = check_of_work(&attempt);
     let (outcome, reason) = attempt.verdict.unzip();
     let cost_usd = progress.cost_usd.max(dollars(row.cost as u64));
     let events_pending = match run.session.zip(attempt.sealed_at).filter(|_| outcome.is_some()) {
@@ -76,7 +78,7 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
         woken_since_save,
         other_work: other_work(run),
         earlier_saved_at: progress.earlier_save.as_ref().map(|save| save.saved_at),
-        check: attempt.check.or_else(|| skipped_check(run)),
+        check: check.or_else(|| skipped_check(run)),
         check_with_base_tests: attempt.check_with_base_tests,
         diffstat: progress.current_inspection().map(|it| it.diffstat.clone()),
         base_commit: progress.base_commit,
@@ -109,7 +111,7 @@ async fn attempts(
     let costs_after = all.iter().skip(1).map(|next| next.cost_before_usd).chain([total_usd]);
     let attempts = all.iter().zip(costs_after).map(|(attempt, after)| RunAttempt {
         commit: attempt.commit.clone(),
-        check: attempt.check.clone(),
+        check: check_of_work(attempt),
         cost_usd: dollars(((after - attempt.cost_before_usd) * 1e6).round() as u64),
     });
     Ok(attempts.collect())
@@ -125,12 +127,19 @@ fn other_work(run: &StoredRun) -> Vec<OtherWork> {
     others.collect()
 }
 
+/// A check of the base commit says nothing of an attempt that was cut short before it had changed anything.
+fn check_of_work(attempt: &Attempt) -> Option<Check> {
+    let has_finished = matches!(attempt.ending, Some((RunOutcome::Succeeded, _)));
+    attempt.check.clone().filter(|_| has_finished || attempt.commit.is_some())
+}
+
 /// The check as it is reported for a run that has a check, and has ended without running it.
 fn skipped_check(run: &StoredRun) -> Option<Check> {
     let attempt = &run.attempt;
     let output = match (&attempt.save_error, &attempt.inspection_error) {
         (Some(_), _) => "its work could not be saved",
         (_, Some(error)) => error,
+        _ if attempt.check.is_some() => "the run changed nothing, so there was no work to check",
         _ => "the run ended before its check",
     };
     let command = run.plan.request.check.clone().filter(|_| run.state == RunState::Ended)?;

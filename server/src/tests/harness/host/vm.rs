@@ -1,6 +1,7 @@
 //! What the scripted host makes of one session's intents.
 
 use paddock_protocol::{
+    Mebibytes,
     guest::Exit,
     host_link::{Desired, Goal, Observed, Outcome, Report, RestoreMode},
     run::Cutoff,
@@ -11,6 +12,7 @@ use crate::{
     tests::harness::guest::{Guest, Scripts},
 };
 
+const ENDED_RUN_DISK: Mebibytes = Mebibytes::gib(1);
 const INTERRUPTED: Exit = Exit::Signal { number: 2, core_dumped: false };
 
 /// The reasons with which the host fails what it is asked to do.
@@ -125,6 +127,7 @@ impl Vm {
         let last = self.report.as_ref();
         let hold = self.hold.as_ref().filter(|hold| hold.state == state);
         let jobs = self.intent.spec.run.as_ref().map(|run| &run.jobs);
+        let is_over = self.intent.spec.run.as_ref().is_some_and(|run| run.is_over());
         let mut report = Report {
             session: self.intent.session,
             revision: self.intent.revision,
@@ -135,6 +138,7 @@ impl Vm {
             cutoff: self.cutoff.as_ref().filter(|(of, _)| Some(of) == jobs).map(|(_, it)| *it),
             outcomes: self.outcomes.clone(),
             detail: hold.map(|hold| hold.reason.clone()),
+            disk_used: (is_over && state == Observed::Paused).then_some(ENDED_RUN_DISK),
         };
         if last != Some(&report) {
             report.seq += 1;

@@ -80,6 +80,7 @@ async fn create_checker(app: &App, run: &StoredRun) -> Result<SessionId> {
         request: Some((key, Vec::new())),
         run: Some(supervision),
         fork_of: None,
+        check_of: Some(parent.session.id),
         is_ephemeral: true,
         idle_seconds: None,
         expires_at: None,
@@ -97,9 +98,12 @@ async fn create_checker(app: &App, run: &StoredRun) -> Result<SessionId> {
         kind: SessionKind::Copy,
         settings,
     };
-    // The lock keeps a server that has lost its lease from making a session.
-    let _locked = run.lock(&app.db).await?;
-    create::insert(&app.db, &system(run), &draft, Some((snapshot, RestoreMode::Whole))).await
+    // The lock keeps a server that has lost its lease from making a session. A second connection must not be
+    // waited for meanwhile: when many runs end together, each holds one, and none is left.
+    let mut locked = run.lock(&app.db).await?;
+    let from = Some((snapshot, RestoreMode::Whole));
+    let checker = create::insert(&mut locked.tx, &system(run), &draft, from).await?;
+    locked.commit().await.map(|()| checker)
 }
 
 /// The run's owner may have left its team, and the work is saved and checked all the same.
