@@ -13,6 +13,7 @@ const MAX_TEXT_BYTES: usize = 256 * 1024;
 /// Linux passes a program no argument of over 128 KiB.
 const MAX_ARGUMENT_BYTES: usize = 120 * 1024;
 const MAX_GLOBS: usize = 100;
+const MAX_SUBMODULES: usize = 500;
 
 impl StartRun {
     pub fn check(&self) -> Result<(), String> {
@@ -47,6 +48,10 @@ impl StartRun {
             "`--check-secret` needs a `--check`"
         } else if self.protect.len() + self.unprotect.len() > MAX_GLOBS {
             "give at most 100 globs to `--protect` and `--unprotect` together"
+        } else if self.submodules.len() + self.skip_submodules.len() > MAX_SUBMODULES {
+            "give at most 500 names to `--submodule` and `--skip-submodule` together"
+        } else if self.skip_submodules.iter().any(|path| path.contains('\0')) {
+            "a submodule's path holds no NUL"
         } else {
             return self.limits.check(Utc::now());
         };

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{Contact, CreateSession, GapCount, SecretUse, Visited};
-use crate::{Name, RunId, SessionId, secret::SecretValue, template::Digest};
+use crate::{Name, RunId, SessionId, policy::Repo, secret::SecretValue, template::Digest};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -18,6 +18,10 @@ pub struct StartRun {
     pub upload: Option<Digest>,
     /// The branch to start from. Defaults to the repository's own.
     pub base: Option<String>,
+    /// The private submodules, to which the forge's token may go. Any other is fetched without a token.
+    pub submodules: Vec<Repo>,
+    /// The paths of submodules to leave empty.
+    pub skip_submodules: Vec<String>,
     /// A profile, which needs a `prompt`. Without a profile there must be a `command`.
     pub agent: Option<Name>,
     pub model: Option<String>,

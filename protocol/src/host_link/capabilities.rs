@@ -18,6 +18,8 @@ pub enum Capability {
     FailClosed,
     /// A session is slowed past its [`super::EventQuota`].
     EventQuota,
+    /// A read at a run's forge can pass without the run's token.
+    AnonymousReads,
 }
 
 /// The first release declares none.
@@ -27,8 +29,12 @@ pub struct Capabilities(BTreeSet<Capability>);
 impl Capabilities {
     /// What this release's hosts have. Every policy relies on these defaults, even an empty one.
     pub fn current() -> Self {
-        use Capability::{EventQuota, FailClosed, Interception, LeastReach, SharedLedger};
-        Self([Interception, LeastReach, SharedLedger, FailClosed, EventQuota].into())
+        use Capability::{
+            AnonymousReads, EventQuota, FailClosed, Interception, LeastReach, SharedLedger,
+        };
+        Self(
+            [Interception, LeastReach, SharedLedger, FailClosed, EventQuota, AnonymousReads].into(),
+        )
     }
 
     pub fn has(&self, capability: Capability) -> bool {

@@ -64,17 +64,28 @@ impl Policy {
 
     fn request_rule_destinations(&self) -> impl Iterator<Item = &Rule> {
         let http = self.http_rules().map(|rule| &rule.destination);
-        http.chain(self.git_rules().map(|rule| rule.repo.destination()))
+        let git = self.git_rules().chain(&self.grants.anonymous_git);
+        http.chain(git.map(|rule| rule.repo.destination()))
     }
 
-    /// Whether the policy's own `http` and `git` rules narrow the destination, on whatever port.
+    /// Whether rules on requests narrow the destination, on whatever port.
     pub fn restricts(&self, destination: &Destination) -> bool {
+        self.has_own_rules(destination) || self.is_confined_by_run(destination)
+    }
+
+    /// Whether a person has written `http` or `git` rules for the destination.
+    pub fn has_own_rules(&self, destination: &Destination) -> bool {
         self.http.iter().any(|rule| rule.destination.covers(destination))
-            || self.has_git_rules(destination)
+            || self.git.iter().any(|rule| rule.repo.destination().covers(destination))
+    }
+
+    pub fn is_confined_by_run(&self, destination: &Destination) -> bool {
+        self.grants.run_git.iter().any(|rule| rule.repo.destination().covers(destination))
     }
 
     pub(super) fn has_git_rules(&self, destination: &Destination) -> bool {
         self.git.iter().any(|rule| rule.repo.destination().covers(destination))
+            || self.is_confined_by_run(destination)
     }
 
     pub(super) fn has_secret(&self, destination: &Destination, port: u16) -> bool {

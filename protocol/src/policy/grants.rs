@@ -31,6 +31,13 @@ pub struct Grants {
     pub secrets: Vec<SecretGrant>,
     pub http: Vec<HttpRule>,
     pub git: Vec<GitRule>,
+    /// The repositories that a run's token may go to. Unlike other grants, these close the rest of their
+    /// destination, apart from reads that a person allows, which go without the token.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub run_git: Vec<GitRule>,
+    /// Repositories that are fetched without any secret: the submodules that a run's base commit lists.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub anonymous_git: Vec<GitRule>,
     /// Where the guest may use credentials of its own.
     pub foreign_credentials: Vec<Rule>,
 }
@@ -126,12 +133,16 @@ impl PresetGrant {
 }
 
 impl SecretGrant {
+    pub(super) fn is_git_token_at(&self, destination: &Destination) -> bool {
+        self.name == "github" || destination.is_among(FORGES)
+    }
+
     /// Says why the request is beyond the secret. Pushes are decided apart.
     pub(super) fn admit(&self, request: &Request) -> Result<(), String> {
         let name = &self.name;
         let (is_admitted, reach) = if is_for_models(name) || is_provider(&request.destination) {
             (is_inference(request), "runs inference, counts tokens and lists models")
-        } else if name == "github" || request.destination.is_among(FORGES) {
+        } else if self.is_git_token_at(&request.destination) {
             (request.is_download(), "fetches")
         } else {
             return Ok(());

@@ -9,6 +9,8 @@
 //! | A credential that the guest brought itself | [`Policy::decide_foreign_credential`] |
 //! | One ref of a push | [`Policy::decide_ref`] |
 
+mod address;
+mod anonymous;
 mod connection;
 mod decision;
 mod destination;
@@ -27,6 +29,7 @@ mod rule;
 mod tests;
 mod widening;
 
+pub use address::RepoAddress;
 pub use decision::{Decision, Denial, Permit, Verdict};
 pub use destination::{Destination, Hostname};
 pub use git::{GitAction, GitRequest, GitRule, RefChange, Repo, RepoRefs};
@@ -136,7 +139,7 @@ impl Policy {
     pub fn check_size(&self) -> Result<(), String> {
         let plain = [&self.allow, &self.deny, &self.passthrough, &self.grants.foreign_credentials];
         let sizes = (plain.into_iter().map(Vec::len))
-            .chain([self.provider_tools.len()])
+            .chain([self.provider_tools.len(), self.grants.anonymous_git.len()])
             .chain(self.http_rules().map(|rule| 1 + rule.methods.len() + rule.paths.len()))
             .chain(self.git_rules().map(|rule| 1 + rule.push.len() + rule.delete.len()));
         if sizes.sum::<usize>() > MAX_RULES {
@@ -192,6 +195,14 @@ impl Policy {
         }
     }
 
+    /// The nearest policy for a host that cannot withhold a secret. A run's repositories then narrow their
+    /// destinations as a person's rules do.
+    pub fn without_anonymous_reads(mut self) -> Self {
+        self.git.append(&mut self.grants.run_git);
+        self.grants.anonymous_git.clear();
+        self
+    }
+
     pub fn allows_provider_tool(&self, tool: &ProviderTool) -> bool {
         self.layers().all(|layer| layer.provider_tools.contains(tool))
     }
@@ -223,6 +234,6 @@ impl Policy {
     }
 
     pub fn git_rules(&self) -> impl Iterator<Item = &GitRule> {
-        self.git.iter().chain(&self.grants.git)
+        self.git.iter().chain(&self.grants.run_git).chain(&self.grants.git)
     }
 }

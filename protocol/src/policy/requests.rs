@@ -28,6 +28,9 @@ impl Policy {
         if let Some(rule) = self.opening_rule(destination, *port) {
             return Decision::Allow(Some(rule.to_string()));
         }
+        if let Some(rule) = self.anonymous_rule(request, path) {
+            return Decision::Allow(Some(rule));
+        }
         let git = path.and_then(|path| GitRequest::recognise(request, path));
         if let Some(decision) = git.and_then(|git| self.decide_git(request, &git)) {
             return decision;

@@ -99,12 +99,12 @@ const GRANTS: &str = r#"
     ]
 "#;
 
-fn parse(text: &str) -> Policy {
+pub(super) fn parse(text: &str) -> Policy {
     toml::from_str(text).unwrap()
 }
 
 /// `METHOD URL`, with `+data` or `+query` after the method where the body is not the usual one.
-fn request(line: &str) -> Request {
+pub(super) fn request(line: &str) -> Request {
     let (method, url) = line.split_once(' ').unwrap();
     let (method, body) = match method.split_once('+') {
         Some((method, "query")) => (method, Body::Query),
@@ -116,7 +116,7 @@ fn request(line: &str) -> Request {
 }
 
 #[track_caller]
-fn assert_requests(policy: &Policy, passing: &[&str], refused: &[&str]) {
+pub(super) fn assert_requests(policy: &Policy, passing: &[&str], refused: &[&str]) {
     for line in passing {
         assert!(policy.decide_request(&request(line)).enforce().is_ok(), "{line} is refused");
     }

@@ -41,6 +41,10 @@ pub struct Access {
     pub lineage: Uuid,
     /// A run's repository, which the run's session may fetch.
     pub repository: Option<Repo>,
+    /// The submodules of a run that its starter has named, which are fetched as its repository is.
+    pub private_submodules: Vec<Repo>,
+    /// The other submodules of a run, which are fetched without a secret.
+    pub public_submodules: Vec<Repo>,
     /// Set for a run's check, which pushes nothing whatever the rules say.
     pub never_pushes: bool,
     pub narrowing: Narrowing,
@@ -111,7 +115,10 @@ impl Access {
         self.overlay.apply(&mut policy);
         policy.deny.extend(self.narrowing.deny.clone());
         policy.only = self.narrowing.only.clone();
-        policy.git.extend(self.repository.clone().map(GitRule::fetching));
+        let own = self.repository.iter().chain(&self.private_submodules);
+        policy.grants.run_git = own.cloned().map(GitRule::fetching).collect();
+        policy.grants.anonymous_git =
+            self.public_submodules.iter().cloned().map(GitRule::fetching).collect();
         if self.never_pushes {
             let rules = policy.git.iter_mut().chain(&mut policy.grants.git);
             rules.for_each(|rule| *rule = GitRule::fetching(rule.repo.clone()));

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use paddock_protocol::text::shell_word;
+use paddock_protocol::{run::saved::EMPTY_BASE_TEXT, text::shell_word};
 
 pub struct Local {
     pub bundle: File,
@@ -87,9 +87,9 @@ fn uncommitted_paths(folder: &Path, exempt: &[PathBuf]) -> Result<Vec<String>> {
     Ok(paths.filter(|path| !exempt.contains(&top.join(path))).map(String::from).collect())
 }
 
-/// Makes a commit of these paths as they are now, on top of HEAD. The index and the branch stay as they
+/// Makes a commit of these paths as they are now, on top of `head`. The index and the branch stay as they
 /// are. A ref keeps the commit, since the run's work can only be pulled on top of it.
-fn commit_detached(folder: &Path, paths: &[String], scratch: &Path) -> Result<String> {
+fn commit_detached(folder: &Path, head: &str, paths: &[String], scratch: &Path) -> Result<String> {
     let with_index = |arguments: &[&str]| {
         let mut command = command(folder, arguments);
         command.env("GIT_INDEX_FILE", scratch.join("index"));
@@ -97,7 +97,7 @@ fn commit_detached(folder: &Path, paths: &[String], scratch: &Path) -> Result<St
     };
     let list = scratch.join("paths");
     std::fs::write(&list, paths.join("\0") + "\0")?;
-    finish(&mut with_index(&["read-tree", "HEAD"]))?;
+    finish(&mut with_index(&["read-tree", head]))?;
     finish(
         with_index(&["update-index", "--add", "--remove", "--replace", "-z", "--stdin"])
             .stdin(File::open(list)?),
@@ -105,18 +105,35 @@ fn commit_detached(folder: &Path, paths: &[String], scratch: &Path) -> Result<St
     let tree = finish(&mut with_index(&["write-tree"]))?;
     let identity = ["-c", "user.name=Paddock run", "-c", "user.email=run@paddock.invalid"];
     let commit =
-        ["commit-tree", "--no-gpg-sign", "-p", "HEAD", "-m", "Send uncommitted changes", &tree];
+        ["commit-tree", "--no-gpg-sign", "-p", head, "-m", "Send uncommitted changes", &tree];
     let commit = git(folder, identity.into_iter().chain(commit))?;
     git(folder, ["update-ref", &format!("refs/paddock/sent/{commit}"), &commit]).map(|_| commit)
 }
 
-/// A bundle with `commit` as its HEAD, which the checkout's own HEAD need not be.
+/// Writes the commit that stands in for the HEAD of a repository without commits.
+fn write_empty_base(folder: &Path, scratch: &Path) -> Result<String> {
+    let text = scratch.join("commit");
+    std::fs::write(&text, EMPTY_BASE_TEXT)?;
+    git(folder, ["mktree"])?;
+    let hash = ["hash-object", "-w", "-t", "commit", "--stdin"];
+    finish(command(folder, hash).stdin(File::open(text)?))
+}
+
+/// A bundle with `commit` as its HEAD, which the checkout's own HEAD need not be. The tags in that
+/// commit's history go with it, for `git describe`.
 fn bundle_of(folder: &Path, commit: &str, scratch: &Path) -> Result<File> {
     let objects =
         folder.join(git(folder, ["rev-parse", "--git-path", "objects"])?).canonicalize()?;
     git(scratch, ["init", "--quiet", "--bare", "--template=", "sender"])?;
     std::fs::write(scratch.join("sender/HEAD"), commit)?;
-    let create = ["--git-dir=sender", "bundle", "create", "--quiet", "repo.bundle", "HEAD"];
+    let list =
+        ["for-each-ref", "--format=%(objectname) %(refname)", "--merged", commit, "refs/tags"];
+    let tags = git(folder, list)?;
+    if !tags.is_empty() {
+        std::fs::write(scratch.join("sender/packed-refs"), tags + "\n")?;
+    }
+    let create =
+        ["--git-dir=sender", "bundle", "create", "--quiet", "repo.bundle", "HEAD", "--tags"];
     finish(command(scratch, create).env("GIT_OBJECT_DIRECTORY", objects))?;
     Ok(File::open(scratch.join("repo.bundle"))?)
 }
@@ -141,9 +158,9 @@ pub fn pack(
         git(folder, ["rev-parse", "--is-shallow-repository"])? == "false",
         "the checkout is shallow. Run `git fetch --unshallow`, or give its address"
     );
-    let head = git(folder, ["rev-parse", "--verify", "HEAD"]);
-    let head = head.context("cannot pack the repository. Has it a commit?")?;
     let scratch = tempfile::tempdir()?;
+    let head = git(folder, ["rev-parse", "--verify", "HEAD"])
+        .or_else(|_| write_empty_base(folder, scratch.path()))?;
     let paths = uncommitted_paths(folder, exempt)?;
     let commit = if !paths.is_empty() && should_send(&paths)? {
         if let Some(nested) = paths.iter().find(|path| folder.join(path).join(".git").exists()) {
@@ -151,11 +168,12 @@ pub fn pack(
                 "{nested} is a repository of its own, so its changes cannot be sent. Commit or ignore it, or use `--uncommitted leave`"
             );
         }
-        commit_detached(folder, &paths, scratch.path())?
+        commit_detached(folder, &head, &paths, scratch.path())?
     } else {
         head
     };
-    let bundle = bundle_of(folder, &commit, scratch.path())?;
+    let bundle = bundle_of(folder, &commit, scratch.path())
+        .context("cannot pack the repository. If it is a partial clone, give its address")?;
     let branch = git(folder, ["rev-parse", "--abbrev-ref", "@{upstream}"])
         .ok()
         .and_then(|name| Some(name.strip_prefix("origin/")?.to_owned()));

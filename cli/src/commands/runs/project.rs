@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use paddock_protocol::{
     Mebibytes, Name,
     api::{CreateSession, PolicyChoice, RunLimits},
-    policy::{Policy, Preset, Repo, RepoRefs, Rule},
+    policy::{Policy, Preset, Repo, RepoAddress, RepoRefs, Rule},
     template::{BASE, DEV},
 };
 use paddock_text::config;
@@ -55,6 +55,8 @@ pub struct Project {
 pub struct Keys {
     repo: Option<String>,
     pub base: Option<String>,
+    submodules: Vec<String>,
+    pub skip_submodules: Vec<String>,
     pub agent: Option<Name>,
     pub model: Option<String>,
     pub setup: Option<String>,
@@ -190,6 +192,7 @@ impl Project {
         let Keys {
             // These keys act only inside the guest, where the repository's own code runs anyway.
             base: _,
+            skip_submodules: _,
             setup: _,
             check: _,
             env: _,
@@ -219,6 +222,7 @@ impl Project {
             presets,
             secrets,
             check_secrets,
+            submodules,
             uncommitted,
         } = &self.keys;
         let mut grants = Grants::default();
@@ -227,6 +231,7 @@ impl Project {
         grants.add("team", team);
         grants.add("secrets", secrets);
         grants.add("check_secrets", check_secrets);
+        grants.add("submodules", submodules);
         grants.add("presets", presets);
         grants.add("allow", allow);
         grants.add("passthrough", passthrough);
@@ -270,6 +275,13 @@ impl Project {
             grants.add("deny", deny);
         }
         Ok(grants)
+    }
+
+    pub fn submodules(&self) -> Result<Vec<Repo>> {
+        let parse = |address: &String| {
+            parse_repo(address).map_err(|error| anyhow!("`submodules` in {FILE}: {error}"))
+        };
+        self.keys.submodules.iter().map(parse).collect()
     }
 
     pub fn limits(&self, flags: RunLimits) -> Result<RunLimits> {
@@ -361,15 +373,11 @@ fn exceeds(duration: &str, limit: Duration) -> bool {
 /// A repository's identity, which is the same for every way of writing a repository's address, over
 /// HTTPS or SSH.
 fn identity(address: &str) -> Option<Repo> {
-    let address = address.trim();
-    let url = match (address.contains("://"), address.split_once(':')) {
-        (true, _) => address.to_owned(),
-        (false, Some((login, path))) if login.contains('@') => format!("ssh://{login}/{path}"),
-        (false, _) => format!("https://{address}"),
-    };
-    let url = url::Url::parse(&url).ok()?;
-    let port = url.port().filter(|_| url.scheme() != "ssh").map(|port| format!(":{port}"));
-    format!("{}{}{}", url.host_str()?, port.unwrap_or_default(), url.path()).parse().ok()
+    RepoAddress::parse(address).map(|address| address.repo().clone())
+}
+
+pub fn parse_repo(address: &str) -> Result<Repo, &'static str> {
+    identity(address).ok_or("write a repository like github.com/acme/lib")
 }
 
 #[cfg(test)]
@@ -419,6 +427,7 @@ mod tests {
             "team = 'ops'",
             "secrets = ['github']",
             "check_secrets = ['npm']",
+            "submodules = ['github.com/acme/lib']",
             "uncommitted = 'send'",
             "presets = ['npm']",
             "allow = ['a.test']",

@@ -16,6 +16,7 @@ use paddock_client::{
 use paddock_protocol::{
     Name,
     api::{ContinueRun, Run, RunOutcome, RunState, StartRun},
+    policy::{Repo, RepoAddress},
     run::is_word,
 };
 use paddock_text::RunText;
@@ -46,6 +47,12 @@ pub struct Start {
     /// The branch to start from [default: the repository's own]
     #[arg(long, value_name = "BRANCH")]
     base: Option<String>,
+    /// Let the forge's token go to this private submodule. Any other is fetched without a token
+    #[arg(long, value_name = "REPO", value_parser = project::parse_repo)]
+    submodule: Vec<Repo>,
+    /// Leave the submodule at this path empty
+    #[arg(long, value_name = "PATH")]
+    skip_submodule: Vec<String>,
     /// claude, codex, gemini, opencode, or one of your team's profiles
     #[arg(long, conflicts_with = "command")]
     agent: Option<Name>,
@@ -96,6 +103,7 @@ impl Start {
         project.complete(&mut session);
         let limits = project.limits(self.limits.into())?;
         let prompt_file = self.prompt.file().and_then(|file| file.canonicalize().ok());
+        let submodules = [project.submodules()?, self.submodule].concat();
         let file = project.keys;
         let mut request = StartRun {
             // A prepared snapshot has had the file's set-up.
@@ -104,6 +112,8 @@ impl Start {
             repo: None,
             upload: None,
             base: self.base.or(file.base),
+            submodules,
+            skip_submodules: [file.skip_submodules, self.skip_submodule].concat(),
             agent: self.agent.or(file.agent.filter(|_| self.command.is_empty())),
             model: self.model.or(file.model),
             prompt: self.prompt.read()?,
@@ -167,10 +177,9 @@ async fn send_folder(
         Ok(choice.map_or_else(|| ask_about_uncommitted(paths), Ok)? == Uncommitted::Send)
     })?;
     request.upload = Some(upload(client, "the repository", Ok(local.bundle)).await?);
-    // An origin is only of use for a pull request, and any login in it is not for the server.
-    request.repo = local.origin.filter(|url| {
-        url.starts_with("git@") || (url.starts_with("https://") && !url.contains('@'))
-    });
+    // The origin is for a pull request and for relative submodules. Any login in it is left out.
+    let origin = local.origin.and_then(|url| RepoAddress::of_submodule(&url, None));
+    request.repo = origin.map(|address| address.to_string());
     request.base = local.branch.filter(|branch| is_word(branch));
     Ok(())
 }

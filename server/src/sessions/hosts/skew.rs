@@ -23,6 +23,9 @@ pub fn adapt(mut intent: Desired, host: &Capabilities, spent_elsewhere: u64) -> 
     if !host.has(Capability::EventQuota) {
         intent.spec.event_quota = None;
     }
+    if !host.has(Capability::AnonymousReads) {
+        intent.spec.policy = intent.spec.policy.without_anonymous_reads();
+    }
     if !host.has(Capability::LeastReach) {
         intent.spec.policy = intent.spec.policy.as_of_first_release();
         if let Some(run) = &mut intent.spec.run {

@@ -167,7 +167,7 @@ fn check_has_effect(stored: &StoredSession, policy: &Policy, widening: &Widening
         }
     })?;
     match widening {
-        Widening::Allow(rule) if policy.restricts(&rule.example().0) => {
+        Widening::Allow(rule) if policy.has_own_rules(&rule.example().0) => {
             Err(PolicyError::Restricted { rule: rule.to_string() }.into())
         }
         _ => Ok(()),

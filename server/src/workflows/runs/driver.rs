@@ -15,7 +15,7 @@ use super::{
     locked::ACTOR,
     machine::{Event, Step, next_step},
     progress::Verdict,
-    record,
+    record, remedies,
     run::{self, StoredRun},
     steps::{agent, check, helper, prepare, save},
     watch,
@@ -177,6 +177,7 @@ async fn abort(app: &App, run: &StoredRun, mut verdict: Verdict) -> Result<()> {
     if let Some(session) = unused {
         verdict = watch::cutoff(run, &sessions::load(&app.db, session).await?).unwrap_or(verdict);
         verdict.1 += &watch::denials(app, session).await?;
+        verdict.1 = remedies::for_next_run(app, run, session, &verdict.1).await?;
     }
     let mut locked = run.lock(&app.db).await?;
     if let Some(session) = unused {

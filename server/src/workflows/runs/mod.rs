@@ -19,6 +19,7 @@ mod protected;
 pub mod purge;
 pub mod queue;
 mod record;
+mod remedies;
 mod reopen;
 pub mod report;
 mod request;

@@ -170,6 +170,8 @@ pub enum Note {
 pub struct Inspection {
     /// The commit that these facts are about.
     pub commit: Option<String>,
+    /// The newer commit of the base branch that the work has taken in, and that these facts are counted from.
+    pub merge_base: Option<String>,
     pub diffstat: Diffstat,
     pub risky_files: Vec<RiskyFile>,
     /// In the object store: the diff, unless the diff is empty or too large.

@@ -67,7 +67,7 @@ impl<'a> Credentials<'a> {
         body: &mut ProxyBody,
         buffers: &Arc<Semaphore>,
     ) -> Result<(), ProxyError> {
-        if self.bindings.is_empty() {
+        if self.bindings.is_empty() || self.rules.spec.policy.is_anonymous(self.request) {
             return self.handle_stray_placeholders(head);
         }
         if head.method == http::Method::TRACE {
@@ -108,11 +108,13 @@ impl<'a> Credentials<'a> {
         let Request { destination, port, .. } = self.request;
         for name in USUAL_HEADERS {
             let Some(text) = head.headers.get(*name).map(readable) else { continue };
-            let is_granted = |binding: &Binding| text.contains(&binding.placeholder);
-            if self.rules.spec.secrets.iter().any(is_granted) {
+            let is_granted = |binding: &&Binding| text.contains(&binding.placeholder);
+            if let Some(binding) = self.rules.spec.secrets.iter().find(is_granted) {
                 // Where requests are read, the placeholder would count as a credential of the
-                // guest's own.
-                if !self.rules.is_open(destination, *port) {
+                // guest's own. A forge refuses even a public read that comes with a wrong token.
+                if !self.rules.is_open(destination, *port)
+                    || self.rules.spec.policy.is_git_token(&binding.name)
+                {
                     head.headers.remove(*name);
                 }
             } else if self.is_tls && text.contains(Binding::MARK) {

@@ -1,7 +1,9 @@
 //! The steps that the driver takes. Each step can be taken again, and stores its own event.
 
+mod access;
 pub mod agent;
 pub mod check;
+mod clone;
 mod guest;
 pub mod helper;
 pub mod prepare;

@@ -6,10 +6,11 @@ use futures_util::stream;
 use paddock_protocol::{SnapshotId, api::BuildState, guest::Process, run::SNAPSHOT_LABEL};
 use tokio::time::sleep;
 
-use super::{guest::Guest, save, until_running};
+pub use super::clone::clone;
+use super::{guest::Guest, save};
 use crate::{
     error::{Error, ErrorKind, Result, RunError, TemplateError},
-    platform::{app::App, objects},
+    platform::app::App,
     sessions::{
         intent,
         snapshots::{self, outcomes},
@@ -28,7 +29,6 @@ use crate::{
 };
 
 const BUILD_POLL: Duration = Duration::from_millis(500);
-const UPLOAD: &str = "/workspace/.uploaded.bundle";
 
 pub async fn install(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let name = run.plan.request.session.template.clone();
@@ -63,25 +63,6 @@ pub async fn install(app: &Arc<App>, run: &StoredRun) -> Result<()> {
         }
         sleep(BUILD_POLL).await;
     }
-}
-
-pub async fn clone(app: &Arc<App>, run: &StoredRun) -> Result<()> {
-    let request = &run.plan.request;
-    let guest = Guest::new(app, run, run.session()?);
-    until_running(app, run.session()?).await?;
-    let (source, base) = match request.upload {
-        Some(upload) if run.attempt.job.is_none() => {
-            let content = app.objects.read(&objects::upload(run.team, upload)).await?;
-            guest.text(script(r#"cat >"$1""#, &[UPLOAD]), content).await.map(|_| (UPLOAD, None))?
-        }
-        Some(_) => (UPLOAD, None),
-        None => (request.repo.as_deref().unwrap_or_default(), request.base.as_deref()),
-    };
-    let start = base.map_or("HEAD".to_owned(), |base| format!("refs/heads/{base}"));
-    let process = script(include_str!("clone.sh"), &[REPO, source, &start, &run.branch()]);
-    let ending = guest.job("clone", "clone", process, "").await?;
-    require_success(app, run, "the clone", ending.exit_code).await?;
-    run.store(app, Event::Cloned).await
 }
 
 pub async fn read_base(app: &Arc<App>, run: &StoredRun) -> Result<()> {

@@ -1,7 +1,9 @@
 //! Independent verification of a run's work. Each check runs in a fresh session from the snapshot that was
 //! taken before the agent started, and gets nothing of the agent's but its commits.
 
+mod merge_base;
 mod repository;
+mod submodules;
 
 use std::{sync::Arc, time::Duration};
 
@@ -55,7 +57,9 @@ pub async fn inspect(app: &Arc<App>, run: &StoredRun) -> Result<()> {
 async fn inspect_commit(app: &Arc<App>, run: &StoredRun, commit: &str) -> Result<Inspection> {
     let checker = helper::start_checker(app, run, GIT_LIMIT).await?;
     within_git_limit(async {
-        let repository = Repository::with_work(app, run, checker).await?;
+        let mut repository = Repository::with_work(app, run, checker).await?;
+        let merge_base = merge_base::find(app, run, checker, &repository, commit).await?;
+        repository.merge_base = merge_base.clone().unwrap_or(repository.base.to_owned());
         let (changes, rules) = repository.changes(commit).await?;
         // Too large a diff is no reason not to check the work, which can still be pulled.
         let object = match unless_retriable(repository.diff(commit).await)? {
@@ -69,6 +73,7 @@ async fn inspect_commit(app: &Arc<App>, run: &StoredRun, commit: &str) -> Result
         let paths = changes.iter().map(|it| format!("/{}", it.name())).collect();
         Ok(Inspection {
             commit: Some(commit.to_owned()),
+            merge_base,
             diffstat: repository.diffstat(commit).await?,
             risky_files: risky_files(&app.db, paths).await?,
             object,
@@ -135,8 +140,10 @@ async fn put_in_place(
     let (repository, target, rules, changes_dependencies) = within_git_limit(async {
         let repository = Repository::with_work(app, run, checker).await?;
         let (changes, rules) = repository.changes(commit).await?;
+        // The snapshot's set-up knows nothing of what a newer base has changed either.
+        let since_setup = repository.compare(repository.base, commit).await?;
         let changes_dependencies =
-            changes.iter().any(|it| protected::lists_dependencies(&it.name()));
+            since_setup.iter().any(|it| protected::lists_dependencies(&it.name()));
         let target = match subject {
             Subject::WorkWithBaseTests => {
                 repository
@@ -153,13 +160,17 @@ async fn put_in_place(
     };
     let setup = run.plan.request.setup.as_ref().or(run.plan.prepared_setup.as_ref());
     let Some(setup) = setup.filter(|_| changes_dependencies) else {
-        return check_out(&target, None).await.map(|()| None);
+        check_out(&target, None).await?;
+        within_git_limit(submodules::fetch(app, run, checker, &repository, &target)).await?;
+        return Ok(None);
     };
     check_out(commit, None).await?;
+    within_git_limit(submodules::fetch(app, run, checker, &repository, commit)).await?;
     let (exit_code, output) =
         run_script(app, run, checker, ("setup-again", "setup, again"), setup).await?;
     // The set-up has run the agent's code, which may have changed any file.
     check_out(&target, Some(&rules)).await?;
+    within_git_limit(submodules::follow(&repository, commit, &target)).await?;
     Ok((exit_code != 0).then_some(output))
 }
 

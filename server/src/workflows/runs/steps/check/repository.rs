@@ -6,7 +6,12 @@ use std::{
 };
 
 use futures_util::stream;
-use paddock_protocol::{SessionId, api::Diffstat, guest::Process, run::saved::WORK_REF};
+use paddock_protocol::{
+    SessionId,
+    api::Diffstat,
+    guest::Process,
+    run::saved::{EMPTY_BASE, WORK_REF},
+};
 use tempfile::TempPath;
 
 use crate::{
@@ -37,7 +42,10 @@ pub struct Repository<'a> {
     app: &'a App,
     run: &'a StoredRun,
     guest: Guest<'a>,
-    base: &'a str,
+    /// The commit that the checker's snapshot has.
+    pub base: &'a str,
+    /// The commit from which the work's changes are counted: `base`, or a later one of the base branch.
+    pub merge_base: String,
 }
 
 impl<'a> Repository<'a> {
@@ -59,18 +67,25 @@ impl<'a> Repository<'a> {
             );
             guest.text(fetch, app.objects.read(&objects::of_run(run.id, object)).await?).await?;
         }
-        Ok(Self { app, run, guest, base: run.progress.base_commit.as_deref().unwrap_or_default() })
+        let base = run.progress.base_commit.as_deref().unwrap_or_default();
+        let merge_base = run.progress.current_inspection().and_then(|it| it.merge_base.clone());
+        Ok(Self { app, run, guest, base, merge_base: merge_base.unwrap_or(base.to_owned()) })
     }
 
-    async fn ask(&self, line: &str, arguments: &[&str]) -> Result<Vec<u8>> {
+    pub async fn ask(&self, line: &str, arguments: &[&str]) -> Result<Vec<u8>> {
         self.guest.bytes(git(line, arguments), stream::empty()).await
     }
 
     pub async fn diffstat(&self, commit: &str) -> Result<Diffstat> {
         let mut stat = Diffstat::default();
-        for entry in
-            fields(&self.ask(r#"git diff-tree -r --numstat -z "$@""#, &[self.base, commit]).await?)
-        {
+        for entry in fields(
+            &self
+                .ask(
+                    r#"git diff-tree -r --ignore-submodules=none --numstat -z "$@""#,
+                    &[&self.merge_base, commit],
+                )
+                .await?,
+        ) {
             let entry = String::from_utf8_lossy(entry);
             // A binary file has dashes for its counts.
             let mut counts =
@@ -83,7 +98,10 @@ impl<'a> Repository<'a> {
     }
 
     pub async fn diff(&self, commit: &str) -> Result<TempPath> {
-        let diff = git(r#"git diff-tree -r --patch --binary -M "$@""#, &[self.base, commit]);
+        let diff = git(
+            r#"git diff-tree -r --ignore-submodules=none --patch --binary -M "$@""#,
+            &[&self.merge_base, commit],
+        );
         self.app
             .objects
             .draft(self.guest.output(diff, stream::empty(), MAX_DIFF_BYTES).await?)
@@ -91,20 +109,27 @@ impl<'a> Repository<'a> {
     }
 
     pub async fn bundle(&self) -> Result<TempPath> {
-        let create = git(r#"git bundle create --quiet - "$1" "^$2""#, &[WORK_REF, self.base]);
+        let without_base = (self.base != EMPTY_BASE).then(|| format!("^{}", self.base));
+        let range = Vec::from_iter([WORK_REF].into_iter().chain(without_base.as_deref()));
+        let create = git(r#"git bundle create --quiet - "$@""#, &range);
         self.app
             .objects
             .draft(self.guest.output(create, stream::empty(), MAX_BUNDLE_BYTES).await?)
             .await
     }
 
+    pub async fn compare(&self, old: &str, new: &str) -> Result<Vec<Change>> {
+        let raw =
+            self.ask(r#"git diff-tree -r -z --ignore-submodules=none "$@""#, &[old, new]).await?;
+        Ok(Change::parse_all(fields(&raw)))
+    }
+
     /// What `commit` changes, with the text of the files that may define tests, and the run's rules for
     /// protected files.
     pub async fn changes(&self, commit: &str) -> Result<(Vec<Change>, Rules)> {
-        let raw = self.ask(r#"git diff-tree -r -z "$@""#, &[self.base, commit]).await?;
-        let mut changes = Change::parse_all(fields(&raw));
+        let mut changes = self.compare(&self.merge_base, commit).await?;
         let mut rules = Rules::new(&self.run.plan.request)?;
-        let name_in_base = |path: &String| format!("{}:{path}", self.base);
+        let name_in_base = |path: &String| format!("{}:{path}", self.merge_base);
         let scripts = rules.scripts_to_read();
         let relevant = changes.iter().filter(|change| protected::is_worth_reading(&change.name()));
         let ids = relevant

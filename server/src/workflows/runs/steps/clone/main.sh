@@ -1,0 +1,56 @@
+# shellcheck shell=sh
+# Clones the run's repository. The folder may hold the repository already, from a prepared snapshot.
+folder=$1
+source=$2 # An address, or the path of a bundle.
+base=$3   # Empty for the repository's default branch.
+branch=$4
+empty_base=$5 # The text of the commit that an empty repository starts from.
+history_limit=$6
+
+# Prints the names of the origin's branches.
+list_branches() {
+    git for-each-ref --format='%(refname:lstrip=3)' refs/remotes/origin | sed '/^HEAD$/d'
+}
+
+fail() {
+    printf '%s. Name one of these with --base:\n' "$1" >&2
+    list_branches | head -n 8 >&2
+    exit 1
+}
+
+git -c init.defaultBranch="$branch" init --quiet "$folder"
+cd "$folder" || exit
+git config remote.origin.url "$source"
+git config remote.origin.fetch '+refs/heads/*:refs/remotes/origin/*'
+git config push.default current
+git config user.name >/dev/null || git config user.name "Paddock run"
+git config user.email >/dev/null || git config user.email run@paddock.invalid
+git symbolic-ref --delete refs/remotes/origin/HEAD 2>/dev/null || true
+
+default=${base:-main}
+if [ -f "$source" ]; then
+    git fetch --quiet --no-recurse-submodules origin "+HEAD:refs/remotes/origin/$default" '+refs/tags/*:refs/tags/*'
+else
+    fetch_history "$history_limit"
+    if [ -z "$(list_branches)" ]; then
+        echo 'The repository is empty'
+        git mktree </dev/null >/dev/null
+        git update-ref "refs/remotes/origin/$default" "$(printf %s "$empty_base" | git hash-object -w -t commit --stdin)"
+    elif git remote set-head origin --auto >/dev/null 2>&1; then
+        default=$(git symbolic-ref refs/remotes/origin/HEAD)
+        default=${default#refs/remotes/origin/}
+    elif [ -z "$base" ]; then
+        # A forge's default branch need not exist, if the first push was of another.
+        [ "$(list_branches | wc -l)" -eq 1 ] || fail 'The repository has no default branch'
+        default=$(list_branches)
+    fi
+fi
+base=${base:-$default}
+start=refs/remotes/origin/$base
+git show-ref --quiet --verify "$start" || fail "The repository has no branch $base"
+git symbolic-ref refs/remotes/origin/HEAD "refs/remotes/origin/$default"
+
+git checkout --quiet --force --no-track -B "$branch" "$start"
+# As in any clone, for `git diff main`. The name may be taken, by the run's own branch or its folder.
+git branch --quiet --force --track -- "$base" "$start" 2>/dev/null || true
+git --no-pager log -1 --format="On $branch, at %h %s"
