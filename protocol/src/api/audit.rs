@@ -75,7 +75,7 @@ pub struct Visited {
     pub bytes_sent: i64,
     pub bytes_received: i64,
     /// A run's check did this, and not the run's own session.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_check: bool,
 }
 
@@ -85,7 +85,7 @@ pub struct SecretUse {
     pub destination: String,
     pub requests: i64,
     /// A run's check did this, and not the run's own session.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_check: bool,
 }
 

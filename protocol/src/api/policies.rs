@@ -148,7 +148,7 @@ pub struct Contact {
     pub bytes_received: i64,
     pub last_at: DateTime<Utc>,
     /// A run's check did this, and not the run's own session.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_check: bool,
 }
 

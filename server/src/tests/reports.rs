@@ -49,7 +49,7 @@ async fn a_run_that_was_cut_short_before_any_change_has_no_check_that_passed() {
 async fn a_label_that_runs_share_means_the_newest_prepared_snapshot() {
     let paddock = Paddock::start().await;
     let admin = &paddock.admin;
-    for name in ["old", "new"] {
+    for name in ["older", "newer"] {
         admin.start_run(name, json!({"keep_prepared": "warm"})).await.ok();
         admin.report(name, "succeeded").await;
     }
@@ -67,4 +67,13 @@ async fn no_refusal_says_to_delete_a_colleagues_run() {
     paddock.start_endless_run(&paddock.admin, "night", json!({})).await;
     member.start_run("night", json!({})).await.refused("name_taken", "show whose");
     member.create("night", json!({})).await.refused("name_taken", "shows whose");
+}
+
+#[tokio::test]
+async fn a_run_whose_session_cannot_start_gives_no_advice_about_that_deleted_session() {
+    let paddock = Paddock::start().await;
+    paddock.host().fail_starts(Some("the store is full"));
+    paddock.admin.start_run("night", json!({})).await.ok();
+    let run = paddock.admin.until_run("night", "ended").await;
+    assert_eq!(run["reason"], "its session failed: the store is full");
 }

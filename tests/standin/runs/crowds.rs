@@ -19,7 +19,7 @@ fn a_checks_traffic_is_in_the_runs_report_and_trail_and_an_ended_run_gives_back_
         let entries = report[list].as_array().expect("a list");
         entries.iter().find(|it| it["destination"] == destination).map(|it| it["is_check"].clone())
     };
-    assert_eq!(entry("destinations", "github.com"), Some(json!(false)));
+    assert_eq!(entry("destinations", "github.com"), Some(Value::Null));
     assert_eq!(entry("destinations", "www.origin.test"), Some(json!(true)));
     assert_eq!(entry("denied", "no.origin.test"), Some(json!(true)));
     for command in ["report fix", "audit fix --kind connect", "denials fix"] {
@@ -45,7 +45,7 @@ fn rm_takes_a_run_out_of_the_queue_also_if_a_deleted_session_had_its_name() {
     bed.create_session("reused", "");
     bed.run("paddock rm reused").ok();
     for name in ["waiting", "reused"] {
-        bed.start_run(name, "--detach --host-label rack=none -- true").ok();
+        bed.start_run(name, "--detach --on rack=none -- true").ok();
         assert_eq!(bed.run(&format!("paddock rm {name}")).ok().trim(), name);
         assert_eq!(bed.report(name, "cancelled")["session"], Value::Null);
     }

@@ -15,6 +15,7 @@ use reqwest::Method;
 pub async fn show(client: &Client, filter: &EventFilter, format: Format) -> Result<()> {
     let request =
         client.request(Method::GET, &["events", "summary"]).query(filter).query(&[("limit", 1000)]);
+    let mark = |is_check| if is_check { ", by the check" } else { "" };
     format.show(&client.fetch::<Summary>(request).await?, |summary| {
         section(["CHANGED, THE GUEST SAYS", "HOW", "RUNS LATER"], &summary.files, |file| {
             [file.path.clone(), file.ops.join(" "), file.runs_later.clone().unwrap_or_default()]
@@ -27,7 +28,7 @@ pub async fn show(client: &Client, filter: &EventFilter, format: Format) -> Resu
                     [visited.connections, visited.bytes_sent, visited.bytes_received]
                         .map(|count| count.to_string());
                 [
-                    format!("{}:{}", visited.destination, visited.port),
+                    format!("{}:{}{}", visited.destination, visited.port, mark(visited.is_check)),
                     event::verdict(visited.verdict).to_owned(),
                     times,
                     out,
@@ -36,7 +37,11 @@ pub async fn show(client: &Client, filter: &EventFilter, format: Format) -> Resu
             },
         );
         section(["SECRET", "USED AT", "REQUESTS"], &summary.secrets, |secret| {
-            [secret.name.clone(), secret.destination.clone(), secret.requests.to_string()]
+            [
+                secret.name.clone(),
+                format!("{}{}", secret.destination, mark(secret.is_check)),
+                secret.requests.to_string(),
+            ]
         });
         section(["GAP", "TIMES", "LOST"], &summary.gaps, |gap| {
             [

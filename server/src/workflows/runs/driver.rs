@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::{FutureExt, future::BoxFuture};
 use paddock_protocol::{
     RunId,
-    api::{RunOutcome, RunState},
+    api::{RunOutcome, RunState, SessionState},
     host_link::Goal,
 };
 use tokio::time::sleep;
@@ -175,7 +175,12 @@ async fn end(app: &App, run: &StoredRun) -> Result<()> {
 async fn abort(app: &App, run: &StoredRun, mut verdict: Verdict) -> Result<()> {
     let unused = run.session.filter(|_| run.progress.base_commit.is_none());
     if let Some(session) = unused {
-        verdict = watch::cutoff(run, &sessions::load(&app.db, session).await?).unwrap_or(verdict);
+        let stored = sessions::load(&app.db, session).await?;
+        verdict = watch::cutoff(run, &stored).unwrap_or(verdict);
+        // The usual advice, to start or rescue the session, does not hold for one that is being deleted.
+        if let (SessionState::Failed, Some(why)) = (stored.session.state, &stored.session.detail) {
+            verdict.1 = format!("its session failed: {why}");
+        }
         verdict.1 += &watch::denials(app, session).await?;
         verdict.1 = remedies::for_next_run(app, run, session, &verdict.1).await?;
     }
