@@ -18,7 +18,7 @@ use crate::{
 };
 
 pub const ROOT: &str = "/run/paddock/toolbox";
-/// Last on every `PATH`, for images that lack a shell, `scp` or an SFTP server.
+/// Last on every `PATH`, for images that lack a shell, `scp`, an SFTP server or Git LFS.
 pub const PROGRAMS: &str = "/run/paddock/bin";
 
 pub fn mount() -> Result<()> {
@@ -42,6 +42,7 @@ pub fn expose_programs() -> Result<()> {
     symlink(format!("{ROOT}/usr/bin/busybox"), format!("{PROGRAMS}/sh"))?;
     let load = loader().join(" ");
     write_script(&format!("{PROGRAMS}/scp"), &format!("{load} {ROOT}/usr/bin/scp"))?;
+    write_script(&format!("{PROGRAMS}/git-lfs"), &format!("{load} {ROOT}/usr/bin/git-lfs"))?;
     write_script(
         &format!("{PROGRAMS}/sftp-server"),
         &format!("{load} {ROOT}/usr/lib/openssh/sftp-server"),

@@ -304,13 +304,13 @@ fn a_run_downloads_by_a_preset_calls_its_model_and_uploads_nothing() {
 
 #[test]
 #[ignore = "`make test-slow-vms` runs it"]
-fn a_run_is_checked_in_a_restored_vm_and_stopped_at_its_limit() {
+fn a_run_with_lfs_is_checked_in_a_restored_vm_and_stopped_at_its_limit() {
     let bed = testbed();
     bed.start_providers();
+    bed.add_lfs_file();
     let setup = "--setup 'sleep 9999 & echo $! >~/daemon'";
-    let check =
-        "--check 'kill -0 $(cat ~/daemon) && grep new notes.txt && test ! -e ~/.profile-ran'";
-    let work = "-- sh -c 'echo new >notes.txt; echo x >>~/.bashrc; touch ~/.profile-ran; mkdir ~/once || sleep 9999'";
+    let check = "--check 'kill -0 $(cat ~/daemon) && grep new notes.txt && test ! -e ~/.profile-ran && grep -x \"OLD LOGO\" art/new.bin'";
+    let work = "-- sh -c 'echo new >notes.txt; tr a-z A-Z <art/logo.bin >art/new.bin; echo x >>~/.bashrc; touch ~/.profile-ran; mkdir ~/once || sleep 9999'";
     bed.start_run("one", &format!("--disk 2G {setup} {check} {work}")).ok();
     let report = bed.report("one", "succeeded");
     assert_eq!(report["check"]["passed"], true, "{report}");
@@ -318,6 +318,8 @@ fn a_run_is_checked_in_a_restored_vm_and_stopped_at_its_limit() {
         report["risky_files"],
         json!([{"path": "/home/agent/.bashrc", "runs_later": "shell start-up file"}])
     );
+    let pulled = "cd web; git switch -q $(paddock pull one); cat art/new.bin";
+    assert_eq!(bed.run(pulled).ok(), "OLD LOGO");
     bed.run("paddock continue one --stall 5s").ok();
     assert_eq!(bed.report("one", "stalled")["gaps"], json!([]));
 }

@@ -83,6 +83,7 @@ impl World {
     /// Serves `/app/` and `/git/`, WebSocket on port 8002 and gRPC on 8003.
     pub fn start_origins(&self) {
         self.write("origins.py", include_str!("origins.py"));
+        self.write("lfs.py", include_str!("lfs.py"));
         self.run("touch seen.log").ok();
         self.background("origins", "nsenter --net=internet.ns /usr/bin/python3 origins.py");
         self.wait_for_text("origins.log", "ready");
@@ -102,6 +103,17 @@ impl World {
 ).ok();
         self.start_origins();
         self.wait_for_text("providers.log", "ready");
+    }
+
+    /// Gives `acme/web` the LFS file `art/logo.bin`, which holds `old logo`. See `lfs.py`.
+    pub fn add_lfs_file(&self) {
+        self.run(
+            "cd web; git lfs install --local --skip-repo; git lfs track '*.bin'
+             mkdir art; echo old logo >art/logo.bin; git add .; git commit -qm Logo
+             git push -q --no-verify ../repos/acme/web.git main
+             mkdir ../lfs-store; cp .git/lfs/objects/*/*/* ../lfs-store",
+        )
+        .ok();
     }
 
     /// The last request to `/app/`, as the origin saw it.

@@ -16,6 +16,7 @@ import threading
 import time
 
 import grpc
+import lfs
 import websockets
 from botocore.auth import S3SigV4Auth, SigV4Auth
 from botocore.awsrequest import AWSRequest
@@ -40,6 +41,8 @@ class App(http.server.BaseHTTPRequestHandler):
 
     def serve(self) -> None:
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        if answer := lfs.answer(self.command, self.path, self.headers, body):
+            return self.reply(*answer)
         if self.path.startswith("/git/"):
             return self.serve_git(body)
         headers = {name.lower(): value for name, value in self.headers.items()}

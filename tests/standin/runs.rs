@@ -1,6 +1,8 @@
 //! Runs of plain commands, from the evening to the morning.
 
+mod commits;
 mod crowds;
+mod lfs;
 mod outcomes;
 mod saving;
 
@@ -91,7 +93,10 @@ fn a_run_is_checked_apart_and_its_work_outlives_its_session() {
             && call["key"] == "Bearer real-github-key",
         "{call}"
     );
-    assert_eq!(remote("agent/fix"), "Save uncommitted work");
+    assert_eq!(
+        remote("agent/fix"),
+        "Run echo new >notes.txt; git commit -qam Edit; git push -q; git push…"
+    );
     bed.run("git -C repos/acme/web.git branch -f agent/fix main; paddock pr fix")
         .fails_with(&["did not push"]);
 }

@@ -16,6 +16,11 @@ pub struct StartRun {
     pub repo: Option<String>,
     /// A git bundle with `HEAD` in it, to clone instead.
     pub upload: Option<Digest>,
+    /// With `upload`, the contents of its LFS files: a tar that is laid out like `.git/lfs/objects`.
+    pub lfs_upload: Option<Digest>,
+    /// The name and address on the run's commits. Both default to those of your account.
+    pub author_name: Option<String>,
+    pub author_email: Option<String>,
     /// The branch to start from. Defaults to the repository's own.
     pub base: Option<String>,
     /// The private submodules, to which the forge's token may go. Any other is fetched without a token.

@@ -16,7 +16,7 @@ use super::{
 };
 
 /// A token for one of these hosts is a git token, whatever its secret is called.
-const FORGES: &[&str] = &["github.com", "gitlab.com", "bitbucket.org", "codeberg.org"];
+pub(super) const FORGES: &[&str] = &["github.com", "gitlab.com", "bitbucket.org", "codeberg.org"];
 /// npm, pnpm and Yarn post the names of packages to these paths, and get advisories back.
 const NPM_AUDITS: &[&str] = &[
     "/-/npm/v1/security/advisories/bulk",

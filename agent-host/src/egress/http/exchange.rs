@@ -15,7 +15,7 @@ use paddock_text::redact::redacted;
 
 use super::{
     body::ProxyBody,
-    git::push,
+    git::{lfs::LfsCall, push},
     head::content_length,
     identify::{self, Upgrade},
     in_flight::InFlight,
@@ -98,12 +98,21 @@ impl<'a> Exchange<'a> {
         if let ControlFlow::Break(response) = self.decide(&in_flight, &mut head, body).await? {
             return Ok(response);
         }
+        let lfs_call = LfsCall::recognise(self.relay, &in_flight, &mut head);
+        if let Some(lfs_call) = &lfs_call
+            && let Some(response) = lfs_call.follow_link(&head, body).await?
+        {
+            return Ok(response);
+        }
         let model_request = self.screen(&mut head, body).await?;
         let authenticated = self.authenticate(&in_flight, &mut head, body).await?;
         let mut call = self.meter(model_request, &mut head).await?;
         let response =
             self.forward(&in_flight, &authenticated, &mut call, head, body.take()).await?;
-        let response = self.scrub(authenticated, call, response).await?;
+        let mut response = self.scrub(authenticated, call, response).await?;
+        if let Some(lfs_call) = lfs_call {
+            response = lfs_call.keep_links(response).await?;
+        }
         Ok(response.map(|body| body.with_guard(in_flight)))
     }
 

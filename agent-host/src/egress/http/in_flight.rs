@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex, OnceLock, Weak},
 };
 
-use paddock_protocol::policy::{GitRequest, RefChange, Request};
+use paddock_protocol::policy::{Destination, GitRequest, RefChange, Request};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::limits::MAX_REQUESTS;
@@ -23,6 +23,8 @@ pub struct InFlight {
     pub has_foreign_credential: OnceLock<()>,
     pub push: OnceLock<(GitRequest, Vec<(String, RefChange)>)>,
     pub addresses: Mutex<Vec<IpAddr>>,
+    /// Where the request went instead, if its forge keeps LFS files elsewhere.
+    pub lfs_store: Mutex<Option<(Destination, u16)>>,
     _permit: OwnedSemaphorePermit,
 }
 
@@ -47,6 +49,7 @@ impl InFlightRequests {
             has_foreign_credential: OnceLock::new(),
             push: OnceLock::new(),
             addresses: Mutex::default(),
+            lfs_store: Mutex::default(),
             _permit: permits.clone().try_acquire_owned().map_err(busy)?,
         });
         let mut requests = lock(&self.0);
@@ -75,7 +78,11 @@ impl InFlight {
                 |(name, change): &(String, _)| policy.decide_ref(request, git, name, *change);
             refs.iter().map(decide).any(|decision| decision.enforce().is_err())
         };
+        let is_store_refused = |(store, port): &(Destination, u16)| {
+            policy.decide_lfs_store(store, *port).enforce().is_err()
+        };
         policy.decide_request(request).enforce().is_err()
+            || lock(&self.lfs_store).as_ref().is_some_and(is_store_refused)
             || !self.secrets.get().into_iter().flatten().all(is_granted)
             || (self.has_foreign_credential.get().is_some()
                 && policy.decide_foreign_credential(request).enforce().is_err())

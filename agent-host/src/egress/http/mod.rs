@@ -11,6 +11,7 @@ pub mod guest;
 mod head;
 mod identify;
 mod in_flight;
+mod lfs_links;
 mod limits;
 pub mod models;
 mod origin;

@@ -10,6 +10,7 @@ use tokio::sync::{Semaphore, watch};
 
 use super::{
     in_flight::{InFlight, InFlightRequests},
+    lfs_links::Links,
     limits::{BUFFER_KIB, MAX_METERED_CALLS, MAX_REQUESTS},
     origin::{Pool, Transport},
     secrets::{issued::Issued, redactor::RedactorCache, scrub::Scrubber},
@@ -20,6 +21,7 @@ use crate::egress::{connection::Connection, error::ProxyError, rules::Rules, ses
 pub struct SessionState {
     pub(super) pool: Arc<Pool>,
     pub(super) issued: Issued,
+    pub(super) lfs_links: Links,
     pub(super) redactors: Arc<RedactorCache>,
     pub(super) requests: Arc<Semaphore>,
     /// The room for bodies that must be held whole, in KiB.
@@ -37,6 +39,7 @@ impl SessionState {
             pool,
             redactors,
             issued: Issued::default(),
+            lfs_links: Links::default(),
             requests: Arc::new(Semaphore::new(MAX_REQUESTS)),
             buffers: Arc::new(Semaphore::new(BUFFER_KIB)),
             metered_calls: Arc::new(Semaphore::new(MAX_METERED_CALLS)),

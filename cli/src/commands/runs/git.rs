@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use paddock_protocol::{run::saved::EMPTY_BASE_TEXT, text::shell_word};
 
 pub struct Local {
+    pub commit: String,
     pub bundle: File,
     pub origin: Option<String>,
     /// What the present branch is called at the origin.
@@ -27,20 +28,23 @@ const SETTINGS: [&str; 5] = [
     "gc.auto=0",
 ];
 
-fn command<A: AsRef<OsStr>>(folder: &Path, arguments: impl IntoIterator<Item = A>) -> Command {
+pub fn command<A: AsRef<OsStr>>(folder: &Path, arguments: impl IntoIterator<Item = A>) -> Command {
     let mut command = Command::new("git");
     command.args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
     command.current_dir(folder).args(arguments).stdin(Stdio::null());
     command
 }
 
-fn finish(command: &mut Command) -> Result<String> {
+pub fn finish(command: &mut Command) -> Result<String> {
     let done = command.output().context("cannot run git")?;
     ensure!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr).trim());
     Ok(String::from_utf8_lossy(&done.stdout).trim_end().to_owned())
 }
 
-fn git<A: AsRef<OsStr>>(folder: &Path, arguments: impl IntoIterator<Item = A>) -> Result<String> {
+pub fn git<A: AsRef<OsStr>>(
+    folder: &Path,
+    arguments: impl IntoIterator<Item = A>,
+) -> Result<String> {
     finish(&mut command(folder, arguments))
 }
 
@@ -50,6 +54,13 @@ pub fn top_folder(within: &Path) -> Result<PathBuf> {
 
 pub fn origin(folder: &Path) -> Option<String> {
     git(folder, ["remote", "get-url", "origin"]).ok()
+}
+
+/// The user's `name` or `email`, as on a commit made in `folder`.
+pub fn identity(folder: &Path, part: &str) -> Option<String> {
+    let variable = std::env::var(format!("GIT_AUTHOR_{}", part.to_ascii_uppercase())).ok();
+    let configured = |section| git(folder, ["config", &format!("{section}.{part}")]).ok();
+    variable.or_else(|| configured("author")).or_else(|| configured("user"))
 }
 
 /// Refuses a path that seems to be in the present checkout, and leads out of it. The repository's
@@ -111,7 +122,7 @@ fn commit_detached(folder: &Path, head: &str, paths: &[String], scratch: &Path) 
 }
 
 /// Writes the commit that stands in for the HEAD of a repository without commits.
-fn write_empty_base(folder: &Path, scratch: &Path) -> Result<String> {
+pub fn write_empty_base(folder: &Path, scratch: &Path) -> Result<String> {
     let text = scratch.join("commit");
     std::fs::write(&text, EMPTY_BASE_TEXT)?;
     git(folder, ["mktree"])?;
@@ -177,7 +188,7 @@ pub fn pack(
     let branch = git(folder, ["rev-parse", "--abbrev-ref", "@{upstream}"])
         .ok()
         .and_then(|name| Some(name.strip_prefix("origin/")?.to_owned()));
-    Ok(Local { bundle, origin: origin(folder), branch })
+    Ok(Local { commit, bundle, origin: origin(folder), branch })
 }
 
 /// The refs of a bundle, each with its commit.

@@ -1,6 +1,8 @@
 //! Runs: following them, and the morning after.
 
 mod git;
+mod history;
+mod lfs;
 mod options;
 mod project;
 mod pull;

@@ -1,6 +1,9 @@
 //! `paddock pull`: everything that a run has saved, as branches of the user's checkout.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
@@ -9,17 +12,18 @@ use paddock_client::{
     output::{self, Format},
 };
 use paddock_protocol::{
-    api::Run,
+    api::{Run, RunState},
     run::saved::{OTHER_REFS, WORK_REF, is_other_name, other_branch},
 };
 use reqwest::Method;
 
-use super::{find, git, note_staleness};
+use super::{find, get_with_retries, git, history, lfs, note_staleness};
 
 #[derive(Args)]
 pub struct Pull {
     name: String,
-    /// Save the git bundle instead. The bundle also has any other branches, and the stash
+    /// Save the git bundle instead. The bundle also has any other branches, and the stash. The
+    /// contents of any LFS files go to FILE.lfs.tar
     #[arg(long, value_name = "FILE")]
     bundle: Option<PathBuf>,
 }
@@ -36,10 +40,13 @@ impl Pull {
                     "paddock: there is also an earlier save, which `pull` brings without --bundle",
                 );
             }
-            return download(&client, &run, only_earlier, file).await;
+            return save_to(&client, &run, only_earlier, file).await;
         }
         git::top_folder(".".as_ref())
             .context("run this in a checkout of the repository, or use --bundle")?;
+        if let Some(base) = run.base_commit.as_ref().filter(|_| has_work(&run)) {
+            history::obtain(base)?;
+        }
         let mut branches = Vec::new();
         if !only_earlier {
             branches.extend(fetch(&client, &run, false).await?);
@@ -58,16 +65,53 @@ impl Pull {
     }
 }
 
-async fn download(client: &Client, run: &Run, earlier: bool, file: &Path) -> Result<()> {
-    let request = client.request(Method::GET, &["runs", &run.id.to_string(), "bundle"]);
-    client.download(request.query(&[("earlier", earlier)]), file).await
+fn has_work(run: &Run) -> bool {
+    run.head_commit.is_some() || !run.other_work.is_empty() || run.earlier_saved_at.is_some()
+}
+
+/// Downloads a save's bundle, and the archive of its LFS contents. Returns whether there are such contents.
+async fn download(
+    client: &Client,
+    run: &Run,
+    earlier: bool,
+    bundle: &Path,
+    archive: &Path,
+) -> Result<bool> {
+    let id = run.id.to_string();
+    for (part, file) in [("bundle", bundle), ("lfs", archive)] {
+        let request = client.request(Method::GET, &["runs", &id, part]);
+        client.download(request.query(&[("earlier", earlier)]), file).await?;
+    }
+    let has_lfs = archive.metadata()?.len() > 0;
+    if has_lfs && run.state != RunState::Ended {
+        let now: Run = get_with_retries(client, &["runs", &id], &()).await?;
+        if now.head_commit != run.head_commit {
+            output::note(
+                "paddock: the run has just saved again, so LFS files may be missing. Pull again",
+            );
+        }
+    }
+    Ok(has_lfs)
+}
+
+async fn save_to(client: &Client, run: &Run, earlier: bool, file: &Path) -> Result<()> {
+    let archive = file.with_added_extension("lfs.tar");
+    if download(client, run, earlier, file, &archive).await? {
+        let archive = archive.display();
+        output::note(&format!("The LFS files are in {archive}. Unpack that in .git/lfs/objects"));
+        return Ok(());
+    }
+    Ok(fs::remove_file(archive)?)
 }
 
 /// Returns the branches that were fetched, the result first.
 async fn fetch(client: &Client, run: &Run, earlier: bool) -> Result<Vec<String>> {
     let folder = tempfile::tempdir()?;
     let bundle = folder.path().join("work.bundle");
-    download(client, run, earlier, &bundle).await?;
+    let archive = folder.path().join("lfs.tar");
+    if download(client, run, earlier, &bundle, &archive).await? {
+        lfs::unpack(&archive).context("cannot store the contents of the LFS files")?;
+    }
     let mut refs = git::bundle_refs(&bundle)?;
     refs.sort_by_key(|(name, _)| name != WORK_REF);
     if earlier && let Some(result) = &run.head_commit {
@@ -86,25 +130,33 @@ async fn fetch(client: &Client, run: &Run, earlier: bool) -> Result<Vec<String>>
     });
     let wanted = Vec::from_iter(wanted);
     if !wanted.is_empty() {
-        git::fetch_branches(&bundle, &wanted).map_err(|error| {
-            explain(run, &wanted, error).context(format!("cannot update {}", run.branch))
-        })?;
+        let mut fetched = git::fetch_branches(&bundle, &wanted);
+        if fetched.is_err() && obstacle(run, &wanted).is_none() && history::complete() {
+            fetched = git::fetch_branches(&bundle, &wanted);
+        }
+        fetched
+            .map_err(|error| obstacle(run, &wanted).unwrap_or(error))
+            .with_context(|| format!("cannot update {}", run.branch))?;
     }
     Ok(wanted.into_iter().map(|(_, branch)| branch).collect())
 }
 
-/// Git's own words for a failed fetch list refs that it has not changed after all.
-fn explain(run: &Run, wanted: &[(String, String)], error: anyhow::Error) -> anyhow::Error {
+/// Why a fetch has failed, if the checkout is the cause. Git's own words list refs that it has not changed
+/// after all.
+fn obstacle(run: &Run, wanted: &[(String, String)]) -> Option<anyhow::Error> {
     let mut branches = wanted.iter().map(|(_, branch)| branch);
-    if run.base_commit.as_ref().is_some_and(|base| !git::has_commit(base)) {
-        anyhow!("this checkout lacks the run's base commit. Run `git fetch`")
+    if let Some(base) = run.base_commit.as_ref().filter(|base| !git::has_commit(base)) {
+        Some(anyhow!(
+            "this checkout lacks the run's base commit {base}, and could not fetch it from a remote. \
+             Pull in a checkout of {}",
+            run.repo.as_deref().unwrap_or("the folder that the run was started from")
+        ))
     } else if let Some(branch) = branches.clone().find(|branch| git::has_own_commits(branch)) {
-        anyhow!(
+        Some(anyhow!(
             "{branch} has commits of its own. Keep them with `git branch -m {branch} NAME`, and pull again"
-        )
-    } else if let Some(branch) = branches.find(|branch| git::is_checked_out(branch)) {
-        anyhow!("{branch} is checked out. Switch to another branch, and pull again")
+        ))
     } else {
-        error
+        let branch = branches.find(|branch| git::is_checked_out(branch))?;
+        Some(anyhow!("{branch} is checked out. Switch to another branch, and pull again"))
     }
 }

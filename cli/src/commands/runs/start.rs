@@ -23,7 +23,7 @@ use paddock_text::RunText;
 use reqwest::Method;
 
 use super::{
-    get_with_retries, git,
+    get_with_retries, git, lfs,
     options::{Limits, Prompt, Uncommitted},
     project::{self, Project, Source},
     trust,
@@ -104,6 +104,10 @@ impl Start {
         let limits = project.limits(self.limits.into())?;
         let prompt_file = self.prompt.file().and_then(|file| file.canonicalize().ok());
         let submodules = [project.submodules()?, self.submodule].concat();
+        let checkout = match &source {
+            Some(Source::Folder(folder)) => folder.as_path(),
+            Some(Source::Address(_)) | None => Path::new("."),
+        };
         let file = project.keys;
         let mut request = StartRun {
             // A prepared snapshot has had the file's set-up.
@@ -111,6 +115,9 @@ impl Start {
             session,
             repo: None,
             upload: None,
+            lfs_upload: None,
+            author_name: git::identity(checkout, "name"),
+            author_email: git::identity(checkout, "email"),
             base: self.base.or(file.base),
             submodules,
             skip_submodules: [file.skip_submodules, self.skip_submodule].concat(),
@@ -177,6 +184,9 @@ async fn send_folder(
         Ok(choice.map_or_else(|| ask_about_uncommitted(paths), Ok)? == Uncommitted::Send)
     })?;
     request.upload = Some(upload(client, "the repository", Ok(local.bundle)).await?);
+    if let Some(archive) = lfs::pack(folder, &local.commit)? {
+        request.lfs_upload = Some(upload(client, "the LFS files", Ok(archive)).await?);
+    }
     // The origin is for a pull request and for relative submodules. Any login in it is left out.
     let origin = local.origin.and_then(|url| RepoAddress::of_submodule(&url, None));
     request.repo = origin.map(|address| address.to_string());

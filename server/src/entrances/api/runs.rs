@@ -39,6 +39,7 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
         .routes(documented!(get_log))
         .routes(documented!(get_diff))
         .routes(documented!(get_bundle))
+        .routes(documented!(get_lfs))
         .routes(documented!(cancel_run))
         .routes(documented!(continue_run))
         .routes(documented!(open_pull_request))
@@ -211,6 +212,21 @@ async fn get_bundle(
     let run = runs::find(&app.db, &caller.user, &named.run, |run| Action::Use(run.team)).await?;
     let bundle = report::bundle(&app, &run, earlier == Some(true)).await?;
     download(app, caller, bundle).await
+}
+
+/// Get the contents of the LFS files in a run's work
+///
+/// The answer is a tar that is laid out like `.git/lfs/objects`, or is empty if the work has no LFS files.
+#[utoipa::path(get, path = "/v1/runs/{run}/lfs", tag = "runs", params(Named, WhichSave), responses((status = 200, content_type = "application/octet-stream", body = String)))]
+async fn get_lfs(
+    State(app): AppState,
+    caller: Caller,
+    Path(named): Path<Named>,
+    Query(WhichSave { earlier }): Query<WhichSave>,
+) -> Result<Response> {
+    let run = runs::find(&app.db, &caller.user, &named.run, |run| Action::Use(run.team)).await?;
+    let archive = runs::lfs_archive(&app, &run, earlier == Some(true)).await?;
+    download(app, caller, archive).await
 }
 
 /// Purge a run: its session, report, log and saved work

@@ -62,7 +62,8 @@ pub async fn delete(
 pub async fn prune_uploads(app: &App) -> Result<()> {
     let kept = sqlx::query_scalar!(
         r#"select substr(jsonb_path_query(definition, 'strict $.**.upload ? (@.type() == "string")') #>> '{}', 8) from builds
-           union select substr(plan #>> '{request,upload}', 8) from runs where state <> 'ended'"#
+           union select substr(plan #>> '{request,upload}', 8) from runs where state <> 'ended'
+           union select substr(plan #>> '{request,lfs_upload}', 8) from runs where state <> 'ended'"#
     );
     let kept: std::collections::HashSet<String> =
         kept.fetch_all(&app.db).await?.into_iter().flatten().collect();

@@ -106,7 +106,7 @@ fn doubt_about_result(run: &StoredRun, save: &Save) -> Option<String> {
             ),
             Note::Stashed => format!("its only work is in the stash. {pull} brings that"),
             Note::Unrelated => "its result does not build on the base commit".to_owned(),
-            Note::HistoryLost | Note::Unsaved(_) | Note::Mixed(_) | Note::Outside(_) => return None,
+            Note::HistoryLost | Note::Unsaved(_) | Note::Mixed(_) | Note::Outside(_) | Note::HookSkipped(_) => return None,
         })
     })
 }
@@ -229,6 +229,15 @@ fn warn_about_save(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
             "earlier_work",
             format!("An earlier save has work that the last one may lack. {pull} brings both"),
         );
+    }
+    let hooks =
+        save.noted(|note| if let Note::HookSkipped(name) = note { Some(name) } else { None });
+    if !hooks.is_empty() {
+        let text = format!(
+            "The last changes were not committed, so they were saved without these git hooks, which might have refused them: {}",
+            abridged_list(&hooks)
+        );
+        warn("hooks_skipped", text);
     }
     let mixed = save.mixed();
     if !mixed.is_empty() {

@@ -5,6 +5,7 @@
 //! to the guest, so a server that dies costs only the seconds until another server takes over. The limits are
 //! the host's to enforce, and the outcome is for [`judge`] to say.
 
+mod author;
 mod cancellation;
 mod deletion;
 pub mod driver;
@@ -35,4 +36,5 @@ pub use self::{
     deletion::{Expiry, prepare_deletion, prepare_expiry},
     lookup::{find, list},
     run::{StoredRun, load, wait},
+    steps::save::lfs::archive as lfs_archive,
 };

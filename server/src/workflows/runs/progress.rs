@@ -134,11 +134,21 @@ pub struct Save {
     pub saved_at: DateTime<Utc>,
     /// In the object store: the bundle. `None` if nothing is new.
     pub object: Option<String>,
+    /// The contents of the LFS files in the bundle.
+    pub lfs: Option<LfsArchive>,
     /// The result. `None` if it is the base commit.
     pub commit: Option<String>,
     /// The names and commits of all else that was saved.
     pub others: Vec<(String, String)>,
     pub notes: Vec<Note>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LfsArchive {
+    /// In the object store.
+    pub object: String,
+    /// How many of the archive's first files belong to the result.
+    pub in_result: usize,
 }
 
 /// What a save says of itself.
@@ -162,6 +172,8 @@ pub enum Note {
     Mixed(String),
     /// This path is new in the workspace, and in no checkout.
     Outside(String),
+    /// The result ends in a commit that the save made, without running this hook.
+    HookSkipped(String),
 }
 
 /// Facts about a result, from a VM in which none of the agent's code had run.
@@ -217,9 +229,11 @@ impl Progress {
 
     /// The names of all that the run has in the object store.
     pub fn objects(&self) -> Vec<String> {
-        let saves = [&self.save, &self.earlier_save].into_iter().flatten().map(|save| &save.object);
+        let saves = [&self.save, &self.earlier_save].into_iter().flatten();
+        let lfs = saves.clone().filter_map(|save| Some(save.lfs.as_ref()?.object.clone()));
+        let saves = saves.map(|save| &save.object);
         let inspected = self.inspection.iter().flat_map(|it| [&it.object, &it.result_object]);
         let record = self.setup.iter().map(|setup| setup.object.clone());
-        saves.chain(inspected).flatten().cloned().chain(record).collect()
+        saves.chain(inspected).flatten().cloned().chain(lfs).chain(record).collect()
     }
 }

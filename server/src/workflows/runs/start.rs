@@ -9,6 +9,7 @@ use paddock_protocol::{
 use sqlx::PgPool;
 
 use super::{
+    author,
     locked::{self, Locked},
     machine::Event,
     progress::Attempt,
@@ -114,6 +115,12 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
     {
         return Err(Error::invalid("the repository has not been uploaded. See POST /v1/uploads"));
     }
+    if let Some(digest) = request.lfs_upload
+        && !app.objects.exists(&objects::upload(team, digest)).await?
+    {
+        return Err(Error::invalid("the LFS files have not been uploaded. See POST /v1/uploads"));
+    }
+    author::fill_in(&app.db, user, &mut request).await?;
     let profile = match &request.agent {
         Some(agent) => Some(run_settings::profile(&app.db, team, agent).await?),
         None => None,

@@ -4,6 +4,7 @@ mod access;
 pub mod agent;
 pub mod check;
 mod clone;
+mod git;
 mod guest;
 pub mod helper;
 pub mod prepare;

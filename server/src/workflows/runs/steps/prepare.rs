@@ -7,7 +7,7 @@ use paddock_protocol::{SnapshotId, api::BuildState, guest::Process, run::SNAPSHO
 use tokio::time::sleep;
 
 pub use super::clone::clone;
-use super::{guest::Guest, save};
+use super::{git, guest::Guest, save};
 use crate::{
     error::{Error, ErrorKind, Result, RunError, TemplateError},
     platform::app::App,
@@ -65,8 +65,12 @@ pub async fn install(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     }
 }
 
+/// Completes the checkout, and notes its commit.
 pub async fn read_base(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let guest = Guest::new(app, run, run.session()?);
+    git::set_identity(&guest, run).await?;
+    let status = git::check_out_lfs(app, &guest, run).await?;
+    require_success(app, run, "checking out the LFS files", status).await?;
     let head =
         guest.text(script(r#"git -C "$1" rev-parse HEAD"#, &[REPO]), stream::empty()).await?;
     run.store(app, Event::BaseRead(save::commit_id(head.trim())?)).await

@@ -17,6 +17,7 @@ use tokio::{task::spawn_blocking, time::timeout};
 
 use self::repository::Repository;
 use super::{
+    git,
     guest::Guest,
     helper,
     save::{self, manifest},
@@ -139,6 +140,7 @@ async fn put_in_place(
     let setup_files = manifest::recorded_files(&record).collect();
     let (repository, target, rules, changes_dependencies) = within_git_limit(async {
         let repository = Repository::with_work(app, run, checker).await?;
+        git::restore_lfs(app, run, checker).await?;
         let (changes, rules) = repository.changes(commit).await?;
         // The snapshot's set-up knows nothing of what a newer base has changed either.
         let since_setup = repository.compare(repository.base, commit).await?;

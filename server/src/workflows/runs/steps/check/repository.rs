@@ -228,8 +228,14 @@ impl<'a> Repository<'a> {
                 &[],
             )
             .await?;
-        let write = git("git checkout-index --force --index -z --stdin", &[]);
-        self.guest.text(write, input(joined(fields(&stale).filter(must_match)))).await.map(drop)
+        // Git reads attributes only once, and they say how to write the other files, such as those in LFS.
+        let (attributes, others): (Vec<_>, Vec<_>) =
+            fields(&stale).filter(must_match).partition(|path| path.ends_with(b".gitattributes"));
+        for paths in [attributes, others].into_iter().filter(|paths| !paths.is_empty()) {
+            let write = git("git checkout-index --force --index -z --stdin", &[]);
+            self.guest.text(write, input(joined(paths.into_iter()))).await?;
+        }
+        Ok(())
     }
 }
 

@@ -23,8 +23,6 @@ cd "$folder" || exit
 git config remote.origin.url "$source"
 git config remote.origin.fetch '+refs/heads/*:refs/remotes/origin/*'
 git config push.default current
-git config user.name >/dev/null || git config user.name "Paddock run"
-git config user.email >/dev/null || git config user.email run@paddock.invalid
 git symbolic-ref --delete refs/remotes/origin/HEAD 2>/dev/null || true
 
 default=${base:-main}

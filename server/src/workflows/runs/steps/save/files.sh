@@ -125,7 +125,7 @@ read_agents_index() {
 read_files() {
     local -x GIT_WORK_TREE=$1 GIT_INDEX_FILE=$scratch/index
     local -A is_sparse=()
-    local entry path fields index edited=() removed=() untracked staged failures=0
+    local entry path fields index edited=() removed=() untracked staged plain failures=0
     cd "$1"
     { cat "$global_ignores"; echo; [[ $2 ]] && cat "$common/info/exclude"; } >"$scratch/ignored" || true
     read_agents_index "$2" "$3"
@@ -145,6 +145,7 @@ read_files() {
     cp "$GIT_INDEX_FILE" "$scratch/result"
 
     [[ $1 != "$repo" ]] || set_entries "${made_entries[@]}"
+    overlook_unchanged_lfs_files
     git update-index -q --unmerged --refresh >/dev/null || true
     collect fields git diff-files -z --name-status --ignore-submodules=dirty
     for ((index = 0; index < ${#fields[@]}; index += 2)); do
@@ -170,7 +171,8 @@ read_files() {
 
     GIT_INDEX_FILE=$scratch/result
     each "${removed[@]}" | git update-index -z --force-remove --stdin
-    add_files "${edited[@]}" "${untracked[@]}"
+    add_lfs_files "${edited[@]}" "${untracked[@]}"
+    add_files "${plain[@]}"
     tree=$(git write-tree --missing-ok)
 
     staged_tree=

@@ -49,6 +49,7 @@ record() {
     find_global_ignores
     choose_base
     note home "$home"
+    record_identity
     record_base
     record_commits "$store"
     list_worktrees
@@ -67,10 +68,8 @@ record() {
 }
 
 read_main_repository() {
-    local folder id name email own
+    local folder id name own
     main_store=$store
-    name=$(ask "$store" config user.name) && email=$(ask "$store" config user.email) &&
-        author="${name//[<>$'\n']/} <${email//[<>$'\n']/}>"
     note_upstream
     list_worktrees
     read_checkout "$repo" '' "$base"
@@ -102,6 +101,7 @@ read_main_repository() {
     else
         is_ancestor "$base" "$work" || note unrelated
         note_mixed_files "$work"
+        note_skipped_hooks "$result"
     fi
 }
 
@@ -111,7 +111,7 @@ read_files_alone() {
     read_files "$repo" '' "$empty_tree"
     [[ $(ls -A "$repo") ]] || die "$repo is empty"
     [[ $tree != "$base_tree" ]] || return 0
-    work=$(make_commit "$tree" "$base" 'Save uncommitted work')
+    work=$(commit_uncommitted "$tree" "$base")
     # This keeps git from looking for the commit's parent.
     echo "$work" >"$GIT_DIR/shallow"
 }
@@ -140,7 +140,7 @@ read_other_checkout() {
 read_stray() {
     read_files "$1" '' "$empty_tree"
     [[ $tree != "$empty_tree" ]] || return 0
-    keep "$(make_commit "$tree" '' 'Save uncommitted work')" "in-${1#"$repo"/}-uncommitted"
+    keep "$(commit_uncommitted "$tree" '')" "in-${1#"$repo"/}-uncommitted"
     note elsewhere "$1"
 }
 
@@ -162,6 +162,12 @@ list_refs() {
     done < <(ask "$main_store" for-each-ref --format='%(objectname) %(refname)' refs/heads refs/stash)
 }
 
+# Reads commits, and prints the objects that they add to the base. Without the base, its objects that the
+# commits still have are missing too.
+list_objects() {
+    git rev-list --objects --missing=allow-any ${has_base:+"^$base"} --stdin
+}
+
 save() {
     local folder commit entry
     [[ -d $repo ]] || die "there is no folder $repo"
@@ -173,6 +179,7 @@ save() {
     elif [[ -d $repo/.git/objects ]]; then
         note unsaved "$repo/.git, which git cannot open"
     fi
+    choose_author
     if [[ $has_base ]]; then read_main_repository; else read_files_alone; fi
     list_other_checkouts
     for folder in ${lost_repository:+"$repo"} "${others[@]}"; do
@@ -189,11 +196,15 @@ save() {
     done
 
     list_refs >"$scratch/refs"
+    if [[ ! -s $scratch/refs ]]; then
+        note
+        return
+    fi
+    cut -d ' ' -f 1 "$scratch/refs" | list_objects >"$scratch/objects"
+    choose_lfs_contents
     note
-    [[ -s $scratch/refs ]] || return 0
+    print_lfs_contents
     printf '# v2 git bundle\n-%s\n%s\n\n' "$base" "$(<"$scratch/refs")"
-    # Without the base, its objects that the result still has are missing too.
-    cut -d ' ' -f 1 "$scratch/refs" | git rev-list --objects --missing=allow-any ${has_base:+"^$base"} --stdin >"$scratch/objects"
     rm -f "$GIT_DIR/shallow"
     git pack-objects --quiet --stdout --delta-base-offset <"$scratch/objects"
 }

@@ -1,7 +1,7 @@
-//! Reading what the save script prints: notes, and then a git bundle. A hostile guest may have written
-//! all of that output.
+//! Reading what the save script prints: notes, the contents of LFS files, and then a git bundle. A hostile
+//! guest may have written all of that output.
 
-use std::path::Path;
+use std::{mem::discriminant, path::Path};
 
 use paddock_protocol::run::saved::{OTHER_REFS, WORK_REF, is_other_name};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
@@ -11,6 +11,9 @@ use crate::{
     workflows::runs::progress::Note,
 };
 
+/// The limits on the LFS contents of one save.
+pub const MAX_LFS_BYTES: u64 = 2 << 30;
+pub const MAX_LFS_FILES: usize = 20_000;
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 const MAX_NOTES_BYTES: u64 = 64 << 20;
 /// The most notes of each kind. More would only be counted.
@@ -22,6 +25,37 @@ pub struct Header {
     pub others: Vec<(String, String)>,
     /// Where the pack starts.
     pub length: u64,
+}
+
+/// What comes before the contents and the bundle.
+#[derive(Default)]
+pub struct Manifest {
+    pub notes: Vec<Note>,
+    /// In the order of their contents.
+    pub lfs_files: Vec<LfsFile>,
+    /// Where the contents start.
+    pub length: u64,
+}
+
+#[derive(Clone)]
+pub struct LfsFile {
+    pub oid: [u8; 32],
+    pub size: u64,
+    pub path: String,
+    pub is_in_result: bool,
+}
+
+impl Manifest {
+    pub fn lfs_bytes(&self) -> u64 {
+        self.lfs_files.iter().map(|file| file.size).sum()
+    }
+
+    pub fn add_note(&mut self, note: Note) {
+        let alike = self.notes.iter().filter(|it| discriminant(*it) == discriminant(&note));
+        if alike.count() < MAX_NOTES && !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
 }
 
 pub fn commit_id(text: &str) -> Result<String> {
@@ -54,27 +88,36 @@ pub async fn read_header(bundle: &Path) -> Result<Header> {
     Ok(header)
 }
 
-/// Reads a save's notes, and also returns where the bundle starts.
-pub async fn read_notes(output: &Path) -> Result<(Vec<Note>, u64)> {
+pub async fn read(output: &Path) -> Result<Manifest> {
     let mut reader = BufReader::new(tokio::fs::File::open(output).await?.take(MAX_NOTES_BYTES));
-    let mut notes: Vec<Note> = Vec::new();
-    let mut counts = std::collections::HashMap::new();
-    let mut length = 0;
+    let unreadable = || RunError::step_failed("the save's notes cannot be read");
+    let mut manifest = Manifest::default();
+    let mut lfs_room = MAX_LFS_BYTES;
     loop {
         let mut entry = Vec::new();
-        length += reader.read_until(0, &mut entry).await? as u64;
-        let note = match entry.strip_suffix(&[0]) {
-            Some([]) => return Ok((notes, length)),
-            Some(entry) => parse_note(&String::from_utf8_lossy(entry)),
-            None => None,
-        };
-        let note = note.ok_or_else(|| RunError::step_failed("the save's notes cannot be read"))?;
-        let count = counts.entry(std::mem::discriminant(&note)).or_insert(0);
-        if *count < MAX_NOTES && !notes.contains(&note) {
-            *count += 1;
-            notes.push(note);
+        manifest.length += reader.read_until(0, &mut entry).await? as u64;
+        let entry = String::from_utf8_lossy(entry.strip_suffix(&[0]).ok_or_else(unreadable)?);
+        if entry.is_empty() {
+            return Ok(manifest);
+        } else if let Some(text) = entry.strip_prefix("lfs ") {
+            let file = parse_lfs_file(text).filter(|_| manifest.lfs_files.len() < MAX_LFS_FILES);
+            let file = file.ok_or_else(unreadable)?;
+            lfs_room = lfs_room.checked_sub(file.size).ok_or_else(unreadable)?;
+            manifest.lfs_files.push(file);
+        } else {
+            manifest.add_note(parse_note(&entry).ok_or_else(unreadable)?);
         }
     }
+}
+
+fn parse_lfs_file(text: &str) -> Option<LfsFile> {
+    let [part, oid, size, path] = Vec::from_iter(text.splitn(4, ' ')).try_into().ok()?;
+    Some(LfsFile {
+        oid: hex::FromHex::from_hex(oid).ok()?,
+        size: size.parse().ok()?,
+        path: path.chars().take(MAX_NOTE_CHARS).collect(),
+        is_in_result: part == "result",
+    })
 }
 
 fn parse_note(entry: &str) -> Option<Note> {
@@ -88,6 +131,7 @@ fn parse_note(entry: &str) -> Option<Note> {
         "unrelated" => Note::Unrelated,
         "history_lost" => Note::HistoryLost,
         "unsaved" => Note::Unsaved(text),
+        "hook" => Note::HookSkipped(text),
         "mixed" => Note::Mixed(text),
         "outside" => Note::Outside(text),
         _ => return None,

@@ -1,10 +1,13 @@
-//! Getting a run's work out of its session, as a git bundle. The server never runs git on the bundle.
+//! Getting a run's work out of its session, as a git bundle and the contents of its LFS files. The server
+//! never runs git on the bundle.
 //!
 //! One script does the reading, and writes only to scratch space. In the session's own VM that space is
 //! memory, so a full disk is no obstacle. If that VM cannot save everything at the end, the script runs
 //! again in a helper VM, on a copy of the disk.
 
+pub mod lfs;
 pub mod manifest;
+mod subject;
 #[cfg(test)]
 mod tests;
 
@@ -14,6 +17,7 @@ use futures_util::stream;
 use paddock_protocol::{SessionId, guest::Process, host_link::Goal};
 
 pub use self::manifest::commit_id;
+use self::manifest::{MAX_LFS_BYTES, MAX_LFS_FILES};
 use super::{
     guest::{Guest, input},
     helper, seal,
@@ -39,6 +43,8 @@ use crate::{
 
 const SCRIPT: &str = concat!(
     include_str!("scratch.sh"),
+    include_str!("commits.sh"),
+    include_str!("lfs.sh"),
     include_str!("files.sh"),
     include_str!("setup.sh"),
     include_str!("result.sh"),
@@ -64,7 +70,10 @@ impl Place {
     fn script(&self, run: &StoredRun, mode: &str, base: Option<&String>) -> Process {
         let started = run.progress.started_at.unwrap_or_default().timestamp().to_string();
         let base = base.map_or("", String::as_str);
-        let arguments = [mode, REPO, self.scratch, base, &run.branch(), &started];
+        let subject = subject::of(&run.plan.request);
+        let [bytes, files] = [MAX_LFS_BYTES.to_string(), MAX_LFS_FILES.to_string()];
+        let arguments =
+            [mode, REPO, self.scratch, base, &run.branch(), &started, &subject, &bytes, &files];
         as_root_in_namespace(self.prelude, self.scratch, SCRIPT, &arguments)
     }
 }
@@ -93,20 +102,29 @@ async fn save(app: &Arc<App>, run: &StoredRun, session: SessionId, place: &Place
     let process = place.script(run, "save", run.progress.base_commit.as_ref());
     let record = setup_record(app, run).await?;
     let fetch = async {
-        let output =
-            Guest::new(app, run, session).output(process, input(record), MAX_BUNDLE_BYTES).await?;
+        let limit = MAX_BUNDLE_BYTES + MAX_LFS_BYTES as usize;
+        let output = Guest::new(app, run, session).output(process, input(record), limit).await?;
         app.objects.draft(output).await
     };
     let output = clock::timeout(SAVE_LIMIT, fetch).await;
     let output = output.ok_or_else(|| RunError::step_failed("it took more than ten minutes"))??;
-    let (notes, start) = manifest::read_notes(&output).await?;
-    if output.metadata()?.len() == start {
-        return Ok(Save { saved_at, notes, ..Save::default() });
+    let mut manifest = manifest::read(&output).await?;
+    let start = manifest.length + manifest.lfs_bytes();
+    match output.metadata()?.len().checked_sub(start) {
+        None => return Err(RunError::step_failed("the contents of its LFS files are cut short")),
+        Some(0) => return Ok(Save { saved_at, notes: manifest.notes, ..Save::default() }),
+        Some(length) if length > MAX_BUNDLE_BYTES as u64 => {
+            let why = format!("it is larger than {} MiB", MAX_BUNDLE_BYTES >> 20);
+            return Err(RunError::step_failed(why));
+        }
+        Some(_) => {}
     }
     let bundle = app.objects.draft(read_file(&output, start, u64::MAX).await?).await?;
     let header = manifest::read_header(&bundle).await?;
+    let lfs = lfs::store(app, run, &output, &mut manifest).await?;
     let object = Some(run.put_object(app, "bundle", &bundle).await?);
-    Ok(Save { saved_at, object, commit: header.work, others: header.others, notes })
+    let notes = manifest.notes;
+    Ok(Save { saved_at, object, lfs, commit: header.work, others: header.others, notes })
 }
 
 pub async fn save_periodically(app: &Arc<App>, run: &StoredRun) -> Infallible {

@@ -94,7 +94,8 @@ read_checkout() {
     fi
     tip=$head
     if [[ $tree != "$(git rev-parse "${head:-$empty_tree}^{tree}")" && ! ($1 != "$repo" && ${is_known[$tree]-}) ]]; then
-        tip=$(make_commit "$tree" "$head" 'Save uncommitted work')
+        tip=$(commit_uncommitted "$tree" "$head")
+        skipped_hooks[$tip]=$(list_commit_hooks "$1")
     fi
     [[ ! $staged_tree ]] || keep_new "$(make_commit "$staged_tree" "$head" 'Save staged work')" "$2staged" || true
     for line in "$store"/{rebase-merge/autostash,rebase-apply/autostash,MERGE_AUTOSTASH}; do

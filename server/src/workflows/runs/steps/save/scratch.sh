@@ -1,8 +1,9 @@
-# shellcheck shell=bash disable=SC2034 # The other parts of the script use these variables.
+# shellcheck shell=bash disable=SC2034,SC2154 # The parts of the script share their variables.
 # The first part of the script that saves a workspace: its arguments, and the scratch repository.
 #
 # The script reads the agent's repositories, and writes only to SCRATCH. It prints notes, each ended by a
-# NUL, then an empty note, and then a git bundle if anything is new. manifest.rs reads that.
+# NUL, then an empty note, then the contents of the LFS files that the notes name, and then a git bundle if
+# anything is new. manifest.rs reads that.
 set -euo pipefail
 shopt -s inherit_errexit nullglob
 
@@ -12,7 +13,11 @@ scratch=$3
 base=$4
 branch=$5
 started=$6 # In seconds. Dating commits from this gives the same work the same commit in every save.
+subject=$7 # For the commit of what was not committed.
+max_lfs_bytes=$8
+max_lfs_files=$9
 workspace=${repo%/*}
+declare -A author_variables=([name]=${GIT_AUTHOR_NAME-} [email]=${GIT_AUTHOR_EMAIL-})
 
 # Git's warnings would bury the cause of a failure.
 exec 3>&2 2>"$scratch/errors"
@@ -72,11 +77,18 @@ ask() {
     )
 }
 
+# The folders where Git LFS keeps contents, for each repository that has been opened.
+lfs_stores=()
+
 # Sets `store` to a checkout's git folder and `common` to the one that has its objects and refs.
 open_repository() {
+    local storage
     store=$(ask "$1/.git" rev-parse --absolute-git-dir) || return 1
     common=$(ask "$store" rev-parse --git-common-dir)
     echo "$common/objects" | tee -a "$scratch/blobs/info/alternates" >>"$GIT_DIR/objects/info/alternates"
+    storage=$(HOME=$home ask "$store" config lfs.storage) || storage=lfs
+    [[ $storage == /* ]] || storage=$common/$storage
+    lfs_stores+=("$storage")
 }
 
 is_ancestor() {
@@ -95,13 +107,3 @@ is_new() {
 is_whole() {
     git cat-file -e "$1" && git rev-list --objects --quiet "$1" ${has_base:+"^$base"}
 }
-
-# Takes a tree, a parent or nothing, and a subject. The parent need not exist.
-make_commit() {
-    local date=$started parent_date
-    parent_date=$([[ $2 ]] && git log --max-count=1 --format=%ct "$2") || parent_date=0
-    ((parent_date > date)) && date=$parent_date
-    printf 'tree %s\n%sauthor %s\ncommitter %s\n\n%s\n' "$1" "${2:+parent $2$'\n'}" \
-        "$author $date +0000" "$author $date +0000" "$3" | git hash-object -w -t commit --stdin
-}
-author='Paddock run <run@paddock.invalid>'

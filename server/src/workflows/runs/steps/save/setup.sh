@@ -6,7 +6,7 @@
 declare -A made=() unmade=()
 # The base's submodules and ignored files, which cannot be told from the folder alone.
 declare -A tracked=()
-declare -A is_known=() was_in_workspace=()
+declare -A is_known=() was_in_workspace=() identity=()
 made_entries=()
 base_tree=
 home=/nonexistent
@@ -18,6 +18,7 @@ read_record() {
         path=${entry#*$'\t'}
         case $entry in
         'home '*) home=$value ;;
+        'identity '*) identity[${value%% *}]=${value#* } ;;
         'tree '*) base_tree=$value ;;
         'commit '*)
             echo "^$value" >>"$old"

@@ -1,6 +1,9 @@
 //! The save script against real git. Each test plays the agent in a folder, saves, and fetches the bundle
 //! into a clone that has only the base, as `paddock pull` does.
 
+mod commits;
+mod lfs;
+
 use std::{
     collections::BTreeSet,
     fs,
@@ -11,7 +14,7 @@ use std::{
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use tempfile::TempDir;
 
-use super::{SCRIPT, manifest};
+use super::{SCRIPT, lfs::write_archive, manifest};
 use crate::{error::Result, workflows::runs::progress::Note};
 
 const START: &str = "
@@ -20,6 +23,10 @@ const START: &str = "
     mkdir src; echo base-a >a; echo base-b >b; echo base-c >src/c; echo '*.o' >.gitignore; echo base-kept >kept.o
     git add .; git add -f kept.o; git commit -qm Base; cd ..
     git clone -q origin laptop; git clone -q origin workspace/repo; git -C workspace/repo checkout -qb agent/x";
+
+/// The limits on a save's LFS contents.
+const LFS_BYTES: usize = 1000;
+const LFS_FILES: usize = 10;
 
 struct Workspace {
     folder: TempDir,
@@ -30,6 +37,7 @@ struct Saved {
     notes: Vec<Note>,
     work: Option<String>,
     others: Vec<String>,
+    lfs_in_result: usize,
 }
 
 impl Workspace {
@@ -82,7 +90,8 @@ impl Workspace {
         bash.args(["-c", SCRIPT, "save", mode])
             .arg(self.path("workspace/repo"))
             .arg(scratch.path());
-        bash.args([&self.base, "agent/x", "1700000000"]).stdin(input);
+        bash.args([&self.base, "agent/x", "1700000000", "The task"]);
+        bash.args([LFS_BYTES.to_string(), LFS_FILES.to_string()]).stdin(input);
         let done = bash.stdout(fs::File::create(self.path("output")).unwrap()).output().unwrap();
         done.status
             .success()
@@ -92,16 +101,21 @@ impl Workspace {
 
     async fn try_save(&self) -> Result<Saved, String> {
         let output = self.script("save", fs::File::open(self.path("record")).unwrap().into())?;
-        let (notes, start) = manifest::read_notes(&output).await.unwrap();
+        let mut manifest = manifest::read(&output).await.unwrap();
+        let archive = self.path("lfs.tar");
+        let lfs_in_result = write_archive(&output, &mut manifest, &archive).await.unwrap();
+        let start = manifest.length + manifest.lfs_bytes();
+        let notes = manifest.notes;
         let bundle = fs::read(output).unwrap().split_off(start as usize);
         if bundle.is_empty() {
-            return Ok(Saved { notes, work: None, others: Vec::new() });
+            return Ok(Saved { notes, work: None, others: Vec::new(), lfs_in_result });
         }
         fs::write(self.path("bundle"), bundle).unwrap();
         let header = manifest::read_header(&self.path("bundle")).await.unwrap();
         self.laptop("git -c fetch.fsckObjects=true fetch -q ../bundle '+refs/paddock/*:refs/*'; git fsck --connectivity-only");
         Ok(Saved {
             notes,
+            lfs_in_result,
             work: header.work,
             others: header.others.into_iter().map(|(name, _)| name).collect(),
         })
@@ -229,10 +243,7 @@ async fn what_the_set_up_made_is_left_out_even_if_the_agent_has_committed_it() {
     workspace.agent(&format!("{COMMIT}; echo more >>new"));
     assert_eq!(workspace.save().await.notes, [Note::Mixed("new".to_owned())]);
     assert_eq!(workspace.changes(), "M a A new");
-    assert_eq!(
-        workspace.laptop("git log --format=%s main..refs/work"),
-        "Save uncommitted work\nFix"
-    );
+    assert_eq!(workspace.laptop("git log --format=%s main..refs/work"), "The task\nFix");
 
     let workspace = Workspace::after_setup("echo TOKEN >.token; echo other >made");
     workspace.agent("echo .token >>.gitignore; echo rotated >>.token; mv made moved");
