@@ -30,7 +30,7 @@ PREPARE := $(AS_ROOT) -u DATABASE_URL unshare --pid --fork --kill-child --mount-
 SIDE_BY_SIDE := $(MAKE) --jobs 2 --keep-going --no-print-directory
 IN_TURN := MAKEFLAGS= $(MAKE) --keep-going --no-print-directory
 FULL_PARTS := test-slow test-slow-vms test-dev test-trust test-upgrade test-agents test-projects test-saves test-shells test-s3 test-playbook test-schema soak fuzz test-install
-TEST_PACKAGES := ansible-core chromium cppcheck curl dnsmasq-base docker-registry flake8 \
+TEST_PACKAGES := ansible-core chromium cppcheck curl dnsmasq-base docker-registry flake8 git-lfs \
 	musl-tools nftables nginx-light openssl procps python3 python3-botocore python3-grpcio \
 	python3-paramiko python3-venv python3-websockets qemu-system-x86 rsync shellcheck skopeo tinyproxy-bin
 # Debian's npm is installed only if the machine has no npm from elsewhere.
@@ -207,6 +207,7 @@ build-tools: compiler
 test-tools: build-tools
 	@scripts/install-packages $(TEST_PACKAGES)
 	@scripts/install-test-tools $(abspath $(TARGET))/venvs
+	@scripts/install-gitea $(abspath $(TARGET))/gitea
 
 test-programs: build-tools
 	$(BUILD) --bins --example testbed --test firecracker --test standin

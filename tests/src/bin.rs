@@ -40,6 +40,7 @@ fn up(tier: Tier) -> Result<()> {
     println!("The testbed is running. Try:");
     println!("  tests/enter paddock create demo --allow www.origin.test");
     println!("  tests/enter ssh demo@gateway curl -s https://www.origin.test");
+    println!("  tests/enter tests/src/gitea.sh   # adds https://gitea.origin.test");
     Ok(())
 }
 

@@ -99,6 +99,26 @@ http {
         }
         location / { proxy_pass http://127.0.0.1:8004; }
     }
+    server {
+        listen 443 ssl;
+        listen 8443 ssl;
+        server_name gitea.origin.test;
+        ssl_certificate origin.crt;
+        ssl_certificate_key origin.key;
+        proxy_buffering off;
+        proxy_set_header Host \$http_host;
+        proxy_set_header X-Forwarded-Proto https;
+        location / {
+            if (\$server_port = 8443) { return 404; }
+            proxy_pass http://127.0.0.1:8010;
+        }
+        # A branch's name keeps its encoded slash only if the path is taken from the request as it came.
+        location /forge/ {
+            rewrite ^ \$request_uri;
+            rewrite ^/forge(/.*) \$1 break;
+            proxy_pass http://127.0.0.1:8010\$uri;
+        }
+    }
 }
 END
 there nginx -p "$TESTBED" -c nginx.conf -e web-errors.log >/dev/null 2>&1

@@ -8,6 +8,7 @@ mod architecture;
 mod cluster;
 mod emulator;
 mod fleet;
+mod gitea;
 mod internet;
 mod logs;
 pub mod names;
@@ -24,6 +25,7 @@ mod world;
 use std::process::Command;
 
 pub use fleet::{Fleet, HOSTS, SECOND_SERVER};
+pub use gitea::Gitea;
 pub use internet::{FORBIDDEN, MOVED, ORIGIN, ORIGIN_V6, UNLISTED};
 pub use outcome::{Outcome, eventually, matches};
 pub use pool::{Lease, Pool};
