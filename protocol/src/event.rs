@@ -148,6 +148,9 @@ pub struct Http {
     /// Tools that a model's provider would have run, and that `provider_tools` does not name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub removed_tools: Vec<String>,
+    /// The model that the request is for, if the request is a call to a model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
 }
 
 /// A run's call to a model, once it is over.
@@ -155,13 +158,35 @@ pub struct Http {
 pub struct Model {
     pub destination: String,
     pub model: String,
-    /// Null if the answer did not say. Under a budget, the cost is then the most that it could be.
+    /// Null if the answer did not say.
     pub tokens: Option<crate::run::prices::Tokens>,
     /// How many searches the provider made for the call.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub searches: Option<u64>,
     /// In millionths of a dollar. Null if the cost is not known.
     pub cost: Option<u64>,
+    /// Present if the provider failed the call: the provider's word for the error, such as
+    /// `overloaded_error`. Without such a word, `http_` and the status, or `broken_stream`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// The HTTP status of a call that failed. A stream can fail after 200.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
+    /// The model that answered, if that is not the model that was asked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answered_by: Option<String>,
+    /// The output limit that the proxy gave the call, since the budget could not cover more.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lowered_output_limit: Option<u64>,
+    /// The proxy took out the request's models to fall back on, since the budget could not cover them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub removed_fallbacks: bool,
+    /// The price table lacks the model, so the team's fallback price was used.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub at_fallback_price: bool,
+    /// The provider gave no final counts, so the cost is an upper estimate.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_estimated: bool,
 }
 
 /// One ref of a push. The git server may still have refused the ref.

@@ -24,10 +24,13 @@ pub const RANGES: &str = "--permit-range 198.51.100.8/29 --forbid-range 198.51.1
 
 /// In the testbed these names lead to the mock, so that runs are tested with the settings that
 /// users get.
-const PROVIDERS: [&str; 5] = [
+const PROVIDERS: [&str; 8] = [
     "api.anthropic.com",
     "api.openai.com",
     "generativelanguage.googleapis.com",
+    "openrouter.ai",
+    "acme.openai.azure.com",
+    "bedrock-runtime.us-east-1.amazonaws.com",
     "github.com",
     "api.github.com",
 ];

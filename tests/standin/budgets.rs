@@ -1,5 +1,7 @@
 //! Metering, with curl for an agent. The mock's calls use 1,000 tokens and give 100.
 
+mod gateways;
+
 use paddock_tests::{Testbed, quote};
 use serde_json::json;
 

@@ -128,13 +128,22 @@ fn describe_http(http: &Http) -> String {
 }
 
 fn describe_model_call(call: &Model) -> String {
-    let tokens = call.tokens.map_or("an answer without a count".to_owned(), |tokens| {
-        let cached = [tokens.cache_read, tokens.cache_write, tokens.long_cache_write];
-        let input = cached.into_iter().fold(tokens.input, u64::saturating_add);
-        format!("{input} tokens in, {} out", tokens.output)
-    });
-    let cost = call.cost.map_or("no price".to_owned(), |cost| money(dollars(cost)));
-    format!("{} at {}  [{tokens}, {cost}]", call.model, call.destination)
+    let status = call.status.map(|status| format!(", status {status}")).unwrap_or_default();
+    let counts = call.tokens.map(|it| format!("{} tokens in, {} out", it.all_input(), it.output));
+    let note = |is_so: bool, text: &str| is_so.then(|| text.to_owned());
+    let notes = [
+        call.error.as_ref().map(|error| format!("FAILED: {error}{status}")),
+        call.answered_by.as_ref().map(|model| format!("answered by {model}")),
+        counts.or(note(call.error.is_none(), "an answer without a count")),
+        Some(call.cost.map_or("no price".to_owned(), |cost| money(dollars(cost)))),
+        note(call.is_estimated, "an upper estimate"),
+        note(call.at_fallback_price, "at the fallback price"),
+        call.lowered_output_limit
+            .map(|limit| format!("output limit lowered to {limit} tokens to fit the budget")),
+        note(call.removed_fallbacks, "fallback models removed to fit the budget"),
+    ];
+    let notes: Vec<String> = notes.into_iter().flatten().collect();
+    format!("{} at {}  [{}]", call.model, call.destination, notes.join(", "))
 }
 
 fn describe_action(Action { actor, action, detail, .. }: &Action) -> String {

@@ -35,6 +35,25 @@ pub struct Balance {
     pub exhausted: u64,
 }
 
+/// What a budget has for one more call, in millionths of a dollar.
+#[derive(Clone, Copy)]
+pub struct Funds {
+    pub budget: u64,
+    /// What has not been spent.
+    pub left: u64,
+    /// What has been neither spent nor reserved. A claim takes no more than this.
+    pub free: u64,
+}
+
+/// A call does not fit the funds.
+#[derive(Debug)]
+pub struct Shortfall {
+    /// The least that the call would have to reserve.
+    pub cost: u64,
+    /// What makes this one call so dear. Without such a cause, the budget is used up.
+    pub cause: Option<&'static str>,
+}
+
 /// One session's hold on an account.
 pub struct Ledger(Arc<Account>);
 
@@ -122,12 +141,24 @@ impl Ledger {
         }
     }
 
-    pub async fn reserve(&self, cost: u64, budget: u64) -> Result<(), ProxyError> {
+    /// Reserves what a call claims of the funds, and returns what else the claim has decided.
+    /// `estimate` is called for each try, outside the lock, and gives the claim.
+    ///
+    /// A claim that does not fit waits for the calls that are under way, since those calls mostly
+    /// cost far less than they have reserved.
+    pub async fn reserve<T, Claim>(
+        &self,
+        budget: u64,
+        estimate: impl Fn() -> Claim,
+    ) -> Result<(u64, T), ProxyError>
+    where
+        Claim: FnOnce(Funds) -> Result<(u64, T), Shortfall>,
+    {
         let reserve = async {
             loop {
                 let settled = pin!(self.0.settled.notified());
-                if self.try_reserve(cost, budget)? {
-                    return self.sync_reservation(cost);
+                if let Some((cost, decided)) = self.try_reserve(budget, estimate())? {
+                    return self.sync_reservation(cost).map(|()| (cost, decided));
                 }
                 settled.await;
             }
@@ -140,25 +171,35 @@ impl Ledger {
         timeout(RESERVE_TIMEOUT, reserve).await.map_err(busy)?
     }
 
-    fn try_reserve(&self, cost: u64, budget: u64) -> Result<bool, ProxyError> {
+    fn try_reserve<T>(
+        &self,
+        budget: u64,
+        claim: impl FnOnce(Funds) -> Result<(u64, T), Shortfall>,
+    ) -> Result<Option<(u64, T)>, ProxyError> {
         let State { balance, reserved } = &mut *lock(&self.0.state);
         let left = budget.saturating_sub(balance.committed - *reserved);
-        if cost > left {
-            balance.exhausted = budget;
-            let _ = balance.write(&self.0.file);
-            let left = money(dollars(left));
-            let cost = money(dollars(cost));
-            return Err(ProxyError::Refused(format!(
-                "the run's budget has {left} left, and this call could cost {cost}"
-            )));
-        } else if cost > left.saturating_sub(*reserved) {
-            return Ok(false);
-        }
+        let (cost, decided) =
+            match claim(Funds { budget, left, free: left.saturating_sub(*reserved) }) {
+                Ok(granted) => granted,
+                Err(_) if *reserved > 0 => return Ok(None),
+                Err(Shortfall { cost, cause }) => {
+                    if cause.is_none() {
+                        balance.exhausted = budget;
+                        let _ = balance.write(&self.0.file);
+                    }
+                    let left = money(dollars(left));
+                    let cost = money(dollars(cost));
+                    let cause = cause.map(|cause| format!(", since {cause}")).unwrap_or_default();
+                    return Err(ProxyError::Refused(format!(
+                        "the run's budget has {left} left, and this call could cost {cost}{cause}"
+                    )));
+                }
+            };
         let raised = Balance { committed: balance.committed + cost, ..*balance };
         raised.write(&self.0.file).map_err(cannot_record)?;
         *balance = raised;
         *reserved += cost;
-        Ok(true)
+        Ok(Some((cost, decided)))
     }
 
     /// Waits for the disk without the lock, which the supervisor's requests also take.
@@ -184,10 +225,39 @@ fn cannot_record(error: io::Error) -> ProxyError {
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+
     use super::*;
 
     fn open(ledgers: &mut Ledgers, path: &Path) -> io::Result<Ledger> {
         ledgers.open(File::options().read(true).write(true).open(path)?, true)
+    }
+
+    async fn reserve(ledger: &Ledger, cost: u64, cause: Option<&'static str>) -> bool {
+        let claim = move |funds: Funds| match cost <= funds.free {
+            true => Ok((cost, ())),
+            false => Err(Shortfall { cost, cause }),
+        };
+        ledger.reserve(100, || claim).await.is_ok()
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn a_budget_is_used_up_only_by_an_ordinary_call_that_nothing_is_in_the_way_of() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        Balance::reset(file.path(), 0).unwrap();
+        let ledger = open(&mut Ledgers::default(), file.path()).unwrap();
+        let exhausted = || Balance::load(file.path()).unwrap().exhausted;
+
+        assert!(reserve(&ledger, 90, None).await);
+        let mut waiting = pin!(reserve(&ledger, 50, None));
+        assert!(waiting.as_mut().now_or_never().is_none());
+        ledger.settle(90, 10, true);
+        assert!(waiting.await);
+        ledger.settle(50, 50, true);
+        assert!(!reserve(&ledger, 500, Some("it searches")).await);
+        assert_eq!(exhausted(), 0);
+        assert!(!reserve(&ledger, 41, None).await);
+        assert_eq!(exhausted(), 100);
     }
 
     #[tokio::test(flavor = "multi_thread")]
@@ -198,12 +268,12 @@ mod tests {
         let run = open(&mut ledgers, file.path()).unwrap();
         let fork = open(&mut ledgers, file.path()).unwrap();
 
-        assert!(run.reserve(50, 100).await.is_ok());
+        assert!(reserve(&run, 50, None).await);
         fork.raise_to(30);
         run.settle(50, 50, true);
         fork.raise_to(5);
-        assert!(fork.reserve(21, 100).await.is_err());
-        assert!(fork.reserve(20, 100).await.is_ok());
+        assert!(!reserve(&fork, 21, None).await);
+        assert!(reserve(&fork, 20, None).await);
     }
 
     #[test]

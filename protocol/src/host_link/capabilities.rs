@@ -20,6 +20,8 @@ pub enum Capability {
     EventQuota,
     /// A read at a run's forge can pass without the run's token.
     AnonymousReads,
+    /// A price table can have aliases, a fallback price and more rates, and gateways are metered.
+    GatewayMetering,
 }
 
 /// The first release declares none.
@@ -29,12 +31,15 @@ pub struct Capabilities(BTreeSet<Capability>);
 impl Capabilities {
     /// What this release's hosts have. Every policy relies on these defaults, even an empty one.
     pub fn current() -> Self {
-        use Capability::{
-            AnonymousReads, EventQuota, FailClosed, Interception, LeastReach, SharedLedger,
-        };
-        Self(
-            [Interception, LeastReach, SharedLedger, FailClosed, EventQuota, AnonymousReads].into(),
-        )
+        Self(BTreeSet::from([
+            Capability::Interception,
+            Capability::LeastReach,
+            Capability::SharedLedger,
+            Capability::FailClosed,
+            Capability::EventQuota,
+            Capability::AnonymousReads,
+            Capability::GatewayMetering,
+        ]))
     }
 
     pub fn has(&self, capability: Capability) -> bool {

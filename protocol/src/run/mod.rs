@@ -1,7 +1,7 @@
 //! What servers, hosts and clients all need to know of runs.
 
+pub mod model_names;
 pub mod prices;
-
 pub mod saved;
 
 use chrono::{DateTime, Utc};

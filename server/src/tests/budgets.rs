@@ -82,6 +82,61 @@ async fn a_call_without_a_price_is_counted_apart_and_warned_of() {
 }
 
 #[tokio::test]
+async fn a_fallback_price_joins_the_built_in_table_and_its_use_is_warned_of() {
+    let paddock = with_agent(json!({})).await;
+    let host = paddock.host();
+    let set = async |source: &str| {
+        paddock.admin.put("/v1/prices/fallback", json!({"source": source})).await
+    };
+    set("input = -1\noutput = 5").await.refused("invalid_request", "prices from 0");
+    set("input = 1\noutput = 5").await.ok();
+    let mut call = usage(Some(110_000));
+    call["at_fallback_price"] = json!(true);
+    host.record("night", request(200));
+    host.record("night", call);
+    host.end_agent("night", 0).await;
+    let report = paddock.admin.report("night", "succeeded").await;
+    assert_includes(&report, json!({"cost_usd": 0.11, "unpriced_calls": 0}));
+    assert_eq!(warning_codes(&report), ["unpriced_model"]);
+
+    continue_run(&paddock, json!({})).await.ok();
+    host.until_agent_works("night").await;
+    let prices = host.intent("night").spec.run.unwrap().prices;
+    assert_eq!(prices.fallback.map(|price| price.output), Some(5.0));
+    assert!(["opus", "sonnet", "haiku"].iter().all(|alias| prices.of(alias).is_some()));
+}
+
+#[tokio::test]
+async fn each_built_in_model_secret_goes_only_where_a_budget_holds() {
+    let paddock = Paddock::start().await;
+    let admin = &paddock.admin;
+    let azure = json!(["acme.openai.azure.com"]);
+    for (name, to) in [("openrouter", json!([])), ("bedrock", json!([])), ("azure-openai", azure)] {
+        admin.put(&format!("/v1/secrets/{name}"), json!({"value": "value", "to": to})).await.ok();
+        let profile = json!({"source": format!("secret = '{name}'\ncommand = ['agent']")});
+        admin.put(&format!("/v1/profiles/{name}"), profile).await.ok();
+        admin.start_run(name, json!({"agent": name, "limits": {"budget_usd": 1}})).await.ok();
+    }
+}
+
+#[tokio::test]
+async fn a_gemini_secret_of_the_first_release_gains_opencodes_variable() {
+    let paddock = Paddock::start().await;
+    let admin = &paddock.admin;
+    let newer = "GOOGLE_GENERATIVE_AI_API_KEY";
+    admin
+        .put("/v1/secrets/gemini", json!({"value": "value", "env": ["GEMINI_API_KEY"]}))
+        .await
+        .ok();
+    assert_eq!(admin.get("/v1/secrets/gemini").await.ok()["env"], json!(["GEMINI_API_KEY", newer]));
+    admin
+        .put("/v1/secrets/own", json!({"value": "value", "to": ["a.test"], "env": [newer]}))
+        .await
+        .ok();
+    assert_eq!(admin.get("/v1/secrets/gemini").await.ok()["env"], json!(["GEMINI_API_KEY"]));
+}
+
+#[tokio::test]
 async fn a_run_over_its_budget_keeps_its_work_and_continues_only_with_a_higher_one() {
     let paddock = with_agent(json!({"budget_usd": 1})).await;
     let host = paddock.host();

@@ -42,6 +42,7 @@ async fn create_fixtures() -> Fixtures {
     admin.add_team("other").await;
     let profile = admin.get("/v1/profiles/claude").await.ok()["source"].take();
     admin.put("/v1/profiles/it", json!({"source": profile})).await.ok();
+    admin.put("/v1/prices/fallback", json!({"source": "input = 1\noutput = 1"})).await.ok();
 
     let maker = admin.add_user("maker", "default", "member").await;
     maker.create("s", json!({})).await.ok();

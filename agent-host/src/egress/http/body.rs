@@ -109,6 +109,8 @@ impl ProxyBody {
     /// Puts other data in place of a body that is held whole.
     pub fn replace(&mut self, headers: &mut HeaderMap, bytes: Bytes) {
         headers.remove(http::header::TRANSFER_ENCODING);
+        // Without the old body's hash, a request to AWS is signed with the new body's.
+        headers.remove("x-amz-content-sha256");
         headers.insert(http::header::CONTENT_LENGTH, bytes.len().into());
         self.ahead.clear();
         self.put_back(bytes);

@@ -84,6 +84,7 @@ impl<'a> Exchange<'a> {
             remedy: None,
             secrets: Vec::new(),
             removed_tools: Vec::new(),
+            model: None,
         };
         let session = &relay.connection.session;
         Self { relay, session, time: Utc::now(), request, upgrade: None, event }
@@ -105,8 +106,9 @@ impl<'a> Exchange<'a> {
             return Ok(response);
         }
         let model_request = self.screen(&mut head, body).await?;
+        // The meter may edit the body, which a signature covers.
+        let mut call = self.meter(model_request, &mut head, body).await?;
         let authenticated = self.authenticate(&in_flight, &mut head, body).await?;
-        let mut call = self.meter(model_request, &mut head).await?;
         let response =
             self.forward(&in_flight, &authenticated, &mut call, head, body.take()).await?;
         let mut response = self.scrub(authenticated, call, response).await?;
@@ -236,7 +238,30 @@ impl<'a> Exchange<'a> {
                 may_be_named.then(|| rules.remedy_for(&Widening::ProviderTool(tool.clone())));
         }
         self.event.removed_tools = screened.removed_tools.iter().map(ToString::to_string).collect();
+        let model = screened.model_request.model.as_ref();
+        self.event.model = model.map(|model| model.chars().take(200).collect());
         Ok(Some(screened.model_request))
+    }
+
+    /// Reserves the most that a run's call to a model can cost. A call in plain HTTP to a server that
+    /// the price table does not list is free, and is only counted.
+    async fn meter(
+        &self,
+        mut model_request: Option<ModelRequest>,
+        head: &mut Parts,
+        body: &mut ProxyBody,
+    ) -> Result<Option<Call>, ProxyError> {
+        let Relay { connection, shared, transport, .. } = self.relay;
+        let rules = self.session.rules();
+        let Some(run) = &rules.spec.run else { return Ok(None) };
+        if !run.prices.meters(&self.request.destination) {
+            if matches!(transport, Transport::Tls(_)) {
+                return Ok(None);
+            }
+            model_request =
+                models::recognise_local(&self.request, head, body, &shared.buffers).await?;
+        }
+        shared.meter.begin(&connection.session, run, &self.request, model_request, head, body).await
     }
 
     /// Puts the session's secrets in, and keeps the guest's own credentials out.
@@ -316,26 +341,6 @@ impl<'a> Exchange<'a> {
             return body.peek_all(MAX_SEARCHED_BYTES).await;
         }
         Ok(None)
-    }
-
-    /// Reserves the most that a run's call to a model can cost.
-    async fn meter(
-        &self,
-        model_request: Option<ModelRequest>,
-        head: &mut Parts,
-    ) -> Result<Option<Call>, ProxyError> {
-        let rules = self.session.rules();
-        let Some(run) = rules.metering(&self.request.destination) else { return Ok(None) };
-        let Relay { connection, shared, .. } = self.relay;
-        Call::begin(
-            &connection.session,
-            &shared.metered_calls,
-            run,
-            &self.request,
-            model_request,
-            head,
-        )
-        .await
     }
 
     async fn forward(

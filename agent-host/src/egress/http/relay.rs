@@ -11,7 +11,8 @@ use tokio::sync::{Semaphore, watch};
 use super::{
     in_flight::{InFlight, InFlightRequests},
     lfs_links::Links,
-    limits::{BUFFER_KIB, MAX_METERED_CALLS, MAX_REQUESTS},
+    limits::{BUFFER_KIB, MAX_REQUESTS},
+    models::Meter,
     origin::{Pool, Transport},
     secrets::{issued::Issued, redactor::RedactorCache, scrub::Scrubber},
 };
@@ -26,7 +27,7 @@ pub struct SessionState {
     pub(super) requests: Arc<Semaphore>,
     /// The room for bodies that must be held whole, in KiB.
     pub(super) buffers: Arc<Semaphore>,
-    pub(super) metered_calls: Arc<Semaphore>,
+    pub(super) meter: Meter,
 }
 
 impl SessionState {
@@ -42,7 +43,7 @@ impl SessionState {
             lfs_links: Links::default(),
             requests: Arc::new(Semaphore::new(MAX_REQUESTS)),
             buffers: Arc::new(Semaphore::new(BUFFER_KIB)),
-            metered_calls: Arc::new(Semaphore::new(MAX_METERED_CALLS)),
+            meter: Meter::default(),
         })
     }
 }

@@ -39,6 +39,18 @@ pub enum PricesCommand {
     Set { file: PathBuf },
     /// Go back to the one that is built in
     Rm,
+    /// Show or set the price of models that the table lacks. A report says when that price was used
+    Fallback {
+        /// Dollars for a million tokens of input, cached or not
+        #[arg(long, value_name = "USD", requires = "output")]
+        input: Option<f64>,
+        /// Dollars for a million tokens of output
+        #[arg(long, value_name = "USD", requires = "input")]
+        output: Option<f64>,
+        /// Refuse such models under a budget again
+        #[arg(long, conflicts_with_all = ["input", "output"])]
+        remove: bool,
+    },
 }
 
 #[derive(Subcommand)]
@@ -105,6 +117,17 @@ impl InTeam<PricesCommand> {
                 client.replace(&["prices"], &SetDocument { source: read_text(&file)? }).await
             }
             PricesCommand::Rm => client.delete(&["prices"]).await,
+            PricesCommand::Fallback { input, output, remove } => {
+                let path = ["prices", "fallback"];
+                match input.zip(output) {
+                    Some((input, output)) => {
+                        let source = format!("input = {input}\noutput = {output}\n");
+                        client.replace(&path, &SetDocument { source }).await
+                    }
+                    None if remove => client.delete(&path).await,
+                    None => show(&client, &path, format).await,
+                }
+            }
         }
     }
 }

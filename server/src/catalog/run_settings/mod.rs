@@ -6,7 +6,7 @@ use paddock_protocol::{
     Name, TeamId,
     api::{Document, User},
     event,
-    run::prices::Prices,
+    run::prices::{Price, Prices},
 };
 use paddock_text::config;
 use serde::de::DeserializeOwned;
@@ -20,8 +20,11 @@ use crate::{
 };
 
 pub const PROFILE: &str = "profile";
-/// The kind of the price table, and also the name of the only document of that kind.
+/// The kind of the price table, and also its name.
 pub const PRICES: &str = "prices";
+/// The name of the fallback price, which is of the same kind. It is stored apart, so that a team
+/// which sets one still gets each release's built-in table.
+pub const FALLBACK: &str = "fallback";
 
 const BUILT_IN: &[(&str, &str, &str)] = &[
     (PROFILE, "claude", include_str!("defaults/claude.toml")),
@@ -68,7 +71,11 @@ pub async fn profile(db: &PgPool, team: TeamId, name: &Name) -> Result<Profile> 
 }
 
 pub async fn prices(db: &PgPool, team: TeamId) -> Result<Prices> {
-    parse(&find(db, team, PRICES, PRICES).await?.source)
+    let mut prices: Prices = parse(&find(db, team, PRICES, PRICES).await?.source)?;
+    if let Some(fallback) = list(db, team, PRICES).await?.iter().find(|it| it.name == FALLBACK) {
+        prices.fallback = Some(parse(&fallback.source)?);
+    }
+    Ok(prices)
 }
 
 /// Saves a team's document, or with no `source` goes back to the built-in version. Runs that have started
@@ -80,7 +87,7 @@ pub async fn set(
     (kind, name): (&str, &str),
     source: Option<&str>,
 ) -> Result<()> {
-    source.map(|source| check(kind, source)).transpose()?;
+    source.map(|source| check(kind, name, source)).transpose()?;
     let mut tx = db.begin().await?;
     sqlx::query!(
         "with removed as (delete from run_documents where (team_id, kind, name) = ($1, $2, $3) and $4::text is null)
@@ -103,8 +110,10 @@ pub async fn set(
     Ok(tx.commit().await?)
 }
 
-fn check(kind: &str, source: &str) -> Result<()> {
-    if kind == PRICES {
+fn check(kind: &str, name: &str, source: &str) -> Result<()> {
+    if (kind, name) == (PRICES, FALLBACK) {
+        return parse::<Price>(source)?.check().map_err(Error::invalid);
+    } else if kind == PRICES {
         return parse::<Prices>(source)?.check().map_err(Error::invalid);
     }
     let profile: Profile = parse(source)?;
@@ -120,7 +129,8 @@ mod tests {
     #[test]
     fn what_is_built_in_would_be_accepted_from_a_user() {
         for (kind, name, source) in super::BUILT_IN {
-            assert!(super::check(kind, source).is_ok(), "{name}: {:?}", super::check(kind, source));
+            let checked = super::check(kind, name, source);
+            assert!(checked.is_ok(), "{name}: {checked:?}");
         }
     }
 }

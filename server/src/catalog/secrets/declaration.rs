@@ -9,19 +9,16 @@ use paddock_protocol::{
     text::quoted,
 };
 
+use super::model_keys;
 use crate::{error::Result, platform::clock};
 
 const VALUE_BYTES: std::ops::RangeInclusive<usize> = 4..=8192;
 const MAX_ENTRIES: usize = 32;
 
-/// Well-known secrets, each with its destination, header and variables. GitHub's API is left out, as it can
+/// Well-known secrets of forges, each with its destination, header and variables. GitHub's API is left out, as it can
 /// move branches where git rules do not look.
-const WELL_KNOWN: &[(&str, &str, &str, &[&str])] = &[
-    ("anthropic", "api.anthropic.com", "x-api-key", &["ANTHROPIC_API_KEY"]),
-    ("openai", "api.openai.com", "authorization", &["OPENAI_API_KEY", "CODEX_API_KEY"]),
-    ("gemini", "generativelanguage.googleapis.com", "x-goog-api-key", &["GEMINI_API_KEY"]),
-    ("github", "github.com", "authorization", &["GITHUB_TOKEN", "GH_TOKEN"]),
-];
+const WELL_KNOWN: &[(&str, &str, &str, &[&str])] =
+    &[("github", "github.com", "authorization", &["GITHUB_TOKEN", "GH_TOKEN"])];
 /// Tools look at how a key starts. Only these prefixes are known to give nothing away.
 const PREFIXES: &[&str] = &[
     "sk-ant-api03-",
@@ -51,7 +48,7 @@ pub fn complete(
     request: SetSecret,
     old: Option<Secret>,
 ) -> Result<(Secret, SecretValue), String> {
-    let usual = old.unwrap_or_else(|| {
+    let usual = model_keys::usual(name.as_str(), &request.value, old).unwrap_or_else(|| {
         let known = WELL_KNOWN.iter().find(|(known, ..)| *known == name.as_str());
         let (_, to, header, env) = known.unwrap_or(&("", "", "authorization", &[]));
         let to = to.parse().into_iter().collect();
@@ -89,6 +86,9 @@ pub fn complete(
         (_, Place::Aws) => ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"].map(String::from).into(),
         _ => usual.env,
     };
+    if to.is_empty() && name.as_str() == "azure-openai" {
+        return Err("name your resource, as in `--to NAME.openai.azure.com`".to_owned());
+    }
     if ![to.len(), env.len()].iter().all(|count| (1..=MAX_ENTRIES).contains(count)) {
         return Err(format!(
             "say where {name} may go with `--to`, and its variable with `--env`, each 1 to {MAX_ENTRIES} times"

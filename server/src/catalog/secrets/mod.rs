@@ -2,6 +2,7 @@
 
 mod declaration;
 pub mod env;
+mod model_keys;
 
 use paddock_protocol::{
     Name, TeamId, UserId,
@@ -81,7 +82,9 @@ pub async fn list(db: impl PgExecutor<'_>, team: TeamId) -> Result<Vec<StoredSec
             prefix: row.prefix,
         })
     });
-    stored.collect()
+    let mut stored = stored.collect::<Result<Vec<_>>>()?;
+    model_keys::add_newer_variables(stored.iter_mut().map(|it| &mut it.secret).collect());
+    Ok(stored)
 }
 
 pub async fn find(db: impl PgExecutor<'_>, team: TeamId, name: &Name) -> Result<StoredSecret> {

@@ -11,7 +11,7 @@ use utoipa_axum::router::OpenApiRouter;
 
 use super::InTeam;
 use crate::{
-    catalog::run_settings::{self, PRICES, PROFILE},
+    catalog::run_settings::{self, FALLBACK, PRICES, PROFILE},
     entrances::http::{
         AppState,
         endpoint::documented,
@@ -29,6 +29,7 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
         .routes(documented!(list_profiles))
         .routes(documented!(get_profile, set_profile, delete_profile))
         .routes(documented!(get_prices, set_prices, reset_prices))
+        .routes(documented!(get_fallback_price, set_fallback_price, delete_fallback_price))
         .routes(documented!(list_webhooks))
         .routes(documented!(set_webhook, delete_webhook))
 }
@@ -141,6 +142,40 @@ async fn reset_prices(
     Query(team): Query<InTeam>,
 ) -> Result<StatusCode> {
     change(&app, caller, team, (PRICES, PRICES), None).await
+}
+
+/// Show the price of models that the table lacks
+#[utoipa::path(get, path = "/v1/prices/fallback", tag = "runs", params(InTeam), responses((status = 200, body = Document)))]
+async fn get_fallback_price(
+    State(app): AppState,
+    caller: Caller,
+    Query(team): Query<InTeam>,
+) -> Result<Json<Document>> {
+    let team = team.authorize(&app, &caller.user, Action::View).await?;
+    run_settings::find(&app.db, team, PRICES, FALLBACK).await.map(Json)
+}
+
+/// Set the price of models that the table lacks
+///
+/// The source is TOML, with the keys of one model in the price table.
+#[utoipa::path(put, path = "/v1/prices/fallback", tag = "runs", request_body = SetDocument, params(InTeam), responses((status = 204, description = "Done.")))]
+async fn set_fallback_price(
+    State(app): AppState,
+    caller: Caller,
+    Query(team): Query<InTeam>,
+    Json(body): Json<SetDocument>,
+) -> Result<StatusCode> {
+    change(&app, caller, team, (PRICES, FALLBACK), Some(&body.source)).await
+}
+
+/// Delete the price of models that the table lacks
+#[utoipa::path(delete, path = "/v1/prices/fallback", tag = "runs", params(InTeam), responses((status = 204, description = "Done.")))]
+async fn delete_fallback_price(
+    State(app): AppState,
+    caller: Caller,
+    Query(team): Query<InTeam>,
+) -> Result<StatusCode> {
+    change(&app, caller, team, (PRICES, FALLBACK), None).await
 }
 
 /// List webhooks

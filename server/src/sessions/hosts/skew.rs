@@ -28,9 +28,9 @@ pub fn adapt(mut intent: Desired, host: &Capabilities, spent_elsewhere: u64) -> 
     }
     if !host.has(Capability::LeastReach) {
         intent.spec.policy = intent.spec.policy.as_of_first_release();
-        if let Some(run) = &mut intent.spec.run {
-            run.prices = run.prices.as_of_first_release();
-        }
+    }
+    if let Some(run) = intent.spec.run.as_mut().filter(|_| !host.has(Capability::GatewayMetering)) {
+        run.prices = run.prices.as_of_first_release();
     }
     intent
 }

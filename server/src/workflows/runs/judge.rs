@@ -150,6 +150,13 @@ pub fn unsaved_work(run: &StoredRun) -> Option<String> {
     run.attempt.save_error.clone().or_else(|| describe_unsaved(run.progress.save.as_ref()?))
 }
 
+pub fn fallback_price_warning(calls: i64) -> Option<Warning> {
+    let text = format!(
+        "The cost counts {calls} calls at the fallback price, since `paddock prices show` lacks their model"
+    );
+    (calls > 0).then(|| Warning { code: "unpriced_model".to_owned(), text })
+}
+
 pub fn warnings(run: &StoredRun, unpriced_calls: i64, events_pending: bool) -> Vec<Warning> {
     let mut warnings = Vec::new();
     let mut warn =

@@ -28,10 +28,12 @@ const MAX_LISTED: i64 = 200;
 pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
     let row = sqlx::query!(
         r#"select t.name as team, u.name as owner, r.created_at, r.ended_at, calls.cost as "cost!", calls.unpriced as "unpriced!",
+                  calls.at_fallback_price as "at_fallback_price!",
                   (select wake from sessions where id = r.session_id and goal <> 'deleted') as wake
            from runs r join teams t on t.id = r.team_id join users u on u.id = r.owner_id,
                 lateral (select least(coalesce(sum((detail ->> 'cost')::numeric), 0), 1e18)::bigint as cost,
-                                count(*) filter (where detail ->> 'cost' is null) as unpriced
+                                count(*) filter (where detail ->> 'cost' is null) as unpriced,
+                                count(*) filter (where detail ? 'at_fallback_price') as at_fallback_price
                          from events where session_id in (select unnest(sessions_of_run(r.session_id)))
                            and kind = 'model' and source = 'host') calls
            where r.id = $1"#,
@@ -54,6 +56,8 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
         && row.wake.is_some_and(|wake| {
             progress.saved_wake.map_or(attempt.reopening.is_some(), |saved| saved != wake)
         });
+    let mut warnings = judge::warnings(run, row.unpriced, events_pending);
+    warnings.extend(judge::fallback_price_warning(row.at_fallback_price));
     Ok(Run {
         id: run.id,
         name: run.name.clone(),
@@ -62,7 +66,7 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
         state: run.state,
         outcome,
         reason: reason.or(attempt.waiting_for),
-        warnings: judge::warnings(run, row.unpriced, events_pending),
+        warnings,
         under_way: attempt.is_under_way,
         attempt: attempt.number,
         attempts: attempts(db, run, cost_usd).await?,

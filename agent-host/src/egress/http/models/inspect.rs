@@ -1,8 +1,7 @@
-//! Reads a request to a model by its structure: which addresses the provider would fetch, which
-//! tools the provider would run, and whether the provider could bring in more input than the
-//! request holds.
+//! Reads a request to a model by its structure: which addresses the provider would fetch, and which
+//! tools the provider would run.
 //!
-//! The three providers' APIs are read alike, since a gateway may take any of them. Text is only
+//! The providers' APIs are read alike, since a gateway may take any of them. Text is only
 //! text. Names are compared as [`json::normalised`] leaves them.
 
 use std::{borrow::Cow, collections::BTreeSet};
@@ -25,6 +24,7 @@ const OPAQUE: &[&str] = &[
     "clientmetadata",
     "inputexamples",
     "inputschema",
+    "json",
     "jsonschema",
     "logitbias",
     "metadata",
@@ -47,6 +47,7 @@ const OFFLINE_TOOLS: &[&str] = &[
     "apply_patch",
     "bash",
     "browser_toolset",
+    "cache_point",
     "clock",
     "code_execution",
     "code_interpreter",
@@ -66,6 +67,7 @@ const OFFLINE_TOOLS: &[&str] = &[
     "tool_search",
     "tool_search_tool_bm25",
     "tool_search_tool_regex",
+    "tool_spec",
     "video_read",
     "wait",
 ];
@@ -73,25 +75,9 @@ const OFFLINE_TOOLS: &[&str] = &[
 const ADDRESSED_TOOLS: &[&str] = &["mcp_servers", "mcp_toolset"];
 /// Keys of the request itself that turn a tool on.
 const TOOL_OPTIONS: &[(&str, &str)] = &[("websearchoptions", "web_search"), ("plugins", "plugins")];
-/// Keys and types by which a request brings in more input than it holds.
-const OPEN_ENDED: &[&str] = &[
-    "cachedcontent",
-    "codeexecution",
-    "codeinterpreter",
-    "document",
-    "file",
-    "filedata",
-    "fileid",
-    "fileurl",
-    "image",
-    "imageurl",
-    "inlinedata",
-    "inputfile",
-    "itemreference",
-    "mcpservers",
-    "previousresponseid",
-    "serverurl",
-];
+/// With these tools the provider calls the model again and again within one request.
+const LOOPING_TOOLS: &[&str] =
+    &["code_execution", "code_interpreter", "tool_search_tool_bm25", "tool_search_tool_regex"];
 
 #[derive(Debug, Default)]
 pub struct Inspection {
@@ -103,8 +89,8 @@ pub struct Inspection {
     pub rewritten: Option<String>,
     /// How often the request lets the provider use a tool.
     pub max_tool_uses: Option<u64>,
-    pub is_open_ended: bool,
-    pub may_cache_long: bool,
+    /// The provider runs a tool, whose results are more input.
+    pub runs_tools: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -180,7 +166,6 @@ impl Inspector<'_> {
             return Ok(None);
         }
         let kind = kind.map(|kind| json::normalised(&kind));
-        self.inspection.is_open_ended |= kind.as_deref().is_some_and(is_open_ended);
         // Gemini has one key for each tool. Elsewhere a tool without a type is the client's, and
         // has a name.
         let has_tool_keys = is_tool && kind.is_none() && json::find(&members, "name").is_none();
@@ -234,12 +219,9 @@ impl Inspector<'_> {
     ) -> Result<Edited<'a>, String> {
         // The guest names a prompt's variables, and their values are content.
         let key = if object.key == "variables" { "content" } else { name.as_str() };
-        let is_tool_input = key == "input" && kind.is_some_and(|kind| kind.ends_with("tooluse"));
-        if OPAQUE.contains(&key) || is_tool_input {
+        if is_opaque(key, kind.unwrap_or(object.key)) {
             return Ok(Some(value.get().into()));
         }
-        self.inspection.is_open_ended |= is_open_ended(key);
-        self.inspection.may_cache_long |= key == "ttl";
         if ["maxuses", "maxtoolcalls"].contains(&key) {
             self.inspection.max_tool_uses =
                 self.inspection.max_tool_uses.max(value.get().parse().ok());
@@ -256,7 +238,7 @@ impl Inspector<'_> {
     ) -> Result<(), String> {
         let holder = if key == "url" { parent } else { key };
         let is_download = DOWNLOADS.contains(&holder)
-            || (key == "url" && parent == "source")
+            || [("source", "url"), ("s3location", "uri")].contains(&(parent, key))
             || (key == "filedata"
                 && string.get().get(1..5).is_some_and(|start| start.eq_ignore_ascii_case("http")));
         let address: fn(String) -> Address = match key {
@@ -270,7 +252,9 @@ impl Inspector<'_> {
         }
         let text =
             json::short_string(string, MAX_ADDRESS_BYTES).ok_or("an address in it is too long")?;
-        self.inspection.addresses.insert(address(text));
+        let address = address(text);
+        self.inspection.runs_tools |= matches!(address, Address::Server(_));
+        self.inspection.addresses.insert(address);
         match self.inspection.addresses.len() > MAX_ADDRESSES {
             true => Err(format!("it names more than {MAX_ADDRESSES} addresses")),
             false => Ok(()),
@@ -302,15 +286,15 @@ impl Inspector<'_> {
         let is_harmless =
             OFFLINE_TOOLS.iter().chain(ADDRESSED_TOOLS).any(|known| *known == tool.as_str());
         if is_harmless && !has_network {
-            self.inspection.is_open_ended |= is_open_ended(&json::normalised(tool.as_str()));
+            self.inspection.runs_tools |= LOOPING_TOOLS.contains(&tool.as_str());
             return Ok(true);
         }
-        let Inspection { tools, removed_tools, is_open_ended, .. } = &mut self.inspection;
+        let Inspection { tools, removed_tools, runs_tools, .. } = &mut self.inspection;
         if tools.len() + removed_tools.len() > MAX_PROVIDER_TOOLS {
             return Err(format!("it names more than {MAX_PROVIDER_TOOLS} of the provider's tools"));
         }
         let is_named = (self.is_named)(&tool);
-        *is_open_ended |= is_named;
+        *runs_tools |= is_named;
         if is_named { tools } else { removed_tools }.insert(tool);
         Ok(is_named)
     }
@@ -322,14 +306,18 @@ impl Inspector<'_> {
         kept.retain(|(member, value)| match member.name.as_str() {
             _ if removed.is_empty() => true,
             "toolchoice" => has_tools && !removed.iter().any(|tool| value.contains(tool.as_str())),
-            "paralleltoolcalls" | "toolconfig" => has_tools,
+            "paralleltoolcalls" => has_tools,
+            // Bedrock lists its tools here, and Gemini only its choice among them.
+            "toolconfig" => has_tools || value.contains("toolSpec"),
             _ => true,
         });
     }
 }
 
-fn is_open_ended(name: &str) -> bool {
-    OPEN_ENDED.contains(&name)
+/// Whether a key holds the client's own data. `holder` is the type of the key's object, or the key
+/// of an object without a type.
+pub(super) fn is_opaque(key: &str, holder: &str) -> bool {
+    OPAQUE.contains(&key) || (key == "input" && holder.ends_with("tooluse"))
 }
 
 #[expect(clippy::ptr_arg, reason = "the variant is what is asked about")]
@@ -361,6 +349,7 @@ mod tests {
             message(json!({"type": "image_url", "image_url": {"url": URL}})),
             json!({"input": [{"content": [{"type": "input_file", "file_url": URL}]}]}),
             json!({"prompt": {"variables": {"schema": {"image_url": URL}}}}),
+            message(json!({"image": {"source": {"s3Location": {"uri": URL}}}})),
             json!({"contents": {"parts": [{"fileData": {"file_uri": URL}}]}}),
             json!({"tools": [{"type": "web_fetch_20250910", "allowed_domains": ["a.test"]}]}),
         ] {
@@ -388,6 +377,9 @@ mod tests {
             json!({"tools": [{"name": "web_search", "input_schema": nested}, {"type": "bash_20250124"}]}),
             json!({"tools": [{"type": "function", "function": {"parameters": nested}}]}),
             json!({"tools": [{"functionDeclarations": [{"parametersJsonSchema": nested}]}]}),
+            json!({"toolConfig": {"tools": [{"toolSpec": {"inputSchema": nested}}, {"cachePoint": {}}]}}),
+            message(json!({"toolUse": {"input": nested}})),
+            message(json!({"toolResult": {"content": [{"json": nested}]}})),
             json!({"contents": [{"parts": [{"functionCall": {"args": nested}}]}]}),
         ] {
             let inspection = inspection(&request);

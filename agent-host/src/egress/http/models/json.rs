@@ -46,6 +46,24 @@ pub fn normalised(name: &str) -> String {
     name.chars().filter(|letter| *letter != '_').flat_map(char::to_lowercase).collect()
 }
 
+/// Returns `object` with `value` at `path`, or with nothing there. Makes any objects on the way.
+pub fn set(object: &str, path: &str, value: Option<&str>) -> Result<String, serde_json::Error> {
+    let (key, rest) = path.split_once('/').unwrap_or((path, ""));
+    let name = normalised(key);
+    let members = members(serde_json::from_str(object)?)?;
+    let value = match rest {
+        "" => value.map(str::to_owned),
+        _ => Some(set(find(&members, &name).map_or("{}", RawValue::get), rest, value)?),
+    };
+    let old = members.iter().find(|member| member.name == name);
+    let key = old.map_or_else(|| format!("\"{key}\""), |member| member.written.to_string());
+    let others = members.iter().filter(|member| member.name != name);
+    let mut written: Vec<String> =
+        others.map(|member| format!("{}:{}", member.written, member.value)).collect();
+    written.extend(value.map(|value| format!("{key}:{value}")));
+    Ok(format!("{{{}}}", written.join(",")))
+}
+
 struct Members;
 
 impl<'de> Visitor<'de> for Members {

@@ -1,12 +1,26 @@
-//! Calls to models. One pass of [`inspect`] over a request serves both the policy, in [`screen`],
-//! and a run's meter, in [`Call`].
+//! Calls to models. [`screen`] holds a request to the policy, and a run's [`Meter`] holds the
+//! request to the budget.
+//!
+//! ```text
+//! request ──> estimate ──> the ledger reserves ──> the call is sent ──> answer ──> bill
+//!                ^                                                        │
+//!                └──────────────────────── history <──────────────────────┘
+//! ```
 
+mod answer;
+mod bill;
 mod call;
-mod events;
+mod estimate;
+mod history;
 pub mod inspect;
 mod json;
 mod request;
 mod screening;
-mod usage;
+#[cfg(test)]
+mod tests;
 
-pub(super) use self::{call::Call, request::ModelRequest, screening::screen};
+pub(super) use self::{
+    call::{Call, Meter},
+    request::ModelRequest,
+    screening::{recognise_local, screen},
+};

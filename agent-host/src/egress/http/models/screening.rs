@@ -18,7 +18,10 @@ use super::{
 };
 use crate::egress::{
     error::ProxyError,
-    http::{body::ProxyBody, head::header_text},
+    http::{
+        body::ProxyBody,
+        head::{content_length, header_text},
+    },
     session::Session,
 };
 
@@ -53,8 +56,12 @@ pub async fn screen(
         ))
     };
     let (inspection, model_request) = block_in_place(|| {
-        let inspection = inspect::read(&bytes, &|tool| policy.allows_provider_tool(tool))?;
-        let model_request = ModelRequest::read(endpoint, &bytes, &inspection);
+        let mut inspection = inspect::read(&bytes, &|tool| policy.allows_provider_tool(tool))?;
+        let rewritten = inspection.rewritten.take().map(Bytes::from);
+        rewritten.iter().for_each(|rewritten| body.replace(&mut head.headers, rewritten.clone()));
+        let sent = rewritten.unwrap_or(bytes);
+        let model_request =
+            ModelRequest::read(endpoint, &request.destination, &head.headers, sent, &inspection);
         Ok((inspection, model_request))
     })
     .map_err(unreadable)?;
@@ -66,14 +73,32 @@ pub async fn screen(
     }
     let permits = inspection.addresses.iter().map(|address| decide(policy, address));
     let permits = permits.collect::<Result<_, _>>()?;
-    if let Some(rewritten) = inspection.rewritten {
-        body.replace(&mut head.headers, rewritten.into());
-    }
     Ok(Some(Screened {
         model_request,
         removed_tools: inspection.removed_tools.into_iter().collect(),
         permits,
     }))
+}
+
+/// Recognises a call to a server that the price table does not list. Any other request passes as it
+/// is, since the destination may be no model's server at all.
+pub async fn recognise_local(
+    request: &Request,
+    head: &Parts,
+    body: &mut ProxyBody,
+    buffers: &Arc<Semaphore>,
+) -> Result<Option<ModelRequest>, ProxyError> {
+    let is_held = content_length(&head.headers).is_some_and(|length| length <= MAX_REQUEST_BYTES);
+    let Some(endpoint) = Endpoint::of(request).filter(|_| is_held && request.body != Body::Absent)
+    else {
+        return Ok(None);
+    };
+    let bytes = body.buffer_all(&head.headers, MAX_REQUEST_BYTES, buffers).await?;
+    let read = || {
+        let inspection = inspect::read(&bytes, &|_| true).ok()?;
+        Some(ModelRequest::read(endpoint, &request.destination, &head.headers, bytes, &inspection))
+    };
+    Ok(block_in_place(read).filter(|read| read.model.is_some() && read.terms.is_ok()))
 }
 
 async fn buffer_uncompressed(

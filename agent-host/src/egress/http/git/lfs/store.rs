@@ -79,6 +79,7 @@ pub async fn send(
         remedy: None,
         secrets: Vec::new(),
         removed_tools: Vec::new(),
+        model: None,
     }));
     sent.map_err(|error| {
         let why = format!("its LFS files are kept at {}, where {error}", target.destination);

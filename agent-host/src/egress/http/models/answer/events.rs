@@ -22,17 +22,37 @@ pub struct EventDecoder {
     max_event_bytes: usize,
     /// How much has been fed since the last event.
     pending_bytes: usize,
+    is_mid_line: bool,
+    /// The lines that are JSON and no field. Gemini ends a stream that fails with such lines.
+    bare_json: Vec<u8>,
+    is_in_bare_json: bool,
 }
 
 impl EventDecoder {
     pub fn new(max_event_bytes: usize) -> Self {
         let input = Input::default();
-        Self { events: SseByteStream::new(input.clone()), input, max_event_bytes, pending_bytes: 0 }
+        Self {
+            events: SseByteStream::new(input.clone()),
+            input,
+            max_event_bytes,
+            pending_bytes: 0,
+            is_mid_line: false,
+            bare_json: Vec::new(),
+            is_in_bare_json: false,
+        }
     }
 
-    /// Calls `on_data` for each event that `bytes` complete.
-    pub fn feed(&mut self, bytes: &Bytes, mut on_data: impl FnMut(&str)) {
+    /// Calls `on_data` with the name and the data of each event that `bytes` complete.
+    pub fn feed(&mut self, bytes: &Bytes, mut on_data: impl FnMut(&str, &str)) {
         for line in bytes.split_inclusive(|byte| *byte == b'\n') {
+            if !std::mem::replace(&mut self.is_mid_line, !line.ends_with(b"\n")) {
+                self.is_in_bare_json = matches!(line.first(), Some(b'{' | b'}' | b' ' | b'"'));
+            }
+            if self.is_in_bare_json {
+                let room = self.max_event_bytes - self.bare_json.len();
+                self.bare_json.extend(line.iter().take(room));
+                continue;
+            }
             self.pending_bytes = self.pending_bytes.saturating_add(line.len());
             if self.pending_bytes <= self.max_event_bytes {
                 self.decode(bytes.slice_ref(line), &mut on_data);
@@ -45,17 +65,21 @@ impl EventDecoder {
     }
 
     /// Also gives a last event that lacks its blank line.
-    pub fn finish(mut self, on_data: impl FnMut(&str)) {
-        self.feed(&Bytes::from_static(b"\n\n"), on_data);
+    pub fn finish(mut self, mut on_data: impl FnMut(&str, &str)) {
+        self.feed(&Bytes::from_static(b"\n\n"), &mut on_data);
+        if !self.bare_json.is_empty() {
+            on_data("", &String::from_utf8_lossy(&self.bare_json));
+        }
     }
 
-    fn decode(&mut self, line: Bytes, on_data: &mut impl FnMut(&str)) {
+    fn decode(&mut self, line: Bytes, on_data: &mut impl FnMut(&str, &str)) {
         *lock(&self.input.0) = Some(line);
         while let Some(decoded) = self.events.next().now_or_never().flatten() {
             match decoded {
                 Ok(event) => {
                     self.pending_bytes = 0;
-                    event.data.iter().for_each(|data| on_data(data));
+                    let name = event.event.as_deref().unwrap_or_default();
+                    event.data.iter().for_each(|data| on_data(name, data));
                 }
                 // The event is dropped as if it were too long.
                 Err(_) => self.pending_bytes = usize::MAX,
@@ -90,9 +114,9 @@ mod tests {
             let mut decoder = EventDecoder::new(32);
             let mut seen = Vec::new();
             for piece in body.chunks(step) {
-                decoder.feed(&Bytes::copy_from_slice(piece), |data| seen.push(data.to_owned()));
+                decoder.feed(&Bytes::copy_from_slice(piece), |_, data| seen.push(data.to_owned()));
             }
-            decoder.finish(|data| seen.push(data.to_owned()));
+            decoder.finish(|_, data| seen.push(data.to_owned()));
             assert_eq!(seen, ["a\nb", "c"], "{step}");
         }
     }
