@@ -4,13 +4,16 @@
 use http::{HeaderMap, HeaderValue, Response, StatusCode, Version, header};
 use hyper::ext::ReasonPhrase;
 use paddock_protocol::{
-    policy::{Denial, Request},
+    policy::{Denial, GitRequest, Request, Widening},
     text::printable,
 };
 use serde_json::json;
 
 use super::{body::ProxyBody, head::header_text};
 use crate::egress::{error::ProxyError, rules::Rules};
+
+/// Git shows an error's text only for exactly this type.
+const PLAIN_TEXT: &str = "text/plain; charset=utf-8";
 
 /// How a client wants to be told of an error.
 #[derive(Clone, Copy)]
@@ -58,8 +61,7 @@ pub fn explain(
     let status = if error.is_refusal() { StatusCode::FORBIDDEN } else { StatusCode::BAD_GATEWAY };
     let text = printable(&format!("paddock: {}.{}", cause(request, error), advice(rules, remedy)));
     let (content_type, body) = match format.style {
-        // git shows the text only for exactly this type.
-        Style::Text => ("text/plain; charset=utf-8", format!("{text}\n")),
+        Style::Text => (PLAIN_TEXT, format!("{text}\n")),
         Style::Npm => ("application/json", json!({"error": text}).to_string()),
         Style::Json => {
             let document = json!({
@@ -82,6 +84,31 @@ pub fn explain(
         }
     }
     response
+}
+
+/// Git takes a forge's 401 for a wrong token. So where the proxy has kept the token back, the text that git
+/// shows says so.
+pub fn explain_missing_token(
+    rules: &Rules,
+    request: &Request,
+    response: Response<ProxyBody>,
+) -> Response<ProxyBody> {
+    let is_for_lack_of_token = response.status() == StatusCode::UNAUTHORIZED
+        && request.path.ends_with("/info/refs")
+        && rules.bindings(&request.destination, request.port).next().is_some()
+        && rules.spec.policy.is_anonymous(request);
+    let git = is_for_lack_of_token.then(|| GitRequest::of(request)).flatten();
+    let Some(repo) = git.and_then(|git| git.repo(request)) else { return response };
+    let remedy = rules.remedy_for(&Widening::Fetch(repo.clone()));
+    let text = format!(
+        "paddock: {repo} is not public, and the token goes only to repositories that a [[git]] rule names.{}\n",
+        advice(rules, Some(&remedy))
+    );
+    let (mut head, _) = response.into_parts();
+    head.headers.remove(header::CONTENT_LENGTH);
+    head.headers.remove(header::CONTENT_ENCODING);
+    head.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(PLAIN_TEXT));
+    Response::from_parts(head, ProxyBody::whole(text.into()))
 }
 
 /// The sentence that gives the remedy, with a space to follow a full stop.
