@@ -84,6 +84,8 @@ impl InFlight {
         policy.decide_request(request).enforce().is_err()
             || lock(&self.lfs_store).as_ref().is_some_and(is_store_refused)
             || !self.secrets.get().into_iter().flatten().all(is_granted)
+            || (self.secrets.get().is_some_and(|used| !used.is_empty())
+                && policy.is_anonymous(request))
             || (self.has_foreign_credential.get().is_some()
                 && policy.decide_foreign_credential(request).enforce().is_err())
             || self.push.get().is_some_and(is_push_refused)

@@ -168,6 +168,13 @@ list_objects() {
     git rev-list --objects --missing=allow-any ${has_base:+"^$base"} --stdin
 }
 
+# The commit that stands in for an empty repository's base is at no forge, so the bundle must hold it.
+# protocol/src/run/saved.rs has the same commit.
+is_base_empty() {
+    local author='Paddock run <run@paddock.invalid>' started=946684800
+    [[ $base == "$(make_commit "$empty_tree" '' 'Start the repository')" ]]
+}
+
 save() {
     local folder commit entry
     [[ -d $repo ]] || die "there is no folder $repo"
@@ -204,7 +211,9 @@ save() {
     choose_lfs_contents
     note
     print_lfs_contents
-    printf '# v2 git bundle\n-%s\n%s\n\n' "$base" "$(<"$scratch/refs")"
+    echo '# v2 git bundle'
+    if is_base_empty; then printf '%s\n' "$base" "$empty_tree" >>"$scratch/objects"; else echo "-$base"; fi
+    printf '%s\n\n' "$(<"$scratch/refs")"
     rm -f "$GIT_DIR/shallow"
     git pack-objects --quiet --stdout --delta-base-offset <"$scratch/objects"
 }

@@ -103,7 +103,14 @@ is_new() {
     [[ $(git rev-list --ignore-missing --max-count=1 --stdin "$1" <"$old") ]]
 }
 
-# Whether every object is there that a commit adds to the base.
+# Whether every object is there that a commit adds to the base. A partial clone may lack old files of a
+# branch that the agent has merged, and the forge has those.
 is_whole() {
-    git cat-file -e "$1" && git rev-list --objects --quiet "$1" ${has_base:+"^$base"}
+    local promises=("$repo"/.git/objects/pack/*.promisor)
+    git cat-file -e "$1" || return 1
+    if [[ $has_base && $common == "$repo/.git" ]] && ((${#promises[@]} > 0)); then
+        git rev-list --objects --quiet --ignore-missing --stdin "$1" <"$old"
+    else
+        git rev-list --objects --quiet "$1" ${has_base:+"^$base"}
+    fi
 }

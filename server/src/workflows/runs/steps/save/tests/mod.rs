@@ -1,6 +1,7 @@
 //! The save script against real git. Each test plays the agent in a folder, saves, and fetches the bundle
 //! into a clone that has only the base, as `paddock pull` does.
 
+mod clones;
 mod commits;
 mod lfs;
 
