@@ -139,6 +139,8 @@ pub struct Run {
     pub prompt: Option<String>,
     pub command: Vec<String>,
     pub base_commit: Option<String>,
+    /// The newer commit of the base branch that the work has taken in. The diff then starts there.
+    pub merge_base: Option<String>,
     /// The last commit that was saved. Null if nothing has changed.
     pub head_commit: Option<String>,
     pub saved_at: Option<DateTime<Utc>>,

@@ -115,6 +115,8 @@ impl<'a> Exchange<'a> {
         if let Some(lfs_call) = lfs_call {
             response = lfs_call.keep_links(response).await?;
         }
+        let response =
+            refusal::explain_missing_token(&self.session.rules(), &self.request, response);
         Ok(response.map(|body| body.with_guard(in_flight)))
     }
 

@@ -85,6 +85,7 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
         check: check.or_else(|| skipped_check(run)),
         check_with_base_tests: attempt.check_with_base_tests,
         diffstat: progress.current_inspection().map(|it| it.diffstat.clone()),
+        merge_base: progress.current_inspection().and_then(|it| it.merge_base.clone()),
         base_commit: progress.base_commit,
         baseline: progress.baseline,
         cost_usd,
