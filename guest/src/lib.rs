@@ -11,7 +11,7 @@
 //! |---|---|
 //! | Entry points | [`init`], [`link`], [`tools`] |
 //! | Users' work | [`channels`], [`jobs`], [`process`], [`forwarding`], [`activity`] |
-//! | The machine | [`identity`], [`services`], [`trust`], [`auditd`], [`volumes`], [`account`], [`toolbox`] |
+//! | The machine | [`identity`], [`services`], [`trust`], [`onboarding`], [`auditd`], [`volumes`], [`account`], [`toolbox`] |
 //! | Linux | [`mounts`], [`atomic_file`], [`program`], [`vsock`], [`sys`] |
 //!
 //! Nothing here is a security control. Root in the guest can replace the whole agent.
@@ -27,6 +27,7 @@ mod init;
 mod jobs;
 mod link;
 mod mounts;
+mod onboarding;
 mod process;
 mod program;
 mod services;
@@ -58,6 +59,7 @@ pub fn main() -> Result<()> {
         ["probe"] => init::probe(),
         ["tool", tool] => tools::main(tool),
         ["runtime", name, ..] => trust::containers::run_runtime(name, &arguments[2..]),
+        ["onboard", variable, key, home] => onboarding::run(variable, key, home.as_ref()),
         ["retrofit"] => trust::retrofit::run(),
         ["watch-launches"] => trust::retrofit::run_exec_hook(),
         ["serve"] => link::serve(Machine::Virtual),

@@ -30,7 +30,7 @@ pub use self::streams::Streams;
 use self::terminal::Master;
 use crate::{
     account::Account,
-    auditd,
+    auditd, onboarding,
     program::{self, PATH},
     sys::spawn::{self, Login},
     toolbox, trust,
@@ -136,6 +136,7 @@ fn build_command(spec: &Process, account: &Account) -> Result<std::process::Comm
             ("LANG", "C.UTF-8"),
         ])
         .envs(trust::variables())
+        .envs(onboarding::prepare(account, &spec.env))
         .envs(&spec.env)
         .env(
             "PATH",
