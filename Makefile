@@ -125,6 +125,7 @@ $(FIRST_RELEASE): | compiler
 
 test-agents: dev-template
 	python3 tests/full/mirror_agents.py $(TARGET)/tmp/npm
+	scripts/install-test-tools $(abspath $(TARGET))/venvs $(abspath tests/full/litellm.txt)
 	$(END_TO_END) --test full agents::
 
 test-projects: dev-template

@@ -2,6 +2,7 @@
 //! changes or breaks that installation.
 
 mod access;
+mod agents;
 mod answers;
 mod audit;
 mod background;

@@ -1,5 +1,7 @@
 //! A run and its report in words, for a terminal, the dashboard, a webhook or a pull request.
 
+use std::collections::BTreeSet;
+
 use paddock_protocol::{
     api::{Check, Contact, Diffstat, Report, Run, Warning, wire_name},
     text::printable,
@@ -101,7 +103,12 @@ impl ReportText for Report {
                 )
             })
         };
-        let mut denied = contacts(&self.denied);
+        let (calls_home, notable): (Vec<_>, Vec<_>) =
+            self.denied.iter().cloned().partition(|contact| contact.is_call_home);
+        let homes = BTreeSet::from_iter(calls_home.iter().map(|it| it.destination.as_str()));
+        let calls_home =
+            first_few(&Vec::from_iter(homes), |home| format!("{home} (denied, as usual)"));
+        let mut denied = contacts(&notable);
         denied.extend(run.events_pending.then(|| "still arriving".to_owned()));
         let took = minutes.map(|minutes| format!("{} h {} min", minutes / 60, minutes % 60));
         let contacted = first_few(&self.destinations, |visited| {
@@ -138,6 +145,7 @@ impl ReportText for Report {
             ("network", Vec::from_iter(self.is_open.then(|| open.to_owned()))),
             ("delivered", contacts(&self.observed)),
             ("denied", or_none(denied)),
+            ("calls home", calls_home),
             ("secrets", or_none(secrets)),
             ("runs later", or_none(risky_files)),
             ("audit gaps", or_none(first_few(&self.gaps, |gap| gap.reason.clone()))),

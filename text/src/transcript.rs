@@ -82,6 +82,13 @@ pub fn entries(text: &str) -> Vec<Entry> {
     [reader.feed(text), reader.finish()].concat()
 }
 
+/// Whether the agent's last word on its whole task is an error. Gemini CLI exits with 0 after some errors.
+pub fn ends_in_failure(text: &str) -> bool {
+    let mut events = text.lines().rev().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let end = events.find(|event| event["type"] == "result");
+    end.is_some_and(|end| end["is_error"] == true || end["status"] == "error")
+}
+
 fn parse_event(event: &Value) -> Option<Vec<Entry>> {
     let item = &event["item"];
     let part = &event["part"];
@@ -101,6 +108,7 @@ fn parse_event(event: &Value) -> Option<Vec<Entry>> {
         ("result", _) if event["is_error"] == true => {
             vec![Entry::Error(summarise(&event["result"]))]
         }
+        ("system", _) if event["subtype"] == "api_retry" => vec![Entry::Error(retry(event))],
         // Codex.
         ("item.completed", Some("agent_message")) => vec![said(&item["text"])],
         ("item.started", Some("command_execution")) => {
@@ -137,6 +145,17 @@ fn is_bookkeeping(kind: &str) -> bool {
         || ["item.", "turn.", "thread.", "step_"].iter().any(|start| kind.starts_with(start))
 }
 
+fn retry(event: &Value) -> String {
+    let status = event["error_status"].as_u64().map(|status| format!(" ({status})"));
+    let seconds = event["retry_delay_ms"].as_f64().unwrap_or_default() / 1000.0;
+    format!(
+        "{}{}. Trying again in {} s",
+        summarise(&event["error"]),
+        status.unwrap_or_default(),
+        seconds.ceil()
+    )
+}
+
 fn tool(name: &Value, input: &Value) -> Entry {
     Entry::Tool(format!("{}: {}", name.as_str().unwrap_or("tool"), summarise(input)))
 }
@@ -168,5 +187,31 @@ impl std::fmt::Display for Entry {
             Self::ToolResult(text) => write!(f, "  ← {text}"),
             Self::Error(text) => write!(f, "error: {text}"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_agents_own_retries_are_shown() {
+        let printed = r#"{"type":"system","subtype":"init"}
+{"type":"system","subtype":"api_retry","attempt":2,"retry_delay_ms":1184,"error_status":529,"error":"overloaded"}
+{"type":"error","message":"Reconnecting... 1/5 (stream disconnected before completion: Overloaded)"}"#;
+        let shown = [
+            "error: overloaded (529). Trying again in 2 s",
+            "error: Reconnecting... 1/5 (stream disconnected before completion: Overloaded)",
+        ];
+        assert_eq!(Vec::from_iter(entries(printed).iter().map(Entry::to_string)), shown);
+    }
+
+    #[test]
+    fn only_the_last_result_says_whether_the_agent_failed() {
+        let failed = r#"{"type":"result","status":"error"}"#;
+        let finished = r#"{"type":"result","is_error":false}"#;
+        assert!(ends_in_failure(&format!("{finished}\n{failed}\nBye\n")));
+        assert!(!ends_in_failure(&format!("{failed}\n{finished}\n")));
+        assert!(!ends_in_failure(r#"{"type":"error","message":"Reconnecting"}"#));
     }
 }

@@ -150,6 +150,9 @@ pub struct Contact {
     /// A run's check did this, and not the run's own session.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_check: bool,
+    /// In a run's report: the agent's profile lists this among the agent's usual calls home.
+    #[serde(default)]
+    pub is_call_home: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

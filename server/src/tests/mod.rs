@@ -11,6 +11,7 @@ mod jobs;
 mod outages;
 mod outcomes;
 mod placement;
+mod providers;
 mod purging;
 mod queue;
 mod quotas;

@@ -254,7 +254,7 @@ async fn wait_until_under_way(
             run.state == RunState::Queued
                 && queued_since.get_or_insert_with(Instant::now).elapsed() > QUEUE_WAIT_LIMIT
         };
-        let is_blocked = |run: &Run| run.state < RunState::Running && run.reason.is_some();
+        let is_blocked = |run: &Run| run.state <= RunState::Running && run.reason.is_some();
         while !run.under_way
             && run.state != RunState::Ended
             && !is_stuck_in_queue(&run)
@@ -280,6 +280,9 @@ async fn wait_until_under_way(
             RunState::Cloning | RunState::SettingUp => {
                 format!("{name} has not started its work yet. It waits because {reason}")
             }
+            RunState::Running if !run.under_way => format!(
+                "{name} has had no answer from its model yet, and keeps trying until its deadline. It waits because {reason}"
+            ),
             RunState::Queued => format!(
                 "{name} is queued, so nothing of it has been tried yet. It waits because {reason}"
             ),

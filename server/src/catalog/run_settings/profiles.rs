@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use paddock_protocol::{Name, NameError, run::is_word};
 use serde::{Deserialize, Serialize};
 
+use super::calls_home::CallHome;
 use crate::error::Result;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -13,7 +14,8 @@ pub struct Profile {
     /// The npm package, with its version. Without a package, the template must have the agent already.
     pub package: Option<String>,
     /// The secret that the run is granted. `{provider}` stands for what comes before the `/` in the model's name.
-    pub secret: String,
+    /// A model server that takes no key needs no secret.
+    pub secret: Option<String>,
     /// The agent's command, which gets the prompt on its standard input. An argument with `{model}` is left
     /// out if there is no model.
     pub command: Vec<String>,
@@ -26,6 +28,10 @@ pub struct Profile {
     /// The content of files, by their paths under the user's home.
     #[serde(default)]
     pub files: BTreeMap<String, String>,
+    /// What the agent asks for of its own accord. The list allows nothing, and only keeps these denials from
+    /// raising an alarm.
+    #[serde(default)]
+    pub calls_home: Vec<CallHome>,
 }
 
 impl Profile {
@@ -38,7 +44,7 @@ impl Profile {
             .chain(self.files.values());
         if self.command.is_empty() || self.resume.as_ref().is_some_and(Vec::is_empty) {
             Err("`command` and `resume` must name a program".to_owned())
-        } else if texts.chain(&self.model).chain([&self.secret]).any(|text| text.contains('\0')) {
+        } else if texts.chain(&self.model).chain(&self.secret).any(|text| text.contains('\0')) {
             Err("a profile holds no NUL".to_owned())
         } else if self.package.as_ref().is_some_and(|package| !is_word(package)) {
             Err("write `package` like @acme/agent@1.2.3".to_owned())
@@ -56,13 +62,17 @@ impl Profile {
         words.filter_map(fill).collect()
     }
 
-    pub fn secret_for(&self, model: Option<&str>) -> Result<Name, NameError> {
+    pub fn secret_for(&self, model: Option<&str>) -> Option<Result<Name, NameError>> {
         let provider = model
             .or(self.model.as_deref())
             .and_then(|model| model.split('/').next())
             .unwrap_or_default();
-        self.secret
-            .replace("{provider}", if provider == "google" { "gemini" } else { provider })
-            .parse()
+        let built_in = match provider {
+            "google" => "gemini",
+            "azure" => "azure-openai",
+            "amazon-bedrock" => "bedrock",
+            provider => provider,
+        };
+        Some(self.secret.as_ref()?.replace("{provider}", built_in).parse())
     }
 }

@@ -17,7 +17,7 @@ use super::{
     progress::Verdict,
     record, remedies,
     run::{self, StoredRun},
-    steps::{agent, check, helper, prepare, save},
+    steps::{agent, check, helper, outage, prepare, save},
     watch,
 };
 use crate::{
@@ -154,6 +154,7 @@ fn work_of<'a>(app: &'a Arc<App>, run: &'a StoredRun, step: Step) -> BoxFuture<'
         Step::OrderSnapshot => prepare::order_snapshot(app, run).boxed(),
         Step::AwaitSnapshot(snapshot) => prepare::await_snapshot(app, run, snapshot).boxed(),
         Step::Work => agent::work(app, run).boxed(),
+        Step::AwaitProvider => outage::wait(app, run).boxed(),
         Step::Conclude => agent::conclude(app, run).boxed(),
         Step::Save => save::save_at_end(app, run).boxed(),
         Step::Rest => agent::pause_session(app, run).boxed(),
@@ -181,7 +182,7 @@ async fn abort(app: &App, run: &StoredRun, mut verdict: Verdict) -> Result<()> {
         if let (SessionState::Failed, Some(why)) = (stored.session.state, &stored.session.detail) {
             verdict.1 = format!("its session failed: {why}");
         }
-        verdict.1 += &watch::denials(app, session).await?;
+        verdict.1 += &watch::denials(app, run, session).await?;
         verdict.1 = remedies::for_next_run(app, run, session, &verdict.1).await?;
     }
     let mut locked = run.lock(&app.db).await?;

@@ -15,10 +15,8 @@ const MAX_NAMES_SHOWN: usize = 5;
 /// What the host's events say of the agent's calls to its model.
 pub enum FirstCall {
     Worked,
-    Refused {
-        why: String,
-        is_final: bool,
-    },
+    /// Why the main model's latest call failed.
+    Refused(String),
     /// No call has worked yet.
     Awaited,
     /// The events that would tell have not arrived.
@@ -31,7 +29,7 @@ pub fn ending(who: &str, status: u8, first_call: FirstCall) -> Verdict {
         (FirstCall::Worked | FirstCall::Unknown, 0) => {
             return (RunOutcome::Succeeded, format!("{who} finished"));
         }
-        (FirstCall::Refused { why, .. }, _) => why,
+        (FirstCall::Refused(why), _) => why,
         (FirstCall::Awaited, 0) => format!("{who} ended without a call to its model that worked"),
         _ => format!("{who} ended with status {status}"),
     };

@@ -5,6 +5,7 @@ use std::ops::Range;
 use paddock_protocol::{
     RunId,
     api::{RunLog, RunState},
+    text::printable,
 };
 use paddock_text::transcript;
 use sqlx::{PgConnection, PgPool};
@@ -46,6 +47,29 @@ pub async fn append(tx: &mut PgConnection, run: RunId, text: &str) -> Result<()>
     .execute(&mut *tx)
     .await?;
     announce(tx, Change::RunLog(run)).await
+}
+
+/// Adds a line of Paddock's own, which is no heading since the same job's output may follow.
+pub async fn note(tx: &mut PgConnection, run: RunId, text: &str) -> Result<()> {
+    let line_break = if is_between_lines(tx, run).await? { "" } else { "\n" };
+    append(tx, run, &format!("{line_break}paddock: {}\n", printable(text))).await
+}
+
+/// Adds a note unless that would split a line of a job's output. Returns whether the note was added.
+pub async fn note_between_lines(tx: &mut PgConnection, run: RunId, text: &str) -> Result<bool> {
+    let has_place = is_between_lines(tx, run).await?;
+    if has_place {
+        note(tx, run, text).await?;
+    }
+    Ok(has_place)
+}
+
+async fn is_between_lines(tx: &mut PgConnection, run: RunId) -> Result<bool> {
+    let last = sqlx::query_scalar!(
+        "select text from run_logs where run_id = $1 order by ends_at desc limit 1",
+        run.0
+    );
+    Ok(last.fetch_optional(tx).await?.is_none_or(|text| text.ends_with('\n')))
 }
 
 /// `range` is the text's place in its job's output. Nothing is stored twice, whoever else is reading.

@@ -15,6 +15,7 @@ mod locked;
 pub mod log;
 mod lookup;
 mod machine;
+mod outages;
 mod progress;
 mod protected;
 pub mod purge;

@@ -7,10 +7,8 @@ use paddock_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::protected::Findings;
+use super::{outages::Outages, protected::Findings};
 use crate::error::Result;
-
-pub const AGENT_JOB: &str = "agent";
 
 /// An outcome, and the reason for it.
 pub type Verdict = (RunOutcome, String);
@@ -70,6 +68,7 @@ pub struct Attempt {
     /// The guest's job whose output the log is following. If the guest has no such job, the job was lost.
     pub job: Option<String>,
     pub is_under_way: bool,
+    pub outages: Outages,
     /// What webhooks have been told needs attention.
     pub alerts: Vec<String>,
 

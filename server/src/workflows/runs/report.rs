@@ -15,12 +15,13 @@ use super::{
     judge,
     progress::{Attempt, Note, Save},
     run::{self, REPO, StoredRun},
+    watch::denials,
 };
 use crate::{
     error::{self, Error, Result, RunError},
     platform::{app::App, objects},
     sessions::{self, timeline},
-    trail::{contacts, summary},
+    trail::summary,
 };
 
 const MAX_LISTED: i64 = 200;
@@ -163,7 +164,7 @@ pub async fn of(app: &App, user: &User, run: &StoredRun) -> Result<Report> {
         };
         summary = summary::of(&app.db, &timeline::search(&app.db, user, filter).await?, MAX_LISTED)
             .await?;
-        contacts = contacts::list(&app.db, session, None).await?;
+        contacts = denials::contacts(&app.db, run, session).await?;
         is_open = sessions::load(&app.db, session).await?.policy.mode == Mode::Observe;
     }
     contacts.retain(|contact| contact.verdict != Verdict::Allowed);

@@ -68,6 +68,13 @@ impl StoredRun {
         }
     }
 
+    /// The run as it is stored now, under the same lease. Fails if the run has moved on.
+    pub(super) async fn refreshed(&self, db: &PgPool) -> Result<Self> {
+        let now = Self { fence: self.fence, ..load(db, self.id).await? };
+        let position = |run: &Self| (run.state, run.attempt.number);
+        if position(&now) == position(self) { Ok(now) } else { Err(superseded()) }
+    }
+
     pub fn control(&self) -> Action {
         Action::Control { team: self.team, owner: self.owner }
     }

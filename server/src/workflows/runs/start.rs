@@ -125,8 +125,10 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
         Some(agent) => Some(run_settings::profile(&app.db, team, agent).await?),
         None => None,
     };
-    let secret =
-        profile.as_ref().map(|profile| profile.secret_for(request.model.as_deref())).transpose();
+    let secret = profile
+        .as_ref()
+        .and_then(|profile| profile.secret_for(request.model.as_deref()))
+        .transpose();
     let secret = secret.map_err(|_| Error::invalid("this agent needs `--model PROVIDER/MODEL`"))?;
     check_metered(&app.db, team, secret.as_ref(), &request.limits).await?;
     let is_for_repo = |stored: &secrets::StoredSecret| {

@@ -11,7 +11,10 @@ use std::{
 use paddock_protocol::{
     ChannelId, Name, SnapshotId,
     api::Job,
-    guest::{Attach, Channel, Closed, Exit, Frame, JobRequest, Link, Pipe, Reply, Request, Target},
+    guest::{
+        Attach, Channel, Closed, Command, Exit, Frame, JobRequest, Link, Pipe, Reply, Request,
+        Target,
+    },
 };
 use serde_json::json;
 use tokio::{
@@ -33,6 +36,8 @@ struct State {
     workspace: Workspace,
     jobs: BTreeMap<Name, Effect>,
     channels: HashMap<ChannelId, Channel>,
+    /// The command and the input of each job that was started.
+    launches: Vec<(Command, String)>,
 }
 
 /// Where a channel's output comes from.
@@ -44,7 +49,12 @@ enum Source {
 impl Guest {
     pub fn new(name: &str, scripts: Scripts) -> Self {
         let workspace = Workspace::new(name);
-        let state = State { workspace, jobs: BTreeMap::new(), channels: HashMap::new() };
+        let state = State {
+            workspace,
+            jobs: BTreeMap::new(),
+            channels: HashMap::new(),
+            launches: Vec::new(),
+        };
         Self { scripts, state: watch::Sender::new(state) }
     }
 
@@ -55,6 +65,10 @@ impl Guest {
     pub fn has_working_agent(&self) -> bool {
         let state = self.state.borrow();
         state.jobs.iter().any(|(name, job)| name.as_str().ends_with("agent") && job.exit.is_none())
+    }
+
+    pub fn last_launch(&self) -> Option<(Command, String)> {
+        self.state.borrow().launches.last().cloned()
     }
 
     pub fn end_jobs(&self, exit: Exit) {
@@ -163,7 +177,8 @@ impl State {
     fn manage(&mut self, script: &Script, request: JobRequest) -> Option<Vec<Name>> {
         let name = match request {
             JobRequest::List => return Some(self.jobs.keys().cloned().collect()),
-            JobRequest::Start { name, .. } => {
+            JobRequest::Start { name, process, input, .. } => {
+                self.launches.push((process.command, input.unwrap_or_default()));
                 let name = name.expect("the scripted guest makes up no names");
                 self.jobs.insert(name.clone(), self.workspace.job(script, name.as_str()));
                 name

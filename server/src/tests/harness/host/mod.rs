@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use paddock_protocol::{
     HostId, Mebibytes, Resources, SessionId,
-    guest::Exit,
+    guest::{Command, Exit},
     host_link::{Capabilities, Desired, HostStatus, Report},
     run::Cutoff,
 };
@@ -189,6 +189,13 @@ impl Host {
     pub async fn end_agent(&self, session: &str, status: u8) {
         self.until_agent_works(session).await;
         self.change_vm(session, |vm| vm.guest.end_jobs(Exit::Code(status)));
+    }
+
+    /// The command and the input of the session's latest job.
+    #[track_caller]
+    pub fn last_launch(&self, session: &str) -> (Command, String) {
+        let id = self.find(session);
+        self.state.borrow().vms[&id].guest.last_launch().unwrap()
     }
 
     /// Records an event of the host's own. `detail` is as the API shows it.

@@ -28,6 +28,7 @@ use paddock_protocol::{
 
 use super::{
     judge::judge,
+    outages::{Quit, Wait},
     progress::{Attempt, FinalSave, Inspection, Reopening, Save, Setup, Verdict},
     run::StoredRun,
 };
@@ -42,6 +43,8 @@ pub enum Step {
     OrderSnapshot,
     AwaitSnapshot(SnapshotId),
     Work,
+    /// Waits until the agent, which has quit in an outage of its provider, is to be launched again.
+    AwaitProvider,
     /// Seals the session, and finds out how the agent ended.
     Conclude,
     Save,
@@ -76,6 +79,8 @@ pub enum Event {
     SetUp(Setup),
     SnapshotOrdered(SnapshotId),
     SnapshotTaken,
+    AgentQuit(Quit),
+    WaitEnded,
     AgentExited(Result<ExecEnding, Verdict>),
     Concluded {
         ending: Verdict,
@@ -150,6 +155,12 @@ impl StoredRun {
                 progress.base_commit = progress.setup.as_ref().map(|it| it.base_commit.clone());
                 self.state = RunState::Running;
             }
+            Event::AgentQuit(quit) => {
+                progress.has_history |= quit.had_answer;
+                attempt.is_under_way |= quit.had_answer;
+                attempt.outages.begin_wait(quit);
+            }
+            Event::WaitEnded => attempt.outages.end_wait(),
             Event::AgentExited(exit) => {
                 attempt.exit = Some(exit);
                 self.state = RunState::Saving;
@@ -243,6 +254,9 @@ impl StoredRun {
                 self.state = RunState::Saving;
             }
         }
+        if self.state == RunState::Running {
+            self.attempt.waiting_for = self.attempt.outages.wait.as_ref().map(Wait::describe);
+        }
     }
 
     fn take_save(&mut self, save: Result<Save, String>) {
@@ -302,6 +316,7 @@ pub fn next_step(run: &StoredRun) -> Option<Step> {
         RunState::SettingUp if progress.cloned_commit.is_none() => Step::ReadBase,
         RunState::SettingUp if progress.setup.is_none() => Step::SetUp,
         RunState::SettingUp => progress.snapshot.map_or(Step::OrderSnapshot, Step::AwaitSnapshot),
+        RunState::Running if attempt.outages.wait.is_some() => Step::AwaitProvider,
         RunState::Running => Step::Work,
         RunState::Saving if attempt.ending.is_none() => Step::Conclude,
         RunState::Saving if attempt.final_save == FinalSave::Due => Step::Save,

@@ -128,7 +128,14 @@ impl World {
             Step::SetUp => Event::SetUp(Setup::default()),
             Step::OrderSnapshot => Event::SnapshotOrdered(SnapshotId::generate()),
             Step::AwaitSnapshot(_) => Event::SnapshotTaken,
-            Step::Work => Event::AgentExited(Err(failed)),
+            Step::Work if turn == Turn::GoesBadly => Event::AgentQuit(Quit {
+                why: "no".to_owned(),
+                at: DateTime::UNIX_EPOCH,
+                had_answer: true,
+                is_doubtful: false,
+            }),
+            Step::AwaitProvider if turn == Turn::Works => Event::WaitEnded,
+            Step::Work | Step::AwaitProvider => Event::AgentExited(Err(failed)),
             Step::Conclude => {
                 self.has_agent_ended_well = turn == Turn::Works;
                 let ending = if self.has_agent_ended_well {

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::{
     guest::Guest,
-    save,
+    outage, save,
     seal::{leaves_awake, wake_sealed},
 };
 use crate::{
@@ -23,20 +23,26 @@ use crate::{
         judge::{self, FirstCall},
         log,
         machine::Event,
-        progress::{AGENT_JOB, Verdict},
+        progress::Verdict,
         run::{self, REPO, StoredRun},
-        watch,
+        watch::{self, provider},
     },
 };
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 const MAX_LAST_WORDS: usize = 1000;
+const CARRY_ON: &str = "An outage of your model interrupted you. Carry on where you left off.";
 
 pub async fn work(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let request = &run.plan.request;
+    let outages = &run.attempt.outages;
+    // Some agents drop a prompt that got no answer, so such a prompt is given again.
+    let carries_on = outages.last_work_at.is_some()
+        && run.profile().is_some_and(|profile| profile.resume.is_some());
     let (argv, env) = match run.profile() {
         Some(profile) => {
-            (profile.argv(request.model.as_deref(), run.attempt.resumes), profile.env.clone())
+            let resumes = run.attempt.resumes || carries_on;
+            (profile.argv(request.model.as_deref(), resumes), profile.env.clone())
         }
         None => (request.command.clone(), Default::default()),
     };
@@ -47,10 +53,15 @@ pub async fn work(app: &Arc<App>, run: &StoredRun) -> Result<()> {
         ..Process::default()
     };
     let guest = Guest::new(app, run, run.session()?);
-    let prompt = run.attempt.prompt.as_deref().unwrap_or_default();
+    let prompt = match carries_on {
+        true => CARRY_ON,
+        false => run.attempt.prompt.as_deref().unwrap_or_default(),
+    };
+    let phase = outages.job();
+    let heading = if outages.relaunches == 0 { "agent" } else { "agent, resumed" };
     let job = async {
         tokio::select! {
-            ending = guest.job(AGENT_JOB, AGENT_JOB, process, prompt) => ending,
+            ending = guest.job(&phase, heading, process, prompt) => ending,
             never = watch::monitor(app, run) => match never {},
             never = save::save_periodically(app, run) => match never {},
         }
@@ -63,6 +74,11 @@ pub async fn work(app: &Arc<App>, run: &StoredRun) -> Result<()> {
         Err(error) if error.is_refusal() => Err((RunOutcome::Interrupted, error.to_string())),
         exit => exit?,
     };
+    if let Ok(ending) = &exit
+        && let Some(quit) = outage::detect(app, run, ending).await?
+    {
+        return outage::begin_wait(app, run, quit).await;
+    }
     run.store(app, Event::AgentExited(exit)).await
 }
 
@@ -75,23 +91,26 @@ async fn until_moved_on(app: &App, run: &StoredRun) -> Result<()> {
 
 pub async fn conclude(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let guest = Guest::new(app, run, run.session()?);
-    let name = guest.job_name(AGENT_JOB)?;
+    let phase = run.attempt.outages.job();
+    let name = guest.job_name(&phase)?;
     let is_awake = wake_sealed(app, run).await?.is_ok();
     let mut found = None;
     if is_awake
         && let Ok(Ok(job)) = timeout(ANSWER_LIMIT, guest.ask(JobRequest::Show(name.clone()))).await
     {
-        found = job.and_then(|job| job.ending);
+        // An agent that was waiting for its provider had ended, but that is not why the attempt ends.
+        found = job.and_then(|job| job.ending).filter(|_| run.attempt.outages.wait.is_none());
     }
     if is_awake {
         let silence = async {
             guest.ask(JobRequest::Signal(name, SIGKILL)).await?;
-            guest.follow(AGENT_JOB).await
+            guest.follow(&phase).await
         };
         // The job may be long gone, and what it printed is in the log already.
         let _ = timeout(ANSWER_LIMIT, silence).await;
     }
     let output = log::tail(&app.db, run.id).await?;
+    provider::judge_brief_start(app, &run.refreshed(&app.db).await?).await?;
     let ending = find_ending(app, run, found, &output).await?;
     let last_words = transcript::entries(&output).into_iter().rev().find_map(|entry| match entry {
         Entry::Said(words) => Some(words.trim().chars().take(MAX_LAST_WORDS).collect()),
@@ -118,24 +137,42 @@ async fn find_ending(
         | (.., Some(Err(verdict))) => return Ok(verdict),
         (.., ending) => ending.and_then(Result::ok).map_or(u8::MAX, |ending| ending.exit_code),
     };
-    let mut first_call = watch::first_call(app, run).await?;
-    if !matches!(first_call, FirstCall::Worked) {
-        let has_all_events = watch::await_events(app, &now).await?;
-        first_call = match watch::first_call(app, run).await? {
-            FirstCall::Awaited | FirstCall::Refused { .. } if !has_all_events => FirstCall::Unknown,
-            first_call => first_call,
-        };
-    }
     let who = if run.profile().is_some() { "the agent" } else { "the command" };
+    let admits_failure = run.profile().is_some() && transcript::ends_in_failure(output);
+    let first_call = first_call(app, &now, status != 0 || admits_failure).await?;
     match judge::ending(who, status, first_call) {
-        ending @ (RunOutcome::Succeeded, _) => {
+        ending @ (RunOutcome::Succeeded, _) if !admits_failure => {
             run.update(&app.db, StoredRun::note_under_way).await.map(|()| ending)
         }
         (outcome, why) => {
+            let why = match outcome {
+                RunOutcome::Succeeded => "the agent ended with an error".to_owned(),
+                _ => why,
+            };
             let why = format!("{why}\n{}", log::last_lines(output));
-            Ok((outcome, why.trim_end().to_owned() + &watch::denials(app, session).await?))
+            let denials = watch::denials(app, run, session).await?;
+            Ok((RunOutcome::Failed, why.trim_end().to_owned() + &denials))
         }
     }
+}
+
+/// What the host's events say of the calls of an agent that has ended. A command needs no model.
+async fn first_call(app: &App, run: &StoredRun, has_failed: bool) -> Result<FirstCall> {
+    if run.profile().is_none() {
+        return Ok(FirstCall::Worked);
+    }
+    let has_all_events = watch::await_events(app, run).await?;
+    let main = provider::main_model(&app.db, run).await?;
+    let has_worked = main.worked_at.is_some()
+        || main.has_worked_with_any
+        || (run.attempt.is_under_way && main.failing.is_none());
+    Ok(match main.failing {
+        _ if has_worked && !has_failed => FirstCall::Worked,
+        _ if !has_all_events => FirstCall::Unknown,
+        Some((failure, _)) => FirstCall::Refused(failure.why),
+        None if has_worked || run.plan.secret.is_none() => FirstCall::Worked,
+        None => FirstCall::Awaited,
+    })
 }
 
 pub async fn pause_session(app: &App, run: &StoredRun) -> Result<()> {

@@ -7,6 +7,7 @@ mod clone;
 mod git;
 mod guest;
 pub mod helper;
+pub mod outage;
 pub mod prepare;
 pub mod save;
 mod seal;

@@ -131,13 +131,18 @@ pub async fn save_periodically(app: &Arc<App>, run: &StoredRun) -> Infallible {
     let seconds = run.attempt.limits.save_seconds.unwrap_or(DEFAULT_INTERVAL_SECONDS);
     loop {
         clock::sleep(Duration::from_secs(seconds.into())).await;
-        let stored = async {
-            let saved = save(app, run, run.session()?, &IN_GUEST).await;
-            run.store(app, Event::SavedMeanwhile(saved.map_err(|error| error.to_string()))).await
-        };
-        if let Err(error) = stored.await {
-            tracing::warn!(run = %run.id, "its work was not saved this time: {error}");
-        }
+        save_meanwhile(app, run).await;
+    }
+}
+
+/// A save before the run's end. A failure stops nothing.
+pub async fn save_meanwhile(app: &Arc<App>, run: &StoredRun) {
+    let stored = async {
+        let saved = save(app, run, run.session()?, &IN_GUEST).await;
+        run.store(app, Event::SavedMeanwhile(saved.map_err(|error| error.to_string()))).await
+    };
+    if let Err(error) = stored.await {
+        tracing::warn!(run = %run.id, "its work was not saved this time: {error}");
     }
 }
 

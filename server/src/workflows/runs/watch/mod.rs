@@ -1,8 +1,13 @@
 //! Watching a run that is at work: for cutoffs, for its first call to a model, and for what needs attention.
 
+mod calls;
+pub mod denials;
+mod main_model;
+pub mod provider;
+
 use std::{convert::Infallible, time::Duration};
 
-use chrono::{DateTime, TimeDelta, Utc};
+use chrono::{DateTime, Utc};
 use paddock_protocol::{
     RunId, SessionId,
     api::{RunOutcome, RunState, SessionState},
@@ -13,30 +18,22 @@ use paddock_text::money;
 use tokio::time::{sleep, timeout};
 
 use super::{
-    judge::FirstCall,
-    progress::{self, Verdict},
+    progress::Verdict,
     run::{self, StoredRun},
 };
 use crate::{
     error::Result,
     platform::{app::App, changes::Change, clock},
-    sessions::{
-        self, RECHECK, StoredSession,
-        timeline::{self, events_until},
-    },
-    trail::{contacts, webhooks},
+    sessions::{self, RECHECK, StoredSession, timeline},
+    trail::webhooks,
 };
 
-/// The time limit for an agent's first call to its model.
-const FIRST_CALL_LIMIT: TimeDelta = TimeDelta::minutes(5);
-/// Agents also make calls that they can do without, so a refusal counts only if nothing works after the
-/// refusal.
-const REFUSAL_PATIENCE: TimeDelta = TimeDelta::seconds(10);
+const START_POLL: Duration = Duration::from_millis(300);
 const ALERT_INTERVAL: Duration = Duration::from_secs(10);
 /// A host's events trail its guests' output by a moment. Later events are marked as still arriving.
-const EVENTS_PATIENCE: Duration = Duration::from_secs(10);
+pub const EVENTS_PATIENCE: Duration = Duration::from_secs(10);
 const EVENTS_POLL: Duration = Duration::from_millis(100);
-const MAX_ALERTS: usize = 5;
+const MAX_ALERTS: usize = 2 * denials::MAX_NAMED;
 
 /// Why the host has ended the run, if it has.
 pub fn cutoff(run: &StoredRun, stored: &StoredSession) -> Option<Verdict> {
@@ -137,23 +134,29 @@ pub async fn until_abandoned(app: &App, id: RunId) -> Verdict {
 
 /// Waits a moment for the events of all that the agent did, and returns whether they have arrived.
 pub async fn await_events(app: &App, run: &StoredRun) -> Result<bool> {
-    await_events_until(app, run.session()?, run.attempt.sealed_at.unwrap_or_default()).await
+    let sealed_at = run.attempt.sealed_at.unwrap_or_default();
+    await_events_until(app, run.session()?, sealed_at, EVENTS_PATIENCE).await
 }
 
-async fn await_events_until(app: &App, session: SessionId, time: DateTime<Utc>) -> Result<bool> {
+pub async fn await_events_until(
+    app: &App,
+    session: SessionId,
+    time: DateTime<Utc>,
+    patience: Duration,
+) -> Result<bool> {
     let arrival = async {
         while timeline::events_until(&app.db, session).await? < time {
             sleep(EVENTS_POLL).await;
         }
         Ok(true)
     };
-    clock::timeout(EVENTS_PATIENCE, arrival).await.unwrap_or(Ok(false))
+    clock::timeout(patience, arrival).await.unwrap_or(Ok(false))
 }
 
 /// A line to add to a failure, which a denial often explains.
-pub async fn denials(app: &App, session: SessionId) -> Result<String> {
-    await_events_until(app, session, clock::now()).await?;
-    let denied = denied_destinations(app, session).await?;
+pub async fn denials(app: &App, run: &StoredRun, session: SessionId) -> Result<String> {
+    await_events_until(app, session, clock::now(), EVENTS_PATIENCE).await?;
+    let denied = denials::notable(&app.db, run, session).await?;
     Ok(if denied.is_empty() {
         String::new()
     } else {
@@ -161,103 +164,36 @@ pub async fn denials(app: &App, session: SessionId) -> Result<String> {
     })
 }
 
-async fn denied_destinations(app: &App, session: SessionId) -> Result<Vec<String>> {
-    let mut names = Vec::new();
-    for contact in contacts::list(&app.db, session, None).await? {
-        // A request from which a tool was removed went through.
-        if !contact.verdict.went_through()
-            && contact.kind != "tool"
-            && names.len() < MAX_ALERTS
-            && !names.contains(&contact.destination)
-        {
-            names.push(contact.destination);
-        }
-    }
-    Ok(names)
-}
-
 /// Waits for the first model call, and from then on tells webhooks what needs attention.
 pub async fn monitor(app: &App, run: &StoredRun) -> Infallible {
-    let mut is_under_way = run.attempt.is_under_way;
+    let mut is_decided = run.attempt.is_under_way;
     let mut began = clock::now();
     loop {
-        clock::sleep(if is_under_way { ALERT_INTERVAL } else { Duration::from_millis(300) }).await;
-        let attended = match is_under_way {
-            true => alert(app, run).await,
-            false => {
-                judge_start(app, run, &mut began).await.map(|is_decided| is_under_way = is_decided)
+        clock::sleep(if is_decided { ALERT_INTERVAL } else { START_POLL }).await;
+        let attended = async {
+            let run = run.refreshed(&app.db).await?;
+            if run.profile().is_some() {
+                provider::note_failures(&app.db, &run).await?;
+            }
+            is_decided = run.attempt.is_under_way || run.attempt.stop.is_some();
+            match is_decided {
+                true => alert(app, &run).await,
+                false => provider::judge_start(app, &run, &mut began).await,
             }
         };
-        if let Err(error) = attended {
+        if let Err(error) = attended.await {
             tracing::debug!(run = %run.id, "{error}");
         }
     }
 }
 
-/// How the agent's first call to its model went, by the host's evidence. A command needs no model.
-pub async fn first_call(app: &App, run: &StoredRun) -> Result<FirstCall> {
-    let Some(secret) = &run.plan.secret else { return Ok(FirstCall::Worked) };
-    // This time is read first, so that a call which arrives meanwhile is not missed.
-    let known_until = events_until(&app.db, run.session()?).await?;
-    let call = sqlx::query!(
-        r#"select time, detail ->> 'destination' as "destination!", (detail ->> 'status')::int as "status!", detail ->> 'reason' as reason
-           from events
-           where session_id = $1 and time >= $2 and source = 'host' and kind = 'http' and detail ->> 'method' = 'POST'
-             and (detail -> 'secrets' ? $3 or detail ->> 'reason' is not null)
-             and (detail ->> 'status')::int between 200 and 428
-           order by (detail ->> 'status')::int < 300 and detail -> 'secrets' ? $3 desc, time limit 1"#,
-        run.session()?.0,
-        // The host's clock may be a little behind.
-        run.attempt.started_at.unwrap_or_default() - TimeDelta::seconds(1),
-        secret.as_str(),
-    );
-    let Some(call) = call.fetch_optional(&app.db).await? else { return Ok(FirstCall::Awaited) };
-    let why = match (call.status, call.reason) {
-        (..300, _) => return Ok(FirstCall::Worked),
-        (_, Some(reason)) => format!("its call to {} was refused: {reason}", call.destination),
-        (status @ (401 | 403), None) => format!(
-            "{} answered {status}. Check the key, and set it with `paddock secret set {secret}`",
-            call.destination
-        ),
-        (status, None) => format!("{} answered its first call with {status}", call.destination),
-    };
-    Ok(FirstCall::Refused { why, is_final: known_until - call.time > REFUSAL_PATIENCE })
-}
-
-/// Marks the run as under way, or stops the run if its first call has failed. Returns whether either
-/// happened.
-async fn judge_start(app: &App, run: &StoredRun, began: &mut DateTime<Utc>) -> Result<bool> {
-    // The evidence cannot come while the host is away, nor the call while the session is paused.
-    let session = sessions::load(&app.db, run.session()?).await?.session;
-    if !session.host_online || session.state != SessionState::Running {
-        *began = clock::now();
-        return Ok(false);
-    }
-    let known_until = events_until(&app.db, session.id).await?;
-    let failure = match first_call(app, run).await? {
-        FirstCall::Worked => None,
-        FirstCall::Refused { why, is_final: true } => Some(why),
-        _ if known_until - *began > FIRST_CALL_LIMIT => {
-            Some("no call to its model worked in the first five minutes".to_owned())
-        }
-        _ => return Ok(false),
-    };
-    let mut locked = run.lock(&app.db).await?;
-    match failure {
-        Some(why) => locked.stop((RunOutcome::Failed, why)).await?,
-        None if locked.run.attempt.job.as_deref() != Some(progress::AGENT_JOB) => return Ok(false),
-        None => locked.run.note_under_way(),
-    }
-    locked.commit().await.map(|()| true)
-}
-
 async fn alert(app: &App, run: &StoredRun) -> Result<()> {
     let session = sessions::load(&app.db, run.session()?).await?.session;
-    let told = run::load(&app.db, run.id).await?.attempt.alerts;
-    if told.len() >= 2 * MAX_ALERTS || !webhooks::exist(&app.db, run.team).await? {
+    let told = &run.attempt.alerts;
+    if told.len() >= MAX_ALERTS || !webhooks::exist(&app.db, run.team).await? {
         return Ok(());
     }
-    let denied = denied_destinations(app, session.id)
+    let denied = denials::notable(&app.db, run, session.id)
         .await?
         .into_iter()
         .map(|name| format!("it was denied {name}"));

@@ -1,0 +1,72 @@
+//! A request that an agent makes of its own accord, such as for updates or telemetry.
+
+use std::{fmt, str::FromStr};
+
+use paddock_protocol::{policy::Hostname, text::quoted};
+
+/// A destination, or a destination and the start of a path. With a path, the destination may be `*`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CallHome {
+    destination: Option<Hostname>,
+    path: Option<String>,
+}
+
+impl CallHome {
+    /// `path` is `None` for a connection.
+    pub fn matches(&self, destination: &str, path: Option<&str>) -> bool {
+        let begins = |start: &String| {
+            let begun = path.and_then(|path| path.get(..start.len()));
+            begun.is_some_and(|begun| begun.eq_ignore_ascii_case(start))
+        };
+        self.destination.as_ref().is_none_or(|name| name.as_str() == destination)
+            && self.path.as_ref().is_none_or(begins)
+    }
+}
+
+impl FromStr for CallHome {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let invalid = || {
+            format!("write the call home {} like example.com or example.com/updates", quoted(text))
+        };
+        let written = text.trim();
+        let (name, path) = written.split_at(written.find('/').unwrap_or(written.len()));
+        if !path.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(invalid());
+        }
+        let path = (path.len() > 1).then(|| path.to_owned());
+        let destination = match name {
+            "*" if path.is_some() => None,
+            name => Some(name.parse().map_err(|_| invalid())?),
+        };
+        Ok(Self { destination, path })
+    }
+}
+
+impl fmt::Display for CallHome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = self.destination.as_ref().map_or("*", Hostname::as_str);
+        write!(f, "{name}{}", self.path.as_deref().unwrap_or_default())
+    }
+}
+
+paddock_protocol::serde_as_text!(CallHome);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_home_covers_only_what_it_names() {
+        let call = |text: &str| text.parse::<CallHome>().unwrap();
+        assert!(call(" Home.Test ").matches("home.test", None));
+        assert!(!call("home.test").matches("my.home.test", Some("/")));
+        assert!(call("*/a%2fb").matches("any.test", Some("/a%2Fb/latest")));
+        assert!(!call("home.test/updates").matches("home.test", Some("/upload")));
+        assert!(!call("home.test/updates").matches("home.test", None));
+        for invalid in ["", "*", "*/", "https://home.test", "home.test/a b"] {
+            assert!(invalid.parse::<CallHome>().is_err(), "{invalid}");
+        }
+    }
+}
