@@ -97,6 +97,8 @@ impl World {
     pub fn start_providers(&self) {
         self.write("providers.py", include_str!("providers.py"));
         self.run("touch calls.log").ok();
+        self.write("forges.py", include_str!("forges.py"));
+        self.background("forges", "nsenter --net=internet.ns /usr/bin/python3 forges.py");
         self.background("providers", "nsenter --net=internet.ns /usr/bin/python3 providers.py");
         self.run(
             "git init -qb main web; cd web; git config user.name Tester; git config user.email tester@a.test
@@ -106,6 +108,7 @@ impl World {
 ).ok();
         self.start_origins();
         self.wait_for_text("providers.log", "ready");
+        self.wait_for_text("forges.log", "ready");
     }
 
     /// Gives `acme/web` the LFS file `art/logo.bin`, which holds `old logo`. See `lfs.py`.

@@ -97,7 +97,16 @@ http {
             rewrite ^/acme/(\w+)(.git)?/(.*) /git/acme/\$1.git/\$3 break;
             proxy_pass http://127.0.0.1:8001;
         }
+        location ~ ^/(repos|repositories)/ { proxy_pass http://127.0.0.1:8011; }
         location / { proxy_pass http://127.0.0.1:8004; }
+    }
+    server {
+        listen 443 ssl;
+        server_name github.origin.test gitlab.origin.test;
+        ssl_certificate origin.crt;
+        ssl_certificate_key origin.key;
+        proxy_set_header Host \$http_host;
+        location / { proxy_pass http://127.0.0.1:8011; }
     }
     server {
         listen 443 ssl;

@@ -4,6 +4,7 @@ mod commits;
 mod crowds;
 mod lfs;
 mod outcomes;
+mod pull_requests;
 mod saving;
 
 use chrono::{DateTime, Utc};

@@ -36,7 +36,7 @@ pub enum SecretCommand {
 
 #[derive(Args)]
 #[command(
-    after_help = "anthropic, openai, gemini, openrouter, bedrock and github need no options, and nor does a secret that exists. azure-openai needs only --to."
+    after_help = "anthropic, openai, gemini, openrouter, bedrock, github, gitlab, gitea and forgejo need no options, and nor does a secret that exists. azure-openai and a forge that you host need only --to."
 )]
 pub struct Set {
     name: Name,

@@ -16,7 +16,8 @@ use super::{
 };
 
 /// A token for one of these hosts is a git token, whatever its secret is called.
-pub(super) const FORGES: &[&str] = &["github.com", "gitlab.com", "bitbucket.org", "codeberg.org"];
+pub(super) const FORGES: &[&str] =
+    &["github.com", "gitlab.com", "bitbucket.org", "codeberg.org", "gitea.com"];
 /// npm, pnpm and Yarn post the names of packages to these paths, and get advisories back.
 const NPM_AUDITS: &[&str] = &[
     "/-/npm/v1/security/advisories/bulk",
@@ -133,8 +134,11 @@ impl PresetGrant {
 }
 
 impl SecretGrant {
+    /// A secret with one of these names is a git token, wherever it goes.
+    pub const FORGE_SECRETS: &[&str] = &["github", "gitlab", "gitea", "forgejo", "codeberg"];
+
     pub(super) fn is_git_token_at(&self, destination: &Destination) -> bool {
-        self.name == "github" || destination.is_among(FORGES)
+        Self::FORGE_SECRETS.contains(&self.name.as_str()) || destination.is_among(FORGES)
     }
 
     /// Says why the request is beyond the secret. Pushes are decided apart.

@@ -9,16 +9,12 @@ use paddock_protocol::{
     text::quoted,
 };
 
-use super::model_keys;
+use super::{forges, model_keys};
 use crate::{error::Result, platform::clock};
 
 const VALUE_BYTES: std::ops::RangeInclusive<usize> = 4..=8192;
 const MAX_ENTRIES: usize = 32;
 
-/// Well-known secrets of forges, each with its destination, header and variables. GitHub's API is left out, as it can
-/// move branches where git rules do not look.
-const WELL_KNOWN: &[(&str, &str, &str, &[&str])] =
-    &[("github", "github.com", "authorization", &["GITHUB_TOKEN", "GH_TOKEN"])];
 /// Tools look at how a key starts. Only these prefixes are known to give nothing away.
 const PREFIXES: &[&str] = &[
     "sk-ant-api03-",
@@ -49,15 +45,15 @@ pub fn complete(
     old: Option<Secret>,
 ) -> Result<(Secret, SecretValue), String> {
     let usual = model_keys::usual(name.as_str(), &request.value, old).unwrap_or_else(|| {
-        let known = WELL_KNOWN.iter().find(|(known, ..)| *known == name.as_str());
-        let (_, to, header, env) = known.unwrap_or(&("", "", "authorization", &[]));
+        let known = forges::BUILT_IN.iter().find(|(known, ..)| *known == name.as_str());
+        let (_, to, env) = known.unwrap_or(&("", "", &[]));
         let to = to.parse().into_iter().collect();
         let env = env.iter().map(ToString::to_string).collect();
         Secret {
             name: name.to_string(),
             to,
             env,
-            place: Place::Header(header.to_string()),
+            place: Place::Header("authorization".to_owned()),
             updated_at: clock::now(),
         }
     });
@@ -129,16 +125,17 @@ fn is_word(text: &str, others: &[u8]) -> bool {
 pub fn variables(bindings: &[Binding]) -> BTreeMap<String, String> {
     let mut env = BTreeMap::new();
     let mut helpers = 0;
-    for Binding { placeholder, to, place, env: names, .. } in bindings {
+    for Binding { name, placeholder, to, place, env: names, .. } in bindings {
         env.extend(names.iter().map(|name| (name.clone(), placeholder.clone())));
         for rule in to.iter().filter(|_| *place == Place::Header("authorization".to_owned())) {
+            let user = forges::git_user(name, &rule.to_string());
             env.insert(
                 format!("GIT_CONFIG_KEY_{helpers}"),
                 format!("credential.https://{rule}.helper"),
             );
             env.insert(
                 format!("GIT_CONFIG_VALUE_{helpers}"),
-                format!("!echo username=x-access-token; echo password={placeholder}; :"),
+                format!("!echo username={user}; echo password={placeholder}; :"),
             );
             helpers += 1;
             env.insert("GIT_CONFIG_COUNT".to_owned(), helpers.to_string());

@@ -2,6 +2,7 @@
 
 mod declaration;
 pub mod env;
+pub mod forges;
 mod model_keys;
 
 use paddock_protocol::{

@@ -12,6 +12,7 @@ use paddock_protocol::{
 use tokio::time::sleep;
 
 use super::{
+    forge,
     locked::ACTOR,
     machine::{Event, Step, next_step},
     progress::Verdict,
@@ -153,6 +154,7 @@ fn work_of<'a>(app: &'a Arc<App>, run: &'a StoredRun, step: Step) -> BoxFuture<'
         Step::SetUp => prepare::set_up(app, run).boxed(),
         Step::OrderSnapshot => prepare::order_snapshot(app, run).boxed(),
         Step::AwaitSnapshot(snapshot) => prepare::await_snapshot(app, run, snapshot).boxed(),
+        Step::CatchUp => forge::catch_up(app, run).boxed(),
         Step::Work => agent::work(app, run).boxed(),
         Step::AwaitProvider => outage::wait(app, run).boxed(),
         Step::Conclude => agent::conclude(app, run).boxed(),

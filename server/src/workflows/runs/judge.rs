@@ -88,8 +88,8 @@ fn doubt_about_result(run: &StoredRun, save: &Save) -> Option<String> {
     }
     let rivals =
         save.noted(|note| if let Note::Candidate(name) = note { Some(name) } else { None });
-    let rivals = rivals.into_iter().map(|name| other_branch(&run.branch(), name));
-    let candidates: Vec<String> = [run.branch()].into_iter().chain(rivals).collect();
+    let rivals = rivals.into_iter().map(|name| other_branch(&run.published_branch(), name));
+    let candidates: Vec<String> = [run.published_branch()].into_iter().chain(rivals).collect();
     save.notes.iter().find_map(|note| {
         Some(match note {
             Note::Unfinished(operation) => format!(
@@ -166,6 +166,7 @@ pub fn warnings(run: &StoredRun, unpriced_calls: i64, events_pending: bool) -> V
     if run.state == RunState::Ended {
         warn_about_tests(run, &mut warn);
         warn_about_save(run, &mut warn);
+        warn_about_branch(run, &mut warn);
     }
     if unpriced_calls > 0 {
         let text = format!(
@@ -206,6 +207,21 @@ fn warn_about_tests(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
     }
     if has_failed(&run.progress.baseline) && has_failed(&run.attempt.check) {
         warn("baseline_failed", "The check already failed on the base commit".to_owned());
+    }
+}
+
+fn warn_about_branch(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
+    let progress = &run.progress;
+    if let Some((tip, inspection)) =
+        progress.publication.shared_tip.as_ref().zip(progress.current_inspection())
+        && !inspection.ancestors.contains(tip)
+    {
+        let text = format!(
+            "Others have committed to {}, and the result does not build on that branch. `paddock continue {}` merges the branch, or has the agent do so",
+            run.published_branch(),
+            run.name
+        );
+        warn("branch_diverged", text);
     }
 }
 

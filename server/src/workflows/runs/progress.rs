@@ -38,8 +38,25 @@ pub struct Progress {
     /// The commit that the server last pushed.
     pub pushed: Option<String>,
     pub pull_request: Option<String>,
+    pub publication: Publication,
     /// The cost as of the run's last end, for when the events have been pruned.
     pub cost_usd: f64,
+}
+
+/// What is known of the run's branch at its forge.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Publication {
+    /// `None` for the workspace's own name of the branch.
+    pub branch: Option<String>,
+    /// The secret of the last push.
+    pub secret: Option<String>,
+    /// The latest commits that the server has begun to push. The forge may have taken any of them.
+    pub offered: Vec<String>,
+    /// The branch's tip when it was last seen, if anyone else has committed to the branch.
+    pub shared_tip: Option<String>,
+    /// The commit that the pull request last described.
+    pub proposed: Option<String>,
 }
 
 /// What the set-up left.
@@ -68,6 +85,10 @@ pub struct Attempt {
     /// The guest's job whose output the log is following. If the guest has no such job, the job was lost.
     pub job: Option<String>,
     pub is_under_way: bool,
+    /// The workspace has yet to be brought up to date with the run's branch at the forge.
+    pub must_catch_up: bool,
+    /// What the agent is told of others' commits, after its prompt.
+    pub notice: Option<String>,
     pub outages: Outages,
     /// What webhooks have been told needs attention.
     pub alerts: Vec<String>,
@@ -183,6 +204,8 @@ pub struct Inspection {
     pub commit: Option<String>,
     /// The newer commit of the base branch that the work has taken in, and that these facts are counted from.
     pub merge_base: Option<String>,
+    /// Some of the commits that the result descends from: the newest, and the shared branch's tip if it is one.
+    pub ancestors: Vec<String>,
     pub diffstat: Diffstat,
     pub risky_files: Vec<RiskyFile>,
     /// In the object store: the diff, unless the diff is empty or too large.
@@ -213,6 +236,16 @@ impl Save {
     pub fn is_worse_than(&self, older: &Self) -> bool {
         let is_emptied = self.object.is_none() || (self.commit.is_none() && older.commit.is_some());
         older.object.is_some() && (is_emptied || (self.is_damaged() && !older.is_damaged()))
+    }
+}
+
+impl Publication {
+    const MAX_OFFERED: usize = 50;
+
+    pub fn offer(&mut self, commit: &str) {
+        self.offered.retain(|it| it != commit);
+        self.offered.insert(0, commit.to_owned());
+        self.offered.truncate(Self::MAX_OFFERED);
     }
 }
 

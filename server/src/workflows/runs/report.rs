@@ -73,7 +73,7 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
         attempts: attempts(db, run, cost_usd).await?,
         session: run.session,
         repo: request.repo,
-        branch: run.branch(),
+        branch: run.published_branch(),
         agent: request.agent.map(|agent| agent.to_string()),
         prompt: attempt.prompt,
         command: request.command,
@@ -126,7 +126,7 @@ async fn attempts(
 fn other_work(run: &StoredRun) -> Vec<OtherWork> {
     let Some(save) = &run.progress.save else { return Vec::new() };
     let others = save.others.iter().map(|(name, commit)| OtherWork {
-        branch: other_branch(&run.branch(), name),
+        branch: other_branch(&run.published_branch(), name),
         commit: commit.clone(),
         is_candidate: save.notes.contains(&Note::Candidate(name.clone())),
     });

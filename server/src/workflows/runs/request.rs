@@ -4,7 +4,10 @@ use paddock_protocol::{api::StartRun, policy::Repo, text::quoted};
 use url::Url;
 
 use super::protected::Rules;
-use crate::error::{Error, Result};
+use crate::{
+    catalog::secrets::forges,
+    error::{Error, Result},
+};
 
 pub fn check(request: &mut StartRun) -> Result<()> {
     request.repo = request.repo.as_deref().map(repo_url).transpose()?;
@@ -26,9 +29,10 @@ fn repo_url(text: &str) -> Result<String> {
     };
     let url = Url::parse(&whole).ok();
     if url.as_ref().is_some_and(|url| url.password().is_some() || !url.username().is_empty()) {
-        return Err(Error::invalid(
-            "leave the login out of the address, and keep a token with `paddock secret set github`",
-        ));
+        return Err(Error::invalid(format!(
+            "leave the login out of the address, and keep a token with {}",
+            forges::how_to_set(&whole)
+        )));
     }
     let url = url.filter(|url| {
         url.scheme() == "https"

@@ -94,8 +94,14 @@ impl StoredRun {
         self.progress.has_history = true;
     }
 
+    /// The run's branch in its workspace.
     pub(super) fn branch(&self) -> String {
         format!("agent/{}", self.name)
+    }
+
+    /// The run's branch at the forge and in a person's checkout, where an earlier run may have the usual name.
+    pub(super) fn published_branch(&self) -> String {
+        self.progress.publication.branch.clone().unwrap_or_else(|| self.branch())
     }
 
     /// The start of the names of this attempt's jobs. Unique even in a session that was restored from another

@@ -9,10 +9,10 @@ use paddock_protocol::{
 use sqlx::PgPool;
 
 use super::{
-    author,
+    author, forge,
     locked::{self, Locked},
     machine::Event,
-    progress::Attempt,
+    progress::{Attempt, Progress},
     request,
     run::{self, Plan, StoredRun},
     store,
@@ -80,6 +80,9 @@ pub async fn start(
     } else if team_now.waiting >= MAX_WAITING {
         return Err(RunError::QueueFull { limit: MAX_WAITING.to_string() }.into());
     }
+    let mut progress = Box::<Progress>::default();
+    progress.publication.branch =
+        forge::unused_branch(&mut *tx, team, &name, plan.request.repo.as_deref()).await?;
     let state = if plan.install.is_some() { RunState::Installing } else { RunState::Queued };
     let run = StoredRun {
         id,
@@ -88,7 +91,7 @@ pub async fn start(
         name,
         state,
         plan: Box::new(plan),
-        progress: Box::default(),
+        progress,
         attempt: Box::new(attempt),
         session: None,
         job_offset: 0,
@@ -132,11 +135,11 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
     let secret = secret.map_err(|_| Error::invalid("this agent needs `--model PROVIDER/MODEL`"))?;
     check_metered(&app.db, team, secret.as_ref(), &request.limits).await?;
     let is_for_repo = |stored: &secrets::StoredSecret| {
-        stored.secret.name == "github"
+        secrets::forges::is_built_in(&stored.secret.name)
             && request.upload.is_none()
             && request.repo.as_ref().is_some_and(|repo| stored.goes_to(repo))
     };
-    let github = secrets::list(&app.db, team)
+    let forge_token = secrets::list(&app.db, team)
         .await?
         .into_iter()
         .find(is_for_repo)
@@ -145,7 +148,7 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
     secrets::ids(&mut *app.db.acquire().await?, team, &request.check_secrets).await?;
 
     let session = &mut request.session;
-    session.secrets.extend(secret.clone().into_iter().chain(github));
+    session.secrets.extend(secret.clone().into_iter().chain(forge_token));
     session.name = session.name.take().or_else(|| generate_name("run").parse().ok());
     let package = profile
         .as_ref()

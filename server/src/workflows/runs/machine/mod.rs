@@ -42,6 +42,8 @@ pub enum Step {
     SetUp,
     OrderSnapshot,
     AwaitSnapshot(SnapshotId),
+    /// Takes in what has been pushed to the branch of a run that is continued.
+    CatchUp,
     Work,
     /// Waits until the agent, which has quit in an outage of its provider, is to be launched again.
     AwaitProvider,
@@ -79,6 +81,9 @@ pub enum Event {
     SetUp(Setup),
     SnapshotOrdered(SnapshotId),
     SnapshotTaken,
+    CaughtUp {
+        notice: Option<String>,
+    },
     AgentQuit(Quit),
     WaitEnded,
     AgentExited(Result<ExecEnding, Verdict>),
@@ -161,6 +166,10 @@ impl StoredRun {
                 attempt.outages.begin_wait(quit);
             }
             Event::WaitEnded => attempt.outages.end_wait(),
+            Event::CaughtUp { notice } => {
+                attempt.must_catch_up = false;
+                attempt.notice = notice;
+            }
             Event::AgentExited(exit) => {
                 attempt.exit = Some(exit);
                 self.state = RunState::Saving;
@@ -238,6 +247,7 @@ impl StoredRun {
                     number: attempt.number + 1,
                     prompt,
                     resumes: progress.has_history,
+                    must_catch_up: true,
                     limits,
                     cost_before_usd: progress.cost_usd,
                     save_error: attempt.save_error.take(),
@@ -317,6 +327,7 @@ pub fn next_step(run: &StoredRun) -> Option<Step> {
         RunState::SettingUp if progress.setup.is_none() => Step::SetUp,
         RunState::SettingUp => progress.snapshot.map_or(Step::OrderSnapshot, Step::AwaitSnapshot),
         RunState::Running if attempt.outages.wait.is_some() => Step::AwaitProvider,
+        RunState::Running if attempt.must_catch_up => Step::CatchUp,
         RunState::Running => Step::Work,
         RunState::Saving if attempt.ending.is_none() => Step::Conclude,
         RunState::Saving if attempt.final_save == FinalSave::Due => Step::Save,

@@ -136,6 +136,7 @@ impl World {
             }),
             Step::AwaitProvider if turn == Turn::Works => Event::WaitEnded,
             Step::Work | Step::AwaitProvider => Event::AgentExited(Err(failed)),
+            Step::CatchUp => Event::CaughtUp { notice: None },
             Step::Conclude => {
                 self.has_agent_ended_well = turn == Turn::Works;
                 let ending = if self.has_agent_ended_well {

@@ -53,10 +53,9 @@ pub async fn work(app: &Arc<App>, run: &StoredRun) -> Result<()> {
         ..Process::default()
     };
     let guest = Guest::new(app, run, run.session()?);
-    let prompt = match carries_on {
-        true => CARRY_ON,
-        false => run.attempt.prompt.as_deref().unwrap_or_default(),
-    };
+    let notice = run.attempt.notice.as_deref().filter(|_| run.profile().is_some());
+    let task = Vec::from_iter(run.attempt.prompt.as_deref().into_iter().chain(notice)).join("\n\n");
+    let prompt = if carries_on { CARRY_ON } else { &task };
     let phase = outages.job();
     let heading = if outages.relaunches == 0 { "agent" } else { "agent, resumed" };
     let job = async {

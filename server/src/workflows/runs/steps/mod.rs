@@ -5,7 +5,7 @@ pub mod agent;
 pub mod check;
 mod clone;
 mod git;
-mod guest;
+pub mod guest;
 pub mod helper;
 pub mod outage;
 pub mod prepare;

@@ -37,7 +37,9 @@ pub async fn find(
     let request = &run.plan.request;
     let Some(address) = &request.repo else { return Ok(None) };
     let has_all_events = watch::await_events(app, run).await?;
-    if !has_all_events || !has_fetched(app, run).await? {
+    // A reviewer may have merged the base into the run's branch.
+    let is_shared = run.progress.publication.shared_tip.is_some();
+    if !has_all_events || !(is_shared || has_fetched(app, run).await?) {
         return Ok(None);
     }
     let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).trim().to_owned();

@@ -75,6 +75,7 @@ async fn inspect_commit(app: &Arc<App>, run: &StoredRun, commit: &str) -> Result
         Ok(Inspection {
             commit: Some(commit.to_owned()),
             merge_base,
+            ancestors: repository.ancestors(commit).await?,
             diffstat: repository.diffstat(commit).await?,
             risky_files: risky_files(&app.db, paths).await?,
             object,

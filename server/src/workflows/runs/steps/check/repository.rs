@@ -30,6 +30,7 @@ use crate::{
     },
 };
 
+const MAX_ANCESTORS: usize = 200;
 const MAX_DIFF_BYTES: usize = 64 << 20;
 /// A larger file is not read for its tests, nor is a file that would make the answer too long.
 const MAX_READ_BYTES: usize = 2 << 20;
@@ -95,6 +96,15 @@ impl<'a> Repository<'a> {
             stat.deletions += counts.next().unwrap_or(0);
         }
         Ok(stat)
+    }
+
+    /// The newest commits of the result, and the tip of its shared branch if the result descends from that.
+    pub async fn ancestors(&self, commit: &str) -> Result<Vec<String>> {
+        let list = r#"git rev-list --max-count="$4" "$1" "^$2"
+            if [ -n "$3" ] && git rev-list "$1" | grep -qx "$3"; then echo "$3"; fi"#;
+        let tip = self.run.progress.publication.shared_tip.as_deref().unwrap_or_default();
+        let ids = self.ask(list, &[commit, self.base, tip, &MAX_ANCESTORS.to_string()]).await?;
+        String::from_utf8_lossy(&ids).lines().take(MAX_ANCESTORS + 1).map(commit_id).collect()
     }
 
     pub async fn diff(&self, commit: &str) -> Result<TempPath> {

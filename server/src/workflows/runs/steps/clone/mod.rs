@@ -13,6 +13,7 @@ use paddock_protocol::policy::RepoAddress;
 use self::probe::{Probe, probe};
 use super::{guest::Guest, until_running};
 use crate::{
+    catalog::secrets,
     error::{Result, RunError},
     platform::{app::App, objects},
     workflows::{
@@ -52,8 +53,15 @@ pub async fn clone(app: &Arc<App>, run: &StoredRun) -> Result<()> {
             )));
         }
         let last_lines = log::last_lines(&log::tail(&app.db, run.id).await?);
+        // Git asks for a login only if the session has no token for the forge.
+        let remedy = match last_lines.contains("could not read Username") {
+            true => {
+                format!("\nFor a private repository, run {}", secrets::forges::how_to_set(source))
+            }
+            false => String::new(),
+        };
         return Err(RunError::step_failed(format!(
-            "the clone ended with status {status}:\n{last_lines}"
+            "the clone ended with status {status}:\n{last_lines}{remedy}"
         )));
     }
     submodules::check_out_all(app, run, &guest, origin).await?;

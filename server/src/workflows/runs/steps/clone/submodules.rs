@@ -139,7 +139,9 @@ impl Fetcher<'_> {
         let repo = address.repo();
         let mut tokens = secrets::list(&self.app.db, self.run.team).await?;
         tokens.retain(|it| {
-            is_named && it.secret.name == "github" && it.goes_to(&address.to_string())
+            is_named
+                && secrets::forges::is_built_in(&it.secret.name)
+                && it.goes_to(&address.to_string())
         });
         let policy = access::change(self.app, self.run, self.run.session()?, |access| {
             access.secrets.extend(tokens.iter().map(|token| token.id));

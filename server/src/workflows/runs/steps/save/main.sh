@@ -71,6 +71,8 @@ read_main_repository() {
     local folder id name own
     main_store=$store
     note_upstream
+    # What the forge has of the run's branch must not be rewritten.
+    ! id=$(ask "$store" rev-parse --quiet --verify refs/paddock/published) || echo "^$id" >>"$upstream"
     list_worktrees
     read_checkout "$repo" '' "$base"
     [[ ! $unfinished ]] || note unfinished "$unfinished"

@@ -1,0 +1,290 @@
+//! `paddock pr`. Whatever the forge can tell beforehand is asked before anything is pushed.
+
+use std::time::Duration;
+
+use paddock_protocol::{
+    Name,
+    api::{OpenPullRequest, RunState, SessionState, User},
+    run::saved::EMPTY_BASE,
+};
+use paddock_text::pull_request;
+use tokio::time::sleep;
+
+use super::{
+    api::Api,
+    branch::{self, Pushes, Tip},
+    client::Client,
+    git::{Pack, Remote, Service},
+    kind::{Pull, PullState},
+    permission::{self, check_ceiling, refused},
+};
+use crate::{
+    catalog::secrets::forges::git_user,
+    error::Result,
+    platform::{app::App, clock, leases::Lease},
+    workflows::runs::{
+        locked::Locked,
+        progress::Progress,
+        reopen::{self, Before},
+        report,
+        run::{self, StoredRun},
+    },
+};
+
+const RECHECK_LIMIT: Duration = Duration::from_secs(3600);
+const TURN_POLL: Duration = Duration::from_millis(250);
+
+/// Pushes the run's result, and opens or updates its pull request. Calls for one run take turns, so each
+/// finds what the one before has done.
+pub async fn open(app: &App, user: &User, run: &StoredRun, request: OpenPullRequest) -> Result<()> {
+    let name = &run.name;
+    let repo = run.plan.request.repo.as_ref().ok_or_else(|| {
+        refused(format!("{name} has no origin. `paddock pull {name}`, and push it yourself"))
+    })?;
+    check_ceiling(app, run, repo, &run.published_branch()).await?;
+    let named = request.secret.as_ref().map(Name::as_str);
+    let last_used = Vec::from_iter(run.progress.publication.secret.as_deref());
+    let token = permission::token(app, run, repo, named, &last_used).await?;
+    let client = Client::new(app, repo, token)?;
+    let publish = Box::pin(async {
+        let run = up_to_date(app, user, run).await?;
+        let commit = run.progress.head_commit().ok_or_else(|| report::no_result(&run))?;
+        let api = Api::discover(&client, repo).await?;
+        let proposal = Proposal { app, user, run: &run, commit, client: &client, api };
+        proposal.publish(request.title.as_deref()).await
+    });
+    take_turn(app, run).await?.hold(publish).await
+}
+
+async fn take_turn(app: &App, run: &StoredRun) -> Result<Lease> {
+    let name = format!("pull request {}", run.id);
+    let take = async {
+        loop {
+            match app.leases.take(&name).await.transpose() {
+                Some(lease) => return lease,
+                None => sleep(TURN_POLL).await,
+            }
+        }
+    };
+    let busy = || refused(format!("another `paddock pr {}` is still at work", run.name));
+    clock::timeout(RECHECK_LIMIT, take).await.ok_or_else(busy)?
+}
+
+/// One result of a run, on its way to the forge.
+struct Proposal<'a> {
+    app: &'a App,
+    user: &'a User,
+    run: &'a StoredRun,
+    commit: &'a String,
+    client: &'a Client,
+    api: Api<'a>,
+}
+
+impl Proposal<'_> {
+    async fn publish(&self, title: Option<&str>) -> Result<()> {
+        let Self { app, run, api, .. } = self;
+        let address = api.location.address();
+        api.require_scope().await?;
+        let remote = self.list().await?;
+        let mut branch = run.published_branch();
+        let mut tip = Pushes::of(&app.db, run).await?.classify(remote.branches.get(&branch));
+        if tip == Tip::Foreign && !self.builds_on(&remote.branches[&branch]) {
+            branch = branch::first_free(&run.name, &remote.branches);
+            tip = Tip::Absent;
+        }
+        check_ceiling(app, run, &address, &branch).await?;
+        let existing = api.find_open(&branch).await?;
+        if existing.is_none() {
+            self.require_news().await?;
+        }
+        let shared_tip = remote.branches.get(&branch).filter(|_| tip != Tip::Own);
+        if shared_tip.is_some_and(|it| !self.builds_on(it)) {
+            return Err(refused(format!(
+                "{branch} has commits that this run did not push, and its result does not build on them. `paddock continue {}` takes them in",
+                run.name
+            )));
+        }
+        // A reviewer may have given an open pull request another base.
+        let base = match existing {
+            Some(_) => String::new(),
+            None => self.base(&remote, &branch).await?,
+        };
+        self.push(&remote, &branch, shared_tip).await?;
+        let pull = self.describe(existing, &branch, &base, title).await;
+        let pull = pull.map_err(|error| refused(format!("{branch} was pushed, but {error}")))?;
+        self.remember(|progress| progress.pull_request = Some(pull.address)).await
+    }
+
+    async fn list(&self) -> Result<Remote<'_>> {
+        let location = &self.api.location;
+        let user = git_user(location.kind.secret(), &location.site);
+        Remote::list(self.client, &location.address(), user, Service::Push).await
+    }
+
+    fn builds_on(&self, commit: &String) -> bool {
+        let inspection = self.run.progress.current_inspection();
+        commit == self.commit || inspection.is_some_and(|it| it.ancestors.contains(commit))
+    }
+
+    /// Work that a reviewer has merged or turned down is not proposed a second time.
+    async fn require_news(&self) -> Result<()> {
+        let progress = &self.run.progress;
+        let is_proposed = progress.publication.proposed.as_ref() == Some(self.commit);
+        let Some(address) = progress.pull_request.as_ref().filter(|_| is_proposed) else {
+            return Ok(());
+        };
+        let name = &self.run.name;
+        match self.api.find_by_address(address).await?.map(|pull| pull.state) {
+            Some(PullState::Merged) => {
+                Err(refused(format!("{address} has been merged, and {name} has no newer work")))
+            }
+            Some(PullState::Closed) => Err(refused(format!(
+                "{address} has been closed, and {name} has no newer work. Reopen the pull request there, or run `paddock continue {name}`"
+            ))),
+            Some(PullState::Open) | None => Ok(()),
+        }
+    }
+
+    /// The branch to merge into, which is made if the repository was empty.
+    async fn base(&self, remote: &Remote<'_>, branch: &str) -> Result<String> {
+        let Self { app, run, api, .. } = self;
+        let named = run.plan.request.base.as_ref();
+        let base = named.or(api.default_branch.as_ref()).filter(|it| *it != branch);
+        let base = base.map_or("main", String::as_str);
+        let address = api.location.address();
+        let others = Vec::from_iter(remote.branches.keys().filter(|it| *it != branch));
+        if remote.branches.contains_key(base) {
+            return Ok(base.to_owned());
+        } else if run.progress.cloned_commit.as_deref() == Some(EMPTY_BASE) {
+            check_ceiling(app, run, &address, base).await?;
+            self.record(base).await?;
+            return remote.push_empty_base(base).await.map(|()| base.to_owned());
+        }
+        match (named, &others[..]) {
+            // The clone too takes the only branch in place of a default that does not exist.
+            (None, [only]) => Ok(only.to_string()),
+            _ => Err(refused(format!(
+                "{address} has no branch {}, which the run started from. Push that branch, and try again",
+                self.client.quote(base)
+            ))),
+        }
+    }
+
+    /// The commit is noted before it is pushed, since the server may die before it hears the answer.
+    async fn push(
+        &self,
+        remote: &Remote<'_>,
+        branch: &str,
+        shared_tip: Option<&String>,
+    ) -> Result<()> {
+        let Self { app, run, commit, .. } = *self;
+        let mut pack = None;
+        if remote.branches.get(branch) != Some(commit) {
+            pack = Some(Pack::of_bundle(report::result_bundle(app, run).await?).await?);
+        }
+        self.record(branch).await?;
+        self.remember(|progress| {
+            let publication = &mut progress.publication;
+            publication.branch = Some(branch.to_owned());
+            publication.secret = Some(self.client.token.secret.clone());
+            publication.shared_tip = shared_tip.cloned();
+            publication.offer(commit);
+        })
+        .await?;
+        if let Some(pack) = pack
+            && let Err(error) = remote.push(branch, commit, &pack).await
+        {
+            // The push may have worked all the same, or a push that a dead server had begun.
+            let Ok(now) = self.list().await else { return Err(error) };
+            if now.branches.get(branch) != Some(commit) {
+                let offered = run.progress.publication.offered.clone();
+                self.remember(|progress| progress.publication.offered = offered).await?;
+                return Err(error);
+            }
+        }
+        self.remember(|progress| progress.pushed = Some(commit.clone())).await
+    }
+
+    /// Opens or updates the pull request.
+    async fn describe(
+        &self,
+        existing: Option<Pull>,
+        branch: &str,
+        base: &str,
+        title: Option<&str>,
+    ) -> Result<Pull> {
+        let Self { app, user, run, api, .. } = self;
+        let mut report = report::of(app, user, run).await?;
+        report.run.branch = branch.to_owned();
+        let prompts = sqlx::query_scalar!(
+            r#"select progress ->> 'prompt' as "prompt!" from run_attempts
+               where run_id = $1 and number <= $2 and progress ->> 'prompt' is not null order by number"#,
+            run.id.0,
+            run.attempt.number,
+        );
+        let prompts = prompts.fetch_all(&app.db).await?;
+        let body = pull_request::body(&report, &prompts);
+        let chosen = title.or(existing.as_ref().map(|pull| pull.title.as_str()));
+        let title = pull_request::title(&report.run, &prompts, chosen);
+        let pull = match existing {
+            Some(pull) => api.update(&pull, &title, &body).await?,
+            None => match api.create(branch, base, &title, &body).await {
+                Ok(pull) => pull,
+                // The forge may have opened the pull request and then failed, or a person may have been first.
+                Err(error) => api.find_open(branch).await.ok().flatten().ok_or(error)?,
+            },
+        };
+        let proposed = Some(self.commit.clone());
+        self.remember(|progress| progress.publication.proposed = proposed).await.map(|()| pull)
+    }
+
+    /// Fails if the run has been continued since its result was read.
+    async fn record(&self, branch: &str) -> Result<()> {
+        let address = self.api.location.address();
+        let detail = format!("{branch} to {address}, with the secret {}", self.client.token.secret);
+        let mut locked = self.run.lock(&self.app.db).await?;
+        locked.record(&self.user.name, "run.pull_request", detail).await?;
+        locked.commit().await
+    }
+
+    /// Stores what has happened at the forge, even if the run has been continued meanwhile.
+    async fn remember(&self, change: impl FnOnce(&mut Progress)) -> Result<()> {
+        let mut locked = Locked::take(&self.app.db, self.run.id).await?;
+        change(&mut locked.run.progress);
+        locked.commit().await
+    }
+}
+
+/// Returns the run once whatever a person has done in its session has been saved and checked.
+async fn up_to_date(app: &App, user: &User, run: &StoredRun) -> Result<StoredRun> {
+    let name = &run.name;
+    let mut locked = Locked::take(&app.db, run.id).await?;
+    let session = reopen::session_with_work(&mut locked.tx, &locked.run).await?;
+    let woken = session.filter(|it| {
+        reopen::has_woken(&locked.run, it) || it.session.state == SessionState::Running
+    });
+    match (locked.run.state, woken) {
+        (RunState::Ended, None) => return Ok(locked.run),
+        (RunState::Ended, Some(session)) if !session.session.host_online => {
+            return Err(refused(format!(
+                "the session of {name} may have work that is not saved, and its host is offline. `paddock pull {name}` gets what was saved"
+            )));
+        }
+        (RunState::Ended, Some(session)) => {
+            locked.reopen(&user.name, &session, Before::PullRequest).await?
+        }
+        _ if locked.run.attempt.reopening.is_some() => {}
+        _ => return Err(refused(format!("{name} has not ended. See `paddock wait {name}`"))),
+    }
+    locked.commit().await?;
+    let run = run::wait(app, run.id, RECHECK_LIMIT, |run| run.state == RunState::Ended).await?;
+    match (run.state, &run.attempt.save_error) {
+        (RunState::Ended, None) => Ok(run),
+        (RunState::Ended, Some(why)) => Err(refused(format!(
+            "nothing was pushed, because the session of {name} could not be saved: {why}"
+        ))),
+        _ => Err(refused(format!(
+            "nothing was pushed, because {name} is still being checked again. Run `paddock wait {name}`, and try again"
+        ))),
+    }
+}

@@ -1,0 +1,75 @@
+//! What the server may do at a run's forge: with which token, and within which ceiling.
+
+use paddock_protocol::{
+    policy::{Policy, RefChange, RepoRefs, Widening},
+    secret::SecretValue,
+};
+use uuid::Uuid;
+
+use crate::{
+    catalog::{policies, secrets},
+    error::{Error, Result, RunError, SecretError},
+    platform::app::App,
+    workflows::runs::run::StoredRun,
+};
+
+pub struct Token {
+    pub secret: String,
+    pub value: SecretValue,
+}
+
+pub fn refused(why: impl Into<String>) -> Error {
+    RunError::PullRequestFailed(why.into()).into()
+}
+
+/// The token can only be a secret that is declared for the repository's destination. Unless one is `named`,
+/// the first of `preferred` that fits settles a choice between several.
+pub async fn token(
+    app: &App,
+    run: &StoredRun,
+    repo: &str,
+    named: Option<&str>,
+    preferred: &[&str],
+) -> Result<Token> {
+    let mut fitting = secrets::list(&app.db, run.team).await?;
+    fitting.retain(|it| it.goes_to(repo) && named.is_none_or(|name| it.secret.name == name));
+    let names = Vec::from_iter(fitting.iter().map(|it| it.secret.name.as_str()));
+    let preference = preferred.iter().find_map(|name| names.iter().position(|it| it == name));
+    let index = match (preference, &names[..]) {
+        (Some(index), _) => index,
+        (None, [_]) => 0,
+        (None, []) => {
+            let which = named.map_or(String::new(), |name| format!(" called {name}"));
+            let remedy = secrets::forges::how_to_set(repo);
+            return Err(refused(format!("no secret{which} goes to that repository. Run {remedy}")));
+        }
+        (None, _) => {
+            return Err(refused(format!(
+                "several secrets go to that repository: {}. Choose one with `--secret`",
+                names.join(", ")
+            )));
+        }
+    };
+    let binding = fitting.swap_remove(index).bind(Uuid::nil());
+    let value = secrets::values(app, std::slice::from_ref(&binding)).await?.pop_first();
+    let (_, value) = value.ok_or(SecretError::Unreadable)?;
+    Ok(Token { secret: binding.name, value })
+}
+
+/// `pr` grants the branch that it pushes, as `--push` would, and the team's ceiling has the last word.
+pub async fn check_ceiling(app: &App, run: &StoredRun, repo: &str, branch: &str) -> Result<()> {
+    let Some(ceiling) = policies::ceiling(&mut *app.db.acquire().await?, run.team).await? else {
+        return Ok(());
+    };
+    let refs = repo.parse().and_then(|repo| RepoRefs::new(repo, branch)).map_err(refused)?;
+    let mut policy = Policy::default().under(ceiling);
+    policy.grants.git.push(refs.rule(RefChange::Push));
+    policy.check_effect(&Widening::Push(refs.clone())).map_err(|denial| {
+        RunError::PushAboveCeiling {
+            refs: refs.to_string(),
+            denial: denial.to_string(),
+            name: run.name.clone(),
+        }
+        .into()
+    })
+}
