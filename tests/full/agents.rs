@@ -30,11 +30,11 @@ fn billed_usd(bed: &Testbed) -> f64 {
     let as_json = "import json, sys, tomllib; print(json.dumps(tomllib.load(sys.stdin.buffer)))";
     let prices = bed.run(&format!("paddock prices show | /usr/bin/python3 -c '{as_json}'")).json();
     let cost = |line: &str| {
-        let bill: Value = serde_json::from_str(line).unwrap();
-        let price = &prices["models"][bill["model"].as_str().unwrap()];
+        let bill: Value = serde_json::from_str(line).expect("a bill is JSON");
+        let price = &prices["models"][bill["model"].as_str().expect("a name")];
         let part = |kind: &str| {
-            let tokens = bill[kind].as_f64().unwrap();
-            if tokens == 0.0 { 0.0 } else { tokens * price[kind].as_f64().unwrap() }
+            let tokens = bill[kind].as_f64().expect("a number");
+            if tokens == 0.0 { 0.0 } else { tokens * price[kind].as_f64().expect("a number") }
         };
         ["input", "cache_read", "cache_write", "output"].map(part).iter().sum::<f64>() / 1e6
     };
@@ -45,12 +45,12 @@ fn billed_usd(bed: &Testbed) -> f64 {
 #[track_caller]
 fn succeeds_as_billed(bed: &Testbed, name: &str) -> f64 {
     let report = bed.report(name, "succeeded");
-    let cost = report["cost_usd"].as_f64().unwrap();
+    let cost = report["cost_usd"].as_f64().expect("a number");
     let billed = billed_usd(bed);
     assert!((cost - billed).abs() <= billed / 100.0, "{billed} was billed: {report:#}");
     assert!(cost > 0.0 && cost < 1.0 && report["unpriced_calls"] == 0, "{report:#}");
     assert_eq!(report["last_words"], "All done, and the tests pass.");
-    let denied = report["denied"].as_array().unwrap();
+    let denied = report["denied"].as_array().expect("a list");
     assert!(denied.iter().all(|it| it["is_call_home"] == true), "{denied:#?}");
     cost
 }
