@@ -215,12 +215,14 @@ class Forges(http.server.BaseHTTPRequestHandler):
     def serve_git(self, site: str, route: re.Match[str], query: str, body: bytes) -> Reply:
         """GitLab takes an OAuth token only under the name `oauth2`, and GitHub an app's under `x-access-token`."""
         is_gitlab = "//gitlab." in site
+        if is_gitlab and not route[2]:
+            return Reply(301, b"", {"Location": f"{site}/{route[1]}.git{route[3]}?{query}"})
         login = base64.b64decode((self.headers["Authorization"] or "").removeprefix("Basic ")).decode()
         if not login.startswith("oauth2:real-" if is_gitlab else "x-access-token:real-"):
             return Reply(401, b"HTTP Basic: Access denied", {"WWW-Authenticate": "Basic"})
         if not (repo := find_repo(route[1])):
             return Reply(404, b"Repository not found")
-        if repo != route[1] or (is_gitlab and not route[2]):
+        if repo != route[1]:
             return Reply(301, b"", {"Location": f"{site}/{repo}.git{route[3]}?{query}"})
         if login.endswith(":real-reader") and "receive-pack" in route[3] + query:
             return Reply(403, b"You are not allowed to push code to this project.")

@@ -15,16 +15,21 @@ pub struct Gitea<'a> {
 
 impl World {
     pub fn start_gitea(&self) -> Gitea<'_> {
-        self.start_gitea_at("https://gitea.origin.test")
+        self.start_gitea_with("")
+    }
+
+    /// `settings` are added to Gitea's `app.ini`.
+    pub fn start_gitea_with(&self, settings: &str) -> Gitea<'_> {
+        self.start_gitea_at("https://gitea.origin.test", settings)
     }
 
     /// Starts Gitea on another port and under a subpath, as some who host it themselves do.
     pub fn start_gitea_under_subpath(&self) -> Gitea<'_> {
-        self.start_gitea_at("https://gitea.origin.test:8443/forge")
+        self.start_gitea_at("https://gitea.origin.test:8443/forge", "")
     }
 
-    fn start_gitea_at(&self, url: &'static str) -> Gitea<'_> {
-        self.run(&format!("set -- {url}\n{}", include_str!("gitea.sh"))).ok();
+    fn start_gitea_at(&self, url: &'static str, settings: &str) -> Gitea<'_> {
+        self.run(&format!("set -- {url} {}\n{}", quote(settings), include_str!("gitea.sh"))).ok();
         Gitea { world: self, url, token: self.read("gitea/token").trim().to_owned() }
     }
 }

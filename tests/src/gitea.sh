@@ -2,7 +2,7 @@
 # Starts a real Gitea on the mock internet, with LFS and the admin `acme`, whose token is then in
 # $TESTBED/gitea/token. The laptop's git logs in with that token, and the team has it as the secret `gitea`.
 #
-#   tests/enter tests/src/gitea.sh [https://gitea.origin.test:8443/forge]
+#   tests/enter tests/src/gitea.sh [https://gitea.origin.test:8443/forge [MORE-SETTINGS]]
 set -euo pipefail
 
 url=${1:-https://gitea.origin.test}
@@ -43,6 +43,7 @@ ISSUE_INDEXER_TYPE = db
 TYPE = channel
 [log]
 LEVEL = Warn
+${2:-}
 END
 
 # The database is in memory, since making its tables on a disk takes seconds.

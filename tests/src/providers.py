@@ -309,10 +309,8 @@ class Providers(http.server.BaseHTTPRequestHandler):
                 in_path = re.search(r"/models/(.*):", path)
                 model = in_path[1] if in_path else request.get("model", "")
                 self.reply(200, answer(Call(request, model, len(body))), request.get("metadata") == "hold")
-            elif path.endswith("/pulls") and self.command == "POST":
-                self.reply(201, {"html_url": "https://github.com/acme/web/pull/1"})
             else:
-                self.reply(200, {"default_branch": "main", "input_tokens": 1000, "totalTokens": 1000})
+                self.reply(200, {"input_tokens": 1000, "totalTokens": 1000})
         except Failure as failure:
             self.reply(*word(failure))
 

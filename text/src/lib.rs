@@ -20,6 +20,7 @@ mod widening;
 
 pub use self::{
     host::HostText,
+    markdown::without_closing_keywords,
     money::money,
     quota::QuotaText,
     run::{ReportText, RunText},

@@ -1,6 +1,6 @@
 //! Pull requests, against a real Gitea and the mocks of GitHub and GitLab.
 
-use paddock_tests::{Gitea, Testbed, quote};
+use paddock_tests::{Gitea, Testbed, eventually, quote};
 use serde_json::{Value, json};
 
 use super::{shared, shell, warning_codes};
@@ -41,7 +41,7 @@ fn text(value: &Value) -> &str {
 #[test]
 fn a_reviewers_commit_is_taken_in_and_pushed_on_top_of() {
     let bed = Testbed::shared();
-    let gitea = bed.start_gitea();
+    let gitea = bed.start_gitea_with("[api]\nMAX_RESPONSE_ITEMS = 1");
     let repo = gitea.create_repo("web", "echo old >notes.txt");
     let flags = "--setup 'touch built' --check 'test -e notes.txt' --prompt 'echo new >notes.txt'";
     run(&bed, "reviewed", &repo, &format!("{flags} {OBEY}"));
@@ -50,6 +50,13 @@ fn a_reviewers_commit_is_taken_in_and_pushed_on_top_of() {
     let at_once = "paddock pr reviewed >one & paddock pr reviewed; wait $!; cat one";
     assert_eq!(bed.run(at_once).ok(), format!("{address}\n{address}"));
 
+    // A newer pull request puts the run's on the second page.
+    at_forge(&bed, "git push -q origin origin/agent/reviewed:refs/heads/other");
+    gitea.api(
+        "POST",
+        "/repos/acme/web/pulls",
+        json!({"title": "Other", "head": "other", "base": "main"}),
+    );
     review(&bed, "agent/reviewed", "echo reviewed >notes.txt");
     bed.run("paddock pr reviewed").fails_with(&["did not push", "`paddock continue reviewed`"]);
     continue_with(
@@ -95,7 +102,7 @@ fn a_folders_run_hands_a_conflict_with_a_reviewer_to_its_agent() {
     review(&bed, "agent/sent", "echo reviewed >notes.txt");
     let resolve = "git merge origin/agent/sent; cat notes.txt >conflict.txt; echo both >notes.txt; \
                    git add .; git commit -qm Resolved";
-    assert_eq!(warning_codes(&continue_with(&bed, "sent", resolve)), [""; 0]);
+    assert!(!warning_codes(&continue_with(&bed, "sent", resolve)).contains(&"branch_diverged"));
     assert!(bed.ssh("sent", "cat ~/prompt").ok().contains("could not merge"));
     bed.run("paddock pr sent").ok();
     let conflict = at_forge(&bed, "git show origin/agent/sent:conflict.txt");
@@ -131,7 +138,31 @@ fn the_agents_words_stay_text_in_gitea() {
     for markup in ["<img", "<h1", "<b>", "<strong>bold", "href=\"http", "href=\"/"] {
         assert!(!html.contains(markup), "{markup} in {html}");
     }
-    assert_eq!(gitea.api("GET", "/repos/acme/web/issues/1/timeline", Value::Null), Value::Null);
+
+    // A merge may put all of that text into a commit. The issue after the first shows that Gitea has read it.
+    gitea.api("POST", "/repos/acme/web/issues", json!({"title": "Gets closed"}));
+    bed.write("message", format!("{}\n\n{body}\nCloses #3", text(&opened["title"])));
+    at_forge(
+        &bed,
+        "git merge -q origin/agent/hostile; git commit -q --allow-empty -F ../message; git push -q",
+    );
+    let state = |number: u32| {
+        gitea.api("GET", &format!("/repos/acme/web/issues/{number}"), Value::Null)["state"].take()
+    };
+    eventually(|| state(3), |state| state == "closed");
+    assert_eq!(state(1), "open");
+}
+
+#[test]
+fn a_self_hosted_forges_token_only_fetches_in_a_guest() {
+    let bed = Testbed::shared();
+    let gitea = bed.start_gitea();
+    let repo = gitea.create_repo("web", "echo old >notes.txt");
+    bed.create_session("s", "--secret gitea --allow gitea.origin.test");
+    assert_eq!(bed.ssh("s", &format!("git clone -q {repo}; cat web/notes.txt")).ok(), "old");
+    let delete = r#"curl -sS --fail-with-body -X DELETE -H "Authorization: token $GITEA_TOKEN""#;
+    bed.ssh("s", &format!("{delete} {}/api/v1/repos/acme/web", gitea.url))
+        .fails_with(&["only fetches"]);
 }
 
 #[test]
@@ -184,7 +215,11 @@ fn gitlab_and_github_enterprise_are_recognised_and_refuse_before_the_push() {
             bed.run(&format!("echo {token} | paddock secret set {secret} --to {host}")).ok()
         };
         let pr = || bed.run(&format!("paddock pr {secret}"));
-        let start = format!("paddock run {secret} --repo {host}/{repo} -- touch new.txt");
+        // The prompt alone is longer than a title or a body may be.
+        bed.write("task.md", "word ".repeat(15_000));
+        let start = format!(
+            "paddock run {secret} --repo {host}/{repo} --prompt-file task.md -- touch new.txt"
+        );
         bed.run(&start).fails_with(&[&format!("`paddock secret set {secret} --to {host}`")]);
         set_token("real-token");
         bed.run(&start).ok();

@@ -4,6 +4,7 @@
 //! words or the prompt of a `continue`. So the same files are the same commit in every save.
 
 use paddock_protocol::api::StartRun;
+use paddock_text::without_closing_keywords;
 
 const MAX_CHARS: usize = 72;
 const FALLBACK: &str = "Save uncommitted work";
@@ -16,7 +17,7 @@ pub fn of(request: &StartRun) -> String {
         }
         (None, command) => lines(&command.join(" ")).next().map(|line| format!("Run {line}")),
     };
-    subject.map_or(FALLBACK.to_owned(), |subject| shortened(&subject))
+    subject.map_or(FALLBACK.to_owned(), |subject| without_closing_keywords(&shortened(&subject)))
 }
 
 /// The lines that have a word, each with single spaces and no control characters.
@@ -63,6 +64,7 @@ mod tests {
             ("\u{feff}# Task\r\n\r\nFix the  flaky\0test. It fails.\r\n", "Fix the flaky test"),
             ("---\n## Add a dark theme\nMore", "Add a dark theme"),
             ("Use e.g. serde here.", "Use e.g. serde here"),
+            ("Fix #12", "Fix\u{2060} #12"),
             ("# Refactor", "Refactor"),
             (" \n?", FALLBACK),
             (&"word ".repeat(30), &format!("{}word…", "word ".repeat(13))),
