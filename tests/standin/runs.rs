@@ -5,6 +5,7 @@ mod crowds;
 mod lfs;
 mod outcomes;
 mod pull_requests;
+mod repositories;
 mod saving;
 
 use chrono::{DateTime, Utc};

@@ -159,6 +159,9 @@ pub async fn denials(app: &App, run: &StoredRun, session: SessionId) -> Result<S
     let denied = denials::notable(&app.db, run, session).await?;
     Ok(if denied.is_empty() {
         String::new()
+    } else if run.progress.base_commit.is_none() {
+        // A run that could not start is given the very flags.
+        format!("\nIt was denied {}", denied.join(", "))
     } else {
         format!("\nIt was denied {}. `--allow` lets a run reach more", denied.join(", "))
     })

@@ -125,7 +125,11 @@ impl Fetcher<'_> {
                 Probe::Moved(new) if redirects < MAX_REDIRECTS => address = new,
                 Probe::Unreadable if !is_named => return Ok(Err(Failure::NeedsToken(repo))),
                 Probe::Moved(_) | Probe::Unreadable | Probe::Readable => {
-                    let output = log::last_lines(&log::tail(&self.app.db, self.run.id).await?);
+                    let mut output = log::last_lines(&log::tail(&self.app.db, self.run.id).await?);
+                    if output.contains("could not read Username") {
+                        let command = secrets::forges::how_to_set(&address.to_string());
+                        output += &format!("\nFor a token, run {command}");
+                    }
                     return Ok(Err(Failure::Failed(repo, output)));
                 }
             }
