@@ -202,7 +202,7 @@ compiler:
 	@scripts/install-packages build-essential $(NPM)
 
 build-tools: compiler
-	@scripts/install-packages postgresql
+	@scripts/install-packages git-lfs postgresql
 	@{ cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 || rustup component add clippy rustfmt
 
 test-tools: build-tools

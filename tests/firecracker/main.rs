@@ -314,10 +314,11 @@ fn a_run_with_lfs_is_checked_in_a_restored_vm_and_stopped_at_its_limit() {
     bed.start_run("one", &format!("--disk 2G {setup} {check} {work}")).ok();
     let report = bed.report("one", "succeeded");
     assert_eq!(report["check"]["passed"], true, "{report}");
-    assert_eq!(
-        report["risky_files"],
-        json!([{"path": "/home/agent/.bashrc", "runs_later": "shell start-up file"}])
-    );
+    let lfs_hooks = ["post-checkout", "post-commit", "post-merge", "pre-push"].map(|name| {
+        json!({"path": format!("/workspace/repo/.git/hooks/{name}"), "runs_later": "git hook"})
+    });
+    let bashrc = json!({"path": "/home/agent/.bashrc", "runs_later": "shell start-up file"});
+    assert_eq!(report["risky_files"], json!([&lfs_hooks[..], &[bashrc]].concat()));
     let pulled = "cd web; git switch -q $(paddock pull one); cat art/new.bin";
     assert_eq!(bed.run(pulled).ok(), "OLD LOGO");
     bed.run("paddock continue one --stall 5s").ok();

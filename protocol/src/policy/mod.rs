@@ -19,6 +19,7 @@ mod git;
 mod grants;
 mod http;
 mod inference;
+mod lfs;
 pub mod path;
 mod preset;
 mod pushes;

@@ -36,6 +36,12 @@ fn lfs_files_reach_the_run_its_check_a_pull_and_the_forge() {
     assert_eq!(bed.run(pulled).ok(), "committed drawing new logo");
     assert_eq!(bed.run("paddock pull art --bundle b; tar -tf b.lfs.tar | wc -l").ok(), "4");
 
+    bed.run("touch lfs-is-full; paddock pr art").fails_with(&["LFS", "over its data quota"]);
+    bed.run("rm lfs-is-full; ! git -C repos/acme/web.git rev-parse -q --verify agent/art").ok();
+    bed.run("paddock pr art").ok();
+    assert_eq!(stored(&bed), "committed drawing new logo old logo");
+    assert!(!bed.read("lfs-store.log").contains("Basic"));
+
     let id = report["id"].as_str().unwrap();
     let objects = format!("find up/server/objects -name '{id}.lfs-*' | wc -l");
     assert_eq!(bed.run(&format!("{objects}; paddock rm --purge art >&2; {objects}")).ok(), "1\n0");
@@ -82,4 +88,27 @@ fn a_folder_is_sent_with_the_contents_of_its_lfs_files() {
     .ok();
     bed.report("sent", "succeeded");
     bed.run("test ! -e lfs-store.log").ok();
+}
+
+#[test]
+fn a_private_repository_at_gitea_keeps_its_lfs_files_from_the_clone_to_the_pull_request() {
+    let bed = Testbed::standin();
+    let gitea = bed.start_gitea();
+    let files =
+        "git lfs install --local; git lfs track '*.bin'; mkdir art; echo old logo >art/logo.bin";
+    let lib = gitea.create_repo("lib", files);
+    let repo = gitea.create_repo("web", &format!("{files}; git submodule -q add ../lib lib"));
+    let setup = "--setup 'grep -x \"old logo\" lib/art/logo.bin'";
+    let flags = format!("--secret gitea --submodule {lib} {setup} --cpus 1 --memory 512M");
+    bed.run(&format!("paddock run art --repo {repo} {flags} {CHECK} {}", shell(WORK))).ok();
+    assert_eq!(bed.report("art", "succeeded")["denied"], Value::Array(Vec::new()));
+    let pulled = "cd web; git switch -q $(paddock pull art); cat art/* | xargs";
+    assert_eq!(bed.run(pulled).ok(), "committed drawing new logo");
+
+    assert_eq!(bed.run("paddock pr art").ok(), format!("{repo}/pulls/1"));
+    for (path, contents) in [("a.bin", "committed"), ("b.psd", "drawing"), ("logo.bin", "new logo")]
+    {
+        let media = format!("/repos/acme/web/media/art/{path}?ref=agent/art");
+        assert_eq!(gitea.api("GET", &media, Value::Null), contents);
+    }
 }

@@ -30,6 +30,13 @@ const MAX_REPEATS: usize = 4;
 /// A rate limit that ends later is reported instead of waited for.
 const MAX_WAIT_SECONDS: u64 = 30;
 const MAX_QUOTED_CHARS: usize = 600;
+/// Every request has a limit of its own. The HTTP client's limit on silence also counts the time that an
+/// upload takes, so that limit must be no shorter than the largest upload's.
+const SILENCE_LIMIT: Duration = Duration::from_secs(12 * 3600);
+
+pub fn upload_limit(length: u64) -> Duration {
+    REQUEST_LIMIT + Duration::from_secs(length / SLOWEST_BYTES_PER_SECOND)
+}
 
 pub struct Client {
     /// Follows no redirect, and adds no credentials.
@@ -52,7 +59,7 @@ impl Client {
         let guard = Guard::new(&app.config.permit_ranges);
         let url = Url::parse(repo).map_err(Error::internal)?;
         guard.check_url(&url).map_err(refused)?;
-        let http = guard.client().build().map_err(Error::internal)?;
+        let http = guard.client().read_timeout(SILENCE_LIMIT).build().map_err(Error::internal)?;
         Ok(Self { http, token, forge: url.authority().to_owned() })
     }
 
@@ -68,7 +75,7 @@ impl Client {
         request: RequestBuilder,
         length: u64,
     ) -> Result<Answer> {
-        let limit = REQUEST_LIMIT + Duration::from_secs(length / SLOWEST_BYTES_PER_SECOND);
+        let limit = upload_limit(length);
         let request = request.header(header::CONTENT_LENGTH, length);
         let request = request.build().map_err(Error::internal)?;
         self.require_success(action, self.exchange_once(limit, request).await?)

@@ -10,6 +10,7 @@ mod catch_up;
 mod client;
 mod git;
 mod kind;
+mod lfs;
 mod open;
 mod permission;
 mod pkt_line;

@@ -16,6 +16,7 @@ use super::{
     client::Client,
     git::{Pack, Remote, Service},
     kind::{Pull, PullState},
+    lfs,
     permission::{self, check_ceiling, refused},
 };
 use crate::{
@@ -183,6 +184,9 @@ impl Proposal<'_> {
             pack = Some(Pack::of_bundle(report::result_bundle(app, run).await?).await?);
         }
         self.record(branch).await?;
+        if pack.is_some() {
+            lfs::upload(app, run, self.client, remote, branch).await?;
+        }
         self.remember(|progress| {
             let publication = &mut progress.publication;
             publication.branch = Some(branch.to_owned());

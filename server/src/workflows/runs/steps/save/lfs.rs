@@ -18,10 +18,21 @@ use crate::{
     error::{Error, Result},
     platform::{app::App, objects},
     workflows::runs::{
-        progress::{LfsArchive, Note},
+        progress::{LfsArchive, Note, Save},
         run::StoredRun,
     },
 };
+
+/// How a note starts, here and in `lfs.sh`, for a pointer whose contents the save lacks.
+const CONTENTS_OF: &str = "the LFS contents of ";
+
+/// One file of an archive.
+pub struct Object {
+    pub oid: String,
+    pub size: u64,
+    /// Where the contents start in the archive.
+    pub offset: u64,
+}
 
 /// Stores the contents in the script's `output`. A file that changed while it was read is noted as unsaved.
 pub(super) async fn store(
@@ -51,7 +62,7 @@ pub(super) async fn write_archive(
     let copied = spawn_blocking(move || copy_intact(&contents, files, archive));
     let (intact, damaged) = copied.await.map_err(Error::internal)??;
     for LfsFile { path, .. } in damaged {
-        manifest.add_note(Note::Unsaved(format!("the LFS contents of {path}")));
+        manifest.add_note(Note::Unsaved(format!("{CONTENTS_OF}{path}")));
     }
     Ok(intact.iter().take_while(|file| file.is_in_result).count())
 }
@@ -105,4 +116,27 @@ pub async fn archive(app: &App, run: &StoredRun, earlier: bool) -> Result<TempPa
         Some(lfs) => app.objects.get(&objects::of_run(run.id, &lfs.object)).await,
         None => app.objects.draft(stream::empty()).await,
     }
+}
+
+/// The last save's archive, and the files in it that the result needs. The rest are of other work, such as a
+/// stash.
+pub async fn of_result(app: &App, run: &StoredRun) -> Result<(TempPath, Vec<Object>)> {
+    let archive = archive(app, run, false).await?;
+    let lfs = run.progress.save.as_ref().and_then(|save| save.lfs.as_ref());
+    let count = lfs.map_or(0, |lfs| lfs.in_result);
+    let mut tar = tar::Archive::new(File::open(&archive)?);
+    let list = move || {
+        let objects = tar.entries_with_seek()?.take(count).map(|entry| {
+            let entry = entry?;
+            let oid = entry.path()?.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            Ok(Object { oid, size: entry.size(), offset: entry.raw_file_position() })
+        });
+        objects.collect::<io::Result<_>>()
+    };
+    Ok((archive, spawn_blocking(list).await.map_err(Error::internal)??))
+}
+
+/// The path of a pointer whose contents the save lacks, if there is one.
+pub fn first_unsaved(save: &Save) -> Option<&str> {
+    save.unsaved().into_iter().find_map(|what| what.strip_prefix(CONTENTS_OF))
 }
