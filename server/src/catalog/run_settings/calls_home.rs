@@ -4,7 +4,8 @@ use std::{fmt, str::FromStr};
 
 use paddock_protocol::{policy::Hostname, text::quoted};
 
-/// A destination, or a destination and the start of a path. With a path, the destination may be `*`.
+/// A destination, or a destination and the start of a path. With a path, the destination may be `*`, which
+/// stands for any destination and any folder there, since a mirror can be mounted anywhere.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CallHome {
     destination: Option<Hostname>,
@@ -14,12 +15,12 @@ pub struct CallHome {
 impl CallHome {
     /// `path` is `None` for a connection.
     pub fn matches(&self, destination: &str, path: Option<&str>) -> bool {
-        let begins = |start: &String| {
-            let begun = path.and_then(|path| path.get(..start.len()));
-            begun.is_some_and(|begun| begun.eq_ignore_ascii_case(start))
-        };
-        self.destination.as_ref().is_none_or(|name| name.as_str() == destination)
-            && self.path.as_ref().is_none_or(begins)
+        let path = path.unwrap_or_default().to_ascii_lowercase();
+        let listed = self.path.as_deref().unwrap_or_default().to_ascii_lowercase();
+        match &self.destination {
+            Some(name) => name.as_str() == destination && path.starts_with(&listed),
+            None => path.contains(&listed),
+        }
     }
 }
 
@@ -63,7 +64,8 @@ mod tests {
         assert!(call(" Home.Test ").matches("home.test", None));
         assert!(!call("home.test").matches("my.home.test", Some("/")));
         assert!(call("*/a%2fb").matches("any.test", Some("/a%2Fb/latest")));
-        assert!(!call("home.test/updates").matches("home.test", Some("/upload")));
+        assert!(call("*/a%2fb").matches("any.test", Some("/mirror/npm/a%2fb")));
+        assert!(!call("home.test/updates").matches("home.test", Some("/upload/updates")));
         assert!(!call("home.test/updates").matches("home.test", None));
         for invalid in ["", "*", "*/", "https://home.test", "home.test/a b"] {
             assert!(invalid.parse::<CallHome>().is_err(), "{invalid}");

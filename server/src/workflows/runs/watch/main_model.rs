@@ -31,11 +31,11 @@ impl MainModel {
         let is_named = |call: &Call| {
             call.model.as_deref().zip(named).is_some_and(|(model, named)| is_name_of(named, model))
         };
-        // An agent may have fallen back on another model.
-        let last_named = calls
-            .iter()
-            .rposition(is_named)
-            .filter(|last| count_working(&calls[last + 1..]) < WORKING_CALLS);
+        // An agent may have fallen back on another model. That does not excuse a refusal.
+        let is_refused = |call: &Call| call.failure().is_some_and(|it| !it.is_transient);
+        let last_named = calls.iter().rposition(is_named).filter(|&last| {
+            is_refused(&calls[last]) || count_working(&calls[last + 1..]) < WORKING_CALLS
+        });
         let model = match last_named {
             Some(last) => calls[last].model.as_ref(),
             None => calls.last().and_then(|call| call.model.as_ref()),
@@ -86,10 +86,14 @@ fn is_name_of(named: &str, model: &str) -> bool {
 mod tests {
     use super::{super::calls::CallResult, *};
 
-    /// Each word is a model, with `!` after a model whose call failed.
+    /// Each word is a model, with `!` after a model that was out, and `!!` after one that was refused.
     fn assess(script: &str, named: Option<&str>) -> MainModel {
         let call = |word: &str| {
-            let failure = Failure { why: word.to_owned(), is_transient: true, is_in_stream: false };
+            let failure = Failure {
+                why: word.to_owned(),
+                is_transient: !word.ends_with("!!"),
+                is_in_stream: false,
+            };
             let result =
                 if word.ends_with('!') { CallResult::Failed(failure) } else { CallResult::Worked };
             let model = Some(word.trim_end_matches('!').to_owned());
@@ -113,9 +117,12 @@ mod tests {
     }
 
     #[test]
-    fn a_model_that_the_agent_has_fallen_back_on_is_its_main_model() {
+    fn a_model_that_the_agent_has_fallen_back_on_is_its_main_model_unless_the_named_one_is_refused()
+    {
         let main = assess("big! other other", Some("big"));
         assert!(main.has_answered && main.failing.is_none() && !main.is_named);
+        let refused = assess("big!! other other", Some("big"));
+        assert!(refused.failing.is_some() && refused.worked_at.is_none());
     }
 
     #[test]

@@ -32,6 +32,7 @@ const START_POLL: Duration = Duration::from_millis(300);
 const ALERT_INTERVAL: Duration = Duration::from_secs(10);
 /// A host's events trail its guests' output by a moment. Later events are marked as still arriving.
 pub const EVENTS_PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_DELAY: Duration = Duration::from_secs(1);
 const EVENTS_POLL: Duration = Duration::from_millis(100);
 const MAX_ALERTS: usize = 2 * denials::MAX_NAMED;
 
@@ -190,23 +191,38 @@ pub async fn monitor(app: &App, run: &StoredRun) -> Infallible {
     }
 }
 
+/// The notes for denials that webhooks have not been told of.
+async fn new_denials(app: &App, run: &StoredRun) -> Result<Vec<String>> {
+    let session = run.session()?;
+    let look = async || -> Result<Vec<String>> {
+        let names = denials::notable(&app.db, run, session).await?;
+        let notes = names.into_iter().map(|name| format!("it was denied {name}"));
+        Ok(notes.filter(|note| !run.attempt.alerts.contains(note)).collect())
+    };
+    let mut notes = look().await?;
+    // The request that shows a denied connection to be a call home is recorded after that connection.
+    if !notes.is_empty() && run.profile().is_some_and(|profile| !profile.calls_home.is_empty()) {
+        await_events_until(app, session, clock::now() + REQUEST_DELAY, EVENTS_PATIENCE).await?;
+        let still = look().await?;
+        notes.retain(|note| still.contains(note));
+    }
+    Ok(notes)
+}
+
 async fn alert(app: &App, run: &StoredRun) -> Result<()> {
     let session = sessions::load(&app.db, run.session()?).await?.session;
     let told = &run.attempt.alerts;
     if told.len() >= MAX_ALERTS || !webhooks::exist(&app.db, run.team).await? {
         return Ok(());
     }
-    let denied = denials::notable(&app.db, run, session.id)
-        .await?
-        .into_iter()
-        .map(|name| format!("it was denied {name}"));
+    let denied = new_denials(app, run).await?;
     let troubles = [
         (session.audit_healthy, "its audit has a gap"),
         (session.host_online, "its host is offline"),
     ];
     let troubles =
         troubles.into_iter().filter(|(is_fine, _)| !is_fine).map(|(_, note)| note.to_owned());
-    for note in denied.chain(troubles).filter(|note| !told.contains(note)) {
+    for note in denied.into_iter().chain(troubles).filter(|note| !told.contains(note)) {
         let mut locked = run.lock(&app.db).await?;
         locked.notify(webhooks::NEEDS_ATTENTION, Some(&note)).await?;
         locked.run.attempt.alerts.push(note);
