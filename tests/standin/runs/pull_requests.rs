@@ -42,8 +42,12 @@ fn text(value: &Value) -> &str {
 fn a_reviewers_commit_is_taken_in_and_pushed_on_top_of() {
     let bed = Testbed::shared();
     let gitea = bed.start_gitea_with("[api]\nMAX_RESPONSE_ITEMS = 1");
-    let repo = gitea.create_repo("web", "echo old >notes.txt");
-    let flags = "--setup 'touch built' --check 'test -e notes.txt' --prompt 'echo new >notes.txt'";
+    let repo = gitea.create_repo(
+        "web",
+        "git lfs install --local; git lfs track '*.bin'; echo old | tee notes.txt >logo.bin",
+    );
+    let flags =
+        "--setup 'touch built' --check '! grep oid logo.bin' --prompt 'echo new >notes.txt'";
     run(&bed, "reviewed", &repo, &format!("{flags} {OBEY}"));
     assert_eq!(bed.report("reviewed", "succeeded")["secrets"][0]["name"], "gitea");
     let address = format!("{repo}/pulls/1");
@@ -57,22 +61,25 @@ fn a_reviewers_commit_is_taken_in_and_pushed_on_top_of() {
         "/repos/acme/web/pulls",
         json!({"title": "Other", "head": "other", "base": "main"}),
     );
-    review(&bed, "agent/reviewed", "echo reviewed >notes.txt");
+    review(&bed, "agent/reviewed", "echo reviewed | tee notes.txt >logo.bin");
     bed.run("paddock pr reviewed").fails_with(&["did not push", "`paddock continue reviewed`"]);
     continue_with(
         &bed,
         "reviewed",
-        "cp notes.txt seen.txt; git add seen.txt; git commit -qm Second",
+        "cat notes.txt logo.bin >seen.txt; git add seen.txt; git commit -qm Second",
     );
     assert_eq!(bed.run("paddock pr reviewed").ok(), address);
     let tip = "origin/agent/reviewed";
     assert_eq!(
         at_forge(&bed, &format!("git log -2 --format=%s {tip}; git show {tip}:seen.txt")),
-        "Second\nReview\nreviewed"
+        "Second\nReview\nreviewed\nreviewed"
     );
-    assert_eq!(at_forge(&bed, &format!("git ls-tree --name-only {tip}")), "notes.txt\nseen.txt");
+    assert_eq!(
+        at_forge(&bed, &format!("git ls-tree --name-only {tip}")),
+        ".gitattributes\nlogo.bin\nnotes.txt\nseen.txt"
+    );
     let body = pull(&gitea, 1)["body"].clone();
-    assert!(text(&body).contains("echo new") && text(&body).contains("cp notes.txt"), "{body}");
+    assert!(text(&body).contains("echo new") && text(&body).contains("cat notes.txt"), "{body}");
 
     // The branch's tip is now the run's own, but replacing it would lose the review.
     let squash = "git reset -q --soft origin/main; git commit -qm Squashed";
@@ -94,8 +101,11 @@ fn a_folders_run_hands_a_conflict_with_a_reviewer_to_its_agent() {
         format!("secret = 'anthropic'\ncommand = {}", json!(["sh", "-c", agent])),
     );
     bed.run("paddock profile set obey obey.toml").ok();
+    bed.run("git -C web commit -q --allow-empty -m Local").ok();
     run(&bed, "sent", "./web", "--agent obey --prompt 'echo new >notes.txt'");
     bed.report("sent", "succeeded");
+    bed.run("paddock pr sent").fails_with(&["lacks the commit that the run started from"]);
+    bed.run("git -C web push -q").ok();
     assert_eq!(bed.run("paddock pr sent").ok(), format!("{repo}/pulls/1"));
 
     continue_with(&bed, "sent", "echo newer >notes.txt");
@@ -179,6 +189,14 @@ fn an_empty_or_renamed_repository_and_a_name_used_again_get_their_pull_requests(
     assert_eq!(pull(&gitea, 1)["base"]["ref"], "trunk");
     gitea.api("PATCH", "/repos/acme/web/pulls/1", json!({"state": "closed"}));
     bed.run("paddock pr again").fails_with(&["has been closed"]);
+    gitea.api("PATCH", "/repos/acme/web/pulls/1", json!({"state": "open"}));
+    // Gitea refuses a merge until it has looked for conflicts.
+    let merge = format!("{}/api/v1/repos/acme/web/pulls/1/merge", gitea.url);
+    bed.wait_until(&format!(
+        r#"curl -sSf -u acme:{} --json '{{"Do": "merge"}}' {merge}"#,
+        gitea.token
+    ));
+    bed.run("paddock pr again").fails_with(&["has been merged"]);
     bed.run("paddock rm again").ok();
 
     // The next name in turn belongs to someone whom Paddock knows nothing of.
@@ -193,7 +211,7 @@ fn an_empty_or_renamed_repository_and_a_name_used_again_get_their_pull_requests(
             &bed,
             "for it in '' .2 .3; do git ls-tree --name-only origin/agent/again$it; done"
         ),
-        "first.txt\nfirst.txt\nsecond.txt"
+        "first.txt\nfirst.txt\nfirst.txt\nsecond.txt"
     );
 }
 

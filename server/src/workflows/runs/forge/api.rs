@@ -34,6 +34,8 @@ impl<'a> Api<'a> {
             let is_repo = found["id"].is_number() || found["default_branch"].is_string();
             if answer.status.is_success() && is_repo {
                 return api.with_repo(&found);
+            } else if answer.status == StatusCode::TOO_MANY_REQUESTS {
+                return Err(client.refusal("read the repository", &answer));
             } else if !is_absence(&answer) {
                 refusal.get_or_insert_with(|| client.refusal("read the repository", &answer));
             }
@@ -157,7 +159,7 @@ impl<'a> Api<'a> {
 fn is_absence(answer: &Answer) -> bool {
     match answer.status.as_u16() {
         401 | 403 => !answer.json().is_object(),
-        301 | 308 | 429 | 500.. => false,
+        301 | 308 | 500.. => false,
         _ => true,
     }
 }

@@ -27,6 +27,9 @@ pub const NO_COMMIT: &str = "0000000000000000000000000000000000000000";
 const EMPTY_BASE_PACK: &str = include_str!("empty_base.hex");
 /// The forge acknowledges the commits that it shares before it sends a pack.
 const MAX_PREAMBLE_BYTES: u64 = 4096;
+/// What git says of a pack that builds on objects which it lacks.
+const SIGNS_OF_MISSING_BASE: [&str; 3] =
+    ["missing necessary objects", "did not receive expected object", "unresolved delta"];
 
 #[derive(Clone, Copy)]
 pub enum Service {
@@ -193,21 +196,15 @@ fn read_report(answer: &[u8], has_side_band: bool, branch: &str) -> Result<(), S
     }
     let messages = String::from_utf8_lossy(&messages);
     let mentions = |words| reason.contains(words) || messages.contains(words);
-    Err(
-        if ["missing necessary objects", "did not receive expected object"]
-            .into_iter()
-            .any(mentions)
-        {
-            "it lacks the commit that the run started from. Push that commit, and try again"
-                .to_owned()
-        } else if mentions("but expected") || mentions("reference already exists") {
-            "someone else has just pushed to that branch. Try again".to_owned()
-        } else if messages.trim().is_empty() {
-            reason
-        } else {
-            format!("{reason}. {messages}")
-        },
-    )
+    Err(if SIGNS_OF_MISSING_BASE.into_iter().any(mentions) {
+        "it lacks the commit that the run started from. Push that commit, and try again".to_owned()
+    } else if mentions("but expected") || mentions("reference already exists") {
+        "someone else has just pushed to that branch. Try again".to_owned()
+    } else if messages.trim().is_empty() {
+        reason
+    } else {
+        format!("{reason}. {messages}")
+    })
 }
 
 #[cfg(test)]
