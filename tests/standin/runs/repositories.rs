@@ -57,10 +57,13 @@ fn submodules_are_in_the_run_and_its_check_and_the_token_goes_only_to_those_name
         "grep deep lib/deep/name || exit; echo on; {AWAIT_GO}; git submodule update --remote"
     );
     let check = format!(
-        "grep two lib/version; grep deep lib/deep/name; test -z \"$GITEA_TOKEN\"; ! git ls-remote https://{FORGE}/acme/lib"
+        "grep two ~/built; grep deep lib/deep/name; test -z \"$GITEA_TOKEN\"; ! git ls-remote https://{FORGE}/acme/lib"
     );
-    let flags =
-        format!("{flags} --allow www.origin.test --check {} {}", quote(&check), shell(&work));
+    let flags = format!(
+        "{flags} --allow www.origin.test --setup 'cp lib/version ~/built' --check {} {}",
+        quote(&check),
+        shell(&work)
+    );
     start(&bed, "moved", &web, &flags).ok();
     bed.run("cd lib; echo two >version; git commit -qam Two; git push -q; touch ../www/go").ok();
     let report = bed.report("moved", "succeeded");
@@ -161,6 +164,7 @@ fn each_hint_about_a_runs_forge_works_and_no_other_read_there_has_the_token() {
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_run_on_an_empty_repository_keeps_modes_and_links_through_to_its_pull_request() {
     let bed = Testbed::standin();
     let gitea = bed.start_gitea();

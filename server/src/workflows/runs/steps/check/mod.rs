@@ -145,8 +145,9 @@ async fn put_in_place(
         let (changes, rules) = repository.changes(commit).await?;
         // The snapshot's set-up knows nothing of what a newer base has changed either.
         let since_setup = repository.compare(repository.base, commit).await?;
-        let changes_dependencies =
-            since_setup.iter().any(|it| protected::lists_dependencies(&it.name()));
+        let changes_dependencies = since_setup.iter().any(|it| {
+            protected::lists_dependencies(&it.name()) || submodules::new_commit(it).is_some()
+        });
         let target = match subject {
             Subject::WorkWithBaseTests => {
                 repository

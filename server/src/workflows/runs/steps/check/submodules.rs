@@ -9,7 +9,9 @@ use super::repository::Repository;
 use crate::{
     error::{Result, RunError},
     platform::app::App,
-    workflows::runs::{run::StoredRun, setback::unless_retriable, steps::access},
+    workflows::runs::{
+        protected::Change, run::StoredRun, setback::unless_retriable, steps::access,
+    },
 };
 
 const GITLINK: &str = "160000";
@@ -48,11 +50,15 @@ pub async fn follow(repository: &Repository<'_>, previous: &str, target: &str) -
     Ok(())
 }
 
+/// `None` unless the change leaves a submodule at its path.
+pub fn new_commit(change: &Change) -> Option<&str> {
+    change.new.as_ref().filter(|entry| entry.mode == GITLINK).map(|entry| entry.id.as_str())
+}
+
 async fn list(repository: &Repository<'_>, old: &str, new: &str) -> Result<Vec<Moved>> {
     let changes = repository.compare(old, new).await?;
     let moved = changes.iter().filter_map(|change| {
-        let entry = change.new.as_ref().filter(|entry| entry.mode == GITLINK)?;
-        Some(Moved { path: change.name().into_owned(), commit: entry.id.clone() })
+        Some(Moved { path: change.name().into_owned(), commit: new_commit(change)?.to_owned() })
     });
     Ok(moved.collect())
 }
