@@ -3,7 +3,7 @@
 mod gateways;
 
 use paddock_tests::{Testbed, quote};
-use serde_json::json;
+use serde_json::{Value, json};
 
 /// A call costs $0.11, and reserves about $0.15.
 const PRICES: &str =
@@ -63,6 +63,31 @@ fn each_providers_calls_are_metered_and_under_a_budget_nothing_else_gets_through
     bed.start_run("free", &agent(r#"call "$asked"; call '"model": "dearer"'"#)).ok();
     let report = bed.report("free", "succeeded");
     assert_eq!((&report["cost_usd"], &report["unpriced_calls"]), (&json!(0.11), &json!(1)));
+}
+
+#[test]
+fn a_request_of_an_agents_size_outlasts_overloads_and_spends_nine_tenths_of_a_dollar() {
+    let bed = testbed();
+    bed.run("paddock prices rm").ok();
+    bed.write("faults", "late-overload\nlate-overload\nrate-limit\n");
+    let work = r#"asked='"model": "claude-opus-5-5", "stream": true, "max_tokens": 128000,
+            "thinking": {"type": "enabled", "budget_tokens": 100000},
+            "tools": [{"name": "Read", "input_schema": {"properties": {"file": {"type": "string"}}}}],
+            "system": "'$(seq -s ' ' 10000)'"'
+        until call "$asked" | grep 'budget has'; do :; done; sleep 999"#;
+    bed.start_run("dollar", &format!("--budget 1 {}", agent(work))).ok();
+    let cost = bed.report("dollar", "over_budget")["cost_usd"].as_f64().unwrap();
+    let billed = |line: &str| {
+        let counts: Value = serde_json::from_str(line).unwrap();
+        (counts["input"].as_f64().unwrap() * 4.0 + counts["output"].as_f64().unwrap() * 20.0) / 1e6
+    };
+    let billed: f64 = bed.read("bills.log").lines().map(billed).sum();
+    assert!((0.9..=1.0).contains(&cost) && (cost - billed).abs() < 1e-4, "{cost} for {billed}");
+    bed.event("dollar", json!({"kind": "model", "error": "overloaded_error", "status": 200}));
+    bed.event(
+        "dollar",
+        json!({"kind": "model", "error": "rate_limit_error", "status": 429, "cost": 0}),
+    );
 }
 
 #[test]
