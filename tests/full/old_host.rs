@@ -31,7 +31,7 @@ fn sessions_and_runs_go_on_while_first_the_server_and_then_the_host_is_upgraded(
     bed.create_session("s", "--allow www.origin.test --preset openai --secret github --env A=kept");
     let until_told = "sh -c 'until [ -e /tmp/done ]; do sleep 0.1; done; echo new >notes.txt'";
     bed.start_run("early", &format!("-- {until_told}")).ok();
-    bed.start_run("night", "--budget 0.5 --secret anthropic -- sleep 999").ok();
+    bed.start_run("night", "--budget 0.45 --secret anthropic -- sleep 999").ok();
     bed.ssh("night", CALL).ok();
     bed.ssh("s", FRONTED).ok();
 

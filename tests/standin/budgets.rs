@@ -5,7 +5,7 @@ mod gateways;
 use paddock_tests::{Testbed, quote};
 use serde_json::{Value, json};
 
-/// A call costs $0.11, and reserves about $0.15.
+/// A call costs $0.11, and reserves a little more.
 const PRICES: &str =
     "destinations = ['api.anthropic.com', 'api.openai.com', 'generativelanguage.googleapis.com']
     models.m = { input = 10, output = 1000, max_input = 100000, max_output = 100 }";
@@ -24,6 +24,16 @@ fn testbed() -> Testbed {
 
 fn agent(script: &str) -> String {
     format!("--agent shell --prompt {}", quote(&format!("{CALL}\n{script}")))
+}
+
+/// What the mock has billed, in dollars, at these prices for a million tokens.
+fn billed(bed: &Testbed, input: f64, output: f64) -> f64 {
+    let cost = |line: &str| {
+        let counts: Value = serde_json::from_str(line).expect("a bill is JSON");
+        let count = |name: &str| counts[name].as_f64().expect("a bill has each count");
+        count("input") * input + count("output") * output
+    };
+    bed.read("bills.log").lines().map(cost).sum::<f64>() / 1e6
 }
 
 #[test]
@@ -77,11 +87,7 @@ fn a_request_of_an_agents_size_outlasts_overloads_and_spends_nine_tenths_of_a_do
         until call "$asked" | grep 'budget has'; do :; done; sleep 999"#;
     bed.start_run("dollar", &format!("--budget 1 {}", agent(work))).ok();
     let cost = bed.report("dollar", "over_budget")["cost_usd"].as_f64().unwrap();
-    let billed = |line: &str| {
-        let counts: Value = serde_json::from_str(line).unwrap();
-        (counts["input"].as_f64().unwrap() * 4.0 + counts["output"].as_f64().unwrap() * 20.0) / 1e6
-    };
-    let billed: f64 = bed.read("bills.log").lines().map(billed).sum();
+    let billed = billed(&bed, 4.0, 20.0);
     assert!((0.9..=1.0).contains(&cost) && (cost - billed).abs() < 1e-4, "{cost} for {billed}");
     bed.event("dollar", json!({"kind": "model", "error": "overloaded_error", "status": 200}));
     bed.event(
@@ -97,7 +103,7 @@ fn parallel_and_aborted_calls_cannot_pass_the_cap_even_with_the_server_away() {
         until curl -sf www.origin.test/files/go; do sleep 0.2; done
         for n in $(seq 20); do call "$asked"', "metadata": "hold"' messages -N >/dev/null & done
         until curl -sf www.origin.test/files/abort; do sleep 0.2; done
-        while pkill -f 'metadat[a]'; do :; done; call "$asked"; sleep 999"#;
+        while pkill -f 'metadat[a]'; do :; done; while call "$asked" messages -f; do :; done; sleep 999"#;
     let run = bed
         .start_run(
             "greedy",
@@ -106,15 +112,16 @@ fn parallel_and_aborted_calls_cannot_pass_the_cap_even_with_the_server_away() {
         .json();
     bed.signal("server", "KILL");
     bed.write("www/go", "");
-    // The budget has room to reserve three more calls, which the mock holds open.
-    bed.wait_for_file("calls.log", |calls| calls.lines().count() >= 4);
+    // The budget has room to reserve four more calls, which the mock holds open.
+    bed.wait_for_file("calls.log", |calls| calls.lines().count() >= 5);
     bed.write("www/abort", "");
     bed.wait_until(&format!("test -d up/host/store/sessions/{}/saved", run["session"]));
-    assert_eq!(bed.read("calls.log").lines().count(), 4);
+    let billed = billed(&bed, 10.0, 1000.0);
+    assert!(billed <= 0.6, "{billed}");
     bed.up();
     let report = bed.report("greedy", "over_budget");
     assert!(
-        (0.5..=0.6).contains(&report["cost_usd"].as_f64().unwrap())
+        (0.55..=0.6).contains(&report["cost_usd"].as_f64().unwrap())
             && report["diffstat"]["files"] == 1,
         "{report}"
     );

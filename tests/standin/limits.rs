@@ -4,8 +4,9 @@ use chrono::{TimeDelta, Utc};
 use paddock_tests::{Fleet, Outcome, Testbed, eventually, quote};
 use serde_json::json;
 
-/// This budget lets four of [`CALL`] through. Each call costs $0.11, and reserves about $0.15.
-const BUDGET: &str = "--budget 0.5 --secret anthropic";
+/// This budget lets four of [`CALL`] through. Each call costs $0.11, and what is then left cannot cover a
+/// fifth call's input.
+const BUDGET: &str = "--budget 0.45 --secret anthropic";
 const PRICES: &str = "destinations = ['api.anthropic.com']
     models.m = { input = 10, output = 1000, max_input = 100000, max_output = 100 }";
 const CALL: &str = r#"curl -sS --fail-with-body https://api.anthropic.com/v1/messages -H "x-api-key: $ANTHROPIC_API_KEY" -d '{"model": "m", "stream": true}'"#;
