@@ -82,7 +82,7 @@ fn a_run_keeps_its_work_and_its_snapshot_and_stopping_it_succeeds() {
     bed.start_run("night", "-- sh -c 'echo work >new; sync; echo ready; sleep 999'").ok();
     bed.wait_until("paddock logs night | grep ready");
     bed.run("paddock restore night before-agent").fails_with(&["paddock cancel night"]);
-    let refusal = ["the checks of the run night", "paddock rm night"];
+    let refusal = ["the checks of the run night", "until the session night is deleted"];
     bed.run("paddock snapshot rm night:before-agent").fails_with(&refusal);
     let snapshot = bed.run("paddock snapshot show night:before-agent --json").json();
     let path = format!("/e2b/templates/{}", snapshot["id"].as_str().unwrap());

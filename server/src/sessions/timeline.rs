@@ -31,7 +31,7 @@ use crate::{
 
 const MAX_ANCESTORS: i32 = 32;
 /// A host's events trail its guests' output by a moment. Later events are marked as still arriving.
-const EVENTS_PATIENCE: Duration = Duration::from_secs(10);
+pub const EVENTS_PATIENCE: Duration = Duration::from_secs(10);
 const EVENTS_POLL: Duration = Duration::from_millis(100);
 
 async fn ancestors(db: &PgPool, session: SessionId) -> Result<Vec<(Uuid, Option<DateTime<Utc>>)>> {
@@ -60,15 +60,20 @@ pub async fn events_until(db: impl PgExecutor<'_>, session: SessionId) -> Result
     Ok(until.fetch_one(db).await?)
 }
 
-/// Waits a moment for the session's events up to `time`, and returns whether they have arrived.
-pub async fn await_events(app: &App, session: SessionId, time: DateTime<Utc>) -> Result<bool> {
+/// Waits for the session's events up to `time`, and returns whether they have arrived.
+pub async fn await_events(
+    app: &App,
+    session: SessionId,
+    time: DateTime<Utc>,
+    patience: Duration,
+) -> Result<bool> {
     let arrival = async {
         while events_until(&app.db, session).await? < time {
             sleep(EVENTS_POLL).await;
         }
         Ok(true)
     };
-    clock::timeout(EVENTS_PATIENCE, arrival).await.unwrap_or(Ok(false))
+    clock::timeout(patience, arrival).await.unwrap_or(Ok(false))
 }
 
 /// Checks a filter, and confines the search to what the user may see.

@@ -7,7 +7,12 @@ use super::{
     locked::{ACTOR, Locked},
     run::StoredRun,
 };
-use crate::{error::Result, platform::app::App, sessions::timeline, trail::contacts};
+use crate::{
+    error::Result,
+    platform::app::App,
+    sessions::timeline::{self, EVENTS_PATIENCE},
+    trail::contacts,
+};
 
 const MAX_CONTACTS: usize = 100;
 
@@ -38,7 +43,8 @@ pub async fn checks(app: &App, run: &StoredRun) -> Result<()> {
     else {
         return Ok(());
     };
-    let is_complete = timeline::await_events(app, SessionId(last.id), last.changed_at).await?;
+    let is_complete =
+        timeline::await_events(app, SessionId(last.id), last.changed_at, EVENTS_PATIENCE).await?;
     let mut contacts = contacts::list(&app.db, session, run.attempt.started_at).await?;
     contacts.retain(|contact| contact.is_check);
     let mut traffic = Vec::from_iter(contacts.iter().take(MAX_CONTACTS).map(describe));

@@ -12,7 +12,7 @@ use super::save;
 use crate::{
     error::Result,
     platform::{app::App, clock},
-    sessions,
+    sessions::{self, timeline},
     workflows::runs::{
         log,
         machine::Event,
@@ -35,8 +35,8 @@ pub async fn detect(app: &App, run: &StoredRun, exit: &ExecEnding) -> Result<Opt
     }
     let has_failed =
         exit.exit_code != 0 || transcript::ends_in_failure(&log::tail(&app.db, run.id).await?);
-    let patience = if has_failed { FAILURE_EVENTS_PATIENCE } else { watch::EVENTS_PATIENCE };
-    watch::await_events_until(app, session, clock::now(), patience).await?;
+    let patience = if has_failed { FAILURE_EVENTS_PATIENCE } else { timeline::EVENTS_PATIENCE };
+    timeline::await_events(app, session, clock::now(), patience).await?;
     let now = run.refreshed(&app.db).await?;
     provider::note_failures(&app.db, &now).await?;
 

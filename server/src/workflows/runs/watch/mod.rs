@@ -7,7 +7,6 @@ pub mod provider;
 
 use std::{convert::Infallible, time::Duration};
 
-use chrono::{DateTime, Utc};
 use paddock_protocol::{
     RunId, SessionId,
     api::{RunOutcome, RunState, SessionState},
@@ -15,7 +14,7 @@ use paddock_protocol::{
     run::Cutoff,
 };
 use paddock_text::money;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::{
     progress::Verdict,
@@ -24,16 +23,17 @@ use super::{
 use crate::{
     error::Result,
     platform::{app::App, changes::Change, clock},
-    sessions::{self, RECHECK, StoredSession, timeline},
+    sessions::{
+        self, RECHECK, StoredSession,
+        timeline::{self, EVENTS_PATIENCE},
+    },
     trail::webhooks,
 };
 
 const START_POLL: Duration = Duration::from_millis(300);
 const ALERT_INTERVAL: Duration = Duration::from_secs(10);
-/// A host's events trail its guests' output by a moment. Later events are marked as still arriving.
-pub const EVENTS_PATIENCE: Duration = Duration::from_secs(10);
 const REQUEST_DELAY: Duration = Duration::from_secs(1);
-const EVENTS_POLL: Duration = Duration::from_millis(100);
+
 const MAX_ALERTS: usize = 2 * denials::MAX_NAMED;
 
 /// Why the host has ended the run, if it has.
@@ -136,27 +136,12 @@ pub async fn until_abandoned(app: &App, id: RunId) -> Verdict {
 /// Waits a moment for the events of all that the agent did, and returns whether they have arrived.
 pub async fn await_events(app: &App, run: &StoredRun) -> Result<bool> {
     let sealed_at = run.attempt.sealed_at.unwrap_or_default();
-    await_events_until(app, run.session()?, sealed_at, EVENTS_PATIENCE).await
-}
-
-pub async fn await_events_until(
-    app: &App,
-    session: SessionId,
-    time: DateTime<Utc>,
-    patience: Duration,
-) -> Result<bool> {
-    let arrival = async {
-        while timeline::events_until(&app.db, session).await? < time {
-            sleep(EVENTS_POLL).await;
-        }
-        Ok(true)
-    };
-    clock::timeout(patience, arrival).await.unwrap_or(Ok(false))
+    timeline::await_events(app, run.session()?, sealed_at, EVENTS_PATIENCE).await
 }
 
 /// A line to add to a failure, which a denial often explains.
 pub async fn denials(app: &App, run: &StoredRun, session: SessionId) -> Result<String> {
-    await_events_until(app, session, clock::now(), EVENTS_PATIENCE).await?;
+    timeline::await_events(app, session, clock::now(), EVENTS_PATIENCE).await?;
     let denied = denials::notable(&app.db, run, session).await?;
     Ok(if denied.is_empty() {
         String::new()
@@ -202,7 +187,7 @@ async fn new_denials(app: &App, run: &StoredRun) -> Result<Vec<String>> {
     let mut notes = look().await?;
     // The request that shows a denied connection to be a call home is recorded after that connection.
     if !notes.is_empty() && run.profile().is_some_and(|profile| !profile.calls_home.is_empty()) {
-        await_events_until(app, session, clock::now() + REQUEST_DELAY, EVENTS_PATIENCE).await?;
+        timeline::await_events(app, session, clock::now() + REQUEST_DELAY, EVENTS_PATIENCE).await?;
         let still = look().await?;
         notes.retain(|note| still.contains(note));
     }
