@@ -5,11 +5,7 @@ use paddock_protocol::{SessionId, host_link::Goal};
 use super::runs::{self, Expiry};
 use crate::{
     error::Result,
-    platform::{
-        app::App,
-        clock,
-        runner::{Round, failures},
-    },
+    platform::{app::App, clock, runner::Round},
     sessions::{self, StoredSession, intent, lifecycle, snapshots, store::timers},
     trail::TIMER,
 };
@@ -58,16 +54,23 @@ async fn expire(app: &App, id: SessionId) -> Result<()> {
 
 pub async fn checkpoint(round: Round) -> Result<()> {
     let app = &round.app;
-    for id in timers::take_due_checkpoints(&app.db).await? {
-        match snapshots::checkpoint(&app.db, TIMER, id.into()).await {
-            // The session is busy or has just halted, and the next checkpoint will do.
-            Err(error) if error.is_refusal() => {
-                tracing::warn!(session = %id, "no checkpoint this time: {error}");
-            }
-            ordered => {
-                failures::record(&app.db, round.job.name, &sessions::subject(&id), &ordered).await;
-            }
-        }
+    let due = timers::due_checkpoints(&app.db).await?;
+    round.each(due, sessions::subject, |id| take_checkpoint(app, id.into())).await
+}
+
+/// The timer moves on in the transaction that orders the checkpoint, so a round that is cut short skips none.
+async fn take_checkpoint(app: &App, id: SessionId) -> Result<()> {
+    let mut tx = app.db.begin().await?;
+    let stored = intent::lock(&mut tx, id).await?;
+    if stored.goal != Goal::Running || !timers::take_due_checkpoint(&mut tx, id).await? {
+        return Ok(());
     }
-    Ok(())
+    match snapshots::checkpoint(&mut tx, TIMER, &stored).await {
+        // The session is busy or has just halted, and the next checkpoint will do.
+        Err(error) if error.is_refusal() => {
+            tracing::warn!(session = %id, "no checkpoint this time: {error}");
+        }
+        ordered => ordered?,
+    }
+    Ok(tx.commit().await?)
 }

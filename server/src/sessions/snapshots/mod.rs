@@ -232,14 +232,12 @@ pub async fn take(
     Ok(id)
 }
 
-pub async fn checkpoint(db: &PgPool, actor: &str, session: SessionId) -> Result<()> {
-    let mut tx = db.begin().await?;
-    let stored = intent::lock(&mut tx, session).await?;
+/// Orders a checkpoint of a locked session.
+pub async fn checkpoint(tx: &mut PgConnection, actor: &str, stored: &StoredSession) -> Result<()> {
     let label = clock::now().format("auto-%Y%m%d-%H%M%S").to_string();
-    let id = order(&mut tx, &stored, stored.owner, &label, Purpose::Checkpoint).await?;
-    intent::record(&mut tx, actor, session, "snapshot.create", Some(format!("{label}, as {id}")))
-        .await?;
-    Ok(tx.commit().await?)
+    let id = order(tx, stored, stored.owner, &label, Purpose::Checkpoint).await?;
+    let detail = format!("{label}, as {id}");
+    intent::record(tx, actor, stored.session.id, "snapshot.create", Some(detail)).await
 }
 
 /// Says why a VM of this size cannot start from the snapshot.

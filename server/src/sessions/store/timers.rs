@@ -45,15 +45,20 @@ pub async fn clear_passed_expiry(db: impl PgExecutor<'_>, session: SessionId) ->
     Ok(())
 }
 
-/// Moves on the time of each checkpoint that is due, and returns those sessions. So each checkpoint goes to
-/// one server.
-pub async fn take_due_checkpoints(db: &PgPool) -> Result<Vec<Uuid>> {
+pub async fn due_checkpoints(db: &PgPool) -> Result<Vec<Uuid>> {
     let due = sqlx::query_scalar!(
-        "update session_timers t set next_checkpoint_at = now() + make_interval(secs => checkpoint_seconds)
-         from sessions s join session_facts f on f.session_id = s.id
-         where s.id = t.session_id and s.goal = 'running' and t.next_checkpoint_at < now()
-             and f.state = 'running' and f.generation = s.generation
-         returning s.id"
+        "select s.id from session_timers t join sessions s on s.id = t.session_id join session_facts f on f.session_id = s.id
+         where s.goal = 'running' and t.next_checkpoint_at < now() and f.state = 'running' and f.generation = s.generation"
     );
     Ok(due.fetch_all(db).await?)
+}
+
+/// Moves on the time of a locked session's next checkpoint. Returns false if another server has done so.
+pub async fn take_due_checkpoint(tx: &mut PgConnection, session: SessionId) -> Result<bool> {
+    let taken = sqlx::query!(
+        "update session_timers set next_checkpoint_at = now() + make_interval(secs => checkpoint_seconds)
+         where session_id = $1 and next_checkpoint_at < now()",
+        session.0
+    );
+    Ok(taken.execute(tx).await?.rows_affected() > 0)
 }
