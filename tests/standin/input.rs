@@ -9,7 +9,7 @@ fn a_bad_create_says_why_and_leaves_nothing() {
     for (arguments, words) in [
         ("my_session", &["not a valid name", "letters, digits"][..]),
         ("new", &["reserved", "Choose another"]),
-        ("TAKEN", &["already has a session taken", "paddock rm taken"]),
+        ("TAKEN", &["already has a session taken", "Choose another name"]),
         ("x --memory lots", &["not a size", "such as 512M"]),
         ("x --memory 4", &["not a size", "a unit"]),
         ("x --memory 1M", &["memory cannot be 1M", "from 256M"]),

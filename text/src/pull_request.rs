@@ -13,6 +13,8 @@ use crate::{
 };
 
 const SUBJECT_CHARS: usize = 72;
+/// An earlier full stop is that of an abbreviation.
+const MIN_SENTENCE_BYTES: usize = 15;
 /// GitLab and Gitea take 255 characters, and the outcome needs some of those.
 const MAX_TITLE_CHARS: usize = 230;
 const MAX_TASK_BYTES: usize = 8000;
@@ -23,6 +25,9 @@ const MAX_LINE_BYTES: usize = 400;
 const MAX_ROW_BYTES: usize = 2000;
 /// A forge does not wrap code, so prose is wrapped here.
 const PROSE_WIDTH: usize = 100;
+
+const FOOTER: &str =
+    "Paddock ran this work in a virtual machine, and wrote this description from its own records.";
 
 /// The report's rows by section. Any other row is about what was checked.
 const DONE: [&str; 7] =
@@ -61,8 +66,12 @@ fn subject(task: &str) -> Option<String> {
         .find(|it| it.contains(char::is_alphanumeric))?;
     let line =
         printable(&Vec::from_iter(line.split_whitespace().skip_while(is_heading_mark)).join(" "));
+    let first_sentence =
+        line.match_indices(". ").map(|(at, _)| at).find(|at| *at > MIN_SENTENCE_BYTES);
+    let is_long = line.chars().count() > SUBJECT_CHARS;
+    let line = &line[..first_sentence.filter(|_| is_long).unwrap_or(line.len())];
     let mut subject =
-        wrap(&line, SUBJECT_CHARS).lines().next()?.chars().take(SUBJECT_CHARS).collect::<String>();
+        wrap(line, SUBJECT_CHARS).lines().next()?.chars().take(SUBJECT_CHARS).collect::<String>();
     if subject.len() < line.len() {
         subject.push('…');
     }
@@ -96,6 +105,7 @@ pub fn body(report: &Report, prompts: &[String]) -> String {
         paragraphs.push(format!("## {heading}"));
         paragraphs.extend(content);
     }
+    paragraphs.push(FOOTER.to_owned());
     paragraphs.join("\n\n") + "\n"
 }
 
@@ -137,6 +147,8 @@ fn row((label, lines): &(&str, Vec<String>)) -> String {
     };
     let label = match *label {
         "why" => "Verdict".to_owned(),
+        "runs later" => "Changed files that something will run later".to_owned(),
+        "audit gaps" => "Gaps in the audit trail".to_owned(),
         _ => label[..1].to_uppercase() + &label[1..],
     };
     match text.contains('\n') || text.len() > MAX_LINE_BYTES {
@@ -173,6 +185,10 @@ mod tests {
             ("\u{feff}---\r\n ## Mend  the login\r\nMore", "Mend the login".to_owned()),
             ("[WIP] fixes #1 for @all", "^[WIP] fixes^ #1 for @^all".to_owned()),
             ("Draft: a guide", "^Draft: a guide".to_owned()),
+            (
+                &format!("Mend the login of the shop. {long}"),
+                "Mend the login of the shop".to_owned(),
+            ),
             (long.as_str(), format!("{}…", &long[..69])),
         ] {
             assert_eq!(subject(task).unwrap().replace(JOINER, "^"), expected);

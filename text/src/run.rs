@@ -82,8 +82,6 @@ pub trait ReportText {
 impl ReportText for Report {
     fn rows(&self) -> Vec<(&'static str, Vec<String>)> {
         let run = &self.run;
-        let minutes =
-            run.started_at.zip(run.ended_at).map(|(start, end)| (end - start).num_minutes());
         let place = |destination: &str, port: Option<u16>| match port {
             None | Some(80 | 443) => destination.to_owned(),
             Some(port) => format!("{destination}:{port}"),
@@ -99,28 +97,34 @@ impl ReportText for Report {
                     "{} {} ({})",
                     place(&contact.destination, contact.port),
                     contact.what,
-                    times(contact.count, contact.is_check)
+                    tally(contact.count, "time", contact.is_check)
                 )
             })
         };
         let (calls_home, notable): (Vec<_>, Vec<_>) =
             self.denied.iter().cloned().partition(|contact| contact.is_call_home);
         let homes = BTreeSet::from_iter(calls_home.iter().map(|it| it.destination.as_str()));
-        let calls_home =
-            first_few(&Vec::from_iter(homes), |home| format!("{home} (denied, as usual)"));
+        let calls_home = first_few(&Vec::from_iter(homes), |home| {
+            format!("{home} (the agent's usual updates or telemetry, denied)")
+        });
         let mut denied = contacts(&notable);
         denied.extend(run.events_pending.then(|| "still arriving".to_owned()));
-        let took = minutes.map(|minutes| format!("{} h {} min", minutes / 60, minutes % 60));
+        let took = run.started_at.zip(run.ended_at).map(|(start, end)| {
+            match (end - start).num_minutes() {
+                0 => "under a minute".to_owned(),
+                minutes => format!("{} h {} min", minutes / 60, minutes % 60),
+            }
+        });
         let contacted = first_few(&self.destinations, |visited| {
             let place = place(&visited.destination, Some(visited.port));
-            format!("{place} ({})", times(visited.connections, visited.is_check))
+            format!("{place} ({})", tally(visited.connections, "connection", visited.is_check))
         });
         let secrets = first_few(&self.secrets, |secret| {
             format!(
                 "{} at {} ({})",
                 secret.name,
                 secret.destination,
-                times(secret.requests, secret.is_check)
+                tally(secret.requests, "request", secret.is_check)
             )
         });
         let risky_files =
@@ -178,8 +182,10 @@ impl ReportText for Report {
 }
 
 /// How often something was done, and whether a run's check did it.
-fn times(count: i64, is_check: bool) -> String {
-    if is_check { format!("{count}×, by the check") } else { format!("{count}×") }
+fn tally(count: i64, unit: &str, is_check: bool) -> String {
+    let plural = if count == 1 { "" } else { "s" };
+    let by = if is_check { ", by the check" } else { "" };
+    format!("{count} {unit}{plural}{by}")
 }
 
 fn result_of(check: &Check) -> &'static str {

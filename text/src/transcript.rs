@@ -106,7 +106,8 @@ fn parse_event(event: &Value) -> Option<Vec<Entry>> {
             blocks.filter_map(entry).collect()
         }
         ("result", _) if event["is_error"] == true => {
-            vec![Entry::Error(summarise(&event["result"]))]
+            // An agent that was interrupted has no result.
+            vec![Entry::Error(summarise(event.get("result").unwrap_or(&event["subtype"])))]
         }
         ("system", _) if event["subtype"] == "api_retry" => vec![Entry::Error(retry(event))],
         // Codex.

@@ -27,7 +27,7 @@ pub enum RunError {
     #[error("the run has just changed. Try again")]
     Changed,
     #[error(
-        "the team already has a run or session {name}. Choose another name. `paddock runs` and `paddock ls` show whose that one is"
+        "the team already has a run or session {name}. Choose another name. `paddock runs` and `paddock ls` show whose that one is, and `paddock continue {name}` tries a run of your own again"
     )]
     NameTaken { name: String },
     #[error("the team has {limit} runs waiting. Cancel some, or wait")]

@@ -46,6 +46,20 @@ async fn a_run_that_was_cut_short_before_any_change_has_no_check_that_passed() {
 }
 
 #[tokio::test]
+async fn an_earlier_attempts_denial_is_not_given_as_the_reason_for_a_later_failure() {
+    let paddock = Paddock::start().await;
+    let admin = &paddock.admin;
+    paddock.start_endless_run(admin, "night", json!({})).await;
+    paddock.host().deny("night", "no.test");
+    paddock.host().end_agent("night", 1).await;
+    assert_says(&admin.report("night", "failed").await["reason"], "denied no.test");
+    admin.post("/v1/runs/night/continue", json!({})).await.ok();
+    paddock.host().end_agent("night", 1).await;
+    let reason = text(&admin.report("night", "failed").await["reason"]);
+    assert!(!reason.contains("denied"), "{reason}");
+}
+
+#[tokio::test]
 async fn a_label_that_runs_share_means_the_newest_prepared_snapshot() {
     let paddock = Paddock::start().await;
     let admin = &paddock.admin;

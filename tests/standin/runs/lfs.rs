@@ -77,6 +77,7 @@ fn the_store_of_lfs_files_is_no_way_out_and_takes_uploads_only_under_a_push_rule
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_folder_is_sent_with_the_contents_of_its_lfs_files() {
     let bed = with_lfs();
     let check = quote(r#"test "$(cat art/* | xargs)" = "old logo made sent""#);
@@ -111,4 +112,12 @@ fn a_private_repository_at_gitea_keeps_its_lfs_files_from_the_clone_to_the_pull_
         let media = format!("/repos/acme/web/media/art/{path}?ref=agent/art");
         assert_eq!(gitea.api("GET", &media, Value::Null), contents);
     }
+}
+
+#[test]
+fn the_hooks_that_git_lfs_installs_in_the_checkout_are_not_the_runs_work() {
+    let bed = with_lfs();
+    let work = shell("touch art/logo.bin; git status; test -x .githooks/pre-push");
+    bed.start_run("hooks", &format!("--setup 'git config core.hooksPath .githooks' {work}")).ok();
+    assert_eq!(warning_codes(&bed.report("hooks", "succeeded")), ["no_change"]);
 }

@@ -89,6 +89,7 @@ fn a_reviewers_commit_is_taken_in_and_pushed_on_top_of() {
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_folders_run_hands_a_conflict_with_a_reviewer_to_its_agent() {
     let bed = super::testbed();
     bed.run("rm -rf web").ok();
@@ -176,6 +177,7 @@ fn a_self_hosted_forges_token_only_fetches_in_a_guest() {
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn an_empty_or_renamed_repository_and_a_name_used_again_get_their_pull_requests() {
     let bed = Testbed::shared();
     let gitea = bed.start_gitea();

@@ -16,6 +16,7 @@ use crate::commands::{
 
 #[derive(Args)]
 pub struct Prompt {
+    /// The agent's task
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// Or - for standard input

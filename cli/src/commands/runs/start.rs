@@ -38,7 +38,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 #[command(after_help = "A paddock.toml at the top of your checkout can hold these options. \
     Those that grant, spend or send need `paddock trust` first.")]
 pub struct Start {
-    /// An HTTPS address, or a folder whose commits are sent, such as .
+    /// An HTTPS address, or a folder whose commits are sent, such as `.`
     #[arg(long, value_name = "URL|FOLDER")]
     repo: Option<String>,
     /// For a folder with changes that are not committed. On a terminal, the default is to ask
@@ -56,6 +56,7 @@ pub struct Start {
     /// claude, codex, gemini, opencode, or one of your team's profiles
     #[arg(long, conflicts_with = "command")]
     agent: Option<Name>,
+    /// The agent's model, or an alias such as sonnet [default: that of the agent's profile]
     #[arg(long)]
     model: Option<String>,
     #[command(flatten)]
@@ -64,7 +65,7 @@ pub struct Start {
     #[arg(long, value_name = "CMD")]
     setup: Option<String>,
     /// A shell command that says whether the work is good. The check runs in a fresh session, with
-    /// no secrets
+    /// no secrets but those of --check-secret
     #[arg(long, value_name = "CMD")]
     check: Option<String>,
     /// Grant a secret to the check. The agent's code runs there, and can use the secret
@@ -261,12 +262,13 @@ async fn wait_until_under_way(
             && !is_blocked(&run)
         {
             progress.detail(match run.state {
-                RunState::Installing => "installing the agent, once",
-                RunState::Queued | RunState::Cloning => "cloning",
+                RunState::Installing => "preparing the agent, which takes minutes the first time",
+                RunState::Queued => "in the queue",
+                RunState::Cloning => "cloning",
                 RunState::SettingUp => "setting up",
                 RunState::Running if run.agent.is_some() => "waiting for its first model call",
                 RunState::Running => "starting the command",
-                _ => "it has stopped, and is being saved",
+                _ => "saving and checking",
             });
             tokio::time::sleep(PROGRESS_INTERVAL).await;
             run = get_with_retries(client, &["runs", &id], &()).await?;

@@ -116,7 +116,7 @@ fn doubt_about_check(run: &StoredRun) -> Option<String> {
         return Some("its changes were not compared with the base's tests".to_owned());
     };
     let tests = &inspection.tests;
-    let hint = "If the task was to change them, `--unprotect` says so";
+    let hint = "If the task was to change them, start the next run with `--unprotect`";
     match &attempt.check_with_base_tests {
         Some(Check { exit_code: Some(1..), .. }) => Some(format!(
             "the check passes only with the agent's tests, and fails with the base's. They differ in {}. {hint}",

@@ -272,7 +272,7 @@ pub async fn continue_run(db: &PgPool, user: &User, id: RunId, request: Continue
         && limits.budget_usd <= before.limits.budget_usd
     {
         return refuse(format!(
-            "{name} has used up its budget. Give a higher total with `--budget`"
+            "what is left of the budget of {name} cannot cover its next call. Give a higher total with `--budget`"
         ));
     }
     let limits = limits.or(RunLimits { until: None, ..before.limits });

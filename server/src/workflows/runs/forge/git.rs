@@ -197,7 +197,7 @@ fn read_report(answer: &[u8], has_side_band: bool, branch: &str) -> Result<(), S
     let messages = String::from_utf8_lossy(&messages);
     let mentions = |words| reason.contains(words) || messages.contains(words);
     Err(if SIGNS_OF_MISSING_BASE.into_iter().any(mentions) {
-        "it lacks the commit that the run started from. Push that commit, and try again".to_owned()
+        "it lacks the commit that the run started from. Push your own commits, and try again. A run that was sent uncommitted changes starts from a commit that only you have: `paddock pull` such a run, and push its branch yourself".to_owned()
     } else if mentions("but expected") || mentions("reference already exists") {
         "someone else has just pushed to that branch. Try again".to_owned()
     } else if messages.trim().is_empty() {

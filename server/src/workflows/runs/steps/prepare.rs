@@ -89,6 +89,9 @@ pub async fn set_up(app: &Arc<App>, run: &StoredRun) -> Result<()> {
             .job("setup", "setup", Process { cwd: Some(REPO.to_owned()), ..strict(text) }, "")
             .await?;
         require_success(app, run, "the set-up", ending.exit_code).await?;
+        // The set-up may have moved the hooks into the checkout. Git LFS would add its own there at the agent's
+        // first git command, and those would pass for the agent's work.
+        git::enable_lfs(&guest).await?;
     }
     for (path, content) in run.profile().iter().flat_map(|profile| &profile.files) {
         let write = script(

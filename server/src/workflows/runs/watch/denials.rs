@@ -43,10 +43,13 @@ pub async fn contacts(db: &PgPool, run: &StoredRun, session: SessionId) -> Resul
     Ok(contacts)
 }
 
-/// The first few destinations whose denial a person should hear of.
+/// The first few destinations whose denial, in this attempt, a person should hear of.
 pub async fn notable(db: &PgPool, run: &StoredRun, session: SessionId) -> Result<Vec<String>> {
     let mut names = Vec::new();
-    for contact in contacts(db, run, session).await? {
+    let since = run.attempt.started_at.filter(|_| run.attempt.number > 1);
+    let mut contacts = contacts(db, run, session).await?;
+    contacts.retain(|contact| Some(contact.last_at) >= since);
+    for contact in contacts {
         // A request from which a tool was removed went through.
         if !contact.verdict.went_through()
             && contact.kind != "tool"

@@ -149,7 +149,11 @@ pub async fn denials(app: &App, run: &StoredRun, session: SessionId) -> Result<S
         // A run that could not start is given the very flags.
         format!("\nIt was denied {}", denied.join(", "))
     } else {
-        format!("\nIt was denied {}. `--allow` lets a run reach more", denied.join(", "))
+        format!(
+            "\nIt was denied {}. `paddock denials {}` gives the command that allows each, for `paddock continue`",
+            denied.join(", "),
+            run.name
+        )
     })
 }
 

@@ -29,10 +29,15 @@ pub async fn set_identity(guest: &Guest<'_>, run: &StoredRun) -> Result<()> {
     done.map(drop).map_err(|error| error.about("cannot configure git"))
 }
 
+/// Installs the filter and the hooks of Git LFS, and returns whether the checkout uses LFS.
+pub async fn enable_lfs(guest: &Guest<'_>) -> Result<bool> {
+    let enable = script(include_str!("enable_lfs.sh"), &[REPO]);
+    Ok(!guest.text(enable, stream::empty()).await?.is_empty())
+}
+
 /// Gives a fresh clone the contents of its LFS files, if it has any. Returns the exit status.
 pub async fn check_out_lfs(app: &App, guest: &Guest<'_>, run: &StoredRun) -> Result<u8> {
-    let enable = script(include_str!("enable_lfs.sh"), &[REPO]);
-    if guest.text(enable, stream::empty()).await?.is_empty() {
+    if !enable_lfs(guest).await? {
         return Ok(0);
     }
     let request = &run.plan.request;
