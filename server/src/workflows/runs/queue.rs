@@ -151,7 +151,9 @@ async fn fits_but_for_overtakers(app: &App, run: &StoredRun) -> Result<bool> {
            where later.state = 'checking' and a.progress ->> 'helper' is not null"#,
         run.id.0
     );
-    let mut db = app.db.acquire().await?;
+    // The hosts' usage and the overtakers' shares must be of one instant. An overtaker that let go between the
+    // two reads would count as used and not be taken off, and the next run would take the room.
+    let mut db = app.db.begin_with("begin isolation level repeatable read, read only").await?;
     let overtakers = overtakers.fetch_all(&mut *db).await?;
     let request = PlacementRequest { is_from_queue: true, ..request };
     placement::fits_without(&mut db, &request, &overtakers).await
