@@ -15,6 +15,7 @@ pub mod pull_request;
 mod quota;
 pub mod redact;
 mod run;
+mod sentence;
 pub mod transcript;
 mod widening;
 
@@ -23,6 +24,7 @@ pub use self::{
     markdown::without_closing_keywords,
     money::money,
     quota::QuotaText,
-    run::{ReportText, RunText},
+    run::{ReportText, RunText, check_mark},
+    sentence::first_sentence,
     widening::template_key,
 };

@@ -10,11 +10,10 @@ use paddock_protocol::{
 use crate::{
     markdown::{JOINER, code_block, code_span, without_closing_keywords},
     run::{ReportText, RunText},
+    sentence::first_sentence,
 };
 
 const SUBJECT_CHARS: usize = 72;
-/// An earlier full stop is that of an abbreviation.
-const MIN_SENTENCE_BYTES: usize = 15;
 /// GitLab and Gitea take 255 characters, and the outcome needs some of those.
 const MAX_TITLE_CHARS: usize = 230;
 const MAX_TASK_BYTES: usize = 8000;
@@ -66,10 +65,7 @@ fn subject(task: &str) -> Option<String> {
         .find(|it| it.contains(char::is_alphanumeric))?;
     let line =
         printable(&Vec::from_iter(line.split_whitespace().skip_while(is_heading_mark)).join(" "));
-    let first_sentence =
-        line.match_indices(". ").map(|(at, _)| at).find(|at| *at > MIN_SENTENCE_BYTES);
-    let is_long = line.chars().count() > SUBJECT_CHARS;
-    let line = &line[..first_sentence.filter(|_| is_long).unwrap_or(line.len())];
+    let line = if line.chars().count() > SUBJECT_CHARS { first_sentence(&line) } else { &line };
     let mut subject =
         wrap(line, SUBJECT_CHARS).lines().next()?.chars().take(SUBJECT_CHARS).collect::<String>();
     if subject.len() < line.len() {

@@ -184,8 +184,12 @@ impl ReportText for Report {
 /// How often something was done, and whether a run's check did it.
 fn tally(count: i64, unit: &str, is_check: bool) -> String {
     let plural = if count == 1 { "" } else { "s" };
-    let by = if is_check { ", by the check" } else { "" };
-    format!("{count} {unit}{plural}{by}")
+    format!("{count} {unit}{plural}{}", check_mark(is_check))
+}
+
+/// What follows an entry in a list of traffic, if that traffic was a check's.
+pub fn check_mark(is_check: bool) -> &'static str {
+    if is_check { ", by the check" } else { "" }
 }
 
 fn result_of(check: &Check) -> &'static str {

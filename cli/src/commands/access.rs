@@ -187,7 +187,7 @@ fn print_table(contacts: &[&Contact], heading: &str, explain: impl Fn(&Contact) 
     let headings = ["COUNT", "DESTINATION", "WHAT", "LAST", heading].map(String::from);
     let rows = contacts.iter().map(|contact| {
         let last = output::local_time(contact.last_at);
-        let by = if contact.is_check { ", by the check" } else { "" };
+        let by = paddock_text::check_mark(contact.is_check);
         [
             contact.count.to_string(),
             address(contact),

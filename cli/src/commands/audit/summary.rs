@@ -15,7 +15,7 @@ use reqwest::Method;
 pub async fn show(client: &Client, filter: &EventFilter, format: Format) -> Result<()> {
     let request =
         client.request(Method::GET, &["events", "summary"]).query(filter).query(&[("limit", 1000)]);
-    let mark = |is_check| if is_check { ", by the check" } else { "" };
+
     format.show(&client.fetch::<Summary>(request).await?, |summary| {
         section(["CHANGED, THE GUEST SAYS", "HOW", "RUNS LATER"], &summary.files, |file| {
             [file.path.clone(), file.ops.join(" "), file.runs_later.clone().unwrap_or_default()]
@@ -28,7 +28,12 @@ pub async fn show(client: &Client, filter: &EventFilter, format: Format) -> Resu
                     [visited.connections, visited.bytes_sent, visited.bytes_received]
                         .map(|count| count.to_string());
                 [
-                    format!("{}:{}{}", visited.destination, visited.port, mark(visited.is_check)),
+                    format!(
+                        "{}:{}{}",
+                        visited.destination,
+                        visited.port,
+                        paddock_text::check_mark(visited.is_check)
+                    ),
                     event::verdict(visited.verdict).to_owned(),
                     times,
                     out,
@@ -39,7 +44,7 @@ pub async fn show(client: &Client, filter: &EventFilter, format: Format) -> Resu
         section(["SECRET", "USED AT", "REQUESTS"], &summary.secrets, |secret| {
             [
                 secret.name.clone(),
-                format!("{}{}", secret.destination, mark(secret.is_check)),
+                format!("{}{}", secret.destination, paddock_text::check_mark(secret.is_check)),
                 secret.requests.to_string(),
             ]
         });

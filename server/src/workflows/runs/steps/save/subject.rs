@@ -4,7 +4,7 @@
 //! words or the prompt of a `continue`. So the same files are the same commit in every save.
 
 use paddock_protocol::api::StartRun;
-use paddock_text::without_closing_keywords;
+use paddock_text::{first_sentence, without_closing_keywords};
 
 const MAX_CHARS: usize = 72;
 const FALLBACK: &str = "Save uncommitted work";
@@ -34,10 +34,7 @@ fn headline(prompt: &str) -> Option<String> {
         (line.starts_with('#') || line.ends_with(':')) && !unmarked(line).contains(' ')
     };
     let line = lines(prompt).find(|line| !is_label(line)).or_else(|| lines(prompt).next())?;
-    let text = unmarked(&line);
-    // A full stop this early is that of an abbreviation, or of a list's number.
-    let end = text.match_indices(". ").map(|(at, _)| at).find(|at| *at > 15);
-    Some(text[..end.unwrap_or(text.len())].trim_end_matches(['.', ':']).to_owned())
+    Some(first_sentence(unmarked(&line)).trim_end_matches(['.', ':']).to_owned())
 }
 
 fn unmarked(line: &str) -> &str {
