@@ -102,8 +102,9 @@ pub enum BackupCommand {
 
 #[derive(Args)]
 pub struct BackupArgs {
+    /// The backup's file
     file: PathBuf,
-    /// [default: /etc/paddock/server.toml, or else the one from `paddock up`]
+    /// The server's settings [default: /etc/paddock/server.toml, or else those from `paddock up`]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -156,11 +157,13 @@ pub enum HostCommand {
     Stop(HostFile),
     /// Build or fetch what VMs are made from, ahead of `host serve`
     Prepare {
+        /// What to build or fetch
         #[arg(required = true)]
         parts: Vec<Part>,
         /// Build the images again, from Debian's packages of today. Sessions that exist are not touched
         #[arg(long)]
         refresh: bool,
+        /// Keep the results in this folder
         #[arg(long, value_name = "FOLDER", default_value = DEFAULT_CACHE_DIR)]
         cache_dir: PathBuf,
     },
@@ -169,6 +172,7 @@ pub enum HostCommand {
         /// A folder with your own `firecracker`
         #[arg(long, value_name = "FOLDER")]
         firecracker_dir: Option<PathBuf>,
+        /// Give the VM this long to boot
         #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = parse_duration)]
         timeout: Duration,
     },
@@ -179,6 +183,7 @@ pub enum HostCommand {
 
 #[derive(Args)]
 pub struct HostFile {
+    /// The host's settings file
     #[arg(long, value_name = "FILE", default_value = DEFAULT_FILE)]
     config: PathBuf,
 }

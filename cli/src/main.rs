@@ -3,16 +3,17 @@
 mod commands;
 #[cfg(daemons)]
 mod daemons;
+mod help;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use paddock_client::output::{self, Format};
 
 use self::commands::{
-    InTeam, access, adopt, audit, cp, credentials, doctor, exec, hosts, install, login, mcp,
-    people, policies, pools, port, presets, processes, remove, runs, secrets,
+    InTeam, access, adopt, audit, completion, cp, credentials, doctor, exec, hosts, install, login,
+    mcp, people, policies, pools, port, presets, processes, remove, runs, secrets,
     sessions::{self, Size, Transition},
     snapshots, ssh, templates, volumes,
 };
@@ -21,7 +22,8 @@ use self::commands::{
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "NAME is a session's name, `name.team`, or its id.\n\
+    after_help = "`paddock COMMAND --help` has each command's options and examples.\n\
+    NAME is a session's name, `name.team`, or its id.\n\
     PADDOCK_URL, PADDOCK_TOKEN and PADDOCK_FINGERPRINT override the saved login."
 )]
 struct Arguments {
@@ -55,26 +57,52 @@ enum Command {
     /// List sessions
     Ls(sessions::List),
     /// Show a session
-    Show { name: String },
+    Show {
+        /// The session's name
+        #[arg(add = completion::sessions())]
+        name: String,
+    },
     /// Delete sessions and their disks. Their audit trail stays
     Rm(remove::Remove),
     /// Let the rest of the team see and enter a private session
-    Share { name: String },
+    Share {
+        /// The session's name
+        #[arg(add = completion::sessions())]
+        name: String,
+    },
     /// Hide a session from the team's other members
-    Unshare { name: String },
+    Unshare {
+        /// The session's name
+        #[arg(add = completion::sessions())]
+        name: String,
+    },
     /// Save a session's memory to disk, and free the host's. SSH and exec wake it
-    Pause { name: String },
+    Pause {
+        /// The session's name
+        #[arg(add = completion::sessions())]
+        name: String,
+    },
     /// Have a paused session run again
-    Resume { name: String },
+    Resume {
+        /// The session's name
+        #[arg(add = completion::sessions())]
+        name: String,
+    },
     /// Power a session off, keeping its disk
-    Stop { name: String },
+    Stop {
+        /// The session's name
+        #[arg(add = completion::sessions())]
+        name: String,
+    },
     /// Boot a stopped or failed session, at another size if need be
     Start {
+        /// The session's name
+        #[arg(add = completion::sessions())]
         name: String,
         #[command(flatten)]
         size: Size,
     },
-    /// Saved states of sessions
+    /// Save, list and delete states of sessions
     #[command(subcommand)]
     Snapshot(snapshots::SnapshotCommand),
     /// Put a session back to a snapshot
@@ -83,11 +111,11 @@ enum Command {
     Fork(snapshots::Fork),
     /// Start a new session that has a copy of a broken one's disk at /rescue
     Rescue(snapshots::Rescue),
-    /// What sessions' disks start as
+    /// Build the disks that sessions start from
     Template(InTeam<templates::TemplateCommand>),
-    /// Sessions that are started ahead of need
+    /// Keep sessions started ahead of need
     Pool(InTeam<pools::PoolCommand>),
-    /// Disks that outlive sessions
+    /// Manage disks that outlive sessions
     Volume(InTeam<volumes::VolumeCommand>),
     /// Start an agent or a command on a repository, and return once it works
     Run(Box<runs::start::Start>),
@@ -101,11 +129,16 @@ enum Command {
     Logs(runs::Logs),
     /// Wait for runs to end. The status is 0 only if all have succeeded
     Wait {
-        #[arg(required = true, value_name = "NAME")]
+        /// The runs' names
+        #[arg(required = true, value_name = "NAME", add = completion::runs())]
         names: Vec<String>,
     },
     /// Print a run's changes
-    Diff { name: String },
+    Diff {
+        /// The run's name
+        #[arg(add = completion::runs())]
+        name: String,
+    },
     /// Fetch a run's work into this checkout, as the branch agent/NAME
     Pull(runs::Pull),
     /// Have the server push a run's work and open a pull request
@@ -113,10 +146,14 @@ enum Command {
     /// Have a run that has ended carry on, with a new prompt if you like
     Continue(runs::start::Continue),
     /// Stop a run, keeping its work
-    Cancel { name: String },
-    /// How agents are installed and started
+    Cancel {
+        /// The run's name
+        #[arg(add = completion::runs())]
+        name: String,
+    },
+    /// Change how agents are installed and started
     Profile(InTeam<runs::settings::ProfileCommand>),
-    /// What models cost
+    /// Show or change what models cost
     Prices(InTeam<runs::settings::PricesCommand>),
     /// Be told when a run ends or needs attention
     Webhook(InTeam<runs::settings::WebhookCommand>),
@@ -125,7 +162,11 @@ enum Command {
     /// Run a command in a session, passing on its input, output and exit status
     Exec(exec::Exec),
     /// List a session's terminals and background processes
-    Ps { name: String },
+    Ps {
+        /// The session's name
+        #[arg(add = completion::sessions())]
+        name: String,
+    },
     /// Follow a background process, or return to a terminal
     Attach(processes::Attach),
     /// End a background process or a terminal
@@ -143,34 +184,34 @@ enum Command {
     /// Sum up what a session was denied
     #[command(visible_alias = "denied")]
     Denials(access::Denied),
-    /// What sessions may reach
+    /// Manage the rules for what sessions may reach
     Policy(InTeam<policies::PolicyCommand>),
-    /// Ready-made sets of destinations
+    /// Show or learn ready-made sets of destinations, such as npm
     Preset(InTeam<presets::PresetCommand>),
-    /// Credentials that sessions can use and never read
+    /// Manage credentials that sessions can use and never read
     Secret(InTeam<secrets::SecretCommand>),
     /// Show what sessions did, and where they connected
     Audit(audit::Audit),
     /// Check an exported audit trail. It needs no server
     Verify(audit::bundle::Verify),
-    /// What terminals showed
+    /// Replay what terminals showed
     #[command(subcommand)]
     Recording(audit::recordings::RecordingCommand),
     /// Serve sessions to an agent as MCP tools, on standard input and output
     Mcp(mcp::Mcp),
-    /// Teams and their members
+    /// Manage teams, their members and their quotas
     #[command(subcommand)]
     Team(people::TeamCommand),
-    /// Users
+    /// Manage users
     #[command(subcommand)]
     User(people::UserCommand),
-    /// SSH keys
+    /// Manage SSH keys
     #[command(subcommand)]
     Key(credentials::KeyCommand),
-    /// API keys
+    /// Manage API keys
     #[command(subcommand)]
     Token(credentials::TokenCommand),
-    /// The machines that run sessions
+    /// Manage the machines that run sessions
     #[command(subcommand)]
     Host(HostCommand),
     /// After a restore from a backup: let held sessions run, or the restored keys work
@@ -178,13 +219,14 @@ enum Command {
     /// Run the server
     #[cfg(daemons)]
     Serve(daemons::Serve),
-    /// The server's database and keys
+    /// Back up or restore the server's database and keys
     #[cfg(daemons)]
     #[command(subcommand)]
     Backup(daemons::BackupCommand),
     /// Make a .deb of this very build, and print its path
     #[cfg(daemons)]
     Package {
+        /// Write the package to this folder
         #[arg(default_value = ".")]
         folder: std::path::PathBuf,
     },
@@ -196,8 +238,15 @@ enum Command {
         #[arg(allow_hyphen_values = true)]
         _arguments: Vec<String>,
     },
-    /// Print a shell's completions
-    Completions { shell: clap_complete::Shell },
+    /// Print the script with which a shell completes commands, sessions and runs
+    #[command(
+        after_help = "To load the script, put `eval \"$(paddock completions bash)\"` in ~/.bashrc, \
+        the same with `zsh` in ~/.zshrc, or `paddock completions fish | source` in config.fish."
+    )]
+    Completions {
+        /// The shell that loads the script
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Subcommand)]
@@ -209,8 +258,14 @@ enum HostCommand {
     Local(daemons::HostCommand),
 }
 
+fn interface() -> clap::Command {
+    help::complete(Arguments::command())
+}
+
 fn main() -> ExitCode {
-    let Arguments { command, json } = Arguments::parse();
+    completion::answer_shell(interface);
+    let arguments = Arguments::from_arg_matches(&interface().get_matches());
+    let Arguments { command, json } = arguments.unwrap_or_else(|error| error.exit());
     // As with ssh, 255 tells our own failure from the command's.
     let failure = if matches!(command, Command::Attach(_) | Command::Exec(_) | Command::Ssh(_)) {
         255
@@ -221,12 +276,6 @@ fn main() -> ExitCode {
         output::print_error(&error);
         failure
     }))
-}
-
-fn completions(shell: clap_complete::Shell) -> String {
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Arguments::command(), "paddock", &mut script);
-    String::from_utf8_lossy(&script).into_owned()
 }
 
 fn start(command: Command, format: Format) -> Result<u8> {
@@ -256,14 +305,14 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         #[cfg(daemons)]
         Command::Backup(command) => command.run().await?,
         #[cfg(daemons)]
-        Command::Package { folder } => output::line(
-            &paddock_packaging::build(&folder, Arguments::command()).await?.to_string_lossy(),
-        ),
+        Command::Package { folder } => {
+            output::line(&paddock_packaging::build(&folder, interface()).await?.to_string_lossy())
+        }
         #[cfg(not(daemons))]
         Command::NeedsDaemons { .. } => anyhow::bail!(
             "this build is only the client. On Linux, `make up` builds the server and the host too"
         ),
-        Command::Completions { shell } => completions(shell).lines().for_each(output::code_line),
+        Command::Completions { shell } => completion::print_script(shell)?,
         Command::Install(install) => install.run().await?,
         Command::Doctor(doctor) => return doctor.run(format).await,
         Command::Login(login) => login.run().await?,

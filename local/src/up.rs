@@ -42,7 +42,7 @@ pub struct Up {
     /// The SSH gateway's port [default: 2222]
     #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
     ssh_port: Option<u16>,
-    /// [default: kvm, if a probe VM boots]
+    /// What runs the VMs [default: kvm, if a probe VM boots]
     #[arg(long)]
     vmm: Option<Vmm>,
     /// Let allowed names lead to these private addresses, such as 10.1.0.0/16

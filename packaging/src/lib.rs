@@ -11,7 +11,6 @@ use std::{
 
 use anyhow::{Context, Result};
 use chrono::DateTime;
-use clap_complete::Shell;
 use paddock_agent_host::{
     images::initramfs::installed_agent,
     platform::programs::{command, run},
@@ -32,7 +31,7 @@ const FILES: [(&str, &str); 6] = packaged![
     "usr/lib/sysusers.d" "paddock.conf",
 ];
 
-/// `interface` describes the command line, for the manual pages and the shells' completions.
+/// `interface` describes the command line, for the manual pages.
 pub async fn build(folder: &Path, interface: clap::Command) -> Result<PathBuf> {
     let tree = tempfile::tempdir()?;
     let program = std::env::current_exe()?;
@@ -64,13 +63,12 @@ pub async fn build(folder: &Path, interface: clap::Command) -> Result<PathBuf> {
     write("usr/bin/paddock-guest", &fs::read(installed_agent()?)?)?;
     write("usr/share/doc/paddock/copyright", include_bytes!("../../LICENSE"))?;
     for (shell, file) in [
-        (Shell::Bash, "usr/share/bash-completion/completions/paddock"),
-        (Shell::Zsh, "usr/share/zsh/vendor-completions/_paddock"),
-        (Shell::Fish, "usr/share/fish/vendor_completions.d/paddock.fish"),
+        ("bash", "usr/share/bash-completion/completions/paddock"),
+        ("zsh", "usr/share/zsh/vendor-completions/_paddock"),
+        ("fish", "usr/share/fish/vendor_completions.d/paddock.fish"),
     ] {
-        let mut script = Vec::new();
-        clap_complete::generate(shell, &mut interface.clone(), "paddock", &mut script);
-        write(file, &script)?;
+        let script = run(command(&program.to_string_lossy()).args(["completions", shell])).await?;
+        write(file, script.as_bytes())?;
     }
     let manual = root.join("usr/share/man/man1");
     fs::create_dir_all(&manual)?;

@@ -94,27 +94,16 @@ fn paddock(arguments: &[&str]) -> String {
 fn add_commands(words: &[&str], names: &mut BTreeSet<String>) {
     let help = paddock(&[words, &["-h"]].concat());
     let command = [&["paddock"], words].concat().join(" ");
-    let section = |title: &'static str| {
-        help.lines()
-            .skip_while(move |line| *line != title)
-            .skip(1)
-            .take_while(|line| !line.is_empty())
-    };
-    let flags = section("Options:").flat_map(|line| {
-        line.split([' ', ','])
-            .filter(|word| !word.is_empty())
-            .take_while(|word| word.starts_with('-'))
-    });
-    names.extend(
-        flags
-            .filter(|flag| !["-h", "--help"].contains(flag))
-            .map(|flag| format!("{command} {flag}")),
-    );
-    for verb in section("Commands:")
-        .filter_map(|line| line.split_whitespace().next())
-        .filter(|verb| *verb != "help")
-    {
-        add_commands(&[words, &[verb]].concat(), names);
+    // Each row of the help is indented, and starts with a flag, a command, an argument or an example's `$`.
+    for row in help.lines().filter_map(|line| line.strip_prefix("  ")) {
+        let row_words = row.split([' ', ',']).filter(|word| !word.is_empty());
+        let flags = row_words.take_while(|word| word.starts_with('-'));
+        let flags = flags.filter(|flag| !["-h", "--help"].contains(flag));
+        names.extend(flags.map(|flag| format!("{command} {flag}")));
+        let verb = row.split(' ').next().unwrap_or_default();
+        if verb.starts_with(char::is_lowercase) && verb != "help" {
+            add_commands(&[words, &[verb]].concat(), names);
+        }
     }
     names.insert(command);
 }

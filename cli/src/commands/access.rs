@@ -13,12 +13,14 @@ use paddock_protocol::{
 };
 use serde_json::Value;
 
-use super::arguments::parse_since;
+use super::{arguments::parse_since, completion};
 
 #[derive(Args)]
 pub struct Allow {
+    /// The session's name
+    #[arg(add = completion::sessions())]
     name: String,
-    /// Such as example.com, '*.example.org' or db.example.com:5432
+    /// The destinations, such as example.com, '*.example.org' or db.example.com:5432
     #[arg(value_name = "RULE", required_unless_present_any = ["fetch", "push", "delete", "provider_tool"])]
     rules: Vec<Rule>,
     /// Do not intercept TLS there, for pinned or client certificates
@@ -83,8 +85,10 @@ impl Allow {
 
 #[derive(Args)]
 pub struct Deny {
+    /// The session's name
+    #[arg(add = completion::sessions())]
     name: String,
-    /// Such as example.com, '*.example.org' or 192.0.2.0/24
+    /// The destinations, such as example.com, '*.example.org' or 192.0.2.0/24
     #[arg(required = true, value_name = "RULE")]
     rules: Vec<Rule>,
     /// Remove these rules, which `paddock deny` or `--deny` added before
@@ -156,8 +160,10 @@ pub async fn change(name: &str, change: ChangeAccess, format: Format) -> Result<
 
 #[derive(Args)]
 pub struct Denied {
+    /// The session's name
+    #[arg(add = completion::sessions())]
     name: String,
-    /// Such as 2h, 18:00 or 2026-03-01
+    /// Count only from this time, such as 2h, 18:00 or 2026-03-01
     #[arg(long, value_name = "WHEN", value_parser = parse_since)]
     since: Option<DateTime<Utc>>,
 }

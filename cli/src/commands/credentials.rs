@@ -21,7 +21,7 @@ use super::arguments::{parse_duration, parse_variant, whole_seconds};
 pub enum KeyCommand {
     /// Let a key log in as you
     Add {
-        /// Such as ~/.ssh/id_ed25519.pub
+        /// The public key, such as ~/.ssh/id_ed25519.pub
         file: PathBuf,
     },
     /// List keys
@@ -32,13 +32,17 @@ pub enum KeyCommand {
     },
     /// Show a key
     Show {
+        /// The key, from `paddock key ls`
         id: KeyId,
         /// An admin may name someone else
         #[arg(long)]
         user: Option<Name>,
     },
     /// Remove a key
-    Rm { id: KeyId },
+    Rm {
+        /// The key, from `paddock key ls`
+        id: KeyId,
+    },
 }
 
 impl KeyCommand {
@@ -77,10 +81,10 @@ pub enum TokenCommand {
         /// An admin may make a key for someone else
         #[arg(long)]
         user: Option<Name>,
-        /// Such as 30d. Without it, the key lasts until it is revoked
+        /// End the key after this long, such as 30d [default: never]
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         expires: Option<Duration>,
-        /// read, use (sessions and runs) or full
+        /// What the key may do: read, use (sessions and runs) or full
         #[arg(long, default_value = "full", value_parser = parse_variant::<Scope>)]
         scope: Scope,
     },
@@ -92,13 +96,17 @@ pub enum TokenCommand {
     },
     /// Show an API key
     Show {
+        /// The key, from `paddock token ls`
         id: TokenId,
         /// An admin may name someone else
         #[arg(long)]
         user: Option<Name>,
     },
     /// Revoke an API key
-    Rm { id: TokenId },
+    Rm {
+        /// The key, from `paddock token ls`
+        id: TokenId,
+    },
 }
 
 impl TokenCommand {

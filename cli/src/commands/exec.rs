@@ -17,11 +17,14 @@ use paddock_protocol::{
 
 use super::{
     arguments::{parse_duration, parse_pair, whole_seconds},
+    completion,
     stream::{Stream, control_message, terminal_size},
 };
 
 #[derive(Args)]
 pub struct Exec {
+    /// The session's name
+    #[arg(add = completion::sessions())]
     name: String,
     /// Run the command on a terminal
     #[arg(long, short)]
@@ -32,12 +35,13 @@ pub struct Exec {
     /// The name of the background process
     #[arg(long = "name", value_name = "PROCESS", requires = "background")]
     process: Option<Name>,
-    /// [default: /workspace]
+    /// Run the command in this folder [default: the template's, or else /workspace]
     #[arg(long, value_name = "FOLDER")]
     cwd: Option<String>,
-    /// [default: agent]
+    /// Run the command as this user [default: the template's, or else agent]
     #[arg(long)]
     user: Option<String>,
+    /// Set a variable for the command
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
     env: Vec<(String, String)>,
     /// Kill the command after this long, and exit with 124

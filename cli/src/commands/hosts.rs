@@ -23,24 +23,38 @@ pub enum HostCommand {
     /// List hosts, and how full they are
     Ls,
     /// Show a host
-    Show { name: Name },
+    Show {
+        /// The host's name
+        name: Name,
+    },
     /// Remove a host that has been drained
-    Rm { name: Name },
+    Rm {
+        /// The host's name
+        name: Name,
+    },
     /// Make a token with which one host can enrol
     Token,
     /// Give a host no new sessions, and move those that it has to others
     Drain {
+        /// The host's name
         name: Name,
         /// Return once nothing would be lost with the host
         #[arg(long)]
         wait: bool,
     },
     /// Let a host take sessions again
-    Undrain { name: Name },
+    Undrain {
+        /// The host's name
+        name: Name,
+    },
     /// Shut a host out for good. Its sessions stay with it until it is fenced
-    Revoke { name: Name },
+    Revoke {
+        /// The host's name
+        name: Name,
+    },
     /// Say that a host is off for good. Its sessions go back to their newest snapshots
     Fence {
+        /// The host's name
         name: Name,
         /// Give up whatever only this host has, without asking
         #[arg(long)]

@@ -51,17 +51,17 @@ const HOST_LIMIT: Duration = Duration::from_secs(900);
 
 #[derive(Args)]
 pub struct Install {
-    /// As for ssh. The user is root, or has sudo
+    /// The machine, as you would give it to ssh. The user is root, or has sudo
     #[arg(value_name = "USER@HOST")]
     machine: String,
-    /// From `make package` [default: on Linux, one made of this very build]
+    /// Install this package, from `make package` [default: on Linux, one made of this very build]
     #[arg(long, value_name = "FILE")]
     package: Option<PathBuf>,
     /// Get a certificate for this name from Let's Encrypt, accepting its terms. The challenge needs
     /// port 80
     #[arg(long, value_name = "NAME")]
     domain: Option<String>,
-    /// For ansible-playbook, such as --ask-become-pass or --extra-vars @settings.yml
+    /// More arguments for ansible-playbook, such as --ask-become-pass or --extra-vars @settings.yml
     #[arg(last = true)]
     ansible: Vec<String>,
 }

@@ -30,7 +30,7 @@ const APPROVAL_INTERVAL: Duration = Duration::from_secs(1);
     after_help = "An API key in PADDOCK_TOKEN or on standard input is used instead of the browser."
 )]
 pub struct Login {
-    /// Such as https://paddock.example.com:7420
+    /// The server's address, such as https://paddock.example.com:7420
     #[arg(value_parser = saved::parse_url)]
     url: Url,
     /// Trust this certificate and no other. For a server without one from a public CA

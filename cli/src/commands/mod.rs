@@ -4,6 +4,7 @@ pub mod access;
 pub mod adopt;
 mod arguments;
 pub mod audit;
+pub mod completion;
 pub mod cp;
 pub mod credentials;
 pub mod doctor;
@@ -45,7 +46,7 @@ pub use self::arguments::parse_duration;
 pub struct InTeam<C: clap::Subcommand> {
     #[command(subcommand)]
     command: C,
-    /// Needed only if you are in several
+    /// The team, if you are in several
     #[arg(long, global = true)]
     team: Option<Name>,
 }

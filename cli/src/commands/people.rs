@@ -21,16 +21,27 @@ use super::{arguments::parse_variant, sessions::Size};
 #[derive(Subcommand)]
 pub enum TeamCommand {
     /// Create a team
-    Create { name: Name },
+    Create {
+        /// The new team's name
+        name: Name,
+    },
     /// List teams
     Ls,
     /// Show a team's members and quota
-    Show { team: Name },
+    Show {
+        /// The team's name
+        team: Name,
+    },
     /// Remove a team that has nothing left. Its audit trail stays
-    Rm { team: Name },
+    Rm {
+        /// The team's name
+        team: Name,
+    },
     /// Limit what a team's sessions add up to. What is left out has no limit
     Quota {
+        /// The team's name
         team: Name,
+        /// The most sessions that the team may have
         #[arg(long, value_name = "N")]
         sessions: Option<u32>,
         #[command(flatten)]
@@ -38,14 +49,22 @@ pub enum TeamCommand {
     },
     /// Add a user to a team, or change their role in it
     Add {
+        /// The team's name
         team: Name,
+        /// The user's name
         user: Name,
-        /// owner, member or auditor. Without it, a newcomer is a member, and no role is changed
+        /// The role: owner, member or auditor. Without this flag, a newcomer is a member, and no role
+        /// is changed
         #[arg(long, value_parser = parse_variant::<Role>)]
         role: Option<Role>,
     },
     /// Take a user out of a team
-    Remove { team: Name, user: Name },
+    Remove {
+        /// The team's name
+        team: Name,
+        /// The user's name
+        user: Name,
+    },
 }
 
 impl TeamCommand {
@@ -132,10 +151,12 @@ async fn add_member(client: &Client, team: &Name, user: &Name) -> Result<()> {
 pub enum UserCommand {
     /// Create a user. Then give them a key from `paddock token create --user`
     Create {
+        /// The new user's name
         name: Name,
+        /// The team that the user joins
         #[arg(long, default_value = "default")]
         team: Name,
-        /// owner, member or auditor
+        /// The user's role in that team: owner, member or auditor
         #[arg(long, default_value = "member", value_parser = parse_variant::<Role>)]
         role: Role,
         /// Let the user do everything, in every team
@@ -146,13 +167,24 @@ pub enum UserCommand {
         email: Option<String>,
     },
     /// Set or remove the address by which a user signs in through OIDC
-    Email { name: Name, email: Option<String> },
+    Email {
+        /// The user's name
+        name: Name,
+        /// The address. Leave it out to remove the one that is set
+        email: Option<String>,
+    },
     /// List users
     Ls,
     /// Remove a user, with their keys and roles, and end their connections
-    Rm { name: Name },
+    Rm {
+        /// The user's name
+        name: Name,
+    },
     /// Show a user, or who you are logged in as
-    Show { name: Option<Name> },
+    Show {
+        /// The user's name [default: your own]
+        name: Option<Name>,
+    },
 }
 
 impl UserCommand {

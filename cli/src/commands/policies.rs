@@ -23,14 +23,15 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use url::Url;
 
-use super::InTeam;
+use super::{InTeam, completion};
 
 #[derive(Subcommand)]
 pub enum PolicyCommand {
     /// Save a new version of a policy. Sessions that follow it change at once
     Set {
+        /// The policy's name
         name: Name,
-        /// [default: NAME.toml]
+        /// The TOML file to read [default: NAME.toml]
         file: Option<PathBuf>,
         /// Refuse if the policy exists
         #[arg(long)]
@@ -41,33 +42,47 @@ pub enum PolicyCommand {
     },
     /// Bring back an earlier version of a policy, as a new version
     Restore {
+        /// The policy's name
         name: Name,
+        /// The version, from `paddock policy ls NAME`
         version: i64,
         /// Refuse unless this is still the newest version
         #[arg(long, value_name = "VERSION")]
         if_version: Option<i64>,
     },
     /// List policies, or the versions of one
-    Ls { name: Option<Name> },
+    Ls {
+        /// List the versions of this policy
+        name: Option<Name>,
+    },
     /// Print a policy
     Show {
+        /// The policy's name
         name: Name,
+        /// Print this version [default: the newest]
         #[arg(long)]
         version: Option<i64>,
     },
     /// Delete a policy that no session follows
-    Rm { name: Name },
+    Rm {
+        /// The policy's name
+        name: Name,
+    },
     /// Choose the policy of new sessions that name none
     Default {
+        /// The policy's name
         #[arg(required_unless_present = "none")]
         name: Option<Name>,
+        /// Have no default policy
         #[arg(long, conflicts_with = "name")]
         none: bool,
     },
     /// Choose the policy that no session of the team can exceed
     Ceiling {
+        /// The policy's name
         #[arg(required_unless_present = "none")]
         name: Option<Name>,
+        /// Have no ceiling policy
         #[arg(long, conflicts_with = "name")]
         none: bool,
     },
@@ -75,17 +90,20 @@ pub enum PolicyCommand {
     Check(Check),
     /// Print the smallest policy that allows what a session did
     Suggest {
-        #[arg(value_name = "SESSION")]
+        /// The session's name
+        #[arg(value_name = "SESSION", add = completion::sessions())]
         name: String,
     },
 }
 
 #[derive(Args)]
 pub struct Check {
+    /// A TOML file, or one of the team's policies
     #[arg(value_name = "FILE|NAME")]
     policy: String,
-    /// Such as https://example.com/path or db.example.com:5432
+    /// What to ask about, such as https://example.com/path or db.example.com:5432
     url: Option<String>,
+    /// Ask about a request with this method
     #[arg(long, short = 'X', default_value = "GET", requires = "url")]
     method: String,
     /// Take the URL for a repository, and ask about pushing this branch

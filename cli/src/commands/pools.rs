@@ -14,7 +14,9 @@ use super::{InTeam, sessions::Size};
 pub enum PoolCommand {
     /// Keep this many sessions of a template and size running, for `create` to take
     Set {
+        /// The template's name
         template: Name,
+        /// How many sessions to keep ready. With 0, the pool is removed
         count: u32,
         #[command(flatten)]
         size: Size,
@@ -22,9 +24,15 @@ pub enum PoolCommand {
     /// List pools
     Ls,
     /// Show a template's pools
-    Show { template: Name },
+    Show {
+        /// The template's name
+        template: Name,
+    },
     /// Remove a template's pools, of every size
-    Rm { template: Name },
+    Rm {
+        /// The template's name
+        template: Name,
+    },
 }
 
 impl InTeam<PoolCommand> {

@@ -20,16 +20,20 @@ use tokio::{
 };
 use tokio_tungstenite::tungstenite::Message;
 
-use super::stream::control_message;
+use super::{completion, stream::control_message};
 
 #[derive(Args)]
 pub struct Port {
+    /// The session's name
+    #[arg(add = completion::sessions())]
     name: String,
+    /// The port in the session
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
     /// The port on this machine, or 0 for any that is free [default: the same]
     #[arg(long, value_name = "PORT")]
     local: Option<u16>,
+    /// Listen on this address of this machine
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1")]
     listen: IpAddr,
     /// Instead, print a link that opens the port in a browser anywhere

@@ -12,7 +12,7 @@ use paddock_protocol::{
     guest::SIGNALS,
 };
 
-use super::stream::Stream;
+use super::{completion, stream::Stream};
 
 pub async fn list(name: &str, format: Format) -> Result<()> {
     let jobs: Vec<Job> = Client::logged_in()?.all(&["sessions", name, "processes"], &()).await?;
@@ -36,7 +36,10 @@ pub async fn list(name: &str, format: Format) -> Result<()> {
 #[derive(Args)]
 #[command(after_help = "Leave it running with Ctrl-C, or in a terminal with Ctrl-].")]
 pub struct Attach {
+    /// The session's name
+    #[arg(add = completion::sessions())]
     name: String,
+    /// The process or terminal, from `paddock ps`
     process: Name,
     /// Skip this many bytes of the process's output
     #[arg(long, value_name = "BYTES")]
@@ -78,7 +81,10 @@ impl Attach {
 
 #[derive(Args)]
 pub struct Kill {
+    /// The session's name
+    #[arg(add = completion::sessions())]
     name: String,
+    /// The process or terminal, from `paddock ps`
     process: Name,
     /// Only send this signal, such as TERM or 2, and keep the process's output
     #[arg(long, short, value_parser = parse_signal)]

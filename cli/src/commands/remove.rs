@@ -12,13 +12,14 @@ use paddock_protocol::api::{ProblemCode, Run, Session, SessionState};
 use reqwest::Method;
 use serde::Serialize;
 
-use super::sessions;
+use super::{completion, sessions};
 
 const AT_ONCE: usize = 16;
 
 #[derive(Args)]
 pub struct Remove {
-    #[arg(required = true, value_name = "NAME")]
+    /// The sessions or runs to delete
+    #[arg(required = true, value_name = "NAME", add = completion::sessions_and_runs())]
     names: Vec<String>,
     /// Do not wait for a run's work to be saved
     #[arg(long)]

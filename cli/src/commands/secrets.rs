@@ -14,7 +14,7 @@ use paddock_protocol::{
 };
 use reqwest::Method;
 
-use super::{InTeam, access, input::read_secret, join_words};
+use super::{InTeam, access, completion, input::read_secret, join_words};
 
 #[derive(Subcommand)]
 pub enum SecretCommand {
@@ -23,9 +23,15 @@ pub enum SecretCommand {
     /// List secrets
     Ls,
     /// Show where a secret goes. Its value cannot be read
-    Show { name: Name },
+    Show {
+        /// The secret's name
+        name: Name,
+    },
     /// Delete a secret, and revoke it from every session
-    Rm { name: Name },
+    Rm {
+        /// The secret's name
+        name: Name,
+    },
     /// Give secrets to a session that exists
     Grant(Grants),
     /// Take secrets from a session
@@ -39,6 +45,7 @@ pub enum SecretCommand {
     after_help = "anthropic, openai, gemini, openrouter, bedrock, github, gitlab, gitea and forgejo need no options, and nor does a secret that exists. azure-openai and a forge that you host need only --to."
 )]
 pub struct Set {
+    /// The secret's name
     name: Name,
     /// A destination that gets the real value
     #[arg(long, value_name = "RULE")]
@@ -63,7 +70,10 @@ pub struct Set {
 
 #[derive(Args)]
 pub struct Grants {
+    /// The session's name
+    #[arg(add = completion::sessions())]
     session: String,
+    /// The secrets' names
     #[arg(required = true, value_name = "SECRET")]
     secrets: Vec<Name>,
 }

@@ -23,7 +23,7 @@ use super::{
 
 #[derive(Args)]
 pub struct Create {
-    /// Generated if left out
+    /// The new session's name [default: a generated one]
     name: Option<Name>,
     /// What is on the session's disk [default: base]
     #[arg(long)]
@@ -85,6 +85,7 @@ pub struct Create {
     /// Set a variable for every command. The guest can read it
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
     env: Vec<(String, String)>,
+    /// Give the session a label, to find it by
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
     label: Vec<(String, String)>,
     /// Run the session only on a host with this label
@@ -93,19 +94,20 @@ pub struct Create {
     /// Hide the session from the team's other members
     #[arg(long)]
     private: bool,
-    /// Needed only if you are in several
+    /// The team, if you are in several
     #[arg(long)]
     team: Option<Name>,
 }
 
 #[derive(Args, Default)]
 pub struct Size {
+    /// The number of CPUs
     #[arg(long, value_name = "N")]
     cpus: Option<u32>,
-    /// Such as 512M or 4G
+    /// The amount of memory, such as 512M or 4G
     #[arg(long, value_name = "SIZE")]
     memory: Option<Mebibytes>,
-    /// Such as 20G
+    /// The disk's size, such as 20G
     #[arg(long, value_name = "SIZE")]
     disk: Option<Mebibytes>,
 }

@@ -14,22 +14,32 @@ use paddock_protocol::{
     },
 };
 
-use super::note_if_overtaken;
+use super::{completion, note_if_overtaken};
 
 #[derive(Subcommand)]
 pub enum SnapshotCommand {
     /// Save a session's memory and disk. The session keeps running
-    Create { name: String, label: Name },
+    Create {
+        /// The session's name
+        #[arg(add = completion::sessions())]
+        name: String,
+        /// A name for the snapshot
+        label: Name,
+    },
     /// List snapshots, of one session or of all
-    Ls { name: Option<String> },
+    Ls {
+        /// List only this session's snapshots
+        #[arg(add = completion::sessions())]
+        name: Option<String>,
+    },
     /// Show a snapshot
     Show {
-        /// NAME:LABEL, a label, or an id
+        /// The snapshot, as NAME:LABEL, a label, or an id
         snapshot: String,
     },
     /// Delete snapshots
     Rm {
-        /// NAME:LABEL, a label, or an id
+        /// The snapshots, each as NAME:LABEL, a label, or an id
         #[arg(required = true, value_name = "SNAPSHOT")]
         snapshots: Vec<String>,
     },
@@ -83,6 +93,8 @@ impl SnapshotCommand {
 
 #[derive(Args)]
 pub struct Restore {
+    /// The session's name
+    #[arg(add = completion::sessions())]
     name: String,
     /// One of the session's labels, or another session's as NAME:LABEL
     label: String,
@@ -115,7 +127,10 @@ impl Restore {
 
 #[derive(Args)]
 pub struct Fork {
+    /// The session's name
+    #[arg(add = completion::sessions())]
     name: String,
+    /// A name for each new session
     #[arg(required = true)]
     new: Vec<Name>,
 }
@@ -134,8 +149,10 @@ impl Fork {
 
 #[derive(Args)]
 pub struct Rescue {
+    /// The session's name
+    #[arg(add = completion::sessions())]
     name: String,
-    /// Generated if left out
+    /// The new session's name [default: a generated one]
     new: Option<Name>,
 }
 

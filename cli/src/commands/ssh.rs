@@ -15,6 +15,8 @@ use paddock_client::{
 };
 use paddock_protocol::{Name, api::Session};
 
+use super::completion;
+
 #[derive(Args)]
 pub struct Configure {
     /// What follows the @
@@ -43,11 +45,13 @@ impl Configure {
 
 #[derive(Args)]
 pub struct Connect {
+    /// The session's name
+    #[arg(add = completion::sessions())]
     name: String,
     /// Return to the terminal of this name, or start it
     #[arg(long)]
     terminal: Option<Name>,
-    /// For the session's shell. Without it, the shell is interactive
+    /// A command for the session's shell [default: an interactive shell]
     #[arg(trailing_var_arg = true)]
     command: Vec<String>,
 }
@@ -63,10 +67,13 @@ impl Connect {
 
 #[derive(Args)]
 pub struct Code {
+    /// The session's name
+    #[arg(add = completion::sessions())]
     name: String,
+    /// The session's folder to open
     #[arg(default_value = "/workspace")]
     folder: String,
-    /// Such as code-insiders or cursor
+    /// The editor's program, such as code-insiders or cursor
     #[arg(long, value_name = "PROGRAM", default_value = "code")]
     editor: String,
 }

@@ -14,16 +14,24 @@ use super::InTeam;
 pub enum VolumeCommand {
     /// Make an empty volume, for `paddock create --volume`
     Create {
+        /// The new volume's name
         name: Name,
+        /// The volume's size, such as 50G
         #[arg(long, default_value = "10G")]
         size: Mebibytes,
     },
     /// List volumes
     Ls,
     /// Show a volume
-    Show { name: Name },
+    Show {
+        /// The volume's name
+        name: Name,
+    },
     /// Delete a volume and all that is on it
-    Rm { name: Name },
+    Rm {
+        /// The volume's name
+        name: Name,
+    },
 }
 
 impl InTeam<VolumeCommand> {

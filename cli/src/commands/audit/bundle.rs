@@ -21,8 +21,10 @@ use reqwest::Method;
 
 #[derive(Args)]
 pub struct Verify {
+    /// The bundle that `paddock audit --export` wrote
     file: PathBuf,
-    /// From `paddock audit --public-key`, or a file with it [default: those of servers that you have exported from]
+    /// The key that `paddock audit --public-key` prints, or a file with that key [default: the keys
+    /// of the servers that you have exported from]
     #[arg(long, value_name = "KEY|FILE")]
     key: Option<String>,
 }

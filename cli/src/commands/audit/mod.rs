@@ -28,10 +28,12 @@ use url::Url;
 
 use self::collector::Collector;
 use super::arguments::{parse_since, parse_variant};
+use crate::commands::completion;
 
 #[derive(Args)]
 pub struct Audit {
-    /// [default: all that you may see]
+    /// The session [default: all that you may see]
+    #[arg(add = completion::sessions())]
     name: Option<String>,
     #[command(flatten)]
     filter: Filter,
@@ -57,15 +59,17 @@ pub struct Audit {
 
 #[derive(Args)]
 struct Filter {
-    /// exec, file, socket, system, dns, connect, disconnect, http, git, model, ssh, api, lifecycle, recording or gap
+    /// Only events of this kind: exec, file, socket, system, dns, connect, disconnect, http, git,
+    /// model, ssh, api, lifecycle, recording or gap
     #[arg(long)]
     kind: Vec<String>,
     /// Who saw the event: server, host or guest
     #[arg(long, value_parser = parse_variant::<Source>)]
     source: Option<Source>,
-    /// Such as 2h, 18:00, 2026-03-01, or a time in RFC 3339
+    /// Only events from this time on, such as 2h, 18:00, 2026-03-01, or a time in RFC 3339
     #[arg(long, value_name = "WHEN", value_parser = parse_since)]
     since: Option<DateTime<Utc>>,
+    /// Only events before this time, which is written as for --since
     #[arg(long, value_name = "WHEN", value_parser = parse_since)]
     until: Option<DateTime<Utc>>,
     /// Only what concerns a destination that this rule covers
@@ -74,7 +78,7 @@ struct Filter {
     /// Only files and requests at or under this path. * stands for anything
     #[arg(long)]
     path: Option<String>,
-    /// allowed, denied or would_deny
+    /// Only events with this verdict: allowed, denied or would_deny
     #[arg(long, value_parser = parse_variant::<Verdict>)]
     verdict: Option<Verdict>,
     /// Only events with this text in them, in any case

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use crate::commands::completion;
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
 use paddock_client::{
@@ -26,17 +27,32 @@ const LONGEST_PAUSE_SECONDS: f64 = 2.0;
 #[derive(Subcommand)]
 pub enum RecordingCommand {
     /// List a session's recordings. One appears a moment after its terminal is left
-    Ls { name: String },
+    Ls {
+        /// The session's name
+        #[arg(add = completion::sessions())]
+        name: String,
+    },
     /// Play a recording, with long pauses shortened. Without a terminal, print its last screen
     Play {
+        /// The session's name
+        #[arg(add = completion::sessions())]
         name: String,
-        /// [default: the newest]
+        /// The recording, from `paddock recording ls` [default: the newest]
         id: Option<Uuid>,
+        /// Play this many times as fast
         #[arg(long, default_value_t = 1.0)]
         speed: f64,
     },
     /// Save a recording as an asciicast file
-    Save { name: String, id: Uuid, file: PathBuf },
+    Save {
+        /// The session's name
+        #[arg(add = completion::sessions())]
+        name: String,
+        /// The recording, from `paddock recording ls`
+        id: Uuid,
+        /// The file to write
+        file: PathBuf,
+    },
 }
 
 impl RecordingCommand {

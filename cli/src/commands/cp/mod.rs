@@ -40,8 +40,10 @@ const TRANSFER_LIMIT: Duration = Duration::from_secs(24 * 3600);
 #[command(after_help = "One side is NAME:PATH, where a relative path starts at /workspace. \
     If DST is a folder, SRC is copied into it. For only a folder's content, end SRC with /.")]
 pub struct Copy {
+    /// What to copy: a path on this machine, or NAME:PATH in a session
     #[arg(value_name = "SRC")]
     source: String,
+    /// Where the copy goes: a path on this machine, or NAME:PATH in a session
     #[arg(value_name = "DST")]
     target: String,
     /// Who to act as in the session

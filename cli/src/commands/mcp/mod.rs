@@ -25,23 +25,29 @@ const LABEL: &str = "mcp";
 
 #[derive(Args)]
 pub struct Mcp {
-    /// For every session that the agent makes: one of the team's policies, or a TOML file [default: the team's default]
+    /// The policy of every session that the agent makes: one of the team's, or a TOML file
+    /// [default: the team's default]
     #[arg(long, value_name = "NAME|FILE")]
     policy: Option<String>,
+    /// Let those sessions download from a preset's destinations, such as github or npm
     #[arg(long, value_name = "NAME")]
     preset: Vec<Preset>,
+    /// Let those sessions reach a destination
     #[arg(long, value_name = "RULE")]
     allow: Vec<Rule>,
+    /// Let those sessions reach a destination without interception
     #[arg(long, value_name = "RULE")]
     passthrough: Vec<Rule>,
+    /// Let those sessions push to a repository
     #[arg(long, value_name = "REPO[:BRANCH]")]
     push: Vec<RepoRefs>,
+    /// Let those sessions use a secret
     #[arg(long, value_name = "NAME")]
     secret: Vec<Name>,
     /// Keeps this agent's sessions apart from those of another with the same flags
     #[arg(long, value_name = "NAME")]
     group: Option<Name>,
-    /// Needed only if you are in several
+    /// The team, if you are in several
     #[arg(long)]
     team: Option<Name>,
 }

@@ -30,15 +30,22 @@ pub enum PresetCommand {
     /// List presets, and what they allow
     Ls,
     /// Show a preset
-    Show { preset: Preset },
+    Show {
+        /// The preset's name, such as npm
+        preset: Preset,
+    },
     /// Run a package manager in a clean VM, and add the names that it reaches
     Learn(Learn),
     /// Forget what a preset has learned
-    Rm { preset: Preset },
+    Rm {
+        /// The preset's name, such as npm
+        preset: Preset,
+    },
 }
 
 #[derive(Args)]
 pub struct Learn {
+    /// The preset's name, such as npm
     preset: Preset,
     /// Run this shell command instead of the preset's own
     #[arg(long, value_name = "CMD")]

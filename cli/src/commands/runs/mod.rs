@@ -31,6 +31,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 pub use self::pull::Pull;
 use super::arguments::parse_since;
+use crate::commands::completion;
 
 /// A run goes on while the server restarts, and so does whoever waits for the run.
 async fn get_with_retries<T: DeserializeOwned>(
@@ -134,11 +135,13 @@ pub async fn cancel(name: &str, format: Format) -> Result<()> {
 
 #[derive(Args)]
 pub struct ShowReport {
-    /// [default: all runs that are at work or have ended since --since]
+    /// The run [default: all that are at work, or have ended since --since]
+    #[arg(add = completion::runs())]
     name: Option<String>,
-    /// Such as 18:00, 2d or 2026-03-01 [default: 24h]
+    /// Report on the runs since this time, such as 18:00, 2d or 2026-03-01 [default: 24h]
     #[arg(long, value_name = "WHEN", value_parser = parse_since, conflicts_with = "name")]
     since: Option<DateTime<Utc>>,
+    /// Print the report as Markdown
     #[arg(long, conflicts_with = "json")]
     markdown: bool,
 }
@@ -207,6 +210,8 @@ fn print_report(report: &Report) {
 
 #[derive(Args)]
 pub struct Logs {
+    /// The run's name
+    #[arg(add = completion::runs())]
     name: String,
     /// Keep printing until the run has ended
     #[arg(long, short)]
@@ -261,11 +266,13 @@ pub async fn diff(name: &str) -> Result<()> {
 
 #[derive(Args)]
 pub struct PullRequest {
+    /// The run's name
+    #[arg(add = completion::runs())]
     name: String,
-    /// [default: the first line of the prompt]
+    /// The pull request's title [default: the first line of the prompt]
     #[arg(long)]
     title: Option<String>,
-    /// Needed only if several secrets go to the repository
+    /// The secret to push with, if several go to the repository
     #[arg(long)]
     secret: Option<Name>,
 }

@@ -19,7 +19,7 @@ pub struct Prompt {
     /// The agent's task
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// Or - for standard input
+    /// Read the agent's task from this file, or with - from standard input
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     prompt_file: Option<PathBuf>,
 }
@@ -38,7 +38,7 @@ pub struct Limits {
     /// Stop the run after this long with no output and no model call [default: 30m]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     stall: Option<Duration>,
-    /// [default: 1h]
+    /// Stop each check after this long [default: 1h]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     check_timeout: Option<Duration>,
     /// Save the run's work this often [default: 5m]

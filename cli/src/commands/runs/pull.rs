@@ -18,9 +18,12 @@ use paddock_protocol::{
 use reqwest::Method;
 
 use super::{find, get_with_retries, git, history, lfs, note_staleness};
+use crate::commands::completion;
 
 #[derive(Args)]
 pub struct Pull {
+    /// The run's name
+    #[arg(add = completion::runs())]
     name: String,
     /// Save the git bundle instead. The bundle also has any other branches, and the stash. The
     /// contents of any LFS files go to FILE.lfs.tar

@@ -24,11 +24,22 @@ pub enum ProfileCommand {
     /// List the agents that runs can use
     Ls,
     /// Print a profile, to edit it
-    Show { name: Name },
+    Show {
+        /// The profile's name, such as claude
+        name: Name,
+    },
     /// Add or replace a profile
-    Set { name: Name, file: PathBuf },
+    Set {
+        /// The profile's name, which `--agent` takes
+        name: Name,
+        /// The TOML file to read
+        file: PathBuf,
+    },
     /// Delete a profile, or go back to the one that is built in
-    Rm { name: Name },
+    Rm {
+        /// The profile's name
+        name: Name,
+    },
 }
 
 #[derive(Subcommand)]
@@ -36,7 +47,10 @@ pub enum PricesCommand {
     /// Print the price table, to edit it
     Show,
     /// Replace the price table, for runs that start from now on
-    Set { file: PathBuf },
+    Set {
+        /// The TOML file to read
+        file: PathBuf,
+    },
     /// Go back to the one that is built in
     Rm,
     /// Show or set the price of models that the table lacks. A report says when that price was used
@@ -57,8 +71,9 @@ pub enum PricesCommand {
 pub enum WebhookCommand {
     /// Add or replace a webhook, and print the secret that signs it
     Set {
+        /// The webhook's name
         name: Name,
-        /// [default: from standard input or a hidden prompt]
+        /// Where deliveries go [default: from standard input or a hidden prompt]
         url: Option<String>,
         /// Send what Slack's incoming webhooks take
         #[arg(long)]
@@ -67,9 +82,15 @@ pub enum WebhookCommand {
     /// List webhooks, and how their deliveries are going
     Ls,
     /// Show a webhook
-    Show { name: Name },
+    Show {
+        /// The webhook's name
+        name: Name,
+    },
     /// Delete a webhook
-    Rm { name: Name },
+    Rm {
+        /// The webhook's name
+        name: Name,
+    },
 }
 
 async fn show(client: &Client, path: &[&str], format: Format) -> Result<()> {

@@ -28,7 +28,7 @@ use super::{
     project::{self, Project, Source},
     trust,
 };
-use crate::commands::{sessions::Create, templates::uploads::upload};
+use crate::commands::{completion, sessions::Create, templates::uploads::upload};
 
 const QUEUE_WAIT_LIMIT: Duration = Duration::from_secs(5);
 const NAMED_PATHS: usize = 10;
@@ -41,7 +41,8 @@ pub struct Start {
     /// An HTTPS address, or a folder whose commits are sent, such as `.`
     #[arg(long, value_name = "URL|FOLDER")]
     repo: Option<String>,
-    /// For a folder with changes that are not committed. On a terminal, the default is to ask
+    /// What to do with a folder's changes that are not committed. On a terminal, the default is to
+    /// ask
     #[arg(long, value_name = "WHAT")]
     uncommitted: Option<Uncommitted>,
     /// The branch to start from [default: the repository's own]
@@ -53,7 +54,7 @@ pub struct Start {
     /// Leave the submodule at this path empty
     #[arg(long, value_name = "PATH")]
     skip_submodule: Vec<String>,
-    /// claude, codex, gemini, opencode, or one of your team's profiles
+    /// The agent: claude, codex, gemini, opencode, or one of your team's profiles
     #[arg(long, conflicts_with = "command")]
     agent: Option<Name>,
     /// The agent's model, or an alias such as sonnet [default: that of the agent's profile]
@@ -215,6 +216,8 @@ fn ask_about_uncommitted(paths: &[String]) -> Result<Uncommitted> {
 
 #[derive(Args)]
 pub struct Continue {
+    /// The run's name
+    #[arg(add = completion::runs())]
     name: String,
     #[command(flatten)]
     prompt: Prompt,
