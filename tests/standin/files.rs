@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 fn every_kind_of_copy_works_in_an_image_that_has_none_of_them() {
     let bed = Testbed::shared();
     bed.create_session("s", "");
-    bed.ssh("s", "ls /usr/bin/scp /usr/lib/openssh").fails_with(&["No such file"]);
+    bed.ssh("s", "sudo rm -r /usr/bin/scp /usr/bin/sftp /usr/lib/openssh").ok();
     bed.run("touch empty; head -c 20M /dev/urandom >large").ok();
     for file in ["empty", "large"] {
         bed.every_kind_of_copy_keeps("s", file);

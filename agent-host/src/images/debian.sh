@@ -10,6 +10,7 @@ debian() {
     mmdebstrap --variant=apt --include="$packages" \
         --dpkgopt='path-exclude=/usr/share/doc/*' \
         --dpkgopt='path-exclude=/usr/share/locale/*' \
+        --dpkgopt='path-include=/usr/share/locale/locale.alias' \
         --dpkgopt='path-exclude=/usr/share/man/*' \
         "$@" trixie tree
     # These are the build machine's.
@@ -18,9 +19,20 @@ debian() {
 
 # workstation [PACKAGE...] installs what every built-in template has, with its user.
 workstation() {
-    set -- "$@" auditd ca-certificates curl e2fsprogs git iproute2 less mount netbase passwd procps \
-        python3 rsync sudo
+    # Users, terminals and text.
+    set -- "$@" acl adduser bash-completion locales nano ncurses-term passwd sensible-utils sudo tzdata vim-tiny
+    # The network.
+    set -- "$@" bind9-dnsutils ca-certificates curl iproute2 iputils-ping netbase netcat-openbsd openssh-client \
+        rsync wget
+    # Files and archives.
+    set -- "$@" bsdextrautils bzip2 cpio e2fsprogs file less mount patch unzip xz-utils zip zstd
+    # Processes and scripts.
+    set -- "$@" auditd bc gettext-base git gpg gpg-agent jq lsof procps psmisc python3 python3-venv time
     debian "$*"
+    # Most SSH clients ask for this locale.
+    sed -i 's/^# *\(en_US.UTF-8 \)/\1/' tree/etc/locale.gen
+    LC_ALL=C chroot tree locale-gen
+    echo LANG=C.UTF-8 >tree/etc/locale.conf
     chroot tree useradd --create-home --shell /bin/bash --uid 1000 agent
     install -d -o 1000 -g 1000 tree/workspace
     cat >tree/etc/sudoers.d/agent <<'END'
