@@ -12,8 +12,8 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use paddock_client::output::{self, Format};
 
 use self::commands::{
-    InTeam, access, adopt, audit, completion, cp, credentials, doctor, exec, hosts, install, login,
-    mcp, people, policies, pools, port, presets, processes, remove, runs, secrets,
+    InTeam, access, adopt, audit, completion, cp, credentials, doctor, exec, hosts, init, install,
+    login, mcp, people, policies, pools, port, presets, processes, remove, runs, secrets,
     sessions::{self, Size, Transition},
     snapshots, ssh, templates, volumes,
 };
@@ -117,6 +117,10 @@ enum Command {
     Pool(InTeam<pools::PoolCommand>),
     /// Manage disks that outlive sessions
     Volume(InTeam<volumes::VolumeCommand>),
+    /// Read this checkout, write its paddock.toml, and get the server ready for its first run
+    Init(init::Init),
+    /// Try the set-up and the check on the present commit, with no agent. The status is 0 if they pass
+    Check(Box<runs::check::Check>),
     /// Start an agent or a command on a repository, and return once it works
     Run(Box<runs::start::Start>),
     /// Show what a checkout's paddock.toml grants, and accept that
@@ -335,7 +339,9 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::Template(command) => command.run(format).await?,
         Command::Pool(command) => command.run(format).await?,
         Command::Volume(command) => command.run(format).await?,
-        Command::Run(start) => start.run(format).await?,
+        Command::Init(init) => return init.run(format).await,
+        Command::Check(check) => return check.run(format).await,
+        Command::Run(start) => return start.run(format).await,
         Command::Trust(trust) => trust.run(format)?,
         Command::Runs => runs::show_all(format).await?,
         Command::Report(report) => report.run(format).await?,
@@ -344,7 +350,7 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::Diff { name } => runs::diff(&name).await?,
         Command::Pull(pull) => pull.run(format).await?,
         Command::Pr(request) => request.run(format).await?,
-        Command::Continue(again) => again.run(format).await?,
+        Command::Continue(again) => return again.run(format).await,
         Command::Cancel { name } => runs::cancel(&name, format).await?,
         Command::Profile(command) => command.run(format).await?,
         Command::Prices(command) => command.run(format).await?,

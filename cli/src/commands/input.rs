@@ -12,7 +12,7 @@ use paddock_text::{config, encoding};
 /// From a hidden prompt, or from standard input if that is no terminal.
 pub fn read_secret(prompt: &str) -> Result<String> {
     const MAX_BYTES: usize = 64 * 1024;
-    let text = if std::io::stdin().is_terminal() {
+    let text = if can_ask() {
         rpassword::prompt_password(prompt)?
     } else {
         let mut bytes = Vec::new();
@@ -35,6 +35,11 @@ pub fn read_text(path: &Path) -> Result<String> {
         config::read(file)
     };
     read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Without a terminal nothing prompts.
+pub fn can_ask() -> bool {
+    std::io::stdin().is_terminal()
 }
 
 pub fn confirm(question: &str) -> Result<bool> {

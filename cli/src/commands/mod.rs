@@ -10,6 +10,7 @@ pub mod credentials;
 pub mod doctor;
 pub mod exec;
 pub mod hosts;
+pub mod init;
 mod input;
 pub mod install;
 pub mod login;

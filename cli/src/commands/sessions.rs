@@ -21,7 +21,7 @@ use super::{
     note_if_overtaken, policies,
 };
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Create {
     /// The new session's name [default: a generated one]
     name: Option<Name>,

@@ -81,6 +81,13 @@ pub async fn list(db: &PgPool, admin: &User, after: Option<Uuid>, limit: i64) ->
     Ok(users)
 }
 
+pub async fn admin_names(db: &PgPool) -> Result<Vec<String>> {
+    let names = sqlx::query_scalar!(
+        "select name from users where admin and removed_at is null order by name"
+    );
+    Ok(names.fetch_all(db).await?)
+}
+
 pub async fn create(db: &PgPool, creator: &User, request: CreateUser) -> Result<User> {
     let CreateUser { name, team, role, admin, email } = request;
     let team = teams::find(db, creator, team.as_str(), Action::Manage).await?;

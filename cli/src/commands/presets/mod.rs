@@ -2,7 +2,7 @@
 
 mod probes;
 
-use std::{io::IsTerminal, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use chrono::{DateTime, Utc};
@@ -20,7 +20,11 @@ use paddock_protocol::{
 use reqwest::Method;
 
 use self::probes::Probe;
-use super::{InTeam, access, input::confirm, join_words, sessions};
+use super::{
+    InTeam, access,
+    input::{can_ask, confirm},
+    join_words, sessions,
+};
 
 const PROBE_SECONDS: u32 = 3600;
 const EVENT_LIMIT: Duration = Duration::from_secs(120);
@@ -97,14 +101,15 @@ impl Learn {
         Self { preset, probe: None, template: None, yes: false }
     }
 
+    pub fn assuming_yes(self, yes: bool) -> Self {
+        Self { yes, ..self }
+    }
+
     pub async fn run(&self, client: &Client, team: Option<Name>) -> Result<()> {
         let Some(Probe { template, setup, command }) = Probe::of(self.preset) else {
             bail!("{} is fixed, and needs no learning", self.preset);
         };
-        ensure!(
-            self.yes || std::io::stdin().is_terminal(),
-            "there is no terminal to confirm on. Pass --yes"
-        );
+        ensure!(self.yes || can_ask(), "there is no terminal to confirm on. Pass --yes");
         let (setup, probe) = self.probe.as_deref().map_or((setup, command), |own| ("", own));
         let request = CreateSession {
             team,

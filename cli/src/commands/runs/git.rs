@@ -52,6 +52,10 @@ pub fn top_folder(within: &Path) -> Result<PathBuf> {
     git(within, ["rev-parse", "--show-toplevel"]).map(PathBuf::from)
 }
 
+pub fn is_shallow(folder: &Path) -> Result<bool> {
+    Ok(git(folder, ["rev-parse", "--is-shallow-repository"])? != "false")
+}
+
 pub fn origin(folder: &Path) -> Option<String> {
     git(folder, ["remote", "get-url", "origin"]).ok()
 }
@@ -166,7 +170,7 @@ pub fn pack(
         quoted = shell_word(&top.to_string_lossy()),
     );
     ensure!(
-        git(folder, ["rev-parse", "--is-shallow-repository"])? == "false",
+        !is_shallow(folder)?,
         "the checkout is shallow. Run `git fetch --unshallow`, or give its address"
     );
     let scratch = tempfile::tempdir()?;

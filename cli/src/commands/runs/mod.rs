@@ -1,12 +1,16 @@
 //! Runs: following them, and the morning after.
 
-mod git;
+mod denials;
 mod history;
 mod lfs;
 mod options;
-mod project;
+mod preparation;
 mod pull;
 
+pub mod amendment;
+pub mod check;
+pub mod git;
+pub mod project;
 pub mod settings;
 pub mod start;
 pub mod trust;
@@ -224,25 +228,37 @@ pub struct Logs {
 impl Logs {
     pub async fn run(self, format: Format) -> Result<()> {
         let (client, run) = find(&self.name).await?;
-        let mut cursor = Some(0);
-        let mut reader = transcript::Reader::new(self.raw || run.agent.is_none());
-        while let Some(from) = cursor {
-            let query = [("cursor", from.to_string()), ("follow", self.follow.to_string())];
-            let RunLog { text, next_cursor } =
-                get_with_retries(&client, &["runs", &run.id.to_string(), "log"], &query).await?;
-            cursor = next_cursor.filter(|_| self.follow || !text.is_empty());
-            let mut entries = reader.feed(&text);
-            entries.extend(if cursor.is_none() { reader.finish() } else { Vec::new() });
-            for entry in entries {
-                if format.json {
-                    output::json_line(&serde_json::to_string(&entry)?)
-                } else {
-                    entry.to_string().split('\n').for_each(output::code_line)
-                }
+        let print = |entry: transcript::Entry| {
+            if format.json {
+                output::json_line(&serde_json::to_string(&entry)?)
+            } else {
+                entry.to_string().split('\n').for_each(output::code_line)
             }
-        }
-        Ok(())
+            Ok(())
+        };
+        read_log(&client, &run, self.raw, self.follow, print).await
     }
+}
+
+async fn read_log(
+    client: &Client,
+    run: &Run,
+    raw: bool,
+    follow: bool,
+    mut take: impl FnMut(transcript::Entry) -> Result<()>,
+) -> Result<()> {
+    let mut cursor = Some(0);
+    let mut reader = transcript::Reader::new(raw || run.agent.is_none());
+    while let Some(from) = cursor {
+        let query = [("cursor", from.to_string()), ("follow", follow.to_string())];
+        let RunLog { text, next_cursor } =
+            get_with_retries(client, &["runs", &run.id.to_string(), "log"], &query).await?;
+        cursor = next_cursor.filter(|_| follow || !text.is_empty());
+        let mut entries = reader.feed(&text);
+        entries.extend(if cursor.is_none() { reader.finish() } else { Vec::new() });
+        entries.into_iter().try_for_each(&mut take)?;
+    }
+    Ok(())
 }
 
 /// Prints the patch exactly, for `git apply`, unless it goes to a terminal.

@@ -71,7 +71,7 @@ pub struct Keys {
     stall: Option<String>,
     check_timeout: Option<String>,
     save_every: Option<String>,
-    team: Option<Name>,
+    pub team: Option<Name>,
     template: Option<Name>,
     from: Option<String>,
     cpus: Option<u32>,
@@ -144,6 +144,19 @@ impl Project {
 
     pub fn path(&self) -> PathBuf {
         self.folder.join(FILE)
+    }
+
+    pub fn presets(&self) -> &[Preset] {
+        &self.keys.presets
+    }
+
+    pub fn secrets(&self) -> impl Iterator<Item = &Name> {
+        self.keys.secrets.iter().chain(&self.keys.check_secrets)
+    }
+
+    /// Whether the file says what a session's disk starts as.
+    pub fn names_environment(&self) -> bool {
+        self.keys.template.is_some() || self.keys.from.is_some()
     }
 
     /// What `repo` names.

@@ -4,7 +4,7 @@
 use std::{
     fs,
     io::{ErrorKind, IsTerminal},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -18,7 +18,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::project::{FILE, Grants, Project};
-use crate::commands::input::confirm;
+use crate::commands::input::{can_ask, confirm};
 
 #[derive(Args)]
 pub struct Trust {
@@ -50,10 +50,6 @@ impl Record {
         let name = hex::encode(Sha256::digest(project.folder.as_os_str().as_encoded_bytes()));
         Ok(saved::folder()?.join("trusted").join(name).with_extension("toml"))
     }
-
-    fn save(&self, path: &Path) -> Result<()> {
-        saved::write_private(path, &toml::to_string(self)?)
-    }
 }
 
 impl Trust {
@@ -61,17 +57,16 @@ impl Trust {
         let project = Project::find(&self.folder)?.with_context(|| {
             format!("there is no {FILE} in {}, or at its checkout's top", self.folder.display())
         })?;
-        let record = Record::path(&project)?;
         let file = project.path().display().to_string();
         if self.revoke {
-            match fs::remove_file(record) {
+            match fs::remove_file(Record::path(&project)?) {
                 Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
                 _ => output::note(&format!("{file} is not trusted any more.")),
             }
             return format.show(&json!({"file": file, "trusted": false}), |_| {});
         }
         let grants = project.grants()?;
-        Record::new(&project, &grants).save(&record)?;
+        record(&project)?;
         format.show(&json!({"file": file, "trusted": true, "grants": grants}), |_| {
             lines(&grants).for_each(|line| output::line(&line))
         })?;
@@ -84,27 +79,39 @@ impl Trust {
     }
 }
 
-/// Passes if the file grants nothing, or this person has trusted what it now grants. On a terminal, asks.
+/// Whether the file grants nothing, or this person has trusted what it now grants.
+pub fn is_trusted(project: &Project) -> Result<bool> {
+    Ok(doubt(project, &project.grants()?)?.is_none())
+}
+
+pub fn record(project: &Project) -> Result<()> {
+    let record = Record::new(project, &project.grants()?);
+    saved::write_private(&Record::path(project)?, &toml::to_string(&record)?)
+}
+
+/// Passes if the file is trusted. On a terminal, asks.
 pub fn require(project: &Project) -> Result<()> {
     let grants = project.grants()?;
-    if grants.0.is_empty() {
-        return Ok(());
-    }
-    let path = Record::path(project)?;
-    let record = Record::new(project, &grants);
-    // A record that cannot be read counts as none.
-    let why = match saved::read_toml::<Record>(&path) {
-        Ok(Some(earlier)) if earlier == record => return Ok(()),
-        Ok(Some(_)) => "has changed since you trusted it",
-        Ok(None) | Err(_) => "is not trusted yet",
-    };
+    let Some(why) = doubt(project, &grants)? else { return Ok(()) };
     output::note(&format!("{} {why}. It grants, spends or sends:", project.path().display()));
     lines(&grants).for_each(|line| output::note(&format!("  {line}")));
-    if !(std::io::stdin().is_terminal() && std::io::stderr().is_terminal()) {
+    if !(can_ask() && std::io::stderr().is_terminal()) {
         bail!("nothing was started. To accept these keys of {FILE}, run `paddock trust`");
     }
     ensure!(confirm("Trust these keys?")?, "nothing was started");
-    record.save(&path)
+    record(project)
+}
+
+fn doubt(project: &Project, grants: &Grants) -> Result<Option<&'static str>> {
+    if grants.0.is_empty() {
+        return Ok(None);
+    }
+    // A record that cannot be read counts as none.
+    Ok(match saved::read_toml::<Record>(&Record::path(project)?) {
+        Ok(Some(earlier)) if earlier == Record::new(project, grants) => None,
+        Ok(Some(_)) => Some("has changed since you trusted it"),
+        Ok(None) | Err(_) => Some("is not trusted yet"),
+    })
 }
 
 /// Values are shown as JSON, in which no text can start a line of its own.

@@ -14,7 +14,7 @@ use crate::{
         AppState,
         endpoint::documented,
         extract::{Json, Path, Query},
-        paging::Paging,
+        paging::{Paging, single_page},
     },
     error::Result,
     identity::{authorization, caller::Caller, users},
@@ -26,6 +26,7 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
     OpenApiRouter::new()
         .routes(documented!(get_me))
         .routes(documented!(create_user, list_users))
+        .routes(documented!(list_admins))
         .routes(documented!(remove_user))
         .routes(documented!(set_email))
 }
@@ -57,6 +58,14 @@ async fn list_users(
 ) -> Result<Json<Page<User>>> {
     let users = users::list(&app.db, &caller.user, paging.cursor, paging.rows_to_fetch()?).await?;
     paging.page(users, |user| user.id.0)
+}
+
+/// List the admins' names
+///
+/// Every user may ask, to learn who can do what they cannot.
+#[utoipa::path(get, path = "/v1/admins", tag = "people", responses((status = 200, body = Page<String>)))]
+async fn list_admins(State(app): AppState, _: Caller) -> Result<Json<Page<String>>> {
+    Ok(single_page(users::admin_names(&app.db).await?))
 }
 
 /// Remove a user, with their keys and roles, and end their connections

@@ -1,0 +1,183 @@
+//! What `run` and `check` share: the repository, its set-up and its check, from flags and `paddock.toml`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Error, Result, bail, ensure};
+use clap::Args;
+use paddock_client::{api::Client, output};
+use paddock_protocol::{
+    Name,
+    api::{Run, RunLimits, StartRun},
+    policy::{Repo, RepoAddress},
+    run::is_word,
+};
+use reqwest::Method;
+
+use super::{
+    git, lfs,
+    options::Uncommitted,
+    project::{self, Project, Source},
+    trust,
+};
+use crate::commands::{input::can_ask, sessions::Create, templates::uploads::upload};
+
+const NAMED_PATHS: usize = 10;
+
+#[derive(Args, Default)]
+pub struct Preparation {
+    /// An HTTPS address, or a folder whose commits are sent, such as `.`
+    #[arg(long, value_name = "URL|FOLDER")]
+    repo: Option<String>,
+    /// What to do with a folder's changes that are not committed. On a terminal, the default is to
+    /// ask
+    #[arg(long, value_name = "WHAT")]
+    uncommitted: Option<Uncommitted>,
+    /// The branch to start from [default: the repository's own]
+    #[arg(long, value_name = "BRANCH")]
+    base: Option<String>,
+    /// Let the forge's token go to this private submodule. Any other is fetched without a token
+    #[arg(long, value_name = "REPO", value_parser = project::parse_repo)]
+    submodule: Vec<Repo>,
+    /// Leave the submodule at this path empty
+    #[arg(long, value_name = "PATH")]
+    skip_submodule: Vec<String>,
+    /// A shell command to run before the agent
+    #[arg(long, value_name = "CMD")]
+    setup: Option<String>,
+    /// A shell command that says whether the work is good. The check runs in a fresh session, with
+    /// no secrets but those of --check-secret
+    #[arg(long, value_name = "CMD")]
+    check: Option<String>,
+    /// Grant a secret to the check. The agent's code runs there, and can use the secret
+    #[arg(long, value_name = "NAME")]
+    check_secret: Vec<Name>,
+}
+
+/// A run that has not been sent yet.
+pub struct Draft {
+    pub request: StartRun,
+    /// Empty if no `paddock.toml` applies.
+    pub project: Project,
+    pub source: Option<Source>,
+    pub uncommitted: Option<Uncommitted>,
+}
+
+impl Preparation {
+    /// The draft has no agent or command yet.
+    pub fn draft(self, session: Create, limits: RunLimits) -> Result<Draft> {
+        let named = self.repo.map(|repo| Source::new(&repo, Path::new("")));
+        if let Some(Source::Folder(folder)) = &named {
+            git::refuse_link_out(folder)?;
+        }
+        let project = project_for(named.as_ref())?;
+        let source = if named.is_some() { named } else { project.source()? };
+        let mut session = session.request()?;
+        project.complete(&mut session);
+        let checkout = match &source {
+            Some(Source::Folder(folder)) => folder.as_path(),
+            Some(Source::Address(_)) | None => Path::new("."),
+        };
+        let file = &project.keys;
+        let request = StartRun {
+            // A prepared snapshot has had the file's set-up.
+            setup: self.setup.or(file.setup.clone().filter(|_| session.from.is_none())),
+            session,
+            author_name: git::identity(checkout, "name"),
+            author_email: git::identity(checkout, "email"),
+            base: self.base.or(file.base.clone()),
+            submodules: [project.submodules()?, self.submodule].concat(),
+            skip_submodules: [file.skip_submodules.clone(), self.skip_submodule].concat(),
+            check: self.check.or(file.check.clone()),
+            check_secrets: [file.check_secrets.clone(), self.check_secret].concat(),
+            limits: project.limits(limits)?,
+            ..StartRun::default()
+        };
+        Ok(Draft { request, source, uncommitted: self.uncommitted.or(file.uncommitted), project })
+    }
+}
+
+impl Draft {
+    /// Sends what the run needs from this machine, once the request is seen to be sound.
+    pub async fn upload(&mut self, prompt_file: Option<PathBuf>) -> Result<Client> {
+        let request = &mut self.request;
+        request.check().map_err(Error::msg)?;
+        let client = Client::logged_in()?.in_team(request.session.team.clone());
+        match &self.source {
+            Some(Source::Folder(folder)) => {
+                send_folder(&client, folder, prompt_file, self.uncommitted, request).await?
+            }
+            Some(Source::Address(address)) => request.repo = Some(address.clone()),
+            None => {
+                bail!("say which repository with `--repo`, or run `paddock init` in its checkout")
+            }
+        }
+        Ok(client)
+    }
+
+    pub async fn submit(&self, client: &Client) -> Result<Run> {
+        let post = client.request(Method::POST, &["runs"]).json(&self.request);
+        client.fetch(post.header("idempotency-key", uuid::Uuid::new_v4().to_string())).await
+    }
+}
+
+/// As much of `paddock.toml` as applies to a run on the repository that `--repo` has named.
+fn project_for(named: Option<&Source>) -> Result<Project> {
+    let Some(project) = Project::find(Path::new("."))? else { return Ok(Project::default()) };
+    let path = project.path();
+    if named.is_some_and(|source| !project.is_for(source)) {
+        output::note(&format!(
+            "{} is for another repository. Only its `deny`, `budget` and `timeout` apply",
+            path.display()
+        ));
+        return Ok(project.into_restrictions());
+    }
+    trust::require(&project)?;
+    output::note(&format!("Using {}", path.display()));
+    Ok(project)
+}
+
+async fn send_folder(
+    client: &Client,
+    folder: &Path,
+    prompt_file: Option<PathBuf>,
+    choice: Option<Uncommitted>,
+    request: &mut StartRun,
+) -> Result<()> {
+    ensure!(
+        request.base.is_none(),
+        "a folder's present branch is what is sent. Check the base out, or give the repository's address"
+    );
+    // These two files say what the run is to do, and are not what it works on.
+    let project_file = folder.canonicalize().ok().map(|top| top.join(project::FILE));
+    let exempt = Vec::from_iter(prompt_file.into_iter().chain(project_file));
+    let local = git::pack(folder, &exempt, |paths| {
+        Ok(choice.map_or_else(|| ask_about_uncommitted(paths), Ok)? == Uncommitted::Send)
+    })?;
+    request.upload = Some(upload(client, "the repository", Ok(local.bundle)).await?);
+    if let Some(archive) = lfs::pack(folder, &local.commit)? {
+        request.lfs_upload = Some(upload(client, "the LFS files", Ok(archive)).await?);
+    }
+    // The origin is for a pull request and for relative submodules. Any login in it is left out.
+    let origin = local.origin.and_then(|url| RepoAddress::of_submodule(&url, None));
+    request.repo = origin.map(|address| address.to_string());
+    request.base = local.branch.filter(|branch| is_word(branch));
+    Ok(())
+}
+
+fn ask_about_uncommitted(paths: &[String]) -> Result<Uncommitted> {
+    let mut named = paths[..paths.len().min(NAMED_PATHS)].join(", ");
+    if paths.len() > NAMED_PATHS {
+        named += &format!(" and {} more", paths.len() - NAMED_PATHS);
+    }
+    let situation = format!("the folder has changes that are not committed: {named}");
+    let remedy = "Commit them, or add `--uncommitted send` or `--uncommitted leave`";
+    ensure!(can_ask(), "{situation}. {remedy}");
+    output::note(&format!("paddock: {situation}"));
+    output::note("Send them with the run, or leave them here? [send/leave]");
+    let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
+    match answer.trim().to_ascii_lowercase().as_str() {
+        "s" | "send" => Ok(Uncommitted::Send),
+        "l" | "leave" => Ok(Uncommitted::Leave),
+        _ => bail!("nothing was started. {remedy}"),
+    }
+}
