@@ -18,7 +18,7 @@ use crate::{
 };
 
 pub const ROOT: &str = "/run/paddock/toolbox";
-/// Last on every `PATH`, for images that lack a shell, `scp`, an SFTP server or Git LFS.
+/// Last on every `PATH`, for images that lack a shell, `scp`, an SFTP server, git or Git LFS.
 pub const PROGRAMS: &str = "/run/paddock/bin";
 
 pub fn mount() -> Result<()> {
@@ -40,6 +40,9 @@ fn loader() -> [String; 3] {
 pub fn expose_programs() -> Result<()> {
     fs::create_dir_all(PROGRAMS)?;
     symlink(format!("{ROOT}/usr/bin/busybox"), format!("{PROGRAMS}/sh"))?;
+    symlink(format!("{ROOT}/opt/runtimes/bin/git"), format!("{PROGRAMS}/git"))?;
+    // The toolbox's Node looks here for some of its own modules.
+    symlink(format!("{ROOT}/opt/runtimes/share/nodejs"), "/run/paddock/node")?;
     let load = loader().join(" ");
     write_script(&format!("{PROGRAMS}/scp"), &format!("{load} {ROOT}/usr/bin/scp"))?;
     write_script(&format!("{PROGRAMS}/git-lfs"), &format!("{load} {ROOT}/usr/bin/git-lfs"))?;

@@ -36,7 +36,10 @@ pub struct Recipe {
     script: &'static str,
 }
 
-pub const TOOLBOX: Recipe = Recipe { name: "toolbox", script: include_str!("toolbox.sh") };
+pub const TOOLBOX: Recipe = Recipe {
+    name: "toolbox",
+    script: concat!(include_str!("runtimes.sh"), include_str!("toolbox.sh")),
+};
 pub const BASE: Recipe = Recipe { name: "base", script: include_str!("base.sh") };
 
 pub const DEV: Recipe = Recipe { name: "dev", script: include_str!("dev.sh") };

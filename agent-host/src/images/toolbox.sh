@@ -1,6 +1,6 @@
 # shellcheck shell=sh
 # The kernel, and a small read-only Debian that holds its modules. Every guest takes auditd, SFTP and
-# Git LFS from it, and the emulated host boots from it.
+# Git LFS from it, a template's build takes Buildah, and the emulated host boots from it.
 
 # Installing the kernel's package would build an initramfs that nothing here uses.
 cat >kernel-hook <<'END'
@@ -16,10 +16,21 @@ cat >lfs-hook <<'END'
 chroot "$1" sh -c 'cd /tmp && apt-get download git-lfs && dpkg-deb --extract git-lfs*.deb lfs'
 mv "$1"/tmp/lfs/usr/bin/git-lfs "$1"/usr/bin/
 END
-chmod +x kernel-hook lfs-hook
+# Installing Buildah's package would bring GnuPG and a network stack, and a build uses neither.
+cat >buildah-hook <<'END'
+#!/bin/sh -eu
+chroot "$1" sh -ec 'mkdir /tmp/buildah && cd /tmp/buildah && apt-get download buildah libgpgme11t64
+    for package in *.deb; do dpkg-deb --extract "$package" .; done'
+mv "$1"/tmp/buildah/usr/bin/buildah "$1"/usr/bin/
+mv "$1"/tmp/buildah/usr/lib/*/libgpgme.so* "$1"/usr/lib/x86_64-linux-gnu/
+END
+chmod +x kernel-hook lfs-hook buildah-hook
 debian auditd,busybox-static,ca-certificates,iproute2,kmod,mount,nftables,openssh-sftp-server,xfsprogs \
-    --customize-hook=./kernel-hook --customize-hook=./lfs-hook
-rm kernel-hook lfs-hook
+    --include=crun,libassuan9,libsqlite3-0,libsubid5 \
+    --customize-hook=./kernel-hook --customize-hook=./lfs-hook --customize-hook=./buildah-hook
+rm kernel-hook lfs-hook buildah-hook
+# This fails if a library is missing.
+chroot tree buildah --version >/dev/null 2>&1
 release=$(ls tree/usr/lib/modules)
 chroot tree depmod "$release"
 
@@ -40,4 +51,5 @@ chroot tree modprobe --set-version "$release" --show-depends --all \
 
 cp tree/usr/bin/busybox busybox
 mkdir -p tree/var/log/audit
-pack toolbox.ext4 352M -O ^has_journal
+add_runtimes
+pack toolbox.ext4 640M -O ^has_journal
