@@ -209,6 +209,8 @@ enum Command {
     /// Manage users
     #[command(subcommand)]
     User(people::UserCommand),
+    /// Show or set the name and address on your commits
+    Me(commands::me::Me),
     /// Manage SSH keys
     #[command(subcommand)]
     Key(credentials::KeyCommand),
@@ -374,6 +376,7 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::Recording(command) => command.run(format).await?,
         Command::Mcp(mcp) => mcp.run().await?,
         Command::Team(command) => command.run(format).await?,
+        Command::Me(command) => command.run(format).await?,
         Command::User(command) => command.run(format).await?,
         Command::Key(command) => command.run(format).await?,
         Command::Token(command) => command.run(format).await?,

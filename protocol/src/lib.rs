@@ -9,6 +9,7 @@ pub mod api;
 pub mod copied;
 pub mod duration;
 pub mod event;
+pub mod git_identity;
 pub mod guest;
 pub mod host_link;
 mod ids;

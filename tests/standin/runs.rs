@@ -2,6 +2,7 @@
 
 mod commits;
 mod crowds;
+mod installs;
 mod lfs;
 mod outcomes;
 mod pull_requests;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use paddock_protocol::{
-    api::{Check, Contact, Diffstat, Report, Run, Warning, wire_name},
+    api::{Check, Contact, Diffstat, InstallStage, Report, Run, RunInstall, Warning, wire_name},
     text::printable,
 };
 
@@ -142,6 +142,7 @@ impl ReportText for Report {
             ("also saved", also_saved_lines(run)),
             ("not saved", lines(&run.save_error)),
             ("session", Vec::from_iter(run.staleness())),
+            ("install", Vec::from_iter(run.install.as_ref().and_then(install_line))),
             ("set-up files", first_few(&self.setup_files, |path| format!("{path} (left out)"))),
             ("cost", vec![run.cost()]),
             ("took", Vec::from_iter(took)),
@@ -182,6 +183,17 @@ impl ReportText for Report {
 }
 
 /// How often something was done, and whether a run's check did it.
+/// `None` until there is an answer from the cache.
+fn install_line(install: &RunInstall) -> Option<String> {
+    Some(match (install.stage, &install.not_cached) {
+        (InstallStage::Pending | InstallStage::Waiting, _) => return None,
+        _ if install.cache_hit => "cache hit".to_owned(),
+        (_, Some(reason)) => format!("cache miss, and not cached, because {reason}"),
+        (InstallStage::Installing, None) => "cache miss".to_owned(),
+        (InstallStage::Restoring | InstallStage::Done, None) => "cache miss, and cached".to_owned(),
+    })
+}
+
 fn tally(count: i64, unit: &str, is_check: bool) -> String {
     let plural = if count == 1 { "" } else { "s" };
     format!("{count} {unit}{plural}{}", check_mark(is_check))

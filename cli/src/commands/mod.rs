@@ -15,6 +15,7 @@ mod input;
 pub mod install;
 pub mod login;
 pub mod mcp;
+pub mod me;
 pub mod people;
 pub mod policies;
 pub mod pools;

@@ -4,6 +4,7 @@ mod audit;
 mod diagnostics;
 mod files;
 mod hosts;
+mod installs;
 mod people;
 mod policies;
 mod problem;
@@ -21,8 +22,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::{
-    audit::*, diagnostics::*, files::*, hosts::*, people::*, policies::*, problem::*, processes::*,
-    runs::*, templates::*, volumes::*, wire::*,
+    audit::*, diagnostics::*, files::*, hosts::*, installs::*, people::*, policies::*, problem::*,
+    processes::*, runs::*, templates::*, volumes::*, wire::*,
 };
 use crate::{
     DiskRate, Mebibytes, Name, Resources, SessionId, SnapshotId,

@@ -32,6 +32,26 @@ pub struct User {
     pub scope: Scope,
 }
 
+/// The name and address on a user's commits.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct CommitIdentity {
+    pub user: String,
+    pub name: String,
+    pub email: String,
+    /// False while `name` is the account's.
+    pub is_name_set: bool,
+    /// False while `email` is the account's, or made up from the account's name.
+    pub is_email_set: bool,
+}
+
+/// What is left out stays as it is. Signing in never uses this address.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SetCommitIdentity {
+    pub name: Option<String>,
+    pub email: Option<String>,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CreateUser {

@@ -17,8 +17,9 @@ const MAX_SUBMODULES: usize = 500;
 
 impl StartRun {
     pub fn check(&self) -> Result<(), String> {
-        let texts =
-            || [&self.prompt, &self.setup, &self.check].into_iter().flatten().chain(&self.command);
+        let scripts =
+            || [&self.install, &self.setup, &self.check].into_iter().flatten().chain(&self.command);
+        let texts = || scripts().chain(&self.prompt);
         let is_branch = |name: &String| is_word(name) && !name.contains(':');
         let fault = if self.agent.is_some() != self.command.is_empty() {
             "give either `--agent` and a prompt, or a command after `--`"
@@ -27,14 +28,8 @@ impl StartRun {
             "an agent needs `--prompt` or `--prompt-file`"
         } else if self.check.as_deref().is_some_and(has_no_command) {
             "`check` has no command, and so would always pass. Give one, or leave the check out"
-        } else if self
-            .setup
-            .iter()
-            .chain(&self.check)
-            .chain(&self.command)
-            .any(|it| it.len() > MAX_ARGUMENT_BYTES)
-        {
-            "`setup`, `check` and each word of a command hold at most 120 KiB. Put a long script in the repository"
+        } else if scripts().any(|it| it.len() > MAX_ARGUMENT_BYTES) {
+            "`install`, `setup`, `check` and each word of a command hold at most 120 KiB. Put a long script in the repository"
         } else if texts().any(|text| text.contains('\0'))
             || texts().map(String::len).sum::<usize>() > MAX_TEXT_BYTES
         {
@@ -46,6 +41,10 @@ impl StartRun {
             "that label is reserved. Choose another"
         } else if self.check.is_none() && !self.check_secrets.is_empty() {
             "`--check-secret` needs a `--check`"
+        } else if self.install.is_none() && !self.install_files.is_empty() {
+            "`--install-file` needs an `--install`"
+        } else if self.install_files.len() > MAX_GLOBS {
+            "give at most 100 globs to `--install-file`"
         } else if self.protect.len() + self.unprotect.len() > MAX_GLOBS {
             "give at most 100 globs to `--protect` and `--unprotect` together"
         } else if self.submodules.len() + self.skip_submodules.len() > MAX_SUBMODULES {
@@ -131,6 +130,8 @@ mod tests {
             (fault(|it| it.limits.timeout_seconds = Some(u32::MAX)), "timeout_seconds"),
             (fault(|it| it.check = Some(String::new())), "always pass"),
             (fault(|it| it.check = Some(" \r\n# later\n".to_owned())), "always pass"),
+            (fault(|it| it.install = Some("a\0".to_owned())), "no NUL"),
+            (fault(|it| it.install_files = vec!["a".to_owned()]), "needs an `--install`"),
             (fault(|it| it.setup = Some("x".repeat(200_000))), "120 KiB"),
         ] {
             assert!(refusal.as_ref().is_some_and(|it| it.contains(words)), "{refusal:?}: {words}");

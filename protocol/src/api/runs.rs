@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Contact, CreateSession, GapCount, SecretUse, Visited};
+use super::{Contact, CreateSession, GapCount, RunInstall, SecretUse, Visited};
 use crate::{Name, RunId, SessionId, policy::Repo, secret::SecretValue, template::Digest};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -18,7 +18,7 @@ pub struct StartRun {
     pub upload: Option<Digest>,
     /// With `upload`, the contents of its LFS files: a tar that is laid out like `.git/lfs/objects`.
     pub lfs_upload: Option<Digest>,
-    /// The name and address on the run's commits. Both default to those of your account.
+    /// The name and address on the run's commits. Both default to those of `GET /v1/me/git`.
     pub author_name: Option<String>,
     pub author_email: Option<String>,
     /// The branch to start from. Defaults to the repository's own.
@@ -33,6 +33,11 @@ pub struct StartRun {
     pub prompt: Option<String>,
     /// A program and its arguments. No shell reads them.
     pub command: Vec<String>,
+    /// A bash script that installs dependencies before `setup`. The script sees only the repository's
+    /// manifests and lock files, and its result is cached.
+    pub install: Option<String>,
+    /// Globs of more files that `install` needs.
+    pub install_files: Vec<String>,
     /// Bash scripts, run in the repository. Any command that fails, in a pipe too, fails its script.
     pub setup: Option<String>,
     pub check: Option<String>,
@@ -138,6 +143,8 @@ pub struct Run {
     pub agent: Option<String>,
     pub prompt: Option<String>,
     pub command: Vec<String>,
+    /// Null for a run with no `install`.
+    pub install: Option<RunInstall>,
     pub base_commit: Option<String>,
     /// The newer commit of the base branch that the work has taken in. The diff then starts there.
     pub merge_base: Option<String>,

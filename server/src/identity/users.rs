@@ -183,6 +183,26 @@ async fn save_email(tx: &mut PgConnection, user: UserId, email: Option<&str>) ->
     saved.map(drop).map_err(if_taken(UserError::EmailTaken))
 }
 
+/// With `keeps_rest`, a part that is `None` stays as it is. Returns the name and the address that are now set.
+pub async fn save_git_identity(
+    tx: &mut PgConnection,
+    user: UserId,
+    name: Option<String>,
+    email: Option<String>,
+    keeps_rest: bool,
+) -> Result<(Option<String>, Option<String>)> {
+    let saved = sqlx::query!(
+        "update users set git_name = coalesce($2, case when $4 then git_name end),
+             git_email = coalesce($3, case when $4 then git_email end)
+         where id = $1 returning git_name, git_email",
+        user.0,
+        name,
+        email,
+        keeps_rest,
+    );
+    Ok(saved.map(|row| (row.git_name, row.git_email)).fetch_one(tx).await?)
+}
+
 /// A removed user's row stays, since what the user made still names them.
 pub async fn mark_removed(tx: &mut PgConnection, user: UserId) -> Result<()> {
     sqlx::query!("update users set removed_at = now(), admin = false where id = $1", user.0)

@@ -12,6 +12,7 @@ use chacha20poly1305::{
     KeyInit, XChaCha20Poly1305,
     aead::{Aead, Payload},
 };
+use hmac::{Hmac, Mac};
 use paddock_protocol::{TeamId, secret::SecretValue};
 use sha2::{Digest, Sha256};
 
@@ -65,6 +66,14 @@ impl Keyring {
     /// What every value that is sealed from now on starts with.
     pub fn newest_header(&self) -> Vec<u8> {
         [vec![FORMAT], self.newest_id()].concat()
+    }
+
+    /// A digest that nobody can work out without the newest key. The MAC has a key of its own, derived from that.
+    pub fn digest(&self, message: &[u8]) -> Result<Vec<u8>> {
+        let key = self.0.last().context("secrets.keys is empty")?;
+        let derived = Sha256::new().chain_update("digest").chain_update(key).finalize();
+        let mac = <Hmac<Sha256> as hmac::KeyInit>::new_from_slice(&derived)?;
+        Ok(mac.chain_update(message).finalize().into_bytes().to_vec())
     }
 
     /// Encrypts a value. The ciphertext opens only as this team's secret of this name.

@@ -56,7 +56,7 @@ pub struct Settings {
     pub run: Option<Supervision>,
     /// The session of the run whose limits this session shares.
     pub fork_of: Option<SessionId>,
-    /// The session of the run whose work this session checks.
+    /// The session of the run whose work this session checks, or for which this builder installs.
     pub check_of: Option<SessionId>,
     pub sandbox: Option<stored::Sandbox>,
     /// The session lives for a moment and shares nearly all of its disk, which therefore is not counted.

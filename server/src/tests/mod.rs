@@ -7,6 +7,7 @@ mod event_quotas;
 mod harness;
 mod host_link;
 mod input;
+mod installs;
 mod jobs;
 mod outages;
 mod outcomes;

@@ -106,7 +106,7 @@ async fn sum_up(
 ) -> Result<Vec<SessionContact>> {
     let mut query = QueryBuilder::new(
         "with seen as not materialized (
-             select coalesce(check_of, session_id) as session_id, check_of is not null as is_check, kind, time, detail,
+             select coalesce(check_of, session_id) as session_id, is_check, kind, time, detail,
                  kind <> 'http' or detail ->> 'verdict' <> 'allowed' or detail ->> 'rule' like '% %'
                      or detail ->> 'destination' = any(",
     );

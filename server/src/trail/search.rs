@@ -198,7 +198,7 @@ impl Search {
         let attempts = claimed_attempts();
         let mut query = QueryBuilder::new(format!(
             "select e.id, e.session_id, s.name as session_name, e.seq, e.time, e.source, e.detail,
-                    e.check_of is not null as is_check, {attempts} as attempts,
+                    e.is_check, {attempts} as attempts,
                     (select {RUNS_LATER} from coalesce(e.detail ->> 'to', e.detail ->> 'path') as path
                      where e.kind = 'file' and e.detail ->> 'op' <> 'read') as runs_later
              from "
@@ -222,45 +222,50 @@ impl Search {
     }
 
     /// Adds the matching events as the table `e`. `finish` may narrow, order and limit each part of that
-    /// table. The traffic of a run's checks is found with the run's session, which `e.check_of` then names.
+    /// table. The traffic of a run's checks and of its installer is found with the run's session, which
+    /// `e.check_of` then names. Whoever may see that session may see this traffic.
     pub fn push_matches(
         &self,
         query: &mut QueryBuilder<Postgres>,
         finish: impl Fn(&mut QueryBuilder<Postgres>),
     ) {
-        let end_part = |query: &mut QueryBuilder<Postgres>| {
-            self.push_conditions(query);
+        let end_part = |query: &mut QueryBuilder<Postgres>, session: &str| {
+            self.push_conditions(query, session);
             finish(query);
             query.push(")");
         };
         for index in 0..self.scope.lineage.len().max(1) {
-            query
-                .push(if index == 0 { "(" } else { " union all " })
-                .push("(select *, null::uuid as check_of from events e where true");
+            query.push(if index == 0 { "(" } else { " union all " }).push(
+                "(select *, null::uuid as check_of, false as is_check from events e where true",
+            );
             if let Some((session, forked_at)) = self.scope.lineage.get(index) {
                 query.push(" and e.session_id = ").push_bind(*session);
                 forked_at.inspect(|time| _ = query.push(" and e.time <= ").push_bind(*time));
             }
-            end_part(query);
+            end_part(query, "e.session_id");
         }
         if let Some((session, _)) = self.scope.lineage.first() {
             query
-                .push(" union all (select e.*, c.check_of from (select id as checker, check_of from sessions) c")
+                .push(" union all (select e.*, c.check_of, not c.is_builder as is_check")
+                .push(" from (select id as checker, check_of, is_builder from sessions) c")
                 .push(" join events e on e.session_id = c.checker")
-                .push(format!(" where e.source = 'host' and e.kind in ({TRAFFIC}) and c.check_of = "))
+                .push(format!(
+                    " where e.source = 'host' and e.kind in ({TRAFFIC}) and c.check_of = "
+                ))
                 .push_bind(*session);
-            end_part(query);
+            end_part(query, "c.check_of");
         }
         query.push(") e");
     }
 
-    fn push_conditions(&self, query: &mut QueryBuilder<Postgres>) {
+    /// `session` is the column that says whose privacy an event has.
+    fn push_conditions(&self, query: &mut QueryBuilder<Postgres>, session: &str) {
         let EventFilter { source, since, until, to, path, verdict, text, .. } = &self.filter;
         if let Some(teams) = &self.scope.teams {
             query.push(" and e.team_id = any(").push_bind(teams.clone()).push(")");
         }
         if !self.scope.limited_teams.is_empty() {
-            query.push(" and not exists (select from sessions where id = e.session_id and is_hidden(private, owner_id, team_id, ");
+            query.push(format!(" and not exists (select from sessions where id = {session} and is_hidden(private, owner_id, team_id, "));
             query
                 .push_bind(self.scope.viewer)
                 .push(", ")

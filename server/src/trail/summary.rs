@@ -60,12 +60,12 @@ pub async fn of(db: &PgPool, search: &Search, limit: i64) -> Result<Summary> {
     );
     let destinations = "
         select detail ->> 'destination' as destination, detail -> 'port' as port, detail ->> 'verdict' as verdict,
-               check_of is not null as is_check, count(*) filter (where kind = 'connect') as connections,
+               is_check, count(*) filter (where kind = 'connect') as connections,
                coalesce(sum((detail ->> 'bytes_sent')::bigint) filter (where not detail ? 'open'), 0) as bytes_sent,
                coalesce(sum((detail ->> 'bytes_received')::bigint) filter (where not detail ? 'open'), 0) as bytes_received
         from e group by 1, 2, 3, 4 order by 5 desc, 1, 2, 3, 4";
     let secrets = "
-        select name, detail ->> 'destination' as destination, check_of is not null as is_check, count(*) as requests
+        select name, detail ->> 'destination' as destination, is_check, count(*) as requests
         from e, jsonb_array_elements_text(detail -> 'secrets') as name group by 1, 2, 3 order by 1, 2, 3";
     let gaps = "
         select detail ->> 'reason' as reason, count(*), sum((detail ->> 'lost')::bigint) as lost

@@ -7,7 +7,7 @@ use super::{
     archiving,
     builds::{self, lifecycle},
     departures, garbage, gauges, key_rotation, pools,
-    runs::{driver, purge, queue},
+    runs::{dependencies::cache, driver, purge, queue},
     timers,
 };
 use crate::{
@@ -85,6 +85,7 @@ fn start_run_jobs(runner: &mut Runner) {
         driver::drive_all,
     );
     runner.start(Job::new("queue of runs").woken_by(on_runs).within(5 * MINUTE), queue::admit);
+    runner.start(Job::new("cached installs"), cache::evict);
     runner.start(Job::new("late runs"), queue::end_late);
     runner
         .start(Job::new("run retention").every(10 * MINUTE).within(STORE_LIMIT), purge::purge_old);

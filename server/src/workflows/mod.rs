@@ -7,6 +7,7 @@ mod departures;
 pub mod fencing;
 mod garbage;
 pub mod gauges;
+pub mod git_identity;
 pub mod jobs;
 pub mod key_rotation;
 pub mod people;

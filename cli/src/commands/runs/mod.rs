@@ -8,6 +8,7 @@ mod preparation;
 mod pull;
 
 pub mod amendment;
+mod author;
 pub mod check;
 pub mod git;
 pub mod project;

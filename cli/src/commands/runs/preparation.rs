@@ -14,7 +14,7 @@ use paddock_protocol::{
 use reqwest::Method;
 
 use super::{
-    git, lfs,
+    author, git, lfs,
     options::Uncommitted,
     project::{self, Project, Source},
     trust,
@@ -41,6 +41,13 @@ pub struct Preparation {
     /// Leave the submodule at this path empty
     #[arg(long, value_name = "PATH")]
     skip_submodule: Vec<String>,
+    /// A shell command that installs dependencies, before the set-up. The command sees only
+    /// manifests and lock files, and its result is cached until those change
+    #[arg(long, value_name = "CMD")]
+    install: Option<String>,
+    /// Let --install see these files of the repository too, and install again when they change
+    #[arg(long, alias = "install-files", value_name = "GLOB")]
+    install_file: Vec<String>,
     /// A shell command to run before the agent
     #[arg(long, value_name = "CMD")]
     setup: Option<String>,
@@ -73,17 +80,16 @@ impl Preparation {
         let source = if named.is_some() { named } else { project.source()? };
         let mut session = session.request()?;
         project.complete(&mut session);
-        let checkout = match &source {
-            Some(Source::Folder(folder)) => folder.as_path(),
-            Some(Source::Address(_)) | None => Path::new("."),
-        };
         let file = &project.keys;
+        // A prepared snapshot has had the file's install and set-up.
+        let install = self.install.or(file.install.clone().filter(|_| session.from.is_none()));
+        let install = install.filter(|script| !script.trim().is_empty());
+        let listed_files = file.install_files.iter().filter(|_| install.is_some()).cloned();
         let request = StartRun {
-            // A prepared snapshot has had the file's set-up.
+            install_files: listed_files.chain(self.install_file).collect(),
+            install,
             setup: self.setup.or(file.setup.clone().filter(|_| session.from.is_none())),
             session,
-            author_name: git::identity(checkout, "name"),
-            author_email: git::identity(checkout, "email"),
             base: self.base.or(file.base.clone()),
             submodules: [project.submodules()?, self.submodule].concat(),
             skip_submodules: [file.skip_submodules.clone(), self.skip_submodule].concat(),
@@ -102,6 +108,7 @@ impl Draft {
         let request = &mut self.request;
         request.check().map_err(Error::msg)?;
         let client = Client::logged_in()?.in_team(request.session.team.clone());
+        author::fill_in(&client, self.source.as_ref(), request).await?;
         match &self.source {
             Some(Source::Folder(folder)) => {
                 send_folder(&client, folder, prompt_file, self.uncommitted, request).await?

@@ -59,6 +59,8 @@ pub struct Keys {
     pub skip_submodules: Vec<String>,
     pub agent: Option<Name>,
     pub model: Option<String>,
+    pub install: Option<String>,
+    pub install_files: Vec<String>,
     pub setup: Option<String>,
     pub check: Option<String>,
     pub check_secrets: Vec<Name>,
@@ -206,6 +208,8 @@ impl Project {
             // These keys act only inside the guest, where the repository's own code runs anyway.
             base: _,
             skip_submodules: _,
+            install: _,
+            install_files: _,
             setup: _,
             check: _,
             env: _,

@@ -11,7 +11,7 @@ use paddock_client::{
 };
 use paddock_protocol::{
     Name,
-    api::{ContinueRun, Run, RunOutcome, RunState},
+    api::{ContinueRun, InstallStage, Run, RunOutcome, RunState},
 };
 use paddock_text::RunText;
 
@@ -119,7 +119,13 @@ pub fn activity(run: &Run) -> &'static str {
         RunState::Installing => "preparing its template, which takes minutes the first time",
         RunState::Queued => "in the queue",
         RunState::Cloning => "cloning",
-        RunState::SettingUp => "setting up",
+        RunState::SettingUp => match run.install.as_ref().map(|install| install.stage) {
+            Some(InstallStage::Pending) => "looking for its dependencies in the cache",
+            Some(InstallStage::Waiting) => "waiting for the same install in another run",
+            Some(InstallStage::Installing) => "installing dependencies",
+            Some(InstallStage::Restoring) => "starting with the installed dependencies",
+            Some(InstallStage::Done) | None => "setting up",
+        },
         RunState::Running if run.agent.is_some() => "waiting for its first model call",
         RunState::Running => "starting the command",
         _ => "saving and checking",

@@ -4,6 +4,7 @@ mod credentials;
 mod events;
 mod exec;
 mod files;
+mod git_identity;
 mod health;
 mod hosts;
 mod lifecycle;
@@ -101,6 +102,7 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
         .merge(ports::routes())
         .merge(events::routes())
         .merge(users::routes())
+        .merge(git_identity::routes())
         .merge(teams::routes())
         .merge(credentials::routes())
         .merge(hosts::routes())

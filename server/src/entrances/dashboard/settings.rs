@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use askama::Template;
 use axum::{Router, routing::get};
-use paddock_protocol::api::{Build, Host, SshKey, TeamDetails, Template as SessionTemplate, Token};
+use paddock_protocol::api::{
+    Build, CommitIdentity, Host, SshKey, TeamDetails, Template as SessionTemplate, Token,
+};
 use paddock_text::{HostText, QuotaText};
 
 use super::{Moment, Page, Viewer, Word, render};
@@ -18,7 +20,7 @@ use crate::{
     identity::{
         api_keys,
         authorization::{self, Action},
-        ssh_keys,
+        git, ssh_keys,
     },
     platform::{app::App, precondition::ETag},
 };
@@ -94,6 +96,7 @@ async fn members(viewer: Viewer) -> Page {
 #[template(path = "account.html")]
 struct AccountPage {
     viewer: Viewer,
+    identity: CommitIdentity,
     keys: Vec<SshKey>,
     tokens: Vec<Token>,
 }
@@ -101,5 +104,6 @@ struct AccountPage {
 async fn account(viewer: Viewer) -> Page {
     let keys = ssh_keys::list(&viewer.app.db, viewer.user().id, None, super::MAX_LISTED).await?;
     let tokens = api_keys::list(&viewer.app.db, viewer.user().id, None, super::MAX_LISTED).await?;
-    render(&AccountPage { viewer, keys, tokens })
+    let identity = git::load(&viewer.app.db, viewer.user().id).await?;
+    render(&AccountPage { viewer, identity, keys, tokens })
 }

@@ -183,12 +183,25 @@ pub async fn discard_unused_layers(tx: &mut PgConnection, team: TeamId) -> Resul
     sqlx::query!(
         "update snapshots n set is_garbage = true from sessions s
          where s.id = n.session_id and s.team_id = $1 and n.layer_key is not null and not n.is_garbage
-           and not exists (select from builds where n.id = any(layers))",
+           and s.check_of is null and not exists (select from builds where n.id = any(layers))",
         team.0,
     )
     .execute(&mut *tx)
     .await?;
     announce(tx, Change::Garbage).await
+}
+
+/// An installer's disk goes with the installer, unless the cache has an entry for that disk.
+pub async fn discard_uncached_installs(db: &mut PgConnection) -> Result<()> {
+    let discarded = sqlx::query!(
+        "update snapshots n set is_garbage = true from sessions s
+         where s.id = n.session_id and s.check_of is not null and s.goal = 'deleted' and n.layer_key is not null
+           and not n.is_garbage and not exists (select from cached_installs where snapshot_id = n.id)",
+    );
+    match discarded.execute(&mut *db).await?.rows_affected() {
+        0 => Ok(()),
+        _ => announce(db, Change::Garbage).await,
+    }
 }
 
 /// Discards the archives that no session has its state in, or is about to.

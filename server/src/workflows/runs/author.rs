@@ -1,18 +1,17 @@
 //! Whose name a run's commits carry.
 
-use paddock_protocol::api::{StartRun, User};
+use paddock_protocol::{
+    api::{CommitIdentity, StartRun, User},
+    git_identity::MAX_CHARS,
+};
 use sqlx::PgPool;
 
-use crate::error::Result;
+use crate::{error::Result, identity::git};
 
-const MAX_CHARS: usize = 200;
-
-/// What the request leaves out comes from the starter's account.
+/// What the request leaves out comes from the starter's git identity.
 pub async fn fill_in(db: &PgPool, user: &User, request: &mut StartRun) -> Result<()> {
-    let email = sqlx::query_scalar!("select email from users where id = $1", user.id.0);
-    let email = email.fetch_one(db).await?;
-    let email = email.unwrap_or_else(|| format!("{}@paddock.invalid", user.name));
-    request.author_name = usable(request.author_name.as_deref()).or(Some(user.name.clone()));
+    let CommitIdentity { name, email, .. } = git::load(db, user.id).await?;
+    request.author_name = usable(request.author_name.as_deref()).or(Some(name));
     request.author_email = usable(request.author_email.as_deref()).or(Some(email));
     Ok(())
 }

@@ -18,7 +18,7 @@ use super::{
     progress::Verdict,
     record, remedies,
     run::{self, StoredRun},
-    steps::{agent, check, helper, outage, prepare, save},
+    steps::{agent, check, helper, install, outage, prepare, save},
     watch,
 };
 use crate::{
@@ -137,9 +137,11 @@ async fn take_step(app: &Arc<App>, lease: Leased) -> Result<bool> {
 async fn perform(app: &Arc<App>, run: &StoredRun, step: Step) -> Result<Result<(), Verdict>> {
     let work = work_of(app, run, step);
     match step {
-        Step::Clone | Step::ReadBase | Step::SetUp | Step::AwaitSnapshot(_) => {
-            watch::unless_cut_off(app, run, run.session()?, work).await
-        }
+        Step::Clone
+        | Step::InstallDependencies
+        | Step::ReadBase
+        | Step::SetUp
+        | Step::AwaitSnapshot(_) => watch::unless_cut_off(app, run, run.session()?, work).await,
         _ => work.await.map(Ok),
     }
 }
@@ -150,6 +152,7 @@ fn work_of<'a>(app: &'a Arc<App>, run: &'a StoredRun, step: Step) -> BoxFuture<'
     match step {
         Step::Install => prepare::install(app, run).boxed(),
         Step::Clone => prepare::clone(app, run).boxed(),
+        Step::InstallDependencies => install::advance(app, run).boxed(),
         Step::ReadBase => prepare::read_base(app, run).boxed(),
         Step::SetUp => prepare::set_up(app, run).boxed(),
         Step::OrderSnapshot => prepare::order_snapshot(app, run).boxed(),

@@ -8,6 +8,7 @@
 mod author;
 mod cancellation;
 mod deletion;
+pub mod dependencies;
 pub mod driver;
 pub mod forge;
 mod judge;

@@ -7,7 +7,7 @@ use paddock_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{outages::Outages, protected::Findings};
+use super::{dependencies::InstallProgress, outages::Outages, protected::Findings};
 use crate::error::Result;
 
 /// An outcome, and the reason for it.
@@ -18,6 +18,7 @@ pub type Verdict = (RunOutcome, String);
 #[serde(default)]
 pub struct Progress {
     pub started_at: Option<DateTime<Utc>>,
+    pub install: InstallProgress,
     /// The commit that the clone checked out.
     pub cloned_commit: Option<String>,
     pub setup: Option<Setup>,
@@ -266,6 +267,7 @@ impl Progress {
         let saves = saves.map(|save| &save.object);
         let inspected = self.inspection.iter().flat_map(|it| [&it.object, &it.result_object]);
         let record = self.setup.iter().map(|setup| setup.object.clone());
-        saves.chain(inspected).flatten().cloned().chain(lfs).chain(record).collect()
+        let inputs = self.install.inputs.iter().map(|inputs| inputs.object.clone());
+        saves.chain(inspected).flatten().cloned().chain(lfs).chain(record).chain(inputs).collect()
     }
 }

@@ -77,6 +77,7 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
         agent: request.agent.map(|agent| agent.to_string()),
         prompt: attempt.prompt,
         command: request.command,
+        install: request.install.map(|command| progress.install.describe(command)),
         head_commit: progress.head_commit().cloned(),
         saved_at: progress.save.as_ref().map(|save| save.saved_at),
         save_error: judge::unsaved_work(run),

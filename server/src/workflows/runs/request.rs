@@ -3,7 +3,7 @@
 use paddock_protocol::{api::StartRun, policy::Repo, text::quoted};
 use url::Url;
 
-use super::protected::Rules;
+use super::{dependencies::Selection, protected::Rules};
 use crate::{
     catalog::secrets::forges,
     error::{Error, Result},
@@ -15,6 +15,7 @@ pub fn check(request: &mut StartRun) -> Result<()> {
         return Err(Error::invalid("say which repository with `--repo`"));
     }
     request.check().map_err(Error::invalid)?;
+    Selection::new(&request.install_files)?;
     Rules::new(request).map(drop)
 }
 

@@ -12,7 +12,10 @@ use serde::{Deserialize, Serialize};
 use sqlx::{PgExecutor, PgPool, Postgres, Transaction};
 use uuid::Uuid;
 
-use super::progress::{Attempt, Progress};
+use super::{
+    dependencies::Recipe,
+    progress::{Attempt, Progress},
+};
 use crate::{
     catalog::run_settings::Profile,
     error::{Error, Result, RunError},
@@ -57,6 +60,8 @@ pub struct Plan {
     pub(super) install: Option<Definition>,
     /// The set-up that the run's prepared snapshot has had, for when the work changes a dependency.
     pub(super) prepared_setup: Option<String>,
+    /// Likewise, the install that the prepared snapshot has had.
+    pub(super) prepared_install: Option<Recipe>,
 }
 
 impl StoredRun {

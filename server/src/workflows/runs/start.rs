@@ -9,7 +9,9 @@ use paddock_protocol::{
 use sqlx::PgPool;
 
 use super::{
-    author, forge,
+    author,
+    dependencies::Recipe,
+    forge,
     locked::{self, Locked},
     machine::Event,
     progress::{Attempt, Progress},
@@ -189,7 +191,8 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
         session.from,
     );
     let prepared_setup = prepared_setup.fetch_optional(&app.db).await?.flatten();
-    Ok(Plan { request, profile, secret, install, prepared_setup })
+    let prepared_install = Recipe::of_snapshot(&app.db, team, session.from.as_deref()).await?;
+    Ok(Plan { request, profile, secret, install, prepared_setup, prepared_install })
 }
 
 fn installation(package: &str, draft: &Draft, from: Option<Name>) -> Result<Definition> {

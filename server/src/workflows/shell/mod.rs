@@ -27,6 +27,13 @@ pub fn script(text: &str, arguments: &[&str]) -> Process {
     process(["sh", "-c", text, "paddock-run"].into_iter().chain(arguments.iter().copied()))
 }
 
+/// A script of Paddock's own for bash.
+pub fn bash_script(text: &str, arguments: &[&str]) -> Process {
+    let bash = format!("unset BASH_ENV LD_PRELOAD\n{TOOLBOX_BASH}");
+    let words = [BUSYBOX, "sh", "-c", &bash, "paddock-run", "-c", text, "paddock-run"];
+    process(words.into_iter().chain(arguments.iter().copied()))
+}
+
 /// A script of Paddock's own for bash, run as root in a mount namespace that `prelude` sets up. The
 /// prelude is given `scratch`, and then the command to run.
 pub fn as_root_in_namespace(

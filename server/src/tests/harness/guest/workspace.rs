@@ -84,6 +84,8 @@ impl Workspace {
             self.save(script)
         } else if mentions("rev-parse HEAD") {
             Effect::success(BASE)
+        } else if mentions("with_files") {
+            Effect::success("\n")
         } else if mentions("git fast-import") {
             Effect::success(WORK_WITH_BASE_TESTS)
         } else if mentions("git update-ref") {

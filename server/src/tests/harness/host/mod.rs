@@ -185,10 +185,25 @@ impl Host {
         eventually(working, |names| names.iter().any(|name| name == session)).await;
     }
 
+    /// Waits until an installer runs its command, which lasts until [`Self::end_jobs`]. Returns its name.
+    pub async fn until_installer_works(&self) -> String {
+        let working = async || {
+            let state = self.state.borrow();
+            let is_installing = |vm: &&Vm| vm.intent.spec.is_builder && vm.guest.has_running_job();
+            state.vms.values().find(is_installing).map(|vm| vm.intent.spec.name.to_string())
+        };
+        eventually(working, Option::is_some).await.unwrap()
+    }
+
+    #[track_caller]
+    pub fn end_jobs(&self, session: &str, status: u8) {
+        self.change_vm(session, |vm| vm.guest.end_jobs(Exit::Code(status)));
+    }
+
     /// Has the agent of a [`super::Script::endless`] run exit.
     pub async fn end_agent(&self, session: &str, status: u8) {
         self.until_agent_works(session).await;
-        self.change_vm(session, |vm| vm.guest.end_jobs(Exit::Code(status)));
+        self.end_jobs(session, status);
     }
 
     /// The command and the input of the session's latest job.

@@ -23,7 +23,7 @@ mod tests;
 use chrono::{DateTime, Utc};
 use paddock_protocol::{
     SessionId, SnapshotId,
-    api::{Check, ExecEnding, RunLimits, RunState},
+    api::{Check, ExecEnding, InstallStage, RunLimits, RunState},
 };
 
 use super::{
@@ -38,6 +38,8 @@ use crate::error::Result;
 pub enum Step {
     Install,
     Clone,
+    /// Takes the request's `install` one stage further.
+    InstallDependencies,
     ReadBase,
     SetUp,
     OrderSnapshot,
@@ -77,6 +79,7 @@ pub enum Event {
         deadline: Option<DateTime<Utc>>,
     },
     Cloned,
+    DependenciesInstalled,
     BaseRead(String),
     SetUp(Setup),
     SnapshotOrdered(SnapshotId),
@@ -153,6 +156,10 @@ impl StoredRun {
                 };
             }
             Event::Cloned => self.state = RunState::SettingUp,
+            Event::DependenciesInstalled => {
+                progress.install.stage = InstallStage::Done;
+                progress.install.inputs = None;
+            }
             Event::BaseRead(commit) => progress.cloned_commit = Some(commit),
             Event::SetUp(setup) => progress.setup = Some(setup),
             Event::SnapshotOrdered(snapshot) => progress.snapshot = Some(snapshot),
@@ -323,6 +330,12 @@ pub fn next_step(run: &StoredRun) -> Option<Step> {
         RunState::Queued | RunState::Ended => return None,
         RunState::Installing => Step::Install,
         RunState::Cloning => Step::Clone,
+        RunState::SettingUp
+            if run.plan.request.install.is_some()
+                && progress.install.stage != InstallStage::Done =>
+        {
+            Step::InstallDependencies
+        }
         RunState::SettingUp if progress.cloned_commit.is_none() => Step::ReadBase,
         RunState::SettingUp if progress.setup.is_none() => Step::SetUp,
         RunState::SettingUp => progress.snapshot.map_or(Step::OrderSnapshot, Step::AwaitSnapshot),

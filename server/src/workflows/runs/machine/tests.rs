@@ -62,8 +62,11 @@ struct World {
 
 impl World {
     fn new(has_check: bool) -> Self {
-        let request =
-            StartRun { check: has_check.then(|| "test".to_owned()), ..StartRun::default() };
+        let request = StartRun {
+            install: has_check.then(|| "install".to_owned()),
+            check: has_check.then(|| "test".to_owned()),
+            ..StartRun::default()
+        };
         let run = StoredRun {
             id: RunId::generate(),
             team: TeamId::generate(),
@@ -124,6 +127,7 @@ impl World {
             }
             Step::Install => Event::Installed,
             Step::Clone => Event::Cloned,
+            Step::InstallDependencies => Event::DependenciesInstalled,
             Step::ReadBase => Event::BaseRead("base".to_owned()),
             Step::SetUp => Event::SetUp(Setup::default()),
             Step::OrderSnapshot => Event::SnapshotOrdered(SnapshotId::generate()),

@@ -23,7 +23,10 @@ use std::{borrow::Cow, collections::HashMap};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::{paths::lists_dependencies, rules::Rules};
+pub use self::{
+    paths::lists_dependencies,
+    rules::{Rules, matches_any, pattern},
+};
 
 const MAX_LISTED: usize = 50;
 

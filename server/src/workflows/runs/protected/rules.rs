@@ -141,7 +141,7 @@ impl Rules {
     }
 }
 
-fn pattern(glob: &str) -> Result<Pattern> {
+pub fn pattern(glob: &str) -> Result<Pattern> {
     let trimmed = glob.trim().trim_start_matches("./").trim_end_matches('/');
     // As in `.gitignore`, a name without a slash matches in every folder.
     let whole = match trimmed.contains('/') || glob.trim().starts_with("./") {
@@ -158,7 +158,7 @@ fn pattern(glob: &str) -> Result<Pattern> {
 }
 
 /// A pattern that matches a folder covers all that is in the folder.
-fn matches_any(patterns: &[Pattern], path: &str) -> bool {
+pub fn matches_any(patterns: &[Pattern], path: &str) -> bool {
     let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
     let mut prefixes = path.match_indices('/').map(|(end, _)| &path[..end]).chain([path]);
     prefixes.any(|prefix| patterns.iter().any(|pattern| pattern.matches_with(prefix, options)))

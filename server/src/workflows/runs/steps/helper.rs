@@ -130,7 +130,7 @@ pub async fn start_rescuer(app: &App, run: &StoredRun) -> Result<SessionId> {
 }
 
 /// A helper takes the memory that the agent's session gives up. Returns the agent's session.
-async fn until_room_is_free(app: &App, run: &StoredRun) -> Result<StoredSession> {
+pub async fn until_room_is_free(app: &App, run: &StoredRun) -> Result<StoredSession> {
     if run.attempt.helpers_started >= MAX_HELPERS {
         return Err(RunError::step_failed(format!(
             "it was started {MAX_HELPERS} times, and never came to an end"

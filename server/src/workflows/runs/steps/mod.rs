@@ -7,6 +7,7 @@ mod clone;
 mod git;
 pub mod guest;
 pub mod helper;
+pub mod install;
 pub mod outage;
 pub mod prepare;
 pub mod save;

@@ -19,7 +19,7 @@ use self::repository::Repository;
 use super::{
     git,
     guest::Guest,
-    helper,
+    helper, install,
     save::{self, manifest},
 };
 use crate::{
@@ -29,6 +29,7 @@ use crate::{
     trail::search::RUNS_LATER,
     workflows::{
         runs::{
+            dependencies::{Recipe, Selection},
             log,
             machine::{Event, Subject},
             progress::Inspection,
@@ -128,8 +129,8 @@ pub async fn run(app: &Arc<App>, run: &StoredRun, subject: Subject) -> Result<()
     run.store(app, Event::Checked { subject, check, setup_failure }).await
 }
 
-/// Checks out what is to be checked, and runs the set-up again if the dependencies have changed. Returns
-/// the last lines of that set-up, if it failed.
+/// Checks out what is to be checked, and runs the install and the set-up again if the dependencies have changed.
+/// Returns the last lines of whichever failed.
 async fn put_in_place(
     app: &Arc<App>,
     run: &StoredRun,
@@ -139,15 +140,12 @@ async fn put_in_place(
 ) -> Result<Option<String>> {
     let record = save::setup_record(app, run).await?;
     let setup_files = manifest::recorded_files(&record).collect();
-    let (repository, target, rules, changes_dependencies) = within_git_limit(async {
+    let (repository, target, rules, since_setup) = within_git_limit(async {
         let repository = Repository::with_work(app, run, checker).await?;
         git::restore_lfs(app, run, checker).await?;
         let (changes, rules) = repository.changes(commit).await?;
         // The snapshot's set-up knows nothing of what a newer base has changed either.
         let since_setup = repository.compare(repository.base, commit).await?;
-        let changes_dependencies = since_setup.iter().any(|it| {
-            protected::lists_dependencies(&it.name()) || submodules::new_commit(it).is_some()
-        });
         let target = match subject {
             Subject::WorkWithBaseTests => {
                 repository
@@ -156,25 +154,56 @@ async fn put_in_place(
             }
             _ => commit.to_owned(),
         };
-        Ok((repository, target, rules, changes_dependencies))
+        Ok((repository, target, rules, since_setup))
     })
     .await?;
     let check_out = |target, rules: Option<&Rules>| {
         within_git_limit(repository.check_out(target, &setup_files, rules.cloned()))
     };
+    let recipe = Recipe::of(&run.plan.request).or(run.plan.prepared_install.clone());
+    let selection = recipe.as_ref().map(|recipe| Selection::new(&recipe.files)).transpose()?;
+    let changes_dependencies = since_setup.iter().any(|it| {
+        protected::lists_dependencies(&it.name())
+            || submodules::new_commit(it).is_some()
+            || selection.as_ref().is_some_and(|selection| selection.covers(&it.name()))
+    });
     let setup = run.plan.request.setup.as_ref().or(run.plan.prepared_setup.as_ref());
-    let Some(setup) = setup.filter(|_| changes_dependencies) else {
+    if !changes_dependencies || (recipe.is_none() && setup.is_none()) {
         check_out(&target, None).await?;
         within_git_limit(submodules::fetch(app, run, checker, &repository, &target)).await?;
         return Ok(None);
-    };
+    }
     check_out(commit, None).await?;
     within_git_limit(submodules::fetch(app, run, checker, &repository, commit)).await?;
-    let (exit_code, output) =
-        run_script(app, run, checker, ("setup-again", "setup, again"), setup).await?;
+    let failure = set_up_again(app, run, checker, recipe.as_ref(), setup).await?;
     // The set-up has run the agent's code, which may have changed any file.
     check_out(&target, Some(&rules)).await?;
     within_git_limit(submodules::follow(&repository, commit, &target)).await?;
+    Ok(failure)
+}
+
+/// The install runs in the checker itself, so nothing that the agent has chosen reaches the cache. Returns
+/// the last lines of the script that failed.
+async fn set_up_again(
+    app: &Arc<App>,
+    run: &StoredRun,
+    checker: SessionId,
+    recipe: Option<&Recipe>,
+    setup: Option<&String>,
+) -> Result<Option<String>> {
+    if let Some(recipe) = recipe {
+        let guest = Guest::new(app, run, checker);
+        within_git_limit(install::hide_source(&guest, recipe)).await?;
+        let job = ("install-again", "install, again");
+        let (exit_code, output) = run_script(app, run, checker, job, &recipe.command).await?;
+        within_git_limit(install::merge(&guest)).await?;
+        if exit_code != 0 {
+            return Ok(Some(output));
+        }
+    }
+    let Some(setup) = setup else { return Ok(None) };
+    let (exit_code, output) =
+        run_script(app, run, checker, ("setup-again", "setup, again"), setup).await?;
     Ok((exit_code != 0).then_some(output))
 }
 

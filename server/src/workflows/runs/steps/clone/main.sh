@@ -48,7 +48,12 @@ start=refs/remotes/origin/$base
 git show-ref --quiet --verify "$start" || fail "The repository has no branch $base"
 git symbolic-ref refs/remotes/origin/HEAD "refs/remotes/origin/$default"
 
-git checkout --quiet --force --no-track -B "$branch" "$start"
+# PADDOCK_COMMIT is the commit that an earlier clone of this run has found at the base.
+if [ -n "${PADDOCK_COMMIT-}" ] && ! git cat-file -e "$PADDOCK_COMMIT" 2>/dev/null; then
+    echo "The branch $base was rewritten during the install. Start the run again" >&2
+    exit 1
+fi
+git checkout --quiet --force --no-track -B "$branch" "${PADDOCK_COMMIT:-$start}"
 # As in any clone, for `git diff main`. The name may be taken, by the run's own branch or its folder.
 git branch --quiet --force --track -- "$base" "$start" 2>/dev/null || true
 git --no-pager log -1 --format="On $branch, at %h %s"

@@ -41,7 +41,11 @@ pub async fn clone(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let origin = request.repo.as_deref().and_then(RepoAddress::parse);
     let source = request.repo.as_deref().filter(|_| request.upload.is_none()).unwrap_or(UPLOAD);
     let base = request.base.as_deref().unwrap_or_default();
-    let process = scripts::clone(REPO, source, base, &run.branch(), WHOLE_HISTORY_KIB);
+    let mut process = scripts::clone(REPO, source, base, &run.branch(), WHOLE_HISTORY_KIB);
+    // The base may have moved on since the install's files were read.
+    if let Some(inputs) = &run.progress.install.inputs {
+        process.env.insert("PADDOCK_COMMIT".to_owned(), inputs.commit.clone());
+    }
     let status = guest.job("clone", "clone", process, "").await?.exit_code;
     if status != 0 {
         // The token goes to no repository on a guest's word, so a person must name the new address.
