@@ -8,7 +8,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use paddock_protocol::api::{AddSshKey, ServerInfo, SshKey, User};
+use paddock_protocol::{
+    api::{AddSshKey, ServerInfo, SshKey, User},
+    guest::SFTP_AT_HOME,
+};
 use paddock_text::encoding;
 
 use crate::{api::Client, output, saved};
@@ -52,6 +55,7 @@ impl Gateway {
             ("StrictHostKeyChecking", "yes".to_owned()),
             // The gateway moves about 40% more with this cipher than with OpenSSH's first choice.
             ("Ciphers", "^aes128-gcm@openssh.com".to_owned()),
+            ("SendEnv", "COLORTERM LANG LC_*".to_owned()),
         ];
         Ok(Self { options })
     }
@@ -68,7 +72,7 @@ impl Gateway {
     pub fn config(&self, alias: &str) -> String {
         let lines: String =
             self.options.iter().map(|(name, value)| format!("    {name} {value}\n")).collect();
-        format!("# Written by `paddock ssh-config`.\nHost {alias}\n{lines}")
+        format!("# Written by `paddock ssh-config`.\nHost {alias}\n{lines}{}", scp_to_home(alias))
     }
 
     /// Installs under whichever of our aliases is free, and returns that alias.
@@ -96,6 +100,22 @@ impl Gateway {
         }
         Ok(())
     }
+}
+
+/// scp sends `~/file` as `file`, since scp assumes that SFTP starts at home. Only scp's own command line
+/// still tells the two apart, so ssh looks at the arguments of its parent.
+fn scp_to_home(alias: &str) -> String {
+    // Every login waits for this, and Linux's ps takes over 10 ms.
+    let read = match cfg!(target_os = "linux") {
+        true => "read -r _ _ _ parent _ </proc/$PPID/stat; read -r words </proc/$parent/cmdline",
+        false => "words=$(ps -ww -o args= -p $(ps -o ppid= -p $PPID))",
+    };
+    let test =
+        format!("exec 2>/dev/null; {read}; case $words in *{alias}[:/]~*) ;; *) exit 1;; esac");
+    format!(
+        "# Lets scp reach the home folder as `~`. Other relative paths start in the workspace.\n\
+         Match originalhost {alias} exec \"exec sh -c '{test}'\"\n    SetEnv {SFTP_AT_HOME}=1\n"
+    )
 }
 
 fn read_users_config() -> Result<(PathBuf, String)> {

@@ -36,6 +36,16 @@ impl Account {
         accounts.find(|account| account.uid.as_raw() == uid)
     }
 
+    pub fn is_in_group(&self, name: &str) -> bool {
+        let groups = fs::read_to_string("/etc/group").unwrap_or_default();
+        groups.lines().map(split).any(|fields| match fields[..] {
+            [group, _, gid, _] if group == name => {
+                self.groups.iter().any(|own| gid.parse() == Ok(own.as_raw()))
+            }
+            _ => false,
+        })
+    }
+
     fn parse(name: &str, passwd: &str, group: &str) -> Option<Self> {
         let parse_id = |text: &str| text.parse().ok().filter(|id| *id != u32::MAX);
         let fields = passwd.lines().map(split).find(|fields| fields[0] == name)?;

@@ -2,11 +2,14 @@
 
 use std::{
     collections::HashMap,
-    net::Ipv4Addr,
+    future::poll_fn,
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    task::Poll,
     time::Duration,
 };
 
@@ -82,6 +85,31 @@ pub async fn relay(socket: impl Socket, channel: Channel) {
     }
 }
 
+/// Returns at least one socket. As under sshd, a guest without IPv6 still gets the port on IPv4.
+fn bind(port: u16, everywhere: bool) -> io::Result<Vec<TcpListener>> {
+    let bind = |address: SocketAddr| {
+        let socket = std::net::TcpListener::bind(address)?;
+        socket.set_nonblocking(true)?;
+        TcpListener::from_std(socket)
+    };
+    if everywhere {
+        // This IPv6 socket takes IPv4's connections too.
+        let socket = bind((Ipv6Addr::UNSPECIFIED, port).into());
+        return Ok(vec![socket.or_else(|_| bind((Ipv4Addr::UNSPECIFIED, port).into()))?]);
+    }
+    let first = bind((Ipv4Addr::LOCALHOST, port).into())?;
+    let second = bind((Ipv6Addr::LOCALHOST, first.local_addr()?.port()).into());
+    Ok(std::iter::once(first).chain(second).collect())
+}
+
+async fn accept_any(sockets: &[TcpListener]) -> io::Result<TcpStream> {
+    let accepted = poll_fn(|context| {
+        let mut attempts = sockets.iter().map(|socket| socket.poll_accept(context));
+        attempts.find(Poll::is_ready).unwrap_or(Poll::Pending)
+    });
+    accepted.await.map(|(stream, _)| stream)
+}
+
 #[derive(Default)]
 pub struct Listeners {
     pending: Mutex<HashMap<u64, TcpStream>>,
@@ -92,12 +120,9 @@ impl Listeners {
     /// Listens for as long as the channel is open. The channel gets the port, and then a number for
     /// each connection.
     pub fn listen(self: &Arc<Self>, port: u16, everywhere: bool, channel: Channel) -> Result<()> {
-        let address = if everywhere { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST };
-        let listener = std::net::TcpListener::bind((address, port))
+        let sockets = bind(port, everywhere)
             .with_context(|| format!("cannot listen on port {port} in the session"))?;
-        listener.set_nonblocking(true)?;
-        let port = listener.local_addr()?.port();
-        let listener = TcpListener::from_std(listener)?;
+        let port = sockets[0].local_addr()?.port();
         let listeners = self.clone();
         tokio::spawn(async move {
             let announce = |number: u64| {
@@ -106,8 +131,8 @@ impl Listeners {
             let accept = async {
                 let _ = announce(port.into()).await;
                 loop {
-                    match listener.accept().await {
-                        Ok((stream, _)) if listeners.pending().len() < MAX_PENDING => {
+                    match accept_any(&sockets).await {
+                        Ok(stream) if listeners.pending().len() < MAX_PENDING => {
                             _ = announce(listeners.add_pending(stream)).await
                         }
                         _ => sleep(Duration::from_millis(20)).await,

@@ -8,12 +8,17 @@ use rustix::time::{ClockId, clock_settime};
 
 use crate::{
     Machine,
-    account::Account,
     atomic_file::{self, read},
-    sys, trust, volumes,
+    pam, profile, sys, trust, volumes,
 };
 
 const LAST_IDENTITY: &str = "/run/paddock/identity.json";
+const STOCK_HOSTS: [&str; 4] = [
+    "127.0.0.1 localhost",
+    "::1 localhost ip6-localhost ip6-loopback",
+    "ff02::1 ip6-allnodes",
+    "ff02::2 ip6-allrouters",
+];
 
 /// The identity that the files hold. The host sends an identity after each snapshot, mostly unchanged.
 static WRITTEN: Mutex<Option<Identity>> = Mutex::new(None);
@@ -58,8 +63,12 @@ fn write_files(new: &Identity, old: Option<Identity>) -> Result<()> {
         // Debian's JDKs fail to install without this folder, which slim images and ours leave out.
         let _ = fs::create_dir("/usr/share/man/man1");
     }
-    if old.is_none_or(|old| old.trusted_cas != new.trusted_cas) {
+    if old.as_ref().is_none_or(|old| old.trusted_cas != new.trusted_cas) {
         trust::install(&new.trusted_cas)?;
+    }
+    if old.is_none() {
+        pam::limits::configure()?;
+        profile::configure()?;
     }
     Ok(())
 }
@@ -74,27 +83,18 @@ fn write_names(identity: &Identity) -> Result<()> {
     let mut lines: Vec<&str> =
         hosts.lines().filter(|line| !line.starts_with("127.0.1.1")).collect();
     if !hosts.contains("localhost") {
-        lines.extend(["127.0.0.1 localhost", "::1 localhost"]);
+        lines.extend(STOCK_HOSTS);
     }
     replace("/etc/hosts", &format!("{}\n127.0.1.1 {hostname}\n", lines.join("\n")))?;
 
-    add_login_name(hostname.as_str())
+    remove_login_alias()
 }
 
-/// SSH tools take the login name for a user, and Ansible asks the shell for `~NAME`.
-fn add_login_name(name: &str) -> Result<()> {
+/// A disk from 0.1.0 has an account with the session's name, which keeps anyone from making that account.
+fn remove_login_alias() -> Result<()> {
     const MARK: &str = ":paddock login:";
     let passwd = read("/etc/passwd")?;
-    let Ok(agent) = Account::find("agent") else { return Ok(()) };
-    let mut kept: String = passwd
-        .lines()
-        .filter(|line| !line.contains(MARK))
-        .map(|line| format!("{line}\n"))
-        .collect();
-    if !kept.lines().any(|line| line.split(':').next() == Some(name)) {
-        let Account { uid, gid, home, shell, .. } = agent;
-        kept += &format!("{name}:*:{}:{}{MARK}{home}:{shell}\n", uid.as_raw(), gid.as_raw());
-    }
+    let kept: String = passwd.split_inclusive('\n').filter(|line| !line.contains(MARK)).collect();
     if kept == passwd { Ok(()) } else { replace("/etc/passwd", &kept) }
 }
 

@@ -11,7 +11,7 @@
 //! |---|---|
 //! | Entry points | [`init`], [`link`], [`tools`] |
 //! | Users' work | [`channels`], [`jobs`], [`process`], [`forwarding`], [`activity`] |
-//! | The machine | [`identity`], [`services`], [`trust`], [`onboarding`], [`auditd`], [`volumes`], [`account`], [`toolbox`] |
+//! | The machine | [`identity`], [`services`], [`trust`], [`onboarding`], [`pam`], [`profile`], [`auditd`], [`volumes`], [`account`], [`toolbox`] |
 //! | Linux | [`mounts`], [`atomic_file`], [`program`], [`vsock`], [`sys`] |
 //!
 //! Nothing here is a security control. Root in the guest can replace the whole agent.
@@ -28,7 +28,9 @@ mod jobs;
 mod link;
 mod mounts;
 mod onboarding;
+mod pam;
 mod process;
+mod profile;
 mod program;
 mod services;
 mod sys;

@@ -12,7 +12,7 @@ use tokio::{
 use tokio_vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockAddr, VsockListener};
 
 use crate::{
-    Machine, activity, auditd, channels::Channels, identity, services, sys, trust, volumes,
+    Machine, activity, auditd, channels::Channels, identity, pam, services, sys, trust, volumes,
     vsock::ShortWrites,
 };
 
@@ -29,6 +29,7 @@ pub async fn serve(machine: Machine) -> Result<()> {
     // A session that runs out of memory must stay reachable.
     sys::disable_oom_kill();
     sys::use_builtin_resolver();
+    pam::limits::raise_own();
     let agent = Arc::new(Agent { machine, channels: Arc::default() });
     match &agent.machine {
         Machine::Virtual => {

@@ -14,15 +14,16 @@ use rustix::process::{Gid, Uid};
 use tokio::time::sleep;
 
 use crate::{
-    auditd,
+    auditd, pam,
     program::{self, PATH},
-    sys::spawn::{self, Login},
+    sys::spawn::{self, Login, LoginId},
     trust,
 };
 
 pub const WANTS_SYSTEMD: &str = "/etc/paddock/systemd";
 pub const UNIT: &str = "paddock-guest.service";
 const UNITS: &str = "/run/systemd/system";
+const MANAGER_SETTINGS: &str = "/run/systemd/system.conf.d";
 /// The agent does the work of these units, or a VM has nothing for them to do.
 const MASKED_UNITS: &[&str] = &[
     "auditd.service",
@@ -50,15 +51,19 @@ pub fn hand_over_to_systemd() -> Result<()> {
     let Some(systemd) = find_systemd().filter(|_| Path::new(WANTS_SYSTEMD).exists()) else {
         return Ok(());
     };
+    let [soft, hard] = pam::limits::open_files();
     // The agent starts first, so a boot that hangs can be looked into. Rebooting is how this VM ends.
     let unit = format!(
         "[Unit]\nDefaultDependencies=no\nIgnoreOnIsolate=yes\nSuccessAction=reboot\n\
          [Service]\nExecStart={} serve\nRestart=on-failure\nKillMode=process\nOOMPolicy=continue\n\
-         TasksMax=infinity\nLimitNOFILE=65536:1048576\nIgnoreSIGPIPE=no\n",
+         TasksMax=infinity\nLimitNOFILE={soft}:{hard}\nIgnoreSIGPIPE=no\n",
         program::path(),
     );
     fs::create_dir_all(format!("{UNITS}/sysinit.target.wants"))?;
     fs::write(format!("{UNITS}/{UNIT}"), unit)?;
+    fs::create_dir_all(MANAGER_SETTINGS)?;
+    let limit = format!("[Manager]\nDefaultLimitNOFILE={soft}:{hard}\n");
+    fs::write(format!("{MANAGER_SETTINGS}/00-paddock-limits.conf"), limit)?;
     symlink(format!("../{UNIT}"), format!("{UNITS}/sysinit.target.wants/{UNIT}"))?;
     MASKED_UNITS.iter().try_for_each(|unit| symlink("/dev/null", format!("{UNITS}/{unit}")))?;
     Err(Command::new(systemd).env_clear().exec()).context("cannot run systemd")
@@ -66,7 +71,7 @@ pub fn hand_over_to_systemd() -> Result<()> {
 
 /// Waits for systemd, or runs the start scripts. Does nothing in an agent that has been restarted.
 pub async fn start_all() {
-    let Ok(log) = File::create_new(SCRIPTS_LOG) else { return };
+    let Ok(log) = File::options().create_new(true).append(true).open(SCRIPTS_LOG) else { return };
     let mut commands = Vec::new();
     if Path::new(UNITS).exists() {
         let mut wait = Command::new("systemctl");
@@ -79,13 +84,15 @@ pub async fn start_all() {
     }
     for mut command in commands {
         let (Ok(stdout), Ok(stderr)) = (log.try_clone(), log.try_clone()) else { break };
-        command.env("PATH", PATH).envs(trust::variables()).stdout(stdout).stderr(stderr);
+        command.envs([("PATH", PATH), ("HOME", "/root")]).envs(trust::variables());
+        command.envs(pam::environment::variables()).stdout(stdout).stderr(stderr);
         let login = Login {
             uid: Uid::ROOT,
             gid: Gid::ROOT,
             groups: Vec::new(),
             has_terminal: false,
-            is_audited: auditd::is_enabled(),
+            login_id: LoginId::own(auditd::is_enabled()),
+            limits: Vec::new(),
         };
         spawn::as_login(&mut command, login);
         let program = command.get_program().to_owned();

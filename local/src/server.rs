@@ -93,5 +93,6 @@ async fn configure(
         run_retention_days: settings.run_retention_days,
         permit_ranges: settings.permit_ranges.clone(),
         file: Some(file.to_owned()),
+        ..Config::default()
     })
 }

@@ -18,6 +18,7 @@ mod input;
 mod lifecycle;
 mod limits;
 mod local;
+mod logins;
 mod mcp;
 mod overwriting;
 mod people;

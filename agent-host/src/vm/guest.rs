@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use paddock_protocol::guest::{Hello, Link, Reply, Request};
+use paddock_protocol::guest::{Feature, Hello, Link, Reply, Request};
 use tokio::{
     net::UnixStream,
     sync::watch,
@@ -77,7 +77,10 @@ impl Guest {
                     bail!("the guest says: {reason}")
                 }
                 Ok(reply) => return Ok((hello, reply)),
-                Err(_) => sleep(self.deadlines.seconds(0.02)).await,
+                Err(error) => match Feature::missing_in(&error) {
+                    Some(missing) => bail!("the guest's agent is too old to {missing}"),
+                    None => sleep(self.deadlines.seconds(0.02)).await,
+                },
             }
         }
     }

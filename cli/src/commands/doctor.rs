@@ -17,7 +17,11 @@ use paddock_protocol::{
     policy::{Policy, Rule},
 };
 use reqwest::StatusCode;
-use tokio::{io::AsyncReadExt, net::TcpStream, time::timeout};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, BufReader},
+    net::TcpStream,
+    time::timeout,
+};
 
 use super::sessions;
 
@@ -97,9 +101,11 @@ async fn check_server(client: &Client) -> Vec<Check> {
 async fn check_gateway(client: &Client, port: u16) -> Result<String> {
     let address = format!("{}:{port}", client.login.url.host_str().unwrap_or_default());
     let greet = async {
-        let mut greeting = [0; 15];
-        TcpStream::connect(&address).await?.read_exact(&mut greeting).await?;
-        ensure!(greeting == *b"SSH-2.0-Paddock", "another program answers there");
+        let mut greeting = String::new();
+        let stream = TcpStream::connect(&address).await?;
+        BufReader::new(stream.take(255)).read_line(&mut greeting).await?;
+        let is_ours = greeting.starts_with("SSH-2.0-") && greeting.trim_end().ends_with("Paddock");
+        ensure!(is_ours, "another program answers there");
         Ok(format!("answers at {address}"))
     };
     let outcome =

@@ -54,9 +54,9 @@ pub struct Exec {
 
 impl Exec {
     pub async fn run(self, format: Format) -> Result<u8> {
-        let mut env = BTreeMap::from_iter(
-            variable("TERM").filter(|_| self.tty).map(|term| ("TERM".to_owned(), term)),
-        );
+        let of_terminal = ["TERM", "COLORTERM"].into_iter().filter(|_| self.tty);
+        let mut env: BTreeMap<_, _> =
+            of_terminal.filter_map(|name| Some((name.to_owned(), variable(name)?))).collect();
         env.extend(self.env);
         let request = ExecRequest {
             argv: self.command,

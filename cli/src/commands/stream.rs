@@ -162,9 +162,8 @@ async fn print_output(mut messages: SplitStream<Socket>, offset: &mut u64) -> Re
 
 pub fn terminal_size() -> TerminalSize {
     let size = termios::tcgetwinsize(std::io::stdin()).ok().filter(|size| size.ws_col > 0);
-    size.map_or(TerminalSize { columns: 80, rows: 24 }, |size| TerminalSize {
-        columns: size.ws_col,
-        rows: size.ws_row,
+    size.map_or(TerminalSize::new(80, 24), |size| {
+        TerminalSize::new(size.ws_col, size.ws_row).with_pixels(size.ws_xpixel, size.ws_ypixel)
     })
 }
 

@@ -27,11 +27,12 @@ use tokio::{
 };
 
 use super::output::{Next, Output};
-use crate::process;
+use crate::process::{self, Tree};
 
 const SLOW_VIEWER_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_COMMAND_CHARS: usize = 200;
 const QUEUE_CAPACITY: usize = 16;
+const SIGTERM: u8 = 15;
 
 pub struct Job {
     pub name: Name,
@@ -41,7 +42,7 @@ pub struct Job {
     command: String,
     is_terminal: bool,
     started_at: DateTime<Utc>,
-    pid: OnceLock<u32>,
+    tree: OnceLock<Tree>,
     state: watch::Sender<State>,
     /// `None` ends the input.
     input: Queue<Option<Bytes>>,
@@ -132,13 +133,13 @@ impl Job {
             is_terminal: size.is_some(),
             note: process.note.take(),
             started_at: Utc::now(),
-            pid: OnceLock::new(),
+            tree: OnceLock::new(),
             state: watch::Sender::new(state),
             input: Queue::new(),
             controls: Queue::new(),
         });
-        if let Some(pid) = process::start(process, job.clone())? {
-            let _ = job.pid.set(pid.as_raw_pid().unsigned_abs());
+        if let Some(tree) = process::start(process, job.clone())? {
+            let _ = job.tree.set(tree);
         }
         Ok(job)
     }
@@ -150,7 +151,7 @@ impl Job {
             name: self.name.clone(),
             command: self.command.clone(),
             owner: self.owner.clone(),
-            pid: self.pid.get().copied(),
+            pid: self.tree.get().map(|tree| tree.leader.as_raw_pid().unsigned_abs()),
             terminal: self.is_terminal,
             attached,
             started_at: self.started_at,
@@ -210,14 +211,22 @@ impl Job {
     }
 
     pub fn send_control(&self, control: Control) {
-        if let Control::Resize(size) = control {
-            self.state.send_modify(|state| state.output.resize(size));
+        match control {
+            Control::Resize(size) => self.state.send_modify(|state| state.output.resize(size)),
+            // As with a service, a request to end goes to all of a running job's processes.
+            Control::Signal(SIGTERM) if !self.has_ended() => {
+                return self.tree.get().into_iter().for_each(Tree::terminate);
+            }
+            Control::Signal(_) => {}
+            // The output is kept for other viewers.
+            Control::CloseOutput => return,
         }
         self.controls.push_unless_full(control);
     }
 
-    /// Closes the pipes, which a process outside the job's group may still hold.
+    /// Kills all that the job has started, even if the job has ended, and closes its pipes.
     pub fn abandon(&self) {
+        self.tree.get().into_iter().for_each(Tree::kill);
         self.state.send_modify(|state| {
             state.is_abandoned = true;
             state.output.exit.get_or_insert(Exit::Signal { number: SIGKILL, core_dumped: false });

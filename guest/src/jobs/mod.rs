@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result, ensure};
 use paddock_protocol::{
     Name, api,
-    guest::{Control, JobRequest, Process, Reply, SIGKILL},
+    guest::{Control, JobRequest, Process, Reply},
 };
 
 use self::job::Job;
@@ -49,7 +49,6 @@ impl Jobs {
             }
             JobRequest::Remove(name) => {
                 let job = self.find(&name)?;
-                job.send_control(Control::Signal(SIGKILL));
                 self.lock().retain(|other| other.name != name);
                 job.abandon();
                 job

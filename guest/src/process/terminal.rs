@@ -1,7 +1,9 @@
 //! Pseudo-terminals.
 
 use std::{
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    fs,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    path::PathBuf,
     process::Command,
 };
 
@@ -11,8 +13,6 @@ use pty_process::{OwnedReadPty, OwnedWritePty};
 use rustix::termios::{
     self, InputModes, LocalModes, OptionalActions, OutputModes, SpecialCodeIndex as Code, Winsize,
 };
-
-use crate::account::Account;
 
 /// The agent's side of a terminal. Dropping all three parts hangs up.
 pub struct Master {
@@ -25,26 +25,26 @@ pub struct Resizer(OwnedFd);
 
 impl Resizer {
     pub fn resize(&self, size: TerminalSize) {
-        let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
+        let [ws_xpixel, ws_ypixel] = size.pixels.map_or([0; 2], |it| [it.width, it.height]);
+        let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel, ws_ypixel };
         let _ = termios::tcsetwinsize(&self.0, size);
     }
 }
 
-/// Opens a terminal and gives its other side to `command`.
-pub fn open(terminal: &Terminal, account: &Account, command: &mut Command) -> Result<Master> {
+/// Opens a terminal and gives its other side to `command`. Also returns the path of that side.
+pub fn open(terminal: &Terminal, command: &mut Command) -> Result<(Master, PathBuf)> {
     let (master, slave) = pty_process::open().context("cannot open a terminal")?;
     let slave = slave.as_fd();
-    rustix::fs::fchown(slave, Some(account.uid), None)?;
+    let device = fs::read_link(format!("/proc/self/fd/{}", slave.as_raw_fd()))?;
     set_modes(slave, &terminal.modes)?;
     command
-        .env("TERM", &terminal.term)
         .stdin(slave.try_clone_to_owned()?)
         .stdout(slave.try_clone_to_owned()?)
         .stderr(slave.try_clone_to_owned()?);
     let resizer = Resizer(master.as_fd().try_clone_to_owned()?);
     resizer.resize(terminal.size);
     let (reader, writer) = master.into_split();
-    Ok(Master { reader, writer, resizer })
+    Ok((Master { reader, writer, resizer }, device))
 }
 
 /// Applies the modes of RFC 4254, section 8, that mean something on a Linux pseudo-terminal.

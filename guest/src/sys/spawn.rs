@@ -4,8 +4,8 @@ use std::{ffi::CString, io, os::unix::process::CommandExt, process::Command};
 
 use rustix::{
     fs::{Mode, OFlags},
-    process::{Gid, Signal, Uid},
-    thread,
+    process::{Gid, Resource, Rlimit, Signal, Uid},
+    stdio, thread,
 };
 
 pub struct Login {
@@ -14,14 +14,31 @@ pub struct Login {
     pub groups: Vec<Gid>,
     /// Standard input becomes the controlling terminal.
     pub has_terminal: bool,
-    /// Otherwise the child keeps the agent's login id, which auditd ignores.
-    pub is_audited: bool,
+    pub login_id: LoginId,
+    pub limits: Vec<(Resource, Rlimit)>,
+}
+
+/// Whether a child takes its user's id as its login id, which also starts an audit session.
+#[derive(Clone, Copy, PartialEq)]
+pub enum LoginId {
+    /// The child keeps the agent's login id, which auditd ignores.
+    Inherited,
+    /// The child does not start without its own, since it would not be audited.
+    Required,
+    /// Someone else's kernel may refuse.
+    IfPermitted,
+}
+
+impl LoginId {
+    pub fn own(is_audited: bool) -> Self {
+        if is_audited { Self::Required } else { Self::IfPermitted }
+    }
 }
 
 /// Makes `command` start a session of its own as a user, as a login does.
 pub fn as_login(command: &mut Command, login: Login) {
-    let Login { uid, gid, groups, has_terminal, is_audited } = login;
-    let login_id = is_audited.then(|| uid.as_raw().to_string());
+    let Login { uid, gid, groups, has_terminal, login_id, limits } = login;
+    let id = uid.as_raw().to_string();
     let enter = move || {
         // The agent is shielded from the out-of-memory killer, and its children must not be.
         if let Ok(file) =
@@ -29,13 +46,26 @@ pub fn as_login(command: &mut Command, login: Login) {
         {
             let _ = rustix::io::write(file, b"0");
         }
-        if let Some(id) = &login_id {
-            let file = rustix::fs::open(c"/proc/self/loginuid", OFlags::WRONLY, Mode::empty())?;
-            rustix::io::write(file, id.as_bytes())?;
+        if !uid.is_root() {
+            // Opening `/dev/stderr` checks who owns the pipe. This change is made before auditing starts.
+            for stream in [stdio::stdin(), stdio::stdout(), stdio::stderr()] {
+                rustix::fs::fchown(stream, Some(uid), None)?;
+            }
+        }
+        if login_id != LoginId::Inherited {
+            let written = rustix::fs::open(c"/proc/self/loginuid", OFlags::WRONLY, Mode::empty())
+                .and_then(|file| rustix::io::write(file, id.as_bytes()));
+            if login_id == LoginId::Required {
+                written?;
+            }
+        }
+        for (resource, limit) in &limits {
+            // A limit that the kernel refuses must not lock the user out.
+            let _ = rustix::process::setrlimit(*resource, *limit);
         }
         rustix::process::setsid()?;
         if has_terminal {
-            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+            rustix::process::ioctl_tiocsctty(stdio::stdin())?;
         }
         // A forked child has one thread, so these calls change the whole process.
         thread::set_thread_groups(&groups)?;

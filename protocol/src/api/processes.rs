@@ -10,7 +10,7 @@ use super::Problem;
 use crate::{
     Name,
     guest::SIGKILL,
-    guest::{Exit, TerminalSize},
+    guest::{Exit, Pixels, TerminalSize},
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -43,9 +43,10 @@ fn only_known_size<'de, D: serde::Deserializer<'de>>(
     struct Size {
         columns: u16,
         rows: u16,
+        pixels: Option<Pixels>,
     }
     let size = Option::<Size>::deserialize(deserializer)?;
-    Ok(size.map(|Size { columns, rows }| TerminalSize { columns, rows }))
+    Ok(size.map(|Size { columns, rows, pixels }| TerminalSize { columns, rows, pixels }))
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -174,17 +174,19 @@ impl Channel {
 
     /// Carries the channel on `link`, sending from where the peer has received. Returns `Ok` when
     /// the channel is closed or a newer connection has taken over. An error of kind `InvalidData`
-    /// means that the peer broke the protocol; after any other, attach again.
+    /// means that the peer broke the protocol, and `Unsupported` that the peer lacks a feature. After any
+    /// other, attach again.
     pub async fn carry<S>(&self, link: Link<S>, peer_received: u64) -> io::Result<()>
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
         let connection = self.wait_for(|state| Some(state.attach(peer_received))).await?;
-        let (mut sink, mut frames) = link.0.split();
+        let (mut sink, mut frames) = link.frames.split();
         let write = async {
             while let Some(batch) = self.wait_for(|state| state.next_frames(connection)).await {
                 let closing = batch.last() == Some(&Frame::Close);
                 for frame in batch {
+                    link.features.check(&frame)?;
                     sink.feed(frame).await?;
                 }
                 sink.flush().await?;
@@ -205,10 +207,13 @@ impl Channel {
             Ok(())
         };
         let mut read = pin!(read);
-        let written = tokio::select! {
+        let written: io::Result<()> = tokio::select! {
             written = write => written,
             result = &mut read => return result,
         };
+        if written.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::Unsupported) {
+            return written;
+        }
         // Hanging up breaks the connection in both directions. So after sending `Close` the peer
         // goes first, and after a failed write a `Close` may still be there to read.
         if written.is_err() || self.is_closed() {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::codec::{Decoder, Encoder, Framed};
 
-use super::{Control, Exit, Hello, Reply, Request, VERSION};
+use super::{Control, Exit, Features, Hello, Reply, Request, VERSION};
 use crate::text::printable;
 
 /// The most data in one frame.
@@ -127,13 +127,19 @@ impl Encoder<Frame> for FrameCodec {
 }
 
 /// One connection between a guest agent and its caller.
-pub struct Link<S>(pub(super) Framed<S, FrameCodec>);
+pub struct Link<S> {
+    pub(super) frames: Framed<S, FrameCodec>,
+    /// What the agent can do. Sending a frame that needs more fails with [`io::ErrorKind::Unsupported`].
+    pub(super) features: Features,
+}
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     /// The agent's side: greets the caller and reads its request.
     pub async fn accept(stream: S) -> io::Result<(Self, Request)> {
-        let mut link = Self(Framed::new(stream, FrameCodec { max_incoming: MAX_FRAME }));
-        link.send(Frame::Hello(Hello { version: VERSION, installs_trust: true })).await?;
+        let frames = Framed::new(stream, FrameCodec { max_incoming: MAX_FRAME });
+        let mut link = Self { frames, features: Features::current() };
+        let hello = Hello { version: VERSION, installs_trust: true, features: Features::current() };
+        link.send(Frame::Hello(hello)).await?;
         match link.receive().await? {
             Frame::Request(request) => Ok((link, *request)),
             _ => Err(malformed("something other than a request")),
@@ -147,9 +153,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
 
     /// Like [`Self::connect`], for a caller that needs to know what the agent can do.
     pub async fn handshake(stream: S) -> io::Result<(Self, Hello)> {
-        let mut link = Self(Framed::new(stream, FrameCodec::FROM_GUEST));
+        let frames = Framed::new(stream, FrameCodec::FROM_GUEST);
+        let mut link = Self { frames, features: Features::default() };
         match link.receive().await? {
-            Frame::Hello(hello @ Hello { version: 1..=VERSION, .. }) => Ok((link, hello)),
+            Frame::Hello(hello @ Hello { version: 1..=VERSION, .. }) => {
+                link.features = hello.features.clone();
+                Ok((link, hello))
+            }
             Frame::Hello(Hello { version, .. }) => {
                 Err(malformed(format!("protocol version {version}")))
             }
@@ -166,13 +176,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     }
 
     pub async fn send(&mut self, frame: Frame) -> io::Result<()> {
-        self.0.send(frame).await
+        self.features.check(&frame)?;
+        self.frames.send(frame).await
     }
 
     pub async fn receive(&mut self) -> io::Result<Frame> {
         // The guest chose these words, and they are on their way to terminals and Postgres.
         let sanitise = |reason: String| printable(&reason.chars().take(500).collect::<String>());
-        match self.0.next().await.ok_or(io::ErrorKind::UnexpectedEof)?? {
+        match self.frames.next().await.ok_or(io::ErrorKind::UnexpectedEof)?? {
             Frame::Reply(Reply::Refused(reason)) => {
                 Ok(Frame::Reply(Reply::Refused(sanitise(reason))))
             }

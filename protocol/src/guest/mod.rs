@@ -13,12 +13,13 @@
 //!    |<== a channel ========>|   after Attach
 //! ```
 //!
-
-//! Snapshots preserve old agents for as long as they are kept, so a message may gain fields with
-//! defaults and nothing else. Anything more raises [`VERSION`].
+//! Snapshots preserve old agents for as long as they are kept. So a message may gain a field only if
+//! an agent can safely skip that field, and anything more is a [`Feature`].
 
 mod channel;
+mod features;
 mod frame;
+mod paths;
 mod tool;
 
 use std::{
@@ -28,7 +29,9 @@ use std::{
 };
 
 pub use channel::{Channel, Closed, Item};
+pub use features::{Feature, Features};
 pub use frame::{Frame, FrameCodec, Link, MAX_CHUNK, Pipe};
+pub use paths::HomePath;
 use serde::{Deserialize, Serialize};
 pub use tool::*;
 
@@ -46,6 +49,8 @@ pub const PROBE_MARKER: &str = "paddock: the probe has booted";
 pub const LENT_AGENT: &str = "/run/paddock/lent-agent";
 /// Exists once that copy has installed the trust.
 pub const RETROFITTED: &str = "/run/paddock/retrofitted";
+/// An SSH client sets this variable to have SFTP start in the home folder, and not in the workspace.
+pub const SFTP_AT_HOME: &str = "PADDOCK_SFTP_AT_HOME";
 
 /// Every VM has the same addresses, so a clone needs no renumbering.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 1);
@@ -84,6 +89,8 @@ pub struct Hello {
     /// Whether the agent has Java, Chromium and containers trust [`Identity::trusted_cas`] too.
     #[serde(default)]
     pub installs_trust: bool,
+    #[serde(default)]
+    pub features: Features,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -243,7 +250,7 @@ pub struct Process {
     pub cwd: Option<String>,
     pub env: BTreeMap<String, String>,
     pub terminal: Option<Terminal>,
-    /// The whole process group is killed after this long.
+    /// The process and all that it has started are killed after this long.
     pub timeout_seconds: Option<u32>,
     /// The process is over when it exits, even if something that it started still holds its
     /// outputs.
@@ -276,6 +283,26 @@ pub struct Terminal {
 pub struct TerminalSize {
     pub columns: u16,
     pub rows: u16,
+    /// For programs that draw pictures.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pixels: Option<Pixels>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Pixels {
+    pub width: u16,
+    pub height: u16,
+}
+
+impl TerminalSize {
+    pub fn new(columns: u16, rows: u16) -> Self {
+        Self { columns, rows, pixels: None }
+    }
+
+    /// A terminal that does not know its size in pixels gives zeros.
+    pub fn with_pixels(self, width: u16, height: u16) -> Self {
+        Self { pixels: (width > 0 || height > 0).then_some(Pixels { width, height }), ..self }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -293,6 +320,8 @@ pub enum Control {
     Resize(TerminalSize),
     /// For the process's whole group.
     Signal(u8),
+    /// Nobody reads the standard output any more, so the process's next write to it gets SIGPIPE.
+    CloseOutput,
 }
 
 mod base64_bytes {

@@ -356,6 +356,7 @@ impl GuestError {
             Self::NotFound(_) => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
             Self::PermissionDenied(_) => (StatusCode::CONFLICT, ProblemCode::PermissionDenied),
             Self::Refused(_) => (StatusCode::CONFLICT, ProblemCode::ExecRefused),
+            Self::Outdated { .. } => (StatusCode::CONFLICT, ProblemCode::Unsupported),
             Self::Unreachable { .. } => {
                 (StatusCode::SERVICE_UNAVAILABLE, ProblemCode::SessionUnreachable)
             }

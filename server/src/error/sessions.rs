@@ -141,6 +141,12 @@ pub enum GuestError {
     Refused(String),
     #[error("cannot reach {name}: {error}. See `paddock show {name}`")]
     Unreachable { name: String, error: String },
+    #[error(
+        "{name} runs the guest agent of an older Paddock, which cannot {missing}. \
+         `paddock stop {name} && paddock start {name}` boots it with its host's present agent, \
+         which keeps its files and ends its processes"
+    )]
+    Outdated { name: String, missing: paddock_protocol::guest::Feature },
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

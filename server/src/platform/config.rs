@@ -21,6 +21,8 @@ use super::database_url;
 pub struct Config {
     pub listen: SocketAddr,
     pub ssh_listen: SocketAddr,
+    /// An SSH connection ends when the client's machine has answered nothing for this long.
+    pub ssh_timeout_seconds: u32,
     /// Defaults to `DATABASE_URL`. For another machine, its `sslmode` defaults to `verify-full`.
     pub database_url: Option<String>,
     /// Holds the server's keys, which are made for a new database.
@@ -141,6 +143,7 @@ impl Default for Config {
         Self {
             listen: (Ipv4Addr::LOCALHOST, 7420).into(),
             ssh_listen: (Ipv4Addr::LOCALHOST, 2222).into(),
+            ssh_timeout_seconds: 60,
             database_url: None,
             state_dir: "/var/lib/paddock/server".into(),
             defaults: Defaults::default(),

@@ -63,6 +63,8 @@ async fn start_process(
     let input = command.stdin.take();
     let owner = in_session.caller.user.name.clone();
     let (process, words) = process_of(command)?;
+    // Nobody waits for a background process, so it keeps the output of whatever it leaves running.
+    let process = Process { leaves_daemons: false, ..process };
     let start = Target::Jobs(JobRequest::Start { name, owner, process, input });
     Ok((StatusCode::CREATED, only(in_session.open("process.start", &words, start).await?).await?))
 }
@@ -89,7 +91,7 @@ async fn get_process(
     only(in_session.open_unrecorded(Target::Jobs(JobRequest::Show(process)))).await
 }
 
-/// Kill a process, and forget it and its output
+/// Kill a process and all that it has started, and forget it and its output
 #[utoipa::path(
     delete, path = "/v1/sessions/{session}/processes/{process}", tag = "processes", params(SessionPath, Named),
     responses((status = 200, body = Job)),
@@ -111,6 +113,8 @@ async fn remove_process(
 }
 
 /// Send a signal to a process and its group
+///
+/// SIGTERM and SIGKILL go to all that the process has started.
 #[utoipa::path(
     post, path = "/v1/sessions/{session}/processes/{process}/signal", tag = "processes", request_body = SendSignal,
     params(SessionPath, Named), responses((status = 200, body = Job)),
@@ -184,10 +188,11 @@ async fn enter_terminal(
 ) -> Result<Response> {
     let terminal = Terminal {
         term: "xterm-256color".to_owned(),
-        size: TerminalSize { columns, rows },
+        size: TerminalSize::new(columns, rows),
         modes: Vec::new(),
     };
-    let process = Process { terminal: Some(terminal), ..Process::default() };
+    let env = [("COLORTERM".to_owned(), "truecolor".to_owned())].into();
+    let process = Process { terminal: Some(terminal), env, ..Process::default() };
     let target =
         Target::Terminal { name: None, owner: in_session.caller.user.name.clone(), process };
     Ok(socket::serve(socket::require(upgrade)?, in_session.clone(), |socket| {

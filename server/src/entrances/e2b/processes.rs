@@ -102,7 +102,7 @@ struct Size {
 
 impl From<Pty> for TerminalSize {
     fn from(Pty { size }: Pty) -> Self {
-        Self { columns: size.cols, rows: size.rows }
+        Self::new(size.cols, size.rows)
     }
 }
 

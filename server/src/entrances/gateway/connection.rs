@@ -14,6 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     channels::Channels,
+    end_of_write::Outputs,
     forward::{self, Reverse},
     login::Login,
     relay::{self, Relay},
@@ -35,14 +36,15 @@ pub struct Connection {
     logged_in: Option<oneshot::Sender<Arc<Login>>>,
     login: Option<Arc<Login>>,
     channels: Channels,
+    pub outputs: Outputs,
     /// The task of each reverse forward, by port.
     reverse_forwards: HashMap<u32, AbortOnDropHandle<()>>,
 }
 
 impl Connection {
     pub fn new(app: Arc<App>, peer: SocketAddr, logged_in: oneshot::Sender<Arc<Login>>) -> Self {
-        let (login, channels, reverse_forwards) = Default::default();
-        Self { app, peer, logged_in: Some(logged_in), login, channels, reverse_forwards }
+        let (login, channels, outputs, reverse_forwards) = Default::default();
+        Self { app, peer, logged_in: Some(logged_in), login, channels, outputs, reverse_forwards }
     }
 
     /// The key's fingerprint, if the key belongs to a user.
@@ -66,6 +68,7 @@ impl Connection {
         };
         let handle = session.handle();
         self.channels.start(id, |input, guest| {
+            self.outputs.add(id, guest.clone(), session);
             Relay { login, client, handle, input, guest }.run(Process { command, ..process })
         });
         answer(session, id, true)
@@ -102,9 +105,9 @@ fn answer(session: &mut Session, id: ChannelId, is_granted: bool) -> anyhow::Res
     Ok(if is_granted { session.channel_success(id) } else { session.channel_failure(id) }?)
 }
 
-fn size(columns: u32, rows: u32) -> TerminalSize {
-    let [columns, rows] = [columns, rows].map(|count| count.try_into().unwrap_or(u16::MAX));
-    TerminalSize { columns, rows }
+fn size(sides: [u32; 4]) -> TerminalSize {
+    let [columns, rows, width, height] = sides.map(|count| count.try_into().unwrap_or(u16::MAX));
+    TerminalSize::new(columns, rows).with_pixels(width, height)
 }
 
 impl Handler for Connection {
@@ -228,14 +231,14 @@ impl Handler for Connection {
         term: &str,
         columns: u32,
         rows: u32,
-        _: u32,
-        _: u32,
+        width: u32,
+        height: u32,
         modes: &[(Pty, u32)],
         session: &mut Session,
     ) -> anyhow::Result<()> {
         let modes = modes.iter().map(|(opcode, value)| (*opcode as u8, *value)).collect();
         let term = term.chars().filter(char::is_ascii_graphic).take(64).collect();
-        let terminal = Terminal { term, size: size(columns, rows), modes };
+        let terminal = Terminal { term, size: size([columns, rows, width, height]), modes };
         answer(
             session,
             id,
@@ -305,11 +308,11 @@ impl Handler for Connection {
         id: ChannelId,
         columns: u32,
         rows: u32,
-        _: u32,
-        _: u32,
+        width: u32,
+        height: u32,
         _: &mut Session,
     ) -> anyhow::Result<()> {
-        self.control(id, Control::Resize(size(columns, rows)));
+        self.control(id, Control::Resize(size([columns, rows, width, height])));
         Ok(())
     }
 

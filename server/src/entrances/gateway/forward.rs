@@ -49,7 +49,8 @@ impl Reverse {
                 return Err(refusal);
             }
         };
-        let target = Target::Listen { port, everywhere: matches!(address, "" | "*" | "0.0.0.0") };
+        let target =
+            Target::Listen { port, everywhere: matches!(address, "" | "*" | "0.0.0.0" | "::") };
         let listener = admitted
             .open("reverse_forward", Some(detail.as_bytes()), target, guest::Channel::default())
             .await?;

@@ -33,7 +33,7 @@ const LISTED_NAMES: i64 = 20;
 pub struct Login {
     pub app: Arc<App>,
     pub peer: SocketAddr,
-    name: String,
+    pub name: String,
     fingerprint: String,
     /// The session is chosen once, so that a later channel cannot land in a new session of that name.
     session: OnceCell<Result<SessionId>>,

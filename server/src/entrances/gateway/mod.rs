@@ -5,8 +5,11 @@
 
 mod channels;
 mod connection;
+mod end_of_write;
 mod forward;
+mod home;
 mod input;
+mod liveness;
 mod login;
 mod quick_ack;
 mod relay;
@@ -21,7 +24,7 @@ use tokio::{
 };
 use tracing::{Instrument, field::Empty, info_span};
 
-use self::{connection::Connection, login::Login, quick_ack::QuickAck};
+use self::{connection::Connection, liveness::Liveness, login::Login, quick_ack::QuickAck};
 use crate::platform::{
     app::App,
     peers::{ConnectionLimit, Permit, accept},
@@ -33,8 +36,10 @@ const MAX_PENDING: usize = 1024;
 const MAX_PENDING_PER_ADDRESS: usize = 64;
 
 pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
+    end_of_write::listen();
+    let silence_limit = Duration::from_secs(app.config.ssh_timeout_seconds.into());
     let config = Arc::new(Config {
-        server_id: SshId::Standard("SSH-2.0-Paddock".into()),
+        server_id: SshId::Standard(end_of_write::SERVER_ID.into()),
         keys: vec![app.keys.ssh_host.clone()],
         methods: MethodSet::from(&[MethodKind::PublicKey][..]),
         preferred: Preferred {
@@ -49,33 +54,35 @@ pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
         // With a smaller window, a rekey drops parallel uploads.
         window_size: 8 << 20,
         inactivity_timeout: None,
-        // Until a dead client has been noticed, its terminal counts as attached.
-        keepalive_interval: Some(Duration::from_secs(15)),
-        keepalive_max: 3,
+        keepalive_interval: None,
         ..Config::default()
     });
     let pending = ConnectionLimit::new(MAX_PENDING, MAX_PENDING_PER_ADDRESS);
     loop {
         let (stream, peer) = accept(&listener).await;
         let Some(permit) = pending.admit(peer.ip()) else { continue };
+        let Ok(liveness) = Liveness::watch(&stream, silence_limit) else { continue };
         let span =
             paddock_telemetry::trace::continue_in(info_span!("ssh", %peer, trace_id = Empty), None);
         let (logged_in, login) = oneshot::channel();
         let connection = Connection::new(app.clone(), peer, logged_in);
-        tokio::spawn(run(config.clone(), stream, connection, login, permit).instrument(span));
+        tokio::spawn(
+            run(config.clone(), stream, liveness, connection, login, permit).instrument(span),
+        );
     }
 }
 
 async fn run(
     config: Arc<Config>,
     stream: TcpStream,
+    liveness: Liveness,
     connection: Connection,
     login: oneshot::Receiver<Arc<Login>>,
     permit: Permit,
 ) {
-    let conversation = async {
+    let conversation = connection.outputs.clone().scope(async {
         russh::server::start_stream(config, QuickAck::new(stream), connection).await?.1.await
-    };
+    });
     let refused = async {
         let Ok(Ok(login)) = timeout(LOGIN_TIMEOUT, login).await else {
             return "no login".to_owned();
@@ -87,5 +94,6 @@ async fn run(
         biased;
         ended = conversation => tracing::debug!(?ended),
         reason = refused => tracing::debug!(reason),
+        () = liveness.until_vanished() => tracing::debug!("the client has vanished"),
     }
 }

@@ -8,7 +8,7 @@ use russh::{
     server::{Handle, Msg},
 };
 
-use super::{input::Input, login::Login};
+use super::{home, input::Input, login::Login};
 use crate::{
     error::{Error, Result},
     sessions::guest::{Attachment, Output},
@@ -67,6 +67,7 @@ impl Relay {
             Command::Sftp => ("sftp", None),
             _ => ("shell", name.as_ref().map(|name| name.to_string().into_bytes())),
         };
+        home::redirect(&mut process, &self.login.name);
         // Programs such as bash and tmux behave differently under SSH, and look for these variables.
         let peer = self.login.peer;
         let ours = self.login.app.config.ssh_listen;

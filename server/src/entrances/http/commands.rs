@@ -38,7 +38,7 @@ pub fn process_of(request: ExecRequest) -> Result<(Process, String)> {
             env,
             terminal,
             timeout_seconds,
-            leaves_daemons: false,
+            leaves_daemons: true,
             note: None,
         },
         words,

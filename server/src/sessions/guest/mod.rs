@@ -18,8 +18,8 @@ use paddock_protocol::{
     ChannelId,
     api::SessionState,
     guest::{
-        Attach, Channel, Command, Exit, Item, JobRequest, Link, MAX_CHUNK, Pipe, Reply, Request,
-        Target, tool_status,
+        Attach, Channel, Command, Exit, Feature, Item, JobRequest, Link, MAX_CHUNK, Pipe, Reply,
+        Request, Target, tool_status,
     },
     host_link::{Goal, Stream},
     text::printable,
@@ -327,22 +327,15 @@ async fn carry(
         let attach = Attach { channel: id, received: channel.received(), open: open.clone() };
         let attempt = timeout(ATTEMPT_LIMIT, attach_once(app, &stored, attach)).await;
         match attempt.unwrap_or_else(|_| Err(anyhow::anyhow!("it does not answer"))) {
-            Err(error)
-                if error.downcast_ref().is_some_and(|cause: &std::io::Error| {
-                    cause.kind() == ErrorKind::InvalidData
-                }) =>
-            {
-                return Err(misbehaved(format!("it sent {error}")));
-            }
             Ok((link, Reply::Attached { received })) => {
                 (open, failing_since) = (None, None);
                 opened.send_replace(true);
                 match channel.carry(link, received).await {
                     Ok(()) => return Ok(()),
-                    Err(error) if error.kind() == ErrorKind::InvalidData => {
-                        return Err(misbehaved(format!("it sent {error}")));
+                    Err(error) => {
+                        fail_if_permanent(&error, &stored)?;
+                        tracing::debug!("resuming a channel: {error}");
                     }
-                    Err(error) => tracing::debug!("resuming a channel: {error}"),
                 }
                 pause = Duration::ZERO;
             }
@@ -350,6 +343,9 @@ async fn carry(
             Ok((_, Reply::Missing(reason))) => return Err(GuestError::NotFound(reason).into()),
             Ok(_) => return Err(misbehaved("it gave the wrong reply")),
             Err(error) => {
+                if let Some(cause) = error.downcast_ref() {
+                    fail_if_permanent(cause, &stored)?;
+                }
                 let limit = if open.is_some() { FIRST_ATTACH_LIMIT } else { RESUME_LIMIT };
                 if failing_since.get_or_insert_with(Instant::now).elapsed() > limit {
                     let name = &stored.session.name;
@@ -363,6 +359,17 @@ async fn carry(
         }
         pause = (pause * 2).clamp(Duration::from_millis(20), Duration::from_secs(1));
         sleep(pause).await;
+    }
+}
+
+/// Fails if another connection to the guest would meet the same `error`.
+fn fail_if_permanent(error: &std::io::Error, stored: &StoredSession) -> Result<()> {
+    if let Some(missing) = Feature::missing_in(error) {
+        return Err(GuestError::Outdated { name: stored.session.name.to_string(), missing }.into());
+    }
+    match error.kind() {
+        ErrorKind::InvalidData => Err(misbehaved(format!("it sent {error}"))),
+        _ => Ok(()),
     }
 }
 
