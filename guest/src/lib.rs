@@ -9,9 +9,9 @@
 //!
 //! | Layer | Modules |
 //! |---|---|
-//! | Entry points | [`init`], [`link`], [`tools`] |
+//! | Entry points | [`init`], [`link`], [`tools`], [`sudo`] |
 //! | Users' work | [`channels`], [`jobs`], [`process`], [`forwarding`], [`activity`] |
-//! | The machine | [`identity`], [`services`], [`trust`], [`onboarding`], [`pam`], [`profile`], [`auditd`], [`volumes`], [`account`], [`toolbox`] |
+//! | The machine | [`identity`], [`services`], [`trust`], [`onboarding`], [`pam`], [`profile`], [`auditd`], [`volumes`], [`image_config`], [`account`], [`toolbox`] |
 //! | Linux | [`mounts`], [`atomic_file`], [`program`], [`vsock`], [`sys`] |
 //!
 //! Nothing here is a security control. Root in the guest can replace the whole agent.
@@ -23,6 +23,7 @@ mod auditd;
 mod channels;
 mod forwarding;
 mod identity;
+mod image_config;
 mod init;
 mod jobs;
 mod link;
@@ -33,6 +34,7 @@ mod process;
 mod profile;
 mod program;
 mod services;
+mod sudo;
 mod sys;
 mod toolbox;
 mod tools;
@@ -54,6 +56,9 @@ enum Machine {
 }
 
 pub fn main() -> Result<()> {
+    if sudo::is_invoked() {
+        return sudo::main();
+    }
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["init"] => init::boot(),

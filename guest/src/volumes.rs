@@ -10,7 +10,7 @@ use std::{
 use anyhow::Result;
 
 use crate::{
-    account::Account,
+    image_config::{ImageConfig, find_account},
     mounts::{bind_at, grow, mount_at},
 };
 
@@ -41,8 +41,8 @@ pub fn bind_all(paths: &[String]) -> Result<()> {
             bind_at(path, &source)?;
             let is_new =
                 fs::read_dir(path)?.flatten().all(|entry| entry.file_name() == "lost+found");
-            if is_new && let Ok(agent) = Account::find("agent") {
-                let _ = chown(path, Some(agent.uid.as_raw()), Some(agent.gid.as_raw()));
+            if is_new && let Ok(user) = find_account(ImageConfig::load().user()) {
+                let _ = chown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw()));
             }
         }
     }

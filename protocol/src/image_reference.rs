@@ -25,6 +25,16 @@ pub struct ImageReference {
 )]
 pub struct ImageReferenceError(String);
 
+impl ImageReference {
+    /// A registry's host as people write it, in the form that [`Self::registry`] has.
+    pub fn registry_at(host: &str) -> String {
+        match host.trim().trim_start_matches("https://").trim_end_matches('/') {
+            "docker.io" => DOCKER_HUB.to_owned(),
+            other => other.to_owned(),
+        }
+    }
+}
+
 impl FromStr for ImageReference {
     type Err = ImageReferenceError;
 

@@ -7,6 +7,7 @@
 pub mod api;
 
 pub mod copied;
+pub mod dockerfile;
 pub mod duration;
 pub mod event;
 pub mod git_identity;

@@ -21,11 +21,35 @@ const MAX_SENSITIVE_PATHS: usize = 64;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Definition {
-    /// An OCI reference. At most one of `image`, `archive` and `from` is given.
+    /// An OCI reference. At most one of `image`, `archive`, `dockerfile` and `from` is given.
     pub image: Option<String>,
     /// A file from `docker save`, or an OCI layout in a tar.
     pub archive: Option<String>,
-    /// The content of `archive`.
+    /// The path of a Dockerfile. The server reads only `dockerfile_text`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dockerfile: Option<String>,
+    /// The content of `dockerfile`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dockerfile_text: Option<String>,
+    /// The folder that the Dockerfile copies from. Defaults to the Dockerfile's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub context: Option<String>,
+    /// The Dockerfile's stage to build. Defaults to the last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub target: Option<String>,
+    /// Values for the Dockerfile's `ARG`s. The whole team can read them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub build_args: BTreeMap<String, String>,
+    /// The path of a `devcontainer.json`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub devcontainer: Option<String>,
+    /// The content of `devcontainer`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub devcontainer_text: Option<String>,
+    /// A tar of the dev container's local features and lock file, by their paths in the repository.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub devcontainer_upload: Option<Digest>,
+    /// The content of `archive`, or a tar of `context`.
     pub upload: Option<Digest>,
     /// Another template. Defaults to `base`.
     pub from: Option<Name>,
@@ -49,8 +73,13 @@ pub struct Definition {
     pub push: Vec<RepoRefs>,
     /// For the steps, and for every command in its sessions.
     pub env: BTreeMap<String, String>,
-    /// Who commands run as in its sessions. Defaults to `agent`.
+    /// Who commands run as in its sessions: a name or a number, and perhaps `:GROUP`. Defaults to
+    /// the image's `USER`, and then to `agent`.
     pub user: Option<String>,
+    /// Where commands start in its sessions. Defaults to the image's `WORKDIR`, and then to
+    /// `/workspace`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workdir: Option<String>,
     /// Boot the image's systemd, with our agent beside it.
     pub systemd: Option<bool>,
     /// Reads of these paths are audited, beside the usual paths. A folder ends in `/`.
@@ -76,9 +105,19 @@ pub struct Step {
 impl Definition {
     /// Says what is wrong, apart from missing uploads.
     pub fn check(&self) -> Result<(), String> {
-        let bases = [self.image.is_some(), self.archive.is_some(), self.from.is_some()];
+        let has_dockerfile = self.dockerfile.is_some() || self.dockerfile_text.is_some();
+        let bases =
+            [self.image.is_some(), self.archive.is_some(), has_dockerfile, self.from.is_some()];
         if bases.into_iter().filter(|is_given| *is_given).count() > 1 {
-            return Err("give only one of `image`, `archive` and `from`".to_owned());
+            return Err("give only one of `image`, `archive`, `dockerfile` and `from`".to_owned());
+        }
+        let has_options =
+            self.context.is_some() || self.target.is_some() || !self.build_args.is_empty();
+        if has_options && !has_dockerfile && self.devcontainer.is_none() {
+            return Err("`context`, `target` and `build_args` need a `dockerfile`".to_owned());
+        }
+        if self.workdir.as_deref().is_some_and(|folder| !is_absolute(folder)) {
+            return Err("`workdir` must be an absolute path without `..`".to_owned());
         }
         if self.steps.len() > MAX_STEPS {
             return Err(format!("there are more than {MAX_STEPS} steps. Join some"));
@@ -105,6 +144,14 @@ impl Definition {
             return Err(format!("step {number} {fault}"));
         }
         Ok(())
+    }
+
+    /// What the template starts from, for a list of templates.
+    pub fn source(&self) -> &str {
+        let files = [&self.devcontainer, &self.dockerfile, &self.image, &self.archive];
+        let named = files.into_iter().find_map(Option::as_deref);
+        let unnamed = self.dockerfile_text.as_ref().map(|_| "a Dockerfile");
+        named.or(unnamed).or(self.from.as_ref().map(Name::as_str)).unwrap_or(BASE)
     }
 }
 

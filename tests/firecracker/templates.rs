@@ -74,3 +74,34 @@ fn a_fork_gets_a_copy_of_a_volume_and_the_parent_stays_its_writer() {
     );
     bed.run("paddock rm next && paddock volume rm data").ok();
 }
+
+#[test]
+#[ignore = "`make test-slow-vms` runs it"]
+fn a_dockerfile_is_built_in_a_vm_with_its_commands_in_the_trail() {
+    let bed = testbed();
+    bed.start_registries();
+    bed.write(
+        "Dockerfile",
+        "FROM registry.origin.test:5000/musl:1 AS fetch
+         RUN --mount=type=cache,target=/cache wget -qO /fetched http://allowed.origin.test && hello builder
+         RUN ! wget -q http://denied.origin.test && mknod /device c 1 3
+
+         FROM registry.origin.test:5000/musl:1
+         COPY --from=fetch /fetched /app/
+         COPY hello.c /app/
+         ENV MODE=test
+         USER 1234
+         WORKDIR /app",
+    );
+    let size = "--cpus 1 --memory 512M --disk 2G";
+    let flags = format!("--dockerfile Dockerfile --allow allowed.origin.test {size} --json");
+    let built = bed.run(&format!("paddock template build web {flags}")).json();
+    let builder = built["last_build"]["session"].as_str().unwrap();
+    bed.event(builder, json!({"kind": "exec", "argv": ["hello", "builder"]}));
+    bed.event(builder, json!({"destination": "denied.origin.test", "verdict": "denied"}));
+
+    bed.run("paddock create web --template web").ok();
+    let facts = "echo $(id -u) $PWD $MODE $(sudo id -u) $(ls) $(cut -d ' ' -f 1 fetched)";
+    assert_eq!(bed.ssh("web", facts).ok(), "1234 /app test 0 fetched hello.c allowed.origin.test");
+    bed.run("paddock template rm web").ok();
+}

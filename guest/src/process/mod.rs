@@ -26,17 +26,18 @@ use tokio::{process::Child, time::timeout};
 pub use self::{streams::Streams, tree::Tree};
 use crate::{
     account::Account,
-    auditd, pam, program,
+    auditd,
+    image_config::ImageConfig,
+    pam, program,
     sys::spawn::{self, Login, LoginId},
     toolbox,
 };
 
-const DEFAULT_USER: &str = "agent";
 const DEFAULT_FOLDER: &str = "/workspace";
 
 /// A program that cannot be run has no tree, and ends as it would in a shell.
 pub fn start(mut spec: Process, streams: impl Streams) -> Result<Option<Tree>> {
-    let account = Account::find(spec.user.as_deref().unwrap_or(DEFAULT_USER))?;
+    let account = ImageConfig::load().apply(&mut spec)?;
     spec.paths_mut().for_each(|path| expand_home(path, &account));
     let mut command = build_command(&spec, &account)?;
     let master = match &spec.terminal {

@@ -1,5 +1,6 @@
 //! The agent as a short-lived process of some user. See [`Tool`].
 
+mod buildah;
 mod files;
 mod folders;
 mod image;
@@ -31,9 +32,9 @@ fn run(tool: Tool) -> Result<()> {
     match tool {
         Tool::ApplyLayer { compression } => layer::apply(stdin().lock(), compression, "/".as_ref()),
         Tool::AdoptImage => image::adopt(),
-        Tool::Configure { systemd, path, sensitive_paths } => {
-            image::configure(systemd, path, &sensitive_paths)
-        }
+        Tool::Buildah { arguments } => buildah::run(&arguments),
+        Tool::GiveWorkspace { user } => image::give_workspace(&user),
+        Tool::Configure(settings) => image::configure(settings),
         Tool::Unpack { path } => folders::unpack(path.as_ref()),
         Tool::Pack { path } => folders::pack(path.as_ref()),
         Tool::Read { path } => files::read(path.as_ref()),

@@ -1,5 +1,7 @@
 //! Templates, their builds, and warm pools of them.
 
+use std::collections::BTreeMap;
+
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -24,8 +26,11 @@ pub struct Build {
     pub id: BuildId,
     pub state: BuildState,
     pub error: Option<String>,
-    /// The session that ran the steps. Its audit trail says what they did.
+    /// The session that ran the Dockerfile, or else the steps. Its audit trail says what they did.
     pub session: Option<SessionId>,
+    /// The session that ran the steps, if `session` ran a Dockerfile.
+    #[serde(default)]
+    pub steps_session: Option<SessionId>,
     pub definition: Definition,
 }
 
@@ -44,8 +49,11 @@ pub struct StartBuild {
     pub definition: Option<Definition>,
     /// Run every step, also those that have not changed.
     pub no_cache: bool,
-    /// Used for this build, and not stored.
+    /// For a build that pulls from one registry. Used for this build, and not stored.
     pub registry_login: Option<RegistryLogin>,
+    /// Likewise, for each registry by its host and port, such as `registry.example.com:5000`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub registry_logins: BTreeMap<String, RegistryLogin>,
 }
 
 #[derive(Clone, Serialize, Deserialize, ToSchema)]

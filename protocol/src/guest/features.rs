@@ -26,6 +26,8 @@ pub enum Feature {
     CloseOutput,
     #[error("unpack an image's layers")]
     DeclaredCompression,
+    #[error("build a template with its user and its folder")]
+    ImageConfig,
 }
 
 impl Feature {
@@ -46,6 +48,7 @@ impl Features {
             Feature::HomePaths,
             Feature::CloseOutput,
             Feature::DeclaredCompression,
+            Feature::ImageConfig,
         ]))
     }
 
@@ -144,8 +147,10 @@ impl Tool {
         match self {
             Self::ApplyLayer { .. } => Some(Feature::DeclaredCompression),
             Self::AdoptImage
-            | Self::Configure { systemd: _, path: _, sensitive_paths: _ }
-            | Self::Unpack { path: _ }
+            | Self::Buildah { arguments: _ }
+            | Self::GiveWorkspace { user: _ }
+            | Self::Configure(_) => Some(Feature::ImageConfig),
+            Self::Unpack { path: _ }
             | Self::Pack { path: _ }
             | Self::Read { path: _ }
             | Self::Write { path: _, mode: _, seal: _ }

@@ -10,15 +10,19 @@ pub enum Tool {
     ApplyLayer {
         compression: LayerCompression,
     },
-    /// Gives a freshly unpacked image the user `agent` and its workspace.
+    /// Gives a freshly unpacked image the user `agent` and its workspace, and keeps the image's
+    /// configuration. That is on the input, unless it came with the files.
     AdoptImage,
-    /// The last step of a template.
-    Configure {
-        systemd: Option<bool>,
-        /// For login shells, whose profile would otherwise replace `PATH`.
-        path: Option<String>,
-        sensitive_paths: Vec<String>,
+    /// Installs [`BUILDAH_SCRIPT`] on an empty disk, and runs one of that script's functions.
+    Buildah {
+        arguments: Vec<String>,
     },
+    /// Makes `/workspace` the property of a step's user.
+    GiveWorkspace {
+        user: String,
+    },
+    /// The last step of a template.
+    Configure(TemplateSettings),
     /// Unpacks the tar on its input into a folder. Each file is replaced only when it is whole.
     Unpack {
         path: String,
@@ -65,6 +69,20 @@ pub enum Tool {
         path: String,
         recursive: bool,
     },
+}
+
+/// Where [`Tool::Buildah`] puts its script.
+pub const BUILDAH_SCRIPT: &str = "/build/buildah.sh";
+
+/// Whatever is `None` stays as the image or the parent template has it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TemplateSettings {
+    pub systemd: Option<bool>,
+    /// For login shells, whose profile would otherwise replace `PATH`.
+    pub path: Option<String>,
+    pub sensitive_paths: Vec<String>,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
 }
 
 /// How a layer's tar is compressed, as its image declares.

@@ -1,35 +1,35 @@
 //! `template`.
 
-mod login;
+pub mod context;
+pub mod login;
+mod options;
+mod patterns;
 pub mod uploads;
-
-use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::Subcommand;
 use paddock_client::{
     api::{Client, Precondition},
     output::{self, Format},
-    saved,
 };
 use paddock_protocol::{
     Name,
     api::{Build, BuildLog, StartBuild, Template, wire_name},
-    template::Definition,
 };
 use reqwest::Method;
 
-use self::login::Login;
+use self::{login::Login, options::Options};
 use super::InTeam;
 
 #[derive(Subcommand)]
 pub enum TemplateCommand {
-    /// Build a template from a TOML file. Steps that have not changed are not run again
+    /// Build a template from a TOML file or a Dockerfile. Steps that have not changed are not run again
     Build {
+        /// The template to make or replace
         name: Name,
-        /// [default: NAME.toml]
-        file: Option<PathBuf>,
-        /// Run every step
+        #[command(flatten)]
+        options: Box<Options>,
+        /// Run every step, also those that have not changed
         #[arg(long)]
         no_cache: bool,
         /// Refuse if the template exists
@@ -40,18 +40,28 @@ pub enum TemplateCommand {
     },
     /// Pull a template's image and run every step again, for updates. Its sessions are not touched
     Rebuild {
+        /// The template to build again
         name: Name,
         #[command(flatten)]
         login: Login,
     },
     /// Print the last build's log, and follow it if it is still going
-    Logs { name: Name },
+    Logs {
+        /// The template whose log to print
+        name: Name,
+    },
     /// List templates
     Ls,
     /// Show a template
-    Show { name: Name },
+    Show {
+        /// The template to show
+        name: Name,
+    },
     /// Delete a template. Its sessions are not touched
-    Rm { name: Name },
+    Rm {
+        /// The template to delete
+        name: Name,
+    },
 }
 
 impl InTeam<TemplateCommand> {
@@ -77,26 +87,17 @@ impl InTeam<TemplateCommand> {
                 return follow(&client, &build, output::line).await;
             }
             TemplateCommand::Rebuild { name, login } => {
-                let image = get(&name).await?.last_build.and_then(|build| build.definition.image);
-                (
-                    name,
-                    StartBuild {
-                        definition: None,
-                        no_cache: true,
-                        registry_login: login.find(image.as_deref())?,
-                    },
-                )
+                let last_build = get(&name).await?.last_build;
+                let definition = last_build.map(|build| build.definition).unwrap_or_default();
+                let registry_logins = login.find(&definition)?;
+                (name, StartBuild { no_cache: true, registry_logins, ..StartBuild::default() })
             }
-            TemplateCommand::Build { name, file, no_cache, login, new: _ } => {
-                let file = file.unwrap_or_else(|| format!("{name}.toml").into());
-                let mut definition: Definition = saved::read_toml(&file)?
-                    .with_context(|| format!("there is no file {}", file.display()))?;
-                if let Err(fault) = definition.check() {
-                    bail!("{}: {fault}", file.display());
-                }
-                let registry_login = login.find(definition.image.as_deref())?;
-                uploads::send(&client, &mut definition, file.parent().unwrap_or(&file)).await?;
-                (name, StartBuild { definition: Some(definition), no_cache, registry_login })
+            TemplateCommand::Build { name, options, no_cache, login, new: _ } => {
+                let (mut definition, folder) = options.read(&name)?;
+                uploads::send(&client, &mut definition, &folder).await?;
+                let registry_logins = login.find(&definition)?;
+                let definition = Some(definition);
+                (name, StartBuild { definition, no_cache, registry_logins, registry_login: None })
             }
         };
         let post =
@@ -111,17 +112,16 @@ fn row(template: &Template) -> [String; 4] {
     let Some(Build { definition, state, error, .. }) = template.last_build.clone() else {
         return [&template.name, "built in", "", ""].map(String::from);
     };
-    let parent = definition.from.map_or("base".to_owned(), |name| name.to_string());
     [
         template.name.clone(),
-        definition.image.or(definition.archive).unwrap_or(parent),
+        definition.source().to_owned(),
         template.built_at.map_or("never".to_owned(), output::local_time),
         error.unwrap_or_else(|| wire_name(&state)),
     ]
 }
 
 /// Prints a build's log until the build ends, and fails if the build does.
-async fn follow(client: &Client, build: &Build, print: fn(&str)) -> Result<()> {
+pub async fn follow(client: &Client, build: &Build, print: fn(&str)) -> Result<()> {
     let id = build.id.to_string();
     let mut cursor = None;
     let mut unfinished = String::new();

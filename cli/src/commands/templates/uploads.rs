@@ -17,9 +17,15 @@ use paddock_protocol::{
 };
 use reqwest::Method;
 
+use super::context;
+
 pub async fn send(client: &Client, definition: &mut Definition, folder: &Path) -> Result<()> {
     if let Some(name) = &definition.archive {
         definition.upload = Some(upload(client, name, decompressed(&folder.join(name))).await?);
+    }
+    if definition.dockerfile.is_some() || definition.dockerfile_text.is_some() {
+        let tar = context::pack(definition, folder, &|_| true)?;
+        definition.upload = Some(upload(client, "the context", Ok(tar)).await?);
     }
     for step in &mut definition.steps {
         if let (Some(name), Some(to)) = (&step.copy, &step.to) {

@@ -24,7 +24,7 @@ impl SqlEnum for BuildState {
 
 pub async fn load(db: &PgPool, id: BuildId) -> Result<Option<(Build, TeamId)>> {
     let row = sqlx::query!(
-        r#"select b.state as "state: Sql<BuildState>", b.error, b.session_id, b.definition, t.team_id
+        r#"select b.state as "state: Sql<BuildState>", b.error, b.session_id, b.steps_session_id, b.definition, t.team_id
          from builds b join templates t on t.id = b.template_id where b.id = $1"#,
         id.0
     );
@@ -35,6 +35,7 @@ pub async fn load(db: &PgPool, id: BuildId) -> Result<Option<(Build, TeamId)>> {
         state: row.state.0,
         error: row.error,
         session: row.session_id.map(Into::into),
+        steps_session: row.steps_session_id.map(Into::into),
         definition,
     };
     Ok(Some((build, row.team_id.into())))
@@ -59,10 +60,17 @@ pub async fn insert(
     Ok(())
 }
 
-pub async fn set_builder(tx: &mut PgConnection, id: BuildId, builder: SessionId) -> Result<()> {
-    sqlx::query!("update builds set session_id = $2 where id = $1", id.0, builder.0)
-        .execute(tx)
-        .await?;
+/// A build's second session is the one that runs the steps after a Dockerfile.
+pub async fn add_builder(tx: &mut PgConnection, id: BuildId, builder: SessionId) -> Result<()> {
+    sqlx::query!(
+        "update builds set session_id = coalesce(session_id, $2),
+             steps_session_id = case when session_id is not null then $2::uuid end
+         where id = $1",
+        id.0,
+        builder.0
+    )
+    .execute(tx)
+    .await?;
     Ok(())
 }
 

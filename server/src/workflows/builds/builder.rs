@@ -1,22 +1,24 @@
-//! Runs the stages of a build that are not cached, in one builder session.
+//! Runs the stages of a build that are not cached, in one builder session. A Dockerfile gets a session of its
+//! own before that one.
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use futures_util::{Stream, stream};
+use futures_util::stream;
 use paddock_protocol::{
     BuildId, Name, Resources, SessionId, SnapshotId, TeamId,
-    api::{ExecEnding, PolicyChoice, RegistryLogin, SessionState},
-    guest::{Channel, Command, Exit, Process, Target, Tool},
+    api::{PolicyChoice, SessionState},
+    guest::{LayerCompression, Tool},
     host_link::{Goal, Image},
     template::Definition,
     text::printable,
 };
+use tempfile::TempPath;
+use tokio::sync::Mutex;
 
 use super::{
+    dockerfile::Dockerfile,
+    guest::Guest,
+    image::Logins,
     layers,
     log::Log,
     plan::{Plan, Stage, Work},
@@ -31,10 +33,6 @@ use crate::{
         access::Access,
         admission,
         draft::{Draft, SessionKind, Settings},
-        guest::{
-            Attachment,
-            text::{Piece, TextOutput},
-        },
         intent, lifecycle,
         names::generate_name,
         overlay::Overlay,
@@ -56,7 +54,8 @@ pub struct Builder {
     name: Name,
     definition: Definition,
     log: Log,
-    builder: OnceLock<SessionId>,
+    /// The session that has been started and not yet dismissed.
+    builder: Mutex<Option<SessionId>>,
 }
 
 impl Builder {
@@ -78,28 +77,35 @@ impl Builder {
             team,
             name,
             definition,
-            builder: OnceLock::new(),
+            builder: Mutex::default(),
         }
     }
 
     pub async fn build(
         &self,
         no_cache: bool,
-        login: Option<RegistryLogin>,
+        logins: &Logins,
     ) -> Result<(Resources, ProcessDefaults)> {
-        let mut plan = Plan::new(&self.app, self.team, &self.definition, login).await?;
+        let mut plan = Plan::new(&self.app, self.team, &self.definition, logins).await?;
+        let mut may_reuse = !no_cache;
         for stage in std::mem::take(&mut plan.stages) {
-            if !no_cache && self.builder.get().is_none() && self.reuse(&stage, &mut plan).await? {
+            if let Work::Build(dockerfile) = &stage.work {
+                for note in dockerfile.notes() {
+                    self.log.heading(&note).await?;
+                }
+            }
+            may_reuse = may_reuse && self.reuse(&stage, &mut plan).await?;
+            if may_reuse {
                 self.log.heading(&format!("{} (cached)", stage.title)).await?;
                 continue;
             }
-            let builder = self.builder(&plan).await?;
+            let guest = self.builder(&plan).await?;
             self.log.heading(&stage.title).await?;
             let failed = |error: Error| {
                 TemplateError::build_failed(format!("{} failed: {error}", printable(&stage.title)))
             };
-            self.work(builder, &stage.work).await.map_err(failed)?;
-            self.keep_layer(builder, &stage).await?;
+            self.work(guest, &plan, &stage.work).await.map_err(failed)?;
+            self.keep_layer(self.builder(&plan).await?.session, &stage).await?;
         }
         Ok((plan.size, plan.defaults))
     }
@@ -128,10 +134,17 @@ impl Builder {
         Ok(true)
     }
 
-    async fn builder(&self, plan: &Plan) -> Result<SessionId> {
-        if let Some(builder) = self.builder.get() {
-            return Ok(*builder);
-        }
+    /// Starts a session, unless the build has one.
+    async fn builder(&self, plan: &Plan) -> Result<Guest<'_>> {
+        let started = *self.builder.lock().await;
+        let session = match started {
+            Some(session) => session,
+            None => self.start_session(plan).await?,
+        };
+        Ok(Guest { app: &self.app, actor: self.principal.name(), session, log: &self.log })
+    }
+
+    async fn start_session(&self, plan: &Plan) -> Result<SessionId> {
         let Definition { policy, presets, allow, secrets, passthrough, requests, push, .. } =
             self.definition.clone();
         let policy =
@@ -161,7 +174,7 @@ impl Builder {
         let id = admission::admit(&mut tx, &draft).await?;
         let overlay = Overlay { allow: Vec::new(), ..draft.settings.access.overlay.clone() };
         change::check_new(&sessions::load(&mut *tx, id).await?.policy, &overlay)?;
-        builds::set_builder(&mut tx, self.id, id).await?;
+        builds::add_builder(&mut tx, self.id, id).await?;
         intent::record(
             &mut tx,
             self.principal.name(),
@@ -171,94 +184,62 @@ impl Builder {
         )
         .await?;
         tx.commit().await?;
-        let _ = self.builder.set(id);
+        *self.builder.lock().await = Some(id);
         self.log.heading(&format!("Starting the session {}", draft.name)).await?;
         settling::settle(&self.app, id, SessionState::Running).await?;
         Ok(id)
     }
 
     pub async fn dismiss(&self) -> Result<()> {
-        match self.builder.get() {
-            Some(builder) => {
-                lifecycle::halt(&self.app.db, self.principal.name(), *builder, Goal::Deleted).await
-            }
-            None => Ok(()),
+        let mut builder = self.builder.lock().await;
+        if let Some(session) = *builder {
+            lifecycle::halt(&self.app.db, self.principal.name(), session, Goal::Deleted).await?;
         }
+        *builder = None;
+        Ok(())
     }
 
-    async fn work(&self, builder: SessionId, work: &Work) -> Result<()> {
-        let as_root = |tool| Process {
-            command: Command::Tool(tool),
-            user: Some("root".to_owned()),
-            ..Process::default()
-        };
+    async fn work(&self, guest: Guest<'_>, plan: &Plan, work: &Work) -> Result<()> {
         match work {
-            Work::Run { process, input: None } => {
-                self.run(builder, process.clone(), stream::empty()).await
-            }
-            Work::Run { process, input: Some(upload) } => {
+            Work::Run { process, input } => {
+                if let Some(user) = process.user.clone().filter(|user| user != "root") {
+                    guest.tool(Tool::GiveWorkspace { user }, stream::empty()).await?;
+                }
+                let Some(upload) = input else {
+                    return guest.run(process.clone(), stream::empty()).await;
+                };
                 let content = self.app.objects.read(&objects::upload(self.team, *upload)).await?;
-                self.run(builder, process.clone(), content).await
+                guest.run(process.clone(), content).await
             }
             Work::Unpack(image) => {
                 for (layer, number) in image.layers.iter().zip(1..) {
-                    let line =
-                        format!("layer {number} of {}, {} bytes\n", image.layers.len(), layer.size);
-                    self.log.output(&line).await?;
+                    self.log.output(&image.progress(number, layer)).await?;
                     let apply = Tool::ApplyLayer { compression: layer.compression()? };
-                    self.run(builder, as_root(apply), image.read(layer).await?).await?;
+                    guest.tool(apply, image.read(layer).await?).await?;
                 }
-                self.run(builder, as_root(Tool::AdoptImage), stream::empty()).await
+                guest.tool(Tool::AdoptImage, image.read(&image.config).await?).await
+            }
+            Work::Build(dockerfile) => {
+                let tar = self.build_and_dismiss(guest, dockerfile).await?;
+                let guest = self.builder(plan).await?;
+                self.log.heading("Unpack the image").await?;
+                let apply = Tool::ApplyLayer { compression: LayerCompression::None };
+                guest.tool(apply, objects::read_file(&tar, 0, u64::MAX).await?).await?;
+                guest.tool(Tool::AdoptImage, stream::empty()).await
             }
         }
     }
 
-    /// Succeeds only once the input has been read to its end, which is when a layer's digest is known.
-    async fn run(
+    /// Waits until the session is gone, so that a build never needs room or quota for two.
+    async fn build_and_dismiss(
         &self,
-        builder: SessionId,
-        process: Process,
-        input: impl Stream<Item = Result<Bytes>>,
-    ) -> Result<()> {
-        let stored = sessions::load(&self.app.db, builder).await?;
-        let actor = self.principal.name().to_owned();
-        let name = stored.session.name.clone();
-        let attachment = Attachment::start(
-            self.app.clone(),
-            actor,
-            stored,
-            Target::Process(process),
-            Channel::default(),
-        );
-        let follow = async {
-            let mut output = TextOutput::new(&attachment);
-            let mut tail = OutputTail::default();
-            let exit = loop {
-                match output.next().await? {
-                    Piece::Text { text, .. } => {
-                        tail.push(&text);
-                        self.log.output(&text).await?;
-                    }
-                    Piece::Cut(_) => {}
-                    Piece::Exit(exit) => break exit,
-                }
-            };
-            attachment.channel.close();
-            let hint = match tail.tells_of_full_disk() {
-                true => "The disk is full. Raise `disk` in the template".to_owned(),
-                false => format!(
-                    "`paddock denials {name}` shows what was denied, and `paddock audit {name}` all that it did"
-                ),
-            };
-            match exit {
-                Exit::Code(0) => Ok(()),
-                _ => Err(TemplateError::build_failed(format!(
-                    "it ended with status {}. {hint}",
-                    ExecEnding::from(exit).exit_code
-                ))),
-            }
-        };
-        tokio::try_join!(attachment.feed(input), follow).map(drop)
+        guest: Guest<'_>,
+        dockerfile: &Dockerfile,
+    ) -> Result<TempPath> {
+        let tar = dockerfile.build(guest).await?;
+        self.dismiss().await?;
+        sessions::wait(&self.app, guest.session, settling::DELETE_WAIT, settling::is_gone).await?;
+        Ok(tar)
     }
 
     async fn keep_layer(&self, builder: SessionId, stage: &Stage) -> Result<()> {
@@ -279,23 +260,5 @@ impl Builder {
         }
         tx.commit().await?;
         outcomes::await_snapshot(&self.app, builder, layer).await
-    }
-}
-
-/// The end of a step's output, which is kept even where the log had no room for it.
-#[derive(Default)]
-struct OutputTail(String);
-
-impl OutputTail {
-    /// Enough bytes to reach back from a package manager's summary to the error that caused the summary.
-    const BYTES: usize = 4096;
-
-    fn push(&mut self, text: &str) {
-        self.0.push_str(text);
-        self.0.drain(..self.0.floor_char_boundary(self.0.len().saturating_sub(Self::BYTES)));
-    }
-
-    fn tells_of_full_disk(&self) -> bool {
-        self.0.contains("No space left")
     }
 }

@@ -11,8 +11,8 @@
 use std::{sync::Arc, time::Duration};
 
 use paddock_protocol::{
-    BuildId, Name, Resources, TeamId, api::StartBuild, event, host_link::Goal, policy::MAX_RULES,
-    template::Definition, text::printable,
+    BuildId, Name, Resources, TeamId, api::StartBuild, dockerfile, event, host_link::Goal,
+    policy::MAX_RULES, template::Definition, text::printable,
 };
 use sqlx::PgPool;
 use tracing::Instrument;
@@ -20,6 +20,7 @@ use uuid::Uuid;
 
 use super::{
     builder::{Builder, TIME_LIMIT},
+    image::Logins,
     layers,
 };
 use crate::{
@@ -63,6 +64,8 @@ pub async fn launch(
         }
     };
     check(&app, team, &definition).await?;
+    let registries = dockerfile::registries(&definition).map_err(Error::invalid)?;
+    let logins = Logins::new(request.registry_login, request.registry_logins, registries)?;
 
     let id = BuildId::generate();
     // The lease comes first, so that no server takes the build for abandoned.
@@ -83,7 +86,7 @@ pub async fn launch(
     let builder = Builder::new(app.clone(), id, fence, principal, team, name, definition);
     let work = async move {
         let built = tokio::select! {
-            built = builder.build(request.no_cache, request.registry_login) => built,
+            built = builder.build(request.no_cache, &logins) => built,
             () = until_deleted(&app.db, id) => Err(TemplateError::build_failed("the template was deleted")),
             () = clock::sleep(TIME_LIMIT) => Err(TemplateError::build_failed("it took more than 6 hours")),
         };
@@ -105,6 +108,10 @@ fn subject(id: &Uuid) -> String {
 async fn check(app: &App, team: TeamId, definition: &Definition) -> Result<()> {
     definition.check().map_err(Error::invalid)?;
     entries::check("variable", &definition.env)?;
+    entries::check("build argument", &definition.build_args)?;
+    if definition.dockerfile.is_some() && definition.dockerfile_text.is_none() {
+        return Err(Error::invalid("`dockerfile` needs its content in `dockerfile_text`"));
+    }
     if definition.allow.len() > MAX_RULES || serde_json::to_string(definition)?.contains("\\u0000")
     {
         return Err(Error::invalid(format!(
@@ -113,6 +120,9 @@ async fn check(app: &App, team: TeamId, definition: &Definition) -> Result<()> {
     }
     let mut files: Vec<_> = definition.steps.iter().map(|step| (&step.copy, step.upload)).collect();
     files.push((&definition.archive, definition.upload));
+    let context = definition.dockerfile_text.as_ref().and(definition.upload);
+    let context = context.map(|_| "the context".to_owned());
+    files.push((&context, definition.upload));
     for (file, upload) in files {
         let is_uploaded = match upload {
             Some(digest) => app.objects.exists(&objects::upload(team, digest)).await?,
@@ -161,9 +171,8 @@ pub async fn fail_abandoned(round: Round) -> Result<()> {
 }
 
 async fn fail(app: Arc<App>, id: Uuid, fence: Fence) -> Result<()> {
-    if let Some(session) =
-        builds::load(&app.db, id.into()).await?.and_then(|(build, _)| build.session)
-    {
+    let build = builds::load(&app.db, id.into()).await?;
+    if let Some(session) = build.and_then(|(build, _)| build.steps_session.or(build.session)) {
         lifecycle::halt(&app.db, trail::TIMER, session, Goal::Deleted).await?;
     }
     let reason = "its server stopped. Build it again: the steps that finished are kept";

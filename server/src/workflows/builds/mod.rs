@@ -6,6 +6,9 @@
 
 pub mod agents;
 mod builder;
+mod denials;
+mod dockerfile;
+mod guest;
 mod image;
 mod layers;
 pub mod lifecycle;

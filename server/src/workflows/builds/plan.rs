@@ -1,23 +1,29 @@
 //! Turns a template's definition into stages. Each stage has a key that covers all that its disk depends on.
 
 use paddock_protocol::{
-    Resources, TeamId,
-    api::{RegistryLogin, Resize},
-    guest::{Command, Process, Tool},
+    ImageReference, Resources, TeamId,
+    api::Resize,
+    guest::{Command, Process, TemplateSettings, Tool},
     template::{BASE, BLANK, Definition, Digest, Step},
 };
 use sha2::{Digest as _, Sha256};
 
-use super::image::{self, archive, source::OciImage};
+use super::{
+    dockerfile::Dockerfile,
+    guest::as_root,
+    image::{self, Logins, archive, source::OciImage},
+};
 use crate::{
     catalog::{
         entries,
         templates::{Origin, ProcessDefaults, resolve},
     },
-    error::{Error, Result},
+    error::{Error, Result, TemplateError},
     platform::{app::App, objects},
     workflows::shell,
 };
+
+const STEPS_FOLDER: &str = "/workspace";
 
 pub struct Plan {
     pub origin: Origin,
@@ -34,6 +40,7 @@ pub struct Stage {
 
 pub enum Work {
     Unpack(OciImage),
+    Build(Dockerfile),
     Run { process: Process, input: Option<Digest> },
 }
 
@@ -42,7 +49,7 @@ impl Plan {
         app: &App,
         team: TeamId,
         definition: &Definition,
-        login: Option<RegistryLogin>,
+        logins: &Logins,
     ) -> Result<Self> {
         let resize = Resize {
             cpus: definition.cpus,
@@ -51,20 +58,9 @@ impl Plan {
         };
         let parent = definition.from.as_ref().map_or(BASE, |name| name.as_str());
         let (mut origin, size) = resolve(app, team, parent, resize).await?;
-        let image = match (&definition.image, definition.archive.as_ref().zip(definition.upload)) {
-            (Some(reference), _) => {
-                Some(image::pull(reference, login, &app.config.permit_ranges).await?)
-            }
-            (_, Some((name, upload))) => Some(
-                archive::open(name, app.objects.get(&objects::upload(team, upload)).await?, upload)
-                    .await?,
-            ),
-            _ => None,
-        };
-        if let Some(image) = &image {
-            image.check_fit(size.disk)?;
+        let base = Self::base(app, team, definition, logins, size).await?;
+        if base.is_some() {
             origin = Origin::built_in(BLANK)?;
-            origin.defaults.env.clone_from(&image.env);
         }
         let mut defaults = std::mem::take(&mut origin.defaults);
         defaults.env.extend(definition.env.clone());
@@ -73,13 +69,8 @@ impl Plan {
 
         let root = format!("{:?} {}", origin.image, size.disk);
         let mut plan = Self { origin, size, defaults, stages: Vec::new() };
-        if let Some(image) = image {
-            plan.add(
-                &root,
-                format!("Unpack {}", image.name),
-                image.identity(),
-                Work::Unpack(image),
-            );
+        if let Some((title, identity, work)) = base {
+            plan.add(&root, title, identity, work);
         }
         for (step, number) in definition.steps.iter().zip(1..) {
             let (title, command) = match step {
@@ -93,40 +84,65 @@ impl Plan {
                 _ => return Err(Error::invalid(format!("step {number} is empty"))),
             };
             let title = format!("Step {number}: {}", title.lines().next().unwrap_or_default());
-            plan.add_process(
-                &root,
-                title,
+            let process = Process {
                 command,
-                step.user.as_deref(),
-                step.copy.as_ref().and(step.upload),
-            )?;
+                user: Some(step.user.as_deref().unwrap_or("root").to_owned()),
+                cwd: Some(STEPS_FOLDER.to_owned()),
+                env: plan.defaults.env.clone(),
+                ..Process::default()
+            };
+            plan.add_process(&root, title, process, step.copy.as_ref().and(step.upload))?;
         }
-        let configure = Tool::Configure {
+        let configure = Tool::Configure(TemplateSettings {
             systemd: definition.systemd,
             path: plan.defaults.env.get("PATH").cloned(),
             sensitive_paths: definition.sensitive_paths.clone(),
-        };
-        plan.add_process(&root, "Finish".to_owned(), Command::Tool(configure), None, None)?;
+            user: plan.defaults.user.clone(),
+            workdir: definition.workdir.clone(),
+        });
+        plan.add_process(&root, "Finish".to_owned(), as_root(Command::Tool(configure)), None)?;
         Ok(plan)
+    }
+
+    /// The title, identity and work of the stage that fills an empty disk, unless the build has a parent.
+    async fn base(
+        app: &App,
+        team: TeamId,
+        definition: &Definition,
+        logins: &Logins,
+        size: Resources,
+    ) -> Result<Option<(String, String, Work)>> {
+        let image = match definition {
+            Definition { dockerfile_text: Some(_), .. } => {
+                let dockerfile = Dockerfile::open(app, team, definition, logins, size.disk).await?;
+                let title = format!("Build {}", definition.source());
+                return Ok(Some((title, dockerfile.identity(), Work::Build(dockerfile))));
+            }
+            Definition { image: Some(name), .. } => {
+                let reference = name.parse::<ImageReference>();
+                let reference =
+                    reference.map_err(|error| TemplateError::bad_image(error.to_string()))?;
+                image::pull(name.trim(), &reference, logins, &app.config.permit_ranges).await?
+            }
+            Definition { archive: Some(name), upload: Some(upload), .. } => {
+                let file = app.objects.get(&objects::upload(team, *upload)).await?;
+                archive::open(name, file, *upload).await?
+            }
+            _ => return Ok(None),
+        };
+        image.check_fit(size.disk)?;
+        Ok(Some((format!("Unpack {}", image.name), image.identity(), Work::Unpack(image))))
     }
 
     fn add_process(
         &mut self,
         root: &str,
         title: String,
-        command: Command,
-        user: Option<&str>,
+        process: Process,
         input: Option<Digest>,
     ) -> Result<()> {
-        let user = Some(user.unwrap_or("root").to_owned());
-        let env = self.defaults.env.clone();
-        let process = Process { command, user, env, ..Process::default() };
-        self.add(
-            root,
-            title,
-            serde_json::to_string(&(&process, input))?,
-            Work::Run { process, input },
-        );
+        let identity = serde_json::to_string(&(&process, input))?;
+        self.add(root, title, identity, Work::Run { process, input });
         Ok(())
     }
 

@@ -98,8 +98,16 @@ pub fn verified(content: Content, limit: u64, digest: Option<Digest>) -> Content
 }
 
 pub async fn parse<T: DeserializeOwned>(content: Content) -> Result<T> {
+    from_json(&collect(content).await?)
+}
+
+pub async fn collect(content: Content) -> Result<Vec<u8>> {
     let bytes: Vec<Bytes> = verified(content, MAX_DOCUMENT_BYTES, None).try_collect().await?;
-    serde_json::from_slice(&bytes.concat()).map_err(|error| {
+    Ok(bytes.concat())
+}
+
+pub fn from_json<T: DeserializeOwned>(document: &[u8]) -> Result<T> {
+    serde_json::from_slice(document).map_err(|error| {
         TemplateError::bad_image(format!("that is not a container image: {error}"))
     })
 }

@@ -5,6 +5,8 @@ mod manifest;
 mod registry;
 pub mod source;
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use ipnet::IpNet;
 use paddock_protocol::{ImageReference, api::RegistryLogin};
 
@@ -13,20 +15,43 @@ use self::{
     registry::Repository,
     source::{OciImage, Source},
 };
-use crate::error::{Result, TemplateError};
+use crate::error::{Error, Result, TemplateError};
+
+/// The login for each registry, by its host and port.
+pub struct Logins(BTreeMap<String, RegistryLogin>);
+
+impl Logins {
+    /// A login that names no registry must not be shown to a registry that it is not for.
+    pub fn new(
+        unnamed: Option<RegistryLogin>,
+        named: BTreeMap<String, RegistryLogin>,
+        registries: BTreeSet<String>,
+    ) -> Result<Self> {
+        if unnamed.is_some() && registries.len() > 1 {
+            return Err(Error::invalid(
+                "the build pulls from several registries. Give `registry_logins` in place of `registry_login`",
+            ));
+        }
+        let named =
+            named.into_iter().map(|(host, login)| (ImageReference::registry_at(&host), login));
+        Ok(Self(registries.into_iter().zip(unnamed).chain(named).collect()))
+    }
+}
 
 pub async fn pull(
-    reference: &str,
-    login: Option<RegistryLogin>,
+    name: &str,
+    reference: &ImageReference,
+    logins: &Logins,
     permitted: &[IpNet],
 ) -> Result<OciImage> {
-    let ImageReference { registry, repository, mut version } = reference
-        .parse::<ImageReference>()
-        .map_err(|error| TemplateError::bad_image(error.to_string()))?;
-    let repository = Repository::new(&registry, &repository, login, permitted)?;
+    let login = logins.0.get(&reference.registry).cloned();
+    let repository = Repository::new(&reference.registry, &reference.repository, login, permitted)?;
+    let mut version = reference.version.clone();
     for _ in 0..3 {
         let content = repository.get("manifests", &version).await?;
-        match manifest::parse(verified(content, MAX_DOCUMENT_BYTES, version.parse().ok())).await? {
+        let content = verified(content, MAX_DOCUMENT_BYTES, version.parse().ok());
+        let document = manifest::collect(content).await?;
+        match manifest::from_json(&document)? {
             Manifest::Index { manifests } => {
                 version = Blob::for_our_platform(manifests)?
                     .digest
@@ -34,13 +59,10 @@ pub async fn pull(
                     .unwrap_or_default();
             }
             Manifest::Image { config, layers } => {
-                return OciImage::new(
-                    reference.trim(),
-                    Source::Registry(Box::new(repository)),
-                    &config,
-                    layers,
-                )
-                .await;
+                let source = Source::Registry(Box::new(repository));
+                let mut image = OciImage::new(name, source, &config, layers).await?;
+                image.manifest = document;
+                return Ok(image);
             }
         }
     }

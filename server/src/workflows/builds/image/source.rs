@@ -1,7 +1,5 @@
 //! An image that has been opened, and where its blobs come from.
 
-use std::collections::BTreeMap;
-
 use paddock_protocol::{Mebibytes, template::Digest};
 use serde::{Deserialize, de::DeserializeOwned};
 
@@ -18,7 +16,11 @@ const MAX_LAYERS: usize = 256;
 
 pub struct OciImage {
     pub name: String,
-    pub env: BTreeMap<String, String>,
+    /// As the registry sent it. An archive's is empty.
+    pub manifest: Vec<u8>,
+    pub config: Blob,
+    /// Whether the image has `ONBUILD` instructions.
+    pub has_triggers: bool,
     pub layers: Vec<Blob>,
     source: Source,
 }
@@ -37,8 +39,8 @@ struct Configuration {
 
 #[derive(Deserialize)]
 struct Container {
-    #[serde(rename = "Env")]
-    env: Option<Vec<String>>,
+    #[serde(rename = "OnBuild")]
+    triggers: Option<Vec<String>>,
 }
 
 impl Source {
@@ -62,16 +64,19 @@ impl Source {
 
 impl OciImage {
     pub async fn new(name: &str, source: Source, config: &Blob, layers: Vec<Blob>) -> Result<Self> {
-        let Configuration { platform, config } = source.document(config).await?;
+        let Configuration { platform, config: container } = source.document(config).await?;
         if !platform.is_ours() {
             return Err(other_platform());
         }
-        let variables = config.and_then(|config| config.env).unwrap_or_default();
-        let pairs = variables.iter().filter_map(|variable| variable.split_once('='));
-        // These variables describe the container's user and name, and a session has its own.
-        let pairs = pairs.filter(|(name, _)| !["HOME", "HOSTNAME", "USER"].contains(name));
-        let env = pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-        Ok(Self { name: name.to_owned(), env, layers, source })
+        let triggers = container.and_then(|container| container.triggers);
+        Ok(Self {
+            name: name.to_owned(),
+            manifest: Vec::new(),
+            config: config.clone(),
+            has_triggers: triggers.is_some_and(|triggers| !triggers.is_empty()),
+            layers,
+            source,
+        })
     }
 
     /// Layers that only turn out too large as they are unpacked fill the builder's disk instead.
@@ -82,7 +87,7 @@ impl OciImage {
             let size = Mebibytes::from_bytes(bytes);
             return Err(TemplateError::bad_image(format!(
                 "the image has {count} layers of {size} in all, and there is room for {MAX_LAYERS} and {disk}. \
-                 Raise `disk` in the template"
+                 Raise `disk` in the template, or give `--disk`"
             )));
         }
         Ok(())
@@ -91,10 +96,16 @@ impl OciImage {
     pub fn identity(&self) -> String {
         match &self.source {
             Source::Registry(_) => {
-                format!("{:?}", self.layers.iter().map(|layer| layer.digest).collect::<Vec<_>>())
+                let blobs = self.layers.iter().chain([&self.config]);
+                format!("{:?}", Vec::from_iter(blobs.map(|blob| blob.digest)))
             }
-            Source::Archive(_, digest) => digest.to_string(),
+            Source::Archive(_, digest) => format!("{digest} {}", self.config.offset),
         }
+    }
+
+    /// The log's line for a layer that is about to be read.
+    pub fn progress(&self, number: usize, layer: &Blob) -> String {
+        format!("layer {number} of {}, {} bytes\n", self.layers.len(), layer.size)
     }
 
     pub async fn read(&self, layer: &Blob) -> Result<Content> {
