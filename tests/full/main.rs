@@ -3,6 +3,7 @@
 mod agents;
 mod containers;
 mod dev;
+mod first_runs;
 mod fleet;
 mod gigabyte;
 mod old_agent;

@@ -64,6 +64,7 @@ fn make_certificates(world: &World) -> Result<()> {
     let key = KeyPair::generate()?;
     origin.use_authority_key_identifier_extension = true;
     world.write("ca.crt", ca.pem());
+    world.write("ca.key", ca.key().serialize_pem());
     world.write("origin.crt", origin.signed_by(&key, &ca)?.pem());
     world.write("origin.key", key.serialize_pem());
     Ok(())

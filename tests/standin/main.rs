@@ -12,6 +12,7 @@ mod e2b;
 mod egress;
 mod evidence;
 mod files;
+mod first_run;
 mod fleet;
 mod forwarding;
 mod input;

@@ -1,0 +1,57 @@
+//! A new user's way to a first good run, on three published projects: `paddock init`, `paddock run`,
+//! and no file edited. The server has learned nothing, and every tool keeps its own registry.
+
+use paddock_tests::{Testbed, heavy};
+use serde_json::{Value, json};
+
+const MIRROR: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/first-runs");
+
+/// Has the mock internet answer for each registry in the recording, under the registry's own name.
+fn play_registries(bed: &Testbed) {
+    bed.run(&format!("recording={MIRROR}/registries\n{}", include_str!("play_registries.sh"))).ok();
+}
+
+/// `edit` is what the agent does, and `file` is the one file that the edit changes.
+fn assert_first_run_is_good(language: &str, tool: &str, file: &str, edit: &str) {
+    let _turn = heavy();
+    let bed = Testbed::standin();
+    bed.start_providers();
+    play_registries(&bed);
+    bed.run(&format!(
+        "cp -r {MIRROR}/{language} project; cd project; git init -q; git add .
+         git -c user.name=Tester -c user.email=tester@a.test commit -qm Published"
+    ))
+    .ok();
+
+    let init = bed.run("cd project; paddock init --yes --json").json();
+    assert!(init["found"].to_string().contains(tool) && init["remaining"] == json!([]), "{init:#}");
+    let run = |name: &str| -> Value {
+        let prompt = format!("RUN<<echo \"{edit}\" | tee -a {file}>>");
+        bed.run(&format!("cd project; paddock run {name} --prompt '{prompt}'")).ok();
+        bed.report(name, "succeeded")
+    };
+    let first = run("first");
+    assert_eq!(first["check"]["passed"], true, "{first:#}");
+    assert_eq!(
+        (&first["diffstat"]["files"], &first["warnings"]),
+        (&json!(1), &json!([])),
+        "{first:#}"
+    );
+    bed.run("paddock rm first").ok();
+    assert_eq!(run("second")["install"]["cache_hit"], true);
+}
+
+#[test]
+fn split2_with_npm() {
+    assert_first_run_is_good("javascript", "npm", "index.js", "// Edited");
+}
+
+#[test]
+fn itsdangerous_with_pip() {
+    assert_first_run_is_good("python", "pip", "src/itsdangerous/exc.py", "# Edited");
+}
+
+#[test]
+fn either_with_cargo() {
+    assert_first_run_is_good("rust", "Cargo", "src/lib.rs", "// Edited");
+}
