@@ -29,7 +29,7 @@ PREPARE := $(AS_ROOT) -u DATABASE_URL unshare --pid --fork --kill-child --mount-
 	sh -c '"$$0" up --prepare-only --dir /var/tmp/paddock-prepare "$$@"'
 SIDE_BY_SIDE := $(MAKE) --jobs 2 --keep-going --no-print-directory
 IN_TURN := MAKEFLAGS= $(MAKE) --keep-going --no-print-directory
-FULL_PARTS := test-slow test-slow-vms test-dev test-trust test-upgrade test-agents test-projects test-saves test-shells test-s3 test-playbook test-schema soak fuzz test-install
+FULL_PARTS := test-slow test-slow-vms test-dev test-trust test-upgrade test-agents test-projects test-first-runs test-saves test-shells test-s3 test-playbook test-schema soak fuzz test-install
 TEST_PACKAGES := ansible-core chromium cppcheck curl dnsmasq-base docker-registry flake8 git-lfs \
 	musl-tools nftables nginx-light openssl procps python3 python3-botocore python3-grpcio \
 	python3-paramiko python3-venv python3-websockets qemu-system-x86 rsync shellcheck skopeo tinyproxy-bin
@@ -131,6 +131,11 @@ test-agents: dev-template
 test-projects: dev-template
 	sh tests/full/mirror_projects.sh $(abspath $(TARGET))/tmp/projects
 	$(END_TO_END) --test full projects::
+
+test-first-runs: dev-template
+	@scripts/install-packages mitmproxy
+	sh tests/full/mirror_first_runs.sh $(abspath $(TARGET))/tmp/first-runs
+	$(END_TO_END) --test full first_runs::
 
 test-saves: build-tools
 	$(BUILD) --all-targets

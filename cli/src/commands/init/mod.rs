@@ -146,7 +146,7 @@ impl Init {
             findings.notes.extend(environment.notes);
         }
         // A set-up that a person wrote installs the dependencies in its own way.
-        let needs_set_up = before.keys.setup.is_none();
+        let needs_set_up = before.keys.setup.is_none() && before.keys.install.is_none();
         let to_set_up = if needs_set_up { &toolchains[..] } else { &[] };
         presets.extend(to_set_up.iter().flat_map(|it| &it.presets));
         keys.extend("presets", presets);

@@ -69,7 +69,7 @@ impl Check {
     fn draft(self) -> Result<Draft> {
         let mut draft = self.preparation.draft(self.session, RunLimits::default())?;
         let request = &mut draft.request;
-        if request.setup.is_none() && request.check.is_none() {
+        if [&request.install, &request.setup, &request.check].iter().all(|it| it.is_none()) {
             bail!(
                 "there is no set-up or check to try. Run `paddock init`, or give `--setup` or `--check`"
             );

@@ -37,7 +37,8 @@ pub fn maven(folder: Folder) -> Result<Option<Toolchain>> {
         presets: vec!["apt", "maven"],
         install: vec![
             unless_present("mvn", from_debian),
-            "mvn --batch-mode dependency:go-offline".to_owned(),
+            // A module that needs another's jar cannot be resolved yet, and the check builds that jar.
+            "mvn --batch-mode --fail-never dependency:go-offline".to_owned(),
         ],
         check: Some("mvn --batch-mode test".to_owned()),
         ..Toolchain::default()

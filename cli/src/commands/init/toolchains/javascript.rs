@@ -33,11 +33,16 @@ pub fn detect(folder: Folder) -> Result<Option<Toolchain>> {
         unless_present(manager.name, &format!("sudo npm install --global {package}"))
     }));
     let mut setup = Vec::new();
-    if has_lifecycle_script(folder) {
+    let scripts = lifecycle_scripts(&manifest);
+    if scripts.contains(&"install") || folder.has("binding.gyp") || members_have_scripts(folder) {
         install.push(format!("{} {}", manager.install, manager.without_scripts));
         setup.push(manager.finish.to_owned());
     } else {
+        // The dependencies' own scripts then run in the install, whose result is cached.
+        let keys = Vec::from_iter(scripts.iter().map(|script| format!("scripts.{script}")));
+        install.extend((!keys.is_empty()).then(|| format!("npm pkg delete {}", keys.join(" "))));
         install.push(manager.install.to_owned());
+        setup.extend(scripts.iter().map(|script| format!("{} run {script}", manager.name)));
     }
     let test = manifest["scripts"]["test"].as_str();
     let test = test.filter(|it| !it.trim().is_empty() && !it.contains("no test specified"));
@@ -119,13 +124,16 @@ fn yarn(lock_file: &str, version: Option<&str>) -> Manager {
     Manager { name: "yarn", package: Some(package), install, without_scripts, finish: install }
 }
 
-/// Looks at the members of a workspace too. A manifest that cannot be read may be a test's fixture.
-fn has_lifecycle_script(folder: Folder) -> bool {
-    let manifests = folder.files().filter(|file| file.rsplit('/').next() == Some("package.json"));
+fn lifecycle_scripts(manifest: &Value) -> Vec<&'static str> {
+    LIFECYCLE_SCRIPTS.into_iter().filter(|name| manifest["scripts"][name].is_string()).collect()
+}
+
+/// Whether a member of a workspace has a lifecycle script. A manifest that cannot be read may be a
+/// test's fixture.
+fn members_have_scripts(folder: Folder) -> bool {
+    let members = folder.files().filter(|file| file.ends_with("/package.json")).take(MAX_MANIFESTS);
     let read = |file| serde_json::from_str::<Value>(&folder.read(file).ok()?).ok();
-    let has_script =
-        |manifest: Value| LIFECYCLE_SCRIPTS.iter().any(|it| manifest["scripts"][it].is_string());
-    folder.has("binding.gyp") || manifests.take(MAX_MANIFESTS).filter_map(read).any(has_script)
+    members.filter_map(read).any(|manifest| !lifecycle_scripts(&manifest).is_empty())
 }
 
 /// The repository chose these destinations, so a person must grant the secret.

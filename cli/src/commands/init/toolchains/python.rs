@@ -51,7 +51,8 @@ fn poetry(folder: Folder, manifest: &Value) -> Result<Toolchain> {
         .or(test_extra(manifest).map(|(extra, _)| format!(" --extras {extra}")))
         .unwrap_or_default();
     let runner = Runner::choose(folder, &folder.read(evidence)?);
-    let mut install = vec![tool("poetry"), format!("poetry install --no-root{selection}")];
+    let mut install =
+        vec![tool("poetry"), format!("poetry install --no-root --no-directory{selection}")];
     if runner == Runner::AddedPytest {
         install.push("poetry run pip install pytest".to_owned());
     }
@@ -59,7 +60,7 @@ fn poetry(folder: Folder, manifest: &Value) -> Result<Toolchain> {
         name: "Poetry",
         evidence: evidence.to_owned(),
         install,
-        setup: vec!["poetry install --only-root".to_owned()],
+        setup: vec![format!("poetry install{selection}")],
         check: runner.command("poetry run "),
         ..Toolchain::default()
     })

@@ -72,6 +72,10 @@ fn each_lock_file_gives_its_managers_commands() {
 fn what_needs_the_source_is_left_to_the_set_up() {
     let member = ("packages/a/package.json", r#"{"scripts": {"prepare": "tsc"}}"#);
     assert_has(&[TESTED, ("package-lock.json", ""), member], &["| npm ci --ignore-scripts | npm"]);
+    assert_has(
+        &[("package.json", member.1)],
+        &["delete scripts.prepare; npm", "| npm run prepare |"],
+    );
     assert_has(&[("requirements.txt", "-e .")], &["venv .venv | .venv/bin/pip install -r"]);
     assert_has(
         &[("pyproject.toml", "[project.optional-dependencies]\ntest = ['pytest']"), PYTHON_TEST],
