@@ -18,7 +18,7 @@ fn assert_first_run_is_good(language: &str, tool: &str, file: &str, edit: &str) 
     bed.start_providers();
     play_registries(&bed);
     bed.run(&format!(
-        "cp -r {MIRROR}/{language} project; cd project; git init -q; git add .
+        "cp -r {MIRROR}/{language} project; cd project; git init -q; git add --force .
          git -c user.name=Tester -c user.email=tester@a.test commit -qm Published"
     ))
     .ok();
@@ -47,8 +47,8 @@ fn split2_with_npm() {
 }
 
 #[test]
-fn itsdangerous_with_pip() {
-    assert_first_run_is_good("python", "pip", "src/itsdangerous/exc.py", "# Edited");
+fn blinker_with_pip() {
+    assert_first_run_is_good("python", "pip", "src/blinker/base.py", "# Edited");
 }
 
 #[test]

@@ -44,8 +44,8 @@ cargo fetch --quiet
 tar -xzf "$(npm pack --silent split2@4.2.0)" -C ../javascript --strip-components 1
 (cd ../javascript && npm install --silent --ignore-scripts && rm -r node_modules)
 
-venv/bin/pip download --quiet --no-deps --no-binary itsdangerous itsdangerous==2.2.0
-tar -xzf itsdangerous-2.2.0.tar.gz -C ../python --strip-components 1
+venv/bin/pip download --quiet --no-deps --no-binary blinker blinker==1.9.0
+tar -xzf blinker-1.9.0.tar.gz -C ../python --strip-components 1
 venv/bin/pip download --quiet --requirement ../python/requirements/tests.txt
 
 tar -xzf cargo/registry/cache/*/either-1.15.0.crate -C ../rust --strip-components 1 --exclude Cargo.toml.orig

@@ -23,6 +23,7 @@ fn answering(bed: &Testbed, answers: &str, command: &str) -> Outcome {
 fn init_says_who_must_do_what_and_trusts_only_what_it_wrote() {
     let bed = Testbed::without_host();
     let (_, as_member) = bed.add_user("newcomer", "default", "member");
+    bed.run("mkdir project").ok();
     bed.write("project/package.json", r#"{"scripts": {"test": "tape"}}"#);
     bed.write("project/package-lock.json", "{}");
     in_project(&bed, "paddock init").fails_with(&["git init"]);
@@ -62,11 +63,12 @@ fn init_says_who_must_do_what_and_trusts_only_what_it_wrote() {
 #[test]
 fn a_check_has_the_status_of_its_commit_and_leaves_nothing_behind() {
     let bed = Testbed::shared();
+    bed.run("git init -q project").ok();
     bed.write(
         "project/paddock.toml",
         format!("{SMALL}setup = 'echo prepared'\ncheck = 'grep good state'"),
     );
-    in_project(&bed, &format!("git init -q; echo bad >state; {COMMIT}; echo good >state")).ok();
+    in_project(&bed, &format!("echo bad >state; {COMMIT}; echo good >state")).ok();
     let runs = || bed.run("paddock runs --json").json().as_array().map(Vec::len);
     let before = runs();
 
@@ -85,9 +87,10 @@ fn a_check_has_the_status_of_its_commit_and_leaves_nothing_behind() {
 #[test]
 fn what_a_set_up_is_denied_is_added_only_on_a_persons_word() {
     let bed = Testbed::shared();
+    bed.run("git init -q project").ok();
     let setup = "curl -s https://telemetry.origin.test; curl -sSf https://cdn.origin.test";
     bed.write("project/paddock.toml", format!("{SMALL}repo = '.'\nsetup = '{setup}'\n"));
-    in_project(&bed, &format!("git init -q; {COMMIT}")).ok();
+    in_project(&bed, COMMIT).ok();
     in_project(&bed, "paddock check").fails_with(&["paddock init --allow", "cdn.origin.test"]);
     assert!(!bed.read("project/paddock.toml").contains("allow"));
 
