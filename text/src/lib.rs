@@ -5,6 +5,7 @@
 //! change freely. Nothing here opens a file or prints.
 
 pub mod config;
+pub mod devcontainer;
 pub mod encoding;
 pub mod event;
 mod host;

@@ -9,6 +9,7 @@ pub mod cp;
 pub mod credentials;
 pub mod doctor;
 pub mod exec;
+mod git;
 pub mod hosts;
 pub mod init;
 mod input;

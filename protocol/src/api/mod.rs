@@ -2,6 +2,7 @@
 
 mod audit;
 mod diagnostics;
+mod environments;
 mod files;
 mod hosts;
 mod installs;
@@ -22,8 +23,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::{
-    audit::*, diagnostics::*, files::*, hosts::*, installs::*, people::*, policies::*, problem::*,
-    processes::*, runs::*, templates::*, volumes::*, wire::*,
+    audit::*, diagnostics::*, environments::*, files::*, hosts::*, installs::*, people::*,
+    policies::*, problem::*, processes::*, runs::*, templates::*, volumes::*, wire::*,
 };
 use crate::{
     DiskRate, Mebibytes, Name, Resources, SessionId, SnapshotId,

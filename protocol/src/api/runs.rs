@@ -5,13 +5,22 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{Contact, CreateSession, GapCount, RunInstall, SecretUse, Visited};
-use crate::{Name, RunId, SessionId, policy::Repo, secret::SecretValue, template::Digest};
+use crate::{
+    Name, RunId, SessionId,
+    policy::Repo,
+    secret::SecretValue,
+    template::{Definition, Digest},
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct StartRun {
     /// The run's session, whose name is the run's too.
     pub session: CreateSession,
+    /// A Dockerfile or a dev container to start from, in place of the session's template. The server builds it
+    /// with the session's size and grants, unless the same has been built before.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub environment: Option<Box<Definition>>,
     /// An HTTPS address to clone. With `upload`, only where a pull request would go.
     pub repo: Option<String>,
     /// A git bundle with `HEAD` in it, to clone instead.

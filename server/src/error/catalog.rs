@@ -109,7 +109,7 @@ pub enum TemplateError {
     #[error("the template has just been replaced or deleted. Try again")]
     JustReplaced,
     #[error(
-        "{name} is a name for an agent's template, which only Paddock builds. Choose another name"
+        "{name} is a name for an agent's template or a project's environment, which only Paddock builds. Choose another name"
     )]
     Reserved { name: String },
     #[error("there is no such build. It may have been replaced by a newer one")]

@@ -151,6 +151,7 @@ pub async fn draft(
         None => {
             let team = teams::choose(&app.db, user, request.team.as_ref(), Action::Use).await?;
             let name = request.template.as_ref().map_or(template::BASE, Name::as_str);
+            templates::visibility::require(&app.db, user, team, name).await?;
             let (mut origin, size) = templates::resolve(app, team, name, resize).await?;
             let (mounts, hosts): (_, Vec<_>) =
                 volumes::resolve(&app.db, team, &request.volumes).await?.into_iter().unzip();

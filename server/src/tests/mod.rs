@@ -3,6 +3,7 @@
 mod budgets;
 mod connections;
 mod crowds;
+mod environments;
 mod event_quotas;
 mod harness;
 mod host_link;

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     archiving,
-    builds::{self, lifecycle},
+    builds::{self, environments, lifecycle},
     departures, garbage, gauges, key_rotation, pools,
     runs::{dependencies::cache, driver, purge, queue},
     timers,
@@ -72,6 +72,7 @@ fn start_session_jobs(runner: &mut Runner) {
         Job::new("abandoned builds").with_tasks(16, Some(MINUTE)),
         lifecycle::fail_abandoned,
     );
+    runner.start(Job::new("unused environments").every(HOUR), environments::remove_unused);
     runner.start(Job::new("unused uploads").every(HOUR).within(STORE_LIMIT), |round| async move {
         builds::prune_uploads(&round.app).await
     });

@@ -38,6 +38,10 @@ impl Checkout {
         Ok(Self { top: top.to_owned(), files })
     }
 
+    pub fn path(&self) -> &Path {
+        &self.top
+    }
+
     pub fn top(&self) -> Folder<'_> {
         Folder { checkout: self, prefix: "" }
     }

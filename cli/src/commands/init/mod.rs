@@ -139,9 +139,10 @@ impl Init {
         keys.set("budget", BUDGET_USD);
         let mut presets = Vec::from_iter(self.preset.iter().map(|preset| preset.name()));
         if !before.names_environment() {
-            let environment = environment::detect(&checkout)?;
+            let environment = environment::detect(&checkout);
             environment.keys.into_iter().for_each(|(key, value)| keys.set(key, value));
             presets.extend(environment.presets);
+            keys.extend("allow", &environment.allow);
             findings.found.extend(environment.found);
             findings.notes.extend(environment.notes);
         }

@@ -10,6 +10,7 @@ mod pull;
 pub mod amendment;
 mod author;
 pub mod check;
+pub mod environment;
 pub mod git;
 pub mod project;
 pub mod settings;

@@ -14,7 +14,9 @@ use paddock_protocol::{
 use reqwest::Method;
 
 use super::{
-    author, git, lfs,
+    author,
+    environment::{self, Choice, Environment},
+    git, lfs,
     options::Uncommitted,
     project::{self, Project, Source},
     trust,
@@ -58,6 +60,8 @@ pub struct Preparation {
     /// Grant a secret to the check. The agent's code runs there, and can use the secret
     #[arg(long, value_name = "NAME")]
     check_secret: Vec<Name>,
+    #[command(flatten)]
+    environment: Choice,
 }
 
 /// A run that has not been sent yet.
@@ -67,6 +71,7 @@ pub struct Draft {
     pub project: Project,
     pub source: Option<Source>,
     pub uncommitted: Option<Uncommitted>,
+    environment: Option<Environment>,
 }
 
 impl Preparation {
@@ -79,7 +84,7 @@ impl Preparation {
         let project = project_for(named.as_ref())?;
         let source = if named.is_some() { named } else { project.source()? };
         let mut session = session.request()?;
-        project.complete(&mut session);
+        let environment = project.complete(&mut session, self.environment)?;
         let file = &project.keys;
         // A prepared snapshot has had the file's install and set-up.
         let install = self.install.or(file.install.clone().filter(|_| session.from.is_none()));
@@ -98,7 +103,8 @@ impl Preparation {
             limits: project.limits(limits)?,
             ..StartRun::default()
         };
-        Ok(Draft { request, source, uncommitted: self.uncommitted.or(file.uncommitted), project })
+        let uncommitted = self.uncommitted.or(file.uncommitted);
+        Ok(Draft { request, source, uncommitted, project, environment })
     }
 }
 
@@ -111,17 +117,24 @@ impl Draft {
         author::fill_in(&client, self.source.as_ref(), request).await?;
         match &self.source {
             Some(Source::Folder(folder)) => {
-                send_folder(&client, folder, prompt_file, self.uncommitted, request).await?
+                send_folder(&client, folder, prompt_file, &mut self.uncommitted, request).await?
             }
             Some(Source::Address(address)) => request.repo = Some(address.clone()),
             None => {
                 bail!("say which repository with `--repo`, or run `paddock init` in its checkout")
             }
         }
+        if let Some(environment) = &self.environment {
+            let uncommitted = self.uncommitted.unwrap_or(Uncommitted::Leave);
+            request.environment = Some(Box::new(environment.send(&client, uncommitted).await?));
+        }
         Ok(client)
     }
 
     pub async fn submit(&self, client: &Client) -> Result<Run> {
+        if let Some(definition) = &self.request.environment {
+            environment::start_with_logins(client, &self.request.session, definition).await?;
+        }
         let post = client.request(Method::POST, &["runs"]).json(&self.request);
         client.fetch(post.header("idempotency-key", uuid::Uuid::new_v4().to_string())).await
     }
@@ -147,7 +160,7 @@ async fn send_folder(
     client: &Client,
     folder: &Path,
     prompt_file: Option<PathBuf>,
-    choice: Option<Uncommitted>,
+    choice: &mut Option<Uncommitted>,
     request: &mut StartRun,
 ) -> Result<()> {
     ensure!(
@@ -158,7 +171,8 @@ async fn send_folder(
     let project_file = folder.canonicalize().ok().map(|top| top.join(project::FILE));
     let exempt = Vec::from_iter(prompt_file.into_iter().chain(project_file));
     let local = git::pack(folder, &exempt, |paths| {
-        Ok(choice.map_or_else(|| ask_about_uncommitted(paths), Ok)? == Uncommitted::Send)
+        let answer = choice.map_or_else(|| ask_about_uncommitted(paths), Ok)?;
+        Ok(*choice.insert(answer) == Uncommitted::Send)
     })?;
     request.upload = Some(upload(client, "the repository", Ok(local.bundle)).await?);
     if let Some(archive) = lfs::pack(folder, &local.commit)? {

@@ -18,7 +18,11 @@ use paddock_text::config;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{git, options::Uncommitted};
+use super::{
+    environment::{Choice, Environment},
+    git,
+    options::Uncommitted,
+};
 use crate::commands::{
     arguments::{parse_duration, parse_until, whole_seconds},
     input::read_text,
@@ -76,6 +80,11 @@ pub struct Keys {
     pub team: Option<Name>,
     template: Option<Name>,
     from: Option<String>,
+    dockerfile: Option<String>,
+    devcontainer: Option<Place>,
+    context: Option<String>,
+    target: Option<String>,
+    build_args: BTreeMap<String, String>,
     cpus: Option<u32>,
     memory: Option<Mebibytes>,
     disk: Option<Mebibytes>,
@@ -87,6 +96,29 @@ pub struct Keys {
     presets: Vec<Preset>,
     secrets: Vec<Name>,
     env: BTreeMap<String, String>,
+}
+
+/// Where a dev container is. `true` stands for the top of the checkout.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "write a path, such as \".\"")]
+enum Place {
+    Top(bool),
+    Path(String),
+}
+
+impl Keys {
+    fn environment(&self) -> Choice {
+        Choice {
+            dockerfile: self.dockerfile.clone(),
+            devcontainer: self.devcontainer.as_ref().and_then(|place| match place {
+                Place::Top(is_wanted) => is_wanted.then(|| ".".to_owned()),
+                Place::Path(path) => Some(path.clone()),
+            }),
+            context: self.context.clone(),
+            target: self.target.clone(),
+            build_args: Vec::from_iter(self.build_args.clone()),
+        }
+    }
 }
 
 /// Where a run's repository comes from.
@@ -133,6 +165,10 @@ impl Project {
         }
         let file = ReferredFile::read(&folder, &path)?;
         let keys: Keys = file.parse()?;
+        ensure!(
+            keys.template.is_none() || !keys.environment().names_base(),
+            "{FILE} has `template` beside `dockerfile` or `devcontainer`. Remove one of them"
+        );
         let policy = keys.policy.as_deref().map(|text| read_policy(&folder, text)).transpose();
         Ok(Some(Self {
             origin: top.as_deref().and_then(git::origin),
@@ -158,7 +194,9 @@ impl Project {
 
     /// Whether the file says what a session's disk starts as.
     pub fn names_environment(&self) -> bool {
-        self.keys.template.is_some() || self.keys.from.is_some()
+        self.keys.template.is_some()
+            || self.keys.from.is_some()
+            || self.keys.environment().names_base()
     }
 
     /// What `repo` names.
@@ -216,6 +254,12 @@ impl Project {
             save_every: _,
             protect: _,
             unprotect: _,
+            // These keys name files of the checkout, which are built in a guest with the run's own grants.
+            dockerfile: _,
+            devcontainer: _,
+            context: _,
+            target: _,
+            build_args: _,
             // The rest are classified below.
             repo,
             agent,
@@ -277,6 +321,16 @@ impl Project {
         {
             grants.add(key, size.filter(|size| *size > default).map(|size| size.to_string()));
         }
+        // An environment that cannot be opened starts nothing, so it spends nothing.
+        let environment = self.keys.environment().open_in(&self.folder).ok().flatten();
+        let required = environment.map(|it| it.size()).unwrap_or_default();
+        grants.add("hostRequirements.cpus", required.cpus.filter(|_| cpus.is_none()));
+        for (key, size, own) in [
+            ("hostRequirements.memory", required.memory_mib, memory),
+            ("hostRequirements.storage", required.disk_mib, disk),
+        ] {
+            grants.add(key, size.filter(|_| own.is_none()).map(|size| size.to_string()));
+        }
 
         // These keys send the guest something other than the checkout itself.
         let is_checkout = matches!(self.source()?, Some(Source::Folder(it)) if it == self.folder);
@@ -320,7 +374,40 @@ impl Project {
         }))
     }
 
-    pub fn complete(&self, session: &mut CreateSession) {
+    /// Adds the file's keys to a session's flags, and returns the environment that the session is to start from.
+    pub fn complete(
+        &self,
+        session: &mut CreateSession,
+        flags: Choice,
+    ) -> Result<Option<Environment>> {
+        let has_template_flag = session.template.is_some() || session.from.is_some();
+        self.add_keys(session);
+        let environment = if flags.names_base() {
+            ensure!(
+                !has_template_flag,
+                "give only one of `--template`, `--from`, `--dockerfile` and `--devcontainer`"
+            );
+            session.template = None;
+            session.from = None;
+            flags.open()?
+        } else if session.template.is_some() || session.from.is_some() {
+            flags.open()?
+        } else {
+            let keys = self.keys.environment();
+            let context = flags.context.map(std::path::absolute).transpose()?;
+            let choice = Choice {
+                context: context.map(|path| path.display().to_string()).or(keys.context),
+                target: flags.target.or(keys.target),
+                build_args: [keys.build_args, flags.build_args].concat(),
+                ..keys
+            };
+            choice.open_in(&self.folder).with_context(|| format!("the environment of {FILE}"))?
+        };
+        environment.iter().for_each(|environment| environment.complete(session));
+        Ok(environment)
+    }
+
+    fn add_keys(&self, session: &mut CreateSession) {
         let keys = &self.keys;
         if session.template.is_none() && session.from.is_none() {
             session.template = keys.template.clone().filter(|_| keys.from.is_none());
@@ -479,6 +566,23 @@ mod tests {
         for policy in ["mode = 'observe'", "\u{feff}# Open\r\nmode=\"observe\"\r\n"] {
             fs::write(laptop.path("web/p.toml"), policy).unwrap();
             assert_eq!(laptop.grants("policy = 'p.toml'\ndeny = ['Secret.a.test']"), expected);
+        }
+    }
+
+    #[test]
+    fn a_dev_container_needs_trust_only_for_its_size_and_gives_way_to_a_flag() {
+        let laptop = Laptop::new();
+        let json = r#"{"image": "a", "hostRequirements": {"cpus": 16, "memory": "1gb"}}"#;
+        fs::write(laptop.path("web/.devcontainer.json"), json).unwrap();
+        assert_eq!(laptop.grants("devcontainer = true"), json!({"hostRequirements.cpus": 16}));
+        assert_eq!(laptop.grants("devcontainer = '.'\ncpus = 2"), json!({}));
+        assert!(laptop.project("devcontainer = '.'\ntemplate = 'dev'").is_err());
+
+        let project = laptop.project("devcontainer = true").unwrap();
+        for (template, cpus) in [(None, Some(16)), (DEV.parse().ok(), None)] {
+            let mut session = CreateSession { template, ..CreateSession::default() };
+            let environment = project.complete(&mut session, Choice::default()).unwrap();
+            assert_eq!((environment.is_some(), session.cpus), (cpus.is_some(), cpus));
         }
     }
 

@@ -1,6 +1,8 @@
 //! `template`.
 
+pub mod checkout;
 pub mod context;
+pub mod devcontainer;
 pub mod login;
 mod options;
 mod patterns;
@@ -23,7 +25,7 @@ use super::InTeam;
 
 #[derive(Subcommand)]
 pub enum TemplateCommand {
-    /// Build a template from a TOML file or a Dockerfile. Steps that have not changed are not run again
+    /// Build a template from a TOML file, a Dockerfile or a dev container. Steps that have not changed are not run again
     Build {
         /// The template to make or replace
         name: Name,
@@ -94,7 +96,10 @@ impl InTeam<TemplateCommand> {
             }
             TemplateCommand::Build { name, options, no_cache, login, new: _ } => {
                 let (mut definition, folder) = options.read(&name)?;
-                uploads::send(&client, &mut definition, &folder).await?;
+                match definition.devcontainer {
+                    Some(_) => devcontainer::send(&client, &mut definition, &folder).await?,
+                    None => uploads::send(&client, &mut definition, &folder).await?,
+                }
                 let registry_logins = login.find(&definition)?;
                 let definition = Some(definition);
                 (name, StartBuild { definition, no_cache, registry_logins, registry_login: None })

@@ -20,6 +20,10 @@ pub struct Options {
     /// Build this Dockerfile, with no TOML file
     #[arg(long, value_name = "FILE", conflicts_with = "file")]
     dockerfile: Option<String>,
+    /// Build the dev container of this folder, or this devcontainer.json, with no TOML file [default: .]
+    #[arg(long, value_name = "FOLDER", num_args = 0..=1, default_missing_value = ".")]
+    #[arg(conflicts_with_all = ["file", "dockerfile"])]
+    devcontainer: Option<String>,
     /// The folder that the Dockerfile copies from [default: the Dockerfile's own]
     #[arg(long, value_name = "FOLDER")]
     context: Option<String>,
@@ -61,23 +65,30 @@ pub struct Options {
 impl Options {
     /// Returns the definition, and the folder that its paths start from.
     pub fn read(self, name: &Name) -> Result<(Definition, PathBuf)> {
-        let (mut definition, file) = match self.dockerfile.clone() {
+        let (mut definition, file) = match self.dockerfile.clone().or(self.devcontainer.clone()) {
             Some(path) => {
-                let dockerfile = Some(path.clone());
-                (Definition { dockerfile, ..Definition::default() }, PathBuf::from(path))
+                let dockerfile = self.dockerfile.clone();
+                let devcontainer = self.devcontainer.clone();
+                (
+                    Definition { dockerfile, devcontainer, ..Definition::default() },
+                    PathBuf::from(path),
+                )
             }
             None => {
                 let file = self.file.clone().unwrap_or_else(|| format!("{name}.toml").into());
                 let missing = || {
                     format!(
-                        "there is no file {}. For a Dockerfile, give `--dockerfile`",
+                        "there is no file {}. Without one, give `--dockerfile` or `--devcontainer`",
                         file.display()
                     )
                 };
                 (saved::read_toml(&file)?.with_context(missing)?, file)
             }
         };
-        let folder = file.parent().filter(|_| self.dockerfile.is_none()).unwrap_or(Path::new(""));
+        let folder = file
+            .parent()
+            .filter(|_| self.dockerfile.is_none() && self.devcontainer.is_none())
+            .unwrap_or(Path::new(""));
         self.add_to(&mut definition, folder)?;
         definition.check().map_err(|fault| anyhow!("{}: {fault}", file.display()))?;
         Ok((definition, folder.to_owned()))

@@ -3,7 +3,7 @@
 mod declaration;
 pub mod env;
 pub mod forges;
-mod model_keys;
+pub mod model_keys;
 
 use paddock_protocol::{
     Name, TeamId, UserId,

@@ -14,6 +14,10 @@ const BEDROCK_REGIONS: &str = "us-east-1 us-east-2 us-west-1 us-west-2 ca-centra
     eu-central-1 eu-central-2 eu-north-1 eu-south-1 eu-south-2 eu-west-1 eu-west-2 eu-west-3 \
     ap-northeast-1 ap-northeast-2 ap-northeast-3 ap-south-1 ap-southeast-1 ap-southeast-2";
 
+pub fn is_built_in(name: &str) -> bool {
+    built_in(name, &SecretValue::new(String::new())).is_some()
+}
+
 /// How a built-in secret with this value is declared.
 pub fn built_in(name: &str, value: &SecretValue) -> Option<Secret> {
     let header = |name: &str| Place::Header(name.to_owned());

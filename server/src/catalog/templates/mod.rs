@@ -1,8 +1,9 @@
 //! Templates: what a session's disk starts as.
 
 pub mod builds;
+pub mod visibility;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use paddock_protocol::{
     BuildId, HostId, Mebibytes, Name, Resources, SnapshotId, TeamId, UserId,
@@ -201,13 +202,16 @@ pub async fn insert(
     team: TeamId,
     owner: UserId,
     name: &Name,
+    private_to: Option<UserId>,
 ) -> Result<()> {
     sqlx::query!(
-        "insert into templates values ($1, $2, $3, $4) on conflict do nothing",
+        "insert into templates (id, team_id, owner_id, name, private_to) values ($1, $2, $3, $4, $5)
+         on conflict do nothing",
         id,
         team.0,
         owner.0,
         name.as_str(),
+        private_to.map(|user| user.0),
     )
     .execute(tx)
     .await?;
@@ -228,6 +232,27 @@ pub async fn set_version(tx: &mut PgConnection, build: BuildId) -> Result<()> {
 pub async fn remove(tx: &mut PgConnection, id: Uuid) -> Result<()> {
     sqlx::query!("delete from templates where id = $1", id).execute(tx).await?;
     Ok(())
+}
+
+pub async fn mark_used(db: &PgPool, team: TeamId, name: &Name) -> Result<()> {
+    sqlx::query!(
+        "update templates set used_at = now() where team_id = $1 and name = $2",
+        team.0,
+        name.as_str()
+    )
+    .execute(db)
+    .await?;
+    Ok(())
+}
+
+/// Returns whether the template was removed.
+pub async fn remove_if_unused_for(tx: &mut PgConnection, id: Uuid, time: Duration) -> Result<bool> {
+    let removed = sqlx::query!(
+        "delete from templates where id = $1 and used_at < now() - make_interval(secs => $2)",
+        id,
+        time.as_secs_f64()
+    );
+    Ok(removed.execute(tx).await?.rows_affected() > 0)
 }
 
 /// Gives the system a template that a person owns, with no version. Returns the template's id, if there was

@@ -1,6 +1,7 @@
 //! The HTTP API.
 
 mod credentials;
+mod environments;
 mod events;
 mod exec;
 mod files;
@@ -91,6 +92,7 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
         .merge(lifecycle::routes())
         .merge(snapshots::routes())
         .merge(templates::routes())
+        .merge(environments::routes())
         .merge(volumes::routes())
         .merge(policies::routes())
         .merge(secrets::routes())

@@ -54,9 +54,8 @@ async fn list_templates(
     caller: Caller,
     Query(team): Query<InTeam>,
 ) -> Result<Json<Page<Template>>> {
-    templates::list(&app.db, team.authorize(&app, &caller.user, Action::View).await?)
-        .await
-        .map(paging::single_page)
+    let team = team.authorize(&app, &caller.user, Action::View).await?;
+    templates::visibility::list(&app.db, &caller.user, team).await.map(paging::single_page)
 }
 
 /// Show a template
@@ -71,6 +70,7 @@ async fn get_template(
     Query(team): Query<InTeam>,
 ) -> Result<(ETag, Json<Template>)> {
     let team = team.authorize(&app, &caller.user, Action::View).await?;
+    templates::visibility::require(&app.db, &caller.user, team, name.as_str()).await?;
     let template = templates::find(&app.db, team, &name).await?;
     Ok((templates::etag(template.last_build.as_ref().map(|build| build.id)), Json(template)))
 }

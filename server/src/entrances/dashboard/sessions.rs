@@ -59,7 +59,7 @@ impl Viewer {
         let db = &self.app.db;
         let team = self.team.id;
         Ok(Choices {
-            templates: templates::list(db, team).await?,
+            templates: templates::visibility::list(db, self.user(), team).await?,
             policies: policies::list(db, team, None).await?,
         })
     }

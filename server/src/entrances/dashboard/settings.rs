@@ -61,7 +61,8 @@ impl TemplatesPage {
 
 async fn templates(viewer: Viewer) -> Page {
     render(&TemplatesPage {
-        templates: templates::list(&viewer.app.db, viewer.team.id).await?,
+        templates: templates::visibility::list(&viewer.app.db, viewer.user(), viewer.team.id)
+            .await?,
         viewer,
     })
 }

@@ -5,19 +5,27 @@
 use std::sync::Arc;
 
 use paddock_protocol::{
-    BuildId, Name, TeamId,
-    api::{StartBuild, Template, User},
-    template::Definition,
+    BuildId, Name, Resources, TeamId,
+    api::{BuildState, Environment, StartBuild, Template, User},
+    template::{Definition, Step},
+    text::shell_word,
 };
 use sha2::{Digest, Sha256};
 use sqlx::PgPool;
 
-use super::{layers, lifecycle};
+use super::{
+    layers,
+    lifecycle::{self, Terms},
+};
 use crate::{
-    catalog::templates::{self, builds, find_replaceable},
-    error::{Error, Result, TemplateError},
+    catalog::{
+        policies::presets,
+        templates::{self, builds, find_replaceable},
+    },
+    error::{Error, ErrorKind, Result, TemplateError},
     identity::principal::{Principal, SYSTEM},
     platform::{app::App, precondition::Precondition},
+    sessions::draft::Draft,
 };
 
 const PREFIX: &str = "agent-";
@@ -27,10 +35,40 @@ const KEY_DIGITS: usize = 16;
 const SHORT_KEY_DIGITS: usize = 8;
 
 /// `inputs` is all that the template's content depends on.
-pub fn name(agent: &Name, inputs: &str) -> Result<Name> {
+fn name(agent: &Name, inputs: &str) -> Result<Name> {
     let key = hex::encode(Sha256::digest(inputs));
     let name = format!("{PREFIX}{:.40}-{key:.KEY_DIGITS$}", agent.as_str());
     name.parse().map_err(Error::internal)
+}
+
+pub fn installation(package: &str, size: Resources, from: Option<Name>) -> Result<Definition> {
+    let package = shell_word(package);
+    Ok(Definition {
+        from,
+        cpus: Some(size.cpus),
+        memory: Some(size.memory),
+        disk: Some(size.disk),
+        presets: vec!["npm".parse().map_err(Error::internal)?],
+        steps: vec![Step {
+            run: Some(format!("package={package}\n{}", include_str!("install_agent.sh"))),
+            ..Step::default()
+        }],
+        ..Definition::default()
+    })
+}
+
+/// The name and the definition of the template that has an agent on top of a draft's own template.
+pub async fn on_draft(
+    db: &PgPool,
+    agent: &Name,
+    package: &str,
+    draft: &Draft,
+) -> Result<(Name, Definition)> {
+    let from = draft.origin.template.parse().map_err(Error::internal)?;
+    let definition = installation(package, draft.size, Some(from))?;
+    presets::expand(&mut *db.acquire().await?, &definition.presets).await?;
+    let inputs = format!("{package} {:?} {}", draft.origin.image, draft.size.disk);
+    Ok((name(agent, &inputs)?, definition))
 }
 
 pub fn is_reserved(name: &Name) -> bool {
@@ -54,17 +92,56 @@ pub async fn find(db: &PgPool, team: TeamId, name: &Name) -> Result<Option<Templ
     Ok(templates::list(db, team).await?.into_iter().find(|template| template.name == name.as_str()))
 }
 
+/// Returns the system's template if that is built, and otherwise the build to wait for. Starts a build unless
+/// one is under way.
+pub async fn ensure(
+    app: &Arc<App>,
+    team: TeamId,
+    name: Name,
+    request: StartBuild,
+    terms: Terms,
+) -> Result<Environment> {
+    let is_settled = |template: &Template| {
+        template.built_at.is_some()
+            || template.last_build.as_ref().is_some_and(|it| it.state == BuildState::Building)
+    };
+    let mut template = find(&app.db, team, &name).await?;
+    if !template.as_ref().is_some_and(is_settled) {
+        match launch(app.clone(), team, name.clone(), request, terms).await {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::Template(TemplateError::BeingBuilt { .. })
+                ) => {}
+            started => drop(started?),
+        }
+        template = find(&app.db, team, &name).await?;
+    }
+    let Template { built_at, last_build, .. } = template.ok_or(TemplateError::JustReplaced)?;
+    Ok(Environment { template: name, build: last_build.filter(|_| built_at.is_none()) })
+}
+
 /// No cached step is used, since a member may have changed that step's disk from inside their own build.
+async fn launch(
+    app: Arc<App>,
+    team: TeamId,
+    name: Name,
+    request: StartBuild,
+    terms: Terms,
+) -> Result<BuildId> {
+    let system = Principal::System { owner: SYSTEM };
+    let request = StartBuild { no_cache: true, ..request };
+    lifecycle::launch(app, system, team, name, request, &Precondition::default(), terms).await
+}
+
 pub async fn install(
     app: Arc<App>,
     team: TeamId,
     name: Name,
     definition: Definition,
 ) -> Result<BuildId> {
-    let system = Principal::System { owner: SYSTEM };
-    let request =
-        StartBuild { definition: Some(definition), no_cache: true, ..StartBuild::default() };
-    lifecycle::launch(app, system, team, name, request, &Precondition::default()).await
+    let request = StartBuild { definition: Some(definition), ..StartBuild::default() };
+    launch(app, team, name, request, Terms::default()).await
 }
 
 /// A team owner may have the system install an agent again, for updates. Nobody may supply the definition.

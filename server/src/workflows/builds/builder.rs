@@ -16,6 +16,7 @@ use tempfile::TempPath;
 use tokio::sync::Mutex;
 
 use super::{
+    devcontainer,
     dockerfile::Dockerfile,
     guest::Guest,
     image::Logins,
@@ -53,6 +54,8 @@ pub struct Builder {
     team: TeamId,
     name: Name,
     definition: Definition,
+    /// Takes the place of the definition's grants.
+    access: Option<Access>,
     log: Log,
     /// The session that has been started and not yet dismissed.
     builder: Mutex<Option<SessionId>>,
@@ -77,8 +80,13 @@ impl Builder {
             team,
             name,
             definition,
+            access: None,
             builder: Mutex::default(),
         }
+    }
+
+    pub fn with_access(self, access: Option<Access>) -> Self {
+        Self { access, ..self }
     }
 
     pub async fn build(
@@ -86,6 +94,9 @@ impl Builder {
         no_cache: bool,
         logins: &Logins,
     ) -> Result<(Resources, ProcessDefaults)> {
+        for note in devcontainer::notes(&self.definition)? {
+            self.log.heading(&printable(&note)).await?;
+        }
         let mut plan = Plan::new(&self.app, self.team, &self.definition, logins).await?;
         let mut may_reuse = !no_cache;
         for stage in std::mem::take(&mut plan.stages) {
@@ -150,8 +161,12 @@ impl Builder {
         let policy =
             policy.map_or_else(|| PolicyChoice::Inline(Default::default()), PolicyChoice::Named);
         let overlay = Overlay { presets, allow, passthrough, requests, push, ..Overlay::default() };
+        let access = match self.access.clone() {
+            Some(access) => access,
+            None => Access::new(&self.app.db, self.team, Some(policy), overlay, &secrets).await?,
+        };
         let settings = Settings {
-            access: Access::new(&self.app.db, self.team, Some(policy), overlay, &secrets).await?,
+            access,
             expires_at: Some(clock::now() + TIME_LIMIT),
             // Whoever enters a builder can change what it builds.
             private: self.principal.owner() == SYSTEM,

@@ -11,7 +11,7 @@
 use std::{sync::Arc, time::Duration};
 
 use paddock_protocol::{
-    BuildId, Name, Resources, TeamId, api::StartBuild, dockerfile, event, host_link::Goal,
+    BuildId, Name, Resources, TeamId, UserId, api::StartBuild, dockerfile, event, host_link::Goal,
     policy::MAX_RULES, template::Definition, text::printable,
 };
 use sqlx::PgPool;
@@ -20,6 +20,7 @@ use uuid::Uuid;
 
 use super::{
     builder::{Builder, TIME_LIMIT},
+    devcontainer,
     image::Logins,
     layers,
 };
@@ -38,12 +39,24 @@ use crate::{
         precondition::Precondition,
         runner::Round,
     },
-    sessions::lifecycle,
+    sessions::{access::Access, lifecycle},
     trail,
 };
 
 /// How often a build looks whether its template has been deleted.
 const DELETION_CHECK: Duration = Duration::from_secs(2);
+
+/// The error of a build whose server went away.
+pub const ABANDONED: &str = "its server stopped. Build it again: the steps that finished are kept";
+
+/// What only the system can ask of a build.
+#[derive(Default)]
+pub struct Terms {
+    /// What the build may reach, in place of the definition's grants.
+    pub access: Option<Access>,
+    /// The only member who sees the template.
+    pub private_to: Option<UserId>,
+}
 
 pub async fn launch(
     app: Arc<App>,
@@ -52,6 +65,7 @@ pub async fn launch(
     name: Name,
     request: StartBuild,
     precondition: &Precondition,
+    terms: Terms,
 ) -> Result<BuildId> {
     let definition = match request.definition {
         Some(definition) => definition,
@@ -76,14 +90,15 @@ pub async fn launch(
     let template =
         templates::find_replaceable(&mut tx, &principal, team, &name, precondition).await?;
     let template = template.unwrap_or_else(Uuid::now_v7);
-    templates::insert(&mut tx, template, team, principal.owner(), &name).await?;
+    templates::insert(&mut tx, template, team, principal.owner(), &name, terms.private_to).await?;
     builds::insert(&mut tx, id, template, &name, &definition).await?;
     let action = event::Action::new(principal.name(), "template.build", Some(name.to_string()));
     trail::administration(&mut tx, Some(team), action).await?;
     tx.commit().await?;
 
     let fence = lease.fence;
-    let builder = Builder::new(app.clone(), id, fence, principal, team, name, definition);
+    let builder = Builder::new(app.clone(), id, fence, principal, team, name, definition)
+        .with_access(terms.access);
     let work = async move {
         let built = tokio::select! {
             built = builder.build(request.no_cache, &logins) => built,
@@ -105,8 +120,10 @@ fn subject(id: &Uuid) -> String {
     format!("build {id}")
 }
 
-async fn check(app: &App, team: TeamId, definition: &Definition) -> Result<()> {
+pub async fn check(app: &App, team: TeamId, definition: &Definition) -> Result<()> {
     definition.check().map_err(Error::invalid)?;
+    dockerfile::Outline::read(definition).map_err(Error::invalid)?;
+    devcontainer::read(definition)?;
     entries::check("variable", &definition.env)?;
     entries::check("build argument", &definition.build_args)?;
     if definition.dockerfile.is_some() && definition.dockerfile_text.is_none() {
@@ -123,6 +140,8 @@ async fn check(app: &App, team: TeamId, definition: &Definition) -> Result<()> {
     let context = definition.dockerfile_text.as_ref().and(definition.upload);
     let context = context.map(|_| "the context".to_owned());
     files.push((&context, definition.upload));
+    let features = definition.devcontainer_upload.map(|_| "`devcontainer_upload`".to_owned());
+    files.push((&features, definition.devcontainer_upload));
     for (file, upload) in files {
         let is_uploaded = match upload {
             Some(digest) => app.objects.exists(&objects::upload(team, digest)).await?,
@@ -175,6 +194,5 @@ async fn fail(app: Arc<App>, id: Uuid, fence: Fence) -> Result<()> {
     if let Some(session) = build.and_then(|(build, _)| build.steps_session.or(build.session)) {
         lifecycle::halt(&app.db, trail::TIMER, session, Goal::Deleted).await?;
     }
-    let reason = "its server stopped. Build it again: the steps that finished are kept";
-    finish(&app.db, id.into(), fence, Err(TemplateError::build_failed(reason))).await
+    finish(&app.db, id.into(), fence, Err(TemplateError::build_failed(ABANDONED))).await
 }

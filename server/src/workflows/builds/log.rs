@@ -9,7 +9,7 @@ use paddock_protocol::{
 use sqlx::PgPool;
 
 use crate::{
-    catalog::templates::builds,
+    catalog::templates::{builds, visibility},
     error::{Error, Result, TemplateError},
     identity::authorization::{self, Action},
     platform::{
@@ -69,12 +69,24 @@ impl Log {
 
 /// Waits a while for output after `cursor`, unless the build has ended.
 pub async fn read(app: &App, user: &User, id: BuildId, cursor: i64) -> Result<BuildLog> {
-    let missing = || Error::from(TemplateError::BuildNotFound);
+    let (_, team) = builds::load(&app.db, id).await?.ok_or_else(missing)?;
+    authorization::require(user, Action::View(team), missing)?;
+    if visibility::hides_build(&app.db, user, team, id).await? {
+        return Err(missing());
+    }
+    read_unchecked(app, id, cursor).await
+}
+
+fn missing() -> Error {
+    TemplateError::BuildNotFound.into()
+}
+
+/// Like [`read`], for the system.
+pub async fn read_unchecked(app: &App, id: BuildId, cursor: i64) -> Result<BuildLog> {
     let mut changes = app.changes.subscribe(move |change| change == Change::Build(id));
     let mut has_waited = false;
     loop {
-        let (build, team) = builds::load(&app.db, id).await?.ok_or_else(missing)?;
-        authorization::require(user, Action::View(team), missing)?;
+        let (build, _) = builds::load(&app.db, id).await?.ok_or_else(missing)?;
         let rows = sqlx::query!(
             "select seq, text from build_logs where build_id = $1 and seq > $2 order by seq limit $3",
             id.0,

@@ -7,7 +7,9 @@
 pub mod agents;
 mod builder;
 mod denials;
+mod devcontainer;
 mod dockerfile;
+pub mod environments;
 mod guest;
 mod image;
 mod layers;
@@ -25,11 +27,11 @@ use paddock_protocol::{
 };
 use sqlx::PgPool;
 
-use self::lifecycle::launch;
+use self::lifecycle::{Terms, launch};
 use super::pools;
 use crate::{
     catalog::templates::{self, find_replaceable},
-    error::{Error, Result},
+    error::{Error, Result, TemplateError},
     identity::principal::Principal,
     platform::{app::App, precondition::Precondition},
     trail,
@@ -65,6 +67,10 @@ pub async fn delete(
 pub async fn prune_uploads(app: &App) -> Result<()> {
     let kept = sqlx::query_scalar!(
         r#"select substr(jsonb_path_query(definition, 'strict $.**.upload ? (@.type() == "string")') #>> '{}', 8) from builds
+           union select substr(definition ->> 'devcontainer_upload', 8) from builds
+           union select substr(jsonb_path_query(plan, 'strict $.environment.**.upload ? (@.type() == "string")', silent => true) #>> '{}', 8)
+               from runs where state <> 'ended'
+           union select substr(plan #>> '{environment,definition,devcontainer_upload}', 8) from runs where state <> 'ended'
            union select substr(plan #>> '{request,upload}', 8) from runs where state <> 'ended'
            union select substr(plan #>> '{request,lfs_upload}', 8) from runs where state <> 'ended'"#
     );
@@ -86,8 +92,14 @@ pub async fn start(
             "{name} is built in. Choose another name, or update it on each host with `paddock host prepare --refresh`"
         )));
     }
-    match agents::is_reserved(&name) {
-        true => agents::rebuild(app, &user, team, name, &request, precondition).await,
-        false => launch(app, Principal::Person(user), team, name, request, precondition).await,
+    if agents::is_reserved(&name) {
+        return agents::rebuild(app, &user, team, name, &request, precondition).await;
+    } else if environments::is_reserved(&name) {
+        return Err(TemplateError::Reserved { name: name.to_string() }.into());
     }
+    if let Some(parent) = request.definition.as_ref().and_then(|it| it.from.as_ref()) {
+        templates::visibility::require(&app.db, &user, team, parent.as_str()).await?;
+    }
+    let person = Principal::Person(user);
+    launch(app, person, team, name, request, precondition, Terms::default()).await
 }

@@ -9,6 +9,7 @@ use paddock_protocol::{
 use sha2::{Digest as _, Sha256};
 
 use super::{
+    devcontainer::{self, Task},
     dockerfile::Dockerfile,
     guest::as_root,
     image::{self, Logins, archive, source::OciImage},
@@ -71,6 +72,10 @@ impl Plan {
         let mut plan = Self { origin, size, defaults, stages: Vec::new() };
         if let Some((title, identity, work)) = base {
             plan.add(&root, title, identity, work);
+        }
+        for Task { title, command, input } in devcontainer::tasks(definition)? {
+            let process = Process { env: plan.defaults.env.clone(), ..as_root(command) };
+            plan.add_process(&root, title, process, input)?;
         }
         for (step, number) in definition.steps.iter().zip(1..) {
             let (title, command) = match step {

@@ -2,7 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use paddock_protocol::{
-    SessionId, SnapshotId,
+    BuildId, Name, SessionId, SnapshotId,
     api::{Check, Diffstat, ExecEnding, RiskyFile, RunLimits, RunOutcome},
 };
 use serde::{Deserialize, Serialize};
@@ -18,6 +18,7 @@ pub type Verdict = (RunOutcome, String);
 #[serde(default)]
 pub struct Progress {
     pub started_at: Option<DateTime<Utc>>,
+    pub environment: EnvironmentProgress,
     pub install: InstallProgress,
     /// The commit that the clone checked out.
     pub cloned_commit: Option<String>,
@@ -42,6 +43,26 @@ pub struct Progress {
     pub publication: Publication,
     /// The cost as of the run's last end, for when the events have been pruned.
     pub cost_usd: f64,
+}
+
+/// The way to the template with the project's own environment.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EnvironmentProgress {
+    pub awaited: Option<AwaitedBuild>,
+    /// How many builds the run has waited for.
+    pub builds: u32,
+    /// The sessions of those builds, whose denials count as the run's.
+    pub builders: Vec<SessionId>,
+    /// Set once the template is built.
+    pub template: Option<Name>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct AwaitedBuild {
+    pub id: BuildId,
+    /// Up to where the build's log is in the run's log.
+    pub cursor: i64,
 }
 
 /// What is known of the run's branch at its forge.

@@ -178,7 +178,11 @@ async fn is_departing(app: &App, user: UserId) -> Result<bool> {
 
 fn session_request(app: &App, run: &StoredRun) -> Result<CreateSession> {
     let request = &run.plan.request.session;
-    Ok(CreateSession { env: env::open(&app.vault, run.team, &request.env)?, ..request.clone() })
+    Ok(CreateSession {
+        template: run.progress.environment.template.clone().or(request.template.clone()),
+        env: env::open(&app.vault, run.team, &request.env)?,
+        ..request.clone()
+    })
 }
 
 async fn in_order(app: &App) -> Result<VecDeque<Uuid>> {

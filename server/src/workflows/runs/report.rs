@@ -21,7 +21,7 @@ use crate::{
     error::{self, Error, Result, RunError},
     platform::{app::App, objects},
     sessions::{self, timeline},
-    trail::summary,
+    trail::{contacts, summary},
 };
 
 const MAX_LISTED: i64 = 200;
@@ -167,6 +167,9 @@ pub async fn of(app: &App, user: &User, run: &StoredRun) -> Result<Report> {
             .await?;
         contacts = denials::contacts(&app.db, run, session).await?;
         is_open = sessions::load(&app.db, session).await?.policy.mode == Mode::Observe;
+    }
+    for builder in &run.progress.environment.builders {
+        contacts.extend(contacts::list(&app.db, *builder, None).await?);
     }
     contacts.retain(|contact| contact.verdict != Verdict::Allowed);
     let (observed, denied) =

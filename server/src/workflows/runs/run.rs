@@ -27,6 +27,7 @@ use crate::{
         leases::Fence,
         sql_enum::{Sql, SqlEnum},
     },
+    workflows::builds::environments,
 };
 
 pub const REPO: &str = "/workspace/repo";
@@ -58,6 +59,8 @@ pub struct Plan {
     pub(super) secret: Option<Name>,
     /// Makes the session's template, if the template does not exist yet.
     pub(super) install: Option<Definition>,
+    /// Makes the session's template of the project's own files, with the agent in it.
+    pub(super) environment: Option<environments::Recipe>,
     /// The set-up that the run's prepared snapshot has had, for when the work changes a dependency.
     pub(super) prepared_setup: Option<String>,
     /// Likewise, the install that the prepared snapshot has had.

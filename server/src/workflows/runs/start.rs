@@ -4,7 +4,7 @@ use paddock_protocol::{
     Name, RunId, TeamId,
     api::{ContinueRun, RunLimits, RunOutcome, RunState, StartRun, User},
     policy::Rule,
-    template::{DEV, Definition, Step},
+    template::DEV,
 };
 use sqlx::PgPool;
 
@@ -20,7 +20,7 @@ use super::{
     store,
 };
 use crate::{
-    catalog::{hosts, policies::presets, quotas, run_settings, secrets},
+    catalog::{hosts, quotas, run_settings, secrets},
     error::{Error, PlacementError, Result, RunError},
     identity::{authorization::Action, teams, tokens::hash},
     platform::{
@@ -29,7 +29,10 @@ use crate::{
         objects,
     },
     sessions::{self, create, draft::Draft, names::generate_name, snapshots},
-    workflows::builds::agents,
+    workflows::builds::{
+        agents,
+        environments::{self, Agent},
+    },
 };
 
 const MAX_WAITING: i64 = 500;
@@ -85,7 +88,8 @@ pub async fn start(
     let mut progress = Box::<Progress>::default();
     progress.publication.branch =
         forge::unused_branch(&mut *tx, team, &name, plan.request.repo.as_deref()).await?;
-    let state = if plan.install.is_some() { RunState::Installing } else { RunState::Queued };
+    let needs_template = plan.install.is_some() || plan.environment.is_some();
+    let state = if needs_template { RunState::Installing } else { RunState::Queued };
     let run = StoredRun {
         id,
         team,
@@ -150,13 +154,14 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
     secrets::ids(&mut *app.db.acquire().await?, team, &request.check_secrets).await?;
 
     let session = &mut request.session;
+    let as_asked = session.clone();
     session.secrets.extend(secret.clone().into_iter().chain(forge_token));
     session.name = session.name.take().or_else(|| generate_name("run").parse().ok());
     let package = profile
         .as_ref()
         .and_then(|profile| profile.package.as_ref())
         .filter(|_| session.from.is_none());
-    if package.is_some() && session.template.is_none() {
+    if package.is_some() && session.template.is_none() && request.environment.is_none() {
         session.template = DEV.parse().ok();
     }
     let (draft, from) = create::draft(app, user, session).await?;
@@ -172,16 +177,20 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
     (session.cpus, session.memory_mib, session.disk_mib) =
         (Some(draft.size.cpus), Some(draft.size.memory), Some(draft.size.disk));
 
-    let install = match (package, &request.agent) {
-        (Some(package), Some(agent)) => {
-            let definition = installation(package, &draft, session.template.clone())?;
-            presets::expand(&mut *app.db.acquire().await?, &definition.presets).await?;
-            let inputs = format!("{package} {:?} {}", draft.origin.image, draft.size.disk);
-            session.template = Some(agents::name(agent, &inputs)?);
-            Some(definition)
-        }
-        _ => None,
-    };
+    let agent = request.agent.clone().zip(package.cloned());
+    let agent = agent.map(|(profile, package)| Agent { profile, package });
+    let mut environment = None;
+    let mut install = None;
+    if let Some(definition) = request.environment.take() {
+        let recipe =
+            environments::Recipe::new(*definition, &as_asked, &draft, agent, secret.as_ref())?;
+        environments::check(app, team, &recipe).await?;
+        environment = Some(recipe);
+    } else if let Some(Agent { profile, package }) = agent {
+        let (template, definition) = agents::on_draft(&app.db, &profile, &package, &draft).await?;
+        session.template = Some(template);
+        install = Some(definition);
+    }
     // The draft's values are encrypted, unlike the request's.
     session.env = draft.settings.env;
     let prepared_setup = sqlx::query_scalar!(
@@ -192,22 +201,7 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
     );
     let prepared_setup = prepared_setup.fetch_optional(&app.db).await?.flatten();
     let prepared_install = Recipe::of_snapshot(&app.db, team, session.from.as_deref()).await?;
-    Ok(Plan { request, profile, secret, install, prepared_setup, prepared_install })
-}
-
-fn installation(package: &str, draft: &Draft, from: Option<Name>) -> Result<Definition> {
-    let run = format!(
-        "npm install --global --no-audit --no-fund --cache /tmp/npm {package} && rm -rf /tmp/npm"
-    );
-    Ok(Definition {
-        from,
-        cpus: Some(draft.size.cpus),
-        memory: Some(draft.size.memory),
-        disk: Some(draft.size.disk),
-        presets: vec!["npm".parse().map_err(Error::internal)?],
-        steps: vec![Step { run: Some(run), ..Step::default() }],
-        ..Definition::default()
-    })
+    Ok(Plan { request, profile, secret, install, environment, prepared_setup, prepared_install })
 }
 
 /// A budget that nothing enforces is worse than none.

@@ -4,6 +4,7 @@ mod access;
 pub mod agent;
 pub mod check;
 mod clone;
+mod environment;
 mod git;
 pub mod guest;
 pub mod helper;

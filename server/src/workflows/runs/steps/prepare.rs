@@ -7,7 +7,7 @@ use paddock_protocol::{SnapshotId, api::BuildState, guest::Process, run::SNAPSHO
 use tokio::time::sleep;
 
 pub use super::clone::clone;
-use super::{git, guest::Guest, save};
+use super::{environment, git, guest::Guest, save};
 use crate::{
     error::{Error, ErrorKind, Result, RunError, TemplateError},
     platform::app::App,
@@ -31,6 +31,9 @@ use crate::{
 const BUILD_POLL: Duration = Duration::from_millis(500);
 
 pub async fn install(app: &Arc<App>, run: &StoredRun) -> Result<()> {
+    if let Some(recipe) = &run.plan.environment {
+        return environment::prepare(app, run, recipe).await;
+    }
     let name = run.plan.request.session.template.clone();
     let name = name.ok_or_else(|| Error::internal("the run has no template"))?;
     let mut awaited = None;
@@ -84,11 +87,15 @@ pub async fn set_up(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     {
         return Err(RunError::step_failed(format!("the check is not a valid script: {why}")));
     }
+    let status = environment::run_lifecycle(&guest, run).await?;
+    require_success(app, run, "a command of the dev container", status).await?;
     if let Some(text) = &run.plan.request.setup {
         let ending = guest
             .job("setup", "setup", Process { cwd: Some(REPO.to_owned()), ..strict(text) }, "")
             .await?;
         require_success(app, run, "the set-up", ending.exit_code).await?;
+    }
+    if run.plan.request.setup.is_some() || environment::is_dev_container(run) {
         // The set-up may have moved the hooks into the checkout. Git LFS would add its own there at the agent's
         // first git command, and those would pass for the agent's work.
         git::enable_lfs(&guest).await?;

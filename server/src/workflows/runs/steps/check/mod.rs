@@ -17,7 +17,7 @@ use tokio::{task::spawn_blocking, time::timeout};
 
 use self::repository::Repository;
 use super::{
-    git,
+    environment, git,
     guest::Guest,
     helper, install,
     save::{self, manifest},
@@ -168,6 +168,7 @@ async fn put_in_place(
             || selection.as_ref().is_some_and(|selection| selection.covers(&it.name()))
     });
     let setup = run.plan.request.setup.as_ref().or(run.plan.prepared_setup.as_ref());
+    let setup = environment::setup_again(run, setup);
     if !changes_dependencies || (recipe.is_none() && setup.is_none()) {
         check_out(&target, None).await?;
         within_git_limit(submodules::fetch(app, run, checker, &repository, &target)).await?;
@@ -175,7 +176,7 @@ async fn put_in_place(
     }
     check_out(commit, None).await?;
     within_git_limit(submodules::fetch(app, run, checker, &repository, commit)).await?;
-    let failure = set_up_again(app, run, checker, recipe.as_ref(), setup).await?;
+    let failure = set_up_again(app, run, checker, recipe.as_ref(), setup.as_ref()).await?;
     // The set-up has run the agent's code, which may have changed any file.
     check_out(&target, Some(&rules)).await?;
     within_git_limit(submodules::follow(&repository, commit, &target)).await?;

@@ -16,3 +16,8 @@ if [ "$(command -v git-lfs)" = /run/paddock/bin/git-lfs ]; then
     mkdir -p /usr/local/bin
     ln -sf /run/paddock/bin/git-lfs /usr/local/bin/
 fi
+# A git that the set-up installs takes the place of this link.
+if [ "$(command -v git)" = /run/paddock/bin/git ]; then
+    mkdir -p /usr/bin
+    ln -sf /run/paddock/bin/git /usr/bin/
+fi
