@@ -39,7 +39,7 @@ touch glibc/opt/dropped upper/opt/.wh.dropped upper/old/.wh..wh..opq upper/old/n
 musl-gcc -o musl/opt/bin/hello hello.c
 cp /lib/ld-musl-x86_64.so.1 musl/lib
 cp "$busybox" musl/bin
-for applet in cat httpd ls sh sleep wget; do
+for applet in cat httpd id ls sh sleep wget; do
     ln -s busybox musl/bin/$applet
 done
 

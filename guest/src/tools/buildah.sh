@@ -16,6 +16,8 @@ prepare() {
     done
     mkdir -p $work/context "$TMPDIR" /tmp /var/tmp /etc/containers /usr/local/libexec/podman
     cp $toolbox/etc/passwd $toolbox/etc/group /etc
+    # crun looks at this mount even when it uses no cgroups.
+    [ -d /sys/fs/cgroup ] || /usr/bin/mount --mkdir -t tmpfs -o ro tmpfs /sys/fs/cgroup
     # Buildah insists on finding this helper, but runs it only for a network of a container's own.
     ln -s /usr/bin/false /usr/local/libexec/podman/netavark
     echo '{"default": [{"type": "insecureAcceptAnything"}]}' >/etc/containers/policy.json
