@@ -14,9 +14,12 @@ use self::{
 };
 use crate::{ImageReference, template::Definition, text::quoted};
 
-pub const MAX_BYTES: usize = 256 * 1024;
 /// As a source, the whole context.
 pub const EVERYTHING: &str = ".";
+const MAX_BYTES: usize = 256 * 1024;
+/// The search for a heredoc's end reads the lines that follow, so these two limits bound that work.
+const MAX_LINES: usize = 10_000;
+const MAX_HEREDOCS: usize = 1000;
 const MAX_IMAGES: usize = 32;
 
 /// Covers only the stages that the target needs.
@@ -58,8 +61,14 @@ impl Outline {
     }
 
     fn read_text(text: &str, definition: &Definition) -> Result<Self, String> {
-        if text.len() > MAX_BYTES {
-            return Err(format!("the file is larger than {} KiB", MAX_BYTES / 1024));
+        if text.len() > MAX_BYTES
+            || text.lines().count() > MAX_LINES
+            || text.matches("<<").count() > MAX_HEREDOCS
+        {
+            return Err(format!(
+                "there is room for {} KiB, {MAX_LINES} lines and {MAX_HEREDOCS} heredocs. Move some into scripts",
+                MAX_BYTES / 1024
+            ));
         }
         let parsed = instructions::parse(text)?;
         let mut outline = Self::default();

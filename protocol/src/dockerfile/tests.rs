@@ -116,6 +116,7 @@ fn what_cannot_be_built_is_refused_with_its_line() {
         ("FROM a\nADD https://a.test/b.git#main /b", "git clone"),
         ("FROM a\nRUN --security=insecure true", "`RUN --security` is not supported"),
         ("FROM a\nRUN --mount=type=secret,id=a,env=A [\"true\"]", "command of the shell"),
+        (&"RUN << a\n".repeat(1001), "there is room for"),
         (&doubling, "not understood"),
         (&nested, "nested too deeply"),
     ] {

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use super::instructions::words;
 use crate::text::quoted;
 
-const MAX_BYTES: usize = 4096;
+/// No image has a longer name.
+const MAX_BYTES: usize = 1024;
 const MAX_DEPTH: usize = 16;
 pub const PLATFORM: &str = "linux/amd64";
 

@@ -62,8 +62,10 @@ pub fn adopt() -> Result<()> {
     }
     let agent = users::prepare(DEFAULT_USER)?;
     ownership::give(WORKSPACE.as_ref(), &agent)?;
-    if fs::create_dir("/tmp").is_ok() {
-        fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
+    for (folder, mode) in [("/root", 0o700), ("/tmp", 0o1777)] {
+        if fs::create_dir(folder).is_ok() {
+            fs::set_permissions(folder, Permissions::from_mode(mode))?;
+        }
     }
     // The rules are written even if sudo is missing, since a step may install sudo.
     sudo::permit(sudo::AGENT_RULES, &agent)
