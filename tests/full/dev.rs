@@ -57,6 +57,8 @@ fn compose_runs_unmodified_under_the_policy_and_systemd_is_an_option() {
         bed.ssh("s", "cat /proc/1/comm; systemctl is-system-running --wait").ok(),
         "systemd\nrunning"
     );
+    let limits = "ulimit -n; sudo systemd-run --quiet --pipe sh -c 'ulimit -n'";
+    assert_eq!(bed.ssh("s", limits).ok(), "65536\n65536");
     bed.ssh("s", "sudo systemd-run --wait touch /made-by-a-unit").ok();
     bed.event(
         "s",

@@ -1,9 +1,13 @@
-//! Guests that still run the agent of 0.1.0 get today's trust.
+//! Guests that still run the agent of 0.1.0 get today's trust, and a clear error for what that agent lacks.
 
-use std::path::Path;
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use paddock_agent_host::{config::DEFAULT_CACHE_DIR, images::DEV};
 use paddock_tests::{ORIGIN, STARTED_BY_TEST, Testbed, Tier, World, eventually};
+use serde_json::{Value, json};
 
 use crate::{
     containers::{NODE, RUN, is_clean, start_docker},
@@ -121,4 +125,61 @@ fn a_session_that_was_paused_with_its_memory_gets_the_trust_on_firecracker() {
 
     bed.run("paddock stop dev; paddock start dev").ok();
     assert_each_prints(&bed, &[(java, "1"), ("runc --version", "runc version")]);
+}
+
+#[test]
+fn a_memory_snapshot_from_the_first_release_works_and_says_at_once_what_its_agent_lacks() {
+    let mut bed = Testbed::without_host();
+    let up = |paddock: &str| {
+        format!("env -u {STARTED_BY_TEST} {paddock} up --no-install --no-demo --store-size 16G")
+    };
+    let old = Path::new(OLD_AGENT).with_file_name("paddock").display().to_string();
+    bed.run(&format!("paddock down; rm -r up; {}", up(&old))).ok();
+    bed.use_admins_token();
+    bed.run(&format!(
+        "{old} create first --cpus 1 --memory 512M --disk 2G
+         {old} exec first --background --name lasting -- sleep 3600
+         {old} snapshot create first old; {old} stop first; {old} down"
+    ))
+    .ok();
+    bed.run(&up("paddock")).ok();
+    bed.wait_for_host();
+    bed.run("paddock create redis --from first:old; paddock ssh-config").ok();
+    assert!(bed.run("paddock ps redis").ok().contains("lasting"), "the memory was not restored");
+
+    let ordinary = r#"mkdir folder; echo hi >folder/f; scp folder/f redis@gateway:by-scp
+        paddock cp folder redis:; paddock cp redis:folder/f back; cat back
+        ssh -qtt redis@gateway cat by-scp | tr -d '\r'; paddock exec redis -- cat folder/f
+        paddock exec redis -- sh -c 'sleep 600 & echo hi'; paddock kill redis lasting"#;
+    assert_eq!(bed.run(ordinary).ok(), "hi\nhi\nhi\nhi");
+
+    let remedy = "paddock stop redis && paddock start redis";
+    let newer = [
+        "paddock cp folder/f 'redis:~/by-cp'",
+        "scp folder/f 'redis@gateway:~/by-scp'",
+        "paddock exec redis --cwd '~' -- true",
+    ];
+    for command in newer {
+        let started = Instant::now();
+        bed.run(command).fails_with(&["guest agent of an older Paddock", remedy]);
+        // A request that the agent dropped would be tried for a minute.
+        assert!(started.elapsed() < Duration::from_secs(30), "{command}");
+    }
+    let closed = bed.run("mkfifo open; timeout 30 ssh redis@gateway yes <>open | head -n 1");
+    assert_eq!(closed.status, 255, "{closed:#?}");
+    assert_eq!(bed.ssh("redis", "ls").ok(), "by-scp\nfolder");
+
+    bed.run(&format!("{remedy}; {}", newer.join("; "))).ok();
+    let facts = "echo $(ls ~) $(ulimit -n) $(sudo sh -c 'ulimit -n') >/dev/stdout; sudo useradd --system redis";
+    assert_eq!(bed.ssh("redis", facts).ok(), "by-cp by-scp 65536 65536");
+    let daemon = "paddock exec redis -b --name tree -- sudo env -i setsid -f sleep 601";
+    bed.run(daemon).ok();
+    bed.wait_until("ssh redis@gateway pgrep -x sleep");
+    bed.run("paddock kill redis tree").ok();
+    bed.wait_until("ssh redis@gateway '! pgrep -x sleep'");
+    bed.event("redis", json!({"kind": "exec", "argv": ["sleep", "601"]}));
+    let is_of_pipe = |event: &Value| {
+        event["op"] == "chown" && event["exe"].to_string().contains("paddock-guest")
+    };
+    assert_eq!(bed.events("redis").into_iter().find(is_of_pipe), None);
 }

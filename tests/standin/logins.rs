@@ -44,6 +44,24 @@ fn streams_limits_and_variables_are_the_same_by_every_way_in() {
 }
 
 #[test]
+fn each_step_of_a_run_writes_to_dev_stderr_and_a_server_outlives_the_set_up() {
+    let bed = Testbed::shared();
+    bed.start_providers();
+    let say = |step| format!("echo {step}$((6 * 7)) >/dev/stderr");
+    let setup = quote(&format!("{}; sleep 600 & echo $! >/tmp/server", say("setup")));
+    let agent =
+        quote(&format!("{} && kill -0 $(cat /tmp/server) && echo new >notes.txt", say("agent")));
+    bed.start_run(
+        "r",
+        &format!("--setup {setup} --check {} -- sh -c {agent}", quote(&say("check"))),
+    )
+    .ok();
+    bed.report("r", "succeeded");
+    let log = bed.run("paddock logs r").ok();
+    assert!(["setup42", "agent42", "check42"].iter().all(|said| log.contains(said)), "{log}");
+}
+
+#[test]
 fn any_terminal_and_locale_work_even_in_an_image_that_has_none() {
     let bed = Testbed::shared();
     bed.create_session("s", "");
@@ -90,7 +108,10 @@ fn exec_returns_while_a_daemon_goes_on_and_loses_no_late_output() {
     let bed = Testbed::shared();
     bed.create_session("s", "");
     let daemon = "(until [ -e go ]; do sleep 0.1; done; echo late && touch alive) & echo started";
-    assert_eq!(bed.run(&format!("paddock exec s -- sh -c '{daemon}'")).ok(), "started");
+    assert_eq!(
+        bed.run(&format!("paddock exec s --timeout 2s -- sh -c '{daemon}'")).ok(),
+        "started"
+    );
     bed.ssh("s", "touch go; until [ -e alive ]; do sleep 0.1; done").ok();
     let filtered = "paddock exec s -- bash -c 'exec > >(cat | cat); head -c 3M /dev/zero'";
     assert_eq!(bed.run(&format!("{filtered} | (sleep 3; wc -c)")).ok(), (3 << 20).to_string());
@@ -102,11 +123,11 @@ fn a_command_whose_output_ssh_has_closed_gets_sigpipe_and_keeps_its_status() {
     bed.create_session("s", "");
     // OpenSSH closes the whole channel by itself once its input has ended too.
     let script = r#"mkfifo open; exec <>open; set +e
-        ssh s@gateway 'yes; echo "yes: $?" >&2; exit 7' | head -n 1; echo "ssh: $?"
+        ssh s@gateway 'yes; [ $? = 141 ] && exit 7' | head -n 1; echo "ssh: $?"
         ssh -fNM -S master s@gateway >/dev/null 2>&1
         for n in 1 2; do ssh -S master s@gateway true; ssh -S master s@gateway yes $n | head -n 1; done
         ssh -qtt s@gateway yes | head -c 1; ssh -q -S master -O exit s@gateway"#;
-    assert_eq!(bed.run(&format!("exec 2>&1; {script}")).ok(), "y\nyes: 141\nssh: 7\n1\n2\ny");
+    assert_eq!(bed.run(&format!("exec 2>&1; {script}")).ok(), "y\nssh: 7\n1\n2\ny");
 }
 
 #[test]

@@ -21,7 +21,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use paddock_protocol::guest::{Command, Exit, HomePath, Pipe, Process};
 use rustix::process::Pid;
-use tokio::{process::Child, time::timeout};
+use tokio::{process::Child, sync::watch, time::timeout};
 
 pub use self::{streams::Streams, tree::Tree};
 use crate::{
@@ -56,19 +56,21 @@ pub fn start(mut spec: Process, streams: impl Streams) -> Result<Option<Tree>> {
     let started = tokio::process::Command::from(command).spawn().and_then(with_tree);
     let tree = started.as_ref().ok().map(|(_, tree)| *tree);
     tokio::spawn(async move {
+        let is_over = watch::Sender::new(false);
         let finish = async {
             match (started, master) {
                 (Ok((child, tree)), Some(master)) => {
                     relay::on_terminal(child, tree, master, &streams).await
                 }
                 (Ok((child, tree)), None) => {
-                    relay::on_pipes(child, tree, spec.leaves_daemons, &streams).await
+                    relay::on_pipes(child, tree, spec.leaves_daemons, &is_over, &streams).await
                 }
                 (Err(error), _) => report_spawn_failure(&program, &error, &streams).await,
             }
         };
-        let run =
-            async { streams.end(with_timeout(spec.timeout_seconds, tree, finish).await).await };
+        let run = async {
+            streams.end(with_timeout(spec.timeout_seconds, tree, &is_over, finish).await).await
+        };
         // A caller that leaves takes the pipes or the terminal with it. The process finds out from
         // SIGPIPE or SIGHUP, and may carry on.
         tokio::select! {
@@ -114,12 +116,16 @@ fn with_tree(child: Child) -> io::Result<(Child, Tree)> {
 async fn with_timeout(
     seconds: Option<u32>,
     tree: Option<Tree>,
+    is_over: &watch::Sender<bool>,
     finish: impl Future<Output = Exit>,
 ) -> Exit {
     let (Some(seconds), Some(tree)) = (seconds, tree) else { return finish.await };
     let mut finish = pin!(finish);
     if let Ok(exit) = timeout(Duration::from_secs(seconds.into()), &mut finish).await {
         return exit;
+    }
+    if *is_over.borrow() {
+        return finish.await;
     }
     tree.kill();
     // The last output gets a moment. A process outside the tree may have been handed the pipes.

@@ -26,11 +26,12 @@ const LATE_OUTPUT_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_LATE_BYTES: u64 = 4 << 20;
 
 /// The command is over when it has exited and, unless it leaves daemons, everything that shares its
-/// outputs has closed them.
+/// outputs has closed them. `is_over` is set once only late output is left to forward.
 pub async fn on_pipes(
     mut child: Child,
     tree: Tree,
     leaves_daemons: bool,
+    is_over: &watch::Sender<bool>,
     streams: &impl Streams,
 ) -> Exit {
     let (Some(stdin), Some(stdout), Some(stderr)) =
@@ -38,7 +39,6 @@ pub async fn on_pipes(
     else {
         return exit_of(child.wait().await);
     };
-    let is_over = watch::Sender::new(false);
     let output_closed = Notify::new();
     let exited = async {
         let status = child.wait().await;
