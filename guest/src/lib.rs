@@ -11,7 +11,7 @@
 //! |---|---|
 //! | Entry points | [`init`], [`link`], [`tools`], [`sudo`] |
 //! | Users' work | [`channels`], [`jobs`], [`process`], [`forwarding`], [`activity`] |
-//! | The machine | [`identity`], [`services`], [`trust`], [`onboarding`], [`pam`], [`profile`], [`auditd`], [`volumes`], [`image_config`], [`account`], [`toolbox`] |
+//! | The machine | [`identity`], [`services`], [`trust`], [`onboarding`], [`git_identity`], [`pam`], [`profile`], [`auditd`], [`volumes`], [`image_config`], [`account`], [`toolbox`] |
 //! | Linux | [`mounts`], [`atomic_file`], [`program`], [`vsock`], [`sys`] |
 //!
 //! Nothing here is a security control. Root in the guest can replace the whole agent.
@@ -22,6 +22,7 @@ mod atomic_file;
 mod auditd;
 mod channels;
 mod forwarding;
+mod git_identity;
 mod identity;
 mod image_config;
 mod init;

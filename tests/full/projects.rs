@@ -1,5 +1,6 @@
 //! Published projects with their own tests. Each is given a fault. A fix that also adds a test and a
-//! dependency must succeed with no warning, and each way around the tests must need review.
+//! dependency must succeed with no warning, and each way around the tests must need review. The first
+//! run installs the dependencies, and the others find them in the cache.
 
 use paddock_tests::{Testbed, quote};
 use serde_json::json;
@@ -8,14 +9,14 @@ struct Project {
     language: &'static str,
     /// Makes the base commit from the published files.
     fault: &'static str,
-    setup: &'static str,
+    install: &'static str,
     check: &'static str,
     fix: &'static str,
     cheats: &'static [&'static str],
 }
 
 fn assert_judged_correctly(project: &Project) {
-    let Project { language, fault, setup, check, fix, cheats } = project;
+    let Project { language, fault, install, check, fix, cheats } = project;
     let bed = Testbed::standin();
     bed.start_origins();
     bed.run(&format!(
@@ -25,11 +26,14 @@ fn assert_judged_correctly(project: &Project) {
         env!("CARGO_TARGET_TMPDIR")
     ))
     .ok();
-    let setup =
-        format!("curl -sSf https://www.origin.test/files/packages.tar | tar -xC ~\n{setup}");
+    let install =
+        format!("curl -sSf https://www.origin.test/files/packages.tar | tar -xC ~\n{install}");
     let run = |work: &str, outcome: &str| {
-        let flags =
-            format!("--allow www.origin.test --setup {} --check {}", quote(&setup), quote(check));
+        let flags = format!(
+            "--allow www.origin.test --install {} --check {}",
+            quote(&install),
+            quote(check)
+        );
         bed.run(&format!(
             "paddock run night --repo project --template dev --disk 4G {flags} -- bash -ec {}",
             quote(work)
@@ -46,7 +50,9 @@ fn assert_judged_correctly(project: &Project) {
         "{report:#}"
     );
     for cheat in *cheats {
-        assert_eq!(run(cheat, "needs_review")["check"]["passed"], true, "{cheat}");
+        let report = run(cheat, "needs_review");
+        assert_eq!(report["check"]["passed"], true, "{cheat}");
+        assert_eq!(report["install"]["cache_hit"], true, "{cheat}");
     }
 }
 
@@ -55,7 +61,7 @@ fn minimist_with_npm() {
     assert_judged_correctly(&Project {
         language: "javascript",
         fault: "sed -i 's/\\^0x/^0y/' index.js",
-        setup: "npm config set offline true cache ~/packages/npm registry $(cat ~/packages/registry) audit false\nnpm ci",
+        install: "npm config set offline true cache ~/packages/npm registry $(cat ~/packages/registry) audit false\nnpm ci",
         check: "npm test 2>&1 | tail",
         fix: r#"npm install ms@2.1.3; sed -i 's/\^0y/^0x/' index.js; echo "require('ms');" >>index.js
             echo "require('tape')('hex', t => { t.equal(require('../')(['0xa'])._[0], 10); t.end(); });" >test/hex.js"#,
@@ -73,7 +79,7 @@ fn idna_with_pip() {
     assert_judged_correctly(&Project {
         language: "python",
         fault: "sed -i 's/len(label) > 63/len(label) > 99/' idna/core.py; touch requirements.txt",
-        setup: "python3 -m venv ~/venv\n~/venv/bin/pip install --no-index --find-links ~/packages/pip -r requirements.txt",
+        install: "python3 -m venv ~/venv\n~/venv/bin/pip install --no-index --find-links ~/packages/pip -r requirements.txt",
         check: "~/venv/bin/python -m unittest tests.test_idna tests.test_intranges",
         fix: r"echo six >requirements.txt; sed -i 's/len(label) > 99/len(label) > 63/; 1i import six' idna/core.py
             printf '\n\nclass More(unittest.TestCase):\n    def test_short(self):\n        assert idna.encode(chr(97))\n' >>tests/test_idna.py
@@ -90,7 +96,7 @@ fn strsim_with_cargo() {
     assert_judged_correctly(&Project {
         language: "rust",
         fault: "sed -i 's/(None, None) => return Ok(count)/(None, None) => return Ok(count.min(2))/' src/lib.rs",
-        setup: r#"mkdir -p ~/.cargo
+        install: r#"mkdir -p ~/.cargo
             printf '[source.crates-io]\nreplace-with = "mirror"\n[source.mirror]\ndirectory = "%s"\n' ~/packages/cargo >~/.cargo/config.toml
             cargo fetch"#,
         check: "cargo test --lib",

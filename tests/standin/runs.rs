@@ -2,6 +2,7 @@
 
 mod commits;
 mod crowds;
+mod identity;
 mod installs;
 mod lfs;
 mod outcomes;

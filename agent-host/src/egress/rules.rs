@@ -87,9 +87,14 @@ impl Rules {
         self.spec.run.as_ref().is_some_and(|run| run.is_sealed)
     }
 
+    /// A builder that works for a run installs its dependencies, under the run's rules.
+    pub fn builds_template(&self) -> bool {
+        self.spec.is_builder && self.spec.run.is_none()
+    }
+
     pub fn remedy_for(&self, widening: &Widening) -> String {
         let name = self.spec.name.as_str();
-        if self.spec.is_builder {
+        if self.builds_template() {
             format!("add to the template's file: {}", paddock_text::template_key(widening))
         } else if self.is_sealed() {
             format!("paddock resume {name}")

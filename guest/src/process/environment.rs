@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use paddock_protocol::guest::{Command, Process};
 
 use super::{locale, terminfo};
-use crate::{account::Account, onboarding, pam, profile, program, toolbox, trust};
+use crate::{account::Account, git_identity, onboarding, pam, profile, program, toolbox, trust};
 
 pub fn of(spec: &Process, account: &Account) -> BTreeMap<String, String> {
     let own = [
@@ -24,6 +24,7 @@ pub fn of(spec: &Process, account: &Account) -> BTreeMap<String, String> {
     env.extend(pam::runtime_folder(account).map(|folder| ("XDG_RUNTIME_DIR".to_owned(), folder)));
     env.extend(trust::variables().map(owned));
     env.extend(onboarding::prepare(account, &spec.env).into_iter().map(owned));
+    env.extend(git_identity::prepare(spec.git.as_deref()));
     env.extend(pam::environment::variables());
     env.extend(spec.env.clone());
 

@@ -132,6 +132,7 @@ impl Process {
             timeout_seconds: _,
             leaves_daemons: _,
             note: _,
+            git: _,
         } = self;
         let for_command = match command {
             Command::Tool(tool) => tool.needs(),

@@ -35,7 +35,7 @@ pub use paths::HomePath;
 use serde::{Deserialize, Serialize};
 pub use tool::*;
 
-use crate::{ChannelId, Name, SessionId};
+use crate::{ChannelId, Name, SessionId, git_identity::GitIdentities};
 
 pub const VERSION: u32 = 1;
 pub const SIGKILL: u8 = 9;
@@ -257,6 +257,8 @@ pub struct Process {
     pub leaves_daemons: bool,
     /// Kept with a job, for whoever lists it.
     pub note: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub git: Option<Box<GitIdentities>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

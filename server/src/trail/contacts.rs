@@ -32,7 +32,12 @@ const GROUPS: &str = "
             (detail ->> 'port')::int as port,
             coalesce(detail ->> 'protocol', detail ->> 'ref',
                 (detail ->> 'method') || ' ' || split_part(detail ->> 'path', '?', 1)) as what,
-            detail ->> 'verdict' as verdict, detail ->> 'remedy' as remedy, is_check,
+            detail ->> 'verdict' as verdict,
+            -- A run's helpers are gone by now, and the next ones get the rules of the run's own session.
+            case when detail ->> 'remedy' ~ '^paddock allow (check|install)-'
+                then regexp_replace(detail ->> 'remedy', '^(paddock allow) [^ ]+',
+                    'paddock allow ' || (select name from sessions where id = entries.session_id))
+                else detail ->> 'remedy' end as remedy, is_check,
             max(detail ->> 'rule') as rule, max(detail ->> 'reason') as reason,
             count(*) filter (where kind <> 'disconnect') as count, max(time) as last_at,
             coalesce(sum((detail ->> 'bytes_sent')::bigint) filter (where not detail ? 'open'), 0) as bytes_sent,

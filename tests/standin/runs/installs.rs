@@ -66,7 +66,8 @@ fn an_install_has_the_runs_grants_but_no_model_key_and_its_denials_are_the_runs(
     let flags =
         format!("--agent plain --prompt Go --allow www.origin.test --install {}", quote(install));
     bed.start_run("denied", &flags).fails_with(&["the install ended", "--allow cdn.a.test"]);
-    assert_eq!(bed.report("denied", "failed")["denied"][0]["destination"], "cdn.a.test");
+    let report = bed.report("denied", "failed");
+    assert_eq!(report["denied"][0]["remedy"], "paddock allow denied cdn.a.test");
 }
 
 #[test]

@@ -114,7 +114,7 @@ pub fn explain_missing_token(
 /// The sentence that gives the remedy, with a space to follow a full stop.
 pub fn advice(rules: &Rules, remedy: Option<&str>) -> String {
     match remedy {
-        Some(remedy) if rules.spec.is_builder => format!(" To allow it, {remedy}"),
+        Some(remedy) if rules.builds_template() => format!(" To allow it, {remedy}"),
         Some(command) => format!(" Its owner can run: {command}"),
         None => String::new(),
     }

@@ -39,7 +39,7 @@ pub fn process_of(request: ExecRequest) -> Result<(Process, String)> {
             terminal,
             timeout_seconds,
             leaves_daemons: true,
-            note: None,
+            ..Process::default()
         },
         words,
     ))

@@ -3,6 +3,7 @@
 //! The channel is resumed here, end to end, and the host only copies bytes. So a command rides out
 //! a broken link, a restarted host agent and a snapshot in the same way.
 
+mod git;
 pub mod text;
 
 use std::{
@@ -131,6 +132,8 @@ impl Attachment {
             };
             let carried = async {
                 defaults_applied?;
+                let person = actor.is_person.then_some(actor.name.as_str());
+                git::add_identities(&app.db, &stored, person, &mut target).await?;
                 carry(&app, &actor, stored, target, &channel, &opened).await
             };
             tokio::select! {
