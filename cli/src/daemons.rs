@@ -125,12 +125,17 @@ impl BackupArgs {
 impl BackupCommand {
     pub async fn run(self) -> Result<()> {
         match self {
-            Self::Create(args) => paddock_server::create_backup(&args.load_config()?, &args.file)
-                .with_context(|| format!("cannot write {}", args.file.display())),
+            Self::Create(args) => {
+                let _progress = Progress::spinner("Writing the backup");
+                paddock_server::create_backup(&args.load_config()?, &args.file)
+                    .with_context(|| format!("cannot write {}", args.file.display()))
+            }
             Self::Restore(args) => {
+                let progress = Progress::spinner("Restoring the backup");
                 let admin_key = paddock_server::restore_backup(&args.load_config()?, &args.file)
                     .await
                     .with_context(|| format!("cannot restore {}", args.file.display()))?;
+                progress.done();
                 output::line(&admin_key);
                 output::note(
                     "That is a new API key for admin. The restored keys are suspended. Start the servers, log in with this key, and run `paddock adopt`.",
@@ -235,6 +240,8 @@ impl HostCommand {
                     false => recipe.build(&cache).await,
                 };
                 for part in parts {
+                    let progress =
+                        Progress::spinner("Building or fetching, which can take minutes");
                     let folder = match part {
                         Part::Toolbox => build(images::TOOLBOX).await,
                         Part::Base => build(images::BASE).await,
@@ -242,6 +249,7 @@ impl HostCommand {
                         Part::Firecracker => firecracker::official(&cache).await,
                         Part::FallbackFirecracker => firecracker::fallback(&cache).await,
                     };
+                    drop(progress);
                     output::line(&folder?.to_string_lossy());
                 }
                 Ok(())

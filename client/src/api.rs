@@ -223,12 +223,14 @@ impl Client {
 
     /// The file appears only when all of it has come.
     pub async fn download(&self, request: RequestBuilder, file: &Path) -> Result<()> {
+        let meter = Progress::spinner("Downloading").meter();
         let mut response = self.send(request.timeout(WAIT_LIMIT)).await?;
         let cannot = || format!("cannot write {}", file.display());
         let mut draft =
             tempfile::NamedTempFile::new_in(file.parent().unwrap_or(file)).with_context(cannot)?;
         while let Some(bytes) = response.chunk().await.context("the download broke off")? {
             draft.write_all(&bytes).with_context(cannot)?;
+            meter.add(bytes.len());
         }
         draft.persist(file).map(drop).with_context(cannot)
     }

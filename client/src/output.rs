@@ -152,6 +152,15 @@ pub struct Progress {
 
 impl Progress {
     pub fn start(title: impl Into<String>) -> Self {
+        let progress = Self::spinner(title);
+        if progress.spinner.is_none() {
+            note(&format!("{}…", progress.title));
+        }
+        progress
+    }
+
+    /// For a step that is usually brief. Only a terminal shows the step, and only until this is dropped.
+    pub fn spinner(title: impl Into<String>) -> Self {
         let title = title.into();
         let spinner = std::io::stderr().is_terminal().then(|| {
             let style =
@@ -161,18 +170,20 @@ impl Progress {
             spinner.enable_steady_tick(Duration::from_millis(120));
             spinner
         });
-        if spinner.is_none() {
-            note(&format!("{title}…"));
-        }
         Self { title, spinner, detail: String::new(), started: Instant::now() }
     }
 
     /// A step with a count of bytes beside its title.
     pub fn transfer(title: String) -> (Self, Meter) {
         let progress = Self::start(title);
-        let meter = Meter(progress.spinner.clone());
-        meter.show("{bytes} at {bytes_per_sec}");
+        let meter = progress.meter();
         (progress, meter)
+    }
+
+    pub fn meter(&self) -> Meter {
+        let meter = Meter(self.spinner.clone());
+        meter.show("{bytes} at {bytes_per_sec}");
+        meter
     }
 
     pub fn detail(&mut self, detail: &str) {

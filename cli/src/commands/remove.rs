@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use paddock_client::{
     api::{Client, WAIT_LIMIT},
     error::problem_code,
-    output::{self, Format},
+    output::{self, Format, Progress},
 };
 use paddock_protocol::api::{ProblemCode, Run, Session, SessionState};
 use reqwest::Method;
@@ -48,7 +48,10 @@ impl Remove {
         let mut removed = Vec::new();
         let mut status = 0;
         for names in self.names.chunks(AT_ONCE) {
-            for result in join_all(names.iter().map(&remove_one)).await {
+            let progress = Progress::spinner(format!("Deleting {}", names.join(", ")));
+            let results = join_all(names.iter().map(&remove_one)).await;
+            drop(progress);
+            for result in results {
                 match result {
                     Ok(one) => removed.push(one),
                     Err(error) => {

@@ -24,6 +24,7 @@ use super::{
 #[derive(Args, Default)]
 pub struct Create {
     /// The new session's name [default: a generated one]
+    #[arg(help_heading = None)]
     name: Option<Name>,
     /// What is on the session's disk [default: base]
     #[arg(long)]

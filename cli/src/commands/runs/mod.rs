@@ -98,6 +98,7 @@ pub async fn wait(names: &[String], format: Format) -> Result<u8> {
     let mut ended = Vec::new();
     for name in names {
         let (client, run) = find(name).await?;
+        let _progress = Progress::spinner(format!("Waiting for {name} to end"));
         ended.push(wait_until_ended(&client, run).await?);
     }
     match &ended[..] {
