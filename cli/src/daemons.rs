@@ -14,7 +14,10 @@ use paddock_agent_host::{
     supervisor::Supervisor,
     vm::firecracker::{Firecracker, probe},
 };
-use paddock_client::{output, saved};
+use paddock_client::{
+    output::{self, Progress},
+    saved,
+};
 use paddock_local::Location;
 use paddock_server::config::Config as ServerConfig;
 use paddock_telemetry::logging;
