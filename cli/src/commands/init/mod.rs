@@ -14,6 +14,7 @@ use paddock_client::output::{self, Format};
 use paddock_protocol::{
     Name,
     policy::{Preset, Rule},
+    text::shell_word,
 };
 use serde::Serialize;
 
@@ -75,9 +76,9 @@ impl Init {
         let top =
             top.context("this folder is not in a git checkout. Go to one, or run `git init`")?;
         let top = top.canonicalize()?;
-        let is_interactive = !self.yes && can_ask();
+
         let before = Project::find(&top)?.unwrap_or_default();
-        if is_interactive {
+        if self.is_interactive() {
             trust::require(&before)?;
         }
         let is_trusted = trust::is_trusted(&before)?;
@@ -95,22 +96,30 @@ impl Init {
         if !format.json {
             findings.print_file();
         }
-        findings.remaining = match is_trusted {
+        findings.remaining.extend(match is_trusted {
             true => server.prepare(&project, self.yes).await?,
             false => vec![format!(
                 "Read what {FILE} held before, accept that with `paddock trust`, and run `paddock init` again"
             )],
-        };
+});
         if git::is_shallow(&top)? {
             findings.remaining.push("Fetch the whole history: git fetch --unshallow".to_owned());
         }
         format.show(&findings, Findings::print_next_steps)?;
 
         let can_check = findings.remaining.is_empty() && project.keys.check.is_some();
-        if is_interactive && can_check && !format.json && confirm("Run `paddock check` now?")? {
+        if self.is_interactive()
+            && can_check
+            && !format.json
+            && confirm("Run `paddock check` now?")?
+        {
             return Check::default().run(format).await;
         }
         Ok(0)
+    }
+
+    fn is_interactive(&self) -> bool {
+        !self.yes && can_ask()
     }
 
     fn plan(
@@ -142,7 +151,19 @@ impl Init {
             let environment = environment::detect(&checkout);
             environment.keys.into_iter().for_each(|(key, value)| keys.set(key, value));
             presets.extend(environment.presets);
-            keys.extend("allow", &environment.allow);
+            for rule in environment.allow.iter().filter(|rule| !self.allow.contains(rule)) {
+                // The repository chose this destination, so only a person's yes adds it.
+                let need = format!("The dev container's features come from {rule}");
+                let question = format!("{need}. Allow it? The agent can then send anything there");
+                if self.is_interactive() && confirm(&question)? {
+                    keys.extend("allow", [rule]);
+                } else {
+                    let rule = shell_word(&rule.to_string());
+                    findings
+                        .remaining
+                        .push(format!("{need}. To let runs reach it: paddock init --allow {rule}"));
+                }
+            }
             findings.found.extend(environment.found);
             findings.notes.extend(environment.notes);
         }

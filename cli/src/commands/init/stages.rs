@@ -59,7 +59,7 @@ mod tests {
             ("FROM node:22 AS base\nFROM base AS build\nFROM base", None),
             ("FROM node:22 AS base\nfrom base as Dev\nFROM base AS test\nFROM base", Some("Dev")),
             ("FROM --platform=$P golang:1 AS build\nFROM scratch", Some("build")),
-            ("FROM node AS a\nFROM a AS b\nFROM gcr.io/distroless/nodejs22", Some("b")),
+            ("FROM node AS a\nFROM a AS b\nFROM r.test/distroless/nodejs22", Some("b")),
             ("FROM debian AS a\nRUN <<E\nfrom os import path\nE\nFROM nginx", None),
         ] {
             assert_eq!(work_stage(dockerfile), stage, "{dockerfile}");

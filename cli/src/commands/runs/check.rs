@@ -69,7 +69,8 @@ impl Check {
     fn draft(self) -> Result<Draft> {
         let mut draft = self.preparation.draft(self.session, RunLimits::default())?;
         let request = &mut draft.request;
-        if [&request.install, &request.setup, &request.check].iter().all(|it| it.is_none()) {
+        let scripts = [&request.install, &request.setup, &request.check];
+        if scripts.iter().all(|it| it.is_none()) && draft.environment.is_none() {
             bail!(
                 "there is no set-up or check to try. Run `paddock init`, or give `--setup` or `--check`"
             );
@@ -78,11 +79,10 @@ impl Check {
         let session = &mut request.session;
         let name = format!("check-{:.8}", uuid::Uuid::new_v4().to_string());
         session.name = session.name.take().or(name.parse().ok());
+        let has_base =
+            session.template.is_some() || session.from.is_some() || draft.environment.is_some();
         // An agent's run would start from this template.
-        if draft.project.keys.agent.is_some()
-            && session.template.is_none()
-            && session.from.is_none()
-        {
+        if draft.project.keys.agent.is_some() && !has_base {
             session.template = DEV.parse().ok();
         }
         draft.uncommitted.get_or_insert(Uncommitted::Leave);

@@ -71,7 +71,7 @@ pub struct Draft {
     pub project: Project,
     pub source: Option<Source>,
     pub uncommitted: Option<Uncommitted>,
-    environment: Option<Environment>,
+    pub environment: Option<Environment>,
 }
 
 impl Preparation {
