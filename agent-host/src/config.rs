@@ -1,12 +1,13 @@
 //! `host.toml`.
 
 use std::{
-    net::IpAddr,
+    net::{IpAddr, Ipv4Addr},
     path::{Path, PathBuf},
+    str::FromStr,
 };
 
 use anyhow::{Context, Result, ensure};
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net};
 use paddock_protocol::{Mebibytes, Name, api::Labels, policy::Rule};
 use paddock_trust::tls::Fingerprint;
 use serde::{Deserialize, Serialize};
@@ -94,6 +95,67 @@ pub struct Egress {
     pub no_proxy: Vec<Rule>,
     /// Lookups, connections and requests of one session. A guest that wants more has to wait.
     pub events_per_second: Option<std::num::NonZeroU32>,
+    /// For guests' programs that refuse to connect to the default range.
+    pub name_range: Option<NameRange>,
+}
+
+/// The addresses that guests are given for names. No packet to them leaves a VM.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Ipv4Net", into = "Ipv4Net")]
+pub struct NameRange(Ipv4Net);
+
+impl NameRange {
+    /// Room for several times as many addresses as a guest's table remembers.
+    const LONGEST_PREFIX: u8 = 18;
+    /// A guest's kernel does not send these to its gateway as it does other addresses.
+    const UNROUTED: [Ipv4Net; 4] = [
+        Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 8),
+        Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8),
+        Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16),
+        Ipv4Net::new_assert(Ipv4Addr::new(224, 0, 0, 0), 3),
+    ];
+
+    pub fn contains(self, address: IpAddr) -> bool {
+        IpNet::V4(self.0).contains(&address)
+    }
+}
+
+impl Default for NameRange {
+    /// Set aside for benchmarks, so nobody's address. Every such range is on the lists of programs that
+    /// refuse private addresses, and this is the one that some of them have an exception for.
+    fn default() -> Self {
+        Self(Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15))
+    }
+}
+
+impl TryFrom<Ipv4Net> for NameRange {
+    type Error = anyhow::Error;
+
+    fn try_from(range: Ipv4Net) -> Result<Self> {
+        let longest = Self::LONGEST_PREFIX;
+        ensure!(range.prefix_len() <= longest, "{range} is too small. Give a /{longest} or larger");
+        for other in Self::UNROUTED {
+            let overlaps = other.contains(&range) || range.contains(&other);
+            ensure!(!overlaps, "{range} overlaps {other}, which cannot stand for names");
+        }
+        Ok(Self(range.trunc()))
+    }
+}
+
+impl From<NameRange> for Ipv4Net {
+    fn from(range: NameRange) -> Self {
+        range.0
+    }
+}
+
+impl FromStr for NameRange {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let range: Ipv4Net =
+            text.trim().parse().context("write an IPv4 range, like 198.18.0.0/15")?;
+        range.try_into()
+    }
 }
 
 impl Default for Config {
@@ -145,5 +207,23 @@ impl Config {
             Ok(config)
         };
         read().with_context(|| format!("cannot read {}", path.display()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_range_is_large_and_reaches_the_gateway() {
+        let parse = |range| {
+            paddock_text::config::parse::<Config>(
+                format!("egress.name_range = '{range}'").as_bytes(),
+            )
+        };
+        assert_eq!(parse("198.19.0.1/15").unwrap().egress.name_range, Some(NameRange::default()));
+        for range in ["10.0.0.0/19", "127.1.0.0/16", "168.0.0.0/7", "240.0.0.0/8", "fd00::/8"] {
+            assert!(parse(range).is_err(), "{range}");
+        }
     }
 }

@@ -49,6 +49,7 @@ pub async fn start(
         egress: Egress {
             permit_ranges: settings.permit_ranges.clone(),
             forbid_ranges: settings.forbid_ranges.clone(),
+            name_range: settings.name_range,
             proxy: settings.egress_proxy.clone(),
             ..Egress::default()
         },

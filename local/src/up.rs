@@ -51,6 +51,9 @@ pub struct Up {
     /// Let nothing lead to these addresses
     #[arg(long, value_name = "RANGE")]
     forbid_range: Vec<IpNet>,
+    /// Give sessions addresses of this range for names, if their programs refuse the default [default: 198.18.0.0/15]
+    #[arg(long, value_name = "RANGE")]
+    name_range: Option<paddock_agent_host::config::NameRange>,
     /// Send sessions' traffic through a corporate proxy, such as http://proxy.example.com:3128
     #[arg(long, value_name = "URL")]
     egress_proxy: Option<url::Url>,
@@ -148,6 +151,7 @@ impl Up {
             vmm: self.vmm.or(saved.vmm),
             permit_ranges: ranges(&self.permit_range, saved.permit_ranges),
             forbid_ranges: ranges(&self.forbid_range, saved.forbid_ranges),
+            name_range: self.name_range.or(saved.name_range),
             preview_url: self.preview_url.clone().or(saved.preview_url),
             audit_retention_days: self.audit_retention_days.or(saved.audit_retention_days),
             run_retention_days: self.run_retention_days.or(saved.run_retention_days),

@@ -38,7 +38,13 @@ cp ca.crt /usr/local/share/ca-certificates/testbed.crt
 install -d -m 700 /root/.ssh
 mount --bind ssh /root/.ssh
 
-there dnsmasq --conf-file=/dev/null --no-resolv --no-hosts --user=root \
+# A database cluster, whose list of members is too long for one datagram.
+{
+    seq -f 'srv-host=_mongodb._tcp.db.origin.test,shard-%02g.origin.test,27017' 40
+    echo 'txt-record=db.origin.test,"replicaSet=rs0"'
+    echo 'mx-host=db.origin.test,mail.origin.test'
+} >records.conf
+there dnsmasq --conf-file="$TESTBED/records.conf" --no-resolv --no-hosts --user=root \
     --local="/test/$providers/" --address="/test/$providers/$origin" --addn-hosts="$TESTBED/names" \
     --log-queries --log-facility="$TESTBED/dns.log" --pid-file="$TESTBED/dns.pid"
 

@@ -6,7 +6,7 @@
 //! guest says. The process keeps serving while the supervisor restarts. While the process is down,
 //! nothing gets out.
 //!
-//! A guest's lookups never leave the host: [`dns`] answers each name with a made-up address, and
+//! [`dns`] answers each name with a made-up address, and asks nobody for the real one.
 //! [`tcp`] turns the address back into the name, asks the policy, and only then resolves and dials
 //! the name. HTTPS is intercepted unless the policy passes it through, and [`http`] reads each
 //! request.

@@ -37,6 +37,7 @@ use super::{
     upstream::{self, Upstream},
 };
 use crate::{
+    config::NameRange,
     platform::{files, process::raise_open_file_limit, rate_limit::RateLimiter, records, sys},
     spool::Spool,
 };
@@ -51,6 +52,7 @@ struct Attached {
 
 struct Service {
     events_per_second: u32,
+    name_range: NameRange,
     spool: Arc<Spool>,
     upstream: Arc<Upstream>,
     certificates: Arc<Certificates>,
@@ -74,6 +76,7 @@ pub fn main(state_dir: &Path) -> Result<()> {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     runtime.worker_threads(workers).enable_all().build()?.block_on(async {
         let mut service = Service {
+            name_range: settings.network.name_range.unwrap_or_default(),
             events_per_second: settings
                 .network
                 .events_per_second
@@ -157,7 +160,7 @@ impl Service {
             throttle: Throttle::new(rules.spec.event_quota),
             rules: watch::Sender::new(Arc::new(rules)),
             certificates: self.certificates.clone(),
-            names: Mutex::new(Names::load(names.into())?),
+            names: Mutex::new(Names::load(names.into(), self.name_range)?),
             ledger: self
                 .ledgers
                 .open(ledger.into(), has_budget)

@@ -41,11 +41,7 @@ impl Policy {
             let reason = "the sandbox's network options leave this destination out";
             return Decision::Deny(Denial::limited(reason, None));
         }
-        let mut rules = (self.request_rule_destinations())
-            .chain(&self.allow)
-            .chain(self.grants.destinations())
-            .chain(&self.passthrough);
-        match rules.find(allows) {
+        match self.allowing_rules().find(allows) {
             Some(rule) => Decision::Allow(Some(rule.to_string())),
             None => {
                 let wanted = Rule::for_connection(&destination.to_string(), port.unwrap_or(443));
@@ -54,7 +50,18 @@ impl Policy {
         }
     }
 
-    fn denying_rule(&self, destination: &Destination, port: Option<u16>) -> Option<&Rule> {
+    pub(super) fn allowing_rules(&self) -> impl Iterator<Item = &Rule> {
+        (self.request_rule_destinations())
+            .chain(&self.allow)
+            .chain(self.grants.destinations())
+            .chain(&self.passthrough)
+    }
+
+    pub(super) fn denying_rule(
+        &self,
+        destination: &Destination,
+        port: Option<u16>,
+    ) -> Option<&Rule> {
         // A denial that names no port covers them all.
         let denies = |rule: &&Rule| {
             rule.covers(destination) && (rule.port().is_none() || rule.port() == port)

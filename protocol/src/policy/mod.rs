@@ -23,6 +23,7 @@ mod lfs;
 pub mod path;
 mod preset;
 mod pushes;
+mod records;
 mod request;
 mod requests;
 mod rule;

@@ -69,6 +69,11 @@ impl Rule {
         self.covers(destination) && self.port().map_or(WEB_PORTS.contains(&port), |own| own == port)
     }
 
+    /// Whether the rule spells out this name, and is no wildcard.
+    pub(super) fn is_exactly(&self, name: &Hostname) -> bool {
+        matches!(&self.0.pattern, Pattern::Exact(exact) if exact == name)
+    }
+
     /// Whether the rule speaks of this destination, on whatever port.
     pub fn covers(&self, destination: &Destination) -> bool {
         match (&self.0.pattern, destination) {

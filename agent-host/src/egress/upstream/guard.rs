@@ -20,6 +20,9 @@ pub fn check(
         return Ok(());
     } else if is_special(address) {
         "a private or special-purpose address"
+    } else if config.name_range.is_some_and(|range| range.contains(address)) {
+        // A made-up address that has been forgotten must not lead to its real owner.
+        "in the host's `name_range`"
     } else if config.own_addresses.contains(&address) || is_local(address) {
         "the host's own address"
     } else {
@@ -62,6 +65,12 @@ mod tests {
         for address in ["1.1.1.1", "172.32.0.1", "2606:4700::1"] {
             assert!(passes(address, &config), "{address}");
         }
+    }
+
+    #[test]
+    fn a_public_range_that_stands_for_names_is_not_dialled() {
+        let config = Egress { name_range: "7.0.0.0/16".parse().ok(), ..Egress::default() };
+        assert!(!passes("7.0.1.1", &config) && passes("7.1.1.1", &config));
     }
 
     #[test]

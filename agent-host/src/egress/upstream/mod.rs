@@ -15,9 +15,12 @@ use hickory_resolver::{
     Hosts, TokioResolver,
     config::{LookupIpStrategy, NameServerConfig, ResolveHosts, ResolverConfig},
     net::runtime::TokioRuntimeProvider,
-    proto::rr::RecordType,
+    proto::{
+        op::ResponseCode,
+        rr::{RData, RecordType},
+    },
 };
-use paddock_protocol::policy::Destination;
+use paddock_protocol::policy::{Destination, Hostname};
 use paddock_trust::address::is_local;
 use percent_encoding::percent_decode_str;
 use rustls::{
@@ -125,6 +128,23 @@ impl Upstream {
     pub async fn addresses_of(&self, destination: &Destination) -> Option<Vec<IpAddr>> {
         let Destination::Name(name) = destination else { return None };
         self.resolve(&format!("{name}.")).await.ok()
+    }
+
+    /// A name's records of one type, without the aliases that led to them.
+    pub async fn records(
+        &self,
+        name: &Hostname,
+        kind: RecordType,
+    ) -> Result<Vec<RData>, ResponseCode> {
+        match self.resolver.lookup(format!("{name}."), kind).await {
+            Ok(found) => {
+                let records = found.answers().iter().filter(|record| record.record_type() == kind);
+                Ok(records.map(|record| record.data.clone()).collect())
+            }
+            // Not `NXDomain`, which a guest could remember for the name's made-up address too.
+            Err(error) if error.is_no_records_found() => Ok(Vec::new()),
+            Err(_) => Err(ResponseCode::ServFail),
+        }
     }
 
     /// Starts TLS, and verifies the destination's certificate.
