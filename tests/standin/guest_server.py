@@ -17,6 +17,16 @@ class Web(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
+        if self.path.startswith("/dev/"):
+            # As development servers do, against other sites.
+            own = "localhost:8000"
+            if self.headers["Host"] != own or self.headers["Origin"] not in (None, f"http://{own}"):
+                return self.send_error(403)
+            if not self.headers["Upgrade"]:
+                self.send_response(302)
+                self.send_header("Location", f"http://{own}/app")
+                self.send_header("Content-Length", 0)
+                return self.end_headers()
         if self.headers["Upgrade"]:
             self.wfile.write(b"HTTP/1.1 101 Switching\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n")
             self.wfile.write(self.rfile.readline().upper())
