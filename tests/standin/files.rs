@@ -37,6 +37,55 @@ fn cp_takes_folders_as_cp_does() {
     bed.run("paddock cp --user root ca.crt s:/etc && paddock cp s:/etc/ca.crt /dev/stdout | cmp - ca.crt").ok();
 }
 
+/// Makes a folder `tree` with all that a working folder can hold.
+const AWKWARD_TREE: &str = "mkdir -p tree/sealed/deep; cd tree; echo 1 >sealed/deep/file; ln sealed/deep/file hard
+    ln -s hard soft; mkfifo pipe; python3 -c 'import socket; socket.socket(socket.AF_UNIX).bind(\"sealed/socket\")'
+    truncate -s 2G holes; echo end >>holes; find . -exec touch -hd @1000000000 {} +; chmod -R a-w sealed; cd ..";
+/// Each name with its type, mode, time and links, and whether any file takes much room.
+const DESCRIBE: &str = "find . ! -type p ! -type s -printf '%p %y %m %Ts %l' \\( -type f -printf ' %n %s' -o -true \\) \
+    -printf '\\n' | LC_ALL=C sort; du -sm .; cat hard; tail -c 4 holes";
+
+#[test]
+fn cp_keeps_links_holes_and_times_both_ways_and_names_the_special_files_that_it_skips() {
+    let bed = Testbed::shared();
+    bed.create_session("s", "");
+    let names_skipped = |said: String| {
+        let has = |name| said.contains(&format!("skipped \"{name}\""));
+        assert!(has("pipe") && has("sealed/socket"), "{said}");
+    };
+    bed.run(AWKWARD_TREE).ok();
+    let original = bed.run(&format!("cd tree; {DESCRIBE}")).ok();
+    for _ in 0..2 {
+        names_skipped(bed.run("paddock cp tree/. s:copy 2>&1").ok());
+        assert_eq!(bed.ssh("s", &format!("cd copy; test ! -e pipe && {DESCRIBE}")).ok(), original);
+    }
+
+    bed.ssh("s", AWKWARD_TREE).ok();
+    // Without these capabilities, a read-only folder stops root as it does anyone.
+    let as_user = "setpriv --bounding-set=-dac_override,-dac_read_search";
+    for _ in 0..2 {
+        names_skipped(bed.run(&format!("{as_user} paddock cp s:tree/. back 2>&1")).ok());
+        assert_eq!(bed.run(&format!("cd back; test ! -e pipe; {DESCRIBE}")).ok(), original);
+    }
+
+    bed.run(
+        "truncate -s 20M one; touch -d @1000000000 one; paddock cp one s:; paddock cp s:one two",
+    )
+    .ok();
+    let look = "stat -c '%Y %s' one; [ $(stat -c %b one) -lt 64 ]";
+    assert_eq!(bed.ssh("s", look).ok(), "1000000000 20971520");
+    assert_eq!(bed.run("stat -c '%Y %s %b' two").ok(), "1000000000 20971520 0");
+}
+
+#[test]
+fn cp_takes_a_tilde_for_the_home_folder() {
+    let bed = Testbed::shared();
+    bed.create_session("s", "");
+    bed.run("mkdir d into; echo 1 >d/f; paddock cp d/f 's:~/x'; paddock cp d 's:~'; paddock cp 's:~' into").ok();
+    assert_eq!(bed.ssh("s", "cat ~/x ~/d/f; ls -A").ok(), "1\n1");
+    assert_eq!(bed.run("ls into; cat into/home/x").ok(), "home\n1");
+}
+
 #[test]
 fn cp_leaves_a_checkouts_git_folder_alone_and_widens_no_mode() {
     let bed = Testbed::shared();

@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use chrono::DateTime;
+use paddock_archive::SparseWriter;
 use paddock_protocol::api::{FileInfo, FileKind, Page};
 use procfs::{Current, Meminfo};
 
@@ -82,10 +83,10 @@ pub fn write(path: &Path, mode: Option<u32>, seal: [u8; 16]) -> Result<()> {
     let folder = path.parent().context("it is a folder")?;
     ensure!(old.as_ref().is_none_or(fs::Metadata::is_file), "it is not a plain file");
     fs::create_dir_all(folder)?;
-    let mut temp = tempfile::Builder::new().prefix(TEMP_PREFIX).tempfile_in(folder)?;
-    let length =
-        io::copy(&mut stdin().lock(), temp.as_file_mut())?.saturating_sub(seal.len() as u64);
+    let temp = tempfile::Builder::new().prefix(TEMP_PREFIX).tempfile_in(folder)?;
     let file = temp.as_file();
+    let length =
+        SparseWriter::default().fill(file, stdin().lock())?.saturating_sub(seal.len() as u64);
     let mut end = [0; 16];
     ensure!(file.read_exact_at(&mut end, length).is_ok() && end == seal, "the upload broke off");
     file.set_len(length)?;

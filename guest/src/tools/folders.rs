@@ -1,127 +1,173 @@
 //! Folders, copied in and out as tars.
 
 use std::{
-    fs::{self, File},
-    io::{self, Read, Write, stdin},
-    mem::ManuallyDrop,
+    collections::BTreeMap,
+    fs,
+    io::{self, ErrorKind, Read, stdin},
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
+use paddock_archive::{
+    SparseWriter,
+    attributes::{set_mode, set_modified, unlock},
+};
 use paddock_protocol::{copied::Copied, text::quoted};
-use tar::{Archive, Entry};
+use tar::{Archive, Entry, EntryType};
 
 use super::{files::TEMP_PREFIX, output::raw_output, tar_path};
 
+/// Setuid, setgid and sticky bits are not taken from a tar.
+const PERMISSIONS: u32 = 0o777;
+
 pub fn pack(folder: &Path) -> Result<()> {
-    ensure!(fs::metadata(folder)?.is_dir(), "it is not a folder");
-    // A builder that is dropped writes the tar's end, whose zeros could pass for the rest of a file.
-    let mut tar = ManuallyDrop::new(tar::Builder::new(raw_output()?));
-    tar.follow_symlinks(false);
-    pack_into(&mut tar, folder, Path::new(""))?;
-    tar.finish()?;
-    Ok(tar.get_mut().flush()?)
-}
-
-/// Leaves out sockets and devices, which a working folder often has and a tar cannot hold.
-fn pack_into(tar: &mut tar::Builder<impl Write>, root: &Path, inside: &Path) -> Result<()> {
-    for entry in fs::read_dir(root.join(inside))? {
-        let entry = entry?;
-        let name = inside.join(entry.file_name());
-        let kind = entry.file_type()?;
-        let context = || name.display().to_string();
-        if kind.is_file() {
-            pack_file(tar, &entry.path(), &name).with_context(context)?;
-        } else if kind.is_dir() || kind.is_symlink() {
-            tar.append_path_with_name(entry.path(), &name).with_context(context)?;
-        }
-        if kind.is_dir() {
-            pack_into(tar, root, &name)?;
-        }
-    }
-    Ok(())
-}
-
-fn pack_file(tar: &mut tar::Builder<impl Write>, path: &Path, name: &Path) -> io::Result<()> {
-    let file = File::open(path)?;
-    let metadata = file.metadata()?;
-    let mut header = tar::Header::new_gnu();
-    header.set_metadata(&metadata);
-    tar.append_data(&mut header, name, ExactLength(file.take(metadata.len())))
-}
-
-/// A file's content must be as long as its header says, or the reader takes the next entry for content.
-struct ExactLength(io::Take<File>);
-
-impl Read for ExactLength {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match self.0.read(buffer)? {
-            0 if self.0.limit() > 0 => Err(io::Error::other("it shrank while it was copied")),
-            length => Ok(length),
-        }
-    }
+    paddock_archive::pack(folder, raw_output()?).map(drop)
 }
 
 pub fn unpack(folder: &Path) -> Result<()> {
+    let is_new = !folder.exists();
     fs::create_dir_all(folder)?;
-    let mut copied = Copied::default();
-    unpack_into(stdin().lock(), &folder.canonicalize()?, &mut copied).context(copied)
+    let mut tree = Tree {
+        root: folder.canonicalize()?,
+        is_new,
+        folders: BTreeMap::new(),
+        writer: SparseWriter::default(),
+        copied: Copied::default(),
+    };
+    let unpacked = tree.unpack(stdin().lock());
+    let closed = tree.close_folders();
+    unpacked.and(closed).context(tree.copied)
 }
 
-fn unpack_into(input: impl Read, root: &Path, copied: &mut Copied) -> Result<()> {
-    let mut archive = Archive::new(input);
-    let mut folders = Vec::new();
-    for entry in archive.entries()? {
-        let mut entry = entry.context("it is not a tar, or is cut short")?;
-        let name = entry.path()?.into_owned();
-        let context = || format!("cannot write {}", quoted(&name.to_string_lossy()));
-        let inside = inside_root(&name).with_context(context)?;
+/// The target, while it is written.
+struct Tree {
+    root: PathBuf,
+    /// A root that was there before keeps its mode.
+    is_new: bool,
+    /// Every folder that has been entered, by its path inside the root.
+    folders: BTreeMap<PathBuf, Folder>,
+    writer: SparseWriter,
+    copied: Copied,
+}
+
+/// What a folder gets once it has been filled.
+struct Folder {
+    mode: Option<u32>,
+    modified: Option<u64>,
+}
+
+impl Tree {
+    fn unpack(&mut self, input: impl Read) -> Result<()> {
+        for entry in Archive::new(input).entries()? {
+            let mut entry = entry.context("it is not a tar, or is cut short")?;
+            let name = entry.path()?.into_owned();
+            self.write(&mut entry, &name)
+                .with_context(|| format!("cannot write {}", quoted(&name.to_string_lossy())))?;
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, entry: &mut Entry<'_, impl Read>, name: &Path) -> Result<()> {
+        let inside = inside_root(name)?;
         let kind = entry.header().entry_type();
+        let is_special = matches!(kind, EntryType::Fifo | EntryType::Char | EntryType::Block);
         // Old tars mark a folder only by its name.
         if kind.is_dir() || entry.path_bytes().ends_with(b"/") {
-            folders.push((inside, entry));
-        } else if !kind.is_pax_global_extensions() && inside.file_name().is_some() {
-            replace(&mut entry, root, &inside).with_context(context)?;
-            copied.add(&inside);
+            let takes_mode = self.is_new || inside.file_name().is_some();
+            let folder = self.enter(&inside)?;
+            folder.modified = entry.header().mtime().ok();
+            if let Some(mode) = entry.header().mode().ok().filter(|_| takes_mode) {
+                folder.mode = Some(mode & PERMISSIONS);
+            }
+        } else if let Some(parent) = inside.parent()
+            && !is_special
+            && !kind.is_pax_global_extensions()
+        {
+            self.enter(parent)?;
+            self.replace(entry, &self.root.join(&inside))?;
+            self.copied.add(&inside);
         }
+        Ok(())
     }
-    // Folders come last, and the deepest first, since a mode may forbid writing into a folder.
-    folders.sort_by(|(first, _), (second, _)| second.cmp(first));
-    folders.iter_mut().try_for_each(|(_, folder)| Ok(folder.unpack_in(root).map(drop)?))
+
+    /// Makes sure that a folder and those above it exist, are within the root, and can be written.
+    fn enter(&mut self, inside: &Path) -> Result<&mut Folder> {
+        let path = self.root.join(inside);
+        let is_known = self.folders.contains_key(inside);
+        if let Some(parent) = inside.parent().filter(|_| !is_known) {
+            self.enter(parent)?;
+        }
+        // Checked each time, since an earlier entry may have replaced a link on the way.
+        self.ensure_within(&path)?;
+        let mut mode = None;
+        if !is_known {
+            // What was a file at the last copy may be a folder now.
+            if path.symlink_metadata().is_ok_and(|old| old.is_file()) {
+                fs::remove_file(&path)?;
+            }
+            fs::create_dir_all(&path)?;
+            mode = unlock(&path)?;
+        }
+        Ok(self.folders.entry(inside.to_owned()).or_insert(Folder { mode, modified: None }))
+    }
+
+    /// Makes the file or link under another name, and renames it once it is whole.
+    fn replace(&mut self, entry: &mut Entry<'_, impl Read>, path: &Path) -> Result<()> {
+        let mut drafts = tempfile::Builder::new();
+        drafts.prefix(TEMP_PREFIX);
+        let folder = path.parent().unwrap_or(&self.root);
+        let kind = entry.header().entry_type();
+        let draft = match entry.link_name()?.map(|it| it.into_owned()) {
+            Some(original) if kind.is_hard_link() => {
+                let original = self.root.join(inside_root(&original)?);
+                self.ensure_within(original.parent().unwrap_or(&self.root))?;
+                drafts.make_in(folder, |draft| fs::hard_link(&original, draft))?.into_temp_path()
+            }
+            Some(leads_to) if kind.is_symlink() => {
+                drafts.make_in(folder, |draft| symlink(&leads_to, draft))?.into_temp_path()
+            }
+            _ => {
+                let (file, draft) = drafts.tempfile_in(folder)?.into_parts();
+                ensure!(self.writer.fill(&file, &mut *entry)? == entry.size(), "it was cut short");
+                set_mode(&draft, entry.header().mode().unwrap_or(0o644) & PERMISSIONS)?;
+                draft
+            }
+        };
+        if let Some(seconds) = entry.header().mtime().ok().filter(|_| !kind.is_hard_link()) {
+            set_modified(&draft, seconds)?;
+        }
+        // Renaming one hard link over another of the same file leaves both, so `draft` is still dropped.
+        Ok(fs::rename(&draft, path)?)
+    }
+
+    fn ensure_within(&self, folder: &Path) -> Result<()> {
+        let nearest = folder.ancestors().find(|above| above.symlink_metadata().is_ok());
+        let real = nearest.unwrap_or(&self.root).canonicalize()?;
+        ensure!(real.starts_with(&self.root), "a link above it leads out of the target");
+        Ok(())
+    }
+
+    /// Goes from the deepest folder up, since a mode may forbid reaching what is below.
+    fn close_folders(&self) -> Result<()> {
+        for (inside, folder) in self.folders.iter().rev() {
+            match folder.close(&self.root.join(inside)) {
+                // Another user's folder, such as /tmp, may be written to and not changed.
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
+                closed => closed.with_context(|| quoted(&inside.to_string_lossy()))?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Folder {
+    fn close(&self, path: &Path) -> io::Result<()> {
+        self.mode.map_or(Ok(()), |mode| set_mode(path, mode))?;
+        self.modified.map_or(Ok(()), |seconds| set_modified(path, seconds))
+    }
 }
 
 fn inside_root(name: &Path) -> Result<PathBuf> {
     tar_path::relative(name).context("it leads out of the target")
-}
-
-/// Makes the file or link under another name, and renames it once it is whole.
-fn replace(entry: &mut Entry<'_, impl Read>, root: &Path, inside: &Path) -> Result<()> {
-    let path = root.join(inside);
-    let folder = path.parent().unwrap_or(root);
-    ensure_within(root, folder)?;
-    fs::create_dir_all(folder)?;
-    let temp = tempfile::Builder::new().prefix(TEMP_PREFIX).tempfile_in(folder)?.into_temp_path();
-    match entry.link_name()? {
-        Some(original) if entry.header().entry_type().is_hard_link() => {
-            let original = root.join(inside_root(&original)?);
-            ensure_within(root, original.parent().unwrap_or(root))?;
-            fs::remove_file(&temp)?;
-            fs::hard_link(original, &temp)?;
-        }
-        _ => drop(entry.unpack(&temp).map_err(root_cause)?),
-    }
-    // Renaming one hard link over another of the same file leaves both, so `temp` is still dropped.
-    Ok(fs::rename(&temp, path)?)
-}
-
-fn ensure_within(root: &Path, folder: &Path) -> Result<()> {
-    let nearest = folder.ancestors().find(|above| above.symlink_metadata().is_ok());
-    let real = nearest.unwrap_or(root).canonicalize()?;
-    ensure!(real.starts_with(root), "a link above it leads out of the target");
-    Ok(())
-}
-
-/// The library's own message names the temporary file, which means nothing to the user.
-fn root_cause(error: io::Error) -> io::Error {
-    io::Error::new(error.kind(), anyhow::Error::from(error).root_cause().to_string())
 }

@@ -6,15 +6,17 @@ mod unpack;
 
 use std::{
     fs::{self, File},
-    io::{self, BufWriter, Write},
+    io::{self, BufWriter},
     os::{fd::OwnedFd, unix::fs::PermissionsExt},
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use chrono::{DateTime, Utc};
 use clap::Args;
 use futures_util::TryStreamExt;
+use paddock_archive::{Skipped, SparseWriter};
 use paddock_client::{
     api::Client,
     error::problem_code,
@@ -23,6 +25,8 @@ use paddock_client::{
 use paddock_protocol::{
     api::{FileInfo, FileKind, ProblemCode},
     copied::Copied,
+    guest::HomePath,
+    text::{printable, quoted},
 };
 use reqwest::{Body, Method, RequestBuilder, Response};
 use tokio::{
@@ -30,7 +34,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     task::spawn_blocking,
 };
-use tokio_util::io::ReaderStream;
+use tokio_util::{io::ReaderStream, sync::CancellationToken};
 
 use self::atomic_file::{AtomicFile, folder_of};
 
@@ -73,6 +77,14 @@ fn base_name(source: &str) -> &str {
     match source.trim_end_matches('/').rsplit('/').next() {
         None | Some("." | "..") => "",
         Some(name) => name,
+    }
+}
+
+/// Like [`base_name`], for a path in a session. A folder named `~` would be a trap in any shell.
+fn remote_base_name(source: &str) -> &str {
+    match HomePath::parse(source.trim_end_matches('/')) {
+        Some(HomePath { user, rest: "" }) => user.unwrap_or("home"),
+        _ => base_name(source),
     }
 }
 
@@ -129,14 +141,17 @@ impl Remote<'_> {
         if !found.is_dir() {
             meter.set_total(found.len());
             let request = self.request(Method::PUT, "content", &target);
-            let request =
-                request.query(&[("mode", format!("{:o}", found.permissions().mode() & 0o777))]);
+            let modified_at = found.modified().ok().filter(|_| found.is_file());
+            let request = request
+                .query(&[("mode", format!("{:o}", found.permissions().mode() & 0o777))])
+                .query(&[("modified_at", modified_at.map(DateTime::<Utc>::from))]);
             let file = File::open(source).with_context(|| format!("cannot read {source}"))?;
             return self.client.send(request.body(body(file))).await.map(drop);
         }
         let (reader, writer) = io::pipe()?;
         let folder = PathBuf::from(source);
-        let packing = spawn_blocking(move || pack(&folder, writer));
+        let writer = BufWriter::with_capacity(1 << 16, writer);
+        let packing = spawn_blocking(move || paddock_archive::pack(&folder, writer));
         let request =
             self.request(Method::PUT, "archive", &target).body(body(OwnedFd::from(reader).into()));
         let sent = interruptible(self.client.send(request)).await;
@@ -152,7 +167,8 @@ impl Remote<'_> {
             Err(error) if !is_from_guest(&error) => Err(error.context(warning())),
             sent => {
                 let packed = packing.await?.with_context(|| format!("cannot read all of {source}"));
-                packed.with_context(warning).and(sent.map(drop))
+                note_skipped(&packed.with_context(warning)?);
+                sent.map(drop)
             }
         }
     }
@@ -161,7 +177,7 @@ impl Remote<'_> {
         let found = self.describe(source).await?;
         let is_into = Path::new(target).is_dir() || target.ends_with('/');
         let target =
-            if is_into { Path::new(target).join(base_name(source)) } else { target.into() };
+            if is_into { Path::new(target).join(remote_base_name(source)) } else { target.into() };
         repositories::check_target(&target)?;
         if found.kind == FileKind::Folder {
             let response = self.client.send(self.request(Method::GET, "archive", source)).await?;
@@ -179,7 +195,8 @@ impl Remote<'_> {
             fs::create_dir_all(folder_of(&target))?;
             let new_file =
                 AtomicFile::create(&target, unpack::file_mode(&target, found.mode & 0o755))?;
-            receive(response, new_file.file.try_clone()?, meter).await?;
+            receive_file(response, new_file.file.try_clone()?, meter).await?;
+            new_file.file.set_modified(found.modified_at.into())?;
             new_file.file.sync_data()?;
             Ok(new_file.commit()?)
         };
@@ -189,16 +206,16 @@ impl Remote<'_> {
     }
 }
 
-fn pack(folder: &Path, output: io::PipeWriter) -> io::Result<()> {
-    let output: Box<dyn Write> = Box::new(BufWriter::with_capacity(1 << 16, output));
-    let mut tar = tar::Builder::new(output);
-    tar.follow_symlinks(false);
-    if let Err(error) = tar.append_dir_all("", folder) {
-        // A builder that is dropped writes the tar's end, whose zeros could pass for the rest of a file.
-        *tar.get_mut() = Box::new(io::sink());
-        return Err(error);
+fn note_skipped(skipped: &Skipped) {
+    for name in skipped.names() {
+        output::note(&format!(
+            "paddock: skipped {}, which is a socket, a FIFO or a device",
+            quoted(name)
+        ));
     }
-    tar.into_inner()?.flush()
+    if skipped.unnamed() > 0 {
+        output::note(&format!("paddock: skipped {} more such files", skipped.unnamed()));
+    }
 }
 
 /// Whether `target` is written to, and not replaced: a device, a FIFO, or a name for one of this
@@ -227,26 +244,50 @@ async fn interruptible<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 async fn receive_folder(response: Response, target: &Path, mode: u32, meter: Meter) -> Result<()> {
     let (reader, writer) = io::pipe()?;
     let folder = target.to_owned();
+    let cancel = CancellationToken::new();
+    let cancelled = cancel.clone();
+    let has_ended = CancellationToken::new();
+    let end = has_ended.clone().drop_guard();
     let unpacking = spawn_blocking(move || {
+        let _end = end;
         let mut copied = Copied::default();
-        (unpack::unpack(reader, &folder, mode, &mut copied), copied)
+        (unpack::unpack(reader, &folder, mode, &mut copied, cancelled), copied)
     });
-    let received = interruptible(receive(response, OwnedFd::from(writer).into(), meter)).await;
+    // A file's holes are unpacked long after their few bytes have arrived.
+    let received = interruptible(async {
+        let received = receive(response, OwnedFd::from(writer).into(), meter).await;
+        has_ended.cancelled().await;
+        received
+    })
+    .await;
+    cancel.cancel();
     let (unpacked, copied) = unpacking.await?;
-    // Either end's failure breaks the pipe for the other. An I/O error in receiving is only such a
-    // broken pipe.
-    let left_out = match received {
-        Err(error) if !error.is::<io::Error>() || unpacked.is_ok() => Err(error),
-        _ => unpacked,
-    };
-    let left_out = left_out.context(copied);
-    for path in left_out.with_context(|| format!("cannot write {}", target.display()))? {
+    let left_out = first_failure(received, unpacked).context(copied);
+    let left_out = left_out.with_context(|| format!("cannot write {}", target.display()))?;
+    note_skipped(&left_out.special);
+    for path in left_out.of_git {
         output::note(&format!(
             "paddock: left out {}, since git would run what the session put there",
-            path.display()
+            printable(&path.to_string_lossy())
         ));
     }
     Ok(())
+}
+
+async fn receive_file(response: Response, file: File, meter: Meter) -> Result<()> {
+    let (reader, writer) = io::pipe()?;
+    let writing = spawn_blocking(move || SparseWriter::default().fill(&file, reader));
+    let received = receive(response, OwnedFd::from(writer).into(), meter).await;
+    first_failure(received, writing.await?.map(drop).map_err(Into::into))
+}
+
+/// Either end's failure breaks the pipe for the other. An I/O error in receiving is only such a broken
+/// pipe.
+fn first_failure<T>(received: Result<()>, written: Result<T>) -> Result<T> {
+    match received {
+        Err(error) if !error.is::<io::Error>() || written.is_ok() => Err(error),
+        _ => written,
+    }
 }
 
 async fn receive(mut response: Response, file: File, meter: Meter) -> Result<()> {

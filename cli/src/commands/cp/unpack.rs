@@ -3,16 +3,21 @@
 
 use std::{
     cell::Cell,
-    fs::{self, DirBuilder, Permissions},
+    collections::HashSet,
+    fs::{self, DirBuilder, Metadata},
     io::{self, BufReader, Read},
-    os::unix::fs::{DirBuilderExt, PermissionsExt, symlink},
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink},
     path::{Component, Path, PathBuf},
-    time::{Duration, UNIX_EPOCH},
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use paddock_archive::{
+    Skipped, SparseWriter,
+    attributes::{OWNER, set_mode, set_modified, unlock},
+};
 use paddock_protocol::{copied::Copied, text::quoted};
 use tar::{Entry, EntryType};
+use tokio_util::sync::CancellationToken;
 
 use super::{
     atomic_file::{self, AtomicFile},
@@ -22,16 +27,26 @@ use super::{
 /// The limit on the name and headers of one entry, which the library holds in memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 const MAX_REPORTED: usize = 20;
-const OWNER: u32 = 0o700;
+/// How many files of one copy a hard link can lead to.
+const MAX_REMEMBERED: usize = 4 << 20;
 
-/// `mode` is the folder's own, in the guest. Returns the first few paths that were left out.
+/// What a copy did not bring.
+#[derive(Default)]
+pub struct LeftOut {
+    /// The first few paths that belong to git.
+    pub of_git: Vec<PathBuf>,
+    pub special: Skipped,
+}
+
+/// `mode` is the folder's own, in the guest. `cancel` ends a file's holes, which need no input.
 pub fn unpack(
     input: impl Read,
     folder: &Path,
     mode: u32,
     copied: &mut Copied,
-) -> Result<Vec<PathBuf>> {
-    let mut tree = Tree::open(folder, mode)?;
+    cancel: CancellationToken,
+) -> Result<LeftOut> {
+    let mut tree = Tree::open(folder, mode, cancel)?;
     let read_limit = Cell::new(MAX_HEADER_BYTES);
     let mut archive =
         tar::Archive::new(LimitedReader(BufReader::with_capacity(1 << 16, input), &read_limit));
@@ -41,7 +56,7 @@ pub fn unpack(
         let name = entry.path()?.into_owned();
         tree.write(&mut entry, &name, copied)
             .with_context(|| format!("the session sent {}", quoted(&name.to_string_lossy())))?;
-        io::copy(&mut entry, &mut io::sink())?;
+        io::copy(&mut Cancellable(&mut entry, &tree.cancel), &mut io::sink())?;
         read_limit.set(MAX_HEADER_BYTES);
     }
     // The sender is still writing the tar's end.
@@ -60,34 +75,50 @@ pub fn file_mode(path: &Path, in_guest: u32) -> u32 {
 struct Tree {
     top: Folder,
     below: Vec<Folder>,
-    left_out: Vec<PathBuf>,
+    /// The files that this copy has made, by device and inode. A hard link may lead to no other file.
+    written: HashSet<(u64, u64)>,
+    writer: SparseWriter,
+    left_out: LeftOut,
+    cancel: CancellationToken,
 }
 
 struct Folder {
     path: PathBuf,
-    /// The guest's mode, if this copy made the folder. A folder that was there keeps its own mode.
-    new_mode: Option<u32>,
+    /// The mode to set once the folder is filled, if the folder is to be read-only: the guest's for a
+    /// new folder, and its own for a folder that was there.
+    final_mode: Option<u32>,
+    modified: Option<u64>,
     /// The user's git looks here, so a new `.git` would be obeyed as a submodule's is.
     is_in_checkout: bool,
 }
 
 impl Tree {
-    fn open(path: &Path, mode: u32) -> Result<Self> {
+    fn open(path: &Path, mode: u32, cancel: CancellationToken) -> Result<Self> {
         // An earlier copy may have left a link in the target's place.
         ensure!(!path.is_symlink(), "it is a link");
         let top = if path.is_dir() {
-            Folder::existing(path.to_owned(), repositories::is_in_checkout(path))
+            Folder::existing(path.to_owned(), repositories::is_in_checkout(path))?
         } else {
             path.parent().map_or(Ok(()), fs::create_dir_all)?;
             Folder::create(path.to_owned(), mode, false)?
         };
-        Ok(Self { top, below: Vec::new(), left_out: Vec::new() })
+        Ok(Self {
+            top,
+            below: Vec::new(),
+            written: HashSet::new(),
+            writer: SparseWriter::default(),
+            left_out: LeftOut::default(),
+            cancel,
+        })
     }
 
-    fn close(mut self) -> Result<Vec<PathBuf>> {
-        self.below.drain(..).rev().try_for_each(Folder::close)?;
-        self.top.close()?;
-        Ok(self.left_out)
+    fn close(mut self) -> Result<LeftOut> {
+        self.close_folders()?;
+        Ok(std::mem::take(&mut self.left_out))
+    }
+
+    fn close_folders(&mut self) -> io::Result<()> {
+        self.below.iter_mut().rev().chain([&mut self.top]).try_for_each(Folder::close)
     }
 
     fn current(&self) -> &Folder {
@@ -100,46 +131,94 @@ impl Tree {
         name: &Path,
         copied: &mut Copied,
     ) -> Result<()> {
-        let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-        ensure!(name.components().all(is_plain), "it leads out of the target");
-        let path = self.top.path.join(name).components().collect::<PathBuf>();
-        if path == self.top.path || !self.enter_folders_above(&path)? || !self.admits(&path) {
+        let path = self.path_of(name).context("it leads out of the target")?;
+        let kind = entry.header().entry_type();
+        let modified = entry.header().mtime()?;
+        if path == self.top.path {
+            self.top.modified = Some(modified);
+            if kind.is_dir() {
+                self.left_out.special.add_from(entry)?;
+            }
             return Ok(());
         }
-        let kind = entry.header().entry_type();
+        if !self.enter_folders_above(&path)? || !self.admits(&path) {
+            return Ok(());
+        }
         let mode = entry.header().mode()?;
         match kind {
             EntryType::Directory => {
-                match path.symlink_metadata() {
-                    Ok(old) if old.is_dir() => return Ok(()),
-                    Ok(_) => fs::remove_file(&path).map(|()| copied.add(name))?,
-                    Err(_) => {}
-                }
-                self.below.push(Folder::create(path, mode, self.current().is_in_checkout)?);
+                let is_in_checkout = self.current().is_in_checkout;
+                let folder = match path.symlink_metadata() {
+                    Ok(old) if old.is_dir() => Folder::existing(path, is_in_checkout)?,
+                    Ok(_) => {
+                        fs::remove_file(&path).map(|()| copied.add(name))?;
+                        Folder::create(path, mode, is_in_checkout)?
+                    }
+                    Err(_) => Folder::create(path, mode, is_in_checkout)?,
+                };
+                self.below.push(Folder { modified: Some(modified), ..folder });
+                return Ok(());
+            }
+            EntryType::Fifo | EntryType::Char | EntryType::Block => {
+                self.left_out.special.add(name);
                 return Ok(());
             }
             EntryType::Symlink => {
                 let leads_to = entry.link_name()?.context("a link to nothing")?;
                 atomic_file::replace(&path, |link| symlink(&leads_to, link))?;
+                set_modified(&path, modified)?;
             }
-            EntryType::Regular => {
-                let mut new_file = AtomicFile::create(&path, file_mode(&path, mode))?;
-                ensure!(io::copy(entry, &mut new_file.file)? == entry.size(), "it was cut short");
-                let modified = UNIX_EPOCH.checked_add(Duration::from_secs(entry.header().mtime()?));
-                new_file.file.set_modified(modified.unwrap_or(UNIX_EPOCH))?;
+            EntryType::Link => {
+                self.link(&entry.link_name()?.context("a link to nothing")?, &path)?;
+            }
+            EntryType::Regular | EntryType::GNUSparse => {
+                let new_file = AtomicFile::create(&path, file_mode(&path, mode))?;
+                let length =
+                    self.writer.fill(&new_file.file, Cancellable(&mut *entry, &self.cancel))?;
+                ensure!(length == entry.size(), "it was cut short");
+                if self.written.len() < MAX_REMEMBERED {
+                    self.written.insert(identity(&new_file.file.metadata()?));
+                }
                 new_file.commit()?;
+                set_modified(&path, modified)?;
             }
-            _ => bail!("it is not a file, a folder or a symbolic link"),
+            _ => bail!("it is not a file, a folder or a link"),
         }
         copied.add(name);
         Ok(())
+    }
+
+    /// `None` if the name leads out of the target.
+    fn path_of(&self, name: &Path) -> Option<PathBuf> {
+        let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+        name.components().all(is_plain).then(|| self.top.path.join(name).components().collect())
+    }
+
+    /// Gives a file of this copy another name. A link to any other file would let the guest move that
+    /// file's content to where it is published, or sent back.
+    fn link(&mut self, original: &Path, path: &Path) -> Result<()> {
+        const FOREIGN: &str = "it is a hard link to what is not a file of this copy";
+        let original = self.path_of(original).context(FOREIGN)?;
+        if self.left_out.of_git.iter().any(|refused| original.starts_with(refused)) {
+            self.note_left_out(path);
+            return Ok(());
+        }
+        let found = original.symlink_metadata().ok();
+        let found = found.filter(|it| it.is_file() && self.written.contains(&identity(it)));
+        let found = found.context(FOREIGN)?;
+        // Renaming one name of a file over another would leave both.
+        if path.symlink_metadata().is_ok_and(|old| identity(&old) == identity(&found)) {
+            return Ok(());
+        }
+        set_mode(&original, file_mode(path, found.mode()))?;
+        Ok(atomic_file::replace(path, |link| fs::hard_link(&original, link))?)
     }
 
     /// Everything above `path` must be a real folder. Returns false if one of those folders is left
     /// out.
     fn enter_folders_above(&mut self, path: &Path) -> Result<bool> {
         let parent = path.parent().context("it is in no folder")?;
-        while let Some(done) = self.below.pop_if(|folder| !parent.starts_with(&folder.path)) {
+        while let Some(mut done) = self.below.pop_if(|folder| !parent.starts_with(&folder.path)) {
             done.close()?;
         }
         for part in parent.strip_prefix(self.current().path.clone())? {
@@ -151,7 +230,7 @@ impl Tree {
                 next.symlink_metadata().is_ok_and(|found| found.is_dir()),
                 "it is not in a folder of the copy"
             );
-            self.below.push(Folder::existing(next, self.current().is_in_checkout));
+            self.below.push(Folder::existing(next, self.current().is_in_checkout)?);
         }
         Ok(true)
     }
@@ -160,32 +239,63 @@ impl Tree {
     fn admits(&mut self, path: &Path) -> bool {
         let is_refused = repositories::is_metadata(path)
             || repositories::is_named_git(path) && self.current().is_in_checkout;
-        if is_refused
-            && self.left_out.len() < MAX_REPORTED
-            && !self.left_out.iter().any(|known| known == path)
-        {
-            self.left_out.push(path.to_owned());
+        if is_refused {
+            self.note_left_out(path);
         }
         !is_refused
     }
+
+    fn note_left_out(&mut self, path: &Path) {
+        let noted = &mut self.left_out.of_git;
+        if noted.len() < MAX_REPORTED && !noted.iter().any(|known| known == path) {
+            noted.push(path.to_owned());
+        }
+    }
 }
 
+impl Drop for Tree {
+    /// A copy that fails must not leave a read-only folder writable.
+    fn drop(&mut self) {
+        let _ = self.close_folders();
+    }
+}
+
+/// The owner can write to a folder until it is closed.
 impl Folder {
-    fn existing(path: PathBuf, is_below_checkout: bool) -> Self {
+    fn existing(path: PathBuf, is_below_checkout: bool) -> io::Result<Self> {
+        let final_mode = unlock(&path)?;
         let is_in_checkout = is_below_checkout || repositories::is_checkout(&path);
-        Self { path, new_mode: None, is_in_checkout }
+        Ok(Self { path, final_mode, modified: None, is_in_checkout })
     }
 
-    /// The owner can write to the folder until it is closed.
     fn create(path: PathBuf, mode: u32, is_in_checkout: bool) -> io::Result<Self> {
         DirBuilder::new().mode(mode & 0o777 | OWNER).create(&path)?;
-        Ok(Self { path, new_mode: Some(mode), is_in_checkout })
+        let within_umask = fs::metadata(&path)?.mode() & 0o7777;
+        let final_mode = (mode & OWNER != OWNER).then_some(within_umask & (mode | !OWNER));
+        Ok(Self { path, final_mode, modified: None, is_in_checkout })
     }
 
-    fn close(self) -> io::Result<()> {
-        let Some(mode) = self.new_mode.filter(|mode| mode & OWNER != OWNER) else { return Ok(()) };
-        let current = fs::metadata(&self.path)?.permissions().mode();
-        fs::set_permissions(&self.path, Permissions::from_mode(current & (mode | !OWNER)))
+    fn close(&mut self) -> io::Result<()> {
+        if let Some(seconds) = self.modified.take() {
+            // Another user's folder, such as /tmp, may be written to and not changed.
+            let _ = set_modified(&self.path, seconds);
+        }
+        self.final_mode.take().map_or(Ok(()), |mode| set_mode(&self.path, mode))
+    }
+}
+
+fn identity(file: &Metadata) -> (u64, u64) {
+    (file.dev(), file.ino())
+}
+
+struct Cancellable<'a, R>(R, &'a CancellationToken);
+
+impl<R: Read> Read for Cancellable<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.1.is_cancelled() {
+            return Err(io::Error::other("the copy was cancelled"));
+        }
+        self.0.read(buffer)
     }
 }
 
@@ -228,8 +338,14 @@ mod tests {
         /// Returns how many paths were left out.
         fn copy(&self, members: &str, target: &str, mode: u32) -> usize {
             self.shell(&format!("tar -C guest -cf all.tar {members}"));
+            self.unpack(target, mode).unwrap().of_git.len()
+        }
+
+        /// Unpacks `all.tar`.
+        fn unpack(&self, target: &str, mode: u32) -> Result<LeftOut> {
             let tar = File::open(self.0.path().join("all.tar")).unwrap();
-            unpack(tar, &self.0.path().join(target), mode, &mut Copied::default()).unwrap().len()
+            let target = self.0.path().join(target);
+            unpack(tar, &target, mode, &mut Copied::default(), CancellationToken::new())
         }
     }
 
@@ -270,6 +386,31 @@ mod tests {
             sides.shell("cd laptop; stat -c %a private kept sealed env key run new | xargs");
         assert_eq!(modes, "700 700 500 600 600 700 700");
         sides.shell("test -f laptop/sealed/file; chmod -R u+w .");
+    }
+
+    #[test]
+    fn a_hard_link_leads_only_to_a_file_of_the_same_copy_and_widens_no_mode() {
+        let sides = Sides::new(
+            "echo new >a; ln a b; mkdir .git; echo evil >.git/c; ln .git/c c",
+            "git init -q; echo secret >.env; ln -s .. up; touch b; chmod 600 b",
+        );
+        assert_eq!(sides.copy("a b .git/c c", "laptop", 0o755), 2);
+        assert_eq!(sides.shell("cd laptop; test ! -e c; stat -c '%a %h' b"), "600 2");
+        for original in [".env", ".git/config", "up/guest/a", "../guest/a", "up"] {
+            sides.shell(&format!(
+                "tar -C guest -Pcf all.tar --transform 's,^a$,{original},RSh' a b"
+            ));
+            let refusal = format!("{:#}", sides.unpack("laptop", 0o755).err().unwrap());
+            assert!(refusal.contains("not a file of this copy"), "{original}: {refusal}");
+        }
+    }
+
+    #[test]
+    fn a_copy_that_fails_leaves_a_read_only_folder_as_it_was() {
+        let sides = Sides::new("mkdir sealed; seq 9999 >sealed/file", "mkdir -m 550 sealed");
+        sides.shell("tar -C guest -cf whole.tar sealed; head -c 4096 whole.tar >all.tar");
+        assert!(sides.unpack("laptop", 0o755).is_err());
+        assert_eq!(sides.shell("stat -c %a laptop/sealed; ls -A laptop/sealed"), "550");
     }
 
     #[test]
