@@ -12,7 +12,10 @@ use tokio::{
 use tokio_vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockAddr, VsockListener};
 
 use crate::{
-    Machine, activity, auditd, channels::Channels, identity, pam, services, sys, trust, volumes,
+    Machine, activity,
+    auditd::{self, shortages},
+    channels::Channels,
+    identity, pam, services, sys, trust, volumes,
     vsock::ShortWrites,
 };
 
@@ -30,6 +33,7 @@ pub async fn serve(machine: Machine) -> Result<()> {
     sys::disable_oom_kill();
     sys::use_builtin_resolver();
     pam::limits::raise_own();
+    shortages::start(matches!(machine, Machine::Virtual));
     let agent = Arc::new(Agent { machine, channels: Arc::default() });
     match &agent.machine {
         Machine::Virtual => {
@@ -77,6 +81,7 @@ impl Agent {
 
     async fn handle(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> Result<()> {
         let (mut link, request) = timeout(REQUEST_TIMEOUT, Link::accept(stream)).await??;
+        shortages::refresh();
         let reply = match request {
             Request::Attach(attach) => return self.channels.attach(link, *attach).await,
             Request::FollowAudit { offset } => return auditd::follow(link, offset).await,

@@ -275,7 +275,7 @@ pub struct Socket {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct System {
-    /// `become_root`, `load_module`, `unload_module`, `mount` or `unmount`.
+    /// `become_root`, `load_module`, `unload_module`, `mount`, `unmount`, `out_of_memory` or `disk_full`.
     pub op: String,
     /// The module or the mount point.
     pub target: Option<String>,

@@ -20,6 +20,7 @@ pub mod policy;
 
 pub mod run;
 pub mod secret;
+pub mod shortage;
 mod size;
 pub mod template;
 pub mod text;

@@ -25,6 +25,7 @@ pub fn describe(event: &Event) -> (&'static str, String) {
         Detail::Socket(socket) => {
             ("socket", format!("{}:{}  {}", socket.destination, socket.port, by(&socket.by)))
         }
+        Detail::System(system) if system.op == "disk_full" => ("system", "disk_full".to_owned()),
         Detail::System(system) => (
             "system",
             format!(

@@ -20,6 +20,7 @@ use uuid::Uuid;
 
 use super::{
     auditd::{Parsed, Parser},
+    shortage,
     watchdog::Watchdog,
 };
 use crate::{
@@ -213,6 +214,10 @@ impl Follower {
                         .await;
                     }
                     Vec::new()
+                }
+                Some(Frame::Shortage(shortage)) => {
+                    self.rate_limit.acquire(2 * BYTES_PER_EVENT).await;
+                    vec![Parsed { detail: shortage::event(shortage), time: Utc::now(), end: None }]
                 }
                 Some(_) => {
                     self.set_trouble(

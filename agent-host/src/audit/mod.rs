@@ -2,6 +2,7 @@
 
 pub mod auditd;
 mod follower;
+mod shortage;
 mod watchdog;
 
 pub(crate) use follower::GuestAudit;

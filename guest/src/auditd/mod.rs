@@ -6,6 +6,7 @@
 mod credentials;
 mod heartbeat;
 pub mod rules;
+pub mod shortages;
 
 use std::{
     fs::{self, File},
@@ -126,6 +127,9 @@ where
                     ready.clear_ready();
                 }
                 () = sleep_until(next_beat) => {}
+                shortage = shortages::next_unsent() => {
+                    link.send(Frame::Shortage(shortage)).await?;
+                }
                 _ = link.receive() => return Ok(()),
             }
             continue;

@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::codec::{Decoder, Encoder, Framed};
 
 use super::{Control, Exit, Features, Hello, Reply, Request, VERSION};
-use crate::text::printable;
+use crate::{shortage::Shortage, text::printable};
 
 /// The most data in one frame.
 pub const MAX_CHUNK: usize = 64 * 1024;
@@ -53,6 +53,8 @@ pub enum Frame {
         offset: u64,
     },
     Control(Control),
+    /// Comes among the frames of the audit log.
+    Shortage(Shortage),
     /// The channel is finished, and will not be attached again.
     Close,
 }

@@ -8,6 +8,7 @@ use paddock_protocol::{
 use super::{
     progress::{Note, Save, Verdict},
     run::StoredRun,
+    shortage,
 };
 
 const MAX_NAMES_SHOWN: usize = 5;
@@ -67,8 +68,13 @@ pub fn judge(run: &StoredRun) -> Verdict {
     }
     match &attempt.check {
         Some(Check { exit_code: Some(0), .. }) => {}
-        Some(Check { exit_code: Some(_), .. }) => return failed("the check failed"),
-        Some(check) => return failed(&format!("its work could not be checked: {}", check.output)),
+        Some(Check { exit_code: Some(_), output, .. }) => {
+            let cause = shortage::noted_in(output).map(|it| format!(". {it}")).unwrap_or_default();
+            return failed(&format!("the check failed{cause}"));
+        }
+        Some(check) => {
+            return failed(&format!("its work could not be checked: {}", check.output));
+        }
         None => return failed("its work was not checked"),
     }
     match doubt_about_check(run) {

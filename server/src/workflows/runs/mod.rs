@@ -28,6 +28,7 @@ pub mod report;
 mod request;
 mod run;
 mod setback;
+mod shortage;
 pub mod start;
 mod steps;
 pub mod store;

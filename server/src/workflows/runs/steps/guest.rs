@@ -1,14 +1,16 @@
 //! What a run does inside a session: commands whose output it reads, and jobs whose output it logs.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use paddock_protocol::{
     Name, SessionId,
     api::{ExecEnding, Job, SessionState},
-    guest::{JobRequest, Process, Target},
+    guest::{Command, JobRequest, Process, Target, Tool},
+    shortage::{LAST_SHORTAGES, LastShortages},
 };
+use tokio::time::timeout;
 
 use crate::{
     error::{Error, ErrorKind, GuestError, Result, RunError},
@@ -21,10 +23,12 @@ use crate::{
         },
         settling::SETTLE_LIMIT,
     },
-    workflows::runs::{locked::ACTOR, log, run::StoredRun},
+    workflows::runs::{locked::ACTOR, log, run::StoredRun, shortage},
 };
 
 pub const MAX_ANSWER_BYTES: usize = 64 << 20;
+/// How long a guest has to say what it ran out of.
+const SHORTAGES_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Guest<'a> {
     app: &'a Arc<App>,
@@ -134,12 +138,41 @@ impl<'a> Guest<'a> {
             log::append(&mut locked.tx, self.run.id, &log::heading(heading)).await?;
             locked.commit().await?;
         }
-        self.follow(phase).await.map_err(|error| match error.kind() {
+        let ending = self.follow(phase).await.map_err(|error| match error.kind() {
             ErrorKind::Guest(GuestError::NotFound(_) | GuestError::Refused(_)) => {
                 Error::from(RunError::JobLost)
             }
             _ => error,
-        })
+        })?;
+        if ending.exit_code != 0 {
+            self.note_shortage(phase).await?;
+        }
+        Ok(ending)
+    }
+
+    /// Ends a failed job's output with what the guest ran out of, so that whoever quotes the output's last
+    /// lines gives the cause.
+    async fn note_shortage(&self, phase: &str) -> Result<()> {
+        let ask = async {
+            let job = self.ask(JobRequest::Show(self.job_name(phase).ok()?)).await.ok()??;
+            let command = Command::Tool(Tool::Read { path: LAST_SHORTAGES.to_owned() });
+            let file = self.open(Target::Process(Process { command, ..Process::default() })).await;
+            let last = file.ok()?.answer::<LastShortages>().await.unwrap_or_default();
+            Some((job.started_at, last))
+        };
+        let Ok(Some((started_at, last))) = timeout(SHORTAGES_LIMIT, ask).await else {
+            return Ok(());
+        };
+        let size = sessions::load(&self.app.db, self.session).await?.session.size;
+        let last_lines = log::last_lines(&log::tail(&self.app.db, self.run.id).await?);
+        let text = shortage::explain(&last, started_at, &last_lines, size);
+        // A step that is taken again finds its own note.
+        let Some(text) = text.filter(|_| shortage::noted_in(&last_lines).is_none()) else {
+            return Ok(());
+        };
+        let mut locked = self.run.lock(&self.app.db).await?;
+        log::note(&mut locked.tx, self.run.id, &text).await?;
+        locked.commit().await
     }
 
     /// Copies a job's output to the run's log, from where the log left off.
