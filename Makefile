@@ -222,6 +222,7 @@ test-programs: build-tools
 test-build:
 	@$(SIDE_BY_SIDE) test-tools test-programs
 	$(PREPARE) $(BUILT)/paddock
+	@$(AS_ROOT) scripts/install-stock-debian >/dev/null
 
 dev-template: test-build
 	$(PREPARE) $(BUILT)/paddock --with-dev

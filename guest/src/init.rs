@@ -18,6 +18,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use paddock_protocol::guest::{PROBE_MARKER, network_script};
 use rustix::{
+    fs::{CWD, FileType, Mode, chmod, makedev, mknodat},
     mount::{self, MountFlags},
     process::{self, Pid, Resource, Rlimit, Signal, WaitOptions},
     system::{RebootCommand, finit_module, reboot},
@@ -31,6 +32,8 @@ use crate::{
 
 /// How long processes have to end after each signal, at shutdown.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
+/// The major number of Linux's miscellaneous devices.
+const MISC_MAJOR: u32 = 10;
 
 pub fn boot() -> Result<()> {
     ensure!(process::getpid().is_init(), "`init` runs only as PID 1");
@@ -41,6 +44,9 @@ pub fn boot() -> Result<()> {
     if let Err(error) = grow("/dev/vda", "/") {
         eprintln!("cannot grow the filesystem to fill the disk: {error:#}");
     }
+    apply_debians_settings();
+    add_devices();
+    link_mount_table();
     toolbox::mount()?;
     toolbox::expose_programs()?;
     toolbox::expose_modules()?;
@@ -65,6 +71,7 @@ pub fn boot() -> Result<()> {
 pub fn boot_container(socket: &str) -> Result<()> {
     ensure!(process::getpid().is_init(), "`init` runs only as PID 1");
     toolbox::expose_programs()?;
+    link_mount_table();
     supervise(&["serve", socket])
 }
 
@@ -113,6 +120,7 @@ fn mount_kernel_filesystems() -> Result<()> {
         ("/dev", "devtmpfs", ""),
         ("/dev/pts", "devpts", "gid=5,mode=620,ptmxmode=666"),
         ("/dev/shm", "tmpfs", "mode=1777"),
+        ("/dev/mqueue", "mqueue", ""),
         ("/run/lock", "tmpfs", "mode=1777"),
         ("/proc", "proc", ""),
         ("/sys", "sysfs", ""),
@@ -125,6 +133,47 @@ fn mount_kernel_filesystems() -> Result<()> {
         symlink(format!("/proc/self/fd/{descriptor}"), Path::new("/dev").join(name))?;
     }
     Ok(())
+}
+
+/// Debian has systemd apply these at boot, and its programs count on them.
+fn apply_debians_settings() {
+    for (name, value) in [
+        // `ping` has no privileges of its own.
+        ("net/ipv4/ping_group_range", "0 2147483647"),
+        // Elasticsearch, for one, refuses to start with the kernel's default.
+        ("vm/max_map_count", "1048576"),
+        ("kernel/pid_max", "4194304"),
+        ("fs/protected_fifos", "1"),
+        ("fs/protected_regular", "2"),
+    ] {
+        let _ = fs::write(Path::new("/proc/sys").join(name), value);
+    }
+}
+
+/// Debian has udev make these. Opening one loads its module, so no module can make its own first.
+fn add_devices() {
+    for (name, minor, mode) in [
+        ("fuse", 229, 0o666),
+        ("net/tun", 200, 0o666),
+        ("loop-control", 237, 0o660),
+        ("mapper/control", 236, 0o600),
+    ] {
+        let path = Path::new("/dev").join(name);
+        let _ = path.parent().map(fs::create_dir_all);
+        let _ = mknodat(
+            CWD,
+            &path,
+            FileType::CharacterDevice,
+            Mode::empty(),
+            makedev(MISC_MAJOR, minor),
+        );
+        let _ = chmod(&path, Mode::from_raw_mode(mode));
+    }
+}
+
+/// Debian has systemd make this link, and Docker makes it for a container.
+fn link_mount_table() {
+    let _ = symlink("../proc/self/mounts", "/etc/mtab");
 }
 
 /// Keeps the agent running, and reaps orphans, until the agent asks to power off by exiting with 0.

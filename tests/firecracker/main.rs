@@ -3,6 +3,7 @@
 //! and take turns.
 
 mod audit;
+mod machine;
 mod state;
 mod templates;
 
@@ -201,6 +202,10 @@ fn a_guest_that_runs_out_of_memory_kills_a_process_and_carries_on() {
     bed.create_session("one", "");
     bed.ssh("one", "tail /dev/zero").fails_with(&[]);
     assert_eq!(bed.ssh("one", "hostname").ok(), "one");
+    bed.event(
+        "one",
+        json!({"kind": "system", "op": "out_of_memory", "exe": "tail", "source": "guest"}),
+    );
     assert!(!bed.events("one").iter().any(|event| event["action"] == "booted"));
 }
 

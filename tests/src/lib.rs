@@ -18,6 +18,7 @@ mod programs;
 pub mod releases;
 mod scenarios;
 pub mod standin;
+mod stock;
 mod testbed;
 mod turns;
 mod world;

@@ -28,12 +28,14 @@ mount --bind "$RUN/link" run/paddock/link
 cp -a /dev/full /dev/null /dev/random /dev/tty /dev/urandom /dev/zero dev/
 chmod 1777 dev/shm
 mount -t devpts -o newinstance,gid=5,mode=620,ptmxmode=666 devpts dev/pts
+mount --mkdir -t tmpfs -o mode=1777 tmpfs run/lock
 ln -s pts/ptmx dev/ptmx
 ln -s /proc/self/fd dev/fd
 ln -s fd/0 dev/stdin
 ln -s fd/1 dev/stdout
 ln -s fd/2 dev/stderr
 mount -t proc proc proc
+echo 0 2147483647 >proc/sys/net/ipv4/ping_group_range
 mount --bind -o ro proc/sys proc/sys
 
 # The image may hold no programs at all, so those that follow are still the machine's.

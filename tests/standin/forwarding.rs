@@ -127,11 +127,12 @@ fn a_preview_is_an_origin_of_its_own_that_needs_a_pass() {
         curl(&format!("-b jar -H '{header}' {origin}")).fails_with(&["403", "other origins"]);
     }
 
+    assert_eq!(curl(&format!("-Lb jar {origin}/dev/")).ok(), "s /app cookie=own=1");
     let host = origin.trim_start_matches("https://");
     let pass = link.split('?').nth(1).unwrap();
     let upgrade = format!(
         r#"exec 3<>/dev/tcp/127.0.0.1/7420
-        printf 'GET / HTTP/1.1\r\nHost: {host}\r\nCookie: __Host-paddock-preview={pass}\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n' >&3
+        printf 'GET /dev/ HTTP/1.1\r\nHost: {host}\r\nOrigin: {origin}\r\nCookie: __Host-paddock-preview={pass}\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n' >&3
         while read -r line <&3 && [ "$line" != $'\r' ]; do :; done; echo ping >&3; cat <&3"#
     );
     assert_eq!(bed.run(&upgrade).ok(), "PING");

@@ -1,7 +1,7 @@
 # shellcheck shell=sh
 # The `dev` template.
 workstation build-essential cargo dbus docker-buildx docker-cli docker-compose docker.io golang-go \
-    kmod nodejs npm pkg-config python3-dev python3-pip ripgrep sqlite3 strace systemd tmux
+    kmod login nodejs npm pkg-config python3-dev python3-pip ripgrep sqlite3 strace systemd tmux
 chroot tree usermod --append --groups docker agent
 
 install -D -m 755 /dev/stdin tree/etc/paddock/start.d/docker <<'END'

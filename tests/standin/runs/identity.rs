@@ -3,7 +3,8 @@
 use paddock_tests::{Testbed, quote};
 
 const NAME: &str = r#"Zoë "Z" \ $(id); #1"#;
-const COMMIT: &str = "git init -q r; git -C r commit -qm A --allow-empty; git -C r log -1 --format='%an <%ae>'";
+const COMMIT: &str =
+    "git init -q r; git -C r commit -qm A --allow-empty; git -C r log -1 --format='%an <%ae>'";
 
 #[test]
 fn a_persons_identity_follows_them_and_gives_way_to_gits_own_configuration() {
@@ -19,8 +20,16 @@ fn a_persons_identity_follows_them_and_gives_way_to_gits_own_configuration() {
     assert_eq!(author(&as_maker, "mine"), "maker <login@a.test>");
 
     let waiting = "until git config user.email | grep -q new; do sleep 0.1; done; sudo git config user.email >seen";
-    bed.run(&format!("{as_maker} paddock exec mine -- setsid -f sh -c {} >/dev/null 2>&1", quote(&format!("exec >/dev/null 2>&1; {waiting}")))).ok();
-    bed.run(&format!("{as_maker} paddock me set --name {}; paddock me set --email new@a.test", quote(NAME))).ok();
+    bed.run(&format!(
+        "{as_maker} paddock exec mine -- setsid -f sh -c {} >/dev/null 2>&1",
+        quote(&format!("exec >/dev/null 2>&1; {waiting}"))
+    ))
+    .ok();
+    bed.run(&format!(
+        "{as_maker} paddock me set --name {}; paddock me set --email new@a.test",
+        quote(NAME)
+    ))
+    .ok();
     let makers = format!("{NAME} <new@a.test>");
     assert_eq!(bed.run(&format!("ssh mine@maker-gateway {}", quote(COMMIT))).ok(), makers);
     assert_eq!(bed.wait_until("paddock exec mine -- grep . seen"), "new@a.test");
@@ -36,11 +45,14 @@ fn a_persons_identity_follows_them_and_gives_way_to_gits_own_configuration() {
     bed.run("paddock exec mine -- git -C r config user.email repo@a.test").ok();
     assert_eq!(author(&as_maker, "mine"), "Image <repo@a.test>");
 
-    for (name, repo, expected) in
-        [("by-address", "github.com/acme/web", &*makers), ("by-folder", ".", "Tester <tester@a.test>")]
-    {
+    for (name, repo, expected) in [
+        ("by-address", "github.com/acme/web", &*makers),
+        ("by-folder", ".", "Tester <tester@a.test>"),
+    ] {
         let run = format!("paddock run {name} --repo {repo} --cpus 1 --memory 512M -- touch new");
-        let log = format!("paddock wait {name} >&2; git log -1 --format='%an <%ae>' $(paddock pull {name})");
+        let log = format!(
+            "paddock wait {name} >&2; git log -1 --format='%an <%ae>' $(paddock pull {name})"
+        );
         assert_eq!(bed.run(&format!("{as_maker} cd web; {run} >&2; {log}")).ok(), expected);
     }
     let reset = bed.run(&format!("{as_maker} paddock me reset --json")).json();
