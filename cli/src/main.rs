@@ -15,7 +15,7 @@ use self::commands::{
     InTeam, access, adopt, audit, completion, cp, credentials, doctor, exec, hosts, init, install,
     login, mcp, people, policies, pools, port, presets, processes, remove, runs, secrets,
     sessions::{self, Size, Transition},
-    snapshots, ssh, templates, volumes,
+    snapshots, ssh, templates, volumes, work,
 };
 
 /// Firecracker sandboxes for coding agents, on your own hardware
@@ -123,6 +123,10 @@ enum Command {
     Check(Box<runs::check::Check>),
     /// Start an agent or a command on a repository, and return once it works
     Run(Box<runs::start::Start>),
+    /// Put this folder in a session, with an agent or a shell on your terminal
+    Work(Box<work::Work>),
+    /// Exchange changes between this folder and a session
+    Sync(work::SyncFolder),
     /// Show what a checkout's paddock.toml grants, and accept that
     Trust(runs::trust::Trust),
     /// List runs
@@ -343,6 +347,8 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::Volume(command) => command.run(format).await?,
         Command::Init(init) => return init.run(format).await,
         Command::Check(check) => return check.run(format).await,
+        Command::Work(work) => return work.run(format).await,
+        Command::Sync(sync) => sync.run(format).await?,
         Command::Run(start) => return start.run(format).await,
         Command::Trust(trust) => trust.run(format)?,
         Command::Runs => runs::show_all(format).await?,

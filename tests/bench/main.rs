@@ -11,6 +11,7 @@ mod scale;
 mod simulated;
 mod ssh;
 mod stages;
+mod sync;
 mod vms;
 
 use anyhow::{Result, ensure};
@@ -20,11 +21,12 @@ use self::report::Report;
 
 type Group = fn(&mut Report) -> Result<()>;
 
-const GROUPS: [(&str, Group); 6] = [
+const GROUPS: [(&str, Group); 7] = [
     ("vms", vms::run),
     ("stages", stages::run),
     ("proxy", proxy::run),
     ("ssh", ssh::run),
+    ("sync", sync::run),
     ("parser", parser::run),
     ("scale", scale::run),
 ];

@@ -6,6 +6,7 @@ mod audit;
 mod machine;
 mod state;
 mod templates;
+mod work;
 
 use std::{
     ops::Deref,

@@ -140,6 +140,42 @@ fn claude_code() {
 }
 
 #[test]
+fn claude_code_by_day_edits_the_laptops_folder_and_is_returned_to() {
+    let _turn = heavy();
+    let bed = testbed();
+    bed.in_folder("web", "git init -q; echo old >notes.txt").ok();
+    let work = "paddock work claude --template node --cpus 1";
+    bed.on_terminal("first", "web", work);
+    bed.wait_for_text("first.log", "shortcuts");
+    bed.press("first", "RUN<<echo new >notes.txt>>", "notes.txt>>");
+    // The agent keeps its own question before a command.
+    bed.press("first", r"\r", "proceed");
+    bed.press("first", r"\r", "pass.");
+    bed.wait_for_text("web/notes.txt", "new");
+    assert!(bed.read("calls.log").contains("real-") && !bed.read("web.log").contains("/oauth/"));
+
+    bed.run("kill -KILL $(cat first.pid)").ok();
+    bed.on_terminal("second", "web", work);
+    bed.wait_for_text("second.log", "pass.");
+    bed.press("second", r"\033[93;5u", "ended with 0");
+}
+
+#[test]
+fn the_other_agents_open_at_their_prompts_by_day() {
+    let _turn = heavy();
+    let bed = testbed();
+    bed.in_folder("web", "git init -q").ok();
+    for (agent, prompt) in
+        [("codex", "shortcuts"), ("gemini", "Type your"), ("opencode", "anything")]
+    {
+        bed.on_terminal(agent, "web", &format!("paddock work {agent} --template node --cpus 1"));
+        bed.wait_for_text(&format!("{agent}.log"), prompt);
+        bed.press(agent, r"\035", "ended with 0");
+        bed.run("paddock rm web").ok();
+    }
+}
+
+#[test]
 fn codex() {
     let _turn = heavy();
     let bed = testbed();

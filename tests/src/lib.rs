@@ -21,6 +21,7 @@ pub mod standin;
 mod stock;
 mod testbed;
 mod turns;
+pub mod work;
 mod world;
 
 use std::process::Command;

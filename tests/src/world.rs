@@ -68,6 +68,7 @@ impl World {
         let folder = world.folder.display().to_string();
         world.set("PATH", &format!("{}:{path}:/usr/sbin:/sbin", programs.display()))?;
         world.set("HOME", "/root")?;
+        world.set("XDG_STATE_HOME", &format!("{folder}/laptop-state"))?;
         world.set("XDG_CONFIG_HOME", &format!("{folder}/config"))?;
         world.set("PADDOCK_DIR", &format!("{folder}/up"))?;
         world.set("TESTBED", &folder)?;

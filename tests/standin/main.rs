@@ -40,3 +40,4 @@ mod templates;
 mod trust;
 mod upgrades;
 mod volumes;
+mod work;

@@ -32,6 +32,7 @@ pub mod ssh;
 mod stream;
 pub mod templates;
 pub mod volumes;
+pub mod work;
 
 use anyhow::Result;
 use clap::Args;

@@ -27,8 +27,8 @@ use tokio_tungstenite::tungstenite::Message;
 /// The exit status that `timeout` gives.
 const TIMED_OUT: u8 = 124;
 const SIGNAL_LIMIT: Duration = Duration::from_secs(2);
-/// Ctrl-]
-const DETACH_KEY: u8 = 0x1d;
+/// Ctrl-], also as a terminal sends it to an agent that has asked for kitty's or xterm's extended keys.
+const DETACH_KEYS: &[&[u8]] = &[b"\x1d", b"\x1b[93;5u", b"\x1b[27;5;93~"];
 
 pub struct Stream {
     pub is_terminal: bool,
@@ -50,9 +50,9 @@ impl Stream {
         if self.is_terminal && self.is_detachable {
             controls.try_send(ExecInput::Resize(terminal_size()))?;
         }
-        let detach_key = (self.is_terminal && self.is_detachable).then_some(DETACH_KEY);
+        let detach_keys = if self.is_terminal && self.is_detachable { DETACH_KEYS } else { &[] };
         // A command may finish without reading its input, so a failure to send decides nothing.
-        let input = tokio::spawn(send_input(sink, queued, self.with_input, detach_key));
+        let input = tokio::spawn(send_input(sink, queued, self.with_input, detach_keys));
         tokio::select! {
             status = print_output(messages, &mut self.offset) => status,
             status = forward_signals(controls, self.is_detachable) => status,
@@ -70,7 +70,7 @@ async fn send_input(
     mut sink: SplitSink<Socket, Message>,
     mut controls: mpsc::Receiver<ExecInput>,
     mut is_open: bool,
-    detach_key: Option<u8>,
+    detach_keys: &[&[u8]],
 ) -> Result<()> {
     let mut stdin = tokio::io::stdin();
     let mut buffer = vec![0; MAX_CHUNK];
@@ -79,7 +79,7 @@ async fn send_input(
             biased;
             Some(control) = controls.recv() => control_message(&control)?,
             read = stdin.read(&mut buffer), if is_open => match read {
-                Ok(1) if detach_key == Some(buffer[0]) => return Ok(()),
+                Ok(length) if detach_keys.contains(&&buffer[..length]) => return Ok(()),
                 Ok(length @ 1..) => Message::binary(buffer[..length].to_vec()),
                 _ => {
                     is_open = false;

@@ -45,6 +45,10 @@ fn run(tool: Tool) -> Result<()> {
         Tool::MakeFolder { path } => Ok(std::fs::create_dir_all(path)?),
         Tool::Move { from, to } => Ok(std::fs::rename(from, to)?),
         Tool::Remove { path, recursive } => files::remove(path.as_ref(), recursive),
+        Tool::Sync { path } => {
+            let output = std::fs::File::from(rustix::io::dup(io::stdout())?);
+            paddock_sync::guest::serve(path.as_ref(), stdin(), output)
+        }
         Tool::Watch { path, recursive } => watch::watch(path.as_ref(), recursive),
     }
 }

@@ -15,6 +15,7 @@ mod runs;
 mod templates;
 mod volumes;
 mod wire;
+mod work;
 
 use std::collections::BTreeMap;
 
@@ -24,7 +25,7 @@ use utoipa::ToSchema;
 
 pub use self::{
     audit::*, diagnostics::*, environments::*, files::*, hosts::*, installs::*, people::*,
-    policies::*, problem::*, processes::*, runs::*, templates::*, volumes::*, wire::*,
+    policies::*, problem::*, processes::*, runs::*, templates::*, volumes::*, wire::*, work::*,
 };
 use crate::{
     DiskRate, Mebibytes, Name, Resources, SessionId, SnapshotId,

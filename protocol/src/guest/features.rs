@@ -26,6 +26,8 @@ pub enum Feature {
     CloseOutput,
     #[error("unpack an image's layers")]
     DeclaredCompression,
+    #[error("sync a folder")]
+    Sync,
     #[error("build a template with its user and its folder")]
     ImageConfig,
 }
@@ -48,6 +50,7 @@ impl Features {
             Feature::HomePaths,
             Feature::CloseOutput,
             Feature::DeclaredCompression,
+            Feature::Sync,
             Feature::ImageConfig,
         ]))
     }
@@ -146,6 +149,7 @@ impl Process {
 impl Tool {
     fn needs(&self) -> Option<Feature> {
         match self {
+            Self::Sync { path: _ } => Some(Feature::Sync),
             Self::ApplyLayer { .. } => Some(Feature::DeclaredCompression),
             Self::AdoptImage
             | Self::Buildah { arguments: _ }

@@ -34,6 +34,7 @@ impl Process {
                 | Tool::List { path, .. }
                 | Tool::MakeFolder { path, .. }
                 | Tool::Remove { path, .. }
+                | Tool::Sync { path, .. }
                 | Tool::Watch { path, .. },
             ) => vec![path],
             Command::Tool(Tool::Move { from, to }) => vec![from, to],

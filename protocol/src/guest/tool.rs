@@ -64,6 +64,10 @@ pub enum Tool {
     },
     /// Prints the bytes that are used on the root disk, and those of the page cache.
     Usage,
+    /// Answers the requests of `paddock sync` for a folder, until its input ends.
+    Sync {
+        path: String,
+    },
     /// Prints a `FileChange` a line, until its input ends.
     Watch {
         path: String,

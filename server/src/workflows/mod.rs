@@ -14,6 +14,6 @@ pub mod people;
 pub mod pools;
 pub mod restoration;
 pub mod runs;
-mod shell;
+pub mod shell;
 pub mod startup;
 mod timers;

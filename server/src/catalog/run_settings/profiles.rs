@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use paddock_protocol::{Name, NameError, run::is_word};
+use paddock_protocol::{Name, NameError, api::InteractiveAgent, run::is_word};
 use serde::{Deserialize, Serialize};
 
 use super::calls_home::CallHome;
@@ -21,6 +21,9 @@ pub struct Profile {
     pub command: Vec<String>,
     /// The command that carries on from the last conversation. Defaults to `command`.
     pub resume: Option<Vec<String>>,
+    /// The command for a person at a terminal. Defaults to the program of `command`, without arguments.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interactive: Option<Vec<String>>,
     /// The model for a run that names no model.
     pub model: Option<String>,
     #[serde(default)]
@@ -40,10 +43,12 @@ impl Profile {
             .command
             .iter()
             .chain(self.resume.iter().flatten())
+            .chain(self.interactive.iter().flatten())
             .chain(self.files.keys())
             .chain(self.files.values());
-        if self.command.is_empty() || self.resume.as_ref().is_some_and(Vec::is_empty) {
-            Err("`command` and `resume` must name a program".to_owned())
+        if self.command.is_empty() || self.resume.iter().chain(&self.interactive).any(Vec::is_empty)
+        {
+            Err("`command`, `resume` and `interactive` must name a program".to_owned())
         } else if texts.chain(&self.model).chain(&self.secret).any(|text| text.contains('\0')) {
             Err("a profile holds no NUL".to_owned())
         } else if self.package.as_ref().is_some_and(|package| !is_word(package)) {
@@ -54,12 +59,26 @@ impl Profile {
     }
 
     pub fn argv(&self, model: Option<&str>, resume: bool) -> Vec<String> {
-        let words = self.resume.as_ref().filter(|_| resume).unwrap_or(&self.command).iter();
+        self.with_model(self.resume.as_ref().filter(|_| resume).unwrap_or(&self.command), model)
+    }
+
+    /// Fails if the model's provider cannot be the name of a secret.
+    pub fn interactive(&self, model: Option<&str>) -> Result<InteractiveAgent, NameError> {
+        let program = self.command.get(..1).unwrap_or_default();
+        Ok(InteractiveAgent {
+            argv: self.with_model(self.interactive.as_deref().unwrap_or(program), model),
+            env: self.env.clone(),
+            files: self.files.clone(),
+            secret: self.secret_for(model).transpose()?,
+        })
+    }
+
+    fn with_model(&self, words: &[String], model: Option<&str>) -> Vec<String> {
         let fill = |word: &String| match model.or(self.model.as_deref()) {
             Some(model) => Some(word.replace("{model}", model)),
             None => (!word.contains("{model}")).then(|| word.clone()),
         };
-        words.filter_map(fill).collect()
+        words.iter().filter_map(fill).collect()
     }
 
     pub fn secret_for(&self, model: Option<&str>) -> Option<Result<Name, NameError>> {

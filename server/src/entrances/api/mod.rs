@@ -23,6 +23,7 @@ mod teams;
 mod templates;
 mod users;
 mod volumes;
+mod work;
 
 use std::sync::Arc;
 
@@ -101,6 +102,7 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
         .merge(exec::routes())
         .merge(processes::routes())
         .merge(files::routes())
+        .merge(work::routes())
         .merge(ports::routes())
         .merge(events::routes())
         .merge(users::routes())

@@ -312,7 +312,6 @@ pub async fn start_with_logins(
 
 /// Returns the template with the environment as it is now and the agent, once that template is built. `None` if
 /// the session needs neither, or starts from a snapshot.
-#[expect(dead_code, reason = "no command makes a session of an environment yet")]
 pub async fn template_for(
     client: &Client,
     environment: Option<&Environment>,
