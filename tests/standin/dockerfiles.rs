@@ -55,8 +55,10 @@ fn a_dockerfile_is_built_under_a_policy_and_then_cached() {
     let bed = Testbed::standin();
     bed.start_registries();
     write_dockerfile(&bed, &format!("\u{feff}{}", STAGES.replace('\n', "\r\n")));
-    bed.run("cd app; echo PRIVATE >.env; printf '.*\\nDockerfile' >.dockerignore; echo one >kept")
-        .ok();
+    bed.run(
+        "cd app; echo UNSHOWN >.env; printf '.*\\nDockerfile' >.dockerignore; echo SHIPPED >kept",
+    )
+    .ok();
     let flags = "--target app --build-arg IMAGE=musl --build-arg WORD=given";
     build(&bed, "web", flags).fails_with(&["403", "--allow www.origin.test"]);
 
@@ -70,7 +72,7 @@ fn a_dockerfile_is_built_under_a_policy_and_then_cached() {
         in_session(&bed, "web", facts),
         "1234:5678 /app test musl 0\nwww.origin.test at 198.51.100.10\ngiven\nFROM is text here\nkept\n7:8"
     );
-    assert_eq!(bed.run("grep -rl PRIVATE up/server || true").ok(), "");
+    assert_eq!(bed.run("grep -rahoE 'SHIPPED|UNSHOWN' up/server | sort -u").ok(), "SHIPPED");
 
     bed.run("echo changed >>app/.env; touch app/kept").ok();
     let log = log_of(build(&bed, "web", &flags));
