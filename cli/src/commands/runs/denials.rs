@@ -6,9 +6,10 @@ use anyhow::Result;
 use paddock_client::{api::Client, output};
 use paddock_protocol::{
     api::{Contact, PresetRules, Report, Run},
-    policy::{Preset, Rule},
+    policy::{Preset, Rule, Widening},
     text::shell_word,
 };
+use paddock_text::template_key;
 
 use super::{amendment::Amendment, preparation::Draft, project::FILE};
 use crate::commands::input::{can_ask, confirm};
@@ -84,8 +85,11 @@ fn grant_for(contact: &Contact, presets: &[PresetRules]) -> Option<Grant> {
     let host = contact.destination.split('/').next()?;
     let port = contact.port.unwrap_or(443);
     let rule = Rule::for_connection(host, port).ok()?;
-    let remedy = contact.remedy.as_deref().filter(|it| it.starts_with("paddock allow "))?;
-    let is_connection = remedy.ends_with(&format!(" {}", shell_word(&rule.to_string())));
+    let remedy = contact.remedy.as_deref()?;
+    // The remedy is a command for a session, and a key for the build of an environment.
+    let command_end = format!(" {}", shell_word(&rule.to_string()));
+    let is_connection = (remedy.starts_with("paddock allow ") && remedy.ends_with(&command_end))
+        || remedy.ends_with(&template_key(&Widening::Allow(rule.clone())));
     let is_download =
         [" --fetch ", " --method GET ", " --method HEAD "].iter().any(|it| remedy.contains(it));
     let (destination, _) = rule.example();
@@ -129,6 +133,7 @@ mod tests {
         let presets = presets.unwrap();
         for (destination, port, remedy, flag) in [
             ("cdn.test", 443, "paddock allow s cdn.test", Some("--allow cdn.test")),
+            ("cdn.test", 443, r#"add to the file: allow = ["cdn.test"]"#, Some("--allow cdn.test")),
             ("db.test", 5432, "paddock allow s db.test:5432", Some("--allow db.test:5432")),
             ("npm.test", 443, "paddock allow s npm.test", Some("--preset npm")),
             ("npm.test/a/b", 443, "paddock allow s --fetch npm.test/a/b", Some("--preset npm")),

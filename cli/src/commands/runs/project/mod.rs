@@ -1,10 +1,13 @@
 //! `paddock.toml`. The file comes with a repository, so a stranger may have written it. The file is
 //! read here, and never in a guest.
 
+mod grants;
+#[cfg(test)]
+mod tests;
+
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -12,12 +15,11 @@ use paddock_protocol::{
     Mebibytes, Name,
     api::{CreateSession, PolicyChoice, RunLimits},
     policy::{Policy, Preset, Repo, RepoAddress, RepoRefs, Rule},
-    template::{BASE, DEV},
 };
 use paddock_text::config;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::{Value, json};
+use serde::{Deserialize, de::DeserializeOwned};
 
+pub use self::grants::Grants;
 use super::{
     environment::{Choice, Environment},
     git,
@@ -29,14 +31,6 @@ use crate::commands::{
 };
 
 pub const FILE: &str = "paddock.toml";
-
-// What a run gets by default. A file may ask for this much without being trusted.
-const DEFAULT_CPUS: u32 = 2;
-const DEFAULT_MEMORY: Mebibytes = Mebibytes::gib(2);
-const DEFAULT_DISK: Mebibytes = Mebibytes::gib(10);
-const DEFAULT_TIMEOUT: Duration = Duration::from_hours(8);
-const DEFAULT_STALL: Duration = Duration::from_mins(30);
-const DEFAULT_CHECK_TIMEOUT: Duration = Duration::from_hours(1);
 
 /// A `paddock.toml`, with all that it refers to. Each file is read once, so what a person has
 /// trusted is what a run gets.
@@ -127,10 +121,6 @@ pub enum Source {
     Address(String),
 }
 
-/// The keys that a person must trust, with their values.
-#[derive(Default, Serialize)]
-pub struct Grants(pub BTreeMap<String, Value>);
-
 impl Source {
     /// A relative path starts at `base`.
     pub fn new(text: &str, base: &Path) -> Self {
@@ -139,16 +129,6 @@ impl Source {
             Self::Folder(path)
         } else {
             Self::Address(text.to_owned())
-        }
-    }
-}
-
-impl Grants {
-    /// A key that is absent or empty grants nothing.
-    fn add(&mut self, key: &str, value: impl Serialize) {
-        let value = json!(value);
-        if !value.is_null() && value != json!([]) {
-            self.0.insert(key.to_owned(), value);
         }
     }
 }
@@ -231,121 +211,6 @@ impl Project {
             }),
         };
         is_own || !(self.is_checkout || self.keys.repo.is_some())
-    }
-
-    /// For a run on another repository: only the keys without which the run could do more.
-    pub fn into_restrictions(self) -> Self {
-        let Keys { deny, budget, timeout, .. } = self.keys;
-        let timeout = timeout.filter(|text| !exceeds(text, DEFAULT_TIMEOUT));
-        Self { keys: Keys { deny, budget, timeout, ..Keys::default() }, ..Self::default() }
-    }
-
-    /// Every key is named here, so that a new one does not compile until it has been classified.
-    pub fn grants(&self) -> Result<Grants> {
-        let Keys {
-            // These keys act only inside the guest, where the repository's own code runs anyway.
-            base: _,
-            skip_submodules: _,
-            install: _,
-            install_files: _,
-            setup: _,
-            check: _,
-            env: _,
-            save_every: _,
-            protect: _,
-            unprotect: _,
-            // These keys name files of the checkout, which are built in a guest with the run's own grants.
-            dockerfile: _,
-            devcontainer: _,
-            context: _,
-            target: _,
-            build_args: _,
-            // The rest are classified below.
-            repo,
-            agent,
-            model,
-            budget,
-            until,
-            timeout,
-            stall,
-            check_timeout,
-            team,
-            template,
-            from,
-            cpus,
-            memory,
-            disk,
-            policy,
-            allow,
-            deny,
-            passthrough,
-            push,
-            presets,
-            secrets,
-            check_secrets,
-            submodules,
-            uncommitted,
-        } = &self.keys;
-        let mut grants = Grants::default();
-
-        // These keys grant access.
-        grants.add("team", team);
-        grants.add("secrets", secrets);
-        grants.add("check_secrets", check_secrets);
-        grants.add("submodules", submodules);
-        grants.add("presets", presets);
-        grants.add("allow", allow);
-        grants.add("passthrough", passthrough);
-        grants.add("push", push);
-        grants.add("policy", policy);
-        for (key, value) in self.policy.iter().flat_map(|(_, content)| content) {
-            grants.add(&format!("policy.{key}"), value);
-        }
-
-        // These keys spend.
-        grants.add("agent", agent);
-        grants.add("model", model);
-        RunLimits::check_budget(*budget).map_err(|why| anyhow!("`budget` in {FILE}: {why}"))?;
-        grants.add("budget", budget);
-        grants.add("until", until);
-        for (key, text, default) in [
-            ("timeout", timeout, DEFAULT_TIMEOUT),
-            ("stall", stall, DEFAULT_STALL),
-            ("check_timeout", check_timeout, DEFAULT_CHECK_TIMEOUT),
-        ] {
-            grants.add(key, text.as_ref().filter(|text| exceeds(text, default)));
-        }
-        grants.add("cpus", cpus.filter(|cpus| *cpus > DEFAULT_CPUS));
-        for (key, size, default) in
-            [("memory", memory, DEFAULT_MEMORY), ("disk", disk, DEFAULT_DISK)]
-        {
-            grants.add(key, size.filter(|size| *size > default).map(|size| size.to_string()));
-        }
-        // An environment that cannot be opened starts nothing, so it spends nothing.
-        let environment = self.keys.environment().open_in(&self.folder).ok().flatten();
-        let required = environment.map(|it| it.size()).unwrap_or_default();
-        grants.add("hostRequirements.cpus", required.cpus.filter(|_| cpus.is_none()));
-        for (key, size, own) in [
-            ("hostRequirements.memory", required.memory_mib, memory),
-            ("hostRequirements.storage", required.disk_mib, disk),
-        ] {
-            grants.add(key, size.filter(|_| own.is_none()).map(|size| size.to_string()));
-        }
-
-        // These keys send the guest something other than the checkout itself.
-        let is_checkout = matches!(self.source()?, Some(Source::Folder(it)) if it == self.folder);
-        let is_built_in = |name: &Name| [BASE, DEV].contains(&name.as_str());
-        grants.add("repo", repo.as_ref().filter(|_| !is_checkout));
-        grants.add("template", template.as_ref().filter(|name| !is_built_in(name)));
-        grants.add("from", from);
-        grants.add("uncommitted", uncommitted.filter(|choice| *choice == Uncommitted::Send));
-        grants.add("linked_to", self.link.as_deref().map(Path::to_string_lossy));
-
-        // A denial needs no trust, but removing one widens what was trusted.
-        if !grants.0.is_empty() {
-            grants.add("deny", deny);
-        }
-        Ok(grants)
     }
 
     pub fn submodules(&self) -> Result<Vec<Repo>> {
@@ -470,10 +335,6 @@ fn read_policy(checkout: &Path, text: &str) -> Result<(PolicyChoice, toml::Table
     Ok((PolicyChoice::Inline(policy), file.parse()?))
 }
 
-fn exceeds(duration: &str, limit: Duration) -> bool {
-    parse_duration(duration).is_ok_and(|duration| duration > limit)
-}
-
 /// A repository's identity, which is the same for every way of writing a repository's address, over
 /// HTTPS or SSH.
 fn identity(address: &str) -> Option<Repo> {
@@ -482,151 +343,4 @@ fn identity(address: &str) -> Option<Repo> {
 
 pub fn parse_repo(address: &str) -> Result<Repo, &'static str> {
     identity(address).ok_or("write a repository like github.com/acme/lib")
-}
-
-#[cfg(test)]
-mod tests {
-    use std::{fs, os::unix::fs::symlink, process::Command};
-
-    use super::*;
-
-    /// Holds the checkout `web`, and beside that the folder `private`.
-    struct Laptop(tempfile::TempDir);
-
-    impl Laptop {
-        fn new() -> Self {
-            let laptop = Self(tempfile::tempdir().unwrap());
-            let script = "mkdir private; git init -q web; mkdir web/vendor
-                git -C web remote add origin git@github.com:acme/web.git";
-            let status = Command::new("sh").args(["-ec", script]).current_dir(&laptop.0).status();
-            assert!(status.unwrap().success());
-            laptop
-        }
-
-        fn path(&self, name: &str) -> PathBuf {
-            self.0.path().join(name)
-        }
-
-        fn project(&self, text: &str) -> Result<Project> {
-            fs::write(self.path("web/paddock.toml"), text).unwrap();
-            Project::find(&self.path("web/vendor")).map(Option::unwrap)
-        }
-
-        fn grants(&self, text: &str) -> Value {
-            json!(self.project(text).unwrap().grants().unwrap())
-        }
-    }
-
-    #[test]
-    fn keys_that_act_only_inside_the_guest_or_that_narrow_need_no_trust() {
-        let text = "repo = '.'\nbase = 'b'\nsetup = 's'\ncheck = 'c'\nenv = { A = 'b' }
-            template = 'dev'\ncpus = 2\nmemory = '1G'\ntimeout = '8h'\ndeny = ['a.test']\nallow = []";
-        assert_eq!(Laptop::new().grants(text), json!({}));
-    }
-
-    #[test]
-    fn each_key_that_grants_spends_or_sends_needs_trust() {
-        let laptop = Laptop::new();
-        for line in [
-            "team = 'ops'",
-            "secrets = ['github']",
-            "check_secrets = ['npm']",
-            "submodules = ['github.com/acme/lib']",
-            "uncommitted = 'send'",
-            "presets = ['npm']",
-            "allow = ['a.test']",
-            "passthrough = ['a.test']",
-            "push = ['a.test/b:main']",
-            "policy = 'open'",
-            "agent = 'claude'",
-            "model = 'm'",
-            "budget = 5",
-            "until = '07:00'",
-            "timeout = '9h'",
-            "stall = '1h'",
-            "check_timeout = '2h'",
-            "cpus = 32",
-            "memory = '64G'",
-            "disk = '1T'",
-            "repo = 'github.com/acme/private'",
-            "repo = 'vendor'",
-            "template = 'ours'",
-            "from = 'ready'",
-        ] {
-            let key = line.split(' ').next().unwrap();
-            assert!(laptop.grants(line).get(key).is_some(), "{line}");
-        }
-    }
-
-    #[test]
-    fn what_is_trusted_includes_the_policy_file_and_the_denials_but_not_their_layout() {
-        let laptop = Laptop::new();
-        let expected =
-            json!({"policy": "p.toml", "policy.mode": "observe", "deny": ["secret.a.test"]});
-        for policy in ["mode = 'observe'", "\u{feff}# Open\r\nmode=\"observe\"\r\n"] {
-            fs::write(laptop.path("web/p.toml"), policy).unwrap();
-            assert_eq!(laptop.grants("policy = 'p.toml'\ndeny = ['Secret.a.test']"), expected);
-        }
-    }
-
-    #[test]
-    fn a_dev_container_needs_trust_only_for_its_size_and_gives_way_to_a_flag() {
-        let laptop = Laptop::new();
-        let json = r#"{"image": "a", "hostRequirements": {"cpus": 16, "memory": "1gb"}}"#;
-        fs::write(laptop.path("web/.devcontainer.json"), json).unwrap();
-        assert_eq!(laptop.grants("devcontainer = true"), json!({"hostRequirements.cpus": 16}));
-        assert_eq!(laptop.grants("devcontainer = '.'\ncpus = 2"), json!({}));
-        assert!(laptop.project("devcontainer = '.'\ntemplate = 'dev'").is_err());
-
-        let project = laptop.project("devcontainer = true").unwrap();
-        for (template, cpus) in [(None, Some(16)), (DEV.parse().ok(), None)] {
-            let mut session = CreateSession { template, ..CreateSession::default() };
-            let environment = project.complete(&mut session, Choice::default()).unwrap();
-            assert_eq!((environment.is_some(), session.cpus), (cpus.is_some(), cpus));
-        }
-    }
-
-    #[test]
-    fn a_repo_folder_outside_the_checkout_is_refused_by_any_path() {
-        let laptop = Laptop::new();
-        let private = laptop.path("private");
-        symlink(&private, laptop.path("web/link")).unwrap();
-        for repo in ["..", "../private", "vendor/../../private", "link", private.to_str().unwrap()]
-        {
-            let project = laptop.project(&format!("repo = '{repo}'")).unwrap();
-            let error = project.grants().err().unwrap().to_string();
-            assert!(error.contains("outside the checkout"), "{repo}: {error}");
-        }
-    }
-
-    #[test]
-    fn a_file_outside_the_checkout_needs_trust_and_is_never_quoted() {
-        let laptop = Laptop::new();
-        symlink(laptop.path("private/other.toml"), laptop.path("web/paddock.toml")).unwrap();
-        assert!(laptop.grants("env = { KEY = 'hunter2' }").get("linked_to").is_some());
-        fs::write(laptop.path("private/key"), "hunter2").unwrap();
-        for text in ["hunter2", "policy = '../private/key'", "policy = '/dev/zero'"] {
-            let error = format!("{:#}", laptop.project(text).err().unwrap());
-            assert!(!error.contains("hunter2"), "{error}");
-        }
-    }
-
-    #[test]
-    fn a_file_is_for_its_checkout_its_origin_and_its_repo_alone() {
-        let laptop = Laptop::new();
-        let project = laptop.project("repo = 'git.a.test:8443/mirror/web'").unwrap();
-        for (repo, expected) in [
-            ("./web/", true),
-            ("GitHub.com/acme/web", true),
-            ("https://github.com/acme/web.git", true),
-            ("https://git.a.test:8443/mirror/web", true),
-            ("./private", false),
-            ("./web/vendor", false),
-            ("github.com/acme/web2", false),
-            ("github.com/acme/web/../private", false),
-            ("git.a.test/mirror/web", false),
-        ] {
-            assert_eq!(project.is_for(&Source::new(repo, laptop.0.path())), expected, "{repo}");
-        }
-    }
 }
