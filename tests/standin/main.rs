@@ -8,6 +8,7 @@ mod audit;
 mod background;
 mod budgets;
 mod dashboard;
+mod devcontainers;
 mod dockerfiles;
 mod e2b;
 mod egress;

@@ -13,12 +13,20 @@ install() {
     "$busybox" rm -rf /tmp/npm
 }
 
-if npm --version >/dev/null 2>&1 && node -e 'process.exit(parseInt(process.versions.node) < 20 ? 1 : 0)'; then
+is_on_path() {
+    case :$PATH: in
+    *:"$1":*) ;;
+    *) return 1 ;;
+    esac
+}
+
+if own=$(npm prefix --global 2>/dev/null) && is_on_path "$own/bin" &&
+    node -e 'process.exit(parseInt(process.versions.node) < 20 ? 1 : 0)'; then
     install
     exit
 fi
 
-echo "The image has no Node 20 with npm, so the agent gets a Node of its own"
+echo "The image has no Node 20 whose npm installs onto the PATH, so the agent gets a Node of its own"
 # The toolbox's Node picks the agent's build for glibc.
 if [ ! -e /lib64/ld-linux-x86-64.so.2 ]; then
     "$busybox" mkdir -p /lib64 /usr/lib/x86_64-linux-gnu
@@ -26,10 +34,7 @@ if [ ! -e /lib64/ld-linux-x86-64.so.2 ]; then
     "$busybox" ln -s "$runtimes"/lib/*.so* /usr/lib/x86_64-linux-gnu/
 fi
 programs=/usr/local/bin
-case :$PATH: in
-*:$programs:*) ;;
-*) programs=${PATH%%:*} ;;
-esac
+is_on_path "$programs" || programs=${PATH%%:*}
 PATH=$runtimes/bin:$PATH install --prefix "$prefix"
 
 "$busybox" mkdir -p "$programs"
