@@ -23,7 +23,8 @@ publish() {
     tar -C "features/$1" -cf feature.tar .
     echo '{}' >empty.json
     kind=application/vnd.oci.image.manifest.v1+json
-    curl -sSf -X PUT -H "Content-Type: $kind" "$registry/$1/manifests/1" -d "{
+    # An id without a version, as in `installsAfter`, stands for the latest.
+    curl -sSf -X PUT -H "Content-Type: $kind" "$registry/$1/manifests/"{1,latest} -d "{
         \"schemaVersion\": 2, \"mediaType\": \"$kind\",
         \"config\": $(blob "$1" empty.json application/vnd.devcontainers),
         \"layers\": [$(blob "$1" feature.tar application/vnd.devcontainers.layer.v1+tar)]}"

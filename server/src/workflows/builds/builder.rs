@@ -9,6 +9,7 @@ use paddock_protocol::{
     api::{PolicyChoice, SessionState},
     guest::{LayerCompression, Tool},
     host_link::{Goal, Image},
+    run::Supervision,
     template::Definition,
     text::printable,
 };
@@ -165,8 +166,18 @@ impl Builder {
             Some(access) => access,
             None => Access::new(&self.app.db, self.team, Some(policy), overlay, &secrets).await?,
         };
+        // A build on a run's terms has no file of its own, so its host is to give a run's remedies.
+        let run = self.access.as_ref().map(|_| Supervision {
+            jobs: "build-".to_owned(),
+            deadline: None,
+            stall_seconds: None,
+            budget: None,
+            prices: Default::default(),
+            is_sealed: false,
+        });
         let settings = Settings {
             access,
+            run,
             expires_at: Some(clock::now() + TIME_LIMIT),
             // Whoever enters a builder can change what it builds.
             private: self.principal.owner() == SYSTEM,
