@@ -86,7 +86,11 @@ impl Agent {
             Request::Attach(attach) => return self.channels.attach(link, *attach).await,
             Request::FollowAudit { offset } => return auditd::follow(link, offset).await,
             Request::Identify(identity) => {
-                identity::apply(&identity, &self.machine).map(|()| Reply::Done)
+                let applied = identity::apply(&identity, &self.machine);
+                if applied.is_ok() && !identity.is_template {
+                    services::start_dev_container().await;
+                }
+                applied.map(|()| Reply::Done)
             }
             Request::Sync => {
                 tokio::task::spawn_blocking(volumes::sync).await?.map(|()| Reply::Done)

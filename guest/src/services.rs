@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use rustix::process::{Gid, Uid};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::{
     auditd, pam,
@@ -39,6 +39,10 @@ const MASKED_UNITS: &[&str] = &[
 const SCRIPTS: &str = "/etc/paddock/start.d";
 const SCRIPTS_LOG: &str = "/run/paddock/start.log";
 const STARTED: &str = "/run/paddock/started";
+const SERVICES_PATIENCE: Duration = Duration::from_secs(45);
+const DEV_CONTAINER: &str = "/etc/paddock/devcontainer/start";
+const DEV_CONTAINER_LOG: &str = "/run/paddock/devcontainer.log";
+const DEV_CONTAINER_PATIENCE: Duration = Duration::from_secs(3);
 
 pub fn find_systemd() -> Option<&'static str> {
     ["/usr/lib/systemd/systemd", "/lib/systemd/systemd"]
@@ -82,25 +86,48 @@ pub async fn start_all() {
         commands.extend(scripts.map(|script| Command::new(script.path())));
         commands.sort_by(|first, second| first.get_program().cmp(second.get_program()));
     }
-    for mut command in commands {
-        let (Ok(stdout), Ok(stderr)) = (log.try_clone(), log.try_clone()) else { break };
-        command.envs([("PATH", PATH), ("HOME", "/root")]).envs(trust::variables());
-        command.envs(pam::environment::variables()).stdout(stdout).stderr(stderr);
-        let login = Login {
-            uid: Uid::ROOT,
-            gid: Gid::ROOT,
-            groups: Vec::new(),
-            has_terminal: false,
-            login_id: LoginId::own(auditd::is_enabled()),
-            limits: Vec::new(),
-        };
-        spawn::as_login(&mut command, login);
-        let program = command.get_program().to_owned();
-        if let Err(error) = tokio::process::Command::from(command).status().await {
-            let _ = writeln!(&log, "{}: {error}", program.display());
-        }
+    for command in commands {
+        run_as_root(command, &log).await;
     }
     let _ = fs::write(STARTED, "");
+}
+
+/// Runs a dev container's commands that start it, once for each boot. Unlike a start script, those commands
+/// have the session's name and network. Quick ones have ended when this function returns.
+pub async fn start_dev_container() {
+    if !Path::new(DEV_CONTAINER).exists() {
+        return;
+    }
+    let Ok(log) = File::options().create_new(true).append(true).open(DEV_CONTAINER_LOG) else {
+        return;
+    };
+    let work = tokio::spawn(async move {
+        // The commands may need a service that the boot is still starting.
+        if Path::new(SCRIPTS_LOG).exists() {
+            let _ = timeout(SERVICES_PATIENCE, wait_until_started()).await;
+        }
+        run_as_root(Command::new(DEV_CONTAINER), &log).await;
+    });
+    let _ = timeout(DEV_CONTAINER_PATIENCE, work).await;
+}
+
+async fn run_as_root(mut command: Command, mut log: &File) {
+    let (Ok(stdout), Ok(stderr)) = (log.try_clone(), log.try_clone()) else { return };
+    command.envs([("PATH", PATH), ("HOME", "/root")]).envs(trust::variables());
+    command.envs(pam::environment::variables()).stdout(stdout).stderr(stderr);
+    let login = Login {
+        uid: Uid::ROOT,
+        gid: Gid::ROOT,
+        groups: Vec::new(),
+        has_terminal: false,
+        login_id: LoginId::own(auditd::is_enabled()),
+        limits: Vec::new(),
+    };
+    spawn::as_login(&mut command, login);
+    let program = command.get_program().to_owned();
+    if let Err(error) = tokio::process::Command::from(command).status().await {
+        let _ = writeln!(log, "{}: {error}", program.display());
+    }
 }
 
 pub async fn wait_until_started() {

@@ -1,6 +1,6 @@
 //! Dev containers, and runs in a project's own environment. The image has busybox and musl, and so no git.
 
-use paddock_tests::Testbed;
+use paddock_tests::{Testbed, eventually};
 use serde_json::json;
 
 const DOCKERFILE: &str = r#"
@@ -37,7 +37,7 @@ const WITH_FEATURES: &str = r#"// The project's container.
     "onCreateCommand": ["sh", "-c", "echo \"$0\" >>~/order", "on $create"],
     "updateContentCommand": "cat version.txt >>~/order",
     "postCreateCommand": {"a": "until [ -e cache/b ]; do sleep 0.1; done; echo post >>~/order", "b": ["touch", "cache/b"]},
-    "postStartCommand": "echo start $(whoami) $TOP >>~/order",
+    "postStartCommand": "echo start $(whoami) $TOP $(hostname) >>~/order",
 }
 "#;
 
@@ -77,8 +77,8 @@ fn a_template_has_the_features_user_variables_and_commands_of_a_dev_container() 
     let look = |script: &str| bed.run(&format!("paddock exec app -- sh -c '{script}'")).ok();
     assert_eq!(look("cat /installed"), "needed dev\ntool chosen dev\nlocal dev\narchive dev");
     assert_eq!(
-        look("cat ~/order"),
-        "image\non $create\none\nfeature\npost\nstart dev /workspace/repo"
+        eventually(|| look("cat ~/order"), |order| order.contains("start")),
+        "image\non $create\none\nfeature\npost\nstart dev /workspace/repo app"
     );
     assert_eq!(
         look(

@@ -196,6 +196,7 @@ impl Templates {
                 entropy: rand::random(),
                 trusted_cas: self.egress.trusted_cas(),
                 volumes: Vec::new(),
+                is_template: true,
             };
             let vm = self
                 .launcher

@@ -155,6 +155,9 @@ pub struct Identity {
     pub trusted_cas: String,
     /// Where each of the session's volumes belongs, in the order of their disks.
     pub volumes: Vec<String>,
+    /// The VM is no session. It boots only so that sessions can be restored from its snapshot.
+    #[serde(default)]
+    pub is_template: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -228,6 +228,7 @@ impl Worker {
             entropy: rand::random(),
             trusted_cas: self.host.egress.trusted_cas(),
             volumes: desired.spec.volumes.iter().map(|mount| mount.path.clone()).collect(),
+            is_template: false,
         })
     }
 }

@@ -3,7 +3,8 @@
 // prebuild  In a template's build, over a copy of the checkout: the three commands that create.
 // up        Once the repository is in place: all five commands, unless the container has been created.
 // update    After the dependencies have changed: `updateContentCommand` and `postCreateCommand`.
-// boot      The features' entry points, and in a container that has been created the two commands that start.
+// boot      The features' entry points.
+// start     When a session starts in a container that has been created: the two commands that start.
 
 import { spawn, spawnSync } from "node:child_process";
 import fs from "node:fs";
@@ -29,7 +30,7 @@ const CREATED = `${STATE}/created`;
 // A command that starts may be a server, and never end. After this many seconds it is left running.
 const START_PATIENCE = 120;
 const ATTACH_PATIENCE = 10;
-/** For all commands together, since a boot has 45 seconds. */
+/** For all entry points together, since a boot has 45 seconds. */
 const BOOT_PATIENCE = 25;
 const MAX_SHOWN_BYTES = 1 << 20;
 
@@ -52,9 +53,7 @@ const actions = {
     makeVolumes();
     becomeUser();
     await create();
-    await runHook("postStartCommand", within(START_PATIENCE));
-    // Such a command often needs an editor, and the work can go on without.
-    await runHook("postAttachCommand", within(ATTACH_PATIENCE)).catch((error) => console.log(error.message));
+    await start();
   },
   async update() {
     becomeUser();
@@ -63,14 +62,16 @@ const actions = {
   },
   async boot() {
     const deadline = within(BOOT_PATIENCE);
-    Object.assign(process.env, loginVariables(findAccount("0")), variablesOf(readJson(IMAGE)));
+    takeImageVariables();
     for (const { origin, command } of entrypoints) {
       await run(`entrypoint of ${origin}`, command, { deadline }).catch((error) => console.log(error.message));
     }
+  },
+  async start() {
     if (!fs.existsSync(CREATED)) return;
+    takeImageVariables();
     becomeUser();
-    await runHook("postStartCommand", deadline);
-    await runHook("postAttachCommand", Math.min(deadline, within(ATTACH_PATIENCE)));
+    await start();
   },
 };
 
@@ -82,6 +83,11 @@ main(() => {
 
 function within(seconds) {
   return Date.now() + seconds * 1000;
+}
+
+/** For a program that the guest agent starts by itself, with no session's variables. */
+function takeImageVariables() {
+  Object.assign(process.env, loginVariables(findAccount("0")), variablesOf(readJson(IMAGE)));
 }
 
 /** Has all further commands run as the container's user. Debian's Node refuses to change its own user. */
@@ -119,6 +125,12 @@ async function create() {
     await runHook(hook);
   }
   fs.writeFileSync(CREATED, "");
+}
+
+async function start() {
+  await runHook("postStartCommand", within(START_PATIENCE));
+  // Such a command often needs an editor, and the work can go on without.
+  await runHook("postAttachCommand", within(ATTACH_PATIENCE)).catch((error) => console.log(error.message));
 }
 
 /** An object's commands run side by side, and all of them end before a failure counts. */

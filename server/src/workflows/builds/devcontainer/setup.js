@@ -68,18 +68,20 @@ main(() => {
 
   prepareFolders(account, aliases);
   fs.writeFileSync(`${FOLDER}/lifecycle.json`, JSON.stringify(lifecycle));
+  if (lifecycle.entrypoints.length > 0) writeLauncher("/etc/paddock/start.d/devcontainer", "boot");
   const { postStartCommand, postAttachCommand } = lifecycle.hooks;
-  if ([lifecycle.entrypoints, postStartCommand, postAttachCommand].some((list) => list.length > 0)) {
-    fs.mkdirSync("/etc/paddock/start.d", { recursive: true });
-    fs.writeFileSync("/etc/paddock/start.d/devcontainer", `#!${BUSYBOX} sh\nexec ${FOLDER}/lifecycle boot\n`, {
-      mode: 0o755,
-    });
-  }
+  if (postStartCommand.length + postAttachCommand.length > 0) writeLauncher(`${FOLDER}/start`, "start");
   const Env = Object.entries(variables).map(([name, value]) => `${name}=${value}`);
   fs.writeFileSync(IMAGE, JSON.stringify({ ...image, User: users.remote, WorkingDir: folder, Env }));
   fs.rmSync(`${FOLDER}/source`, { recursive: true, force: true });
   console.log(`Commands run as ${account.name}, in ${folder}`);
 });
+
+/** The guest agent runs such a file, if the file exists. */
+function writeLauncher(file, action) {
+  fs.mkdirSync(path.dirname(file), { recursive: true });
+  fs.writeFileSync(file, `#!${BUSYBOX} sh\nexec ${FOLDER}/lifecycle ${action}\n`, { mode: 0o755 });
+}
 
 /** The server has named what devcontainer.json itself asks for in vain. */
 function nameWhatIsNotUsed(entry) {
