@@ -186,7 +186,7 @@ impl Channel {
             while let Some(batch) = self.wait_for(|state| state.next_frames(connection)).await {
                 let closing = batch.last() == Some(&Frame::Close);
                 for frame in batch {
-                    link.features.check(&frame)?;
+                    link.features.require(frame.needs())?;
                     sink.feed(frame).await?;
                 }
                 sink.flush().await?;

@@ -12,7 +12,7 @@ use std::{collections::BTreeSet, io};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-use super::{Command, Control, Frame, HomePath, JobRequest, Process, Request, Target, Tool};
+use super::{Command, Control, HomePath, JobRequest, Process, Request, Target, Tool};
 
 /// As an error, a feature is one that the agent lacks. Its text completes "the agent cannot".
 #[derive(
@@ -59,13 +59,8 @@ impl Features {
         self.0.contains(&feature)
     }
 
-    /// Fails if an agent with these features would misread `frame`.
-    pub(super) fn check(&self, frame: &Frame) -> io::Result<()> {
-        let needs = match frame {
-            Frame::Request(request) => request.needs(),
-            Frame::Control(control) => Vec::from_iter(control.needs()),
-            _ => return Ok(()),
-        };
+    /// Fails if an agent with these features lacks any of `needs`.
+    pub(super) fn require(&self, needs: Vec<Feature>) -> io::Result<()> {
         match needs.into_iter().find(|feature| !self.has(*feature)) {
             Some(missing) => Err(io::Error::new(io::ErrorKind::Unsupported, missing)),
             None => Ok(()),
@@ -84,7 +79,7 @@ impl<'de> Deserialize<'de> for Features {
 // The matches below have no wildcard, so that the compiler asks what a new variant or field needs.
 
 impl Request {
-    fn needs(&self) -> Vec<Feature> {
+    pub(super) fn needs(&self) -> Vec<Feature> {
         match self {
             Self::Attach(attach) => attach.open.iter().flat_map(Target::needs).collect(),
             Self::Identify(_)
@@ -171,7 +166,7 @@ impl Tool {
 }
 
 impl Control {
-    fn needs(self) -> Option<Feature> {
+    pub(super) fn needs(self) -> Option<Feature> {
         match self {
             Self::CloseOutput => Some(Feature::CloseOutput),
             Self::Resize(_) | Self::Signal(_) => None,
@@ -186,7 +181,7 @@ mod tests {
     use super::*;
     use crate::{
         ChannelId,
-        guest::{Attach, Channel, Link},
+        guest::{Attach, Channel, Frame, Link},
     };
 
     /// A link to an agent that has sent this greeting, and the agent's end of that link.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::codec::{Decoder, Encoder, Framed};
 
-use super::{Control, Exit, Features, Hello, Reply, Request, VERSION};
+use super::{Control, Exit, Feature, Features, Hello, Reply, Request, VERSION};
 use crate::{shortage::Shortage, text::printable};
 
 /// The most data in one frame.
@@ -57,6 +57,17 @@ pub enum Frame {
     Shortage(Shortage),
     /// The channel is finished, and will not be attached again.
     Close,
+}
+
+impl Frame {
+    /// The features without which an agent would misread this frame.
+    pub(super) fn needs(&self) -> Vec<Feature> {
+        match self {
+            Self::Request(request) => request.needs(),
+            Self::Control(control) => Vec::from_iter(control.needs()),
+            _ => Vec::new(),
+        }
+    }
 }
 
 pub struct FrameCodec {
@@ -178,7 +189,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     }
 
     pub async fn send(&mut self, frame: Frame) -> io::Result<()> {
-        self.features.check(&frame)?;
+        self.features.require(frame.needs())?;
         self.frames.send(frame).await
     }
 
