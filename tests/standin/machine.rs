@@ -15,9 +15,9 @@ fn records_are_looked_up_only_for_names_that_a_rule_spells_out() {
     bed.create_session("exact", "--allow db.origin.test:27017 --allow '*.db.origin.test'");
     bed.write("observe.toml", "mode = 'observe'");
     bed.create_session("wide", "--allow '*.origin.test' --policy observe.toml");
-    let cluster = "dig +short SRV _mongodb._tcp.db.origin.test TXT db.origin.test | wc -l";
-    let made_up = "dig +short TXT smuggled.db.origin.test SRV _smuggled._tcp.db.origin.test \
-                   SRV _mongodb._tcp.smuggled.db.origin.test MX smuggled.test";
+    let cluster = "dig +short _mongodb._tcp.db.origin.test SRV db.origin.test TXT | wc -l";
+    let made_up = "dig +short smuggled.db.origin.test TXT _smuggled._tcp.db.origin.test SRV \
+                   _mongodb._tcp.smuggled.db.origin.test SRV smuggled.test MX";
     let before = bed.packets_seen();
     assert_eq!(bed.ssh("wide", &format!("{cluster}; {made_up}")).ok(), "0");
     assert_eq!(bed.ssh("exact", made_up).ok(), "");
@@ -38,7 +38,8 @@ fn names_below_localhost_are_loopback() {
     bed.create_session("s", "");
     let found = "getent ahosts App.localhost a.b.localhost. | cut -d ' ' -f 1 | sort -u | xargs";
     assert_eq!(bed.ssh("s", found).ok(), "127.0.0.1 ::1");
-    assert!(bed.ssh("s", "dig +short localhost.test notlocalhost").ok().lines().all(|it| it.starts_with("198.18.")));
+    let others = "dig +short localhost.test notlocalhost | cut -d . -f -2 | xargs";
+    assert_eq!(bed.ssh("s", others).ok(), "198.18 198.18");
 }
 
 #[test]
@@ -72,7 +73,10 @@ fn a_full_disk_is_an_event_and_the_reason_of_a_run_that_fails() {
     ] {
         let _ = bed.start_run(name, &format!("--disk 2G {flags}"));
         let reason = bed.report(name, "failed")["reason"].to_string();
-        assert!(reason.contains("disk of 2G was full") && reason.contains("`--disk 4G`"), "{reason}");
+        assert!(
+            reason.contains("disk of 2G was full") && reason.contains("`--disk 4G`"),
+            "{reason}"
+        );
     }
     bed.event("command", json!({"kind": "system", "op": "disk_full", "source": "guest"}));
 }

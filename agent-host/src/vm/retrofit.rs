@@ -63,8 +63,12 @@ async fn send(guest: &Guest, file: &Path, path: String) -> Result<()> {
         tokio::fs::read(file).await.with_context(|| format!("cannot read {}", file.display()))?;
     let seal: [u8; 16] = rand::random();
     content.extend(seal);
-    execute(guest, Command::Tool(Tool::Write { path, mode: Some(0o755), seal }), content.into())
-        .await
+    execute(
+        guest,
+        Command::Tool(Tool::Write { path, mode: Some(0o755), modified_at: None, seal }),
+        content.into(),
+    )
+    .await
 }
 
 /// Runs a command as root, and fails unless the command succeeds.

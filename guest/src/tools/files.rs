@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use chrono::DateTime;
+use chrono::{DateTime, Utc};
 use paddock_archive::SparseWriter;
 use paddock_protocol::api::{FileInfo, FileKind, Page};
 use procfs::{Current, Meminfo};
@@ -77,7 +77,12 @@ pub fn read(path: &Path) -> Result<()> {
     Ok(output.flush()?)
 }
 
-pub fn write(path: &Path, mode: Option<u32>, seal: [u8; 16]) -> Result<()> {
+pub fn write(
+    path: &Path,
+    mode: Option<u32>,
+    modified_at: Option<DateTime<Utc>>,
+    seal: [u8; 16],
+) -> Result<()> {
     let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
     let old = fs::metadata(&path).ok();
     let folder = path.parent().context("it is a folder")?;
@@ -90,6 +95,7 @@ pub fn write(path: &Path, mode: Option<u32>, seal: [u8; 16]) -> Result<()> {
     let mut end = [0; 16];
     ensure!(file.read_exact_at(&mut end, length).is_ok() && end == seal, "the upload broke off");
     file.set_len(length)?;
+    modified_at.map_or(Ok(()), |time| file.set_modified(time.into()))?;
     if let Some(old) = &old {
         // Only root can keep another user's ownership.
         let _ = std::os::unix::fs::fchown(file, Some(old.uid()), Some(old.gid()));

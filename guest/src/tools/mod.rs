@@ -38,7 +38,9 @@ fn run(tool: Tool) -> Result<()> {
         Tool::Unpack { path } => folders::unpack(path.as_ref()),
         Tool::Pack { path } => folders::pack(path.as_ref()),
         Tool::Read { path } => files::read(path.as_ref()),
-        Tool::Write { path, mode, seal } => files::write(path.as_ref(), mode, seal),
+        Tool::Write { path, mode, modified_at, seal } => {
+            files::write(path.as_ref(), mode, modified_at, seal)
+        }
         Tool::Stat { path } => output::print_json(&files::describe(path.as_ref())?),
         Tool::List { path, after, limit } => files::list(path.as_ref(), after, limit),
         Tool::Usage => files::usage(),

@@ -153,7 +153,7 @@ impl Tool {
             Self::Unpack { path: _ }
             | Self::Pack { path: _ }
             | Self::Read { path: _ }
-            | Self::Write { path: _, mode: _, seal: _ }
+            | Self::Write { path: _, mode: _, modified_at: _, seal: _ }
             | Self::Stat { path: _ }
             | Self::List { path: _, after: _, limit: _ }
             | Self::MakeFolder { path: _ }

@@ -1,6 +1,7 @@
 //! Programs that the agent brings, so that they work in any image. Each runs as a process of the
 //! user who is named, and explains a failure on its standard error.
 
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,6 +40,8 @@ pub enum Tool {
     Write {
         path: String,
         mode: Option<u32>,
+        /// An older agent skips this, and the file gets the present time.
+        modified_at: Option<DateTime<Utc>>,
         seal: [u8; 16],
     },
     /// Prints a `FileInfo`.

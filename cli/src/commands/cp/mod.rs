@@ -41,8 +41,10 @@ use self::atomic_file::{AtomicFile, folder_of};
 const TRANSFER_LIMIT: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Args)]
-#[command(after_help = "One side is NAME:PATH, where a relative path starts at /workspace. \
-    If DST is a folder, SRC is copied into it. For only a folder's content, end SRC with /.")]
+#[command(
+    after_help = "One side is NAME:PATH, where a relative path starts at /workspace, and ~ is the home folder. \
+    If DST is a folder, SRC is copied into it. For only a folder's content, end SRC with /."
+)]
 pub struct Copy {
     /// What to copy: a path on this machine, or NAME:PATH in a session
     #[arg(value_name = "SRC")]

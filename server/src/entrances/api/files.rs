@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::{extract::Request, http::StatusCode, response::Response};
+use chrono::{DateTime, Utc};
 use paddock_protocol::{
     api::{FileChange, FileInfo, MoveFile, Page},
     guest::Tool,
@@ -54,9 +55,11 @@ struct Listing {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Mode {
+struct Attributes {
     /// In octal. Defaults to what the file had, or to 644.
     mode: Option<String>,
+    /// The file's time of last change. Defaults to now.
+    modified_at: Option<DateTime<Utc>>,
 }
 
 /// List a folder, by name
@@ -109,13 +112,13 @@ async fn download_file(in_session: InSession, Query(at): Query<GuestPath>) -> Re
 ///
 /// Missing folders are made. A file that exists is replaced only once the whole body has arrived.
 #[utoipa::path(
-    put, path = "/v1/sessions/{session}/files/content", tag = "files", params(SessionPath, GuestPath, Mode),
+    put, path = "/v1/sessions/{session}/files/content", tag = "files", params(SessionPath, GuestPath, Attributes),
     request_body(content_type = "application/octet-stream"), responses((status = 204, description = "Done.")),
 )]
 async fn upload_file(
     in_session: InSession,
     Query(at): Query<GuestPath>,
-    Query(Mode { mode }): Query<Mode>,
+    Query(Attributes { mode, modified_at }): Query<Attributes>,
     request: Request,
 ) -> Result<StatusCode> {
     let parse = |text: String| u32::from_str_radix(&text, 8).ok().filter(|mode| *mode <= 0o7777);
@@ -123,8 +126,9 @@ async fn upload_file(
         .map(|text| parse(text).ok_or_else(|| Error::invalid("`mode` is octal, such as 644")))
         .transpose()?;
     let seal = rand::random();
-    let attachment =
-        at.run(&in_session, Some("file.upload"), |path| Tool::Write { path, mode, seal }).await?;
+    let attachment = at
+        .run(&in_session, Some("file.upload"), |path| Tool::Write { path, mode, modified_at, seal })
+        .await?;
     at.upload(&in_session, attachment, streamed(request, u64::MAX)?, &seal).await
 }
 

@@ -189,7 +189,12 @@ async fn write(
         if length > limit { Err(too_large("the sandbox's disk", limit)) } else { bytes }
     });
     let attachment = at
-        .run(in_session, Some("file.upload"), |path| Tool::Write { path, mode: None, seal })
+        .run(in_session, Some("file.upload"), |path| Tool::Write {
+            path,
+            mode: None,
+            modified_at: None,
+            seal,
+        })
         .await?;
     at.upload(in_session, attachment, content, &seal).await?;
     let path = std::path::Path::new("/workspace").join(&at.path);
