@@ -150,8 +150,9 @@ fn claude_code_by_day_edits_the_laptops_folder_and_is_returned_to() {
     bed.press("first", "RUN<<echo new >notes.txt>>", "notes.txt>>");
     // The agent keeps its own question before a command.
     bed.press("first", r"\r", "proceed");
-    bed.press("first", r"\r", "pass.");
-    bed.wait_for_text("web/notes.txt", "new");
+    // The question ignores keys for its first moment, so that nobody answers it by accident.
+    bed.wait_until(r"printf '\r' >first.keys; grep new web/notes.txt");
+    bed.wait_for_text("first.log", "pass.");
     assert!(bed.read("calls.log").contains("real-") && !bed.read("web.log").contains("/oauth/"));
 
     bed.run("kill -KILL $(cat first.pid)").ok();
