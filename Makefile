@@ -30,7 +30,7 @@ PREPARE := $(AS_ROOT) -u DATABASE_URL unshare --pid --fork --kill-child --mount-
 SIDE_BY_SIDE := $(MAKE) --jobs 2 --keep-going --no-print-directory
 IN_TURN := MAKEFLAGS= $(MAKE) --keep-going --no-print-directory
 FULL_PARTS := test-slow test-slow-vms test-dev test-trust test-upgrade test-agents test-projects test-first-runs test-saves test-shells test-s3 test-playbook test-schema soak fuzz test-install
-TEST_PACKAGES := ansible-core chromium cppcheck curl dnsmasq-base docker-registry flake8 git-lfs \
+TEST_PACKAGES := ansible-core chromium cppcheck curl dnsmasq-base docker-registry flake8 git-lfs libssh2-1 \
 	musl-tools nftables nginx-light openssl procps python3 python3-botocore python3-grpcio \
 	python3-paramiko python3-venv python3-websockets qemu-system-x86 rsync shellcheck skopeo tinyproxy-bin
 # Debian's npm is installed only if the machine has no npm from elsewhere.
