@@ -5,7 +5,7 @@ mod merge_base;
 mod repository;
 mod submodules;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use paddock_protocol::{
     SessionId,
@@ -139,7 +139,7 @@ async fn put_in_place(
     subject: Subject,
 ) -> Result<Option<String>> {
     let record = save::setup_record(app, run).await?;
-    let setup_files = manifest::recorded_files(&record).collect();
+    let setup_files: HashSet<&[u8]> = manifest::recorded_files(&record).collect();
     let (repository, target, rules, since_setup) = within_git_limit(async {
         let repository = Repository::with_work(app, run, checker).await?;
         git::restore_lfs(app, run, checker).await?;
@@ -157,9 +157,7 @@ async fn put_in_place(
         Ok((repository, target, rules, since_setup))
     })
     .await?;
-    let check_out = |target, rules: Option<&Rules>| {
-        within_git_limit(repository.check_out(target, &setup_files, rules.cloned()))
-    };
+    let check_out = |target| within_git_limit(repository.check_out(target, &setup_files, None));
     let recipe = Recipe::of(&run.plan.request).or(run.plan.prepared_install.clone());
     let selection = recipe.as_ref().map(|recipe| Selection::new(&recipe.files)).transpose()?;
     let changes_dependencies = since_setup.iter().any(|it| {
@@ -170,15 +168,18 @@ async fn put_in_place(
     let setup = run.plan.request.setup.as_ref().or(run.plan.prepared_setup.as_ref());
     let setup = environment::setup_again(run, setup);
     if !changes_dependencies || (recipe.is_none() && setup.is_none()) {
-        check_out(&target, None).await?;
+        check_out(&target).await?;
         within_git_limit(submodules::fetch(app, run, checker, &repository, &target)).await?;
         return Ok(None);
     }
-    check_out(commit, None).await?;
+    check_out(commit).await?;
     within_git_limit(submodules::fetch(app, run, checker, &repository, commit)).await?;
     let failure = set_up_again(app, run, checker, recipe.as_ref(), setup.as_ref()).await?;
     // The set-up has run the agent's code, which may have changed any file.
-    check_out(&target, Some(&rules)).await?;
+    // Where the work has replaced a file of the set-up's, that file is no longer the set-up's to keep.
+    let in_work = HashSet::from_iter(since_setup.iter().map(|change| &change.path[..]));
+    let kept = &setup_files - &in_work;
+    within_git_limit(repository.check_out(&target, &kept, Some(rules))).await?;
     within_git_limit(submodules::follow(&repository, commit, &target)).await?;
     Ok(failure)
 }
