@@ -5,8 +5,10 @@ alter table users add column git_name text, add column git_email text;
 create table cached_installs (
     key text primary key,
     snapshot_id uuid not null unique references snapshots,
-    -- The run that installed. Purging the run removes the entry.
-    run_id uuid not null references runs on delete cascade,
+    -- The run that installed. Purging the run removes the entry, unless this is set to null first.
+    run_id uuid references runs on delete cascade,
+    team_id uuid not null references teams,
+    owner_id uuid not null references users,
     lineage uuid not null,
     -- Of the secrets that the install could use.
     secret_versions uuid[] not null,

@@ -43,8 +43,11 @@ async fn runs_share_a_build_only_if_their_files_and_grants_would_give_the_same()
     let paddock = Paddock::start().await;
     let admin = &paddock.admin;
     let peer = admin.add_user("peer", "default", "member").await;
-    admin.put("/v1/secrets/anthropic", json!({"value": "key"})).await.ok();
-    admin.put("/v1/secrets/npm", json!({"value": "key", "to": ["n.test"]})).await.ok();
+    admin.put("/v1/secrets/anthropic", json!({"value": "a-key"})).await.ok();
+    admin
+        .put("/v1/secrets/npm", json!({"value": "a-key", "to": ["n.test"], "env": ["NPM_TOKEN"]}))
+        .await
+        .ok();
     let granted = json!({"allow": ["a.test"]});
     paddock.host().stall(true);
     admin.start_run("one", request("a", granted.clone())).await.ok();
@@ -73,7 +76,7 @@ async fn runs_share_a_build_only_if_their_files_and_grants_would_give_the_same()
 async fn a_build_has_the_runs_grants_and_its_denials_are_the_runs() {
     let paddock = Paddock::start().await;
     let admin = &paddock.admin;
-    admin.put("/v1/secrets/anthropic", json!({"value": "key"})).await.ok();
+    admin.put("/v1/secrets/anthropic", json!({"value": "a-key"})).await.ok();
     let session = json!({"allow": ["a.test"], "deny": ["c.test"], "secrets": ["anthropic"]});
     paddock.host().stall(true);
     admin.start_run("first", request("a", session)).await.ok();
@@ -133,7 +136,7 @@ async fn nobody_builds_an_environment_and_a_private_one_is_hidden() {
         (json!({"dockerfile_text": "RUN a"}), json!({}), "only ARG may precede FROM"),
     ] {
         let fields = json!({"environment": environment, "session": session});
-        peer.start_run("bad", fields).await.refused("invalid", words);
+        peer.start_run("bad", fields).await.refused("invalid_request", words);
     }
 }
 

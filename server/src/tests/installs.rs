@@ -57,11 +57,14 @@ async fn an_entry_serves_only_runs_with_the_same_inputs_grants_and_audience() {
     let stranger = admin.add_user("stranger", "other", "member").await;
     let set_secret = async |value: &str| {
         admin
-            .put("/v1/secrets/npm?team=default", json!({"value": value, "to": ["a.test"]}))
+            .put(
+                "/v1/secrets/npm?team=default",
+                json!({"value": value, "to": ["a.test"], "env": ["NPM_TOKEN"]}),
+            )
             .await
             .ok()
     };
-    set_secret("old").await;
+    set_secret("old-key").await;
 
     cache(&paddock, &maker, "private", request(json!({"private": true}))).await;
     hit(&maker, "private-again", request(json!({"private": true}))).await;
@@ -83,7 +86,7 @@ async fn an_entry_serves_only_runs_with_the_same_inputs_grants_and_audience() {
     assert_eq!(placeholder("secret"), placeholder("secret-again"));
 
     let before = count_entries(&paddock).await;
-    set_secret("new").await;
+    set_secret("new-key").await;
     paddock.tick_until(async || count_entries(&paddock).await, |now| *now == before - 1).await;
     cache(&paddock, &maker, "replaced", request(json!({"secrets": ["npm"]}))).await;
 }
@@ -110,7 +113,8 @@ async fn an_install_that_failed_was_denied_or_may_have_been_tampered_with_is_not
     });
     assert_says(&denied.await["not_cached"], "denied cdn.test");
     let report = member.report("denied", "succeeded").await;
-    assert_includes(&report["denied"][0], json!({"destination": "cdn.test", "is_check": false}));
+    assert_includes(&report["denied"][0], json!({"destination": "cdn.test"}));
+    assert_ne!(report["denied"][0]["is_check"], true);
 
     let entered = miss(&paddock, &member, ("entered", request(json!({}))), async |installer| {
         let exec = json!({"argv": ["true"]});
@@ -165,6 +169,8 @@ async fn an_entry_goes_with_its_run_its_user_its_room_and_its_time() {
     until_empty(&paddock).await;
 
     cache(&paddock, &member, "members", request(json!({}))).await;
+    member.delete("/v1/runs/members?keep_install=true").await.ok();
+    hit(admin, "after-purge", request(json!({}))).await;
     admin.delete("/v1/users/member").await.ok();
     until_empty(&paddock).await;
 

@@ -25,6 +25,8 @@ use super::{
 };
 use crate::commands::sessions::Create;
 
+/// The log has this line above the output of the command that does nothing.
+const AGENT_HEADING: &str = "==> agent";
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Args, Default)]
@@ -59,7 +61,8 @@ impl Check {
                 examined = examine(&client, run, &mut draft, format) => examined,
                 _ = tokio::signal::ctrl_c() => Ok(Some(130)),
             };
-            client.send(client.request(Method::DELETE, &["runs", &id]).timeout(WAIT_LIMIT)).await?;
+            let purge = client.request(Method::DELETE, &["runs", &id]).timeout(WAIT_LIMIT);
+            client.send(purge.query(&[("keep_install", true)])).await?;
             if let Some(status) = examined? {
                 return Ok(status);
             }
@@ -101,7 +104,10 @@ async fn examine(
     format: Format,
 ) -> Result<Option<u8>> {
     let show = |entry: paddock_text::transcript::Entry| {
-        output::note(&entry.to_string());
+        let text = entry.to_string();
+        if text != AGENT_HEADING {
+            output::note(&text);
+        }
         Ok(())
     };
     tokio::select! {

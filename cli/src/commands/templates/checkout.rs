@@ -122,6 +122,8 @@ impl Checkout {
             let entry = entry?;
             let name = entry.path()?.into_owned();
             let mut header = entry.header().clone();
+            // A shorter target would leave the end of the present one in the header.
+            header.as_old_mut().linkname.fill(0);
             let path = folder.join(&name);
             let committed = || {
                 let object = format!("HEAD:{}", self.name_of(&path));

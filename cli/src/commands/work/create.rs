@@ -58,7 +58,7 @@ pub async fn create(folder: &Path, wanted: Wanted, options: String) -> Result<Re
         ));
     } else if request.from.is_none() {
         // A snapshot has had its set-up.
-        record.steps_left.extend([Step::Lifecycle, Step::Install, Step::Setup]);
+        record.steps_left.extend([Step::Install, Step::Lifecycle, Step::Setup]);
     }
     record.save().map(|()| record)
 }

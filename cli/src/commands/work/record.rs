@@ -48,8 +48,8 @@ pub struct Record {
 #[serde(rename_all = "snake_case")]
 pub enum Step {
     Settings,
-    Lifecycle,
     Install,
+    Lifecycle,
     Setup,
 }
 

@@ -52,7 +52,7 @@ impl Told {
                  newer files, and the session gets them again."
             ));
         }
-        summarize(say, "Sent", sent.iter());
+        summarize(say, "Changed in the session", sent.iter());
         summarize(say, "Received", received.iter());
         summarize(say, "Deleted here", deleted.iter());
         list(

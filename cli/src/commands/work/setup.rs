@@ -69,8 +69,9 @@ fn run_script(link: &Link, step: &str, script: Option<String>) -> Result<()> {
     print(log.with_errors()).map_err(|error| match is_dropped(&error) {
         true => anyhow!("`{step}` was cut off: {error}. The same command carries on"),
         false => anyhow!(
-            "`{step}` failed: {error}. `paddock denials {name}` shows what it could not reach, and \
-             `paddock ssh {name}` lets you look. Mend that or {FILE}, and give the same command again"
+            "`{step}` failed: {error}. `paddock denials {name}` gives the command that allows what it could \
+             not reach, since the session keeps the grants that it was made with. `paddock ssh {name}` \
+             lets you look. Mend that, or the scripts in {FILE}, and give the same command again"
         ),
     })
 }

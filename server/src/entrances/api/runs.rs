@@ -229,17 +229,27 @@ async fn get_lfs(
     download(app, caller, archive).await
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Purge {
+    /// Leave what the run has installed in the cache.
+    keep_install: Option<bool>,
+}
+
 /// Purge a run: its session, report, log and saved work
 ///
 /// A run at work is cancelled, and nothing more of it is saved. Its audit trail stays.
-#[utoipa::path(delete, path = "/v1/runs/{run}", tag = "runs", params(Named), responses((status = 200, description = "The run as it ended", body = Run)))]
+#[utoipa::path(delete, path = "/v1/runs/{run}", tag = "runs", params(Named, Purge), responses((status = 200, description = "The run as it ended", body = Run)))]
 async fn purge_run(
     State(app): AppState,
     caller: Caller,
     Path(named): Path<Named>,
+    Query(query): Query<Purge>,
 ) -> Result<Json<Run>> {
     let run = named.controlled(&app, &caller).await?;
-    purge::purge(&app, &caller.user.name, &run).await.map(Json)
+    purge::purge(&app, &caller.user.name, &run, query.keep_install.unwrap_or_default())
+        .await
+        .map(Json)
 }
 
 /// Cancel a run

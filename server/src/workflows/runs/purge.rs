@@ -10,6 +10,7 @@ use uuid::Uuid;
 
 use super::{
     cancellation,
+    dependencies::cache,
     locked::Locked,
     report,
     run::{self, StoredRun},
@@ -30,8 +31,8 @@ use crate::{
 const BATCH: i64 = 500;
 
 /// Ends the run, deletes its session whatever the session holds, and removes the run. Returns the run as it
-/// ended.
-pub async fn purge(app: &App, actor: &str, run: &StoredRun) -> Result<Run> {
+/// ended. What the run has installed leaves the cache too, unless `keep_install`.
+pub async fn purge(app: &App, actor: &str, run: &StoredRun, keep_install: bool) -> Result<Run> {
     cancellation::cancel_and_seal(&app.db, actor, run.id).await?;
     // The run may have left the queue since it was read.
     if let Some(session) = run::load(&app.db, run.id).await?.session {
@@ -44,6 +45,9 @@ pub async fn purge(app: &App, actor: &str, run: &StoredRun) -> Result<Run> {
     }
     let described = report::describe(&mut *app.db.acquire().await?, &run).await?;
     app.objects.remove_of_runs(&[run.id]).await?;
+    if keep_install {
+        cache::detach(&app.db, run.id).await?;
+    }
     forget(&app.db, actor, run.id).await.map(|()| described)
 }
 

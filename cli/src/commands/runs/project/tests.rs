@@ -1,5 +1,6 @@
 use std::{fs, os::unix::fs::symlink, process::Command};
 
+use paddock_protocol::template::DEV;
 use serde_json::{Value, json};
 
 use super::*;

@@ -51,8 +51,9 @@ pub async fn take(tx: &mut PgConnection, key: &str) -> Result<Option<Entry>> {
 pub async fn insert(tx: &mut PgConnection, new: NewEntry<'_>) -> Result<()> {
     sqlx::query!("delete from cached_installs where key = $1", new.key).execute(&mut *tx).await?;
     sqlx::query!(
-        "insert into cached_installs (key, snapshot_id, run_id, lineage, secret_versions, disk_mib, expires_at)
-         values ($1, $2, $3, $4, $5, $6, now() + make_interval(days => $7)) on conflict do nothing",
+        "insert into cached_installs (key, snapshot_id, run_id, team_id, owner_id, lineage, secret_versions, disk_mib, expires_at)
+         select $1, $2, id, team_id, owner_id, $4, $5, $6, now() + make_interval(days => $7) from runs where id = $3
+         on conflict do nothing",
         new.key,
         new.entry.snapshot.0,
         new.run.0,
@@ -63,6 +64,14 @@ pub async fn insert(tx: &mut PgConnection, new: NewEntry<'_>) -> Result<()> {
     )
     .execute(tx)
     .await?;
+    Ok(())
+}
+
+/// Lets the entry that this run made outlast the run.
+pub async fn detach(db: impl PgExecutor<'_>, run: RunId) -> Result<()> {
+    sqlx::query!("update cached_installs set run_id = null where run_id = $1", run.0)
+        .execute(db)
+        .await?;
     Ok(())
 }
 
@@ -77,8 +86,8 @@ pub async fn remove(db: impl PgExecutor<'_>, snapshot: SnapshotId) -> Result<()>
 pub async fn evict(round: Round) -> Result<()> {
     let mut db = round.app.db.acquire().await?;
     sqlx::query!(
-        "delete from cached_installs c using runs r, snapshots n, users u, teams t
-         where (r.id, n.id, u.id, t.id) = (c.run_id, c.snapshot_id, r.owner_id, r.team_id) and (
+        "delete from cached_installs c using snapshots n, users u, teams t
+         where (n.id, u.id, t.id) = (c.snapshot_id, c.owner_id, c.team_id) and (
              c.expires_at <= now() or n.is_garbage or t.removed_at is not null
              or not (u.admin or exists (
                  select from memberships where (user_id, team_id) = (u.id, t.id) and role <> 'auditor'))
@@ -95,9 +104,8 @@ pub async fn evict(round: Round) -> Result<()> {
 /// The entries that are over a limit, when the most recently used are served first.
 async fn without_room(db: &mut PgConnection) -> Result<Vec<SnapshotId>> {
     let entries = sqlx::query!(
-        "select c.snapshot_id, c.disk_mib, n.host_id, r.team_id
-         from cached_installs c join snapshots n on n.id = c.snapshot_id join runs r on r.id = c.run_id
-         order by c.used_at desc"
+        "select c.snapshot_id, c.disk_mib, n.host_id, c.team_id
+         from cached_installs c join snapshots n on n.id = c.snapshot_id  order by c.used_at desc"
     );
     let entries = entries.fetch_all(&mut *db).await?;
     if entries.is_empty() {
