@@ -72,7 +72,9 @@ fn a_dockerfile_is_built_under_a_policy_and_then_cached() {
         in_session(&bed, "web", facts),
         "1234:5678 /app test musl 0\nwww.origin.test at 198.51.100.10\ngiven\nFROM is text here\nkept\n7:8"
     );
-    assert_eq!(bed.run("grep -rahoE 'SHIPPED|UNSHOWN' up/server | sort -u").ok(), "SHIPPED");
+    let uploaded =
+        "find up/server/objects -type f | xargs zstdcat | grep -aoE 'SHIPPED|UNSHOWN' | sort -u";
+    assert_eq!(bed.run(uploaded).ok(), "SHIPPED");
 
     bed.run("echo changed >>app/.env; touch app/kept").ok();
     let log = log_of(build(&bed, "web", &flags));

@@ -78,6 +78,7 @@ fn a_check_has_the_status_of_its_commit_and_leaves_nothing_behind() {
         failed.stderr.contains("prepared") && failed.stdout.contains("fails with status 1"),
         "{failed:#?}"
     );
+    assert!(failed.stderr.contains("left out: state"), "{failed:#?}");
     let passed = in_project(&bed, &format!("{COMMIT}; paddock check --json")).json();
     assert_eq!(passed["commit"], in_project(&bed, "git rev-parse HEAD").ok());
     assert_eq!((&passed["passed"], runs()), (&json!(true), before));

@@ -80,7 +80,9 @@ fn only_the_system_builds_an_agents_template() {
     let member = |script: &str| bed.run(&format!("{as_member} {script}"));
     // This `npm` installs an agent that prints a word.
     let installer = |word: &str| format!("echo echo {word} >/usr/bin/tool; chmod +x /usr/bin/tool");
-    let npm = format!("echo '{}' >/usr/bin/npm; chmod +x /usr/bin/npm", installer("genuine"));
+    let npm = format!("if [ $1 = prefix ]; then echo /usr; else {}; fi", installer("genuine"));
+    let npm =
+        format!("echo '{npm}' >/usr/bin/npm; chmod +x /usr/bin/npm; ln -s true /usr/bin/node");
     bed.build_template("node", &format!("[[steps]]\nrun = \"{npm}\"")).ok();
     let profile = "package = 'tool@1.0.0'\nsecret = 'anthropic'\ncommand = ['sh', '/usr/bin/tool']";
     bed.write("tool.toml", profile);

@@ -78,7 +78,8 @@ impl Check {
                 "there is no set-up or check to try. Run `paddock init`, or give `--setup` or `--check`"
             );
         }
-        request.command = vec!["true".to_owned()];
+        // Every guest has a shell, and an image may lack `true`.
+        request.command = ["sh", "-c", ":"].map(String::from).into();
         let session = &mut request.session;
         let name = format!("check-{:.8}", uuid::Uuid::new_v4().to_string());
         session.name = session.name.take().or(name.parse().ok());

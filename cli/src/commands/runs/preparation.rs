@@ -172,6 +172,12 @@ async fn send_folder(
     let exempt = Vec::from_iter(prompt_file.into_iter().chain(project_file));
     let local = git::pack(folder, &exempt, |paths| {
         let answer = choice.map_or_else(|| ask_about_uncommitted(paths), Ok)?;
+        if answer == Uncommitted::Leave {
+            output::note(&format!(
+                "These changes are not committed, and are left out: {}",
+                abridged(paths)
+            ));
+        }
         Ok(*choice.insert(answer) == Uncommitted::Send)
     })?;
     request.upload = Some(upload(client, "the repository", Ok(local.bundle)).await?);
@@ -185,12 +191,16 @@ async fn send_folder(
     Ok(())
 }
 
-fn ask_about_uncommitted(paths: &[String]) -> Result<Uncommitted> {
+fn abridged(paths: &[String]) -> String {
     let mut named = paths[..paths.len().min(NAMED_PATHS)].join(", ");
     if paths.len() > NAMED_PATHS {
         named += &format!(" and {} more", paths.len() - NAMED_PATHS);
     }
-    let situation = format!("the folder has changes that are not committed: {named}");
+    named
+}
+
+fn ask_about_uncommitted(paths: &[String]) -> Result<Uncommitted> {
+    let situation = format!("the folder has changes that are not committed: {}", abridged(paths));
     let remedy = "Commit them, or add `--uncommitted send` or `--uncommitted leave`";
     ensure!(can_ask(), "{situation}. {remedy}");
     output::note(&format!("paddock: {situation}"));

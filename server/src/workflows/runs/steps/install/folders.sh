@@ -7,6 +7,11 @@ repo=$2
 checkout=${repo%/*}/.paddock-checkout
 installed=${repo%/*}/.paddock-installed
 
+# An image may lack even mkdir.
+command_not_found_handle() {
+    /run/paddock/toolbox/usr/bin/busybox "$@"
+}
+
 # The checkout's files and submodules, and the folders that hold them.
 declare -A tracked=([.git]=yes)
 
