@@ -30,7 +30,8 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(180);
 pub const WAIT_LIMIT: Duration = Duration::from_secs(2 * 3600);
 /// The routes under these segments refuse `team`: each names its own subject, or belongs to no
 /// team.
-const WITHOUT_TEAM: [&str; 5] = ["builds", "presets", "runs", "secret-keys", "sessions"];
+const WITHOUT_TEAM: [&str; 8] =
+    ["admins", "builds", "environments", "me", "presets", "runs", "secret-keys", "sessions"];
 
 pub type Socket = WebSocketStream<reqwest::Upgraded>;
 

@@ -341,7 +341,11 @@ fn a_runs_work_is_saved_from_a_full_disk_and_by_a_helper_when_its_git_is_gone() 
     assert_eq!(bed.report("full", "succeeded")["diffstat"]["files"], 1);
     assert_eq!(bed.count_actions("full", "session.rescue"), 0);
 
-    bed.ssh("full", "rm ~/filler; echo newer >repo/notes.txt; sudo rm /usr/bin/git").ok();
+    bed.ssh(
+        "full",
+        "rm ~/filler; echo newer >repo/notes.txt; sudo rm /usr/bin/git /run/paddock/bin/git",
+    )
+    .ok();
     assert!(bed.run("paddock rm full && paddock diff full").ok().contains("+newer"));
     assert_eq!(bed.count_actions("full", "session.rescue"), 1);
 }

@@ -27,8 +27,13 @@ fn init_says_who_must_do_what_and_trusts_only_what_it_wrote() {
     bed.write("project/package.json", r#"{"scripts": {"test": "tape"}}"#);
     bed.write("project/package-lock.json", "{}");
     in_project(&bed, "paddock init").fails_with(&["git init"]);
-    let init =
-        || in_project(&bed, &format!("{as_member} git init -q; paddock init --yes --json")).json();
+    let init = || {
+        in_project(
+            &bed,
+            &format!("{as_member} git init -q; paddock init --yes --json --team default"),
+        )
+        .json()
+    };
     let run = || in_project(&bed, "paddock run --prompt Work --uncommitted send");
 
     let first = init();
@@ -38,7 +43,7 @@ fn init_says_who_must_do_what_and_trusts_only_what_it_wrote() {
         assert!(remaining.contains(step), "{remaining}");
     }
     let written = bed.read("project/paddock.toml");
-    assert!(written.lines().count() <= 8 && written.contains("install = \"npm ci\""), "{written}");
+    assert!(written.lines().count() <= 9 && written.contains("install = \"npm ci\""), "{written}");
     run().fails_with(&["no secret"]);
 
     // The key is asked for on a terminal.

@@ -23,7 +23,7 @@ pub struct Me {
 
 #[derive(Subcommand)]
 enum MeCommand {
-    /// Show the name and address that your commits get in sessions and runs
+    /// Show the name and address that your commits get, unless a repository sets its own
     Show,
     /// Set the name or the address. With neither flag, take both from git on this machine
     Set {

@@ -53,7 +53,7 @@ fn work_is_saved_from_a_full_disk_at_no_cost_to_it_and_while_a_file_keeps_changi
 fn a_helper_saves_what_the_sessions_own_vm_cannot() {
     let bed = shared();
     let work = format!(
-        "git worktree add -q ~/tree; cd ~/tree; {COMMIT}; sudo rm /usr/bin/git; {AWAIT_GO}"
+        "git worktree add -q ~/tree; cd ~/tree; {COMMIT}; sudo rm /usr/bin/git /run/paddock/bin/git; {AWAIT_GO}"
     );
     bed.start_run("broken", &format!("--allow www.origin.test --save-every 1s {}", shell(&work)))
         .ok();
