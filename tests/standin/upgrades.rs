@@ -69,8 +69,8 @@ fn up_and_a_server_by_itself_back_the_database_up_before_migrating_it() {
         bed.wait_until("curl -sf $PADDOCK_URL/readyz");
         assert_ne!(bed.sql(VERSION), version);
         let saved = bed.run(
-            "tar -xOf up/server/backups/* paddock-backup-1.dump |
-                 pg_restore --data-only -t _sqlx_migrations -f - | grep -c '^[0-9]'
+            "tar -xOf up/server/backups/* paddock-backup-1.dump >saved.dump
+             pg_restore --data-only -t _sqlx_migrations -f - saved.dump | grep -c '^[0-9]'
              tar -xOf up/server/backups/* secrets.keys | cmp - up/server/secrets.keys",
         );
         assert_eq!(saved.ok(), version);

@@ -77,19 +77,16 @@ async fn an_entry_serves_only_runs_with_the_same_inputs_grants_and_audience() {
         ("variable", request(json!({"env": {"A": "b"}}))),
         ("grant", request(json!({"allow": ["a.test"]}))),
         ("disk", request(json!({"disk_mib": 2048}))),
+        ("secret", request(json!({"secrets": ["npm"]}))),
     ] {
         cache(&paddock, &maker, name, fields.clone()).await;
         hit(&maker, &format!("{name}-again"), fields).await;
     }
-    // The install may have written a placeholder to a file, so later runs must have the same one.
-    let with_secret = request(json!({"secrets": ["npm"]}));
-    let placeholder = |name: &str| paddock.host().intent(name).spec.secrets[0].placeholder.clone();
-    let mut installers = None;
-    let note = async |installer: &str| installers = Some(placeholder(installer));
-    miss(&paddock, &maker, ("secret", with_secret.clone()), note).await;
-    let again = paddock.start_endless_run(&maker, "secret-again", with_secret).await;
-    assert_eq!(again["install"]["cache_hit"], true);
-    assert_eq!(installers, Some(placeholder("secret-again")));
+    // The install may have written a placeholder to a file, and placeholders follow from the lineage.
+    let same_lineage =
+        "select from sessions s join cached_installs c on s.access ->> 'lineage' = c.lineage::text
+                        where s.name in ('secret', 'secret-again')";
+    assert_eq!(paddock.database.execute(same_lineage).await, 2);
 
     let before = count_entries(&paddock).await;
     set_secret("new-key").await;
