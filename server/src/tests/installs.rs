@@ -83,8 +83,8 @@ async fn an_entry_serves_only_runs_with_the_same_inputs_grants_and_audience() {
         hit(&maker, &format!("{name}-again"), fields).await;
     }
     // The install may have written a placeholder to a file, and placeholders follow from the lineage.
-    let same_lineage =
-        "select from sessions s join cached_installs c on s.access ->> 'lineage' = c.lineage::text
+    let same_lineage = "select from sessions s join session_access a on a.session_id = s.id
+                        join cached_installs c on a.access ->> 'lineage' = c.lineage::text
                         where s.name in ('secret', 'secret-again')";
     assert_eq!(paddock.database.execute(same_lineage).await, 2);
 
