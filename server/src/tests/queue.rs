@@ -133,6 +133,8 @@ async fn a_run_whose_session_can_no_longer_be_made_fails_and_the_queue_goes_on()
     enqueue(&paddock, admin, "broken", json!({"secrets": ["anthropic"]})).await;
     enqueue(&paddock, admin, "sound", json!({})).await;
     admin.delete("/v1/secrets/anthropic").await.ok();
+    // A pass of the queue that began before the deletion has found the secret.
+    until_queue_has_run(&paddock).await;
     admin.remove("blocker").await.ok();
     paddock.tick_until_run("sound", "running").await;
     let report = admin.report("broken", "failed").await;
