@@ -141,8 +141,9 @@ async fn a_wait_ends_with_a_cancellation_or_at_the_deadline() {
         quit(&paddock, 1).await;
         relaunch(&paddock).await;
     }
-    paddock.advance(33 * MINUTE).await;
+    // The call comes first, since an agent that makes no call for five minutes has failed.
     call(&paddock, "big", 529, Some("overloaded_error"));
+    paddock.advance(33 * MINUTE).await;
     quit(&paddock, 1).await;
     paddock.advance(2 * MINUTE).await;
     let report = paddock.admin.report("night", "timed_out").await;
