@@ -49,6 +49,7 @@ use crate::platform::{
 pub const SECOND: Duration = Duration::from_secs(1);
 pub const MINUTE: Duration = Duration::from_secs(60);
 pub const HOUR: Duration = Duration::from_secs(3600);
+const WEEK: Duration = Duration::from_hours(7 * 24);
 /// The period of most background jobs.
 const TICK: Duration = Duration::from_secs(2);
 
@@ -147,9 +148,19 @@ impl Paddock {
         clock::advance(by);
         if let Some(server) = &self.server {
             server.advance(by).await;
+            if by >= WEEK {
+                self.until_trail_has_partition().await;
+            }
         }
         self.hosts.borrow().iter().for_each(Host::converge);
         self.database.execute(r#"notify paddock_changes, '"unknown"'"#).await;
+    }
+
+    /// The server makes the trail's partitions only a few weeks ahead, and a request fails without one.
+    async fn until_trail_has_partition(&self) {
+        let partition = "select from pg_class
+            where relname = to_char(date_trunc('week', now() at time zone 'UTC'), '\"events_\"YYYYMMDD')";
+        eventually(async || self.database.execute(partition).await, |rows| *rows == 1).await;
     }
 
     /// Like [`eventually`], for what a periodic job brings about: a [`TICK`] passes before each look.
