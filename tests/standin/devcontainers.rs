@@ -139,4 +139,7 @@ fn a_run_and_its_agent_work_in_the_projects_image_which_is_built_only_when_its_f
         "--allow denied.test",
     ]);
     assert_eq!(bed.report("denied", "failed")["denied"][0]["destination"], "denied.test");
+    bed.write("app/paddock.toml", format!("{keys}dockerfile = 'Fetching'"));
+    bed.run("cd app; paddock work")
+        .fails_with(&["denied denied.test", "add `--allow denied.test`"]);
 }

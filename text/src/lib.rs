@@ -26,6 +26,6 @@ pub use self::{
     money::money,
     quota::QuotaText,
     run::{ReportText, RunText, check_mark},
-    sentence::first_sentence,
+    sentence::{abridged, first_sentence},
     widening::template_key,
 };

@@ -98,6 +98,39 @@ async fn a_build_has_the_runs_grants_and_its_denials_are_the_runs() {
 }
 
 #[tokio::test]
+async fn a_build_stops_with_its_last_run_unless_a_person_has_asked_for_it() {
+    let paddock = Paddock::start().await;
+    let admin = &paddock.admin;
+    paddock.host().stall(true);
+    for (run, dockerfile) in
+        [("first", "shared"), ("second", "shared"), ("third", "asked"), ("last", "alone")]
+    {
+        admin.start_run(run, request(dockerfile, json!({}))).await.ok();
+        let log = async || text(&admin.get(&format!("/v1/runs/{run}/log")).await.ok()["text"]);
+        eventually(log, |log| log.contains("Starting the session")).await;
+    }
+    admin.post("/v1/environments", request("asked", json!({}))).await.ok();
+    for run in ["first", "third", "last"] {
+        admin.cancel(run).await;
+    }
+    let build_of = async |dockerfile: &str| {
+        let mut builds =
+            admin.list("/v1/templates").await.into_iter().map(|it| it["last_build"].clone());
+        builds.find(|it| it["definition"].to_string().contains(&format!("# {dockerfile}"))).unwrap()
+    };
+    let alone =
+        paddock.tick_until(async || build_of("alone").await, |it| it["state"] == "failed").await;
+    assert_says(&alone["error"], "no run waits for it");
+
+    paddock.host().stall(false);
+    admin.until_session(&text(&alone["session"]), "deleted").await;
+    template_of(admin, "second").await;
+    eventually(async || build_of("asked").await, |it| it["state"] == "succeeded").await;
+    let builds = "select from events where detail ->> 'action' = 'template.build'";
+    assert_eq!(paddock.database.execute(builds).await, 3);
+}
+
+#[tokio::test]
 async fn nobody_builds_an_environment_and_a_private_one_is_hidden() {
     let paddock = Paddock::start().await;
     let maker = paddock.admin.add_user("maker", "default", "member").await;

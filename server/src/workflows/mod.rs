@@ -12,6 +12,7 @@ pub mod jobs;
 pub mod key_rotation;
 pub mod people;
 pub mod pools;
+mod remedies;
 pub mod restoration;
 pub mod runs;
 pub mod shell;

@@ -11,6 +11,7 @@ use paddock_protocol::{
     policy::{Repo, RepoAddress},
     run::is_word,
 };
+use paddock_text::abridged;
 use reqwest::Method;
 
 use super::{
@@ -22,8 +23,6 @@ use super::{
     trust,
 };
 use crate::commands::{input::can_ask, sessions::Create, templates::uploads::upload};
-
-const NAMED_PATHS: usize = 10;
 
 #[derive(Args, Default)]
 pub struct Preparation {
@@ -189,14 +188,6 @@ async fn send_folder(
     request.repo = origin.map(|address| address.to_string());
     request.base = local.branch.filter(|branch| is_word(branch));
     Ok(())
-}
-
-fn abridged(paths: &[String]) -> String {
-    let mut named = paths[..paths.len().min(NAMED_PATHS)].join(", ");
-    if paths.len() > NAMED_PATHS {
-        named += &format!(" and {} more", paths.len() - NAMED_PATHS);
-    }
-    named
 }
 
 fn ask_about_uncommitted(paths: &[String]) -> Result<Uncommitted> {

@@ -9,10 +9,10 @@ use paddock_sync::{
     laptop::{Held, Moved, Undone},
     path::RelPath,
 };
+use paddock_text::abridged;
 
 use super::link::{Link, News};
 
-const NAMED_PATHS: usize = 5;
 const LISTED: usize = 30;
 
 /// What still stands from earlier rounds, and was said then.
@@ -130,7 +130,7 @@ pub fn tell_undone(undone: &Undone) {
 
 /// One line, with the paths and why they are held.
 pub fn describe(held: &Held) -> String {
-    format!("{}: {}", name_paths(held.changes.iter().map(|change| &change.path)), held.reason)
+    format!("{}: {}", abridged(held.changes.iter().map(|change| &change.path)), held.reason)
 }
 
 /// The commands answer only for what has been listed.
@@ -146,14 +146,8 @@ fn print_held(say: Say, name: &str, held: &[Held]) {
 
 fn summarize<'a>(say: Say, what: &str, paths: impl ExactSizeIterator<Item = &'a RelPath>) {
     if paths.len() > 0 {
-        say(&format!("{what}: {}", name_paths(paths)));
+        say(&format!("{what}: {}", abridged(paths)));
     }
-}
-
-fn name_paths<'a>(paths: impl ExactSizeIterator<Item = &'a RelPath>) -> String {
-    let more = paths.len().saturating_sub(NAMED_PATHS);
-    let named = Vec::from_iter(paths.take(NAMED_PATHS).map(ToString::to_string)).join(", ");
-    if more == 0 { named } else { format!("{named} and {more} more") }
 }
 
 fn list(say: Say, mut lines: impl Iterator<Item = String>) {

@@ -47,16 +47,24 @@ pub async fn insert(
     template: Uuid,
     name: &Name,
     definition: &Definition,
+    is_for_runs: bool,
 ) -> Result<()> {
     sqlx::query!(
-        "insert into builds (id, template_id, definition) values ($1, $2, $3)",
+        "insert into builds (id, template_id, definition, is_for_runs) values ($1, $2, $3, $4)",
         id.0,
         template,
-        serde_json::to_value(definition)?
+        serde_json::to_value(definition)?,
+        is_for_runs,
     )
     .execute(tx)
     .await
     .map_err(if_taken(TemplateError::BeingBuilt { name: name.to_string() }))?;
+    Ok(())
+}
+
+/// Lets a build go on, whatever becomes of the runs that it was started for.
+pub async fn mark_wanted(db: &PgPool, id: BuildId) -> Result<()> {
+    sqlx::query!("update builds set is_for_runs = false where id = $1", id.0).execute(db).await?;
     Ok(())
 }
 

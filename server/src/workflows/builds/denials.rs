@@ -1,37 +1,55 @@
-//! What to do about the denials of a build that failed. The proxy's remedies are keys of a template's file. A
-//! build from a Dockerfile may have no such file, so each key that has a flag becomes that flag.
+//! What to do about the denials of a build's step that failed.
 
 use std::{collections::BTreeSet, time::Duration};
 
-use paddock_protocol::{SessionId, text::shell_word};
+use paddock_protocol::{SessionId, policy::Policy, text::printable};
+use paddock_text::abridged;
 
 use crate::{
     error::Result,
     platform::{app::App, clock},
     sessions::{self, timeline},
     trail::contacts,
+    workflows::remedies::as_flag,
 };
 
+/// How the explanation starts for a builder that only the system can see.
+pub const WAS_DENIED: &str = ". It was denied ";
 const EVENTS_PATIENCE: Duration = Duration::from_secs(10);
 const MAX_REMEDIES: usize = 10;
 
-pub async fn explain(app: &App, session: SessionId) -> Result<String> {
-    timeline::await_events(app, session, clock::now(), EVENTS_PATIENCE).await?;
-    let name = sessions::load(&app.db, session).await?.session.name;
-    let mut contacts = contacts::list(&app.db, session, None).await?;
-    contacts.retain(|contact| !contact.verdict.went_through());
-    if contacts.is_empty() {
-        return Ok(format!("`paddock audit {name}` shows all that it did"));
-    }
-    let remedies = contacts.iter().filter_map(|contact| contact.remedy.as_deref());
-    Ok(format!("`paddock denials {name}` shows what was denied{}", advice(remedies.collect())))
+/// Sentences to append to the step's failure. Empty if there is nothing to add.
+pub async fn explain(app: &App, builder: SessionId) -> Result<String> {
+    timeline::await_events(app, builder, clock::now(), EVENTS_PATIENCE).await?;
+    let stored = sessions::load(&app.db, builder).await?;
+    let name = &stored.session.name;
+    let mut denied = contacts::list(&app.db, builder, None).await?;
+    denied.retain(|contact| !contact.verdict.went_through());
+    let remedies = BTreeSet::from_iter(denied.iter().filter_map(|it| it.remedy.as_deref()));
+    Ok(match (stored.session.private, denied.is_empty()) {
+        (false, true) => format!(". `paddock audit {name}` shows all that it did"),
+        (false, false) => {
+            let advice = for_template(remedies, &stored.policy);
+            format!(". `paddock denials {name}` shows what was denied{advice}")
+        }
+        (true, true) => String::new(),
+        (true, false) => {
+            let names = BTreeSet::from_iter(denied.iter().map(|it| printable(&it.destination)));
+
+            // An agent's installation is not on a run's terms, and takes no grants.
+            let advice = stored.run.as_ref().map(|_| for_environment(remedies, &stored.policy));
+            format!("{WAS_DENIED}{}{}", abridged(names), advice.unwrap_or_default())
+        }
+    })
 }
 
-fn advice(remedies: BTreeSet<&str>) -> String {
+/// The remedies are keys of a template's file. A build from a Dockerfile may have no such file, so each key
+/// that has a flag becomes that flag.
+fn for_template(remedies: BTreeSet<&str>, policy: &Policy) -> String {
     let mut flags = Vec::new();
     let mut steps = Vec::new();
     for remedy in remedies.into_iter().take(MAX_REMEDIES) {
-        match flag_for(remedy) {
+        match as_flag(remedy, policy) {
             Some(flag) => flags.push(flag),
             None => steps.push(remedy.to_owned()),
         }
@@ -46,10 +64,13 @@ fn advice(remedies: BTreeSet<&str>) -> String {
     }
 }
 
-/// Takes a remedy that ends like `: allow = ["example.com"]`.
-fn flag_for(remedy: &str) -> Option<String> {
-    let (key, rule) = remedy.split_once(": ")?.1.strip_suffix("\"]")?.split_once(" = [\"")?;
-    ["allow", "passthrough"].contains(&key).then(|| format!("--{key} {}", shell_word(rule)))
+/// An environment has the grants of the command that asks for the environment.
+fn for_environment(remedies: BTreeSet<&str>, policy: &Policy) -> String {
+    let flags = remedies.into_iter().filter_map(|remedy| as_flag(remedy, policy));
+    match Vec::from_iter(flags.take(MAX_REMEDIES)).join(" ").as_str() {
+        "" => String::new(),
+        flags => format!(". To allow that, add `{flags}`"),
+    }
 }
 
 #[cfg(test)]
@@ -67,7 +88,7 @@ mod tests {
             ". To allow that, build with `--allow a.test:8443 --passthrough b.test`, and {}",
             remedies[2]
         );
-        assert_eq!(advice(remedies.into()), expected);
-        assert_eq!(advice(BTreeSet::new()), "");
+        assert_eq!(for_template(remedies.into(), &Policy::default()), expected);
+        assert_eq!(for_template(BTreeSet::new(), &Policy::default()), "");
     }
 }

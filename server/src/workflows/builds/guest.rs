@@ -73,13 +73,13 @@ impl Guest<'_> {
             let hint = match exit {
                 Exit::Code(0) => return Ok(()),
                 _ if tail.tells_of_full_disk() => {
-                    "The disk is full. Raise `disk` in the template, or give `--disk`".to_owned()
+                    ". The disk is full. Raise `disk` in the template, or give `--disk`".to_owned()
                 }
-                _ if is_tool => tail.last_line(),
+                _ if is_tool => format!(". {}", tail.last_line()),
                 _ => denials::explain(self.app, self.session).await?,
             };
             let status = ExecEnding::from(exit).exit_code;
-            Err(TemplateError::build_failed(format!("it ended with status {status}. {hint}")))
+            Err(TemplateError::build_failed(format!("it ended with status {status}{hint}")))
         };
         tokio::try_join!(attachment.feed(input), follow).map(drop)
     }

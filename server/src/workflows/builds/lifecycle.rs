@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! building ──> succeeded: the build is now its template's version
-//!     └──────> failed: a step failed, six hours passed, or its server went away
+//!     └──────> failed: a step failed, six hours passed, its runs ended, or its server went away
 //! ```
 //!
 //! The server that accepts a build runs it, under a lease, since only that server has the registry's login.
@@ -10,6 +10,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use chrono::TimeDelta;
 use paddock_protocol::{
     BuildId, Name, Resources, TeamId, UserId, api::StartBuild, dockerfile, event, host_link::Goal,
     policy::MAX_RULES, template::Definition, text::printable,
@@ -43,11 +44,18 @@ use crate::{
     trail,
 };
 
-/// How often a build looks whether its template has been deleted.
-const DELETION_CHECK: Duration = Duration::from_secs(2);
+/// How often a build looks whether anyone still wants its result.
+const DEMAND_CHECK: Duration = Duration::from_secs(2);
+/// How long a build outlasts the runs that it was for. A run that is started again in that time keeps its build.
+const UNWANTED_LIMIT: TimeDelta = TimeDelta::seconds(30);
 
-/// The error of a build whose server went away.
-pub const ABANDONED: &str = "its server stopped. Build it again: the steps that finished are kept";
+const ABANDONED: &str = "its server stopped. Build it again: the steps that finished are kept";
+const UNWANTED: &str = "it was stopped, since no run waits for it";
+
+/// Whether a build's error says nothing against building the same files again.
+pub fn was_cut_short(error: &str) -> bool {
+    [ABANDONED, UNWANTED].contains(&error)
+}
 
 /// What only the system can ask of a build.
 #[derive(Default)]
@@ -56,6 +64,8 @@ pub struct Terms {
     pub access: Option<Access>,
     /// The only member who sees the template.
     pub private_to: Option<UserId>,
+    /// The build stops once no run waits for it, unless a person has asked for it meanwhile.
+    pub is_for_runs: bool,
 }
 
 pub async fn launch(
@@ -91,7 +101,7 @@ pub async fn launch(
         templates::find_replaceable(&mut tx, &principal, team, &name, precondition).await?;
     let template = template.unwrap_or_else(Uuid::now_v7);
     templates::insert(&mut tx, template, team, principal.owner(), &name, terms.private_to).await?;
-    builds::insert(&mut tx, id, template, &name, &definition).await?;
+    builds::insert(&mut tx, id, template, &name, &definition, terms.is_for_runs).await?;
     let action = event::Action::new(principal.name(), "template.build", Some(name.to_string()));
     trail::administration(&mut tx, Some(team), action).await?;
     tx.commit().await?;
@@ -102,7 +112,7 @@ pub async fn launch(
     let work = async move {
         let built = tokio::select! {
             built = builder.build(request.no_cache, &logins) => built,
-            () = until_deleted(&app.db, id) => Err(TemplateError::build_failed("the template was deleted")),
+            why = until_pointless(&app.db, id) => Err(TemplateError::build_failed(why)),
             () = clock::sleep(TIME_LIMIT) => Err(TemplateError::build_failed("it took more than 6 hours")),
         };
         builder.dismiss().await.and(finish(&app.db, id, fence, built).await)
@@ -159,9 +169,25 @@ pub async fn check(app: &App, team: TeamId, definition: &Definition) -> Result<(
     Ok(())
 }
 
-async fn until_deleted(db: &PgPool, id: BuildId) {
-    while !matches!(builds::load(db, id).await, Ok(None)) {
-        clock::sleep(DELETION_CHECK).await;
+/// Returns why the build's result is of no use any more.
+async fn until_pointless(db: &PgPool, id: BuildId) -> &'static str {
+    let mut wanted_at = clock::now();
+    loop {
+        let is_wanted = sqlx::query_scalar!(
+            r#"select not is_for_runs or exists (
+                   select from runs where state = 'installing'
+                       and progress #>> '{environment,awaited,id}' = builds.id::text) as "is_wanted!"
+               from builds where id = $1"#,
+            id.0,
+        );
+        match is_wanted.fetch_optional(db).await {
+            Ok(None) => return "the template was deleted",
+            Ok(Some(false)) if clock::now() - wanted_at > UNWANTED_LIMIT => return UNWANTED,
+            Ok(Some(false)) => {}
+            // A database that is away ends nothing.
+            Ok(Some(true)) | Err(_) => wanted_at = clock::now(),
+        }
+        clock::sleep(DEMAND_CHECK).await;
     }
 }
 

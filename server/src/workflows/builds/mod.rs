@@ -6,7 +6,7 @@
 
 pub mod agents;
 mod builder;
-mod denials;
+pub mod denials;
 mod devcontainer;
 mod dockerfile;
 pub mod environments;

@@ -1,14 +1,12 @@
 //! What to do about the denials of a run that could not start. The proxy's remedies are commands for the run's
 //! session, which is deleted by then, so each becomes a flag of `paddock run`.
 
-use paddock_protocol::{
-    SessionId,
-    api::RunState,
-    policy::{Policy, Repo, Rule},
-};
+use paddock_protocol::{SessionId, api::RunState, policy::Policy};
 
 use super::run::StoredRun;
-use crate::{error::Result, platform::app::App, sessions, trail::contacts};
+use crate::{
+    error::Result, platform::app::App, sessions, trail::contacts, workflows::remedies::as_flag,
+};
 
 /// How the proxy starts a remedy, in the output of a program that it has refused.
 const ADVICE: &str = " Its owner can run: ";
@@ -37,7 +35,7 @@ fn rewrite<'a>(reason: &str, remedies: impl Iterator<Item = &'a str>, policy: &P
     let mut flags = Vec::new();
     let mut needs_rule = false;
     for remedy in remedies {
-        match flag_for(remedy, policy) {
+        match as_flag(remedy, policy) {
             Some(flag) if !flags.contains(&flag) && flags.len() < MAX_FLAGS => flags.push(flag),
             Some(_) => {}
             None => needs_rule = true,
@@ -52,23 +50,6 @@ fn rewrite<'a>(reason: &str, remedies: impl Iterator<Item = &'a str>, policy: &P
         );
     }
     lines.join("\n")
-}
-
-/// Takes `paddock allow NAME …`, whose words are quoted for a shell already.
-fn flag_for(remedy: &str, policy: &Policy) -> Option<String> {
-    let allow_reads = |rule: Rule| {
-        let (destination, _) = rule.example();
-        let helps = policy.is_confined_by_run(&destination) && !policy.has_own_rules(&destination);
-        helps.then(|| format!("--allow {rule}"))
-    };
-    match Vec::from_iter(remedy.strip_prefix("paddock allow ")?.split(' ').skip(1))[..] {
-        [rule] => Some(format!("--allow {rule}")),
-        [rule, "--passthrough"] => Some(format!("--passthrough {rule}")),
-        ["--push", refs] => Some(format!("--push {refs}")),
-        ["--fetch", repo] => allow_reads(repo.parse::<Repo>().ok()?.destination().clone()),
-        [rule, "--method", "GET" | "HEAD", ..] => allow_reads(rule.parse().ok()?),
-        _ => None,
-    }
 }
 
 #[cfg(test)]
@@ -95,7 +76,7 @@ mod tests {
             "remote: Refused.\nfatal\nTo allow what was denied, start the run with \
              `--allow forge.test --allow cdn.test:8443 --push 'forge.test/a/b:x;y'`"
         );
-        assert_eq!(flag_for("paddock allow s forge.test --method PUT --path /a", &policy), None);
+        assert_eq!(as_flag("paddock allow s forge.test --method PUT --path /a", &policy), None);
         policy.git.push(rule);
         let narrowed = rewrite("failed", reads.into_iter(), &policy);
         assert!(narrowed.contains("[[git]] rule") && !narrowed.contains("--allow"), "{narrowed}");

@@ -21,6 +21,7 @@ use paddock_protocol::{
     dockerfile::{EVERYTHING, Outline},
     template::Definition,
 };
+use paddock_text::abridged;
 
 use super::{git, options::Uncommitted};
 use crate::commands::{
@@ -34,8 +35,6 @@ use crate::commands::{
         uploads::upload,
     },
 };
-
-const NAMED_PATHS: usize = 5;
 
 /// The flags that choose an environment. The keys of `paddock.toml` have the same meanings.
 #[derive(Args, Clone, Default)]
@@ -276,10 +275,7 @@ impl Environment {
 }
 
 fn describe_withheld(paths: BTreeSet<String>) -> Option<String> {
-    let mut named = Vec::from_iter(paths.iter().take(NAMED_PATHS).cloned()).join(", ");
-    if paths.len() > NAMED_PATHS {
-        named += &format!(" and {} more", paths.len() - NAMED_PATHS);
-    }
+    let named = abridged(&paths);
     (!paths.is_empty()).then(|| {
         format!(
             "The Dockerfile gets nothing that git ignores, and no change that stays here ({named})"

@@ -37,6 +37,12 @@ use crate::{
     trail::contacts,
 };
 
+/// Who needs an environment. A run stores no login.
+pub enum Asker {
+    Run,
+    Person { registry_logins: BTreeMap<String, RegistryLogin> },
+}
+
 /// Finds the template for a session, or starts the next build on the way to that template.
 pub async fn prepare(
     app: &Arc<App>,
@@ -58,7 +64,12 @@ pub async fn prepare(
     if let Some(definition) = environment {
         let recipe = Recipe::new(definition, &session, &draft, agent, secret.as_ref())?;
         check(app, draft.team, &recipe).await?;
-        return advance(app, draft.team, &recipe, registry_logins).await;
+        let environment =
+            advance(app, draft.team, &recipe, Asker::Person { registry_logins }).await?;
+        if let Some(build) = &environment.build {
+            builds::mark_wanted(&app.db, build.id).await?;
+        }
+        return Ok(environment);
     }
     let Some(Agent { profile, package }) = agent else {
         let template =
@@ -89,13 +100,19 @@ pub async fn advance(
     app: &Arc<App>,
     team: TeamId,
     recipe: &Recipe,
-    registry_logins: BTreeMap<String, RegistryLogin>,
+    asker: Asker,
 ) -> Result<Environment> {
+    let is_for_runs = matches!(asker, Asker::Run);
+    let registry_logins = match asker {
+        Asker::Run => BTreeMap::new(),
+        Asker::Person { registry_logins } => registry_logins,
+    };
     let private_to = recipe.private_to;
     let name = choose_name(&app.db, team, recipe).await?;
     let definition = Some(recipe.definition.clone());
     let request = StartBuild { definition, registry_logins, ..StartBuild::default() };
-    let terms = Terms { access: Some(access(&app.db, team, recipe).await?), private_to };
+    let terms =
+        Terms { access: Some(access(&app.db, team, recipe).await?), private_to, is_for_runs };
     templates::mark_used(&app.db, team, &name).await?;
     let base = agents::ensure(app, team, name, request, terms).await?;
     let Some(agent) = recipe.agent.as_ref().filter(|_| base.build.is_none()) else {
@@ -108,7 +125,7 @@ pub async fn advance(
     let definition = agents::installation(&agent.package, recipe.size, Some(base.template))?;
     let request = StartBuild { definition: Some(definition), ..StartBuild::default() };
     templates::mark_used(&app.db, team, &name).await?;
-    agents::ensure(app, team, name, request, Terms { access: None, private_to }).await
+    agents::ensure(app, team, name, request, Terms { access: None, private_to, is_for_runs }).await
 }
 
 async fn access(db: &PgPool, team: TeamId, recipe: &Recipe) -> Result<Access> {

@@ -1,7 +1,7 @@
 //! Getting a run the template with its project's environment. Any number of runs can wait for one build, and
 //! each copies the build's output into its own log.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use paddock_protocol::{
     BuildId,
@@ -17,8 +17,9 @@ use crate::{
     workflows::{
         builds::{
             self,
-            environments::{self, Recipe},
-            lifecycle::ABANDONED,
+            denials::WAS_DENIED,
+            environments::{self, Asker, Recipe},
+            lifecycle::was_cut_short,
         },
         runs::{
             log,
@@ -47,7 +48,7 @@ pub async fn prepare(app: &Arc<App>, run: &StoredRun, recipe: &Recipe) -> Result
         )));
     }
     let Environment { template, build } =
-        environments::advance(app, run.team, recipe, BTreeMap::new()).await?;
+        environments::advance(app, run.team, recipe, Asker::Run).await?;
     let mut locked = run.lock(&app.db).await?;
     match build {
         Some(build) => {
@@ -111,7 +112,7 @@ async fn store_page(
 }
 
 async fn conclude(app: &App, run: &StoredRun, build: Option<Build>) -> Result<()> {
-    let failed = build.filter(|build| build.error.as_deref().is_some_and(|it| it != ABANDONED));
+    let failed = build.filter(|build| build.error.as_deref().is_some_and(|it| !was_cut_short(it)));
     let Some(build) = failed else {
         return run.update(&app.db, |run| run.progress.environment.awaited = None).await;
     };
@@ -119,9 +120,9 @@ async fn conclude(app: &App, run: &StoredRun, build: Option<Build>) -> Result<()
         Some(_) => "the agent could not be installed in its environment",
         None => "its environment could not be built",
     };
-    // The build's own advice is about a session that only the system can see.
+    // The run names the denials itself, after the last lines.
     let cause = build.error.unwrap_or_default();
-    let cause = cause.split(". `paddock ").next().unwrap_or_default();
+    let cause = cause.split(WAS_DENIED).next().unwrap_or_default();
     let last_lines = log::last_lines(&log::tail(&app.db, run.id).await?);
     let mut reason = format!("{what}: {cause}\n{last_lines}");
     if let Some(builder) = build.steps_session.or(build.session) {
