@@ -26,6 +26,7 @@ fn init_says_who_must_do_what_and_trusts_only_what_it_wrote() {
     bed.run("mkdir project").ok();
     bed.write("project/package.json", r#"{"scripts": {"test": "tape"}}"#);
     bed.write("project/package-lock.json", "{}");
+    bed.write("project/.nvmrc", "22");
     in_project(&bed, "paddock init").fails_with(&["git init"]);
     let init = || {
         in_project(
@@ -38,6 +39,7 @@ fn init_says_who_must_do_what_and_trusts_only_what_it_wrote() {
 
     let first = init();
     assert_eq!(first["found"], json!(["npm (package-lock.json)"]));
+    assert!(first["notes"].to_string().contains("Debian's Node, whatever .nvmrc"), "{first:#}");
     let remaining = first["remaining"].to_string();
     for step in ["paddock secret set anthropic", "admin (admin) to run: paddock preset learn npm"] {
         assert!(remaining.contains(step), "{remaining}");
@@ -97,7 +99,9 @@ fn what_a_set_up_is_denied_is_added_only_on_a_persons_word() {
     let setup = "curl -s https://telemetry.origin.test; curl -sSf https://cdn.origin.test";
     bed.write("project/paddock.toml", format!("{SMALL}repo = '.'\nsetup = '{setup}'\n"));
     in_project(&bed, COMMIT).ok();
-    in_project(&bed, "paddock check").fails_with(&["paddock init --allow", "cdn.origin.test"]);
+    let failed = in_project(&bed, "paddock check 2>&1");
+    assert_eq!(failed.stdout.matches("curl: (").count(), 1, "{failed:#?}");
+    failed.fails_with(&["paddock init --allow", "cdn.origin.test"]);
     assert!(!bed.read("project/paddock.toml").contains("allow"));
 
     let asked = answering(&bed, "y\nn\n", "paddock run offered -- true").ok();

@@ -6,7 +6,7 @@ use paddock_protocol::{
     template::DEV,
 };
 
-use super::{checkout::Checkout, stages};
+use super::{checkout::Checkout, stages, versions};
 use crate::commands::{runs::environment::Choice, templates::devcontainer};
 
 const DOCKERFILES: [&str; 6] = [
@@ -42,6 +42,7 @@ pub fn detect(checkout: &Checkout) -> Environment {
             Err(error) => notes.push(format!("The {kind} is not used: {error:#}")),
         }
     }
+    notes.extend(versions::ignored_pins(checkout.top()));
     Environment { keys: vec![("template", DEV.to_owned())], notes, ..Environment::default() }
 }
 

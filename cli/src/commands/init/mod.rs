@@ -5,6 +5,7 @@ mod environment;
 mod readiness;
 mod stages;
 mod toolchains;
+mod versions;
 
 use std::path::Path;
 

@@ -1,7 +1,7 @@
 //! `check`. A run whose command does nothing meets the same clone, set-up and check as an agent's run
 //! would. The run is removed afterwards, so that the morning's report has only real work.
 
-use std::{convert::Infallible, path::Path, time::Duration};
+use std::{collections::VecDeque, convert::Infallible, path::Path, time::Duration};
 
 use anyhow::{Result, bail};
 use clap::Args;
@@ -27,6 +27,8 @@ use crate::commands::sessions::Create;
 
 /// The log has this line above the output of the command that does nothing.
 const AGENT_HEADING: &str = "==> agent";
+/// More than a reason quotes.
+const REMEMBERED_LINES: usize = 100;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Args, Default)]
@@ -104,10 +106,13 @@ async fn examine(
     draft: &mut Draft,
     format: Format,
 ) -> Result<Option<u8>> {
+    let mut shown = VecDeque::new();
     let show = |entry: paddock_text::transcript::Entry| {
         let text = entry.to_string();
         if text != AGENT_HEADING {
             output::note(&text);
+            shown.extend(text.lines().map(|line| line.trim().to_owned()));
+            shown.drain(..shown.len().saturating_sub(REMEMBERED_LINES));
         }
         Ok(())
     };
@@ -117,7 +122,13 @@ async fn examine(
     }
     let run = wait_until_ended(client, run).await?;
     let outcome = Outcome::of(&run);
-    format.show(&outcome, |outcome| outcome.summary.lines().for_each(output::line))?;
+    format.show(&outcome, |outcome| {
+        let mut lines = outcome.summary.lines();
+        let headline = lines.next();
+        // A reason quotes the end of the log, which is on the screen already.
+        let is_new = |line: &&str| !shown.iter().any(|it| it.starts_with(line.trim()));
+        headline.into_iter().chain(lines.filter(is_new)).for_each(output::line);
+    })?;
     if !outcome.passed && denials::offer_to_allow(client, &run, draft).await? {
         return Ok(None);
     }
