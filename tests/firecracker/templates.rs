@@ -105,3 +105,41 @@ fn a_dockerfile_is_built_in_a_vm_with_its_commands_in_the_trail() {
     assert_eq!(bed.ssh("web", facts).ok(), "1234 /app test 0 fetched hello.c allowed.origin.test");
     bed.run("paddock template rm web").ok();
 }
+
+#[test]
+#[ignore = "`make test-slow-vms` runs it"]
+fn runs_in_a_dev_container_share_its_build_and_a_cached_install() {
+    let bed = testbed();
+    bed.start_registries();
+    bed.write(
+        "app/Dockerfile",
+        r#"FROM registry.origin.test:5000/musl:1
+           RUN ["/bin/busybox", "--install", "-s", "/bin"]"#,
+    );
+    let container = json!({
+        "build": {"dockerfile": "Dockerfile"},
+        "containerEnv": {"MODE": "test"},
+        "postCreateCommand": "cp version ~/created",
+    });
+    bed.write("app/.devcontainer.json", container.to_string());
+    bed.write("app/package.json", "{}");
+    let keys = "repo = '.'\ndevcontainer = true\ncpus = 1\nmemory = '512M'\ndisk = '2G'\n";
+    bed.write(
+        "app/paddock.toml",
+        format!("{keys}install = 'mkdir node_modules; cp package.json node_modules'"),
+    );
+    let work = "sh -c 'cmp version ~/created && cmp package.json node_modules/package.json && test $MODE = test'";
+    for (name, is_cached) in [("first", false), ("second", true)] {
+        bed.run(&format!(
+            "cd app; git init -q; echo {name} >version; git add .
+             git -c user.name=Tester -c user.email=tester@a.test commit -qm Change
+             paddock run {name} -- {work}"
+        ))
+        .ok();
+        assert_eq!(bed.report(name, "succeeded")["install"]["cache_hit"], is_cached);
+        let log = bed.run(&format!("paddock logs {name}")).ok();
+        assert_eq!(log.contains("==> building env-"), !is_cached, "{log}");
+    }
+    let template = bed.run("paddock show first --json").json()["template"].take();
+    bed.run(&format!("paddock rm first second --purge; paddock template rm {template}")).ok();
+}

@@ -35,9 +35,13 @@ npm install --silent --no-save is-number yarn@1 \
 (mkdir probe && cd probe && ../node_modules/.bin/yarn --silent add is-odd)
 python3 -m venv venv
 venv/bin/pip download --quiet six
-cargo init --quiet --vcs none --name wanted --edition 2021
-echo '[workspace]' >>Cargo.toml
-cargo add --quiet itoa either@=1.15.0
+# `cargo init` would add the package to Paddock's own workspace.
+cat >Cargo.toml <<'END'
+package = { name = "wanted", edition = "2021" }
+lib.path = "none.rs"
+dependencies = { itoa = "*", either = "=1.15.0" }
+[workspace]
+END
 cargo fetch --quiet
 
 # A published package has no lock file, so the project gets the one that its maintainers would make.
@@ -52,6 +56,9 @@ tar -xzf cargo/registry/cache/*/either-1.15.0.crate -C ../rust --strip-component
 outside_workspace=$(mktemp -d)
 cp -r ../rust/. "$outside_workspace"
 cargo fetch --quiet --locked --manifest-path "$outside_workspace/Cargo.toml"
+
+# shellcheck source=tests/full/small_projects.sh
+. "$source/tests/full/small_projects.sh"
 
 cd ../..
 rm -rf "$scratch" "$outside_workspace"

@@ -131,6 +131,11 @@ fn a_run_and_its_agent_work_in_the_projects_image_which_is_built_only_when_its_f
     let diff = bed.run("paddock diff container").ok();
     assert!(diff.contains("+container\n+two\n+setup") && diff.contains("+image"), "{diff}");
 
+    let steps = "install = 'test ! -e ~/seen'\nsetup = 'echo setup >>~/seen'";
+    bed.write("app/paddock.toml", format!("{keys}{image}devcontainer = true\n{steps}"));
+    bed.run("cd app; paddock work --name day").ok();
+    assert_eq!(bed.run("paddock exec day -- sh -c 'cat ~/seen'").ok(), "container\ntwo\nsetup");
+
     let fetching = "FROM registry.origin.test:5000/musl:1\nRUN wget http://denied.test/x";
     bed.write("app/Fetching", fetching);
     start("denied", "--dockerfile Fetching -- true").fails_with(&[
@@ -140,6 +145,6 @@ fn a_run_and_its_agent_work_in_the_projects_image_which_is_built_only_when_its_f
     ]);
     assert_eq!(bed.report("denied", "failed")["denied"][0]["destination"], "denied.test");
     bed.write("app/paddock.toml", format!("{keys}dockerfile = 'Fetching'"));
-    bed.run("cd app; paddock work")
+    bed.run("cd app; paddock work --name denied-day")
         .fails_with(&["denied denied.test", "add `--allow denied.test`"]);
 }
