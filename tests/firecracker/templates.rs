@@ -111,6 +111,7 @@ fn a_dockerfile_is_built_in_a_vm_with_its_commands_in_the_trail() {
 fn runs_in_a_dev_container_share_its_build_and_a_cached_install() {
     let bed = testbed();
     bed.start_registries();
+    bed.run("git init -q app").ok();
     bed.write(
         "app/Dockerfile",
         r#"FROM registry.origin.test:5000/musl:1
@@ -131,7 +132,7 @@ fn runs_in_a_dev_container_share_its_build_and_a_cached_install() {
     let work = "sh -c 'cmp version ~/created && cmp package.json node_modules/package.json && test $MODE = test'";
     for (name, is_cached) in [("first", false), ("second", true)] {
         bed.run(&format!(
-            "cd app; git init -q; echo {name} >version; git add .
+            "cd app; echo {name} >version; git add .
              git -c user.name=Tester -c user.email=tester@a.test commit -qm Change
              paddock run {name} -- {work}"
         ))

@@ -48,7 +48,7 @@ impl Fleet {
             let more =
                 format!("other_servers = ['http://{address}:7421']\nlabels.rack = '{host}'\n");
             fleet.write(&format!("{host}.toml"), more + &config);
-            fleet.make_sparse_store(host, "3G");
+            fleet.make_sparse_store(host, "5G");
             fleet.start_agent(host);
         }
         fleet.wait_until_healthy();
