@@ -240,7 +240,10 @@ async fn check_session(client: &Client, site: Rule) -> Vec<Check> {
         Ok(ProxyRefusal::find(&answer.stdout))
     };
     let allowed = fetch(&site.to_string()).await.and_then(|refusal| match refusal {
-        Some(refusal) => Err(anyhow::anyhow!("{}. `--fetch` tries another site", refusal.message)),
+        Some(refusal) => {
+            let cause = refusal.message.trim_end_matches('.');
+            Err(anyhow::anyhow!("{cause}. `--fetch` tries another site"))
+        }
         None => Ok(format!("it fetched {site}")),
     });
     let denied = fetch(DENIED).await.and_then(|refusal| {
