@@ -3,7 +3,7 @@
 use paddock_protocol::run::Cutoff;
 use serde_json::{Value, json};
 
-use super::harness::{Client, Paddock, Script, assert_includes, assert_says, text};
+use super::harness::{Client, Paddock, Script, assert_includes, assert_says, eventually, text};
 
 /// The details of the events in a run's trail that have this action.
 async fn recorded(client: &Client, run: &str, action: &str) -> Vec<String> {
@@ -90,4 +90,23 @@ async fn a_run_whose_session_cannot_start_gives_no_advice_about_that_deleted_ses
     paddock.admin.start_run("night", json!({})).await.ok();
     let run = paddock.admin.until_run("night", "ended").await;
     assert_eq!(run["reason"], "its session failed: the store is full");
+}
+
+#[tokio::test]
+async fn an_agent_that_is_cut_off_as_it_starts_has_all_its_output_in_the_log() {
+    let mut paddock = Paddock::start().await;
+    paddock.script("cut", Script { agent_output: "its very first words\n", ..Script::endless() });
+    paddock.admin.start_run("cut", json!({})).await.ok();
+    let log = async |admin: &Client| text(&admin.get("/v1/runs/cut/log").await.ok()["text"]);
+    eventually(async || log(&paddock.admin).await, |log| log.contains("first words")).await;
+
+    // The guest has started the agent, and the server has stored only how far it had read the clone's output.
+    paddock.stop_server();
+    let forget = r#"update runs set job_offset = 8; delete from run_logs;
+        update run_attempts set progress = progress || '{"job": "clone"}'"#;
+    paddock.database.execute(forget).await;
+    paddock.host().cut_off("cut", Cutoff::OverBudget);
+    paddock.start_server().await;
+    paddock.tick_until_run("cut", "ended").await;
+    assert_says(&json!(log(&paddock.admin).await), "==> agent\nits very first words");
 }

@@ -58,6 +58,11 @@ impl Outages {
         }
     }
 
+    /// The title of the latest launch in the log.
+    pub fn heading(&self) -> &'static str {
+        if self.relaunches == 0 { "agent" } else { "agent, resumed" }
+    }
+
     pub fn allows(&self, quit: &Quit) -> bool {
         !quit.is_doubtful || self.doubtful_relaunches < MAX_DOUBTFUL_RELAUNCHES
     }

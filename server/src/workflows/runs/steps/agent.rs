@@ -57,10 +57,10 @@ pub async fn work(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let task = Vec::from_iter(run.attempt.prompt.as_deref().into_iter().chain(notice)).join("\n\n");
     let prompt = if carries_on { CARRY_ON } else { &task };
     let phase = outages.job();
-    let heading = if outages.relaunches == 0 { "agent" } else { "agent, resumed" };
+
     let job = async {
         tokio::select! {
-            ending = guest.job(&phase, heading, process, prompt) => ending,
+            ending = guest.job(&phase, outages.heading(), process, prompt) => ending,
             never = watch::monitor(app, run) => match never {},
             never = save::save_periodically(app, run) => match never {},
         }
@@ -102,8 +102,10 @@ pub async fn conclude(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     }
     if is_awake {
         let silence = async {
-            guest.ask(JobRequest::Signal(name, SIGKILL)).await?;
-            guest.follow(&phase).await
+            match guest.ask(JobRequest::Signal(name, SIGKILL)).await? {
+                Some(_) => guest.follow(&phase, run.attempt.outages.heading()).await.map(drop),
+                None => Ok(()),
+            }
         };
         // The job may be long gone, and what it printed is in the log already.
         let _ = timeout(ANSWER_LIMIT, silence).await;

@@ -121,24 +121,19 @@ impl<'a> Guest<'a> {
     ) -> Result<ExecEnding> {
         let name = self.job_name(phase)?;
         let begun = self.run.lock(&self.app.db).await?.run.attempt.job;
-        if begun.as_deref() != Some(phase) {
-            if self.ask(JobRequest::Show(name.clone())).await?.is_none() {
-                let process = Process { leaves_daemons: true, ..process };
-                self.ask(JobRequest::Start {
-                    name: Some(name),
-                    owner: ACTOR.to_owned(),
-                    process,
-                    input: Some(input.to_owned()),
-                })
-                .await?;
-            }
-            let mut locked = self.run.lock(&self.app.db).await?;
-            locked.run.attempt.job = Some(phase.to_owned());
-            locked.run.job_offset = 0;
-            log::append(&mut locked.tx, self.run.id, &log::heading(heading)).await?;
-            locked.commit().await?;
+        if begun.as_deref() != Some(phase)
+            && self.ask(JobRequest::Show(name.clone())).await?.is_none()
+        {
+            let process = Process { leaves_daemons: true, ..process };
+            self.ask(JobRequest::Start {
+                name: Some(name),
+                owner: ACTOR.to_owned(),
+                process,
+                input: Some(input.to_owned()),
+            })
+            .await?;
         }
-        let ending = self.follow(phase).await.map_err(|error| match error.kind() {
+        let ending = self.follow(phase, heading).await.map_err(|error| match error.kind() {
             ErrorKind::Guest(GuestError::NotFound(_) | GuestError::Refused(_)) => {
                 Error::from(RunError::JobLost)
             }
@@ -175,9 +170,21 @@ impl<'a> Guest<'a> {
         locked.commit().await
     }
 
+    /// Returns how much of the job's output the log has. A job that is new to the log gets its heading.
+    async fn resume_log(&self, phase: &str, heading: &str) -> Result<i64> {
+        let mut locked = self.run.lock(&self.app.db).await?;
+        if locked.run.attempt.job.as_deref() == Some(phase) {
+            return Ok(locked.run.job_offset);
+        }
+        locked.run.attempt.job = Some(phase.to_owned());
+        locked.run.job_offset = 0;
+        log::append(&mut locked.tx, self.run.id, &log::heading(heading)).await?;
+        locked.commit().await.map(|()| 0)
+    }
+
     /// Copies a job's output to the run's log, from where the log left off.
-    pub async fn follow(&self, phase: &str) -> Result<ExecEnding> {
-        let mut offset = self.run.lock(&self.app.db).await?.run.job_offset;
+    pub async fn follow(&self, phase: &str, heading: &str) -> Result<ExecEnding> {
+        let mut offset = self.resume_log(phase, heading).await?;
         let attachment = self
             .open(Target::Job { name: self.job_name(phase)?, offset: Some(offset as u64) })
             .await?;
