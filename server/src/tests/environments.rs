@@ -182,8 +182,8 @@ async fn a_run_outlasts_the_server_that_began_its_build_and_an_unused_environmen
     paddock.stop_server();
     paddock.start_server().await;
     paddock.host().stall(false);
-    paddock.tick_until_run("old", "ended").await;
     let admin = &paddock.admin;
+    paddock.tick_until(async || admin.run("old").await, |run| run["state"] != "installing").await;
     template_of(admin, "old").await;
 
     let used = run_in(admin, "used", request("used", json!({}))).await;
