@@ -62,6 +62,13 @@ pub async fn list(
     list_with_requests_to(db, session, since, &[]).await
 }
 
+/// The contacts of a session that did not go through.
+pub async fn denied(db: &PgPool, session: SessionId) -> Result<Vec<Contact>> {
+    let mut contacts = list(db, session, None).await?;
+    contacts.retain(|contact| !contact.verdict.went_through());
+    Ok(contacts)
+}
+
 /// Like [`list`], with every request to these destinations.
 pub async fn list_with_requests_to(
     db: &PgPool,

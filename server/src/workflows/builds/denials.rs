@@ -1,6 +1,6 @@
 //! What to do about the denials of a build's step that failed.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
 
 use paddock_protocol::{SessionId, policy::Policy, text::printable};
 use paddock_text::abridged;
@@ -15,16 +15,14 @@ use crate::{
 
 /// How the explanation starts for a builder that only the system can see.
 pub const WAS_DENIED: &str = ". It was denied ";
-const EVENTS_PATIENCE: Duration = Duration::from_secs(10);
 const MAX_REMEDIES: usize = 10;
 
 /// Sentences to append to the step's failure. Empty if there is nothing to add.
 pub async fn explain(app: &App, builder: SessionId) -> Result<String> {
-    timeline::await_events(app, builder, clock::now(), EVENTS_PATIENCE).await?;
+    timeline::await_events(app, builder, clock::now(), timeline::EVENTS_PATIENCE).await?;
     let stored = sessions::load(&app.db, builder).await?;
     let name = &stored.session.name;
-    let mut denied = contacts::list(&app.db, builder, None).await?;
-    denied.retain(|contact| !contact.verdict.went_through());
+    let denied = contacts::denied(&app.db, builder).await?;
     let remedies = BTreeSet::from_iter(denied.iter().filter_map(|it| it.remedy.as_deref()));
     Ok(match (stored.session.private, denied.is_empty()) {
         (false, true) => format!(". `paddock audit {name}` shows all that it did"),
@@ -35,7 +33,6 @@ pub async fn explain(app: &App, builder: SessionId) -> Result<String> {
         (true, true) => String::new(),
         (true, false) => {
             let names = BTreeSet::from_iter(denied.iter().map(|it| printable(&it.destination)));
-
             // An agent's installation is not on a run's terms, and takes no grants.
             let advice = stored.run.as_ref().map(|_| for_environment(remedies, &stored.policy));
             format!("{WAS_DENIED}{}{}", abridged(names), advice.unwrap_or_default())

@@ -20,9 +20,8 @@ pub async fn for_next_run(
     reason: &str,
 ) -> Result<String> {
     let policy = sessions::load(&app.db, session).await?.policy;
-    let mut contacts = contacts::list(&app.db, session, None).await?;
-    contacts.retain(|contact| !contact.verdict.went_through());
-    let remedies = contacts.iter().filter_map(|contact| contact.remedy.as_deref());
+    let denied = contacts::denied(&app.db, session).await?;
+    let remedies = denied.iter().filter_map(|contact| contact.remedy.as_deref());
     // The clone has its own remedy for a repository that has moved.
     let is_explained =
         |remedy: &&str| run.state == RunState::Cloning && remedy.contains(" --fetch ");

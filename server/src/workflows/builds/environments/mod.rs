@@ -168,7 +168,7 @@ async fn choose_name(db: &PgPool, team: TeamId, recipe: &Recipe) -> Result<Name>
 
 async fn was_denied(db: &PgPool, build: &Build) -> Result<bool> {
     for session in [build.session, build.steps_session].into_iter().flatten() {
-        if contacts::list(db, session, None).await?.iter().any(|it| !it.verdict.went_through()) {
+        if !contacts::denied(db, session).await?.is_empty() {
             return Ok(true);
         }
     }

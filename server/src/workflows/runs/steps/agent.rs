@@ -57,7 +57,6 @@ pub async fn work(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let task = Vec::from_iter(run.attempt.prompt.as_deref().into_iter().chain(notice)).join("\n\n");
     let prompt = if carries_on { CARRY_ON } else { &task };
     let phase = outages.job();
-
     let job = async {
         tokio::select! {
             ending = guest.job(&phase, outages.heading(), process, prompt) => ending,
