@@ -8,6 +8,8 @@ STEPS ?= 600
 SEED ?= 1
 # Groups of benchmarks, or parts of the names of end-to-end tests. All by default.
 ONLY ?=
+# Descriptions of Firecracker's API, from its releases.
+SPECS ?=
 
 CARGO_DIR := $(or $(CARGO_HOME),$(HOME)/.cargo)
 PADDOCK := $(or $(CARGO_INSTALL_ROOT),$(CARGO_DIR))/bin/paddock
@@ -16,7 +18,7 @@ BUILT := $(TARGET)/debug
 RELEASE_0_1_0 := ce68a73
 FIRST_RELEASE := $(TARGET)/tmp/0.1.0
 # The testbed makes namespaces, which takes root. Building does not.
-AS_ROOT := $(if $(filter 0,$(shell id -u)),env,sudo --preserve-env=PATH,HOME,INSTALLED,TEST_PATIENCE,SOAK_STEPS,SOAK_SEED env)
+AS_ROOT := $(if $(filter 0,$(shell id -u)),env,sudo --preserve-env=PATH,HOME,INSTALLED,FIRECRACKER_DIR,TEST_PATIENCE,SOAK_STEPS,SOAK_SEED env)
 # Clippy is the compiler of our own crates, so one pass both lints and builds them. Every command
 # names the whole workspace, since fewer packages would select other features and build again.
 LINTING := MAKEFLAGS= RUSTC_WORKSPACE_WRAPPER=clippy-driver CLIPPY_ARGS=-Dwarnings \
@@ -29,17 +31,17 @@ PREPARE := $(AS_ROOT) -u DATABASE_URL unshare --pid --fork --kill-child --mount-
 	sh -c '"$$0" up --prepare-only --dir /var/tmp/paddock-prepare "$$@"'
 SIDE_BY_SIDE := $(MAKE) --jobs 2 --keep-going --no-print-directory
 IN_TURN := MAKEFLAGS= $(MAKE) --keep-going --no-print-directory
-FULL_PARTS := test-slow test-slow-vms test-dev test-trust test-upgrade test-agents test-projects test-first-runs test-saves test-shells test-s3 test-playbook test-schema soak fuzz test-install
+FULL_PARTS := test-slow test-slow-vms test-dev test-trust test-upgrade test-agents test-projects test-first-runs test-saves test-shells test-s3 test-dist test-playbook test-schema soak fuzz test-install
 TEST_PACKAGES := ansible-core chromium cppcheck curl dnsmasq-base docker-registry flake8 git-lfs libssh2-1 \
-	musl-tools nftables nginx-light openssl procps python3 python3-botocore python3-grpcio \
+	musl-tools nftables nginx-light openssl procps prometheus python3 python3-botocore python3-grpcio \
 	python3-paramiko python3-venv python3-websockets qemu-system-x86 rsync shellcheck skopeo tinyproxy-bin
 # Debian's npm is installed only if the machine has no npm from elsewhere.
 NPM := $(if $(shell command -v npm),,npm)
 NODE_TOOLS := tests/tools/node_modules/.bin
 SHELL_SCRIPTS = $(shell git ls-files '*.sh' .ci/run scripts tests/enter packaging/postinst packaging/prerm)
 
-.PHONY: up down client package check test test-full $(FULL_PARTS) bench testbed testbed-down save-release queries openapi \
-	firecracker-tier other-tests standin-tier lint compiler build-tools test-tools test-programs test-build dev-template trust-tools
+.PHONY: up down client package dist check test test-full $(FULL_PARTS) bench testbed testbed-down save-release queries openapi \
+	test-firecracker-api firecracker-tier other-tests standin-tier lint compiler build-tools test-tools test-programs test-build dev-template trust-tools
 
 up:
 	@echo "Step 1 of 3: installing a C compiler and npm, if they are missing." >&2
@@ -59,8 +61,12 @@ client:
 	@echo "Installed $(PADDOCK). Next, run: paddock login URL" >&2
 
 package: compiler
-	cargo build --locked --release
-	$(TARGET)/release/paddock package $(TARGET)
+	@scripts/install-packages python3-venv
+	scripts/dist package
+
+dist: compiler
+	@scripts/install-packages python3-venv
+	scripts/dist
 
 # Cargo does not count the tests of the second build among all targets.
 check: build-tools
@@ -88,6 +94,8 @@ lint: test-tools
 	cppcheck --quiet --enable=warning,style,portability --library=gnu --error-exitcode=1 $(shell git ls-files '*.c')
 	flake8 --max-line-length 120 --extend-exclude node_modules tests
 	$(NODE_TOOLS)/eslint --config tests/tools/eslint.config.js --max-warnings 0 $(shell git ls-files '*.js')
+	promtool check rules --lint-fatal packaging/alerts.yml
+	promtool test rules tests/tools/alerts.test.yml
 	$(NODE_TOOLS)/tsc --project tests/tools
 	PATH="$(abspath $(TARGET))/venvs/ansible/bin:$$PATH" ansible-lint --offline --strict --profile production ansible
 
@@ -109,6 +117,7 @@ test-trust: trust-tools
 	$(END_TO_END) --test full -- tools:: containers:: --test-threads 1
 
 test-upgrade: trust-tools $(FIRST_RELEASE)
+	$(PREPARE) $(FIRST_RELEASE)/paddock
 	$(END_TO_END) --test full -- old_host:: old_agent:: --test-threads 1
 
 trust-tools: dev-template
@@ -154,9 +163,19 @@ test-s3: test-build
 	test -x $(TARGET)/seaweedfs/bin/weed || micromamba create -qy -p $(abspath $(TARGET))/seaweedfs -c conda-forge seaweedfs=4.18
 	$(END_TO_END) --test full -- fleet:: --test-threads 1
 
-test-playbook: test-build
-	@scripts/install-packages pebble
-	$(END_TO_END) --test full playbook::
+test-dist: dist
+	@scripts/install-packages debootstrap libc6-arm64-cross libgcc-s1-arm64-cross mmdebstrap qemu-user
+	$(AS_ROOT) unshare --pid --fork --kill-child --mount-proc sh tests/full/distributions.sh \
+		$(abspath $(TARGET))/dist $(abspath $(TARGET))/tmp/distributions $(ONLY)
+
+# Each test has an emulated machine, which keeps a core busy.
+test-playbook: test-build dist $(FIRST_RELEASE)
+	@scripts/install-packages dpkg-dev pebble
+	$(END_TO_END) --test full -- playbook:: --test-threads 2
+
+test-firecracker-api: test-programs
+	@scripts/install-packages python3-jsonschema python3-yaml
+	/usr/bin/python3 tests/full/firecracker_api.py $(BUILT)/examples/testbed $(SPECS)
 
 test-schema: test-build
 	$(END_TO_END) --test full schema::

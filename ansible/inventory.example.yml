@@ -3,7 +3,7 @@
 # Each role's defaults/main.yml lists what else can be set.
 all:
   vars:
-    paddock_package: ../target/paddock_VERSION_amd64.deb
+    paddock_package: ../target/dist/paddock_VERSION_amd64.deb
     # Several servers need S3, or one folder that all have at /var/lib/paddock/server/objects.
     paddock_server_settings:
       s3:

@@ -13,6 +13,8 @@ use paddock_trust::tls::Fingerprint;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+use crate::platform::machine;
+
 pub const DEFAULT_FILE: &str = "/etc/paddock/host.toml";
 pub const DEFAULT_CACHE_DIR: &str = "/var/cache/paddock";
 
@@ -34,7 +36,7 @@ pub struct Config {
     pub state_dir: PathBuf,
     pub cache_dir: PathBuf,
     /// The size of the XFS image, when `state_dir` has no reflinks. Defaults to half of what is
-    /// free.
+    /// free. A larger size grows the image when the host next starts.
     pub store_size: Option<Mebibytes>,
     /// A folder with the operator's own `firecracker` and `jailer`.
     pub firecracker_dir: Option<PathBuf>,
@@ -97,6 +99,16 @@ pub struct Egress {
     pub events_per_second: Option<std::num::NonZeroU32>,
     /// For guests' programs that refuse to connect to the default range.
     pub name_range: Option<NameRange>,
+    /// The most that the egress process may take. Defaults to a share of the machine.
+    pub memory: Option<Mebibytes>,
+}
+
+impl Egress {
+    const LEAST_MEMORY: Mebibytes = Mebibytes(128);
+
+    pub(crate) fn memory_limit(&self) -> Mebibytes {
+        self.memory.unwrap_or_else(|| Mebibytes(1024 + machine::memory().0 / 32))
+    }
 }
 
 /// The addresses that guests are given for names. No packet to them leaves a VM.
@@ -202,6 +214,11 @@ impl Config {
             ensure!(
                 config.egress.proxy.as_ref().is_none_or(|url| url.scheme() == "http"),
                 "`proxy` is an http:// URL"
+            );
+            let least = Egress::LEAST_MEMORY;
+            ensure!(
+                config.egress.memory_limit() >= least,
+                "`memory` under [egress] is at least {least}"
             );
             config.state_dir = std::path::absolute(&config.state_dir)?;
             Ok(config)

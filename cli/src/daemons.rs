@@ -15,11 +15,12 @@ use paddock_agent_host::{
     vm::firecracker::{Firecracker, probe},
 };
 use paddock_client::{
-    output::{self, Progress},
+    check,
+    output::{self, Format, Progress},
     saved,
 };
-use paddock_local::Location;
-use paddock_server::config::Config as ServerConfig;
+use paddock_local::{Location, Preflight};
+use paddock_server::{BackupContents, config::Config as ServerConfig};
 use paddock_telemetry::logging;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::util::SubscriberInitExt;
@@ -97,8 +98,14 @@ impl Serve {
 
 #[derive(Subcommand)]
 pub enum BackupCommand {
-    /// Write the database and the keys to one file. The server may be running
-    Create(BackupArgs),
+    /// Write the database, the keys and the object store to one file. The server may be running
+    Create {
+        #[command(flatten)]
+        args: BackupArgs,
+        /// Leave the object store out, such as a bucket that has backups of its own
+        #[arg(long)]
+        without_objects: bool,
+    },
     /// Put a backup into an empty database, with the servers stopped
     Restore(BackupArgs),
 }
@@ -128,9 +135,15 @@ impl BackupArgs {
 impl BackupCommand {
     pub async fn run(self) -> Result<()> {
         match self {
-            Self::Create(args) => {
+            Self::Create { args, without_objects } => {
+                let contents = if without_objects {
+                    BackupContents::WithoutObjects
+                } else {
+                    BackupContents::Everything
+                };
                 let _progress = Progress::spinner("Writing the backup");
-                paddock_server::create_backup(&args.load_config()?, &args.file)
+                paddock_server::create_backup(&args.load_config()?, &args.file, contents)
+                    .await
                     .with_context(|| format!("cannot write {}", args.file.display()))
             }
             Self::Restore(args) => {
@@ -175,6 +188,8 @@ pub enum HostCommand {
         #[arg(long, value_name = "FOLDER", default_value = DEFAULT_CACHE_DIR)]
         cache_dir: PathBuf,
     },
+    /// Say whether this machine can be a host, and how to mend what is wrong. It changes nothing
+    Check(Preflight),
     /// Boot a VM, to learn whether KVM really works here
     Probe {
         /// A folder with your own `firecracker`
@@ -211,9 +226,10 @@ pub enum Part {
 }
 
 impl HostCommand {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(self, format: Format) -> Result<u8> {
         logging::subscriber(Some("paddock-host"), "info")?.init();
-        match self {
+        let done = match self {
+            Self::Check(preflight) => return check::show(&preflight.checks().await, format),
             Self::Serve { file, replace } => {
                 let config = Config::load(&file.config)?;
                 probe::check_machine()?;
@@ -255,7 +271,7 @@ impl HostCommand {
                     drop(progress);
                     output::line(&folder?.to_string_lossy());
                 }
-                Ok(())
+                images::remove_unused(&cache).await
             }
             Self::Probe { firecracker_dir, timeout } => {
                 probe::check_machine()?;
@@ -269,7 +285,8 @@ impl HostCommand {
                 Ok(())
             }
             Self::Egress { state_dir } => egress(&state_dir),
-        }
+        };
+        done.map(|()| 0)
     }
 }
 

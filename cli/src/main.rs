@@ -224,12 +224,15 @@ enum Command {
     /// Manage the machines that run sessions
     #[command(subcommand)]
     Host(HostCommand),
+    /// List or delete stored files that the database does not know
+    #[command(subcommand)]
+    Orphan(commands::orphans::OrphanCommand),
     /// After a restore from a backup: let held sessions run, or the restored keys work
     Adopt(adopt::Adopt),
     /// Run the server
     #[cfg(daemons)]
     Serve(daemons::Serve),
-    /// Back up or restore the server's database and keys
+    /// Back up or restore the server's database, keys and objects
     #[cfg(daemons)]
     #[command(subcommand)]
     Backup(daemons::BackupCommand),
@@ -386,10 +389,11 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::User(command) => command.run(format).await?,
         Command::Key(command) => command.run(format).await?,
         Command::Token(command) => command.run(format).await?,
+        Command::Orphan(command) => command.run(format).await?,
         Command::Adopt(adopt) => adopt.run(format).await?,
         Command::Host(HostCommand::Remote(command)) => command.run(format).await?,
         #[cfg(daemons)]
-        Command::Host(HostCommand::Local(command)) => command.run().await?,
+        Command::Host(HostCommand::Local(command)) => return command.run(format).await,
     }
     Ok(0)
 }

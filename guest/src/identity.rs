@@ -1,15 +1,14 @@
 //! Turns a clone of a snapshot into a machine of its own. Safe to repeat.
 
-use std::{fs, sync::Mutex, time::UNIX_EPOCH};
+use std::{fs, sync::Mutex};
 
 use anyhow::{Context, Result};
 use paddock_protocol::guest::{GATEWAY, Identity};
-use rustix::time::{ClockId, clock_settime};
 
 use crate::{
     Machine,
     atomic_file::{self, read},
-    pam, profile, sys, trust, volumes,
+    clock, pam, profile, sys, trust, volumes,
 };
 
 const LAST_IDENTITY: &str = "/run/paddock/identity.json";
@@ -26,8 +25,7 @@ static WRITTEN: Mutex<Option<Identity>> = Mutex::new(None);
 pub fn apply(identity: &Identity, machine: &Machine) -> Result<()> {
     if matches!(machine, Machine::Virtual) {
         // The clock stands still in a snapshot, and every clone starts from the same random state.
-        let now = identity.time.duration_since(UNIX_EPOCH)?.try_into()?;
-        clock_settime(ClockId::Realtime, now).context("cannot set the clock")?;
+        clock::set(identity.time)?;
         sys::reseed(identity.entropy).context("cannot reseed the kernel")?;
     }
     let hostname = identity.hostname.as_str();

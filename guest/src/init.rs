@@ -26,7 +26,7 @@ use rustix::{
 
 use crate::{
     identity,
-    mounts::{bind_at, grow, mount_at},
+    mounts::{bind_at, grow, mount_at, mount_disk},
     program, services, toolbox, trust, volumes,
 };
 
@@ -105,8 +105,7 @@ fn load_boot_modules() -> Result<()> {
 
 fn switch_to_disk() -> Result<()> {
     mount_at("/dev", "devtmpfs", "devtmpfs", "")?;
-    // Zeroing inode tables would only turn holes on the host into data.
-    mount_at("/disk", "/dev/vda", "ext4", "noinit_itable")?;
+    mount_disk("/disk", "/dev/vda")?;
     mount_at("/disk/run", "tmpfs", "tmpfs", "mode=755")?;
     bind_at(&format!("/disk{}", program::FOLDER), "/agent")?;
     process::chdir("/disk")?;

@@ -11,7 +11,7 @@
 //! |---|---|
 //! | Entry points | [`init`], [`link`], [`tools`], [`sudo`] |
 //! | Users' work | [`channels`], [`jobs`], [`process`], [`forwarding`], [`activity`] |
-//! | The machine | [`identity`], [`services`], [`trust`], [`onboarding`], [`git_identity`], [`pam`], [`profile`], [`auditd`], [`volumes`], [`image_config`], [`account`], [`toolbox`] |
+//! | The machine | [`identity`], [`clock`], [`services`], [`trust`], [`onboarding`], [`git_identity`], [`pam`], [`profile`], [`auditd`], [`volumes`], [`image_config`], [`account`], [`toolbox`] |
 //! | Linux | [`mounts`], [`atomic_file`], [`program`], [`vsock`], [`sys`] |
 //!
 //! Nothing here is a security control. Root in the guest can replace the whole agent.
@@ -21,6 +21,7 @@ mod activity;
 mod atomic_file;
 mod auditd;
 mod channels;
+mod clock;
 mod forwarding;
 mod git_identity;
 mod identity;

@@ -15,7 +15,7 @@ use crate::{
     Machine, activity,
     auditd::{self, shortages},
     channels::Channels,
-    identity, pam, services, sys, trust, volumes,
+    clock, identity, pam, services, sys, trust, volumes,
     vsock::ShortWrites,
 };
 
@@ -92,6 +92,10 @@ impl Agent {
                 }
                 applied.map(|()| Reply::Done)
             }
+            Request::AdjustClock(time) => match self.machine {
+                Machine::Virtual => clock::adjust(time).map(|()| Reply::Done),
+                Machine::Container { .. } => Ok(Reply::Done),
+            },
             Request::Sync => {
                 tokio::task::spawn_blocking(volumes::sync).await?.map(|()| Reply::Done)
             }

@@ -11,6 +11,12 @@ use rustix::mount::{self, MountFlags};
 
 use crate::sys;
 
+/// Mounts a session's disk or a volume. Zeroing inode tables would only turn holes on the host into data.
+/// With `discard`, the host gets back the room of deleted files, if its Firecracker can pass that on.
+pub fn mount_disk(target: &str, device: &str) -> Result<()> {
+    mount_at(target, device, "ext4", "noinit_itable,discard")
+}
+
 pub fn mount_at(target: &str, source: &str, kind: &str, options: &str) -> Result<()> {
     fs::create_dir_all(target)?;
     mount::mount(source, target, kind, MountFlags::empty(), CString::new(options)?.as_c_str())

@@ -11,7 +11,7 @@ use anyhow::Result;
 
 use crate::{
     image_config::{ImageConfig, find_account},
-    mounts::{bind_at, grow, mount_at},
+    mounts::{bind_at, grow, mount_at, mount_disk},
 };
 
 const FOLDER: &str = "/run/paddock/volumes";
@@ -20,7 +20,7 @@ pub fn mount_all() {
     let devices = ('c'..='z').map(|letter| format!("/dev/vd{letter}"));
     for (index, device) in devices.take_while(|device| Path::new(device).exists()).enumerate() {
         let target = format!("{FOLDER}/{index}");
-        let mounted = mount_at(&target, &device, "ext4", "noinit_itable");
+        let mounted = mount_disk(&target, &device);
         if let Err(error) = mounted.and_then(|()| grow(&device, &target)) {
             eprintln!("{error:#}");
         }

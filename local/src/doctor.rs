@@ -10,7 +10,7 @@ use paddock_agent_host::{
 };
 use paddock_client::{
     check::{Check, Status},
-    saved,
+    saved::{self, Login},
 };
 
 use crate::{
@@ -18,14 +18,14 @@ use crate::{
     disk_space,
     installation::Location,
     packages::{self, Needs},
-    ports, prepare,
+    ports, preflight, prepare,
     settings::{Settings, Vmm},
 };
 
 /// A laptop that only uses someone else's server gets no checks.
 pub async fn checks(location: &Location, is_laptop: bool) -> Result<Vec<Check>> {
     if !location.is_explicit() && Path::new(DEFAULT_FILE).exists() {
-        return Ok(packaged_host_checks());
+        return Ok(packaged_host_checks().await);
     }
     let folder = location.folder()?;
     if is_laptop && !folder.exists() {
@@ -51,7 +51,13 @@ pub async fn checks(location: &Location, is_laptop: bool) -> Result<Vec<Check>> 
     ])
 }
 
-fn packaged_host_checks() -> Vec<Check> {
+/// Root's login on a server that the playbook has installed.
+pub fn packaged_login() -> Option<Login> {
+    let token = std::fs::read_to_string("/etc/paddock/admin.token").ok()?.trim().to_owned();
+    Some(Login { url: "http://127.0.0.1:7420".parse().ok()?, token, fingerprint: None })
+}
+
+async fn packaged_host_checks() -> Vec<Check> {
     let config = match Config::load(Path::new(DEFAULT_FILE)).context("run this as root") {
         Ok(config) => config,
         Err(error) => return vec![Check::new("host", Status::Failed, Err(error))],
@@ -61,11 +67,7 @@ fn packaged_host_checks() -> Vec<Check> {
         Supervisor::running(&config).context("it is not running. See `journalctl -u paddock-host`");
     vec![
         check_programs(Needs { vmm: Some(Vmm::Kvm), postgres: false }),
-        Check::new(
-            "kvm",
-            Status::Failed,
-            probe::check_machine().map(|()| "the CPU and kernel offer it".to_owned()),
-        ),
+        Check::new("kvm", Status::Failed, preflight::check_kvm().await),
         Check::new(
             "host",
             Status::Failed,

@@ -14,6 +14,7 @@ mod installation;
 mod packages;
 mod ports;
 mod postgres;
+mod preflight;
 mod prepare;
 mod root;
 mod server;
@@ -21,5 +22,10 @@ mod settings;
 mod up;
 
 pub use self::{
-    doctor::checks, down::down, emulated::qemu_with_interrupt_fix, installation::Location, up::Up,
+    doctor::{checks, packaged_login},
+    down::down,
+    emulated::qemu_with_interrupt_fix,
+    installation::Location,
+    preflight::Preflight,
+    up::Up,
 };

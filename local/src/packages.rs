@@ -33,10 +33,6 @@ fn missing(needs: Needs) -> Vec<&'static str> {
     if needs.vmm.is_some() {
         wanted.extend([
             ("ca-certificates", Path::new("/etc/ssl/certs/ca-certificates.crt").exists()),
-            (
-                "debian-archive-keyring",
-                Path::new("/usr/share/keyrings/debian-archive-keyring.gpg").exists(),
-            ),
             ("e2fsprogs", has("mkfs.ext4")),
             ("iproute2", has("ip")),
             ("mmdebstrap", has("mmdebstrap")),

@@ -91,6 +91,8 @@ async fn configure(
         audit_quota: settings.audit_quota.unwrap_or_default(),
         audit_retention_days: settings.audit_retention_days,
         run_retention_days: settings.run_retention_days,
+        session_retention_days: settings.session_retention_days,
+        snapshot_retention_days: settings.snapshot_retention_days,
         permit_ranges: settings.permit_ranges.clone(),
         file: Some(file.to_owned()),
         ..Config::default()

@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use clap::ValueEnum;
 use ipnet::IpNet;
-use paddock_agent_host::supervisor::machine_memory;
+use paddock_agent_host::platform::machine;
 use paddock_client::saved;
 use paddock_protocol::Mebibytes;
 use paddock_server::config::{Defaults, PreviewUrl};
@@ -47,6 +47,8 @@ pub struct Settings {
     pub audit_quota: Option<paddock_server::config::AuditQuota>,
     pub audit_retention_days: Option<std::num::NonZeroU32>,
     pub run_retention_days: Option<std::num::NonZeroU32>,
+    pub session_retention_days: Option<std::num::NonZeroU32>,
+    pub snapshot_retention_days: Option<std::num::NonZeroU32>,
     pub store_size: Option<Mebibytes>,
     pub firecracker_dir: Option<PathBuf>,
     /// Replaces the private cluster. The URL is saved, or an `up` without `DATABASE_URL` would see no
@@ -76,6 +78,8 @@ impl Default for Settings {
             audit_quota: None,
             audit_retention_days: None,
             run_retention_days: None,
+            session_retention_days: None,
+            snapshot_retention_days: None,
             store_size: None,
             firecracker_dir: None,
             database_url: None,
@@ -115,7 +119,7 @@ impl Settings {
         };
         let quarter = |whole: Mebibytes, step: u32| Mebibytes((whole.0 / 4 / step).max(1) * step);
         Defaults {
-            memory: default.memory.min(quarter(machine_memory(), 512)),
+            memory: default.memory.min(quarter(machine::memory(), 512)),
             disk: self
                 .store_size
                 .map_or(default.disk, |store| default.disk.min(quarter(store, 1024))),

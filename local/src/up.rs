@@ -33,7 +33,7 @@ use crate::{
 pub struct Up {
     #[command(flatten)]
     location: Location,
-    /// Use 0.0.0.0 to be reachable from other machines [default: 127.0.0.1]
+    /// Use 0.0.0.0 to be reachable from other machines, or :: for IPv6 too [default: 127.0.0.1]
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<IpAddr>,
     /// The API's port [default: 7420]
@@ -66,10 +66,16 @@ pub struct Up {
     /// Purge runs whose sessions are deleted, this many days after they ended [default: never]
     #[arg(long, value_name = "DAYS")]
     run_retention_days: Option<std::num::NonZeroU32>,
+    /// Delete sessions that have been paused or stopped for this many days [default: never]
+    #[arg(long, value_name = "DAYS")]
+    session_retention_days: Option<std::num::NonZeroU32>,
+    /// Delete snapshots this many days after they were taken [default: never]
+    #[arg(long, value_name = "DAYS")]
+    snapshot_retention_days: Option<std::num::NonZeroU32>,
     /// Where browsers reach the server, such as https://paddock.example.com:7420
     #[arg(long, value_name = "URL")]
     public_url: Option<url::Url>,
-    /// Room for sessions' disks. Read when the store is first made
+    /// Room for sessions' disks. A larger size grows the store [default: half of the free disk]
     #[arg(long, value_name = "SIZE")]
     store_size: Option<Mebibytes>,
     /// A folder with your own `firecracker` and `jailer`
@@ -155,6 +161,8 @@ impl Up {
             preview_url: self.preview_url.clone().or(saved.preview_url),
             audit_retention_days: self.audit_retention_days.or(saved.audit_retention_days),
             run_retention_days: self.run_retention_days.or(saved.run_retention_days),
+            session_retention_days: self.session_retention_days.or(saved.session_retention_days),
+            snapshot_retention_days: self.snapshot_retention_days.or(saved.snapshot_retention_days),
             public_url: self.public_url.clone().or(saved.public_url),
             oidc: saved.oidc,
             s3: saved.s3,

@@ -3,6 +3,8 @@
 //! `paddock install` makes the package from the installed binaries, with no source and no Cargo at
 //! hand. That rules out `cargo-deb`.
 
+mod files;
+
 use std::{
     fs,
     os::unix::fs::{MetadataExt, PermissionsExt},
@@ -15,21 +17,6 @@ use paddock_agent_host::{
     images::initramfs::installed_agent,
     platform::programs::{command, run},
 };
-
-macro_rules! packaged {
-    ($($folder:literal $name:literal),* $(,)?) => {
-        [$((concat!($folder, "/", $name), include_str!(concat!("../", $name)))),*]
-    };
-}
-
-const FILES: [(&str, &str); 6] = packaged![
-    "DEBIAN" "postinst",
-    "DEBIAN" "prerm",
-    "usr/lib/systemd/system" "paddock-host.service",
-    "usr/lib/systemd/system" "paddock-pause.service",
-    "usr/lib/systemd/system" "paddock-server.service",
-    "usr/lib/sysusers.d" "paddock.conf",
-];
 
 /// `interface` describes the command line, for the manual pages.
 pub async fn build(folder: &Path, interface: clap::Command) -> Result<PathBuf> {
@@ -50,14 +37,14 @@ pub async fn build(folder: &Path, interface: clap::Command) -> Result<PathBuf> {
     // The version has the build's time, so that apt treats each new build as an upgrade.
     let built = DateTime::from_timestamp(program.metadata()?.mtime(), 0).unwrap_or_default();
     let version = format!("{}+{}", env!("CARGO_PKG_VERSION"), built.format("%Y%m%d%H%M%S"));
-    let glibc = run(command("getconf").arg("GNU_LIBC_VERSION")).await?;
+
     let control = format!(
         include_str!("../control"),
         version = version,
-        glibc = glibc.trim().trim_start_matches("glibc ")
+        glibc = needed_glibc(&program).await?
     );
 
-    FILES.iter().try_for_each(|(name, content)| write(name, content.as_bytes()))?;
+    files::all().try_for_each(|(name, content)| write(name, content.as_bytes()))?;
     write("DEBIAN/control", control.as_bytes())?;
     write("usr/bin/paddock", &fs::read(&program)?)?;
     write("usr/bin/paddock-guest", &fs::read(installed_agent()?)?)?;
@@ -83,4 +70,13 @@ pub async fn build(folder: &Path, interface: clap::Command) -> Result<PathBuf> {
     ]);
     run(pack.arg(root).arg(&package)).await.context("cannot make the package")?;
     Ok(package)
+}
+
+/// The newest version of glibc that any of a program's symbols names.
+async fn needed_glibc(program: &Path) -> Result<String> {
+    let mut grep = command("grep");
+    grep.env("LC_ALL", "C").args(["--text", "--only-matching", r"GLIBC_2\.[0-9]*"]).arg(program);
+    let found = run(&mut grep).await?;
+    let minor = found.lines().filter_map(|name| name.rsplit('.').next()?.parse::<u32>().ok()).max();
+    Ok(format!("2.{}", minor.context("the program does not use glibc")?))
 }

@@ -5,11 +5,11 @@
 //! `paddock_text`.
 
 pub mod api;
-
 pub mod copied;
 pub mod dockerfile;
 pub mod duration;
 pub mod event;
+pub mod firecracker;
 pub mod git_identity;
 pub mod guest;
 pub mod host_link;
@@ -17,7 +17,6 @@ mod ids;
 mod image_reference;
 mod name;
 pub mod policy;
-
 pub mod run;
 pub mod secret;
 pub mod shortage;

@@ -27,7 +27,7 @@ use tokio::net::TcpListener;
 
 pub use self::{
     entrances::router::openapi,
-    platform::{config, keys::replace_lost_key},
+    platform::{backup::Contents as BackupContents, config, keys::replace_lost_key},
 };
 use self::{
     entrances::{gateway, listener},
@@ -45,7 +45,7 @@ use self::{
         metrics::Metrics,
         migrations::{self, Backup},
         objects::Objects,
-        peers::RateLimit,
+        peers::{self, RateLimit},
         vault::Vault,
     },
     sessions::policy::enforcement,
@@ -56,8 +56,8 @@ use self::{
 /// optimisation. The box keeps the server's code in this crate.
 pub fn serve(config: Config) -> LocalBoxFuture<'static, Result<()>> {
     Box::pin(async {
-        let api = bind(config.listen, "listen").await?;
-        let ssh = bind(config.ssh_listen, "ssh_listen").await?;
+        let api = bind(config.listen, "listen")?;
+        let ssh = bind(config.ssh_listen, "ssh_listen")?;
         run(config, api, ssh).await
     })
 }
@@ -116,9 +116,13 @@ pub fn migrate_without_backup(config: &Config) -> LocalBoxFuture<'_, Result<()>>
     Box::pin(migrations::migrate(config, Backup::Skip))
 }
 
-/// Writes the database and the keys to one tar. The server may be running.
-pub fn create_backup(config: &Config, file: &Path) -> Result<()> {
-    backup::create(config, file)
+/// Writes the database, the keys and usually the objects to one tar. The server may be running.
+pub fn create_backup<'a>(
+    config: &'a Config,
+    file: &'a Path,
+    contents: BackupContents,
+) -> LocalBoxFuture<'a, Result<()>> {
+    Box::pin(backup::create(config, file, contents))
 }
 
 /// Restores a backup. Returns a new API key for the user `admin`, since every restored key is suspended.
@@ -129,8 +133,8 @@ pub fn restore_backup<'a>(
     Box::pin(restoration::restore(config, file))
 }
 
-async fn bind(address: SocketAddr, key: &str) -> Result<TcpListener> {
-    TcpListener::bind(address).await.with_context(|| {
+fn bind(address: SocketAddr, key: &str) -> Result<TcpListener> {
+    peers::listen(address).with_context(|| {
         format!("cannot listen on {address}. Stop what is using it, or change `{key}`")
     })
 }

@@ -60,6 +60,8 @@ async fn serve(request: Request<Incoming>) -> Result<()> {
     let mut server =
         messages::<_, ToHost, FromHost>(TokioIo::new(hyper::upgrade::on(request).await?));
     let status = HostStatus {
+        machine: String::new(),
+        store: None,
         version: env!("CARGO_PKG_VERSION").to_owned(),
         vmm: "simulated".to_owned(),
         capacity: Resources { cpus: 1024, memory: Mebibytes::gib(512), disk: Mebibytes::gib(4096) },

@@ -4,6 +4,7 @@
 
 mod audit;
 mod machine;
+mod sizes;
 mod state;
 mod templates;
 mod work;
@@ -17,7 +18,7 @@ use paddock_protocol::{
     guest::{ADDRESS, GATEWAY},
     secret::Binding,
 };
-use paddock_tests::{Lease, Pool, Testbed, Tier, eventually};
+use paddock_tests::{Lease, Pool, Testbed, Tier, eventually, own_firecracker};
 use serde_json::{Value, json};
 
 /// One test's use of the installation.
@@ -174,7 +175,12 @@ fn a_vm_is_jailed_and_limited_and_leaves_nothing_behind() {
             "api dev disk firecracker memory run state toolbox vsock"
         );
         let (uid, rest) = status.split_once(' ').unwrap();
-        assert_eq!(rest, "0000000000000000 2");
+        // A Firecracker that is built for glibc has no filter.
+        assert!(
+            rest == "0000000000000000 2"
+                || (own_firecracker().is_some() && rest == "0000000000000000 0"),
+            "{rest}"
+        );
         uid.parse::<u32>().unwrap()
     };
     let uids = ids.each_ref().map(|id| facts(id));
@@ -217,6 +223,8 @@ fn the_probe_boots_where_firecracker_runs() {
     let own =
         if bed.is_emulated() { "--firecracker-dir /opt/firecracker --timeout 5m" } else { "" };
     assert_eq!(bed.on_host(&format!("paddock host probe {own}")).ok(), "a probe VM booted");
+    let checks = bed.on_host("paddock host check --json || true").json();
+    assert_eq!(checks[0]["detail"], "a probe guest ran");
 }
 
 #[test]

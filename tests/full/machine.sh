@@ -13,7 +13,7 @@ mmdebstrap --variant=apt trixie tree \
     --include=ca-certificates,dbus,iproute2,kmod,linux-image-cloud-amd64,nftables,openssh-server,procps,python3,python3-apt,sudo,systemd-sysv,udev \
     --customize-hook='chroot "$1" mkdir -p /srv/mirror/partial' \
     --customize-hook='chroot "$1" apt-get install -qy --download-only --no-install-recommends -o Dir::Cache::Archives=/srv/mirror \
-        certbot debian-archive-keyring e2fsprogs mmdebstrap postgresql postgresql-client ssl-cert unattended-upgrades xfsprogs zstd'
+        ansible-core certbot debian-archive-keyring e2fsprogs mmdebstrap postgresql postgresql-client ssl-cert unattended-upgrades xfsprogs zstd'
 (cd tree/srv/mirror && dpkg-scanpackages . >Packages)
 rm -f tree/etc/apt/sources.list.d/* tree/etc/apt/apt.conf.d/99mmdebstrap
 echo 'deb [trusted=yes] file:/srv/mirror ./' >tree/etc/apt/sources.list
@@ -42,6 +42,6 @@ mkdir -p tree/var/cache/paddock
 cp -a --sparse=always "$@" tree/var/cache/paddock
 cp tree/boot/vmlinuz-* vmlinuz
 cp tree/boot/initrd.img-* initrd
-mkfs.ext4 -q -d tree disk.new 24G
+mkfs.ext4 -q -d tree disk.new 64G
 rm -rf --one-file-system tree
 mv disk.new disk

@@ -10,5 +10,6 @@ mod old_agent;
 mod old_host;
 mod playbook;
 mod projects;
+mod rented;
 mod schema;
 mod tools;

@@ -3,7 +3,8 @@
 use paddock_tests::Testbed;
 use serde_json::json;
 
-const FIRST_RELEASE: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/0.1.0");
+use super::rented::FIRST_RELEASE;
+
 const FRONTED: &str = "curl -sSf -H 'Host: denied.test' https://www.origin.test";
 const PRICES: &str = "destinations = ['api.anthropic.com']
     models.m = { input = 10, output = 1000, max_input = 100000, max_output = 100 }";

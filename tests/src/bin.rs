@@ -3,9 +3,11 @@
 use std::{path::Path, sync::Arc};
 
 use anyhow::{Result, bail};
-use paddock_agent_host::{config::Config, supervisor::Supervisor};
+use paddock_agent_host::{config::Config, supervisor::Supervisor, vm::firecracker::requests};
+use paddock_protocol::{Resources, firecracker::Version};
 use paddock_telemetry::logging;
 use paddock_tests::{Testbed, Tier, World, names, standin::StandIn};
+use serde_json::{Value, json};
 use tracing::{Event, Subscriber, field::Field};
 use tracing_subscriber::{
     Layer,
@@ -28,6 +30,10 @@ fn main() -> Result<()> {
             names::current().iter().for_each(|name| println!("{name}"));
             Ok(())
         }
+        ["firecracker-requests", version] => {
+            println!("{}", firecracker_requests(version.parse()?));
+            Ok(())
+        }
         ["standin-host", config] => run_host(Path::new(config)),
         _ => {
             bail!("use `make testbed`, with VMM=standin or VMM=firecracker, or `make testbed-down`")
@@ -42,6 +48,23 @@ fn up(tier: Tier) -> Result<()> {
     println!("  tests/enter ssh demo@gateway curl -s https://www.origin.test");
     println!("  tests/enter tests/src/gitea.sh   # adds https://gitea.origin.test");
     Ok(())
+}
+
+/// One of each request that a host sends to this version.
+fn firecracker_requests(version: Version) -> Value {
+    let mut all = requests::boot(version, Resources::SMALLEST, &["volume0".to_owned()]);
+    all.extend([
+        requests::load_snapshot(version),
+        requests::create_snapshot(true),
+        requests::create_snapshot(false),
+        requests::limit_drive("disk", 1 << 20, 100),
+        requests::pause(),
+        requests::resume(),
+        requests::describe_instance(),
+    ]);
+    all.iter()
+        .map(|it| json!({"method": it.method.as_str(), "path": it.path, "body": it.body}))
+        .collect()
 }
 
 #[tokio::main]

@@ -31,7 +31,7 @@ pub use gitea::Gitea;
 pub use internet::{FORBIDDEN, MOVED, ORIGIN, ORIGIN_V6, UNLISTED};
 pub use outcome::{Outcome, eventually, matches};
 pub use pool::{Lease, Pool};
-pub use testbed::{STARTED_BY_TEST, Testbed, Tier};
+pub use testbed::{STARTED_BY_TEST, Testbed, Tier, own_firecracker};
 pub use turns::heavy;
 pub use world::{SITE, World};
 

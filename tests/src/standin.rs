@@ -93,7 +93,7 @@ impl Vmm for StandIn {
         reflink(&folder.disk(), &into.disk(), 0o400).await.map(drop)
     }
 
-    async fn thaw(&self, _: &Folder) -> Result<()> {
+    async fn thaw(&self, _: &Folder, _: Allocation) -> Result<()> {
         Ok(())
     }
 

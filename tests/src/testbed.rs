@@ -16,6 +16,11 @@ use crate::{Outcome, World, eventually, internet::RANGES, matches, quote, turns:
 /// A variable that marks the processes which a test has started, as opposed to the testbed's own.
 pub const STARTED_BY_TEST: &str = "STARTED_BY_TEST";
 
+/// The folder in `FIRECRACKER_DIR`, for trying another Firecracker than `paddock up` would get.
+pub fn own_firecracker() -> Option<PathBuf> {
+    std::env::var_os("FIRECRACKER_DIR").map(PathBuf::from)
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tier {
     StandIn,
@@ -140,7 +145,13 @@ impl Testbed {
 
     /// Starts whatever is not running, apart from a stand-in host.
     pub fn up(&self) {
-        let host = if self.tier == Tier::StandIn { "--no-host" } else { "--store-size 16G" };
+        let host = match (self.tier, own_firecracker()) {
+            (Tier::StandIn, _) => "--no-host".to_owned(),
+            (Tier::Firecracker, None) => "--store-size 16G".to_owned(),
+            (Tier::Firecracker, Some(own)) => {
+                format!("--store-size 16G --firecracker-dir {}", quote(&own.to_string_lossy()))
+            }
+        };
         // The host's steps are for the benchmarks' profiles, and for reading after a failure.
         let log = "PADDOCK_LOG=warn,paddock=info,paddock_agent_host=debug";
         self.run(&format!(

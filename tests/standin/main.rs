@@ -22,6 +22,7 @@ mod lifecycle;
 mod limits;
 mod local;
 mod logins;
+mod long_use;
 mod machine;
 mod mcp;
 mod overwriting;

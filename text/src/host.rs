@@ -4,6 +4,9 @@ use paddock_protocol::api::Host;
 
 pub trait HostText {
     fn status(&self) -> String;
+
+    /// What takes the room in the host's store.
+    fn room(&self) -> String;
 }
 
 impl HostText for Host {
@@ -15,5 +18,21 @@ impl HostText for Host {
             _ => "online",
         };
         if self.needs_upgrade { format!("{status}, needs upgrade") } else { status.to_owned() }
+    }
+
+    fn room(&self) -> String {
+        let parts = self.store.iter().flat_map(|store| store.parts());
+        let parts = parts.map(|(kind, size)| format!("{} {kind}", rounded_size(size.bytes())));
+        parts.collect::<Vec<_>>().join(", ")
+    }
+}
+
+/// A measured size, such as `1.5G`.
+pub fn rounded_size(bytes: u64) -> String {
+    match bytes {
+        0 => "0".to_owned(),
+        1..0x10_0000 => format!("{}K", bytes.div_ceil(1 << 10)),
+        0x10_0000..0x4000_0000 => format!("{}M", bytes >> 20),
+        _ => format!("{:.1}G", bytes as f64 / f64::from(1 << 30)),
     }
 }

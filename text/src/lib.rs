@@ -21,7 +21,7 @@ pub mod transcript;
 mod widening;
 
 pub use self::{
-    host::HostText,
+    host::{HostText, rounded_size},
     markdown::without_closing_keywords,
     money::money,
     quota::QuotaText,

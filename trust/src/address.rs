@@ -2,6 +2,7 @@
 //! one of our machines, their neighbours, or a cloud's metadata service.
 
 use std::{
+    io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket},
     sync::LazyLock,
 };
@@ -29,11 +30,23 @@ pub fn is_special(address: IpAddr) -> bool {
 /// even for an address added just now: the way to one of the machine's own addresses starts from
 /// that address.
 pub fn is_local(address: IpAddr) -> bool {
+    source_for(address).is_none_or(|route| route.is_ok_and(|from| from == address))
+}
+
+/// Whether this machine has a route to the internet by IPv6, and none by IPv4. Sends nothing.
+pub fn has_only_ipv6() -> bool {
+    let has_route = |address: IpAddr| source_for(address).is_some_and(|route| route.is_ok());
+    // These addresses are for documentation, so only a default route leads to them.
+    !has_route(Ipv4Addr::new(192, 0, 2, 1).into())
+        && has_route(Ipv6Addr::new(0x3fff, 0, 0, 0, 0, 0, 0, 1).into())
+}
+
+/// The address that a packet to `address` would come from. `None` if there is no socket to ask with.
+fn source_for(address: IpAddr) -> Option<io::Result<IpAddr>> {
     let any: IpAddr =
         if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let Ok(socket) = UdpSocket::bind((any, 0)) else { return true };
-    let route = socket.connect((address, 9)).and_then(|()| socket.local_addr());
-    route.is_ok_and(|from| from.ip() == address)
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    Some(socket.connect((address, 9)).and_then(|()| Ok(socket.local_addr()?.ip())))
 }
 
 #[cfg(test)]

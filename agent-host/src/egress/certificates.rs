@@ -3,11 +3,10 @@
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex},
-    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
-use chrono::{Datelike, TimeDelta, Utc};
+use chrono::{DateTime, Datelike, TimeDelta, Utc};
 use paddock_protocol::{host_link::Authority, policy::Destination};
 use rcgen::{
     CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
@@ -23,7 +22,7 @@ use rustls::{
 use crate::lock;
 
 const KEPT: usize = 2048;
-const KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
+const KEPT_FOR: TimeDelta = TimeDelta::days(1);
 
 pub struct Certificates {
     /// One key serves every name. The key never leaves this process.
@@ -31,10 +30,12 @@ pub struct Certificates {
     signer: Mutex<Option<Arc<Signer>>>,
 }
 
+type Issued = (DateTime<Utc>, Arc<ServerConfig>);
+
 struct Signer {
     source: Authority,
     issuer: Issuer<'static, KeyPair>,
-    issued: Mutex<HashMap<Destination, (Instant, Arc<ServerConfig>)>>,
+    issued: Mutex<HashMap<Destination, Issued>>,
 }
 
 impl Certificates {
@@ -54,24 +55,39 @@ impl Certificates {
     }
 
     pub fn config_for(&self, destination: &Destination) -> Result<Arc<ServerConfig>> {
+        // Sessions share the certificates.
+        paddock_heap::uncharged(|| self.config_at(destination, Utc::now()))
+    }
+
+    /// Ages go by the wall clock, as a certificate's dates do, also when that clock is set.
+    fn config_at(
+        &self,
+        destination: &Destination,
+        now: DateTime<Utc>,
+    ) -> Result<Arc<ServerConfig>> {
         let signer = lock(&self.signer).clone().context("the host has no CA yet")?;
         if let Some((_, config)) =
-            lock(&signer.issued).get(destination).filter(|(at, _)| at.elapsed() < KEPT_FOR)
+            lock(&signer.issued).get(destination).filter(|(at, _)| (now - *at).abs() < KEPT_FOR)
         {
             return Ok(config.clone());
         }
-        let config = Arc::new(self.issue(&signer, destination)?);
+        let config = Arc::new(self.issue(&signer, destination, now)?);
         let mut issued = lock(&signer.issued);
         if issued.len() >= KEPT {
             issued.clear();
         }
-        issued.insert(destination.clone(), (Instant::now(), config.clone()));
+        issued.insert(destination.clone(), (now, config.clone()));
         Ok(config)
     }
 
-    fn issue(&self, signer: &Signer, destination: &Destination) -> Result<ServerConfig> {
+    fn issue(
+        &self,
+        signer: &Signer,
+        destination: &Destination,
+        now: DateTime<Utc>,
+    ) -> Result<ServerConfig> {
         let in_days = |days| {
-            let date = Utc::now() + TimeDelta::days(days);
+            let date = now + TimeDelta::days(days);
             date_time_ymd(date.year(), date.month() as u8, date.day() as u8)
         };
         let mut params = CertificateParams::new([destination.to_string()])?;
@@ -98,5 +114,32 @@ impl Certificates {
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         Ok(config)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use paddock_protocol::secret::SecretValue;
+
+    use super::*;
+
+    #[test]
+    fn a_certificate_is_replaced_long_before_it_expires_whichever_way_the_clock_moves() {
+        let authority = rcgen::generate_simple_self_signed([]).unwrap();
+        let certificates = Certificates::new().unwrap();
+        let source = Authority {
+            root: String::new(),
+            certificate: authority.cert.pem(),
+            common_name: "host".to_owned(),
+            key: SecretValue::new(authority.signing_key.serialize_pem()),
+        };
+        certificates.issue_by(source).unwrap();
+        let destination = Destination::Name("a.test".parse().unwrap());
+        let start = Utc::now();
+        let after =
+            |hours| certificates.config_at(&destination, start + TimeDelta::hours(hours)).unwrap();
+        let [first, same_day, next_day, set_back] = [0, 23, 25, 0].map(after);
+        assert!(Arc::ptr_eq(&first, &same_day));
+        assert!(!Arc::ptr_eq(&first, &next_day) && !Arc::ptr_eq(&next_day, &set_back));
     }
 }

@@ -34,6 +34,13 @@ impl ProxyError {
         Self::Refused("the host has no room to record it".to_owned())
     }
 
+    pub fn out_of_memory() -> Self {
+        Self::Failed(
+            "it was cut, since the proxy was short of memory and this session held the most"
+                .to_owned(),
+        )
+    }
+
     pub fn cut_by_policy() -> Self {
         Self::Refused("it was cut by a change of policy".to_owned())
     }

@@ -211,6 +211,8 @@ impl EgressHandle {
         }
         let mut command = Command::new(&self.program);
         command.args(["host", "egress"]).arg(&self.state_dir);
+        // Each arena of glibc's allocator may keep as much as it once held.
+        command.env("MALLOC_ARENA_MAX", "2");
         let log = std::io::stderr().as_fd().try_clone_to_owned()?;
         Process::spawn(&command, log, &record).context("cannot start the egress process")
     }

@@ -17,16 +17,18 @@
 //! |---|---|
 //! | The two processes | `handle` in the supervisor, and `service` in the egress process |
 //! | What the two agree on | `control` |
+//! | What the egress process may do | `confinement` |
 //! | A session's tasks | [`tcp`], [`dns`], `rejections`, `deadline` |
 //! | Requests | [`http`] |
 //! | One connection | `connection` |
 //! | One session | `session` |
 //! | A session's parts | `upstream`, `certificates`, `ledger`, `names`, `bandwidth`, `throttle` |
 //! | Inputs | `rules`, `settings` |
-//! | Basics | `error`, `sockets` |
+//! | Basics | `error`, `memory`, `sockets` |
 
 mod bandwidth;
 mod certificates;
+mod confinement;
 mod connection;
 mod control;
 mod deadline;
@@ -35,6 +37,7 @@ mod error;
 mod handle;
 pub mod http;
 pub(crate) mod ledger;
+mod memory;
 pub(crate) mod names;
 mod rejections;
 mod rules;

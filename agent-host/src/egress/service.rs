@@ -10,11 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use paddock_protocol::SessionId;
-use rustix::{
-    process::{Gid, Uid},
-    thread,
-};
+use paddock_protocol::{Mebibytes, SessionId};
 use tokio::{
     net::{TcpListener, UdpSocket, UnixListener},
     sync::watch,
@@ -24,25 +20,31 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::{
     bandwidth::Bandwidth,
     certificates::Certificates,
+    confinement,
     control::{self, Reply, Request},
     deadline, dns,
     ledger::Ledgers,
+    memory::{self, Memory},
     names::Names,
     rejections,
     rules::Rules,
     session::Session,
-    settings::{HOME, SETTINGS, SOCKET, SPOOL, Settings},
+    settings::{SETTINGS, SOCKET, SPOOL, Settings},
     tcp,
     throttle::Throttle,
     upstream::{self, Upstream},
 };
 use crate::{
     config::NameRange,
-    platform::{files, process::raise_open_file_limit, rate_limit::RateLimiter, records, sys},
+    lock,
+    platform::{files, rate_limit::RateLimiter, records, sys},
     spool::Spool,
 };
 
 const DEFAULT_EVENTS_PER_SECOND: u32 = 500;
+/// Stacks count against the limit on memory, though little of each is ever used.
+const STACK: Mebibytes = Mebibytes(2);
+const BLOCKING_THREADS: usize = 128;
 
 struct Attached {
     session: Arc<Session>,
@@ -57,7 +59,7 @@ struct Service {
     upstream: Arc<Upstream>,
     certificates: Arc<Certificates>,
     ledgers: Ledgers,
-    sessions: HashMap<SessionId, Attached>,
+    sessions: Arc<Mutex<HashMap<SessionId, Attached>>>,
 }
 
 /// Runs the egress process. The caller must be root, and must not have started any thread.
@@ -71,10 +73,14 @@ pub fn main(state_dir: &Path) -> Result<()> {
     listener.set_nonblocking(true)?;
     let workers = std::thread::available_parallelism()?.get();
     let roots = upstream::trusted_roots(&settings.operators_cas);
-    drop_privileges(settings.uid).context("cannot drop privileges")?;
+    let memory_limit = settings.network.memory_limit();
+    let stacks = STACK.0 * (workers + BLOCKING_THREADS) as u32;
+    confinement::enter(settings.uid, Mebibytes(memory_limit.0.saturating_add(stacks)))
+        .context("cannot drop privileges")?;
 
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    runtime.worker_threads(workers).enable_all().build()?.block_on(async {
+    runtime.worker_threads(workers).max_blocking_threads(BLOCKING_THREADS);
+    runtime.thread_stack_size(STACK.bytes() as usize).enable_all().build()?.block_on(async {
         let mut service = Service {
             name_range: settings.network.name_range.unwrap_or_default(),
             events_per_second: settings
@@ -85,8 +91,9 @@ pub fn main(state_dir: &Path) -> Result<()> {
             upstream: Arc::new(Upstream::new(&settings, roots)?),
             certificates: Arc::new(Certificates::new()?),
             ledgers: Ledgers::default(),
-            sessions: HashMap::new(),
+            sessions: Arc::default(),
         };
+        tokio::spawn(keep_memory_shared(service.sessions.clone(), memory_limit));
         let listener = UnixListener::from_std(listener)?;
         loop {
             let answered = match listener.accept().await {
@@ -103,35 +110,36 @@ pub fn main(state_dir: &Path) -> Result<()> {
     })
 }
 
-fn drop_privileges(uid: u32) -> Result<()> {
-    raise_open_file_limit()?;
-    rustix::process::chroot(HOME)?;
-    rustix::process::chdir("/")?;
-    // With one thread, these calls change the whole process.
-    thread::set_thread_groups(&[])?;
-    thread::set_thread_gid(Gid::from_raw(uid))?;
-    thread::set_thread_uid(Uid::from_raw(uid))?;
-    Ok(thread::set_no_new_privs(true)?)
+async fn keep_memory_shared(sessions: Arc<Mutex<HashMap<SessionId, Attached>>>, limit: Mebibytes) {
+    loop {
+        tokio::time::sleep(memory::CHECK_INTERVAL).await;
+        memory::reclaim_if_short(lock(&sessions).values().map(|it| &it.session.memory), limit);
+    }
 }
 
 impl Service {
     fn handle(&mut self, request: Request, fds: Vec<OwnedFd>) -> Result<Reply> {
         match request {
-            Request::Detach(session) => drop(self.sessions.remove(&session)),
+            Request::Detach(session) => drop(lock(&self.sessions).remove(&session)),
             Request::Ping => {}
             Request::Attach { session, mut rules, authority, network, spent } => {
                 deadline::close_if_late(&mut rules.spec);
                 authority.map(|authority| self.certificates.issue_by(authority)).transpose()?;
-                match self.sessions.get(&session).filter(|known| known.network == network) {
+                let known = lock(&self.sessions)
+                    .get(&session)
+                    .filter(|it| it.network == network)
+                    .map(|it| it.session.clone());
+                match known {
                     Some(known) => {
-                        known.session.ledger.raise_to(spent);
-                        known.session.update_rules(*rules);
+                        known.ledger.raise_to(spent);
+                        known.update_rules(*rules);
                     }
                     None if fds.is_empty() => return Ok(Reply::NeedsSockets),
                     None => {
                         let session = self.serve(session, *rules, spent, fds)?;
                         let _end = session.ended.clone().drop_guard();
-                        self.sessions.insert(session.id, Attached { session, network, _end });
+                        lock(&self.sessions)
+                            .insert(session.id, Attached { session, network, _end });
                     }
                 }
             }
@@ -168,6 +176,7 @@ impl Service {
             rate_limit: RateLimiter::new(self.events_per_second.into(), Duration::from_secs(10)),
             spool: self.spool.clone(),
             upstream: self.upstream.clone(),
+            memory: Memory::open()?,
             ended: CancellationToken::new(),
         });
         session.ledger.raise_to(spent);

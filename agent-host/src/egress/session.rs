@@ -11,8 +11,8 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    bandwidth::Bandwidth, certificates::Certificates, ledger::Ledger, names::Names, rules::Rules,
-    throttle::Throttle, upstream::Upstream,
+    bandwidth::Bandwidth, certificates::Certificates, ledger::Ledger, memory::Memory, names::Names,
+    rules::Rules, throttle::Throttle, upstream::Upstream,
 };
 use crate::{lock, platform::rate_limit::RateLimiter, spool::Spool};
 
@@ -27,6 +27,7 @@ pub struct Session {
     pub spool: Arc<Spool>,
     pub upstream: Arc<Upstream>,
     pub certificates: Arc<Certificates>,
+    pub memory: Memory,
     pub ended: CancellationToken,
 }
 
@@ -65,6 +66,8 @@ impl Session {
 
     /// Runs a task until the session is detached.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        tokio::spawn(self.ended.clone().run_until_cancelled_owned(task));
+        tokio::spawn(
+            self.memory.account.charge(self.ended.clone().run_until_cancelled_owned(task)),
+        );
     }
 }

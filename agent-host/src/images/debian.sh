@@ -1,5 +1,6 @@
 # shellcheck shell=sh
 # Shared by the image recipes, which run as root in the empty folder that they are to fill.
+# DEBIAN_KEYS names a file with the keys that sign Debian.
 set -eu
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin
 
@@ -7,7 +8,7 @@ export PATH=/usr/sbin:/usr/bin:/sbin:/bin
 debian() {
     packages=$1
     shift
-    mmdebstrap --variant=apt --include="$packages" \
+    mmdebstrap --keyring="$DEBIAN_KEYS" --variant=apt --include="$packages" \
         --dpkgopt='path-exclude=/usr/share/doc/*' \
         --dpkgopt='path-exclude=/usr/share/locale/*' \
         --dpkgopt='path-include=/usr/share/locale/locale.alias' \

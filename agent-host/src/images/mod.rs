@@ -18,6 +18,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use sha2::{Digest, Sha256};
+use tempfile::NamedTempFile;
 use uuid::Uuid;
 
 use crate::{
@@ -29,6 +30,10 @@ use crate::{
 };
 
 const BUILD_TIMEOUT: Duration = Duration::from_secs(3600);
+/// How long another release's image stays after its last use, in case that release comes back.
+const UNUSED_LIFETIME: Duration = Duration::from_hours(14 * 24);
+/// The keys that sign Debian 13. Older systems, such as Ubuntu 22.04, do not have them.
+const DEBIAN_KEYS: &str = include_str!("debian-keys.asc");
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Recipe {
@@ -95,6 +100,11 @@ impl Recipe {
             tracing::info!("building the {name} image");
             let mut shell = command("sh");
             shell.arg("-c").arg(format!("umask 022\n{}", self.whole_script())).current_dir(draft);
+            let keys = NamedTempFile::with_suffix(".asc")?;
+            fs::write(&keys, DEBIAN_KEYS)?;
+            // apt reads the keys as a user of its own.
+            fs::set_permissions(&keys, Permissions::from_mode(0o644))?;
+            shell.env("DEBIAN_KEYS", keys.path());
             Started::new(&mut shell)?.finish(b"", BUILD_TIMEOUT).await.map(drop)
         })
         .await
@@ -131,6 +141,26 @@ async fn fill_once(
     Ok(folder)
 }
 
+/// Removes the images of other releases that no host has used for a while. Sessions and snapshots have
+/// their own copies.
+pub async fn remove_unused(cache: &Path) -> Result<()> {
+    for recipe in [TOOLBOX, BASE, DEV] {
+        let current = recipe.folder(cache);
+        // The emulated host's cache is read-only.
+        let _ = files::touch(&current);
+        for other in files::list(cache)? {
+            let is_other =
+                other != current && files::name_starts_with(&other, &format!("{}-", recipe.name));
+            if is_other && files::age(&other)? > UNUSED_LIFETIME {
+                // Without its id, a folder that is half removed is known to be damaged.
+                files::ignore_not_found(fs::remove_file(other.join("id")))?;
+                files::remove_folder(&other).await?;
+            }
+        }
+    }
+    Ok(())
+}
+
 pub fn build_id(cached: &Path) -> Result<String> {
     fs::read_to_string(cached.join("id"))
         .with_context(|| format!("{} is damaged. Remove it", cached.display()))
@@ -147,4 +177,29 @@ pub(crate) async fn remove_older(current: &Path, name: &str) -> Result<()> {
 
 pub fn short_hash(bytes: &[u8]) -> String {
     hex::encode(&Sha256::digest(bytes)[..8])
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_other_releases_images_expire() {
+        let cache = tempfile::tempdir().unwrap();
+        let cache = cache.path();
+        let kept =
+            [BASE.folder(cache), cache.join("firecracker-1.16.2"), cache.join("toolbox-recent")];
+        for folder in kept.iter().chain([&cache.join("toolbox-old")]) {
+            fs::create_dir(folder).unwrap();
+            File::open(folder)
+                .unwrap()
+                .set_modified(SystemTime::now() - UNUSED_LIFETIME * 2)
+                .unwrap();
+        }
+        files::touch(&kept[2]).unwrap();
+        remove_unused(cache).await.unwrap();
+        assert_eq!(files::list(cache).unwrap(), kept);
+    }
 }

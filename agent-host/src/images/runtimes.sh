@@ -42,7 +42,7 @@ fetch_devcontainer_cli() {
 
 # add_runtimes puts the programs into ./tree.
 add_runtimes() {
-    mmdebstrap --variant=extract --include=git,nodejs,npm,patchelf trixie packages
+    mmdebstrap --keyring="$DEBIAN_KEYS" --variant=extract --include=git,nodejs,npm,patchelf trixie packages
     ln -s usr/lib usr/lib64 packages/
     mkdir -p runtimes/bin runtimes/lib/git-core runtimes/share
     libraries=packages/usr/lib/x86_64-linux-gnu

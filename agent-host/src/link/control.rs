@@ -9,7 +9,7 @@ use futures_util::{SinkExt, StreamExt};
 use paddock_protocol::host_link::{FromHost, HostStatus, ToHost, Unreadable, messages};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::sessions::Sessions;
+use crate::{lock, sessions::Sessions};
 
 pub const HEARTBEAT: Duration = Duration::from_secs(10);
 
@@ -34,7 +34,8 @@ pub async fn run(
                 biased;
                 _ = heartbeat.tick() => {
                     let built_ins = sessions.host.templates.ready();
-                    let status = HostStatus { built_ins, ..status.clone() };
+                    let store = *lock(&sessions.host.store_usage);
+                    let status = HostStatus { built_ins, store, ..status.clone() };
                     outgoing.send(FromHost::Status(status)).await?;
                 }
                 reports = sessions.host.reports.after(last_sent) => for report in reports {

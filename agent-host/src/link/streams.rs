@@ -64,13 +64,17 @@ impl Services {
                 Some(intent) => reply(request, intent),
                 None => StatusCode::NOT_FOUND,
             },
+            Stream::Inventory => {
+                match threads::run(async move { host.store.inventory() }).await.flatten() {
+                    Ok(inventory) => reply(request, inventory),
+                    Err(error) => status_of(Err(error)),
+                }
+            }
             Stream::Export(id) => upgrade(request, async move |server| {
                 transfer::export(host.snapshots.named(id), server).await
             }),
             Stream::Import { snapshot, sha256 } => upgrade(request, async move |server| {
-                let import = async move {
-                    transfer::import(&host.snapshots, snapshot, sha256, server).await
-                };
+                let import = async move { transfer::import(&host, snapshot, sha256, server).await };
                 threads::run(import).await?
             }),
             Stream::RemoveSnapshot(id) => {

@@ -27,7 +27,8 @@ use tokio_util::io::{ReaderStream, SyncIoBridge};
 
 use crate::{
     platform::files,
-    storage::{Snapshot, SnapshotStore, Store},
+    sessions::Host,
+    storage::{Snapshot, Store},
     vm::firecracker::drop_foreign_binaries,
 };
 
@@ -51,7 +52,7 @@ pub async fn export(snapshot: Snapshot, server: impl AsyncRead + AsyncWrite + Un
 }
 
 pub async fn import(
-    snapshots: &SnapshotStore,
+    Host { snapshots, cache_dir, .. }: &Host,
     id: SnapshotId,
     sha256: [u8; 32],
     server: impl AsyncRead + AsyncWrite + Unpin,
@@ -79,7 +80,7 @@ pub async fn import(
         let unpacked = unpacked.await?;
         ensure!(*hash.finalize() == sha256, "its copy in the object store is damaged");
         unpacked?;
-        drop_foreign_binaries(draft, &snapshots.0)
+        drop_foreign_binaries(draft, &snapshots.0, cache_dir).await
     };
     let imported = match target.0.exists() {
         true => Ok(()),

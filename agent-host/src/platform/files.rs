@@ -4,9 +4,11 @@ use std::{
     fs::{self, File},
     io::{self, ErrorKind},
     path::{Path, PathBuf},
+    time::{Duration, SystemTime},
 };
 
 use anyhow::{Context, Result};
+use paddock_protocol::Mebibytes;
 
 pub fn ignore_not_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
@@ -22,6 +24,27 @@ pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
         entries.with_context(|| format!("cannot list {}", folder.display()))?;
     paths.sort();
     Ok(paths)
+}
+
+/// Every file below a folder. A folder that has gone has none.
+pub fn under(folder: &Path) -> Vec<PathBuf> {
+    let entries = list(folder).unwrap_or_default().into_iter();
+    entries.flat_map(|path| if path.is_dir() { under(&path) } else { vec![path] }).collect()
+}
+
+pub fn free_space(path: &Path) -> Result<Mebibytes> {
+    let stat = rustix::fs::statvfs(path)?;
+    Ok(Mebibytes::from_bytes(stat.f_bavail * stat.f_frsize))
+}
+
+/// Marks a cached folder as used now.
+pub fn touch(folder: &Path) -> io::Result<()> {
+    File::open(folder)?.set_modified(SystemTime::now())
+}
+
+/// How long ago a folder was made or [touched](touch).
+pub fn age(folder: &Path) -> io::Result<Duration> {
+    Ok(fs::metadata(folder)?.modified()?.elapsed().unwrap_or_default())
 }
 
 pub async fn remove_folder(folder: &Path) -> Result<()> {

@@ -3,6 +3,7 @@
 pub(crate) mod deadlines;
 pub(crate) mod files;
 pub mod jail;
+pub mod machine;
 pub mod process;
 pub mod programs;
 pub(crate) mod rate_limit;

@@ -5,7 +5,7 @@ use paddock_protocol::{Mebibytes, guest::Request, host_link::LogMark};
 
 use crate::{
     audit::GuestAudit,
-    platform::records,
+    platform::{machine, records},
     storage::{Snapshot, SnapshotStore, copy_names, copy_volumes},
     vm::Vm,
 };
@@ -28,6 +28,7 @@ pub async fn whole(
         vm.freeze_into(draft).await?;
         copy_volumes(&vm.folder, draft).await?;
         copy_names(&vm.folder.names(), &draft.names()).await?;
+        records::save(&draft.host_kernel(), &machine::kernel())?;
         records::save(&draft.audit_cursor(), &audit)
     };
     snapshots.commit(target, fill).await

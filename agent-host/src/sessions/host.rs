@@ -1,9 +1,12 @@
 //! The parts of the host that every session's worker uses.
 
-use std::sync::Arc;
+use std::{
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
 
 use anyhow::Result;
-use paddock_protocol::host_link::Desired;
+use paddock_protocol::{api::StoreUsage, host_link::Desired};
 
 use super::{record_store::RecordStore, reports::Reports, templates::Templates};
 use crate::{
@@ -17,6 +20,9 @@ use crate::{
 pub struct Host {
     pub records: RecordStore,
     pub store: Store,
+    /// As last measured.
+    pub store_usage: Mutex<Option<StoreUsage>>,
+    pub cache_dir: PathBuf,
     pub launcher: Arc<Launcher>,
     pub templates: Arc<Templates>,
     pub snapshots: SnapshotStore,

@@ -14,6 +14,7 @@ mod activity;
 pub mod capture;
 mod facts;
 mod host;
+mod housekeeping;
 mod monitor;
 mod plan;
 mod record_store;

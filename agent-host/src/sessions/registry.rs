@@ -17,6 +17,7 @@ use super::{
     activity::{Activity, ActivityGuard},
     facts::Facts,
     host::Host,
+    housekeeping,
     monitor::{Exit, Monitor, Source},
     usage,
 };
@@ -44,6 +45,7 @@ impl Sessions {
             sessions.add(&mut lock(&sessions.entries), desired, Source::Disk);
         }
         tokio::spawn(sessions.clone().keep_measuring());
+        tokio::spawn(housekeeping::keep_tidy(sessions.host.clone()));
         Ok(sessions)
     }
 

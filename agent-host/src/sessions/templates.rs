@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    fs::{self, File},
+    fs,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::{Duration, SystemTime},
@@ -33,6 +33,8 @@ use crate::{
 
 /// Snapshots beyond this many are removed, least recently used first.
 const KEPT: usize = 8;
+/// A snapshot that has not been used for this long is removed.
+const UNUSED_LIFETIME: Duration = Duration::from_hours(7 * 24);
 /// A snapshot that was handed out this recently may be about to be restored.
 const IN_USE: Duration = Duration::from_secs(600);
 const CACHE_SCAN_INTERVAL: Duration = Duration::from_secs(5);
@@ -152,7 +154,7 @@ impl Templates {
             let build = self.shared_build(image, spec.size, &snapshot);
             build.await.map_err(|error| anyhow!("cannot boot the template: {error}"))?;
         }
-        File::open(&snapshot.0)?.set_modified(SystemTime::now())?;
+        files::touch(&snapshot.0)?;
         Ok(snapshot)
     }
 
@@ -218,13 +220,16 @@ impl Templates {
         self.evict().await
     }
 
-    async fn evict(&self) -> Result<()> {
-        let mut by_age = Vec::new();
-        for folder in files::list(&self.store.templates())? {
-            by_age.push((fs::metadata(&folder)?.modified()?.elapsed().unwrap_or_default(), folder));
-        }
+    /// While less than an eighth of the store is free, only the snapshots that are in use stay.
+    pub async fn evict(&self) -> Result<()> {
+        let kept = if self.store.free()?.0 < self.store.size()?.0 / 8 { 0 } else { KEPT };
+        let folders = files::list(&self.store.templates())?.into_iter();
+        let mut by_age = Vec::from_iter(folders.filter_map(|it| Some((files::age(&it).ok()?, it))));
         by_age.sort();
-        for (_, folder) in by_age.iter().skip(KEPT).filter(|(age, _)| *age > IN_USE) {
+        let is_due = |place, age| age > if place < kept { UNUSED_LIFETIME } else { IN_USE };
+        for (_, (_, folder)) in
+            by_age.iter().enumerate().filter(|(place, (age, _))| is_due(*place, *age))
+        {
             SnapshotStore(self.store.clone()).remove(&Snapshot(folder.clone())).await?;
         }
         Ok(())

@@ -41,6 +41,11 @@ impl Folder {
         self.0.join("run")
     }
 
+    /// The VM's memory as it was when the monitor last began to count changed pages.
+    pub(crate) fn base_memory(&self) -> PathBuf {
+        self.runtime_dir().join("base")
+    }
+
     pub(crate) fn process_record(&self) -> PathBuf {
         self.runtime_dir().join("process.json")
     }

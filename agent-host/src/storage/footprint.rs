@@ -1,10 +1,7 @@
 //! How much of the store a session really takes. A session's files are reflinks of its template's, so
 //! neither their sizes nor their counts of blocks say that.
 
-use std::{
-    ops::Range,
-    path::{Path, PathBuf},
-};
+use std::{ops::Range, path::Path};
 
 use anyhow::Result;
 use fiemap::{Fiemap, FiemapFlags};
@@ -14,13 +11,13 @@ use super::{folder::Folder, snapshot_store::SnapshotStore, store::Store};
 use crate::platform::{files, jail::open_in_jail};
 
 /// The blocks of a session with no VM that no template has. Blocks that the session shares with a snapshot
-/// are counted, since snapshots are counted nowhere else.
+/// are counted here, and not for the snapshot.
 pub fn footprint(store: &Store, folder: &Folder, image: &Image) -> Result<Mebibytes> {
-    let mut templates = files_under(&store.templates())?;
+    let mut templates = files::under(&store.templates());
     match image {
-        Image::BuiltIn(_) => templates.extend(files_under(&store.images())?),
+        Image::BuiltIn(_) => templates.extend(files::under(&store.images())),
         Image::Layer(id) => {
-            templates.extend(files_under(&SnapshotStore(store.clone()).named(*id).0)?)
+            templates.extend(files::under(&SnapshotStore(store.clone()).named(*id).0))
         }
     }
     let mut shared = Vec::new();
@@ -42,14 +39,6 @@ pub fn footprint(store: &Store, folder: &Folder, image: &Image) -> Result<Mebiby
         }
     }
     Ok(Mebibytes::from_bytes(bytes))
-}
-
-fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut found = Vec::new();
-    for path in files::list(folder)? {
-        if path.is_dir() { found.extend(files_under(&path)?) } else { found.push(path) }
-    }
-    Ok(found)
 }
 
 /// Where a file is on the store's device.

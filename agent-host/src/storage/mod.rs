@@ -3,9 +3,11 @@
 mod copy;
 mod folder;
 mod footprint;
+mod image;
 mod snapshot;
 mod snapshot_store;
 mod store;
+pub(crate) mod usage;
 mod volumes;
 
 pub(crate) use self::{
@@ -14,9 +16,5 @@ pub(crate) use self::{
     snapshot_store::{SnapshotStore, copy_names, copy_volumes},
     volumes::{VolumeContent, Volumes},
 };
-pub use self::{
-    copy::reflink,
-    folder::Folder,
-    snapshot::Snapshot,
-    store::{Store, free_space},
-};
+pub use self::{copy::reflink, folder::Folder, snapshot::Snapshot, store::Store};
+pub use crate::platform::files::free_space;

@@ -36,6 +36,11 @@ impl Snapshot {
         self.0.join("audit.json")
     }
 
+    /// The release of the host's kernel when the memory was saved.
+    pub(crate) fn host_kernel(&self) -> PathBuf {
+        self.0.join("host-kernel.json")
+    }
+
     pub(crate) fn names(&self) -> PathBuf {
         self.0.join("names")
     }

@@ -2,18 +2,21 @@
 //! any size instant. Where the host's own filesystem has none, the store is an XFS image.
 
 use std::{
-    fs::{self, File},
+    fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
-use paddock_protocol::Mebibytes;
-use rustix::fs::{FallocateFlags, StatVfsMountFlags, statvfs};
+use anyhow::{Result, ensure};
+use paddock_protocol::{Mebibytes, host_link::Stored};
+use rustix::fs::{StatVfsMountFlags, statvfs};
 
-use crate::platform::programs::{command, run};
+use super::image;
+use crate::platform::{
+    files,
+    programs::{command, run},
+};
 
-const SMALLEST: Mebibytes = Mebibytes::gib(2);
 const HEADROOM: Mebibytes = Mebibytes(256);
 
 #[derive(Clone)]
@@ -28,9 +31,20 @@ impl Store {
         fs::create_dir_all(&store.root)?;
         if !store.is_mounted()? && (image.exists() || !is_suitable(&store.root)?) {
             if !image.exists() {
-                make_image(&image, image_size).await?;
+                image::create(&image, image_size).await?;
             }
-            run(command("mount").args(["-o", "loop,noatime"]).arg(&image).arg(&store.root)).await?;
+            image::mount(&image, &store.root).await?;
+        }
+        if image.exists() {
+            // A host that cannot do these must still serve the sessions that it has.
+            let _ = image::use_direct_io(&store.root)
+                .await
+                .inspect_err(|error| tracing::warn!("{error:#}"));
+            if let Some(size) = image_size
+                && let Err(error) = image::grow(&image, &store.root, size).await
+            {
+                tracing::error!("{error:#}");
+            }
         }
         ensure!(
             is_suitable(&store.root)?,
@@ -50,6 +64,13 @@ impl Store {
         Ok(store)
     }
 
+    #[cfg(test)]
+    pub fn without_reflinks(root: &Path) -> Self {
+        let store = Self { root: root.to_owned() };
+        [store.images(), store.builds()].iter().try_for_each(fs::create_dir_all).unwrap();
+        store
+    }
+
     /// Unmounts the store, if [`Self::open`] mounted it.
     pub async fn close(self) -> Result<()> {
         if self.is_mounted()? && self.root.with_extension("xfs").exists() {
@@ -65,6 +86,27 @@ impl Store {
     pub fn size(&self) -> Result<Mebibytes> {
         let stat = statvfs(&self.root)?;
         Ok(Mebibytes::from_bytes(stat.f_blocks * stat.f_frsize))
+    }
+
+    pub fn free(&self) -> Result<Mebibytes> {
+        files::free_space(&self.root)
+    }
+
+    /// The snapshots and volumes that the store has.
+    pub fn inventory(&self) -> Result<Vec<Stored>> {
+        let describe = |path: PathBuf| {
+            let is_volume = !path.is_dir();
+            let parts = if is_volume { vec![path.clone()] } else { files::under(&path) };
+            let blocks: u64 = parts.iter().flat_map(fs::metadata).map(|part| part.blocks()).sum();
+            Some(Stored {
+                id: path.file_stem()?.to_str()?.parse().ok()?,
+                is_volume,
+                bytes: blocks * 512,
+                modified_at: fs::metadata(&path).ok()?.modified().ok()?.into(),
+            })
+        };
+        let paths = [files::list(&self.snapshots())?, files::list(&self.volumes())?].concat();
+        Ok(paths.into_iter().filter_map(describe).collect())
     }
 
     /// Kernels, root filesystems and binaries, none of which ever change.
@@ -93,7 +135,7 @@ impl Store {
 
     /// Refuses what would leave running sessions no room to write to their disks.
     pub fn require_room(&self, size: Mebibytes, what: &str) -> Result<()> {
-        let free = free_space(&self.root)?;
+        let free = self.free()?;
         let needed = Mebibytes(size.0 + HEADROOM.0);
         ensure!(
             free >= needed,
@@ -113,11 +155,6 @@ impl Store {
     }
 }
 
-pub fn free_space(folder: &Path) -> Result<Mebibytes> {
-    let stat = statvfs(folder)?;
-    Ok(Mebibytes::from_bytes(stat.f_bavail * stat.f_frsize))
-}
-
 /// Jails are in the store too, with their device nodes and their copy of Firecracker.
 fn is_suitable(folder: &Path) -> Result<bool> {
     if statvfs(folder)?.f_flag.intersects(StatVfsMountFlags::NODEV | StatVfsMountFlags::NOEXEC) {
@@ -126,22 +163,4 @@ fn is_suitable(folder: &Path) -> Result<bool> {
     let from = tempfile::tempfile_in(folder)?;
     let to = tempfile::tempfile_in(folder)?;
     Ok(rustix::fs::ioctl_ficlone(to, from).is_ok())
-}
-
-async fn make_image(image: &Path, size: Option<Mebibytes>) -> Result<()> {
-    let draft = image.with_extension("new");
-    let file = File::create(&draft)?;
-    let free = free_space(&draft)?;
-    let size = size.unwrap_or(Mebibytes(free.0 / 2));
-    ensure!(
-        size >= SMALLEST && size < free,
-        "cannot make a store of {size} with {free} free. Free some space, or set `store_size` to \
-         at least {SMALLEST}"
-    );
-    // A sparse image would turn a full host disk into I/O errors inside XFS.
-    rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, size.bytes())
-        .with_context(|| format!("cannot reserve {size} for {}", image.display()))?;
-    run(command("mkfs.xfs").args(["-q", "-K", "-m", "reflink=1"]).arg(&draft)).await?;
-    file.sync_all()?;
-    Ok(fs::rename(draft, image)?)
 }

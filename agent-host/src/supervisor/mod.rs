@@ -1,6 +1,7 @@
 //! The root process on a host. The supervisor may be killed at any moment, and a restart is the
 //! recovery.
 
+mod shutdown;
 mod start_counter;
 
 use std::{
@@ -13,7 +14,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use chrono::Utc;
-use futures_util::future::{LocalBoxFuture, join_all};
+use futures_util::future::LocalBoxFuture;
 use paddock_protocol::{
     Mebibytes, Resources,
     host_link::{Capabilities, HostStatus},
@@ -21,7 +22,6 @@ use paddock_protocol::{
 use rustix::process::Signal;
 
 use crate::{
-    audit::GuestAudit,
     config::Config,
     egress::EgressHandle,
     images,
@@ -29,10 +29,10 @@ use crate::{
     network::firewall,
     platform::{
         deadlines::Deadlines,
-        files,
+        files, machine,
         process::{Process, raise_open_file_limit},
     },
-    sessions::{Host, RecordStore, Reports, Sessions, Templates, capture},
+    sessions::{Host, RecordStore, Reports, Sessions, Templates},
     spool::Spool,
     storage::{Folder, SnapshotStore, Store, Volumes},
     vm::{Launcher, Vmm, firecracker::cpu_identity},
@@ -106,10 +106,14 @@ impl Supervisor {
             built_ins: Vec::new(),
             kind: launcher.vmm.describe() + &cpu_identity()?,
             capabilities: Capabilities::current(),
+            machine: format!("Linux {} on {}", machine::kernel(), machine::cpu_model()),
+            store: None,
         };
         let host = Host {
             records: RecordStore::new(config.state_dir.join("sessions")),
             store: store.clone(),
+            store_usage: Default::default(),
+            cache_dir: config.cache_dir.clone(),
             templates: Templates::new(
                 store.clone(),
                 launcher.clone(),
@@ -133,19 +137,7 @@ impl Supervisor {
         let folders = folders(self.store.sessions())?;
         let spool = Spool::open(self.config.state_dir.join(SPOOL))?;
         let snapshots = SnapshotStore(self.store.clone());
-        let stopped = folders.iter().map(async |folder| {
-            if let Some(vm) = launcher.adopt(folder)
-                && let Ok(session) = folder.id().parse()
-            {
-                let mut audit = GuestAudit::follow(session, &vm, spool.clone());
-                if let Err(error) = capture::pause(&snapshots, &vm, &mut audit).await {
-                    tracing::warn!("session {session} is powered off instead of paused: {error:#}");
-                    let _ = vm.power_off().await;
-                }
-            }
-            launcher.clear(folder).await
-        });
-        join_all(stopped).await.into_iter().collect::<Result<()>>()?;
+        shutdown::save_all(&launcher, &snapshots, &spool, &folders).await?;
         EgressHandle::stop(&self.config.state_dir).await?;
         firewall::remove_egress_guard().await?;
         self.store.close().await
@@ -164,12 +156,12 @@ impl Supervisor {
 
     fn capacity(&self) -> Result<Resources> {
         let set = &self.config.capacity;
-        let memory = machine_memory().0;
+        let memory = machine::memory().0;
         let cpus = std::thread::available_parallelism()?.get() as u32;
         let disk = self.store.size()?.0;
         Ok(Resources {
             cpus: set.cpus.unwrap_or(cpus * SESSIONS_PER_CPU),
-            // The rest is for the host itself, and in the store for images and snapshots.
+            // The rest is for the host itself, and in the store for caches and for the next snapshot.
             memory: set.memory.unwrap_or(Mebibytes(memory.saturating_sub(512 + memory / 16))),
             disk: set.disk.unwrap_or(Mebibytes(disk.saturating_sub(1024 + disk / 8))),
         })
@@ -192,9 +184,4 @@ impl Supervisor {
 
 fn folders(parent: PathBuf) -> Result<Vec<Folder>> {
     Ok(files::list(&parent)?.into_iter().filter(|path| path.is_dir()).map(Folder).collect())
-}
-
-pub fn machine_memory() -> Mebibytes {
-    let system = rustix::system::sysinfo();
-    Mebibytes::from_bytes(system.totalram * u64::from(system.mem_unit))
 }

@@ -1,16 +1,26 @@
 //! A VM that is running.
 
-use std::fs;
+use std::{
+    convert::Infallible,
+    fs,
+    sync::Mutex,
+    time::{Duration, Instant, SystemTime},
+};
 
 use anyhow::Result;
 use paddock_protocol::{DiskRate, guest::Request};
 
 use super::{console::Console, guest::Guest, vmm::Allocation};
 use crate::{
+    lock,
     network::Namespace,
     platform::process::Process,
     storage::{Folder, Snapshot},
 };
+
+/// What a snapshot gets of a spinning disk that is writing several.
+const SLOWEST_MIB_PER_SECOND: f64 = 20.0;
+const CLOCK_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(crate) struct Vm {
     pub folder: Folder,
@@ -19,6 +29,7 @@ pub(crate) struct Vm {
     pub allocation: Allocation,
     pub(super) process: Process,
     pub(super) console: Console,
+    pub(super) clock_adjusted_at: Mutex<Instant>,
 }
 
 impl Vm {
@@ -35,10 +46,22 @@ impl Vm {
         self.process.exited().await;
     }
 
+    /// An agent that is too old for this refuses, and gets the time only when its VM is restored.
+    pub async fn keep_clock_adjusted(&self) -> Infallible {
+        loop {
+            let next = *lock(&self.clock_adjusted_at) + CLOCK_INTERVAL;
+            tokio::time::sleep_until(next.into()).await;
+            *lock(&self.clock_adjusted_at) = Instant::now();
+            let adjust = self.guest.call(|| Request::AdjustClock(SystemTime::now()));
+            let _ = self.guest.deadlines.within(5.0, "no answer", adjust).await;
+        }
+    }
+
     pub async fn freeze_into(&self, snapshot: &Snapshot) -> Result<()> {
         fs::write(self.folder.frozen_marker(), "")?;
         let saved = self.guest.vmm.snapshot(&self.folder, self.allocation, snapshot);
-        self.guest.deadlines.within(300.0, "the snapshot was not written", saved).await
+        let seconds = 300.0 + f64::from(self.allocation.size.memory.0) / SLOWEST_MIB_PER_SECOND;
+        self.guest.deadlines.within(seconds, "the snapshot was not written", saved).await
     }
 
     pub fn is_frozen(&self) -> bool {
@@ -48,7 +71,7 @@ impl Vm {
     /// `greeting` puts the guest's clock right, and shows that the guest's link is back.
     pub async fn thaw(&self, greeting: impl Fn() -> Request) -> Result<()> {
         let thaw = async {
-            self.guest.vmm.thaw(&self.folder).await?;
+            self.guest.vmm.thaw(&self.folder, self.allocation).await?;
             self.guest.call(greeting).await
         };
         self.guest
@@ -69,10 +92,14 @@ impl Vm {
 
     /// Gives the guest the chance to leave its disk clean.
     pub async fn power_off(&self) -> Result<()> {
+        self.power_off_within(15.0).await
+    }
+
+    pub async fn power_off_within(&self, seconds: f64) -> Result<()> {
         self.guest
             .deadlines
-            .within(15.0, "the guest did not power off", async {
-                self.guest.vmm.thaw(&self.folder).await?;
+            .within(seconds, "the guest did not power off", async {
+                self.guest.vmm.thaw(&self.folder, self.allocation).await?;
                 tokio::select! {
                     () = self.exited() => {}
                     // The reply can be lost as the guest powers off, so only the VM's exit counts.

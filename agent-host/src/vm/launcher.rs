@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeSet, HashMap},
     fs,
     sync::{Arc, Mutex},
+    time::Instant,
 };
 
 use anyhow::{Context, Result, anyhow};
@@ -93,6 +94,7 @@ impl Launcher {
             allocation,
             process,
             console,
+            clock_adjusted_at: Instant::now().into(),
         };
 
         let ready = self.deadlines.within(60.0, "the guest did not get ready", async {
@@ -127,7 +129,15 @@ impl Launcher {
         let guest = self.guest(folder, &process);
         let console = Console::read(&folder.console()).unwrap_or_default();
         retrofit::in_background_if_needed(guest.clone());
-        Some(Vm { folder: folder.clone(), network, guest, allocation, process, console })
+        Some(Vm {
+            folder: folder.clone(),
+            network,
+            guest,
+            allocation,
+            process,
+            console,
+            clock_adjusted_at: Instant::now().into(),
+        })
     }
 
     /// Ends the folder's VM, if any, and leaves only the disk.

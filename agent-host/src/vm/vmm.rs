@@ -42,7 +42,7 @@ pub trait Vmm: Send + Sync {
     ) -> Result<()>;
 
     /// Lets a frozen VM run again. Safe to repeat.
-    async fn thaw(&self, folder: &Folder) -> Result<()>;
+    async fn thaw(&self, folder: &Folder, allocation: Allocation) -> Result<()>;
 
     /// Opens one connection to the guest agent.
     async fn connect(&self, folder: &Folder) -> Result<UnixStream>;

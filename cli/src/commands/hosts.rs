@@ -111,10 +111,10 @@ impl HostCommand {
     }
 }
 
-const HEADINGS: [&str; 8] =
-    ["NAME", "STATE", "SESSIONS", "CPUS", "MEMORY", "DISK", "VMM", "LABELS"];
+const HEADINGS: [&str; 9] =
+    ["NAME", "STATE", "SESSIONS", "CPUS", "MEMORY", "DISK", "VMM", "LABELS", "STORE"];
 
-fn row(host: &Host) -> [String; 8] {
+fn row(host: &Host) -> [String; 9] {
     let Host { used, capacity, .. } = host;
     [
         host.name.clone(),
@@ -125,6 +125,7 @@ fn row(host: &Host) -> [String; 8] {
         format!("{}/{}", used.disk, capacity.disk),
         host.vmm.clone(),
         host.labels.to_string(),
+        host.room(),
     ]
 }
 

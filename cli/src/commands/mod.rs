@@ -17,6 +17,7 @@ pub mod install;
 pub mod login;
 pub mod mcp;
 pub mod me;
+pub mod orphans;
 pub mod people;
 pub mod policies;
 pub mod pools;

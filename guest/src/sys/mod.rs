@@ -41,6 +41,16 @@ pub fn reseed(entropy: [u8; 32]) -> io::Result<()> {
     ioctl(&device, RNDRESEEDCRNG, &())
 }
 
+/// Has the clock run a little faster or slower until it has gained `micros`.
+pub fn slew_clock(micros: i64) -> io::Result<()> {
+    let delta = libc::timeval { tv_sec: 0, tv_usec: micros };
+    // SAFETY: the call reads `delta`, and with a null pointer writes nothing.
+    match unsafe { libc::adjtime(&delta, std::ptr::null_mut()) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}
+
 /// Shields this process from the out-of-memory killer, unless a container forbids that.
 pub fn disable_oom_kill() {
     let _ = fs::write("/proc/self/oom_score_adj", "-1000");

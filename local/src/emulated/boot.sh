@@ -10,6 +10,7 @@ mount -t cgroup2 cgroup2 /sys/fs/cgroup
 ln -s /proc/self/fd /dev/fd
 modprobe --all kvm_amd tun xfs
 mount --all --mkdir
+xfs_growfs -d /var/lib/paddock >/dev/null 2>&1 || true
 ip -batch - <<'END'
 link set lo up
 link set eth0 up

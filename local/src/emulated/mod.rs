@@ -26,9 +26,9 @@ use paddock_agent_host::{
     },
     platform::{
         jail::connect_in_jail,
+        machine,
         programs::{self, run},
     },
-    supervisor::machine_memory,
 };
 use paddock_client::{output::Progress, saved};
 use paddock_protocol::Mebibytes;
@@ -49,7 +49,8 @@ const MAX_MEMORY: Mebibytes = Mebibytes::gib(6);
 /// The file is sparse, so unused space costs nothing.
 const DEFAULT_DISK: Mebibytes = Mebibytes::gib(64);
 const DEADLINE_FACTOR: f64 = 10.0;
-const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(300);
+/// The host has a limit of its own for pausing its sessions, which is shorter.
+const POWER_OFF_TIMEOUT: Duration = Duration::from_mins(28);
 const FIRECRACKER_DIR: &str = "/opt/firecracker";
 
 /// Lays out the machine's files, and returns the command that runs it.
@@ -70,6 +71,12 @@ pub async fn command(
             .arg(&staging))
         .await?;
         fs::rename(staging, &data)?;
+    }
+    // The machine grows its filesystem as it boots.
+    if let Some(size) = settings.store_size
+        && size.bytes() > data.metadata()?.len()
+    {
+        File::options().write(true).open(&data)?.set_len(size.bytes())?;
     }
     let in_cache =
         |cached: &Path| Path::new(DEFAULT_CACHE_DIR).join(cached.file_name().unwrap_or_default());
@@ -92,7 +99,7 @@ pub async fn command(
     let archive = folder.join("initramfs");
     fs::write(&archive, build_initramfs(settings, prepared, config, &mounts).await?)?;
 
-    let memory = Mebibytes(machine_memory().0 / 4 * 3).min(MAX_MEMORY);
+    let memory = Mebibytes(machine::memory().0 / 4 * 3).min(MAX_MEMORY);
     let escaped = |path: &Path| path.to_string_lossy().replace(',', ",,");
     let mut qemu = qemu_with_interrupt_fix(&folder)?;
     qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])

@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{HostId, Name, Resources, SessionId};
+use crate::{HostId, Mebibytes, Name, Resources, SessionId};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[schema(value_type = BTreeMap<String, String>)]
@@ -44,12 +44,75 @@ pub struct Host {
     pub last_seen: Option<DateTime<Utc>>,
     pub version: String,
     pub vmm: String,
+    /// The host's kernel and CPU. Empty if its release does not say.
+    #[serde(default)]
+    pub machine: String,
     pub labels: Labels,
     pub capacity: Resources,
+    /// Disks and volumes count at their stated size, and snapshots for what they really take.
     pub used: Resources,
+    /// Null until the host has measured its store.
+    pub store: Option<StoreUsage>,
     pub sessions: i64,
     /// Snapshots, templates and volumes that would be lost with the host.
     pub sole_copies: i64,
+}
+
+/// What really takes the room in a host's store. A block that files share is counted once.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct StoreUsage {
+    #[serde(rename = "size_mib")]
+    pub size: Mebibytes,
+    #[serde(rename = "free_mib")]
+    pub free: Mebibytes,
+    /// Sessions' disks.
+    #[serde(rename = "sessions_mib")]
+    pub sessions: Mebibytes,
+    /// What only snapshots, built templates and the memory of paused sessions hold.
+    #[serde(rename = "snapshots_mib")]
+    pub snapshots: Mebibytes,
+    #[serde(rename = "volumes_mib")]
+    pub volumes: Mebibytes,
+    /// Built-in images and booted templates, which the host clears by itself.
+    #[serde(rename = "caches_mib")]
+    pub caches: Mebibytes,
+}
+
+impl StoreUsage {
+    pub fn parts(&self) -> [(&'static str, Mebibytes); 5] {
+        [
+            ("sessions", self.sessions),
+            ("snapshots", self.snapshots),
+            ("volumes", self.volumes),
+            ("caches", self.caches),
+            ("free", self.free),
+        ]
+    }
+}
+
+/// An object, or a host's snapshot or volume, that the database does not know.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Orphan {
+    /// An object's key, `hosts/HOST/snapshots/ID` or `hosts/HOST/volumes/ID`.
+    pub name: String,
+    /// With any blocks that a host's file shares with others.
+    pub bytes: u64,
+    pub modified_at: DateTime<Utc>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Orphans {
+    /// The oldest 1,000.
+    pub items: Vec<Orphan>,
+    /// How many there are in all.
+    pub count: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RemoveOrphans {
+    pub names: Vec<String>,
 }
 
 /// The host chooses its id and secret, and saves them first, so that enrolment can be repeated

@@ -30,6 +30,8 @@ pub enum Feature {
     Sync,
     #[error("build a template with its user and its folder")]
     ImageConfig,
+    #[error("keep its clock in time")]
+    AdjustClock,
 }
 
 impl Feature {
@@ -52,6 +54,7 @@ impl Features {
             Feature::DeclaredCompression,
             Feature::Sync,
             Feature::ImageConfig,
+            Feature::AdjustClock,
         ]))
     }
 
@@ -82,6 +85,7 @@ impl Request {
     pub(super) fn needs(&self) -> Vec<Feature> {
         match self {
             Self::Attach(attach) => attach.open.iter().flat_map(Target::needs).collect(),
+            Self::AdjustClock(_) => vec![Feature::AdjustClock],
             Self::Identify(_)
             | Self::Sync
             | Self::Settle(_)

@@ -97,6 +97,8 @@ pub struct Hello {
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Identify(Identity),
+    /// Brings the guest's clock towards the host's, which shows this time.
+    AdjustClock(SystemTime),
     /// Writes cached data to the disks.
     Sync,
     /// Waits, for this long at most, until what the image starts at boot has started.

@@ -35,7 +35,7 @@ pub use self::{
 };
 use crate::{
     DiskRate, Mebibytes, Name, Resources, SessionId, SnapshotId, SpoolId, VolumeId,
-    api::{Labels, VolumeMount},
+    api::{Labels, StoreUsage, VolumeMount},
     event::{Detail, Source},
     policy::Policy,
     run::{Cutoff, Supervision},
@@ -78,11 +78,21 @@ pub enum Stream {
     Usage(SessionId),
     /// One message comes up, with the host's last [`Desired`] for the session, less its secrets' values.
     Intent(SessionId),
+    /// One message comes up, with a [`Stored`] for each of the host's snapshots and volumes.
+    Inventory,
     /// The snapshot comes up as [`chunks`].
     Export(SnapshotId),
     /// The snapshot goes down as [`chunks`]. Then one chunk comes up, which is empty or says what
     /// went wrong.
     Import { snapshot: SnapshotId, sha256: [u8; 32] },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Stored {
+    pub id: Uuid,
+    pub is_volume: bool,
+    pub bytes: u64,
+    pub modified_at: DateTime<Utc>,
 }
 
 /// Orders a session's intents. A database restored from backup reuses generations, so it gets a
@@ -255,6 +265,10 @@ pub struct HostStatus {
     pub kind: String,
     #[serde(default)]
     pub capabilities: Capabilities,
+    /// The kernel and the CPU, for people.
+    #[serde(default)]
+    pub machine: String,
+    pub store: Option<StoreUsage>,
 }
 
 /// What the host sees of one session.

@@ -48,11 +48,11 @@ pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
     let local = ConnectionLimit::new(MAX_CONNECTIONS, MAX_CONNECTIONS);
     loop {
         let (stream, peer) = accept(&listener).await;
-        let is_localhost = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)]
-            .contains(&peer.ip().to_canonical());
+        let is_localhost =
+            [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)].contains(&peer.ip());
         let limit = if is_localhost { &local } else { &remote };
         let Some(permit) = limit.admit(peer.ip()) else { continue };
-        let is_local = peer.ip().to_canonical().is_loopback();
+        let is_local = peer.ip().is_loopback();
         let plain = if is_local { router.clone() } else { refusal.clone() };
         let tls = tls.clone();
         let router = router.clone();

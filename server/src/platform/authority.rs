@@ -1,12 +1,14 @@
 //! The CA that guests trust, so that their hosts can intercept TLS. Nothing else trusts this CA.
 
 use anyhow::{Context, Result};
-use chrono::{Datelike, TimeDelta, Utc};
+use chrono::{Datelike, TimeDelta};
 use paddock_protocol::{HostId, host_link::Authority, secret::SecretValue};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose,
     date_time_ymd,
 };
+
+use super::clock;
 
 const ROOT_NAME: &str = "Paddock sessions' root CA";
 const ROOT_DAYS: i64 = 25 * 365;
@@ -49,7 +51,7 @@ impl RootCa {
 
 fn params(name: &str, days: i64, levels_below: u8) -> CertificateParams {
     let in_days = |days| {
-        let date = Utc::now() + TimeDelta::days(days);
+        let date = clock::now() + TimeDelta::days(days);
         date_time_ymd(date.year(), date.month() as u8, date.day() as u8)
     };
     let mut params = CertificateParams::default();

@@ -37,6 +37,10 @@ pub struct Config {
     pub audit_retention_days: Option<std::num::NonZeroU32>,
     /// A run whose session is deleted is purged this long after it ended. Without this, runs are kept for good.
     pub run_retention_days: Option<std::num::NonZeroU32>,
+    /// A session that has been paused or stopped for this long is deleted. Without this, sessions are kept for good.
+    pub session_retention_days: Option<std::num::NonZeroU32>,
+    /// A snapshot is deleted this long after it was taken. Without this, snapshots are kept for good.
+    pub snapshot_retention_days: Option<std::num::NonZeroU32>,
     pub audit_quota: AuditQuota,
     /// Where browsers reach this server. OIDC needs it.
     pub public_url: Option<Url>,
@@ -151,6 +155,8 @@ impl Default for Config {
             preview_url: None,
             audit_retention_days: None,
             run_retention_days: None,
+            session_retention_days: None,
+            snapshot_retention_days: None,
             audit_quota: AuditQuota::default(),
             public_url: None,
             oidc: None,

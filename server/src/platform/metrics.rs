@@ -1,10 +1,13 @@
 //! Metrics, for Prometheus and OTLP alike. No label names a session, so the number of series stays small.
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
 
 use opentelemetry::{
     KeyValue,
-    metrics::{Counter, Gauge, Histogram, MeterProvider, UpDownCounter},
+    metrics::{Counter, Gauge, Histogram, Meter, MeterProvider, UpDownCounter},
 };
 use opentelemetry_sdk::{Resource, metrics::SdkMeterProvider};
 use prometheus::{Registry, TextEncoder};
@@ -23,10 +26,41 @@ pub struct Metrics {
     job_success: Gauge<i64>,
     pub sessions: Gauge<i64>,
     pub runs: Gauge<i64>,
-    pub host_online: Gauge<u64>,
-    /// The gauges for a host's CPUs, memory and disk, in that order.
-    pub host_room: [Gauge<u64>; 3],
+    pub recent_gaps: Gauge<i64>,
+    pub job_overdue: Gauge<u64>,
+    pub host_online: Series,
+    /// For a host's CPUs, memory and disk, in that order.
+    pub host_room: [Series; 3],
+    pub host_store: Series,
     _provider: SdkMeterProvider,
+}
+
+/// A gauge whose series are replaced all at once. A plain gauge would go on reporting a host that is gone.
+#[derive(Clone, Default)]
+pub struct Series(Arc<Mutex<Vec<Sample>>>);
+
+pub type Sample = (u64, Vec<KeyValue>);
+
+impl Series {
+    fn register(meter: &Meter, name: String, unit: &'static str) -> Self {
+        let series = Self::default();
+        let observed = series.clone();
+        let gauge = meter.u64_observable_gauge(name).with_unit(unit);
+        gauge
+            .with_callback(move |it| {
+                observed.samples().iter().for_each(|(value, labels)| it.observe(*value, labels))
+            })
+            .build();
+        series
+    }
+
+    pub fn replace(&self, samples: impl Iterator<Item = Sample>) {
+        *self.samples() = samples.collect();
+    }
+
+    fn samples(&self) -> MutexGuard<'_, Vec<Sample>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl Metrics {
@@ -43,9 +77,8 @@ impl Metrics {
         }
         let provider = provider.build();
         let meter = provider.meter("paddock");
-        let room = |name: &str, unit| {
-            meter.u64_gauge(format!("paddock.host.{name}")).with_unit(unit).build()
-        };
+        let of_hosts =
+            |name: &str, unit| Series::register(&meter, format!("paddock.host.{name}"), unit);
         Ok(Self {
             registry,
             requests: meter
@@ -59,8 +92,11 @@ impl Metrics {
             job_success: meter.i64_gauge("paddock.job.last_success").with_unit("s").build(),
             sessions: meter.i64_gauge("paddock.sessions").build(),
             runs: meter.i64_gauge("paddock.runs").build(),
-            host_online: meter.u64_gauge("paddock.host.online").build(),
-            host_room: [room("cpus", ""), room("memory", "By"), room("disk", "By")],
+            recent_gaps: meter.i64_gauge("paddock.audit.recent_gaps").build(),
+            job_overdue: meter.u64_gauge("paddock.job.overdue").build(),
+            host_online: of_hosts("online", ""),
+            host_room: [of_hosts("cpus", ""), of_hosts("memory", "By"), of_hosts("disk", "By")],
+            host_store: of_hosts("store", "By"),
             _provider: provider,
         })
     }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use sqlx::{Connection, PgConnection, migrate::Migrator};
 
 use super::{
-    backup,
+    backup::{self, Contents},
     config::Config,
     database::{connect, is_used},
     keys,
@@ -54,11 +54,12 @@ pub async fn back_up_if_outdated(
     // With this name, an upgrade that fails halfway and is tried again leaves the first backup alone.
     let folder = config.state_dir.join("backups");
     let file = folder.join(format!("before-migration-{:04}.tar", next.version));
-    let back_up = || {
+    // A migration changes no object, and the older release must be able to read the backup.
+    let back_up = async || {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
-        backup::create(config, &file)
+        backup::create(config, &file, Contents::WithoutObjects).await
     };
-    back_up().with_context(|| {
+    back_up().await.with_context(|| {
         format!(
             "the database was not migrated, since its backup failed. Mend the cause and try again, \
              or back it up yourself and run `{} --migrate-without-backup`. Cannot write {}",

@@ -16,8 +16,8 @@ use std::{
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use object_store::{
-    ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder, buffered::BufWriter,
-    local::LocalFileSystem, path::Path as Key, prefix::PrefixStore,
+    ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder,
+    buffered::BufWriter, local::LocalFileSystem, path::Path as Key, prefix::PrefixStore,
 };
 use paddock_protocol::{RunId, SessionId, TeamId, template::Digest};
 use sha2::{Digest as _, Sha256};
@@ -26,15 +26,13 @@ use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
 use tokio_util::io::ReaderStream;
 use uuid::Uuid;
 
-use super::{
-    clock,
-    config::{Config, S3},
-};
+use super::config::{Config, S3};
 use crate::error::{Error, PlatformError, Result, unless_missing};
 
 const FORMAT: &str = "v1";
 /// S3 takes 10,000 parts, so this size limits an object to 320 GiB.
 const PART_BYTES: usize = 32 << 20;
+const PROBE: &str = "probe";
 const PROBE_BYTES: usize = 64 << 10;
 const PART_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -48,12 +46,19 @@ pub type Content = BoxStream<'static, Result<Bytes>>;
 
 impl Objects {
     pub fn open(config: &Config) -> anyhow::Result<Self> {
-        let folder = config.state_dir.join("objects");
-        let scratch = config.state_dir.join("scratch");
-        let _ = fs::remove_dir_all(&scratch);
-        [&folder, &scratch, &scratch.with_file_name("recording")]
+        let objects = Self::beside_server(config)?;
+        let _ = fs::remove_dir_all(&objects.scratch);
+        [objects.scratch.clone(), objects.recording_drafts()]
             .iter()
             .try_for_each(fs::create_dir_all)?;
+        Ok(objects)
+    }
+
+    /// Leaves the temporary files of a server that may be running alone.
+    pub fn beside_server(config: &Config) -> anyhow::Result<Self> {
+        let folder = config.state_dir.join("objects");
+        let scratch = config.state_dir.join("scratch");
+        fs::create_dir_all(&folder)?;
         let store: Arc<dyn ObjectStore> = match &config.s3 {
             Some(s3) => Arc::new(PrefixStore::new(connect(s3)?, FORMAT)),
             None => Arc::new(PrefixStore::new(
@@ -179,36 +184,13 @@ impl Objects {
         // Random bytes keep their size when they are compressed.
         let content: Bytes = std::iter::repeat_with(rand::random::<u8>).take(PROBE_BYTES).collect();
         let draft = self.draft(futures_util::stream::iter([Ok(content)])).await?;
-        self.put(&"probe".into(), &draft).await
+        self.put(&PROBE.into(), &draft).await
     }
 
-    pub async fn save_upload(
-        &self,
-        team: TeamId,
-        content: impl Stream<Item = Result<Bytes>>,
-    ) -> Result<Digest> {
-        let mut hash = Sha256::new();
-        let draft = self.draft(content.inspect_ok(|bytes| hash.update(bytes))).await?;
-        let digest = Digest(hash.finalize().into());
-        self.put(&upload(team, digest), &draft).await.map(|()| digest)
-    }
-
-    /// Removes the uploads that are older than `age`, unless `is_needed` returns true for their hex digest.
-    /// An upload that cannot be removed is reported after the other uploads have been removed.
-    pub async fn prune_uploads(
-        &self,
-        age: Duration,
-        is_needed: impl Fn(&str) -> bool,
-    ) -> Result<()> {
-        let mut uploads = self.store.list(Some(&"uploads".into()));
-        let mut outcome = Ok(());
-        while let Some(upload) = uploads.try_next().await? {
-            let digest = upload.location.as_ref().trim_end_matches(".zst").rsplit('-').next();
-            if upload.last_modified + age < clock::now() && !digest.is_some_and(&is_needed) {
-                outcome = outcome.and(self.remove(&upload.location).await);
-            }
-        }
-        outcome
+    /// Every object but the probe, in no order.
+    pub fn list(&self) -> BoxStream<'static, Result<ObjectMeta>> {
+        let objects = self.store.list(None).err_into();
+        objects.try_filter(|object| std::future::ready(object.location.as_ref() != PROBE)).boxed()
     }
 }
 
@@ -233,6 +215,11 @@ pub fn of_run(run: RunId, name: &str) -> Key {
 
 pub fn upload(team: TeamId, digest: Digest) -> Key {
     format!("uploads/{team}-{}.zst", hex::encode(digest.0)).into()
+}
+
+/// In hex. `None` if the key is not an upload's.
+pub fn digest_of_upload(key: &str) -> Option<&str> {
+    key.strip_prefix("uploads/")?.strip_suffix(".zst")?.rsplit('-').next()
 }
 
 pub fn pack(id: Uuid) -> Key {

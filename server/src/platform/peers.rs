@@ -2,13 +2,14 @@
 
 use std::{
     collections::HashMap,
-    net::{IpAddr, Ipv6Addr, SocketAddr},
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
 
 use tokio::{
-    net::{TcpListener, TcpStream},
+    net::{TcpListener, TcpSocket, TcpStream},
     time::sleep,
 };
 
@@ -16,6 +17,7 @@ use super::clock;
 
 /// The most addresses that a [`RateLimit`] remembers.
 const MAX_ADDRESSES: usize = 65_536;
+const BACKLOG: u32 = 1024;
 
 #[derive(Clone, Copy)]
 pub struct Peer {
@@ -95,13 +97,32 @@ fn source(peer: IpAddr) -> IpAddr {
     }
 }
 
+/// `[::]` takes IPv4 too, whatever the system's default is, and also on a kernel that has IPv6 turned off.
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => match TcpSocket::new_v6() {
+            Err(_) if address.ip().is_unspecified() => {
+                return listen((Ipv4Addr::UNSPECIFIED, address.port()).into());
+            }
+            socket => socket?,
+        },
+    };
+    if address.is_ipv6() {
+        rustix::net::sockopt::set_ipv6_v6only(&socket, false)?;
+    }
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
 /// Accepts a connection, waiting out a shortage of file descriptors.
 pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
             Ok((stream, peer)) => {
                 let _ = stream.set_nodelay(true);
-                return (stream, peer);
+                return (stream, SocketAddr::new(peer.ip().to_canonical(), peer.port()));
             }
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
@@ -114,6 +135,14 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_listener_on_every_ipv6_address_takes_ipv4_and_shows_its_peers_plainly() {
+        let listener = listen("[::]:0".parse().unwrap()).unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let _client = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.unwrap();
+        assert_eq!(accept(&listener).await.1.ip(), Ipv4Addr::LOCALHOST);
+    }
 
     #[test]
     fn one_network_cannot_take_every_connection() {

@@ -265,6 +265,8 @@ mod tests {
             last_seen: None,
             version: String::new(),
             vmm: String::new(),
+            machine: String::new(),
+            store: None,
             labels: Labels::default(),
             capacity: resources(8, 8192, 8192),
             used,

@@ -10,6 +10,7 @@ mod host_link;
 mod input;
 mod installs;
 mod jobs;
+mod long_use;
 mod outages;
 mod outcomes;
 mod placement;

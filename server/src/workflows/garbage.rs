@@ -68,7 +68,7 @@ async fn remove_volume(
 }
 
 /// Has a host remove a snapshot or a volume. The host accepts the stream once it has done the removal.
-async fn ask_host(app: &App, host: HostId, removal: Stream) -> Result<()> {
+pub(super) async fn ask_host(app: &App, host: HostId, removal: Stream) -> Result<()> {
     let done = app.links.open(host, removal).await;
     done.map(drop).map_err(|error| Error::from(HostError::Away(format!("{error:#}"))))
 }

@@ -1,9 +1,13 @@
-//! The gauges of the whole installation, for which every server reports the same values.
+//! The gauges. Every server reports the same values, except for its own jobs.
 
 use opentelemetry::KeyValue;
 use paddock_protocol::{Resources, api::Host};
 
-use crate::{catalog::hosts, error::Result, platform::app::App};
+use crate::{
+    catalog::hosts,
+    error::Result,
+    platform::{app::App, metrics::Metrics},
+};
 
 pub async fn measure(app: &App) -> Result<()> {
     let App { db, metrics, .. } = app;
@@ -20,16 +24,38 @@ pub async fn measure(app: &App) -> Result<()> {
         if row.is_session { &metrics.sessions } else { &metrics.runs }
             .record(row.count, &[KeyValue::new("state", row.state)]);
     }
-    for Host { name, online, capacity, used, .. } in hosts::list(&mut *db.acquire().await?).await? {
-        let host = KeyValue::new("host", name);
-        metrics.host_online.record(online.into(), std::slice::from_ref(&host));
-        for (kind, Resources { cpus, memory, disk }) in [("capacity", capacity), ("used", used)] {
-            for (gauge, amount) in
-                metrics.host_room.iter().zip([cpus.into(), memory.bytes(), disk.bytes()])
-            {
-                gauge.record(amount, &[host.clone(), KeyValue::new("kind", kind)]);
-            }
-        }
+    let gaps = sqlx::query_scalar!(
+        r#"select count(*) as "count!" from events where kind = 'gap' and stored_at > now() - interval '1 hour'"#
+    );
+    metrics.recent_gaps.record(gaps.fetch_one(db).await?, &[]);
+    for job in app.jobs.list() {
+        metrics.job_overdue.record(job.is_overdue.into(), &[KeyValue::new("job_name", job.job)]);
     }
+    let mut hosts = hosts::list(&mut *db.acquire().await?).await?;
+    hosts.retain(|host| !host.revoked);
+    measure_hosts(metrics, &hosts);
     Ok(())
+}
+
+fn measure_hosts(metrics: &Metrics, hosts: &[Host]) {
+    let name = |host: &Host| KeyValue::new("host", host.name.clone());
+    let sample = |host: &Host, kind: &'static str, value| {
+        (value, vec![name(host), KeyValue::new("kind", kind)])
+    };
+    metrics.host_online.replace(hosts.iter().map(|host| (host.online.into(), vec![name(host)])));
+    let amounts: [fn(Resources) -> u64; 3] =
+        [|it| it.cpus.into(), |it| it.memory.bytes(), |it| it.disk.bytes()];
+    for (series, amount) in metrics.host_room.iter().zip(amounts) {
+        series.replace(hosts.iter().flat_map(|host| {
+            [
+                sample(host, "capacity", amount(host.capacity)),
+                sample(host, "used", amount(host.used)),
+            ]
+        }));
+    }
+    metrics.host_store.replace(hosts.iter().flat_map(|host| {
+        let parts =
+            host.store.into_iter().flat_map(|it| it.parts().into_iter().chain([("size", it.size)]));
+        parts.map(move |(kind, size)| sample(host, kind, size.bytes()))
+    }));
 }

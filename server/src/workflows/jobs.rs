@@ -5,10 +5,10 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     archiving,
-    builds::{self, environments, lifecycle},
+    builds::{environments, lifecycle},
     departures, garbage, gauges, key_rotation, pools,
     runs::{dependencies::cache, driver, purge, queue},
-    timers,
+    timers, uploads,
 };
 use crate::{
     platform::{
@@ -73,9 +73,16 @@ fn start_session_jobs(runner: &mut Runner) {
         lifecycle::fail_abandoned,
     );
     runner.start(Job::new("unused environments").every(HOUR), environments::remove_unused);
-    runner.start(Job::new("unused uploads").every(HOUR).within(STORE_LIMIT), |round| async move {
-        builds::prune_uploads(&round.app).await
-    });
+    runner
+        .start(Job::new("unused uploads").every(HOUR).within(STORE_LIMIT), uploads::remove_unused);
+    runner.start(
+        Job::new("retention of sessions").every(HOUR).within(10 * MINUTE),
+        super::retention::delete_old_sessions,
+    );
+    runner.start(
+        Job::new("retention of snapshots").every(HOUR).within(10 * MINUTE),
+        super::retention::delete_old_snapshots,
+    );
 }
 
 fn start_run_jobs(runner: &mut Runner) {

@@ -17,9 +17,10 @@ use crate::{
     catalog::hosts::enrolment,
     identity::{bootstrap, restored},
     platform::{
-        backup::{read, run_postgres},
+        backup::{postgres, read, restore_objects},
         config::Config,
         migrations::Backup,
+        objects::Objects,
     },
     sessions, trail,
 };
@@ -55,7 +56,9 @@ pub async fn restore(config: &Config, file: &Path) -> Result<String> {
             .open(config.state_dir.join(name))?;
         key.write_all(content).and(key.sync_all())?;
     }
-    run_postgres("pg_restore", config, &["--single-transaction"], dump.path())?;
+    // The database comes last, since a restore can be repeated only while the database is empty.
+    restore_objects(file, &Objects::beside_server(config)?).await?;
+    postgres::run("pg_restore", config, &["--single-transaction"], dump.path()).await?;
     // Hosts have seen later generations than the dump has, and must follow the dump's intents all the same.
     let db = startup::open_database(config, Backup::Skip).await?;
     sqlx::query!(

@@ -23,6 +23,8 @@ fn a_restore_keeps_unchanged_sessions_running_and_holds_whatever_it_would_undo()
     bed.create_session("changed", "--secret key --allow www.origin.test --allow a.origin.test");
     let (_, as_leaver) = bed.add_user("leaver", "default", "member");
     let (_, as_stayer) = bed.add_user("stayer", "default", "member");
+    bed.run("mkdir -p up/server/objects/v1/runs; echo work >up/server/objects/v1/runs/saved.zst")
+        .ok();
     backup(&bed, "create saved.tar").ok();
     let unknown = bed.create_session("unknown", "--secret key --allow www.origin.test");
     let unwanted = bed.create_session("unwanted", "");
@@ -34,10 +36,11 @@ fn a_restore_keeps_unchanged_sessions_running_and_holds_whatever_it_would_undo()
     backup(&bed, "restore saved.tar").fails_with(&["not empty"]);
 
     lose_the_database(&bed);
-    bed.run("rm up/server/*.{pem,key,keys} up/server/ssh_*; head -c -4000 saved.tar >short.tar")
+    bed.run("rm -r up/server/*.{pem,key,keys} up/server/{ssh_*,objects}; head -c -4000 saved.tar >short.tar")
         .ok();
     backup(&bed, "restore short.tar").fails_with(&["damaged"]);
     let fresh = backup(&bed, "restore saved.tar").ok();
+    assert_eq!(bed.read("up/server/objects/v1/runs/saved.zst"), "work\n");
     let as_admin = |script: &str| bed.run(&format!("export PADDOCK_TOKEN={fresh}; {script}"));
     bed.up();
 

@@ -44,6 +44,7 @@ use super::{
     connection::Connection,
     error::ProxyError,
     http::{self, Transport},
+    memory,
     rules::Rules,
     session::Session,
     sockets::{accept, tune},
@@ -94,7 +95,7 @@ pub(super) async fn serve(session: Arc<Session>, listener: TcpListener) {
         proxy.session.admit_events(1).await;
         let guest = accept(&listener).await;
         let Ok(original) = sockopt::ip_original_dst(&guest) else { continue };
-        tokio::spawn(proxy.clone().handle(guest, original.into()));
+        memory::spawn(proxy.clone().handle(guest, original.into()));
     }
 }
 
@@ -115,8 +116,12 @@ impl Proxy {
         let guest = Guest { stream, first: Vec::new() };
         if let Err(error) = admission {
             record(connection.failure_event(&error));
-            let ending = session.ended.run_until_cancelled(self.explain(&connection, guest, error));
-            close(socket, ending.await.unwrap_or(Ending::Reset(None)));
+            let ending = tokio::select! {
+                ending = self.explain(&connection, guest, error) => ending,
+                () = session.ended.cancelled() => Ending::Reset(None),
+                () = session.memory.reclaimed.notified() => Ending::Reset(None),
+            };
+            close(socket, ending);
             return;
         }
 
@@ -125,6 +130,7 @@ impl Proxy {
                 ending = self.relay(&connection, guest) => ending.unwrap_or_else(|error| Ending::Reset(Some(error))),
                 () = slot.until_abandoned(&socket, &connection.totals) => Ending::Reset(None),
                 () = session.ended.cancelled() => Ending::Reset(None),
+                () = session.memory.reclaimed.notified() => Ending::Reset(Some(ProxyError::out_of_memory())),
             };
             close(socket, ending)
         });

@@ -21,7 +21,7 @@ use hickory_resolver::{
     },
 };
 use paddock_protocol::policy::{Destination, Hostname};
-use paddock_trust::address::is_local;
+use paddock_trust::address::{has_only_ipv6, is_local};
 use percent_encoding::percent_decode_str;
 use rustls::{
     ClientConfig, RootCertStore,
@@ -72,7 +72,12 @@ impl Upstream {
             TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
         let options = builder.options_mut();
         // Some large sites refuse the IPv6 ranges of hosting companies.
-        options.ip_strategy = LookupIpStrategy::Ipv4thenIpv6;
+        options.ip_strategy = match has_only_ipv6() {
+            true => LookupIpStrategy::Ipv6thenIpv4,
+            false => LookupIpStrategy::Ipv4thenIpv6,
+        };
+        // A stateless firewall, such as Hetzner's, lets answers in only to the system's range of ports.
+        options.os_port_selection = true;
         options.negative_max_ttl = Some(Duration::from_secs(5));
         options.use_hosts_file = ResolveHosts::Never;
         let mut resolver = builder.build()?;
@@ -196,7 +201,9 @@ impl Upstream {
             done => return done,
         };
         // The name may have moved since the lookup was cached.
-        self.resolver.clear_lookup_cache(name.as_str(), RecordType::A);
+        for kind in [RecordType::A, RecordType::AAAA] {
+            self.resolver.clear_lookup_cache(name.as_str(), kind);
+        }
         match self.resolve(&name).await {
             Ok(fresh) if fresh != addresses => self.dial_any(rules, &fresh, port).await,
             _ => Err(failure),

@@ -67,6 +67,7 @@ impl Worker {
         let records = &self.host.records;
         tokio::select! {
             never = enforce => match never {},
+            never = vm.keep_clock_adjusted() => match never {},
             _ = self.intents.changed() => return Ok(()),
             _ = egress_changes.changed() => {
                 if self.host.egress.crashes() != egress_crashes {

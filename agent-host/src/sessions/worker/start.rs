@@ -17,7 +17,7 @@ use uuid::Uuid;
 
 use super::Worker;
 use crate::{
-    platform::{files, records},
+    platform::{files, machine, records},
     sessions::plan::Origin,
     storage::{Snapshot, VolumeContent, reflink},
     vm::Vm,
@@ -131,7 +131,7 @@ impl Worker {
         self.unpack_saved(desired).await?;
         self.launch_from(desired, &saved, true, |mark| mark).await.with_context(|| {
             format!(
-                "its memory cannot be restored (`paddock stop {name}` drops it, and keeps the disk)"
+                "its memory cannot be restored (`paddock stop {name}` drops it, and `paddock start {name}` then boots its disk)"
             )
         })
     }
@@ -199,7 +199,8 @@ impl Worker {
             return self.launch(desired, None).await;
         }
         let mark = records::load(&snapshot.audit_cursor())?.context("it is incomplete")?;
-        let vm = self.launch(desired, Some(snapshot)).await?;
+        let launched = self.launch(desired, Some(snapshot)).await;
+        let vm = launched.map_err(|error| with_kernel_change(error, snapshot))?;
         records::save_until_reboot(&self.folder.audit_cursor(), &cursor(mark))?;
         Ok(vm)
     }
@@ -230,5 +231,16 @@ impl Worker {
             volumes: desired.spec.volumes.iter().map(|mount| mount.path.clone()).collect(),
             is_template: false,
         })
+    }
+}
+
+/// Memory usually opens under a newer kernel, so a change is named only once a restore has failed.
+fn with_kernel_change(error: anyhow::Error, snapshot: &Snapshot) -> anyhow::Error {
+    let now = machine::kernel();
+    match records::load::<String>(&snapshot.host_kernel()) {
+        Ok(Some(then)) if then != now => {
+            error.context(format!("it was saved under the host's kernel {then}, and this is {now}"))
+        }
+        _ => error,
     }
 }

@@ -9,11 +9,44 @@ use std::{
 
 use anyhow::{Result, ensure};
 use backon::{ConstantBuilder, Retryable};
+use paddock_protocol::{Mebibytes, Resources};
 
 use crate::storage::Folder;
 
 const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 pub const PARENT: &str = "paddock";
+/// What Firecracker and its page cache may use beyond the guest's memory.
+const MEMORY_OVERHEAD: Mebibytes = Mebibytes(128);
+
+/// The cgroup's files, as the jailer takes them.
+pub fn limits(size: Resources) -> [String; 3] {
+    [
+        // A quarter of a CPU is for the thread that emulates devices.
+        format!("cpu.max={} 100000", size.cpus * 100_000 + 25_000),
+        format!("memory.max={}", memory_limit(size)),
+        format!("pids.max={}", size.cpus + 16),
+    ]
+}
+
+fn memory_limit(size: Resources) -> u64 {
+    // Page tables grow with the guest.
+    size.memory.bytes() + size.memory.bytes() / 128 + MEMORY_OVERHEAD.bytes()
+}
+
+/// A snapshot passes through the page cache, which counts against the VM's limit. A guest that uses all
+/// its memory leaves no room for that. The guest is paused meanwhile, and so gains nothing.
+pub async fn make_room_for_snapshot(folder: &Folder, size: Resources) -> Result<()> {
+    limit_memory(folder, 2 * memory_limit(size)).await
+}
+
+pub async fn restore_memory_limit(folder: &Folder, size: Resources) -> Result<()> {
+    limit_memory(folder, memory_limit(size)).await
+}
+
+/// The write waits until the kernel has reclaimed what is over the limit.
+async fn limit_memory(folder: &Folder, bytes: u64) -> Result<()> {
+    Ok(tokio::fs::write(path(folder).join("memory.max"), bytes.to_string()).await?)
+}
 
 pub fn path(folder: &Folder) -> PathBuf {
     Path::new(CGROUP_ROOT).join(PARENT).join(folder.id())

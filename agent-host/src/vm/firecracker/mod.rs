@@ -6,7 +6,11 @@
 mod api;
 mod binaries;
 mod cgroups;
+mod kit;
+#[cfg(target_arch = "x86_64")]
+mod kvm;
 pub mod probe;
+pub mod requests;
 
 use std::{
     fs,
@@ -17,17 +21,11 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
-use firecracker_rs_sdk::{
-    jailer::JailerOption,
-    models::{
-        ActionType, BackendType, BootSource, InstanceActionInfo, MachineConfiguration,
-        MemoryBackend, SnapshotCreateParams, SnapshotLoadParams, SnapshotType, VM_STATE_PAUSED,
-        VM_STATE_RESUMED, Vsock,
-    },
+use paddock_protocol::{
+    DiskRate, Mebibytes,
+    firecracker::{PINNED, Version},
+    guest::VSOCK_PORT,
 };
-use paddock_protocol::{DiskRate, Mebibytes, guest::VSOCK_PORT};
-use serde::{Deserialize, Serialize};
-use serde_json::json;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
@@ -35,34 +33,23 @@ use tokio::{
 
 pub(crate) use self::binaries::drop_foreign_binaries;
 use self::{
-    api::{Api, Drive, NetworkInterface},
-    binaries::{import_binaries, is_supported, version},
+    api::Api,
+    binaries::{import_binaries, version},
+    kit::MadeWith,
+    requests::KERNEL_ARGUMENTS,
 };
 use super::vmm::{Allocation, Launch, Vmm};
 use crate::{
     config::{Config, Limits},
     images::{self, initramfs, short_hash},
     network::TAP,
-    platform::{files, jail::connect_in_jail, records},
+    platform::{files, jail::connect_in_jail, machine},
     storage::{Folder, Snapshot, Store, link_files, reflink},
 };
 
-const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet loglevel=3 reboot=k panic=-1 pci=off \
-     net.ifnames=0 i8042.noaux i8042.nomux i8042.dumbkbd audit=1 audit_backlog_limit=8192";
-/// What Firecracker and its page cache may use beyond the guest's memory.
-const MEMORY_OVERHEAD: Mebibytes = Mebibytes(128);
-
-const MADE_WITH: &str = "made-with.json";
-
-#[derive(Serialize, Deserialize)]
-struct MadeWith {
-    cpu: String,
-    version: String,
-}
-
 pub struct Firecracker {
     binaries: PathBuf,
-    version: String,
+    version: Version,
     toolbox: PathBuf,
     agent: PathBuf,
     /// Written into each jail that boots, so that a host with a full store still starts.
@@ -84,15 +71,15 @@ impl Firecracker {
         let binaries = import_binaries(&binaries, store)?;
 
         ensure!(
-            config.emulated || is_supported(&version),
+            config.emulated || version.is_accepted(),
             "Firecracker {version} is out of support. Remove `firecracker_dir` to use {}",
-            images::firecracker::VERSION
+            PINNED.version
         );
         let toolbox = images::TOOLBOX.import(&config.cache_dir, store).await?;
         let agent = initramfs::installed_agent()?;
         let archive = initramfs::for_guests(&agent, &toolbox)?;
         let cpu = cpu_identity()?;
-        let kernel = rustix::system::uname().release().to_owned();
+        let kernel = machine::kernel();
         let images = format!("{} {}", toolbox.display(), short_hash(&archive));
         let snapshot_key =
             format!("{} {images} {KERNEL_ARGUMENTS} {cpu} {kernel:?}", binaries.display());
@@ -111,68 +98,23 @@ impl Firecracker {
         })
     }
 
-    /// Gathers what the VM runs with, and starts its record of changed memory. A snapshot brings
-    /// its own programs and toolbox, and so outlasts an upgrade of either.
+    /// Gathers what the VM runs with, and starts its record of changed memory.
     fn gather_kit(&self, Launch { folder, size, snapshot, .. }: &Launch<'_>) -> Result<()> {
-        let kit = kit(folder);
+        let kit = kit::of(folder);
         let Some(snapshot) = snapshot else {
             link_files(&self.binaries, &kit)?;
             fs::hard_link(self.toolbox.join("toolbox.ext4"), kit.join("toolbox"))?;
-            let made_with = MadeWith { cpu: self.cpu.clone(), version: self.version.clone() };
-            records::save(&kit.join(MADE_WITH), &made_with)?;
+            MadeWith { cpu: self.cpu.clone(), version: self.version }.save(&kit)?;
             // Memory that has never been touched is all zeros.
-            return Ok(fs::write(base(folder), "")?);
+            return Ok(fs::write(folder.base_memory(), "")?);
         };
         link_files(&snapshot.kit(), &kit)?;
-        ensure!(made_with(folder)?.cpu == self.cpu, "it was made on another kind of CPU");
-        ensure!(
-            kit.join("jailer").exists(),
-            "this host has never had Firecracker {}",
-            made_with(folder)?.version
-        );
+        let MadeWith { cpu, version } = MadeWith::load(&kit)?;
+        ensure!(cpu == self.cpu, "it was made on another kind of CPU");
+        ensure!(kit.join("jailer").exists(), "this host has never had Firecracker {version}");
         let length = fs::metadata(snapshot.memory()).map_or(0, |file| file.len());
         ensure!(length == size.memory.bytes(), "its memory file is damaged");
-        Ok(fs::hard_link(snapshot.memory(), base(folder))?)
-    }
-
-    async fn boot(&self, api: &Api, Launch { folder, size, .. }: &Launch<'_>) -> Result<()> {
-        let machine = MachineConfiguration {
-            vcpu_count: size.cpus as isize,
-            mem_size_mib: size.memory.0 as isize,
-            track_dirty_pages: Some(true),
-            cpu_template: None,
-            smt: None,
-            huge_pages: None,
-        };
-        api.put("/machine-config", &machine).await?;
-        let kernel = BootSource {
-            kernel_image_path: "vmlinux".into(),
-            initrd_path: Some("initramfs".into()),
-            boot_args: Some(format!("{KERNEL_ARGUMENTS} {} init", initramfs::START_AGENT)),
-        };
-        api.put("/boot-source", &kernel).await?;
-        api.put("/drives/disk", &Drive::new("disk", false)).await?;
-        api.put("/drives/toolbox", &Drive::new("toolbox", true)).await?;
-        for (name, _) in writable_drives(folder).iter().skip(1) {
-            api.put(&format!("/drives/{name}"), &Drive::new(name, false)).await?;
-        }
-        api.put("/network-interfaces/eth0", &NetworkInterface::new(TAP)).await?;
-        api.put("/vsock", &Vsock { guest_cid: 3, uds_path: "vsock".into(), vsock_id: None })
-            .await?;
-        api.put("/actions", &InstanceActionInfo { action_type: ActionType::InstanceStart }).await
-    }
-
-    async fn restore(&self, api: &Api) -> Result<()> {
-        let memory =
-            MemoryBackend { backend_type: BackendType::File, backend_path: "memory".into() };
-        let snapshot = SnapshotLoadParams {
-            snapshot_path: "state".into(),
-            mem_backend: Some(memory),
-            resume_vm: Some(true),
-            enable_diff_snapshots: Some(true),
-            mem_file_path: None,
-        };
-        api.put("/snapshot/load", &snapshot).await
+        Ok(fs::hard_link(snapshot.memory(), folder.base_memory())?)
     }
 }
 
@@ -197,7 +139,7 @@ impl Vmm for Firecracker {
     fn prepare(&self, launch: &Launch<'_>) -> Result<Command> {
         let Launch { folder, uid, size, snapshot } = *launch;
         let jail = jail(folder);
-        let kit = kit(folder);
+        let kit = kit::of(folder);
         self.gather_kit(launch)?;
         fs::create_dir_all(&jail)?;
         let drives = writable_drives(folder);
@@ -221,54 +163,44 @@ impl Vmm for Firecracker {
                 .with_context(|| format!("cannot use {}", file.display()))?;
         }
 
-        let memory = size.memory.bytes();
-        let limits = [
-            // A quarter of a CPU is for the thread that emulates devices.
-            ("cpu.max", format!("{} 100000", size.cpus * 100_000 + 25_000)),
-            // Page tables grow with the guest.
-            ("memory.max", (memory + memory / 128 + MEMORY_OVERHEAD.bytes()).to_string()),
-            ("pids.max", (size.cpus + 16).to_string()),
-        ];
-
-        let jailer = kit.join("jailer");
-        let firecracker = kit.join("firecracker");
-        let mut command =
-            JailerOption::new(jailer, firecracker, folder.id(), uid as usize, uid as usize)
-                .chroot_base_dir(Some(folder.runtime_dir()))
-                .cgroup_version(Some(2))
-                .parent_cgroup(Some(cgroups::PARENT.to_owned()))
-                .cgroup(limits.map(|(file, value)| (file.to_owned(), value)).to_vec())
-                .resource_limit(vec![
-                    ("fsize".to_owned(), largest_file as usize),
-                    ("no-file".to_owned(), 2048),
-                ])
-                .build_cmd()?;
+        let mut command = Command::new(kit.join("jailer"));
+        command.arg("--exec-file").arg(kit.join("firecracker"));
+        command.arg("--chroot-base-dir").arg(folder.runtime_dir());
+        command.args(["--id", &folder.id(), "--uid", &uid.to_string(), "--gid", &uid.to_string()]);
+        command.args(["--cgroup-version", "2", "--parent-cgroup", cgroups::PARENT]);
+        for limit in cgroups::limits(size) {
+            command.args(["--cgroup", &limit]);
+        }
+        for limit in [&format!("fsize={largest_file}"), "no-file=2048"] {
+            command.args(["--resource-limit", limit]);
+        }
         command.args(["--", "--api-sock", "api", "--level", "Error"]);
         Ok(command)
     }
 
     async fn start(&self, launch: &Launch<'_>) -> Result<()> {
-        let api = Api::at(jail(launch.folder).join("api"));
+        let api = api_of(launch.folder);
         api.listening().await?;
         // A guest's memory must not reach the host's swap. A kernel without swap has no such file.
         let _ = fs::write(cgroups::path(launch.folder).join("memory.swap.max"), "0");
-        match launch.snapshot {
-            Some(_) => self.restore(&api).await,
-            None => self.boot(&api, launch).await,
+        let version = version_of(launch.folder)?;
+        let volumes = writable_drives(launch.folder).into_iter().skip(1).map(|(name, _)| name);
+        let requests = match launch.snapshot {
+            Some(_) => vec![requests::load_snapshot(version)],
+            None => requests::boot(version, launch.size, &Vec::from_iter(volumes)),
+        };
+        for request in requests {
+            api.send(request).await?;
         }
+        Ok(())
     }
 
     async fn limit_disks(&self, folder: &Folder, rate: DiskRate) -> Result<()> {
         let Limits { disk_rate, disk_iops } = self.limits;
         let bytes = rate.mib_per_second.unwrap_or(disk_rate).min(disk_rate).bytes();
         let operations = rate.operations_per_second.unwrap_or(disk_iops).min(disk_iops);
-        let each_second = |size: u64| json!({ "size": size, "refill_time": 1000 });
-        let limiter =
-            json!({ "bandwidth": each_second(bytes), "ops": each_second(operations.into()) });
-        let api = Api::at(jail(folder).join("api"));
         for (name, _) in writable_drives(folder) {
-            let change = json!({ "drive_id": name, "rate_limiter": limiter });
-            api.patch(&format!("/drives/{name}"), &change).await?;
+            api_of(folder).send(requests::limit_drive(&name, bytes, operations)).await?;
         }
         Ok(())
     }
@@ -283,14 +215,13 @@ impl Vmm for Firecracker {
         into: &Snapshot,
     ) -> Result<()> {
         let jail = jail(folder);
-        let base = base(folder);
+        let base = folder.base_memory();
         let memory = jail.join("memory.new");
         let state = jail.join("state.new");
         let remove_output = || [&memory, &state].map(|file| fs::remove_file(file).is_ok());
         remove_output();
         // Before 1.15, diffs of guests above 3 GiB are corrupt.
-        let is_sound =
-            is_supported(&made_with(folder)?.version) || size.memory <= Mebibytes::gib(3);
+        let is_sound = version_of(folder)?.is_accepted() || size.memory <= Mebibytes::gib(3);
         let diff = self.allows_diffs && is_sound && base.exists();
         if diff {
             fchown(reflink(&base, &memory, 0o600).await?, Some(uid), Some(uid))?;
@@ -298,16 +229,11 @@ impl Vmm for Firecracker {
         files::ignore_not_found(fs::remove_file(&base))?;
         tracing::debug!(step = "memory-cloned");
 
-        let api = Api::at(jail.join("api"));
-        let request = SnapshotCreateParams {
-            mem_file_path: "memory.new".into(),
-            snapshot_path: "state.new".into(),
-            snapshot_type: Some(if diff { SnapshotType::Diff } else { SnapshotType::Full }),
-            version: None,
-        };
+        let api = api_of(folder);
         let written = async {
-            api.patch("/vm", &VM_STATE_PAUSED).await?;
-            api.put("/snapshot/create", &request).await?;
+            cgroups::make_room_for_snapshot(folder, size).await?;
+            api.send(requests::pause()).await?;
+            api.send(requests::create_snapshot(diff)).await?;
             tracing::debug!(step = "memory-written");
             // Firecracker trusts snapshot files, so other VMs get copies that this VM never had
             // open.
@@ -318,12 +244,20 @@ impl Vmm for Firecracker {
         .await;
         remove_output();
         written?;
-        link_files(&kit(folder), &into.kit())?;
+        link_files(&kit::of(folder), &into.kit())?;
         Ok(fs::hard_link(into.memory(), base)?)
     }
 
-    async fn thaw(&self, folder: &Folder) -> Result<()> {
-        Api::at(jail(folder).join("api")).patch("/vm", &VM_STATE_RESUMED).await
+    async fn thaw(&self, folder: &Folder, allocation: Allocation) -> Result<()> {
+        let api = api_of(folder);
+        // Firecracker answers once any snapshot that it is writing is done.
+        let is_paused = api.is_paused().await?;
+        cgroups::restore_memory_limit(folder, allocation.size).await?;
+        // In 1.16.0 and 1.16.1, resuming a VM that runs leaves its vsock dead.
+        if is_paused {
+            api.send(requests::resume()).await?;
+        }
+        Ok(())
     }
 
     async fn connect(&self, folder: &Folder) -> Result<UnixStream> {
@@ -350,17 +284,13 @@ fn writable_drives(folder: &Folder) -> Vec<(String, PathBuf)> {
     [("disk".to_owned(), folder.disk())].into_iter().chain(volumes).collect()
 }
 
-fn kit(folder: &Folder) -> PathBuf {
-    folder.runtime_dir().join("kit")
+/// A restored VM runs the Firecracker of its snapshot, which may be older than the host's.
+fn version_of(folder: &Folder) -> Result<Version> {
+    Ok(MadeWith::load(&kit::of(folder))?.version)
 }
 
-/// The VM's memory as it was when Firecracker last began to count changed pages.
-fn base(folder: &Folder) -> PathBuf {
-    folder.runtime_dir().join("base")
-}
-
-fn made_with(folder: &Folder) -> Result<MadeWith> {
-    records::load(&kit(folder).join(MADE_WITH))?.context("it does not say what it was made with")
+fn api_of(folder: &Folder) -> Api {
+    Api::at(jail(folder).join("api"))
 }
 
 fn jail(folder: &Folder) -> PathBuf {
@@ -369,10 +299,6 @@ fn jail(folder: &Folder) -> PathBuf {
 
 /// A snapshot restores only on the kind of CPU that it was made on.
 pub(crate) fn cpu_identity() -> Result<String> {
-    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
-    let first_cpu = cpuinfo.lines().take_while(|line| !line.is_empty());
-    let keys = ["vendor_id", "cpu family", "model", "stepping"];
-    let facts: String =
-        first_cpu.filter(|line| keys.iter().any(|key| line.starts_with(key))).collect();
-    Ok(short_hash(facts.as_bytes()))
+    let facts = machine::cpu_facts(&["vendor_id", "cpu family", "model", "stepping"])?;
+    Ok(short_hash(facts.concat().as_bytes()))
 }

@@ -7,26 +7,41 @@ use anyhow::{Context, Result, ensure};
 use paddock_protocol::guest::PROBE_MARKER;
 use serde_json::json;
 
-use super::{KERNEL_ARGUMENTS, cgroups};
+pub use super::cgroups::check_controllers;
+#[cfg(target_arch = "x86_64")]
+pub use super::kvm::run_tiny_guest;
+use super::requests::KERNEL_ARGUMENTS;
 use crate::{
     images::initramfs,
-    platform::programs::{Started, command, last_lines},
+    platform::{
+        machine,
+        programs::{Started, command, last_lines},
+    },
 };
 
 /// The checks that need neither root nor images.
 pub fn check_machine() -> Result<()> {
+    check_cpu().and_then(|()| check_device()).and_then(|()| check_controllers())
+}
+
+pub fn check_cpu() -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "Paddock's hosts are x86-64 only");
-    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
+    let flags = machine::cpu_facts(&["flags"])?.concat();
     ensure!(
-        cpuinfo.split_whitespace().any(|flag| flag == "vmx" || flag == "svm"),
+        flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm"),
         "the CPU offers neither VT-x nor AMD-V. Use a bare-metal machine, or turn on nested \
          virtualisation"
     );
+    Ok(())
+}
+
+pub fn check_device() -> Result<()> {
     ensure!(
         Path::new("/dev/kvm").exists(),
-        "there is no /dev/kvm. Run `modprobe kvm_intel` or `modprobe kvm_amd`"
+        "there is no /dev/kvm. Run `modprobe kvm_intel` or `modprobe kvm_amd`. If that fails, turn on \
+         virtualisation in the firmware"
     );
-    cgroups::check_controllers()
+    Ok(())
 }
 
 /// Boots our own kernel as far as user space. The probe runs no user's code, and so needs no jail.

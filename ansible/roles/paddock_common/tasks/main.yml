@@ -23,6 +23,18 @@
   when: paddock_common_remember | bool
   no_log: true
 
+- name: Send the package
+  ansible.builtin.copy:
+    src: "{{ paddock_package }}"
+    dest: /var/cache/paddock.deb
+    mode: "0644"
+  when: inventory_hostname in groups.paddock_servers + groups.paddock_hosts
+
+- name: Check that this machine can be a host
+  ansible.builtin.script: unpacked.sh host check
+  when: paddock_common_check | bool and inventory_hostname in groups.paddock_hosts
+  changed_when: false
+
 - name: Install what this machine's roles need
   ansible.builtin.apt:
     name: >-
@@ -31,10 +43,11 @@
          + (['postgresql', 'ssl-cert'] if inventory_hostname in groups.paddock_database else [])
          + (['postgresql-client'] if inventory_hostname in groups.paddock_servers else [])
          + (['certbot'] if inventory_hostname in groups.paddock_servers and paddock_server_domain | default('') else [])
-         + (['debian-archive-keyring', 'e2fsprogs', 'iproute2', 'mmdebstrap', 'nftables', 'xfsprogs', 'zstd']
+         + (['e2fsprogs', 'iproute2', 'mmdebstrap', 'nftables', 'xfsprogs', 'zstd']
             if inventory_hostname in groups.paddock_hosts else []) }}
     install_recommends: false
     update_cache: true
+    lock_timeout: 600
 
 - name: Turn on security updates
   ansible.builtin.copy:
@@ -59,15 +72,15 @@
   when: paddock_common_remember | bool
   no_log: true
 
-- name: Install the package
-  when: inventory_hostname in groups.paddock_servers + groups.paddock_hosts
-  block:
-    - name: Send the package
-      ansible.builtin.copy:
-        src: "{{ paddock_package }}"
-        dest: /var/cache/paddock.deb
-        mode: "0644"
+# Before the upgrade, so that the old host agent serves its sessions until the new one has all that it needs.
+- name: Get the pinned Firecracker, and build the guests' kernel and base template
+  ansible.builtin.script: unpacked.sh host prepare toolbox base {{ '' if 'firecracker_dir' in paddock_host_settings else 'firecracker' }}
+  when: inventory_hostname in groups.paddock_hosts
+  register: paddock_common_prepared
+  changed_when: "'building' in paddock_common_prepared.stdout + paddock_common_prepared.stderr"
 
-    - name: Install or upgrade it
-      ansible.builtin.apt:
-        deb: /var/cache/paddock.deb
+- name: Install or upgrade the package
+  ansible.builtin.apt:
+    deb: /var/cache/paddock.deb
+    lock_timeout: 600
+  when: inventory_hostname in groups.paddock_servers + groups.paddock_hosts

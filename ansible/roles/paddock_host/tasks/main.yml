@@ -1,10 +1,4 @@
 ---
-- name: Check that this machine has KVM
-  ansible.builtin.stat:
-    path: /dev/kvm
-  register: paddock_host_kvm
-  failed_when: not paddock_host_kvm.stat.exists
-
 - name: Follow Firecracker's advice for production hosts
   ansible.builtin.copy:
     dest: /etc/tmpfiles.d/paddock.conf
@@ -27,15 +21,17 @@
   diff: false
   notify: Restart the host
 
-- name: Get the pinned Firecracker, and build the guests' kernel and base template
-  ansible.builtin.command: paddock host prepare toolbox base {{ '' if 'firecracker_dir' in paddock_host_all else 'firecracker' }}
-  register: paddock_host_prepared
-  changed_when: "'building' in paddock_host_prepared.stderr"
+- name: Look for this host's identity
+  ansible.builtin.stat:
+    path: "{{ paddock_host_all.state_dir | default('/var/lib/paddock/host') }}/identity.json"
+    get_checksum: false
+  register: paddock_host_identity
 
+# A machine that was rebuilt has a name that the server knows, and no identity.
 - name: Ask for an enrolment token, unless the server knows this host
   ansible.builtin.shell: |
     export PADDOCK_URL=http://127.0.0.1:7420 PADDOCK_TOKEN="$(cat /etc/paddock/admin.token)"
-    hosts=$(paddock host ls --json) || exit
+    hosts=$({{ 'paddock host ls --json' if paddock_host_identity.stat.exists else 'true' }}) || exit
     case $hosts in *'"name": "{{ paddock_host_all.name }}"'*) ;; *) paddock host token ;; esac
   delegate_to: "{{ paddock_first_server }}"
   register: paddock_host_token

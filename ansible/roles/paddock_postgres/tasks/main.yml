@@ -15,7 +15,7 @@
   when: groups.paddock_servers | map('extract', hostvars, 'paddock_database_over_tcp') | map('bool') | select | list | length > 0
   vars:
     paddock_postgres_tls: "{{ paddock_postgres_created.stdout_lines[-1] }}/paddock-{{ paddock_address }}"
-    paddock_postgres_name_type: "{{ 'IP' if paddock_address is match('[0-9.]+$') else 'DNS' }}"
+    paddock_postgres_name_type: "{{ 'IP' if paddock_address is match('[0-9.]+$|.*:') else 'DNS' }}"
   block:
     - name: Give the role a password
       ansible.builtin.shell:
@@ -60,7 +60,7 @@
         path: "{{ paddock_postgres_created.stdout_lines[-1] }}/pg_hba.conf"
         block: |
           {% for address in groups.paddock_servers | map('extract', hostvars, 'paddock_address') %}
-          hostssl paddock paddock {{ address }}{{ '/32' if address is match('[0-9.]+$') else '' }} scram-sha-256
+          hostssl paddock paddock {{ address }}{{ '/32' if address is match('[0-9.]+$') else '/128' if ':' in address else '' }} scram-sha-256
           {% endfor %}
       notify: Restart Postgres
 

@@ -40,6 +40,33 @@
   diff: false
   notify: Restart the server
 
+- name: Start from a backup
+  when: inventory_hostname == paddock_first_server and paddock_server_backup | length > 0
+  block:
+    - name: Send the backup
+      ansible.builtin.copy:
+        src: "{{ paddock_server_backup }}"
+        dest: "{{ paddock_server_state }}/restoring.tar"
+        owner: paddock
+        mode: "0600"
+
+    # This overwrites nothing: it fails unless the database is empty.
+    - name: Restore the backup, once
+      ansible.builtin.shell:
+        cmd: |
+          set -e
+          umask 077
+          runuser -u paddock -- paddock backup restore {{ paddock_server_state }}/restoring.tar >restored.token
+          mv restored.token admin.token
+          touch restored
+        chdir: /etc/paddock
+        creates: /etc/paddock/restored
+  always:
+    - name: Remove the backup's copy
+      ansible.builtin.file:
+        path: "{{ paddock_server_state }}/restoring.tar"
+        state: absent
+
 # With a used database this fails, and names any key that is missing.
 - name: Have the first server make the keys
   ansible.builtin.command: runuser -u paddock -- paddock serve --config /etc/paddock/server.toml --fingerprint

@@ -7,7 +7,7 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 use paddock_protocol::{
     HostId, Name,
-    api::{EnrolHost, Host, User, wire_name},
+    api::{EnrolHost, Host, StoreUsage, User, wire_name},
     event::Action,
     host_link::{Capabilities, HostStatus},
     text::printable,
@@ -34,7 +34,7 @@ pub fn missing(name: &Name) -> Error {
 
 pub async fn list(db: &mut PgConnection) -> Result<Vec<Host>> {
     let rows = sqlx::query!(
-        r#"select h.id, h.name, h.version, h.vmm, h.cpus, h.memory_mib, h.disk_mib, h.last_seen, h.draining, h.revoked, h.labels, h.capabilities,
+        r#"select h.id, h.name, h.version, h.vmm, h.cpus, h.memory_mib, h.disk_mib, h.last_seen, h.draining, h.revoked, h.labels, h.capabilities, h.machine, h.store,
                   (select count(*) from unpacked_snapshots where host_id = h.id) + (select count(*) from volumes where host_id = h.id) as "sole_copies!",
                   h.online_until > now() as "online!",
                   coalesce(u.sessions, 0)::bigint as "sessions!", coalesce(u.cpus, 0)::bigint as "used_cpus!",
@@ -50,6 +50,8 @@ pub async fn list(db: &mut PgConnection) -> Result<Vec<Host>> {
         let capabilities: Capabilities =
             serde_json::from_value(row.capabilities).unwrap_or_default();
         let missing = capabilities.missing();
+        let store: Option<StoreUsage> = row.store.and_then(|it| serde_json::from_value(it).ok());
+        let snapshots = store.map_or(0, |store| store.snapshots.0.into());
         Host {
             id: row.id.into(),
             name: row.name,
@@ -63,8 +65,10 @@ pub async fn list(db: &mut PgConnection) -> Result<Vec<Host>> {
             last_seen: row.last_seen,
             version: row.version,
             vmm: row.vmm,
+            machine: row.machine,
+            store,
             capacity: resources(row.cpus, row.memory_mib, row.disk_mib),
-            used: resources(row.used_cpus, row.used_memory, row.used_disk),
+            used: resources(row.used_cpus, row.used_memory, row.used_disk + snapshots),
             sessions: row.sessions,
         }
     });
@@ -78,7 +82,7 @@ pub async fn save_status(app: &App, host: HostId, status: HostStatus) -> Result<
              on conflict (host_id, server_id) do update set until = excluded.until
          )
          update hosts set labels = $9, built_ins = $10, kind = $11, version = $2, vmm = $3, cpus = $4, memory_mib = $5, disk_mib = $6, capabilities = $12,
-                          last_seen = now(), online_until = now() + make_interval(secs => $7)
+                          machine = $13, store = coalesce($14, store), last_seen = now(), online_until = now() + make_interval(secs => $7)
          where id = $1 and not revoked",
         host.0,
         printable(&status.version),
@@ -92,6 +96,8 @@ pub async fn save_status(app: &App, host: HostId, status: HostStatus) -> Result<
         &status.built_ins,
         printable(&status.kind),
         serde_json::to_value(&status.capabilities)?,
+        printable(&status.machine),
+        status.store.map(serde_json::to_value).transpose()?,
     )
     .execute(&app.db)
     .await?;

@@ -9,6 +9,7 @@ mod git_identity;
 mod health;
 mod hosts;
 mod lifecycle;
+mod orphans;
 mod policies;
 mod ports;
 mod processes;
@@ -111,6 +112,7 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
         .merge(credentials::routes())
         .merge(hosts::routes())
         .merge(restoration::routes())
+        .merge(orphans::routes())
         .merge(health::routes())
 }
 

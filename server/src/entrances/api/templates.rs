@@ -31,7 +31,7 @@ use crate::{
     },
     workflows::{
         builds::{self, log},
-        pools,
+        pools, uploads,
     },
 };
 
@@ -149,7 +149,7 @@ async fn create_upload(
     request: Request,
 ) -> Result<(StatusCode, Json<Upload>)> {
     let team = team.authorize(&app, &caller.user, Action::Use).await?;
-    let digest = app.objects.save_upload(team, streamed(request, MAX_UPLOAD_BYTES)?).await?;
+    let digest = uploads::save(&app, team, streamed(request, MAX_UPLOAD_BYTES)?).await?;
     Ok((StatusCode::CREATED, Json(Upload { digest })))
 }
 

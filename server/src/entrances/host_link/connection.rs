@@ -6,6 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
+use chrono::{DateTime, TimeDelta, Utc};
 use futures_util::{SinkExt, StreamExt};
 use hyper::{client::conn::http2, upgrade::Upgraded};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
@@ -13,10 +14,7 @@ use paddock_protocol::{
     HostId,
     host_link::{self, BatchStored, EventBatch, FromHost, Stream, ToHost, messages},
 };
-use tokio::{
-    sync::watch,
-    time::{Instant, timeout_at},
-};
+use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
@@ -24,7 +22,7 @@ use crate::{
         hosts::{self, SILENCE_LIMIT},
         secrets,
     },
-    platform::{app::App, changes::Change, links::Link},
+    platform::{app::App, changes::Change, clock, links::Link},
     sessions::{
         hosts::{
             intents::desired_of,
@@ -36,7 +34,8 @@ use crate::{
     workflows::restoration,
 };
 
-const AUTHORITY_RENEWAL: Duration = Duration::from_secs(24 * 3600);
+const AUTHORITY_RENEWAL: TimeDelta = TimeDelta::days(1);
+const RENEWAL_CHECK: Duration = Duration::from_secs(60);
 const KEEPALIVE: Duration = Duration::from_secs(10);
 
 pub async fn serve(app: Arc<App>, host: HostId, connection: Upgraded) -> Result<()> {
@@ -69,6 +68,11 @@ pub async fn serve(app: Arc<App>, host: HostId, connection: Upgraded) -> Result<
     ended
 }
 
+/// A certificate's dates go by the wall clock, so its renewal does too, also when that clock is set.
+fn is_due(issued_at: DateTime<Utc>) -> bool {
+    (clock::now() - issued_at).abs() >= AUTHORITY_RENEWAL
+}
+
 fn is_for(host: HostId) -> impl Fn(Change) -> bool {
     move |change| matches!(change, Change::Intent { host: theirs, .. } if theirs == host)
 }
@@ -90,11 +94,11 @@ async fn control(app: &App, host: HostId, link: &Link) -> Result<()> {
         let capabilities = declaration.wait_for(Option::is_some).await?.clone().unwrap_or_default();
         let mut changes = app.changes.subscribe(is_for(host));
         let mut only = None;
-        let mut renew_at = Instant::now();
+        let mut issued_at = None;
         loop {
-            if Instant::now() >= renew_at {
+            if issued_at.is_none_or(is_due) {
                 intents.send(ToHost::Authority(app.keys.ca.issue_to(host)?)).await?;
-                renew_at += AUTHORITY_RENEWAL;
+                issued_at = Some(clock::now());
             }
             for mut desired in desired_of(app, host, &capabilities, only).await? {
                 if !desired.goal.is_removal() {
@@ -103,9 +107,12 @@ async fn control(app: &App, host: HostId, link: &Link) -> Result<()> {
                 intents.send(ToHost::Desired(Box::new(desired))).await?;
             }
 
-            only = match timeout_at(renew_at, changes.next()).await {
-                Ok(Change::Intent { session, .. }) => Some(session),
-                _ => None,
+            only = loop {
+                match clock::timeout(RENEWAL_CHECK, changes.next()).await {
+                    Some(Change::Intent { session, .. }) => break Some(session),
+                    None if !issued_at.is_some_and(is_due) => {}
+                    _ => break None,
+                }
             };
         }
     };

@@ -17,7 +17,7 @@ pub mod lifecycle;
 pub mod log;
 mod plan;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use paddock_protocol::{
     BuildId, Name, TeamId,
@@ -36,8 +36,6 @@ use crate::{
     platform::{app::App, precondition::Precondition},
     trail,
 };
-
-const UNUSED_UPLOAD_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 /// Deletes a template. The template's sessions have disks of their own, and are not affected. A build that is
 /// under way ends.
@@ -62,21 +60,6 @@ pub async fn delete(
     let action = event::Action::new(&user.name, "template.delete", Some(name.to_string()));
     trail::administration(&mut tx, Some(team), action).await?;
     Ok(tx.commit().await?)
-}
-
-pub async fn prune_uploads(app: &App) -> Result<()> {
-    let kept = sqlx::query_scalar!(
-        r#"select substr(jsonb_path_query(definition, 'strict $.**.upload ? (@.type() == "string")') #>> '{}', 8) from builds
-           union select substr(definition ->> 'devcontainer_upload', 8) from builds
-           union select substr(jsonb_path_query(plan, 'strict $.environment.**.upload ? (@.type() == "string")', silent => true) #>> '{}', 8)
-               from runs where state <> 'ended'
-           union select substr(plan #>> '{environment,definition,devcontainer_upload}', 8) from runs where state <> 'ended'
-           union select substr(plan #>> '{request,upload}', 8) from runs where state <> 'ended'
-           union select substr(plan #>> '{request,lfs_upload}', 8) from runs where state <> 'ended'"#
-    );
-    let kept: std::collections::HashSet<String> =
-        kept.fetch_all(&app.db).await?.into_iter().flatten().collect();
-    app.objects.prune_uploads(UNUSED_UPLOAD_LIFETIME, |digest| kept.contains(digest)).await
 }
 
 pub async fn start(

@@ -56,7 +56,7 @@ pub(in crate::egress) async fn serve(
         let mut streams = JoinSet::new();
         while let Some(Ok((request, responder))) = guest.accept().await {
             while streams.try_join_next().is_some() {}
-            streams.spawn(serve_stream(relay.clone(), request, responder));
+            streams.spawn(paddock_heap::inherit(serve_stream(relay.clone(), request, responder)));
         }
     };
     relay.supervise(serving).await

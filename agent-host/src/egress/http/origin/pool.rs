@@ -21,6 +21,7 @@ use crate::{
         connection::Connection,
         error::ProxyError,
         http::{body::ProxyBody, in_flight::InFlight},
+        memory,
         upstream::Dialled,
     },
     lock,
@@ -111,7 +112,7 @@ impl Pool {
         if origin.share().is_none() {
             let pool = self.clone();
             let key = key_of(connection);
-            tokio::spawn(async move {
+            memory::spawn(async move {
                 if origin.wait_until_ready().await {
                     pool.keep(key, origin);
                 }

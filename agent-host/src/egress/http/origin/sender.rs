@@ -7,7 +7,7 @@ use hyper::{
     body::Incoming,
     client::conn::{http1, http2},
 };
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::time::Instant;
 
 use super::tls::{CertificateDemand, OriginStream};
@@ -20,6 +20,7 @@ use crate::{
             in_flight::InFlight,
             limits::{MAX_HEAD_BYTES, MAX_HEADERS, MAX_REQUESTS, STREAM_WINDOW},
         },
+        memory,
         sockets::Duplex,
         upstream::Dialled,
     },
@@ -151,12 +152,12 @@ async fn start_http1(stream: impl Duplex) -> Result<Sender, ProxyError> {
         .allow_obsolete_multiline_headers_in_responses(true);
     let (sender, driver) =
         builder.handshake(TokioIo::new(stream)).await.map_err(|error| broken(&error))?;
-    tokio::spawn(driver.with_upgrades());
+    memory::spawn(driver.with_upgrades());
     Ok(Sender::Http1(sender))
 }
 
 async fn start_http2(stream: impl Duplex) -> Result<Sender, ProxyError> {
-    let mut builder = http2::Builder::new(TokioExecutor::new());
+    let mut builder = http2::Builder::new(memory::Executor);
     builder
         .timer(TokioTimer::new())
         .max_header_list_size(MAX_HEAD_BYTES as u32)
@@ -165,6 +166,6 @@ async fn start_http2(stream: impl Duplex) -> Result<Sender, ProxyError> {
         .initial_connection_window_size(2 * STREAM_WINDOW * MAX_REQUESTS as u32);
     let (sender, driver) =
         builder.handshake(TokioIo::new(stream)).await.map_err(|error| broken(&error))?;
-    tokio::spawn(driver);
+    memory::spawn(driver);
     Ok(Sender::Http2(sender))
 }

@@ -71,6 +71,9 @@ async fn open(
         *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
         return Ok(response);
     }
+    if let Stream::RemoveSnapshot(id) = stream {
+        host.change(|state| state.inventory.retain(|stored| stored.id != id.0));
+    }
     // A stream fails only when the server has gone, which tests bring about on purpose.
     tokio::spawn(async move {
         serve(&host, stream, TokioIo::new(hyper::upgrade::on(request).await?)).await
@@ -89,6 +92,10 @@ async fn serve(host: &Host, stream: Stream, io: Io) -> Result<()> {
         Stream::Intent(session) => {
             let intent = host.state.borrow().vms[&session].intent.clone();
             Ok(messages::<_, (), _>(io).send(intent).await?)
+        }
+        Stream::Inventory => {
+            let inventory = host.state.borrow().inventory.clone();
+            Ok(messages::<_, (), _>(io).send(inventory).await?)
         }
         Stream::Export(snapshot) => {
             let mut pack = chunks(io);
@@ -130,7 +137,7 @@ async fn control(host: &Host, io: Io) -> Result<()> {
         tokio::select! {
             message = link.next() => match message.context("the link has ended")??.unwrap() {
                 ToHost::Desired(intent) => host.accept(*intent),
-                ToHost::Authority(_) => {}
+                ToHost::Authority(authority) => host.change(|state| state.authority = Some(authority)),
             },
             _ = heartbeat.tick() => link.send(status.clone()).await?,
             _ = changes.changed() => {}

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use paddock_protocol::{
     HostId, Mebibytes, Resources, SessionId,
     guest::{Command, Exit},
-    host_link::{Capabilities, Desired, HostStatus, Report},
+    host_link::{Authority, Capabilities, Desired, HostStatus, Report, Stored},
     run::Cutoff,
 };
 use serde_json::{Value, json};
@@ -33,6 +33,8 @@ struct State {
     vms: BTreeMap<SessionId, Vm>,
     faults: Faults,
     extra_reports: Vec<Report>,
+    authority: Option<Authority>,
+    inventory: Vec<Stored>,
     /// Every event so far. An event's offset in the spool is its position, counted from 1.
     events: Vec<Value>,
     is_connected: bool,
@@ -55,6 +57,8 @@ impl Host {
             built_ins: vec!["base".to_owned()],
             kind: "scripted".to_owned(),
             capabilities: Capabilities::current(),
+            machine: String::new(),
+            store: None,
         };
         configure(&mut status);
         let token = text(&admin.post("/v1/enrolment-tokens", json!({})).await.ok()["token"]);
@@ -69,6 +73,8 @@ impl Host {
             vms: BTreeMap::new(),
             faults: Faults::default(),
             extra_reports: Vec::new(),
+            authority: None,
+            inventory: Vec::new(),
             events: Vec::new(),
             is_connected: false,
             is_stalled: false,
@@ -136,6 +142,16 @@ impl Host {
     /// Sends a report that no VM stands behind, ahead of any later one.
     pub fn send_report(&self, report: Report) {
         self.change(|state| state.extra_reports.push(report));
+    }
+
+    /// The last CA that the server has sent.
+    pub fn authority(&self) -> Option<Authority> {
+        self.state.borrow().authority.clone()
+    }
+
+    /// Says which snapshots and volumes are in the host's store.
+    pub fn set_inventory(&self, inventory: Vec<Stored>) {
+        self.change(|state| state.inventory = inventory);
     }
 
     pub async fn connect(&self) {

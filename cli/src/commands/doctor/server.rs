@@ -1,75 +1,24 @@
-//! `doctor`.
+//! What the doctor learns from the server, with no VM.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::Args;
 use paddock_client::{
     api::Client,
     check::{Check, Status},
-    output::{self, Format},
 };
 use paddock_protocol::{
-    api::{
-        CreateSession, Diagnostics, ExecRequest, ExecResult, Host, JobFailure, JobHealth,
-        PolicyChoice, Restoration, ServerInfo, User, wire_name,
-    },
-    policy::{Policy, Rule},
+    api::{Diagnostics, Host, JobFailure, JobHealth, Orphans, Restoration, ServerInfo, User},
+    firecracker::{PINNED, Version},
 };
-use reqwest::StatusCode;
+use paddock_text::{HostText, rounded_size};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, BufReader},
     net::TcpStream,
     time::timeout,
 };
 
-use super::sessions;
-
-#[derive(Args)]
-pub struct Doctor {
-    #[cfg(daemons)]
-    #[command(flatten)]
-    location: paddock_local::Location,
-    /// A web site for the new VM to fetch
-    #[arg(long, value_name = "NAME", default_value = "example.com")]
-    fetch: Rule,
-    /// Do not boot a VM
-    #[arg(long)]
-    no_vm: bool,
-}
-
-impl Doctor {
-    pub async fn run(self, format: Format) -> Result<u8> {
-        let client = Client::logged_in();
-        let mut checks = Vec::new();
-        #[cfg(daemons)]
-        {
-            let is_laptop = client
-                .as_ref()
-                .is_ok_and(|client| !paddock_trust::tls::is_loopback(&client.login.url));
-            checks.extend(paddock_local::checks(&self.location, is_laptop).await?);
-        }
-        match client {
-            Ok(client) => {
-                let of_server = check_server(&client).await;
-                let is_healthy = of_server.iter().all(|check| check.status != Status::Failed);
-                checks.extend(of_server);
-                if is_healthy && !self.no_vm {
-                    checks.extend(check_session(&client, self.fetch).await);
-                }
-            }
-            Err(error) => checks.push(Check::new("login", Status::Warning, Err(error))),
-        }
-        format.show(&checks, |checks| {
-            output::table(checks.iter().map(|check| {
-                [wire_name(&check.status), check.name.to_owned(), check.detail.clone()]
-            }));
-        })?;
-        Ok(checks.iter().any(|check| check.status == Status::Failed).into())
-    }
-}
-
-async fn check_server(client: &Client) -> Vec<Check> {
+pub async fn check(client: &Client) -> Vec<Check> {
     let check = |name, outcome| Check::new(name, Status::Failed, outcome);
     let (server, user): (ServerInfo, User) =
         match tokio::try_join!(client.get(&["server"]), client.get(&["me"])) {
@@ -90,10 +39,15 @@ async fn check_server(client: &Client) -> Vec<Check> {
             Ok(hosts) => {
                 checks.push(check("hosts", check_online(&hosts)));
                 checks.extend(check_upgrades(&hosts));
+                checks.extend(
+                    hosts.iter().filter_map(|host| check_firecracker(&host.name, &host.vmm)),
+                );
+                checks.extend(hosts.iter().filter_map(check_store));
             }
             Err(error) => checks.push(check("hosts", Err(error))),
         }
         checks.extend(check_restoration(client).await);
+        checks.extend(check_orphans(client).await);
     }
     checks
 }
@@ -125,7 +79,7 @@ fn check_upgrades(hosts: &[Host]) -> Option<Check> {
     let names: Vec<&str> = outdated.map(|host| host.name.as_str()).collect();
     let has_room_elsewhere = hosts.iter().any(|host| host.online && !host.needs_upgrade);
     (!names.is_empty()).then(|| Check {
-        name: "upgrade",
+        name: "upgrade", seconds: None,
         status: if has_room_elsewhere { Status::Warning } else { Status::Failed },
         detail: format!(
             "a host that needs an upgrade gets no new sessions: {}. Install this release there, with `paddock install` or the playbook",
@@ -134,10 +88,41 @@ fn check_upgrades(hosts: &[Host]) -> Option<Check> {
     })
 }
 
+fn check_firecracker(host: &str, vmm: &str) -> Option<Check> {
+    let version: Version = vmm.strip_prefix("firecracker ")?.split(' ').next()?.parse().ok()?;
+    let detail = format!(
+        "{host} runs Firecracker {version}, in which an interrupted snapshot can leave a guest unreachable. Remove `firecracker_dir` there to use {}",
+        PINNED.version
+    );
+    version
+        .loses_vsock_on_resume()
+        .then(|| Check::with_status("firecracker", Status::Warning, detail))
+}
+
+fn check_store(host: &Host) -> Option<Check> {
+    host.store.filter(|store| host.online && store.free.0 < store.size.0 / 10)?;
+    let detail = format!(
+        "that of {} is nearly full: {}. Remove some of that, or raise `store_size`",
+        host.name,
+        host.room()
+    );
+    Some(Check::with_status("store", Status::Warning, detail))
+}
+
+async fn check_orphans(client: &Client) -> Option<Check> {
+    let Orphans { count, bytes, .. } = client.get(&["orphans"]).await.ok()?;
+    let size = rounded_size(bytes);
+    let detail = format!(
+        "the database does not know {count} of the stored files, which take {size}. `paddock orphan ls` lists them"
+    );
+    (count > 0).then(|| Check::with_status("orphans", Status::Warning, detail))
+}
+
 async fn check_restoration(client: &Client) -> Option<Check> {
     let Restoration { sessions, keys } = client.get(&["restoration"]).await.ok()?;
     (sessions.len() + keys.users.len() > 0).then(|| Check {
         name: "restore",
+        seconds: None,
         status: Status::Warning,
         detail: format!(
             "{} sessions, and the keys of {} users, wait for an admin. `paddock adopt` lists them",
@@ -174,7 +159,7 @@ fn describe_overdue(JobHealth { job, last_success_at, .. }: &JobHealth) -> Check
         .map_or("the server started".to_owned(), |time| time.format("%F %R UTC").to_string());
     let detail =
         format!("{job}: the job is overdue, with no success since {since}. See the server's log");
-    Check { name: "jobs", status: Status::Warning, detail }
+    Check::with_status("jobs", Status::Warning, detail)
 }
 
 fn describe_failure(failure: &JobFailure) -> Check {
@@ -182,75 +167,24 @@ fn describe_failure(failure: &JobFailure) -> Check {
     let subject = subject.as_deref().unwrap_or("the whole job");
     let since = first_failed_at.format("%F %R UTC");
     let detail = format!("{job}: {subject} has failed since {since}: {error}");
-    Check { name: "jobs", status: Status::Warning, detail }
+    Check::with_status("jobs", Status::Warning, detail)
 }
 
-/// Nothing answers to this name, so even a broken proxy would send it nothing.
-const DENIED: &str = "paddock-doctor.invalid";
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// An answer that the egress proxy gave in place of the destination's.
-struct ProxyRefusal {
-    /// The status is 403. A destination that is allowed and cannot be reached gives 502.
-    is_denial: bool,
-    message: String,
-}
-
-impl ProxyRefusal {
-    /// `response` has the status line, the headers and the body, as curl prints them.
-    fn find(response: &str) -> Option<Self> {
-        let message = response.lines().find(|line| line.starts_with("paddock: "))?.to_owned();
-        let status = response.split_whitespace().nth(1)?;
-        Some(Self { is_denial: status == StatusCode::FORBIDDEN.as_str(), message })
+    #[test]
+    fn the_two_versions_that_lose_a_guests_link_get_a_warning() {
+        let vmms = [
+            "firecracker 1.16.0",
+            "firecracker 1.16.1 (emulated)",
+            "firecracker 1.16.2",
+            "stand-in",
+        ];
+        assert_eq!(
+            vmms.map(|vmm| check_firecracker("host", vmm).is_some()),
+            [true, true, false, false]
+        );
     }
-}
-
-async fn check_session(client: &Client, site: Rule) -> Vec<Check> {
-    let check = |name, outcome| Check::new(name, Status::Failed, outcome);
-    let boot = async {
-        let team = client
-            .get::<User>(&["me"])
-            .await?
-            .teams
-            .first()
-            .and_then(|membership| membership.team.parse().ok());
-        let policy =
-            Some(PolicyChoice::Inline(Policy { allow: vec![site.clone()], ..Policy::default() }));
-        client
-            .create_session(&CreateSession {
-                team,
-                policy,
-                ttl_seconds: Some(3600),
-                ..CreateSession::default()
-            })
-            .await
-    };
-    let session = match boot.await {
-        Ok(session) => session,
-        Err(error) => return vec![check("vm", Err(error))],
-    };
-    let id = session.id.to_string();
-    let fetch = async |name: &str| {
-        let argv = ["curl", "--silent", "--show-error", "--include", &format!("https://{name}")]
-            .map(String::from)
-            .into();
-        let answer: ExecResult = client
-            .post(&["sessions", &id, "exec"], &ExecRequest { argv, ..ExecRequest::default() })
-            .await?;
-        ensure!(answer.ending.exit_code == 0, "{}", answer.stderr.trim());
-        Ok(ProxyRefusal::find(&answer.stdout))
-    };
-    let allowed = fetch(&site.to_string()).await.and_then(|refusal| match refusal {
-        Some(refusal) => {
-            let cause = refusal.message.trim_end_matches('.');
-            Err(anyhow::anyhow!("{cause}. `--fetch` tries another site"))
-        }
-        None => Ok(format!("it fetched {site}")),
-    });
-    let denied = fetch(DENIED).await.and_then(|refusal| {
-        ensure!(refusal.is_some_and(|refusal| refusal.is_denial), "{DENIED} was not denied");
-        Ok(format!("it was denied {DENIED}"))
-    });
-    let booted =
-        sessions::delete(client, &id, false).await.map(|_| format!("one ran on {}", session.host));
-    vec![check("vm", booted), check("egress", allowed), check("denial", denied)]
 }
