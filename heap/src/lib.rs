@@ -20,6 +20,7 @@ type Number = u16;
 /// Blocks that are made outside any account are not counted.
 const NOBODY: Number = 0;
 const ACCOUNTS: usize = 1 << 14;
+const LEFT_OVER_BYTES: isize = 1 << 20;
 
 #[global_allocator]
 static ALLOCATOR: Charging = Charging;
@@ -33,10 +34,12 @@ thread_local! {
 pub struct Account(Number);
 
 impl Account {
-    /// `None` if all accounts are open. A closed account is opened again only once its blocks are freed.
+    /// `None` if all accounts are open. A closed account is opened again once its blocks are freed, but for
+    /// the few that a library may keep for good.
     pub fn open() -> Option<Self> {
-        let take =
-            |&it: &usize| BALANCES[it].load(Relaxed) == 0 && !IS_OPEN[it].swap(true, Relaxed);
+        let take = |&it: &usize| {
+            BALANCES[it].load(Relaxed) < LEFT_OVER_BYTES && !IS_OPEN[it].swap(true, Relaxed)
+        };
         (1..ACCOUNTS).find(take).map(|number| Self(number as Number))
     }
 

@@ -145,11 +145,15 @@ fn check_disk(state_dir: &Path) -> Check {
 fn check_ports(ports: &[u16]) -> Result<String> {
     for &port in ports {
         TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).with_context(|| {
-            format!("port {port} is taken. Stop the program that `ss -ltnp 'sport = {port}'` names")
+            format!("port {port} is taken. Stop the program that `ss -ltnp 'sport = {port}'` names. The gateway can also move, by `ssh_listen` in the server's settings")
         })?;
     }
     let ports = Vec::from_iter(ports.iter().map(u16::to_string)).join(", ");
-    Ok(if ports.is_empty() { "none is needed".to_owned() } else { format!("free: {ports}") })
+    Ok(if ports.is_empty() {
+        "none was named with --port".to_owned()
+    } else {
+        format!("free: {ports}")
+    })
 }
 
 /// If this machine follows a time server, the other clock is the wrong one.
@@ -169,10 +173,10 @@ fn check_clock(offset: i64, is_synchronised: bool) -> Check {
 
 fn check_network() -> Result<String> {
     ensure!(
-        !paddock_trust::address::has_only_ipv6(),
-        "it has only IPv6, so sessions cannot reach sites that have none, such as GitHub. Add an IPv4 address, or set `proxy` under `[egress]`"
+        paddock_trust::address::has_ipv4(),
+        "it has no route by IPv4, so sessions cannot reach sites that lack IPv6, such as GitHub. Add an IPv4 address, or set `proxy` under `[egress]`"
     );
-    Ok("not limited to IPv6".to_owned())
+    Ok("has a route by IPv4".to_owned())
 }
 
 #[cfg(test)]

@@ -34,9 +34,10 @@ pub async fn build(folder: &Path, interface: clap::Command) -> Result<PathBuf> {
             fs::Permissions::from_mode(if is_program { 0o755 } else { 0o644 }),
         )
     };
-    // The version has the build's time, so that apt treats each new build as an upgrade.
+    // The version has the build's time, so that apt treats each new build as an upgrade. The first
+    // release's packages lack the word, and so sort before these whenever they were built.
     let built = DateTime::from_timestamp(program.metadata()?.mtime(), 0).unwrap_or_default();
-    let version = format!("{}+{}", env!("CARGO_PKG_VERSION"), built.format("%Y%m%d%H%M%S"));
+    let version = format!("{}+build{}", env!("CARGO_PKG_VERSION"), built.format("%Y%m%d%H%M%S"));
 
     let control = format!(
         include_str!("../control"),

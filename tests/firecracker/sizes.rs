@@ -16,11 +16,11 @@ fn firecracker_version(bed: &Testbed) -> Version {
 
 #[test]
 #[ignore = "`make test-slow-vms` runs it"]
-fn the_default_size_and_one_above_3g_pause_and_fork_with_their_memory() {
+fn two_cpus_and_more_than_3g_pause_and_fork_with_their_memory() {
     let bed = testbed();
     // The emulated host has room for only one VM of 4G, so a copy starts after the original has paused.
     for (cpus, memory) in [(2, "2G"), (1, "4G")] {
-        bed.run(&format!("paddock create big --cpus {cpus} --memory {memory} --disk 10G")).ok();
+        bed.run(&format!("paddock create big --cpus {cpus} --memory {memory} --disk 3G")).ok();
         assert_eq!(bed.ssh("big", "nproc").ok(), cpus.to_string());
         // The second snapshot is a diff. A guest takes its pages from above 4 GiB first.
         for name in ["first", "second"] {

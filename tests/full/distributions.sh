@@ -18,9 +18,16 @@ echo "ran: the client on arm64"
 make_root() {
     rm -rf --one-file-system "$2.new"
     case $1 in
-    jammy | noble) debootstrap --variant=minbase --components=main,universe "$1" "$2.new" '' gutsy ;;
+    jammy | noble)
+        # Debian 12 has no package of Ubuntu's keys, and Debian 13 has.
+        [ -d "$roots/keys" ] || mmdebstrap --variant=extract --include=ubuntu-archive-keyring trixie "$roots/keys"
+        debootstrap --keyring="$roots/keys/usr/share/keyrings/ubuntu-archive-keyring.gpg" --variant=minbase \
+            --components=main,universe "$1" "$2.new" '' gutsy
+        # A real server has the updates, and without them 22.04's Ansible does not install.
+        sed -i "p; s/ $1 / $1-updates /" "$2.new/etc/apt/sources.list"
+        ;;
     *) mmdebstrap --variant=apt "$1" "$2.new" ;;
-    esac >/dev/null
+    esac >&2
     mv "$2.new" "$2"
 }
 

@@ -18,6 +18,9 @@ mmdebstrap --variant=apt trixie tree \
 rm -f tree/etc/apt/sources.list.d/* tree/etc/apt/apt.conf.d/99mmdebstrap
 echo 'deb [trusted=yes] file:/srv/mirror ./' >tree/etc/apt/sources.list
 
+# QEMU brings the kernel, and an emulated CPU would take minutes over a new initramfs.
+echo update_initramfs=no >tree/etc/initramfs-tools/update-initramfs.conf
+
 chroot tree useradd --create-home --shell /bin/bash renter
 install -D -m 644 key.pub tree/home/renter/.ssh/authorized_keys
 echo 'renter ALL=(ALL) NOPASSWD: ALL' >tree/etc/sudoers.d/renter

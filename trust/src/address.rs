@@ -33,12 +33,18 @@ pub fn is_local(address: IpAddr) -> bool {
     source_for(address).is_none_or(|route| route.is_ok_and(|from| from == address))
 }
 
-/// Whether this machine has a route to the internet by IPv6, and none by IPv4. Sends nothing.
+/// Whether this machine has a route to the internet by IPv4. Sends nothing.
+pub fn has_ipv4() -> bool {
+    has_default_route(Ipv4Addr::new(192, 0, 2, 1).into())
+}
+
 pub fn has_only_ipv6() -> bool {
-    let has_route = |address: IpAddr| source_for(address).is_some_and(|route| route.is_ok());
-    // These addresses are for documentation, so only a default route leads to them.
-    !has_route(Ipv4Addr::new(192, 0, 2, 1).into())
-        && has_route(Ipv6Addr::new(0x3fff, 0, 0, 0, 0, 0, 0, 1).into())
+    !has_ipv4() && has_default_route(Ipv6Addr::new(0x3fff, 0, 0, 0, 0, 0, 0, 1).into())
+}
+
+/// `unused` is an address for documentation, so only a default route leads there.
+fn has_default_route(unused: IpAddr) -> bool {
+    source_for(unused).is_some_and(|route| route.is_ok())
 }
 
 /// The address that a packet to `address` would come from. `None` if there is no socket to ask with.

@@ -31,7 +31,7 @@ const ALLOWED: &[c_long] = {
         SYS_renameat2, SYS_statx, SYS_unlinkat, SYS_write, SYS_writev,
         // Waiting.
         SYS_clock_gettime, SYS_clock_nanosleep, SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait, SYS_eventfd2,
-        SYS_futex, SYS_ppoll, SYS_restart_syscall, SYS_sched_yield,
+        SYS_futex, SYS_gettimeofday, SYS_ppoll, SYS_restart_syscall, SYS_sched_yield,
         // Memory, threads and signals.
         SYS_brk, SYS_exit, SYS_exit_group, SYS_getpid, SYS_getrandom, SYS_gettid, SYS_madvise, SYS_mremap, SYS_munmap,
         SYS_rseq, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sched_getaffinity, SYS_set_robust_list,

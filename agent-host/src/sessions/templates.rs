@@ -226,11 +226,11 @@ impl Templates {
         let folders = files::list(&self.store.templates())?.into_iter();
         let mut by_age = Vec::from_iter(folders.filter_map(|it| Some((files::age(&it).ok()?, it))));
         by_age.sort();
-        let is_due = |place, age| age > if place < kept { UNUSED_LIFETIME } else { IN_USE };
-        for (_, (_, folder)) in
-            by_age.iter().enumerate().filter(|(place, (age, _))| is_due(*place, *age))
-        {
-            SnapshotStore(self.store.clone()).remove(&Snapshot(folder.clone())).await?;
+        for (place, (age, folder)) in by_age.into_iter().enumerate() {
+            let lifetime = if place < kept { UNUSED_LIFETIME } else { IN_USE };
+            if age > lifetime {
+                SnapshotStore(self.store.clone()).remove(&Snapshot(folder)).await?;
+            }
         }
         Ok(())
     }

@@ -37,9 +37,9 @@ impl Store {
         }
         if image.exists() {
             // A host that cannot do these must still serve the sessions that it has.
-            let _ = image::use_direct_io(&store.root)
-                .await
-                .inspect_err(|error| tracing::warn!("{error:#}"));
+            if let Err(error) = image::use_direct_io(&store.root).await {
+                tracing::warn!("{error:#}");
+            }
             if let Some(size) = image_size
                 && let Err(error) = image::grow(&image, &store.root, size).await
             {

@@ -43,7 +43,7 @@ pub fn reseed(entropy: [u8; 32]) -> io::Result<()> {
 
 /// Has the clock run a little faster or slower until it has gained `micros`.
 pub fn slew_clock(micros: i64) -> io::Result<()> {
-    let delta = libc::timeval { tv_sec: 0, tv_usec: micros };
+    let delta = libc::timeval { tv_sec: micros / 1_000_000, tv_usec: micros % 1_000_000 };
     // SAFETY: the call reads `delta`, and with a null pointer writes nothing.
     match unsafe { libc::adjtime(&delta, std::ptr::null_mut()) } {
         -1 => Err(io::Error::last_os_error()),

@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 use super::{
     archiving,
     builds::{environments, lifecycle},
-    departures, garbage, gauges, key_rotation, pools,
+    deletion_by_age, departures, garbage, gauges, key_rotation, pools,
     runs::{dependencies::cache, driver, purge, queue},
     timers, uploads,
 };
@@ -77,11 +77,11 @@ fn start_session_jobs(runner: &mut Runner) {
         .start(Job::new("unused uploads").every(HOUR).within(STORE_LIMIT), uploads::remove_unused);
     runner.start(
         Job::new("retention of sessions").every(HOUR).within(10 * MINUTE),
-        super::retention::delete_old_sessions,
+        deletion_by_age::delete_old_sessions,
     );
     runner.start(
         Job::new("retention of snapshots").every(HOUR).within(10 * MINUTE),
-        super::retention::delete_old_snapshots,
+        deletion_by_age::delete_old_snapshots,
     );
 }
 

@@ -3,6 +3,7 @@
 
 mod archiving;
 pub mod builds;
+mod deletion_by_age;
 mod departures;
 pub mod fencing;
 mod garbage;
@@ -15,7 +16,6 @@ pub mod people;
 pub mod pools;
 mod remedies;
 pub mod restoration;
-mod retention;
 pub mod runs;
 pub mod shell;
 pub mod startup;

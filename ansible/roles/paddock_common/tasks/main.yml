@@ -31,7 +31,7 @@
   when: inventory_hostname in groups.paddock_servers + groups.paddock_hosts
 
 - name: Check that this machine can be a host
-  ansible.builtin.script: unpacked.sh host check
+  ansible.builtin.script: unpacked.sh host check {{ '--port 7420' if inventory_hostname in groups.paddock_servers else '' }}
   when: paddock_common_check | bool and inventory_hostname in groups.paddock_hosts
   changed_when: false
 

@@ -37,7 +37,7 @@ pub async fn check(client: &Client, site: &Rule) -> Vec<Check> {
     let mut checks = Vec::new();
     let request =
         CreateSession { secrets: vec![secret.name.clone()], ..probe::request(Some(site)) };
-    if let Some(probe) = Probe::boot(client, request, &mut checks).await {
+    if let Some(probe) = Probe::boot(client, request, Status::Failed, &mut checks).await {
         checks.extend(probe.check_egress(Some(site)).await);
         checks.push(step("secrets", secret.check(&probe, site)).await);
         checks.push(step("audit", check_audit(&probe)).await);

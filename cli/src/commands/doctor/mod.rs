@@ -69,7 +69,7 @@ impl Doctor {
         if check::all_pass(&checks) && !self.no_vm {
             checks.extend(match self.full {
                 true => acceptance::check(client, &self.fetch).await,
-                false => probe::check(client, Some(&self.fetch)).await,
+                false => probe::check(client, Some(&self.fetch), Status::Failed).await,
             });
         }
         checks

@@ -3,10 +3,15 @@
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
-use paddock_client::{api::Client, check::Check, output::Progress};
+use paddock_client::{
+    api::Client,
+    check::{Check, Status},
+    error::problem_code,
+    output::Progress,
+};
 use paddock_protocol::{
     Name,
-    api::{CreateSession, ExecRequest, ExecResult, PolicyChoice, Session, User},
+    api::{CreateSession, ExecRequest, ExecResult, PolicyChoice, ProblemCode, Session, User},
     policy::{Policy, Rule},
     text::shell_word,
 };
@@ -21,9 +26,13 @@ const COMMAND_SECONDS: u32 = 150;
 const LIFETIME_SECONDS: u32 = 3600;
 
 /// Boots a VM of the default size, which fetches any `site`, and is denied another.
-pub async fn check(client: &Client, site: Option<&Rule>) -> Vec<Check> {
+///
+/// `when_full` is the status if there is no room for the VM.
+pub async fn check(client: &Client, site: Option<&Rule>, when_full: Status) -> Vec<Check> {
     let mut checks = Vec::new();
-    let Some(probe) = Probe::boot(client, request(site), &mut checks).await else { return checks };
+    let Some(probe) = Probe::boot(client, request(site), when_full, &mut checks).await else {
+        return checks;
+    };
     checks.extend(probe.check_egress(site).await);
     checks.extend(probe.delete().await);
     checks
@@ -65,6 +74,7 @@ impl<'a> Probe<'a> {
     pub async fn boot(
         client: &'a Client,
         request: CreateSession,
+        when_full: Status,
         checks: &mut Vec<Check>,
     ) -> Option<Self> {
         let started = Instant::now();
@@ -72,6 +82,15 @@ impl<'a> Probe<'a> {
             Ok(probe) => {
                 let detail = format!("one of {} ran on {}", probe.session.size, probe.session.host);
                 (Some(probe), Ok(detail))
+            }
+            Err(error)
+                if matches!(
+                    problem_code(&error),
+                    Some(ProblemCode::NoCapacity | ProblemCode::OverQuota)
+                ) =>
+            {
+                checks.push(Check::new("vm", when_full, Err(error)));
+                return None;
             }
             Err(error) => (None, Err(error)),
         };

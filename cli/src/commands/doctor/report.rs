@@ -47,7 +47,7 @@ pub async fn write(file: &Path, client: Option<&Client>, checks: &[Check]) -> Re
 fn redact(check: &Check, private: &[String]) -> String {
     let up_to = |end: &str| check.detail.split(end).next().unwrap_or_default();
     let kept = match (check.name, check.status) {
-        ("certificate", _) => "",
+        ("certificate", _) => "[hidden]",
         ("server", Status::Ok) => up_to(" at "),
         ("vm", Status::Ok) => up_to(" on "),
         // These errors quote the database, the object store or a webhook's receiver.

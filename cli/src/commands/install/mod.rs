@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use paddock_client::{
     api::Client,
-    check::{self, Check},
+    check::{self, Check, Status},
     output::{self, Progress},
     saved::Login,
     ssh::Gateway,
@@ -70,7 +70,10 @@ impl Install {
             );
         }
         Progress::around("Waiting for the host", wait_for_host(&client)).await?;
-        let checks = probe::check(&client, None).await;
+        // An upgrade has not failed because its users' sessions take all the room.
+        let is_in_use = hosts(&client).await?.iter().any(|host| host.online && host.sessions > 0);
+        let when_full = if is_in_use { Status::Warning } else { Status::Failed };
+        let checks = probe::check(&client, None, when_full).await;
         output::table(checks.iter().map(Check::row));
         ensure!(
             check::all_pass(&checks),
