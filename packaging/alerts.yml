@@ -26,7 +26,7 @@ groups:
           severity: warning
         annotations:
           summary: The store of {{ $labels.host }} is nearly full, or will be within a day
-          description: "`paddock host ls` shows what takes the room. Remove some of that, or raise `store_size`."
+          description: "`paddock host show` shows what takes the room. Remove some of that, or raise `store_size`."
 
       - alert: PaddockAuditGaps
         expr: max(paddock_audit_recent_gaps) > 0

@@ -141,10 +141,16 @@ impl BackupCommand {
                 } else {
                     BackupContents::Everything
                 };
-                let _progress = Progress::spinner("Writing the backup");
+                let progress = Progress::spinner("Writing the backup");
                 paddock_server::create_backup(&args.load_config()?, &args.file, contents)
                     .await
-                    .with_context(|| format!("cannot write {}", args.file.display()))
+                    .with_context(|| format!("cannot write {}", args.file.display()))?;
+                let size = paddock_text::rounded_size(args.file.metadata()?.len());
+                progress.done();
+                output::note(&format!(
+                    "The backup takes {size}. It holds the keys, so guard it as you would the secrets."
+                ));
+                Ok(())
             }
             Self::Restore(args) => {
                 let progress = Progress::spinner("Restoring the backup");

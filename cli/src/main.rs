@@ -323,7 +323,7 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         }
         #[cfg(not(daemons))]
         Command::NeedsDaemons { .. } => anyhow::bail!(
-            "this build is only the client. On Linux, `make up` builds the server and the host too"
+            "this build is only the client. Run that command on the server. On Linux, `make up` builds the server and the host too"
         ),
         Command::Completions { shell } => completion::print_script(shell)?,
         Command::Install(install) => install.run().await?,

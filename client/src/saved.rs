@@ -38,7 +38,7 @@ impl Login {
         Ok(Self {
             url: url
                 .or(saved.as_ref().map(|saved| saved.url.clone()))
-                .context("you are not logged in. Run `paddock login URL`, or `paddock up` to start a server here")?,
+                .context("you are not logged in. Run `paddock login URL`, or start a server with `paddock install` or `paddock up`")?,
             fingerprint: fingerprint.transpose()?.or(saved.as_ref().and_then(|saved| saved.fingerprint)),
             token: variable("PADDOCK_TOKEN")
                 .or(saved.map(|saved| saved.token))

@@ -74,6 +74,7 @@ async fn packaged_host_checks() -> Vec<Check> {
             running.map(|process| format!("running as process {}", process.pid())),
         ),
         Check::new("disk", Status::Warning, disk_space::check(&config.state_dir.join("store"))),
+        preflight::check_clock(0, preflight::follows_time_server().await),
         Check::new("smt", Status::Warning, check_off("/sys/devices/system/cpu/smt/active")),
         Check::new("ksm", Status::Warning, check_off("/sys/kernel/mm/ksm/run")),
     ]

@@ -46,9 +46,6 @@ pub struct Preflight {
 
 impl Preflight {
     pub async fn checks(self) -> Vec<Check> {
-        let is_synchronised =
-            systemd_says("timedatectl", &["show", "--property=NTPSynchronized", "--value"], "yes")
-                .await;
         let is_serving =
             systemd_says("systemctl", &["is-active", "paddock-server"], "active").await;
         let required = |name, outcome| Check::new(name, Status::Failed, outcome);
@@ -68,10 +65,14 @@ impl Preflight {
                     check_ports(&self.port)
                 },
             ),
-            check_clock(self.clock_offset, is_synchronised),
+            check_clock(self.clock_offset, follows_time_server().await),
             Check::new("network", Status::Warning, check_network()),
         ]
     }
+}
+
+pub async fn follows_time_server() -> bool {
+    systemd_says("timedatectl", &["show", "--property=NTPSynchronized", "--value"], "yes").await
 }
 
 async fn systemd_says(program: &str, arguments: &[&str], answer: &str) -> bool {
@@ -157,7 +158,7 @@ fn check_ports(ports: &[u16]) -> Result<String> {
 }
 
 /// If this machine follows a time server, the other clock is the wrong one.
-fn check_clock(offset: i64, is_synchronised: bool) -> Check {
+pub fn check_clock(offset: i64, is_synchronised: bool) -> Check {
     const REMEDY: &str = "Run `apt-get install systemd-timesyncd; timedatectl set-ntp true`";
     let seconds = offset.unsigned_abs();
     let (status, detail) = match (is_synchronised, seconds > LARGEST_CLOCK_OFFSET) {

@@ -88,6 +88,7 @@ fn the_store_counts_what_only_a_snapshot_holds_and_grows_under_a_running_session
     assert!((50..80).contains(&snapshots), "{host}");
     assert_eq!(host["used"]["disk_mib"], json!(2048 + snapshots));
     assert!(bed.run("paddock host ls").ok().contains(&format!("{snapshots}M snapshots")));
+    bed.run(&format!("paddock host show standin | grep -E '^{snapshots}M .* s:old$'")).ok();
     bed.ssh("s", "ls /dev/shm/alive").ok();
 
     assert_eq!(

@@ -30,7 +30,7 @@ impl HostText for Host {
 /// A measured size, such as `1.5G`.
 pub fn rounded_size(bytes: u64) -> String {
     match bytes {
-        0 => "0".to_owned(),
+        0 => "0M".to_owned(),
         1..0x10_0000 => format!("{}K", bytes.div_ceil(1 << 10)),
         0x10_0000..0x4000_0000 => format!("{}M", bytes >> 20),
         _ => format!("{:.1}G", bytes as f64 / f64::from(1 << 30)),

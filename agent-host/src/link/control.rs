@@ -34,7 +34,7 @@ pub async fn run(
                 biased;
                 _ = heartbeat.tick() => {
                     let built_ins = sessions.host.templates.ready();
-                    let store = *lock(&sessions.host.store_usage);
+                    let store = lock(&sessions.host.store_usage).clone();
                     let status = HostStatus { built_ins, store, ..status.clone() };
                     outgoing.send(FromHost::Status(status)).await?;
                 }

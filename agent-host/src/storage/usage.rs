@@ -1,11 +1,14 @@
 //! What takes the room in the store. Files share blocks, so each block is counted once, for the first
 //! kind of file that has the block.
 
-use std::{collections::HashMap, fs, ops::Range, path::PathBuf};
+use std::{cmp::Reverse, collections::HashMap, fs, ops::Range, path::PathBuf};
 
 use anyhow::Result;
 use fiemap::{Fiemap, FiemapExtentFlags};
-use paddock_protocol::{Mebibytes, api::StoreUsage};
+use paddock_protocol::{
+    Mebibytes,
+    api::{SnapshotUsage, StoreUsage},
+};
 
 use super::{folder::Folder, store::Store};
 use crate::platform::{files, jail::open_in_jail};
@@ -14,6 +17,7 @@ const BLOCK_BYTES: u64 = 4096;
 /// A larger store is measured in coarser units, so that the bitmap stays within 32 MiB.
 const MAX_UNITS: u64 = 1 << 28;
 const WORDS_PER_PAGE: usize = 512;
+const NAMED_SNAPSHOTS: usize = 20;
 
 /// Files may come and go meanwhile, and those that have gone count for nothing.
 pub fn measure(store: &Store) -> Result<StoreUsage> {
@@ -34,8 +38,26 @@ pub fn measure(store: &Store) -> Result<StoreUsage> {
         count([store.images(), store.templates()].iter().flat_map(|it| files::under(it)).collect());
     let volumes = count(files::under(&store.volumes()));
     let sessions = count(disks);
-    let snapshots = count([memory, files::under(&store.snapshots())].concat());
-    Ok(StoreUsage { size, free: store.free()?, sessions, snapshots, volumes, caches })
+    let mut snapshots = count(memory);
+    let mut largest_snapshots = Vec::new();
+    // Ids sort by time.
+    for folder in files::list(&store.snapshots())? {
+        let size = count(files::under(&folder));
+        snapshots.0 += size.0;
+        let id = folder.file_name().and_then(|name| name.to_str()?.parse().ok());
+        largest_snapshots.extend(id.map(|id| SnapshotUsage { id, size }));
+    }
+    largest_snapshots.sort_by_key(|snapshot| Reverse(snapshot.size));
+    largest_snapshots.truncate(NAMED_SNAPSHOTS);
+    Ok(StoreUsage {
+        size,
+        free: store.free()?,
+        sessions,
+        snapshots,
+        volumes,
+        caches,
+        largest_snapshots,
+    })
 }
 
 /// The parts of a device that have been counted.

@@ -11,9 +11,9 @@ use paddock_client::{
 };
 use paddock_protocol::{
     Name,
-    api::{Drain, ExpiringToken, Host, ProblemCode},
+    api::{Drain, ExpiringToken, Host, ProblemCode, Snapshot},
 };
-use paddock_text::HostText;
+use paddock_text::{HostText, rounded_size};
 use reqwest::Method;
 
 use super::input::confirm;
@@ -22,7 +22,7 @@ use super::input::confirm;
 pub enum HostCommand {
     /// List hosts, and how full they are
     Ls,
-    /// Show a host
+    /// Show a host, and the snapshots that take the most of its store
     Show {
         /// The host's name
         name: Name,
@@ -67,7 +67,7 @@ impl HostCommand {
         let client = Client::logged_in()?;
         match self {
             Self::Ls => format.list(&list(&client).await?, HEADINGS, row),
-            Self::Show { name } => format.find(name.as_str(), &list(&client).await?, HEADINGS, row),
+            Self::Show { name } => show(&client, &name, format).await,
             Self::Drain { name, wait } => {
                 set_draining(&client, &name, true).await?;
                 if wait { wait_until_drained(&client, &name).await } else { Ok(()) }
@@ -127,6 +127,26 @@ fn row(host: &Host) -> [String; 9] {
         host.labels.to_string(),
         host.room(),
     ]
+}
+
+async fn show(client: &Client, name: &Name, format: Format) -> Result<()> {
+    let hosts = list(client).await?;
+    format.find(name.as_str(), &hosts, HEADINGS, row)?;
+    let stores =
+        hosts.into_iter().filter(|host| host.name == name.as_str()).filter_map(|host| host.store);
+    let largest = Vec::from_iter(stores.flat_map(|store| store.largest_snapshots));
+    if format.json || largest.is_empty() {
+        return Ok(());
+    }
+    let snapshots: Vec<Snapshot> = client.all(&["snapshots"], &()).await?;
+    output::line("");
+    format.list(&largest, ["TAKES", "ID", "SNAPSHOT"], |usage| {
+        let snapshot = snapshots.iter().find(|snapshot| snapshot.id == usage.id);
+        let label = snapshot.map_or("(a template's layer, or Paddock's own)".to_owned(), |it| {
+            format!("{}:{}", it.session_name, it.label)
+        });
+        [rounded_size(usage.size.bytes()), usage.id.to_string(), label]
+    })
 }
 
 async fn list(client: &Client) -> Result<Vec<Host>> {

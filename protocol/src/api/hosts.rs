@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{HostId, Mebibytes, Name, Resources, SessionId};
+use crate::{HostId, Mebibytes, Name, Resources, SessionId, SnapshotId};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[schema(value_type = BTreeMap<String, String>)]
@@ -59,7 +59,7 @@ pub struct Host {
 }
 
 /// What really takes the room in a host's store. A block that files share is counted once.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct StoreUsage {
     #[serde(rename = "size_mib")]
     pub size: Mebibytes,
@@ -76,6 +76,16 @@ pub struct StoreUsage {
     /// Built-in images and booted templates, which the host clears by itself.
     #[serde(rename = "caches_mib")]
     pub caches: Mebibytes,
+    /// The 20 snapshots and layers of templates that take the most.
+    pub largest_snapshots: Vec<SnapshotUsage>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct SnapshotUsage {
+    pub id: SnapshotId,
+    /// The blocks that no session, cache or older snapshot has.
+    #[serde(rename = "size_mib")]
+    pub size: Mebibytes,
 }
 
 impl StoreUsage {

@@ -21,7 +21,15 @@ const DAY: Duration = Duration::from_hours(24);
 async fn snapshots_count_against_a_hosts_disk_and_show_in_the_metrics() {
     let paddock = Paddock::without_host(|_| {}).await;
     let [size, free, snapshots, none] = [120, 25, 95, 0].map(Mebibytes::gib);
-    let store = StoreUsage { size, free, snapshots, sessions: none, volumes: none, caches: none };
+    let store = StoreUsage {
+        size,
+        free,
+        snapshots,
+        sessions: none,
+        volumes: none,
+        caches: none,
+        largest_snapshots: Vec::new(),
+    };
     paddock.add_host("host", |host| host.store = Some(store)).await;
     let admin = &paddock.admin;
     admin.create("large", json!({"disk_mib": 6144})).await.refused("no_capacity", "5G disk");
@@ -47,8 +55,15 @@ async fn metric(paddock: &Paddock, name: &str, label: &str) -> Option<u64> {
 async fn the_alerts_have_their_metrics_and_a_host_that_is_gone_has_none() {
     let paddock = Paddock::without_host(|_| {}).await;
     let [size, free, none] = [120, 25, 0].map(Mebibytes::gib);
-    let store =
-        StoreUsage { size, free, snapshots: none, sessions: none, volumes: none, caches: none };
+    let store = StoreUsage {
+        size,
+        free,
+        snapshots: none,
+        sessions: none,
+        volumes: none,
+        caches: none,
+        largest_snapshots: Vec::new(),
+    };
     let host = paddock.add_host("host", |host| host.store = Some(store)).await;
     paddock.admin.create("s", json!({})).await.ok();
     let gaps = async || metric(&paddock, "paddock_audit_recent_gaps", "").await;

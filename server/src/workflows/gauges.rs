@@ -55,7 +55,7 @@ fn measure_hosts(metrics: &Metrics, hosts: &[Host]) {
     }
     metrics.host_store.replace(hosts.iter().flat_map(|host| {
         let parts =
-            host.store.into_iter().flat_map(|it| it.parts().into_iter().chain([("size", it.size)]));
+            host.store.iter().flat_map(|it| it.parts().into_iter().chain([("size", it.size)]));
         parts.map(move |(kind, size)| sample(host, kind, size.bytes()))
     }));
 }

@@ -18,7 +18,7 @@ use reqwest::Method;
 use serde::{Serialize, de::DeserializeOwned};
 use uuid::Uuid;
 
-use super::probe::{self, DENIED, Probe, step};
+use super::probe::{self, DENIED, Probe, step, unique_name};
 
 const SECRET_VARIABLE: &str = "PADDOCK_DOCTOR_SECRET";
 const SECRET_HEADER: &str = "X-Paddock-Doctor";
@@ -49,10 +49,6 @@ pub async fn check(client: &Client, site: &Rule) -> Vec<Check> {
         checks.push(Check::new("secrets", Status::Warning, Err(error)));
     }
     checks
-}
-
-fn unique_name() -> Result<Name> {
-    Ok(format!("doctor-{}", &Uuid::new_v4().simple().to_string()[..8]).parse()?)
 }
 
 /// A random value that opens nothing, so the site may see it.

@@ -16,6 +16,7 @@ use paddock_protocol::{
     text::shell_word,
 };
 use reqwest::StatusCode;
+use uuid::Uuid;
 
 use crate::commands::sessions;
 
@@ -48,13 +49,17 @@ pub(super) fn request(site: Option<&Rule>) -> CreateSession {
     }
 }
 
+pub(super) fn unique_name() -> Result<Name> {
+    Ok(format!("doctor-{}", &Uuid::new_v4().simple().to_string()[..8]).parse()?)
+}
+
 pub(super) async fn own_team(client: &Client) -> Result<Option<Name>> {
     let user: User = client.get(&["me"]).await?;
     Ok(user.teams.first().and_then(|membership| membership.team.parse().ok()))
 }
 
 pub(super) async fn step(name: &'static str, work: impl Future<Output = Result<String>>) -> Check {
-    let _progress = Progress::spinner(format!("Checking: {name}"));
+    let _progress = Progress::start(format!("Checking {name}"));
     let started = Instant::now();
     Check::timed(name, started, work.await)
 }
@@ -66,7 +71,8 @@ pub(super) struct Probe<'a> {
 
 impl<'a> Probe<'a> {
     pub async fn create(client: &'a Client, request: CreateSession) -> Result<Self> {
-        let request = CreateSession { team: own_team(client).await?, ..request };
+        let request =
+            CreateSession { name: Some(unique_name()?), team: own_team(client).await?, ..request };
         Ok(Self { client, session: client.create_session(&request).await? })
     }
 

@@ -100,7 +100,7 @@ fn check_firecracker(host: &str, vmm: &str) -> Option<Check> {
 }
 
 fn check_store(host: &Host) -> Option<Check> {
-    host.store.filter(|store| host.online && store.free.0 < store.size.0 / 10)?;
+    host.store.as_ref().filter(|store| host.online && store.free.0 < store.size.0 / 10)?;
     let detail = format!(
         "that of {} is nearly full: {}. Remove some of that, or raise `store_size`",
         host.name,

@@ -35,5 +35,7 @@ fi
 for archive in firecracker-*.tgz; do
     [ ! -e "$archive" ] || install -D -m 644 "$archive" "/var/cache/paddock/$archive"
 done
-ANSIBLE_CONFIG=$playbook/ansible.cfg ansible-playbook --inventory inventory.yml "$playbook/site.yml" "$@"
+echo "Running the playbook. It is silent for some minutes while it installs packages, and while it builds images."
+ANSIBLE_CONFIG=$playbook/ansible.cfg ANSIBLE_DISPLAY_SKIPPED_HOSTS=false \
+    ansible-playbook --inventory inventory.yml "$playbook/site.yml" "$@"
 [ ! -e login.toml ] || chown --reference=. login.toml

@@ -6,7 +6,7 @@ mod machine;
 
 use std::{
     fs,
-    io::IsTerminal,
+    io::{IsTerminal, Read},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -34,6 +34,7 @@ use self::{
 };
 use super::{doctor::probe, input::confirm, presets::Learn};
 
+const DEB_MAGIC: &[u8] = b"!<arch>\ndebian-binary";
 const HOST_LIMIT: Duration = Duration::from_secs(900);
 const DOWNLOAD_LIMIT: Duration = Duration::from_secs(600);
 
@@ -163,6 +164,15 @@ impl Install {
 
     async fn package(&self, folder: &Path) -> Result<PathBuf> {
         if let Some(file) = &self.package {
+            let mut start = Vec::new();
+            let read = fs::File::open(file)
+                .and_then(|file| file.take(DEB_MAGIC.len() as u64).read_to_end(&mut start));
+            read.with_context(|| format!("cannot read {}", file.display()))?;
+            ensure!(
+                start == DEB_MAGIC,
+                "{} is not a Debian package. Give the file that ends in _amd64.deb",
+                file.display()
+            );
             return Ok(file.clone());
         }
         #[cfg(all(daemons, target_arch = "x86_64"))]

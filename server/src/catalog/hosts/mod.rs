@@ -51,7 +51,7 @@ pub async fn list(db: &mut PgConnection) -> Result<Vec<Host>> {
             serde_json::from_value(row.capabilities).unwrap_or_default();
         let missing = capabilities.missing();
         let store: Option<StoreUsage> = row.store.and_then(|it| serde_json::from_value(it).ok());
-        let snapshots = store.map_or(0, |store| store.snapshots.0.into());
+        let snapshots = store.as_ref().map_or(0, |store| store.snapshots.0.into());
         Host {
             id: row.id.into(),
             name: row.name,
