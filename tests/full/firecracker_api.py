@@ -12,14 +12,17 @@ import jsonschema
 import yaml
 
 
+def is_deprecated(field):
+    return "deprecated" in field.get("description", "").lower()
+
+
 def strict(schema):
     """Refuses unknown fields, as Firecracker does, and deprecated ones too."""
     if not isinstance(schema, dict):
         return schema
     schema = {key: strict(value) for key, value in schema.items()}
     if schema.get("type") == "object" and "properties" in schema:
-        fields = schema["properties"].items()
-        schema["properties"] = {name: it for name, it in fields if "deprecated" not in it.get("description", "").lower()}
+        schema["properties"] = {name: it for name, it in schema["properties"].items() if not is_deprecated(it)}
         schema["additionalProperties"] = False
     return schema
 
@@ -30,7 +33,8 @@ def check(description, request):
     bodies = [it["schema"] for it in operation.get("parameters", []) if it["in"] == "body"]
     assert bool(bodies) == (request["body"] is not None), request
     for body in bodies:
-        jsonschema.Draft4Validator({**body, "definitions": strict(description["definitions"])}).validate(request["body"])
+        schema = {**body, "definitions": strict(description["definitions"])}
+        jsonschema.Draft4Validator(schema).validate(request["body"])
 
 
 testbed, *files = sys.argv[1:]
