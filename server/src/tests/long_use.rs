@@ -12,7 +12,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::harness::{HOUR, Paddock, assert_includes, assert_says, eventually, text};
+use super::harness::{Paddock, assert_includes, assert_says, eventually, text};
 use crate::platform::clock;
 
 const DAY: Duration = Duration::from_hours(24);
@@ -102,11 +102,7 @@ async fn old_sessions_and_snapshots_go_only_once_retention_is_turned_on() {
         let mut jobs = jobs.filter(|job| text(&job["job"]).starts_with("retention of"));
         jobs.all(|job| job["last_success_at"].as_str() >= since.as_str())
     };
-    let an_hour_later = async || {
-        paddock.advance(HOUR).await;
-        paddock.admin.get("/v1/diagnostics").await.ok()
-    };
-    eventually(an_hour_later, has_run).await;
+    paddock.tick_until(async || paddock.admin.get("/v1/diagnostics").await.ok(), has_run).await;
     assert_eq!(paddock.admin.state("resting").await, "paused");
 
     paddock.admin.create("recent", json!({})).await.ok();
@@ -153,11 +149,8 @@ async fn what_the_database_does_not_know_is_listed_and_goes_only_when_asked() {
     paddock.host().set_inventory(vec![stored(known), stored(unknown)]);
 
     paddock.advance(2 * DAY).await;
-    let uploads = async || {
-        paddock.advance(HOUR).await;
-        fs::read_dir(objects.join("uploads")).unwrap().count()
-    };
-    eventually(uploads, |count| *count == 1).await;
+    let uploads = async || fs::read_dir(objects.join("uploads")).unwrap().count();
+    paddock.tick_until(uploads, |count| *count == 1).await;
     let names = async || {
         let orphans = admin.get("/v1/orphans").await.ok();
         Vec::from_iter(orphans["items"].as_array().unwrap().iter().map(|it| text(&it["name"])))

@@ -10,6 +10,7 @@ mod round;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
+use chrono::{DateTime, Utc};
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::task::JoinSet;
 
@@ -56,6 +57,7 @@ async fn repeat(round: Round, work: Work) -> Infallible {
     let mut is_reported = true;
     loop {
         changes.drain();
+        let started_at = clock::now();
         let outcome = round::guarded(Some(job.deadline), work(round.clone())).await;
         app.metrics.count_round(job.name, outcome.is_ok());
         if outcome.is_ok() {
@@ -65,13 +67,14 @@ async fn repeat(round: Round, work: Work) -> Infallible {
             failures::record(&app.db, job.name, WHOLE_JOB, &outcome).await;
         }
         is_reported = outcome.is_err();
-        pause(if is_reported { job.period.min(RETRY_LIMIT) } else { job.period }, &mut changes)
-            .await;
+        let length = if is_reported { job.period.min(RETRY_LIMIT) } else { job.period };
+        pause(length, started_at, &mut changes).await;
     }
 }
 
-async fn pause(length: Duration, changes: &mut Subscription) {
-    let started_at = clock::now();
+/// A long pause counts from the start of the round before it. The clock may have jumped during that round,
+/// which then did the work of an earlier time.
+async fn pause(length: Duration, started_at: DateTime<Utc>, changes: &mut Subscription) {
     while clock::timeout(length.min(WALL_CLOCK_CHECK), changes.next()).await.is_none()
         && length > WALL_CLOCK_CHECK
         && (clock::now() - started_at).to_std().is_ok_and(|elapsed| elapsed < length)
