@@ -91,7 +91,7 @@ fn a_database_off_loopback_must_prove_its_name_to_the_server_and_to_a_backup() {
 
     world.write("server.toml", format!("state_dir = 'up/server'\ndatabase_url = '{url}'"));
     let back_up = "paddock backup create saved.tar --config server.toml";
-    world.run(back_up).fails_with(&["SSL was required"]);
+    world.run(back_up).fails_with(&["does not support TLS"]);
 
     // The playbook makes its certificate in this way.
     world
@@ -103,7 +103,7 @@ fn a_database_off_loopback_must_prove_its_name_to_the_server_and_to_a_backup() {
         ))
         .ok();
     postgres("pg_ctl restart -l db/log");
-    world.run(back_up).fails_with(&["certificate verify failed"]);
+    world.run(back_up).fails_with(&["invalid peer certificate"]);
     up(&url).fails_with(&["invalid peer certificate"]);
     up(&format!("{url}?sslrootcert=$PWD/db/server.crt")).ok();
     world.run(&format!("SSL_CERT_FILE=$PWD/db/server.crt {back_up}")).ok();

@@ -3,7 +3,7 @@
 use paddock_protocol::Mebibytes;
 use serde_json::{Value, json};
 
-use super::harness::{Paddock, Script, assert_says};
+use super::harness::{Paddock, Script, assert_says, eventually};
 
 async fn disk_used(paddock: &Paddock) -> Value {
     paddock.admin.list("/v1/hosts").await[0]["used"]["disk_mib"].take()
@@ -56,6 +56,9 @@ async fn more_runs_than_the_server_has_connections_end_together_and_none_waits_f
     for name in &names[1..] {
         host.end_agent(name, 0).await;
     }
+    // The runs share the machine, so the first to end may take as long as all of them.
+    let states = async || paddock.admin.column("/v1/runs", "state").await;
+    eventually(states, |all| all.iter().filter(|state| *state == "ended").count() == 19).await;
     for name in &names[1..] {
         paddock.admin.report(name, "succeeded").await;
     }

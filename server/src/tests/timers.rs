@@ -231,7 +231,14 @@ async fn an_object_store_that_hangs_stalls_neither_expiry_nor_signing() {
         access_key_id: "id".to_owned(),
         secret_access_key: serde_json::from_value(json!("key")).unwrap(),
     };
-    let paddock = Paddock::without_host(|config| config.s3 = Some(s3)).await;
+    let mut paddock = Paddock::without_host(|config| config.s3 = Some(s3)).await;
+    // As it starts again, the server asks the store to remove this upload.
+    paddock.stop_server();
+    paddock
+        .database
+        .execute("insert into uploads values (gen_random_uuid(), sha256(''), '2000-01-01')")
+        .await;
+    paddock.start_server().await;
     let admin = &paddock.admin;
     paddock.add_host("host", |_| {}).await;
     paddock.tick_until(async || store.requests(), |requests| !requests.is_empty()).await;
