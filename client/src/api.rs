@@ -173,8 +173,17 @@ impl Client {
         path: &[&str],
         body: &impl Serialize,
     ) -> Result<T> {
+        Progress::around(title, self.post_and_wait_quietly(path, body)).await
+    }
+
+    /// For a caller that shows its own progress.
+    pub async fn post_and_wait_quietly<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        body: &impl Serialize,
+    ) -> Result<T> {
         let request = self.request(Method::POST, path).query(&[("wait", true)]).timeout(WAIT_LIMIT);
-        Progress::around(title, self.fetch(request.json(body))).await
+        self.fetch(request.json(body)).await
     }
 
     pub async fn put<T: DeserializeOwned>(

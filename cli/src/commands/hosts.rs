@@ -149,7 +149,7 @@ async fn show(client: &Client, name: &Name, format: Format) -> Result<()> {
     })
 }
 
-async fn list(client: &Client) -> Result<Vec<Host>> {
+pub(super) async fn list(client: &Client) -> Result<Vec<Host>> {
     client.all(&["hosts"], &()).await
 }
 

@@ -28,9 +28,12 @@ impl OrphanCommand {
         match self {
             Self::Ls => {
                 let request = client.request(Method::GET, &["orphans"]).timeout(WAIT_LIMIT);
-                let Orphans { items, count, .. } = client.fetch(request).await?;
+                let Orphans { items, count, silent_hosts, .. } = client.fetch(request).await?;
                 if count > items.len() as u64 {
                     output::note(&format!("These are the oldest {} of {count}.", items.len()));
+                }
+                for host in silent_hosts {
+                    output::note(&format!("The host {host} did not answer, and may have more."));
                 }
                 format.list(&items, ["NAME", "SIZE", "WRITTEN"], |orphan| {
                     [

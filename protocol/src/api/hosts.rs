@@ -117,6 +117,8 @@ pub struct Orphans {
     /// How many there are in all.
     pub count: u64,
     pub bytes: u64,
+    /// The hosts that did not list their files, whose orphans are therefore left out.
+    pub silent_hosts: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -167,6 +167,39 @@ async fn what_the_database_does_not_know_is_listed_and_goes_only_when_asked() {
 }
 
 #[tokio::test]
+async fn a_host_that_does_not_answer_is_not_taken_to_have_no_orphans() {
+    let paddock = Paddock::start().await;
+    let admin = &paddock.admin;
+    let id = Uuid::now_v7();
+    let volume = Stored { id, is_volume: true, bytes: 7, modified_at: Utc::now() };
+    paddock.host().set_inventory(vec![volume]);
+    assert_includes(&admin.get("/v1/orphans").await.ok(), json!({"count": 1, "silent_hosts": []}));
+
+    paddock.host().disconnect().await;
+    let listed = admin.get("/v1/orphans").await.ok();
+    assert_includes(&listed, json!({"count": 0, "silent_hosts": ["host"]}));
+    let removal = json!({"names": [format!("hosts/host/volumes/{id}")]});
+    admin.post("/v1/orphans/remove", removal).await.refused("host_offline", "did not list");
+}
+
+#[tokio::test]
+async fn of_many_orphans_the_oldest_are_listed_and_all_are_counted() {
+    let paddock = Paddock::start().await;
+    let now = Utc::now();
+    let stored = |days: u32| Stored {
+        id: Uuid::now_v7(),
+        is_volume: false,
+        bytes: days.into(),
+        modified_at: now - days * DAY,
+    };
+    paddock.host().set_inventory((1..=1200u32).map(stored).collect());
+    let listed = paddock.admin.get("/v1/orphans").await.ok();
+    assert_includes(&listed, json!({"count": 1200, "bytes": (1..=1200).sum::<u64>()}));
+    let sizes = listed["items"].as_array().unwrap().iter().map(|it| it["bytes"].as_u64().unwrap());
+    assert!(sizes.eq((201..=1200).rev()));
+}
+
+#[tokio::test]
 async fn a_hosts_authority_is_renewed_as_the_months_pass() {
     let paddock = Paddock::start().await;
     let is_valid_in_two_months = |authority: &Option<Authority>| {

@@ -3,10 +3,10 @@
 //! The database may have been restored from a backup, and an orphan may then be the only copy of newer
 //! work. So only an admin's request removes an orphan.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use chrono::TimeDelta;
-use futures_util::TryStreamExt;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::{ObjectMeta, path::Path as Key};
 use paddock_protocol::{
     HostId,
@@ -18,7 +18,7 @@ use paddock_protocol::{
 
 use super::{garbage, uploads};
 use crate::{
-    error::{Error, Result},
+    error::{Error, HostError, Result},
     platform::{app::App, clock, objects},
     trail,
 };
@@ -26,6 +26,7 @@ use crate::{
 const MAX_LISTED: usize = 1000;
 /// How many objects the database is asked about at once.
 const BATCH: usize = 1000;
+const HOSTS_AT_ONCE: usize = 16;
 /// A recording is stored a moment before its event.
 const SEALING_TIME: TimeDelta = TimeDelta::minutes(10);
 
@@ -35,24 +36,39 @@ enum Place {
 }
 
 pub async fn list(app: &App) -> Result<Orphans> {
-    let mut items = Vec::from_iter(find(app).await?.into_iter().map(|(orphan, _)| orphan));
-    items.sort_by_key(|orphan| orphan.modified_at);
-    let count = items.len() as u64;
-    let bytes = items.iter().fold(0, |sum: u64, orphan| sum.saturating_add(orphan.bytes));
-    items.truncate(MAX_LISTED);
-    Ok(Orphans { items, count, bytes })
+    let mut oldest = BTreeMap::new();
+    let mut count = 0;
+    let mut bytes = 0u64;
+    let silent_hosts = find(app, |orphan, _| {
+        count += 1;
+        bytes = bytes.saturating_add(orphan.bytes);
+        oldest.insert((orphan.modified_at, orphan.name.clone()), orphan);
+        if oldest.len() > MAX_LISTED {
+            oldest.pop_last();
+        }
+    })
+    .await?;
+    Ok(Orphans { items: oldest.into_values().collect(), count, bytes, silent_hosts })
 }
 
 /// Removes nothing unless each name is an orphan's.
 pub async fn remove(app: &App, user: &User, names: &[String]) -> Result<()> {
     let mut wanted: HashSet<&str> = names.iter().map(|name| name.trim()).collect();
-    let mut found = find(app).await?;
-    found.retain(|(orphan, _)| wanted.remove(orphan.name.as_str()));
+    let mut found = Vec::new();
+    let silent_hosts = find(app, |orphan, place| {
+        if wanted.remove(orphan.name.as_str()) {
+            found.push((orphan, place));
+        }
+    })
+    .await?;
     if let Some(name) = wanted.into_iter().min() {
-        return Err(Error::invalid(format!(
-            "{} is not an orphan. `paddock orphan ls` lists them",
-            quoted(name)
-        )));
+        return Err(match silent_hosts.iter().find(|host| name.starts_with(&prefix_of(host))) {
+            Some(host) => HostError::Away(format!("the host {host} did not list its files")).into(),
+            None => Error::invalid(format!(
+                "{} is not an orphan. `paddock orphan ls` lists them",
+                quoted(name)
+            )),
+        });
     }
     for (orphan, place) in found {
         match place {
@@ -71,26 +87,35 @@ pub async fn remove(app: &App, user: &User, names: &[String]) -> Result<()> {
     Ok(())
 }
 
+/// Gives each orphan to `visit`, and returns the names of the hosts that did not answer.
+///
 /// Files are listed before the database is asked, and a row is written before its file. So work that is
 /// under way leaves no orphan.
-async fn find(app: &App) -> Result<Vec<(Orphan, Place)>> {
-    let mut found = Vec::new();
+async fn find(app: &App, mut visit: impl FnMut(Orphan, Place)) -> Result<Vec<String>> {
     let mut batches = app.objects.list().try_chunks(BATCH);
     while let Some(batch) = batches.try_next().await.map_err(|failure| failure.1)? {
-        found.extend(unknown_objects(app, batch).await?.into_iter().map(|object| {
+        for object in unknown_objects(app, batch).await? {
             let orphan = Orphan {
                 name: object.location.to_string(),
                 bytes: object.size,
                 modified_at: object.last_modified,
             };
-            (orphan, Place::Store(object.location))
-        }));
+            visit(orphan, Place::Store(object.location));
+        }
     }
-    let hosts = sqlx::query!("select id, name from hosts where id = any($1)", &app.links.hosts());
-    for host in hosts.fetch_all(&app.db).await? {
-        found.extend(on_host(app, host.id.into(), &host.name).await?);
+    let hosts = sqlx::query!("select id, name from hosts where not revoked order by name");
+    let hosts = hosts.fetch_all(&app.db).await?;
+    let mut answers = stream::iter(hosts)
+        .map(|host| async move { (on_host(app, host.id.into(), &host.name).await, host.name) })
+        .buffered(HOSTS_AT_ONCE);
+    let mut silent_hosts = Vec::new();
+    while let Some((answer, name)) = answers.next().await {
+        match answer? {
+            Some(found) => found.into_iter().for_each(|(orphan, place)| visit(orphan, place)),
+            None => silent_hosts.push(name),
+        }
     }
-    Ok(found)
+    Ok(silent_hosts)
 }
 
 async fn unknown_objects(app: &App, mut batch: Vec<ObjectMeta>) -> Result<Vec<ObjectMeta>> {
@@ -110,6 +135,9 @@ async fn unknown_objects(app: &App, mut batch: Vec<ObjectMeta>) -> Result<Vec<Ob
         &keys,
     );
     let unknown = HashSet::<String>::from_iter(unknown.fetch_all(&app.db).await?);
+    if unknown.is_empty() {
+        return Ok(Vec::new());
+    }
     // The first release kept no list of uploads.
     let needed = uploads::needed(app).await?;
     batch.retain(|object| {
@@ -123,8 +151,11 @@ async fn unknown_objects(app: &App, mut batch: Vec<ObjectMeta>) -> Result<Vec<Ob
     Ok(batch)
 }
 
-async fn on_host(app: &App, host: HostId, name: &str) -> Result<Vec<(Orphan, Place)>> {
-    let stored: Vec<Stored> = app.links.ask(host, Stream::Inventory).await.unwrap_or_default();
+/// `None` if the host does not answer.
+async fn on_host(app: &App, host: HostId, name: &str) -> Result<Option<Vec<(Orphan, Place)>>> {
+    let Some(stored) = app.links.ask::<Vec<Stored>>(host, Stream::Inventory).await else {
+        return Ok(None);
+    };
     let known = sqlx::query_scalar!(
         r#"select snapshot_id as "id!" from snapshot_copies where host_id = $1
            union select snapshot_id from snapshot_needs where host_id = $1
@@ -138,9 +169,14 @@ async fn on_host(app: &App, host: HostId, name: &str) -> Result<Vec<(Orphan, Pla
             false => ("snapshots", Stream::RemoveSnapshot(id.into())),
         };
         (
-            Orphan { name: format!("hosts/{name}/{folder}/{id}"), bytes, modified_at },
+            Orphan { name: format!("{}{folder}/{id}", prefix_of(name)), bytes, modified_at },
             Place::Host(host, removal),
         )
     };
-    Ok(stored.into_iter().filter(|it| !known.contains(&it.id)).map(describe).collect())
+    Ok(Some(stored.into_iter().filter(|it| !known.contains(&it.id)).map(describe).collect()))
+}
+
+/// How the names of a host's orphans begin.
+fn prefix_of(host: &str) -> String {
+    format!("hosts/{host}/")
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use paddock_client::{
-    api::{Client, WAIT_LIMIT},
+    api::Client,
     check::{Check, Status},
 };
 use paddock_protocol::{
@@ -14,7 +14,6 @@ use paddock_protocol::{
     policy::{Rule, Verdict},
     secret::{Place, SecretValue},
 };
-use reqwest::Method;
 use serde::{Serialize, de::DeserializeOwned};
 use uuid::Uuid;
 
@@ -125,8 +124,7 @@ async fn change<T: DeserializeOwned>(
     verb: &str,
     body: &impl Serialize,
 ) -> Result<T> {
-    let request = probe.client.request(Method::POST, &["sessions", &probe.id(), verb]);
-    probe.client.fetch(request.query(&[("wait", true)]).timeout(WAIT_LIMIT).json(body)).await
+    probe.client.post_and_wait_quietly(&["sessions", &probe.id(), verb], body).await
 }
 
 async fn check_memory(probe: &Probe<'_>) -> Vec<Check> {

@@ -78,14 +78,12 @@ fn check_upgrades(hosts: &[Host]) -> Option<Check> {
     let outdated = hosts.iter().filter(|host| host.needs_upgrade);
     let names: Vec<&str> = outdated.map(|host| host.name.as_str()).collect();
     let has_room_elsewhere = hosts.iter().any(|host| host.online && !host.needs_upgrade);
-    (!names.is_empty()).then(|| Check {
-        name: "upgrade", seconds: None,
-        status: if has_room_elsewhere { Status::Warning } else { Status::Failed },
-        detail: format!(
-            "a host that needs an upgrade gets no new sessions: {}. Install this release there, with `paddock install` or the playbook",
-            names.join(", ")
-        ),
-    })
+    let status = if has_room_elsewhere { Status::Warning } else { Status::Failed };
+    let detail = format!(
+        "a host that needs an upgrade gets no new sessions: {}. Install this release there, with `paddock install` or the playbook",
+        names.join(", ")
+    );
+    (!names.is_empty()).then(|| Check::with_status("upgrade", status, detail))
 }
 
 fn check_firecracker(host: &str, vmm: &str) -> Option<Check> {
@@ -110,7 +108,11 @@ fn check_store(host: &Host) -> Option<Check> {
 }
 
 async fn check_orphans(client: &Client) -> Option<Check> {
-    let Orphans { count, bytes, .. } = client.get(&["orphans"]).await.ok()?;
+    let listed = client.get(&["orphans"]).await.context("the server did not list them");
+    let Orphans { count, bytes, .. } = match listed {
+        Ok(orphans) => orphans,
+        Err(error) => return Some(Check::new("orphans", Status::Warning, Err(error))),
+    };
     let size = rounded_size(bytes);
     let detail = format!(
         "the database does not know {count} of the stored files, which take {size}. `paddock orphan ls` lists them"
@@ -120,16 +122,13 @@ async fn check_orphans(client: &Client) -> Option<Check> {
 
 async fn check_restoration(client: &Client) -> Option<Check> {
     let Restoration { sessions, keys } = client.get(&["restoration"]).await.ok()?;
-    (sessions.len() + keys.users.len() > 0).then(|| Check {
-        name: "restore",
-        seconds: None,
-        status: Status::Warning,
-        detail: format!(
-            "{} sessions, and the keys of {} users, wait for an admin. `paddock adopt` lists them",
-            sessions.len(),
-            keys.users.len()
-        ),
-    })
+    let detail = format!(
+        "{} sessions, and the keys of {} users, wait for an admin. `paddock adopt` lists them",
+        sessions.len(),
+        keys.users.len()
+    );
+    (sessions.len() + keys.users.len() > 0)
+        .then(|| Check::with_status("restore", Status::Warning, detail))
 }
 
 async fn check_background(client: &Client) -> Vec<Check> {

@@ -32,7 +32,7 @@ use self::{
     arguments::Arguments,
     machine::{Destination, Machine, is_plain},
 };
-use super::{doctor::probe, input::confirm, presets::Learn};
+use super::{doctor::probe, hosts, input::confirm, presets::Learn};
 
 const DEB_MAGIC: &[u8] = b"!<arch>\ndebian-binary";
 const HOST_LIMIT: Duration = Duration::from_secs(900);
@@ -61,7 +61,7 @@ pub struct Install {
 impl Install {
     pub async fn run(self) -> Result<()> {
         let client = Client::new(self.run_playbook().await?)?;
-        let reached = hosts(&client).await;
+        let reached = hosts::list(&client).await;
         reached.context("Paddock is installed, but out of reach. Open ports 7420 and 2222 in any firewall, and run this again")?;
         client.login.save_keeping_other()?;
         let alias = Gateway::prepare(&client, None).await?.install_anywhere()?;
@@ -72,7 +72,8 @@ impl Install {
         }
         Progress::around("Waiting for the host", wait_for_host(&client)).await?;
         // An upgrade has not failed because its users' sessions take all the room.
-        let is_in_use = hosts(&client).await?.iter().any(|host| host.online && host.sessions > 0);
+        let is_in_use =
+            hosts::list(&client).await?.iter().any(|host| host.online && host.sessions > 0);
         let when_full = if is_in_use { Status::Warning } else { Status::Failed };
         let checks = probe::check(&client, None, when_full).await;
         output::table(checks.iter().map(Check::row));
@@ -203,14 +204,10 @@ async fn download_firecracker() -> Option<Vec<u8>> {
     archive.inspect_err(|error| output::note(&format!("That failed: {error:#}"))).ok()
 }
 
-async fn hosts(client: &Client) -> Result<Vec<Host>> {
-    client.all(&["hosts"], &()).await
-}
-
 async fn wait_for_host(client: &Client) -> Result<()> {
     let is_ready = |host: &Host| host.online && !host.needs_upgrade;
     let online = async {
-        while !hosts(client).await?.iter().any(is_ready) {
+        while !hosts::list(client).await?.iter().any(is_ready) {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
         Ok(())

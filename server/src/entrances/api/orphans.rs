@@ -19,8 +19,6 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
 }
 
 /// List the objects, and the snapshots and volumes on hosts, that the database does not know
-///
-/// A host that is offline is left out.
 #[utoipa::path(get, path = "/v1/orphans", tag = "server", responses((status = 200, body = Orphans)))]
 async fn list_orphans(State(app): AppState, caller: Caller) -> Result<Json<Orphans>> {
     authorization::require_inspector(&caller.user)?;
