@@ -93,4 +93,14 @@ await browse(async (open) => {
   await click(2);
   await refresh(page);
   assert.equal(JSON.parse(sh("paddock show t --json")).state, "running");
+
+  // On a slow link, no button is offered before it works.
+  const delivered = new Promise((resolve) => (release = resolve));
+  await page.route("**/assets/forms.js", async (route) => (await delivered, route.continue()));
+  await page.goto(`${server}/sessions`, { waitUntil: "commit" });
+  await page.locator("[data-open=create]").waitFor({ state: "attached" });
+  await page.locator("[data-open=create]").waitFor({ state: "hidden" });
+  release();
+  await press(page, "New session");
+  await see(page, "New session in default");
 });

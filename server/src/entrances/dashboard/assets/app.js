@@ -51,6 +51,7 @@ function offerTeams() {
   });
 }
 
+document.body.classList.remove("loading");
 addEventListener("hashchange", offerSignIn);
 offerSignIn();
 finishSignIn();
