@@ -47,3 +47,11 @@ pub fn problem_code(error: &anyhow::Error) -> Option<ProblemCode> {
         _ => None,
     }
 }
+
+/// `None` if the server has no such thing.
+pub fn unless_missing<T>(result: anyhow::Result<T>) -> anyhow::Result<Option<T>> {
+    match result {
+        Err(error) if problem_code(&error) == Some(ProblemCode::NotFound) => Ok(None),
+        result => result.map(Some),
+    }
+}

@@ -38,16 +38,19 @@ impl Format {
     }
 
     /// Prints the one item that has `wanted` in its first column, for a `show` with no route of its own.
+    /// `noun` is that command's group, such as `host`.
     pub fn find<T: Serialize, const N: usize>(
         self,
+        noun: &str,
         wanted: &str,
         items: &[T],
         headings: [&str; N],
         row: impl Fn(&T) -> [String; N],
     ) -> Result<()> {
         let found = items.iter().find(|item| row(item)[0] == wanted);
-        let found =
-            found.with_context(|| format!("there is no {wanted}. `ls` lists what there is"))?;
+        let found = found.with_context(|| {
+            format!("there is no {noun} {wanted}. `paddock {noun} ls` lists them")
+        })?;
         self.one(found, headings, row)
     }
 

@@ -32,6 +32,7 @@ const UPGRADE_SPACE: Mebibytes = Mebibytes::gib(3);
 const COMFORTABLE_SPACE: Mebibytes = Mebibytes::gib(32);
 /// A request that is signed for AWS is refused past this difference.
 const LARGEST_CLOCK_OFFSET: u64 = 300;
+const GATEWAY_PORT: u16 = 2222;
 const PROBE_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
@@ -117,7 +118,8 @@ async fn check_kernel(release: &str) -> Result<String> {
     );
     let found = run(command("modprobe").args(["--dry-run", "--all"]).args(MODULES)).await;
     found.with_context(|| {
-        format!("Linux {release} lacks a module. Install the distribution's own kernel, and reboot")
+        let modules = MODULES.join(", ");
+        format!("Linux {release} needs the modules {modules}. Install kmod and the distribution's own kernel, and reboot")
     })?;
     Ok(format!("Linux {release}"))
 }
@@ -146,7 +148,11 @@ fn check_disk(state_dir: &Path) -> Check {
 fn check_ports(ports: &[u16]) -> Result<String> {
     for &port in ports {
         TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).with_context(|| {
-            format!("port {port} is taken. Stop the program that `ss -ltnp 'sport = {port}'` names. The gateway can also move, by `ssh_listen` in the server's settings")
+            let way_round = match port {
+                GATEWAY_PORT => ", or move the gateway with `ssh_listen` in the server's settings",
+                _ => "",
+            };
+            format!("port {port} is taken. Stop the program that `ss -ltnp 'sport = {port}'` names{way_round}")
         })?;
     }
     let ports = Vec::from_iter(ports.iter().map(u16::to_string)).join(", ");

@@ -142,7 +142,18 @@ fn a_working_installation_passes_the_doctor() {
         .map(|check| &check["name"]);
     assert_eq!(names.rev().take(4).collect::<Vec<_>>(), ["denial", "egress", "vm", "hosts"]);
     assert_eq!(bed.run("paddock ls --json").ok(), "[]");
-    bed.run("paddock doctor --fetch www.origin.test:9").fails_with(&["failed", "egress"]);
+    bed.run("paddock doctor --fetch www.origin.test:9").fails_with(&["failed", "could not fetch"]);
+    bed.run("paddock doctor --report missing/report").fails_with(&["cannot write missing/report"]);
+}
+
+#[test]
+fn an_interrupted_acceptance_test_leaves_nothing_behind() {
+    let bed = Testbed::shared();
+    bed.background("doctor", "paddock doctor --full --fetch www.origin.test");
+    bed.wait_until("paddock ls | grep doctor- && paddock secret ls | grep doctor-");
+    bed.run("kill -INT $(cat doctor.pid)").ok();
+    bed.wait_for_text("doctor.log", "What the doctor made is deleted");
+    assert_eq!(bed.run("paddock ls --json; paddock secret ls --json").ok(), "[]\n[]");
 }
 
 /// With an emulator that delivers an interrupt twice, the kernel prints `IVV`.

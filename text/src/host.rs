@@ -5,6 +5,9 @@ use paddock_protocol::api::Host;
 pub trait HostText {
     fn status(&self) -> String;
 
+    /// Rounded, since the figure includes what snapshots are measured to take.
+    fn used_disk(&self) -> String;
+
     /// What takes the room in the host's store.
     fn room(&self) -> String;
 }
@@ -18,6 +21,10 @@ impl HostText for Host {
             _ => "online",
         };
         if self.needs_upgrade { format!("{status}, needs upgrade") } else { status.to_owned() }
+    }
+
+    fn used_disk(&self) -> String {
+        rounded_size(self.used.disk.bytes())
     }
 
     fn room(&self) -> String {

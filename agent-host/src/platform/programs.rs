@@ -64,7 +64,7 @@ impl Started {
             .await
             .with_context(|| format!("{name} did not finish within {} s", limit.as_secs()))?;
         let output = output?;
-        let message = last_lines(&String::from_utf8_lossy(&output.stderr), 10);
+        let message = last_lines(&String::from_utf8_lossy(&output.stderr), 10).replace('\n', " | ");
         ensure!(output.status.success(), "{name} failed ({}): {message}", output.status);
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }

@@ -65,7 +65,7 @@ impl KeyCommand {
             }
             Self::Ls { user } => format.list(&list(user).await?, headings, row),
             Self::Show { id, user } => {
-                format.find(&id.to_string(), &list(user).await?, headings, row)
+                format.find("key", &id.to_string(), &list(user).await?, headings, row)
             }
             Self::Rm { id } => client.delete(&["keys", &id.to_string()]).await,
         }
@@ -138,7 +138,7 @@ impl TokenCommand {
             }
             Self::Ls { user } => format.list(&list(user).await?, headings, row),
             Self::Show { id, user } => {
-                format.find(&id.to_string(), &list(user).await?, headings, row)
+                format.find("token", &id.to_string(), &list(user).await?, headings, row)
             }
             Self::Rm { id } => client.delete(&["tokens", &id.to_string()]).await,
         }

@@ -122,7 +122,7 @@ fn row(host: &Host) -> [String; 9] {
         host.sessions.to_string(),
         format!("{}/{}", used.cpus, capacity.cpus),
         format!("{}/{}", used.memory, capacity.memory),
-        format!("{}/{}", used.disk, capacity.disk),
+        format!("{}/{}", host.used_disk(), capacity.disk),
         host.vmm.clone(),
         host.labels.to_string(),
         host.room(),
@@ -131,7 +131,7 @@ fn row(host: &Host) -> [String; 9] {
 
 async fn show(client: &Client, name: &Name, format: Format) -> Result<()> {
     let hosts = list(client).await?;
-    format.find(name.as_str(), &hosts, HEADINGS, row)?;
+    format.find("host", name.as_str(), &hosts, HEADINGS, row)?;
     let stores =
         hosts.into_iter().filter(|host| host.name == name.as_str()).filter_map(|host| host.store);
     let largest = Vec::from_iter(stores.flat_map(|store| store.largest_snapshots));

@@ -212,9 +212,13 @@ impl UserCommand {
             }
             Self::Rm { name } => client.delete(&["users", name.as_str()]).await,
             Self::Ls => format.list(&client.all(&["users"], &()).await?, headings, row),
-            Self::Show { name: Some(name) } => {
-                format.find(name.as_str(), &client.all(&["users"], &()).await?, headings, row)
-            }
+            Self::Show { name: Some(name) } => format.find(
+                "user",
+                name.as_str(),
+                &client.all(&["users"], &()).await?,
+                headings,
+                row,
+            ),
             Self::Show { name: None } => format.one(&client.get(&["me"]).await?, headings, row),
         }
     }

@@ -5,10 +5,10 @@ use clap::Args;
 use futures_util::future::join_all;
 use paddock_client::{
     api::{Client, WAIT_LIMIT},
-    error::problem_code,
+    error::unless_missing,
     output::{self, Format, Progress},
 };
-use paddock_protocol::api::{ProblemCode, Run, Session, SessionState};
+use paddock_protocol::api::{Run, Session, SessionState};
 use reqwest::Method;
 use serde::Serialize;
 
@@ -127,11 +127,4 @@ async fn purge(client: &Client, name: &str) -> Result<Removed> {
         ));
     }
     Ok(Removed::Run(purged.into()))
-}
-
-fn unless_missing<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error) if problem_code(&error) == Some(ProblemCode::NotFound) => Ok(None),
-        result => result.map(Some),
-    }
 }

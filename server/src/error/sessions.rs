@@ -111,7 +111,9 @@ pub enum RestoreError {
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum VolumeError {
-    #[error("there is no volume {name}. Run `paddock volume create {name}`")]
+    #[error(
+        "there is no volume {name}. `paddock volume ls` lists them, and `paddock volume create {name}` makes it"
+    )]
     NotFound { name: String },
     #[error("the volume {name} belongs to {session}, until that has been deleted")]
     InUse { name: String, session: String },

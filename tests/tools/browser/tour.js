@@ -93,7 +93,7 @@ await browse(async (open) => {
   await send(page, "Build a template", { name: "tools", "definition.steps": "touch /made" });
   await page.locator(".pill.succeeded").waitFor();
   await picture(page, "templates");
-  await visit("Hosts", "online", "hosts");
+  await visit("Hosts", /\d\w sessions, .* free/, "hosts");
   await visit("Members", "with no quota");
   await send(page, "New user", { name: "security", role: "auditor" });
   await page.getByRole("cell", { name: "security", exact: true }).waitFor();

@@ -17,7 +17,10 @@ use paddock_protocol::{
 use serde::{Serialize, de::DeserializeOwned};
 use uuid::Uuid;
 
-use super::probe::{self, DENIED, Probe, step, unique_name};
+use super::{
+    names::{Names, in_own_team},
+    probe::{self, DENIED, Probe, step},
+};
 
 const SECRET_VARIABLE: &str = "PADDOCK_DOCTOR_SECRET";
 const SECRET_HEADER: &str = "X-Paddock-Doctor";
@@ -28,21 +31,23 @@ const EVENTS_LIMIT: Duration = Duration::from_secs(60);
 const DISK_RATE: Mebibytes = Mebibytes(1);
 const SLOW_WRITE: Mebibytes = Mebibytes(6);
 
-pub async fn check(client: &Client, site: &Rule) -> Vec<Check> {
-    let secret = match TestSecret::create(client, site).await {
+pub async fn check(client: &Client, names: &Names, site: &Rule) -> Vec<Check> {
+    let secret = match TestSecret::create(client, &names.secret, site).await {
         Ok(secret) => secret,
         Err(error) => return vec![Check::new("secrets", Status::Failed, Err(error))],
     };
     let mut checks = Vec::new();
-    let request =
-        CreateSession { secrets: vec![secret.name.clone()], ..probe::request(Some(site)) };
+    let request = CreateSession {
+        secrets: vec![secret.name.clone()],
+        ..probe::request(&names.session, Some(site))
+    };
     if let Some(probe) = Probe::boot(client, request, Status::Failed, &mut checks).await {
         checks.extend(probe.check_egress(Some(site)).await);
         checks.push(step("secrets", secret.check(&probe, site)).await);
         checks.push(step("audit", check_audit(&probe)).await);
-        checks.extend(check_memory(&probe).await);
+        checks.extend(check_memory(&probe, &names.fork).await);
         checks.extend(probe.delete().await);
-        checks.push(step("limits", check_limits(client)).await);
+        checks.push(step("limits", check_limits(client, &names.small_session)).await);
     }
     if let Err(error) = secret.client.delete(&["secrets", secret.name.as_str()]).await {
         checks.push(Check::new("secrets", Status::Warning, Err(error)));
@@ -58,10 +63,10 @@ struct TestSecret {
 }
 
 impl TestSecret {
-    async fn create(client: &Client, site: &Rule) -> Result<Self> {
-        let client = Client::new(client.login.clone())?.in_team(probe::own_team(client).await?);
+    async fn create(client: &Client, name: &Name, site: &Rule) -> Result<Self> {
+        let client = in_own_team(client).await?;
         let secret =
-            Self { client, name: unique_name()?, value: Uuid::new_v4().simple().to_string() };
+            Self { client, name: name.clone(), value: Uuid::new_v4().simple().to_string() };
         let request = SetSecret {
             value: SecretValue::new(secret.value.clone()),
             to: vec![site.clone()],
@@ -103,14 +108,15 @@ async fn wait_for_event(
 }
 
 async fn check_audit(probe: &Probe<'_>) -> Result<String> {
-    let marker = unique_name()?.to_string();
+    let marker = Uuid::new_v4().to_string();
     probe.run(&format!("/bin/true {marker}")).await?;
     let is_denial = |detail: &Detail| matches!(detail, Detail::Connect(it) if it.verdict == Verdict::Denied && it.destination == DENIED);
     wait_for_event(probe, is_denial).await.context("the host did not record a denial")?;
     let is_command =
         |detail: &Detail| matches!(detail, Detail::Exec(exec) if exec.argv.contains(&marker));
-    let events =
-        wait_for_event(probe, is_command).await.context("the guest did not report a command")?;
+    let events = wait_for_event(probe, is_command)
+        .await
+        .context("the guest's auditd did not report a command")?;
     for event in &events {
         if let Detail::Gap(gap) = &event.detail {
             anyhow::bail!("the trail has a gap: {}", gap.reason);
@@ -127,14 +133,17 @@ async fn change<T: DeserializeOwned>(
     probe.client.post_and_wait_quietly(&["sessions", &probe.id(), verb], body).await
 }
 
-async fn check_memory(probe: &Probe<'_>) -> Vec<Check> {
+async fn check_memory(probe: &Probe<'_>, fork_name: &Name) -> Vec<Check> {
     let before = match probe.run(&format!("{FILL_MEMORY}; {READ_MEMORY}")).await {
         Ok(checksum) => checksum,
         Err(error) => return vec![Check::new("pause", Status::Failed, Err(error))],
     };
     let require_same_memory = async |probe: &Probe<'_>| {
         let after = probe.run(READ_MEMORY).await.context("its memory was lost")?;
-        ensure!(after == before, "its memory has changed");
+        ensure!(
+            after == before,
+            "it has booted again, or a file that was only in its memory has changed"
+        );
         Ok("its memory was intact".to_owned())
     };
     let pause = async {
@@ -149,7 +158,7 @@ async fn check_memory(probe: &Probe<'_>) -> Vec<Check> {
     let mut forks = Vec::new();
     let fork = async {
         let made: Page<Session> =
-            change(probe, "fork", &Fork { names: vec![unique_name()?] }).await?;
+            change(probe, "fork", &Fork { names: vec![fork_name.clone()] }).await?;
         forks.extend(made.items.into_iter().map(|session| Probe { client: probe.client, session }));
         let fork = forks.first().context("the server made no fork")?;
         ensure!(fork.run("hostname").await? == fork.session.name, "it has its parent's name");
@@ -163,21 +172,19 @@ async fn check_memory(probe: &Probe<'_>) -> Vec<Check> {
 }
 
 /// The smallest VM reaches its limits soonest.
-async fn check_limits(client: &Client) -> Result<String> {
+async fn check_limits(client: &Client, name: &Name) -> Result<String> {
     let Resources { cpus, memory, disk } = Resources::SMALLEST;
     let request = CreateSession {
         cpus: Some(cpus),
         memory_mib: Some(memory),
         disk_mib: Some(disk),
         disk_rate: DiskRate { mib_per_second: Some(DISK_RATE), operations_per_second: None },
-        ..probe::request(None)
+        ..probe::request(name, None)
     };
     let probe = Probe::create(client, request).await?;
     let held = async {
-        ensure!(
-            probe.run("nproc").await? == cpus.to_string(),
-            "it has other CPUs than it asked for"
-        );
+        let found = probe.run("nproc").await?;
+        ensure!(found == cpus.to_string(), "a VM of {cpus} CPU has {found}");
         let too_large = 2 * disk.0;
         let filled = probe
             .run(&format!("fallocate -l {too_large}M large && echo fits; rm -f large"))

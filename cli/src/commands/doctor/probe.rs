@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use paddock_client::{
     api::Client,
     check::{Check, Status},
@@ -11,27 +11,32 @@ use paddock_client::{
 };
 use paddock_protocol::{
     Name,
-    api::{CreateSession, ExecRequest, ExecResult, PolicyChoice, ProblemCode, Session, User},
+    api::{CreateSession, ExecRequest, ExecResult, PolicyChoice, ProblemCode, Session},
     policy::{Policy, Rule},
     text::shell_word,
 };
 use reqwest::StatusCode;
-use uuid::Uuid;
 
+use super::names::own_team;
 use crate::commands::sessions;
 
 /// Nothing answers to this name, so even a broken proxy would send it nothing.
 pub(super) const DENIED: &str = "paddock-doctor.invalid";
 const COMMAND_SECONDS: u32 = 150;
-/// A probe that is left behind, say by Ctrl-C, is deleted after this long.
+/// A probe that is left behind, say by a lost connection, is deleted after this long.
 const LIFETIME_SECONDS: u32 = 3600;
 
 /// Boots a VM of the default size, which fetches any `site`, and is denied another.
 ///
 /// `when_full` is the status if there is no room for the VM.
-pub async fn check(client: &Client, site: Option<&Rule>, when_full: Status) -> Vec<Check> {
+pub async fn check(
+    client: &Client,
+    name: &Name,
+    site: Option<&Rule>,
+    when_full: Status,
+) -> Vec<Check> {
     let mut checks = Vec::new();
-    let Some(probe) = Probe::boot(client, request(site), when_full, &mut checks).await else {
+    let Some(probe) = Probe::boot(client, request(name, site), when_full, &mut checks).await else {
         return checks;
     };
     checks.extend(probe.check_egress(site).await);
@@ -40,22 +45,14 @@ pub async fn check(client: &Client, site: Option<&Rule>, when_full: Status) -> V
 }
 
 /// Asks for a session of the default size, which may reach `site` alone.
-pub(super) fn request(site: Option<&Rule>) -> CreateSession {
+pub(super) fn request(name: &Name, site: Option<&Rule>) -> CreateSession {
     let policy = Policy { allow: site.into_iter().cloned().collect(), ..Policy::default() };
     CreateSession {
+        name: Some(name.clone()),
         policy: Some(PolicyChoice::Inline(policy)),
         ttl_seconds: Some(LIFETIME_SECONDS),
         ..CreateSession::default()
     }
-}
-
-pub(super) fn unique_name() -> Result<Name> {
-    Ok(format!("doctor-{}", &Uuid::new_v4().simple().to_string()[..8]).parse()?)
-}
-
-pub(super) async fn own_team(client: &Client) -> Result<Option<Name>> {
-    let user: User = client.get(&["me"]).await?;
-    Ok(user.teams.first().and_then(|membership| membership.team.parse().ok()))
 }
 
 pub(super) async fn step(name: &'static str, work: impl Future<Output = Result<String>>) -> Check {
@@ -71,8 +68,7 @@ pub(super) struct Probe<'a> {
 
 impl<'a> Probe<'a> {
     pub async fn create(client: &'a Client, request: CreateSession) -> Result<Self> {
-        let request =
-            CreateSession { name: Some(unique_name()?), team: own_team(client).await?, ..request };
+        let request = CreateSession { team: own_team(client).await?, ..request };
         Ok(Self { client, session: client.create_session(&request).await? })
     }
 
@@ -123,10 +119,12 @@ impl<'a> Probe<'a> {
 
     /// `flags` go to curl, through the shell.
     pub async fn fetch(&self, site: &Rule, flags: &str) -> Result<String> {
-        if let Some(refusal) = self.request(&site.to_string(), flags).await? {
-            bail!("{}. `--fetch` tries another site", refusal.message.trim_end_matches('.'));
-        }
-        Ok(format!("it fetched {site}"))
+        let fetched = match self.request(&site.to_string(), flags).await {
+            Ok(None) => Ok(format!("it fetched {site}")),
+            Ok(Some(refusal)) => Err(anyhow!(refusal.message)),
+            Err(error) => Err(error),
+        };
+        fetched.with_context(|| format!("it could not fetch {site} (`--fetch` tries another site)"))
     }
 
     async fn request(&self, name: &str, flags: &str) -> Result<Option<ProxyRefusal>> {

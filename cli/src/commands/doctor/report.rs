@@ -8,12 +8,17 @@ use paddock_client::{
     api::Client,
     check::{Check, Status},
 };
-use paddock_protocol::{api::Host, text::printable};
+use paddock_protocol::{api::Host, policy::Rule, text::printable};
 use paddock_text::HostText;
 
-pub async fn write(file: &Path, client: Option<&Client>, checks: &[Check]) -> Result<()> {
+pub async fn write(
+    file: &Path,
+    client: Option<&Client>,
+    site: &Rule,
+    checks: &[Check],
+) -> Result<()> {
     let mut hosts: Vec<Host> = Vec::new();
-    let mut private = Vec::new();
+    let mut private = vec![site.to_string()];
     if let Some(client) = client {
         // Only an admin sees the hosts.
         hosts = client.all(&["hosts"], &()).await.unwrap_or_default();
@@ -58,12 +63,18 @@ fn redact(check: &Check, private: &[String]) -> String {
     let is_private = |word: &str| {
         let bare = word.trim_matches(|c: char| !c.is_alphanumeric());
         ["://", "@", "pdk_", "/home/", "/Users/"].iter().any(|sign| word.contains(sign))
+            || could_be_domain(word)
             || bare.parse::<std::net::IpAddr>().is_ok()
             || bare.parse::<std::net::SocketAddr>().is_ok()
             || private.iter().any(|name| bare == name || word.contains(&format!("{name}:")))
     };
     Vec::from_iter(kept.split(' ').map(|word| if is_private(word) { "[hidden]" } else { word }))
         .join(" ")
+}
+
+/// A site's errors can name other sites, as when its certificate is for those.
+fn could_be_domain(word: &str) -> bool {
+    word.split('.').skip(1).any(|label| label.starts_with(char::is_alphabetic))
 }
 
 #[cfg(test)]
@@ -87,6 +98,12 @@ mod tests {
                 Status::Failed,
                 "203.0.113.7:443: refused on rack-1.",
                 "[hidden] refused on [hidden]",
+            ),
+            (
+                "egress",
+                Status::Failed,
+                r#"valid for DnsName("wiki.corp.test"), on 1.18.0 with 7.3G free."#,
+                "valid for [hidden] on 1.18.0 with 7.3G free.",
             ),
             ("jobs", Status::Warning, "webhooks: delivery has failed: hunter2", "webhooks"),
         ] {

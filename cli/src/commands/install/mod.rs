@@ -32,7 +32,12 @@ use self::{
     arguments::Arguments,
     machine::{Destination, Machine, is_plain},
 };
-use super::{doctor::probe, hosts, input::confirm, presets::Learn};
+use super::{
+    doctor::{names::Names, probe},
+    hosts,
+    input::confirm,
+    presets::Learn,
+};
 
 const DEB_MAGIC: &[u8] = b"!<arch>\ndebian-binary";
 const HOST_LIMIT: Duration = Duration::from_secs(900);
@@ -75,7 +80,7 @@ impl Install {
         let is_in_use =
             hosts::list(&client).await?.iter().any(|host| host.online && host.sessions > 0);
         let when_full = if is_in_use { Status::Warning } else { Status::Failed };
-        let checks = probe::check(&client, None, when_full).await;
+        let checks = probe::check(&client, &Names::random()?.session, None, when_full).await;
         output::table(checks.iter().map(Check::row));
         ensure!(
             check::all_pass(&checks),

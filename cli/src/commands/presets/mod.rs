@@ -90,7 +90,7 @@ impl InTeam<PresetCommand> {
             ]
         };
         match preset {
-            Some(preset) => format.find(preset.name(), &all, headings, row),
+            Some(preset) => format.find("preset", preset.name(), &all, headings, row),
             None => format.list(&all, headings, row),
         }
     }

@@ -181,7 +181,7 @@ impl InTeam<WebhookCommand> {
             }
             WebhookCommand::Ls => format.list(&list().await?, headings, row),
             WebhookCommand::Show { name } => {
-                format.find(name.as_str(), &list().await?, headings, row)
+                format.find("webhook", name.as_str(), &list().await?, headings, row)
             }
             WebhookCommand::Rm { name } => client.delete(&["webhooks", name.as_str()]).await,
         }

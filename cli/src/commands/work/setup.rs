@@ -3,8 +3,8 @@
 use std::io::{BufRead, BufReader, Read, Write};
 
 use anyhow::{Context, Result, anyhow};
-use paddock_client::{error::problem_code, output};
-use paddock_protocol::api::{Job, ProblemCode, StartScript};
+use paddock_client::{error::unless_missing, output};
+use paddock_protocol::api::{Job, StartScript};
 use paddock_text::devcontainer::LIFECYCLE;
 use reqwest::Method;
 
@@ -37,10 +37,8 @@ pub fn finish(link: &mut Link) -> Result<()> {
 /// Only a template that was built from a dev container has lifecycle commands.
 fn lifecycle(remote: &Remote) -> Result<Option<String>> {
     let info = remote.client.request(Method::GET, &["sessions", &remote.session, "files", "info"]);
-    match remote.wait(remote.client.send(info.query(&[("path", LIFECYCLE)]))) {
-        Err(error) if problem_code(&error) == Some(ProblemCode::NotFound) => Ok(None),
-        found => found.map(|_| Some(format!("{LIFECYCLE} up"))),
-    }
+    let found = remote.wait(remote.client.send(info.query(&[("path", LIFECYCLE)])));
+    Ok(unless_missing(found)?.map(|_| format!("{LIFECYCLE} up")))
 }
 
 fn write_settings(link: &Link) -> Result<()> {

@@ -45,6 +45,7 @@ pub enum Contents {
 /// Writes a backup. The server may be running. The objects and the keys are read after the dump, so that
 /// they cover all that the dump refers to.
 pub async fn create(config: &Config, file: &Path, contents: Contents) -> Result<()> {
+    ensure!(!file.is_dir(), "it is a folder. Give a file's name");
     let folder = std::path::absolute(file)?.with_file_name("");
     let dump = NamedTempFile::new_in(&folder)?;
     postgres::run("pg_dump", config, &["--format=custom", "--file"], dump.path()).await?;
