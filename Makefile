@@ -97,6 +97,7 @@ lint: test-tools
 	promtool check rules --lint-fatal packaging/alerts.yml
 	promtool test rules tests/tools/alerts.test.yml
 	$(NODE_TOOLS)/tsc --project tests/tools
+	$(TARGET)/venvs/clients/bin/openapi-spec-validator docs/openapi.json
 	PATH="$(abspath $(TARGET))/venvs/ansible/bin:$$PATH" ansible-lint --offline --strict --profile production ansible
 
 # One part at a time, so that no part starves another.

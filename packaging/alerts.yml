@@ -36,6 +36,15 @@ groups:
           summary: Events are missing from the audit trail
           description: "`paddock audit --kind gap --since 1h` gives each session and the reason."
 
+      - alert: PaddockSinkBehind
+        expr: max by (sink) (paddock_sink_pending) > 1000
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: The audit trail is not reaching the sink {{ $labels.sink }}
+          description: "`paddock sink show {{ $labels.sink }}` gives the last error."
+
       - alert: PaddockJobStuck
         expr: max by (instance, job_name) (paddock_job_overdue) == 1
         for: 10m

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use ipnet::{IpNet, Ipv4Net};
-use paddock_protocol::{Mebibytes, Name, api::Labels, policy::Rule};
+use paddock_protocol::{Mebibytes, Name, api::Labels, policy::Rule, team_ranges::TeamRanges};
 use paddock_trust::tls::Fingerprint;
 use serde::{Deserialize, Serialize};
 use url::Url;
@@ -85,7 +85,10 @@ impl Default for Limits {
 pub struct Egress {
     /// Private or local addresses that an allowed name may lead to.
     pub permit_ranges: Vec<IpNet>,
-    /// Addresses that nothing may lead to. Beats `permit_ranges`.
+    /// Like `permit_ranges`, for the sessions of one team.
+    #[serde(skip_serializing_if = "TeamRanges::is_empty")]
+    pub team_ranges: TeamRanges,
+    /// Addresses that nothing may lead to. Beats `permit_ranges` and `team_ranges`.
     pub forbid_ranges: Vec<IpNet>,
     /// More addresses of this machine, such as one that it has behind NAT.
     pub own_addresses: Vec<IpAddr>,

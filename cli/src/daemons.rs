@@ -19,13 +19,12 @@ use paddock_client::{
     output::{self, Format, Progress},
     saved,
 };
+use paddock_flags::values::parse_duration;
 use paddock_local::{Location, Preflight};
 use paddock_server::{BackupContents, config::Config as ServerConfig};
 use paddock_telemetry::logging;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::util::SubscriberInitExt;
-
-use crate::commands::parse_duration;
 
 #[derive(Args)]
 pub struct Serve {

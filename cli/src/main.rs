@@ -10,12 +10,14 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use paddock_client::output::{self, Format};
+use paddock_flags::{Create, Filter, ListSessions, Size};
 
 use self::commands::{
-    InTeam, access, adopt, audit, completion, cp, credentials, doctor, exec, hosts, init, install,
-    login, mcp, people, policies, pools, port, presets, processes, remove, runs, secrets,
-    sessions::{self, Size, Transition},
-    snapshots, ssh, templates, volumes, work,
+    InTeam, access, adopt, audit, completion, containment, cp, credentials, doctor, exec, hosts,
+    init, install, login, mcp, policies, pools, port, presets, processes, remove, runs, secrets,
+    server_keys,
+    sessions::{self, Transition},
+    sinks, snapshots, ssh, teams, templates, users, volumes, work,
 };
 
 /// Firecracker sandboxes for coding agents, on your own hardware
@@ -53,9 +55,9 @@ enum Command {
     /// Set up OpenSSH, so that `ssh NAME@gateway` works
     SshConfig(ssh::Configure),
     /// Create a session, and return when it runs
-    Create(sessions::Create),
+    Create(Create),
     /// List sessions
-    Ls(sessions::List),
+    Ls(ListSessions),
     /// Show a session
     Show {
         /// The session's name
@@ -130,7 +132,7 @@ enum Command {
     /// Show what a checkout's paddock.toml grants, and accept that
     Trust(runs::trust::Trust),
     /// List runs
-    Runs,
+    Runs(Filter),
     /// Say how a run went, or all of last night's
     Report(runs::ShowReport),
     /// Print a run's output
@@ -198,10 +200,19 @@ enum Command {
     Preset(InTeam<presets::PresetCommand>),
     /// Manage credentials that sessions can use and never read
     Secret(InTeam<secrets::SecretCommand>),
+    /// Stop an incident: freeze a session, a user's work, a team or everything
+    #[command(subcommand)]
+    Quarantine(containment::QuarantineCommand),
+    /// Close destinations to every session, whatever its policy says
+    #[command(subcommand)]
+    Block(containment::BlockCommand),
     /// Show what sessions did, and where they connected
     Audit(audit::Audit),
     /// Check an exported audit trail. It needs no server
     Verify(audit::bundle::Verify),
+    /// Have the server send the audit trail to a log system
+    #[command(subcommand)]
+    Sink(sinks::SinkCommand),
     /// Replay what terminals showed
     #[command(subcommand)]
     Recording(audit::recordings::RecordingCommand),
@@ -209,10 +220,10 @@ enum Command {
     Mcp(mcp::Mcp),
     /// Manage teams, their members and their quotas
     #[command(subcommand)]
-    Team(people::TeamCommand),
+    Team(teams::TeamCommand),
     /// Manage users
     #[command(subcommand)]
-    User(people::UserCommand),
+    User(users::UserCommand),
     /// Show or set the name and address on your commits
     Me(commands::me::Me),
     /// Manage SSH keys
@@ -221,6 +232,9 @@ enum Command {
     /// Manage API keys
     #[command(subcommand)]
     Token(credentials::TokenCommand),
+    /// Rotate the keys with which the server signs
+    #[command(subcommand)]
+    ServerKey(server_keys::ServerKeyCommand),
     /// Manage the machines that run sessions
     #[command(subcommand)]
     Host(HostCommand),
@@ -331,8 +345,8 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::Login(login) => login.run().await?,
         Command::Dashboard => login::dashboard(format).await?,
         Command::SshConfig(configure) => configure.run().await?,
-        Command::Create(create) => create.run(format).await?,
-        Command::Ls(list) => list.run(format).await?,
+        Command::Create(create) => sessions::create(create, format).await?,
+        Command::Ls(list) => sessions::list(list, format).await?,
         Command::Show { name } => sessions::show(&name, format).await?,
         Command::Rm(remove) => return remove.run(format).await,
         Command::Share { name } => sessions::set_private(&name, false, format).await?,
@@ -354,7 +368,7 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::Sync(sync) => sync.run(format).await?,
         Command::Run(start) => return start.run(format).await,
         Command::Trust(trust) => trust.run(format)?,
-        Command::Runs => runs::show_all(format).await?,
+        Command::Runs(filter) => runs::list(&filter.request(), format).await?,
         Command::Report(report) => report.run(format).await?,
         Command::Logs(logs) => logs.run(format).await?,
         Command::Wait { names } => return runs::wait(&names, format).await,
@@ -380,8 +394,12 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::Policy(command) => return command.run(format).await,
         Command::Preset(command) => command.run(format).await?,
         Command::Secret(command) => command.run(format).await?,
+        Command::Quarantine(command) => command.run(format).await?,
+        Command::Block(command) => command.run(format).await?,
         Command::Audit(audit) => audit.run(format).await?,
         Command::Verify(verify) => verify.run(format)?,
+        Command::Sink(command) => command.run(format).await?,
+        Command::ServerKey(command) => command.run(format).await?,
         Command::Recording(command) => command.run(format).await?,
         Command::Mcp(mcp) => mcp.run().await?,
         Command::Team(command) => command.run(format).await?,

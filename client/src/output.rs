@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use chrono::{DateTime, Local, Utc};
 use indicatif::{ProgressBar, ProgressStyle};
-use paddock_protocol::text::printable;
+use paddock_protocol::text::{printable, printable_code, printable_json};
 use serde::Serialize;
 
 #[derive(Clone, Copy)]
@@ -72,18 +72,11 @@ pub fn line(text: &str) {
 
 /// Like [`line`], but keeps tabs.
 pub fn code_line(text: &str) {
-    write(&text.split('\t').map(printable).collect::<Vec<_>>().join("\t"));
+    write(&printable_code(text));
 }
 
-/// JSON leaves some control characters bare, and terminals obey them. Escaped, they mean the same.
 pub fn json_line(json: &str) {
-    let escape =
-        |c: char| if c.is_control() { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() };
-    if json.contains(char::is_control) {
-        write(&json.chars().map(escape).collect::<String>())
-    } else {
-        write(json)
-    }
+    write(&printable_json(json));
 }
 
 fn write(text: &str) {
@@ -98,15 +91,11 @@ fn write(text: &str) {
 }
 
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) {
-    let rows: Vec<[String; N]> =
-        rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
-    let width =
-        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: [usize; N] = std::array::from_fn(width);
-    for row in &rows {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
-        write(cells.collect::<String>().trim_end());
-    }
+    lines(paddock_text::tables::align(rows));
+}
+
+pub fn lines(lines: Vec<String>) {
+    lines.iter().for_each(|text| line(text));
 }
 
 pub fn note(text: &str) {

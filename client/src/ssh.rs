@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use paddock_protocol::{
+    Name,
     api::{AddSshKey, ServerInfo, SshKey, User},
     guest::SFTP_AT_HOME,
 };
@@ -42,7 +43,7 @@ impl Gateway {
             Some(own) => std::path::absolute(own)?,
             None => make_key(&folder.join("id_ed25519"), &user)?,
         };
-        add_key(client, &identity.with_added_extension("pub")).await?;
+        add_key(client, &identity.with_added_extension("pub"), None).await?;
 
         let host = client.login.url.host_str().unwrap_or_default().trim_matches(['[', ']']);
         let options = vec![
@@ -162,7 +163,7 @@ fn quote(path: &Path) -> Result<String> {
     ))
 }
 
-pub async fn add_key(client: &Client, file: &Path) -> Result<SshKey> {
+pub async fn add_key(client: &Client, file: &Path, user: Option<Name>) -> Result<SshKey> {
     let read = || {
         let mut bytes = Vec::new();
         File::open(file)?.take(MAX_KEY_BYTES).read_to_end(&mut bytes)?;
@@ -175,5 +176,5 @@ pub async fn add_key(client: &Client, file: &Path) -> Result<SshKey> {
         Ok(text)
     };
     let public_key = read().with_context(|| format!("cannot use {}", file.display()))?;
-    client.post(&["keys"], &AddSshKey { public_key }).await
+    client.post(&["keys"], &AddSshKey { public_key, user }).await
 }

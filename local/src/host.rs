@@ -48,6 +48,7 @@ pub async fn start(
         trusted_cas: local_cas(Path::new(LOCAL_CAS), 3),
         egress: Egress {
             permit_ranges: settings.permit_ranges.clone(),
+            team_ranges: settings.team_ranges.clone(),
             forbid_ranges: settings.forbid_ranges.clone(),
             name_range: settings.name_range,
             proxy: settings.egress_proxy.clone(),

@@ -94,6 +94,7 @@ async fn configure(
         session_retention_days: settings.session_retention_days,
         snapshot_retention_days: settings.snapshot_retention_days,
         permit_ranges: settings.permit_ranges.clone(),
+        team_ranges: settings.team_ranges.clone(),
         file: Some(file.to_owned()),
         ..Config::default()
     })

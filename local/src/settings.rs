@@ -10,7 +10,7 @@ use clap::ValueEnum;
 use ipnet::IpNet;
 use paddock_agent_host::platform::machine;
 use paddock_client::saved;
-use paddock_protocol::Mebibytes;
+use paddock_protocol::{Mebibytes, team_ranges::TeamRanges};
 use paddock_server::config::{Defaults, PreviewUrl};
 use serde::{Deserialize, Serialize};
 
@@ -34,6 +34,8 @@ pub struct Settings {
     /// Kept once chosen, because sessions' disks stay with the host that they were made on.
     pub vmm: Option<Vmm>,
     pub permit_ranges: Vec<IpNet>,
+    #[serde(skip_serializing_if = "TeamRanges::is_empty")]
+    pub team_ranges: TeamRanges,
     pub forbid_ranges: Vec<IpNet>,
     pub name_range: Option<paddock_agent_host::config::NameRange>,
     pub preview_url: Option<PreviewUrl>,
@@ -67,6 +69,7 @@ impl Default for Settings {
             ssh_port: server.ssh_listen.port(),
             vmm: None,
             permit_ranges: Vec::new(),
+            team_ranges: TeamRanges::default(),
             forbid_ranges: Vec::new(),
             name_range: None,
             preview_url: None,

@@ -156,6 +156,7 @@ impl Up {
             ssh_port: self.ssh_port.unwrap_or(saved.ssh_port),
             vmm: self.vmm.or(saved.vmm),
             permit_ranges: ranges(&self.permit_range, saved.permit_ranges),
+            team_ranges: saved.team_ranges,
             forbid_ranges: ranges(&self.forbid_range, saved.forbid_ranges),
             name_range: self.name_range.or(saved.name_range),
             preview_url: self.preview_url.clone().or(saved.preview_url),

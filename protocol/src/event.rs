@@ -20,8 +20,16 @@ pub struct Event {
     /// Null for administration.
     pub session: Option<SessionId>,
     pub session_name: Option<String>,
+    /// The names of the session's team, owner and host, as they were when the event was stored. An event of
+    /// administration has a team if it concerns one.
+    pub team: Option<String>,
+    pub owner: Option<String>,
+    pub host: Option<String>,
     /// Counts from 1 within a session, in the order of storage.
     pub seq: i64,
+    /// The event's link in its hash chain, in hex. No other event has the same.
+    #[serde(default)]
+    pub hash: String,
     pub time: DateTime<Utc>,
     pub source: Source,
     #[serde(flatten)]
@@ -293,7 +301,7 @@ pub struct Recording {
     pub sha256: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Action {
     pub actor: String,
     pub action: String,
@@ -302,11 +310,26 @@ pub struct Action {
     /// The fingerprint of the SSH key used.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
+    /// The id of the API key or the SSH key used, as `paddock token ls` or `paddock key ls` shows it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_id: Option<uuid::Uuid>,
+    /// The address that the request came from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<String>,
+    /// For a request from the server's own machine: the client that a reverse proxy there has named.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub forwarded_for: Option<String>,
+    /// `denied` for a request or a login that was refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<Verdict>,
+    /// The names of the secrets that the server itself used for the action.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<String>,
 }
 
 impl Action {
     pub fn new(actor: impl Into<String>, action: &str, detail: Option<String>) -> Self {
-        Self { actor: actor.into(), action: action.to_owned(), detail, key: None }
+        Self { actor: actor.into(), action: action.to_owned(), detail, ..Self::default() }
     }
 }
 

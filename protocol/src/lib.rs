@@ -21,6 +21,7 @@ pub mod run;
 pub mod secret;
 pub mod shortage;
 mod size;
+pub mod team_ranges;
 pub mod template;
 pub mod text;
 

@@ -54,6 +54,23 @@ pub fn escape_bytes(bytes: &[u8]) -> String {
     text
 }
 
+/// Like [`printable`], but keeps tabs.
+pub fn printable_code(line: &str) -> String {
+    line.split('\t').map(printable).collect::<Vec<_>>().join("\t")
+}
+
+/// JSON leaves some control characters bare, and terminals obey them. Escaped, they mean the same.
+pub fn printable_json(line: &str) -> String {
+    let mut safe = String::with_capacity(line.len());
+    for character in line.chars() {
+        match character.is_control() {
+            true => safe += &format!("\\u{:04x}", u32::from(character)),
+            false => safe.push(character),
+        }
+    }
+    safe
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -46,6 +46,7 @@ use self::{
         migrations::{self, Backup},
         objects::Objects,
         peers::{self, RateLimit},
+        refusal_limit::RefusalLimit,
         vault::Vault,
     },
     sessions::policy::enforcement,
@@ -84,6 +85,7 @@ async fn run(config: Config, api: TcpListener, ssh: TcpListener) -> Result<()> {
         links: Links::default(),
         metrics: Metrics::new()?,
         sign_ins: RateLimit::default(),
+        refusals: RefusalLimit::default(),
     });
     // The key is announced before the first request, since announcing also marks the database as used with
     // these keys.

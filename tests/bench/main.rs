@@ -4,6 +4,7 @@
 //! work that was not done.
 
 mod bare;
+mod containment;
 mod parser;
 mod proxy;
 mod report;
@@ -21,7 +22,7 @@ use self::report::Report;
 
 type Group = fn(&mut Report) -> Result<()>;
 
-const GROUPS: [(&str, Group); 7] = [
+const GROUPS: [(&str, Group); 8] = [
     ("vms", vms::run),
     ("stages", stages::run),
     ("proxy", proxy::run),
@@ -29,6 +30,7 @@ const GROUPS: [(&str, Group); 7] = [
     ("sync", sync::run),
     ("parser", parser::run),
     ("scale", scale::run),
+    ("containment", containment::run),
 ];
 /// The smallest session that every tier is comfortable with.
 const SMALL: &str = "--cpus 1 --memory 512M --disk 1G";

@@ -36,13 +36,23 @@ impl Report {
                 format!("at most +{more} {unit}"),
             ),
         };
-        *if is_met { &mut self.met } else { &mut self.missed } += 1;
-        let verdict = if is_met { "met" } else { "**missed**" };
+        let verdict = self.judge(is_met);
         println!(
             "| {work} | {} {unit} | {} {unit} | {result} | {target} | {verdict} |",
             figure(ours),
             figure(peer)
         );
+    }
+
+    /// For work that no other program does.
+    pub fn row_without_peer(&mut self, work: &str, unit: &str, ours: f64, most: f64) {
+        let verdict = self.judge(ours <= most);
+        println!("| {work} | {} {unit} | | | at most {most} {unit} | {verdict} |", figure(ours));
+    }
+
+    fn judge(&mut self, is_met: bool) -> &'static str {
+        *if is_met { &mut self.met } else { &mut self.missed } += 1;
+        if is_met { "met" } else { "**missed**" }
     }
 
     pub fn note(&mut self, text: String) {

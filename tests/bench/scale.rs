@@ -88,9 +88,9 @@ fn latencies(bed: &Testbed, requests: &str) -> Result<Vec<f64>> {
         .collect())
 }
 
-fn populate(sessions: usize) -> Testbed {
+/// A server whose sessions all run, on simulated hosts.
+pub fn simulated_fleet(sessions: usize, hosts: usize) -> Testbed {
     let bed = Testbed::without_standin(&format!("bench-{sessions}"), Tier::StandIn, false);
-    let hosts = sessions / SESSIONS_PER_HOST;
     bed.background("hosts", &format!("{} simulate {hosts}", crate::own_path()));
     bed.wait_until(&format!("[ $(paddock host ls | grep -c online) = {hosts} ]"));
     bed.run(&format!("{CURL} --parallel --parallel-max 4 -d {{}} $PADDOCK_URL/v1/sessions#[1-{sessions}] >/dev/null")).ok();
@@ -98,6 +98,11 @@ fn populate(sessions: usize) -> Testbed {
         || bed.sql("select count(*) from session_facts where state = 'running'"),
         |count| *count == sessions.to_string(),
     );
+    bed
+}
+
+fn populate(sessions: usize) -> Testbed {
+    let bed = simulated_fleet(sessions, sessions / SESSIONS_PER_HOST);
     bed.sql("update sessions s set name = 's' || n from (select id, row_number() over (order by id) as n from sessions) it where it.id = s.id");
     // The events go straight into the table, mixed as they would arrive. Their hashes are not a
     // chain.

@@ -67,6 +67,10 @@ fn a_releases_database_host_state_and_audit_export_open_whole() {
         bed.ssh("running", push).fails_with(&["paddock allow running --push"]);
         bed.run("paddock resume paused; paddock create copy --from paused:first; ssh copy@gateway curl -sf https://www.origin.test").ok();
         assert_eq!(bed.run("paddock audit running --export again --json").json()["recordings"], 1);
+        bed.run(
+            "paddock server-key rotate audit; paddock audit --team default --export team.audit",
+        )
+        .ok();
         assert!(bed.run("paddock diff night").ok().contains("+new"));
         assert_eq!(bed.report("night", "succeeded")["check"]["passed"], true);
         bed.run("paddock user ls | grep auditor; paddock webhook ls | grep hook; paddock policy ls | grep web").ok();

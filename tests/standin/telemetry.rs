@@ -67,3 +67,41 @@ for family in parser.text_string_to_metric_families(sys.stdin.read()):
     bed.up();
     eventually(statuses, |statuses| *statuses == [200, 200]);
 }
+
+/// Rotel is an OpenTelemetry collector. It passes the logs on to `collector.py`, which keeps them.
+#[test]
+fn a_real_collector_takes_the_trail_from_a_sink_and_its_heads_give_away_a_rewrite() {
+    let bed = Testbed::standin();
+    let python = Testbed::python("tools");
+    bed.background("collector", &format!("{python} {TOOLS}/collector.py"));
+    bed.wait_for_text("collector.log", "ready");
+    let rotel = bed.run(&format!("{python} -c 'import rotel; print(rotel.__path__[0])'")).ok();
+    bed.background(
+        "rotel",
+        &format!(
+            "{rotel}/rotel-agent start --otlp-http-endpoint 127.0.0.1:4319 --otlp-exporter-protocol http \
+             --otlp-exporter-endpoint http://127.0.0.1:4318"
+        ),
+    );
+    bed.wait_until("curl -s http://127.0.0.1:4319");
+    let id = bed.create_session("s", "");
+    bed.run("paddock sink set logs --otlp http://127.0.0.1:4319; paddock exec s echo marked; paddock stop s").ok();
+    bed.wait_until(
+        "paddock audit s --export s.audit; paddock verify s.audit --heads collected.jsonl",
+    );
+    for event in bed.events("s") {
+        bed.wait_for_text("collected.jsonl", event["hash"].as_str().unwrap());
+    }
+    let last = bed.events("s").len();
+    bed.wait_for_text("collected.jsonl", &format!("signed up to event {last}"));
+
+    // Someone with the database takes away the end of the trail, with its signatures.
+    bed.sql(&format!(
+        "delete from events where session_id = '{id}' and seq > 1;
+         delete from event_checkpoints where session_id = '{id}';
+         update event_heads set seq = 1, signed_seq = 0, hash = (select hash from events where session_id = '{id}')
+         where session_id = '{id}'"
+    ));
+    bed.run("paddock audit s --export cut.audit").ok();
+    bed.run("paddock verify cut.audit --heads collected.jsonl").fails_with(&["does not verify"]);
+}

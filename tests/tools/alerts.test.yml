@@ -49,3 +49,15 @@ tests:
         exp_samples:
           - { labels: '{alertname="PaddockAuditGaps"}', value: 1 }
           - { labels: '{alertname="PaddockJobStuck", job_name="expiry"}', value: 1 }
+
+
+  - name: a sink alerts if its backlog lasts, and not for a burst
+    interval: 1m
+    input_series:
+      - { series: 'paddock_sink_pending{sink="stuck"}', values: 2000+10x40 }
+      - { series: 'paddock_sink_pending{sink="busy"}', values: 9000x10 3x30 }
+    promql_expr_test:
+      - expr: count by (alertname, sink) (ALERTS{alertstate="firing"})
+        eval_time: 35m
+        exp_samples:
+          - { labels: '{alertname="PaddockSinkBehind", sink="stuck"}', value: 1 }

@@ -1,5 +1,9 @@
-"""An OTLP/HTTP receiver, which reads what it gets with OpenTelemetry's own definitions and prints it."""
+"""An OTLP/HTTP receiver, which reads what it gets with OpenTelemetry's own definitions and prints it.
 
+Logs that another collector has passed on go to collected.jsonl.
+"""
+
+import gzip
 import http.server
 
 from google.protobuf import json_format
@@ -23,6 +27,10 @@ class Collector(http.server.BaseHTTPRequestHandler):
             for group in ExportMetricsServiceRequest.FromString(body).resource_metrics:
                 for metric in (metric for scope in group.scope_metrics for metric in scope.metrics):
                     print("metric", service(group), metric.name)
+        elif self.headers["Content-Type"] == "application/x-protobuf":
+            request = ExportLogsServiceRequest.FromString(gzip.decompress(body))
+            with open("collected.jsonl", "a") as file:
+                print(json_format.MessageToJson(request, indent=None), file=file)
         else:
             for line in body.splitlines():
                 for group in json_format.Parse(line, ExportLogsServiceRequest()).resource_logs:

@@ -147,9 +147,16 @@ fn describe_model_call(call: &Model) -> String {
     format!("{} at {}  [{}]", call.model, call.destination, notes.join(", "))
 }
 
-fn describe_action(Action { actor, action, detail, .. }: &Action) -> String {
-    format!(
-        "{actor} {action}{}",
-        detail.as_ref().map_or(String::new(), |detail| format!(": {detail}"))
-    )
+fn describe_action(action: &Action) -> String {
+    let Action { actor, action, detail, key_id, address, forwarded_for, .. } = action;
+    let detail = detail.as_ref().map_or(String::new(), |detail| format!(": {detail}"));
+    let origin = [
+        address.as_ref().map(|address| format!("from {address}")),
+        forwarded_for.as_ref().map(|address| format!("for {address}")),
+        key_id.map(|key| format!("key {key}")),
+    ];
+    match &Vec::from_iter(origin.into_iter().flatten())[..] {
+        [] => format!("{actor} {action}{detail}"),
+        origin => format!("{actor} {action}{detail}  [{}]", origin.join(", ")),
+    }
 }

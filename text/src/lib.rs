@@ -5,27 +5,33 @@
 //! change freely. Nothing here opens a file or prints.
 
 pub mod config;
+mod containment;
 pub mod devcontainer;
 pub mod encoding;
 pub mod event;
 mod host;
 mod markdown;
 mod money;
+pub mod otlp;
 pub mod process_tree;
 pub mod pull_request;
 mod quota;
 pub mod redact;
 mod run;
+mod secret;
 mod sentence;
+pub mod tables;
 pub mod transcript;
 mod widening;
 
 pub use self::{
+    containment::quarantine_target,
     host::{HostText, rounded_size},
     markdown::without_closing_keywords,
     money::money,
     quota::QuotaText,
     run::{ReportText, RunText, check_mark},
+    secret::grantors,
     sentence::{abridged, first_sentence},
     widening::template_key,
 };

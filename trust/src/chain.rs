@@ -3,7 +3,7 @@
 //! An event's hash is the SHA-256 of the hash before it, followed by the event's JSON. The server
 //! signs the newest hash every few seconds, so whoever later rewrites the database cannot make the
 //! old signatures fit. A bundle is one [`Line`] of JSON after another, and its last line is signed
-//! too, so that the bundle cannot be cut short. The [`Verifier`] accepts the lines in this order:
+//! too, so that the bundle cannot be cut short. The lines come in this order:
 //!
 //! ```text
 //!                     .-- Event, Checkpoint --.
@@ -15,7 +15,12 @@
 //!             awaiting the recording
 //! ```
 
-use std::{fmt, str::FromStr};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+    str::FromStr,
+    sync::Arc,
+};
 
 use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -103,6 +108,66 @@ pub enum Occasion {
         after: i64,
         checkpoints: u64,
     },
+    /// The end of a [collection](crate::bundle). The claim's hash is that of the `seq` lines before the end.
+    Collection,
+}
+
+/// A checkpoint with all that it vouches for, as a sink is sent it.
+#[derive(Deserialize)]
+pub struct Head {
+    trail: Uuid,
+    seq: i64,
+    time: DateTime<Utc>,
+    #[serde(with = "hex")]
+    hash: Vec<u8>,
+    #[serde(with = "hex")]
+    signature: Vec<u8>,
+}
+
+/// What a bundle is checked against.
+#[derive(Default)]
+pub struct Anchors {
+    keys: Vec<PublicKey>,
+    /// Heads that were kept outside the server, by trail and event. A rewritten trail has a second head for an event.
+    heads: HashMap<Uuid, BTreeMap<i64, Vec<Head>>>,
+}
+
+impl Anchors {
+    pub fn new(keys: Vec<PublicKey>) -> Self {
+        Self { keys, heads: HashMap::new() }
+    }
+
+    /// Fails unless one of the keys has signed the head.
+    pub fn add_head(&mut self, head: Head) -> Result<(), String> {
+        let Head { trail, seq, time, .. } = head;
+        let claim = Claim { trail, seq, hash: &head.hash, occasion: Occasion::Checkpoint };
+        self.signer(&claim, &Signed { seq, time, signature: head.signature.clone() }).ok_or_else(
+            || format!("the head at event {seq} of {trail} is signed by none of the keys"),
+        )?;
+        self.heads.entry(trail).or_default().entry(seq).or_default().push(head);
+        Ok(())
+    }
+
+    pub(crate) fn signer(&self, claim: &Claim<'_>, signed: &Signed) -> Option<&PublicKey> {
+        let message = claim.message(signed.time);
+        self.keys.iter().find(|key| {
+            UnparsedPublicKey::new(&ED25519, &key.0)
+                .verify(message.as_bytes(), &signed.signature)
+                .is_ok()
+        })
+    }
+
+    fn heads(
+        &self,
+        trail: Uuid,
+        seqs: impl std::ops::RangeBounds<i64> + Clone,
+    ) -> impl Iterator<Item = &Head> {
+        self.heads
+            .get(&trail)
+            .into_iter()
+            .flat_map(move |heads| heads.range(seqs.clone()))
+            .flat_map(|(_, heads)| heads)
+    }
 }
 
 impl Claim<'_> {
@@ -110,6 +175,7 @@ impl Claim<'_> {
         let kind = match self.occasion {
             Occasion::Checkpoint => "checkpoint".to_owned(),
             Occasion::Pruned => "pruned".to_owned(),
+            Occasion::Collection => "collection".to_owned(),
             Occasion::End { after, checkpoints } => format!("end {after} {checkpoints}"),
         };
         format!(
@@ -165,9 +231,28 @@ impl fmt::Display for PublicKey {
     }
 }
 
+/// Whose events a collection has, and from when.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Selection {
+    pub team: Option<String>,
+    pub session: Option<Uuid>,
+    pub since: Option<DateTime<Utc>>,
+    pub until: Option<DateTime<Utc>>,
+}
+
 #[derive(Debug, Default, Serialize)]
 pub struct Verified {
-    pub trail: Uuid,
+    /// The nil id for administration, and null for a collection.
+    pub trail: Option<Uuid>,
+    /// What a collection was asked to hold.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub collection: Option<Selection>,
+    pub trails: u64,
+    /// How many of the heads that were kept elsewhere have been compared.
+    pub heads: u64,
+    /// The key that signed the export.
+    pub signed_by: String,
     /// How many events retention has removed before the bundle's first.
     pub pruned: i64,
     pub events: i64,
@@ -180,11 +265,15 @@ pub struct Verified {
     pub exported_at: Option<DateTime<Utc>>,
 }
 
-/// Checks a bundle a line at a time, in constant memory.
+/// Checks one trail a line at a time, in constant memory.
 #[derive(Default)]
-pub struct Verifier {
-    keys: Vec<PublicKey>,
-    lines: u64,
+pub(crate) struct Verifier {
+    anchors: Arc<Anchors>,
+    trail: Uuid,
+    /// The event before the first one.
+    after: i64,
+    /// The trail is to go on until its export, and does not end with a period.
+    is_open_ended: bool,
     seq: i64,
     hash: Vec<u8>,
     /// The SHA-256 of the recording that must come next.
@@ -203,27 +292,34 @@ struct Body {
 }
 
 impl Verifier {
-    pub fn new(keys: Vec<PublicKey>) -> Self {
-        Self { keys, ..Self::default() }
+    pub fn new(anchors: Arc<Anchors>) -> Self {
+        Self { anchors, is_open_ended: true, ..Self::default() }
     }
 
-    pub fn feed(&mut self, line: &[u8]) -> Result<(), String> {
-        self.lines += 1;
-        let line = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).trim_ascii();
-        if line.is_empty() {
-            return Ok(());
+    /// For the part of a trail that follows the event `after`, whose hash is `hash`.
+    pub fn of_excerpt(
+        anchors: Arc<Anchors>,
+        trail: Uuid,
+        after: i64,
+        hash: Vec<u8>,
+        is_open_ended: bool,
+    ) -> Self {
+        Self { anchors, trail, after, seq: after, hash, is_open_ended, ..Self::default() }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.found.exported_at.is_some()
+    }
+
+    /// Fails with the last event, unless the trail has ended.
+    pub fn finish(self) -> Result<Verified, i64> {
+        match self.has_ended() {
+            true => Ok(Verified { trail: Some(self.trail), trails: 1, ..self.found }),
+            false => Err(self.seq),
         }
-        self.verify_line(line).map_err(|fault| format!("line {}: {fault}", self.lines))
     }
 
-    pub fn finish(self) -> Result<Verified, String> {
-        match self.found.exported_at {
-            Some(_) => Ok(self.found),
-            None => Err(format!("it is cut off at line {}, after event {}", self.lines, self.seq)),
-        }
-    }
-
-    fn verify_line(&mut self, line: &[u8]) -> Result<(), String> {
+    pub fn verify_line(&mut self, line: &[u8]) -> Result<(), String> {
         let seq = self.seq;
         let line = serde_json::from_slice(line)
             .map_err(|_| format!("what follows event {seq} is no line of a bundle"))?;
@@ -243,7 +339,8 @@ impl Verifier {
                 if self.found.events == 0 =>
             {
                 let after = pruned.as_ref().map_or(0, |signed| signed.seq);
-                self.found.trail = trail;
+                self.trail = trail;
+                self.after = after;
                 self.found.pruned = after;
                 self.seq = after;
                 self.hash = hash;
@@ -261,8 +358,16 @@ impl Verifier {
                 self.found.exported_at = Some(signed.time);
                 self.verify_signature(
                     &signed,
-                    Occasion::End { after: self.found.pruned, checkpoints: self.found.checkpoints },
-                )
+                    Occasion::End { after: self.after, checkpoints: self.found.checkpoints },
+                )?;
+                let mut lost = self.anchors.heads(self.trail, seq.saturating_add(1)..);
+                match lost.find(|head| self.is_open_ended && head.time < signed.time) {
+                    Some(head) => Err(format!(
+                        "the trail ends at event {seq}, and a head shows that it once had {}",
+                        head.seq
+                    )),
+                    None => Ok(()),
+                }
             }
             _ => Err(format!("what follows event {seq} does not belong there")),
         }
@@ -280,6 +385,15 @@ impl Verifier {
         } else if link(&self.hash, json) != hash {
             return Err(format!("event {expected} has been changed"));
         }
+        for head in self.anchors.heads(self.trail, expected..=expected) {
+            if head.hash != hash {
+                return Err(format!(
+                    "event {expected} or an earlier one has been rewritten since the head of {}",
+                    head.time
+                ));
+            }
+            self.found.heads += 1;
+        }
         self.seq = expected;
         self.hash = hash;
         self.recording = body.sha256.filter(|_| body.kind == "recording");
@@ -294,24 +408,20 @@ impl Verifier {
     }
 
     fn verify_signature(&mut self, signed: &Signed, occasion: Occasion) -> Result<(), String> {
-        let Self { seq, hash, found, .. } = self;
+        let Self { anchors, trail, seq, hash, found, .. } = self;
         if signed.seq != *seq {
             return Err(format!(
                 "this signature is for event {}, and comes after event {seq}. Events are missing or out of order",
                 signed.seq
             ));
         }
-        let message = Claim { trail: found.trail, seq: *seq, hash, occasion }.message(signed.time);
-        let verifies = |key: &PublicKey| {
-            UnparsedPublicKey::new(&ED25519, &key.0)
-                .verify(message.as_bytes(), &signed.signature)
-                .is_ok()
-        };
-        if !self.keys.iter().any(verifies) {
+        let Some(key) = anchors.signer(&Claim { trail: *trail, seq: *seq, hash, occasion }, signed)
+        else {
             return Err(format!(
-                "the signature after event {seq} does not fit. Something before it has been rewritten or removed, or the key is another server's"
+                "the signature after event {seq} does not fit. Something before it has been rewritten or removed, or the key is another server's or has been rotated"
             ));
-        }
+        };
+        found.signed_by = key.to_string();
         let waited =
             self.unsigned_since.take().map_or(TimeDelta::zero(), |since| signed.time - since);
         found.longest_unsigned_seconds = found.longest_unsigned_seconds.max(waited.num_seconds());

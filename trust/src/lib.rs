@@ -2,5 +2,6 @@
 //! signatures, and an address by its being on the public internet.
 
 pub mod address;
+pub mod bundle;
 pub mod chain;
 pub mod tls;

@@ -120,7 +120,9 @@ pub async fn guard_egress(guard: &EgressGuard) -> Result<()> {
     }
     let network = &guard.network;
     rules.extend(network.forbid_ranges.iter().map(|range| vec![egress(), to(*range), REJECT]));
-    rules.extend(network.permit_ranges.iter().map(|range| vec![egress(), to(*range), ACCEPT]));
+    // Only the egress process knows whose connection it is making.
+    let permitted = network.permit_ranges.iter().chain(network.team_ranges.all());
+    rules.extend(permitted.map(|range| vec![egress(), to(*range), ACCEPT]));
     rules.extend(SPECIAL_RANGES.iter().map(|range| vec![egress(), to(*range), REJECT]));
     rules.extend(network.own_addresses.iter().map(|own| vec![egress(), address(own), REJECT]));
     let route = Fib { result: FibResult::Type, flags: HashSet::from([FibFlag::Daddr]) };

@@ -7,13 +7,14 @@ use paddock_client::{
     api::Client,
     output::{self, Format},
 };
+use paddock_flags::values::parse_since;
 use paddock_protocol::{
     api::{ChangeAccess, Contact, Session},
     policy::{HttpRule, Method, ProviderTool, Repo, RepoRefs, Rule, Verdict, path::PathPattern},
 };
 use serde_json::Value;
 
-use super::{arguments::parse_since, completion};
+use super::completion;
 
 #[derive(Args)]
 pub struct Allow {

@@ -10,13 +10,13 @@ use paddock_client::{
     output::{self, Format},
     saved::variable,
 };
+use paddock_flags::values::{parse_duration, parse_pair, whole_seconds};
 use paddock_protocol::{
     Name,
     api::{ExecInput, ExecRequest, Job, StartProcess},
 };
 
 use super::{
-    arguments::{parse_duration, parse_pair, whole_seconds},
     completion,
     stream::{Stream, control_message, terminal_size},
 };

@@ -2,9 +2,10 @@
 
 pub mod access;
 pub mod adopt;
-mod arguments;
+
 pub mod audit;
 pub mod completion;
+pub mod containment;
 pub mod cp;
 pub mod credentials;
 pub mod doctor;
@@ -18,7 +19,7 @@ pub mod login;
 pub mod mcp;
 pub mod me;
 pub mod orphans;
-pub mod people;
+
 pub mod policies;
 pub mod pools;
 pub mod port;
@@ -27,11 +28,15 @@ pub mod processes;
 pub mod remove;
 pub mod runs;
 pub mod secrets;
+pub mod server_keys;
 pub mod sessions;
+pub mod sinks;
 pub mod snapshots;
 pub mod ssh;
 mod stream;
+pub mod teams;
 pub mod templates;
+pub mod users;
 pub mod volumes;
 pub mod work;
 
@@ -42,9 +47,6 @@ use paddock_protocol::{
     Name,
     api::{Session, SessionState, wire_name},
 };
-
-#[cfg(daemons)]
-pub use self::arguments::parse_duration;
 
 /// A group of commands on things that belong to a team.
 #[derive(Args)]

@@ -3,12 +3,13 @@
 use anyhow::{Result, ensure};
 use clap::Subcommand;
 use paddock_client::output::Format;
+use paddock_flags::Size;
 use paddock_protocol::{
     Name,
     api::{Pool, Resize, SetPool},
 };
 
-use super::{InTeam, sessions::Size};
+use super::InTeam;
 
 #[derive(Subcommand)]
 pub enum PoolCommand {

@@ -1,6 +1,6 @@
 //! `rm`, of sessions and of runs.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::Args;
 use futures_util::future::join_all;
 use paddock_client::{
@@ -8,18 +8,24 @@ use paddock_client::{
     error::unless_missing,
     output::{self, Format, Progress},
 };
-use paddock_protocol::api::{Run, Session, SessionState};
+use paddock_flags::Filter;
+use paddock_protocol::api::{ListFilter, Run, Session, SessionState};
+use paddock_text::tables;
 use reqwest::Method;
 use serde::Serialize;
 
-use super::{completion, sessions};
+use super::{
+    completion,
+    input::{can_ask, confirm},
+    sessions,
+};
 
 const AT_ONCE: usize = 16;
 
 #[derive(Args)]
 pub struct Remove {
     /// The sessions or runs to delete
-    #[arg(required = true, value_name = "NAME", add = completion::sessions_and_runs())]
+    #[arg(required_unless_present = "Filter", conflicts_with = "Filter", value_name = "NAME", add = completion::sessions_and_runs())]
     names: Vec<String>,
     /// Do not wait for a run's work to be saved
     #[arg(long)]
@@ -27,6 +33,20 @@ pub struct Remove {
     /// Also remove the run of this name for good: its report, its log and all its saved work
     #[arg(long)]
     purge: bool,
+    /// Delete what the filters match without asking
+    #[arg(long, short)]
+    yes: bool,
+    #[command(
+        flatten,
+        next_help_heading = "In place of names, the sessions that match, or with --purge the runs"
+    )]
+    filter: Filter,
+}
+
+/// A session or a run that is to be removed.
+struct Chosen {
+    name: String,
+    reference: String,
 }
 
 #[derive(Serialize)]
@@ -41,15 +61,22 @@ impl Remove {
     /// One name that is wrong does not keep the others from being removed.
     pub async fn run(self, format: Format) -> Result<u8> {
         let client = Client::logged_in()?;
-        let remove_one = async |name: &String| match self.purge {
-            true => purge(&client, name).await,
-            false => delete(&client, name, self.force).await,
+        let chosen = match self.names.is_empty() {
+            true => choose(&client, &self.filter.request(), self.purge, self.yes).await?,
+            false => Vec::from_iter(
+                self.names.into_iter().map(|name| Chosen { reference: name.clone(), name }),
+            ),
+        };
+        let remove_one = async |Chosen { reference, .. }: &Chosen| match self.purge {
+            true => purge(&client, reference).await,
+            false => delete(&client, reference, self.force).await,
         };
         let mut removed = Vec::new();
         let mut status = 0;
-        for names in self.names.chunks(AT_ONCE) {
+        for batch in chosen.chunks(AT_ONCE) {
+            let names = Vec::from_iter(batch.iter().map(|it| it.name.as_str()));
             let progress = Progress::spinner(format!("Deleting {}", names.join(", ")));
-            let results = join_all(names.iter().map(&remove_one)).await;
+            let results = join_all(batch.iter().map(&remove_one)).await;
             drop(progress);
             for result in results {
                 match result {
@@ -70,6 +97,43 @@ impl Remove {
             }
         })?;
         Ok(status)
+    }
+}
+
+/// Shows what matches, and asks. Exactly what was shown is then removed, by id.
+async fn choose(
+    client: &Client,
+    filter: &ListFilter,
+    are_runs: bool,
+    is_confirmed: bool,
+) -> Result<Vec<Chosen>> {
+    let choice =
+        |name: &String, id: &dyn ToString| Chosen { name: name.clone(), reference: id.to_string() };
+    let (chosen, table, noun) = if are_runs {
+        let runs: Vec<Run> = client.all(&["runs"], &filter.to_query()).await?;
+        (
+            Vec::from_iter(runs.iter().map(|it| choice(&it.name, &it.id))),
+            tables::runs(&runs, output::local_time),
+            "runs, with their saved work",
+        )
+    } else {
+        let sessions: Vec<Session> = client.all(&["sessions"], &filter.to_query()).await?;
+        (
+            Vec::from_iter(sessions.iter().map(|it| choice(&it.name, &it.id))),
+            tables::sessions(&sessions, output::local_time),
+            "sessions, with their disks",
+        )
+    };
+    if chosen.is_empty() {
+        output::note("Nothing matches.");
+        return Ok(chosen);
+    }
+    output::note(&table.join("\n"));
+    match (is_confirmed, can_ask()) {
+        (true, _) => Ok(chosen),
+        (false, true) if confirm(&format!("Delete these {} {noun}?", chosen.len()))? => Ok(chosen),
+        (false, true) => bail!("nothing was deleted"),
+        (false, false) => bail!("nothing was deleted. To delete all of these, add --yes"),
     }
 }
 

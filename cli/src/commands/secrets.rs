@@ -8,7 +8,7 @@ use paddock_client::{
 };
 use paddock_protocol::{
     Name,
-    api::{ChangeAccess, KeyRotation, Secret, SetSecret},
+    api::{ChangeAccess, KeyRotation, Secret, SecretDetails, SetGrantors, SetSecret},
     policy::Rule,
     secret::{Place, SecretValue},
 };
@@ -22,13 +22,29 @@ pub enum SecretCommand {
     Set(Set),
     /// List secrets
     Ls,
-    /// Show where a secret goes. Its value cannot be read
+    /// Show where a secret goes, who made it, and which sessions hold it. Its value cannot be read
     Show {
         /// The secret's name
         name: Name,
     },
     /// Delete a secret, and revoke it from every session
     Rm {
+        /// The secret's name
+        name: Name,
+        /// Delete the team's secret, though you have a personal one of that name
+        #[arg(long)]
+        shared: bool,
+    },
+    /// Let only these users, and the team's owners, grant one of the team's secrets
+    Limit {
+        /// The secret's name
+        name: Name,
+        /// The users [default: none but the owners]
+        #[arg(value_name = "USER")]
+        users: Vec<Name>,
+    },
+    /// Let every member grant a secret again
+    Unlimit {
         /// The secret's name
         name: Name,
     },
@@ -66,6 +82,12 @@ pub struct Set {
     /// Refuse if the secret exists
     #[arg(long)]
     new: bool,
+    /// Keep the secret to yourself. A session that gets it becomes private, and the secret goes when you leave
+    #[arg(long)]
+    personal: bool,
+    /// Set the team's secret, though you have a personal one of that name
+    #[arg(long, conflicts_with = "personal")]
+    shared: bool,
 }
 
 #[derive(Args)]
@@ -81,7 +103,7 @@ pub struct Grants {
 impl InTeam<SecretCommand> {
     pub async fn run(self, format: Format) -> Result<()> {
         let (client, command) = self.open()?;
-        let headings = ["NAME", "VARIABLES", "TO", "IN", "SET"];
+        let headings = ["NAME", "VARIABLES", "TO", "IN", "SET", "CREATOR", "GRANTED BY"];
         let row = |secret: &Secret| {
             [
                 secret.name.clone(),
@@ -89,10 +111,23 @@ impl InTeam<SecretCommand> {
                 join_words(&secret.to),
                 secret.place.to_string(),
                 output::local_time(secret.updated_at),
+                secret.creator.clone(),
+                paddock_text::grantors(secret),
             ]
         };
         match command {
-            SecretCommand::Set(Set { name, to, env, header, query, aws, new }) => {
+            SecretCommand::Set(Set {
+                name,
+                to,
+                env,
+                header,
+                query,
+                aws,
+                new,
+                personal,
+                shared,
+            }) => {
+                let personal = (personal || shared).then_some(personal);
                 let place = header
                     .map(Place::Header)
                     .or(query.map(Place::Query))
@@ -100,15 +135,39 @@ impl InTeam<SecretCommand> {
                 let value = SecretValue::new(read_secret(&format!("Value of {name}: "))?);
                 let path = ["secrets", name.as_str()];
                 let request = client.request_if(Precondition::absent_if(new), Method::PUT, &path);
-                let saved =
-                    client.fetch(request.json(&SetSecret { value, to, env, place })).await?;
+                let saved = client
+                    .fetch(request.json(&SetSecret { value, to, env, place, personal }))
+                    .await?;
                 format.one(&saved, headings, row)
             }
             SecretCommand::Ls => format.list(&client.all(&["secrets"], &()).await?, headings, row),
-            SecretCommand::Show { name } => {
-                format.one(&client.get(&["secrets", name.as_str()]).await?, headings, row)
+            SecretCommand::Show { name } => format.show(
+                &client.get(&["secrets", name.as_str()]).await?,
+                |details: &SecretDetails| {
+                    output::table([headings.map(String::from), row(&details.secret)]);
+                    print_holders(details);
+                },
+            ),
+            SecretCommand::Rm { name, shared } => {
+                let request = client.request(Method::DELETE, &["secrets", name.as_str()]);
+                client.send(request.query(&[("personal", shared.then_some(false))])).await.map(drop)
             }
-            SecretCommand::Rm { name } => client.delete(&["secrets", name.as_str()]).await,
+            SecretCommand::Limit { name, users } => {
+                let request = SetGrantors { users: Some(users) };
+                format.one(
+                    &client.put(&["secrets", name.as_str(), "grantors"], &request).await?,
+                    headings,
+                    row,
+                )
+            }
+            SecretCommand::Unlimit { name } => {
+                let request = SetGrantors { users: None };
+                format.one(
+                    &client.put(&["secrets", name.as_str(), "grantors"], &request).await?,
+                    headings,
+                    row,
+                )
+            }
             SecretCommand::Grant(Grants { session, secrets }) => {
                 access::change(
                     &session,
@@ -132,5 +191,17 @@ impl InTeam<SecretCommand> {
                 })
             }
         }
+    }
+}
+
+fn print_holders(SecretDetails { holders, hidden_holders, .. }: &SecretDetails) {
+    output::line("");
+    if holders.is_empty() && *hidden_holders == 0 {
+        return output::line("No session holds the secret.");
+    }
+    let rows = holders.iter().map(|holder| [holder.name.clone(), holder.owner.clone()]);
+    output::table(std::iter::once(["HELD BY", "OWNER"].map(String::from)).chain(rows));
+    if *hidden_holders > 0 {
+        output::line(&format!("Sessions that hold it and are hidden from you: {hidden_holders}"));
     }
 }

@@ -13,7 +13,10 @@ use paddock_client::{
     output, saved,
     ssh::{DEFAULT_ALIAS, Gateway, NO_OPENSSH},
 };
-use paddock_protocol::{Name, api::Session};
+use paddock_protocol::{
+    Name,
+    api::{CONSOLE_LOGIN, Session},
+};
 
 use super::completion;
 
@@ -58,9 +61,14 @@ pub struct Connect {
 
 impl Connect {
     pub async fn run(self) -> Result<()> {
-        let gateway = Gateway::prepare(&Client::logged_in()?, None).await?;
-        let login =
-            self.terminal.map_or(self.name.clone(), |terminal| format!("{}+{terminal}", self.name));
+        let client = Client::logged_in()?;
+        let gateway = Gateway::prepare(&client, None).await?;
+        let mut login = self.name;
+        // By itself, that name leads to the gateway's own commands.
+        if login.trim().eq_ignore_ascii_case(CONSOLE_LOGIN) {
+            login = client.get::<Session>(&["sessions", &login]).await?.id.to_string();
+        }
+        login.extend(self.terminal.map(|terminal| format!("+{terminal}")));
         Err(gateway.ssh(&login).args(self.command).exec()).context(NO_OPENSSH)
     }
 }

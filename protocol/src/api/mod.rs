@@ -1,11 +1,13 @@
 //! Bodies of the HTTP API. Requests refuse unknown fields, so that a typo is not ignored.
 
 mod audit;
+mod containment;
 mod diagnostics;
 mod environments;
 mod files;
 mod hosts;
 mod installs;
+mod listing;
 mod people;
 mod policies;
 mod problem;
@@ -24,13 +26,17 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::{
-    audit::*, diagnostics::*, environments::*, files::*, hosts::*, installs::*, people::*,
-    policies::*, problem::*, processes::*, runs::*, templates::*, volumes::*, wire::*, work::*,
+    audit::*, containment::*, diagnostics::*, environments::*, files::*, hosts::*, installs::*,
+    listing::*, people::*, policies::*, problem::*, processes::*, runs::*, templates::*,
+    volumes::*, wire::*, work::*,
 };
 use crate::{
     DiskRate, Mebibytes, Name, Resources, SessionId, SnapshotId,
     policy::{Policy, Preset, RepoRefs, Rule},
 };
+
+/// The SSH login under which the gateway runs commands of its own, and enters no session.
+pub const CONSOLE_LOGIN: &str = "paddock";
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Page<T> {
@@ -88,6 +94,11 @@ pub struct Session {
     pub host_online: bool,
     /// False once the session's trail has a `gap`.
     pub audit_healthy: bool,
+    /// The session cannot be woken, entered, copied or deleted. `detail` says who has decided that.
+    #[serde(default)]
+    pub quarantined: bool,
+    /// In an investigator's copy, which has no network: the session that was copied.
+    pub evidence_of: Option<SessionId>,
     pub idle_seconds: Option<u32>,
     pub checkpoint_seconds: Option<u32>,
     /// When the session will be deleted.
@@ -238,6 +249,29 @@ pub struct ServerInfo {
     pub tls_fingerprint: String,
     /// The public key that checks exported audit trails.
     pub audit_key: String,
+    /// The keys that signed before `audit_key`, newest first. Older events are checked by these.
+    #[serde(default)]
+    pub retired_audit_keys: Vec<String>,
     /// Where browsers reach the server, if its operator has said.
     pub public_url: Option<String>,
+}
+
+/// One of the server's own keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ServerKey {
+    /// Signs the audit trail.
+    Audit,
+    /// Signs short-lived tokens and links to previews.
+    Jwt,
+    /// The gateway's host key.
+    Ssh,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct RotatedKey {
+    /// The file that has the new key, on the server that answered.
+    pub file: String,
+    /// The servers to which an operator must now copy that file.
+    pub other_servers: Vec<String>,
 }

@@ -30,6 +30,12 @@ pub struct User {
     pub teams: Vec<Membership>,
     /// For the caller, the scope of the key in use.
     pub scope: Scope,
+    /// None of the user's keys or sign-ins works.
+    #[serde(default)]
+    pub suspended: bool,
+    /// For the caller, the API key in use.
+    #[serde(skip)]
+    pub key: Option<TokenId>,
 }
 
 /// The name and address on a user's commits.
@@ -90,6 +96,9 @@ pub struct SshKey {
     pub comment: String,
     pub created_at: DateTime<Utc>,
     pub expires_at: Option<DateTime<Utc>>,
+    pub last_used_at: Option<DateTime<Utc>>,
+    /// The client's address at that time.
+    pub last_used_from: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -97,6 +106,9 @@ pub struct SshKey {
 pub struct AddSshKey {
     /// One line in OpenSSH's format, as in `id_ed25519.pub`.
     pub public_key: String,
+    /// An admin may add a key for someone else.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<Name>,
 }
 
 /// An API key.
@@ -107,6 +119,10 @@ pub struct Token {
     pub scope: Scope,
     pub created_at: DateTime<Utc>,
     pub expires_at: Option<DateTime<Utc>>,
+    /// To within a minute.
+    pub last_used_at: Option<DateTime<Utc>>,
+    /// The client's address at that time.
+    pub last_used_from: Option<String>,
     /// Shown once, at creation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<String>,
@@ -132,14 +148,19 @@ pub struct ExpiringToken {
     pub expires_at: DateTime<Utc>,
 }
 
-/// The most that an API key may do of what its user may. Each scope includes those before it.
+/// The most that an API key may do of what its user may.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
 )]
 #[serde(rename_all = "snake_case")]
 pub enum Scope {
+    /// Nothing but `/metrics`.
+    Metrics,
+    /// Making sessions and runs, and using only those that this key has made.
+    Own,
+    /// Looking.
     Read,
-    /// Sessions, runs, templates and volumes.
+    /// Also sessions, runs, templates and volumes.
     Use,
     /// Also policies, secrets, credentials and administration.
     #[default]
@@ -163,6 +184,8 @@ pub struct TeamDetails {
     pub name: String,
     pub quota: Quota,
     pub used: Quota,
+    #[serde(default)]
+    pub lifetimes: Lifetimes,
     pub members: Vec<Member>,
 }
 
@@ -178,4 +201,36 @@ pub struct Member {
 pub struct SetEmail {
     /// Whoever signs in with this address through OIDC is this user.
     pub email: Option<String>,
+}
+
+/// How long a team's new sessions may idle and live. A session that asks for nothing gets the default, or without
+/// a default the greatest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Lifetimes {
+    pub idle_seconds: Option<u32>,
+    pub max_idle_seconds: Option<u32>,
+    pub ttl_seconds: Option<u32>,
+    pub max_ttl_seconds: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SetSuspension {
+    pub suspended: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Transfer {
+    pub to: Name,
+}
+
+/// Something that a user has made or been handed.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Belonging {
+    /// `session`, `run`, `snapshot`, `volume`, `template`, `policy`, `secret` or `pool`.
+    pub kind: String,
+    pub name: String,
+    pub team: String,
 }

@@ -177,6 +177,39 @@ pub struct Secret {
     pub env: Vec<String>,
     pub place: Place,
     pub updated_at: DateTime<Utc>,
+    #[serde(default)]
+    pub creator: String,
+    /// Only the creator sees and grants the secret.
+    #[serde(default)]
+    pub personal: bool,
+    /// Who may grant the secret, beside the team's owners. Null for every member.
+    pub grantors: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct SecretDetails {
+    #[serde(flatten)]
+    pub secret: Secret,
+    /// The sessions that have been granted the secret.
+    #[serde(default)]
+    pub holders: Vec<Holder>,
+    /// How many more sessions have the secret, and are hidden from the caller.
+    #[serde(default)]
+    pub hidden_holders: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Holder {
+    pub session: crate::SessionId,
+    pub name: String,
+    pub owner: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SetGrantors {
+    /// Who may grant the secret, beside the team's owners. Null for every member.
+    pub users: Option<Vec<Name>>,
 }
 
 /// What is left out stays as it was, or is what a well-known name implies.
@@ -191,6 +224,9 @@ pub struct SetSecret {
     pub env: Vec<String>,
     /// Defaults to the header `Authorization`.
     pub place: Option<Place>,
+    /// True for the caller's own secret, and false for the team's. Defaults to the caller's own if that exists.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub personal: Option<bool>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

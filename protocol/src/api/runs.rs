@@ -193,6 +193,12 @@ pub struct Run {
     pub ended_at: Option<DateTime<Utc>>,
 }
 
+impl Run {
+    pub fn has_failed_to_start(&self) -> bool {
+        self.outcome.is_some_and(|outcome| outcome != RunOutcome::Succeeded) && !self.under_way
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Warning {
     /// Such as `no_change`, `baseline_failed`, `tests_removed`, `protected_changed` or `unsaved_work`.

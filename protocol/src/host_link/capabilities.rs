@@ -22,6 +22,8 @@ pub enum Capability {
     AnonymousReads,
     /// A price table can have aliases, a fallback price and more rates, and gateways are metered.
     GatewayMetering,
+    /// A policy can have the installation's blocks.
+    Blocks,
 }
 
 /// The first release declares none.
@@ -39,6 +41,7 @@ impl Capabilities {
             Capability::EventQuota,
             Capability::AnonymousReads,
             Capability::GatewayMetering,
+            Capability::Blocks,
         ]))
     }
 

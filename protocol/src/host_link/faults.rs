@@ -38,6 +38,7 @@ impl Spec {
             run: None,
             fork_of: None,
             event_quota: None,
+            team: None,
         }
     }
 }

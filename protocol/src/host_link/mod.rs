@@ -179,6 +179,9 @@ pub struct Spec {
     /// The first release sends no quota.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub event_quota: Option<EventQuota>,
+    /// The name of the session's team, which may be permitted private addresses of its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub team: Option<Name>,
 }
 
 impl Spec {

@@ -16,21 +16,37 @@ impl Policy {
         self.decide_by_layers(&|layer| layer.decide_own_connection(destination, port))
     }
 
-    /// Decides on the address that an allowed name leads to. Only `deny` applies to such an
-    /// address.
+    /// Decides on the address that an allowed name leads to. Only blocks and `deny` apply to
+    /// such an address.
     pub fn decide_address(&self, address: IpAddr, port: u16) -> Decision {
         let address = Destination::Address(address.to_canonical());
+        if let Some(denial) = self.block_of(&address, Some(port)) {
+            return denial;
+        }
         self.decide_by_layers(&|layer| match layer.denying_rule(&address, Some(port)) {
             Some(rule) => Decision::Deny(Denial::Rule(rule.clone())),
             None => Decision::Allow(None),
         })
     }
 
+    pub(super) fn block_of(
+        &self,
+        destination: &Destination,
+        port: Option<u16>,
+    ) -> Option<Decision> {
+        let rule = self.blocked.iter().find(|rule| rule.denies(destination, port))?;
+        Some(Decision::Deny(Denial::Blocked(rule.clone())))
+    }
+
+    /// Every decision on a request, a push or an LFS store starts here too.
     pub(super) fn decide_own_connection(
         &self,
         destination: &Destination,
         port: Option<u16>,
     ) -> Decision {
+        if let Some(denial) = self.block_of(destination, port) {
+            return denial;
+        }
         if let Some(rule) = self.denying_rule(destination, port) {
             return Decision::Deny(Denial::Rule(rule.clone()));
         }
@@ -62,11 +78,7 @@ impl Policy {
         destination: &Destination,
         port: Option<u16>,
     ) -> Option<&Rule> {
-        // A denial that names no port covers them all.
-        let denies = |rule: &&Rule| {
-            rule.covers(destination) && (rule.port().is_none() || rule.port() == port)
-        };
-        self.deny.iter().find(denies)
+        self.deny.iter().find(|rule| rule.denies(destination, port))
     }
 
     fn request_rule_destinations(&self) -> impl Iterator<Item = &Rule> {

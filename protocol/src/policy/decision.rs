@@ -21,6 +21,8 @@ pub enum Decision {
 pub enum Denial {
     /// A `deny` rule names the destination.
     Rule(Rule),
+    /// An admin has blocked the destination for the whole installation.
+    Blocked(Rule),
     /// Nothing allows the destination, and this rule would.
     Unlisted(Option<Rule>),
     /// The destination is allowed, but not for this use.
@@ -85,7 +87,7 @@ impl Denial {
 
     pub fn rule(&self) -> Option<&Rule> {
         match self {
-            Self::Rule(rule) => Some(rule),
+            Self::Rule(rule) | Self::Blocked(rule) => Some(rule),
             Self::Ceiling(denial) => denial.rule(),
             Self::Unlisted(_) | Self::Limited { .. } => None,
         }
@@ -95,7 +97,7 @@ impl Denial {
     pub fn reason(&self) -> Option<String> {
         match self {
             Self::Rule(_) | Self::Unlisted(_) => None,
-            Self::Limited { .. } | Self::Ceiling(_) => Some(self.to_string()),
+            Self::Blocked(_) | Self::Limited { .. } | Self::Ceiling(_) => Some(self.to_string()),
         }
     }
 
@@ -103,7 +105,7 @@ impl Denial {
         match self {
             Self::Unlisted(rule) => rule.clone().map(Widening::Allow),
             Self::Limited { widening, .. } => widening.clone(),
-            Self::Rule(_) | Self::Ceiling(_) => None,
+            Self::Rule(_) | Self::Blocked(_) | Self::Ceiling(_) => None,
         }
     }
 }
@@ -112,6 +114,9 @@ impl fmt::Display for Denial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Rule(rule) => write!(f, "the rule deny = {rule} forbids it"),
+            Self::Blocked(rule) => {
+                write!(f, "an admin has blocked {rule} for the whole installation")
+            }
             Self::Unlisted(_) => f.write_str("no rule allows it"),
             Self::Limited { reason, .. } => f.write_str(reason),
             Self::Ceiling(denial) => {

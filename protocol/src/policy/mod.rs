@@ -85,6 +85,10 @@ pub struct Policy {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(read_only)]
     pub only: Option<Vec<Rule>>,
+    /// What an admin has blocked for the whole installation. Only the server sets this, as it tells a host.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(ignore)]
+    pub blocked: Vec<Rule>,
     /// The team's ceiling policy, which must allow the same traffic too. Only the server sets this.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(no_recursion, read_only)]
@@ -120,8 +124,10 @@ impl Policy {
         if self.ceiling.is_some() {
             return Err("a ceiling is set with `paddock policy ceiling`".to_owned());
         }
-        if !self.grants.is_empty() || self.only.is_some() {
-            return Err("`grants` and `only` are set by the server. Leave them out".to_owned());
+        if !self.grants.is_empty() || self.only.is_some() || !self.blocked.is_empty() {
+            return Err(
+                "`grants`, `only` and `blocked` are set by the server. Leave them out".to_owned()
+            );
         }
         self.check_size()?;
         self.git.iter().try_for_each(GitRule::check)?;

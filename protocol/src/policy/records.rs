@@ -19,7 +19,8 @@ impl Policy {
     /// name that a known `_SERVICE._tcp.` stands before. No wildcard does, and neither does observing.
     pub fn rule_for_records(&self, name: &Hostname) -> Option<&Rule> {
         let asked = Destination::Name(name.clone());
-        if self.layers().any(|layer| layer.denying_rule(&asked, None).is_some()) {
+        let is_denied = self.layers().any(|layer| layer.denying_rule(&asked, None).is_some());
+        if is_denied || self.block_of(&asked, None).is_some() {
             return None;
         }
         self.exact_rule(name).or_else(|| self.exact_rule(&host_of_service(name)?))

@@ -69,6 +69,11 @@ impl Rule {
         self.covers(destination) && self.port().map_or(WEB_PORTS.contains(&port), |own| own == port)
     }
 
+    /// A denial that names no port covers them all.
+    pub fn denies(&self, destination: &Destination, port: Option<u16>) -> bool {
+        self.covers(destination) && (self.port().is_none() || self.port() == port)
+    }
+
     /// Whether the rule spells out this name, and is no wildcard.
     pub(super) fn is_exactly(&self, name: &Hostname) -> bool {
         matches!(&self.0.pattern, Pattern::Exact(exact) if exact == name)

@@ -32,6 +32,30 @@ fn no_port_means_the_web_when_allowing_and_everything_when_denying() {
 }
 
 #[test]
+fn a_block_beats_every_way_of_allowing_and_every_mode() {
+    let name = "a.test".parse().unwrap();
+    for allowing in [
+        "allow = ['a.test']",
+        "passthrough = ['a.test']",
+        "mode = 'observe'",
+        "git = [{ repo = 'a.test/r' }]",
+    ] {
+        let policy = Policy { blocked: vec!["a.test".parse().unwrap()], ..parse(allowing) };
+        for decision in [
+            policy.decide(&name, None),
+            policy.decide(&name, Some(443)),
+            policy.decide_request(&request("GET a.test/r/info/refs?service=git-upload-pack")),
+            policy.decide_lfs_store(&name, 443),
+        ] {
+            assert!(
+                matches!(decision, Decision::Deny(Denial::Blocked(_))),
+                "{allowing}: {decision:?}"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_mode_is_read_in_any_case() {
     assert_eq!(parse("mode = ' Observe'").mode, Mode::Observe);
     assert!(toml::from_str::<Policy>("mode = 'observ'").is_err());

@@ -4,6 +4,7 @@
 pub mod amendment;
 pub mod entries;
 pub mod hosts;
+pub mod lifetimes;
 mod ownership;
 pub mod policies;
 pub mod quotas;

@@ -8,6 +8,7 @@ use paddock_protocol::{
 use paddock_text::QuotaText;
 use sqlx::{PgConnection, PgPool};
 
+use super::lifetimes;
 use crate::{
     error::{QuotaError, Result},
     identity::{authorization, members, teams},
@@ -120,6 +121,7 @@ pub async fn describe_team(db: &PgPool, user: &User, name: &str) -> Result<TeamD
         name: name.to_owned(),
         quota,
         used,
+        lifetimes: lifetimes::load(db, id).await?,
         members: members::list(db, id).await?,
     })
 }

@@ -25,7 +25,8 @@ use super::{e2b, http::extract::read_json};
 use crate::error::{Error, RequestError, Result};
 
 /// The routes whose changes have always taken effect by the time of their answer.
-const ALWAYS_WAITING: [&str; 5] = [
+const ALWAYS_WAITING: [&str; 6] = [
+    "/v1/sessions/{session}/evidence",
     "/v1/runs/{run}/pull-request",
     "/v1/sessions/{session}/fork",
     "/v1/sessions/{session}/rescue",

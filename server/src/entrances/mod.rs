@@ -2,6 +2,7 @@
 //! No entrance holds SQL or uses another entrance.
 
 mod api;
+mod conventions;
 mod dashboard;
 mod e2b;
 pub mod gateway;

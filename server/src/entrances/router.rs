@@ -9,21 +9,15 @@ use axum::{
     middleware::{self, Next},
     response::Response,
 };
-use paddock_protocol::api::Problem;
+use paddock_protocol::{api::Problem, event::Event};
 use paddock_telemetry::trace;
 use tracing::{Instrument, field::Empty, info_span};
-use utoipa::{
-    OpenApi,
-    openapi::{
-        Content, Ref, ResponseBuilder,
-        security::{Http, HttpAuthScheme, SecurityScheme},
-    },
-};
+use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 
 use super::{
-    api, dashboard, e2b, host_link,
-    http::{AppState, endpoint::documented, extract::Json},
+    api, conventions, dashboard, e2b, host_link,
+    http::{AppState, attribution, endpoint::documented, extract::Json},
     known_input::{self, KnownInput},
     previews,
 };
@@ -35,7 +29,7 @@ use crate::{
 #[derive(OpenApi)]
 #[openapi(
     info(title = "Paddock", description = "Firecracker sandboxes for coding agents."),
-    components(schemas(Problem)),
+    components(schemas(Problem, Event)),
     security(("bearer" = [])),
 )]
 pub struct Description;
@@ -51,23 +45,7 @@ fn routes() -> OpenApiRouter<Arc<App>> {
 pub fn openapi() -> utoipa::openapi::OpenApi {
     let mut description = routes().into_openapi();
     known_input::describe_conventions(&mut description);
-    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-    description.components.get_or_insert_default().add_security_scheme("bearer", bearer);
-    let problem = ResponseBuilder::new()
-        .description("An error. What the caller may not see is 404.")
-        .content("application/problem+json", Content::new(Some(Ref::from_schema_name("Problem"))))
-        .build();
-    for path in description.paths.paths.values_mut() {
-        for operation in
-            [&mut path.get, &mut path.post, &mut path.put, &mut path.delete].into_iter().flatten()
-        {
-            operation
-                .responses
-                .responses
-                .entry("default".to_owned())
-                .or_insert(problem.clone().into());
-        }
-    }
+    conventions::describe(&mut description);
     description
 }
 
@@ -82,6 +60,7 @@ pub fn router(app: Arc<App>) -> Router {
         .layer(middleware::from_fn(e2b::reshape_errors))
         .layer(middleware::map_response(dashboard::confine))
         .layer(middleware::from_fn_with_state(app.clone(), previews::divert))
+        .layer(middleware::from_fn_with_state(app.clone(), attribution::attribute))
         .layer(middleware::from_fn_with_state(app.clone(), traced))
         .with_state(app)
 }

@@ -82,6 +82,10 @@ pub enum SecretError {
     VariablesUnreadable,
     #[error("there is no secret {name}. Run `paddock secret set {name}`")]
     NotFound { name: String },
+    #[error("only {who} may grant the secret {name}")]
+    NotGrantable { name: String, who: String },
+    #[error("{0}")]
+    Personal(String),
     #[error("{0}")]
     CannotReseal(String),
     #[error(

@@ -37,10 +37,12 @@ pub enum AccessError {
     RoleChanged,
     #[error("the user has been removed")]
     UserRemoved,
+    #[error("your user is suspended. An admin can run `paddock user resume`")]
+    UserSuspended,
     #[error(
         "the server was restored from a backup, and older credentials wait for an admin to run `paddock adopt --keys` with the key that the restore printed"
     )]
-    Suspended,
+    AwaitsAdoption,
     #[error("signing in failed: {cause}")]
     SignInFailed { cause: String },
     #[error("this server has no OIDC provider")]

@@ -4,6 +4,7 @@
 //! subject's enum. The compiler then asks for the variant's status and code in `problem.rs`.
 
 mod catalog;
+mod containment;
 mod identity;
 mod platform;
 mod problem;
@@ -14,8 +15,11 @@ mod workflows;
 
 use std::{fmt, io};
 
+use paddock_protocol::SessionId;
+
 pub use self::{
     catalog::{HostError, PolicyError, QuotaError, SecretError, TemplateError},
+    containment::ContainmentError,
     identity::{AccessError, KeyError, TeamError, UserError},
     platform::PlatformError,
     request::RequestError,
@@ -24,7 +28,7 @@ pub use self::{
         GuestError, PlacementError, PreviewError, RestoreError, SandboxError, SessionError,
         SnapshotError, VolumeError,
     },
-    workflows::{RunError, WebhookError},
+    workflows::{RunError, SinkError, WebhookError},
 };
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -73,6 +77,10 @@ pub enum ErrorKind {
     Run(#[from] RunError),
     #[error(transparent)]
     Webhook(#[from] WebhookError),
+    #[error(transparent)]
+    Containment(#[from] ContainmentError),
+    #[error(transparent)]
+    Sink(#[from] SinkError),
 }
 
 /// Any error of the server. The details are boxed, since nearly every function can return this type.
@@ -86,6 +94,8 @@ struct Details {
     message: String,
     /// The cause, for admins, where `message` leaves the cause out.
     cause: Option<String>,
+    /// The session to which a caller was refused access, whatever the caller is told.
+    session: Option<SessionId>,
 }
 
 impl Error {
@@ -115,6 +125,16 @@ impl Error {
         self
     }
 
+    /// Marks a refusal of access to a session, which that session's trail is to show.
+    pub fn concerning(mut self, session: SessionId) -> Self {
+        self.0.session = Some(session);
+        self
+    }
+
+    pub fn session(&self) -> Option<SessionId> {
+        self.0.session
+    }
+
     /// Says what the error is about, ahead of the cause.
     pub fn about(mut self, subject: &str) -> Self {
         for text in std::iter::once(&mut self.0.message).chain(&mut self.0.cause) {
@@ -136,7 +156,7 @@ where
 {
     fn from(error: E) -> Self {
         let kind = ErrorKind::from(error);
-        Self(Box::new(Details { message: kind.to_string(), kind, cause: None }))
+        Self(Box::new(Details { message: kind.to_string(), kind, cause: None, session: None }))
     }
 }
 

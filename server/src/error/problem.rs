@@ -6,6 +6,7 @@ use paddock_protocol::api::{Problem, ProblemCode};
 use super::{
     Error, ErrorKind,
     catalog::{HostError, PolicyError, QuotaError, SecretError, TemplateError},
+    containment::ContainmentError,
     identity::{AccessError, KeyError, TeamError, UserError},
     platform::PlatformError,
     request::RequestError,
@@ -13,7 +14,7 @@ use super::{
         GuestError, PlacementError, PreviewError, RestoreError, SandboxError, SessionError,
         SnapshotError, VolumeError,
     },
-    workflows::{RunError, WebhookError},
+    workflows::{RunError, SinkError, WebhookError},
 };
 
 type StatusAndCode = (StatusCode, ProblemCode);
@@ -36,6 +37,17 @@ impl Error {
     /// Whether the server has declined what was asked, as opposed to having failed at it.
     pub fn is_refusal(&self) -> bool {
         self.status().is_client_error()
+    }
+
+    /// Whether the caller was refused for who they are, or by a quarantine. The trail records such refusals. A browser
+    /// that is not signed in has tried nothing yet.
+    pub fn is_denial(&self) -> bool {
+        use ProblemCode::{Forbidden, Quarantined, TooManyAttempts, Unauthenticated};
+        let (_, code) = self.kind().status_and_code();
+        let is_signed_out = *self.kind() == ErrorKind::Access(AccessError::SignedOut);
+        self.session().is_some()
+            || (matches!(code, Forbidden | Quarantined | TooManyAttempts | Unauthenticated)
+                && !is_signed_out)
     }
 
     pub fn is_not_found(&self) -> bool {
@@ -67,6 +79,8 @@ impl ErrorKind {
             Self::Sandbox(error) => error.status_and_code(),
             Self::Run(error) => error.status_and_code(),
             Self::Webhook(error) => error.status_and_code(),
+            Self::Containment(error) => error.status_and_code(),
+            Self::Sink(error) => error.status_and_code(),
         }
     }
 }
@@ -124,7 +138,8 @@ impl AccessError {
             | Self::BadToken
             | Self::LinkUsed
             | Self::UserRemoved
-            | Self::Suspended
+            | Self::UserSuspended
+            | Self::AwaitsAdoption
             | Self::SignInFailed { .. }
             | Self::SignInExpired => (StatusCode::UNAUTHORIZED, ProblemCode::Unauthenticated),
             Self::ForeignHost
@@ -238,6 +253,9 @@ impl SecretError {
             | Self::KeyNotShared
             | Self::Unreadable => (StatusCode::CONFLICT, ProblemCode::KeyMissing),
             Self::NotFound { .. } => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
+            Self::NotGrantable { .. } | Self::Personal(_) => {
+                (StatusCode::FORBIDDEN, ProblemCode::Forbidden)
+            }
         }
     }
 }
@@ -423,6 +441,35 @@ impl WebhookError {
     fn status_and_code(&self) -> StatusAndCode {
         match self {
             Self::Undelivered(_) => (StatusCode::SERVICE_UNAVAILABLE, ProblemCode::Undelivered),
+            Self::NotFound { .. } => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
+        }
+    }
+}
+
+impl ContainmentError {
+    fn status_and_code(&self) -> StatusAndCode {
+        match self {
+            Self::Quarantined { .. } | Self::Evidence { .. } => {
+                (StatusCode::CONFLICT, ProblemCode::Quarantined)
+            }
+            Self::NoQuarantine { .. } | Self::NotQuarantined { .. } | Self::NoBlock { .. } => {
+                (StatusCode::NOT_FOUND, ProblemCode::NotFound)
+            }
+            Self::Outranked { .. } | Self::OwnQuarantine => {
+                (StatusCode::FORBIDDEN, ProblemCode::Forbidden)
+            }
+            Self::HostsAway(_) => (StatusCode::SERVICE_UNAVAILABLE, ProblemCode::HostOffline),
+            Self::Unconfirmed(_) => (StatusCode::CONFLICT, ProblemCode::NotContained),
+        }
+    }
+}
+
+impl SinkError {
+    fn status_and_code(&self) -> StatusAndCode {
+        match self {
+            Self::Undelivered(_) | Self::Behind { .. } => {
+                (StatusCode::SERVICE_UNAVAILABLE, ProblemCode::Undelivered)
+            }
             Self::NotFound { .. } => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
         }
     }

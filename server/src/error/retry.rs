@@ -3,6 +3,7 @@
 use super::{
     Error, ErrorKind,
     catalog::{HostError, QuotaError, TemplateError},
+    containment::ContainmentError,
     platform::PlatformError,
     sessions::{PlacementError, SessionError},
 };
@@ -36,6 +37,7 @@ impl Error {
             )
             | ErrorKind::Quota(QuotaError::Exceeded { .. })
             | ErrorKind::Session(SessionError::Held { .. })
+            | ErrorKind::Containment(ContainmentError::Quarantined { .. })
             | ErrorKind::Template(TemplateError::JustReplaced) => Retry::WhenUnblocked,
             ErrorKind::Platform(PlatformError::StoreUnavailable | PlatformError::DiskFull) => {
                 Retry::WhenStoreIsMended

@@ -1,4 +1,4 @@
-//! Errors about runs and webhooks.
+//! Errors about runs, webhooks and sinks.
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum RunError {
@@ -43,6 +43,18 @@ pub enum WebhookError {
     #[error("{0}")]
     Undelivered(String),
     #[error("there is no webhook {name}. `paddock webhook ls` lists yours")]
+    NotFound { name: String },
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum SinkError {
+    #[error("{0}")]
+    Undelivered(String),
+    #[error(
+        "its events are kept until the sink {name} has taken them. See `paddock sink show {name}`"
+    )]
+    Behind { name: String },
+    #[error("there is no sink {name}. `paddock sink ls` lists them")]
     NotFound { name: String },
 }
 

@@ -13,7 +13,7 @@ use uuid::Uuid;
 use super::{
     authorization::{self, Action},
     caller::Caller,
-    tokens::{self, new_secret},
+    tokens::{self, API_KEY_PREFIX, new_secret},
     users,
 };
 use crate::{
@@ -24,8 +24,6 @@ use crate::{
     },
     trail,
 };
-
-pub const API_KEY_PREFIX: &str = "pdk_";
 
 #[derive(Default)]
 pub struct NewKey<'a> {
@@ -57,12 +55,26 @@ pub async fn insert(db: &mut PgConnection, user: UserId, key: NewKey<'_>) -> Res
     .fetch_one(db)
     .await
     .map_err(if_taken(KeyError::AlreadyApproved))?;
-    Ok(Token { id, name: name.to_owned(), scope, created_at, expires_at, secret })
+    Ok(Token {
+        id,
+        name: name.to_owned(),
+        scope,
+        created_at,
+        expires_at,
+        last_used_at: None,
+        last_used_from: None,
+        secret,
+    })
 }
 
 pub async fn create(db: &PgPool, caller: &Caller, request: CreateToken) -> Result<Token> {
     caller.require_full_key()?;
     let user = users::credentials_owner(db, &caller.user, request.user.as_ref()).await?;
+    if request.scope == Scope::Metrics && !users::load(db, user).await?.admin {
+        return Err(Error::invalid(
+            "only an admin reads the metrics, so only an admin's key can have that scope",
+        ));
+    }
     check_seconds("expires_in_seconds", request.expires_in_seconds).map_err(Error::invalid)?;
     let asked =
         request.expires_in_seconds.map(|seconds| clock::now() + TimeDelta::seconds(seconds.into()));
@@ -81,7 +93,12 @@ pub async fn create(db: &PgPool, caller: &Caller, request: CreateToken) -> Resul
     let action = event::Action::new(
         &caller.user.name,
         "token.create",
-        Some(format!("{} for {owner}, with the scope {}", token.name, wire_name(&token.scope))),
+        Some(format!(
+            "{} for {owner}, with the scope {} and the id {}",
+            token.name,
+            wire_name(&token.scope),
+            token.id
+        )),
     );
     trail::administration(&mut tx, None, action).await?;
     tx.commit().await?;
@@ -95,8 +112,11 @@ pub async fn list(
     limit: i64,
 ) -> Result<Vec<Token>> {
     let rows = sqlx::query!(
-        "select id, name, scope, created_at, least(expires_at, browser_until) as expires_at from api_keys
-         where user_id = $1 and coalesce(browser_until > now(), true) and ($2::uuid is null or id > $2) order by id limit $3",
+        r#"select id, name, scope, created_at, least(expires_at, browser_until) as expires_at,
+                  used_at as "used_at?", address as "address?"
+           from api_keys left join key_uses on key_id = id
+           where user_id = $1 and coalesce(browser_until > now(), true) and ($2::uuid is null or id > $2)
+           order by id limit $3"#,
         user.0,
         after,
         limit,
@@ -109,6 +129,8 @@ pub async fn list(
             scope,
             created_at: row.created_at,
             expires_at: row.expires_at,
+            last_used_at: row.used_at,
+            last_used_from: row.address,
             secret: None,
         })
     });
@@ -126,7 +148,11 @@ pub async fn revoke(db: &PgPool, caller: &Caller, id: TokenId) -> Result<()> {
         missing,
     )?;
     announce(&mut tx, Change::Access).await?;
-    let action = event::Action::new(&caller.user.name, "token.revoke", Some(revoked.name));
+    let action = event::Action::new(
+        &caller.user.name,
+        "token.revoke",
+        Some(format!("{}, with the id {id}", revoked.name)),
+    );
     trail::administration(&mut tx, None, action).await?;
     Ok(tx.commit().await?)
 }

@@ -1,11 +1,13 @@
 //! Who may do what.
 
 use paddock_protocol::{
-    TeamId, UserId,
-    api::{Role, Scope, User},
+    TeamId, TokenId, UserId,
+    api::{Rank, Role, Scope, User},
 };
 
 use crate::error::{AccessError, Error, RequestError, Result};
+
+pub const NARROW_SCOPE: &str = "this token's scope does not cover that. Use one with a wider scope";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Action {
@@ -18,9 +20,12 @@ pub enum Action {
     },
     /// Add policies and secrets.
     Configure(TeamId),
-    /// See users, hosts and metrics.
+    /// See users and hosts.
     Inspect,
-    /// Create a team's sessions, and run commands in them.
+    ReadMetrics,
+    /// Create a team's sessions and runs.
+    Create(TeamId),
+    /// Run commands in a team's sessions, and make its volumes and templates.
     Use(TeamId),
     /// Pause, stop, resize, restore or delete a session, or replace or delete what someone has made.
     Control {
@@ -34,6 +39,12 @@ pub enum Action {
     Administer,
 }
 
+impl Action {
+    pub fn only_looks(self) -> bool {
+        matches!(self, Self::View(_) | Self::ViewPrivate { .. } | Self::Inspect | Self::ReadMetrics)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     /// The caller must not learn that the thing exists.
@@ -43,22 +54,22 @@ pub enum Refusal {
 
 /// The only place that decides who may do what.
 pub fn authorize(user: &User, action: Action) -> Result<(), Refusal> {
+    if user.suspended {
+        return Err(Refusal::Forbidden("your user is suspended"));
+    }
     by_role(user, action)?;
     let needed = match action {
-        Action::View(_) | Action::ViewPrivate { .. } | Action::Inspect => Scope::Read,
-        Action::Use(_) | Action::Control { .. } => Scope::Use,
+        Action::ReadMetrics if user.scope == Scope::Metrics => Scope::Metrics,
+        Action::Create(_) if user.scope == Scope::Own => Scope::Own,
+        Action::View(_) | Action::ViewPrivate { .. } => Scope::Own,
+        Action::Inspect | Action::ReadMetrics => Scope::Read,
+        Action::Create(_) | Action::Use(_) | Action::Control { .. } => Scope::Use,
         Action::Configure(_)
         | Action::Manage(_)
         | Action::ManageCredentials(_)
         | Action::Administer => Scope::Full,
     };
-    if user.scope >= needed {
-        Ok(())
-    } else {
-        Err(Refusal::Forbidden(
-            "this token's scope does not cover that. Use one with a wider scope",
-        ))
-    }
+    if user.scope >= needed { Ok(()) } else { Err(Refusal::Forbidden(NARROW_SCOPE)) }
 }
 
 fn by_role(user: &User, action: Action) -> Result<(), Refusal> {
@@ -77,7 +88,7 @@ fn by_role(user: &User, action: Action) -> Result<(), Refusal> {
             return role_in(team).map(drop);
         }
         Action::ViewPrivate { .. } => return Err(Refusal::Hidden),
-        Action::Use(team) | Action::Configure(team) => (
+        Action::Create(team) | Action::Use(team) | Action::Configure(team) => (
             role_in(team)? != Role::Auditor,
             "an auditor only reads. Ask a team owner for another role",
         ),
@@ -90,7 +101,9 @@ fn by_role(user: &User, action: Action) -> Result<(), Refusal> {
         }
         Action::ManageCredentials(owner) if owner == user.id => return Ok(()),
         Action::ManageCredentials(_) => return Err(Refusal::Hidden),
-        Action::Administer | Action::Inspect => (false, "only an admin may do that. Ask one"),
+        Action::Administer | Action::Inspect | Action::ReadMetrics => {
+            (false, "only an admin may do that. Ask one")
+        }
     };
     if allowed { Ok(()) } else { Err(Refusal::Forbidden(otherwise)) }
 }
@@ -103,10 +116,42 @@ pub fn require(user: &User, action: Action, missing: impl FnOnce() -> Error) -> 
     })
 }
 
+/// Like [`require`], for a session or what belongs to one. `maker` is the API key that made the session. A key with
+/// the scope `own` uses its own sessions freely, and sees no other.
+pub fn require_on_session(
+    user: &User,
+    maker: Option<TokenId>,
+    action: Action,
+    missing: impl FnOnce() -> Error,
+) -> Result<()> {
+    match user.scope {
+        Scope::Own if maker.is_none() || maker != user.key => Err(missing()),
+        Scope::Own => require(&User { scope: Scope::Use, ..user.clone() }, action, missing),
+        _ => require(user, action, missing),
+    }
+}
+
 pub fn require_admin(user: &User) -> Result<()> {
     require(user, Action::Administer, || Error::from(RequestError::NoRoute))
 }
 
 pub fn require_inspector(user: &User) -> Result<()> {
     require(user, Action::Inspect, || Error::from(RequestError::NoRoute))
+}
+
+/// The user's rank in a team, or with no team in the whole installation.
+pub fn rank(user: &User, team: Option<TeamId>) -> Rank {
+    match team {
+        _ if user.admin => Rank::Admin,
+        Some(team) if by_role(user, Action::Manage(team)).is_ok() => Rank::Owner,
+        _ => Rank::Member,
+    }
+}
+
+/// Refuses a key that is limited to its own sessions, for what has no [`Action`] of its own.
+pub fn require_wider_than_own(user: &User) -> Result<()> {
+    match user.scope {
+        Scope::Metrics | Scope::Own => Err(AccessError::Forbidden(NARROW_SCOPE.to_owned()).into()),
+        Scope::Read | Scope::Use | Scope::Full => Ok(()),
+    }
 }

@@ -8,19 +8,20 @@ use std::time::Duration;
 use chrono::{DateTime, TimeDelta, Utc};
 use paddock_protocol::{
     TokenId, UserId,
-    api::{ExpiringToken, User, from_wire_name},
+    api::{ExpiringToken, Scope, User, from_wire_name},
 };
 use serde::{Deserialize, Serialize};
 use sqlx::PgPool;
 
 use super::{
     authorization::{self, Action},
-    tokens::{JWT_ISSUER, hash, sign, verify},
+    key_use,
+    tokens::{API_KEY_PREFIX, JWT_ISSUER, hash, sign, verify},
     users,
 };
 use crate::{
     error::{AccessError, Error, Result},
-    platform::{app::App, changes::Change, clock},
+    platform::{app::App, changes::Change, clock, requester},
 };
 
 const JWT_LIFETIME: TimeDelta = TimeDelta::minutes(15);
@@ -58,13 +59,20 @@ struct Claims {
     exp: i64,
 }
 
+impl Lookup {
+    pub fn of_bearer(app: &App, token: &str) -> Result<Self> {
+        let jwt = match token.starts_with(API_KEY_PREFIX) {
+            true => None,
+            false => verify_jwt(&app.keys.signing.jwt()?, token),
+        };
+        Ok(jwt.map_or_else(|| Self::Bearer(hash(token)), Self::Id))
+    }
+}
+
 impl Caller {
     /// Authenticates an API key, or a JWT that stands in for an API key.
     pub async fn with_bearer(app: &App, token: &str) -> Result<Self> {
-        match verify_jwt(&app.keys.jwt, token) {
-            Some(key) => Self::with_key(&app.db, key).await,
-            None => Self::with_secret(&app.db, token).await,
-        }
+        Self::find(&app.db, Lookup::of_bearer(app, token)?).await
     }
 
     pub async fn with_key(db: &PgPool, key: TokenId) -> Result<Self> {
@@ -75,16 +83,28 @@ impl Caller {
         Self::find(db, Lookup::Bearer(hash(api_key))).await
     }
 
+    /// Refuses a key for metrics, so that no route can forget to.
     pub async fn find(db: &PgPool, lookup: Lookup) -> Result<Self> {
+        let caller = Self::find_with_any_scope(db, lookup).await?;
+        match caller.user.scope {
+            Scope::Metrics => {
+                Err(AccessError::Forbidden(authorization::NARROW_SCOPE.to_owned()).into())
+            }
+            _ => Ok(caller),
+        }
+    }
+
+    pub async fn find_with_any_scope(db: &PgPool, lookup: Lookup) -> Result<Self> {
         let is_browser = matches!(lookup, Lookup::Browser(_));
         let (secret_hash, id) = match lookup {
             Lookup::Bearer(hash) | Lookup::Browser(hash) => (Some(hash), None),
             Lookup::Id(id) => (None, Some(id.0)),
         };
         let key = sqlx::query!(
-            "select id, user_id, expires_at, scope, browser_until, is_restored from api_keys
-             where (id = $1 or secret_hash = $2 and (browser_until is not null) = $3)
-               and coalesce(least(expires_at, browser_until) > now(), true)",
+            r#"select id, user_id, expires_at, scope, browser_until, is_restored,
+                      coalesce(least(expires_at, browser_until) <= now(), false) as "has_expired!",
+                      not exists (select from key_uses where key_id = id and used_at > now() - interval '1 minute') as "is_use_news!"
+               from api_keys where id = $1 or secret_hash = $2 and (browser_until is not null) = $3"#,
             id,
             secret_hash,
             is_browser,
@@ -92,13 +112,22 @@ impl Caller {
         .fetch_optional(db)
         .await?
         .ok_or_else(|| Error::from(AccessError::BadToken))?;
-        if key.is_restored {
-            return Err(users::suspended());
-        }
         let user = User {
             scope: from_wire_name(&key.scope)?,
+            key: Some(key.id.into()),
             ..users::load(db, key.user_id.into()).await?
         };
+        let address = requester::identify(&user.name, key.id);
+        if key.has_expired {
+            return Err(AccessError::BadToken.into());
+        } else if key.is_restored {
+            return Err(AccessError::AwaitsAdoption.into());
+        } else if user.suspended {
+            return Err(AccessError::UserSuspended.into());
+        }
+        if let Some(address) = address.filter(|_| key.is_use_news) {
+            key_use::note(db, key.id, address).await?;
+        }
         Ok(Self {
             user,
             expires_at: key.expires_at,

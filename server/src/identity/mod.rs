@@ -5,6 +5,7 @@ pub mod authorization;
 pub mod bootstrap;
 pub mod caller;
 pub mod git;
+pub mod key_use;
 pub mod members;
 pub mod oidc;
 pub mod principal;

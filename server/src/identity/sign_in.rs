@@ -15,6 +15,7 @@ use sqlx::{PgConnection, PgPool};
 
 use super::{
     api_keys::{self, NewKey},
+    authorization,
     caller::Caller,
     tokens::{hash, new_secret},
 };
@@ -51,6 +52,7 @@ impl SignIn {
 
 pub async fn new_code(db: &PgPool, caller: &Caller) -> Result<ExpiringToken> {
     caller.require_api_key()?;
+    authorization::require_wider_than_own(&caller.user)?;
     if caller.is_browser {
         return Err(AccessError::BrowserCannotInvite.into());
     }

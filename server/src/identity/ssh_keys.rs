@@ -1,6 +1,11 @@
 //! SSH keys: the `ssh_keys` table.
 
-use paddock_protocol::{KeyId, UserId, api::SshKey, event, text::printable};
+use paddock_protocol::{
+    KeyId, UserId,
+    api::{AddSshKey, SshKey},
+    event,
+    text::printable,
+};
 use russh::keys::{Algorithm, HashAlg, PublicKey};
 use sqlx::{PgConnection, PgPool};
 use uuid::Uuid;
@@ -8,6 +13,7 @@ use uuid::Uuid;
 use super::{
     authorization::{self, Action},
     caller::Caller,
+    users,
 };
 use crate::{
     error::{Error, KeyError, Result},
@@ -43,25 +49,26 @@ fn parse(text: &str) -> Result<PublicKey> {
 pub async fn add(
     db: &PgPool,
     caller: &Caller,
-    public_key: &str,
+    request: &AddSshKey,
     precondition: &Precondition,
 ) -> Result<SshKey> {
     caller.require_full_key()?;
-    let key = parse(public_key)?;
+    let user = users::credentials_owner(db, &caller.user, request.user.as_ref()).await?;
+    let key = parse(&request.public_key)?;
     let comment: String = printable(key.comment().as_str_lossy()).chars().take(200).collect();
     let id = KeyId::generate();
     let fingerprint = key.fingerprint(HashAlg::Sha256).to_string();
     let mut tx = db.begin().await?;
     let saved = sqlx::query_as!(
         SshKey,
-        "insert into ssh_keys (id, user_id, fingerprint, public_key, comment, expires_at)
+        r#"insert into ssh_keys (id, user_id, fingerprint, public_key, comment, expires_at)
          values ($1, $2, $3, $4, $5, $6)
          on conflict (fingerprint) do update
          set expires_at = case when ssh_keys.expires_at is not null then $6::timestamptz end, is_restored = false
          where ssh_keys.user_id = $2
-         returning id, fingerprint, comment, created_at, expires_at",
-        id.0,
-        caller.user.id.0,
+         returning id, fingerprint, comment, created_at, expires_at,
+             (select used_at from key_uses where key_id = id) as last_used_at,
+             (select address from key_uses where key_id = id) as last_used_from"#, id.0, user.0,
         fingerprint,
         PublicKey::from(key.key_data().clone()).to_openssh().map_err(Error::internal)?,
         comment,
@@ -73,7 +80,9 @@ pub async fn add(
     let former = (saved.id != id).then(|| ETag::new(saved.id));
     precondition.check(&format!("the key {fingerprint}"), former)?;
     if saved.id == id {
-        let action = event::Action::new(&caller.user.name, "key.add", Some(fingerprint));
+        let owner = request.user.as_ref().map_or(caller.user.name.clone(), ToString::to_string);
+        let detail = format!("{fingerprint} for {owner}, with the id {id}");
+        let action = event::Action::new(&caller.user.name, "key.add", Some(detail));
         trail::administration(&mut tx, None, action).await?;
     }
     tx.commit().await?;
@@ -88,8 +97,9 @@ pub async fn list(
 ) -> Result<Vec<SshKey>> {
     let keys = sqlx::query_as!(
         SshKey,
-        "select id, fingerprint, comment, created_at, expires_at from ssh_keys
-         where user_id = $1 and ($2::uuid is null or id > $2) order by id limit $3",
+        r#"select id, fingerprint, comment, created_at, expires_at, used_at as "last_used_at?", address as "last_used_from?"
+           from ssh_keys left join key_uses on key_id = id
+           where user_id = $1 and ($2::uuid is null or id > $2) order by id limit $3"#,
         user.0,
         after,
         limit,
@@ -97,14 +107,24 @@ pub async fn list(
     Ok(keys.fetch_all(db).await?)
 }
 
-/// The user whom a key identifies now.
-pub async fn owner(db: &PgPool, fingerprint: &str) -> Result<Option<UserId>> {
-    let owner = sqlx::query_scalar!(
-        "select user_id from ssh_keys
-         where fingerprint = $1 and not is_restored and (expires_at is null or expires_at > now())",
+/// A key that is registered.
+pub struct KnownKey {
+    pub id: KeyId,
+    pub user: UserId,
+    pub user_name: String,
+    /// False for a key that has expired or waits to be adopted, and while its user is suspended.
+    pub is_valid: bool,
+}
+
+pub async fn find(db: &PgPool, fingerprint: &str) -> Result<Option<KnownKey>> {
+    let key = sqlx::query_as!(
+        KnownKey,
+        r#"select k.id, user_id as user, u.name as user_name,
+                  not k.is_restored and not u.is_suspended and coalesce(expires_at > now(), true) as "is_valid!"
+           from ssh_keys k join users u on u.id = user_id where fingerprint = $1"#,
         fingerprint
     );
-    Ok(owner.fetch_optional(db).await?.map(UserId))
+    Ok(key.fetch_optional(db).await?)
 }
 
 pub async fn remove(db: &PgPool, caller: &Caller, id: KeyId) -> Result<()> {
@@ -119,7 +139,11 @@ pub async fn remove(db: &PgPool, caller: &Caller, id: KeyId) -> Result<()> {
         missing,
     )?;
     announce(&mut tx, Change::Access).await?;
-    let action = event::Action::new(&caller.user.name, "key.remove", Some(removed.fingerprint));
+    let action = event::Action::new(
+        &caller.user.name,
+        "key.remove",
+        Some(format!("{}, with the id {id}", removed.fingerprint)),
+    );
     trail::administration(&mut tx, None, action).await?;
     Ok(tx.commit().await?)
 }

@@ -2,7 +2,7 @@
 
 use paddock_protocol::{
     Name, TeamId,
-    api::{Quota, Team, User},
+    api::{Lifetimes, Quota, Team, User},
     event,
 };
 use sqlx::{PgConnection, PgExecutor, PgPool};
@@ -119,6 +119,21 @@ pub async fn save_quota(tx: &mut PgConnection, team: TeamId, quota: Quota) -> Re
     sqlx::query!("update teams set quota = $2 where id = $1", team.0, serde_json::to_value(quota)?)
         .execute(tx)
         .await?;
+    Ok(())
+}
+
+pub async fn save_lifetimes(
+    tx: &mut PgConnection,
+    team: TeamId,
+    lifetimes: Lifetimes,
+) -> Result<()> {
+    sqlx::query!(
+        "update teams set lifetimes = $2 where id = $1",
+        team.0,
+        serde_json::to_value(lifetimes)?
+    )
+    .execute(tx)
+    .await?;
     Ok(())
 }
 

@@ -6,6 +6,7 @@ use sha2::{Digest, Sha256};
 
 use crate::error::{Error, Result};
 
+pub const API_KEY_PREFIX: &str = "pdk_";
 pub const JWT_ISSUER: &str = "paddock";
 
 pub fn new_secret(prefix: &str) -> String {

@@ -21,13 +21,9 @@ pub fn missing(name: &Name) -> Error {
     UserError::NotFound { name: name.to_string() }.into()
 }
 
-pub fn suspended() -> Error {
-    AccessError::Suspended.into()
-}
-
 pub async fn load(db: &PgPool, id: UserId) -> Result<User> {
     let rows = sqlx::query!(
-        r#"select u.name, u.admin, t.id as "team_id?", t.name as "team?", m.role as "role?"
+        r#"select u.name, u.admin, u.is_suspended, t.id as "team_id?", t.name as "team?", m.role as "role?"
            from users u
            left join memberships m on m.user_id = u.id
            left join teams t on t.id = m.team_id
@@ -43,6 +39,8 @@ pub async fn load(db: &PgPool, id: UserId) -> Result<User> {
         admin: first.admin,
         teams: Vec::new(),
         scope: Scope::Full,
+        suspended: first.is_suspended,
+        key: None,
     };
     for row in rows {
         if let (Some(team_id), Some(team), Some(role)) = (row.team_id, row.team, row.role) {
@@ -211,7 +209,21 @@ pub async fn mark_removed(tx: &mut PgConnection, user: UserId) -> Result<()> {
     Ok(())
 }
 
-/// A suspended user cannot sign in through OIDC.
+/// Returns whether anything has changed.
+pub async fn save_suspension(
+    tx: &mut PgConnection,
+    user: UserId,
+    is_suspended: bool,
+) -> Result<bool> {
+    let changed = sqlx::query!(
+        "update users set is_suspended = $2 where id = $1 and is_suspended <> $2",
+        user.0,
+        is_suspended
+    );
+    Ok(changed.execute(tx).await?.rows_affected() > 0)
+}
+
+/// A user who waits to be adopted cannot sign in through OIDC.
 pub async fn set_all_suspended(tx: &mut PgConnection, is_suspended: bool) -> Result<()> {
     sqlx::query!("update users set is_restored = $1 where is_restored <> $1", is_suspended)
         .execute(tx)
@@ -221,8 +233,18 @@ pub async fn set_all_suspended(tx: &mut PgConnection, is_suspended: bool) -> Res
 
 /// The user whose credentials a request is about: the user who is named, or else the caller.
 pub async fn credentials_owner(db: &PgPool, caller: &User, named: Option<&Name>) -> Result<UserId> {
+    authorization::require_wider_than_own(caller)?;
     let Some(name) = named else { return Ok(caller.id) };
     let user = find(db, name).await?;
     authorization::require(caller, Action::ManageCredentials(user), || missing(name))?;
     Ok(user)
+}
+
+/// Like [`find`]. If no user has the name now, finds the last user who had it.
+pub async fn find_even_removed(db: &PgPool, name: &Name) -> Result<UserId> {
+    let id = sqlx::query_scalar!(
+        "select id from users where name = $1 order by removed_at desc nulls first limit 1",
+        name.as_str()
+    );
+    id.fetch_optional(db).await?.map(UserId).ok_or_else(|| missing(name))
 }

@@ -1,6 +1,9 @@
 //! What a user can see, in the form that queries take.
 
-use paddock_protocol::{TeamId, api::User};
+use paddock_protocol::{
+    TeamId,
+    api::{Scope, User},
+};
 use uuid::Uuid;
 
 use super::authorization::{Action, authorize};
@@ -14,6 +17,8 @@ pub struct Visibility {
     pub own_teams: Vec<Uuid>,
     /// The teams in which the user sees no private session but their own, for `is_hidden` in SQL.
     pub limited_teams: Vec<Uuid>,
+    /// Set for a key that sees only the sessions and runs that it has made.
+    pub only_key: Option<Uuid>,
 }
 
 impl Visibility {
@@ -25,6 +30,7 @@ impl Visibility {
         };
         Self {
             viewer: user.id.0,
+            only_key: (user.scope == Scope::Own).then(|| user.key.map_or(Uuid::nil(), |key| key.0)),
             teams: authorize(user, Action::Inspect).is_err().then(|| own_teams.clone()),
             limited_teams: own_teams.iter().copied().filter(is_limited).collect(),
             own_teams,

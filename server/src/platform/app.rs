@@ -4,7 +4,8 @@ use sqlx::PgPool;
 
 use super::{
     changes::Changes, config::Config, job_health::JobBoard, keys::Keys, leases::Leases,
-    links::Links, metrics::Metrics, objects::Objects, peers::RateLimit, vault::Vault,
+    links::Links, metrics::Metrics, objects::Objects, peers::RateLimit,
+    refusal_limit::RefusalLimit, vault::Vault,
 };
 
 pub struct App {
@@ -21,4 +22,5 @@ pub struct App {
     pub vault: Vault,
     pub metrics: Metrics,
     pub sign_ins: RateLimit,
+    pub refusals: RefusalLimit,
 }

@@ -29,9 +29,15 @@ pub enum Change {
         session: SessionId,
         host: HostId,
     },
+    /// Many of the host's sessions have new intents.
+    Intents {
+        host: HostId,
+    },
     Fact {
         session: SessionId,
     },
+    /// A quarantine has been imposed or lifted.
+    Quarantines,
     /// Hosts may have snapshots or volumes to remove.
     Garbage,
     /// A key, a role, a user or a host has been taken away.
@@ -65,6 +71,22 @@ pub struct Subscription {
 pub async fn announce(db: &mut PgConnection, change: Change) -> Result<()> {
     let payload = serde_json::to_string(&change)?;
     sqlx::query!("select pg_notify($1, $2)", CHANNEL, payload).execute(db).await?;
+    Ok(())
+}
+
+pub async fn announce_all(
+    db: &mut PgConnection,
+    changes: impl IntoIterator<Item = Change>,
+) -> Result<()> {
+    let payloads = changes.into_iter().map(|change| serde_json::to_string(&change));
+    let payloads: Vec<String> = payloads.collect::<Result<_, _>>()?;
+    sqlx::query!(
+        "select pg_notify($1, payload) from unnest($2::text[]) as payload",
+        CHANNEL,
+        &payloads
+    )
+    .execute(db)
+    .await?;
     Ok(())
 }
 

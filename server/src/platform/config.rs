@@ -9,7 +9,8 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use ipnet::IpNet;
 use paddock_protocol::{
-    Mebibytes, Name, Resources, api::Role, secret::SecretValue, text::shell_word,
+    Mebibytes, Name, Resources, api::Role, secret::SecretValue, team_ranges::TeamRanges,
+    text::shell_word,
 };
 use serde::{Deserialize, Serialize};
 use url::Url;
@@ -31,6 +32,9 @@ pub struct Config {
     pub defaults: Defaults,
     /// Private or local addresses that registries, webhooks and git hosts may have.
     pub permit_ranges: Vec<IpNet>,
+    /// Like `permit_ranges`, for one team.
+    #[serde(skip_serializing_if = "TeamRanges::is_empty")]
+    pub team_ranges: TeamRanges,
     /// Such as `https://*.preview.example.com:7420`. Without it there are no previews.
     pub preview_url: Option<PreviewUrl>,
     /// Events and recordings are removed up to a week after this. Without it they are kept for good.
@@ -152,6 +156,7 @@ impl Default for Config {
             state_dir: "/var/lib/paddock/server".into(),
             defaults: Defaults::default(),
             permit_ranges: Vec::new(),
+            team_ranges: TeamRanges::default(),
             preview_url: None,
             audit_retention_days: None,
             run_retention_days: None,

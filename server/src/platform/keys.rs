@@ -3,8 +3,6 @@
 
 use std::{
     fs,
-    io::Write,
-    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::SystemTime,
@@ -12,11 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use paddock_protocol::text::shell_word;
-use paddock_trust::{chain::SigningKey, tls::Fingerprint};
-use russh::keys::{
-    PrivateKey,
-    ssh_key::{LineEnding, private::Ed25519Keypair},
-};
+use paddock_trust::tls::Fingerprint;
 use rustls::{
     crypto::aws_lc_rs,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
@@ -30,6 +24,7 @@ use super::{
     config::Config,
     database,
     key_files::{self, read_key},
+    signing_keys::SigningKeys,
     vault::Vault,
 };
 
@@ -63,7 +58,7 @@ const KEY_FILES: [KeyFile; 6] = [
     },
     KeyFile {
         name: "ssh_host_ed25519_key",
-        create: new_ssh_key,
+        create: key_files::new_ssh_key,
         loss: "SSH refuses the gateway until each user runs `paddock ssh-config`",
     },
     KeyFile {
@@ -76,10 +71,8 @@ const KEY_FILES: [KeyFile; 6] = [
 pub struct Keys {
     pub tls: Arc<rustls::ServerConfig>,
     pub fingerprint: Fingerprint,
-    pub ssh_host: PrivateKey,
-    pub jwt: Vec<u8>,
     pub ca: RootCa,
-    pub audit: SigningKey,
+    pub signing: SigningKeys,
 }
 
 /// The certificates that the server presents. Browsers need certificates from a CA, which are renewed.
@@ -157,34 +150,17 @@ impl Keys {
                 .with_no_client_auth()
                 .with_cert_resolver(Arc::new(Certificates { own, public, previews }));
         let tls = Arc::new(tls);
-        let read_ssh = |text: &str| Ok(PrivateKey::from_openssh(text)?);
-        let ssh_host = read_key(&folder.join("ssh_host_ed25519_key"), read_ssh)?;
-        let jwt = read_key(&folder.join("jwt.key"), |text| {
-            let secret = hex::decode(text.trim())?;
-            ensure!(secret.len() >= 32, "it is too short");
-            Ok(secret)
-        })?;
+        let signing = SigningKeys::open(folder)?;
         let ca = read_key(&folder.join("ca.pem"), RootCa::read)?;
-        let audit = read_key(&folder.join("audit.key"), |text| {
-            SigningKey::from_seed(&hex::decode(text.trim())?).context("it must be 64 hex digits")
-        })?;
+
         Vault::open(folder)?;
-        Ok(Self { tls, fingerprint, ssh_host, jwt, ca, audit })
+        Ok(Self { tls, fingerprint, ca, signing })
     }
 }
 
 impl KeyFile {
     fn write_new(&self, folder: &Path) -> Result<()> {
-        let path = folder.join(self.name);
-        let write = || {
-            fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-            let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-            draft.write_all((self.create)()?.as_bytes())?;
-            draft.as_file().sync_all()?;
-            draft.persist(&path)?;
-            anyhow::Ok(fs::File::open(folder)?.sync_all()?)
-        };
-        write().with_context(|| format!("cannot create {}", path.display()))
+        key_files::write_key(&folder.join(self.name), &(self.create)()?)
     }
 }
 
@@ -244,9 +220,4 @@ fn read_tls(pem: &str) -> Result<Arc<CertifiedKey>> {
     ensure!(!chain.is_empty(), "it holds no certificate");
     let key = PrivateKeyDer::from_pem_slice(pem.as_bytes()).context("it holds no private key")?;
     Ok(Arc::new(CertifiedKey::from_der(chain, key, &aws_lc_rs::default_provider())?))
-}
-
-fn new_ssh_key() -> Result<String> {
-    let key = PrivateKey::from(Ed25519Keypair::from_seed(&rand::random()));
-    Ok(key.to_openssh(LineEnding::LF)?.to_string())
 }

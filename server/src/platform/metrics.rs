@@ -7,7 +7,7 @@ use std::{
 
 use opentelemetry::{
     KeyValue,
-    metrics::{Counter, Gauge, Histogram, Meter, MeterProvider, UpDownCounter},
+    metrics::{AsyncInstrument, Counter, Gauge, Histogram, Meter, MeterProvider, UpDownCounter},
 };
 use opentelemetry_sdk::{Resource, metrics::SdkMeterProvider};
 use prometheus::{Registry, TextEncoder};
@@ -21,6 +21,12 @@ pub struct Metrics {
     registry: Registry,
     requests: Histogram<f64>,
     pub events: Counter<u64>,
+    pub refusals: Counter<u64>,
+    pub denials: Series<f64>,
+    pub spend: Series<f64>,
+    pub outcomes: Series<f64>,
+    pub quarantined: Gauge<i64>,
+    pub sink_pending: Series,
     pub ssh_connections: UpDownCounter<i64>,
     job_failures: Counter<u64>,
     job_success: Gauge<i64>,
@@ -35,30 +41,42 @@ pub struct Metrics {
     _provider: SdkMeterProvider,
 }
 
-/// A gauge whose series are replaced all at once. A plain gauge would go on reporting a host that is gone.
+/// A metric whose series are replaced all at once. A plain gauge would go on reporting a host that is gone.
 #[derive(Clone, Default)]
-pub struct Series(Arc<Mutex<Vec<Sample>>>);
+pub struct Series<T = u64>(Arc<Mutex<Vec<Sample<T>>>>);
 
-pub type Sample = (u64, Vec<KeyValue>);
+pub type Sample<T> = (T, Vec<KeyValue>);
+
+impl Series<f64> {
+    /// For a total that is counted in the database.
+    fn register_counter(meter: &Meter, name: &'static str) -> Self {
+        let series = Self::default();
+        let observed = series.clone();
+        meter.f64_observable_counter(name).with_callback(move |it| observed.observe(it)).build();
+        series
+    }
+}
 
 impl Series {
     fn register(meter: &Meter, name: String, unit: &'static str) -> Self {
         let series = Self::default();
         let observed = series.clone();
         let gauge = meter.u64_observable_gauge(name).with_unit(unit);
-        gauge
-            .with_callback(move |it| {
-                observed.samples().iter().for_each(|(value, labels)| it.observe(*value, labels))
-            })
-            .build();
+        gauge.with_callback(move |it| observed.observe(it)).build();
         series
     }
+}
 
-    pub fn replace(&self, samples: impl Iterator<Item = Sample>) {
+impl<T: Copy> Series<T> {
+    fn observe(&self, instrument: &dyn AsyncInstrument<T>) {
+        self.samples().iter().for_each(|(value, labels)| instrument.observe(*value, labels));
+    }
+
+    pub fn replace(&self, samples: impl Iterator<Item = Sample<T>>) {
         *self.samples() = samples.collect();
     }
 
-    fn samples(&self) -> MutexGuard<'_, Vec<Sample>> {
+    fn samples(&self) -> MutexGuard<'_, Vec<Sample<T>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -87,6 +105,12 @@ impl Metrics {
                 .with_boundaries(DURATION_BUCKETS.into())
                 .build(),
             events: meter.u64_counter("paddock.events.received").build(),
+            refusals: meter.u64_counter("paddock.refusals").build(),
+            denials: Series::register_counter(&meter, "paddock.denials"),
+            spend: Series::register_counter(&meter, "paddock.spend.usd"),
+            outcomes: Series::register_counter(&meter, "paddock.runs.ended"),
+            quarantined: meter.i64_gauge("paddock.sessions.quarantined").build(),
+            sink_pending: Series::register(&meter, "paddock.sink.pending".to_owned(), ""),
             ssh_connections: meter.i64_up_down_counter("paddock.ssh.connections").build(),
             job_failures: meter.u64_counter("paddock.job.failures").build(),
             job_success: meter.i64_gauge("paddock.job.last_success").with_unit("s").build(),

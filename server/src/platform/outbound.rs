@@ -9,24 +9,50 @@ use std::{
 };
 
 use ipnet::IpNet;
+use paddock_protocol::{
+    TeamId,
+    policy::{Denial, Destination, Rule},
+};
 use paddock_trust::address::{is_local, is_special};
 use reqwest::{
     Client, ClientBuilder,
     dns::{Addrs, Name, Resolve, Resolving},
     redirect,
 };
+use sqlx::PgExecutor;
 use url::{Host, Url};
 
+use super::app::App;
 use crate::error::Result;
 
 const IO_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
-pub struct Guard(Arc<[IpNet]>);
+pub struct Guard {
+    permitted: Arc<[IpNet]>,
+    blocked: Arc<[Rule]>,
+}
+
+/// What an admin has blocked for the whole installation.
+pub async fn blocked_rules(db: impl PgExecutor<'_>) -> Result<Vec<Rule>> {
+    let rules = sqlx::query_scalar!("select rule from blocks order by rule").fetch_all(db).await?;
+    rules.iter().map(|rule| rule.parse().map_err(crate::error::Error::internal)).collect()
+}
 
 impl Guard {
     pub fn new(permitted: &[IpNet]) -> Self {
-        Self(permitted.into())
+        Self { permitted: permitted.into(), blocked: Arc::default() }
+    }
+
+    /// The guard for what the server fetches or sends on a team's behalf.
+    pub async fn for_team(app: &App, team: TeamId) -> Result<Self> {
+        let name = sqlx::query_scalar!("select name from teams where id = $1", team.0);
+        let name = name.fetch_one(&app.db).await?.parse().ok();
+        let permitted = [&app.config.permit_ranges, app.config.team_ranges.of(name.as_ref())];
+        Ok(Self {
+            permitted: permitted.concat().into(),
+            blocked: blocked_rules(&app.db).await?.into(),
+        })
     }
 
     /// Builds a client that follows no redirect. Each URL must still pass [`Self::check_url`].
@@ -40,22 +66,35 @@ impl Guard {
             .read_timeout(IO_TIMEOUT)
     }
 
-    fn check(&self, address: IpAddr) -> Result<(), String> {
-        let is_permitted = self.0.iter().any(|range| range.contains(&address.to_canonical()));
+    fn check_blocks(&self, destination: &Destination, port: Option<u16>) -> Result<(), String> {
+        match self.blocked.iter().find(|rule| rule.denies(destination, port)) {
+            Some(rule) => Err(Denial::Blocked(rule.clone()).to_string()),
+            None => Ok(()),
+        }
+    }
+
+    fn check(&self, address: IpAddr, port: Option<u16>) -> Result<(), String> {
+        self.check_blocks(&Destination::Address(address.to_canonical()), port)?;
+        let is_permitted =
+            self.permitted.iter().any(|range| range.contains(&address.to_canonical()));
         if !is_permitted && (is_special(address) || is_local(address)) {
             return Err(format!(
-                "{address} is a private or local address. An operator can list it in `permit_ranges`"
+                "{address} is a private or local address. An operator can list it in `team_ranges` or `permit_ranges`"
             ));
         }
         Ok(())
     }
 
-    /// Checks a URL whose host is an IP address. Names are checked as they are resolved.
+    /// Checks a URL's host. The addresses of a name are checked as the name is resolved.
     pub fn check_url(&self, url: &Url) -> Result<(), String> {
+        let port = url.port_or_known_default();
         match url.host() {
-            Some(Host::Ipv4(address)) => self.check(address.into()),
-            Some(Host::Ipv6(address)) => self.check(address.into()),
-            _ => Ok(()),
+            Some(Host::Ipv4(address)) => self.check(address.into(), port),
+            Some(Host::Ipv6(address)) => self.check(address.into(), port),
+            Some(Host::Domain(name)) => {
+                name.parse().map_or(Ok(()), |name| self.check_blocks(&name, port))
+            }
+            None => Ok(()),
         }
     }
 }
@@ -66,7 +105,7 @@ impl Resolve for Guard {
         Box::pin(async move {
             let found: Vec<SocketAddr> =
                 tokio::net::lookup_host((name.as_str(), 0)).await?.collect();
-            found.iter().try_for_each(|address| guard.check(address.ip()))?;
+            found.iter().try_for_each(|address| guard.check(address.ip(), None))?;
             Ok(Box::new(found.into_iter()) as Addrs)
         })
     }

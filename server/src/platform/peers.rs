@@ -90,7 +90,7 @@ impl RateLimit {
 }
 
 /// The address that a peer is counted under. Whoever has one IPv6 address has its whole /64.
-fn source(peer: IpAddr) -> IpAddr {
+pub fn source(peer: IpAddr) -> IpAddr {
     match peer.to_canonical() {
         IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
         address => address,

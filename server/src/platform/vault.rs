@@ -1,11 +1,7 @@
 //! Encrypts secrets for Postgres. The keys are in a file, one to a line with the newest last, so a
 //! copy of the database alone gives nothing away.
 
-use std::{
-    fs,
-    io::Write,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use chacha20poly1305::{
@@ -16,7 +12,7 @@ use hmac::{Hmac, Mac};
 use paddock_protocol::{TeamId, secret::SecretValue};
 use sha2::{Digest, Sha256};
 
-use super::key_files::{new_key, read_key};
+use super::key_files::{new_key, read_key, write_key};
 
 const FORMAT: u8 = 1;
 
@@ -33,7 +29,7 @@ impl Vault {
 
     #[cfg(test)]
     pub fn with_new_key(state_dir: &Path) -> Result<Self> {
-        fs::write(state_dir.join("secrets.keys"), new_key()?)?;
+        write_key(&state_dir.join("secrets.keys"), &new_key()?)?;
         Self::open(state_dir)
     }
 
@@ -46,14 +42,9 @@ impl Vault {
 
     /// Adds a new key to the file. The older keys stay, for backups of the database.
     pub fn add_key(&self) -> Result<Keyring> {
-        let folder = self.0.parent().context("it is in no folder")?;
-        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
         let old: String =
             self.keyring()?.0.iter().map(|key| format!("{}\n", hex::encode(key))).collect();
-        draft.write_all((old + &new_key()?).as_bytes())?;
-        draft.as_file().sync_all()?;
-        draft.persist(&self.0)?;
-        fs::File::open(folder)?.sync_all()?;
+        write_key(&self.0, &(old + &new_key()?))?;
         self.keyring()
     }
 }

@@ -7,7 +7,7 @@
 use std::{collections::BTreeSet, fmt};
 
 use paddock_protocol::{
-    Name, SessionId, TeamId,
+    Name, SessionId, TeamId, UserId,
     api::PolicyChoice,
     policy::{GitRule, Policy, Repo, Rule, SecretGrant},
     secret::Binding,
@@ -82,6 +82,7 @@ impl Access {
     pub async fn new(
         db: &PgPool,
         team: TeamId,
+        grantor: UserId,
         policy: Option<PolicyChoice>,
         overlay: Overlay,
         secrets: &[Name],
@@ -98,7 +99,7 @@ impl Access {
                 (default.fetch_optional(&mut *db).await?, Policy::default())
             }
         };
-        let secrets = secrets::ids(&mut db, team, secrets).await?.into_iter().collect();
+        let secrets = secrets::ids(&mut db, team, grantor, secrets).await?.into_iter().collect();
         Ok(Self { named, inline, overlay, secrets, lineage: Uuid::new_v4(), ..Self::default() })
     }
 

@@ -10,12 +10,13 @@ use super::{
     draft::{Draft, SessionKind},
     forks, intent,
     placement::{self, PlacementRequest},
+    sharing,
     store::{facts, rows, timers},
     volumes,
 };
 use crate::{
     catalog::{amendment, quotas},
-    error::{Result, Retry},
+    error::{ContainmentError, Result, Retry},
     platform::changes::{Change, announce},
 };
 
@@ -35,7 +36,7 @@ pub async fn admit(tx: &mut PgConnection, draft: &Draft) -> Result<SessionId> {
     // lack of room.
     if draft.settings.is_from_queue {
         placement::check_quota_from_queue(tx, draft.team, 1, draft.size).await?;
-    } else if !draft.settings.is_ephemeral {
+    } else if !draft.settings.is_ephemeral && draft.settings.evidence_of.is_none() {
         quotas::check(tx, draft.team, 1, draft.size).await?;
     }
     let host = choose_host(tx, id, draft).await?;
@@ -47,8 +48,15 @@ pub async fn admit(tx: &mut PgConnection, draft: &Draft) -> Result<SessionId> {
 
 async fn configure(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> Result<()> {
     rows::configure(tx, id, draft).await?;
+    let quarantine = sqlx::query_scalar!("select quarantine_of($1)", id.0);
+    ContainmentError::unless_free(quarantine.fetch_one(&mut *tx).await?.as_deref())?;
     timers::save(tx, id, &draft.settings).await?;
-    draft.settings.access.save(tx, draft.team, id).await.map(drop)
+    draft.settings.access.save(tx, draft.team, id).await?;
+    if draft.settings.access.secrets.is_empty() {
+        Ok(())
+    } else {
+        sharing::follow_secrets(tx, id).await
+    }
 }
 
 /// A session that shares a budget goes beside whichever session is spending from that budget.

@@ -1,9 +1,9 @@
 //! Creating a session: everything is checked, placed and recorded in one transaction, or not at
 //! all.
 
-use chrono::TimeDelta;
+use chrono::{DateTime, TimeDelta, Utc};
 use paddock_protocol::{
-    Name, SessionId, SnapshotId, UserId,
+    Name, SessionId, SnapshotId, TeamId, UserId,
     api::{CreateSession, Resize, Session, User, VolumeMount},
     duration::check_seconds,
     host_link::RestoreMode,
@@ -27,11 +27,12 @@ use crate::{
     catalog::{
         amendment,
         entries::{self, MAX_ENTRIES},
+        lifetimes, secrets,
         secrets::env,
         templates::{self, Origin, resized},
     },
     error::{Error, RequestError, Result},
-    identity::{authorization::Action, principal::Principal, teams, tokens::hash},
+    identity::{authorization, authorization::Action, principal::Principal, teams, tokens::hash},
     platform::{app::App, clock},
 };
 
@@ -149,7 +150,10 @@ pub async fn draft(
             )
         }
         None => {
-            let team = teams::choose(&app.db, user, request.team.as_ref(), Action::Use).await?;
+            let team = teams::choose(&app.db, user, request.team.as_ref(), Action::Create).await?;
+            if !request.volumes.is_empty() {
+                authorization::require_wider_than_own(user)?;
+            }
             let name = request.template.as_ref().map_or(template::BASE, Name::as_str);
             templates::visibility::require(&app.db, user, team, name).await?;
             let (mut origin, size) = templates::resolve(app, team, name, resize).await?;
@@ -170,7 +174,12 @@ pub async fn draft(
         push: request.push,
         ..Overlay::default()
     };
-    let access = Access::new(&app.db, team, request.policy, overlay, &request.secrets).await?;
+    let access =
+        Access::new(&app.db, team, user.id, request.policy, overlay, &request.secrets).await?;
+    private |= secrets::any_personal(&app.db, &access.secrets).await?;
+    let lifetimes = lifetimes::load(&app.db, team).await?;
+    let (idle_seconds, ttl_seconds) =
+        lifetimes::apply(lifetimes, request.idle_seconds, request.ttl_seconds)?;
     let settings = Settings {
         access: Access { lineage: lineage.unwrap_or(access.lineage), ..access },
         private,
@@ -179,10 +188,9 @@ pub async fn draft(
         host_labels: request.host_labels,
         disk_rate: request.disk_rate,
         volumes,
-        idle_seconds: request.idle_seconds,
-        expires_at: request
-            .ttl_seconds
-            .map(|seconds| clock::now() + TimeDelta::seconds(seconds.into())),
+        key: user.key,
+        idle_seconds,
+        expires_at: ttl_seconds.map(from_now),
         checkpoint_seconds: request.checkpoint_seconds,
         checkpoints_kept: request.checkpoints_kept.unwrap_or(DEFAULT_CHECKPOINTS),
         ..Settings::default()
@@ -213,6 +221,7 @@ pub async fn insert(
     let Session { size, template, policy, secrets, .. } = stored.session;
     let mut detail = format!("{size}, template {template}, policy {policy}, secrets {secrets:?}");
     if let Some((snapshot, mode)) = from {
+        snapshots::require_not_quarantined(tx, snapshot).await?;
         restores::order(tx, id, snapshot, mode).await?;
         detail += &format!(", from snapshot {snapshot}");
     }
@@ -235,6 +244,12 @@ pub async fn fork(
     let mut tx = db.begin().await?;
     amendment::lock_shared(&mut tx).await?;
     let stored = intent::lock(&mut tx, parent).await?;
+    stored.require_not_evidence()?;
+    if user.id != stored.owner {
+        secrets::require_grantable(&mut *tx, stored.team, user.id, &stored.access.secrets).await?;
+    }
+    let mut settings = Settings { key: user.key, ..Settings::inherited_from(&stored) };
+    limit_lifetime(&mut tx, stored.team, &mut settings).await?;
     let snapshot = snapshots::order(&mut tx, &stored, user.id, "fork", Purpose::Fork).await?;
     let mut forks = Vec::new();
     for name in names {
@@ -245,7 +260,7 @@ pub async fn fork(
             origin: stored.origin_at(snapshot)?,
             size: stored.session.size,
             kind: SessionKind::Copy,
-            settings: Settings::inherited_from(&stored),
+            settings: settings.clone(),
         };
         let id = admission::admit(&mut tx, &draft).await?;
         restores::order(&mut tx, id, snapshot, RestoreMode::Whole).await?;
@@ -268,7 +283,10 @@ pub async fn rescue(
     broken: SessionId,
     name: Option<Name>,
 ) -> Result<(SnapshotId, SessionId)> {
-    rescue_with(app, &Principal::Person(user.clone()), broken, name, |_| {}).await
+    rescue_with(app, &Principal::Person(user.clone()), broken, name, |draft| {
+        draft.settings.key = user.key
+    })
+    .await
 }
 
 /// Like [`rescue`]. `adjust` changes what no request can ask for.
@@ -304,6 +322,12 @@ pub async fn rescue_with(
         settings: Settings { volumes: vec![copy], private: source.private, ..Settings::default() },
     };
     adjust(&mut draft);
+    if draft.settings.evidence_of.is_none() {
+        stored.require_not_evidence()?;
+        if !draft.settings.is_ephemeral {
+            limit_lifetime(&mut tx, team, &mut draft.settings).await?;
+        }
+    }
     let id = admission::admit(&mut tx, &draft).await?;
     restores::order(&mut tx, id, snapshot, RestoreMode::Rescue).await?;
     let into = format!("into {}, {id}", draft.name);
@@ -314,7 +338,25 @@ pub async fn rescue_with(
     Ok((snapshot, id))
 }
 
-fn check_name(name: &Name) -> Result<()> {
+fn from_now(seconds: u32) -> DateTime<Utc> {
+    clock::now() + TimeDelta::seconds(seconds.into())
+}
+
+/// A copy of a session that is older than the team's limits is held to those limits all the same.
+async fn limit_lifetime(
+    tx: &mut PgConnection,
+    team: TeamId,
+    settings: &mut Settings,
+) -> Result<()> {
+    let limits = lifetimes::load(tx, team).await?;
+    let idle = settings.idle_seconds.or(limits.idle_seconds);
+    settings.idle_seconds = idle.into_iter().chain(limits.max_idle_seconds).min();
+    let expiry = settings.expires_at.or(limits.ttl_seconds.map(from_now));
+    settings.expires_at = expiry.into_iter().chain(limits.max_ttl_seconds.map(from_now)).min();
+    Ok(())
+}
+
+pub fn check_name(name: &Name) -> Result<()> {
     match name.as_str() {
         "new" => Err(Error::invalid("the name `new` is reserved. Choose another")),
         _ => Ok(()),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use chrono::{DateTime, Utc};
 use paddock_protocol::{
-    DiskRate, Mebibytes, Resources, SessionId, TeamId, UserId,
+    DiskRate, Mebibytes, Resources, SessionId, TeamId, TokenId, UserId,
     api::{Labels, VolumeMount},
     host_link::Image,
     run::Supervision,
@@ -44,6 +44,8 @@ pub enum SessionKind {
 pub struct Settings {
     pub access: Access,
     pub private: bool,
+    /// The API key that makes the session.
+    pub key: Option<TokenId>,
     pub env: BTreeMap<String, String>,
     pub labels: BTreeMap<String, String>,
     pub host_labels: Labels,
@@ -58,6 +60,8 @@ pub struct Settings {
     pub fork_of: Option<SessionId>,
     /// The session of the run whose work this session checks, or for which this builder installs.
     pub check_of: Option<SessionId>,
+    /// The session in quarantine of which this session is an investigator's copy.
+    pub evidence_of: Option<SessionId>,
     pub sandbox: Option<stored::Sandbox>,
     /// The session lives for a moment and shares nearly all of its disk, which therefore is not counted.
     pub is_ephemeral: bool,
@@ -73,6 +77,7 @@ impl Settings {
         Self {
             access: parent.access.clone(),
             private: session.private,
+            key: parent.key,
             env: session.env,
             labels: session.labels,
             host_labels: session.host_labels,

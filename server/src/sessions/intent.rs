@@ -6,6 +6,7 @@ use paddock_protocol::{
     host_link::Goal,
 };
 use sqlx::PgConnection;
+use uuid::Uuid;
 
 use super::{
     store::rows,
@@ -13,7 +14,7 @@ use super::{
 };
 use crate::{
     error::Result,
-    platform::changes::{Change, announce},
+    platform::changes::{Change, announce, announce_all},
     trail,
 };
 
@@ -34,6 +35,12 @@ pub async fn revise(
 ) -> Result<()> {
     rows::revise(tx, stored.session.id, goal, wake).await?;
     announce(tx, Change::Intent { session: stored.session.id, host: stored.host }).await
+}
+
+/// Like [`revise`], for many locked sessions. Those of `to_pause` are to be paused, and the others keep their goals.
+pub async fn revise_all(tx: &mut PgConnection, sessions: &[Uuid], to_pause: &[Uuid]) -> Result<()> {
+    let hosts = rows::revise_all(tx, sessions, to_pause).await?;
+    announce_all(tx, hosts.into_iter().map(|host| Change::Intents { host })).await
 }
 
 pub async fn record(

@@ -16,6 +16,7 @@ use super::{
     restored,
     state::Phase,
     store::{
+        quarantine_pauses,
         rows::{self, set_supervision},
         snapshots,
     },
@@ -32,6 +33,7 @@ use crate::{
 /// An ended run's session needs no room for the disk that it has released, or a full host could neither
 /// save nor delete such a session. Whoever lifts the seal asks for [`StoredSession::room_to_wake`].
 pub async fn wake(tx: &mut PgConnection, stored: &StoredSession, size: Resources) -> Result<()> {
+    stored.require_not_quarantined()?;
     restored::require_not_held(tx, stored).await?;
     if matches!(stored.phase, Phase::Here | Phase::Packing) {
         forks::check_one_ledger(tx, stored.session.id, stored.host).await?;
@@ -50,6 +52,7 @@ pub async fn wake(tx: &mut PgConnection, stored: &StoredSession, size: Resources
         }
         quotas::check(tx, stored.team, 0, more).await?;
     }
+    quarantine_pauses::take(tx, stored.session.id).await?;
     rows::prepare_wake(tx, stored.session.id, size).await?;
     intent::revise(tx, stored, Goal::Running, true).await?;
     archive::bring_back(tx, stored, size).await
@@ -166,6 +169,11 @@ pub async fn halt_within(
     goal: Goal,
 ) -> Result<()> {
     let stored = intent::lock(tx, id).await?;
+    if goal != Goal::Paused {
+        stored.require_not_quarantined()?;
+    }
+    // This request is later than any wake that a quarantine owes.
+    quarantine_pauses::take(tx, id).await?;
     let has_no_memory =
         stored.goal == Goal::Stopped || stored.session.state == SessionState::Failed;
     // A pause that the host could not carry out may be asked for again.

@@ -61,7 +61,11 @@ pub async fn link(app: &App, caller: &Caller, session: SessionId, port: u16) -> 
         port,
     };
     Ok(Preview {
-        url: format!("{}{SIGN_IN_PATH}?{}", pass.origin(&base.0), sign(&app.keys.jwt, &pass)?),
+        url: format!(
+            "{}{SIGN_IN_PATH}?{}",
+            pass.origin(&base.0),
+            sign(&app.keys.signing.jwt()?, &pass)?
+        ),
         expires_at,
     })
 }

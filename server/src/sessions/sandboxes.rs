@@ -13,6 +13,7 @@ use super::{
     stored::{self, StoredSession},
 };
 use crate::{
+    catalog::lifetimes,
     error::{Result, SandboxError},
     identity::visibility::Visibility,
     platform::clock,
@@ -39,7 +40,7 @@ pub async fn list(
         "select s.id from sessions s join session_facts f on f.session_id = s.id
              join session_timers t on t.session_id = s.id
          where sandbox is not null and goal <> 'deleted' and ($1::uuid[] is null or team_id = any($1))
-           and not is_hidden(private, owner_id, team_id, $2, $3) and labels @> $4 and coalesce(template = $5, true) and created_at >= $6
+           and not is_hidden(private, owner_id, team_id, $2, $3) and ($11::uuid is null or key_id = $11) and labels @> $4 and coalesce(template = $5, true) and created_at >= $6
            and (cardinality($7::text[]) = 0 or case when goal = 'running' and f.state <> 'failed' then 'running' else 'paused' end = any($7))
            and coalesce(case when $8 then s.id > $9 else s.id < $9 end, true)
          order by case when $8 then s.id end, s.id desc limit $10",
@@ -52,7 +53,7 @@ pub async fn list(
         &filter.states,
         filter.is_ascending,
         filter.cursor,
-        limit,
+        limit, visibility.only_key,
     );
     let mut found = stored::load_many(db, &ids.fetch_all(db).await?).await?;
     if filter.is_ascending {
@@ -94,6 +95,9 @@ async fn lock_and_set_expiry(
     if stored.goal == Goal::Deleted {
         return Err(SandboxError::Deleted.into());
     }
-    timers::set_expiry(tx, session, at).await?;
+    let longest = lifetimes::load(&mut *tx, stored.team).await?.max_ttl_seconds;
+    let latest =
+        longest.map(|seconds| stored.session.created_at + TimeDelta::seconds(seconds.into()));
+    timers::set_expiry(tx, session, at.into_iter().chain(latest).min()).await?;
     Ok(stored)
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use paddock_protocol::{
-    HostId, Mebibytes, Resources, SessionId, SnapshotId, TeamId, UserId,
+    HostId, Mebibytes, Resources, SessionId, SnapshotId, TeamId, TokenId, UserId,
     api::{Session, SessionState, from_wire_name},
     host_link::{Goal, Observed},
     policy::Policy,
@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     catalog::templates::{Origin, ProcessDefaults},
-    error::{Error, Result, SessionError},
+    error::{ContainmentError, Error, Result, SessionError},
     identity::authorization::Action,
     platform::{app::App, changes::Change, database::resources, sql_enum::Sql},
 };
@@ -34,6 +34,10 @@ pub struct StoredSession {
     pub session: Session,
     pub team: TeamId,
     pub owner: UserId,
+    /// The API key that made the session.
+    pub key: Option<TokenId>,
+    /// Whoever enters the session acts as its owner.
+    pub has_personal_secret: bool,
     pub host: HostId,
     /// The session's disk may hold work.
     pub has_run: bool,
@@ -41,6 +45,8 @@ pub struct StoredSession {
     pub is_held: bool,
     /// After a restore, the session has no egress until an admin adopts it.
     pub awaits_adoption: bool,
+    /// The notice of a quarantine that covers the session.
+    pub quarantine: Option<String>,
     pub run: Option<Supervision>,
     /// In a fork of a run's session, however distant: the run's own session.
     pub fork_of: Option<SessionId>,
@@ -106,6 +112,18 @@ impl StoredSession {
         Resources { disk: self.released_disk, ..self.session.size }
     }
 
+    pub fn require_not_quarantined(&self) -> Result<()> {
+        ContainmentError::unless_free(self.quarantine.as_deref())
+    }
+
+    /// Refuses a session in quarantine, and an investigator's copy of such a session.
+    pub fn require_not_evidence(&self) -> Result<()> {
+        match self.session.evidence_of {
+            Some(_) => Err(ContainmentError::Evidence { name: self.session.name.clone() }.into()),
+            None => self.require_not_quarantined(),
+        }
+    }
+
     pub fn control(&self) -> Action {
         Action::Control { team: self.team, owner: self.owner }
     }
@@ -124,7 +142,9 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
                   coalesce((select gaps = 0 from event_heads where session_id = s.id), true) as "audit_healthy!",
                   f.generation >= s.wake as "knows_wake!", (f.generation >= s.generation or f.phase = 'archived') as "is_current!",
                   holds_memory(s, f) as "holds_memory!", s.disk_mib - holds_disk(s, f) as "released_disk!",
-               exists (select from restored_sessions where session_id = s.id and hold is not null) as "awaits_adoption!", t.name as team, u.name as owner, h.name as host,
+               exists (select from restored_sessions where session_id = s.id and hold is not null) as "awaits_adoption!", quarantine_of(s.id) as quarantine, s.evidence_of, s.key_id,
+                  s.private and exists (select from secrets where is_personal and a.access -> 'secrets' ? id::text) as "has_personal_secret!",
+                  t.name as team, u.name as owner, h.name as host,
                   case when h.online_until <= now() and f.phase <> 'archived' then greatest(h.online_until, s.changed_at) end
                       as absent_since
            from sessions s
@@ -157,6 +177,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
         let is_sealed =
             state == SessionState::Running && run.as_ref().is_some_and(Supervision::is_over);
         let detail = detail.or_else(|| is_sealed.then(|| seal_notice(&row.name)));
+        let detail = row.quarantine.clone().or(detail);
         let session = Session {
             id: row.id.into(),
             name: row.name,
@@ -179,6 +200,8 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
             host_labels: serde_json::from_value(row.host_labels)?,
             host_online: row.absent_since.is_none(),
             audit_healthy: row.audit_healthy,
+            quarantined: row.quarantine.is_some(),
+            evidence_of: row.evidence_of.map(SessionId),
             idle_seconds: row.idle_seconds.map(|seconds| seconds as u32),
             checkpoint_seconds: row.checkpoint_seconds.map(|seconds| seconds as u32),
             expires_at: row.expires_at,
@@ -188,6 +211,8 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
             session,
             team: row.team_id.into(),
             owner: row.owner_id.into(),
+            key: row.key_id.map(TokenId),
+            has_personal_secret: row.has_personal_secret,
             host: row.host_id.into(),
             has_run: row.has_run || row.archive_id.is_some(),
             phase,
@@ -197,6 +222,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
             cutoff: row.cutoff.as_deref().map(from_wire_name).transpose()?,
             is_held: row.is_held && row.knows_wake,
             awaits_adoption: row.awaits_adoption,
+            quarantine: row.quarantine,
             goal,
             wake: row.wake,
             is_stop_pending: row.pending_stop.is_some(),

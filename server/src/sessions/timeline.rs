@@ -4,19 +4,20 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
-use futures_util::Stream;
+use futures_util::{StreamExt, stream::BoxStream};
 use paddock_protocol::{
-    SessionId,
-    api::{EventFilter, User},
+    SessionId, TeamId,
+    api::{EventFilter, ExportFilter, User},
     event::{self, Detail},
 };
+use paddock_trust::chain::Selection;
 use sqlx::{PgExecutor, PgPool};
 use tokio::time::sleep;
 use uuid::Uuid;
 
 use super::lookup;
 use crate::{
-    error::Result,
+    error::{AccessError, Error, Result},
     identity::{
         authorization::{self, Action},
         teams,
@@ -24,7 +25,7 @@ use crate::{
     },
     platform::{app::App, clock},
     trail::{
-        self, bundle,
+        self, bundle, collection,
         search::{Scope, Search},
     },
 };
@@ -78,7 +79,7 @@ pub async fn await_events(
 
 /// Checks a filter, and confines the search to what the user may see.
 pub async fn search(db: &PgPool, user: &User, filter: EventFilter) -> Result<Search> {
-    let Visibility { viewer, mut teams, limited_teams, .. } = Visibility::of(user);
+    let Visibility { viewer, mut teams, limited_teams, only_key, .. } = Visibility::of(user);
     if let Some(team) = &filter.team {
         teams = Some(vec![teams::find(db, user, team.as_str(), Action::View).await?.0]);
     }
@@ -91,27 +92,68 @@ pub async fn search(db: &PgPool, user: &User, filter: EventFilter) -> Result<Sea
             lineage.extend(ancestors(db, session).await?);
         }
     }
-    Search::new(filter, Scope { lineage, teams, viewer, limited_teams })
+    Search::new(filter, Scope { lineage, teams, viewer, limited_teams, only_key })
 }
 
-/// Exports a session's trail, or with no session the trail of administration. The export is itself recorded.
+/// Exports one whole trail, or with a team or a period a collection. The export is itself recorded.
 pub async fn export(
     app: Arc<App>,
     user: &User,
-    session: Option<&str>,
-) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
-    let action = event::Action::new(&user.name, "audit.export", None);
-    let session = match session {
-        Some(reference) => Some(
-            lookup::find(&app.db, user, reference, |it| Action::View(it.team)).await?.session.id,
+    filter: ExportFilter,
+) -> Result<BoxStream<'static, Result<Bytes>>> {
+    let ExportFilter { session, team: team_name, since, until } = filter;
+    let [since, until] = [since, until].map(|time| time.map(|time| time.max(DateTime::UNIX_EPOCH)));
+    let (session, team) = match (session, &team_name) {
+        (Some(_), Some(_)) => {
+            return Err(Error::invalid("export a session or a team, and not both"));
+        }
+        (Some(reference), None) => (
+            Some(
+                lookup::find(&app.db, user, &reference, |it| Action::View(it.team))
+                    .await?
+                    .session
+                    .id,
+            ),
+            None,
         ),
-        None => authorization::require_inspector(user).map(|()| None)?,
+        (None, Some(name)) => {
+            (None, Some(find_wholly_visible(&app.db, user, name.as_str()).await?))
+        }
+        (None, None) => authorization::require_inspector(user).map(|()| (None, None))?,
     };
+    let bounds = [("since", since), ("until", until)].into_iter();
+    let bounds =
+        Vec::from_iter(bounds.filter_map(|(word, time)| Some(format!("{word} {}", time?))));
+    let action = event::Action::new(
+        &user.name,
+        "audit.export",
+        Some(bounds.join(", ")).filter(|it| !it.is_empty()),
+    );
     let mut tx = app.db.begin().await?;
     match session {
         Some(session) => trail::record(&mut tx, session, Detail::Api(action)).await?,
-        None => trail::administration(&mut tx, None, action).await?,
+        None => trail::administration(&mut tx, team, action).await?,
     }
     tx.commit().await?;
-    bundle::export(app, session).await
+    if team.is_none() && bounds.is_empty() {
+        return Ok(bundle::export(app, session).await?.boxed());
+    }
+    let selection = Selection {
+        team: team_name.map(|name| name.to_string()),
+        session: session.map(|session| session.0),
+        since,
+        until,
+    };
+    Ok(collection::export(app, team, selection).await?.boxed())
+}
+
+/// A team's export is signed as whole, so it is only for those from whom no session is hidden.
+async fn find_wholly_visible(db: &PgPool, user: &User, name: &str) -> Result<TeamId> {
+    let team = teams::find(db, user, name, Action::View).await?;
+    let Visibility { limited_teams, only_key, .. } = Visibility::of(user);
+    if limited_teams.contains(&team.0) || only_key.is_some() {
+        let reason = "only a team's owners and auditors may export all its trails. Name a session";
+        return Err(AccessError::Forbidden(reason.to_owned()).into());
+    }
+    Ok(team)
 }

@@ -11,7 +11,7 @@ use sqlx::{PgConnection, PgExecutor, PgPool};
 use super::placement;
 use crate::{
     catalog::quotas,
-    error::{Error, Result, VolumeError, if_taken},
+    error::{ContainmentError, Error, Result, VolumeError, if_taken},
     identity::authorization::{self, Action},
     platform::changes::{Change, announce},
     trail,
@@ -26,6 +26,8 @@ pub struct StoredVolume {
     pub volume: Volume,
     owner: UserId,
     pub host: HostId,
+    /// The notice of a quarantine that covers the volume's owner or team.
+    quarantine: Option<String>,
 }
 
 pub async fn list(
@@ -35,7 +37,7 @@ pub async fn list(
 ) -> Result<Vec<StoredVolume>> {
     let rows = sqlx::query!(
         r#"select v.id, v.name, v.size_mib, v.created_at, v.owner_id, v.host_id, t.name as team,
-                  h.name as host, s.name as "session?"
+                  h.name as host, s.name as "session?", quarantine_of_owner(v.team_id, v.owner_id) as quarantine
            from volumes v join teams t on t.id = v.team_id join hosts h on h.id = v.host_id
            left join sessions s on s.id = v.session_id
            where not v.is_garbage and v.team_id = $1 and ($2::text is null or v.name = $2) order by v.id"#,
@@ -54,6 +56,7 @@ pub async fn list(
         },
         owner: row.owner_id.into(),
         host: row.host_id.into(),
+        quarantine: row.quarantine,
     });
     Ok(stored.collect())
 }
@@ -104,8 +107,9 @@ pub async fn create(
 }
 
 pub async fn delete(db: &PgPool, user: &User, team: TeamId, name: &Name) -> Result<()> {
-    let StoredVolume { volume, owner, .. } = find(db, team, name).await?;
+    let StoredVolume { volume, owner, quarantine, .. } = find(db, team, name).await?;
     authorization::require(user, Action::Control { team, owner }, || missing(name))?;
+    ContainmentError::unless_free(quarantine.as_deref())?;
     let mut tx = db.begin().await?;
     let discard = sqlx::query!(
         "update volumes set is_garbage = true where id = $1 and session_id is null",
@@ -143,7 +147,8 @@ pub async fn resolve(
                 quoted(written)
             )));
         }
-        let StoredVolume { volume, host, .. } = find(db, team, name).await?;
+        let StoredVolume { volume, host, quarantine, .. } = find(db, team, name).await?;
+        ContainmentError::unless_free(quarantine.as_deref())?;
         if volume.session.is_some() {
             return Err(in_use(&volume));
         }
@@ -214,5 +219,12 @@ pub async fn reattach(
 
 pub async fn forget_all_on(tx: &mut PgConnection, host: HostId) -> Result<()> {
     sqlx::query!("delete from volumes where host_id = $1", host.0).execute(tx).await?;
+    Ok(())
+}
+
+pub async fn transfer(tx: &mut PgConnection, from: UserId, to: UserId) -> Result<()> {
+    sqlx::query!("update volumes set owner_id = $2 where owner_id = $1", from.0, to.0)
+        .execute(tx)
+        .await?;
     Ok(())
 }

@@ -38,8 +38,8 @@ async fn every_route_refuses_an_unknown_parameter_and_a_body_that_it_does_not_ta
     let nested = r#"{"argv": ["true"], "terminal": {"columns": 80, "rows": 24, "colour": 1}}"#;
     refuses(Method::POST, "/v1/sessions/s/exec", nested, 422).await;
 
-    let refusal = admin.get("/v1/sessions?all=true&team=data").await;
-    assert_says(&refusal.body["detail"], "\"team\". This route takes all, ");
+    let refusal = admin.get("/v1/sessions?all=true&group=data").await;
+    assert_says(&refusal.body["detail"], "\"group\". This route takes all, ");
     for (path, body) in [
         ("/v1/policies?limit=5&", ""),
         ("/v1/me?", "{}"),

@@ -1,15 +1,19 @@
 //! In-process tests of the whole server. [`harness`] says how they reach it.
 
+mod attribution;
 mod budgets;
 mod connections;
+mod containment;
 mod crowds;
 mod environments;
 mod event_quotas;
 mod harness;
 mod host_link;
+mod housekeeping;
 mod input;
 mod installs;
 mod jobs;
+mod leaving;
 mod long_use;
 mod outages;
 mod outcomes;
@@ -18,9 +22,11 @@ mod providers;
 mod purging;
 mod queue;
 mod quotas;
+mod reach;
 mod reports;
 mod restores;
 mod roles;
 mod routes;
+mod sinks;
 mod timers;
 mod webhooks;

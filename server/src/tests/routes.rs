@@ -3,7 +3,7 @@
 use http::Method;
 use serde_json::{Value, json};
 
-use super::harness::{Client, Paddock, Script, text};
+use super::harness::{Client, Paddock, Receiver, Script, text};
 
 struct Case {
     statuses: Vec<u16>,
@@ -44,6 +44,9 @@ async fn create_fixtures() -> Fixtures {
     admin.put("/v1/profiles/it", json!({"source": profile})).await.ok();
     admin.put("/v1/prices/fallback", json!({"source": "input = 1\noutput = 1"})).await.ok();
 
+    let receiver = Receiver::answering(200).await;
+    admin.put("/v1/sinks/it", json!({"otlp": receiver.url()})).await.ok();
+
     let maker = admin.add_user("maker", "default", "member").await;
     maker.create("s", json!({})).await.ok();
     maker.post("/v1/sessions/s/snapshots", json!({"label": "v"})).await.ok();
@@ -79,6 +82,8 @@ async fn create_fixtures() -> Fixtures {
         ("{host}", "host"),
         ("{team}", "default"),
         ("{user}", "maker"),
+        ("{key}", "audit"),
+        ("{rule}", "a.test"),
     ];
     let mut parameters = Vec::from(fixed.map(|(name, value)| (name, value.to_owned())));
     parameters.extend([
@@ -174,4 +179,44 @@ async fn an_owner_gets_what_is_listed() {
 #[tokio::test]
 async fn an_admin_gets_what_is_listed() {
     answers_as_listed(6, async |admin| admin.clone()).await;
+}
+
+/// The keys are an admin's, so only their scopes hold them back. Another member has made all that there is.
+#[tokio::test]
+async fn a_key_for_metrics_or_for_its_own_sessions_reaches_no_further() {
+    let Fixtures { paddock, parameters, .. } = create_fixtures().await;
+    let metrics = paddock.admin.add_token(json!({"scope": "metrics"})).await;
+    let own = paddock.admin.add_token(json!({"scope": "own"})).await;
+    let mut changes = Vec::new();
+    for Case { statuses, method, route, body } in cases() {
+        let path = parameters
+            .iter()
+            .fold(route.to_owned(), |path, (name, value)| path.replace(name, value));
+        let is_open = statuses[0] == 200 || route == "/metrics";
+        assert_eq!(
+            metrics.send(method.clone(), &path, body.to_owned()).await.status < 300,
+            is_open,
+            "{method} {route}"
+        );
+        if own.send(method.clone(), &path, body.to_owned()).await.status < 300 {
+            let is_of_another = ["{session}", "{run}", "{snapshot}", "{id}", "{user}", "session=s"]
+                .iter()
+                .any(|it| route.contains(it));
+            let is_admins = statuses[5] == 403;
+            assert!(!is_of_another && !is_admins, "{method} {route}");
+            changes.extend((method != Method::GET).then(|| route.split('?').next().unwrap()));
+        }
+    }
+    assert_eq!(
+        changes,
+        [
+            "/e2b/sandboxes",
+            "/e2b/v2/sandboxes",
+            "/v1/sessions",
+            "/v1/environments",
+            "/v1/uploads",
+            "/v1/runs",
+            "/v1/access-tokens"
+        ]
+    );
 }

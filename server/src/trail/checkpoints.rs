@@ -12,28 +12,33 @@ use crate::{error::Result, platform::app::App};
 pub async fn sign_heads(app: &App) -> Result<()> {
     let heads =
         sqlx::query!("select session_id, seq, hash from event_heads where seq > signed_seq");
-    let sign = heads.fetch_all(&app.db).await?.into_iter().map(|head| {
-        let Signed { seq, time, signature } = app.keys.audit.sign(&Claim {
+    let heads = heads.fetch_all(&app.db).await?;
+    if heads.is_empty() {
+        return Ok(());
+    }
+    let key = app.keys.signing.audit()?.current;
+    let sign = heads.into_iter().map(|head| {
+        let Signed { seq, time, signature } = key.sign(&Claim {
             trail: head.session_id,
             seq: head.seq,
             hash: &head.hash,
             occasion: Occasion::Checkpoint,
         });
-        (head.session_id, seq, time, signature)
+        (head.session_id, seq, time, signature, head.hash)
     });
-    let (trails, seqs, times, signatures): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) = sign.collect();
-    if trails.is_empty() {
-        return Ok(());
-    }
+    let (trails, seqs, times, signatures, hashes): (Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
+        sign.collect();
     let mut tx = app.db.begin().await?;
     super::lock(&mut tx).await?;
     sqlx::query!(
-        "insert into event_checkpoints
-         select * from unnest($1::uuid[], $2::bigint[], $3::timestamptz[], $4::bytea[]) on conflict do nothing",
+        "insert into event_checkpoints (session_id, seq, time, signature, hash)
+         select * from unnest($1::uuid[], $2::bigint[], $3::timestamptz[], $4::bytea[], $5::bytea[])
+         on conflict do nothing",
         &trails,
         &seqs,
         &times,
         &signatures,
+        &hashes,
     )
     .execute(&mut *tx)
     .await?;

@@ -64,6 +64,9 @@ pub async fn count_recording(
 #[derive(Default)]
 pub struct Head {
     pub team: Option<Uuid>,
+    pub team_name: Option<String>,
+    pub owner: Option<String>,
+    pub host: Option<String>,
     pub seq: i64,
     pub hash: Vec<u8>,
     pub gaps: i64,
@@ -75,13 +78,28 @@ pub async fn lock(tx: &mut PgConnection, trails: HashSet<Uuid>) -> Result<HashMa
     let trails = Vec::from_iter(trails);
     let rows = sqlx::query!(
         r#"select trail as "trail!", s.team_id as "team?", coalesce(seq, 0) as "seq!", coalesce(hash, '') as "hash!",
-                  coalesce(gaps, 0) as "gaps!", guest_log, guest_offset
+                  coalesce(gaps, 0) as "gaps!", guest_log, guest_offset,
+                  (select name from teams where id = s.team_id) as team_name,
+                  (select name from users where id = s.owner_id) as owner,
+                  (select name from hosts join session_facts f on f.host_id = id where f.session_id = trail) as host
            from unnest($1::uuid[]) as trail left join sessions s on s.id = trail left join event_heads on session_id = trail"#,
         &trails,
     );
     let heads = rows.fetch_all(tx).await?.into_iter().map(|row| {
         let mark = row.guest_log.zip(row.guest_offset).map(|(log, offset)| LogMark { log, offset });
-        (row.trail, Head { team: row.team, seq: row.seq, hash: row.hash, gaps: row.gaps, mark })
+        (
+            row.trail,
+            Head {
+                team: row.team,
+                team_name: row.team_name,
+                owner: row.owner,
+                host: row.host,
+                seq: row.seq,
+                hash: row.hash,
+                gaps: row.gaps,
+                mark,
+            },
+        )
     });
     Ok(heads.collect())
 }

@@ -117,6 +117,8 @@ async fn admit(tx: &mut PgConnection, host: HostId, reading: Reading) -> Result<
     .into_iter()
     .collect();
 
+    let name = sqlx::query_scalar!("select name from hosts where id = $1", host.0);
+    let name = name.fetch_optional(&mut *tx).await?;
     let mut events = Vec::new();
     for HostEvent { session, time, source, detail, mark } in reading.events {
         let is_servers =
@@ -125,7 +127,15 @@ async fn admit(tx: &mut PgConnection, host: HostId, reading: Reading) -> Result<
             tracing::warn!(%host, %session, "dropped an event that is not the host's to report");
             continue;
         }
-        events.push(NewEvent { session: Some(session), team: None, time, source, detail, mark });
+        events.push(NewEvent {
+            session: Some(session),
+            team: None,
+            host: name.clone(),
+            time,
+            source,
+            detail,
+            mark,
+        });
     }
     for (session, count) in reading.lost.into_iter().filter(|(id, _)| own.contains(&id.0)) {
         events.push(gap(session, "the server cannot read events from its host", Some(count)));
@@ -147,5 +157,5 @@ async fn gaps_for_all(tx: &mut PgConnection, host: HostId) -> Result<Vec<NewEven
 }
 
 fn gap(session: SessionId, reason: &str, lost: Option<u64>) -> NewEvent {
-    from_server(Some(session), None, Detail::Gap(Gap { reason: reason.to_owned(), lost }))
+    from_server(Some(session), Detail::Gap(Gap { reason: reason.to_owned(), lost }))
 }

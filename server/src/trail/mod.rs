@@ -1,5 +1,5 @@
-//! The audit trail. This module stores events. Its submodules read, sign and prune the trail, and deliver
-//! webhooks.
+//! The audit trail. This module stores events. Its submodules read, sign, send and prune the trail, and
+//! deliver webhooks.
 //!
 //! Writers take turns under one lock, which each writer takes last in its transaction. The lock gives every
 //! session gapless sequence numbers, and lets a reader follow the table by id without missing a row that
@@ -7,18 +7,22 @@
 
 pub mod bundle;
 pub mod checkpoints;
+pub mod collection;
 pub mod contacts;
 mod heads;
 pub mod ingest;
 pub mod quota;
 pub mod recordings;
+pub mod refusals;
 pub mod retention;
 mod rows;
 pub mod search;
+pub mod sinks;
 pub mod summary;
+pub mod totals;
 pub mod webhooks;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use chrono::{DateTime, SubsecRound, Utc};
 use paddock_protocol::{
@@ -35,7 +39,7 @@ pub use self::ingest::record_lost_batch;
 use self::{heads::Head, rows::Row};
 use crate::{
     error::Result,
-    platform::{clock, database::without_nul},
+    platform::{clock, database::without_nul, requester},
 };
 
 /// The advisory lock's key: "paddock" in ASCII.
@@ -45,8 +49,10 @@ pub const TIMER: &str = "timer";
 
 struct NewEvent {
     session: Option<SessionId>,
-    /// The team of an event of administration. An event of a session belongs to the session's team.
-    team: Option<TeamId>,
+    /// The team of an event of administration, with its name. An event of a session belongs to the session's team.
+    team: Option<(TeamId, String)>,
+    /// The host that has shipped the event, which the session may have left since.
+    host: Option<String>,
     time: DateTime<Utc>,
     source: Source,
     detail: Detail,
@@ -61,7 +67,17 @@ impl NewEvent {
 
 /// Records something that the server saw, as part of the transaction that makes the change.
 pub async fn record(tx: &mut PgConnection, session: SessionId, detail: Detail) -> Result<()> {
-    store_one(tx, from_server(Some(session), None, detail)).await
+    store_one(tx, from_server(Some(session), detail)).await
+}
+
+/// Records the same event for many sessions.
+pub async fn record_for_all(
+    tx: &mut PgConnection,
+    sessions: &[Uuid],
+    detail: Detail,
+) -> Result<()> {
+    let events = sessions.iter().map(|id| from_server(Some(SessionId(*id)), detail.clone()));
+    store(tx, events.collect()).await
 }
 
 /// Records an event of administration. With no team, only admins see the event.
@@ -70,25 +86,54 @@ pub async fn administration(
     team: Option<TeamId>,
     action: Action,
 ) -> Result<()> {
-    store_one(tx, from_server(None, team, Detail::Api(action))).await
+    let name = sqlx::query_scalar!("select name from teams where id = $1", team.map(|team| team.0));
+    let team = team.zip(name.fetch_optional(&mut *tx).await?);
+    store_one(tx, NewEvent { team, ..from_server(None, Detail::Api(action)) }).await
 }
 
 /// Says that the trail of administration is missing events.
 pub async fn administration_gap(tx: &mut PgConnection, reason: &str) -> Result<()> {
     let gap = Gap { reason: reason.to_owned(), lost: None };
-    store_one(tx, from_server(None, None, Detail::Gap(gap))).await
+    store_one(tx, from_server(None, Detail::Gap(gap))).await
 }
 
 /// Records an action in a transaction of its own, before the action is taken, so that nothing is done
-/// unrecorded.
-pub async fn record_now(db: &PgPool, session: SessionId, detail: Detail) -> Result<()> {
+/// unrecorded. With no session, only admins see the event.
+pub async fn record_now(
+    db: &PgPool,
+    session: impl Into<Option<SessionId>>,
+    detail: Detail,
+) -> Result<()> {
+    let event = from_server(session.into(), detail);
     let mut tx = db.begin().await?;
-    record(&mut tx, session, detail).await?;
+    store_one(&mut tx, event).await?;
     Ok(tx.commit().await?)
 }
 
-fn from_server(session: Option<SessionId>, team: Option<TeamId>, detail: Detail) -> NewEvent {
-    NewEvent { session, team, time: clock::now(), source: Source::Server, detail, mark: None }
+fn from_server(session: Option<SessionId>, mut detail: Detail) -> NewEvent {
+    if let Detail::Api(action) | Detail::Ssh(action) = &mut detail {
+        add_requester(action);
+    }
+    NewEvent {
+        session,
+        team: None,
+        host: None,
+        time: clock::now(),
+        source: Source::Server,
+        detail,
+        mark: None,
+    }
+}
+
+/// What Paddock does by itself in the course of a request is not the requester's doing.
+fn add_requester(action: &mut Action) {
+    let Some(requester) = requester::current() else { return };
+    let identity = requester.identity.get();
+    if identity.is_none_or(|identity| identity.user == action.actor) {
+        action.key_id = identity.map(|identity| identity.key);
+        action.address = Some(requester.address.to_string());
+        action.forwarded_for = requester.forwarded_for.map(|address| address.to_string());
+    }
 }
 
 async fn lock(tx: &mut PgConnection) -> Result<()> {
@@ -97,15 +142,20 @@ async fn lock(tx: &mut PgConnection) -> Result<()> {
 }
 
 async fn store_one(tx: &mut PgConnection, event: NewEvent) -> Result<()> {
-    let mut heads = heads::lock(tx, HashSet::from([event.trail()])).await?;
-    if let Some(row) = next_row(&mut heads, event)? {
-        row.insert(tx).await?;
-    }
+    store(tx, vec![event]).await
+}
+
+async fn store(tx: &mut PgConnection, events: Vec<NewEvent>) -> Result<()> {
+    let mut heads = heads::lock(tx, events.iter().map(NewEvent::trail).collect()).await?;
+    let rows = events.into_iter().filter_map(|event| next_row(&mut heads, event).transpose());
+    rows::insert(tx, rows.collect::<Result<_>>()?).await?;
     heads::save(tx, &heads).await
 }
 
+/// Quicker than [`store`], but must never be cancelled.
 async fn store_many(tx: &mut PgConnection, events: Vec<NewEvent>) -> Result<()> {
     let mut heads = heads::lock(tx, events.iter().map(NewEvent::trail).collect()).await?;
+    totals::count_events(tx, &heads, &events).await?;
     let rows = events.into_iter().filter_map(|event| next_row(&mut heads, event).transpose());
     rows::copy(tx, rows).await?;
     heads::save(tx, &heads).await
@@ -122,7 +172,18 @@ fn next_row(heads: &mut HashMap<Uuid, Head>, event: NewEvent) -> Result<Option<R
     }
     head.mark = event.mark.or(head.mark);
     head.seq += 1;
-    let detail = without_nul(&event.detail)?;
+    let mut detail = without_nul(&event.detail)?;
+    let (team, team_name) = event.team.unzip();
+    // The names are hashed with the rest, so whose an event was cannot be changed unnoticed either.
+    for (field, name) in [
+        ("team", team_name.or(head.team_name.clone())),
+        ("owner", head.owner.clone()),
+        ("host", event.host.or(head.host.clone())),
+    ] {
+        if let Some(name) = name {
+            detail[field] = name.into();
+        }
+    }
     // Postgres keeps microseconds, and the hash must be of the time that Postgres gives back.
     let time = event.time.trunc_subsecs(6);
     let source = wire_name(&event.source);
@@ -132,7 +193,7 @@ fn next_row(heads: &mut HashMap<Uuid, Head>, event: NewEvent) -> Result<Option<R
     head.hash =
         chain::link(&head.hash, &chain::canonical(session, head.seq, time, &source, detail));
     head.gaps += i64::from(matches!(event.detail, Detail::Gap(_)));
-    let team = event.team.map(|team| team.0).or(head.team);
+    let team = team.map(|team| team.0).or(head.team);
     let hash = head.hash.clone();
     Ok(Some(Row { session, team, seq: head.seq, time, source, kind, detail: json, hash }))
 }

@@ -100,7 +100,7 @@ pub(super) async fn apply(
             kept.push(event);
         }
         if let Some((exceeded, host)) = usage.take_announcement(key) {
-            kept.push(from_server(Some(session), None, notice(quota, class, exceeded)));
+            kept.push(from_server(Some(session), notice(quota, class, exceeded)));
             announce(tx, Change::Intent { session, host }).await?;
         }
     }

@@ -178,7 +178,7 @@ async fn seal(app: &App, session: SessionId, id: Uuid, draft: &Path) -> Result<(
     };
     let is_dropped = matches!(detail, Some(Detail::Gap(_)));
     if let Some(detail) = detail {
-        store_one(&mut tx, NewEvent { time, ..from_server(Some(session), None, detail) }).await?;
+        store_one(&mut tx, NewEvent { time, ..from_server(Some(session), detail) }).await?;
     }
     tx.commit().await?;
     if is_dropped {

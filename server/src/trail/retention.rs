@@ -5,7 +5,7 @@ use paddock_trust::chain::{Claim, Occasion};
 use sqlx::{AssertSqlSafe, PgConnection, PgPool, Postgres, Transaction};
 use uuid::Uuid;
 
-use super::{administration, checkpoints, heads};
+use super::{administration, checkpoints, heads, sinks};
 use crate::{
     error::Result,
     platform::{app::App, clock, objects, runner::failures},
@@ -51,6 +51,8 @@ pub async fn prune(app: &App) -> Result<()> {
 
 async fn prune_week(app: &App, monday: NaiveDate) -> Result<()> {
     let name = monday.format(PARTITION_NAME_FORMAT).to_string();
+    let last_id = sqlx::query_scalar(AssertSqlSafe(format!("select max(id) from {name}")));
+    sinks::require_sent(&app.db, last_id.fetch_one(&app.db).await?).await?;
     // The partition is read first, since no event can be stored while the trail's lock is held.
     let recordings =
         format!("select session_id, (detail ->> 'id')::uuid from {name} where kind = 'recording'");
@@ -61,9 +63,9 @@ async fn prune_week(app: &App, monday: NaiveDate) -> Result<()> {
     );
     let ends: Vec<(Uuid, i64, Vec<u8>)> =
         sqlx::query_as(AssertSqlSafe(ends)).bind(Uuid::nil()).fetch_all(&app.db).await?;
+    let key = app.keys.signing.audit()?.current;
     let sign = |(trail, seq, hash): (Uuid, i64, Vec<u8>)| {
-        let signed =
-            app.keys.audit.sign(&Claim { trail, seq, hash: &hash, occasion: Occasion::Pruned });
+        let signed = key.sign(&Claim { trail, seq, hash: &hash, occasion: Occasion::Pruned });
         (trail, serde_json::json!(signed), hash)
     };
     let (trails, signatures, hashes): (Vec<_>, Vec<_>, Vec<_>) =

@@ -1,4 +1,4 @@
-//! Writes events to their table: a single event by `insert`, and a host's batch in the binary format of
+//! Writes events to their table: the server's own by `insert`, and a host's batch in the binary format of
 //! `COPY`.
 
 use bytes::BufMut;
@@ -29,24 +29,6 @@ pub struct Row {
 }
 
 impl Row {
-    pub async fn insert(&self, tx: &mut PgConnection) -> Result<()> {
-        sqlx::query!(
-            "insert into events (session_id, team_id, seq, time, source, kind, detail, hash)
-             values ($1, $2, $3, $4, $5, $6, $7::text::jsonb, $8)",
-            self.session,
-            self.team,
-            self.seq,
-            self.time,
-            self.source,
-            self.kind,
-            self.detail,
-            self.hash,
-        )
-        .execute(tx)
-        .await?;
-        Ok(())
-    }
-
     fn encode(&self, piece: &mut Vec<u8>) {
         let fields: [Option<&[u8]>; 8] = [
             self.session.as_ref().map(Uuid::as_ref),
@@ -64,6 +46,29 @@ impl Row {
             piece.put_slice(field.unwrap_or_default());
         }
     }
+}
+
+pub async fn insert(tx: &mut PgConnection, rows: Vec<Row>) -> Result<()> {
+    let columns = rows.into_iter().map(|row| {
+        (row.session, row.team, row.seq, row.time, row.source, row.kind, row.detail, row.hash)
+    });
+    let (sessions, teams, seqs, times, sources, kinds, details, hashes): (
+        Vec<_>,
+        Vec<_>,
+        Vec<_>,
+        Vec<_>,
+        Vec<_>,
+        Vec<_>,
+        Vec<_>,
+        Vec<_>,
+    ) = columns.collect();
+    sqlx::query!(
+        "insert into events (session_id, team_id, seq, time, source, kind, detail, hash)
+         select * from unnest($1::uuid[], $2::uuid[], $3::bigint[], $4::timestamptz[], $5::text[], $6::text[],
+                              $7::text[]::jsonb[], $8::bytea[])",
+&sessions as _, &teams as _, &seqs, &times, &sources, &kinds, &details, &hashes,
+).execute(tx).await?;
+    Ok(())
 }
 
 /// Sends the rows in pieces, so that Postgres stores one piece while we hash the next.

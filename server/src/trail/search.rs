@@ -3,7 +3,7 @@
 use chrono::{DateTime, Utc};
 use futures_util::TryStreamExt;
 use paddock_protocol::{
-    SessionId,
+    Name, SessionId,
     api::{EventFilter, Page, from_wire_name, wire_name},
     event::{ClaimedProcess, Detail, Event, Socket, Source},
     policy::Rule,
@@ -53,6 +53,13 @@ const TRAFFIC: &str = "'dns', 'connect', 'disconnect', 'http', 'git', 'model'";
 const DESTINATION: &str =
     "coalesce(e.detail ->> 'destination', substring(e.detail ->> 'repo' from '^[^:/]*'))";
 
+// SQL for whose the event `e` is. The first release stored no names, so its events get the present ones.
+const TEAM: &str = "coalesce(e.detail ->> 'team', (select name from teams where id = e.team_id))";
+pub const OWNER: &str = "coalesce(e.detail ->> 'owner', (
+    select u.name from sessions o join users u on u.id = o.owner_id where o.id = e.session_id))";
+const HOST: &str = "coalesce(e.detail ->> 'host', (
+    select h.name from session_facts f join hosts h on h.id = f.host_id where f.session_id = e.session_id))";
+
 /// A filter that has been checked, with what its caller may see.
 pub struct Search {
     filter: EventFilter,
@@ -70,6 +77,8 @@ pub struct Scope {
     pub viewer: Uuid,
     /// The teams in which `viewer` does not see others' private sessions.
     pub limited_teams: Vec<Uuid>,
+    /// Only the sessions that this API key has made.
+    pub only_key: Option<Uuid>,
 }
 
 /// The last row of a page, as `MICROSECONDS_ID`.
@@ -90,7 +99,11 @@ struct Row {
     id: i64,
     session_id: Option<Uuid>,
     session_name: Option<String>,
+    team: Option<String>,
+    owner: Option<String>,
+    host: Option<String>,
     seq: i64,
+    hash: Vec<u8>,
     time: DateTime<Utc>,
     source: String,
     detail: serde_json::Value,
@@ -113,12 +126,14 @@ impl Cursor {
 
 impl Search {
     pub fn new(filter: EventFilter, scope: Scope) -> Result<Self> {
-        if [&filter.path, &filter.text]
+        if [&filter.path, &filter.text, &filter.actor]
             .into_iter()
             .flatten()
             .any(|text| text.len() > 1024 || text.contains('\0'))
         {
-            return Err(Error::invalid("`path` and `text` hold at most 1024 bytes, and no NUL"));
+            return Err(Error::invalid(
+                "`path`, `text` and `actor` hold at most 1024 bytes, and no NUL",
+            ));
         }
         Ok(Self { kinds: filter.kind.as_deref().map(parse_kinds).transpose()?, filter, scope })
     }
@@ -127,6 +142,18 @@ impl Search {
     pub fn of_session(session: SessionId, since: Option<DateTime<Utc>>) -> Self {
         let scope = Scope { lineage: vec![(session.0, None)], ..Scope::default() };
         Self { filter: EventFilter { since, ..EventFilter::default() }, kinds: None, scope }
+    }
+
+    pub fn is_of_one_session(&self) -> bool {
+        !self.scope.lineage.is_empty()
+    }
+
+    /// The events that were stored after the event with this id, whoever's they are, each with its own id.
+    pub(super) async fn stored_after(db: &PgPool, id: i64, size: i64) -> Result<Vec<(i64, Event)>> {
+        let filter = EventFilter { follow: Some(true), ..EventFilter::default() };
+        let search = Self { filter, kinds: None, scope: Scope::default() };
+        let found = search.page(db, Cursor { id, ..Cursor::default() }, size).await?;
+        Ok(found.events.into_iter().map(|(cursor, event)| (cursor.id, event)).collect())
     }
 
     /// The page after `cursor`. A search that follows waits a while for the first event.
@@ -197,8 +224,8 @@ impl Search {
         let order = &format!(" order by {order} limit ");
         let attempts = claimed_attempts();
         let mut query = QueryBuilder::new(format!(
-            "select e.id, e.session_id, s.name as session_name, e.seq, e.time, e.source, e.detail,
-                    e.is_check, {attempts} as attempts,
+            "select e.id, e.session_id, s.name as session_name, e.seq, e.hash, e.time, e.source, e.detail, e.is_check,
+                    {TEAM} as team, {OWNER} as owner, {HOST} as host, {attempts} as attempts,
                     (select {RUNS_LATER} from coalesce(e.detail ->> 'to', e.detail ->> 'path') as path
                      where e.kind = 'file' and e.detail ->> 'op' <> 'read') as runs_later
              from "
@@ -258,6 +285,28 @@ impl Search {
         query.push(") e");
     }
 
+    /// Each condition starts with that of its partial index, so that Postgres uses the index.
+    fn push_attribution(&self, query: &mut QueryBuilder<Postgres>) {
+        let EventFilter { secret, actor, owner, key_id, .. } = &self.filter;
+        let conditions = [
+            (
+                "e.detail -> 'secrets' <> '[]' and e.source <> 'guest' and e.detail -> 'secrets' ?",
+                secret.as_ref().map(Name::to_string),
+            ),
+            (
+                "e.source = 'server' and e.detail ->> 'actor' =",
+                actor.as_ref().map(|it| it.trim().to_lowercase()),
+            ),
+            ("e.source = 'server' and e.detail ->> 'key_id' =", key_id.map(|key| key.to_string())),
+            (&format!("{OWNER} ="), owner.as_ref().map(Name::to_string)),
+        ];
+        for (condition, value) in conditions {
+            if let Some(value) = value {
+                query.push(format!(" and {condition} ")).push_bind(value);
+            }
+        }
+    }
+
     /// `session` is the column that says whose privacy an event has.
     fn push_conditions(&self, query: &mut QueryBuilder<Postgres>, session: &str) {
         let EventFilter { source, since, until, to, path, verdict, text, .. } = &self.filter;
@@ -272,6 +321,13 @@ impl Search {
                 .push_bind(self.scope.limited_teams.clone())
                 .push("))");
         }
+        if let Some(key) = self.scope.only_key {
+            query
+                .push(format!(" and {session} in (select id from sessions where key_id = "))
+                .push_bind(key)
+                .push(")");
+        }
+        self.push_attribution(query);
         if let Some(kinds) = &self.kinds {
             query.push(" and e.kind = any(").push_bind(kinds.clone()).push(")");
         }
@@ -296,7 +352,7 @@ impl Search {
         if let Some(text) = text {
             query.push(
                 r#" and (select string_agg(word #>> '{}', ' ')
-                         from jsonb_path_query(e.detail - 'kind', 'strict $.** ? (@.type() == "string")') as word) ilike "#,
+                         from jsonb_path_query(e.detail - '{kind,team,owner,host}'::text[], 'strict $.** ? (@.type() == "string")') as word) ilike "#,
             );
             query.push_bind(format!("%{}%", escape_like(text)));
         }
@@ -305,7 +361,8 @@ impl Search {
 
 impl Row {
     fn into_event(self) -> Result<(Cursor, Event)> {
-        let Self { id, session_name, seq, time, runs_later, is_check, .. } = self;
+        let Self { id, session_name, team, owner, host, seq, time, runs_later, is_check, .. } =
+            self;
         let attempts: Vec<Socket> = self.attempts.map_or(Ok(Vec::new()), serde_json::from_value)?;
         let claim =
             |Socket { by, .. }| ClaimedProcess { source: Source::Guest, pid: by.pid, exe: by.exe };
@@ -319,7 +376,11 @@ impl Row {
             Event {
                 session,
                 session_name,
+                team,
+                owner,
+                host,
                 seq,
+                hash: hex::encode(self.hash),
                 time,
                 source,
                 detail,

@@ -1,11 +1,11 @@
-//! Summaries of events: the lists of files, destinations, secrets and gaps, and activity over time.
+//! Summaries of events: the lists of sessions, files, destinations, pushes, secrets and gaps, and activity over time.
 
 use chrono::{DateTime, Utc};
 use paddock_protocol::api::Summary;
 use serde::{Deserialize, de::DeserializeOwned};
 use sqlx::{PgPool, QueryBuilder};
 
-use super::search::{RUNS_LATER, Search};
+use super::search::{OWNER, RUNS_LATER, Search};
 use crate::error::Result;
 
 pub const SLICES: u32 = 80;
@@ -19,6 +19,11 @@ pub struct Slice {
     pub evidence: u32,
     pub claims: u32,
     pub denied: u32,
+}
+
+#[derive(Deserialize)]
+struct Sent {
+    bytes_sent: i64,
 }
 
 struct Lists<'a> {
@@ -65,15 +70,36 @@ pub async fn of(db: &PgPool, search: &Search, limit: i64) -> Result<Summary> {
                coalesce(sum((detail ->> 'bytes_received')::bigint) filter (where not detail ? 'open'), 0) as bytes_received
         from e group by 1, 2, 3, 4 order by 5 desc, 1, 2, 3, 4";
     let secrets = "
-        select name, detail ->> 'destination' as destination, is_check, count(*) as requests
+        select name, coalesce(detail ->> 'destination', 'the forge, by the server') as destination, is_check, count(*) as requests
         from e, jsonb_array_elements_text(detail -> 'secrets') as name group by 1, 2, 3 order by 1, 2, 3";
     let gaps = "
         select detail ->> 'reason' as reason, count(*), sum((detail ->> 'lost')::bigint) as lost
         from e group by 1 order by min(time)";
+    let pushes = "
+        select detail ->> 'repo' as repo, detail ->> 'ref' as ref, detail ->> 'verdict' as verdict, count(*),
+               (array_agg(detail ->> 'new' order by time desc))[1] as last_commit
+        from e group by 1, 2, 3 order by 1, 2, 3";
+    let sent = "select least(coalesce(sum((detail ->> 'bytes_sent')::numeric), 0), 1e18) as bytes_sent from e where not detail ? 'open'";
+    let sent: Vec<Sent> = lists.fetch("'connect', 'disconnect'", sent).await?;
+    let sessions = format!(
+        "select s.id as session, s.name, t.name as team, counts.* from (
+             select e.session_id, {OWNER} as owner, count(*) as events,
+                    count(*) filter (where kind in ('connect', 'http', 'git') and detail ->> 'verdict' <> 'denied') as passed,
+                    count(*) filter (where detail ->> 'verdict' = 'denied') as denied,
+                    min(time) as first_at, max(time) as last_at
+             from e group by 1, 2
+         ) counts join sessions s on s.id = session_id join teams t on t.id = s.team_id order by last_at desc"
+);
     Ok(Summary {
+        sessions: match search.is_of_one_session() {
+            true => Vec::new(),
+            false => lists.fetch("kind", &sessions).await?,
+        },
+        bytes_sent: sent.first().map_or(0, |sent| sent.bytes_sent),
+        pushes: lists.fetch("'git'", pushes).await?,
         files: lists.fetch("'file'", &files).await?,
         destinations: lists.fetch("'connect', 'disconnect'", destinations).await?,
-        secrets: lists.fetch("'http'", secrets).await?,
+        secrets: lists.fetch("'http', 'api'", secrets).await?,
         gaps: lists.fetch("'gap'", gaps).await?,
         truncated: lists.truncated,
     })

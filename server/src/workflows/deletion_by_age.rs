@@ -30,7 +30,7 @@ pub async fn delete_old_sessions(round: Round) -> Result<()> {
          where f.state in ('paused', 'stopped', 'failed') and s.goal <> 'deleted' and s.pool_id is null and not s.is_builder
              and extract(epoch from now() - greatest(f.state_since, s.changed_at)) > $1::bigint
              and not exists (select from runs where session_id = s.id and state <> 'ended')
-             and not exists (select from restored_sessions where session_id = s.id)
+             and not exists (select from restored_sessions where session_id = s.id) and quarantine_of(s.id) is null
          order by f.state_since",
         seconds(days),
     );
@@ -55,7 +55,7 @@ pub async fn delete_old_snapshots(round: Round) -> Result<()> {
     let Some(days) = app.config.snapshot_retention_days else { return Ok(()) };
     let old = sqlx::query!(
         "select n.id, n.session_id, n.label from snapshots n
-         where n.state = 'done' and not n.is_garbage and n.layer_key is null and not n.is_archive and n.label <> $2
+         where n.state = 'done' and not n.is_garbage and n.layer_key is null and not n.is_archive and n.label <> $2 and quarantine_of(n.session_id) is null
              and extract(epoch from now() - n.finished_at) > $1::bigint
              and not exists (
                  select from runs r join sessions s on s.id = r.session_id

@@ -1,4 +1,5 @@
-//! Stopping the work of someone who has lost the use of a team: their runs, sessions and builds.
+//! Stopping the work of someone who has lost the use of a team: their runs, sessions and builds. Whoever has left a
+//! team also loses their personal secrets there.
 //!
 //! A departure is a row, written together with the removal. The request that removes the person
 //! carries the departure out. If that request or its server dies first, a background job does.
@@ -16,13 +17,14 @@ use uuid::Uuid;
 
 use super::runs;
 use crate::{
+    catalog::secrets,
     error::{Error, Result, UserError},
     identity::{
         authorization::{self, Action},
         users,
     },
     platform::{app::App, runner::Round},
-    sessions::{self, StoredSession, lifecycle},
+    sessions::{self, StoredSession, lifecycle, policy::enforcement},
 };
 
 /// Clients give up on an answer after three minutes.
@@ -94,6 +96,9 @@ impl Departure {
             self.team.is_none_or(|only| only.0 == team)
                 && authorization::authorize(&user, Action::Use(team.into())).is_err()
         };
+        if let Some(amendment) = secrets::delete_left_behind(db, &self.actor, &user).await? {
+            enforcement::commit(amendment).await?;
+        }
         let mut stopping = Stopping::default();
         let mut outcome = Ok(());
         let runs = sqlx::query!(
@@ -152,14 +157,20 @@ async fn halt(db: &PgPool, actor: &str, session: SessionId, goal: Goal) -> Resul
     }
 }
 
+/// A run in quarantine is saved once the quarantine is lifted.
 async fn until_ended(app: &App, run: RunId) -> Result<()> {
-    runs::wait(app, run, WAIT_LIMIT, |run| run.state == RunState::Ended).await.map(drop)
+    runs::wait(app, run, WAIT_LIMIT, |run| run.state == RunState::Ended || run.is_held())
+        .await
+        .map(drop)
 }
 
 /// A run that has failed may have left its session running. A session that its host cannot pause is
 /// powered off.
 async fn until_halted(app: &App, actor: &str, session: SessionId) -> Result<StoredSession> {
-    halt(&app.db, actor, session, Goal::Paused).await?;
+    // A run in quarantine still needs the wake that it is owed.
+    if sessions::load(&app.db, session).await?.quarantine.is_none() {
+        halt(&app.db, actor, session, Goal::Paused).await?;
+    }
     let is_final = |it: &StoredSession| is_halted(it) || !it.session.host_online;
     let has_refused = |it: &StoredSession| {
         it.session.state == SessionState::Running && it.session.detail.is_some()

@@ -1,4 +1,4 @@
-//! The gauges. Every server reports the same values, except for its own jobs.
+//! The metrics that are read from the database. Every server reports the same values, except for its own jobs.
 
 use opentelemetry::KeyValue;
 use paddock_protocol::{Resources, api::Host};
@@ -7,6 +7,10 @@ use crate::{
     catalog::hosts,
     error::Result,
     platform::{app::App, metrics::Metrics},
+    trail::{
+        sinks,
+        totals::{self, Kind, Total},
+    },
 };
 
 pub async fn measure(app: &App) -> Result<()> {
@@ -28,6 +32,16 @@ pub async fn measure(app: &App) -> Result<()> {
         r#"select count(*) as "count!" from events where kind = 'gap' and stored_at > now() - interval '1 hour'"#
     );
     metrics.recent_gaps.record(gaps.fetch_one(db).await?, &[]);
+    let quarantined = sqlx::query_scalar!(
+        r#"select count(distinct session_id) as "count!" from quarantined_sessions join session_facts using (session_id)
+           where state <> 'deleted'"#
+    );
+    metrics.quarantined.record(quarantined.fetch_one(db).await?, &[]);
+    let sinks = sinks::list(db).await?.into_iter();
+    metrics
+        .sink_pending
+        .replace(sinks.map(|sink| (sink.pending as u64, vec![KeyValue::new("sink", sink.name)])));
+    measure_totals(metrics, &totals::list(db).await?);
     for job in app.jobs.list() {
         metrics.job_overdue.record(job.is_overdue.into(), &[KeyValue::new("job_name", job.job)]);
     }
@@ -35,6 +49,20 @@ pub async fn measure(app: &App) -> Result<()> {
     hosts.retain(|host| !host.revoked);
     measure_hosts(metrics, &hosts);
     Ok(())
+}
+
+fn measure_totals(metrics: &Metrics, totals: &[Total]) {
+    for (series, kind, label, per_unit) in [
+        (&metrics.denials, Kind::Denials, Some("kind"), 1.0),
+        (&metrics.outcomes, Kind::Outcomes, Some("outcome"), 1.0),
+        (&metrics.spend, Kind::Spend, None, 1e6),
+    ] {
+        series.replace(totals.iter().filter(|total| total.kind.0 == kind).map(|total| {
+            let mut labels = vec![KeyValue::new("team", total.team.clone())];
+            labels.extend(label.map(|name| KeyValue::new(name, total.label.clone())));
+            (total.value / per_unit, labels)
+        }));
+    }
 }
 
 fn measure_hosts(metrics: &Metrics, hosts: &[Host]) {

@@ -6,11 +6,12 @@ use std::{sync::Arc, time::Duration};
 use super::{
     archiving,
     builds::{environments, lifecycle},
-    deletion_by_age, departures, garbage, gauges, key_rotation, pools,
+    deletion_by_age, departures, garbage, gauges, key_rotation, pools, release,
     runs::{dependencies::cache, driver, purge, queue},
     timers, uploads,
 };
 use crate::{
+    identity::key_use,
     platform::{
         app::App,
         changes::Change,
@@ -19,7 +20,7 @@ use crate::{
     },
     sessions::{snapshots::packs, store::usage},
     trail::{
-        checkpoints, recordings, retention,
+        checkpoints, recordings, refusals, retention, sinks,
         webhooks::{self, delivery},
     },
 };
@@ -54,6 +55,9 @@ fn start_server_jobs(runner: &mut Runner) {
         failures::prune(&round.app.db).await?;
         round.app.leases.prune().await
     });
+    runner.start(Job::new("uses of removed keys").every(HOUR), |round| async move {
+        key_use::prune(&round.app.db).await
+    });
     // Prometheus has the gauges measured as it asks for them.
     if paddock_telemetry::trace::is_exported("METRICS") {
         runner.start(Job::new("metrics"), |round| async move { gauges::measure(&round.app).await });
@@ -64,6 +68,7 @@ fn start_session_jobs(runner: &mut Runner) {
     runner.start(Job::new("expiry"), timers::expire_due);
     runner.start(Job::new("checkpoints"), timers::checkpoint);
     runner.start(Job::new("departures"), departures::catch_up);
+    runner.start(Job::new("waking after quarantine").within(10 * MINUTE), release::wake_released);
     runner
         .start(Job::new("usage totals"), |round| async move { usage::merge(&round.app.db).await });
     runner.start(Job::new("warm pools").with_tasks(64, Some(5 * MINUTE)), pools::fill_all);
@@ -134,6 +139,10 @@ fn start_snapshot_jobs(runner: &mut Runner) {
 fn start_trail_jobs(runner: &mut Runner) {
     runner.start(Job::new("trail signing"), |round| async move {
         checkpoints::sign_heads(&round.app).await
+    });
+    runner.start(Job::new(sinks::JOB).with_tasks(8, Some(5 * MINUTE)), sinks::delivery::send_all);
+    runner.start(Job::new("skipped refusals").every(MINUTE), |round| async move {
+        refusals::record_skipped(&round.app).await
     });
     runner.start(Job::new("recordings").within(STORE_LIMIT), recordings::seal_finished);
     runner.start(Job::new("trail partitions").every(HOUR), |round| async move {

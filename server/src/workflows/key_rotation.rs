@@ -1,6 +1,11 @@
-//! Encrypting secrets and variables under a new key. The `servers` table says which key each server has.
+//! Rotating the server's keys, and encrypting secrets and variables under a new key. The `servers` table says which
+//! key for secrets each server has.
 
-use paddock_protocol::{TeamId, api::User, event};
+use paddock_protocol::{
+    TeamId,
+    api::{RotatedKey, ServerKey, User, wire_name},
+    event,
+};
 use serde::Deserialize;
 use sqlx::{PgConnection, PgExecutor, PgPool};
 use uuid::Uuid;
@@ -15,6 +20,7 @@ use crate::{
         },
     },
     error::{Error, Result, SecretError},
+    identity::authorization,
     platform::{
         app::App,
         vault::{self, Keyring, Vault},
@@ -85,13 +91,17 @@ pub async fn reseal(db: &PgPool, vault: &Vault, which: Reseal) -> Result<()> {
     }
 }
 
+fn server_name(app: &App) -> Result<String> {
+    let machine = std::fs::read_to_string("/proc/sys/kernel/hostname")?;
+    Ok(format!("{} {}", machine.trim(), app.config.state_dir.display()))
+}
+
 /// Says that this server is there, and which key it seals with.
 pub async fn announce_key(app: &App) -> Result<()> {
-    let machine = std::fs::read_to_string("/proc/sys/kernel/hostname")?;
     sqlx::query!(
         "insert into servers values ($1, $2, now() + interval '30 s')
          on conflict (name) do update set newest_secrets_key = $2, alive_until = excluded.alive_until",
-        format!("{} {}", machine.trim(), app.config.state_dir.display()),
+        server_name(app)?,
         app.vault.keyring().map_err(Error::internal)?.newest_id(),
     )
     .execute(&app.db)
@@ -131,4 +141,20 @@ pub async fn rotate_key(app: &App, user: &User) -> Result<usize> {
     tx.commit().await?;
     reseal(&app.db, &app.vault, Reseal::NotUnderNewestKey).await?;
     Ok(count)
+}
+
+/// Replaces one of this server's signing keys.
+pub async fn rotate_signing_key(app: &App, admin: &User, key: ServerKey) -> Result<RotatedKey> {
+    authorization::require_admin(admin)?;
+    let mut tx = app.db.begin().await?;
+    let others = sqlx::query_scalar!(
+        "select name from servers where alive_until > now() and name <> $1 order by name",
+        server_name(app)?
+    );
+    let other_servers = others.fetch_all(&mut *tx).await?;
+    let action = event::Action::new(&admin.name, "server_key.rotate", Some(wire_name(&key)));
+    trail::administration(&mut tx, None, action).await?;
+    let file = app.keys.signing.rotate(key)?.display().to_string();
+    tx.commit().await?;
+    Ok(RotatedKey { file, other_servers })
 }

@@ -2,6 +2,7 @@
 //! the layer below, and run under the runner.
 
 mod archiving;
+pub mod belongings;
 pub mod builds;
 mod deletion_by_age;
 mod departures;
@@ -14,6 +15,7 @@ pub mod key_rotation;
 pub mod orphans;
 pub mod people;
 pub mod pools;
+pub mod release;
 mod remedies;
 pub mod restoration;
 pub mod runs;

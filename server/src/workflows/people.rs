@@ -1,5 +1,5 @@
-//! Changing members' roles, and removing users and teams. Each change that can cost someone the use of a team
-//! also stops their work.
+//! Changing members' roles, suspending users, and removing users and teams. Each change that can cost someone the use
+//! of a team also stops their work.
 
 use paddock_protocol::{
     Name,
@@ -52,6 +52,37 @@ pub async fn set_role(
     announce(&mut tx, Change::Access).await?;
     let action = event::Action::new(&actor.name, action, Some(detail));
     trail::administration(&mut tx, Some(team), action).await?;
+    tx.commit().await?;
+    departure.carry_out(app).await
+}
+
+/// A suspended user keeps their keys, roles and personal secrets, and can use none of them. Ending a suspension wakes
+/// nothing.
+pub async fn set_suspension(
+    app: &App,
+    admin: &User,
+    name: &Name,
+    is_suspended: bool,
+) -> Result<()> {
+    authorization::require_admin(admin)?;
+    let user = users::find(&app.db, name).await?;
+    if user == admin.id {
+        return Err(Error::invalid("you cannot suspend or resume yourself. Ask another admin"));
+    }
+    let mut tx = app.db.begin().await?;
+    let has_changed = users::save_suspension(&mut tx, user, is_suspended).await?;
+    announce(&mut tx, Change::Access).await?;
+    // The departure stops nothing of a user who may use their teams.
+    let departure = Departure::record(&mut tx, &admin.name, user, None).await?;
+    if has_changed {
+        let action = if is_suspended { "user.suspend" } else { "user.resume" };
+        trail::administration(
+            &mut tx,
+            None,
+            event::Action::new(&admin.name, action, Some(name.to_string())),
+        )
+        .await?;
+    }
     tx.commit().await?;
     departure.carry_out(app).await
 }

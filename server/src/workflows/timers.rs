@@ -14,7 +14,7 @@ pub async fn expire_due(round: Round) -> Result<()> {
     let app = &round.app;
     let expired = sqlx::query_scalar!(
         "select id from sessions join session_timers on session_id = id
-         where goal <> 'deleted' and expires_at < now() order by expires_at"
+         where goal <> 'deleted' and expires_at < now() and quarantine_of(id) is null order by expires_at"
     );
     round
         .each(expired.fetch_all(&app.db).await?, sessions::subject, |id| expire(app, id.into()))

@@ -296,7 +296,9 @@ impl<'a> Exchange<'a> {
                     );
                     Denial::Limited { reason, widening }
                 }
-                Denial::Rule(_) | Denial::Unlisted(_) | Denial::Ceiling(_) => denial,
+                Denial::Blocked(_) | Denial::Rule(_) | Denial::Unlisted(_) | Denial::Ceiling(_) => {
+                    denial
+                }
             };
             let permit = decide().map_err(explain)?;
             if let Some(denial) = permit.observed.clone() {

@@ -127,7 +127,9 @@ fn cause(request: &Request, error: &ProxyError) -> String {
     match error {
         ProxyError::Denied(Denial::Rule(rule)) => format!("{denied}, by its rule deny = {rule}"),
         ProxyError::Denied(Denial::Unlisted(_)) => denied,
-        ProxyError::Denied(denial @ (Denial::Limited { .. } | Denial::Ceiling(_))) => {
+        ProxyError::Denied(
+            denial @ (Denial::Blocked(_) | Denial::Limited { .. } | Denial::Ceiling(_)),
+        ) => {
             format!("Refused {method} {path} at {destination}: {denial}")
         }
         ProxyError::Refused(_) | ProxyError::Distrusted(_) => {

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use paddock_protocol::Name;
 use paddock_trust::address::is_special;
 
 use crate::config::Egress;
@@ -10,13 +11,15 @@ use crate::config::Egress;
 pub fn check(
     address: IpAddr,
     config: &Egress,
+    team: Option<&Name>,
     is_local: impl Fn(IpAddr) -> bool,
 ) -> Result<(), String> {
     let address = address.to_canonical();
     if config.forbid_ranges.iter().any(|range| range.contains(&address)) {
         return Err(format!("{address} is in a range that the operator forbids"));
     }
-    let kind = if config.permit_ranges.iter().any(|range| range.contains(&address)) {
+    let mut permitted = config.permit_ranges.iter().chain(config.team_ranges.of(team));
+    let kind = if permitted.any(|range| range.contains(&address)) {
         return Ok(());
     } else if is_special(address) {
         "a private or special-purpose address"
@@ -28,7 +31,7 @@ pub fn check(
     } else {
         return Ok(());
     };
-    Err(format!("{address} is {kind}. An operator can list it in `permit_ranges`"))
+    Err(format!("{address} is {kind}. An operator can list it in `team_ranges` or `permit_ranges`"))
 }
 
 #[cfg(test)]
@@ -36,7 +39,7 @@ mod tests {
     use super::*;
 
     fn passes(address: &str, config: &Egress) -> bool {
-        check(address.parse().unwrap(), config, |ip| ip.to_string() == "5.5.5.5").is_ok()
+        check(address.parse().unwrap(), config, None, |ip| ip.to_string() == "5.5.5.5").is_ok()
     }
 
     #[test]
@@ -71,6 +74,18 @@ mod tests {
     fn a_public_range_that_stands_for_names_is_not_dialled() {
         let config = Egress { name_range: "7.0.0.0/16".parse().ok(), ..Egress::default() };
         assert!(!passes("7.0.1.1", &config) && passes("7.1.1.1", &config));
+    }
+
+    #[test]
+    fn a_teams_range_is_open_to_that_team_alone() {
+        let keys = "forbid_ranges = ['10.1.9.0/24']\nteam_ranges = { Web = ['10.1.0.0/16'] }";
+        let config: Egress = paddock_text::config::parse(keys.as_bytes()).unwrap();
+        let reaches = |team: &str, address: &str| {
+            check(address.parse().unwrap(), &config, team.parse().ok().as_ref(), |_| false).is_ok()
+        };
+        assert!(reaches("web", "10.1.0.1") && reaches("web", "::ffff:10.1.0.1"));
+        assert!(!reaches("web", "10.2.0.1") && !reaches("web", "10.1.9.1"));
+        assert!(!reaches("data", "10.1.0.1") && !passes("10.1.0.1", &config));
     }
 
     #[test]

@@ -172,7 +172,8 @@ impl Upstream {
 
     fn check(&self, rules: &Rules, address: IpAddr, port: u16) -> Result<(), ProxyError> {
         rules.check_addresses(&[address], port)?;
-        guard::check(address, &self.network, is_local).map_err(ProxyError::Refused)
+        guard::check(address, &self.network, rules.spec.team.as_ref(), is_local)
+            .map_err(ProxyError::Refused)
     }
 
     pub fn proxy_login(&self) -> Option<String> {

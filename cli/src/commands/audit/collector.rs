@@ -6,6 +6,7 @@ use anyhow::{Context, Error, Result, anyhow, ensure};
 use chrono::Utc;
 use paddock_client::{output, saved::variable};
 use paddock_protocol::duration::retry_after;
+use paddock_text::otlp;
 use reqwest::{Client, RequestBuilder, StatusCode, header};
 use serde_json::Value;
 use url::Url;
@@ -102,8 +103,7 @@ impl Collector {
         let answer: Value = answer.json().await.unwrap_or_default();
         let (refused, message) = match status.is_success() {
             true => {
-                let partial = &answer["partialSuccess"];
-                (count_in(&partial["rejectedLogRecords"]).min(events), &partial["errorMessage"])
+                (otlp::rejected(&answer).min(events), &answer["partialSuccess"]["errorMessage"])
             }
             false => (events, &answer["message"]),
         };
@@ -113,15 +113,20 @@ impl Collector {
 
     fn request(&self) -> RequestBuilder {
         let request = self.client.post(self.url.clone()).timeout(REQUEST_LIMIT);
-        let headers = variable("OTEL_EXPORTER_OTLP_HEADERS").unwrap_or_default();
-        url::form_urlencoded::parse(headers.replace('+', "%2B").replace(',', "&").as_bytes())
-            .fold(request, |request, (name, value)| request.header(name.trim(), value.trim()))
+        headers_from_environment()
+            .into_iter()
+            .fold(request, |request, (name, value)| request.header(name, value))
     }
 }
 
-/// Protobuf's JSON has a 64-bit integer as a number or as a string.
-fn count_in(value: &Value) -> u64 {
-    value.as_u64().or_else(|| value.as_str()?.parse().ok()).unwrap_or(0)
+/// Reads `OTEL_EXPORTER_OTLP_HEADERS`, which has percent-encoded pairs between commas.
+pub fn headers_from_environment() -> Vec<(String, String)> {
+    let headers = variable("OTEL_EXPORTER_OTLP_HEADERS")
+        .unwrap_or_default()
+        .replace('+', "%2B")
+        .replace(',', "&");
+    let pairs = url::form_urlencoded::parse(headers.as_bytes());
+    pairs.map(|(name, value)| (name.trim().to_owned(), value.trim().to_owned())).collect()
 }
 
 #[cfg(test)]

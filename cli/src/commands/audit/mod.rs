@@ -1,14 +1,13 @@
 //! `audit`.
 
 pub mod bundle;
-mod collector;
-mod otlp;
+pub mod collector;
 pub mod recordings;
 mod summary;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use chrono::{DateTime, Utc};
 use clap::Args;
 use paddock_client::{
@@ -16,19 +15,23 @@ use paddock_client::{
     output::{self, Format},
     retry,
 };
+use paddock_flags::values::{parse_since, parse_variant};
 use paddock_protocol::{
     Name,
-    api::{EventFilter, ServerInfo, Session, wire_name},
+    api::{EventFilter, ExportFilter, Session, wire_name},
     event::{Event, Source},
     policy::{Rule, Verdict},
 };
-use paddock_text::event;
+use paddock_text::{event, otlp};
 use serde_json::Value;
 use url::Url;
+use uuid::Uuid;
 
 use self::collector::Collector;
-use super::arguments::{parse_since, parse_variant};
 use crate::commands::completion;
+
+/// Collectors refuse large requests.
+const EVENTS_PER_REQUEST: usize = 100;
 
 #[derive(Args)]
 pub struct Audit {
@@ -43,16 +46,18 @@ pub struct Audit {
     /// Write OpenTelemetry logs as JSON, or with =URL send them to a collector's OTLP/HTTP port
     #[arg(long, value_name = "URL", require_equals = true, conflicts_with = "other_view")]
     otlp: Option<Option<Url>>,
-    /// Sum up files changed, destinations contacted, secrets used and gaps
+    /// Sum up the sessions concerned, files changed, bytes sent, pushes, secrets used and gaps
     #[arg(long, group = "other_view")]
     summary: bool,
     /// Show commands under those that started them
     #[arg(long, group = "other_view", requires = "name", conflicts_with = "kind")]
     tree: bool,
-    /// Write the whole trail as a signed bundle, for `paddock verify`. Without NAME, that of administration
-    #[arg(long, value_name = "FILE", group = "other_view", conflicts_with = "Filter")]
+    /// Write a signed bundle for `paddock verify`, of NAME or --team, and of --since and --until if given. With none
+    /// of those, of administration
+    #[arg(long, value_name = "FILE", group = "other_view")]
+    #[arg(conflicts_with_all = ["kind", "source", "to", "path", "verdict", "text", "secret", "actor", "owner", "key_id", "own"])]
     export: Option<PathBuf>,
-    /// Print the key that checks this server's bundles
+    /// Print the key that checks this server's bundles, and then any retired keys
     #[arg(long, group = "other_view")]
     public_key: bool,
 }
@@ -87,6 +92,18 @@ struct Filter {
     /// Only this team's events
     #[arg(long)]
     team: Option<Name>,
+    /// Only the events of this user's sessions
+    #[arg(long, value_name = "USER")]
+    owner: Option<Name>,
+    /// Only what used this secret
+    #[arg(long, value_name = "NAME")]
+    secret: Option<Name>,
+    /// Only what this user did or tried through the API or SSH
+    #[arg(long, value_name = "USER")]
+    actor: Option<String>,
+    /// Only what was done or tried with this key, from `paddock token ls` or `paddock key ls`
+    #[arg(long, value_name = "ID")]
+    key_id: Option<Uuid>,
     /// Leave out what a fork's parents did before it
     #[arg(long)]
     own: bool,
@@ -96,8 +113,8 @@ impl Audit {
     pub async fn run(self, format: Format) -> Result<()> {
         let client = Client::logged_in()?;
         if self.public_key {
-            let server: ServerInfo = client.get(&["server"]).await?;
-            return format.show(&server.audit_key, |key| output::line(key));
+            let keys = bundle::public_keys(&client).await?;
+            return format.show(&keys, |keys| keys.lines().for_each(output::line));
         }
         // Requests name the session by its id from here on, so that a new session of the same name
         // does not take over.
@@ -105,10 +122,35 @@ impl Audit {
             Some(name) => Some(client.get::<Session>(&["sessions", name]).await?.id.to_string()),
             None => None,
         };
+        let Filter {
+            kind,
+            source,
+            since,
+            until,
+            to,
+            path,
+            verdict,
+            text,
+            team,
+            owner,
+            secret,
+            actor,
+            key_id,
+            own,
+        } = self.filter;
+        ensure!(
+            since.zip(until).is_none_or(|(since, until)| since < until),
+            "--since is not before --until, so nothing can match"
+        );
         if let Some(file) = &self.export {
-            return bundle::export(&client, session, file, format).await;
+            return bundle::export(
+                &client,
+                &ExportFilter { session, team, since, until },
+                file,
+                format,
+            )
+            .await;
         }
-        let Filter { kind, source, since, until, to, path, verdict, text, team, own } = self.filter;
         let kind = Some(kind.join(",")).filter(|kinds| !kinds.is_empty());
         let own = Some(own);
         let follow = Some(self.follow);
@@ -124,6 +166,10 @@ impl Audit {
             path,
             verdict,
             text,
+            owner,
+            secret,
+            actor,
+            key_id,
             follow,
             cursor: None,
             limit: None,
@@ -146,7 +192,7 @@ impl Audit {
                 next_page().await?
             };
             match &self.otlp {
-                Some(_) => otlp::export(&page.items, collector.as_mut()).await?,
+                Some(_) => export_logs(&page.items, collector.as_mut()).await?,
                 None => page.items.iter().for_each(|event| print(event, &filter, format)),
             }
             cursor = page.next_cursor;
@@ -155,6 +201,18 @@ impl Audit {
             }
         }
     }
+}
+
+/// Prints the events, unless there is a collector to send them to.
+async fn export_logs(events: &[Value], mut collector: Option<&mut Collector>) -> Result<()> {
+    for batch in events.chunks(EVENTS_PER_REQUEST) {
+        let request = otlp::request(batch.iter().map(otlp::event_record).collect());
+        match &mut collector {
+            None => output::json_line(&request.to_string()),
+            Some(collector) => collector.send(&request, batch.len() as u64).await?,
+        }
+    }
+    Ok(())
 }
 
 fn print(event: &Value, filter: &EventFilter, format: Format) {
@@ -169,7 +227,9 @@ fn print(event: &Value, filter: &EventFilter, format: Format) {
 
 fn line(event: &Event, with_session: bool) -> String {
     let session = if with_session {
-        format!("{:12}  ", event.session_name.as_deref().unwrap_or("-"))
+        let names = [&event.session_name, &event.team, &event.owner];
+        let [session, team, owner] = names.map(|name| name.as_deref().unwrap_or("-"));
+        format!("{session:12}  {team:8}  {owner:8}  ")
     } else {
         String::new()
     };

@@ -17,6 +17,24 @@ pub async fn show(client: &Client, filter: &EventFilter, format: Format) -> Resu
         client.request(Method::GET, &["events", "summary"]).query(filter).query(&[("limit", 1000)]);
 
     format.show(&client.fetch::<Summary>(request).await?, |summary| {
+        if filter.session.is_none() {
+            section(
+                ["SESSION", "TEAM", "OWNER", "EVENTS", "WENT THROUGH", "DENIED", "FIRST", "LAST"],
+                &summary.sessions,
+                |it| {
+                    [
+                        it.name.clone(),
+                        it.team.clone(),
+                        it.owner.clone(),
+                        it.events.to_string(),
+                        it.passed.to_string(),
+                        it.denied.to_string(),
+                        output::local_time(it.first_at),
+                        output::local_time(it.last_at),
+                    ]
+                },
+            );
+        }
         section(["CHANGED, THE GUEST SAYS", "HOW", "RUNS LATER"], &summary.files, |file| {
             [file.path.clone(), file.ops.join(" "), file.runs_later.clone().unwrap_or_default()]
         });
@@ -41,6 +59,19 @@ pub async fn show(client: &Client, filter: &EventFilter, format: Format) -> Resu
                 ]
             },
         );
+        if !summary.destinations.is_empty() {
+            output::line(&format!("BYTES OUT IN ALL: {}", summary.bytes_sent));
+            output::line("");
+        }
+        section(["PUSHED TO", "REF", "VERDICT", "TIMES", "LAST COMMIT"], &summary.pushes, |push| {
+            [
+                push.repo.clone(),
+                push.name.clone(),
+                event::verdict(push.verdict).to_owned(),
+                push.count.to_string(),
+                push.last_commit.clone(),
+            ]
+        });
         section(["SECRET", "USED AT", "REQUESTS"], &summary.secrets, |secret| {
             [
                 secret.name.clone(),

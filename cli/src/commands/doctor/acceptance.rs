@@ -72,6 +72,7 @@ impl TestSecret {
             to: vec![site.clone()],
             env: vec![SECRET_VARIABLE.to_owned()],
             place: Some(Place::Header(SECRET_HEADER.to_owned())),
+            personal: None,
         };
         let _: Secret = secret.client.put(&["secrets", secret.name.as_str()], &request).await?;
         Ok(secret)

@@ -9,6 +9,7 @@ use paddock_client::{
     api::{Client, WAIT_LIMIT},
     output::{self, Format},
 };
+use paddock_flags::Create;
 use paddock_protocol::{
     api::{self, Run, RunLimits, RunOutcome, RunState},
     template::DEV,
@@ -23,7 +24,6 @@ use super::{
     project::Source,
     read_log, start, wait_until_ended,
 };
-use crate::commands::sessions::Create;
 
 /// The log has this line above the output of the command that does nothing.
 const AGENT_HEADING: &str = "==> agent";

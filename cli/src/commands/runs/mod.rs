@@ -27,16 +27,16 @@ use paddock_client::{
     output::{self, Format, Progress},
     retry,
 };
+use paddock_flags::values::parse_since;
 use paddock_protocol::{
     Name,
-    api::{OpenPullRequest, Report, Run, RunLog, RunOutcome, RunState},
+    api::{ListFilter, OpenPullRequest, Report, Run, RunLog, RunOutcome, RunState},
 };
-use paddock_text::{ReportText, RunText, money, transcript};
+use paddock_text::{ReportText, RunText, money, tables, transcript};
 use reqwest::Method;
 use serde::{Serialize, de::DeserializeOwned};
 
 pub use self::pull::Pull;
-use super::arguments::parse_since;
 use crate::commands::completion;
 
 /// A run goes on while the server restarts, and so does whoever waits for the run.
@@ -63,33 +63,12 @@ async fn wait_until_ended(client: &Client, mut run: Run) -> Result<Run> {
     Ok(run)
 }
 
-fn list(runs: &[&Run]) {
-    let rows = runs.iter().map(|run| {
-        [
-            run.name.clone(),
-            run.status(),
-            Vec::from_iter(run.warnings.iter().map(|warning| warning.code.as_str())).join(","),
-            run.check_result().to_owned(),
-            run.changes(),
-            money(run.cost_usd),
-            run.owner.clone(),
-            output::local_time(run.created_at),
-        ]
-    });
-    output::table(
-        std::iter::once(
-            ["NAME", "STATUS", "WARNINGS", "CHECK", "CHANGES", "COST", "OWNER", "STARTED"]
-                .map(String::from),
-        )
-        .chain(rows),
-    );
-}
-
-pub async fn show_all(format: Format) -> Result<()> {
-    let runs: Vec<Run> = Client::logged_in()?.all(&["runs"], &()).await?;
+pub async fn list(filter: &ListFilter, format: Format) -> Result<()> {
+    let runs: Vec<Run> = Client::logged_in()?.all(&["runs"], &filter.to_query()).await?;
     format.show(&runs, |runs| match &runs[..] {
-        [] => output::note("There are no runs. Start one with `paddock run`."),
-        _ => list(&Vec::from_iter(runs)),
+        [] if filter.is_empty() => output::note("There are no runs. Start one with `paddock run`."),
+        [] => output::note("No run matches."),
+        _ => output::lines(tables::runs(runs, output::local_time)),
     })
 }
 
@@ -109,21 +88,12 @@ pub async fn wait(names: &[String], format: Format) -> Result<u8> {
 }
 
 fn summarise(run: &Run) {
-    format!("{} {}: {}", run.name, run.status(), run.reason.as_deref().unwrap_or_default())
-        .lines()
-        .for_each(output::line);
-    print_warnings(run, "  warning");
+    output::lines(tables::summary(run));
 }
 
 fn note_staleness(run: &Run) {
     if let Some(text) = run.staleness() {
         output::note(&format!("paddock: {text}"));
-    }
-}
-
-fn print_warnings(run: &Run, label: &str) {
-    for warning in &run.warnings {
-        output::line(&format!("{label}: {}", warning.text));
     }
 }
 
@@ -191,10 +161,13 @@ impl ShowReport {
             ));
             if !self.markdown && !reports.is_empty() {
                 for Report { run, .. } in reports {
-                    print_warnings(run, &format!("warning for {}", run.name));
+                    output::lines(tables::warnings(run, &format!("warning for {}", run.name)));
                 }
                 output::line("");
-                list(&Vec::from_iter(reports.iter().map(|report| &report.run)));
+                output::lines(tables::runs(
+                    reports.iter().map(|report| &report.run),
+                    output::local_time,
+                ));
             }
             for report in reports {
                 output::line("");
@@ -205,14 +178,7 @@ impl ShowReport {
 }
 
 fn print_report(report: &Report) {
-    output::line(&format!("{}: {}", report.run.name, report.run.status()));
-    print_warnings(&report.run, "  warning");
-    output::table(report.rows().into_iter().flat_map(|(label, lines)| {
-        lines
-            .into_iter()
-            .enumerate()
-            .map(move |(index, line)| [format!("  {}", if index == 0 { label } else { "" }), line])
-    }));
+    output::lines(tables::report(report));
 }
 
 #[derive(Args)]

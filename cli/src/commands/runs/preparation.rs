@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Error, Result, bail, ensure};
 use clap::Args;
 use paddock_client::{api::Client, output};
+use paddock_flags::Create;
 use paddock_protocol::{
     Name,
     api::{Run, RunLimits, StartRun},
@@ -22,7 +23,7 @@ use super::{
     project::{self, Project, Source},
     trust,
 };
-use crate::commands::{input::can_ask, sessions::Create, templates::uploads::upload};
+use crate::commands::{input::can_ask, policies, templates::uploads::upload};
 
 #[derive(Args, Default)]
 pub struct Preparation {
@@ -82,7 +83,7 @@ impl Preparation {
         }
         let project = project_for(named.as_ref())?;
         let source = if named.is_some() { named } else { project.source()? };
-        let mut session = session.request()?;
+        let mut session = session.request(policies::choose)?;
         let environment = project.complete(&mut session, self.environment)?;
         let file = &project.keys;
         // A prepared snapshot has had the file's install and set-up.

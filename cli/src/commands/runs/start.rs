@@ -9,18 +9,15 @@ use paddock_client::{
     api::Client,
     output::{self, Format, Progress},
 };
+use paddock_flags::{Create, Limits};
 use paddock_protocol::{
     Name,
-    api::{ContinueRun, InstallStage, Run, RunOutcome, RunState},
+    api::{ContinueRun, InstallStage, Run, RunState},
 };
 use paddock_text::RunText;
 
-use super::{
-    denials, get_with_retries,
-    options::{Limits, Prompt},
-    preparation::Preparation,
-};
-use crate::commands::{completion, sessions::Create};
+use super::{denials, get_with_retries, options::Prompt, preparation::Preparation};
+use crate::commands::completion;
 
 const QUEUE_WAIT_LIMIT: Duration = Duration::from_secs(5);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
@@ -132,14 +129,10 @@ pub fn activity(run: &Run) -> &'static str {
     }
 }
 
-fn has_failed_to_start(run: &Run) -> bool {
-    run.outcome.is_some_and(|outcome| outcome != RunOutcome::Succeeded) && !run.under_way
-}
-
 /// Prints the run's name, or why the run could not start. Returns the exit status.
 fn conclude(run: &Run, format: Format) -> Result<u8> {
     let Run { name, reason, .. } = run;
-    if has_failed_to_start(run) {
+    if run.has_failed_to_start() {
         let reason = reason.as_deref().unwrap_or_default();
         let status = run.status();
         output::print_error(&anyhow!(
@@ -172,7 +165,7 @@ async fn wait_until_under_way(client: &Client, mut run: Run, detach: bool) -> Re
         tokio::time::sleep(PROGRESS_INTERVAL).await;
         run = get_with_retries(client, &["runs", &id], &()).await?;
     }
-    if has_failed_to_start(&run) {
+    if run.has_failed_to_start() {
         return Ok(run);
     }
     let reason = run.reason.as_deref().unwrap_or("other runs are ahead of it");

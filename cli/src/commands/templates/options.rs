@@ -5,13 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use paddock_client::saved;
+use paddock_flags::values::parse_pair;
 use paddock_protocol::{
     Mebibytes, Name,
     policy::{Preset, Rule},
     template::Definition,
 };
-
-use crate::commands::arguments::parse_pair;
 
 #[derive(Args)]
 pub struct Options {

@@ -9,6 +9,7 @@ use paddock_client::{
     error::problem_code,
     output::{self, Format, Progress},
 };
+use paddock_flags::Create;
 use paddock_protocol::{
     Name,
     api::{CreateSession, ProblemCode, Resize, Session, SessionState},
@@ -23,7 +24,7 @@ use super::{
     record::{self, REPO, Record},
     report, setup, terminal, watch,
 };
-use crate::commands::{input::can_ask, runs::git, sessions::Create};
+use crate::commands::{input::can_ask, policies, runs::git};
 
 #[derive(Args)]
 #[command(
@@ -54,7 +55,7 @@ impl Work {
         let folder = record::present_folder()?;
         let client = Client::logged_in()?;
         let wanted = Wanted {
-            session: self.session.request()?,
+            session: self.session.request(policies::choose)?,
             agent: self.agent.clone(),
             model: self.model,
         };

@@ -55,6 +55,9 @@ pub fn complete(
             env,
             place: Place::Header("authorization".to_owned()),
             updated_at: clock::now(),
+            creator: String::new(),
+            personal: false,
+            grantors: None,
         }
     });
     let place = match request.place.unwrap_or(usual.place) {

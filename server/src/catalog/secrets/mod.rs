@@ -1,9 +1,14 @@
 //! A team's secrets. A value comes in through [`set`], and leaves only in [`values`], for a host.
+//!
+//! A secret is the team's or personal. To its owner, a personal secret hides the team's secret of the same name. No
+//! other person finds a personal secret by name.
 
 mod declaration;
 pub mod env;
 pub mod forges;
 pub mod model_keys;
+
+use std::collections::BTreeSet;
 
 use paddock_protocol::{
     Name, TeamId, UserId,
@@ -22,12 +27,17 @@ use super::{
 };
 use crate::{
     error::{Error, Result, SecretError},
-    identity::{authorization::Action, principal::Principal},
+    identity::{
+        authorization::Action,
+        principal::{Principal, SYSTEM},
+        users,
+    },
     platform::{
         app::App,
         precondition::{ETag, Precondition},
         vault::Keyring,
     },
+    trail,
 };
 
 pub struct StoredSecret {
@@ -36,11 +46,24 @@ pub struct StoredSecret {
     owner: UserId,
     pub version: Uuid,
     prefix: String,
+    /// The user for whom the secret was listed may grant it.
+    pub is_grantable: bool,
 }
 
 impl StoredSecret {
     pub fn etag(&self) -> ETag {
         ETag::new(self.version)
+    }
+
+    pub fn require_grantable(&self) -> Result<()> {
+        match self.is_grantable {
+            true => Ok(()),
+            false => Err(SecretError::NotGrantable {
+                name: self.secret.name.clone(),
+                who: paddock_text::grantors(&self.secret),
+            }
+            .into()),
+        }
     }
 
     pub fn goes_to(&self, url: &str) -> bool {
@@ -65,22 +88,63 @@ pub fn missing(name: &Name) -> Error {
     SecretError::NotFound { name: name.to_string() }.into()
 }
 
+/// All of a team's secrets, every personal one too.
 pub async fn list(db: impl PgExecutor<'_>, team: TeamId) -> Result<Vec<StoredSecret>> {
+    list_judged_for(db, team, SYSTEM).await
+}
+
+/// The secrets that names mean to this user.
+pub async fn list_for(
+    db: impl PgExecutor<'_>,
+    team: TeamId,
+    user: UserId,
+) -> Result<Vec<StoredSecret>> {
+    let mut found = list_judged_for(db, team, user).await?;
+    found.retain(|it| !it.secret.personal || it.owner == user);
+    found.dedup_by(|next, kept| next.secret.name == kept.secret.name);
+    Ok(found)
+}
+
+/// By name, and a personal secret before the team's.
+async fn list_judged_for(
+    db: impl PgExecutor<'_>,
+    team: TeamId,
+    user: UserId,
+) -> Result<Vec<StoredSecret>> {
     let rows = sqlx::query!(
-        "select id, name, owner_id, version, prefix, destinations, env, place, updated_at from secrets
-         where team_id = $1 order by name",
-        team.0
+        r#"select s.id, s.name, owner_id, version, prefix, destinations, env, place, updated_at, is_personal,
+                  (select name from users where id = owner_id) as "creator!",
+                  case when grantors is not null then array(
+                      select name from users where id = any(grantors) and removed_at is null order by name) end as grantors,
+                  case when is_personal then owner_id = $2
+                       else grantors is null or $2 = any(grantors || $3::uuid) or (select admin from users where id = $2)
+                           or exists (select from memberships where (team_id, user_id, role) = ($1, $2, 'owner'))
+                  end as "is_grantable!"
+           from secrets s where team_id = $1 order by s.name, is_personal desc"#,
+        team.0,
+        user.0,
+        SYSTEM.0,
     );
     let stored = rows.fetch_all(db).await?.into_iter().map(|row| {
         let to = serde_json::from_value(row.destinations)?;
         let place = serde_json::from_value(row.place)?;
-        let secret = Secret { name: row.name, to, env: row.env, place, updated_at: row.updated_at };
+        let secret = Secret {
+            name: row.name,
+            to,
+            env: row.env,
+            place,
+            updated_at: row.updated_at,
+            creator: row.creator,
+            personal: row.is_personal,
+            grantors: row.grantors,
+        };
         Ok(StoredSecret {
             id: row.id,
             secret,
             owner: row.owner_id.into(),
             version: row.version,
             prefix: row.prefix,
+            is_grantable: row.is_grantable,
         })
     });
     let mut stored = stored.collect::<Result<Vec<_>>>()?;
@@ -88,12 +152,29 @@ pub async fn list(db: impl PgExecutor<'_>, team: TeamId) -> Result<Vec<StoredSec
     Ok(stored)
 }
 
-pub async fn find(db: impl PgExecutor<'_>, team: TeamId, name: &Name) -> Result<StoredSecret> {
-    list(db, team)
-        .await?
-        .into_iter()
-        .find(|stored| stored.secret.name == name.as_str())
-        .ok_or_else(|| missing(name))
+pub async fn find(
+    db: impl PgExecutor<'_>,
+    team: TeamId,
+    user: UserId,
+    name: &Name,
+) -> Result<StoredSecret> {
+    find_either(db, team, user, name, None).await?.ok_or_else(|| missing(name))
+}
+
+/// With `personal`, finds only the user's own secret or only the team's.
+async fn find_either(
+    db: impl PgExecutor<'_>,
+    team: TeamId,
+    user: UserId,
+    name: &Name,
+    personal: Option<bool>,
+) -> Result<Option<StoredSecret>> {
+    let mut all = list_judged_for(db, team, user).await?.into_iter();
+    Ok(all.find(|it| {
+        it.secret.name == name.as_str()
+            && (!it.secret.personal || it.owner == user)
+            && personal.is_none_or(|wanted| wanted == it.secret.personal)
+    }))
 }
 
 /// Returns the secret, if it exists. Fails unless the user may replace the secret.
@@ -102,9 +183,10 @@ async fn find_replaceable(
     user: &User,
     team: TeamId,
     name: &Name,
+    personal: Option<bool>,
     precondition: &Precondition,
 ) -> Result<Option<StoredSecret>> {
-    let found = list(tx, team).await?.into_iter().find(|it| it.secret.name == name.as_str());
+    let found = find_either(tx, team, user.id, name, personal).await?;
     let existing = found.as_ref().map(|stored| Existing {
         etag: stored.etag(),
         control: Action::Control { team, owner: stored.owner },
@@ -127,28 +209,31 @@ pub async fn set(
 ) -> Result<(StoredSecret, Amendment)> {
     let mut tx = app.db.begin().await?;
     amendment::lock_exclusive(&mut tx).await?;
-    let old =
-        find_replaceable(&mut tx, user, team, name, precondition).await?.map(|old| old.secret);
-    let (secret, value) = declaration::complete(name, request, old).map_err(Error::invalid)?;
+    let old = find_replaceable(&mut tx, user, team, name, request.personal, precondition).await?;
+    let is_personal =
+        request.personal.unwrap_or(old.as_ref().is_some_and(|old| old.secret.personal));
+    let version = Uuid::now_v7();
+    let id = old.as_ref().map_or(version, |old| old.id);
+    let (secret, value) =
+        declaration::complete(name, request, old.map(|old| old.secret)).map_err(Error::invalid)?;
     let sealed = app
         .vault
         .keyring()
         .and_then(|ring| ring.seal(team, name.as_str(), &value))
         .map_err(Error::internal)?;
     sqlx::query!(
-        "insert into secrets (id, team_id, owner_id, name, version, sealed, prefix, destinations, env, place)
-         values ($1, $2, $3, $4, $1, $5, $6, $7, $8, $9)
-         on conflict (team_id, name) do update
+        "insert into secrets (id, team_id, owner_id, name, version, sealed, prefix, destinations, env, place, is_personal)
+         values ($10, $2, $3, $4, $1, $5, $6, $7, $8, $9, $11)
+         on conflict (id) do update
          set version = $1, sealed = $5, destinations = $7, env = $8, place = $9, updated_at = now()",
-        Uuid::now_v7(),
-        team.0,
+        version, team.0,
         user.id.0,
         name.as_str(),
         sealed,
         declaration::prefix_of(&value),
         serde_json::to_value(&secret.to)?,
         &secret.env,
-        serde_json::to_value(&secret.place)?,
+        serde_json::to_value(&secret.place)?, id, is_personal,
     )
     .execute(&mut *tx)
     .await?;
@@ -156,9 +241,16 @@ pub async fn set(
     let action = event::Action::new(
         &user.name,
         "secret.set",
-        Some(format!("{name}, to {} in {}", to.join(" "), secret.place)),
+        Some(format!(
+            "{name}, to {} in {}{}",
+            to.join(" "),
+            secret.place,
+            if is_personal { ", personal" } else { "" }
+        )),
     );
-    let saved = find(&mut *tx, team, name).await?;
+    let saved = find_either(&mut *tx, team, user.id, name, Some(is_personal))
+        .await?
+        .ok_or_else(|| missing(name))?;
     Ok((saved, Amendment { tx, team: Some(team), action }))
 }
 
@@ -167,26 +259,112 @@ pub async fn delete(
     user: &User,
     team: TeamId,
     name: &Name,
+    personal: Option<bool>,
     precondition: &Precondition,
 ) -> Result<Amendment> {
     let mut tx = db.begin().await?;
     amendment::lock_exclusive(&mut tx).await?;
-    let stored = find_replaceable(&mut tx, user, team, name, precondition).await?;
+    let stored = find_replaceable(&mut tx, user, team, name, personal, precondition).await?;
     let stored = stored.ok_or_else(|| missing(name))?;
     sqlx::query!("delete from secrets where id = $1", stored.id).execute(&mut *tx).await?;
     let action = event::Action::new(&user.name, "secret.delete", Some(name.to_string()));
     Ok(Amendment { tx, team: Some(team), action })
 }
 
-pub async fn ids(tx: &mut PgConnection, team: TeamId, names: &[Name]) -> Result<Vec<Uuid>> {
-    let all = if names.is_empty() { Vec::new() } else { list(tx, team).await? };
+/// Deletes a user's personal secrets in the teams that the user is no longer in. `None` if there are no such secrets.
+pub async fn delete_left_behind(
+    db: &PgPool,
+    actor: &str,
+    user: &User,
+) -> Result<Option<Amendment>> {
+    if user.admin {
+        return Ok(None);
+    }
+    let mut tx = db.begin().await?;
+    amendment::lock_exclusive(&mut tx).await?;
+    let deleted = sqlx::query_scalar!(
+        "delete from secrets s where is_personal and owner_id = $1
+           and not exists (select from memberships where (team_id, user_id) = (s.team_id, $1))
+         returning name",
+        user.id.0,
+    );
+    let deleted = deleted.fetch_all(&mut *tx).await?;
+    let detail = format!("{}, which {} has left behind", deleted.join(" "), user.name);
+    let action = event::Action::new(actor, "secret.delete", Some(detail));
+    Ok((!deleted.is_empty()).then_some(Amendment { tx, team: None, action }))
+}
+
+/// Limits who may grant one of the team's secrets. The sessions that hold the secret keep it.
+pub async fn set_grantors(
+    db: &PgPool,
+    owner: &User,
+    team: TeamId,
+    name: &Name,
+    grantors: Option<Vec<Name>>,
+) -> Result<Secret> {
+    let mut ids = Vec::new();
+    for grantor in grantors.iter().flatten() {
+        ids.push(users::find(db, grantor).await?.0);
+    }
+    let mut tx = db.begin().await?;
+    amendment::lock_exclusive(&mut tx).await?;
+    sqlx::query!(
+        "update secrets set grantors = $3 where team_id = $1 and name = $2 and not is_personal",
+        team.0,
+        name.as_str(),
+        grantors.is_some().then_some(&ids[..]),
+    )
+    .execute(&mut *tx)
+    .await?;
+    let saved = find_either(&mut *tx, team, owner.id, name, Some(false))
+        .await?
+        .ok_or_else(|| missing(name))?
+        .secret;
+    let action = event::Action::new(
+        &owner.name,
+        "secret.limit",
+        Some(format!("{name}, to {}", paddock_text::grantors(&saved))),
+    );
+    trail::administration(&mut tx, Some(team), action).await?;
+    tx.commit().await?;
+    Ok(saved)
+}
+
+/// The secrets that these names mean to `grantor`, who must be allowed to grant each.
+pub async fn ids(
+    tx: &mut PgConnection,
+    team: TeamId,
+    grantor: UserId,
+    names: &[Name],
+) -> Result<Vec<Uuid>> {
+    let all = if names.is_empty() { Vec::new() } else { list_for(tx, team, grantor).await? };
     let id = |name: &Name| {
-        all.iter()
+        let found = all
+            .iter()
             .find(|stored| stored.secret.name == name.as_str())
-            .map(|stored| stored.id)
-            .ok_or_else(|| missing(name))
+            .ok_or_else(|| missing(name))?;
+        found.require_grantable().map(|()| found.id)
     };
     names.iter().map(id).collect()
+}
+
+/// For whoever is about to put another person's grants to a use of their own, as by a fork.
+pub async fn require_grantable(
+    db: impl PgExecutor<'_>,
+    team: TeamId,
+    user: UserId,
+    ids: &BTreeSet<Uuid>,
+) -> Result<()> {
+    let all = list_judged_for(db, team, user).await?;
+    all.iter().filter(|it| ids.contains(&it.id)).try_for_each(StoredSecret::require_grantable)
+}
+
+pub async fn any_personal(db: impl PgExecutor<'_>, ids: &BTreeSet<Uuid>) -> Result<bool> {
+    let found = sqlx::query_scalar!(
+        "select id from secrets where is_personal and id = any($1) limit 1",
+        &Vec::from_iter(ids.iter().copied())
+    );
+    Ok(!ids.is_empty() && found.fetch_optional(db).await?.is_some())
 }
 
 /// Decrypts the values of `bindings`. A secret that cannot be opened is left out, and requests that use

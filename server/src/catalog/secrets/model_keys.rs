@@ -51,6 +51,9 @@ pub fn built_in(name: &str, value: &SecretValue) -> Option<Secret> {
         env: env.iter().map(ToString::to_string).collect(),
         place,
         updated_at: clock::now(),
+        creator: String::new(),
+        personal: false,
+        grantors: None,
     })
 }
 

@@ -41,7 +41,7 @@ struct Whose {
     user: Option<Name>,
 }
 
-/// Add an SSH key for the caller
+/// Add an SSH key for the caller, or as an admin for another user
 ///
 /// It expires with the API key that adds it. Adding it again renews one that expires.
 #[utoipa::path(post, path = "/v1/keys", tag = "credentials", request_body = AddSshKey, params(Precondition), responses((status = 201, body = SshKey)))]
@@ -51,7 +51,7 @@ async fn add_key(
     precondition: Precondition,
     Json(request): Json<AddSshKey>,
 ) -> Result<(StatusCode, Json<SshKey>)> {
-    let key = ssh_keys::add(&app.db, &caller, &request.public_key, &precondition).await?;
+    let key = ssh_keys::add(&app.db, &caller, &request, &precondition).await?;
     Ok((StatusCode::CREATED, Json(key)))
 }
 
@@ -117,7 +117,7 @@ async fn create_access_token(
     State(app): AppState,
     caller: Caller,
 ) -> Result<(StatusCode, Json<ExpiringToken>)> {
-    Ok((StatusCode::CREATED, Json(caller.new_jwt(&app.keys.jwt)?)))
+    Ok((StatusCode::CREATED, Json(caller.new_jwt(&app.keys.signing.jwt()?)?)))
 }
 
 /// Make a one-time code that signs a browser in

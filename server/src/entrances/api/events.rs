@@ -9,11 +9,9 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use paddock_protocol::{
-    api::{EventFilter, Page, Summary},
+    api::{EventFilter, ExportFilter, Page, Summary},
     event::Event,
 };
-use serde::Deserialize;
-use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use uuid::Uuid;
 
@@ -63,7 +61,7 @@ async fn next_page(app: &App, caller: &Caller, filter: EventFilter) -> Result<Pa
     search.next_page(app, cursor, size).await
 }
 
-/// Sum up files changed, destinations contacted, secrets used and gaps
+/// Sum up sessions, files changed, destinations contacted, pushes, secrets used and gaps
 #[utoipa::path(get, path = "/v1/events/summary", tag = "audit", params(EventFilter), responses((status = 200, body = Summary)))]
 async fn summarise(
     State(app): AppState,
@@ -76,25 +74,20 @@ async fn summarise(
         .map(Json)
 }
 
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-#[serde(deny_unknown_fields)]
-struct Trail {
-    /// Without it, the trail of administration, which only an admin may export.
-    session: Option<String>,
-}
-
 /// Export a trail as a signed bundle, for `paddock verify`
+///
+/// With `team`, `since` or `until`, the bundle has that part of several trails. With a period alone, it has every
+/// trail. With no parameter, it has the trail of administration. Those last two are for admins.
 #[utoipa::path(
-    get, path = "/v1/events/export", tag = "audit", params(Trail),
+    get, path = "/v1/events/export", tag = "audit", params(ExportFilter),
     responses((status = 200, content_type = "application/jsonl", body = String)),
 )]
 async fn export(
     State(app): AppState,
     caller: Caller,
-    Query(Trail { session }): Query<Trail>,
+    Query(filter): Query<ExportFilter>,
 ) -> Result<Response> {
-    let trail = timeline::export(app.clone(), &caller.user, session.as_deref()).await?;
+    let trail = timeline::export(app.clone(), &caller.user, filter).await?;
     let body = Body::from_stream(caller.guard(app, trail));
     Ok(([(header::CONTENT_TYPE, "application/jsonl")], body).into_response())
 }

@@ -4,16 +4,20 @@ use std::{sync::Arc, time::Duration};
 
 use axum::{
     extract::State,
-    http::header,
+    http::{HeaderMap, header},
     response::{IntoResponse, Response},
 };
 use paddock_protocol::api::Diagnostics;
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::{
-    entrances::http::{AppState, endpoint::documented, extract::Json},
-    error::{PlatformError, Result},
-    identity::{authorization, caller::Caller},
+    entrances::http::{AppState, authentication::bearer, endpoint::documented, extract::Json},
+    error::{PlatformError, RequestError, Result},
+    identity::{
+        authorization,
+        authorization::Action,
+        caller::{Caller, Lookup},
+    },
     platform::{app::App, database, runner::failures},
     workflows::gauges,
 };
@@ -44,10 +48,12 @@ async fn readiness(State(app): AppState) -> Result<&'static str> {
     }
 }
 
-/// Metrics for Prometheus. An admin's token with the scope `read` will do
+/// Metrics for Prometheus. An admin's token with the scope `metrics` will do
 #[utoipa::path(get, path = "/metrics", tag = "server", responses((status = 200, body = String)))]
-async fn metrics(State(app): AppState, caller: Caller) -> Result<Response> {
-    authorization::require_inspector(&caller.user)?;
+async fn metrics(State(app): AppState, headers: HeaderMap) -> Result<Response> {
+    let caller =
+        Caller::find_with_any_scope(&app.db, Lookup::of_bearer(&app, bearer(&headers)?)?).await?;
+    authorization::require(&caller.user, Action::ReadMetrics, || RequestError::NoRoute.into())?;
     gauges::measure(&app).await?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], app.metrics.text()?).into_response())
 }

@@ -1,5 +1,6 @@
 //! The HTTP API.
 
+mod containment;
 mod credentials;
 mod environments;
 mod events;
@@ -18,6 +19,7 @@ mod run_settings;
 mod runs;
 mod secrets;
 mod sessions;
+mod sinks;
 mod snapshots;
 mod socket;
 mod teams;
@@ -31,7 +33,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use paddock_protocol::{
     Name, TeamId,
-    api::{ServerInfo, User},
+    api::{RotatedKey, ServerInfo, ServerKey, User},
 };
 use serde::Deserialize;
 use utoipa::{
@@ -43,11 +45,16 @@ use utoipa::{
 };
 use utoipa_axum::router::OpenApiRouter;
 
-use super::http::{AppState, endpoint::documented, extract::Json};
+use super::http::{
+    AppState,
+    endpoint::documented,
+    extract::{Json, Path},
+};
 use crate::{
     error::{Error, Result},
     identity::{self, authorization::Action, caller::Caller},
     platform::app::App,
+    workflows::key_rotation,
 };
 
 #[derive(Deserialize, IntoParams)]
@@ -90,6 +97,7 @@ impl IntoParams for SessionPath {
 pub fn routes() -> OpenApiRouter<Arc<App>> {
     OpenApiRouter::new()
         .routes(documented!(get_server))
+        .routes(documented!(rotate_server_key))
         .merge(sessions::routes())
         .merge(lifecycle::routes())
         .merge(snapshots::routes())
@@ -106,6 +114,8 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
         .merge(work::routes())
         .merge(ports::routes())
         .merge(events::routes())
+        .merge(sinks::routes())
+        .merge(containment::routes())
         .merge(users::routes())
         .merge(git_identity::routes())
         .merge(teams::routes())
@@ -119,12 +129,34 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
 /// The server's version and public keys
 #[utoipa::path(get, path = "/v1/server", tag = "server", responses((status = 200, body = ServerInfo)))]
 async fn get_server(State(app): AppState, _: Caller) -> Result<Json<ServerInfo>> {
+    let audit = app.keys.signing.audit()?;
     Ok(Json(ServerInfo {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         ssh_port: app.config.ssh_listen.port(),
-        ssh_host_key: app.keys.ssh_host.public_key().to_openssh().map_err(Error::internal)?,
+        ssh_host_key: app
+            .keys
+            .signing
+            .ssh_host()?
+            .public_key()
+            .to_openssh()
+            .map_err(Error::internal)?,
         tls_fingerprint: app.keys.fingerprint.to_string(),
-        audit_key: app.keys.audit.public().to_string(),
+        audit_key: audit.current.public().to_string(),
+        retired_audit_keys: audit.retired.iter().map(ToString::to_string).collect(),
         public_url: app.config.public_url.as_ref().map(ToString::to_string),
     }))
+}
+
+/// Replace one of the server's signing keys
+///
+/// Old trails still verify, by the retired audit keys. Short-lived tokens and links to previews end with the JWT key.
+/// After a new SSH host key, OpenSSH refuses the gateway until its known key is replaced.
+#[utoipa::path(post, path = "/v1/server-keys/{key}/rotate", tag = "server", params(("key" = inline(ServerKey), Path)), responses((status = 200, body = RotatedKey)))]
+async fn rotate_server_key(
+    State(app): AppState,
+    caller: Caller,
+    Path(key): Path<ServerKey>,
+) -> Result<Json<RotatedKey>> {
+    caller.require_api_key()?;
+    key_rotation::rotate_signing_key(&app, &caller.user, key).await.map(Json)
 }

@@ -35,7 +35,7 @@ use crate::{
         precondition::{ETag, Precondition},
     },
     sessions::{
-        self, StoredSession,
+        self, StoredSession, lookup,
         policy::{change, enforcement, suggestion},
     },
     trail::contacts,
@@ -208,7 +208,10 @@ async fn change_access(
     Json(change): Json<ChangeAccess>,
 ) -> Result<Json<Session>> {
     let session =
-        sessions::find(&app.db, &user, &reference, StoredSession::control).await?.session.id;
+        lookup::find_despite_quarantine(&app.db, &user, &reference, StoredSession::control)
+            .await?
+            .session
+            .id;
     change::apply(&app.db, &user, session, change).await?;
     enforcement::enforced(&app, &[session]).await?;
     Ok(Json(sessions::load(&app.db, session).await?.shown_to(&app, &user)))

@@ -23,6 +23,7 @@ use crate::{
         AppState,
         endpoint::documented,
         extract::{Json, Path, Query, idempotency_key},
+        listing::{Labelled, Listing, Narrowing},
         paging::Paging,
     },
     error::Result,
@@ -63,8 +64,7 @@ impl Named {
 }
 
 async fn current(app: &App, id: RunId) -> Result<Json<Run>> {
-    let run = runs::load(&app.db, id).await?;
-    report::describe(&mut *app.db.acquire().await?, &run).await.map(Json)
+    report::current(&app.db, id).await.map(Json)
 }
 
 /// Start a run
@@ -95,15 +95,17 @@ struct Since {
 }
 
 /// List runs, newest first
-#[utoipa::path(get, path = "/v1/runs", tag = "runs", params(Since, Paging), responses((status = 200, body = Page<Run>)))]
+#[utoipa::path(get, path = "/v1/runs", tag = "runs", params(Since, Narrowing, Labelled, Paging), responses((status = 200, body = Page<Run>)))]
 async fn list_runs(
     State(app): AppState,
     caller: Caller,
     Query(Since { since }): Query<Since>,
+    Listing(filter): Listing,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Page<Run>>> {
     let found =
-        runs::list(&app.db, &caller.user, since, paging.cursor, paging.rows_to_fetch()?).await?;
+        runs::list(&app.db, &caller.user, &filter, since, paging.cursor, paging.rows_to_fetch()?)
+            .await?;
     paging.page(found, |run| run.id.0)
 }
 
@@ -261,7 +263,9 @@ async fn cancel_run(
     caller: Caller,
     Path(named): Path<Named>,
 ) -> Result<Json<Run>> {
-    let id = named.controlled(&app, &caller).await?.id;
+    let id = runs::find_despite_quarantine(&app.db, &caller.user, &named.run, StoredRun::control)
+        .await?
+        .id;
     runs::cancel(&app.db, &caller.user.name, id).await?;
     current(&app, id).await
 }

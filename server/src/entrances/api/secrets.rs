@@ -5,8 +5,10 @@ use std::sync::Arc;
 use axum::{extract::State, http::StatusCode};
 use paddock_protocol::{
     Name,
-    api::{KeyRotation, Page, Secret, SetSecret},
+    api::{KeyRotation, Page, Secret, SecretDetails, SetGrantors, SetSecret},
 };
+use serde::Deserialize;
+use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
 use super::InTeam;
@@ -27,7 +29,7 @@ use crate::{
         app::App,
         precondition::{ETag, Precondition},
     },
-    sessions::policy::enforcement,
+    sessions::{holders, policy::enforcement},
     workflows::key_rotation,
 };
 
@@ -35,32 +37,51 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
     OpenApiRouter::new()
         .routes(documented!(list_secrets))
         .routes(documented!(get_secret, set_secret, delete_secret))
+        .routes(documented!(set_grantors))
         .routes(documented!(rotate_key))
 }
 
-/// List a team's secrets, without their values
+/// List a team's secrets and the caller's personal ones, without their values
 #[utoipa::path(get, path = "/v1/secrets", tag = "secrets", params(InTeam), responses((status = 200, body = Page<Secret>)))]
 async fn list_secrets(
     State(app): AppState,
     caller: Caller,
     Query(team): Query<InTeam>,
 ) -> Result<Json<Page<Secret>>> {
-    let stored =
-        secrets::list(&app.db, team.authorize(&app, &caller.user, Action::View).await?).await?;
+    let team = team.authorize(&app, &caller.user, Action::View).await?;
+    let stored = secrets::list_for(&app.db, team, caller.user.id).await?;
     Ok(single_page(stored.into_iter().map(|stored| stored.secret).collect()))
 }
 
-/// Show a secret, without its value
-#[utoipa::path(get, path = "/v1/secrets/{name}", tag = "secrets", params(("name" = String, Path), InTeam), responses((status = 200, body = Secret)))]
+/// Show a secret and the sessions that hold it, without its value
+#[utoipa::path(get, path = "/v1/secrets/{name}", tag = "secrets", params(("name" = String, Path), InTeam), responses((status = 200, body = SecretDetails)))]
 async fn get_secret(
     State(app): AppState,
     caller: Caller,
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
-) -> Result<(ETag, Json<Secret>)> {
+) -> Result<(ETag, Json<SecretDetails>)> {
     let team = team.authorize(&app, &caller.user, Action::View).await?;
-    let stored = secrets::find(&app.db, team, &name).await?;
-    Ok((stored.etag(), Json(stored.secret)))
+    let stored = secrets::find(&app.db, team, caller.user.id, &name).await?;
+    Ok((stored.etag(), Json(holders::describe(&app.db, &caller.user, team, stored).await?)))
+}
+
+/// Limit who may grant one of the team's secrets
+///
+/// The team's owners always may. Sessions that hold the secret keep it.
+#[utoipa::path(
+    put, path = "/v1/secrets/{name}/grantors", tag = "secrets", request_body = SetGrantors,
+    params(("name" = String, Path), InTeam), responses((status = 200, body = Secret)),
+)]
+async fn set_grantors(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(name): Path<Name>,
+    Query(team): Query<InTeam>,
+    Json(SetGrantors { users }): Json<SetGrantors>,
+) -> Result<Json<Secret>> {
+    let team = team.authorize(&app, &user, Action::Manage).await?;
+    secrets::set_grantors(&app.db, &user, team, &name, users).await.map(Json)
 }
 
 /// Create or replace a secret
@@ -84,9 +105,16 @@ async fn set_secret(
     Ok((saved.etag(), Json(saved.secret)))
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Whose {
+    /// True for the caller's own secret, and false for the team's. Defaults to the caller's own if that exists.
+    personal: Option<bool>,
+}
+
 /// Delete a secret, and revoke it from every session
 #[utoipa::path(
-    delete, path = "/v1/secrets/{name}", tag = "secrets", params(("name" = String, Path), InTeam, Precondition),
+    delete, path = "/v1/secrets/{name}", tag = "secrets", params(("name" = String, Path), InTeam, Whose, Precondition),
     responses((status = 204, description = "Done.")),
 )]
 async fn delete_secret(
@@ -94,10 +122,11 @@ async fn delete_secret(
     Caller { user, .. }: Caller,
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
+    Query(Whose { personal }): Query<Whose>,
     precondition: Precondition,
 ) -> Result<StatusCode> {
     let team = team.authorize(&app, &user, Action::Configure).await?;
-    let amendment = secrets::delete(&app.db, &user, team, &name, &precondition).await?;
+    let amendment = secrets::delete(&app.db, &user, team, &name, personal, &precondition).await?;
     enforcement::apply(&app, amendment).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -9,7 +9,6 @@ use axum::{
 use paddock_protocol::{
     SessionId,
     api::{CreateSession, Page, Session, Sharing, UsageSample, User},
-    host_link::Goal,
 };
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -21,6 +20,7 @@ use crate::{
         AppState,
         endpoint::documented,
         extract::{Json, Path, Query, idempotency_key},
+        listing::{Labelled, Listing, Narrowing},
         paging::{Paging, single_page},
     },
     error::Result,
@@ -29,7 +29,6 @@ use crate::{
     sessions::{
         self, StoredSession,
         create::create,
-        lifecycle,
         settling::{DELETE_WAIT, is_gone, until_started},
         sharing,
     },
@@ -90,17 +89,19 @@ struct Filter {
 }
 
 /// List sessions, newest first
-#[utoipa::path(get, path = "/v1/sessions", tag = "sessions", params(Filter, Paging), responses((status = 200, body = Page<Session>)))]
+#[utoipa::path(get, path = "/v1/sessions", tag = "sessions", params(Filter, Narrowing, Labelled, Paging), responses((status = 200, body = Page<Session>)))]
 async fn list_sessions(
     State(app): AppState,
     Caller { user, .. }: Caller,
-    Query(filter): Query<Filter>,
+    Query(Filter { all }): Query<Filter>,
+    Listing(filter): Listing,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Page<Session>>> {
     let stored = sessions::list(
         &app.db,
         &user,
-        filter.all == Some(true),
+        &filter,
+        all == Some(true),
         paging.cursor,
         paging.rows_to_fetch()?,
     )
@@ -150,10 +151,7 @@ async fn delete_session(
     Query(Force { force }): Query<Force>,
 ) -> Result<Json<Session>> {
     let stored = sessions::find(&app.db, &user, &reference, StoredSession::control).await?;
-    if force != Some(true) {
-        runs::prepare_deletion(&app, &user.name, stored.session.id).await?;
-    }
-    lifecycle::halt(&app.db, &user.name, stored.session.id, Goal::Deleted).await?;
+    runs::delete_session(&app, &user.name, stored.session.id, force == Some(true)).await?;
     let limit = if wait == Some(true) { DELETE_WAIT } else { Duration::ZERO };
     Ok(Json(sessions::wait(&app, stored.session.id, limit, is_gone).await?.shown_to(&app, &user)))
 }

@@ -158,7 +158,7 @@ async fn restore_session(
 
 /// Waits for the sessions that are made from a new snapshot. Once the snapshot has been taken, the new
 /// sessions need nothing of the original session, so only their own outcomes count.
-async fn all_started(
+pub async fn all_started(
     app: &App,
     user: &User,
     snapshot: SnapshotId,

@@ -25,6 +25,7 @@ use tracing::Instrument;
 use crate::{
     entrances::http::{browser, extract::MAX_BODY_BYTES, in_session::InSession},
     error::{Error, Result},
+    platform::requester,
     sessions::guest::{Attachment, Output},
 };
 
@@ -105,7 +106,10 @@ pub fn serve(
         let _ = timeout(20 * MESSAGE_TIMEOUT, shutdown).await;
     };
     let upgrade = upgrade.max_message_size(MAX_BODY_BYTES).max_frame_size(MAX_BODY_BYTES);
-    upgrade.protocols([browser::SUBPROTOCOL]).on_upgrade(|socket| serve(socket).instrument(span))
+    let requester = requester::current();
+    upgrade
+        .protocols([browser::SUBPROTOCOL])
+        .on_upgrade(|socket| requester::scope(requester, serve(socket)).instrument(span))
 }
 
 fn text(outcome: &ExecOutcome) -> Result<Message> {

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use axum::{extract::State, http::StatusCode};
 use paddock_protocol::{
     Name,
-    api::{CreateTeam, Page, Quota, SetMember, Team, TeamDetails, wire_name},
+    api::{CreateTeam, Lifetimes, Page, Quota, SetMember, Team, TeamDetails, wire_name},
 };
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::{
-    catalog::quotas,
+    catalog::{lifetimes, quotas},
     entrances::http::{
         AppState,
         endpoint::documented,
@@ -36,6 +36,7 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
         .routes(documented!(get_team, remove_team))
         .routes(documented!(set_member, remove_member))
         .routes(documented!(set_quota))
+        .routes(documented!(set_lifetimes))
 }
 
 /// Create a team
@@ -136,4 +137,19 @@ async fn set_quota(
     let team = teams::find(&app.db, &user, name.as_str(), Action::Manage).await?;
     quotas::set(&app.db, &user, team, quota, &precondition).await?;
     Ok((StatusCode::NO_CONTENT, quotas::etag(&quota), ()))
+}
+
+/// Set how long a team's new sessions may idle and live
+#[utoipa::path(
+    put, path = "/v1/teams/{team}/lifetimes", tag = "people", request_body = Lifetimes,
+    params(("team" = String, Path)), responses((status = 204, description = "Done.")),
+)]
+async fn set_lifetimes(
+    State(app): AppState,
+    Caller { user, .. }: Caller,
+    Path(name): Path<Name>,
+    Json(request): Json<Lifetimes>,
+) -> Result<StatusCode> {
+    let team = teams::find(&app.db, &user, name.as_str(), Action::Manage).await?;
+    lifetimes::set(&app.db, &user, team, request).await.map(|()| StatusCode::NO_CONTENT)
 }

@@ -148,7 +148,7 @@ async fn create_upload(
     Query(team): Query<InTeam>,
     request: Request,
 ) -> Result<(StatusCode, Json<Upload>)> {
-    let team = team.authorize(&app, &caller.user, Action::Use).await?;
+    let team = team.authorize(&app, &caller.user, Action::Create).await?;
     let digest = uploads::save(&app, team, streamed(request, MAX_UPLOAD_BYTES)?).await?;
     Ok((StatusCode::CREATED, Json(Upload { digest })))
 }

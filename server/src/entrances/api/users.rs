@@ -1,11 +1,11 @@
-//! Creating, listing and removing users, and setting their email addresses.
+//! Creating, listing, suspending and removing users, and handing over their work.
 
 use std::sync::Arc;
 
 use axum::{extract::State, http::StatusCode};
 use paddock_protocol::{
     Name,
-    api::{CreateUser, Page, SetEmail, User},
+    api::{Belonging, CreateUser, Page, SetEmail, SetSuspension, Transfer, User},
 };
 use utoipa_axum::router::OpenApiRouter;
 
@@ -19,7 +19,7 @@ use crate::{
     error::Result,
     identity::{authorization, caller::Caller, users},
     platform::app::App,
-    workflows::people,
+    workflows::{belongings, people},
 };
 
 pub fn routes() -> OpenApiRouter<Arc<App>> {
@@ -29,6 +29,9 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
         .routes(documented!(list_admins))
         .routes(documented!(remove_user))
         .routes(documented!(set_email))
+        .routes(documented!(set_suspension))
+        .routes(documented!(list_belongings))
+        .routes(documented!(transfer_belongings))
 }
 
 /// Who the caller is
@@ -97,4 +100,49 @@ async fn set_email(
     authorization::require_admin(&caller.user)?;
     caller.require_api_key()?;
     users::set_email(&app.db, &caller.user, &name, email).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+/// Suspend a user, or end a suspension
+///
+/// A suspended user's keys and sign-ins stop working, and their work is stopped as by a removal.
+#[utoipa::path(
+    put, path = "/v1/users/{user}/suspension", tag = "people", request_body = SetSuspension,
+    params(("user" = String, Path)), responses((status = 204, description = "Done.")),
+)]
+async fn set_suspension(
+    State(app): AppState,
+    caller: Caller,
+    Path(name): Path<Name>,
+    Json(SetSuspension { suspended }): Json<SetSuspension>,
+) -> Result<StatusCode> {
+    caller.require_api_key()?;
+    people::set_suspension(&app, &caller.user, &name, suspended)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)
+}
+
+/// List what a user has, or what a removed user has left
+#[utoipa::path(get, path = "/v1/users/{user}/belongings", tag = "people", params(("user" = String, Path)), responses((status = 200, body = Page<Belonging>)))]
+async fn list_belongings(
+    State(app): AppState,
+    caller: Caller,
+    Path(name): Path<Name>,
+) -> Result<Json<Page<Belonging>>> {
+    belongings::list(&app.db, &caller.user, &name).await.map(single_page)
+}
+
+/// Hand a user's sessions, runs, snapshots and volumes to another user
+///
+/// The sessions lose the former owner's personal secrets. The answer lists what was handed over.
+#[utoipa::path(
+    post, path = "/v1/users/{user}/transfer", tag = "people", request_body = Transfer,
+    params(("user" = String, Path)), responses((status = 200, body = Page<Belonging>)),
+)]
+async fn transfer_belongings(
+    State(app): AppState,
+    caller: Caller,
+    Path(name): Path<Name>,
+    Json(Transfer { to }): Json<Transfer>,
+) -> Result<Json<Page<Belonging>>> {
+    belongings::transfer(&app, &caller.user, &name, &to).await.map(single_page)
 }

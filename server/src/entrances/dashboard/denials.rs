@@ -15,7 +15,7 @@ use super::{Moment, Page, Viewer, render};
 use crate::{
     entrances::http::endpoint::endpoint,
     error::Result,
-    platform::{app::App, clock},
+    platform::{app::App, clock, outbound::blocked_rules},
     sessions::{
         self,
         access::{Access, DenySource},
@@ -60,9 +60,12 @@ impl Standing {
         let is_plain = denial.what == "tcp" && denial.reason.is_none();
         match (policy.decide(&destination, Some(port)), recorded) {
             (Decision::Deny(Denial::Rule(rule)), _) => forbidden(&rule),
-            (Decision::Deny(cause @ (Denial::Ceiling(_) | Denial::Limited { .. })), _) => {
-                Self::OutOfReach(cause.to_string())
-            }
+            (
+                Decision::Deny(
+                    cause @ (Denial::Blocked(_) | Denial::Ceiling(_) | Denial::Limited { .. }),
+                ),
+                _,
+            ) => Self::OutOfReach(cause.to_string()),
             (_, Some(rule)) => forbidden(rule),
             _ if !is_plain => Self::AsRecorded,
             (Decision::Allow(_), None) => {
@@ -153,7 +156,9 @@ async fn rows(viewer: &Viewer, verdict: Verdict) -> Result<Vec<Row>> {
     let search = timeline::search(db, viewer.user(), filter).await?;
     let denials = contacts::latest_by_place(db, &search, LISTED).await?;
     let ids: Vec<_> = denials.iter().map(|denial| denial.session.0).collect();
-    let sessions = sessions::load_many(db, &ids).await?;
+    let mut sessions = sessions::load_many(db, &ids).await?;
+    let blocked = blocked_rules(db).await?;
+    sessions.iter_mut().for_each(|stored| stored.policy.blocked = blocked.clone());
     let rows = denials.into_iter().filter_map(|SessionContact { session, contact: denial }| {
         let stored = sessions.iter().find(|stored| stored.session.id == session)?;
         Some(Row {

@@ -11,6 +11,7 @@
 
 mod assets;
 mod charts;
+mod containment;
 mod denials;
 mod policies;
 mod runs;
@@ -108,7 +109,11 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let problem = self.0.problem();
         let page = render(&FailurePage { title: problem.title, detail: problem.detail }).ok();
-        (StatusCode::from_u16(problem.status).unwrap_or_default(), page.unwrap_or_default())
+        (
+            StatusCode::from_u16(problem.status).unwrap_or_default(),
+            axum::Extension(self.0),
+            page.unwrap_or_default(),
+        )
             .into_response()
     }
 }
@@ -174,6 +179,7 @@ pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
         .merge(sessions::routes())
         .merge(timeline::routes())
         .merge(denials::routes())
+        .merge(containment::routes())
         .merge(policies::routes())
         .merge(runs::routes())
         .merge(settings::routes())

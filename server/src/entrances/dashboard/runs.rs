@@ -55,6 +55,7 @@ async fn morning(viewer: Viewer, Query(Span { days }): Query<Span>) -> Page {
     let runs = runs::list(
         db,
         viewer.user(),
+        &Default::default(),
         Some(clock::now() - TimeDelta::days(days.into())),
         None,
         LISTED,

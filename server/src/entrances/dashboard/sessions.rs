@@ -87,7 +87,9 @@ struct ListPage {
 
 async fn list(viewer: Viewer, Query(Listing { all, before }): Query<Listing>) -> Page {
     let all = all == Some(true);
-    let sessions = sessions::list(&viewer.app.db, viewer.user(), all, before, LISTED).await?;
+    let sessions =
+        sessions::list(&viewer.app.db, viewer.user(), &Default::default(), all, before, LISTED)
+            .await?;
     let sessions: Vec<Session> = sessions.into_iter().map(|stored| stored.session).collect();
     let older = sessions.get(LISTED as usize - 1).map(|last| last.id.0);
     render(&ListPage { choices: viewer.choices().await?, viewer, sessions, all, older })

@@ -42,7 +42,7 @@ struct SecretsPage {
 }
 
 async fn secrets(viewer: Viewer) -> Page {
-    let secrets = secrets::list(&viewer.app.db, viewer.team.id).await?;
+    let secrets = secrets::list_for(&viewer.app.db, viewer.team.id, viewer.user().id).await?;
     render(&SecretsPage { viewer, secrets })
 }
 

@@ -26,6 +26,7 @@ use crate::{
         in_session::InSession,
     },
     error::{Error, Result},
+    platform::requester,
 };
 
 pub const STREAM: &str = "application/connect+json";
@@ -127,7 +128,7 @@ pub fn stream<F: Future<Output = Result<()>> + Send + 'static>(
             () = sender.closed() => {}
         }
     };
-    tokio::spawn(task.in_current_span());
+    tokio::spawn(requester::inherit(task).in_current_span());
     let frames =
         stream::unfold((receiver, frame(0, &keepalive)), async |(mut receiver, keepalive)| {
             let next = timeout(KEEPALIVE, receiver.recv())

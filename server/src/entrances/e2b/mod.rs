@@ -12,6 +12,7 @@ mod watch;
 use std::sync::Arc;
 
 use axum::{
+    Extension,
     extract::{FromRequestParts, Request},
     http::{HeaderMap, StatusCode, header, request::Parts},
     middleware::Next,
@@ -40,11 +41,10 @@ use crate::{
         SandboxError,
     },
     identity::{
-        api_keys::API_KEY_PREFIX,
         authorization::Action,
         caller::Caller,
         streams::Authentication,
-        tokens::{self, JWT_ISSUER},
+        tokens::{self, API_KEY_PREFIX, JWT_ISSUER},
     },
     platform::{app::App, clock},
     sessions::{self, StoredSession},
@@ -122,7 +122,7 @@ impl FromRequestParts<Arc<App>> for Envd {
         let headers = &parts.headers;
         let id = header_text(&parts.headers, "e2b-sandbox-id");
         let token = tokens::verify::<AccessToken>(
-            &app.keys.jwt,
+            &app.keys.signing.jwt()?,
             header_text(headers, "x-access-token"),
             AUDIENCE,
         );
@@ -197,7 +197,7 @@ fn access_token(app: &App, caller: &Caller, session: SessionId) -> Result<String
     let iss = JWT_ISSUER.to_owned();
     let aud = AUDIENCE.to_owned();
     let exp = (clock::now() + TOKEN_LIFETIME).timestamp();
-    tokens::sign(&app.keys.jwt, &AccessToken { iss, aud, exp, key: caller.key, session })
+    tokens::sign(&app.keys.signing.jwt()?, &AccessToken { iss, aud, exp, key: caller.key, session })
 }
 
 /// E2B's usual user stands for the session's user.
@@ -238,13 +238,15 @@ pub async fn reshape_errors(request: Request, next: Next) -> Response {
     };
     let status = status_of(&error);
     let body = match path.starts_with("/process.") || path.starts_with("/filesystem.") {
-        true if is_stream => return connect::failed_stream(&error),
+        true if is_stream => {
+            return (Extension(error.clone()), connect::failed_stream(&error)).into_response();
+        }
         true => connect::error(&error),
         false => {
             json!({"code": status.as_u16(), "message": error.to_string().replace("unknown field", "Paddock does not support")})
         }
     };
-    (status, Json(body)).into_response()
+    (status, Extension(error), Json(body)).into_response()
 }
 
 /// To the SDKs a 409 means that there was nothing to do, so no failure may have that status.

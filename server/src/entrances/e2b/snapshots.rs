@@ -47,7 +47,7 @@ pub async fn resolve(
         return Ok((None, Some(id)));
     }
     let name: Name = reference.parse().map_err(|_| Error::from(SandboxError::TemplateNotFound))?;
-    let team = teams::choose(&app.db, user, team, Action::Use).await?;
+    let team = teams::choose(&app.db, user, team, Action::Create).await?;
     if unless_missing(templates::resolve(app, team, name.as_str(), Resize::default()).await)?
         .is_none()
     {

@@ -11,6 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::input::Input;
+use crate::platform::requester;
 
 /// A browser behind `ssh -D` opens many channels.
 const MAX_CHANNELS: usize = 256;
@@ -51,7 +52,7 @@ impl Channels {
         let mut all = self.all();
         let slot = all.entry(id).or_default();
         let task = task(slot.input.clone(), slot.guest.clone()).in_current_span();
-        slot.task = Some(AbortOnDropHandle::new(tokio::spawn(task)));
+        slot.task = Some(AbortOnDropHandle::new(tokio::spawn(requester::inherit(task))));
     }
 
     pub fn input(&self, id: ChannelId) -> Option<Input> {

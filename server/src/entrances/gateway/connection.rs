@@ -3,7 +3,11 @@
 
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
-use paddock_protocol::guest::{Address, Command, Control, Process, Terminal, TerminalSize};
+use paddock_protocol::{
+    event::Detail,
+    guest::{Address, Command, Control, Process, Terminal, TerminalSize},
+    text::quoted,
+};
 use russh::{
     Channel, ChannelId, ChannelOpenFailure, Pty, Sig,
     keys::{HashAlg, PublicKey},
@@ -19,7 +23,11 @@ use super::{
     login::Login,
     relay::{self, Relay},
 };
-use crate::{identity::ssh_keys, platform::app::App};
+use crate::{
+    identity::{key_use, ssh_keys, ssh_keys::KnownKey},
+    platform::{app::App, requester},
+    trail::refusals::{self, Refusal},
+};
 
 const MAX_REVERSE_FORWARDS: usize = 16;
 const LISTEN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -35,22 +43,80 @@ pub struct Connection {
     peer: SocketAddr,
     logged_in: Option<oneshot::Sender<Arc<Login>>>,
     login: Option<Arc<Login>>,
+    /// The attempt to record if the client leaves without having logged in.
+    failed: Option<FailedAttempt>,
     channels: Channels,
     pub outputs: Outputs,
     /// The task of each reverse forward, by port.
     reverse_forwards: HashMap<u32, AbortOnDropHandle<()>>,
 }
 
+struct FailedAttempt {
+    name: String,
+    fingerprint: String,
+    key: Option<KnownKey>,
+}
+
+/// A client offers keys until one is taken, so only a connection that ends without a login was refused.
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let Some(FailedAttempt { name, fingerprint, key }) =
+            self.failed.take().filter(|_| self.login.is_none())
+        else {
+            return;
+        };
+        let requester = requester::Requester::at(self.peer.ip(), None);
+        let app = self.app.clone();
+        tokio::spawn(requester::scope(Some(requester.clone()), async move {
+            // Anyone can offer a public key, so the attempt is not put down to the key's user.
+            let why = key.map_or("no key that was offered is known".to_owned(), |key| {
+                format!(
+                    "the key of {} has expired or waits to be adopted, or that user is suspended",
+                    key.user_name
+                )
+            });
+            let text = format!("as {}: {why}", quoted(&name));
+            let refusal = Refusal {
+                kind: Detail::Ssh,
+                action: "login.refused",
+                text,
+                session: None,
+                fingerprint: Some(fingerprint),
+            };
+            refusals::record(&app, &requester, refusal).await;
+        }));
+    }
+}
+
 impl Connection {
     pub fn new(app: Arc<App>, peer: SocketAddr, logged_in: oneshot::Sender<Arc<Login>>) -> Self {
         let (login, channels, outputs, reverse_forwards) = Default::default();
-        Self { app, peer, logged_in: Some(logged_in), login, channels, outputs, reverse_forwards }
+        Self {
+            app,
+            peer,
+            logged_in: Some(logged_in),
+            login,
+            failed: None,
+            channels,
+            outputs,
+            reverse_forwards,
+        }
     }
 
-    /// The key's fingerprint, if the key belongs to a user.
-    async fn known(&self, key: &PublicKey) -> anyhow::Result<Option<String>> {
+    /// The key with its fingerprint, if the key lets a user in.
+    async fn valid(
+        &mut self,
+        name: &str,
+        key: &PublicKey,
+    ) -> anyhow::Result<Option<(KnownKey, String)>> {
         let fingerprint = key.fingerprint(HashAlg::Sha256).to_string();
-        Ok(ssh_keys::owner(&self.app.db, &fingerprint).await?.map(|_| fingerprint))
+        match ssh_keys::find(&self.app.db, &fingerprint).await? {
+            Some(key) if key.is_valid => return Ok(Some((key, fingerprint))),
+            // A key that is known says more than those that were offered after it.
+            None if self.failed.as_ref().is_some_and(|failed| failed.key.is_some()) => {}
+            key => self.failed = Some(FailedAttempt { name: name.to_owned(), fingerprint, key }),
+        }
+        Ok(None)
     }
 
     /// Changes the process that a channel has not started yet. Says whether the change was made.
@@ -115,10 +181,10 @@ impl Handler for Connection {
 
     async fn auth_publickey_offered(
         &mut self,
-        _: &str,
+        name: &str,
         offer: PublicKeyOffer<'_>,
     ) -> anyhow::Result<Auth> {
-        Ok(self.known(offer.public_key).await?.map_or_else(Auth::reject, |_| Auth::Accept))
+        Ok(self.valid(name, offer.public_key).await?.map_or_else(Auth::reject, |_| Auth::Accept))
     }
 
     /// Any known key gets in, whatever the name. The connection's first channel then learns whether there
@@ -128,9 +194,11 @@ impl Handler for Connection {
         name: &str,
         key: VerifiedPublicKey<'_>,
     ) -> anyhow::Result<Auth> {
-        let Some(fingerprint) = self.known(key.public_key).await? else {
+        let Some((key, fingerprint)) = self.valid(name, key.public_key).await? else {
             return Ok(Auth::reject());
         };
+        requester::identify(&key.user_name, key.id.0);
+        key_use::note(&self.app.db, key.id.0, self.peer.ip()).await?;
         let login =
             self.login.insert(Arc::new(Login::new(self.app.clone(), name, fingerprint, self.peer)));
         self.logged_in.take().map(|logged_in| logged_in.send(login.clone()));
@@ -211,7 +279,9 @@ impl Handler for Connection {
             return Ok(false);
         };
         *port = reverse.port.into();
-        let task = tokio::spawn(reverse.serve(session.handle(), self.channels.clone()));
+        let task = tokio::spawn(requester::inherit(
+            reverse.serve(session.handle(), self.channels.clone()),
+        ));
         self.reverse_forwards.insert(*port, AbortOnDropHandle::new(task));
         Ok(true)
     }

@@ -8,7 +8,7 @@ use bytes::{Bytes, BytesMut};
 use paddock_protocol::guest::{Channel, MAX_CHUNK, Pipe};
 use tokio::sync::watch;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Above this many bytes, a channel is behind.
 const HIGH_WATER: usize = 2 << 20;
@@ -53,6 +53,18 @@ impl Input {
             }
         }
         let _ = guest.end(None).await;
+    }
+
+    /// All of the input, for a command of the gateway's own.
+    pub async fn read_to_end(&self, limit: usize) -> Result<Vec<u8>> {
+        let mut all = Vec::new();
+        while let Some(bytes) = self.next().await {
+            all.extend(bytes);
+            if all.len() > limit {
+                return Err(Error::invalid(format!("the input is longer than {limit} bytes")));
+            }
+        }
+        Ok(all)
     }
 
     /// The next chunk of input, or `None` at the end of input.

@@ -1,4 +1,5 @@
-//! Who is on a connection, and which session they mean: `NAME`, `NAME+TERMINAL` or `new`.
+//! Who is on a connection, and which session they mean: `NAME`, `NAME+TERMINAL` or `new`. The login
+//! `paddock` means no session.
 
 use std::{
     net::SocketAddr,
@@ -7,7 +8,7 @@ use std::{
 
 use paddock_protocol::{
     Name, SessionId,
-    api::{CreateSession, User},
+    api::{CONSOLE_LOGIN, CreateSession, User},
     event::{self, Detail},
     guest::{Channel, Target},
     text::quoted,
@@ -15,9 +16,9 @@ use paddock_protocol::{
 use tokio::sync::OnceCell;
 
 use crate::{
-    error::{AccessError, Error, Result, SessionError},
+    error::{AccessError, Error, ErrorKind, Result, SessionError},
     identity::{authorization::Action, caller, ssh_keys, users},
-    platform::{app::App, changes::Change},
+    platform::{app::App, changes::Change, requester},
     sessions::{
         self, StoredSession,
         create::create,
@@ -26,6 +27,7 @@ use crate::{
         settling::until_started,
     },
     trail,
+    trail::refusals::{self, Refusal},
 };
 
 const LISTED_NAMES: i64 = 20;
@@ -66,6 +68,16 @@ impl Login {
         named.transpose().map_err(|error| Error::invalid(format!("{error}")))
     }
 
+    pub fn is_console(&self) -> bool {
+        self.name.eq_ignore_ascii_case(CONSOLE_LOGIN)
+    }
+
+    /// Whether the next channel that is admitted makes a session.
+    pub fn would_create(&self) -> bool {
+        let name = self.name.split(['+', '.']).next().unwrap_or_default();
+        name.eq_ignore_ascii_case("new") && !self.session.initialized()
+    }
+
     pub fn take_greeting(&self) -> Option<String> {
         self.greeting.lock().ok()?.take()
     }
@@ -74,15 +86,26 @@ impl Login {
     /// outlast a key or a role.
     pub async fn admit(&self) -> Result<Admitted<'_>> {
         let user = self.user().await?;
-        let id = self.session.get_or_init(|| self.enter(&user)).await.clone()?;
+        let enter = async || {
+            let entered = self.enter(&user).await;
+            if let Err(error) = &entered {
+                self.record_refusal("login.refused", error).await;
+            }
+            entered
+        };
+        let id = self.session.get_or_init(enter).await.clone()?;
         let stored =
             sessions::find(&self.app.db, &user, &id.to_string(), |it| Action::Use(it.team)).await?;
         Ok(Admitted { login: self, user, stored })
     }
 
     /// Records the login, even if no channel follows, and returns when the login is no longer allowed.
+    /// Only a channel makes the session of `new`, since only a channel says what the client wants.
     pub async fn until_revoked(&self) -> Error {
         let check = || async {
+            if self.is_console() || self.would_create() {
+                return self.user().await.map(drop);
+            }
             // With a wrong name the connection stays, so that a channel can be told why.
             match (self.admit().await, self.session.get()) {
                 (Err(_), Some(Err(_))) => self.user().await.map(drop),
@@ -92,13 +115,35 @@ impl Login {
         caller::until_refused(&self.app, |change| change == Change::Access, check).await
     }
 
-    async fn user(&self) -> Result<User> {
-        let owner = ssh_keys::owner(&self.app.db, &self.fingerprint).await?;
-        let owner = owner.ok_or(AccessError::SshKeyGone)?;
-        users::load(&self.app.db, owner).await
+    pub async fn user(&self) -> Result<User> {
+        let key = ssh_keys::find(&self.app.db, &self.fingerprint).await?.filter(|key| key.is_valid);
+        users::load(&self.app.db, key.ok_or(AccessError::SshKeyGone)?.user).await
+    }
+
+    /// Records an error that denies the user something, or that tells a login of no such session.
+    pub async fn record_refusal(&self, action: &'static str, error: &Error) {
+        let is_wrong_name =
+            matches!(error.kind(), ErrorKind::Session(SessionError::LoginNotFound { .. }));
+        let Some(requester) = requester::current().filter(|_| error.is_denial() || is_wrong_name)
+        else {
+            return;
+        };
+        let refusal = Refusal {
+            kind: Detail::Ssh,
+            action,
+            text: format!("as {}: {error}", quoted(&self.name)),
+            session: error.session(),
+            fingerprint: Some(self.fingerprint.clone()),
+        };
+        refusals::record(&self.app, &requester, refusal).await;
     }
 
     async fn enter(&self, user: &User) -> Result<SessionId> {
+        if self.is_console() {
+            return Err(Error::invalid(
+                "this login only runs commands. `ssh paddock@gateway help` lists them, and a session that is called paddock is `paddock.TEAM`",
+            ));
+        }
         let reference = self.name.split('+').next().unwrap_or_default();
         let (name, team) =
             reference.split_once('.').map_or((reference, None), |(name, team)| (name, Some(team)));
@@ -124,8 +169,13 @@ impl Login {
                 found => found?.session.id,
             }
         };
-        self.record(user, id, "login", Some(&format!("from {}", self.peer.ip()).into_bytes()))
-            .await?;
+        self.record(
+            user,
+            Some(id),
+            "login",
+            Some(&format!("from {}", self.peer.ip()).into_bytes()),
+        )
+        .await?;
         Ok(id)
     }
 
@@ -140,10 +190,11 @@ impl Login {
         }))
     }
 
-    async fn record(
+    /// With no session, only admins see the event.
+    pub async fn record(
         &self,
         user: &User,
-        session: SessionId,
+        session: Option<SessionId>,
         action: &str,
         detail: Option<&[u8]>,
     ) -> Result<()> {
@@ -163,7 +214,7 @@ impl Drop for Login {
 
 impl Admitted<'_> {
     pub async fn record(&self, action: &str, detail: Option<&[u8]>) -> Result<()> {
-        self.login.record(&self.user, self.stored.session.id, action, detail).await
+        self.login.record(&self.user, Some(self.stored.session.id), action, detail).await
     }
 
     /// Records `action` in the trail, and then attaches to `target`.

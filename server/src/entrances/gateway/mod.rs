@@ -1,10 +1,12 @@
-//! The SSH gateway. The key says who is calling, and the login name says which session.
+//! The SSH gateway. The key says who is calling, and the login name says which session. The login `paddock` has
+//! commands of its own, in [`console`].
 //!
 //! SSH ends here. Each channel becomes a process of the guest agent, so images need no sshd and a
 //! guest never sees a user's key.
 
 mod channels;
 mod connection;
+mod console;
 mod end_of_write;
 mod forward;
 mod home;
@@ -16,7 +18,9 @@ mod relay;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use russh::{MethodKind, MethodSet, Preferred, SshId, cipher, kex, server::Config};
+use russh::{
+    MethodKind, MethodSet, Preferred, SshId, cipher, kex, keys::PrivateKey, server::Config,
+};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::oneshot,
@@ -28,6 +32,7 @@ use self::{connection::Connection, liveness::Liveness, login::Login, quick_ack::
 use crate::platform::{
     app::App,
     peers::{ConnectionLimit, Permit, accept},
+    requester::{self, Requester},
 };
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -35,12 +40,10 @@ const LOGIN_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_PENDING: usize = 1024;
 const MAX_PENDING_PER_ADDRESS: usize = 64;
 
-pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
-    end_of_write::listen();
-    let silence_limit = Duration::from_secs(app.config.ssh_timeout_seconds.into());
-    let config = Arc::new(Config {
+fn config(host_key: PrivateKey) -> Arc<Config> {
+    Arc::new(Config {
         server_id: SshId::Standard(end_of_write::SERVER_ID.into()),
-        keys: vec![app.keys.ssh_host.clone()],
+        keys: vec![host_key],
         methods: MethodSet::from(&[MethodKind::PublicKey][..]),
         preferred: Preferred {
             cipher: [&[cipher::AES_128_GCM], &*Preferred::DEFAULT.cipher].concat().into(),
@@ -56,7 +59,12 @@ pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
         inactivity_timeout: None,
         keepalive_interval: None,
         ..Config::default()
-    });
+    })
+}
+
+pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
+    end_of_write::listen();
+    let silence_limit = Duration::from_secs(app.config.ssh_timeout_seconds.into());
     let pending = ConnectionLimit::new(MAX_PENDING, MAX_PENDING_PER_ADDRESS);
     loop {
         let (stream, peer) = accept(&listener).await;
@@ -65,9 +73,11 @@ pub async fn serve(app: Arc<App>, listener: TcpListener) -> Infallible {
         let span =
             paddock_telemetry::trace::continue_in(info_span!("ssh", %peer, trace_id = Empty), None);
         let (logged_in, login) = oneshot::channel();
+        let Ok(host_key) = app.keys.signing.ssh_host() else { continue };
         let connection = Connection::new(app.clone(), peer, logged_in);
+        let serve = run(config(host_key), stream, liveness, connection, login, permit);
         tokio::spawn(
-            run(config.clone(), stream, liveness, connection, login, permit).instrument(span),
+            requester::scope(Some(Requester::at(peer.ip(), None)), serve).instrument(span),
         );
     }
 }

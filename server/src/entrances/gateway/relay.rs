@@ -8,7 +8,7 @@ use russh::{
     server::{Handle, Msg},
 };
 
-use super::{home, input::Input, login::Login};
+use super::{console::Console, home, input::Input, login::Login};
 use crate::{
     error::{Error, Result},
     sessions::guest::{Attachment, Output},
@@ -57,6 +57,16 @@ impl Relay {
     }
 
     async fn relay(&self, mut process: Process, line_end: &str) -> Result<Exit> {
+        if self.login.is_console() && process.command != Command::Sftp {
+            let console =
+                Console { login: &self.login, client: &self.client, input: &self.input, line_end };
+            return Ok(Exit::Code(console.run(&process.command).await));
+        }
+        if self.login.would_create() && copies_files(&process.command) {
+            return Err(Error::invalid(
+                "`new` makes a session only for a shell or a command. Run `ssh paddock@gateway create NAME`, and copy to or from NAME",
+            ));
+        }
         let admitted = self.login.admit().await?;
         let name = self.login.terminal()?;
         if let Some(greeting) = self.login.take_greeting() {
@@ -113,6 +123,21 @@ impl Relay {
             };
             sent.map_err(|_| Error::invalid("the client left"))?;
         }
+    }
+}
+
+/// Whether the command is the far end of scp, sftp or rsync. Those tools would leave their files in a session whose
+/// name they may not even show, and each try would make another.
+fn copies_files(command: &Command) -> bool {
+    let Command::Shell(line) = command else { return *command == Command::Sftp };
+    let line = String::from_utf8_lossy(line);
+    let mut words = line.split_whitespace();
+    match words.next() {
+        Some("scp") => {
+            words.take_while(|word| word.starts_with('-')).any(|flags| flags.ends_with(['t', 'f']))
+        }
+        Some("rsync") => words.next() == Some("--server"),
+        _ => false,
     }
 }
 

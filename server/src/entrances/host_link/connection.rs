@@ -74,7 +74,7 @@ fn is_due(issued_at: DateTime<Utc>) -> bool {
 }
 
 fn is_for(host: HostId) -> impl Fn(Change) -> bool {
-    move |change| matches!(change, Change::Intent { host: theirs, .. } if theirs == host)
+    move |change| matches!(change, Change::Intent { host: theirs, .. } | Change::Intents { host: theirs } if theirs == host)
 }
 
 async fn until_revoked(app: &App, host: HostId) -> Result<()> {

@@ -1,5 +1,6 @@
 //! What the entrances that speak HTTP share.
 
+pub mod attribution;
 pub mod authentication;
 pub mod browser;
 pub mod commands;
@@ -7,6 +8,7 @@ pub mod endpoint;
 pub mod extract;
 pub mod files;
 pub mod in_session;
+pub mod listing;
 pub mod paging;
 mod problem;
 

@@ -63,7 +63,7 @@ async fn serve(app: Arc<App>, base: &Url, label: &str, mut request: Request) -> 
     let from_cookie = take_cookie(request.headers_mut());
     let token = if is_sign_in { request.uri().query().map(str::to_owned) } else { from_cookie }
         .unwrap_or_default();
-    let pass = verify::<Pass>(&app.keys.jwt, &token, AUDIENCE)
+    let pass = verify::<Pass>(&app.keys.signing.jwt()?, &token, AUDIENCE)
         .filter(|pass| label == format!("{}-{}", pass.port, pass.session.0.simple()));
     let pass = pass.ok_or_else(|| Error::from(PreviewError::NoPass))?;
     if is_sign_in {

@@ -65,7 +65,7 @@ pub async fn begin(app: &App, next: String) -> Result<(String, String)> {
         next,
     };
     let url = provider.authorization_url(&pending.attempt);
-    Ok((url.into(), tokens::sign(&app.keys.jwt, &pending)?))
+    Ok((url.into(), tokens::sign(&app.keys.signing.jwt()?, &pending)?))
 }
 
 /// Signs the browser in, and returns the page that the browser had asked for.
@@ -76,8 +76,9 @@ pub async fn finish(
     code: String,
     browser: &sign_in::SignIn,
 ) -> Result<String> {
+    let key = app.keys.signing.jwt()?;
     let pending = cookie
-        .and_then(|cookie| tokens::verify::<Pending>(&app.keys.jwt, cookie, AUDIENCE))
+        .and_then(|cookie| tokens::verify::<Pending>(&key, cookie, AUDIENCE))
         .filter(|it| it.attempt.state == state);
     let pending = pending.ok_or_else(|| Error::from(AccessError::SignInExpired))?;
     let (provider, oidc) = discover(app).await?;
@@ -103,7 +104,7 @@ async fn find_or_admit(
 ) -> Result<UserId> {
     // A user who has been removed stays out, until an admin adds their address again.
     let known = sqlx::query!(
-        r#"select id, is_restored, removed_at is null and coalesce(identity = $1, true) as "may_enter!" from users
+        r#"select id, is_restored, is_suspended, removed_at is null and coalesce(identity = $1, true) as "may_enter!" from users
            where identity = $1 or email = $2 order by 3 desc, identity nulls last limit 1"#,
         identity,
         email,
@@ -112,7 +113,10 @@ async fn find_or_admit(
     .await?;
     let email = match (known, email) {
         (Some(user), _) if user.may_enter && user.is_restored => {
-            return Err(users::suspended());
+            return Err(AccessError::AwaitsAdoption.into());
+        }
+        (Some(user), _) if user.may_enter && user.is_suspended => {
+            return Err(AccessError::UserSuspended.into());
         }
         (Some(user), _) if user.may_enter => {
             users::save_identity(tx, user.id.into(), identity).await?;

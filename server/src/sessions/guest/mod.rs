@@ -43,7 +43,7 @@ use super::{
 use crate::{
     catalog::secrets::{self, env},
     error::{Error, GuestError, Result, Retry},
-    platform::{app::App, links::HostStream},
+    platform::{app::App, links::HostStream, requester},
     trail::recordings::Recorder,
 };
 
@@ -144,7 +144,7 @@ impl Attachment {
             }
             channel.close();
         };
-        tokio::spawn(task.instrument(span));
+        tokio::spawn(requester::inherit(task).instrument(span));
         attachment
     }
 

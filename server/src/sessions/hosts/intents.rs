@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::skew;
 use crate::{
-    platform::{app::App, database::resources, sql_enum::Sql},
+    platform::{app::App, database::resources, outbound::blocked_rules, sql_enum::Sql},
     sessions::{restored, state::Phase},
     trail::quota::Usage,
 };
@@ -46,6 +46,9 @@ struct Row {
     run: Option<Value>,
     fault: Option<String>,
     hold: Option<String>,
+    is_quarantined: bool,
+    is_evidence: bool,
+    team: String,
     provenance: Value,
     phase: Sql<Phase>,
     has_run: bool,
@@ -72,6 +75,8 @@ pub async fn desired_of(
                   s.generation, s.traceparent, s.wake, s.pending_stop, s.idle_seconds, installation.epoch,
                   s.built_in, s.layer_id, s.is_builder, s.volumes, s.disk_rate, a.bindings, s.run, s.fault,
                   restored.hold,
+                  quarantine_of(s.id) is not null as "is_quarantined!", s.evidence_of is not null as "is_evidence!",
+                  (select name from teams where id = s.team_id) as "team!",
                   jsonb_build_object(
                       'team', s.team_id, 'owner', s.owner_id, 'private', s.private, 'template', s.template,
                       'process_defaults', s.process_defaults, 'access', a.access, 'deny', coalesce(a.policy -> 'deny', '[]'),
@@ -115,11 +120,14 @@ pub async fn desired_of(
     let rows = rows.fetch_all(&app.db).await?;
     let sessions = Vec::from_iter(rows.iter().map(|row| row.id));
     let usage = Usage::load(&app.db, app.config.audit_quota, &sessions).await?;
+    // Read after the rows, so that the generation which a block has started never goes out without that block.
+    let blocked = blocked_rules(&app.db).await?;
     let intents = rows.into_iter().map(|row| {
-        let intent = row.intent(usage.for_host(row.id.into())).unwrap_or_else(|error| {
+        let mut intent = row.intent(usage.for_host(row.id.into())).unwrap_or_else(|error| {
             tracing::error!(session = %row.id, "its row cannot be read: {error:#}");
             row.faulty_intent()
         });
+        intent.spec.policy.blocked = blocked.clone();
         skew::adapt(intent, capabilities, row.spent_elsewhere as u64)
     });
     Ok(intents.collect())
@@ -163,7 +171,7 @@ impl Row {
             (_, Phase::Leaving) => Goal::Released,
             _ if self.pending_stop.is_some() => Goal::Stopped,
             (Goal::Running, Phase::Packing) => Goal::Paused,
-            (Goal::Running, _) if self.hold.is_some() => Goal::Paused,
+            (Goal::Running, _) if self.hold.is_some() || self.is_quarantined => Goal::Paused,
             (goal, _) => goal,
         }
     }
@@ -185,14 +193,20 @@ impl Row {
             run,
             fork_of: self.fork_of.map(SessionId),
             event_quota: Some(event_quota),
+            team: Some(self.team.parse()?),
             idle_seconds: self.idle_seconds.map(|seconds| seconds as u32),
         };
-        if self.fault().is_some() || spec.run.as_ref().is_some_and(|run| run.is_sealed) {
+        let is_sealed = spec.run.as_ref().is_some_and(|run| run.is_sealed);
+        if self.fault().is_some() || is_sealed || self.is_quarantined || self.is_evidence {
             spec.close();
         }
         if spec.run.as_ref().is_some_and(Supervision::is_over) {
             let own = spec.idle_seconds.unwrap_or(u32::MAX);
             spec.idle_seconds = Some(own.min(SEALED_IDLE_SECONDS));
+        }
+        // A run's own session waits for its helpers, and only the run's limits end its work.
+        if self.fork_of.is_none() && spec.run.as_ref().is_some_and(|run| run.deadline.is_some()) {
+            spec.idle_seconds = None;
         }
         Ok(spec)
     }

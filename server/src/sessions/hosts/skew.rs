@@ -20,6 +20,10 @@ pub fn adapt(mut intent: Desired, host: &Capabilities, spent_elsewhere: u64) -> 
             intent.orders.restore = None;
         }
     }
+    if !host.has(Capability::Blocks) {
+        let policy = &mut intent.spec.policy;
+        policy.deny.append(&mut policy.blocked);
+    }
     if !host.has(Capability::EventQuota) {
         intent.spec.event_quota = None;
     }

@@ -12,11 +12,13 @@ use sqlx::{PgConnection, PgPool};
 use super::enforcement;
 use crate::{
     catalog::{amendment, hosts, secrets},
-    error::{Error, PolicyError, Result},
+    error::{Error, PolicyError, Result, SecretError},
+    platform::outbound::blocked_rules,
     sessions::{
         access::{Access, DenySource},
         intent,
         overlay::Overlay,
+        sharing,
         stored::{StoredSession, not_running},
     },
 };
@@ -38,6 +40,9 @@ pub async fn apply(
     let (undone, widenings): (Vec<_>, Vec<_>) =
         change.widenings().into_iter().partition(|_| change.undo);
     let (lifted, denied): (Vec<_>, Vec<_>) = change.deny.iter().cloned().partition(|_| change.undo);
+    if !(widenings.is_empty() && lifted.is_empty() && change.grant.is_empty()) {
+        stored.require_not_evidence()?;
+    }
     if let Some(absent) = undone.iter().find(|widening| !access.overlay.undo(widening)) {
         return Err(not_added(&stored, &absent.to_string()));
     }
@@ -45,11 +50,12 @@ pub async fn apply(
     check_host_understands(&mut tx, &stored, &widenings).await?;
     widenings.iter().for_each(|widening| access.overlay.widen(widening.clone()));
     denied.iter().for_each(|rule| access.overlay.narrow(rule));
-    access.secrets.extend(secrets::ids(&mut tx, stored.team, &change.grant).await?);
-    for id in secrets::ids(&mut tx, stored.team, &change.revoke).await? {
-        access.secrets.remove(&id);
-    }
+    change_secrets(&mut tx, user, &stored, &mut access, &change).await?;
     let policy = access.save(&mut tx, stored.team, session).await?.unwrap_or(stored.policy.clone());
+    if !change.grant.is_empty() {
+        sharing::follow_secrets(&mut tx, session).await?;
+    }
+    let policy = Policy { blocked: blocked_rules(&mut *tx).await?, ..policy };
     widenings.iter().try_for_each(|widening| check_has_effect(&stored, &policy, widening))?;
     intent::revise(&mut tx, &stored, stored.goal, false).await?;
     enforcement::share_with_check(&mut tx, session).await?;
@@ -69,6 +75,43 @@ pub async fn apply(
             .await?;
     }
     Ok(tx.commit().await?)
+}
+
+/// A session holds one secret of each name, so a grant takes the place of any other of that name.
+async fn change_secrets(
+    tx: &mut PgConnection,
+    user: &User,
+    stored: &StoredSession,
+    access: &mut Access,
+    change: &ChangeAccess,
+) -> Result<()> {
+    if change.grant.is_empty() && change.revoke.is_empty() {
+        return Ok(());
+    }
+    let granted = secrets::ids(tx, stored.team, user.id, &change.grant).await?;
+    let all = secrets::list(tx, stored.team).await?;
+    if user.id != stored.owner
+        && all.iter().any(|it| it.secret.personal && granted.contains(&it.id))
+    {
+        return Err(SecretError::Personal(
+            "a personal secret goes only to a session of your own".to_owned(),
+        )
+        .into());
+    }
+    let named = |name: &Name| {
+        Vec::from_iter(all.iter().filter(|it| it.secret.name == name.as_str()).map(|it| it.id))
+    };
+    for name in &change.grant {
+        access.secrets.retain(|id| !named(name).contains(id));
+    }
+    access.secrets.extend(granted);
+    for name in &change.revoke {
+        let ids = Some(named(name))
+            .filter(|ids| !ids.is_empty())
+            .ok_or_else(|| secrets::missing(name))?;
+        access.secrets.retain(|id| !ids.contains(id));
+    }
+    Ok(())
 }
 
 fn not_added(stored: &StoredSession, what: &str) -> Error {
@@ -146,7 +189,8 @@ pub fn check_new(policy: &Policy, overlay: &Overlay) -> Result<()> {
     }
     for widening in overlay.asked_for() {
         match (policy.check_effect(&widening), &widening) {
-            (Err(denial @ Denial::Ceiling(_)), _) | (Err(denial), Widening::Passthrough(_)) => {
+            (Err(denial @ (Denial::Ceiling(_) | Denial::Blocked(_))), _)
+            | (Err(denial), Widening::Passthrough(_)) => {
                 return Err(no_effect(&widening, &denial));
             }
             (Ok(()) | Err(Denial::Rule(_) | Denial::Unlisted(_) | Denial::Limited { .. }), _) => {}
@@ -180,7 +224,7 @@ fn no_effect(widening: &Widening, denial: &Denial) -> Error {
         Denial::Ceiling(cause) => {
             PolicyError::AboveCeiling { asked: asked.to_string(), cause: cause.to_string() }.into()
         }
-        Denial::Rule(_) | Denial::Unlisted(_) | Denial::Limited { .. } => {
+        Denial::Blocked(_) | Denial::Rule(_) | Denial::Unlisted(_) | Denial::Limited { .. } => {
             PolicyError::Denied { asked: asked.to_string(), denial: denial.to_string() }.into()
         }
     }

@@ -37,7 +37,7 @@ pub async fn forget_preset(db: &PgPool, user: &User, preset: Preset) -> Result<(
 }
 
 /// Commits an amendment, and returns the sessions that the amendment has changed.
-async fn commit(Amendment { mut tx, team, action }: Amendment) -> Result<Vec<SessionId>> {
+pub async fn commit(Amendment { mut tx, team, action }: Amendment) -> Result<Vec<SessionId>> {
     let live = sqlx::query_scalar!(
         "select id from sessions join session_access on session_id = id
          where goal <> 'deleted' and ($1::uuid is null or team_id = $1)

@@ -24,7 +24,7 @@ pub mod packs;
 pub mod restore;
 
 use paddock_protocol::{
-    HostId, Name, Resources, SessionId, SnapshotId, TeamId, UserId,
+    HostId, Name, Resources, SessionId, SnapshotId, TeamId, TokenId, UserId,
     api::{SessionState, Snapshot, User},
     text::quoted,
 };
@@ -39,7 +39,7 @@ use super::{
     stored::{StoredSession, not_running},
 };
 use crate::{
-    error::{Error, Result, SnapshotError},
+    error::{ContainmentError, Error, Result, SnapshotError},
     identity::{
         authorization::{self, Action},
         visibility::Visibility,
@@ -59,6 +59,8 @@ pub struct StoredSnapshot {
     pub host: HostId,
     /// A run has kept the snapshot with `--keep-prepared`.
     is_prepared: bool,
+    /// The API key that made the snapshot's session.
+    key: Option<TokenId>,
 }
 
 #[derive(Default)]
@@ -80,7 +82,7 @@ pub async fn list(
     let visibility = Visibility::of(user);
     let rows = sqlx::query!(
         r#"select n.id, n.session_id, n.owner_id, n.host_id, n.pack_id, n.label, n.is_checkpoint, n.cpus, n.memory_mib,
-                n.disk_mib, n.created_at, n.expires_at, s.name as session_name, s.team_id, t.name as team,
+                n.disk_mib, n.created_at, n.expires_at, s.name as session_name, s.team_id, s.key_id, t.name as team,
                 exists (select from runs where session_id = s.id and plan #>> '{request,keep_prepared}' = n.label) as "is_prepared!"
          from snapshots n join sessions s on s.id = n.session_id join teams t on t.id = s.team_id
          where not n.is_garbage and n.state = 'done' and n.layer_key is null and not n.is_archive
@@ -88,7 +90,7 @@ pub async fn list(
            and ($2::uuid is null or n.id = $2) and ($3::uuid is null or s.id = $3)
            and ($4::text is null or s.name = $4) and ($10::text is null or t.name = $10)
            and ($5::text is null or n.label = $5) and ($6::uuid is null or n.id < $6)
-           and not is_hidden(s.private, s.owner_id, s.team_id, $8, $9)
+           and not is_hidden(s.private, s.owner_id, s.team_id, $8, $9) and ($11::uuid is null or s.key_id = $11)
          order by n.id desc limit $7"#,
         visibility.teams.as_deref(),
         filter.id,
@@ -100,6 +102,7 @@ pub async fn list(
         visibility.viewer,
         &visibility.limited_teams,
         filter.session_name.as_ref().and_then(Reference::team),
+        visibility.only_key,
     );
     let stored = rows.fetch_all(db).await?.into_iter().map(|row| StoredSnapshot {
         snapshot: Snapshot {
@@ -118,6 +121,7 @@ pub async fn list(
         host: row.host_id.into(),
         is_packed: row.pack_id.is_some(),
         is_prepared: row.is_prepared,
+        key: row.key_id.map(TokenId),
     });
     Ok(stored.collect())
 }
@@ -160,8 +164,21 @@ pub async fn find(
         .into());
     }
     let stored = found.into_iter().next().ok_or_else(missing)?;
-    authorization::require(user, action(&stored), missing)?;
+    authorization::require_on_session(user, stored.key, action(&stored), missing)?;
+    if !action(&stored).only_looks() {
+        let free = require_not_quarantined(&mut *db.acquire().await?, stored.snapshot.id).await;
+        free.map_err(|error| error.concerning(stored.snapshot.session))?;
+    }
     Ok(stored)
+}
+
+/// A snapshot is in quarantine with its session, even after that session has been deleted.
+pub async fn require_not_quarantined(tx: &mut PgConnection, snapshot: SnapshotId) -> Result<()> {
+    let notice = sqlx::query_scalar!(
+        "select quarantine_of(session_id) from snapshots where id = $1",
+        snapshot.0
+    );
+    ContainmentError::unless_free(notice.fetch_one(tx).await?.as_deref())
 }
 
 /// Orders a snapshot of a locked session.
@@ -219,6 +236,7 @@ pub async fn take(
 ) -> Result<SnapshotId> {
     let mut tx = db.begin().await?;
     let stored = intent::lock(&mut tx, session).await?;
+    stored.require_not_evidence()?;
     let id = order(&mut tx, &stored, user.id, label.as_str(), Purpose::Keep).await?;
     intent::record(
         &mut tx,

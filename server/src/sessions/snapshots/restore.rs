@@ -13,6 +13,7 @@ use uuid::Uuid;
 
 use super::{Filter, StoredSnapshot, check_fit, ensure_room_for_orders, outcomes};
 use crate::{
+    catalog::secrets,
     error::{Error, RestoreError, Result},
     platform::app::App,
     sessions::{
@@ -99,6 +100,10 @@ async fn order(
     let stored = intent::lock(&mut tx, session).await?;
     check_session(&mut tx, &stored).await?;
     check_source(&mut tx, &stored, from, disk_only).await?;
+    // The snapshot's programs get the session's secrets.
+    if user.id != stored.owner {
+        secrets::require_grantable(&mut *tx, stored.team, user.id, &stored.access.secrets).await?;
+    }
     let mut detail = from.snapshot.label.clone();
     let mut kept = None;
     if stored.has_run {
@@ -118,6 +123,7 @@ async fn order(
 
 /// Says why a locked session cannot be restored now.
 async fn check_session(tx: &mut PgConnection, stored: &StoredSession) -> Result<()> {
+    stored.require_not_evidence()?;
     let name = &stored.session.name;
     if stored.goal == Goal::Deleted {
         return Err(not_running(&stored.session));

@@ -3,6 +3,7 @@
 
 pub mod copies;
 pub mod facts;
+pub mod quarantine_pauses;
 pub mod restores;
 pub mod rows;
 pub mod snapshots;

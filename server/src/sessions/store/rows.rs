@@ -9,6 +9,7 @@ use paddock_protocol::{
 use paddock_telemetry::trace;
 use serde_json::Value;
 use sqlx::{PgConnection, PgPool};
+use uuid::Uuid;
 
 use crate::{
     catalog::templates::ProcessDefaults,
@@ -67,7 +68,7 @@ pub async fn configure(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> R
     sqlx::query!(
         "update sessions set owner_id = $2, name = $3, pool_id = $4, env = $5, labels = $6, disk_rate = $7,
              volumes = $8, traceparent = $9, idempotency_key = $10, request_hash = $11, idle_seconds = $12,
-             run = $13, private = $14, host_labels = $15, fork_of = $16, check_of = $17, created_at = clock_timestamp()
+             run = $13, private = $14, host_labels = $15, fork_of = $16, check_of = $17, evidence_of = $18, key_id = $19, created_at = clock_timestamp()
          where id = $1",
         id.0,
         draft.owner.0,
@@ -85,7 +86,7 @@ pub async fn configure(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> R
         settings.private,
         serde_json::to_value(&settings.host_labels)?,
         settings.fork_of.map(|origin| origin.0),
-settings.check_of.map(|checked| checked.0),
+settings.check_of.map(|checked| checked.0), settings.evidence_of.map(|original| original.0), settings.key.map(|key| key.0),
     )
     .execute(tx)
     .await
@@ -108,6 +109,26 @@ pub async fn revise(tx: &mut PgConnection, id: SessionId, goal: Goal, wake: bool
     .execute(tx)
     .await?;
     Ok(())
+}
+
+/// Starts a new generation of many sessions, in which those of `to_pause` are to be paused. Returns their hosts.
+pub async fn revise_all(
+    tx: &mut PgConnection,
+    ids: &[Uuid],
+    to_pause: &[Uuid],
+) -> Result<Vec<HostId>> {
+    let hosts = sqlx::query_scalar!(
+        "with revised as (
+             update sessions set generation = generation + 1, traceparent = $3, changed_at = now(),
+                 goal = case when id in (select unnest($2::uuid[])) then 'paused' else goal end
+             where id = any($1) returning id
+         )
+         select distinct host_id from revised join session_facts on session_id = id",
+        ids,
+        to_pause,
+        trace::current(),
+    );
+    Ok(hosts.fetch_all(tx).await?.into_iter().map(HostId).collect())
 }
 
 /// Sets the size at which the session is to run, and clears any fault.
@@ -237,6 +258,18 @@ pub async fn fall_back_to(tx: &mut PgConnection, id: SessionId, archive: Snapsho
     )
     .execute(tx)
     .await?;
+    Ok(())
+}
+
+/// Hands sessions to another user. A key of the former owner has no more claim to them.
+pub async fn transfer(tx: &mut PgConnection, ids: &[Uuid], to: UserId) -> Result<()> {
+    sqlx::query!(
+        "update sessions s set owner_id = $2, key_id = null, idempotency_key = (
+             select s.idempotency_key
+             where not exists (select from sessions where (owner_id, idempotency_key) = ($2, s.idempotency_key)))
+         where id = any($1)",
+ids, to.0,
+).execute(tx).await?;
     Ok(())
 }
 

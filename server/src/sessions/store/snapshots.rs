@@ -59,7 +59,8 @@ pub async fn discard_checkpoints(tx: &mut PgConnection, session: SessionId) -> R
 pub async fn discard_expired(db: &PgPool) -> Result<()> {
     let mut tx = db.begin().await?;
     let discarded = sqlx::query!(
-        "update snapshots set is_garbage = true where expires_at < now() and not is_garbage and state = 'done'"
+        "update snapshots set is_garbage = true where expires_at < now() and not is_garbage and state = 'done'
+             and quarantine_of(session_id) is null"
     );
     if discarded.execute(&mut *tx).await?.rows_affected() > 0 {
         announce(&mut tx, Change::Garbage).await?;
@@ -246,6 +247,17 @@ pub async fn release_packs(db: &PgPool) -> Result<()> {
          where is_garbage and pack_id is not null and id not in (select snapshot_id from snapshot_needs)",
     )
     .execute(db)
+    .await?;
+    Ok(())
+}
+
+pub async fn transfer(tx: &mut PgConnection, from: UserId, to: UserId) -> Result<()> {
+    sqlx::query!(
+        "update snapshots set owner_id = $2 where owner_id = $1 and layer_key is null",
+        from.0,
+        to.0
+    )
+    .execute(tx)
     .await?;
     Ok(())
 }

@@ -49,7 +49,7 @@ use crate::platform::{
 pub const SECOND: Duration = Duration::from_secs(1);
 pub const MINUTE: Duration = Duration::from_secs(60);
 pub const HOUR: Duration = Duration::from_secs(3600);
-const WEEK: Duration = Duration::from_hours(7 * 24);
+pub const WEEK: Duration = Duration::from_hours(7 * 24);
 /// The period of most background jobs.
 const TICK: Duration = Duration::from_secs(2);
 

@@ -150,7 +150,7 @@ async fn send(app: &App, delivery: &Delivery) -> anyhow::Result<()> {
         .chain_update(format!("{id}.{now}.{body}"))
         .finalize();
 
-    let guard = Guard::new(&app.config.permit_ranges);
+    let guard = Guard::for_team(app, delivery.team_id.into()).await?;
     let url = Url::parse(url)?;
     guard.check_url(&url).map_err(|reason| anyhow!(reason))?;
     let request = guard

@@ -79,7 +79,7 @@ pub async fn set(
     let url = url.ok_or_else(|| {
         Error::invalid("a webhook is an https:// or http:// URL of up to 2048 bytes")
     })?;
-    Guard::new(&app.config.permit_ranges).check_url(&url).map_err(Error::invalid)?;
+    Guard::for_team(app, team).await?.check_url(&url).map_err(Error::invalid)?;
     if list(&app.db, team).await?.iter().filter(|other| other.name != name.as_str()).count()
         >= MAX_WEBHOOKS
     {

@@ -164,7 +164,17 @@ impl Builder {
         let overlay = Overlay { presets, allow, passthrough, requests, push, ..Overlay::default() };
         let access = match self.access.clone() {
             Some(access) => access,
-            None => Access::new(&self.app.db, self.team, Some(policy), overlay, &secrets).await?,
+            None => {
+                Access::new(
+                    &self.app.db,
+                    self.team,
+                    self.principal.owner(),
+                    Some(policy),
+                    overlay,
+                    &secrets,
+                )
+                .await?
+            }
         };
         // A build on a run's terms has no file of its own, so its host is to give a run's remedies.
         let run = self.access.as_ref().map(|_| Supervision {

@@ -28,7 +28,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result, TemplateError},
-    platform::{app::App, objects},
+    platform::{app::App, objects, outbound::Guard},
     sessions,
 };
 
@@ -57,7 +57,8 @@ impl Dockerfile {
         let outline = Outline::read(definition).map_err(Error::invalid)?;
         let mut images = BTreeMap::new();
         for (name, reference) in &outline.images {
-            let pulled = image::pull(name, reference, logins, &app.config.permit_ranges).await;
+            let pulled =
+                image::pull(name, reference, logins, Guard::for_team(app, team).await?).await;
             let failed = |error: Error| TemplateError::bad_image(format!("{name}: {error}"));
             let image = pulled.map_err(failed)?;
             image.check_fit(disk)?;

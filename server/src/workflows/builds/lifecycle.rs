@@ -38,6 +38,7 @@ use crate::{
         leases::{self, Fence},
         objects,
         precondition::Precondition,
+        requester,
         runner::Round,
     },
     sessions::{access::Access, lifecycle},
@@ -122,7 +123,7 @@ pub async fn launch(
             tracing::warn!(build = %id, "cannot record the end of a build: {error}");
         }
     };
-    tokio::spawn(task.in_current_span());
+    tokio::spawn(requester::inherit(task).in_current_span());
     Ok(id)
 }
 

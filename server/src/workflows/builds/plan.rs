@@ -20,7 +20,7 @@ use crate::{
         templates::{Origin, ProcessDefaults, resolve},
     },
     error::{Error, Result, TemplateError},
-    platform::{app::App, objects},
+    platform::{app::App, objects, outbound::Guard},
     workflows::shell,
 };
 
@@ -127,7 +127,8 @@ impl Plan {
                 let reference = name.parse::<ImageReference>();
                 let reference =
                     reference.map_err(|error| TemplateError::bad_image(error.to_string()))?;
-                image::pull(name.trim(), &reference, logins, &app.config.permit_ranges).await?
+                image::pull(name.trim(), &reference, logins, Guard::for_team(app, team).await?)
+                    .await?
             }
             Definition { archive: Some(name), upload: Some(upload), .. } => {
                 let file = app.objects.get(&objects::upload(team, *upload)).await?;

@@ -3,6 +3,7 @@
 use paddock_protocol::{
     RunId, SessionId,
     api::{RunState, SessionState},
+    host_link::Goal,
 };
 use sqlx::PgPool;
 
@@ -17,7 +18,7 @@ use super::{
 use crate::{
     error::{Result, RunError},
     platform::app::App,
-    sessions::settling,
+    sessions::{lifecycle, settling},
 };
 
 /// What is to become of a session whose time is up.
@@ -78,6 +79,19 @@ pub async fn prepare_expiry(db: &PgPool, actor: &str, session: SessionId) -> Res
         Some(run) => advance(db, actor, run, false).await,
         None => Ok(Expiry::Delete),
     }
+}
+
+/// Deletes any session for a person. Unless `is_forced`, a run's work is saved first.
+pub async fn delete_session(
+    app: &App,
+    actor: &str,
+    session: SessionId,
+    is_forced: bool,
+) -> Result<()> {
+    if !is_forced {
+        prepare_deletion(app, actor, session).await?;
+    }
+    lifecycle::halt(&app.db, actor, session, Goal::Deleted).await
 }
 
 /// Cancels the session's run if the run is at work, and fails unless all the run's work is saved.

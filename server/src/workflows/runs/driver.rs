@@ -12,7 +12,7 @@ use paddock_protocol::{
 use tokio::time::sleep;
 
 use super::{
-    forge,
+    forge, hold,
     locked::ACTOR,
     machine::{Event, Step, next_step},
     progress::Verdict,
@@ -45,7 +45,7 @@ struct Leased {
 /// Starts a driver for each run that is at work and has none.
 pub async fn drive_all(round: Round) -> Result<()> {
     let undriven = sqlx::query_scalar!(
-        "select id from runs where state not in ('queued', 'ended')
+        "select id from runs where state not in ('queued', 'ended') and hold_of_run(runs) is null
              and not exists (select from leases where name = 'run ' || runs.id and until >= now())"
     );
     for id in undriven.fetch_all(&round.app.db).await? {
@@ -59,6 +59,7 @@ async fn drive(app: Arc<App>, run: RunId, fence: Fence) -> Result<()> {
     loop {
         let ended = tokio::select! {
             () = take_steps(&app, lease) => return Ok(()),
+            () = hold::until_held(&app, run) => return Ok(()),
             verdict = watch::until_abandoned(&app, run) => abandon(&app, lease, verdict).await,
         };
         if let Err(error) = ended {
@@ -123,10 +124,7 @@ async fn take_step(app: &Arc<App>, lease: Leased) -> Result<bool> {
             return abort(app, &run, (RunOutcome::Failed, error.to_string())).await.map(|()| true);
         }
         Retry::WhenUnblocked | Retry::WhenHostIsBack | Retry::WhenStoreIsMended => {
-            let reason = Some(error.to_string());
-            if run.attempt.waiting_for != reason {
-                run.update(&app.db, |run| run.attempt.waiting_for = reason).await?;
-            }
+            run.note_wait(&app.db, error.to_string()).await?;
         }
         Retry::Soon | Retry::WhenFaultIsMended => {}
     }

@@ -3,7 +3,8 @@
 use chrono::DateTime;
 use paddock_protocol::{
     RunId, SessionId,
-    api::{RunState, wire_name},
+    api::{RunOutcome, RunState, wire_name},
+    event::{Action, Detail},
     host_link::Goal,
     run::Supervision,
 };
@@ -17,14 +18,14 @@ use super::{
     store,
 };
 use crate::{
-    error::Result,
+    error::{ContainmentError, Result},
     platform::{
         app::App,
         changes::{Change, announce},
         database, objects,
     },
     sessions::{forks, intent, lifecycle, store::rows},
-    trail::{self, webhooks},
+    trail::{self, totals, webhooks},
 };
 
 /// The name in the audit trail of what is done for a run.
@@ -77,7 +78,8 @@ impl Locked {
         match &self.run.attempt.verdict {
             Some((outcome, reason)) if !had_ended => {
                 let detail = format!("{}: {reason}", wire_name(outcome));
-                Box::pin(self.close(detail)).await
+                let outcome = *outcome;
+                Box::pin(self.close(outcome, detail)).await
             }
             _ => Ok(()),
         }
@@ -108,7 +110,7 @@ impl Locked {
         .await
     }
 
-    async fn close(&mut self, detail: String) -> Result<()> {
+    async fn close(&mut self, outcome: RunOutcome, detail: String) -> Result<()> {
         self.seal().await?;
         if let Some(helper) = self.run.attempt.helper.take() {
             lifecycle::halt_within(&mut self.tx, ACTOR, helper, Goal::Deleted).await?;
@@ -119,6 +121,7 @@ impl Locked {
             return Ok(());
         }
         self.notify(webhooks::ENDED, None).await?;
+        totals::count_outcome(&mut self.tx, self.run.team, outcome).await?;
         self.record(ACTOR, "run.end", detail).await
     }
 
@@ -129,6 +132,12 @@ impl Locked {
 
     pub async fn record(&mut self, actor: &str, action: &str, detail: String) -> Result<()> {
         record(&mut self.tx, &self.run, actor, action, detail).await
+    }
+
+    /// Like [`Self::record`], for what the server does with one of the team's secrets.
+    pub async fn record_use(&mut self, action: Action, secret: &str) -> Result<()> {
+        let action = Action { secrets: vec![secret.to_owned()], ..action };
+        trail::record(&mut self.tx, self.run.session()?, Detail::Api(action)).await
     }
 
     pub async fn commit(mut self) -> Result<()> {
@@ -143,6 +152,8 @@ impl StoredRun {
     pub(super) async fn lock(&self, db: &PgPool) -> Result<Locked> {
         let mut locked = Locked::within(self.begin(db).await?, self.id).await?;
         locked.run.fence = self.fence;
+        // The driver may not have heard of a quarantine yet, and must not judge the run by what that has done.
+        ContainmentError::unless_free(self.fence.and(locked.run.hold.as_deref()))?;
         let position = |run: &Self| (run.state, run.attempt.number);
         match position(&locked.run) == position(self) {
             true => Ok(locked),
@@ -154,6 +165,14 @@ impl StoredRun {
         let mut locked = self.lock(db).await?;
         change(&mut locked.run);
         locked.commit().await
+    }
+
+    /// Says what the run waits for.
+    pub(super) async fn note_wait(&self, db: &PgPool, reason: String) -> Result<()> {
+        match self.attempt.waiting_for.as_ref() == Some(&reason) {
+            true => Ok(()),
+            false => self.update(db, |run| run.attempt.waiting_for = Some(reason)).await,
+        }
     }
 
     /// Stores an event, and removes the objects that the run no longer refers to.

@@ -11,6 +11,7 @@ mod deletion;
 pub mod dependencies;
 pub mod driver;
 pub mod forge;
+pub mod hold;
 mod judge;
 mod locked;
 pub mod log;
@@ -36,8 +37,8 @@ mod watch;
 
 pub use self::{
     cancellation::{cancel, cancel_and_seal},
-    deletion::{Expiry, prepare_deletion, prepare_expiry},
-    lookup::{find, list},
-    run::{StoredRun, load, wait},
+    deletion::{Expiry, delete_session, prepare_deletion, prepare_expiry},
+    lookup::{find, find_despite_quarantine, list},
+    run::{StoredRun, wait},
     steps::save::lfs::archive as lfs_archive,
 };

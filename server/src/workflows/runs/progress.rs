@@ -8,7 +8,7 @@ use paddock_protocol::{
 use serde::{Deserialize, Serialize};
 
 use super::{dependencies::InstallProgress, outages::Outages, protected::Findings};
-use crate::error::Result;
+use crate::{error::Result, platform::requester};
 
 /// An outcome, and the reason for it.
 pub type Verdict = (RunOutcome, String);
@@ -98,6 +98,8 @@ pub struct Attempt {
     pub number: i64,
     pub prompt: Option<String>,
     pub resumes: bool,
+    /// Who asked for the run. The trail is told once the run has a session.
+    pub requester: Option<requester::Saved>,
     pub limits: RunLimits,
     pub started_at: Option<DateTime<Utc>>,
     pub deadline: Option<DateTime<Utc>>,

@@ -59,7 +59,7 @@ pub async fn purge_old(round: Round) -> Result<()> {
     let old = sqlx::query_scalar!(
         "select r.id from runs r left join sessions s on s.id = r.session_id
          where r.state = 'ended' and extract(epoch from now() - r.ended_at) > $1::bigint * 86400
-             and coalesce(s.goal = 'deleted', true)
+             and coalesce(s.goal = 'deleted', true) and hold_of_run(r) is null
              and not exists (
                  select from snapshots n
                  where n.session_id = s.id and n.id::text = r.progress ->> 'snapshot' and not n.is_garbage)

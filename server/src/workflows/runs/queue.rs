@@ -29,7 +29,7 @@ use crate::{
     identity::users,
     platform::{
         app::App,
-        clock,
+        clock, requester,
         runner::{Round, failures},
     },
     sessions::{
@@ -42,6 +42,7 @@ use crate::{
 
 const DEFAULT_TIMEOUT_SECONDS: u32 = 8 * 3600;
 const DEFAULT_STALL_SECONDS: u32 = 30 * 60;
+const BEHIND: &str = "an earlier run is waiting for room, and has the next turn";
 
 /// What the queue does after it has tried one run.
 enum Next {
@@ -97,31 +98,55 @@ pub async fn admit(round: Round) -> Result<()> {
         match next {
             Ok(Next::Reorder) => line = in_order(app).await?,
             Ok(Next::Overtake) => {}
-            Ok(Next::Wait) => break,
+            Ok(Next::Wait) => {
+                return note_all_behind(app, line.into_iter().filter(|id| !tried.contains(id)))
+                    .await;
+            }
             Ok(Next::Postpone) | Err(_) => store::postpone(&app.db, id.into()).await?,
         }
     }
     Ok(())
 }
 
-/// `unmet` has the demands that no host has had room for in this round.
-async fn try_to_start(app: &App, id: RunId, unmet: &mut Vec<Demand>) -> Result<Next> {
+async fn note_all_behind(app: &App, runs: impl Iterator<Item = Uuid>) -> Result<()> {
+    for id in runs {
+        let note = async {
+            let run = run::load(&app.db, id.into()).await?;
+            match run.state {
+                RunState::Queued => run.note_wait(&app.db, BEHIND.to_owned()).await,
+                _ => Ok(()),
+            }
+        };
+        // A run may be cancelled or purged at any moment.
+        if let Err(error) = note.await {
+            tracing::debug!(run = %id, "{error}");
+        }
+    }
+    Ok(())
+}
+
+/// `unmet` has the demands that no host has had room for in this round, each with the refusal.
+async fn try_to_start(app: &App, id: RunId, unmet: &mut Vec<(Demand, String)>) -> Result<Next> {
     let run = run::load(&app.db, id).await?;
     let is_late = run.attempt.limits.until.is_some_and(|until| until < clock::now());
-    if run.state != RunState::Queued || is_late || unmet.contains(&Demand::of(&run)) {
+    if run.state != RunState::Queued || is_late {
         return Ok(Next::Overtake);
     }
-    let Err(error) = start(app, &run).await else { return Ok(Next::Reorder) };
+    let demand = Demand::of(&run);
+    if let Some((_, refusal)) = unmet.iter().find(|(unmet, _)| *unmet == demand) {
+        return run.note_wait(&app.db, refusal.clone()).await.map(|()| Next::Overtake);
+    }
+    let requester = run.attempt.requester.clone().map(requester::Saved::restore);
+    let Err(error) = requester::scope(requester, start(app, &run)).await else {
+        return Ok(Next::Reorder);
+    };
     match error.retry() {
         Retry::WhenUnblocked | Retry::WhenHostIsBack => {
-            let reason = Some(error.to_string());
-            if run.attempt.waiting_for != reason {
-                run.update(&app.db, |run| run.attempt.waiting_for = reason).await?;
-            }
+            run.note_wait(&app.db, error.to_string()).await?;
             if !matches!(error.kind(), ErrorKind::Placement(PlacementError::NoRoom { .. })) {
                 return Ok(Next::Postpone);
             }
-            unmet.push(Demand::of(&run));
+            unmet.push((demand, error.to_string()));
             Ok(if fits_but_for_overtakers(app, &run).await? { Next::Wait } else { Next::Overtake })
         }
         // The owner has lost the team, and the departure is about to cancel the run.
@@ -247,6 +272,7 @@ async fn start(app: &App, run: &StoredRun) -> Result<()> {
         let created = create_with(app, &owner, request, Some(&key), |settings| {
             settings.run = Some(supervision);
             settings.is_from_queue = true;
+            settings.key = run.key;
             settings.access.repository = run.cloned_repo();
         });
         created.await?

@@ -1,6 +1,7 @@
 //! A run as users see it. Costs, contacts and secrets come from the host's events.
 
 use paddock_protocol::{
+    RunId,
     api::{
         Check, EventFilter, OtherWork, Report, RiskyFile, Run, RunAttempt, RunOutcome, RunState,
         Summary, User,
@@ -8,7 +9,7 @@ use paddock_protocol::{
     policy::{Mode, Verdict},
     run::{dollars, saved::other_branch},
 };
-use sqlx::PgConnection;
+use sqlx::{PgConnection, PgPool};
 use tempfile::TempPath;
 
 use super::{
@@ -25,6 +26,12 @@ use crate::{
 };
 
 const MAX_LISTED: i64 = 200;
+
+pub async fn current(db: &PgPool, id: RunId) -> Result<Run> {
+    let mut db = db.acquire().await?;
+    let run = run::load(&mut *db, id).await?;
+    describe(&mut db, &run).await
+}
 
 pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
     let row = sqlx::query!(
@@ -66,7 +73,7 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
         owner: row.owner,
         state: run.state,
         outcome,
-        reason: reason.or(attempt.waiting_for),
+        reason: reason.or(run.hold.clone()).or(attempt.waiting_for),
         warnings,
         under_way: attempt.is_under_way,
         attempt: attempt.number,

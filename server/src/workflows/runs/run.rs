@@ -3,7 +3,7 @@
 use std::{pin::pin, time::Duration};
 
 use paddock_protocol::{
-    Name, RunId, SessionId, TeamId, UserId,
+    Name, RunId, SessionId, TeamId, TokenId, UserId,
     api::{RunState, StartRun},
     policy::Repo,
     template::Definition,
@@ -37,6 +37,8 @@ pub struct StoredRun {
     pub id: RunId,
     pub team: TeamId,
     pub(super) owner: UserId,
+    /// The API key that started the run.
+    pub(super) key: Option<TokenId>,
     pub name: String,
     pub state: RunState,
     // The large fields are boxed, since every future that waits with a run holds a copy of the run.
@@ -46,6 +48,8 @@ pub struct StoredRun {
     pub(super) attempt: Box<Attempt>,
     pub(super) session: Option<SessionId>,
     pub(super) job_offset: i64,
+    /// Why the run takes no step: the notice of a quarantine, or the wait for a wake after one.
+    pub(super) hold: Option<String>,
     /// Set for the driver, whose every write checks its lease.
     pub(super) fence: Option<Fence>,
 }
@@ -81,6 +85,10 @@ impl StoredRun {
         let now = Self { fence: self.fence, ..load(db, self.id).await? };
         let position = |run: &Self| (run.state, run.attempt.number);
         if position(&now) == position(self) { Ok(now) } else { Err(superseded()) }
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.hold.is_some()
     }
 
     pub fn control(&self) -> Action {
@@ -133,7 +141,7 @@ pub fn superseded() -> Error {
 
 pub async fn load(db: impl PgExecutor<'_>, id: RunId) -> Result<StoredRun> {
     let row = sqlx::query!(
-        r#"select team_id, owner_id, name, state as "state: Sql<RunState>", plan, r.progress, a.progress as attempt, session_id, job_offset
+        r#"select team_id, owner_id, key_id, name, state as "state: Sql<RunState>", plan, r.progress, a.progress as attempt, session_id, job_offset, hold_of_run(r) as hold
            from runs r join run_attempts a on a.run_id = r.id where r.id = $1 order by a.number desc limit 1"#,
         id.0
     );
@@ -142,6 +150,7 @@ pub async fn load(db: impl PgExecutor<'_>, id: RunId) -> Result<StoredRun> {
         id,
         team: row.team_id.into(),
         owner: row.owner_id.into(),
+        key: row.key_id.map(TokenId),
         name: row.name,
         state: row.state.0,
         plan: serde_json::from_value(row.plan)?,
@@ -149,6 +158,7 @@ pub async fn load(db: impl PgExecutor<'_>, id: RunId) -> Result<StoredRun> {
         attempt: serde_json::from_value(row.attempt)?,
         session: row.session_id.map(SessionId),
         job_offset: row.job_offset,
+        hold: row.hold,
         fence: None,
     })
 }

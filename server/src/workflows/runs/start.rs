@@ -1,7 +1,7 @@
 //! Accepting a run, or another attempt of a run. All that can be known to be wrong is refused here.
 
 use paddock_protocol::{
-    Name, RunId, TeamId,
+    Name, RunId, TeamId, UserId,
     api::{ContinueRun, RunLimits, RunOutcome, RunState, StartRun, User},
     policy::Rule,
     template::DEV,
@@ -26,9 +26,11 @@ use crate::{
     platform::{
         app::App,
         changes::{Change, announce},
-        objects,
+        objects, requester,
     },
-    sessions::{self, create, draft::Draft, names::generate_name, snapshots},
+    sessions::{
+        self, containment::quarantine, create, draft::Draft, names::generate_name, snapshots,
+    },
     workflows::builds::{
         agents,
         environments::{self, Agent},
@@ -59,12 +61,13 @@ pub async fn start(
         Some(from) => {
             snapshots::find(&app.db, user, from, None, |it| Action::Use(it.team)).await?.team
         }
-        None => teams::choose(&app.db, user, request.session.team.as_ref(), Action::Use).await?,
+        None => teams::choose(&app.db, user, request.session.team.as_ref(), Action::Create).await?,
     };
     let plan = plan(app, user, team, request).await?;
     let id = RunId::generate();
     let name = plan.request.session.name.as_ref().map(Name::to_string).unwrap_or_default();
     let attempt = Attempt {
+        requester: requester::Saved::current(),
         number: 1,
         prompt: plan.request.prompt.clone(),
         limits: plan.request.limits,
@@ -72,6 +75,7 @@ pub async fn start(
     };
 
     let mut tx = app.db.begin().await?;
+    quarantine::require_owner_free(&mut tx, team, user).await?;
     let team_now = sqlx::query!(
         r#"select exists (select from sessions where team_id = $1 and name = $2 and goal <> 'deleted') as "has_session!",
                   (select count(*) from runs where team_id = $1 and state in ('installing', 'queued')) as "waiting!""#,
@@ -94,6 +98,7 @@ pub async fn start(
         id,
         team,
         owner: user.id,
+        key: user.key,
         name,
         state,
         plan: Box::new(plan),
@@ -101,6 +106,7 @@ pub async fn start(
         attempt: Box::new(attempt),
         session: None,
         job_offset: 0,
+        hold: None,
         fence: None,
     };
     store::insert(&mut tx, &run, idempotency_key, &request_hash).await?;
@@ -139,19 +145,20 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
         .and_then(|profile| profile.secret_for(request.model.as_deref()))
         .transpose();
     let secret = secret.map_err(|_| Error::invalid("this agent needs `--model PROVIDER/MODEL`"))?;
-    check_metered(&app.db, team, secret.as_ref(), &request.limits).await?;
+    check_metered(&app.db, team, user.id, secret.as_ref(), &request.limits).await?;
     let is_for_repo = |stored: &secrets::StoredSecret| {
-        secrets::forges::is_built_in(&stored.secret.name)
+        stored.is_grantable
+            && secrets::forges::is_built_in(&stored.secret.name)
             && request.upload.is_none()
             && request.repo.as_ref().is_some_and(|repo| stored.goes_to(repo))
     };
-    let forge_token = secrets::list(&app.db, team)
+    let forge_token = secrets::list_for(&app.db, team, user.id)
         .await?
         .into_iter()
         .find(is_for_repo)
         .and_then(|stored| stored.secret.name.parse().ok());
 
-    secrets::ids(&mut *app.db.acquire().await?, team, &request.check_secrets).await?;
+    secrets::ids(&mut *app.db.acquire().await?, team, user.id, &request.check_secrets).await?;
 
     let session = &mut request.session;
     let as_asked = session.clone();
@@ -173,6 +180,7 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
         .await?
         .parse()
         .ok();
+    session.private = draft.settings.private;
     session.from = from.map(|(snapshot, _)| snapshot.to_string());
     (session.cpus, session.memory_mib, session.disk_mib) =
         (Some(draft.size.cpus), Some(draft.size.memory), Some(draft.size.disk));
@@ -208,6 +216,7 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
 async fn check_metered(
     db: &PgPool,
     team: TeamId,
+    owner: UserId,
     secret: Option<&Name>,
     limits: &RunLimits,
 ) -> Result<()> {
@@ -222,7 +231,13 @@ async fn check_metered(
                 .and_then(|name| name.parse().ok())
                 .is_some_and(|it| prices.meters(&it))
     };
-    match secrets::find(db, team, name).await?.secret.to.iter().find(|rule| !is_metered(rule)) {
+    match secrets::find(db, team, owner, name)
+        .await?
+        .secret
+        .to
+        .iter()
+        .find(|rule| !is_metered(rule))
+    {
         Some(rule) => Err(Error::invalid(format!(
             "calls to {rule} are not metered, so a budget would not hold. Add it to `destinations` with `paddock prices`"
         ))),
@@ -247,7 +262,11 @@ pub async fn continue_run(db: &PgPool, user: &User, id: RunId, request: Continue
     request.check().map_err(Error::invalid)?;
     let ContinueRun { prompt, limits } = request;
     let known = run::load(db, id).await?;
-    check_metered(db, known.team, known.plan.secret.as_ref(), &limits).await?;
+    check_metered(db, known.team, known.owner, known.plan.secret.as_ref(), &limits).await?;
+    if let Some(session) = known.session.filter(|_| user.id != known.owner) {
+        let granted = sessions::load(db, session).await?.access.secrets;
+        secrets::require_grantable(db, known.team, user.id, &granted).await?;
+    }
     let mut locked = Locked::take(db, id).await?;
     let run = &mut locked.run;
     let refuse = |why: String| Err(RunError::NotContinuable(why).into());

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use paddock_protocol::RunId;
+use paddock_protocol::{RunId, UserId};
 use serde_json::Value;
 use sqlx::{PgConnection, PgPool};
 
@@ -20,8 +20,8 @@ pub async fn insert(
 ) -> Result<()> {
     sqlx::query!(
         "with run as (
-             insert into runs (id, team_id, owner_id, name, state, plan, progress, idempotency_key, request_hash)
-             values ($1, $2, $3, $4, $5, $6, $7, $8, $9) returning id
+             insert into runs (id, team_id, owner_id, name, state, plan, progress, idempotency_key, request_hash, key_id)
+             values ($1, $2, $3, $4, $5, $6, $7, $8, $9, $11) returning id
          ) insert into run_attempts select id, 1, $10 from run",
         run.id.0,
         run.team.0,
@@ -32,7 +32,7 @@ pub async fn insert(
         serde_json::to_value(&run.progress)?,
         idempotency_key,
         request_hash,
-        serde_json::to_value(&run.attempt)?,
+        serde_json::to_value(&run.attempt)?, run.key.map(|key| key.0),
     )
     .execute(tx)
     .await
@@ -114,5 +114,17 @@ pub async fn replace_env(db: &PgPool, id: RunId, old: &Value, new: &Value) -> Re
 /// The run's attempts and its log are removed with the run.
 pub async fn remove(tx: &mut PgConnection, id: RunId) -> Result<()> {
     sqlx::query!("delete from runs where id = $1", id.0).execute(tx).await?;
+    Ok(())
+}
+
+/// Hands all of a user's runs to another user. A key of the former owner has no more claim to them.
+pub async fn transfer(tx: &mut PgConnection, from: UserId, to: UserId) -> Result<()> {
+    sqlx::query!(
+        "update runs set owner_id = $2, key_id = null, idempotency_key = null where owner_id = $1",
+        from.0,
+        to.0
+    )
+    .execute(tx)
+    .await?;
     Ok(())
 }

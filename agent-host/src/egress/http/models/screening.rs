@@ -147,7 +147,9 @@ fn decide(policy: &Policy, address: &Address) -> Result<Permit, Denial> {
         ),
         widening: match denial {
             Denial::Unlisted(_) => request.as_ref().and_then(Widening::for_request),
-            Denial::Rule(_) | Denial::Limited { .. } | Denial::Ceiling(_) => denial.widening(),
+            Denial::Blocked(_) | Denial::Rule(_) | Denial::Limited { .. } | Denial::Ceiling(_) => {
+                denial.widening()
+            }
         },
     };
     let unreadable =

@@ -15,6 +15,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use paddock_client::{api::Client, output};
+use paddock_flags::values::parse_pair;
 use paddock_protocol::{
     Name,
     api::{self, CreateSession, PrepareEnvironment, Resize},
@@ -25,7 +26,6 @@ use paddock_text::abridged;
 
 use super::{git, options::Uncommitted};
 use crate::commands::{
-    arguments::parse_pair,
     input::read_text,
     templates::{
         self,

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use anyhow::{Result, anyhow};
+use paddock_flags::values::parse_duration;
 use paddock_protocol::{
     Mebibytes, Name,
     api::RunLimits,
@@ -12,7 +13,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{FILE, Keys, Project, Source};
-use crate::commands::{arguments::parse_duration, runs::options::Uncommitted};
+use crate::commands::runs::options::Uncommitted;
 
 // What a run gets by default. A file may ask for this much without being trusted.
 const DEFAULT_CPUS: u32 = 2;

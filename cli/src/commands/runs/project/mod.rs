@@ -11,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use paddock_flags::values::{parse_duration, parse_until, whole_seconds};
 use paddock_protocol::{
     Mebibytes, Name,
     api::{CreateSession, PolicyChoice, RunLimits},
@@ -25,10 +26,7 @@ use super::{
     git,
     options::Uncommitted,
 };
-use crate::commands::{
-    arguments::{parse_duration, parse_until, whole_seconds},
-    input::read_text,
-};
+use crate::commands::input::read_text;
 
 pub const FILE: &str = "paddock.toml";
 

@@ -159,6 +159,13 @@ impl Host {
         self.until_online(true).await;
     }
 
+    /// Connects again as a host of another release.
+    pub async fn declare(&self, capabilities: Capabilities) {
+        self.disconnect().await;
+        self.change(|state| state.status.capabilities = capabilities);
+        self.connect().await;
+    }
+
     /// Closes the link. The VMs carry on.
     pub async fn disconnect(&self) {
         self.change(|state| state.is_connected = false);

@@ -138,7 +138,9 @@ async fn access(db: &PgPool, team: TeamId, recipe: &Recipe) -> Result<Access> {
         ..Overlay::default()
     };
     let policy = Some(recipe.policy.clone());
-    let access = Access::new(db, team, policy, overlay, &definition.secrets).await?;
+    // Whoever asked for the environment has been found to be allowed its secrets.
+    let grantor = recipe.private_to.unwrap_or(SYSTEM);
+    let access = Access::new(db, team, grantor, policy, overlay, &definition.secrets).await?;
     Ok(Access { never_pushes: true, ..access })
 }
 

@@ -7,7 +7,6 @@ pub mod source;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ipnet::IpNet;
 use paddock_protocol::{ImageReference, api::RegistryLogin};
 
 use self::{
@@ -15,7 +14,10 @@ use self::{
     registry::Repository,
     source::{OciImage, Source},
 };
-use crate::error::{Error, Result, TemplateError};
+use crate::{
+    error::{Error, Result, TemplateError},
+    platform::outbound::Guard,
+};
 
 /// The login for each registry, by its host and port.
 pub struct Logins(BTreeMap<String, RegistryLogin>);
@@ -42,10 +44,10 @@ pub async fn pull(
     name: &str,
     reference: &ImageReference,
     logins: &Logins,
-    permitted: &[IpNet],
+    guard: Guard,
 ) -> Result<OciImage> {
     let login = logins.0.get(&reference.registry).cloned();
-    let repository = Repository::new(&reference.registry, &reference.repository, login, permitted)?;
+    let repository = Repository::new(&reference.registry, &reference.repository, login, guard)?;
     let mut version = reference.version.clone();
     for _ in 0..3 {
         let content = repository.get("manifests", &version).await?;

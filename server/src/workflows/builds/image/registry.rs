@@ -6,7 +6,6 @@
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt};
-use ipnet::IpNet;
 use paddock_protocol::{
     api::RegistryLogin,
     duration::retry_after,
@@ -51,7 +50,7 @@ impl Repository {
         registry: &str,
         repository: &str,
         login: Option<RegistryLogin>,
-        permitted: &[IpNet],
+        guard: Guard,
     ) -> Result<Self> {
         let url = format!("https://{registry}/v2/{repository}/").parse().map_err(|error| {
             TemplateError::bad_image(format!(
@@ -59,7 +58,7 @@ impl Repository {
                 quoted(registry)
             ))
         })?;
-        let guard = Guard::new(permitted);
+
         let on_redirect = guard.clone();
         let redirects =
             redirect::Policy::custom(move |attempt| match on_redirect.check_url(attempt.url()) {

@@ -41,6 +41,7 @@ pub async fn take(tx: &mut PgConnection, key: &str) -> Result<Option<Entry>> {
         Entry,
         "update cached_installs c set used_at = now() from snapshots n
          where c.key = $1 and c.expires_at > now() and n.id = c.snapshot_id and not n.is_garbage
+           and quarantine_of(n.session_id) is null
          returning c.snapshot_id as snapshot, c.lineage",
         key
     );

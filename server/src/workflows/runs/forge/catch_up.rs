@@ -16,7 +16,7 @@ use super::{
 use crate::{
     catalog::secrets::forges::git_user,
     error::{Result, RunError},
-    platform::{app::App, clock},
+    platform::{app::App, clock, outbound::Guard},
     workflows::{
         runs::{
             log,
@@ -65,8 +65,11 @@ async fn take_in(
     let granted = run.plan.request.session.secrets.iter().map(Name::as_str);
     let last_used = run.progress.publication.secret.as_deref();
     let preferred = Vec::from_iter(last_used.into_iter().chain(granted));
-    let client =
-        Client::new(app, repo, permission::token(app, run, repo, None, &preferred).await?)?;
+    let client = Client::new(
+        Guard::for_team(app, run.team).await?,
+        repo,
+        permission::token(app, run.team, run.owner, repo, None, &preferred).await?,
+    )?;
     let user = git_user(&client.token.secret, repo);
     let remote = Remote::list(&client, repo, user, Service::Fetch).await?;
     let tip = remote.branches.get(&branch);

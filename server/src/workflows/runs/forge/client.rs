@@ -14,7 +14,6 @@ use super::permission::{Token, refused};
 use crate::{
     error::{Error, Result},
     platform::{
-        app::App,
         clock,
         outbound::{Guard, root_cause},
     },
@@ -55,8 +54,7 @@ pub struct Answer {
 }
 
 impl Client {
-    pub fn new(app: &App, repo: &str, token: Token) -> Result<Self> {
-        let guard = Guard::new(&app.config.permit_ranges);
+    pub fn new(guard: Guard, repo: &str, token: Token) -> Result<Self> {
         let url = Url::parse(repo).map_err(Error::internal)?;
         guard.check_url(&url).map_err(refused)?;
         let http = guard.client().read_timeout(SILENCE_LIMIT).build().map_err(Error::internal)?;

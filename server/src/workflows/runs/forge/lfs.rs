@@ -96,7 +96,7 @@ pub async fn upload(
         return Ok(());
     }
     let batch = || as_lfs_call(remote.request(Method::POST, "info/lfs/objects/batch"));
-    let guard = Guard::new(&app.config.permit_ranges);
+    let guard = Guard::for_team(app, run.team).await?;
     let transfers = Transfers {
         token: &client.token,
         guard,

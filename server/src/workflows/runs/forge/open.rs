@@ -5,6 +5,7 @@ use std::time::Duration;
 use paddock_protocol::{
     Name,
     api::{OpenPullRequest, RunState, SessionState, User},
+    event::Action,
     run::saved::EMPTY_BASE,
 };
 use paddock_text::pull_request;
@@ -22,7 +23,7 @@ use super::{
 use crate::{
     catalog::secrets::forges::git_user,
     error::Result,
-    platform::{app::App, clock, leases::Lease},
+    platform::{app::App, clock, leases::Lease, outbound::Guard},
     workflows::runs::{
         locked::Locked,
         progress::Progress,
@@ -45,8 +46,8 @@ pub async fn open(app: &App, user: &User, run: &StoredRun, request: OpenPullRequ
     check_ceiling(app, run, repo, &run.published_branch()).await?;
     let named = request.secret.as_ref().map(Name::as_str);
     let last_used = Vec::from_iter(run.progress.publication.secret.as_deref());
-    let token = permission::token(app, run, repo, named, &last_used).await?;
-    let client = Client::new(app, repo, token)?;
+    let token = permission::token(app, run.team, user.id, repo, named, &last_used).await?;
+    let client = Client::new(Guard::for_team(app, run.team).await?, repo, token)?;
     let publish = Box::pin(async {
         let run = up_to_date(app, user, run).await?;
         let commit = run.progress.head_commit().ok_or_else(|| report::no_result(&run))?;
@@ -247,7 +248,8 @@ impl Proposal<'_> {
         let address = self.api.location.address();
         let detail = format!("{branch} to {address}, with the secret {}", self.client.token.secret);
         let mut locked = self.run.lock(&self.app.db).await?;
-        locked.record(&self.user.name, "run.pull_request", detail).await?;
+        let action = Action::new(&self.user.name, "run.pull_request", Some(detail));
+        locked.record_use(action, &self.client.token.secret).await?;
         locked.commit().await
     }
 

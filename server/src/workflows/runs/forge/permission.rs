@@ -1,6 +1,7 @@
 //! What the server may do at a run's forge: with which token, and within which ceiling.
 
 use paddock_protocol::{
+    TeamId, UserId,
     policy::{Policy, RefChange, RepoRefs, Widening},
     secret::SecretValue,
 };
@@ -22,16 +23,17 @@ pub fn refused(why: impl Into<String>) -> Error {
     RunError::PullRequestFailed(why.into()).into()
 }
 
-/// The token can only be a secret that is declared for the repository's destination. Unless one is `named`,
-/// the first of `preferred` that fits settles a choice between several.
+/// The token can only be a secret that `user` may grant, and that is declared for the repository's destination.
+/// Unless one is `named`, the first of `preferred` that fits settles a choice between several.
 pub async fn token(
     app: &App,
-    run: &StoredRun,
+    team: TeamId,
+    user: UserId,
     repo: &str,
     named: Option<&str>,
     preferred: &[&str],
 ) -> Result<Token> {
-    let mut fitting = secrets::list(&app.db, run.team).await?;
+    let mut fitting = secrets::list_for(&app.db, team, user).await?;
     fitting.retain(|it| it.goes_to(repo) && named.is_none_or(|name| it.secret.name == name));
     let names = Vec::from_iter(fitting.iter().map(|it| it.secret.name.as_str()));
     let preference = preferred.iter().find_map(|name| names.iter().position(|it| it == name));
@@ -50,6 +52,7 @@ pub async fn token(
             )));
         }
     };
+    fitting[index].require_grantable()?;
     let binding = fitting.swap_remove(index).bind(Uuid::nil());
     let value = secrets::values(app, std::slice::from_ref(&binding)).await?.pop_first();
     let (_, value) = value.ok_or(SecretError::Unreadable)?;

@@ -78,6 +78,8 @@ impl World {
             attempt: Box::new(Attempt { number: 1, ..Attempt::default() }),
             session: None,
             job_offset: 0,
+            hold: None,
+            key: None,
             fence: None,
         };
         Self {

@@ -7,7 +7,7 @@ use crate::{
     catalog::{amendment, secrets},
     error::Result,
     platform::app::App,
-    sessions::{self, access::Access, intent, policy::enforcement},
+    sessions::{self, access::Access, intent, policy::enforcement, sharing},
     workflows::runs::run::StoredRun,
 };
 
@@ -25,6 +25,7 @@ pub async fn change(
     edit(&mut access);
     let changed = access.save(&mut tx, stored.team, session).await?;
     if changed.is_some() {
+        sharing::follow_secrets(&mut tx, session).await?;
         intent::revise(&mut tx, &stored, stored.goal, false).await?;
     }
     tx.commit().await?;

@@ -67,7 +67,7 @@ async fn create_checker(app: &App, run: &StoredRun) -> Result<SessionId> {
         return Ok(earlier.session);
     }
     let names = &run.plan.request.check_secrets;
-    let granted = secrets::ids(&mut *app.db.acquire().await?, run.team, names).await?;
+    let granted = secrets::ids(&mut *app.db.acquire().await?, run.team, run.owner, names).await?;
     let supervision = Supervision {
         jobs: run.job_prefix(),
         deadline: Some(clock::now() + settling::SETTLE_LIMIT),

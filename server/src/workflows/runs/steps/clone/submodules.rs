@@ -141,9 +141,10 @@ impl Fetcher<'_> {
     /// rule that confines the token.
     async fn grant(&self, address: &RepoAddress, is_named: bool) -> Result<Result<(), Denial>> {
         let repo = address.repo();
-        let mut tokens = secrets::list(&self.app.db, self.run.team).await?;
+        let mut tokens = secrets::list_for(&self.app.db, self.run.team, self.run.owner).await?;
         tokens.retain(|it| {
             is_named
+                && it.is_grantable
                 && secrets::forges::is_built_in(&it.secret.name)
                 && it.goes_to(&address.to_string())
         });
