@@ -35,14 +35,21 @@ impl Login {
         let saved = saved.filter(|saved| url.as_ref().is_none_or(|url| *url == saved.url));
         let fingerprint = variable("PADDOCK_FINGERPRINT")
             .map(|text| text.parse().map_err(|error| anyhow!("PADDOCK_FINGERPRINT: {error}")));
+        // A script whose token has gone missing must not act with the saved login's rights.
+        let saved_token = match std::env::var_os("PADDOCK_TOKEN") {
+            Some(_) => Err(anyhow!(
+                "PADDOCK_TOKEN is empty. Set it to a key, or unset it to use the saved login"
+            )),
+            None => saved.as_ref().map(|saved| saved.token.clone()).context(
+                "there is no token for PADDOCK_URL. Set PADDOCK_TOKEN, or run `paddock login`",
+            ),
+        };
         Ok(Self {
             url: url
                 .or(saved.as_ref().map(|saved| saved.url.clone()))
                 .context("you are not logged in. Run `paddock login URL`, or start a server with `paddock install` or `paddock up`")?,
             fingerprint: fingerprint.transpose()?.or(saved.as_ref().and_then(|saved| saved.fingerprint)),
-            token: variable("PADDOCK_TOKEN")
-                .or(saved.map(|saved| saved.token))
-                .context("there is no token for PADDOCK_URL. Set PADDOCK_TOKEN, or run `paddock login`")?,
+            token: variable("PADDOCK_TOKEN").map_or(saved_token, Ok)?,
         })
     }
 

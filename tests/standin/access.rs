@@ -109,6 +109,7 @@ fn off_loopback_there_is_only_tls_and_a_pin_is_enforced() {
     login(&format!("{SITE}:7420 --fingerprint {}", "0".repeat(64))).fails_with(&["not the pinned"]);
     assert!(login(&format!("{SITE}:7420 --fingerprint {fingerprint}")).ok().contains("admin"));
     assert_eq!(bed.run("stat -c %a remote/paddock/login.toml").ok(), "600");
-    bed.run(&format!("PADDOCK_TOKEN= PADDOCK_URL=https://{SITE}:1 paddock ls"))
+    bed.run("PADDOCK_TOKEN= paddock ls").fails_with(&["PADDOCK_TOKEN is empty"]);
+    bed.run(&format!("env -u PADDOCK_TOKEN PADDOCK_URL=https://{SITE}:1 paddock ls"))
         .fails_with(&["no token for PADDOCK_URL"]);
 }

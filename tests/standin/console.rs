@@ -21,6 +21,11 @@ fn openssh_alone_manages_sessions_and_runs() {
     let console = |command: &str| bed.run(&format!("ssh -F own_config paddock@gateway {command}"));
 
     console("create s --cpus 1 --memory 512M --label a=1").ok();
+    assert_eq!(console("allow s a.test --json").json()["policy"]["allow"], json!(["a.test"]));
+    console("quarantine add s").ok();
+    console("allow s b.test").fails_with(&["quarantine"]);
+    bed.event("s", json!({"action": "request.refused", "actor": "dev"}));
+    console("quarantine rm s").ok();
     console("pause s").ok();
     assert_eq!(console("ls --label a=1 --state paused --json").json()[0]["owner"], "dev");
     console("rm s").ok();

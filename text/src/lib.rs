@@ -7,6 +7,7 @@
 pub mod config;
 mod containment;
 pub mod devcontainer;
+mod duration;
 pub mod encoding;
 pub mod event;
 mod host;
@@ -25,7 +26,8 @@ pub mod transcript;
 mod widening;
 
 pub use self::{
-    containment::quarantine_target,
+    containment::{quarantine_target, release},
+    duration::duration,
     host::{HostText, rounded_size},
     markdown::without_closing_keywords,
     money::money,

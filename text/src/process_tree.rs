@@ -9,6 +9,8 @@ use crate::event::describe_exec;
 
 /// The guest chooses how deep the tree is.
 const MAX_INDENT: usize = 24;
+/// A command may hold a whole script, which would hide the tree.
+const MAX_CHARACTERS: usize = 300;
 
 #[derive(Serialize)]
 pub struct Branch {
@@ -19,7 +21,13 @@ pub struct Branch {
 
 impl std::fmt::Display for Branch {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}{}", "  ".repeat(MAX_INDENT.min(self.depth)), describe_exec(&self.exec))
+        let indent = "  ".repeat(MAX_INDENT.min(self.depth));
+        let command = describe_exec(&self.exec);
+        write!(f, "{indent}{command:.MAX_CHARACTERS$}")?;
+        match command.chars().skip(MAX_CHARACTERS).count() {
+            0 => Ok(()),
+            more => write!(f, "… [pid {}, and {more} more characters in --json]", self.exec.pid),
+        }
     }
 }
 

@@ -8,9 +8,7 @@ use paddock_client::{
 };
 use paddock_protocol::{
     Name,
-    api::{
-        Block, ChangeBlock, ChangeQuarantine, CopyEvidence, Quarantine, Release, Session, wire_name,
-    },
+    api::{Block, ChangeBlock, ChangeQuarantine, CopyEvidence, Quarantine, Session, wire_name},
     policy::Rule,
 };
 use reqwest::Method;
@@ -67,7 +65,7 @@ impl From<Target> for ChangeQuarantine {
 impl QuarantineCommand {
     pub async fn run(self, format: Format) -> Result<()> {
         let client = Client::logged_in()?;
-        let headings = ["COVERS", "SESSIONS", "STATE", "BY", "LIFTED BY", "SINCE", "REASON"];
+        let headings = ["COVERS", "SESSIONS", "STATE", "BY", "RANK TO LIFT", "SINCE", "REASON"];
         match self {
             Self::Add(target) => {
                 let request = ChangeQuarantine::from(target);
@@ -83,7 +81,9 @@ impl QuarantineCommand {
                     client.request(Method::POST, &["quarantines", "lift"]).timeout(WAIT_LIMIT);
                 format.show(
                     &client.fetch(request.json(&ChangeQuarantine::from(target))).await?,
-                    print_release,
+                    |release| {
+                        paddock_text::release(release).iter().for_each(|line| output::line(line))
+                    },
                 )
             }
             Self::Copy { name, new_name, disk_only } => {
@@ -118,18 +118,6 @@ fn row(quarantine: &Quarantine) -> [String; 7] {
         output::local_time(quarantine.created_at),
         quarantine.reason.clone().unwrap_or_default(),
     ]
-}
-
-fn print_release(Release { woken, still_quarantined, waiting }: &Release) {
-    output::line(&format!("The quarantine is lifted. Sessions woken: {woken}."));
-    if *still_quarantined > 0 {
-        output::line(&format!(
-            "Sessions that another quarantine still covers: {still_quarantined}."
-        ));
-    }
-    for cause in waiting {
-        output::line(&format!("To be woken later: {cause}"));
-    }
 }
 
 #[derive(Subcommand)]

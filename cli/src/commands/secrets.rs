@@ -26,6 +26,9 @@ pub enum SecretCommand {
     Show {
         /// The secret's name
         name: Name,
+        /// Show the team's secret, though you have a personal one of that name
+        #[arg(long)]
+        shared: bool,
     },
     /// Delete a secret, and revoke it from every session
     Rm {
@@ -141,13 +144,15 @@ impl InTeam<SecretCommand> {
                 format.one(&saved, headings, row)
             }
             SecretCommand::Ls => format.list(&client.all(&["secrets"], &()).await?, headings, row),
-            SecretCommand::Show { name } => format.show(
-                &client.get(&["secrets", name.as_str()]).await?,
-                |details: &SecretDetails| {
+            SecretCommand::Show { name, shared } => {
+                let request = client.request(Method::GET, &["secrets", name.as_str()]);
+                let details =
+                    client.fetch(request.query(&[("personal", shared.then_some(false))])).await?;
+                format.show(&details, |details: &SecretDetails| {
                     output::table([headings.map(String::from), row(&details.secret)]);
                     print_holders(details);
-                },
-            ),
+                })
+            }
             SecretCommand::Rm { name, shared } => {
                 let request = client.request(Method::DELETE, &["secrets", name.as_str()]);
                 client.send(request.query(&[("personal", shared.then_some(false))])).await.map(drop)

@@ -64,6 +64,9 @@ pub enum TeamCommand {
         /// The greatest --ttl, which is also the default if there is no other
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         max_ttl: Option<Duration>,
+        /// Remove all four
+        #[arg(long, conflicts_with_all = ["idle", "max_idle", "ttl", "max_ttl"], required_unless_present_any = ["idle", "max_idle", "ttl", "max_ttl"])]
+        none: bool,
     },
     /// Add a user to a team, or change their role in it
     Add {
@@ -128,12 +131,13 @@ impl TeamCommand {
                     )
                     .await
             }
-            Self::Lifetimes { team, idle, max_idle, ttl, max_ttl } => {
+            Self::Lifetimes { team, idle, max_idle, ttl, max_ttl, none: _ } => {
                 let [idle_seconds, max_idle_seconds, ttl_seconds, max_ttl_seconds] =
                     [idle, max_idle, ttl, max_ttl].map(|time| time.map(whole_seconds));
                 let lifetimes =
                     Lifetimes { idle_seconds, max_idle_seconds, ttl_seconds, max_ttl_seconds };
-                client.replace(&["teams", team.as_str(), "lifetimes"], &lifetimes).await
+                client.replace(&["teams", team.as_str(), "lifetimes"], &lifetimes).await?;
+                format.show(&lifetimes, |lifetimes| print_lifetimes(*lifetimes))
             }
             Self::Add { team, user, role: None } => add_member(&client, &team, &user).await,
             Self::Add { team, user, role: Some(role) } => {
@@ -158,11 +162,8 @@ fn print_lifetimes(lifetimes: Lifetimes) {
         ("default --ttl", lifetimes.ttl_seconds),
         ("greatest --ttl", lifetimes.max_ttl_seconds),
     ];
-    output::table(rows.into_iter().filter_map(|(label, seconds)| {
-        Some([
-            label.to_owned(),
-            humantime::format_duration(Duration::from_secs(seconds?.into())).to_string(),
-        ])
+    output::table(rows.map(|(label, seconds)| {
+        [label.to_owned(), seconds.map_or("none".to_owned(), paddock_text::duration)]
     }));
 }
 

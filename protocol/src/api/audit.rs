@@ -70,6 +70,12 @@ pub struct Summary {
     /// All that left, to whatever destination.
     #[serde(default)]
     pub bytes_sent: i64,
+    /// How many connections have not ended. Their bytes are in no count yet.
+    #[serde(default)]
+    pub open_connections: i64,
+    /// The guest's claim of which credential files were read.
+    #[serde(default)]
+    pub reads: Vec<FileRead>,
     #[serde(default)]
     pub pushes: Vec<Push>,
     pub secrets: Vec<SecretUse>,
@@ -179,4 +185,10 @@ pub struct Sink {
     pub sent_at: Option<DateTime<Utc>>,
     /// Why the last request failed, if it did.
     pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct FileRead {
+    pub path: String,
+    pub count: i64,
 }

@@ -48,6 +48,8 @@ pub struct Quarantine {
 /// What came of lifting a quarantine.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Release {
+    /// For each quarantine that is lifted, who had added it and why. Each rank may have added one.
+    pub lifted: Vec<String>,
     /// How many sessions are waking again.
     pub woken: u64,
     /// How many sessions another quarantine still covers.

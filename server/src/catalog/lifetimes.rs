@@ -1,7 +1,5 @@
 //! A team's default and greatest `--idle` and `--ttl`. They apply as a session is made.
 
-use std::time::Duration;
-
 use paddock_protocol::{
     TeamId,
     api::{Lifetimes, User},
@@ -58,8 +56,7 @@ pub fn apply(
 fn within(flag: &str, asked: Option<u32>, greatest: Option<u32>) -> Result<Option<u32>> {
     match asked.zip(greatest) {
         Some((asked, greatest)) if asked > greatest => {
-            let [asked, greatest] = [asked, greatest]
-                .map(|it| humantime::format_duration(Duration::from_secs(it.into())));
+            let [asked, greatest] = [asked, greatest].map(paddock_text::duration);
             Err(Error::invalid(format!(
                 "{flag} {asked} is more than the team's greatest, which is {greatest}. Ask for that or less"
             )))

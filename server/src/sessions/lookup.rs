@@ -24,8 +24,7 @@ use crate::{
     platform::{app::App, changes::Change},
 };
 
-const STATES: &str =
-    "starting, running, pausing, paused, stopping, stopped, failed, deleting or deleted";
+const STATES: &str = "starting, running, pausing, paused, stopping, stopped, failed, deleting or deleted. An outcome is a state of a run, for `runs` and `rm --purge`";
 
 impl StoredSession {
     /// The session as `user` may see it. Whoever may enter the session could read its variables there, and so
@@ -50,7 +49,7 @@ pub async fn find(
 ) -> Result<StoredSession> {
     let stored = find_despite_quarantine(db, user, reference, action).await?;
     if !action(&stored).only_looks() {
-        stored.require_not_quarantined().map_err(|error| error.concerning(stored.session.id))?;
+        stored.require_not_quarantined()?;
     }
     Ok(stored)
 }

@@ -114,12 +114,16 @@ impl StoredSession {
 
     pub fn require_not_quarantined(&self) -> Result<()> {
         ContainmentError::unless_free(self.quarantine.as_deref())
+            .map_err(|error| error.concerning(self.session.id))
     }
 
     /// Refuses a session in quarantine, and an investigator's copy of such a session.
     pub fn require_not_evidence(&self) -> Result<()> {
         match self.session.evidence_of {
-            Some(_) => Err(ContainmentError::Evidence { name: self.session.name.clone() }.into()),
+            Some(_) => {
+                Err(Error::from(ContainmentError::Evidence { name: self.session.name.clone() })
+                    .concerning(self.session.id))
+            }
             None => self.require_not_quarantined(),
         }
     }

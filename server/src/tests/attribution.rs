@@ -107,6 +107,9 @@ async fn a_summary_says_who_used_a_secret_who_reached_a_place_and_what_left() {
     host.record("young", request_with("github"));
     host.record("old", upload(700));
     host.record("old", upload(300));
+    let mut unfinished = upload(5);
+    unfinished["open"] = true.into();
+    host.record("old", unfinished);
     host.record("old", json!({"kind": "git", "repo": "forge.test/a/b", "ref": "refs/heads/x", "old": "0", "new": "abc", "verdict": "allowed"}));
     until_events(admin, "kind=git", 1).await;
 
@@ -121,7 +124,7 @@ async fn a_summary_says_who_used_a_secret_who_reached_a_place_and_what_left() {
     assert_eq!(sessions(&format!("secret=github&since={since}")).await, ["young of member"]);
     assert_eq!(sessions("to=b.test").await, ["old of admin"]);
     let left = summary("session=old").await;
-    assert_eq!(left["bytes_sent"], 1000);
+    assert_includes(&left, json!({"bytes_sent": 1000, "open_connections": 1}));
     assert_includes(
         &left["pushes"][0],
         json!({"repo": "forge.test/a/b", "count": 1, "last_commit": "abc"}),

@@ -163,7 +163,9 @@ async fn a_run_carries_on_after_its_quarantine_with_the_time_that_it_had_left() 
     paddock.advance(50 * MINUTE).await;
     paddock.host().end_agent("night", 0).await;
     paddock.tick_until_run("night", "ended").await;
-    assert_eq!(admin.report("night", "succeeded").await["attempt"], 1);
+    let report = admin.report("night", "succeeded").await;
+    assert_eq!(report["attempt"], 1);
+    assert_includes(&report["warnings"][0], json!({"code": "quarantined"}));
 }
 
 #[tokio::test]

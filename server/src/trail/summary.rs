@@ -24,6 +24,7 @@ pub struct Slice {
 #[derive(Deserialize)]
 struct Sent {
     bytes_sent: i64,
+    open_connections: i64,
 }
 
 struct Lists<'a> {
@@ -79,7 +80,12 @@ pub async fn of(db: &PgPool, search: &Search, limit: i64) -> Result<Summary> {
         select detail ->> 'repo' as repo, detail ->> 'ref' as ref, detail ->> 'verdict' as verdict, count(*),
                (array_agg(detail ->> 'new' order by time desc))[1] as last_commit
         from e group by 1, 2, 3 order by 1, 2, 3";
-    let sent = "select least(coalesce(sum((detail ->> 'bytes_sent')::numeric), 0), 1e18) as bytes_sent from e where not detail ? 'open'";
+    let reads = "
+        select detail ->> 'path' as path, count(*) from e where detail ->> 'op' = 'read' group by 1 order by 1";
+    let sent = "
+        select least(coalesce(sum((detail ->> 'bytes_sent')::numeric) filter (where not detail ? 'open'), 0), 1e18) as bytes_sent,
+               greatest(count(*) filter (where detail ? 'open') - count(*) filter (where kind = 'disconnect'), 0) as open_connections
+        from e";
     let sent: Vec<Sent> = lists.fetch("'connect', 'disconnect'", sent).await?;
     let sessions = format!(
         "select s.id as session, s.name, t.name as team, counts.* from (
@@ -96,6 +102,8 @@ pub async fn of(db: &PgPool, search: &Search, limit: i64) -> Result<Summary> {
             false => lists.fetch("kind", &sessions).await?,
         },
         bytes_sent: sent.first().map_or(0, |sent| sent.bytes_sent),
+        open_connections: sent.first().map_or(0, |sent| sent.open_connections),
+        reads: lists.fetch("'file'", reads).await?,
         pushes: lists.fetch("'git'", pushes).await?,
         files: lists.fetch("'file'", &files).await?,
         destinations: lists.fetch("'connect', 'disconnect'", destinations).await?,

@@ -23,8 +23,8 @@ use crate::{
 };
 
 pub async fn lift(app: &App, user: &User, request: &ChangeQuarantine) -> Result<Release> {
-    let covered = quarantine::lift(&app.db, user, request).await?;
-    let mut release = Release::default();
+    let quarantine::Lifted { notices, covered } = quarantine::lift(&app.db, user, request).await?;
+    let mut release = Release { lifted: notices, ..Release::default() };
     for owed in owed_wakes(&app.db).await?.into_iter().filter(|owed| covered.contains(&owed.id)) {
         match wake(&app.db, owed.id.into()).await {
             Ok(()) => release.woken += 1,

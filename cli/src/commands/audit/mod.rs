@@ -31,6 +31,9 @@ use self::collector::Collector;
 use crate::commands::completion;
 
 /// Collectors refuse large requests.
+/// A name that is misspelt must not pass for an all-clear.
+const NO_MATCH: &str =
+    "No event that you may see matches. Names in filters are not checked, so mind their spelling.";
 const EVENTS_PER_REQUEST: usize = 100;
 
 #[derive(Args)]
@@ -191,6 +194,9 @@ impl Audit {
             } else {
                 next_page().await?
             };
+            if page.items.is_empty() && cursor.is_none() && !self.follow && !format.json {
+                output::note(NO_MATCH);
+            }
             match &self.otlp {
                 Some(_) => export_logs(&page.items, collector.as_mut()).await?,
                 None => page.items.iter().for_each(|event| print(event, &filter, format)),

@@ -157,8 +157,9 @@ pub async fn find(
     team: TeamId,
     user: UserId,
     name: &Name,
+    personal: Option<bool>,
 ) -> Result<StoredSecret> {
-    find_either(db, team, user, name, None).await?.ok_or_else(|| missing(name))
+    find_either(db, team, user, name, personal).await?.ok_or_else(|| missing(name))
 }
 
 /// With `personal`, finds only the user's own secret or only the team's.

@@ -54,15 +54,16 @@ async fn list_secrets(
 }
 
 /// Show a secret and the sessions that hold it, without its value
-#[utoipa::path(get, path = "/v1/secrets/{name}", tag = "secrets", params(("name" = String, Path), InTeam), responses((status = 200, body = SecretDetails)))]
+#[utoipa::path(get, path = "/v1/secrets/{name}", tag = "secrets", params(("name" = String, Path), InTeam, Whose), responses((status = 200, body = SecretDetails)))]
 async fn get_secret(
     State(app): AppState,
     caller: Caller,
     Path(name): Path<Name>,
     Query(team): Query<InTeam>,
+    Query(Whose { personal }): Query<Whose>,
 ) -> Result<(ETag, Json<SecretDetails>)> {
     let team = team.authorize(&app, &caller.user, Action::View).await?;
-    let stored = secrets::find(&app.db, team, caller.user.id, &name).await?;
+    let stored = secrets::find(&app.db, team, caller.user.id, &name, personal).await?;
     Ok((stored.etag(), Json(holders::describe(&app.db, &caller.user, team, stored).await?)))
 }
 

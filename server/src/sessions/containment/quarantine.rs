@@ -91,8 +91,14 @@ async fn save(
     Ok(id.fetch_one(tx).await?)
 }
 
-/// Removes every quarantine of the target, and returns the sessions that those covered. Wakes no session.
-pub async fn lift(db: &PgPool, user: &User, request: &ChangeQuarantine) -> Result<Vec<Uuid>> {
+pub struct Lifted {
+    /// Who had added each quarantine, and why.
+    pub notices: Vec<String>,
+    pub covered: Vec<Uuid>,
+}
+
+/// Removes every quarantine of the target. Wakes no session.
+pub async fn lift(db: &PgPool, user: &User, request: &ChangeQuarantine) -> Result<Lifted> {
     let target = Target::find(db, user, request).await?;
     let reason = parse_reason(request.reason.as_deref())?;
     let mut tx = db.begin().await?;
@@ -111,7 +117,8 @@ pub async fn lift(db: &PgPool, user: &User, request: &ChangeQuarantine) -> Resul
         return Err(ContainmentError::NoQuarantine { subject: target.subject }.into());
     }
     for quarantine in &found {
-        require_rank(user, target.team, quarantine.rank.0, &quarantine.notice)?;
+        require_rank(user, target.team, quarantine.rank.0, &quarantine.notice)
+            .map_err(|error| target.session.into_iter().fold(error, Error::concerning))?;
         if target.user == Some(user.id) && quarantine.actor_id != user.id.0 {
             return Err(ContainmentError::OwnQuarantine.into());
         }
@@ -124,7 +131,7 @@ pub async fn lift(db: &PgPool, user: &User, request: &ChangeQuarantine) -> Resul
     intent::revise_all(&mut tx, &awake, &[]).await?;
     record(&mut tx, user, "quarantine.lift", &target, reason, &covered).await?;
     tx.commit().await?;
-    Ok(covered)
+    Ok(Lifted { notices: found.into_iter().map(|quarantine| quarantine.notice).collect(), covered })
 }
 
 /// Checks that the user may lift a quarantine of this rank, or look into what the quarantine holds. Neither is for

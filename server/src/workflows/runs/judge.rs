@@ -161,6 +161,13 @@ pub fn fallback_price_warning(calls: i64) -> Option<Warning> {
     (calls > 0).then(|| Warning { code: "unpriced_model".to_owned(), text })
 }
 
+pub fn quarantine_warning(by: &str) -> Warning {
+    Warning {
+        code: "quarantined".to_owned(),
+        text: format!("The run's session has been under a quarantine by {by}"),
+    }
+}
+
 pub fn warnings(run: &StoredRun, unpriced_calls: i64, events_pending: bool) -> Vec<Warning> {
     let mut warnings = Vec::new();
     let mut warn =

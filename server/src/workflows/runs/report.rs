@@ -37,7 +37,10 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
     let row = sqlx::query!(
         r#"select t.name as team, u.name as owner, r.created_at, r.ended_at, calls.cost as "cost!", calls.unpriced as "unpriced!",
                   calls.at_fallback_price as "at_fallback_price!",
-                  (select wake from sessions where id = r.session_id and goal <> 'deleted') as wake
+                  (select wake from sessions where id = r.session_id and goal <> 'deleted') as wake,
+                  (select concat(detail ->> 'actor', ', of ', detail ->> 'detail') from events
+                   where session_id = r.session_id and kind = 'api' and detail ->> 'action' = 'quarantine.add'
+                   order by time desc limit 1) as last_quarantine
            from runs r join teams t on t.id = r.team_id join users u on u.id = r.owner_id,
                 lateral (select least(coalesce(sum((detail ->> 'cost')::numeric), 0), 1e18)::bigint as cost,
                                 count(*) filter (where detail ->> 'cost' is null) as unpriced,
@@ -66,6 +69,7 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
         });
     let mut warnings = judge::warnings(run, row.unpriced, events_pending);
     warnings.extend(judge::fallback_price_warning(row.at_fallback_price));
+    warnings.extend(row.last_quarantine.as_deref().map(judge::quarantine_warning));
     Ok(Run {
         id: run.id,
         name: run.name.clone(),

@@ -231,7 +231,7 @@ async fn check_metered(
                 .and_then(|name| name.parse().ok())
                 .is_some_and(|it| prices.meters(&it))
     };
-    match secrets::find(db, team, owner, name)
+    match secrets::find(db, team, owner, name, None)
         .await?
         .secret
         .to

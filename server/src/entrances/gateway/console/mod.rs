@@ -1,6 +1,7 @@
 //! `ssh paddock@gateway COMMAND`, for someone who has only OpenSSH. The commands are the CLI's own where they need no
 //! local file. The line is only split into words, and no shell reads it.
 
+mod access;
 mod runs;
 mod sessions;
 
@@ -47,6 +48,8 @@ enum Command {
     Sessions(sessions::Command),
     #[command(flatten)]
     Runs(runs::Command),
+    #[command(flatten)]
+    Access(access::Command),
 }
 
 /// One channel of the login `paddock`.
@@ -101,6 +104,7 @@ impl Console<'_> {
         let call = Call { console: self, app: &self.login.app, user, is_json: json };
         match command {
             Command::Sessions(command) => Box::pin(command.run(&call)).await,
+            Command::Access(command) => Box::pin(command.run(&call)).await.map(|()| 0),
             Command::Runs(command) => Box::pin(command.run(&call)).await,
         }
     }
