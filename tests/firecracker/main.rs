@@ -3,6 +3,7 @@
 //! and take turns.
 
 mod audit;
+mod incidents;
 mod machine;
 mod sizes;
 mod state;

@@ -12,24 +12,28 @@ fn a_lead_provisions_and_reviews_the_night_in_a_browser() {
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_click_reaches_what_was_aimed_at_and_can_be_undone() {
     let _turn = heavy();
     Testbed::standin().browse("aim");
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_deny_rule_is_named_and_observed_traffic_is_shown_as_delivered() {
     let _turn = heavy();
     Testbed::standin().browse("rules");
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_page_keeps_its_team_whatever_another_tab_chooses() {
     let _turn = heavy();
     Testbed::standin().browse("teams");
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn no_form_overwrites_what_it_has_not_shown_or_loses_what_was_typed() {
     let _turn = heavy();
     Testbed::standin().browse("conflicts");

@@ -56,6 +56,7 @@ fn testbed() -> Testbed {
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_template_has_the_features_user_variables_and_commands_of_a_dev_container() {
     let bed = testbed();
     let file = "app/.devcontainer/devcontainer.json";
@@ -94,6 +95,7 @@ fn a_template_has_the_features_user_variables_and_commands_of_a_dev_container() 
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_run_and_its_agent_work_in_the_projects_image_which_is_built_only_when_its_files_change() {
     let bed = testbed();
     let preset = r#"-d '{"allow": ["packages.origin.test"]}'"#;

@@ -16,6 +16,7 @@ fn the_python_sdk_works() {
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn an_older_python_sdk_works() {
     passes(&format!("{} {TOOLS}/sdk/flows.py", Testbed::python("older")));
 }

@@ -47,6 +47,7 @@ fn sessions_ride_out_a_killed_host_agent_and_a_killed_server() {
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_crash_at_any_step_of_create_or_delete_leaves_exactly_the_live_sessions() {
     let bed = Testbed::shared();
     let bystander = bed.create_session("bystander", "");

@@ -231,6 +231,7 @@ fn an_observing_session_is_shown_as_open_and_its_traffic_as_delivered() {
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn observing_leads_to_a_suggested_policy_and_to_a_learned_preset() {
     let bed = Testbed::standin();
     bed.write("watch.toml", "mode = 'observe'\ndeny = ['no.origin.test']");

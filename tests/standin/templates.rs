@@ -67,6 +67,7 @@ fn steps_run_under_a_policy_and_only_changed_ones_run_again() {
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_failing_step_says_why_and_leaves_the_last_good_build_in_use() {
     let bed = Testbed::standin();
     let first = "[[steps]]\nrun = 'echo good >/v'\n";
@@ -115,6 +116,7 @@ fn a_failing_step_says_why_and_leaves_the_last_good_build_in_use() {
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn images_come_from_private_registries_and_from_archives() {
     let bed = Testbed::standin();
     bed.start_registries();

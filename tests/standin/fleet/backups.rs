@@ -81,6 +81,7 @@ fn a_restore_keeps_unchanged_sessions_running_and_holds_whatever_it_would_undo()
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_pool_member_that_was_taken_after_the_backup_is_held_and_so_is_a_deleted_session() {
     let bed = Testbed::standin();
     let deleted = bed.create_session("deleted", "");

@@ -73,6 +73,7 @@ fn an_idle_session_is_archived_and_a_damaged_archive_is_never_used() {
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn servers_share_secrets_and_take_a_new_key_only_together() {
     let fleet = Fleet::start("");
     fleet.run("echo value | paddock secret set it --to a.test --env A").ok();

@@ -7,6 +7,7 @@ const COMMIT: &str =
     "git init -q r; git -C r commit -qm A --allow-empty; git -C r log -1 --format='%an <%ae>'";
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_persons_identity_follows_them_and_gives_way_to_gits_own_configuration() {
     let bed = Testbed::standin();
     bed.start_providers();

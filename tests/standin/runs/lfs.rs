@@ -92,6 +92,7 @@ fn a_folder_is_sent_with_the_contents_of_its_lfs_files() {
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_private_repository_at_gitea_keeps_its_lfs_files_from_the_clone_to_the_pull_request() {
     let bed = Testbed::standin();
     let gitea = bed.start_gitea();

@@ -44,6 +44,7 @@ fn create_superproject(gitea: &Gitea) -> String {
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn submodules_are_in_the_run_and_its_check_and_the_token_goes_only_to_those_named() {
     let bed = Testbed::standin();
     let gitea = bed.start_gitea();

@@ -137,6 +137,7 @@ fn what_a_person_does_in_an_ended_run_is_saved_and_checked_and_the_set_ups_files
 }
 
 #[test]
+#[ignore = "`make test-slow` runs it"]
 fn a_run_waits_for_a_full_object_store_and_says_so() {
     let bed = testbed();
     let work = shell(&format!("head -c 1M /dev/urandom >large; {AWAIT_GO}"));

@@ -32,7 +32,7 @@ await browse(async (open) => {
   }
   assert.deepEqual([names("secret", "default"), names("secret", "other")], [[], ["it"]]);
   assert.deepEqual([names("policy", "default"), names("policy", "other")], [[], ["it"]]);
-  assert.match(sh("paddock user show dev"), /no +other \(member\)$/);
+  assert.match(sh("paddock user show dev"), /no +other \(member\) +active$/);
 
   // A link keeps the tab's team too.
   await follow(first, "Sessions");
