@@ -12,7 +12,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::harness::{Paddock, assert_includes, assert_says, eventually, text};
+use super::harness::{Paddock, Receiver, assert_includes, assert_says, eventually, text};
 use crate::platform::clock;
 
 const DAY: Duration = Duration::from_hours(24);
@@ -71,6 +71,8 @@ async fn the_alerts_have_their_metrics_and_a_host_that_is_gone_has_none() {
     host.record("s", json!({"kind": "gap", "reason": "a test's", "lost": null}));
     eventually(&gaps, |count| *count == Some(1)).await;
 
+    let receiver = Receiver::answering(200).await;
+    paddock.admin.put("/v1/sinks/logs", json!({"otlp": receiver.url()})).await.ok();
     let rules = include_str!("../../../packaging/alerts.yml");
     let words = rules.split(|c: char| !c.is_ascii_lowercase() && c != '_');
     for name in words.filter(|word| word.starts_with("paddock_")) {
