@@ -34,6 +34,6 @@ pub use self::{
     quota::QuotaText,
     run::{ReportText, RunText, check_mark},
     secret::grantors,
-    sentence::{abridged, first_sentence},
+    sentence::{abridged, abridged_to, first_sentence},
     widening::template_key,
 };

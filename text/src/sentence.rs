@@ -14,8 +14,13 @@ pub fn first_sentence(line: &str) -> &str {
 
 /// The first few items, and the count of the rest.
 pub fn abridged(items: impl IntoIterator<Item: Display>) -> String {
+    abridged_to(MAX_NAMED, items)
+}
+
+/// The first `most` items, and the count of the rest.
+pub fn abridged_to(most: usize, items: impl IntoIterator<Item: Display>) -> String {
     let mut items = items.into_iter();
-    let named = Vec::from_iter(items.by_ref().take(MAX_NAMED).map(|it| it.to_string())).join(", ");
+    let named = Vec::from_iter(items.by_ref().take(most).map(|it| it.to_string())).join(", ");
     match items.count() {
         0 => named,
         more => format!("{named} and {more} more"),

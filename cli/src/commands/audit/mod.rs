@@ -30,10 +30,10 @@ use uuid::Uuid;
 use self::collector::Collector;
 use crate::commands::completion;
 
-/// Collectors refuse large requests.
 /// A name that is misspelt must not pass for an all-clear.
 const NO_MATCH: &str =
     "No event that you may see matches. Names in filters are not checked, so mind their spelling.";
+/// Collectors refuse large requests.
 const EVENTS_PER_REQUEST: usize = 100;
 
 #[derive(Args)]

@@ -35,7 +35,7 @@ use crate::{
         precondition::{ETag, Precondition},
     },
     sessions::{
-        self, StoredSession, lookup,
+        self,
         policy::{change, enforcement, suggestion},
     },
     trail::contacts,
@@ -207,14 +207,7 @@ async fn change_access(
     Path(reference): Path<String>,
     Json(change): Json<ChangeAccess>,
 ) -> Result<Json<Session>> {
-    let session =
-        lookup::find_despite_quarantine(&app.db, &user, &reference, StoredSession::control)
-            .await?
-            .session
-            .id;
-    change::apply(&app.db, &user, session, change).await?;
-    enforcement::enforced(&app, &[session]).await?;
-    Ok(Json(sessions::load(&app.db, session).await?.shown_to(&app, &user)))
+    change::apply(&app, &user, &reference, change).await.map(Json)
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -67,7 +67,7 @@ fn conclude(stragglers: &[Straggler], change: &str) -> Result<()> {
         groups.entry((host, *is_online, refusal)).or_default().push(name);
     }
     let lines = groups.into_iter().map(|((host, is_online, refusal), names)| {
-        let names = first_few(&names);
+        let names = paddock_text::abridged_to(MAX_NAMED_SESSIONS, names);
         match refusal {
             Some(why) => format!("{host} has cut off {names}, but cannot pause the VM: {why}"),
             None if is_online => format!("{host} is still at work on {names}"),
@@ -84,12 +84,5 @@ fn conclude(stragglers: &[Straggler], change: &str) -> Result<()> {
             Err(ContainmentError::HostsAway(text).into())
         }
         _ => Err(ContainmentError::Unconfirmed(text).into()),
-    }
-}
-
-fn first_few(names: &[&str]) -> String {
-    match names.split_at_checked(MAX_NAMED_SESSIONS) {
-        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
-        _ => names.join(", "),
     }
 }

@@ -13,23 +13,32 @@ use super::enforcement;
 use crate::{
     catalog::{amendment, hosts, secrets},
     error::{Error, PolicyError, Result, SecretError},
-    platform::outbound::blocked_rules,
+    platform::{app::App, outbound::blocked_rules},
     sessions::{
         access::{Access, DenySource},
-        intent,
+        intent, lookup,
         overlay::Overlay,
-        sharing,
+        sharing, stored,
         stored::{StoredSession, not_running},
     },
 };
 
-/// Changes one session's overlay and grants. The session's named policy is never touched.
+/// Returns the session once its host enforces the change. A session in quarantine can still be narrowed.
 pub async fn apply(
-    db: &PgPool,
+    app: &App,
     user: &User,
-    session: SessionId,
+    reference: &str,
     change: ChangeAccess,
-) -> Result<()> {
+) -> Result<Session> {
+    let found = lookup::find_despite_quarantine(&app.db, user, reference, StoredSession::control);
+    let id = found.await?.session.id;
+    save(&app.db, user, id, change).await?;
+    enforcement::enforced(app, &[id]).await?;
+    Ok(stored::load(&app.db, id).await?.shown_to(app, user))
+}
+
+/// Changes one session's overlay and grants. The session's named policy is never touched.
+async fn save(db: &PgPool, user: &User, session: SessionId, change: ChangeAccess) -> Result<()> {
     let mut tx = db.begin().await?;
     amendment::lock_shared(&mut tx).await?;
     let stored = intent::lock(&mut tx, session).await?;

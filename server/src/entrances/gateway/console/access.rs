@@ -7,12 +7,7 @@ use paddock_protocol::api::ChangeQuarantine;
 use super::Call;
 use crate::{
     error::Result,
-    sessions::{
-        self, StoredSession,
-        containment::quarantine,
-        lookup,
-        policy::{change, enforcement},
-    },
+    sessions::{containment::quarantine, policy::change},
     workflows::release,
 };
 
@@ -75,10 +70,6 @@ impl Command {
                 return call.show(&release, paddock_text::release).await;
             }
         };
-        let found = lookup::find_despite_quarantine(&app.db, user, &name, StoredSession::control);
-        let id = found.await?.session.id;
-        change::apply(&app.db, user, id, wanted).await?;
-        enforcement::enforced(app, &[id]).await?;
-        call.show(&sessions::load(&app.db, id).await?.shown_to(app, user), |_| Vec::new()).await
+        call.show(&change::apply(app, user, &name, wanted).await?, |_| Vec::new()).await
     }
 }
