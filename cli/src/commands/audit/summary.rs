@@ -19,7 +19,7 @@ pub async fn show(client: &Client, filter: &EventFilter, format: Format) -> Resu
     format.show(&client.fetch::<Summary>(request).await?, |summary| {
         let sections = Sections { is_filtered: picks_events(filter) };
         if filter.session.is_none() && summary.sessions.is_empty() {
-            return output::note(super::NO_MATCH);
+            return output::note("No session that you may see has a matching event. Mind the spelling of names in filters. Without --summary, events of administration are listed too.");
         }
         if filter.session.is_none() {
             sections.print(
