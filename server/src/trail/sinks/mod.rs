@@ -162,3 +162,17 @@ async fn note_error(db: &PgPool, id: Uuid, error: &str) -> Result<()> {
     sqlx::query!("update sinks set error = $2 where id = $1", id, error).execute(db).await?;
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sink_may_be_at_a_private_address_but_not_at_a_link_local_one() {
+        let guard = Guard::new(&PRIVATE_RANGES.map(|range| range.parse().unwrap()));
+        let passes =
+            |host: &str| guard.check_url(&format!("http://{host}:4318").parse().unwrap()).is_ok();
+        assert_eq!(["127.0.0.1", "10.1.2.3", "[::1]"].map(passes), [true; 3]);
+        assert_eq!(["169.254.0.1", "[::ffff:169.254.0.1]", "[fe80::1]"].map(passes), [false; 3]);
+    }
+}
