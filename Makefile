@@ -136,7 +136,7 @@ $(FIRST_RELEASE): | compiler
 test-agents: dev-template
 	python3 tests/full/mirror_agents.py $(TARGET)/tmp/npm
 	scripts/install-test-tools $(abspath $(TARGET))/venvs $(abspath tests/full/litellm.txt)
-	$(END_TO_END) --test full agents::
+	$(END_TO_END) --test full -- $(or $(ONLY),agents::)
 
 test-projects: dev-template
 	sh tests/full/mirror_projects.sh $(abspath $(TARGET))/tmp/projects
@@ -233,7 +233,8 @@ build-tools: compiler
 test-tools: build-tools
 	@scripts/install-packages $(TEST_PACKAGES)
 	@scripts/install-test-tools $(abspath $(TARGET))/venvs
-	@scripts/install-gitea $(abspath $(TARGET))/gitea
+	@scripts/install-from-conda gitea=1.25.5 $(abspath $(TARGET))/gitea
+	@scripts/install-from-conda cosign=3.0.4 $(abspath $(TARGET))/cosign
 
 test-programs: build-tools
 	$(BUILD) --bins --example testbed --test firecracker --test standin

@@ -14,10 +14,10 @@ use paddock_flags::{Create, Filter, ListSessions, Size};
 
 use self::commands::{
     InTeam, access, adopt, audit, completion, containment, cp, credentials, doctor, exec, hosts,
-    init, install, login, mcp, policies, pools, port, presets, processes, remove, runs, secrets,
-    server_keys,
+    init, install, login, mcp, policies, pools, port, presets, processes, remove, runs, schedules,
+    secrets, server_keys,
     sessions::{self, Transition},
-    sinks, snapshots, ssh, teams, templates, users, volumes, work,
+    sinks, snapshots, spend, ssh, teams, templates, users, volumes, work,
 };
 
 /// Firecracker sandboxes for coding agents, on your own hardware
@@ -143,7 +143,7 @@ enum Command {
         #[arg(required = true, value_name = "NAME", add = completion::runs())]
         names: Vec<String>,
     },
-    /// Print a run's changes
+    /// Print a run's changes, also while it works
     Diff {
         /// The run's name
         #[arg(add = completion::runs())]
@@ -155,6 +155,32 @@ enum Command {
     Pr(runs::PullRequest),
     /// Have a run that has ended carry on, with a new prompt if you like
     Continue(runs::start::Continue),
+    /// Give a run's agent a new instruction while it works
+    Tell {
+        /// The run's name
+        #[arg(add = completion::runs())]
+        name: String,
+        /// The instruction, or - to read it from standard input
+        #[arg(allow_hyphen_values = true)]
+        text: String,
+    },
+    /// Start a new run with the task and the options of an earlier one
+    Rerun(runs::start::Rerun),
+    /// List the files that a run has kept, or copy them to a folder
+    Artifacts(runs::artifacts::Artifacts),
+    /// Print a run's signed receipt, which `paddock verify` checks
+    Receipt {
+        /// The run's name
+        #[arg(add = completion::runs())]
+        name: String,
+    },
+    /// Have runs start by themselves, at set times
+    #[command(subcommand)]
+    Schedule(schedules::ScheduleCommand),
+    /// Sum up what calls to models have cost
+    Spend(spend::ShowSpend),
+    /// Change the most that a session may spend on models
+    Budget(spend::ChangeBudget),
     /// Stop a run, keeping its work
     Cancel {
         /// The run's name
@@ -208,7 +234,7 @@ enum Command {
     Block(containment::BlockCommand),
     /// Show what sessions did, and where they connected
     Audit(audit::Audit),
-    /// Check an exported audit trail. It needs no server
+    /// Check an exported audit trail, or a run's receipt. It needs no server
     Verify(audit::bundle::Verify),
     /// Have the server send the audit trail to a log system
     #[command(subcommand)]
@@ -373,6 +399,13 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::Logs(logs) => logs.run(format).await?,
         Command::Wait { names } => return runs::wait(&names, format).await,
         Command::Diff { name } => runs::diff(&name).await?,
+        Command::Tell { name, text } => runs::tell(&name, text, format).await?,
+        Command::Rerun(rerun) => return rerun.run(format).await,
+        Command::Artifacts(artifacts) => artifacts.run(format).await?,
+        Command::Receipt { name } => audit::receipt::print(&name).await?,
+        Command::Schedule(command) => return command.run(format).await,
+        Command::Spend(spend) => spend.run(format).await?,
+        Command::Budget(budget) => budget.run(format).await?,
         Command::Pull(pull) => pull.run(format).await?,
         Command::Pr(request) => request.run(format).await?,
         Command::Continue(again) => return again.run(format).await,

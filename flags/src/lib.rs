@@ -2,6 +2,7 @@
 //! Nothing here reads a file, since the gateway parses these flags on the server.
 
 mod access;
+mod delivery;
 mod filter;
 mod limits;
 mod session;
@@ -9,7 +10,8 @@ pub mod values;
 
 pub use self::{
     access::{Allowance, Denial},
+    delivery::Delivery,
     filter::{Filter, ListSessions},
-    limits::Limits,
+    limits::{Budget, Limits},
     session::{Create, Size},
 };

@@ -1,4 +1,4 @@
-//! The flags that limit a run.
+//! The flags that limit a run, and the budget that a session can have too.
 
 use std::time::Duration;
 
@@ -6,13 +6,20 @@ use chrono::{DateTime, Utc};
 use clap::Args;
 use paddock_protocol::api::RunLimits;
 
-use crate::values::{parse_duration, parse_until, whole_seconds};
+use crate::values::{parse_dollars, parse_duration, parse_until, whole_seconds};
+
+#[derive(Args, Default)]
+pub struct Budget {
+    /// The most that may be spent on models, by all attempts and forks together
+    #[arg(long, value_name = "USD", value_parser = parse_dollars)]
+    pub budget: Option<f64>,
+}
 
 #[derive(Args)]
 pub struct Limits {
-    /// The most that the run may spend on models, over all its attempts
-    #[arg(long, value_name = "USD", value_parser = parse_dollars)]
-    budget: Option<f64>,
+    /// While the check fails, let the agent go on with the check's output, for this many tries in all [default: 1]
+    #[arg(long, value_name = "N")]
+    attempts: Option<u32>,
     /// Stop the run at this time, such as 07:00
     #[arg(long, value_name = "TIME", value_parser = parse_until)]
     until: Option<DateTime<Utc>>,
@@ -33,7 +40,8 @@ pub struct Limits {
 impl From<Limits> for RunLimits {
     fn from(flags: Limits) -> Self {
         Self {
-            budget_usd: flags.budget,
+            attempts: flags.attempts,
+            budget_usd: None,
             until: flags.until,
             timeout_seconds: flags.timeout.map(whole_seconds),
             stall_seconds: flags.stall.map(whole_seconds),
@@ -41,13 +49,4 @@ impl From<Limits> for RunLimits {
             save_seconds: flags.save_every.map(whole_seconds),
         }
     }
-}
-
-fn parse_dollars(text: &str) -> Result<f64, &'static str> {
-    text.trim()
-        .trim_start_matches('$')
-        .parse()
-        .ok()
-        .filter(|amount: &f64| amount.is_finite())
-        .ok_or("write dollars, such as 20 or 2.50")
 }

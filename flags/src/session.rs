@@ -9,7 +9,10 @@ use paddock_protocol::{
     policy::{Preset, RepoRefs, Rule},
 };
 
-use crate::values::{parse_duration, parse_pair, whole_seconds};
+use crate::{
+    limits::Budget,
+    values::{parse_duration, parse_pair, whole_seconds},
+};
 
 #[derive(Args, Default)]
 pub struct Create {
@@ -55,6 +58,8 @@ pub struct Create {
     /// Let the session use a secret at that secret's destinations
     #[arg(long, value_name = "NAME")]
     secret: Vec<Name>,
+    #[command(flatten)]
+    budget: Budget,
     /// Let the session download from a preset's destinations, such as github or npm
     #[arg(long, value_name = "NAME")]
     preset: Vec<Preset>,
@@ -151,6 +156,7 @@ impl Create {
             },
             policy: self.policy.as_deref().map(choose_policy).transpose()?,
             secrets: self.secret,
+            budget_usd: self.budget.budget,
             presets: self.preset,
             allow: self.allow,
             deny: self.deny,

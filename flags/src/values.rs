@@ -36,6 +36,15 @@ pub fn parse_pair(text: &str) -> Result<(String, String), String> {
     Ok((key.trim().to_owned(), value.to_owned()))
 }
 
+pub fn parse_dollars(text: &str) -> Result<f64, &'static str> {
+    text.trim()
+        .trim_start_matches('$')
+        .parse()
+        .ok()
+        .filter(|amount: &f64| amount.is_finite())
+        .ok_or("write dollars, such as 20 or 2.50")
+}
+
 /// Rounds up. Whatever [`parse_duration`] returns fits, and the server refuses `u32::MAX`.
 pub fn whole_seconds(duration: Duration) -> u32 {
     u32::try_from(duration.as_millis().div_ceil(1000)).unwrap_or(u32::MAX)

@@ -1,7 +1,7 @@
 //! The four real agents, installed by their built-in profiles, against the mock's model APIs.
 
 use paddock_protocol::secret::Binding;
-use paddock_tests::{Testbed, eventually, heavy};
+use paddock_tests::{Testbed, eventually, heavy, quote};
 use serde_json::{Value, json};
 
 const EDIT: &str = "--check 'grep new notes.txt' \
@@ -125,6 +125,64 @@ fn says_hello(bed: &Testbed) {
     eventually(screen, |screen| screen.contains("Greetings"));
     bed.ssh("day", "tmux send-keys Enter").ok();
     eventually(screen, |screen| screen.contains("All done"));
+}
+
+/// The first attempt fails its check, whose output has the model start a long command. An instruction interrupts
+/// that command, and has the model do the work.
+fn tries_again_and_takes_an_instruction(agent: &str) {
+    let _turn = heavy();
+    let bed = testbed();
+    let check =
+        r#"grep told notes.txt || { printf '%s<<%s>>\n' RUN 'touch waiting; sleep 600'; false; }"#;
+    let flags = format!(
+        "--template node --budget 20 --attempts 3 --agent {agent} --check {}",
+        quote(check)
+    );
+    bed.start_run("told", &format!("{flags} --prompt 'RUN<<echo first >notes.txt>>'")).ok();
+    bed.wait_until("paddock diff told | grep b/waiting");
+    bed.run("paddock tell told 'RUN<<echo told | tee -a notes.txt>>'").ok();
+    succeeds_as_billed(&bed, "told");
+    let report = bed.report("told", "succeeded");
+    assert!(report["attempt"] == 2 && report["warnings"] == json!([]), "{report:#}");
+    assert_eq!(bed.run("paddock diff told").ok().matches("+told").count(), 1);
+    let is_whole_conversation = |call: &str| {
+        ["echo first", "self.paddock.internal", "The check failed", "echo told"]
+            .iter()
+            .all(|it| call.contains(it))
+    };
+    assert!(
+        bed.read("calls.log").lines().any(is_whole_conversation),
+        "it began a new conversation"
+    );
+
+    bed.run("paddock continue told --prompt 'RUN<<cat absent>> REPEAT'").ok();
+    let report = bed.report("told", "succeeded");
+    assert_eq!(
+        report["warnings"][0]["code"],
+        "looping",
+        "{}",
+        bed.run("paddock logs told --raw | tail").stdout
+    );
+}
+
+#[test]
+fn claude_code_tries_again_and_takes_an_instruction() {
+    tries_again_and_takes_an_instruction("claude");
+}
+
+#[test]
+fn codex_tries_again_and_takes_an_instruction() {
+    tries_again_and_takes_an_instruction("codex");
+}
+
+#[test]
+fn gemini_cli_tries_again_and_takes_an_instruction() {
+    tries_again_and_takes_an_instruction("gemini");
+}
+
+#[test]
+fn opencode_tries_again_and_takes_an_instruction() {
+    tries_again_and_takes_an_instruction("opencode");
 }
 
 /// Claude Code waits out an outage by itself.

@@ -6,6 +6,9 @@ repositories are those in `repos`, where a link stands for a repository's old na
 
 A token starts with `real-`. The token `real-reader` cannot push, and `real-pusher` cannot open a pull request.
 Each line of `forge-faults` is a status and a Retry-After, and answers one call. `calls.log` gets every call.
+
+Issue 1 is by `writer`, and issue 2 by `reader`. Every pull request has comments by both, and a failed CI job. The file
+`is-draft` says whether the pull request that was last changed is a draft.
 """
 
 import base64
@@ -39,6 +42,11 @@ class Pull:
     title: str
     body: str
     state: str = "open"
+    is_draft: bool = False
+
+    def set_draft(self, is_draft: bool) -> None:
+        self.is_draft = is_draft
+        pathlib.Path("is-draft").write_text(str(is_draft))
 
 
 @dataclasses.dataclass
@@ -52,6 +60,10 @@ class Call:
 
 
 pulls: list[Pull] = []
+PEOPLE = {1: "writer", 2: "reader"}
+# Each review thread's author and text, and whether the thread is resolved.
+THREADS = [(1, "Open by writer", False), (2, "Open by reader", False), (1, "Resolved", True)]
+LOG = b"Noise\n" * 10_000 + b"The log's end\n"
 
 
 def find_repo(name: str) -> str | None:
@@ -88,13 +100,57 @@ def github_error(status: int, message: str, **error: str) -> Reply:
 
 def github_pull(call: Call, pull: Pull) -> Json:
     address = f"{call.site.replace('//api.', '//')}/{pull.repo}/pull/{pull.number}"
-    ends = {"head": {"ref": pull.head}, "base": {"ref": pull.base}, "merged_at": None}
+    head = {"ref": pull.head, "sha": git(pull.repo, "rev-parse", pull.head).strip()}
+    ends = {"head": head, "base": {"ref": pull.base}, "merged_at": None}
+    ends |= {"draft": pull.is_draft, "node_id": f"PR_{pull.number}", "body": pull.body or None}
     return {"number": pull.number, "html_url": address, "title": pull.title, "state": pull.state} | ends
 
 
+def github_graphql(call: Call) -> Reply:
+    query = call.fields["query"]
+    pull = pulls[int(call.fields["variables"]["id"].removeprefix("PR_")) - 1]
+    if mutation := re.search("convertPullRequestToDraft|markPullRequestReadyForReview", query):
+        pull.set_draft("Draft" in mutation[0])
+        return Reply(200, {"data": {mutation[0]: {"clientMutationId": None}}})
+    # One thread on each page.
+    index = int(call.fields["variables"].get("after") or 0)
+    person, body, is_resolved = THREADS[::-1][index]
+    comment = {"body": body, "state": "SUBMITTED", "author": {"__typename": "User", "login": PEOPLE[person]}}
+    thread = {"isResolved": is_resolved, "path": "notes.txt", "line": None, "originalLine": 1}
+    page = {"hasNextPage": index + 1 < len(THREADS), "endCursor": str(index + 1)}
+    threads = {"pageInfo": page, "nodes": [thread | {"comments": {"nodes": [comment]}}]}
+    return Reply(200, {"data": {"node": {"reviewThreads": threads}}})
+
+
+def github_review(call: Call) -> Reply | None:
+    """Issues, comments, people's rights and CI."""
+    def by(person: int, text: str) -> Json:
+        return {"id": person, "user": {"login": PEOPLE[person], "id": person}, "body": f"{text} by {PEOPLE[person]}"}
+
+    if found := re.search(r"/issues/(\d)$", call.path):
+        return Reply(200, by(int(found[1]), "Issue") | {"title": "A task"})
+    if found := re.search(r"/collaborators/(\w+)/permission$", call.path):
+        return Reply(200, {"permission": "write" if found[1] == "writer" else "read"})
+    job = {"id": 5, "name": "test", "conclusion": "failure", "app": {"slug": "github-actions"}}
+    replies = {
+        "/comments": Reply(200, [by(person, "Remark") for person in PEOPLE]),
+        "/reviews": Reply(200, [by(2, "Review") | {"state": "CHANGES_REQUESTED"}]),
+        "/status": Reply(200, {"state": "pending", "statuses": [], "total_count": 0}),
+        "/check-runs": Reply(200, {"total_count": 1, "check_runs": [job | {"output": {"title": None}}]}),
+        "/actions/jobs/5/logs": Reply(302, b"", {"Location": "https://github.origin.test/signed-log"}),
+    }
+    return next((reply for end, reply in replies.items() if call.path.endswith(end)), None)
+
+
 def github(call: Call) -> Reply:
+    if call.path == "/signed-log":
+        return Reply(400, b"A signed address takes no token") if call.token else Reply(200, LOG)
     if not call.token.startswith("real-"):
         return github_error(401, "Bad credentials")
+    if call.path.endswith("/graphql"):
+        return github_graphql(call)
+    if reply := github_review(call):
+        return reply
     prefix = "" if "//api." in call.site else "/api/v3"
     route = re.fullmatch(rf"{prefix}/(?:repos/([^/]+/[^/]+)|repositories/(\d+))(/pulls(?:/(\d+))?)?", call.path)
     name = route and (route[1] or bytes.fromhex(f"{int(route[2]):x}").decode())
@@ -129,6 +185,7 @@ def github(call: Call) -> Reply:
     if open_pulls(repo, fields["head"]):
         return github_error(422, "Validation Failed", code="custom", message="A pull request already exists")
     pull = add_pull(repo, fields["head"], fields["base"], fields["title"], fields.get("body", ""))
+    pull.set_draft(fields.get("draft", False))
     return Reply(201, github_pull(call, pull))
 
 
@@ -136,7 +193,29 @@ def gitlab_pull(call: Call, pull: Pull) -> Json:
     address = f"{call.site}/{pull.repo}/-/merge_requests/{pull.number}"
     state = "opened" if pull.state == "open" else pull.state
     ends = {"source_branch": pull.head, "target_branch": pull.base, "source_project_id": 7, "target_project_id": 7}
+    ends |= {"sha": git(pull.repo, "rev-parse", pull.head).strip(), "draft": pull.is_draft, "description": pull.body}
     return {"id": 900 + pull.number, "iid": pull.number, "web_url": address, "title": pull.title, "state": state} | ends
+
+
+def gitlab_review(call: Call) -> Reply | None:
+    """Issues, discussions, people's rights and CI."""
+    def by(person: int, **fields: Any) -> Json:
+        return {"id": person, "author": {"username": PEOPLE[person], "id": person}, "system": False} | fields
+
+    if found := re.search(r"/issues/(\d)$", call.path):
+        return Reply(200, by(int(found[1]), title="A task", description=f"Issue by {PEOPLE[int(found[1])]}"))
+    if found := re.search(r"/members/all/(\d)$", call.path):
+        return Reply(200, {"access_level": 30 if found[1] == "1" else 20})
+    position = {"new_path": "notes.txt", "new_line": 1, "old_line": None}
+    notes = [by(who, body=body, resolvable=True, resolved=done, position=position) for who, body, done in THREADS]
+    notes += [by(who, body=f"Remark by {name}", resolvable=False) for who, name in PEOPLE.items()]
+    notes.append(by(1, body="Resolved all threads", system=True, resolvable=False))
+    replies = {
+        "/discussions": Reply(200, [{"notes": [note]} for note in notes]),
+        "/statuses": Reply(200, [{"id": 5, "name": "test", "status": "failed", "allow_failure": False}]),
+        "/jobs/5/trace": Reply(200, LOG),
+    }
+    return next((reply for end, reply in replies.items() if call.path.endswith(end)), None)
 
 
 def gitlab(call: Call) -> Reply:
@@ -149,6 +228,8 @@ def gitlab(call: Call) -> Reply:
     scopes = ["read_api", "write_repository"] if call.token == "real-pusher" else ["api"]
     if call.path == "/api/v4/personal_access_tokens/self":
         return Reply(200, {"id": 1, "scopes": scopes})
+    if reply := gitlab_review(call):
+        return reply
     route = re.fullmatch(r"/api/v4/projects/([^/]+)(/merge_requests(?:/(\d+))?)?", call.path)
     if not route or not (repo := find_repo(urllib.parse.unquote(route[1]))):
         return Reply(404, {"message": "404 Project Not Found"})
@@ -164,6 +245,7 @@ def gitlab(call: Call) -> Reply:
         pull = pulls[int(route[3]) - 1]
         if call.method == "PUT":
             pull.title = fields.get("title", pull.title)
+            pull.set_draft(pull.title.startswith("Draft:"))
             pull.state = "closed" if fields.get("state_event") == "close" else pull.state
         return Reply(200, gitlab_pull(call, pull)) if call.method in ["GET", "PUT"] else Reply(405, {})
     if call.method == "GET":
@@ -177,6 +259,7 @@ def gitlab(call: Call) -> Reply:
     if open_pulls(repo, fields["source_branch"]):
         return Reply(409, {"message": ["Another open merge request already exists for this source branch"]})
     pull = add_pull(repo, fields["source_branch"], fields["target_branch"], fields["title"], fields["description"])
+    pull.set_draft(pull.title.startswith("Draft:"))
     return Reply(201, gitlab_pull(call, pull))
 
 

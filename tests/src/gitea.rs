@@ -52,6 +52,21 @@ impl Gitea<'_> {
         serde_json::from_str(&answer).unwrap_or(Value::String(answer))
     }
 
+    /// Gitea's API cannot resolve a conversation, so this signs in to its pages. The password is `long enough`.
+    #[track_caller]
+    pub fn resolve_conversation(&self, user: &str, repo: &str, comment: &Value) {
+        let url = self.url;
+        self.world
+            .run(&format!(
+                r#"page() {{ curl -sSf -b cookies -c cookies -o /dev/null "$@"; }}
+                   post() {{ page -d "_csrf=$(awk '$6 == "_csrf" {{ print $7 }}' cookies)" "$@"; }}
+                   page {url}/user/login; post -d user_name={user} -d password=long+enough {url}/user/login
+                   page {url}/acme/{repo}
+                   post -d action=Resolve -d origin=diff -d comment_id={comment} {url}/acme/{repo}/issues/resolve_conversation"#
+            ))
+            .ok();
+    }
+
     /// Makes the private repository `acme/NAME` with no commits, and a checkout of it in the folder `NAME`.
     /// Returns the repository's address.
     #[track_caller]

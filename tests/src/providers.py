@@ -1,7 +1,8 @@
 """Runs on the mock internet, behind nginx: the three providers' model APIs, as their SDKs' types describe them.
 
 Each model plays one script. If the latest prompt with a `RUN<<command>>` has had no tool's result yet, the model
-has the agent's own shell tool run that command. Otherwise the model says that it is done.
+has the agent's own shell tool run that command. After `RUN<<command>> REPEAT` the model does so seven times.
+Otherwise the model says that it is done.
 
 A call uses a token for every four bytes of its request, and at least 1,000. It gives 100 tokens, or its output
 limit if that is lower. The mock works with these files:
@@ -30,6 +31,7 @@ DONE = "All done, and the tests pass."
 MIN_INPUT_TOKENS = 1000
 OUTPUT_TOKENS = 100
 MIN_CACHED_TOKENS = 1024
+REPEATS = 7
 
 
 @dataclasses.dataclass
@@ -126,14 +128,16 @@ class Call:
         """The agent's shell tool and its arguments, if a command is due."""
         tool = re.search(r'"name": "([Bb]ash|exec|exec_command|run_shell_command)"', json.dumps(self.tools))
         results = r'"(tool_result|function_call_output|custom_tool_call_output|functionResponse|tool_call_id)"'
+        results_so_far = 0
         for turn in reversed(turns if tool and not self.is_cut else []):
             text = json.dumps(turn)
-            if found := re.findall(r"RUN<<(.*?)>>", re.split(results, text)[-1]):
-                command = json.loads(f'"{found[-1]}"')
+            if found := re.findall(r"RUN<<(.*?)>>( REPEAT)?", re.split(results, text)[-1]):
+                if results_so_far >= (REPEATS if found[-1][1] else 1):
+                    break
+                command = json.loads(f'"{found[-1][0]}"')
                 is_codex = tool[1].startswith("exec")
                 return tool[1], {"cmd": command} if is_codex else {"command": command, "description": "Edit"}
-            if re.search(results, text):
-                break
+            results_so_far += bool(re.search(results, text))
         return None
 
     def bill(self, output: int, cache_write: int = 0) -> None:

@@ -1,5 +1,6 @@
 //! Metering, with curl for an agent. The mock's calls use 1,000 tokens and give 100.
 
+mod caps;
 mod gateways;
 
 use paddock_tests::{Testbed, quote};

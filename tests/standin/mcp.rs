@@ -12,6 +12,14 @@ fn an_agent_works_in_its_own_sessions_and_gets_nothing_more() {
 }
 
 #[test]
+fn an_agent_starts_and_reads_runs_within_the_servers_flags() {
+    let bed = Testbed::shared();
+    bed.start_providers();
+    bed.start_run("theirs", "-d -- true").ok();
+    bed.run(&format!("{} {TOOLS}/sdk/mcp_runs.py", Testbed::python("tools"))).ok();
+}
+
+#[test]
 fn the_manuals_example_runs() {
     let bed = Testbed::shared();
     bed.save_example(include_str!("../../docs/mcp.md"), "python", "example.py");

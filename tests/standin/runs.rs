@@ -2,6 +2,8 @@
 
 mod commits;
 mod crowds;
+mod finishing;
+mod forge_loop;
 mod identity;
 mod installs;
 mod lfs;

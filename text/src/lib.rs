@@ -22,14 +22,16 @@ mod run;
 mod secret;
 mod sentence;
 pub mod tables;
+pub mod tool_calls;
 pub mod transcript;
+pub mod triage;
 mod widening;
 
 pub use self::{
     containment::{quarantine_target, release},
     duration::duration,
     host::{HostText, rounded_size},
-    markdown::without_closing_keywords,
+    markdown::{code_block, without_closing_keywords},
     money::money,
     quota::QuotaText,
     run::{ReportText, RunText, check_mark},

@@ -3,7 +3,7 @@
 //! The body stays under 65,535 bytes, which every forge takes.
 
 use paddock_protocol::{
-    api::{Report, Run, RunOutcome},
+    api::{Report, Run, RunOutcome, Statement},
     text::{printable, shell_word},
 };
 
@@ -29,10 +29,20 @@ const FOOTER: &str =
     "Paddock ran this work in a virtual machine, and wrote this description from its own records.";
 
 /// The report's rows by section. Any other row is about what was checked.
-const DONE: [&str; 7] =
-    ["changes", "agent says", "runs later", "attempts", "also saved", "not saved", "set-up files"];
+const DONE: [&str; 8] = [
+    "changes",
+    "agent says",
+    "runs later",
+    "attempts",
+    "artifacts",
+    "also saved",
+    "not saved",
+    "set-up files",
+];
 const COST: [&str; 2] = ["cost", "took"];
-const LEFT_OUT: [&str; 2] = ["session", "pull request"];
+const LEFT_OUT: [&str; 3] = ["session", "pull request", "next"];
+/// In a pull request for an existing branch, all that comes before this line is a person's.
+const MARKER: &str = "<!-- Paddock replaces what follows. -->";
 /// The outcomes that a title starts with.
 const OUTCOME_TAGS: [&str; 7] =
     ["needs review", "failed", "timed out", "over budget", "stalled", "cancelled", "interrupted"];
@@ -82,7 +92,14 @@ fn command(run: &Run) -> String {
     Vec::from_iter(run.command.iter().map(|word| shell_word(word))).join(" ")
 }
 
-pub fn body(report: &Report, prompts: &[String]) -> String {
+/// Puts `body` in the place of any earlier one, and keeps what a person has written above.
+pub fn below_own_words(existing: &str, body: &str) -> String {
+    let own_words = existing.split(MARKER).next().unwrap_or_default().trim_end();
+    format!("{own_words}\n\n{MARKER}\n\n{body}").trim_start().to_owned()
+}
+
+/// `audit_key` is the public key that signs the run's receipt.
+pub fn body(report: &Report, prompts: &[String], audit_key: &str) -> String {
     let rows = report.rows();
     let in_order = |labels: &[&str]| {
         let found = labels.iter().filter_map(|label| rows.iter().find(|(it, _)| it == label));
@@ -95,6 +112,7 @@ pub fn body(report: &Report, prompts: &[String]) -> String {
         ("What was done", in_order(&DONE)),
         ("What was checked", checked.map(row).collect()),
         ("What it cost", in_order(&COST)),
+        ("How to verify this", how_to_verify(&report.run, audit_key)),
     ];
     let mut paragraphs = outcome(&report.run);
     for (heading, content) in sections {
@@ -103,6 +121,27 @@ pub fn body(report: &Report, prompts: &[String]) -> String {
     }
     paragraphs.push(FOOTER.to_owned());
     paragraphs.join("\n\n") + "\n"
+}
+
+fn how_to_verify(run: &Run, audit_key: &str) -> Vec<String> {
+    let id = run.id;
+    let commit = run.head_commit.as_deref().unwrap_or_default();
+    vec![
+        format!(
+            "The server signs a receipt for the commit `{commit}`, with its base, prompt, policy, check and cost. \
+             Compare the key with what `paddock audit --public-key` prints."
+        ),
+        format!(
+            "```sh\npaddock receipt {id} >receipt.json\npaddock verify receipt.json --key {audit_key}\n```"
+        ),
+        "The receipt is an in-toto statement in a DSSE envelope, so cosign can check it too:"
+            .to_owned(),
+        format!(
+            "```sh\npaddock audit --public-key --pem >audit.pem\npaddock diff {id} >work.patch\n\
+             cosign verify-blob-attestation --key audit.pem --signature receipt.json --type {} --insecure-ignore-tlog work.patch\n```",
+            Statement::PREDICATE_TYPE
+        ),
+    ]
 }
 
 fn outcome(run: &Run) -> Vec<String> {
@@ -132,6 +171,10 @@ fn asked(run: &Run, prompts: &[String]) -> Vec<String> {
     for prompt in prompts.iter().skip(1 + skipped) {
         paragraphs.push(format!("**Then:**\n\n{}", prose(prompt, MAX_FOLLOW_UP_BYTES)));
     }
+    // A person chose the issue, so this is the one closing keyword that is meant.
+    let issue =
+        run.issue.iter().filter_map(|address| address.rsplit('/').next()?.parse::<u64>().ok());
+    paragraphs.extend(issue.map(|number| format!("Closes #{number}")));
     paragraphs.extend(run.agent.iter().map(|agent| row(&("agent", vec![agent.clone()]))));
     paragraphs
 }
@@ -190,6 +233,12 @@ mod tests {
             assert_eq!(subject(task).unwrap().replace(JOINER, "^"), expected);
         }
         assert_eq!(subject(" \n"), None);
+    }
+
+    #[test]
+    fn a_persons_description_outlasts_every_update() {
+        let once = below_own_words("Mine\r\n", "First");
+        assert_eq!(below_own_words(&once, "Second"), format!("Mine\n\n{MARKER}\n\nSecond"));
     }
 
     #[test]

@@ -155,7 +155,9 @@ impl ReportText for Report {
             ("runs later", or_none(risky_files)),
             ("audit gaps", or_none(first_few(&self.gaps, |gap| gap.reason.clone()))),
             ("agent says", lines(&run.last_words)),
+            ("artifacts", first_few(&run.artifacts, |file| file.path.clone())),
             ("pull request", lines(&run.pull_request)),
+            ("next", Vec::from_iter(run.next_step.as_ref().map(|step| step.command.clone()))),
         ];
         rows.into_iter().filter(|(_, lines)| !lines.is_empty()).collect()
     }

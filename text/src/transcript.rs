@@ -162,7 +162,7 @@ fn tool(name: &Value, input: &Value) -> Entry {
 }
 
 /// The gist of a value, on one line.
-fn summarise(value: &Value) -> String {
+pub(crate) fn summarise(value: &Value) -> String {
     let places = [
         "",
         "/command",

@@ -150,11 +150,7 @@ impl Anchors {
 
     pub(crate) fn signer(&self, claim: &Claim<'_>, signed: &Signed) -> Option<&PublicKey> {
         let message = claim.message(signed.time);
-        self.keys.iter().find(|key| {
-            UnparsedPublicKey::new(&ED25519, &key.0)
-                .verify(message.as_bytes(), &signed.signature)
-                .is_ok()
-        })
+        self.keys.iter().find(|key| key.has_signed(message.as_bytes(), &signed.signature))
     }
 
     fn heads(
@@ -204,13 +200,44 @@ impl SigningKey {
         Signed {
             seq: claim.seq,
             time,
-            signature: self.0.sign(claim.message(time).as_bytes()).as_ref().to_vec(),
+            signature: self.sign_message(claim.message(time).as_bytes()),
         }
+    }
+
+    pub(crate) fn sign_message(&self, message: &[u8]) -> Vec<u8> {
+        self.0.sign(message).as_ref().to_vec()
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PublicKey(Vec<u8>);
+
+impl PublicKey {
+    /// What comes before an Ed25519 key in a SubjectPublicKeyInfo, by RFC 8410.
+    const DER_PREFIX: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
+
+    pub(crate) fn has_signed(&self, message: &[u8], signature: &[u8]) -> bool {
+        UnparsedPublicKey::new(&ED25519, &self.0).verify(message, signature).is_ok()
+    }
+
+    /// As other tools read a key.
+    pub fn to_pem(&self) -> String {
+        let block = pem::Pem::new("PUBLIC KEY", [Self::DER_PREFIX, &self.0].concat());
+        pem::encode_config(&block, pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF))
+    }
+
+    /// Reads keys as they are displayed, or as PEM.
+    pub fn parse_all(text: &str) -> Result<Vec<Self>, &'static str> {
+        if !text.contains("-----BEGIN") {
+            return text.split_whitespace().map(str::parse).collect();
+        }
+        let key = |block: &pem::Pem| {
+            block.contents().strip_prefix(Self::DER_PREFIX).map(|bytes| Self(bytes.to_vec()))
+        };
+        let keys = pem::parse_many(text).ok().and_then(|blocks| blocks.iter().map(key).collect());
+        keys.ok_or("the PEM is not an Ed25519 public key")
+    }
+}
 
 impl FromStr for PublicKey {
     type Err = &'static str;

@@ -4,4 +4,5 @@
 pub mod address;
 pub mod bundle;
 pub mod chain;
+pub mod receipt;
 pub mod tls;

@@ -1,4 +1,4 @@
-//! What a run and its forks have spent on models.
+//! What a session and its forks have spent on models.
 //!
 //! A call's worst case is on the disk before the call is sent, and is replaced by its true cost
 //! afterwards. So calls that run in parallel, break off or are lost in a crash cannot pass a
@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use paddock_protocol::run::dollars;
+use paddock_protocol::{host_link::Spec, run::dollars};
 use paddock_text::money;
 use tokio::{sync::Notify, time::timeout};
 
@@ -33,6 +33,51 @@ pub struct Balance {
     pub answered_calls: u64,
     /// The last budget that had no room for a call.
     pub exhausted: u64,
+}
+
+/// The most that a ledger may show, in millionths of a dollar.
+#[derive(Clone, Copy)]
+pub struct Limit {
+    pub amount: u64,
+    pub source: LimitSource,
+}
+
+#[derive(Clone, Copy)]
+pub enum LimitSource {
+    Run,
+    Session,
+    MonthlyCap,
+}
+
+impl Limit {
+    pub fn of(spec: &Spec) -> Option<Self> {
+        let amount = spec.spending_limit()?;
+        let source = match &spec.run {
+            _ if spec.budget() != Some(amount) => LimitSource::MonthlyCap,
+            Some(_) => LimitSource::Run,
+            None => LimitSource::Session,
+        };
+        Some(Self { amount, source })
+    }
+}
+
+impl LimitSource {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Run => "the run's budget",
+            Self::Session => "the session's budget",
+            Self::MonthlyCap => "the session's share of its team's monthly cap",
+        }
+    }
+
+    /// Why a call that cannot be priced is refused.
+    pub fn as_cause(self) -> &'static str {
+        match self {
+            Self::Run => "the run has a budget",
+            Self::Session => "the session has a budget",
+            Self::MonthlyCap => "the team has a monthly cap",
+        }
+    }
 }
 
 /// What a budget has for one more call, in millionths of a dollar.
@@ -141,6 +186,12 @@ impl Ledger {
         }
     }
 
+    /// What has been spent, without what calls that are under way have reserved.
+    pub fn spent(&self) -> u64 {
+        let state = lock(&self.0.state);
+        state.balance.committed - state.reserved
+    }
+
     /// Reserves what a call claims of the funds, and returns what else the claim has decided.
     /// `estimate` is called for each try, outside the lock, and gives the claim.
     ///
@@ -148,7 +199,7 @@ impl Ledger {
     /// cost far less than they have reserved.
     pub async fn reserve<T, Claim>(
         &self,
-        budget: u64,
+        limit: Limit,
         estimate: impl Fn() -> Claim,
     ) -> Result<(u64, T), ProxyError>
     where
@@ -157,23 +208,24 @@ impl Ledger {
         let reserve = async {
             loop {
                 let settled = pin!(self.0.settled.notified());
-                if let Some((cost, decided)) = self.try_reserve(budget, estimate())? {
+                if let Some((cost, decided)) = self.try_reserve(limit, estimate())? {
                     return self.sync_reservation(cost).map(|()| (cost, decided));
                 }
                 settled.await;
             }
         };
         let busy = |_| {
-            ProxyError::Failed(
-                "calls that are under way hold the rest of the run's budget".to_owned(),
-            )
+            ProxyError::Failed(format!(
+                "calls that are under way hold the rest of {}",
+                limit.source.name()
+            ))
         };
         timeout(RESERVE_TIMEOUT, reserve).await.map_err(busy)?
     }
 
     fn try_reserve<T>(
         &self,
-        budget: u64,
+        Limit { amount: budget, source }: Limit,
         claim: impl FnOnce(Funds) -> Result<(u64, T), Shortfall>,
     ) -> Result<Option<(u64, T)>, ProxyError> {
         let State { balance, reserved } = &mut *lock(&self.0.state);
@@ -191,7 +243,8 @@ impl Ledger {
                     let cost = money(dollars(cost));
                     let cause = cause.map(|cause| format!(", since {cause}")).unwrap_or_default();
                     return Err(ProxyError::Refused(format!(
-                        "the run's budget has {left} left, and this call could cost {cost}{cause}"
+                        "{} has {left} left, and this call could cost {cost}{cause}",
+                        source.name()
                     )));
                 }
             };
@@ -238,7 +291,7 @@ mod tests {
             true => Ok((cost, ())),
             false => Err(Shortfall { cost, cause }),
         };
-        ledger.reserve(100, || claim).await.is_ok()
+        ledger.reserve(Limit { amount: 100, source: LimitSource::Run }, || claim).await.is_ok()
     }
 
     #[tokio::test(flavor = "multi_thread")]

@@ -26,6 +26,7 @@
 //! | Inputs | `rules`, `settings` |
 //! | Basics | `error`, `memory`, `sockets` |
 
+mod allowance;
 mod bandwidth;
 mod certificates;
 mod confinement;

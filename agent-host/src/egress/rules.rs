@@ -5,7 +5,6 @@ use std::net::IpAddr;
 use paddock_protocol::{
     host_link::Spec,
     policy::{Denial, Destination, Rule, Widening},
-    run::Supervision,
     secret::{Binding, SecretValues},
 };
 use serde::{Deserialize, Serialize};
@@ -43,7 +42,7 @@ impl Rules {
     fn host_inspection_reason(&self, destination: &Destination, port: u16) -> Option<String> {
         let secret = self.bindings(destination, port).next();
         (secret.map(|binding| format!("the secret {}", binding.name)))
-            .or_else(|| self.metering(destination).map(|_| "the run's meter".to_owned()))
+            .or_else(|| self.meters(destination, port).then(|| "the meter".to_owned()))
     }
 
     pub fn passes_through(&self, destination: &Destination, port: u16) -> bool {
@@ -52,8 +51,7 @@ impl Rules {
 
     /// Whether requests to the destination may be calls to a model.
     pub fn has_models(&self, destination: &Destination, port: u16) -> bool {
-        self.spec.policy.grants.has_models_at(destination, port)
-            || self.metering(destination).is_some()
+        self.spec.policy.grants.has_models_at(destination, port) || self.must_meter(destination)
     }
 
     /// Fails if `deny` names any of the addresses that a name has led to.
@@ -103,8 +101,20 @@ impl Rules {
         }
     }
 
-    pub fn metering(&self, destination: &Destination) -> Option<&Supervision> {
-        self.spec.run.as_ref().filter(|run| run.prices.meters(destination))
+    /// Whether no call to the destination may pass unread, as in a run or under a budget.
+    pub fn must_meter(&self, destination: &Destination) -> bool {
+        let is_runs = self.spec.spending.prices.is_none();
+        self.has_price(destination) && (is_runs || self.spec.spending_limit().is_some())
+    }
+
+    /// Where the meter only counts, it gives way to `passthrough`.
+    pub fn meters(&self, destination: &Destination, port: u16) -> bool {
+        self.must_meter(destination)
+            || (self.has_price(destination) && !self.spec.policy.passes_through(destination, port))
+    }
+
+    pub fn has_price(&self, destination: &Destination) -> bool {
+        self.spec.prices().is_some_and(|prices| prices.meters(destination))
     }
 
     /// A supervisor that has restarted with the server away has no values to give.

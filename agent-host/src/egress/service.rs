@@ -161,7 +161,7 @@ impl Service {
         let dns_tcp = TcpListener::from_std(dns_tcp.into())?;
         let dns_udp = UdpSocket::from_std(dns_udp.into())?;
         let rejected = sys::readable(rejected)?;
-        let has_budget = rules.spec.run.as_ref().is_some_and(|run| run.budget.is_some());
+        let has_budget = rules.spec.spending_limit().is_some();
         let session = Arc::new(Session {
             id,
             bandwidth: Arc::new(Bandwidth::new(rules.spec.policy.limits.bandwidth)),

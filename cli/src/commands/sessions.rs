@@ -65,6 +65,7 @@ pub async fn show(name: &str, format: Format) -> Result<()> {
         ];
         let later_rows = [
             ("secrets", session.secrets.join(" ")),
+            ("budget", session.budget_usd.map(paddock_text::money).unwrap_or_default()),
             ("env", session.env.keys().cloned().collect::<Vec<_>>().join(" ")),
             ("labels", labels.collect::<Vec<_>>().join(" ")),
             ("pauses after", span(session.idle_seconds)),

@@ -10,13 +10,13 @@ use paddock_client::{
 };
 use paddock_flags::{
     Size,
-    values::{parse_duration, parse_variant, whole_seconds},
+    values::{parse_dollars, parse_duration, parse_variant, whole_seconds},
 };
 use paddock_protocol::{
     Name,
     api::{CreateTeam, Lifetimes, Quota, Resize, Role, SetMember, Team, TeamDetails, wire_name},
 };
-use paddock_text::QuotaText;
+use paddock_text::{QuotaText, money};
 use reqwest::Method;
 
 #[derive(Subcommand)]
@@ -47,6 +47,9 @@ pub enum TeamCommand {
         sessions: Option<u32>,
         #[command(flatten)]
         size: Size,
+        /// The most that the team's calls to models may cost in a calendar month
+        #[arg(long, value_name = "USD", value_parser = parse_dollars)]
+        monthly_spend: Option<f64>,
     },
     /// Set how long a team's new sessions may idle and live. What is left out has no default, or no limit
     Lifetimes {
@@ -103,13 +106,21 @@ impl TeamCommand {
             Self::Show { team } => {
                 format.show(&client.get::<TeamDetails>(&["teams", team.as_str()]).await?, |team| {
                     let amounts = team.used.amounts().into_iter().zip(team.quota.amounts());
-                    output::table(amounts.map(|((what, used), (_, limit))| {
+                    let spend = [
+                        "spend this month".to_owned(),
+                        money(team.used.monthly_spend_usd.unwrap_or_default()),
+                        team.quota
+                            .monthly_spend_usd
+                            .map_or(String::new(), |cap| format!("of {}", money(cap))),
+                    ];
+                    let rows = amounts.map(|((what, used), (_, limit))| {
                         [
                             what.to_owned(),
                             used.unwrap_or_default().1,
                             limit.map_or(String::new(), |(_, limit)| format!("of {limit}")),
                         ]
-                    }));
+                    });
+                    output::table(rows.chain([spend]));
                     print_lifetimes(team.lifetimes);
                     output::line("");
                     output::table(team.members.iter().map(|member| {
@@ -122,12 +133,18 @@ impl TeamCommand {
                 })
             }
             Self::Rm { team } => client.delete(&["teams", team.as_str()]).await,
-            Self::Quota { team, sessions, size } => {
+            Self::Quota { team, sessions, size, monthly_spend } => {
                 let Resize { cpus, memory_mib, disk_mib } = size.into();
                 client
                     .replace(
                         &["teams", team.as_str(), "quota"],
-                        &Quota { sessions, cpus, memory_mib, disk_mib },
+                        &Quota {
+                            sessions,
+                            cpus,
+                            memory_mib,
+                            disk_mib,
+                            monthly_spend_usd: monthly_spend,
+                        },
                     )
                     .await
             }

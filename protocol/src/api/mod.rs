@@ -12,8 +12,13 @@ mod people;
 mod policies;
 mod problem;
 mod processes;
+mod receipts;
+mod run_actions;
 mod run_checks;
+mod run_results;
 mod runs;
+mod schedules;
+mod spend;
 mod templates;
 mod volumes;
 mod wire;
@@ -27,8 +32,8 @@ use utoipa::ToSchema;
 
 pub use self::{
     audit::*, containment::*, diagnostics::*, environments::*, files::*, hosts::*, installs::*,
-    listing::*, people::*, policies::*, problem::*, processes::*, runs::*, templates::*,
-    volumes::*, wire::*, work::*,
+    listing::*, people::*, policies::*, problem::*, processes::*, receipts::*, run_actions::*,
+    run_results::*, runs::*, schedules::*, spend::*, templates::*, volumes::*, wire::*, work::*,
 };
 use crate::{
     DiskRate, Mebibytes, Name, Resources, SessionId, SnapshotId,
@@ -99,6 +104,8 @@ pub struct Session {
     pub quarantined: bool,
     /// In an investigator's copy, which has no network: the session that was copied.
     pub evidence_of: Option<SessionId>,
+    /// The most that the session and its forks may spend on models. For a run's session, see the run.
+    pub budget_usd: Option<f64>,
     pub idle_seconds: Option<u32>,
     pub checkpoint_seconds: Option<u32>,
     /// When the session will be deleted.
@@ -137,6 +144,9 @@ pub struct CreateSession {
     /// Defaults to the team's default policy.
     pub policy: Option<PolicyChoice>,
     pub secrets: Vec<Name>,
+    /// The most that the session and its forks may spend on models.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub budget_usd: Option<f64>,
     /// This key and the four after it go on top of the policy.
     pub presets: Vec<Preset>,
     pub allow: Vec<Rule>,

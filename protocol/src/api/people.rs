@@ -176,6 +176,9 @@ pub struct Quota {
     pub memory_mib: Option<Mebibytes>,
     /// Volumes count too.
     pub disk_mib: Option<Mebibytes>,
+    /// What calls to models may cost in one calendar month, in UTC.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub monthly_spend_usd: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -42,6 +42,7 @@ pub enum ProblemCode {
     InUse,
     Internal,
     InvalidRequest,
+    IssueNotAccepted,
     KeyMissing,
     KeyTaken,
     LinkVersion,

@@ -3,7 +3,10 @@
 
 use chrono::{DateTime, TimeDelta, Utc};
 
-use super::runs::{ContinueRun, RunLimits, StartRun};
+use super::{
+    TellRun,
+    runs::{ContinueRun, RunLimits, StartRun},
+};
 use crate::{
     duration::{MAX_SECONDS, check_seconds},
     run::{SNAPSHOT_LABEL, is_word},
@@ -12,6 +15,8 @@ use crate::{
 const MAX_TEXT_BYTES: usize = 256 * 1024;
 /// Linux passes a program no argument of over 128 KiB.
 const MAX_ARGUMENT_BYTES: usize = 120 * 1024;
+const MAX_INSTRUCTION_BYTES: usize = 16 * 1024;
+const MAX_ATTEMPTS: u32 = 50;
 const MAX_GLOBS: usize = 100;
 const MAX_SUBMODULES: usize = 500;
 
@@ -23,9 +28,27 @@ impl StartRun {
         let is_branch = |name: &String| is_word(name) && !name.contains(':');
         let fault = if self.agent.is_some() != self.command.is_empty() {
             "give either `--agent` and a prompt, or a command after `--`"
-        } else if self.agent.is_some() && self.prompt.as_ref().is_none_or(|it| it.trim().is_empty())
+        } else if self.agent.is_some()
+            && self.issue.is_none()
+            && self.prompt.as_ref().is_none_or(|it| it.trim().is_empty())
         {
-            "an agent needs `--prompt` or `--prompt-file`"
+            "an agent needs `--prompt`, `--prompt-file` or `--issue`"
+        } else if self.limits.attempts > Some(1) && self.check.is_none() {
+            "`--attempts` needs a `--check`, whose failure starts the next attempt"
+        } else if self.accept_issue.is_some() && self.issue.is_none() {
+            "`--accept-issue` needs an `--issue`"
+        } else if self.branch.is_some() && self.branch == self.base {
+            "`--branch` is pushed to, so it cannot be the `--base` too"
+        } else if self.branch.is_some() && self.upload.is_some() {
+            "`--branch` needs the repository's address, and no upload"
+        } else if self.artifacts.len() > MAX_GLOBS {
+            "give at most 100 globs to `--artifact`"
+        } else if self
+            .artifacts
+            .iter()
+            .any(|glob| glob.trim().starts_with(['/', '~']) || glob.contains("../"))
+        {
+            "`--artifact` takes a glob inside the repository's folder, such as 'coverage/**'"
         } else if self.check.as_deref().is_some_and(has_no_command) {
             "`check` has no command, and so would always pass. Give one, or leave the check out"
         } else if scripts().any(|it| it.len() > MAX_ARGUMENT_BYTES) {
@@ -34,7 +57,9 @@ impl StartRun {
             || texts().map(String::len).sum::<usize>() > MAX_TEXT_BYTES
         {
             "the prompt and commands hold at most 256 KiB together, and no NUL"
-        } else if !self.base.iter().all(is_branch) || !self.model.as_deref().is_none_or(is_word) {
+        } else if !self.base.iter().chain(&self.branch).all(is_branch)
+            || !self.model.as_deref().is_none_or(is_word)
+        {
             "a branch or model has only letters, digits and @/._-+, and does not start with -"
         } else if self.keep_prepared.as_ref().is_some_and(|label| label.as_str() == SNAPSHOT_LABEL)
         {
@@ -71,6 +96,16 @@ impl ContinueRun {
     }
 }
 
+impl TellRun {
+    pub fn check(&self) -> Result<(), String> {
+        let text = &self.text;
+        match text.trim().is_empty() || text.len() > MAX_INSTRUCTION_BYTES || text.contains('\0') {
+            true => Err("an instruction holds 1 byte to 16 KiB, and no NUL".to_owned()),
+            false => Ok(()),
+        }
+    }
+}
+
 impl RunLimits {
     pub fn check_budget(usd: Option<f64>) -> Result<(), String> {
         // JSON writes NaN as null, which would mean no budget at all.
@@ -82,7 +117,11 @@ impl RunLimits {
 
     pub fn check(&self, now: DateTime<Utc>) -> Result<(), String> {
         Self::check_budget(self.budget_usd)?;
-        if self.until.is_some_and(|until| until <= now) {
+        if self.attempts.is_some_and(|count| !(1..=MAX_ATTEMPTS).contains(&count)) {
+            return Err(format!(
+                "`attempts` goes from 1 to {MAX_ATTEMPTS}. The first try counts as one"
+            ));
+        } else if self.until.is_some_and(|until| until <= now) {
             return Err("`until` has passed".to_owned());
         } else if self
             .until
@@ -127,6 +166,10 @@ mod tests {
             (fault(|it| it.limits.budget_usd = Some(f64::NAN)), "a budget goes"),
             (fault(|it| it.limits.budget_usd = Some(f64::INFINITY)), "a budget goes"),
             (fault(|it| it.limits.until = year_10000), "too far off"),
+            (fault(|it| it.limits.attempts = Some(0)), "from 1 to 50"),
+            (fault(|it| it.limits.attempts = Some(2)), "needs a `--check`"),
+            (fault(|it| it.artifacts = vec!["/tmp/*.png".to_owned()]), "inside the repository"),
+            (fault(|it| it.branch = Some("-f".to_owned())), "a branch or model"),
             (fault(|it| it.limits.timeout_seconds = Some(u32::MAX)), "timeout_seconds"),
             (fault(|it| it.check = Some(String::new())), "always pass"),
             (fault(|it| it.check = Some(" \r\n# later\n".to_owned())), "always pass"),

@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Contact, CreateSession, GapCount, RunInstall, SecretUse, Visited};
+use super::{Artifact, Contact, CreateSession, GapCount, NextStep, RunInstall, SecretUse, Visited};
 use crate::{
     Name, RunId, SessionId,
     policy::Repo,
@@ -30,8 +30,18 @@ pub struct StartRun {
     /// The name and address on the run's commits. Both default to those of `GET /v1/me/git`.
     pub author_name: Option<String>,
     pub author_email: Option<String>,
-    /// The branch to start from. Defaults to the repository's own.
+    /// The branch to start from, and to open a pull request against. Defaults to the repository's own.
     pub base: Option<String>,
+    /// An existing branch to start from in place of `base`, and to push to. Never the default branch.
+    pub branch: Option<String>,
+    /// Open a pull request if the run succeeds, and a draft if it needs review.
+    pub pr: bool,
+    /// The address of an issue of the repository. Its title and text come before any `prompt`.
+    pub issue: Option<String>,
+    /// The issue's `digest`, which is needed if its author cannot write to the repository.
+    pub accept_issue: Option<String>,
+    /// Globs of files in the repository's folder to keep, from the agent's session and from the check's.
+    pub artifacts: Vec<String>,
     /// The private submodules, to which the forge's token may go. Any other is fetched without a token.
     pub submodules: Vec<Repo>,
     /// The paths of submodules to leave empty.
@@ -64,6 +74,8 @@ pub struct StartRun {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RunLimits {
+    /// How often the agent may try, for as long as the check fails. From 1, which is the default, to 50.
+    pub attempts: Option<u32>,
     /// For all attempts together.
     pub budget_usd: Option<f64>,
     pub until: Option<DateTime<Utc>>,
@@ -83,6 +95,7 @@ impl RunLimits {
         let deadline =
             if self.until.is_some() || self.timeout_seconds.is_some() { self } else { other };
         Self {
+            attempts: self.attempts.or(other.attempts),
             budget_usd: self.budget_usd.or(other.budget_usd),
             stall_seconds: self.stall_seconds.or(other.stall_seconds),
             check_timeout_seconds: self.check_timeout_seconds.or(other.check_timeout_seconds),
@@ -96,6 +109,8 @@ impl RunLimits {
 #[serde(default, deny_unknown_fields)]
 pub struct ContinueRun {
     pub prompt: Option<String>,
+    /// Give the agent the pull request's unresolved comments and failed CI checks, and then update the pull request.
+    pub from_review: bool,
     /// What is left out stays as it was, apart from `until`.
     pub limits: RunLimits,
 }
@@ -142,7 +157,7 @@ pub struct Run {
     pub warnings: Vec<Warning>,
     /// The set-up has worked, and so has the agent's first model call.
     pub under_way: bool,
-    /// Counts from 1, and rises when the run is continued.
+    /// Counts from 1, and rises with each further try and each `continue`.
     pub attempt: i64,
     /// Every attempt, the present one last.
     pub attempts: Vec<RunAttempt>,
@@ -187,6 +202,13 @@ pub struct Run {
     /// The agent's own claim.
     pub last_words: Option<String>,
     pub pull_request: Option<String>,
+    /// The issue that the task came from.
+    pub issue: Option<String>,
+    /// The schedule that started the run.
+    pub schedule: Option<String>,
+    #[serde(default)]
+    pub artifacts: Vec<Artifact>,
+    pub next_step: Option<NextStep>,
     pub deadline: Option<DateTime<Utc>>,
     pub created_at: DateTime<Utc>,
     pub started_at: Option<DateTime<Utc>>,

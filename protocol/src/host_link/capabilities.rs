@@ -24,6 +24,8 @@ pub enum Capability {
     GatewayMetering,
     /// A policy can have the installation's blocks.
     Blocks,
+    /// Any session is metered, and held to its [`crate::run::Spending`].
+    Spending,
 }
 
 /// The first release declares none.
@@ -42,6 +44,7 @@ impl Capabilities {
             Capability::AnonymousReads,
             Capability::GatewayMetering,
             Capability::Blocks,
+            Capability::Spending,
         ]))
     }
 

@@ -36,6 +36,7 @@ impl Spec {
             secrets: Vec::new(),
             idle_seconds: None,
             run: None,
+            spending: Default::default(),
             fork_of: None,
             event_quota: None,
             team: None,

@@ -38,7 +38,7 @@ use crate::{
     api::{Labels, StoreUsage, VolumeMount},
     event::{Detail, Source},
     policy::Policy,
-    run::{Cutoff, Supervision},
+    run::{Cutoff, Spending, Supervision, prices::Prices},
     secret::{Binding, SecretValue, SecretValues},
 };
 
@@ -173,7 +173,9 @@ pub struct Spec {
     /// The host pauses the session when it has been idle for this long.
     pub idle_seconds: Option<u32>,
     pub run: Option<Supervision>,
-    /// In a fork of a run's session, however distant: that session, whose ledger it spends from.
+    #[serde(default)]
+    pub spending: Spending,
+    /// In a fork of a session that has a run or a budget, however distant: that session, whose ledger it spends from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fork_of: Option<SessionId>,
     /// The first release sends no quota.
@@ -185,6 +187,21 @@ pub struct Spec {
 }
 
 impl Spec {
+    /// `None` if the session is not metered.
+    pub fn prices(&self) -> Option<&Prices> {
+        self.spending.prices.as_ref().or(self.run.as_ref().map(|run| &run.prices))
+    }
+
+    /// The budget that a person has set.
+    pub fn budget(&self) -> Option<u64> {
+        self.run.as_ref().and_then(|run| run.budget).or(self.spending.budget)
+    }
+
+    /// The most that the session's ledger may show.
+    pub fn spending_limit(&self) -> Option<u64> {
+        self.budget().into_iter().chain(self.spending.share).min()
+    }
+
     /// Takes away all egress and secrets.
     pub fn close(&mut self) {
         self.policy = Policy::default();
@@ -213,7 +230,7 @@ pub struct Orders {
     pub unavailable: Option<String>,
     /// The session has had a disk, so an empty disk must not take its place.
     pub has_run: bool,
-    /// What the server has counted of the run's calls to models, in millionths of a dollar. The
+    /// What the server has counted of the calls to models, in millionths of a dollar. The
     /// host raises its ledger to this amount.
     #[serde(default)]
     pub spent: u64,

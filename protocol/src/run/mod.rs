@@ -12,6 +12,24 @@ use self::prices::Prices;
 /// The label of the snapshot that a run takes before its agent starts.
 pub const SNAPSHOT_LABEL: &str = "before-agent";
 
+/// The name at which a guest can ask its host what is left of its time and money.
+pub const LIMITS_HOST: &str = "self.paddock.internal";
+/// A request for this path at [`LIMITS_HOST`] is answered only once no call to a model is under way.
+pub const BETWEEN_CALLS_PATH: &str = "/between-calls";
+
+/// How a session's calls to models are metered, beside what its run says. Amounts are in millionths of a dollar,
+/// for the whole life of the session and its forks together.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Spending {
+    /// For a session that has no prices from a run.
+    pub prices: Option<Prices>,
+    /// The budget of a session that is no run's.
+    pub budget: Option<u64>,
+    /// The session's share of its team's monthly cap.
+    pub share: Option<u64>,
+}
+
 /// What a host enforces for a run, with or without the server.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Supervision {
@@ -51,6 +69,10 @@ pub enum Cutoff {
 
 pub fn dollars(millionths: u64) -> f64 {
     millionths as f64 / 1e6
+}
+
+pub fn millionths(dollars: f64) -> u64 {
+    (dollars * 1e6).round() as u64
 }
 
 /// Whether neither a shell nor a program's option parser would give `text` a special meaning.

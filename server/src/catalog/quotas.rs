@@ -10,7 +10,7 @@ use sqlx::{PgConnection, PgPool};
 
 use super::lifetimes;
 use crate::{
-    error::{QuotaError, Result},
+    error::{Error, QuotaError, Result},
     identity::{authorization, members, teams},
     platform::{
         database::resources,
@@ -42,6 +42,7 @@ pub fn amount(sessions: u32, size: Resources) -> Quota {
         cpus: Some(size.cpus),
         memory_mib: Some(size.memory),
         disk_mib: Some(size.disk),
+        monthly_spend_usd: None,
     }
 }
 
@@ -60,6 +61,17 @@ pub async fn check(
 /// Whether a session of this size could ever be made.
 pub async fn check_size(db: &PgPool, team: TeamId, size: Resources) -> Result<()> {
     fits(load(&mut *db.acquire().await?, team).await?.0, Quota::default(), amount(1, size))
+}
+
+/// Fails if the team has spent its monthly cap.
+pub async fn require_money_left(db: &mut PgConnection, team: TeamId) -> Result<()> {
+    let Some(cap) = load(db, team).await?.0.monthly_spend_usd else {
+        return Ok(());
+    };
+    match trail::spend::this_month(db, team).await? < cap {
+        true => Ok(()),
+        false => Err(QuotaError::CapSpent { cap: paddock_text::money(cap) }.into()),
+    }
 }
 
 /// A team that is over one limit can still do what takes none of the limited resource.
@@ -85,7 +97,8 @@ pub fn fits(quota: Quota, used: Quota, more: Quota) -> Result<()> {
 
 pub fn etag(quota: &Quota) -> ETag {
     let limits = quota.amounts().map(|(_, limit)| limit.map(|(count, _)| count.to_string()));
-    ETag::new(limits.map(Option::unwrap_or_default).join("-"))
+    let cap = quota.monthly_spend_usd.map(|usd| format!("-{usd}")).unwrap_or_default();
+    ETag::new(limits.map(Option::unwrap_or_default).join("-") + &cap)
 }
 
 /// Sets a team's quota. Running sessions stay, even if the team is now over the quota.
@@ -96,6 +109,9 @@ pub async fn set(
     quota: Quota,
     precondition: &Precondition,
 ) -> Result<()> {
+    if quota.monthly_spend_usd.is_some_and(|usd| !(0.0..=1e9).contains(&usd)) {
+        return Err(Error::invalid("a monthly cap goes from $0 to $1,000,000,000"));
+    }
     let json = serde_json::to_value(quota)?;
     let mut tx = db.begin().await?;
     let former =
@@ -116,6 +132,7 @@ pub async fn set(
 pub async fn describe_team(db: &PgPool, user: &User, name: &str) -> Result<TeamDetails> {
     let id = teams::find(db, user, name, authorization::Action::View).await?;
     let (quota, used) = load(&mut *db.acquire().await?, id).await?;
+    let used = Quota { monthly_spend_usd: Some(trail::spend::this_month(db, id).await?), ..used };
     Ok(TeamDetails {
         id,
         name: name.to_owned(),

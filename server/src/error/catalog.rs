@@ -32,6 +32,10 @@ pub enum QuotaError {
         "the team's quota for {what} is {limit}, which has no room for {asked} more. Pause or remove a session of your own, or ask an admin"
     )]
     Exceeded { what: String, limit: String, asked: String },
+    #[error(
+        "the team has spent its monthly cap of {cap}. See `paddock spend`, or ask an admin to raise the cap"
+    )]
+    CapSpent { cap: String },
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

@@ -216,7 +216,9 @@ impl HostError {
 impl QuotaError {
     fn status_and_code(&self) -> StatusAndCode {
         match self {
-            Self::Exceeded { .. } => (StatusCode::CONFLICT, ProblemCode::OverQuota),
+            Self::Exceeded { .. } | Self::CapSpent { .. } => {
+                (StatusCode::CONFLICT, ProblemCode::OverQuota)
+            }
         }
     }
 }
@@ -423,7 +425,13 @@ impl RunError {
             Self::StillEnding { .. } | Self::Unsaved { .. } => {
                 (StatusCode::CONFLICT, ProblemCode::Busy)
             }
-            Self::PullRequestFailed(_) => (StatusCode::CONFLICT, ProblemCode::PullRequestFailed),
+            Self::PullRequestFailed(_) | Self::ForgeUnavailable(_) => {
+                (StatusCode::CONFLICT, ProblemCode::PullRequestFailed)
+            }
+            Self::IssueNotAccepted { .. } => (StatusCode::CONFLICT, ProblemCode::IssueNotAccepted),
+            Self::NotAtWork(_) => (StatusCode::CONFLICT, ProblemCode::NotRunning),
+            Self::ScheduleNotFound { .. } => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
+            Self::ScheduleBusy { .. } => (StatusCode::CONFLICT, ProblemCode::Busy),
             Self::PushAboveCeiling { .. } => (StatusCode::CONFLICT, ProblemCode::AboveCeiling),
             Self::NoWork(_) => (StatusCode::CONFLICT, ProblemCode::NoWork),
             Self::NoSession { .. } | Self::JobLost => {

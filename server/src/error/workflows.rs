@@ -10,6 +10,20 @@ pub enum RunError {
     Unsaved { name: String, state: String, why: String },
     #[error("{0}")]
     PullRequestFailed(String),
+    /// The forge cannot be reached, has failed, or limits the rate. The same request may work later.
+    #[error("{0}")]
+    ForgeUnavailable(String),
+    #[error(
+        "{author} wrote the issue, and is not known to have write access to the repository. Read the issue. If it is \
+         a task that you want done, add `--accept-issue {digest}`"
+    )]
+    IssueNotAccepted { author: String, digest: String },
+    #[error("{0}")]
+    NotAtWork(String),
+    #[error("there is no schedule {name}. `paddock schedule ls` lists yours")]
+    ScheduleNotFound { name: String },
+    #[error("its last run, {run}, has not ended")]
+    ScheduleBusy { run: String },
     #[error("{refs} cannot be pushed: {denial}. `paddock pull {name}` gets the work")]
     PushAboveCeiling { refs: String, denial: String, name: String },
     #[error("there is no run {reference}. `paddock runs` lists yours")]

@@ -27,11 +27,12 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::database;
+use super::{clock, database};
 use crate::error::{Error, PlatformError, Result};
 
 pub const LENGTH: Duration = Duration::from_secs(8);
 pub const RENEWAL_PERIOD: Duration = Duration::from_secs(2);
+const TURN_POLL: Duration = Duration::from_millis(250);
 /// How long work may go on after a renewal was asked for. The rest of [`LENGTH`] is a margin for slow writes.
 const TRUSTED_FOR: Duration = Duration::from_secs(6);
 /// How long after a renewal the work is dropped, if no other renewal has come. Postgres restarts in less time.
@@ -89,6 +90,19 @@ impl Leases {
         let (sender, renewed_at) = watch::channel(asked_at);
         self.held().insert(name.to_owned(), Held { fence, renewed_at: sender });
         Ok(Some(Lease { name: name.to_owned(), fence, renewed_at, leases: self.clone() }))
+    }
+
+    /// Like [`Self::take`], and waits up to `limit` for the lease to be free.
+    pub async fn take_within(&self, name: &str, limit: Duration) -> Result<Option<Lease>> {
+        let take = async {
+            loop {
+                match self.take(name).await.transpose() {
+                    Some(lease) => return lease,
+                    None => tokio::time::sleep(TURN_POLL).await,
+                }
+            }
+        };
+        clock::timeout(limit, take).await.transpose()
     }
 
     /// Renews all of this server's leases, and lets go of the leases that another server has taken.

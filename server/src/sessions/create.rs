@@ -4,9 +4,10 @@
 use chrono::{DateTime, TimeDelta, Utc};
 use paddock_protocol::{
     Name, SessionId, SnapshotId, TeamId, UserId,
-    api::{CreateSession, Resize, Session, User, VolumeMount},
+    api::{CreateSession, Resize, RunLimits, Session, User, VolumeMount},
     duration::check_seconds,
     host_link::RestoreMode,
+    run::millionths,
     template,
 };
 use sqlx::{PgConnection, PgPool};
@@ -191,6 +192,7 @@ pub async fn draft(
         key: user.key,
         idle_seconds,
         expires_at: ttl_seconds.map(from_now),
+        budget: request.budget_usd.map(millionths),
         checkpoint_seconds: request.checkpoint_seconds,
         checkpoints_kept: request.checkpoints_kept.unwrap_or(DEFAULT_CHECKPOINTS),
         ..Settings::default()
@@ -365,6 +367,7 @@ pub fn check_name(name: &Name) -> Result<()> {
 
 fn check(request: &CreateSession) -> Result<()> {
     request.name.iter().try_for_each(check_name)?;
+    RunLimits::check_budget(request.budget_usd).map_err(Error::invalid)?;
     for (field, seconds) in [
         ("idle_seconds", request.idle_seconds),
         ("ttl_seconds", request.ttl_seconds),

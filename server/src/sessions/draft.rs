@@ -7,7 +7,7 @@ use paddock_protocol::{
     DiskRate, Mebibytes, Resources, SessionId, TeamId, TokenId, UserId,
     api::{Labels, VolumeMount},
     host_link::Image,
-    run::Supervision,
+    run::{Supervision, millionths},
 };
 use uuid::Uuid;
 
@@ -56,7 +56,9 @@ pub struct Settings {
     pub checkpoint_seconds: Option<u32>,
     pub checkpoints_kept: u32,
     pub run: Option<Supervision>,
-    /// The session of the run whose limits this session shares.
+    /// In millionths of a dollar, for a session that is no run's.
+    pub budget: Option<u64>,
+    /// The session whose run's limits, or whose budget, this session shares.
     pub fork_of: Option<SessionId>,
     /// The session of the run whose work this session checks, or for which this builder installs.
     pub check_of: Option<SessionId>,
@@ -89,6 +91,7 @@ impl Settings {
             checkpoints_kept: parent.checkpoints_kept,
             sandbox: parent.sandbox,
             run: parent.run.as_ref().map(limits_from),
+            budget: session.budget_usd.map(millionths),
             fork_of: origin_for(parent),
             ..Self::default()
         }
@@ -116,9 +119,10 @@ impl Draft {
     }
 }
 
-/// The run's own session, for a new fork of `parent`.
+/// The session whose limits a new fork of `parent` shares, if `parent` has limits.
 pub fn origin_for(parent: &StoredSession) -> Option<SessionId> {
-    parent.run.as_ref().map(|_| parent.fork_of.unwrap_or(parent.session.id))
+    let has_limits = parent.run.is_some() || parent.session.budget_usd.is_some();
+    has_limits.then(|| parent.fork_of.unwrap_or(parent.session.id))
 }
 
 /// The limits that a fork gets from its run. A fork has no stall limit, since no agent needs to be at work

@@ -89,7 +89,8 @@ pub async fn unsealed(
 pub async fn other_spender(tx: &mut PgConnection, session: SessionId) -> Result<Option<Spender>> {
     let origin = sqlx::query_scalar!(
         r#"select coalesce(fork_of, id) as "origin!" from sessions
-           where id = $1 and run ->> 'budget' is not null and run -> 'is_sealed' = 'false'"#,
+           where id = $1 and run -> 'is_sealed' is distinct from 'true'
+             and (budget is not null or run ->> 'budget' is not null or run is not null and monthly_cap(team_id) is not null)"#,
         session.0
     );
     let Some(origin) = origin.fetch_optional(&mut *tx).await? else { return Ok(None) };
@@ -97,7 +98,7 @@ pub async fn other_spender(tx: &mut PgConnection, session: SessionId) -> Result<
     let spender = sqlx::query!(
         "select s.name, h.id, h.draining
          from sessions s join session_facts f on f.session_id = s.id join hosts h on h.id = f.host_id
-         where (s.id = $1 or s.fork_of = $1) and s.id <> $2 and s.run -> 'is_sealed' = 'false'
+         where (s.id = $1 or s.fork_of = $1) and s.id <> $2 and s.run -> 'is_sealed' is distinct from 'true'
            and f.phase in ('here', 'packing') and f.state <> 'deleted' and holds_memory(s, f) limit 1",
         origin,
         session.0,

@@ -7,7 +7,7 @@ use paddock_protocol::{
     api::{Session, SessionState, from_wire_name},
     host_link::{Goal, Observed},
     policy::Policy,
-    run::{Cutoff, Supervision},
+    run::{Cutoff, Supervision, dollars},
     secret::Binding,
     text::quoted,
 };
@@ -48,7 +48,9 @@ pub struct StoredSession {
     /// The notice of a quarantine that covers the session.
     pub quarantine: Option<String>,
     pub run: Option<Supervision>,
-    /// In a fork of a run's session, however distant: the run's own session.
+    /// The session's team has a monthly cap.
+    pub is_capped: bool,
+    /// In a fork of a session that has a run or a budget, however distant: that session.
     pub fork_of: Option<SessionId>,
     pub cutoff: Option<Cutoff>,
     pub goal: Goal,
@@ -142,7 +144,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
                   s.idle_seconds, m.checkpoint_seconds, m.expires_at, f.has_run, s.volumes,
                   s.disk_rate, s.process_defaults, m.checkpoints_kept, s.pool_id, a.access, a.bindings, f.is_held, s.run, s.fork_of, f.cutoff, s.private, f.phase as "phase: Sql<Phase>",
                s.archive_id, s.host_labels, m.sandbox,
-                  s.wake, s.pending_stop,
+                  s.wake, s.pending_stop, s.budget, t.quota ? 'monthly_spend_usd' as "is_capped!",
                   coalesce((select gaps = 0 from event_heads where session_id = s.id), true) as "audit_healthy!",
                   f.generation >= s.wake as "knows_wake!", (f.generation >= s.generation or f.phase = 'archived') as "is_current!",
                   holds_memory(s, f) as "holds_memory!", s.disk_mib - holds_disk(s, f) as "released_disk!",
@@ -206,6 +208,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
             audit_healthy: row.audit_healthy,
             quarantined: row.quarantine.is_some(),
             evidence_of: row.evidence_of.map(SessionId),
+            budget_usd: row.budget.map(|budget| dollars(budget as u64)),
             idle_seconds: row.idle_seconds.map(|seconds| seconds as u32),
             checkpoint_seconds: row.checkpoint_seconds.map(|seconds| seconds as u32),
             expires_at: row.expires_at,
@@ -222,6 +225,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
             phase,
             archive: row.archive_id.map(SnapshotId),
             run,
+            is_capped: row.is_capped,
             fork_of: row.fork_of.map(SessionId),
             cutoff: row.cutoff.as_deref().map(from_wire_name).transpose()?,
             is_held: row.is_held && row.knows_wake,

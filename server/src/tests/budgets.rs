@@ -22,7 +22,7 @@ async fn with_agent(limits: Value) -> Paddock {
     paddock
 }
 
-fn request(status: u16) -> Value {
+pub fn request(status: u16) -> Value {
     json!({
         "kind": "http", "destination": PROVIDER, "port": 443, "method": "POST", "path": "/v1/messages",
         "status": status, "verdict": "allowed", "rule": PROVIDER, "secrets": ["anthropic"],
@@ -34,7 +34,7 @@ fn usage(cost: Option<u64>) -> Value {
     json!({"kind": "model", "destination": PROVIDER, "model": "m", "tokens": null, "cost": cost})
 }
 
-fn call_model(host: &Host, session: &str, cost: Option<u64>) {
+pub fn call_model(host: &Host, session: &str, cost: Option<u64>) {
     host.record(session, request(200));
     host.record(session, usage(cost));
 }

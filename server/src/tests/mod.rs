@@ -1,5 +1,6 @@
 //! In-process tests of the whole server. [`harness`] says how they reach it.
 
+mod attempts;
 mod attribution;
 mod budgets;
 mod connections;
@@ -23,10 +24,13 @@ mod purging;
 mod queue;
 mod quotas;
 mod reach;
+mod receipts;
 mod reports;
 mod restores;
 mod roles;
 mod routes;
+mod schedules;
 mod sinks;
+mod spend;
 mod timers;
 mod webhooks;

@@ -82,7 +82,7 @@ async fn a_session_at_rest_takes_only_its_disk_and_its_place() {
     admin.change("paused", "pause").await.ok();
     admin.change("stopped", "stop").await.ok();
     admin.post("/v1/volumes", json!({"name": "data", "size_mib": 2048})).await.ok();
-    let expected = json!({"sessions": 3, "cpus": 1, "memory_mib": 1024, "disk_mib": 5120});
+    let expected = json!({"sessions": 3, "monthly_spend_usd": 0.0, "cpus": 1, "memory_mib": 1024, "disk_mib": 5120});
     assert_eq!(used(&paddock).await, expected);
     admin.create("fourth", json!({})).await.refused("over_quota", "quota for sessions is 3");
     admin.change("paused", "resume").await.ok();

@@ -63,6 +63,8 @@ async fn create_fixtures() -> Fixtures {
     paddock.script("it", Script { clone_status: 1, ..Script::default() });
     maker.start_run("it", json!({})).await.ok();
     maker.report("it", "failed").await;
+    let schedule = json!({"cron": "0 0 29 2 *", "run": {"repo": "a.test/b", "command": ["true"]}});
+    maker.put("/v1/schedules/it", schedule).await.ok();
     let key = maker.post("/v1/keys", json!({"public_key": new_public_key()})).await.ok();
     let token = maker.list("/v1/tokens").await.remove(0);
     let recordings = async || maker.list("/v1/events?session=s&kind=recording").await;

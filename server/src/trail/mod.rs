@@ -18,6 +18,7 @@ pub mod retention;
 mod rows;
 pub mod search;
 pub mod sinks;
+pub mod spend;
 pub mod summary;
 pub mod totals;
 pub mod webhooks;
@@ -27,7 +28,7 @@ use std::collections::HashMap;
 use chrono::{DateTime, SubsecRound, Utc};
 use paddock_protocol::{
     SessionId, TeamId,
-    api::wire_name,
+    api::{ChainHead, wire_name},
     event::{Action, Detail, Gap, Source},
     host_link::LogMark,
 };
@@ -136,6 +137,13 @@ fn add_requester(action: &mut Action) {
     }
 }
 
+/// The number and the hash of the newest event in a session's trail.
+pub async fn head(db: &PgPool, session: SessionId) -> Result<ChainHead> {
+    let head = sqlx::query!("select seq, hash from event_heads where session_id = $1", session.0);
+    let head = head.fetch_one(db).await?;
+    Ok(ChainHead { trail: session, seq: head.seq, hash: hex::encode(head.hash) })
+}
+
 async fn lock(tx: &mut PgConnection) -> Result<()> {
     sqlx::query!("select pg_advisory_xact_lock($1)", LOCK_KEY).execute(tx).await?;
     Ok(())
@@ -156,6 +164,7 @@ async fn store(tx: &mut PgConnection, events: Vec<NewEvent>) -> Result<()> {
 async fn store_many(tx: &mut PgConnection, events: Vec<NewEvent>) -> Result<()> {
     let mut heads = heads::lock(tx, events.iter().map(NewEvent::trail).collect()).await?;
     totals::count_events(tx, &heads, &events).await?;
+    spend::count_events(tx, &events).await?;
     let rows = events.into_iter().filter_map(|event| next_row(&mut heads, event).transpose());
     rows::copy(tx, rows).await?;
     heads::save(tx, &heads).await

@@ -24,17 +24,34 @@ use crate::{
 /// A guest can make each of its events most of a megabyte.
 const MAX_PAGE_BYTES: usize = 8 << 20;
 
+macro_rules! ci_file {
+    () => {
+        concat!(
+            r"/\.(github|gitea|forgejo)(/(workflows|actions)(/.*)?)?$|/\.(circleci|buildkite|woodpecker|gitlab/ci)(/.*)?$",
+            r"|/(([^/]*\.gitlab-ci|\.woodpecker|\.drone|\.travis|azure-pipelines|bitbucket-pipelines|action)\.ya?ml|Jenkinsfile)$"
+        )
+    };
+}
+
+/// A regular expression for the paths, with a first slash, that tell a CI system what to run. Their folders match
+/// too, since a link or a submodule can take a folder's place.
+pub const CI_FILE: &str = ci_file!();
+
 /// SQL that says what sort of file `path` is, if something runs the file later without being asked to.
-pub const RUNS_LATER: &str = r"case
+pub const RUNS_LATER: &str = concat!(
+    r"case
     when path ~ '/(node_modules|site-packages|\.cargo/registry|pkg/mod)/|\.sample$' then null
     when path ~ '/(\.git/hooks|\.husky|\.githooks)/.|/(\.pre-commit-config\.yaml|lefthook\.yml)$' then 'git hook'
     when path ~ '/\.(gitconfig|gitattributes|gitmodules)$' then 'git settings'
-    when path ~ '/\.(github/(workflows|actions)|circleci|buildkite)/.|/(\.gitlab-ci\.yml|Jenkinsfile|azure-pipelines\.yml)$' then 'CI file'
+    when path ~ '",
+    ci_file!(),
+    r"' then 'CI file'
     when path ~ '/\.(bashrc|bash_profile|bash_login|profile|zshrc|zshenv|zprofile|envrc)$|^/etc/(profile|bash\.bashrc|environment|ld\.so\.preload)' then 'shell start-up file'
     when path ~ '/(package\.json|setup\.py|pyproject\.toml|build\.rs|Makefile|\.npmrc|\.cargo/config\.toml)$' then 'package script'
     when path ~ '/\.(vscode|devcontainer)/.|/\.claude/settings|/(\.mcp\.json|paddock\.toml)$' then 'editor or agent settings'
     when path ~ '^/etc/(cron|systemd/|paddock/start\.d/)|^/var/spool/cron/|/authorized_keys$' then 'service or login'
-    end";
+    end"
+);
 
 /// SQL for the guest's attempts `c` to connect to the same place before the host saw the event `e`. A
 /// request may come long after its connection was made.

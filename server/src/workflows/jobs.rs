@@ -3,12 +3,14 @@
 
 use std::{sync::Arc, time::Duration};
 
+use paddock_protocol::TeamId;
+
 use super::{
     archiving,
     builds::{environments, lifecycle},
     deletion_by_age, departures, garbage, gauges, key_rotation, pools, release,
     runs::{dependencies::cache, driver, purge, queue},
-    timers, uploads,
+    schedules, timers, uploads,
 };
 use crate::{
     identity::key_use,
@@ -18,7 +20,7 @@ use crate::{
         leases,
         runner::{Job, Runner, failures},
     },
-    sessions::{snapshots::packs, store::usage},
+    sessions::{shares, snapshots::packs, store::usage},
     trail::{
         checkpoints, recordings, refusals, retention, sinks,
         webhooks::{self, delivery},
@@ -98,6 +100,12 @@ fn start_run_jobs(runner: &mut Runner) {
         driver::drive_all,
     );
     runner.start(Job::new("queue of runs").woken_by(on_runs).within(5 * MINUTE), queue::admit);
+    runner.start(Job::new("schedules").within(5 * MINUTE), schedules::firing::fire_due);
+    runner.start(Job::new("shares of monthly caps"), |round| async move {
+        let db = &round.app.db;
+        let subject = |team: &TeamId| format!("team {team}");
+        round.each(shares::teams(db).await?, subject, |team| shares::rebalance(db, team)).await
+    });
     runner.start(Job::new("cached installs"), cache::evict);
     runner.start(Job::new("late runs"), queue::end_late);
     runner

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use sqlx::{PgConnection, PgExecutor, PgPool};
 use uuid::Uuid;
 
-use super::runs::store;
+use super::{runs::store, schedules};
 use crate::{
     catalog::{
         amendment,
@@ -45,12 +45,13 @@ struct Row {
     env: serde_json::Value,
 }
 
-/// The next sessions and runs that have a value which does not start with `header`.
+/// The next sessions, runs and schedules that have a value which does not start with `header`.
 async fn stale(db: impl PgExecutor<'_>, header: &str, after: Uuid) -> Result<Vec<Row>> {
     let rows = sqlx::query_as!(
         Row,
         r#"select id as "id!", team_id as "team_id!", env as "env!"
-           from (select id, team_id, env from sessions union all select id, team_id, plan #> '{request,session,env}' from runs) held
+           from (select id, team_id, env from sessions union all select id, team_id, plan #> '{request,session,env}' from runs
+                 union all select id, team_id, request #> '{session,env}' from schedules) held
            where id > $1 and jsonb_path_exists(env, $2::text::jsonpath, jsonb_build_object('header', $3::text))
            order by id limit $4"#,
         after,
@@ -87,6 +88,7 @@ pub async fn reseal(db: &PgPool, vault: &Vault, which: Reseal) -> Result<()> {
             let sealed = serde_json::to_value(sealed)?;
             rows::replace_env(db, id.into(), &env, &sealed).await?;
             store::replace_env(db, id.into(), &env, &sealed).await?;
+            schedules::store::replace_env(db, id, &env, &sealed).await?;
         }
     }
 }

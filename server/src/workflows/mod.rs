@@ -19,6 +19,7 @@ pub mod release;
 mod remedies;
 pub mod restoration;
 pub mod runs;
+pub mod schedules;
 pub mod shell;
 pub mod startup;
 mod timers;

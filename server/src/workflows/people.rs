@@ -120,6 +120,7 @@ pub async fn remove_team(db: &PgPool, admin: &User, name: &Name) -> Result<()> {
            union select 'runs at work' from runs where team_id = $1 and state <> 'ended'
            union select 'templates' from templates where team_id = $1 union select 'pools' from pools where team_id = $1
            union select 'volumes' from volumes where team_id = $1 union select 'secrets' from secrets where team_id = $1
+           union select 'schedules' from schedules where team_id = $1
            union select 'webhooks' from webhooks where team_id = $1 order by 1"#,
         team.0
     )

@@ -33,7 +33,7 @@ pub async fn save(
     app.objects.put(&objects::upload(team, digest), &draft).await.map(|()| digest)
 }
 
-/// The digests, in hex, that a build or a run still needs.
+/// The digests, in hex, that a build, a run or a schedule still needs.
 pub async fn needed(app: &App) -> Result<HashSet<String>> {
     let kept = sqlx::query_scalar!(
         r#"select substr(jsonb_path_query(definition, 'strict $.**.upload ? (@.type() == "string")') #>> '{}', 8) from builds
@@ -41,6 +41,9 @@ pub async fn needed(app: &App) -> Result<HashSet<String>> {
            union select substr(jsonb_path_query(plan, 'strict $.environment.**.upload ? (@.type() == "string")', silent => true) #>> '{}', 8)
                from runs where state <> 'ended'
            union select substr(plan #>> '{environment,definition,devcontainer_upload}', 8) from runs where state <> 'ended'
+           union select substr(jsonb_path_query(request, 'strict $.environment.**.upload ? (@.type() == "string")', silent => true) #>> '{}', 8)
+               from schedules
+           union select substr(request #>> '{environment,devcontainer_upload}', 8) from schedules
            union select substr(plan #>> '{request,upload}', 8) from runs where state <> 'ended'
            union select substr(plan #>> '{request,lfs_upload}', 8) from runs where state <> 'ended'"#
     );

@@ -3,6 +3,7 @@
 //! The seed fixes the choices, though not the timing.
 
 mod races;
+mod runs;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -218,11 +219,13 @@ impl Soak {
     }
 }
 
+fn setting(name: &str, usual: u64) -> u64 {
+    std::env::var(name).map_or(usual, |text| text.parse().expect("a setting is a number"))
+}
+
 #[test]
 #[ignore = "`make soak` runs it"]
 fn nothing_acknowledged_is_lost_and_nothing_leaks_or_gets_out() {
-    let setting =
-        |name: &str, usual: u64| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
     let steps = setting("SOAK_STEPS", 78);
     let seed = setting("SOAK_SEED", 1);
     let random = StdRng::seed_from_u64(seed);

@@ -18,7 +18,7 @@ async def main():
             return result.content[0].text
 
         tools = (await client.list_tools()).tools
-        assert len(tools) == 9 and all(tool.description for tool in tools)
+        assert len(tools) == 15 and all(tool.description for tool in tools)
         assert "one is running" in await call("create_session", name="one")
         await call("write_file", session="one", path="a/é.txt", content="é" * 20_000)
         start = await call("read_file", session="one", path="a/é.txt")
@@ -44,6 +44,7 @@ async def main():
                 assert (await client.call_tool("create_session", more)).is_error
             except Exception as error:
                 assert "unknown field" in str(error), error
+        assert "--repo" in await call("start_run", fails=True, repo="github.com/acme/web", command="true")
         await call("run_command", fails=True, session="theirs", command="true")
         await call("fork_session", fails=True, session="theirs", names=["stolen"])
         await call("create_session", fails=True, snapshot="theirs:v")

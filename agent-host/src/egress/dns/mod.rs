@@ -24,6 +24,7 @@ use hickory_proto::{
 use paddock_protocol::{
     event::{Detail, Dns},
     policy::{Destination, Hostname, Verdict},
+    run::LIMITS_HOST,
     text::printable,
 };
 use tokio::{
@@ -147,7 +148,10 @@ fn decide(session: &Session, name: Hostname, kind: RecordType, event: &mut Dns) 
         event.verdict = Verdict::Allowed;
         return Plan::Forward(name);
     }
-    (event.verdict, event.rule) = policy.decide(&Destination::Name(name.clone()), None).summary();
+    (event.verdict, event.rule) = match name.as_str() {
+        LIMITS_HOST => (Verdict::Allowed, None),
+        _ => policy.decide(&Destination::Name(name.clone()), None).summary(),
+    };
     Plan::Answer(Ok(match kind {
         RecordType::A => vec![RData::A(lock(&session.names).address_for(&name).into())],
         // The name exists and has no record of this type, which sends clients on to `A`.

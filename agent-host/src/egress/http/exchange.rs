@@ -194,8 +194,9 @@ impl<'a> Exchange<'a> {
                 )))
             }
             Some(Upgrade::WebSocket)
-                if rules.metering(destination).is_some()
-                    || (self.has_models(rules) && Endpoint::of(&as_plain_call()).is_some()) =>
+                if rules.must_meter(destination)
+                    || ((self.has_models(rules) || rules.has_price(destination))
+                        && Endpoint::of(&as_plain_call()).is_some()) =>
             {
                 // Codex takes this status as its cue to use plain requests, which can be read.
                 self.event.verdict = self.relay.connection.verdict;
@@ -245,7 +246,7 @@ impl<'a> Exchange<'a> {
         Ok(Some(screened.model_request))
     }
 
-    /// Reserves the most that a run's call to a model can cost. A call in plain HTTP to a server that
+    /// Reserves the most that a call to a model can cost. A call in plain HTTP to a server that
     /// the price table does not list is free, and is only counted.
     async fn meter(
         &self,
@@ -255,15 +256,17 @@ impl<'a> Exchange<'a> {
     ) -> Result<Option<Call>, ProxyError> {
         let Relay { connection, shared, transport, .. } = self.relay;
         let rules = self.session.rules();
-        let Some(run) = &rules.spec.run else { return Ok(None) };
-        if !run.prices.meters(&self.request.destination) {
-            if matches!(transport, Transport::Tls(_)) {
-                return Ok(None);
-            }
-            model_request =
-                models::recognise_local(&self.request, head, body, &shared.buffers).await?;
+        let Some(prices) = rules.spec.prices() else { return Ok(None) };
+        let is_priced = prices.meters(&self.request.destination);
+        if !is_priced && (matches!(transport, Transport::Tls(_)) || rules.spec.run.is_none()) {
+            return Ok(None);
+        } else if !is_priced || !self.has_models(&rules) {
+            model_request = models::recognise(&self.request, head, body, &shared.buffers).await?;
         }
-        shared.meter.begin(&connection.session, run, &self.request, model_request, head, body).await
+        shared
+            .meter
+            .begin(&connection.session, prices, &self.request, model_request, head, body)
+            .await
     }
 
     /// Puts the session's secrets in, and keeps the guest's own credentials out.

@@ -31,6 +31,10 @@ pub struct SessionState {
 }
 
 impl SessionState {
+    pub async fn until_between_calls(&self) {
+        self.meter.until_idle().await;
+    }
+
     pub fn new(session: &Session) -> Arc<Self> {
         let pool = Arc::<Pool>::default();
         session.spawn(pool.clone().keep_closing_idle());

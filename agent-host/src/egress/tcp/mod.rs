@@ -41,6 +41,7 @@ use self::{
     splice::pass_through,
 };
 use super::{
+    allowance,
     connection::Connection,
     error::ProxyError,
     http::{self, Transport},
@@ -111,6 +112,9 @@ impl Proxy {
             let error = ProxyError::Refused(format!("the session already has {limit} connections"));
             return record(connection.failure_event(&error));
         };
+        if allowance::is_asked_at(&connection.destination, connection.port) {
+            return allowance::answer(session, &self.http, stream).await;
+        }
         // The stream itself goes to whatever speaks the guest's protocol.
         let Ok(socket) = prepare(&stream) else { return };
         let guest = Guest { stream, first: Vec::new() };

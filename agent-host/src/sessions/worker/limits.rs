@@ -30,7 +30,8 @@ pub type Progress = Option<((u64, u64), Instant)>;
 /// The cutoff that the host's records call for: the budget is used up, or the session is a fork of
 /// a run that has been cut off.
 pub fn recorded_cutoff(desired: &Desired, records: &RecordStore) -> Option<Cutoff> {
-    let budget = desired.spec.run.as_ref()?.budget;
+    desired.spec.run.as_ref()?;
+    let budget = desired.spec.spending_limit();
     if Balance::load(&records.ledger(desired))
         .is_ok_and(|balance| budget == Some(balance.exhausted))
     {
@@ -63,7 +64,7 @@ pub async fn until_breach(
         let (output_bytes, is_running) =
             query_jobs(run, guest, None).await.unwrap_or((progress.0, true));
         let balance = match Balance::load(&records.ledger(desired)) {
-            Err(_) if run.budget.is_some() => return Breach::LedgerLost,
+            Err(_) if desired.spec.spending_limit().is_some() => return Breach::LedgerLost,
             balance => balance.unwrap_or_default(),
         };
         if let Some(cutoff) = recorded_cutoff(desired, records) {

@@ -15,7 +15,7 @@ use crate::{
 };
 
 const FACTS_LOST: &str = "its host has lost the record of what has happened to it";
-pub const LEDGER_LOST: &str = "its host has lost the ledger of its run's budget";
+pub const LEDGER_LOST: &str = "its host has lost the ledger of its budget";
 
 pub fn load_facts(host: &Host, session: SessionId, folder: &Folder) -> Facts {
     let saved = host.records.load_facts(session).inspect_err(|error| tracing::error!("{error:#}"));
@@ -46,11 +46,13 @@ impl Worker {
     /// A lost ledger starts again from the server's count. The server's count is fresh only in a
     /// new request to run, so a session with a budget is held until such a request comes.
     fn check_ledger(&mut self, desired: &Desired) -> Result<()> {
-        let Some(run) = &desired.spec.run else { return Ok(()) };
+        if desired.spec.prices().is_none() {
+            return Ok(());
+        }
         let ledger = self.host.records.ledger(desired);
         let wake = Some(desired.orders.wake);
         if Balance::load(&ledger).is_err() {
-            if run.budget.is_some() && self.facts.ledger_wake == wake {
+            if desired.spec.spending_limit().is_some() && self.facts.ledger_wake == wake {
                 return match self.situation(desired).goal {
                     Goal::Running => self.hold(desired, LEDGER_LOST.to_owned(), false),
                     _ => Ok(()),

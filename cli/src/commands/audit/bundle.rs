@@ -1,7 +1,7 @@
 //! `audit --export` and `verify`.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{BufRead, BufReader, Read},
     path::{Path, PathBuf},
     time::Duration,
@@ -12,37 +12,28 @@ use clap::Args;
 use paddock_client::{
     api::Client,
     output::{self, Format},
-    saved,
 };
-use paddock_protocol::api::{ExportFilter, ServerInfo};
-use paddock_text::{encoding, otlp};
+use paddock_protocol::api::ExportFilter;
+use paddock_text::otlp;
 use paddock_trust::{
     bundle::Reader,
-    chain::{Anchors, MAX_LINE_BYTES, PublicKey, Selection, Verified},
+    chain::{Anchors, MAX_LINE_BYTES, Selection, Verified},
 };
 use reqwest::Method;
 
+use super::{keys, receipt};
+
 #[derive(Args)]
 pub struct Verify {
-    /// The bundle that `paddock audit --export` wrote
+    /// What `paddock audit --export` or `paddock receipt` wrote
     file: PathBuf,
     /// The key that `paddock audit --public-key` prints, or a file with that key [default: the keys
-    /// of the servers that you have exported from]
+    /// of the servers that you have had a bundle or a receipt from]
     #[arg(long, value_name = "KEY|FILE")]
     key: Option<String>,
     /// Also compare with the signed heads that a sink was sent. FILE has OTLP's JSON, one request on each line
     #[arg(long, value_name = "FILE")]
     heads: Option<PathBuf>,
-}
-
-/// The server's audit key and its retired ones, a line each.
-pub async fn public_keys(client: &Client) -> Result<String> {
-    let server: ServerInfo = client.get(&["server"]).await?;
-    Ok([vec![server.audit_key], server.retired_audit_keys].concat().join("\n"))
-}
-
-fn known_keys() -> Result<PathBuf> {
-    Ok(saved::folder()?.join("audit-keys"))
 }
 
 /// The bundle is kept even if it does not verify, since it is then the evidence.
@@ -52,15 +43,9 @@ pub async fn export(
     file: &Path,
     format: Format,
 ) -> Result<()> {
-    let keys = public_keys(client).await?;
+    let keys = keys::of_server(client).await?;
     client.download(client.request(Method::GET, &["events", "export"]).query(filter), file).await?;
-    let known = fs::read_to_string(known_keys()?).unwrap_or_default();
-    let new = String::from_iter(
-        keys.lines().filter(|key| !known.contains(key)).map(|key| format!("{key}\n")),
-    );
-    if !new.is_empty() {
-        saved::write_private(&known_keys()?, &(known + &new))?;
-    }
+    keys::remember(&keys)?;
     Verify { file: file.to_owned(), key: Some(keys), heads: None }.run(format)
 }
 
@@ -112,7 +97,18 @@ fn contents(found: &Verified) -> String {
 
 impl Verify {
     pub fn run(self, format: Format) -> Result<()> {
-        let mut anchors = Anchors::new(self.keys()?);
+        let keys = keys::trusted(self.key.as_deref())?;
+        // A pipe can be read only once, and is taken for a bundle.
+        if let Some(receipt) =
+            self.file.is_file().then(|| receipt::read(&self.file)).transpose()?.flatten()
+        {
+            ensure!(
+                self.heads.is_none(),
+                "`--heads` is for an exported trail, and this is a receipt"
+            );
+            return receipt::verify(&self.file, &receipt, &keys, format);
+        }
+        let mut anchors = Anchors::new(keys);
         self.heads.iter().try_for_each(|file| add_heads(&mut anchors, file))?;
         let mut reader = Reader::new(anchors);
         let name = self.file.display();
@@ -146,18 +142,5 @@ impl Verify {
                 .map(|(label, value)| [label.to_owned(), value]),
             );
         })
-    }
-
-    fn keys(&self) -> Result<Vec<PublicKey>> {
-        let text = match &self.key {
-            Some(key) if !Path::new(key).exists() => key.clone(),
-            Some(file) => encoding::decode(&fs::read(file)?).context("the key is not text")?,
-            None => fs::read_to_string(known_keys()?).unwrap_or_default(),
-        };
-        ensure!(
-            !text.trim().is_empty(),
-            "there is no key to trust. Pass --key, with what `paddock audit --public-key` prints"
-        );
-        text.split_whitespace().map(|key| key.parse().map_err(|error| anyhow!("{error}"))).collect()
     }
 }

@@ -2,6 +2,8 @@
 
 pub mod bundle;
 pub mod collector;
+mod keys;
+pub mod receipt;
 pub mod recordings;
 mod summary;
 
@@ -23,6 +25,7 @@ use paddock_protocol::{
     policy::{Rule, Verdict},
 };
 use paddock_text::{event, otlp};
+use paddock_trust::chain::PublicKey;
 use serde_json::Value;
 use url::Url;
 use uuid::Uuid;
@@ -60,9 +63,12 @@ pub struct Audit {
     #[arg(long, value_name = "FILE", group = "other_view")]
     #[arg(conflicts_with_all = ["kind", "source", "to", "path", "verdict", "text", "secret", "actor", "owner", "key_id", "own"])]
     export: Option<PathBuf>,
-    /// Print the key that checks this server's bundles, and then any retired keys
+    /// Print the key that checks this server's bundles and receipts, and then any retired keys
     #[arg(long, group = "other_view")]
     public_key: bool,
+    /// Print those keys as PEM, for tools such as cosign
+    #[arg(long, requires = "public_key")]
+    pem: bool,
 }
 
 #[derive(Args)]
@@ -116,7 +122,11 @@ impl Audit {
     pub async fn run(self, format: Format) -> Result<()> {
         let client = Client::logged_in()?;
         if self.public_key {
-            let keys = bundle::public_keys(&client).await?;
+            let mut keys = keys::of_server(&client).await?;
+            if self.pem {
+                let parsed = PublicKey::parse_all(&keys).map_err(anyhow::Error::msg)?;
+                keys = parsed.iter().map(PublicKey::to_pem).collect();
+            }
             return format.show(&keys, |keys| keys.lines().for_each(output::line));
         }
         // Requests name the session by its id from here on, so that a new session of the same name

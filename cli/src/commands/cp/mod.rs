@@ -2,7 +2,7 @@
 
 mod atomic_file;
 mod repositories;
-mod unpack;
+pub mod unpack;
 
 use std::{
     fs::{self, File},

@@ -3,6 +3,7 @@
 //!
 //! Nor does any tool reach a session that was made in another way, which may have more of either.
 
+mod runs;
 mod tools;
 mod truncate;
 
@@ -11,6 +12,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use clap::Args;
 use paddock_client::{api::Client, error::problem_code};
+use paddock_flags::values::parse_dollars;
 use paddock_protocol::{
     Name,
     api::{CreateSession, ProblemCode, Session, SessionState, User},
@@ -19,6 +21,7 @@ use paddock_protocol::{
 use rmcp::ServiceExt;
 use sha2::{Digest, Sha256};
 
+use self::runs::RunScope;
 use super::policies;
 
 const LABEL: &str = "mcp";
@@ -44,12 +47,17 @@ pub struct Mcp {
     /// Let those sessions use a secret
     #[arg(long, value_name = "NAME")]
     secret: Vec<Name>,
+    /// The most that each of those sessions, and each run, may spend on models
+    #[arg(long, value_name = "USD", value_parser = parse_dollars)]
+    budget: Option<f64>,
     /// Keeps this agent's sessions apart from those of another with the same flags
     #[arg(long, value_name = "NAME")]
     group: Option<Name>,
     /// The team, if you are in several
     #[arg(long)]
     team: Option<Name>,
+    #[command(flatten, next_help_heading = "The agent's runs")]
+    runs: RunScope,
 }
 
 struct Server {
@@ -57,6 +65,7 @@ struct Server {
     user: String,
     /// What every session is made with.
     settings: CreateSession,
+    runs: RunScope,
 }
 
 impl Mcp {
@@ -78,6 +87,10 @@ impl Mcp {
             self.passthrough.iter().flat_map(|rule| format!(" --passthrough {rule}").into_bytes()),
         );
         flags.extend(self.push.iter().flat_map(|refs| format!(" --push {refs}").into_bytes()));
+        flags.extend(self.budget.iter().flat_map(|usd| format!(" --budget {usd}").into_bytes()));
+        if self.runs.allows_any() {
+            flags.extend(serde_json::to_vec(&self.runs)?);
+        }
         let labels =
             BTreeMap::from([(LABEL.to_owned(), hex::encode(&Sha256::digest(flags)[..16]))]);
         let settings = CreateSession {
@@ -88,10 +101,13 @@ impl Mcp {
             passthrough: self.passthrough,
             push: self.push,
             secrets: self.secret,
+            budget_usd: self.budget,
             labels,
             ..CreateSession::default()
         };
-        let service = Server { client, user, settings }.serve(rmcp::transport::stdio()).await?;
+        let service = Server { client, user, settings, runs: self.runs }
+            .serve(rmcp::transport::stdio())
+            .await?;
         Ok(service.waiting().await.map(drop)?)
     }
 }

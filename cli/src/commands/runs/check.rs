@@ -80,6 +80,7 @@ impl Check {
                 "there is no set-up or check to try. Run `paddock init`, or give `--setup` or `--check`"
             );
         }
+        request.limits.attempts = None;
         // Every guest has a shell, and an image may lack `true`.
         request.command = ["sh", "-c", ":"].map(String::from).into();
         let session = &mut request.session;

@@ -173,6 +173,13 @@ pub fn is_ancestor(ancestor: &str, commit: &str) -> bool {
     git(Path::new("."), ["merge-base", "--is-ancestor", ancestor, commit]).is_ok()
 }
 
+/// Whether a branch of the origin had the commit when it was last fetched or pushed.
+pub fn is_pushed(folder: &Path, commit: &str) -> bool {
+    let branches =
+        git(folder, ["for-each-ref", "--count=1", "--contains", commit, "refs/remotes/origin"]);
+    branches.is_ok_and(|branches| !branches.is_empty())
+}
+
 pub fn has_commit(id: &str) -> bool {
     git(Path::new("."), ["cat-file", "-e", "--end-of-options", id]).is_ok()
 }

@@ -8,10 +8,12 @@ mod preparation;
 mod pull;
 
 pub mod amendment;
+pub mod artifacts;
 mod author;
 pub mod check;
 pub mod environment;
 pub mod git;
+pub mod issue;
 pub mod project;
 pub mod settings;
 pub mod start;
@@ -24,20 +26,24 @@ use chrono::{DateTime, TimeDelta, Utc};
 use clap::Args;
 use paddock_client::{
     api::{Client, WAIT_LIMIT},
+    error::problem_code,
     output::{self, Format, Progress},
     retry,
 };
 use paddock_flags::values::parse_since;
 use paddock_protocol::{
     Name,
-    api::{ListFilter, OpenPullRequest, Report, Run, RunLog, RunOutcome, RunState},
+    api::{
+        ListFilter, OpenPullRequest, ProblemCode, Report, Run, RunLog, RunOutcome, RunState,
+        Schedule, TellRun,
+    },
 };
-use paddock_text::{ReportText, RunText, money, tables, transcript};
+use paddock_text::{ReportText, RunText, money, tables, transcript, triage};
 use reqwest::Method;
 use serde::{Serialize, de::DeserializeOwned};
 
 pub use self::pull::Pull;
-use crate::commands::completion;
+use crate::commands::{completion, input::read_text};
 
 /// A run goes on while the server restarts, and so does whoever waits for the run.
 async fn get_with_retries<T: DeserializeOwned>(
@@ -110,6 +116,14 @@ pub async fn cancel(name: &str, format: Format) -> Result<()> {
     )
 }
 
+pub async fn tell(name: &str, text: String, format: Format) -> Result<()> {
+    let request = TellRun { text: if text == "-" { read_text("-".as_ref())? } else { text } };
+    let run: Run = Client::logged_in()?.post(&["runs", name, "tell"], &request).await?;
+    format.show(&run, |Run { name, .. }| {
+        output::note(&format!("The agent is interrupted, and goes on with that instruction. See `paddock logs -f {name}`"))
+    })
+}
+
 #[derive(Args)]
 pub struct ShowReport {
     /// The run [default: all that are at work, or have ended since --since]
@@ -141,7 +155,14 @@ impl ShowReport {
         for run in client.all::<Run>(&["runs"], &[("since", since)]).await?.iter().rev() {
             reports.push(client.get(&["runs", &run.id.to_string(), "report"]).await?);
         }
+        // A key that is limited to its own runs sees no schedules.
+        let schedules: Vec<Schedule> = match client.all(&["schedules"], &()).await {
+            Err(error) if problem_code(&error) == Some(ProblemCode::Forbidden) => Vec::new(),
+            schedules => schedules?,
+        };
         format.show(&reports, |reports| {
+            let runs = Vec::from_iter(reports.iter().map(|report| &report.run));
+            output::lines(triage::lines(&runs, &schedules, self.markdown));
             let succeeded = reports
                 .iter()
                 .filter(|report| report.run.outcome == Some(RunOutcome::Succeeded))
@@ -153,7 +174,7 @@ impl ShowReport {
                 0 => String::new(),
                 count => format!(". To review: {count}"),
             };
-            let heading = if self.markdown { "# " } else { "" };
+            let heading = if self.markdown { "## " } else { "" };
             output::line(&format!(
                 "{heading}Since {}: {succeeded} of {} runs succeeded, for {cost}{to_review}",
                 output::local_time(since),

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Error, Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use clap::Args;
 use paddock_client::{api::Client, output};
 use paddock_flags::Create;
@@ -10,7 +10,7 @@ use paddock_protocol::{
     Name,
     api::{Run, RunLimits, StartRun},
     policy::{Repo, RepoAddress},
-    run::is_word,
+    run::{is_word, saved::EMPTY_BASE},
 };
 use paddock_text::abridged;
 use reqwest::Method;
@@ -18,7 +18,7 @@ use reqwest::Method;
 use super::{
     author,
     environment::{self, Choice, Environment},
-    git, lfs,
+    git, issue, lfs,
     options::Uncommitted,
     project::{self, Project, Source},
     trust,
@@ -85,6 +85,7 @@ impl Preparation {
         let source = if named.is_some() { named } else { project.source()? };
         let mut session = session.request(policies::choose)?;
         let environment = project.complete(&mut session, self.environment)?;
+        let limits = RunLimits { budget_usd: session.budget_usd.take(), ..limits };
         let file = &project.keys;
         // A prepared snapshot has had the file's install and set-up.
         let install = self.install.or(file.install.clone().filter(|_| session.from.is_none()));
@@ -109,6 +110,19 @@ impl Preparation {
 }
 
 impl Draft {
+    /// Has the run clone a folder's origin, where the folder would be sent. `what` needs that, such as "a schedule".
+    pub fn use_origin(&mut self, what: &str) -> Result<()> {
+        if let Some(Source::Folder(folder)) = &self.source {
+            let origin = origin_address(git::origin(folder));
+            let origin = origin.with_context(|| format!("{what} needs a repository's address, and the folder has no origin. Give `--repo URL`"))?;
+            output::note(&format!(
+                "{what} starts from {origin}, and not from the folder's own commits"
+            ));
+            self.source = Some(Source::Address(origin));
+        }
+        Ok(())
+    }
+
     /// Sends what the run needs from this machine, once the request is seen to be sound.
     pub async fn upload(&mut self, prompt_file: Option<PathBuf>) -> Result<Client> {
         let request = &mut self.request;
@@ -120,6 +134,10 @@ impl Draft {
                 send_folder(&client, folder, prompt_file, &mut self.uncommitted, request).await?
             }
             Some(Source::Address(address)) => request.repo = Some(address.clone()),
+            // The server takes the issue's repository. What a paddock.toml grants is for its own checkout alone.
+            None if request.issue.is_some() => {
+                request.repo = origin_address(self.project.origin.clone())
+            }
             None => {
                 bail!("say which repository with `--repo`, or run `paddock init` in its checkout")
             }
@@ -131,12 +149,15 @@ impl Draft {
         Ok(client)
     }
 
-    pub async fn submit(&self, client: &Client) -> Result<Run> {
+    pub async fn submit(&mut self, client: &Client) -> Result<Run> {
         if let Some(definition) = &self.request.environment {
             environment::start_with_logins(client, &self.request.session, definition).await?;
         }
-        let post = client.request(Method::POST, &["runs"]).json(&self.request);
-        client.fetch(post.header("idempotency-key", uuid::Uuid::new_v4().to_string())).await
+        let post = async |request: &StartRun| {
+            let post = client.request(Method::POST, &["runs"]).json(request);
+            client.fetch(post.header("idempotency-key", uuid::Uuid::new_v4().to_string())).await
+        };
+        issue::ask_if_refused(client, &mut self.request, post).await
     }
 }
 
@@ -180,15 +201,26 @@ async fn send_folder(
         }
         Ok(*choice.insert(answer) == Uncommitted::Send)
     })?;
+    ensure!(
+        !request.pr
+            || local.origin.is_none()
+            || local.commit == EMPTY_BASE
+            || git::is_pushed(folder, &local.commit),
+        "a pull request needs the commit that the run starts from, and the origin lacks that. Commit and `git push` first, or add `--no-pr`"
+    );
     request.upload = Some(upload(client, "the repository", Ok(local.bundle)).await?);
     if let Some(archive) = lfs::pack(folder, &local.commit)? {
         request.lfs_upload = Some(upload(client, "the LFS files", Ok(archive)).await?);
     }
-    // The origin is for a pull request and for relative submodules. Any login in it is left out.
-    let origin = local.origin.and_then(|url| RepoAddress::of_submodule(&url, None));
-    request.repo = origin.map(|address| address.to_string());
+    // The origin is for a pull request and for relative submodules.
+    request.repo = origin_address(local.origin);
     request.base = local.branch.filter(|branch| is_word(branch));
     Ok(())
+}
+
+/// Any login in the remote's address is left out.
+fn origin_address(remote: Option<String>) -> Option<String> {
+    RepoAddress::of_submodule(&remote?, None).map(|address| address.to_string())
 }
 
 fn ask_about_uncommitted(paths: &[String]) -> Result<Uncommitted> {

@@ -1,7 +1,10 @@
-//! `run` and `continue`. Both commands return once the run is seen to work, so that a run which
+//! `run`, `rerun` and `continue`. These commands return once the run is seen to work, so that a run which
 //! cannot start fails before the laptop closes.
 
-use std::time::{Duration, Instant};
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Error, Result, anyhow};
 use clap::Args;
@@ -9,14 +12,18 @@ use paddock_client::{
     api::Client,
     output::{self, Format, Progress},
 };
-use paddock_flags::{Create, Limits};
+use paddock_flags::{Budget, Create, Delivery, Limits};
 use paddock_protocol::{
     Name,
-    api::{ContinueRun, InstallStage, Run, RunState},
+    api::{self, ContinueRun, InstallStage, Run, RunLimits, RunState},
 };
 use paddock_text::RunText;
 
-use super::{denials, get_with_retries, options::Prompt, preparation::Preparation};
+use super::{
+    denials, get_with_retries,
+    options::Prompt,
+    preparation::{Draft, Preparation},
+};
 use crate::commands::completion;
 
 const QUEUE_WAIT_LIMIT: Duration = Duration::from_secs(5);
@@ -26,6 +33,16 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 #[command(after_help = "A paddock.toml at the top of your checkout can hold these options, and \
     `paddock init` writes one. Those that grant, spend or send need `paddock trust` first.")]
 pub struct Start {
+    /// Return as soon as the run is accepted
+    #[arg(long, short)]
+    detach: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+/// What a run is to do, for `run` and for a schedule.
+#[derive(Args)]
+pub struct Options {
     #[command(flatten)]
     preparation: Preparation,
     /// The agent: claude, codex, gemini, opencode, or one of your team's profiles
@@ -46,10 +63,9 @@ pub struct Start {
     #[arg(long, value_name = "LABEL")]
     keep_prepared: Option<Name>,
     #[command(flatten)]
+    delivery: Delivery,
+    #[command(flatten)]
     limits: Limits,
-    /// Return as soon as the run is accepted
-    #[arg(long, short)]
-    detach: bool,
     #[command(flatten, next_help_heading = "The session")]
     session: Create,
     /// Run this command instead of an agent
@@ -57,8 +73,9 @@ pub struct Start {
     command: Vec<String>,
 }
 
-impl Start {
-    pub async fn run(self, format: Format) -> Result<u8> {
+impl Options {
+    /// Also returns the prompt's file, which is no part of a folder's changes.
+    pub fn draft(self) -> Result<(Draft, Option<PathBuf>)> {
         let mut draft = self.preparation.draft(self.session, self.limits.into())?;
         let prompt_file = self.prompt.file().and_then(|file| file.canonicalize().ok());
         let file = &draft.project.keys;
@@ -70,6 +87,21 @@ impl Start {
         request.protect = [file.protect.clone(), self.protect].concat();
         request.unprotect = [file.unprotect.clone(), self.unprotect].concat();
         request.keep_prepared = self.keep_prepared;
+        request.issue = file.issue.clone().filter(|_| request.prompt.is_none());
+        request.branch = file.branch.clone();
+        request.pr = file.pr;
+        request.artifacts = file.artifacts.clone();
+        self.delivery.apply(request);
+        if request.branch.is_some() {
+            draft.use_origin("`--branch`")?;
+        }
+        Ok((draft, prompt_file))
+    }
+}
+
+impl Start {
+    pub async fn run(self, format: Format) -> Result<u8> {
+        let (mut draft, prompt_file) = self.options.draft()?;
         let client = draft.upload(prompt_file).await?;
         loop {
             let run =
@@ -93,6 +125,11 @@ pub struct Continue {
     name: String,
     #[command(flatten)]
     prompt: Prompt,
+    /// Give the agent the pull request's unresolved comments and failed CI checks, and then update the pull request
+    #[arg(long)]
+    from_review: bool,
+    #[command(flatten)]
+    budget: Budget,
     #[command(flatten)]
     limits: Limits,
     /// Return as soon as the attempt is accepted
@@ -102,12 +139,46 @@ pub struct Continue {
 
 impl Continue {
     pub async fn run(self, format: Format) -> Result<u8> {
-        let request = ContinueRun { prompt: self.prompt.read()?, limits: self.limits.into() };
+        let limits = RunLimits { budget_usd: self.budget.budget, ..self.limits.into() };
+        let request =
+            ContinueRun { prompt: self.prompt.read()?, from_review: self.from_review, limits };
         request.check().map_err(Error::msg)?;
         let client = Client::logged_in()?;
         let run = client.post(&["runs", &self.name, "continue"], &request).await?;
-        conclude(&wait_until_under_way(&client, run, self.detach).await?, format)
+        follow(&client, run, self.detach, format).await
     }
+}
+
+#[derive(Args)]
+pub struct Rerun {
+    /// The earlier run
+    #[arg(value_name = "NAME", add = completion::runs())]
+    earlier: String,
+    /// The new run's name [default: NAME-rerun-1, and so on]
+    #[arg(long)]
+    name: Option<Name>,
+    #[command(flatten)]
+    budget: Budget,
+    #[command(flatten)]
+    limits: Limits,
+    /// Return as soon as the run is accepted
+    #[arg(long, short)]
+    detach: bool,
+}
+
+impl Rerun {
+    pub async fn run(self, format: Format) -> Result<u8> {
+        let limits = RunLimits { budget_usd: self.budget.budget, ..self.limits.into() };
+        let request = api::Rerun { name: self.name, limits };
+        let client = Client::logged_in()?;
+        let run = client.post(&["runs", &self.earlier, "rerun"], &request).await?;
+        follow(&client, run, self.detach, format).await
+    }
+}
+
+/// Waits until a run that has been accepted works, and returns the exit status.
+pub async fn follow(client: &Client, run: Run, detach: bool, format: Format) -> Result<u8> {
+    conclude(&wait_until_under_way(client, run, detach).await?, format)
 }
 
 /// What a run that has not ended is doing.

@@ -21,6 +21,9 @@ pub struct Profile {
     pub command: Vec<String>,
     /// The command that carries on from the last conversation. Defaults to `command`.
     pub resume: Option<Vec<String>>,
+    /// The agent's task ends with a note on how to ask for the time and money that are left.
+    #[serde(default)]
+    pub mention_limits: bool,
     /// The command for a person at a terminal. Defaults to the program of `command`, without arguments.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub interactive: Option<Vec<String>>,

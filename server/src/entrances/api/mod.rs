@@ -17,11 +17,13 @@ mod processes;
 mod restoration;
 mod run_settings;
 mod runs;
+mod schedules;
 mod secrets;
 mod sessions;
 mod sinks;
 mod snapshots;
 mod socket;
+mod spend;
 mod teams;
 mod templates;
 mod users;
@@ -108,6 +110,8 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
         .merge(secrets::routes())
         .merge(runs::routes())
         .merge(run_settings::routes())
+        .merge(schedules::routes())
+        .merge(spend::routes())
         .merge(exec::routes())
         .merge(processes::routes())
         .merge(files::routes())

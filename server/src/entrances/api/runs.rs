@@ -11,13 +11,17 @@ use axum::{
 use chrono::{DateTime, Utc};
 use paddock_protocol::{
     RunId,
-    api::{ContinueRun, OpenPullRequest, Page, Report, Run, RunLog, RunState, StartRun},
+    api::{
+        ContinueRun, Issue, OpenPullRequest, Page, Receipt, Report, Rerun, Run, RunLog, RunState,
+        StartRun, TellRun,
+    },
 };
 use serde::Deserialize;
 use tempfile::TempPath;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 
+use super::InTeam;
 use crate::{
     entrances::http::{
         AppState,
@@ -29,7 +33,10 @@ use crate::{
     error::Result,
     identity::{authorization::Action, caller::Caller},
     platform::{app::App, changes::LONG_POLL, objects::read_file},
-    workflows::runs::{self, StoredRun, forge, log, purge, report, start},
+    workflows::runs::{
+        self, StoredRun, artifacts, continuation, diff, forge, log, purge, receipt, report, rerun,
+        start, tell,
+    },
 };
 
 pub fn routes() -> OpenApiRouter<Arc<App>> {
@@ -44,6 +51,11 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
         .routes(documented!(cancel_run))
         .routes(documented!(continue_run))
         .routes(documented!(open_pull_request))
+        .routes(documented!(tell_run))
+        .routes(documented!(repeat_run))
+        .routes(documented!(get_receipt))
+        .routes(documented!(get_artifacts))
+        .routes(documented!(get_issue))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -183,6 +195,8 @@ async fn download(app: Arc<App>, caller: Caller, file: TempPath) -> Result<Respo
 }
 
 /// Get a run's changes, as a patch
+///
+/// While the agent works, the patch is of its files as they are now.
 #[utoipa::path(get, path = "/v1/runs/{run}/diff", tag = "runs", params(Named), responses((status = 200, content_type = "application/octet-stream", body = String)))]
 async fn get_diff(
     State(app): AppState,
@@ -190,7 +204,7 @@ async fn get_diff(
     Path(named): Path<Named>,
 ) -> Result<Response> {
     let run = named.visible(&app, &caller).await?;
-    let diff = report::diff(&app, &run).await?;
+    let diff = diff::of(&app, &run).await?;
     download(app, caller, diff).await
 }
 
@@ -279,7 +293,7 @@ async fn continue_run(
     Json(request): Json<ContinueRun>,
 ) -> Result<Json<Run>> {
     let id = named.controlled(&app, &caller).await?.id;
-    start::continue_run(&app.db, &caller.user, id, request).await?;
+    continuation::continue_run(&app, &caller.user, id, request).await?;
     current(&app, id).await
 }
 
@@ -296,4 +310,75 @@ async fn open_pull_request(
     let run = named.controlled(&app, &caller).await?;
     forge::open(&app, &caller.user, &run, request).await?;
     current(&app, run.id).await
+}
+
+/// Give a run's agent a new instruction
+///
+/// The agent is interrupted, and resumes its conversation with the instruction. The answer does not wait for that.
+#[utoipa::path(post, path = "/v1/runs/{run}/tell", tag = "runs", request_body = TellRun, params(Named), responses((status = 200, body = Run)))]
+async fn tell_run(
+    State(app): AppState,
+    caller: Caller,
+    Path(named): Path<Named>,
+    Json(request): Json<TellRun>,
+) -> Result<Json<Run>> {
+    let id = named.controlled(&app, &caller).await?.id;
+    tell::tell(&app.db, &caller.user, id, request).await?;
+    current(&app, id).await
+}
+
+/// Start a new run with the task and the options of this one
+#[utoipa::path(post, path = "/v1/runs/{run}/rerun", tag = "runs", request_body = Rerun, params(Named), responses((status = 201, body = Run)))]
+async fn repeat_run(
+    State(app): AppState,
+    caller: Caller,
+    Path(named): Path<Named>,
+    Json(request): Json<Rerun>,
+) -> Result<(StatusCode, Json<Run>)> {
+    let earlier = named.controlled(&app, &caller).await?;
+    let id = rerun::rerun(&app, &caller.user, &earlier, request).await?;
+    Ok((StatusCode::CREATED, current(&app, id).await?))
+}
+
+/// Get an ended run's receipt, signed by the audit key
+#[utoipa::path(get, path = "/v1/runs/{run}/receipt", tag = "runs", params(Named), responses((status = 200, body = Receipt)))]
+async fn get_receipt(
+    State(app): AppState,
+    caller: Caller,
+    Path(named): Path<Named>,
+) -> Result<Json<Receipt>> {
+    receipt::sign(&app, &caller.user, &named.visible(&app, &caller).await?).await.map(Json)
+}
+
+/// Get a run's artifacts, as a tar
+#[utoipa::path(get, path = "/v1/runs/{run}/artifacts", tag = "runs", params(Named), responses((status = 200, content_type = "application/octet-stream", body = String)))]
+async fn get_artifacts(
+    State(app): AppState,
+    caller: Caller,
+    Path(named): Path<Named>,
+) -> Result<Response> {
+    let run = runs::find(&app.db, &caller.user, &named.run, |run| Action::Use(run.team)).await?;
+    let archive = artifacts::archive(&app, &run).await?;
+    download(app, caller, archive).await
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct IssueAt {
+    /// The issue's address, as a browser shows it.
+    url: String,
+    /// Needed only by someone in several teams.
+    #[param(value_type = Option<String>)]
+    team: Option<paddock_protocol::Name>,
+}
+
+/// Read an issue at a forge, as a run would be given it
+#[utoipa::path(get, path = "/v1/issue", tag = "runs", params(IssueAt), responses((status = 200, body = Issue)))]
+async fn get_issue(
+    State(app): AppState,
+    caller: Caller,
+    Query(IssueAt { url, team }): Query<IssueAt>,
+) -> Result<Json<Issue>> {
+    let team = InTeam { team }.authorize(&app, &caller.user, Action::Create).await?;
+    forge::read_issue(&app, &caller.user, team, &url, &[]).await.map(Json)
 }

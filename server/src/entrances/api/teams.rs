@@ -27,6 +27,7 @@ use crate::{
         app::App,
         precondition::{ETag, Precondition},
     },
+    sessions::shares,
     workflows::people,
 };
 
@@ -136,6 +137,7 @@ async fn set_quota(
     authorization::require_admin(&user)?;
     let team = teams::find(&app.db, &user, name.as_str(), Action::Manage).await?;
     quotas::set(&app.db, &user, team, quota, &precondition).await?;
+    shares::announce_cap(&app.db, team).await?;
     Ok((StatusCode::NO_CONTENT, quotas::etag(&quota), ()))
 }
 

@@ -22,7 +22,7 @@ use crate::{
     },
     identity::authorization::Action,
     platform::{app::App, clock},
-    workflows::runs::{self, log, report},
+    workflows::runs::{self, diff, log, report},
 };
 
 const LISTED: i64 = 200;
@@ -115,7 +115,7 @@ async fn one(
             .map(|entry| (class_of(&entry), entry.to_string()))
             .collect();
     } else if view == "diff" {
-        match report::diff(app, &run).await {
+        match diff::of(app, &run).await {
             Ok(path) => {
                 let mut patch = Vec::new();
                 tokio::fs::File::open(&path)

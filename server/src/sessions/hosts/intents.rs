@@ -1,11 +1,13 @@
 //! What a host is told to do, as it follows from the database.
 
+use std::collections::{HashMap, HashSet, hash_map::Entry};
+
 use anyhow::Result;
 use paddock_protocol::{
-    HostId, SessionId,
+    HostId, SessionId, TeamId,
     api::from_wire_name,
     host_link::{Capabilities, Desired, EventQuota, Goal, Image, Orders, Restore, Revision, Spec},
-    run::Supervision,
+    run::{Spending, Supervision, prices::Prices},
 };
 use serde::Deserialize;
 use serde_json::Value;
@@ -13,8 +15,9 @@ use uuid::Uuid;
 
 use super::skew;
 use crate::{
+    catalog::run_settings,
     platform::{app::App, database::resources, outbound::blocked_rules, sql_enum::Sql},
-    sessions::{restored, state::Phase},
+    sessions::{restored, shares, state::Phase},
     trail::quota::Usage,
 };
 
@@ -53,6 +56,11 @@ struct Row {
     phase: Sql<Phase>,
     has_run: bool,
     fork_of: Option<Uuid>,
+    team_id: Uuid,
+    budget: Option<i64>,
+    /// `None` unless the team has a monthly cap. 0 if the session has no open share.
+    share: Option<i64>,
+    is_awake: bool,
     spent: i64,
     spent_elsewhere: i64,
     unavailable: Option<String>,
@@ -69,6 +77,45 @@ pub async fn desired_of(
     capabilities: &Capabilities,
     only: Option<SessionId>,
 ) -> Result<Vec<Desired>> {
+    let mut rows = load(app, host, only).await?;
+    let mut prices = HashMap::new();
+    for row in rows.iter().filter(|row| row.goal.0 != Goal::Deleted) {
+        if let Entry::Vacant(entry) = prices.entry(row.team_id) {
+            entry.insert(run_settings::prices(&app.db, TeamId(row.team_id)).await?);
+        }
+    }
+    // A session gets its share before the intent that lets it spend, so its first call does not have to wait.
+    let needy =
+        rows.iter().filter(|row| prices.get(&row.team_id).is_some_and(|it| row.lacks_share(it)));
+    let needy = HashSet::<Uuid>::from_iter(needy.map(|row| row.team_id));
+    for team in &needy {
+        shares::rebalance(&app.db, TeamId(*team)).await?;
+    }
+    if !needy.is_empty() {
+        let known = HashSet::<Uuid>::from_iter(rows.iter().map(|row| row.id));
+        rows = load(app, host, only).await?;
+        // A session that has come meanwhile is announced by itself.
+        rows.retain(|row| known.contains(&row.id));
+    }
+    let sessions = Vec::from_iter(rows.iter().map(|row| row.id));
+    let usage = Usage::load(&app.db, app.config.audit_quota, &sessions).await?;
+    // Read after the rows, so that the generation which a block has started never goes out without that block.
+    let blocked = blocked_rules(&app.db).await?;
+    let intents = rows.into_iter().map(|row| {
+        let mut intent = row.intent(usage.for_host(row.id.into())).unwrap_or_else(|error| {
+            tracing::error!(session = %row.id, "its row cannot be read: {error:#}");
+            row.faulty_intent()
+        });
+        intent.spec.policy.blocked = blocked.clone();
+        if let Some(prices) = prices.get(&row.team_id) {
+            intent.spec.spending = row.spending(&intent.spec, prices);
+        }
+        skew::adapt(intent, capabilities, row.spent_elsewhere as u64)
+    });
+    Ok(intents.collect())
+}
+
+async fn load(app: &App, host: HostId, only: Option<SessionId>) -> Result<Vec<Row>> {
     let rows = sqlx::query_as!(
         Row,
         r#"select s.id, s.name, s.cpus, s.memory_mib, s.disk_mib, a.policy, s.goal as "goal: Sql<Goal>",
@@ -87,7 +134,12 @@ pub async fn desired_of(
                   coalesce(copy.error, case when not f.has_run and r.id is null and s.born_of is not null then (
                       select error from restores where session_id = s.id and state = 'failed' order by id desc limit 1
                   ) end) as "unavailable?",
-                  case when s.run is null then 0 else spent_by_run(coalesce(s.fork_of, s.id)) end as "spent!",
+                  spent_from(coalesce(s.fork_of, s.id)) as "spent!", s.team_id, s.budget,
+                  case when monthly_cap(s.team_id) is not null then
+                      coalesce((select ledger_limit from shares where account = coalesce(s.fork_of, s.id)), 0)
+                  end as share,
+                  s.goal = 'running' and holds_memory(s, f) and s.pool_id is null
+                      and s.run -> 'is_sealed' is distinct from 'true' as "is_awake!",
                   r.id as "restore?", r.snapshot_id as "restored?", r.mode as "mode?",
                   to_jsonb(array(select jsonb_build_object('snapshot', id, 'with_memory', with_memory) from snapshots
                                  where session_id = s.id and state = 'pending'
@@ -117,23 +169,33 @@ pub async fn desired_of(
         host.0,
         only.map(|session| session.0),
     );
-    let rows = rows.fetch_all(&app.db).await?;
-    let sessions = Vec::from_iter(rows.iter().map(|row| row.id));
-    let usage = Usage::load(&app.db, app.config.audit_quota, &sessions).await?;
-    // Read after the rows, so that the generation which a block has started never goes out without that block.
-    let blocked = blocked_rules(&app.db).await?;
-    let intents = rows.into_iter().map(|row| {
-        let mut intent = row.intent(usage.for_host(row.id.into())).unwrap_or_else(|error| {
-            tracing::error!(session = %row.id, "its row cannot be read: {error:#}");
-            row.faulty_intent()
-        });
-        intent.spec.policy.blocked = blocked.clone();
-        skew::adapt(intent, capabilities, row.spent_elsewhere as u64)
-    });
-    Ok(intents.collect())
+    Ok(rows.fetch_all(&app.db).await?)
 }
 
 impl Row {
+    fn lacks_share(&self, prices: &Prices) -> bool {
+        let can_spend = || {
+            let policy = Deserialize::deserialize(&self.policy).unwrap_or_default();
+            shares::can_spend(
+                &policy,
+                &Vec::deserialize(&self.bindings).unwrap_or_default(),
+                prices,
+            )
+        };
+        self.is_awake && self.share == Some(0) && can_spend()
+    }
+
+    /// A price table is large, so a session that cannot spend is sent none.
+    fn spending(&self, spec: &Spec, prices: &Prices) -> Spending {
+        let budget = self.budget.map(|budget| budget as u64);
+        // A host takes a limit of 0 for a budget that has been used up.
+        let share = self.share.map(|share| share.max(1) as u64);
+        let has_prices = spec.prices().is_some_and(|own| !own.destinations.is_empty());
+        let is_metered =
+            budget.or(share).is_some() || shares::can_spend(&spec.policy, &spec.secrets, prices);
+        Spending { prices: (is_metered && !has_prices).then(|| prices.clone()), budget, share }
+    }
+
     fn intent(&self, event_quota: EventQuota) -> Result<Desired> {
         Ok(Desired {
             session: self.id.into(),
@@ -191,6 +253,7 @@ impl Row {
             policy: Deserialize::deserialize(&self.policy)?,
             secrets: Deserialize::deserialize(&self.bindings)?,
             run,
+            spending: Spending::default(),
             fork_of: self.fork_of.map(SessionId),
             event_quota: Some(event_quota),
             team: Some(self.team.parse()?),

@@ -1,12 +1,15 @@
 //! Hosts that are older than the server. Such a host keeps the sessions that it has, and gets no others.
 
-use paddock_protocol::host_link::{Capabilities, Capability, Desired, Goal};
+use paddock_protocol::host_link::{Capabilities, Capability, Desired, Goal, Spec};
 
 /// The one place where an intent is put in terms that its host can read. The first release refuses
 /// a key of a policy or a price table that it does not know, and drops its link over that.
 ///
 /// `spent_elsewhere` is what the session's run had spent when the first release moved it to this host.
 pub fn adapt(mut intent: Desired, host: &Capabilities, spent_elsewhere: u64) -> Desired {
+    if !host.has(Capability::Spending) {
+        limit_without_meter(&mut intent.spec);
+    }
     if let Some(run) = intent.spec.run.as_mut().filter(|_| !host.has(Capability::SharedLedger)) {
         // Such a host's ledger has only what one session has spent there.
         let out_of_reach = if intent.spec.fork_of.is_some() { u64::MAX } else { spent_elsewhere };
@@ -37,6 +40,18 @@ pub fn adapt(mut intent: Desired, host: &Capabilities, spent_elsewhere: u64) -> 
         run.prices = run.prices.as_of_first_release();
     }
     intent
+}
+
+/// Such a host meters only runs. Any other session that has a limit loses its secrets for models instead.
+fn limit_without_meter(spec: &mut Spec) {
+    let limit = spec.spending_limit();
+    match (std::mem::take(&mut spec.spending).prices, &mut spec.run) {
+        (None, Some(run)) => run.budget = limit,
+        (Some(prices), _) if limit.is_some() => spec
+            .secrets
+            .retain(|binding| !binding.to.iter().any(|rule| prices.meters(&rule.example().0))),
+        _ => {}
+    }
 }
 
 #[cfg(test)]

@@ -33,6 +33,20 @@ pub async fn set_supervision(
     Ok(())
 }
 
+/// Sets the budget of a session and its forks, and locks them. Returns those that are not deleted.
+pub async fn set_budget(
+    tx: &mut PgConnection,
+    origin: SessionId,
+    budget: u64,
+) -> Result<Vec<Uuid>> {
+    let changed = sqlx::query_scalar!(
+        "update sessions set budget = $2 where (id = $1 or fork_of = $1) and goal <> 'deleted' returning id",
+        origin.0,
+        budget as i64,
+    );
+    Ok(changed.fetch_all(tx).await?)
+}
+
 /// Writes a new session. A layer that is being deleted cannot gain a session, and waits for its existing
 /// sessions to start.
 pub async fn insert(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> Result<()> {
@@ -68,7 +82,8 @@ pub async fn configure(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> R
     sqlx::query!(
         "update sessions set owner_id = $2, name = $3, pool_id = $4, env = $5, labels = $6, disk_rate = $7,
              volumes = $8, traceparent = $9, idempotency_key = $10, request_hash = $11, idle_seconds = $12,
-             run = $13, private = $14, host_labels = $15, fork_of = $16, check_of = $17, evidence_of = $18, key_id = $19, created_at = clock_timestamp()
+             run = $13, private = $14, host_labels = $15, fork_of = $16, check_of = $17, evidence_of = $18, key_id = $19,
+             budget = $20, created_at = clock_timestamp()
          where id = $1",
         id.0,
         draft.owner.0,
@@ -86,7 +101,10 @@ pub async fn configure(tx: &mut PgConnection, id: SessionId, draft: &Draft) -> R
         settings.private,
         serde_json::to_value(&settings.host_labels)?,
         settings.fork_of.map(|origin| origin.0),
-settings.check_of.map(|checked| checked.0), settings.evidence_of.map(|original| original.0), settings.key.map(|key| key.0),
+        settings.check_of.map(|checked| checked.0),
+        settings.evidence_of.map(|original| original.0),
+        settings.key.map(|key| key.0),
+        settings.budget.map(|budget| budget as i64),
     )
     .execute(tx)
     .await
@@ -322,12 +340,12 @@ pub async fn insert_found(
     let run = spec.run.clone().map(|run| Supervision { is_sealed: true, deadline: None, ..run });
     sqlx::query!(
         "insert into sessions (id, team_id, owner_id, name, template, process_defaults, volumes, run, idle_seconds,
-                               cpus, memory_mib, disk_mib, goal, request_hash, env, labels)
+                               cpus, memory_mib, disk_mib, budget, goal, request_hash, env, labels)
          values ($1, $2, $3,
              case when exists (select from sessions where team_id = $2 and name = $4 and goal <> 'deleted') then $5 else $4 end,
-             coalesce($6, 'base'), $7, $8, $9, $10, $11, $12, $13, 'paused', '', '{}', '{}')
+             coalesce($6, 'base'), $7, $8, $9, $10, $11, $12, $13, $14, 'paused', '', '{}', '{}')
          on conflict (id) do update set pool_id = null, team_id = $2, owner_id = $3, name = excluded.name,
-             run = $9, idle_seconds = $10",
+             run = $9, idle_seconds = $10, budget = $14",
         id.0,
         team.0,
         owner.0,
@@ -341,6 +359,7 @@ pub async fn insert_found(
         i64::from(spec.size.cpus),
         i64::from(spec.size.memory.0),
         i64::from(spec.size.disk.0),
+        spec.spending.budget.map(|budget| budget as i64),
     )
     .execute(tx)
     .await?;

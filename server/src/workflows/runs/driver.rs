@@ -18,7 +18,7 @@ use super::{
     progress::Verdict,
     record, remedies,
     run::{self, StoredRun},
-    steps::{agent, check, helper, install, outage, prepare, save},
+    steps::{agent, artifacts, check, helper, install, outage, prepare, retry, save},
     watch,
 };
 use crate::{
@@ -160,11 +160,14 @@ fn work_of<'a>(app: &'a Arc<App>, run: &'a StoredRun, step: Step) -> BoxFuture<'
         Step::AwaitProvider => outage::wait(app, run).boxed(),
         Step::Conclude => agent::conclude(app, run).boxed(),
         Step::Save => save::save_at_end(app, run).boxed(),
+        Step::KeepArtifacts => artifacts::keep_agents(app, run).boxed(),
         Step::Rest => agent::pause_session(app, run).boxed(),
         Step::Rescue => save::rescue(app, run).boxed(),
         Step::Inspect => check::inspect(app, run).boxed(),
         Step::Check(subject) => check::run(app, run, subject).boxed(),
         Step::DismissHelper(session) => helper::dismiss(app, run, session).boxed(),
+        Step::Retry => retry::begin(app, run).boxed(),
+        Step::Publish => forge::publish(app, run).boxed(),
         Step::End => end(app, run).boxed(),
     }
 }

@@ -6,7 +6,9 @@ use paddock_protocol::{
 };
 
 use super::{
-    progress::{Note, Save, Verdict},
+    instructions::Instruction,
+    progress::{Note, PullRequestResult, Save, Verdict},
+    retries::Retry,
     run::StoredRun,
     shortage,
 };
@@ -70,7 +72,11 @@ pub fn judge(run: &StoredRun) -> Verdict {
         Some(Check { exit_code: Some(0), .. }) => {}
         Some(Check { exit_code: Some(_), output, .. }) => {
             let cause = shortage::noted_in(output).map(|it| format!(". {it}")).unwrap_or_default();
-            return failed(&format!("the check failed{cause}"));
+            let attempts = match run.retry() {
+                Retry::GivenUp(why) => format!(". {why}"),
+                Retry::NotCalledFor | Retry::Due => String::new(),
+            };
+            return failed(&format!("the check failed{cause}{attempts}"));
         }
         Some(check) => {
             return failed(&format!("its work could not be checked: {}", check.output));
@@ -176,7 +182,11 @@ pub fn warnings(run: &StoredRun, unpriced_calls: i64, events_pending: bool) -> V
     if let Some(why) = unsaved_work(run) {
         warn("unsaved_work", format!("Work may be only on the session's disk: {why}"));
     }
+    if let Some(what) = &run.attempt.series.looping {
+        warn("looping", format!("The run repeated itself: {what}"));
+    }
     if run.state == RunState::Ended {
+        warn_about_delivery(run, &mut warn);
         warn_about_tests(run, &mut warn);
         warn_about_save(run, &mut warn);
         warn_about_branch(run, &mut warn);
@@ -220,6 +230,39 @@ fn warn_about_tests(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
     }
     if has_failed(&run.progress.baseline) && has_failed(&run.attempt.check) {
         warn("baseline_failed", "The check already failed on the base commit".to_owned());
+    }
+}
+
+/// About what was asked for, and did not come about.
+fn warn_about_delivery(run: &StoredRun, warn: &mut impl FnMut(&str, String)) {
+    let name = &run.name;
+    match run.pull_request_obstacle() {
+        Some(PullRequestResult::Held(paths)) => warn(
+            "ci_changed",
+            format!(
+                "Nothing was pushed, since CI would run these changed files with the repository's secrets: {}. Read them, and then run `paddock pr {name}`",
+                abridged_list(paths)
+            ),
+        ),
+        Some(PullRequestResult::Failed(why)) => {
+            warn(
+                "pr_failed",
+                format!("The pull request failed: {why}. `paddock pr {name}` tries again"),
+            );
+        }
+        Some(PullRequestResult::Opened) | None => {}
+    }
+    let kept = [&run.progress.agents_artifacts, &run.progress.checks_artifacts];
+    if let Some(why) = kept.iter().find_map(|it| it.omission.as_ref()) {
+        warn("artifacts_missing", format!("Some artifacts were not kept: {why}"));
+    } else if run.attempt.has_kept_artifacts && kept.iter().all(|it| it.files.is_empty()) {
+        warn("artifacts_missing", "No file matched `--artifact`".to_owned());
+    }
+    if run.attempt.instructions.pending().iter().any(Instruction::is_from_person) {
+        warn(
+            "not_told",
+            "The agent had stopped before it could be given the last `paddock tell`".to_owned(),
+        );
     }
 }
 

@@ -116,6 +116,10 @@ impl Locked {
             lifecycle::halt_within(&mut self.tx, ACTOR, helper, Goal::Deleted).await?;
         }
         self.run.progress.cost_usd = report::describe(&mut self.tx, &self.run).await?.cost_usd;
+        if self.run.progress.base_commit.is_some() && !self.run.is_as_it_ended() {
+            self.run.progress.confinement =
+                Some(report::confinement(&mut self.tx, &self.run).await?);
+        }
         store::save(&mut self.tx, &self.run).await?;
         if self.run.is_as_it_ended() {
             return Ok(());

@@ -139,7 +139,12 @@ pub async fn last_rows(db: &PgPool, run: RunId, bytes: i64) -> Result<Vec<String
 
 /// The end of what the latest job printed.
 pub async fn tail(db: &PgPool, run: RunId) -> Result<String> {
-    let rows = last_rows(db, run, TAIL_BYTES).await?;
+    tail_within(db, run, TAIL_BYTES).await
+}
+
+/// Like [`tail`], with about `bytes` at most.
+pub async fn tail_within(db: &PgPool, run: RunId, bytes: i64) -> Result<String> {
+    let rows = last_rows(db, run, bytes).await?;
     Ok(rows
         .rsplit(|row| row.starts_with(HEADING) && row.lines().count() == 1)
         .next()

@@ -5,13 +5,17 @@
 //! to the guest, so a server that dies costs only the seconds until another server takes over. The limits are
 //! the host's to enforce, and the outcome is for [`judge`] to say.
 
+pub mod artifacts;
 mod author;
 mod cancellation;
+pub mod continuation;
 mod deletion;
 pub mod dependencies;
+pub mod diff;
 pub mod driver;
 pub mod forge;
 pub mod hold;
+mod instructions;
 mod judge;
 mod locked;
 pub mod log;
@@ -22,17 +26,23 @@ mod progress;
 mod protected;
 pub mod purge;
 pub mod queue;
+pub mod receipt;
 mod record;
 mod remedies;
 mod reopen;
 pub mod report;
 mod request;
+pub mod rerun;
+mod retries;
 mod run;
 mod setback;
 mod shortage;
 pub mod start;
 mod steps;
 pub mod store;
+mod task;
+pub mod tell;
+mod triage;
 mod watch;
 
 pub use self::{

@@ -79,6 +79,13 @@ impl Outages {
         self.wait = Some(Wait { why: quit.why, until: quit.at + wait });
     }
 
+    /// The agent is launched again at once, to be told something.
+    pub fn relaunch(&mut self, at: DateTime<Utc>, had_answer: bool) {
+        self.last_work_at = had_answer.then_some(at).or(self.last_work_at);
+        self.last_quit_at = Some(at);
+        self.relaunches += 1;
+    }
+
     pub fn end_wait(&mut self) {
         self.relaunches += u32::from(self.wait.take().is_some());
     }

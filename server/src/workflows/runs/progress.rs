@@ -3,11 +3,14 @@
 use chrono::{DateTime, Utc};
 use paddock_protocol::{
     BuildId, Name, SessionId, SnapshotId,
-    api::{Check, Diffstat, ExecEnding, RiskyFile, RunLimits, RunOutcome},
+    api::{Check, Confinement, Diffstat, ExecEnding, RiskyFile, RunLimits, RunOutcome},
 };
 use serde::{Deserialize, Serialize};
 
-use super::{dependencies::InstallProgress, outages::Outages, protected::Findings};
+use super::{
+    dependencies::InstallProgress, instructions::Instructions, outages::Outages,
+    protected::Findings, retries::Series,
+};
 use crate::{error::Result, platform::requester};
 
 /// An outcome, and the reason for it.
@@ -41,8 +44,23 @@ pub struct Progress {
     pub pushed: Option<String>,
     pub pull_request: Option<String>,
     pub publication: Publication,
+    pub agents_artifacts: Artifacts,
+    pub checks_artifacts: Artifacts,
+    /// For the receipt: what the session was allowed when the run last ended.
+    pub confinement: Option<Confinement>,
     /// The cost as of the run's last end, for when the events have been pruned.
     pub cost_usd: f64,
+}
+
+/// The files that `--artifact` has kept of one session.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Artifacts {
+    /// In the object store: the contents of `files`, one after another.
+    pub object: Option<String>,
+    /// Each path, with its size.
+    pub files: Vec<(String, u64)>,
+    /// Why matching files are missing.
+    pub omission: Option<String>,
 }
 
 /// The way to the template with the project's own environment.
@@ -79,6 +97,31 @@ pub struct Publication {
     pub shared_tip: Option<String>,
     /// The commit that the pull request last described.
     pub proposed: Option<String>,
+    /// The server has made the pull request a draft.
+    pub is_draft: bool,
+    /// The [`CiChanges::digest`] of the last result that a person has had pushed.
+    pub approved_ci: Option<String>,
+    /// The latest of the comments that cannot be resolved, and that the agent has been given.
+    pub handed_over: Vec<String>,
+}
+
+/// What came of opening a run's pull request without a person.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PullRequestResult {
+    Opened,
+    /// Nothing was pushed, because the work changes these CI files.
+    Held(Vec<String>),
+    Failed(String),
+}
+
+/// What a result does to the files that tell a CI system what to run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CiChanges {
+    /// The first of those files.
+    pub paths: Vec<String>,
+    /// Of the paths and the new contents of them all.
+    pub digest: String,
 }
 
 /// What the set-up left.
@@ -91,13 +134,21 @@ pub struct Setup {
     pub object: String,
 }
 
-/// What starts afresh when a run is continued.
+/// What starts afresh with each attempt.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Attempt {
     pub number: i64,
     pub prompt: Option<String>,
     pub resumes: bool,
+    pub series: Series,
+    /// The [`Progress::result`] that the attempt started from.
+    pub result_before: Option<String>,
+    /// What the failed check of the attempt before has printed.
+    pub failed_check: Option<String>,
+    /// The pull request's failed CI checks, for after the prompt.
+    pub ci_report: Option<String>,
+    pub instructions: Instructions,
     /// Who asked for the run. The trail is told once the run has a session.
     pub requester: Option<requester::Saved>,
     pub limits: RunLimits,
@@ -132,6 +183,7 @@ pub struct Attempt {
     pub save_error: Option<String>,
     /// The result, as last saved.
     pub commit: Option<String>,
+    pub has_kept_artifacts: bool,
 
     /// The session that is rescuing or checking the work.
     pub helper: Option<SessionId>,
@@ -142,9 +194,15 @@ pub struct Attempt {
     /// Why the work could not be inspected, and so not checked either.
     pub inspection_error: Option<String>,
     pub check: Option<Check>,
+    /// The end of what `check` has printed, if it failed. The report has only the last lines.
+    pub check_output: Option<String>,
     pub check_with_base_tests: Option<Check>,
     /// The last lines of a set-up that failed when it ran again, over the work.
     pub setup_failure: Option<String>,
+
+    /// The deadline had passed when the next attempt was due.
+    pub is_out_of_time: bool,
+    pub pull_request: Option<PullRequestResult>,
 
     /// The attempt had ended, and its session is being saved again.
     pub reopening: Option<Reopening>,
@@ -226,6 +284,8 @@ pub enum Note {
 pub struct Inspection {
     /// The commit that these facts are about.
     pub commit: Option<String>,
+    /// The commit's tree.
+    pub tree: Option<String>,
     /// The newer commit of the base branch that the work has taken in, and that these facts are counted from.
     pub merge_base: Option<String>,
     /// Some of the commits that the result descends from: the newest, and the shared branch's tip if it is one.
@@ -234,6 +294,8 @@ pub struct Inspection {
     pub risky_files: Vec<RiskyFile>,
     /// In the object store: the diff, unless the diff is empty or too large.
     pub object: Option<String>,
+    pub diff_sha256: Option<String>,
+    pub ci_changes: Option<CiChanges>,
     /// In the object store: a bundle of the result alone, if the save's bundle holds other work too.
     pub result_object: Option<String>,
     pub tests: Findings,
@@ -265,6 +327,12 @@ impl Save {
 
 impl Publication {
     const MAX_OFFERED: usize = 50;
+    const MAX_HANDED_OVER: usize = 1000;
+
+    pub fn note_handed_over(&mut self, comments: Vec<String>) {
+        self.handed_over.splice(..0, comments);
+        self.handed_over.truncate(Self::MAX_HANDED_OVER);
+    }
 
     pub fn offer(&mut self, commit: &str) {
         self.offered.retain(|it| it != commit);
@@ -283,6 +351,14 @@ impl Progress {
         self.inspection.as_ref().filter(|it| it.commit.as_ref() == self.head_commit())
     }
 
+    /// Stands for the files of the result, so a commit that changes no file leaves it as it is. `None` for the base's.
+    pub fn result(&self) -> Option<&String> {
+        match self.current_inspection() {
+            Some(inspection) if inspection.diffstat.files == 0 => None,
+            inspection => inspection.and_then(|it| it.tree.as_ref()).or(self.head_commit()),
+        }
+    }
+
     /// The names of all that the run has in the object store.
     pub fn objects(&self) -> Vec<String> {
         let saves = [&self.save, &self.earlier_save].into_iter().flatten();
@@ -291,6 +367,15 @@ impl Progress {
         let inspected = self.inspection.iter().flat_map(|it| [&it.object, &it.result_object]);
         let record = self.setup.iter().map(|setup| setup.object.clone());
         let inputs = self.install.inputs.iter().map(|inputs| inputs.object.clone());
-        saves.chain(inspected).flatten().cloned().chain(lfs).chain(record).chain(inputs).collect()
+        let artifacts = [&self.agents_artifacts.object, &self.checks_artifacts.object];
+        saves
+            .chain(inspected)
+            .chain(artifacts)
+            .flatten()
+            .cloned()
+            .chain(lfs)
+            .chain(record)
+            .chain(inputs)
+            .collect()
     }
 }

@@ -11,7 +11,7 @@ use paddock_protocol::{
     Mebibytes, Name, RunId, SessionId, UserId,
     api::{CreateSession, Labels, RunOutcome, RunState},
     host_link::Goal,
-    run::Supervision,
+    run::{Supervision, millionths},
 };
 use sqlx::PgConnection;
 use uuid::Uuid;
@@ -255,7 +255,7 @@ async fn start(app: &App, run: &StoredRun) -> Result<()> {
         jobs: run.job_prefix(),
         deadline,
         stall_seconds: Some(limits.stall_seconds.unwrap_or(DEFAULT_STALL_SECONDS)),
-        budget: limits.budget_usd.map(|dollars| (dollars * 1e6).round() as u64),
+        budget: limits.budget_usd.map(millionths),
         prices: run_settings::prices(&app.db, run.team).await?,
         is_sealed: false,
     };

@@ -3,8 +3,8 @@
 use paddock_protocol::{
     RunId,
     api::{
-        Check, EventFilter, OtherWork, Report, RiskyFile, Run, RunAttempt, RunOutcome, RunState,
-        Summary, User,
+        Check, Confinement, EventFilter, OtherWork, Report, RiskyFile, Run, RunAttempt, RunOutcome,
+        RunState, Summary, User,
     },
     policy::{Mode, Verdict},
     run::{dollars, saved::other_branch},
@@ -13,9 +13,10 @@ use sqlx::{PgConnection, PgPool};
 use tempfile::TempPath;
 
 use super::{
-    judge,
+    artifacts, judge,
     progress::{Attempt, Note, Save},
     run::{self, REPO, StoredRun},
+    triage::{self, Surroundings},
     watch::denials,
 };
 use crate::{
@@ -40,7 +41,9 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
                   (select wake from sessions where id = r.session_id and goal <> 'deleted') as wake,
                   (select concat(detail ->> 'actor', ', of ', detail ->> 'detail') from events
                    where session_id = r.session_id and kind = 'api' and detail ->> 'action' = 'quarantine.add'
-                   order by time desc limit 1) as last_quarantine
+                   order by time desc limit 1) as last_quarantine,
+                  (select name from schedules where id = r.schedule_id) as schedule,
+                  exists (select from runs where name = r.name and (id > r.id or team_id <> r.team_id)) as "is_name_shared!"
            from runs r join teams t on t.id = r.team_id join users u on u.id = r.owner_id,
                 lateral (select least(coalesce(sum((detail ->> 'cost')::numeric), 0), 1e18)::bigint as cost,
                                 count(*) filter (where detail ->> 'cost' is null) as unpriced,
@@ -70,7 +73,7 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
     let mut warnings = judge::warnings(run, row.unpriced, events_pending);
     warnings.extend(judge::fallback_price_warning(row.at_fallback_price));
     warnings.extend(row.last_quarantine.as_deref().map(judge::quarantine_warning));
-    Ok(Run {
+    let mut described = Run {
         id: run.id,
         name: run.name.clone(),
         team: row.team,
@@ -79,7 +82,11 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
         outcome,
         reason: reason.or(run.hold.clone()).or(attempt.waiting_for),
         warnings,
-        under_way: attempt.is_under_way,
+        under_way: attempt.is_under_way || attempt.series.retries > 0,
+        artifacts: artifacts::list(&progress),
+        issue: request.issue,
+        schedule: row.schedule,
+        next_step: None,
         attempt: attempt.number,
         attempts: attempts(db, run, cost_usd).await?,
         session: run.session,
@@ -111,7 +118,45 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
         created_at: row.created_at,
         started_at: progress.started_at,
         ended_at: row.ended_at.filter(|_| run.state == RunState::Ended),
+    };
+    let surroundings =
+        Surroundings { has_session: row.wake.is_some(), is_name_shared: row.is_name_shared };
+    described.next_step = Some(triage::next_step(run, &described, surroundings));
+    Ok(described)
+}
+
+/// What the run's session is made of and allowed now.
+pub(super) async fn confinement(db: &mut PgConnection, run: &StoredRun) -> Result<Confinement> {
+    let session = sessions::load(&mut *db, run.session()?).await?.session;
+    let layer = sqlx::query_scalar!("select layer_id from sessions where id = $1", session.id.0);
+    let for_check = run.plan.request.check_secrets.iter().map(ToString::to_string);
+    Ok(Confinement {
+        template: session.template,
+        template_layer: layer.fetch_one(db).await?,
+        policy_name: session.policy_name,
+        policy: session.policy,
+        secrets: session.secrets.into_iter().chain(for_check).collect(),
     })
+}
+
+/// All that people have asked of the run, in order.
+pub(super) async fn prompts(db: &PgPool, run: &StoredRun) -> Result<Vec<String>> {
+    let all = all_attempts(&mut *db.acquire().await?, run).await?;
+    let prompts = all.iter().flat_map(|attempt| {
+        let own = attempt.prompt.iter().filter(|_| attempt.series.retries == 0);
+        own.chain(attempt.instructions.given_by_people())
+    });
+    Ok(prompts.cloned().collect())
+}
+
+async fn all_attempts(db: &mut PgConnection, run: &StoredRun) -> Result<Vec<Attempt>> {
+    let earlier = sqlx::query_scalar!(
+        "select progress from run_attempts where run_id = $1 and number < $2 order by number",
+        run.id.0,
+        run.attempt.number
+    );
+    let earlier = earlier.fetch_all(db).await?.into_iter().map(serde_json::from_value);
+    Ok(earlier.chain([Ok(*run.attempt.clone())]).collect::<Result<_, _>>()?)
 }
 
 async fn attempts(
@@ -119,13 +164,7 @@ async fn attempts(
     run: &StoredRun,
     total_usd: f64,
 ) -> Result<Vec<RunAttempt>> {
-    let earlier = sqlx::query_scalar!(
-        "select progress from run_attempts where run_id = $1 and number < $2 order by number",
-        run.id.0,
-        run.attempt.number
-    );
-    let earlier = earlier.fetch_all(db).await?.into_iter().map(serde_json::from_value);
-    let all: Vec<Attempt> = earlier.chain([Ok(*run.attempt.clone())]).collect::<Result<_, _>>()?;
+    let all = all_attempts(db, run).await?;
     let costs_after = all.iter().skip(1).map(|next| next.cost_before_usd).chain([total_usd]);
     let attempts = all.iter().zip(costs_after).map(|(attempt, after)| RunAttempt {
         commit: attempt.commit.clone(),
@@ -241,33 +280,12 @@ pub async fn result_bundle(app: &App, run: &StoredRun) -> Result<TempPath> {
     })
 }
 
-pub async fn diff(app: &App, run: &StoredRun) -> Result<TempPath> {
-    let name = &run.name;
-    let inspection = run.progress.current_inspection();
-    let is_final = run.state == RunState::Ended
-        || (run.state == RunState::Checking && run.attempt.is_inspected);
-    if !is_final {
-        return Err(no_work(format!(
-            "{name} has a diff once it has ended. `paddock pull {name}` gets what has been saved so far"
-        )));
-    }
-    match download(app, run, inspection.and_then(|it| it.object.as_ref())).await? {
-        Some(file) => Ok(file),
-        None if run.progress.head_commit().is_none() => Err(no_result(run)),
-        None if inspection.is_some_and(|it| it.diffstat.files == 0) => Err(no_work(format!(
-            "the commits of {name} leave every file as it was. `paddock pull {name}` gets them"
-        ))),
-        None if inspection.is_some_and(|it| it.object.is_some()) => Err(no_work(format!(
-            "the diff of {name} is missing from the object store. `paddock pull {name}` gets its work"
-        ))),
-        None => Err(no_work(format!(
-            "the diff of {name} is over 64 MiB, or could not be made. `paddock pull {name}` gets its work"
-        ))),
-    }
-}
-
 /// `None` if there is no such object, or the object is empty.
-async fn download(app: &App, run: &StoredRun, object: Option<&String>) -> Result<Option<TempPath>> {
+pub(super) async fn download(
+    app: &App,
+    run: &StoredRun,
+    object: Option<&String>,
+) -> Result<Option<TempPath>> {
     let Some(object) = object else { return Ok(None) };
     let file = error::unless_missing(app.objects.get(&objects::of_run(run.id, object)).await)?;
     if file.is_none() && !run::load(&app.db, run.id).await?.progress.objects().contains(object) {
@@ -298,6 +316,6 @@ pub fn no_result(run: &StoredRun) -> Error {
     })
 }
 
-fn no_work(why: String) -> Error {
+pub(super) fn no_work(why: String) -> Error {
     RunError::NoWork(why).into()
 }

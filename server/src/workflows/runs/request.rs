@@ -3,19 +3,28 @@
 use paddock_protocol::{api::StartRun, policy::Repo, text::quoted};
 use url::Url;
 
-use super::{dependencies::Selection, protected::Rules};
+use super::{dependencies::Selection, forge::IssueAddress, protected::Rules, steps::artifacts};
 use crate::{
     catalog::secrets::forges,
     error::{Error, Result},
 };
 
 pub fn check(request: &mut StartRun) -> Result<()> {
+    // `--budget` is one flag for sessions and runs, and a run's session has the run's budget.
+    let for_session = request.session.budget_usd.take();
+    request.limits.budget_usd = request.limits.budget_usd.or(for_session);
+    if let Some(issue) = request.issue.as_deref().map(IssueAddress::parse).transpose()? {
+        request.issue = Some(issue.address);
+        request.repo =
+            request.repo.take().or(Some(issue.repo).filter(|_| request.upload.is_none()));
+    }
     request.repo = request.repo.as_deref().map(repo_url).transpose()?;
     if request.repo.is_none() && request.upload.is_none() {
         return Err(Error::invalid("say which repository with `--repo`"));
     }
     request.check().map_err(Error::invalid)?;
     Selection::new(&request.install_files)?;
+    artifacts::patterns(&request.artifacts)?;
     Rules::new(request).map(drop)
 }
 

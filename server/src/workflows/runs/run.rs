@@ -14,7 +14,7 @@ use uuid::Uuid;
 
 use super::{
     dependencies::Recipe,
-    progress::{Attempt, Progress},
+    progress::{Attempt, Progress, PullRequestResult},
 };
 use crate::{
     catalog::run_settings::Profile,
@@ -103,6 +103,32 @@ impl StoredRun {
 
     pub(super) fn profile(&self) -> Option<&Profile> {
         self.plan.profile.as_ref()
+    }
+
+    /// Whether the run has an agent that can carry on its conversation.
+    pub(super) fn can_resume(&self) -> bool {
+        self.profile().is_some_and(|profile| profile.resume.is_some())
+    }
+
+    pub(super) fn named_model(&self) -> Option<&str> {
+        self.plan.request.model.as_deref().or(self.profile()?.model.as_deref())
+    }
+
+    /// The branch that the clone checks out. `None` for the repository's default.
+    pub(super) fn starting_branch(&self) -> Option<&str> {
+        self.plan.request.branch.as_deref().or(self.plan.request.base.as_deref())
+    }
+
+    /// Whether the pull request has the run's present result.
+    pub(super) fn is_proposed(&self) -> bool {
+        let proposed = self.progress.publication.proposed.as_ref();
+        proposed.is_some() && proposed == self.progress.head_commit()
+    }
+
+    /// Why the pull request that was asked for lacks the run's result.
+    pub(super) fn pull_request_obstacle(&self) -> Option<&PullRequestResult> {
+        let result = self.attempt.pull_request.as_ref().filter(|_| !self.is_proposed());
+        result.filter(|it| **it != PullRequestResult::Opened)
     }
 
     pub(super) fn note_under_way(&mut self) {

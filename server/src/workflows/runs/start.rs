@@ -1,23 +1,23 @@
-//! Accepting a run, or another attempt of a run. All that can be known to be wrong is refused here.
+//! Accepting a run. All that can be known to be wrong is refused here.
 
 use paddock_protocol::{
     Name, RunId, TeamId, UserId,
-    api::{ContinueRun, RunLimits, RunOutcome, RunState, StartRun, User},
+    api::{RunLimits, RunState, StartRun, User},
     policy::Rule,
     template::DEV,
 };
-use sqlx::PgPool;
+use sqlx::{PgConnection, PgPool};
 
 use super::{
     author,
     dependencies::Recipe,
-    forge,
-    locked::{self, Locked},
-    machine::Event,
+    forge, locked,
     progress::{Attempt, Progress},
     request,
-    run::{self, Plan, StoredRun},
+    retries::Series,
+    run::{Plan, StoredRun},
     store,
+    store::Origin,
 };
 use crate::{
     catalog::{hosts, quotas, run_settings, secrets},
@@ -28,9 +28,7 @@ use crate::{
         changes::{Change, announce},
         objects, requester,
     },
-    sessions::{
-        self, containment::quarantine, create, draft::Draft, names::generate_name, snapshots,
-    },
+    sessions::{containment::quarantine, create, draft::Draft, names::generate_name, snapshots},
     workflows::builds::{
         agents,
         environments::{self, Agent},
@@ -38,12 +36,23 @@ use crate::{
 };
 
 const MAX_WAITING: i64 = 500;
-const DEFAULT_PROMPT: &str = "Carry on where you left off.";
+
+/// A request that has passed every check which needs no lock.
+pub struct Prepared {
+    pub team: TeamId,
+    plan: Plan,
+}
+
+impl Prepared {
+    pub fn is_private(&self) -> bool {
+        self.plan.request.session.private
+    }
+}
 
 pub async fn start(
     app: &App,
     user: &User,
-    mut request: StartRun,
+    request: StartRun,
     idempotency_key: Option<&str>,
 ) -> Result<RunId> {
     let request_hash = hash(&serde_json::to_string(&request)?);
@@ -56,14 +65,54 @@ pub async fn start(
         return create::same_request(&earlier.request_hash, &request_hash)
             .map(|()| earlier.id.into());
     }
+    let prepared = prepare(app, user, request).await?;
+    let mut tx = app.db.begin().await?;
+    let origin = Origin { idempotency_key, request_hash: &request_hash, schedule: None };
+    let id = accept(&mut tx, user, prepared, origin).await?;
+    tx.commit().await?;
+    Ok(id)
+}
+
+pub async fn prepare(app: &App, user: &User, mut request: StartRun) -> Result<Prepared> {
     request::check(&mut request)?;
-    let team = match &request.session.from {
-        Some(from) => {
-            snapshots::find(&app.db, user, from, None, |it| Action::Use(it.team)).await?.team
-        }
-        None => teams::choose(&app.db, user, request.session.team.as_ref(), Action::Create).await?,
-    };
+    if request.issue.is_some() {
+        let team = choose_team(app, user, &request).await?;
+        Box::pin(forge::take_task_from_issue(app, user, team, &mut request)).await?;
+    }
+    prepare_task(app, user, request).await
+}
+
+/// Like [`prepare`], for a request whose prompt has the text of any issue already.
+pub(super) async fn prepare_task(
+    app: &App,
+    user: &User,
+    mut request: StartRun,
+) -> Result<Prepared> {
+    request::check(&mut request)?;
+    let team = choose_team(app, user, &request).await?;
     let plan = plan(app, user, team, request).await?;
+    if plan.request.pr {
+        forge::require_way_to_push(app, user, team, &plan.request).await?;
+    }
+    Ok(Prepared { team, plan })
+}
+
+async fn choose_team(app: &App, user: &User, request: &StartRun) -> Result<TeamId> {
+    match &request.session.from {
+        Some(from) => {
+            Ok(snapshots::find(&app.db, user, from, None, |it| Action::Use(it.team)).await?.team)
+        }
+        None => teams::choose(&app.db, user, request.session.team.as_ref(), Action::Create).await,
+    }
+}
+
+/// Puts the run in the queue.
+pub async fn accept(
+    tx: &mut PgConnection,
+    user: &User,
+    Prepared { team, plan }: Prepared,
+    origin: Origin<'_>,
+) -> Result<RunId> {
     let id = RunId::generate();
     let name = plan.request.session.name.as_ref().map(Name::to_string).unwrap_or_default();
     let attempt = Attempt {
@@ -71,11 +120,13 @@ pub async fn start(
         number: 1,
         prompt: plan.request.prompt.clone(),
         limits: plan.request.limits,
+        series: Series { wants_pull_request: plan.request.pr, ..Series::default() },
         ..Attempt::default()
     };
-
-    let mut tx = app.db.begin().await?;
-    quarantine::require_owner_free(&mut tx, team, user).await?;
+    quarantine::require_owner_free(tx, team, user).await?;
+    if plan.secret.is_some() {
+        quotas::require_money_left(tx, team).await?;
+    }
     let team_now = sqlx::query!(
         r#"select exists (select from sessions where team_id = $1 and name = $2 and goal <> 'deleted') as "has_session!",
                   (select count(*) from runs where team_id = $1 and state in ('installing', 'queued')) as "waiting!""#,
@@ -90,8 +141,10 @@ pub async fn start(
         return Err(RunError::QueueFull { limit: MAX_WAITING.to_string() }.into());
     }
     let mut progress = Box::<Progress>::default();
-    progress.publication.branch =
-        forge::unused_branch(&mut *tx, team, &name, plan.request.repo.as_deref()).await?;
+    progress.publication.branch = match &plan.request.branch {
+        Some(branch) => Some(branch.clone()),
+        None => forge::unused_branch(&mut *tx, team, &name, plan.request.repo.as_deref()).await?,
+    };
     let needs_template = plan.install.is_some() || plan.environment.is_some();
     let state = if needs_template { RunState::Installing } else { RunState::Queued };
     let run = StoredRun {
@@ -109,17 +162,16 @@ pub async fn start(
         hold: None,
         fence: None,
     };
-    store::insert(&mut tx, &run, idempotency_key, &request_hash).await?;
-    announce(&mut tx, Change::Run(id)).await?;
+    store::insert(tx, &run, &origin).await?;
+    announce(tx, Change::Run(id)).await?;
     locked::record(
-        &mut tx,
+        tx,
         &run,
         &user.name,
         "run.start",
         run.plan.request.repo.clone().unwrap_or("an uploaded repository".to_owned()),
     )
     .await?;
-    tx.commit().await?;
     Ok(id)
 }
 
@@ -213,7 +265,7 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
 }
 
 /// A budget that nothing enforces is worse than none.
-async fn check_metered(
+pub(super) async fn check_metered(
     db: &PgPool,
     team: TeamId,
     owner: UserId,
@@ -256,48 +308,4 @@ async fn check_size(db: &PgPool, draft: &Draft) -> Result<()> {
         true => Ok(()),
         false => Err(PlacementError::TooLarge { size: size.to_string() }.into()),
     }
-}
-
-pub async fn continue_run(db: &PgPool, user: &User, id: RunId, request: ContinueRun) -> Result<()> {
-    request.check().map_err(Error::invalid)?;
-    let ContinueRun { prompt, limits } = request;
-    let known = run::load(db, id).await?;
-    check_metered(db, known.team, known.owner, known.plan.secret.as_ref(), &limits).await?;
-    if let Some(session) = known.session.filter(|_| user.id != known.owner) {
-        let granted = sessions::load(db, session).await?.access.secrets;
-        secrets::require_grantable(db, known.team, user.id, &granted).await?;
-    }
-    let mut locked = Locked::take(db, id).await?;
-    let run = &mut locked.run;
-    let refuse = |why: String| Err(RunError::NotContinuable(why).into());
-    let name = run.name.clone();
-    let before = run.attempt.clone();
-    if run.state != RunState::Ended {
-        return refuse(format!("{name} has not ended. `paddock cancel {name}` ends it"));
-    } else if run.progress.base_commit.is_none() {
-        return refuse(format!(
-            "{name} ended before it was set up. Start it again with `paddock run`"
-        ));
-    } else if sessions::load(&mut *locked.tx, run.session()?).await?.goal
-        == paddock_protocol::host_link::Goal::Deleted
-    {
-        return refuse(format!(
-            "the session of {name} has been deleted. `paddock pull {name}`, and start a new run from that"
-        ));
-    } else if matches!(before.verdict, Some((RunOutcome::OverBudget, _)))
-        && limits.budget_usd <= before.limits.budget_usd
-    {
-        return refuse(format!(
-            "what is left of the budget of {name} cannot cover its next call. Give a higher total with `--budget`"
-        ));
-    }
-    let limits = limits.or(RunLimits { until: None, ..before.limits });
-    let prompt = prompt.or(if run.progress.has_history && run.profile().is_some() {
-        Some(DEFAULT_PROMPT.to_owned())
-    } else {
-        before.prompt
-    });
-    locked.apply(Event::Continued { prompt, limits }).await?;
-    locked.record(&user.name, "run.continue", format!("attempt {}", before.number + 1)).await?;
-    locked.commit().await
 }

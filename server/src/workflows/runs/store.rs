@@ -12,16 +12,19 @@ use crate::{
     platform::{database, sql_enum::Sql},
 };
 
-pub async fn insert(
-    tx: &mut PgConnection,
-    run: &StoredRun,
-    idempotency_key: Option<&str>,
-    request_hash: &[u8],
-) -> Result<()> {
+/// How a run came to be started.
+#[derive(Default)]
+pub struct Origin<'a> {
+    pub idempotency_key: Option<&'a str>,
+    pub request_hash: &'a [u8],
+    pub schedule: Option<uuid::Uuid>,
+}
+
+pub async fn insert(tx: &mut PgConnection, run: &StoredRun, origin: &Origin<'_>) -> Result<()> {
     sqlx::query!(
         "with run as (
-             insert into runs (id, team_id, owner_id, name, state, plan, progress, idempotency_key, request_hash, key_id)
-             values ($1, $2, $3, $4, $5, $6, $7, $8, $9, $11) returning id
+             insert into runs (id, team_id, owner_id, name, state, plan, progress, idempotency_key, request_hash, key_id, schedule_id)
+             values ($1, $2, $3, $4, $5, $6, $7, $8, $9, $11, $12) returning id
          ) insert into run_attempts select id, 1, $10 from run",
         run.id.0,
         run.team.0,
@@ -30,9 +33,11 @@ pub async fn insert(
         Sql(run.state) as _,
         serde_json::to_value(&run.plan)?,
         serde_json::to_value(&run.progress)?,
-        idempotency_key,
-        request_hash,
-        serde_json::to_value(&run.attempt)?, run.key.map(|key| key.0),
+        origin.idempotency_key,
+        origin.request_hash,
+        serde_json::to_value(&run.attempt)?,
+        run.key.map(|key| key.0),
+        origin.schedule,
     )
     .execute(tx)
     .await

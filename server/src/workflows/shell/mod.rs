@@ -27,6 +27,11 @@ pub fn script(text: &str, arguments: &[&str]) -> Process {
     process(["sh", "-c", text, "paddock-run"].into_iter().chain(arguments.iter().copied()))
 }
 
+/// A script of Paddock's own that needs no program of the image. The script has BusyBox as `$0`.
+pub fn busybox_script(text: &str, arguments: &[&str]) -> Process {
+    process([BUSYBOX, "sh", "-c", text, BUSYBOX].into_iter().chain(arguments.iter().copied()))
+}
+
 /// A script of Paddock's own for bash.
 pub fn bash_script(text: &str, arguments: &[&str]) -> Process {
     let bash = format!("unset BASH_ENV LD_PRELOAD\n{TOOLBOX_BASH}");

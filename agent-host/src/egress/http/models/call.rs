@@ -1,4 +1,4 @@
-//! Meters a run's calls to models. Under a budget, only what can be metered gets through.
+//! Meters a session's calls to models. Under a budget, only what can be metered gets through.
 
 use std::{
     sync::{Arc, Mutex},
@@ -10,7 +10,7 @@ use http::{HeaderMap, HeaderValue, header, request::Parts};
 use paddock_protocol::{
     event::{Detail, Model},
     policy::{Endpoint, Request},
-    run::{Supervision, prices::Prices},
+    run::prices::Prices,
     text::quoted,
 };
 use tokio::{
@@ -33,6 +33,7 @@ use crate::{
             head::content_length,
             limits::MAX_METERED_CALLS,
         },
+        ledger::Limit,
         session::Session,
     },
     lock,
@@ -75,20 +76,26 @@ impl Default for Meter {
 }
 
 impl Meter {
+    /// Returns at a moment when no call is under way.
+    pub async fn until_idle(&self) {
+        drop(self.permits.acquire_many(MAX_METERED_CALLS as u32).await);
+    }
+
     /// `None` for a request that costs nothing, or without a budget for a request that cannot be
     /// metered. A destination that the price table does not list is local, and so is free.
     pub async fn begin(
         &self,
         session: &Arc<Session>,
-        run: &Supervision,
+        prices: &Prices,
         request: &Request,
         model_request: Option<ModelRequest>,
         head: &mut Parts,
         body: &mut ProxyBody,
     ) -> Result<Option<Call>, ProxyError> {
-        let is_local = !run.prices.meters(&request.destination);
-        let budget = run.budget.filter(|_| !is_local);
-        let refusal = |what: &str| ProxyError::Refused(format!("the run has a budget, and {what}"));
+        let is_local = !prices.meters(&request.destination);
+        let limit = Limit::of(&session.rules().spec).filter(|_| !is_local);
+        let cause = limit.map_or("", |limit| limit.source.as_cause());
+        let refusal = |what: &str| ProxyError::Refused(format!("{cause}, and {what}"));
         let is_plain = Endpoint::is_spelled_plainly(request);
         if request.is_get() || (is_plain && Endpoint::of(request) == Some(Endpoint::TokenCount)) {
             return Ok(None);
@@ -97,7 +104,7 @@ impl Meter {
             Some(ModelRequest { endpoint, model: Some(model), body, terms: Ok(terms) }) => {
                 (endpoint, model, body, terms)
             }
-            _ if budget.is_none() => return Ok(None),
+            _ if limit.is_none() => return Ok(None),
             Some(ModelRequest { terms, .. }) => {
                 let fault = terms.err().unwrap_or("it names no model".to_owned());
                 return Err(refusal(&format!("this request cannot be metered: {fault}")));
@@ -110,21 +117,19 @@ impl Meter {
         let closed = |closed: tokio::sync::AcquireError| ProxyError::Failed(closed.to_string());
         let permit = self.permits.clone().acquire_owned().await.map_err(closed)?;
         let quote =
-            if is_local { Some(Quote::FREE) } else { Quote::find(&run.prices, &endpoint, &model) };
+            if is_local { Some(Quote::FREE) } else { Quote::find(prices, &endpoint, &model) };
         let estimate = |quote| {
-            block_in_place(|| {
-                Estimate::new(&run.prices, quote, &model, &terms, &lock(&self.history))
-            })
+            block_in_place(|| Estimate::new(prices, quote, &model, &terms, &lock(&self.history)))
         };
         let first_estimate = quote.map(estimate);
         let mut reserved = None;
-        if let Some(budget) = budget {
+        if let Some(limit) = limit {
             let quote = require_price(quote, &model, &terms).map_err(|what| refusal(&what))?;
             let claim = || {
                 let estimate = estimate(quote);
                 move |funds| estimate.fit(funds)
             };
-            reserved = Some(session.ledger.reserve(budget, claim).await?);
+            reserved = Some(session.ledger.reserve(limit, claim).await?);
         }
         let (reservation, cuts) = reserved.unzip();
         let is_chat = matches!(endpoint, Endpoint::Chat { .. });
@@ -228,8 +233,7 @@ impl Drop for Call {
         let answer = std::mem::take(&mut self.reader).finish(self.ending == Ending::Whole);
         let rules = self.session.rules();
         let no_prices = Prices::default();
-        let run = rules.spec.run.as_ref().filter(|_| !self.is_local);
-        let prices = run.map_or(&no_prices, |run| &run.prices);
+        let prices = rules.spec.prices().filter(|_| !self.is_local).unwrap_or(&no_prices);
         let bill = self.order.bill(prices, &answer, self.ending, sent_at.elapsed());
         if let Some(Quote { price, .. }) = self.order.quote.filter(|_| answer.is_counted) {
             let mut history = lock(&self.history);

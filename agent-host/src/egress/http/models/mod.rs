@@ -1,4 +1,4 @@
-//! Calls to models. [`screen`] holds a request to the policy, and a run's [`Meter`] holds the
+//! Calls to models. [`screen`] holds a request to the policy, and the session's [`Meter`] holds the
 //! request to the budget.
 //!
 //! ```text
@@ -22,5 +22,5 @@ mod tests;
 pub(super) use self::{
     call::{Call, Meter},
     request::ModelRequest,
-    screening::{recognise_local, screen},
+    screening::{recognise, screen},
 };

@@ -80,9 +80,9 @@ pub async fn screen(
     }))
 }
 
-/// Recognises a call to a server that the price table does not list. Any other request passes as it
-/// is, since the destination may be no model's server at all.
-pub async fn recognise_local(
+/// Recognises a call that is only to be counted, and that no policy screens. Any other request passes as
+/// it is, since the destination may be no model's server at all.
+pub async fn recognise(
     request: &Request,
     head: &Parts,
     body: &mut ProxyBody,

@@ -59,6 +59,7 @@ impl Project {
             save_every: _,
             protect: _,
             unprotect: _,
+            artifacts: _,
             // These keys name files of the checkout, which are built in a guest with the run's own grants.
             dockerfile: _,
             devcontainer: _,
@@ -90,6 +91,10 @@ impl Project {
             check_secrets,
             submodules,
             uncommitted,
+            issue,
+            branch,
+            pr,
+            attempts,
         } = &self.keys;
         let mut grants = Grants::default();
 
@@ -102,6 +107,9 @@ impl Project {
         grants.add("allow", allow);
         grants.add("passthrough", passthrough);
         grants.add("push", push);
+        grants.add("pr", pr.then_some(true));
+        grants.add("branch", branch);
+        grants.add("issue", issue);
         grants.add("policy", policy);
         for (key, value) in self.policy.iter().flat_map(|(_, content)| content) {
             grants.add(&format!("policy.{key}"), value);
@@ -112,6 +120,7 @@ impl Project {
         grants.add("model", model);
         RunLimits::check_budget(*budget).map_err(|why| anyhow!("`budget` in {FILE}: {why}"))?;
         grants.add("budget", budget);
+        grants.add("attempts", attempts.filter(|count| *count > 1));
         grants.add("until", until);
         for (key, text, default) in [
             ("timeout", timeout, DEFAULT_TIMEOUT),

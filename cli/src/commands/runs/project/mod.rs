@@ -63,6 +63,11 @@ pub struct Keys {
     pub protect: Vec<String>,
     pub unprotect: Vec<String>,
     pub uncommitted: Option<Uncommitted>,
+    pub issue: Option<String>,
+    pub branch: Option<String>,
+    pub pr: bool,
+    pub artifacts: Vec<String>,
+    attempts: Option<u32>,
     budget: Option<f64>,
     until: Option<String>,
     timeout: Option<String>,
@@ -228,6 +233,7 @@ impl Project {
         };
         let until = keys.until.as_deref().map(parse_until).transpose();
         Ok(flags.or(RunLimits {
+            attempts: keys.attempts,
             budget_usd: keys.budget,
             until: until.map_err(|error| anyhow!("`until` in {FILE}: {error}"))?,
             timeout_seconds: seconds("timeout", &keys.timeout)?,

@@ -5,6 +5,8 @@ mod access;
 mod runs;
 mod sessions;
 
+use std::sync::Arc;
+
 use chrono::{DateTime, Utc};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use paddock_protocol::{
@@ -63,7 +65,7 @@ pub struct Console<'a> {
 /// A command that has been parsed, and whose user is known.
 struct Call<'a> {
     console: &'a Console<'a>,
-    app: &'a App,
+    app: &'a Arc<App>,
     user: User,
     is_json: bool,
 }

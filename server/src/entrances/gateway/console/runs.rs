@@ -4,10 +4,13 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use futures_util::TryStreamExt;
-use paddock_flags::{Create, Filter, Limits};
+use paddock_flags::{Budget, Create, Delivery, Filter, Limits};
 use paddock_protocol::{
     Name, RunId,
-    api::{ContinueRun, OpenPullRequest, Run, RunLog, RunOutcome, RunState, StartRun},
+    api::{
+        ContinueRun, OpenPullRequest, Run, RunLimits, RunLog, RunOutcome, RunState, StartRun,
+        TellRun,
+    },
     text::printable_code,
 };
 use paddock_text::{encoding, tables, transcript};
@@ -18,7 +21,7 @@ use crate::{
     error::{Error, Result},
     identity::authorization::Action,
     platform::{changes::LONG_POLL, objects::read_file},
-    workflows::runs::{self, StoredRun, forge, log, report, start},
+    workflows::runs::{self, StoredRun, continuation, diff, forge, log, report, start, tell},
 };
 
 const MAX_PROMPT_BYTES: usize = 1 << 20;
@@ -52,6 +55,18 @@ pub enum Command {
         run: Named,
         #[command(flatten)]
         task: Task,
+        #[command(flatten)]
+        budget: Budget,
+        /// Give the agent the pull request's unresolved comments and failed CI checks, and then update it
+        #[arg(long)]
+        from_review: bool,
+    },
+    /// Give a run's agent a new instruction while it works
+    Tell {
+        #[command(flatten)]
+        run: Named,
+        /// The instruction
+        text: String,
     },
     /// Stop a run, keeping its work
     Cancel(Named),
@@ -110,6 +125,8 @@ pub struct Start {
     #[arg(long, value_name = "SCRIPT")]
     check: Option<String>,
     #[command(flatten)]
+    delivery: Delivery,
+    #[command(flatten)]
     task: Task,
     #[command(flatten, next_help_heading = "The session")]
     session: Create,
@@ -132,11 +149,12 @@ impl Command {
                     install,
                     setup,
                     check,
+                    delivery,
                     task,
                     session,
                     command,
                 } = *flags;
-                let request = StartRun {
+                let mut request = StartRun {
                     session: sessions::request(session)?,
                     repo: Some(repo),
                     prompt: read_prompt(call, task.prompt).await?,
@@ -150,6 +168,7 @@ impl Command {
                     command,
                     ..StartRun::default()
                 };
+                delivery.apply(&mut request);
                 return until_under_way(
                     call,
                     start::start(app, user, request, None).await?,
@@ -157,13 +176,18 @@ impl Command {
                 )
                 .await;
             }
-            Self::Continue { run, task } => {
+            Self::Tell { run, text } => {
+                let id = runs::find(db, user, &run.name, StoredRun::control).await?.id;
+                tell::tell(db, user, id, TellRun { text }).await?;
+            }
+            Self::Continue { run, task, budget, from_review } => {
                 let id = runs::find(db, user, &run.name, StoredRun::control).await?.id;
                 let request = ContinueRun {
                     prompt: read_prompt(call, task.prompt).await?,
-                    limits: task.limits.into(),
+                    from_review,
+                    limits: RunLimits { budget_usd: budget.budget, ..task.limits.into() },
                 };
-                start::continue_run(db, user, id, request).await?;
+                continuation::continue_run(app, user, id, request).await?;
                 return until_under_way(call, id, task.detach).await;
             }
             Self::Runs(filter) => {
@@ -272,7 +296,7 @@ async fn print_log(call: &Call<'_>, id: RunId, follow: bool) -> Result<()> {
 
 /// Prints the patch exactly, for `git apply`, unless the channel has a terminal.
 async fn print_diff(call: &Call<'_>, run: &StoredRun) -> Result<()> {
-    let file = report::diff(call.app, run).await?;
+    let file = diff::of(call.app, run).await?;
     let mut patch = std::pin::pin!(read_file(&file, 0, u64::MAX).await?);
     while let Some(bytes) = patch.try_next().await? {
         match call.console.line_end {

@@ -84,6 +84,8 @@ impl Workspace {
             self.save(script)
         } else if mentions("rev-parse HEAD") {
             Effect::success(BASE)
+        } else if mentions("^{tree}") {
+            Effect::success(&argv[argv.len() - 1])
         } else if mentions("with_files") {
             Effect::success("\n")
         } else if mentions("git fast-import") {

@@ -70,6 +70,20 @@ impl Recipe {
         })
     }
 
+    /// The definition without what [`Self::new`] has taken from the session.
+    pub fn as_asked(&self) -> Definition {
+        Definition {
+            cpus: None,
+            memory: None,
+            disk: None,
+            secrets: Vec::new(),
+            presets: Vec::new(),
+            allow: Vec::new(),
+            passthrough: Vec::new(),
+            ..self.definition.clone()
+        }
+    }
+
     /// The start of the name of every environment that differs from this one only in what it was allowed on top
     /// of its policy.
     pub(super) fn family(&self) -> Result<String> {

@@ -2,20 +2,22 @@
 
 use paddock_protocol::policy::RepoAddress;
 use reqwest::{Method, RequestBuilder, StatusCode, header};
-use serde_json::Value;
+use serde_json::{Value, json};
 use url::Url;
 
 use super::{
     client::{Answer, Client},
-    kind::{Kind, Location, Pull},
+    kind::{Description, Kind, Location, Pull, items},
     permission::refused,
 };
 use crate::error::{Error, Result};
 
 const MAX_PAGES: u32 = 200;
+/// For a list that is read whole. Gitea gives at most 50 items on a page.
+const MAX_LIST_PAGES: u32 = 40;
 
 pub struct Api<'a> {
-    client: &'a Client,
+    pub client: &'a Client,
     /// Where the repository is now.
     pub location: Location,
     pub default_branch: Option<String>,
@@ -68,7 +70,47 @@ impl<'a> Api<'a> {
         Ok(self)
     }
 
-    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+    pub fn kind(&self) -> Kind {
+        self.location.kind
+    }
+
+    /// Reads a path under the repository's address. `what` completes "cannot read".
+    pub async fn get(&self, what: &str, path: &str) -> Result<Value> {
+        Ok(self.client.send(&format!("read {what}"), self.request(Method::GET, path)).await?.json())
+    }
+
+    /// Like [`Self::get`], for all pages of a list. `field` names the list, if the answer is an object.
+    pub async fn list(&self, what: &str, path: &str, field: &str) -> Result<Vec<Value>> {
+        let mut all = Vec::new();
+        for page in 1..=MAX_LIST_PAGES {
+            let query = [("page", page), ("per_page", 100), ("limit", 100)];
+            let request = self.request(Method::GET, path).query(&query);
+            let answer = self.client.send(&format!("read {what}"), request).await?;
+            let json = answer.json();
+            let before = all.len();
+            all.extend(items(json.get(field).unwrap_or(&json)).cloned());
+            // Some of Gitea's lists give their length, and no link.
+            let total = answer.header("x-total-count").and_then(|count| count.parse().ok());
+            if all.len() == before || !(answer.has_next_page() || total > Some(all.len())) {
+                return Ok(all);
+            }
+        }
+        Err(refused(format!("{} has too many pages of {what}", self.location.address())))
+    }
+
+    /// GitHub has some things only in GraphQL, which reports an error with the status 200.
+    pub async fn graphql(&self, action: &str, query: &str, variables: Value) -> Result<Value> {
+        let request = self.request_to(Method::POST, self.location.graphql());
+        let request = request.json(&json!({"query": query, "variables": variables}));
+        let answer = self.client.send(action, request).await?;
+        let mut json = answer.json();
+        match json["errors"].is_null() {
+            true => Ok(json["data"].take()),
+            false => Err(self.client.refusal(action, &answer)),
+        }
+    }
+
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
         self.request_to(method, format!("{}{path}", self.location.api()))
     }
 
@@ -120,7 +162,7 @@ impl<'a> Api<'a> {
             let mut pulls = pulls.as_array().into_iter().flatten();
             if let Some(pull) = pulls.find(|pull| kind.is_from_branch(pull, branch)) {
                 return self.read_pull(pull).map(Some);
-            } else if !answer.header("link").is_some_and(|links| links.contains("rel=\"next\"")) {
+            } else if !answer.has_next_page() {
                 return Ok(None);
             }
         }
@@ -134,16 +176,33 @@ impl<'a> Api<'a> {
         Ok(self.location.kind.read_pull(&answer.json()))
     }
 
-    pub async fn create(&self, branch: &str, base: &str, title: &str, body: &str) -> Result<Pull> {
-        let fields = self.location.kind.creation(branch, base, title, body);
+    pub async fn create(
+        &self,
+        branch: &str,
+        base: &str,
+        description: &Description,
+    ) -> Result<Pull> {
+        let fields = self.location.kind.creation(branch, base, description);
         let request = self.pulls(Method::POST, None).json(&fields);
         self.read_pull(&self.client.send("open a pull request", request).await?.json())
     }
 
-    pub async fn update(&self, pull: &Pull, title: &str, body: &str) -> Result<Pull> {
-        let (method, fields) = self.location.kind.update(title, body);
+    pub async fn update(&self, pull: &Pull, description: &Description) -> Result<Pull> {
+        let (method, fields) = self.location.kind.update(description);
         let request = self.pulls(method, pull.number).json(&fields);
         self.read_pull(&self.client.send("update the pull request", request).await?.json())
+    }
+
+    /// On other forges the title says whether a pull request is a draft.
+    pub async fn set_draft_on_github(&self, pull: &Pull, is_draft: bool) -> Result<()> {
+        let mutation =
+            if is_draft { "convertPullRequestToDraft" } else { "markPullRequestReadyForReview" };
+        let query = format!(
+            "mutation($id: ID!) {{ {mutation}(input: {{pullRequestId: $id}}) {{ clientMutationId }} }}"
+        );
+        self.graphql("change the pull request's draft state", &query, json!({"id": pull.node_id}))
+            .await
+            .map(drop)
     }
 
     fn read_pull(&self, pull: &Value) -> Result<Pull> {

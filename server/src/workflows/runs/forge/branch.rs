@@ -1,7 +1,7 @@
 //! Which branch of the forge is a run's, and when the server may move that branch.
 //!
 //! A branch that holds only the run's own pushes can be replaced, since an agent may amend its commits. Once
-//! anyone else has committed to the branch, the branch only moves forward.
+//! anyone else has committed to the branch, the branch only moves forward. So does a branch that the run was given.
 
 use std::collections::BTreeMap;
 
@@ -17,6 +17,8 @@ pub struct Pushes {
     commits: Vec<String>,
     /// Some of those commits were on top of someone else's.
     are_shared: bool,
+    /// The branch was there before the run, which `--branch` has named it for.
+    is_given: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -45,18 +47,23 @@ impl Pushes {
         let commits = Vec::from_iter(by_server.chain(by_guest.iter().map(|it| &it.new)).cloned());
         let are_shared = publication.shared_tip.is_some()
             || by_guest.iter().any(|it| it.old != NO_COMMIT && !commits.contains(&it.old));
-        Ok(Self { commits, are_shared })
+        Ok(Self { commits, are_shared, is_given: run.plan.request.branch.is_some() })
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.commits.is_empty()
+    /// Whether the run has a branch at the forge.
+    pub fn has_branch(&self) -> bool {
+        self.is_given || !self.commits.is_empty()
+    }
+
+    pub fn contains(&self, commit: &String) -> bool {
+        self.commits.contains(commit)
     }
 
     pub fn classify(&self, tip: Option<&String>) -> Tip {
         match tip {
             None => Tip::Absent,
-            Some(_) if self.is_empty() => Tip::Foreign,
-            Some(tip) if self.commits.contains(tip) && !self.are_shared => Tip::Own,
+            Some(_) if !self.has_branch() => Tip::Foreign,
+            Some(tip) if self.contains(tip) && !self.are_shared && !self.is_given => Tip::Own,
             Some(_) => Tip::Shared,
         }
     }
@@ -82,7 +89,8 @@ pub async fn unused_branch(
 ) -> Result<Option<String>> {
     let used = sqlx::query_scalar!(
         r#"select coalesce(progress #>> '{publication,branch}', '') as "branch!" from runs
-           where team_id = $1 and name = $2 and plan #>> '{request,repo}' = $3 and progress ->> 'pushed' is not null"#,
+           where team_id = $1 and name = $2 and plan #>> '{request,repo}' = $3 and progress ->> 'pushed' is not null
+             and plan #>> '{request,branch}' is null"#,
         team.0,
         name,
         repo,
@@ -102,10 +110,15 @@ mod tests {
         let ours = "ours".to_owned();
         let theirs = "theirs".to_owned();
         assert_eq!(Pushes::default().classify(Some(&theirs)), Tip::Foreign);
-        let mut pushes = Pushes { commits: vec![ours.clone()], are_shared: false };
+        let mut pushes = Pushes { commits: vec![ours.clone()], ..Pushes::default() };
         let tips = [None, Some(&ours), Some(&theirs)].map(|tip| pushes.classify(tip));
         assert_eq!(tips, [Tip::Absent, Tip::Own, Tip::Shared]);
         pushes.are_shared = true;
         assert_eq!(pushes.classify(Some(&ours)), Tip::Shared);
+        let given = Pushes { commits: vec![ours.clone()], is_given: true, ..Pushes::default() };
+        assert_eq!(
+            [&ours, &theirs].map(|tip| given.classify(Some(tip))),
+            [Tip::Shared, Tip::Shared]
+        );
     }
 }

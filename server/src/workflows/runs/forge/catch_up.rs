@@ -5,18 +5,18 @@
 
 use std::{sync::Arc, time::Duration};
 
-use paddock_protocol::{Name, guest::Process};
+use paddock_protocol::guest::Process;
 
 use super::{
     branch::{Pushes, Tip},
     client::Client,
     git::{Pack, Remote, Service},
-    permission::{self, check_ceiling},
+    permission::check_ceiling,
 };
 use crate::{
     catalog::secrets::forges::git_user,
     error::{Result, RunError},
-    platform::{app::App, clock, outbound::Guard},
+    platform::{app::App, clock},
     workflows::{
         runs::{
             log,
@@ -38,7 +38,7 @@ const JOB: &str = "branch";
 pub async fn catch_up(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let pushes = Pushes::of(&app.db, run).await?;
     let mut notice = None;
-    if let Some(repo) = run.plan.request.repo.as_ref().filter(|_| !pushes.is_empty()) {
+    if let Some(repo) = run.plan.request.repo.as_ref().filter(|_| pushes.has_branch()) {
         let work = async {
             let done = clock::timeout(TIME_LIMIT, take_in(app, run, repo, &pushes)).await;
             unless_retriable(done.unwrap_or_else(|| Err(RunError::step_failed("it took too long"))))
@@ -62,14 +62,7 @@ async fn take_in(
 ) -> Result<Option<String>> {
     let branch = run.published_branch();
     check_ceiling(app, run, repo, &branch).await?;
-    let granted = run.plan.request.session.secrets.iter().map(Name::as_str);
-    let last_used = run.progress.publication.secret.as_deref();
-    let preferred = Vec::from_iter(last_used.into_iter().chain(granted));
-    let client = Client::new(
-        Guard::for_team(app, run.team).await?,
-        repo,
-        permission::token(app, run.team, run.owner, repo, None, &preferred).await?,
-    )?;
+    let client = Client::for_run(app, run, run.owner, repo, None).await?;
     let user = git_user(&client.token.secret, repo);
     let remote = Remote::list(&client, repo, user, Service::Fetch).await?;
     let tip = remote.branches.get(&branch);
@@ -93,7 +86,9 @@ async fn take_in(
     let tip = shared_tip.map_or("", String::as_str);
     let process = merge(REPO, [&run.branch(), &branch], [base, result, tip], saved_at);
     let is_merged = guest.job(JOB, "the pushed branch", process, "").await?.exit_code == 0;
-    Ok(shared_tip.map(|_| notice(&branch, is_merged)))
+    let has_news =
+        shared_tip.is_some_and(|tip| !is_merged || (tip != base && !pushes.contains(tip)));
+    Ok(has_news.then(|| notice(&branch, is_merged)))
 }
 
 async fn hand_over(guest: &Guest<'_>, pack: &Pack) -> Result<()> {

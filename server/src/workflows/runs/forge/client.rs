@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use paddock_protocol::text::printable;
+use paddock_protocol::{Name, TeamId, UserId, text::printable};
 use reqwest::{
     Method, Request, RequestBuilder, Response, StatusCode,
     header::{self, HeaderMap},
@@ -10,13 +10,15 @@ use reqwest::{
 use serde_json::Value;
 use url::Url;
 
-use super::permission::{Token, refused};
+use super::permission::{self, Token, refused, unavailable};
 use crate::{
     error::{Error, Result},
     platform::{
+        app::App,
         clock,
         outbound::{Guard, root_cause},
     },
+    workflows::runs::run::StoredRun,
 };
 
 /// The time limit for one request and its whole answer. An upload also has a second for each
@@ -43,6 +45,7 @@ pub struct Client {
     pub token: Token,
     /// The forge's host, with any port.
     forge: String,
+    guard: Guard,
 }
 
 pub struct Answer {
@@ -54,11 +57,27 @@ pub struct Answer {
 }
 
 impl Client {
-    pub fn new(guard: Guard, repo: &str, token: Token) -> Result<Self> {
+    /// A client with the run's usual token, or else the one that is `named`, as far as `user` may grant it.
+    pub async fn for_run(
+        app: &App,
+        run: &StoredRun,
+        user: UserId,
+        repo: &str,
+        named: Option<&str>,
+    ) -> Result<Self> {
+        let granted = run.plan.request.session.secrets.iter().map(Name::as_str);
+        let last_used = run.progress.publication.secret.as_deref();
+        let preferred = Vec::from_iter(last_used.into_iter().chain(granted));
+        let token = permission::token(app, run.team, user, repo, named, &preferred).await?;
+        Self::new(app, run.team, repo, token).await
+    }
+
+    pub async fn new(app: &App, team: TeamId, repo: &str, token: Token) -> Result<Self> {
+        let guard = Guard::for_team(app, team).await?;
         let url = Url::parse(repo).map_err(Error::internal)?;
         guard.check_url(&url).map_err(refused)?;
         let http = guard.client().read_timeout(SILENCE_LIMIT).build().map_err(Error::internal)?;
-        Ok(Self { http, token, forge: url.authority().to_owned() })
+        Ok(Self { http, token, forge: url.authority().to_owned(), guard })
     }
 
     /// Fails unless the forge answers with success. `action` says what the request is for, as in "push".
@@ -88,6 +107,34 @@ impl Client {
         }
     }
 
+    /// The end of a log, which may be long. GitHub redirects to a signed address elsewhere, which gets no token.
+    pub async fn read_end(&self, request: RequestBuilder, max_bytes: usize) -> Result<Vec<u8>> {
+        let unreachable = |error| self.unreachable(&error);
+        let read = async {
+            let mut response = request.send().await.map_err(unreachable)?;
+            let location = response
+                .headers()
+                .get(header::LOCATION)
+                .filter(|_| response.status().is_redirection());
+            if let Some(url) = location.and_then(|it| response.url().join(it.to_str().ok()?).ok()) {
+                self.guard.check_url(&url).map_err(refused)?;
+                response = self.http.get(url).send().await.map_err(unreachable)?;
+            }
+            if !response.status().is_success() {
+                return Err(self.refusal("read a log", &self.read(response).await?));
+            }
+            let mut end = Vec::new();
+            while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
+                end.extend(chunk);
+                end.drain(..end.len().saturating_sub(max_bytes));
+            }
+            Ok(end)
+        };
+        clock::timeout(REQUEST_LIMIT, read)
+            .await
+            .ok_or_else(|| unavailable("the log is too long to read"))?
+    }
+
     /// Waits out a short rate limit, and follows a read's redirects within the forge.
     pub async fn exchange(&self, request: RequestBuilder) -> Result<Answer> {
         let mut request = request.build().map_err(Error::internal)?;
@@ -114,7 +161,7 @@ impl Client {
             self.read(response.map_err(|error| self.unreachable(&error))?).await
         };
         clock::timeout(limit, exchange).await.ok_or_else(|| {
-            refused(format!(
+            unavailable(format!(
                 "{} did not finish its answer within {} s",
                 self.forge,
                 limit.as_secs()
@@ -136,7 +183,7 @@ impl Client {
     }
 
     pub fn unreachable(&self, error: &reqwest::Error) -> Error {
-        refused(format!("cannot reach {}: {}", self.forge, root_cause(error)))
+        unavailable(format!("cannot reach {}: {}", self.forge, root_cause(error)))
     }
 
     fn require_success(&self, action: &str, answer: Answer) -> Result<Answer> {
@@ -151,7 +198,9 @@ impl Client {
             message => format!("{}: {message}", answer.status.as_u16()),
         };
         let replace = format!("Replace the token with `paddock secret set {secret}`");
-        refused(match (answer.rate_limit_seconds(), answer.location(), answer.status.as_u16()) {
+        let may_pass = answer.rate_limit_seconds().is_some() || answer.status.is_server_error();
+        let error = if may_pass { unavailable } else { refused };
+        error(match (answer.rate_limit_seconds(), answer.location(), answer.status.as_u16()) {
             (Some(seconds), ..) => format!(
                 "the secret {secret} has reached the rate limit of {forge}. Try again in {} min",
                 seconds.div_ceil(60).max(1)
@@ -171,9 +220,13 @@ impl Client {
         })
     }
 
+    pub fn redact(&self, words: &str) -> String {
+        words.replace(self.token.value.expose(), "REDACTED")
+    }
+
     /// A forge's words, as one short line without the token.
     pub fn quote(&self, words: &str) -> String {
-        let words = words.replace(self.token.value.expose(), "REDACTED");
+        let words = self.redact(words);
         let line = Vec::from_iter(words.split_whitespace()).join(" ");
         printable(&line.chars().take(MAX_QUOTED_CHARS).collect::<String>())
     }
@@ -187,6 +240,10 @@ impl Answer {
 
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.get(name)?.to_str().ok()
+    }
+
+    pub fn has_next_page(&self) -> bool {
+        self.header("link").is_some_and(|links| links.contains("rel=\"next\""))
     }
 
     fn location(&self) -> Option<Url> {
@@ -259,7 +316,7 @@ mod tests {
         let http = reqwest::Client::builder().no_proxy().build().unwrap();
         let value = SecretValue::new("hunter2".to_owned());
         let token = Token { secret: "gitea".to_owned(), value };
-        Client { http, token, forge: "forge.test".to_owned() }
+        Client { http, token, forge: "forge.test".to_owned(), guard: Guard::new(&[]) }
     }
 
     #[tokio::test]

@@ -29,7 +29,36 @@ pub struct Pull {
     pub number: Option<u64>,
     pub address: String,
     pub title: String,
+    pub body: String,
     pub state: PullState,
+    pub is_draft: bool,
+    /// The commit at the tip of its branch.
+    pub head: String,
+    /// GitHub's name for it in GraphQL.
+    pub node_id: String,
+}
+
+/// What a pull request is to say.
+pub struct Description {
+    pub title: String,
+    pub body: String,
+    pub is_draft: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Author {
+    pub name: String,
+    pub id: i64,
+}
+
+/// A string field, which is empty if the forge has left it out. Postgres could not store a NUL.
+pub fn text(field: &Value) -> String {
+    field.as_str().unwrap_or_default().replace('\0', "")
+}
+
+/// The items of a list field.
+pub fn items(field: &Value) -> impl Iterator<Item = &Value> {
+    field.as_array().into_iter().flatten()
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -79,6 +108,13 @@ impl Location {
             Kind::GitLab => format!("{site}/api/v4/projects/{}", path.replace('/', "%2F")),
             Kind::Gitea => format!("{site}/api/v1/repos/{path}"),
         }
+    }
+
+    /// The address of GitHub's GraphQL API.
+    pub fn graphql(&self) -> String {
+        let api = self.api();
+        let root = api.strip_suffix(&format!("/repos/{}", self.path)).unwrap_or(&api);
+        format!("{}/graphql", root.strip_suffix("/v3").unwrap_or(root))
     }
 
     /// The query for the open pull requests of a branch. Gitea cannot filter by branch.
@@ -138,22 +174,49 @@ impl Kind {
         }
     }
 
-    pub fn creation(self, branch: &str, base: &str, title: &str, body: &str) -> Value {
+    /// What marks a title as a draft's. GitHub has a field instead.
+    pub fn draft_prefix(self) -> &'static str {
         match self {
-            Self::GitHub | Self::Gitea => {
-                json!({"head": branch, "base": base, "title": title, "body": body})
-            }
-            Self::GitLab => json!({
-                "source_branch": branch, "target_branch": base, "title": title, "description": body,
-            }),
+            Self::GitHub => "",
+            Self::GitLab => "Draft: ",
+            Self::Gitea => "WIP: ",
         }
     }
 
-    pub fn update(self, title: &str, body: &str) -> (Method, Value) {
+    pub fn creation(self, branch: &str, base: &str, description: &Description) -> Value {
+        let (_, mut fields) = self.update(description);
+        let (head_field, base_field) = match self {
+            Self::GitHub | Self::Gitea => ("head", "base"),
+            Self::GitLab => ("source_branch", "target_branch"),
+        };
+        fields[head_field] = branch.into();
+        fields[base_field] = base.into();
+        if self == Self::GitHub {
+            fields["draft"] = description.is_draft.into();
+        }
+        fields
+    }
+
+    pub fn update(self, Description { title, body, is_draft }: &Description) -> (Method, Value) {
+        let title = format!("{}{title}", if *is_draft { self.draft_prefix() } else { "" });
         match self {
             Self::GitHub | Self::Gitea => (Method::PATCH, json!({"title": title, "body": body})),
             Self::GitLab => (Method::PUT, json!({"title": title, "description": body})),
         }
+    }
+
+    /// The text of an issue or a pull request.
+    pub fn body_of(self, item: &Value) -> String {
+        text(&item[if self == Self::GitLab { "description" } else { "body" }])
+    }
+
+    /// Who wrote an issue, a review or a comment.
+    pub fn author_of(self, item: &Value) -> Author {
+        let (author, name) = match self {
+            Self::GitHub | Self::Gitea => (&item["user"], "login"),
+            Self::GitLab => (&item["author"], "username"),
+        };
+        Author { name: text(&author[name]), id: author["id"].as_i64().unwrap_or_default() }
     }
 
     pub fn read_pull(self, pull: &Value) -> Option<Pull> {
@@ -170,8 +233,12 @@ impl Kind {
         Some(Pull {
             number: pull[number].as_u64(),
             address: pull[address].as_str()?.to_owned(),
-            title: pull["title"].as_str().unwrap_or_default().to_owned(),
+            title: text(&pull["title"]),
+            body: self.body_of(pull),
             state,
+            is_draft: pull["draft"] == true,
+            head: text(if self == Self::GitLab { &pull["sha"] } else { &pull["head"]["sha"] }),
+            node_id: text(&pull["node_id"]),
         })
     }
 }
@@ -201,5 +268,9 @@ mod tests {
             ]
         );
         assert!(apis("https://forge.test/alone", "x").is_empty());
+        let graphql =
+            |repo: &str| Location::candidates(&repo.parse().unwrap(), "github")[0].graphql();
+        assert_eq!(graphql("https://github.com/a/b"), "https://api.github.com/graphql");
+        assert_eq!(graphql("https://forge.test/a/b"), "https://forge.test/api/graphql");
     }
 }

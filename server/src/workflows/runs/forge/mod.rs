@@ -5,14 +5,26 @@
 //! out in the check's VM.
 
 mod api;
+mod automatic;
 mod branch;
 mod catch_up;
+mod ci;
 mod client;
 mod git;
+mod issue;
 mod kind;
 mod lfs;
 mod open;
 mod permission;
 mod pkt_line;
+mod review;
+mod writers;
 
-pub use self::{branch::unused_branch, catch_up::catch_up, open::open};
+pub use self::{
+    automatic::{publish, require_way_to_push},
+    branch::unused_branch,
+    catch_up::catch_up,
+    issue::{IssueAddress, read_issue, take_task_from_issue},
+    open::open,
+    review::read_review,
+};

@@ -4,28 +4,28 @@ use std::time::Duration;
 
 use paddock_protocol::{
     Name,
-    api::{OpenPullRequest, RunState, SessionState, User},
+    api::{OpenPullRequest, RunOutcome, RunState, SessionState, User},
     event::Action,
     run::saved::EMPTY_BASE,
 };
 use paddock_text::pull_request;
-use tokio::time::sleep;
 
 use super::{
     api::Api,
     branch::{self, Pushes, Tip},
     client::Client,
     git::{Pack, Remote, Service},
-    kind::{Pull, PullState},
+    kind::{Description, Kind, Pull, PullState},
     lfs,
-    permission::{self, check_ceiling, refused},
+    permission::{check_ceiling, is_unavailable, refused, unavailable},
 };
 use crate::{
     catalog::secrets::forges::git_user,
     error::Result,
-    platform::{app::App, clock, leases::Lease, outbound::Guard},
+    platform::{app::App, clock, leases::Lease},
     workflows::runs::{
         locked::Locked,
+        machine::Event,
         progress::Progress,
         reopen::{self, Before},
         report,
@@ -34,42 +34,51 @@ use crate::{
 };
 
 const RECHECK_LIMIT: Duration = Duration::from_secs(3600);
-const TURN_POLL: Duration = Duration::from_millis(250);
 
 /// Pushes the run's result, and opens or updates its pull request. Calls for one run take turns, so each
 /// finds what the one before has done.
 pub async fn open(app: &App, user: &User, run: &StoredRun, request: OpenPullRequest) -> Result<()> {
-    let name = &run.name;
-    let repo = run.plan.request.repo.as_ref().ok_or_else(|| {
-        refused(format!("{name} has no origin. `paddock pull {name}`, and push it yourself"))
-    })?;
-    check_ceiling(app, run, repo, &run.published_branch()).await?;
-    let named = request.secret.as_ref().map(Name::as_str);
-    let last_used = Vec::from_iter(run.progress.publication.secret.as_deref());
-    let token = permission::token(app, run.team, user.id, repo, named, &last_used).await?;
-    let client = Client::new(Guard::for_team(app, run.team).await?, repo, token)?;
+    let (client, repo) = connect(app, user, run, request.secret.as_ref()).await?;
     let publish = Box::pin(async {
         let run = up_to_date(app, user, run).await?;
-        let commit = run.progress.head_commit().ok_or_else(|| report::no_result(&run))?;
-        let api = Api::discover(&client, repo).await?;
-        let proposal = Proposal { app, user, run: &run, commit, client: &client, api };
+        let proposal = Proposal::new(app, user, &run, &client, repo).await?;
         proposal.publish(request.title.as_deref()).await
     });
     take_turn(app, run).await?.hold(publish).await
 }
 
+/// Like [`open`], as the last step of a run that has yet to end.
+pub(super) async fn open_unattended(app: &App, owner: &User, run: &StoredRun) -> Result<()> {
+    let (client, repo) = connect(app, owner, run, None).await?;
+    let publish = Box::pin(async {
+        let run = run.refreshed(&app.db).await?;
+        Proposal::new(app, owner, &run, &client, repo).await?.publish(None).await
+    });
+    take_turn(app, run).await?.hold(publish).await
+}
+
+/// Also returns the repository's address.
+pub(super) async fn connect<'a>(
+    app: &App,
+    user: &User,
+    run: &'a StoredRun,
+    secret: Option<&Name>,
+) -> Result<(Client, &'a str)> {
+    let name = &run.name;
+    let repo = run.plan.request.repo.as_ref().ok_or_else(|| {
+        refused(format!("{name} has no origin. `paddock pull {name}`, and push it yourself"))
+    })?;
+    check_ceiling(app, run, repo, &run.published_branch()).await?;
+    Ok((Client::for_run(app, run, user.id, repo, secret.map(Name::as_str)).await?, repo))
+}
+
 async fn take_turn(app: &App, run: &StoredRun) -> Result<Lease> {
     let name = format!("pull request {}", run.id);
-    let take = async {
-        loop {
-            match app.leases.take(&name).await.transpose() {
-                Some(lease) => return lease,
-                None => sleep(TURN_POLL).await,
-            }
-        }
-    };
-    let busy = || refused(format!("another `paddock pr {}` is still at work", run.name));
-    clock::timeout(RECHECK_LIMIT, take).await.ok_or_else(busy)?
+
+    app.leases
+        .take_within(&name, RECHECK_LIMIT)
+        .await?
+        .ok_or_else(|| refused(format!("another `paddock pr {}` is still at work", run.name)))
 }
 
 /// One result of a run, on its way to the forge.
@@ -82,7 +91,22 @@ struct Proposal<'a> {
     api: Api<'a>,
 }
 
-impl Proposal<'_> {
+impl<'a> Proposal<'a> {
+    async fn new(
+        app: &'a App,
+        user: &'a User,
+        run: &'a StoredRun,
+        client: &'a Client,
+        repo: &str,
+    ) -> Result<Self> {
+        let commit = run.progress.head_commit().ok_or_else(|| report::no_result(run))?;
+        Ok(Self { app, user, run, commit, client, api: Api::discover(client, repo).await? })
+    }
+
+    fn is_unattended(&self) -> bool {
+        self.run.state != RunState::Ended
+    }
+
     async fn publish(&self, title: Option<&str>) -> Result<()> {
         let Self { app, run, api, .. } = self;
         let address = api.location.address();
@@ -93,6 +117,9 @@ impl Proposal<'_> {
         if tip == Tip::Foreign && !self.builds_on(&remote.branches[&branch]) {
             branch = branch::first_free(&run.name, &remote.branches);
             tip = Tip::Absent;
+        }
+        if run.plan.request.branch.is_some() {
+            self.require_not_default(&branch)?;
         }
         check_ceiling(app, run, &address, &branch).await?;
         let existing = api.find_open(&branch).await?;
@@ -113,8 +140,22 @@ impl Proposal<'_> {
         };
         self.push(&remote, &branch, shared_tip).await?;
         let pull = self.describe(existing, &branch, &base, title).await;
-        let pull = pull.map_err(|error| refused(format!("{branch} was pushed, but {error}")))?;
-        self.remember(|progress| progress.pull_request = Some(pull.address)).await
+        pull.map_err(|error| {
+            let same_kind = if is_unavailable(&error) { unavailable } else { refused };
+            same_kind(format!("{branch} was pushed, but {error}"))
+        })
+    }
+
+    /// The clone has refused the default branch too, but that was a guest's word, and settings change.
+    fn require_not_default(&self, branch: &str) -> Result<()> {
+        match &self.api.default_branch {
+            Some(default) if !default.eq_ignore_ascii_case(branch) => Ok(()),
+            _ => Err(refused(format!(
+                "{branch} is the default branch of {}, which Paddock never pushes to. `paddock pull {}` gets the work",
+                self.api.location.address(),
+                self.run.name
+            ))),
+        }
     }
 
     async fn list(&self) -> Result<Remote<'_>> {
@@ -194,6 +235,11 @@ impl Proposal<'_> {
             publication.secret = Some(self.client.token.secret.clone());
             publication.shared_tip = shared_tip.cloned();
             publication.offer(commit);
+            if !self.is_unattended() {
+                let changes =
+                    run.progress.current_inspection().and_then(|it| it.ci_changes.as_ref());
+                publication.approved_ci = changes.map(|it| it.digest.clone());
+            }
         })
         .await?;
         if let Some(pack) = pack
@@ -217,30 +263,75 @@ impl Proposal<'_> {
         branch: &str,
         base: &str,
         title: Option<&str>,
-    ) -> Result<Pull> {
-        let Self { app, user, run, api, .. } = self;
-        let mut report = report::of(app, user, run).await?;
-        report.run.branch = branch.to_owned();
-        let prompts = sqlx::query_scalar!(
-            r#"select progress ->> 'prompt' as "prompt!" from run_attempts
-               where run_id = $1 and number <= $2 and progress ->> 'prompt' is not null order by number"#,
-            run.id.0,
-            run.attempt.number,
-        );
-        let prompts = prompts.fetch_all(&app.db).await?;
-        let body = pull_request::body(&report, &prompts);
-        let chosen = title.or(existing.as_ref().map(|pull| pull.title.as_str()));
-        let title = pull_request::title(&report.run, &prompts, chosen);
+    ) -> Result<()> {
+        let api = &self.api;
+        let description = self.description(existing.as_ref(), branch, title).await?;
+        let is_draft = description.is_draft;
+        // Noted first, so that a draft which a dead server has made is not taken for a person's.
+        let was_draft = self.run.progress.publication.is_draft;
+        self.remember(|progress| progress.publication.is_draft |= is_draft).await?;
         let pull = match existing {
-            Some(pull) => api.update(&pull, &title, &body).await?,
-            None => match api.create(branch, base, &title, &body).await {
+            Some(pull) => {
+                if api.kind() == Kind::GitHub
+                    && pull.is_draft != is_draft
+                    && (is_draft || was_draft)
+                {
+                    api.set_draft_on_github(&pull, is_draft).await?;
+                }
+                api.update(&pull, &description).await?
+            }
+            None => match api.create(branch, base, &description).await {
                 Ok(pull) => pull,
                 // The forge may have opened the pull request and then failed, or a person may have been first.
                 Err(error) => api.find_open(branch).await.ok().flatten().ok_or(error)?,
             },
         };
-        let proposed = Some(self.commit.clone());
-        self.remember(|progress| progress.publication.proposed = proposed).await.map(|()| pull)
+        self.remember(|progress| {
+            progress.publication.proposed = Some(self.commit.clone());
+            progress.publication.is_draft = is_draft;
+            progress.pull_request = Some(pull.address);
+        })
+        .await
+    }
+
+    /// Work that needs review is a draft, unless a person has asked for its pull request.
+    async fn description(
+        &self,
+        existing: Option<&Pull>,
+        branch: &str,
+        title: Option<&str>,
+    ) -> Result<Description> {
+        let Self { app, user, run, ref api, .. } = *self;
+        let mut judged = run.clone();
+        if self.is_unattended() {
+            judged.apply(Event::Judged);
+        }
+        let mut report = report::of(app, user, &judged).await?;
+        report.run.branch = branch.to_owned();
+        report.run.ended_at.get_or_insert(clock::now());
+        report
+            .run
+            .warnings
+            .retain(|warning| !["ci_changed", "pr_failed"].contains(&warning.code.as_str()));
+        let prompts = report::prompts(&app.db, run).await?;
+        let audit_key = app.keys.signing.audit()?.current.public().to_string();
+        let mut body = pull_request::body(&report, &prompts, &audit_key);
+        if run.plan.request.branch.is_some() {
+            body = pull_request::below_own_words(existing.map_or("", |pull| &pull.body), &body);
+        }
+        let is_own_draft =
+            run.progress.publication.is_draft && existing.is_some_and(|pull| pull.is_draft);
+        let is_draft = report.run.outcome != Some(RunOutcome::Succeeded)
+            && (self.is_unattended() || is_own_draft);
+        let former = existing.map(|pull| match is_own_draft || is_draft {
+            true => pull.title.trim_start_matches(api.kind().draft_prefix()),
+            false => &pull.title,
+        });
+        Ok(Description {
+            title: pull_request::title(&report.run, &prompts, title.or(former)),
+            body,
+            is_draft,
+        })
     }
 
     /// Fails if the run has been continued since its result was read.

@@ -2,15 +2,18 @@
 
 use paddock_protocol::{
     TeamId, UserId,
-    policy::{Policy, RefChange, RepoRefs, Widening},
+    api::User,
+    event::Action,
+    policy::{GitRule, Policy, RefChange, Repo, RepoRefs, Widening},
     secret::SecretValue,
 };
 use uuid::Uuid;
 
 use crate::{
     catalog::{policies, secrets},
-    error::{Error, Result, RunError, SecretError},
+    error::{Error, ErrorKind, Result, RunError, SecretError},
     platform::app::App,
+    trail,
     workflows::runs::run::StoredRun,
 };
 
@@ -21,6 +24,14 @@ pub struct Token {
 
 pub fn refused(why: impl Into<String>) -> Error {
     RunError::PullRequestFailed(why.into()).into()
+}
+
+pub fn unavailable(why: impl Into<String>) -> Error {
+    RunError::ForgeUnavailable(why.into()).into()
+}
+
+pub fn is_unavailable(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Run(RunError::ForgeUnavailable(_)))
 }
 
 /// The token can only be a secret that `user` may grant, and that is declared for the repository's destination.
@@ -59,9 +70,52 @@ pub async fn token(
     Ok(Token { secret: binding.name, value })
 }
 
+/// Records that the server reads from a forge with a team's token, at a person's request.
+pub async fn record_read(
+    app: &App,
+    user: &User,
+    team: TeamId,
+    action: &str,
+    address: &str,
+    token: &Token,
+) -> Result<()> {
+    let action = Action::new(&user.name, action, Some(address.to_owned()));
+    let mut tx = app.db.begin().await?;
+    trail::administration(
+        &mut tx,
+        Some(team),
+        Action { secrets: vec![token.secret.clone()], ..action },
+    )
+    .await?;
+    Ok(tx.commit().await?)
+}
+
+/// The server reads for a team only in repositories that the team's sessions could be allowed to fetch.
+pub async fn check_ceiling_for_fetch(app: &App, team: TeamId, repo: &str) -> Result<()> {
+    let Some(ceiling) = policies::ceiling(&mut *app.db.acquire().await?, team).await? else {
+        return Ok(());
+    };
+    let repo: Repo = repo.parse().map_err(refused)?;
+    let mut policy = Policy::default().under(ceiling);
+    policy.grants.git.push(GitRule::fetching(repo.clone()));
+    let denied = |denial| refused(format!("{repo} cannot be read: {denial}"));
+    policy.check_effect(&Widening::Fetch(repo.clone())).map_err(denied)
+}
+
 /// `pr` grants the branch that it pushes, as `--push` would, and the team's ceiling has the last word.
 pub async fn check_ceiling(app: &App, run: &StoredRun, repo: &str, branch: &str) -> Result<()> {
-    let Some(ceiling) = policies::ceiling(&mut *app.db.acquire().await?, run.team).await? else {
+    check_team_ceiling(app, run.team, &run.name, repo, branch).await
+}
+
+/// Like [`check_ceiling`], for the run `name`, which need not exist yet.
+pub async fn check_team_ceiling(
+    app: &App,
+    team: TeamId,
+    name: &str,
+    repo: &str,
+    branch: &str,
+) -> Result<()> {
+    let Some(ceiling) = policies::ceiling(&mut *app.db.acquire().await?, team).await? else {
         return Ok(());
     };
     let refs = repo.parse().and_then(|repo| RepoRefs::new(repo, branch)).map_err(refused)?;
@@ -71,7 +125,7 @@ pub async fn check_ceiling(app: &App, run: &StoredRun, repo: &str, branch: &str)
         RunError::PushAboveCeiling {
             refs: refs.to_string(),
             denial: denial.to_string(),
-            name: run.name.clone(),
+            name: name.to_owned(),
         }
         .into()
     })

@@ -4,9 +4,10 @@
 //!
 //! ```text
 //! installing ─> queued ─> cloning ─> setting_up ─> running ─> saving ─> checking ─> ended
-//!                 │ ^                                 ^          ^                   │ │
-//!                 │ └──────────── continue ───────────│──────────│───────────────────┘ │
-//!                 └─ a later attempt ─────────────────┘          └─ rm or pr, if the ──┘
+//!                 │ ^                               ^   ^        ^          │        │ │
+//!                 │ │                               │   └────────│─ retry ──┘        │ │
+//!                 │ └──────────── continue ─────────│────────────│───────────────────┘ │
+//!                 └─ a later attempt ───────────────┘            └─ rm or pr, if the ──┘
 //!                                                                   session has woken
 //! ```
 //!
@@ -23,13 +24,17 @@ mod tests;
 use chrono::{DateTime, Utc};
 use paddock_protocol::{
     SessionId, SnapshotId,
-    api::{Check, ExecEnding, InstallStage, RunLimits, RunState},
+    api::{Check, ExecEnding, InstallStage, RunLimits, RunOutcome, RunState},
 };
 
 use super::{
     judge::judge,
     outages::{Quit, Wait},
-    progress::{Attempt, FinalSave, Inspection, Reopening, Save, Setup, Verdict},
+    progress::{
+        Artifacts, Attempt, FinalSave, Inspection, PullRequestResult, Reopening, Save, Setup,
+        Verdict,
+    },
+    retries::{self, Checked, Retry, Series},
     run::StoredRun,
 };
 use crate::error::Result;
@@ -52,6 +57,7 @@ pub enum Step {
     /// Seals the session, and finds out how the agent ended.
     Conclude,
     Save,
+    KeepArtifacts,
     /// Pauses the session, which makes room for helpers.
     Rest,
     /// Saves from a copy of the session's disk, in a helper.
@@ -59,6 +65,10 @@ pub enum Step {
     Inspect,
     Check(Subject),
     DismissHelper(SessionId),
+    /// Starts the next attempt, since the check has failed.
+    Retry,
+    /// Pushes the result, and opens or updates the pull request.
+    Publish,
     End,
 }
 
@@ -89,6 +99,11 @@ pub enum Event {
     },
     AgentQuit(Quit),
     WaitEnded,
+    /// The agent has exited, and is launched again to be told something.
+    AgentInterrupted {
+        at: DateTime<Utc>,
+        had_answer: bool,
+    },
     AgentExited(Result<ExecEnding, Verdict>),
     Concluded {
         ending: Verdict,
@@ -102,16 +117,27 @@ pub enum Event {
         wake: i64,
         can_be_rescued: bool,
     },
+    ArtifactsKept {
+        artifacts: Artifacts,
+        is_from_check: bool,
+    },
     Rested,
     Rescued(Result<Save, String>),
     HelperStarted(SessionId),
     HelperDismissed,
-    Inspected(Result<Inspection, String>),
+    Inspected(Result<Box<Inspection>, String>),
     Checked {
         subject: Subject,
         check: Check,
         setup_failure: Option<String>,
     },
+    /// `cost_usd` is what the run has cost so far.
+    Retried {
+        at: DateTime<Utc>,
+        cost_usd: f64,
+    },
+    OutOfTime,
+    Published(PullRequestResult),
     Judged,
 
     /// The first reason stands. A run that has not started ends at once.
@@ -121,16 +147,39 @@ pub enum Event {
         verdict: Verdict,
         save_error: Option<String>,
     },
-    Continued {
-        prompt: Option<String>,
-        limits: RunLimits,
-    },
+    Continued(Continuation),
     Reopened {
         leaves_awake: bool,
     },
 }
 
+#[derive(Clone, Debug, Default)]
+pub struct Continuation {
+    pub prompt: Option<String>,
+    pub limits: RunLimits,
+    pub failed_check: Option<String>,
+    pub ci_report: Option<String>,
+    pub wants_pull_request: bool,
+}
+
 impl StoredRun {
+    pub(super) fn retry(&self) -> Retry {
+        let attempt = &self.attempt;
+        let is_as_agent_left_it = attempt.stop.is_none() && attempt.reopening.is_none();
+        retries::decide(Checked {
+            series: &attempt.series,
+            allowed: attempt.limits.attempts,
+            ending: attempt
+                .ending
+                .as_ref()
+                .filter(|_| is_as_agent_left_it)
+                .map(|(outcome, _)| *outcome),
+            has_check_failed: attempt.check.as_ref().is_some_and(|it| it.exit_code > Some(0)),
+            has_changed_result: self.progress.result() != attempt.result_before.as_ref(),
+            is_out_of_time: attempt.is_out_of_time,
+        })
+    }
+
     /// Whether a reopened run has turned out to have the result that it had.
     pub(super) fn is_as_it_ended(&self) -> bool {
         self.attempt
@@ -140,6 +189,7 @@ impl StoredRun {
     }
 
     pub(super) fn apply(&mut self, event: Event) {
+        let can_resume = self.can_resume();
         let progress = &mut self.progress;
         let attempt = &mut self.attempt;
         attempt.waiting_for = None;
@@ -150,6 +200,7 @@ impl StoredRun {
                 progress.started_at.get_or_insert(at);
                 attempt.started_at = Some(at);
                 attempt.deadline = deadline;
+                attempt.series.seconds = deadline.map(|deadline| (deadline - at).num_seconds());
                 self.state = match progress.base_commit {
                     Some(_) => RunState::Running,
                     None => RunState::Cloning,
@@ -160,7 +211,12 @@ impl StoredRun {
                 progress.install.stage = InstallStage::Done;
                 progress.install.inputs = None;
             }
-            Event::BaseRead(commit) => progress.cloned_commit = Some(commit),
+            Event::BaseRead(commit) => {
+                // A branch that the run was given is other people's from the start.
+                progress.publication.shared_tip =
+                    self.plan.request.branch.as_ref().map(|_| commit.clone());
+                progress.cloned_commit = Some(commit);
+            }
             Event::SetUp(setup) => progress.setup = Some(setup),
             Event::SnapshotOrdered(snapshot) => progress.snapshot = Some(snapshot),
             Event::SnapshotTaken => {
@@ -170,7 +226,14 @@ impl StoredRun {
             Event::AgentQuit(quit) => {
                 progress.has_history |= quit.had_answer;
                 attempt.is_under_way |= quit.had_answer;
+                attempt.instructions.advance(quit.had_answer && can_resume);
                 attempt.outages.begin_wait(quit);
+            }
+            Event::AgentInterrupted { at, had_answer } => {
+                progress.has_history |= had_answer;
+                attempt.is_under_way |= had_answer;
+                attempt.instructions.advance(had_answer && can_resume);
+                attempt.outages.relaunch(at, had_answer);
             }
             Event::WaitEnded => attempt.outages.end_wait(),
             Event::CaughtUp { notice } => {
@@ -196,6 +259,14 @@ impl StoredRun {
                 };
                 self.take_save(save);
             }
+            Event::ArtifactsKept { artifacts, is_from_check: true } => {
+                progress.checks_artifacts = artifacts
+            }
+            Event::ArtifactsKept { artifacts, is_from_check: false } => {
+                attempt.has_kept_artifacts = true;
+                progress.agents_artifacts = artifacts;
+                progress.checks_artifacts = Artifacts::default();
+            }
             Event::Rested => self.state = RunState::Checking,
             Event::Rescued(save) => {
                 attempt.final_save = FinalSave::Done;
@@ -218,7 +289,7 @@ impl StoredRun {
                 attempt.is_inspected = true;
                 attempt.is_helper_clean = attempt.helper.is_some() && inspection.is_ok();
                 match inspection {
-                    Ok(inspection) => progress.inspection = Some(inspection),
+                    Ok(inspection) => progress.inspection = Some(*inspection),
                     Err(error) => attempt.inspection_error = Some(error),
                 }
             }
@@ -234,6 +305,9 @@ impl StoredRun {
                     Subject::Base => {}
                 }
             }
+            Event::Retried { at, cost_usd } => self.begin_retry(at, cost_usd),
+            Event::OutOfTime => attempt.is_out_of_time = true,
+            Event::Published(result) => attempt.pull_request = Some(result),
             Event::Judged => self.end(judge(self)),
             Event::StopRequested(verdict) => {
                 if self.state != RunState::Ended {
@@ -248,20 +322,7 @@ impl StoredRun {
                 let verdict = attempt.stop.clone().unwrap_or(verdict);
                 self.end(verdict);
             }
-            Event::Continued { prompt, limits } => {
-                progress.baseline.take_if(|baseline| baseline.exit_code.is_none());
-                **attempt = Attempt {
-                    number: attempt.number + 1,
-                    prompt,
-                    resumes: progress.has_history,
-                    must_catch_up: true,
-                    limits,
-                    cost_before_usd: progress.cost_usd,
-                    save_error: attempt.save_error.take(),
-                    ..Attempt::default()
-                };
-                self.state = RunState::Queued;
-            }
+            Event::Continued(continuation) => self.begin_series(continuation),
             Event::Reopened { leaves_awake } => {
                 let commit = progress.head_commit().cloned();
                 attempt.reopening = Some(Reopening { leaves_awake, commit });
@@ -276,6 +337,51 @@ impl StoredRun {
         }
     }
 
+    fn begin_series(&mut self, continuation: Continuation) {
+        let Continuation { prompt, limits, failed_check, ci_report, wants_pull_request } =
+            continuation;
+        let cost_before_usd = self.progress.cost_usd;
+        self.progress.baseline.take_if(|baseline| baseline.exit_code.is_none());
+        *self.attempt = Attempt {
+            prompt,
+            limits,
+            failed_check,
+            ci_report,
+            cost_before_usd,
+            series: Series { cost_before_usd, wants_pull_request, ..Series::default() },
+            must_catch_up: true,
+            ..self.next_attempt()
+        };
+        self.state = RunState::Queued;
+    }
+
+    fn begin_retry(&mut self, at: DateTime<Utc>, cost_before_usd: f64) {
+        let before = self.attempt.clone();
+        *self.attempt = Attempt {
+            prompt: before.prompt,
+            limits: before.limits,
+            failed_check: before.check_output,
+            ci_report: before.ci_report,
+            cost_before_usd,
+            series: Series { retries: before.series.retries + 1, ..before.series },
+            started_at: Some(at),
+            deadline: before.deadline,
+            alerts: before.alerts,
+            ..self.next_attempt()
+        };
+        self.state = RunState::Running;
+    }
+
+    fn next_attempt(&self) -> Attempt {
+        Attempt {
+            number: self.attempt.number + 1,
+            resumes: self.progress.has_history,
+            result_before: self.progress.result().cloned(),
+            save_error: self.attempt.save_error.clone(),
+            ..Attempt::default()
+        }
+    }
+
     fn take_save(&mut self, save: Result<Save, String>) {
         let progress = &mut self.progress;
         let attempt = &mut self.attempt;
@@ -287,6 +393,7 @@ impl StoredRun {
             attempt.is_inspected = false;
             attempt.inspection_error = None;
             attempt.check = None;
+            attempt.check_output = None;
             attempt.check_with_base_tests = None;
             attempt.setup_failure = None;
             // Whatever stopped the attempt had no say about this commit.
@@ -344,6 +451,11 @@ pub fn next_step(run: &StoredRun) -> Option<Step> {
         RunState::Running => Step::Work,
         RunState::Saving if attempt.ending.is_none() => Step::Conclude,
         RunState::Saving if attempt.final_save == FinalSave::Due => Step::Save,
+        RunState::Saving
+            if !attempt.has_kept_artifacts && !run.plan.request.artifacts.is_empty() =>
+        {
+            Step::KeepArtifacts
+        }
         RunState::Saving => Step::Rest,
         RunState::Checking => match (attempt.helper, next_examination(run)) {
             (Some(_), step @ Step::Check(_)) if attempt.is_helper_clean => step,
@@ -365,7 +477,7 @@ fn next_examination(run: &StoredRun) -> Step {
         && attempt.inspection_error.is_none();
     let inspection = run.progress.current_inspection();
     match &attempt.check {
-        _ if run.plan.request.check.is_none() || !can_check => Step::End,
+        _ if run.plan.request.check.is_none() || !can_check => last_step(run),
         None => Step::Check(Subject::Work),
         Some(check)
             if check.passed
@@ -377,6 +489,20 @@ fn next_examination(run: &StoredRun) -> Step {
         Some(_) if run.progress.baseline.is_none() && !run.is_as_it_ended() => {
             Step::Check(Subject::Base)
         }
-        Some(_) => Step::End,
+        Some(_) if run.retry() == Retry::Due => Step::Retry,
+        Some(_) => last_step(run),
+    }
+}
+
+/// The pull request comes before the end, so that whoever waits for the run finds it.
+fn last_step(run: &StoredRun) -> Step {
+    let attempt = &run.attempt;
+    let is_due = attempt.series.wants_pull_request
+        && attempt.pull_request.is_none()
+        && attempt.reopening.is_none()
+        && run.progress.head_commit().is_some();
+    match judge(run).0 {
+        RunOutcome::Succeeded | RunOutcome::NeedsReview if is_due => Step::Publish,
+        _ => Step::End,
     }
 }

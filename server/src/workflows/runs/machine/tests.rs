@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use paddock_protocol::{
     RunId, SessionId, SnapshotId, TeamId, UserId,
-    api::{RunOutcome, StartRun},
+    api::{Diffstat, RunOutcome, StartRun},
 };
 use proptest::{
     prelude::*,
@@ -19,6 +19,8 @@ use crate::workflows::runs::{
     protected::Findings,
     run::Plan,
 };
+
+const ATTEMPTS: u32 = 3;
 
 /// What happens next.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -65,6 +67,7 @@ impl World {
         let request = StartRun {
             install: has_check.then(|| "install".to_owned()),
             check: has_check.then(|| "test".to_owned()),
+            artifacts: vec!["*.png".to_owned()],
             ..StartRun::default()
         };
         let run = StoredRun {
@@ -75,7 +78,12 @@ impl World {
             state: RunState::Installing,
             plan: Box::new(Plan { request, ..Plan::default() }),
             progress: Box::<Progress>::default(),
-            attempt: Box::new(Attempt { number: 1, ..Attempt::default() }),
+            attempt: Box::new(Attempt {
+                number: 1,
+                limits: RunLimits { attempts: Some(ATTEMPTS), ..RunLimits::default() },
+                series: Series { wants_pull_request: true, ..Series::default() },
+                ..Attempt::default()
+            }),
             session: None,
             job_offset: 0,
             hold: None,
@@ -158,16 +166,18 @@ impl World {
                 self.start_helper();
                 Event::Rescued(self.save(turn))
             }
-            Step::Inspect if head.is_none() => Event::Inspected(Ok(Inspection::default())),
+            Step::Inspect if head.is_none() => Event::Inspected(Ok(Box::default())),
             Step::Inspect => {
                 self.start_helper();
                 let differ_from_base = head.as_ref().is_some_and(|it| it.contains("Tests"));
                 let tests = Findings { differ_from_base, ..Findings::default() };
-                let inspection = Inspection { commit: head, tests, ..Inspection::default() };
+                let diffstat = Diffstat { files: 1, ..Diffstat::default() };
+                let inspection =
+                    Inspection { commit: head, tests, diffstat, ..Inspection::default() };
                 Event::Inspected(if turn == Turn::Fails {
                     Err("no".to_owned())
                 } else {
-                    Ok(inspection)
+                    Ok(Box::new(inspection))
                 })
             }
             Step::Check(subject) => {
@@ -183,6 +193,25 @@ impl World {
             Step::DismissHelper(helper) => {
                 self.live_helpers.remove(&helper);
                 Event::HelperDismissed
+            }
+            Step::KeepArtifacts => Event::ArtifactsKept {
+                artifacts: Artifacts {
+                    files: vec![("a.png".to_owned(), 1)],
+                    ..Artifacts::default()
+                },
+                is_from_check: false,
+            },
+            Step::Retry if turn != Turn::Works => Event::OutOfTime,
+            Step::Retry => Event::Retried { at: Utc::now(), cost_usd: 0.0 },
+            Step::Publish => {
+                let attempt = &self.run.attempt;
+                assert!(
+                    self.has_agent_ended_well
+                        && attempt.stop.is_none()
+                        && self.live_helpers.is_empty()
+                );
+                assert_eq!(attempt.pull_request, None, "an attempt is published once");
+                Event::Published(PullRequestResult::Opened)
             }
             Step::End => Event::Judged,
         }
@@ -208,7 +237,7 @@ impl World {
             }
             (Turn::Continues, _) if can_go_on => {
                 self.has_agent_ended_well = false;
-                self.run.apply(Event::Continued { prompt: None, limits: RunLimits::default() });
+                self.run.apply(Event::Continued(Continuation::default()));
             }
             (Turn::Reopens, _) if can_go_on => {
                 self.run.apply(Event::Reopened { leaves_awake: false })
@@ -241,6 +270,7 @@ impl World {
             .any(|it| it.object.is_some());
         assert!(has_work || !self.has_saved_work, "saved work was replaced by nothing");
         self.has_saved_work = has_work;
+        assert!(self.run.attempt.series.retries < ATTEMPTS);
 
         assert_eq!(self.run.state == RunState::Ended, self.run.attempt.verdict.is_some());
         let Some((outcome, _)) = &self.run.attempt.verdict else { return };
@@ -263,7 +293,7 @@ impl World {
 
     /// Takes the steps that are left, each as `turn_for` says.
     fn finish(&mut self, turn_for: impl Fn(Option<Step>) -> Turn) -> RunOutcome {
-        for _ in 0..30 {
+        for _ in 0..60 {
             self.take(turn_for(next_step(&self.run)));
         }
         self.run.attempt.verdict.clone().expect("a run that is left alone ends").0

@@ -11,55 +11,65 @@ use paddock_text::transcript::{self, Entry};
 use tokio::time::timeout;
 
 use super::{
-    guest::Guest,
-    outage, save,
+    guest::{Guest, input},
+    interruption, outage, save,
     seal::{leaves_awake, wake_sealed},
 };
 use crate::{
     error::Result,
     platform::app::App,
     sessions::{self, intent, settling},
-    workflows::runs::{
-        judge::{self, FirstCall},
-        log,
-        machine::Event,
-        progress::Verdict,
-        run::{self, REPO, StoredRun},
-        watch::{self, provider},
+    workflows::{
+        runs::{
+            judge::{self, FirstCall},
+            log,
+            machine::Event,
+            progress::Verdict,
+            run::{self, REPO, StoredRun},
+            setback::unless_retriable,
+            task::{self, CHECK_OUTPUT_PATH},
+            watch::{self, looping, provider},
+        },
+        shell::busybox_script,
     },
 };
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 const MAX_LAST_WORDS: usize = 1000;
-const CARRY_ON: &str = "An outage of your model interrupted you. Carry on where you left off.";
 
 pub async fn work(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let request = &run.plan.request;
     let outages = &run.attempt.outages;
-    // Some agents drop a prompt that got no answer, so such a prompt is given again.
-    let carries_on = outages.last_work_at.is_some()
-        && run.profile().is_some_and(|profile| profile.resume.is_some());
-    let (argv, env) = match run.profile() {
+    let (argv, mut env) = match run.profile() {
         Some(profile) => {
-            let resumes = run.attempt.resumes || carries_on;
+            let resumes = run.attempt.resumes || task::carries_on(run);
             (profile.argv(request.model.as_deref(), resumes), profile.env.clone())
         }
         None => (request.command.clone(), Default::default()),
     };
+    let guest = Guest::new(app, run, run.session()?);
+    env.insert("PADDOCK_ATTEMPT".to_owned(), run.attempt.number.to_string());
+    if run.attempt.failed_check.is_some() {
+        env.insert("PADDOCK_CHECK_OUTPUT".to_owned(), CHECK_OUTPUT_PATH.to_owned());
+    }
     let process = Process {
         command: Command::Argv(argv),
         env,
         cwd: Some(REPO.to_owned()),
         ..Process::default()
     };
-    let guest = Guest::new(app, run, run.session()?);
-    let notice = run.attempt.notice.as_deref().filter(|_| run.profile().is_some());
-    let task = Vec::from_iter(run.attempt.prompt.as_deref().into_iter().chain(notice)).join("\n\n");
-    let prompt = if carries_on { CARRY_ON } else { &task };
+    let prompt = task::input(run);
     let phase = outages.job();
     let job = async {
+        if let Some(output) = run.attempt.failed_check.clone().filter(|_| run.attempt.job.is_none())
+        {
+            let write = busybox_script(r#""$0" rm -f "$1"; "$0" cat >"$1""#, &[CHECK_OUTPUT_PATH]);
+            // A full disk is for the agent to mend, and the agent's prompt has the output's end too.
+            let _ = unless_retriable(guest.text(write, input(output)).await)?;
+        }
         tokio::select! {
-            ending = guest.job(&phase, outages.heading(), process, prompt) => ending,
+            ending = guest.job(&phase, outages.heading(), process, &prompt) => ending,
+            never = interruption::when_due(app, run, &guest) => match never {},
             never = watch::monitor(app, run) => match never {},
             never = save::save_periodically(app, run) => match never {},
         }
@@ -72,12 +82,13 @@ pub async fn work(app: &Arc<App>, run: &StoredRun) -> Result<()> {
         Err(error) if error.is_refusal() => Err((RunOutcome::Interrupted, error.to_string())),
         exit => exit?,
     };
-    if let Ok(ending) = &exit
+    let is_told = !run.refreshed(&app.db).await?.attempt.instructions.pending().is_empty();
+    if let Some(ending) = exit.as_ref().ok().filter(|_| !is_told)
         && let Some(quit) = outage::detect(app, run, ending).await?
     {
         return outage::begin_wait(app, run, quit).await;
     }
-    run.store(app, Event::AgentExited(exit)).await
+    interruption::store_exit(app, run, exit).await
 }
 
 /// A run that is sealed as it is cancelled goes on to be saved, whatever its agent does.
@@ -112,6 +123,8 @@ pub async fn conclude(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let output = log::tail(&app.db, run.id).await?;
     provider::judge_brief_start(app, &run.refreshed(&app.db).await?).await?;
     let ending = find_ending(app, run, found, &output).await?;
+    watch::await_events(app, &run.refreshed(&app.db).await?).await?;
+    looping::flag(app, run).await?;
     let last_words = transcript::entries(&output).into_iter().rev().find_map(|entry| match entry {
         Entry::Said(words) => Some(words.trim().chars().take(MAX_LAST_WORDS).collect()),
         _ => None,

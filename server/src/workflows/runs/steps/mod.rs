@@ -2,6 +2,7 @@
 
 mod access;
 pub mod agent;
+pub mod artifacts;
 pub mod check;
 mod clone;
 mod environment;
@@ -9,8 +10,10 @@ mod git;
 pub mod guest;
 pub mod helper;
 pub mod install;
+mod interruption;
 pub mod outage;
 pub mod prepare;
+pub mod retry;
 pub mod save;
 mod seal;
 

@@ -27,7 +27,9 @@ const FAILURE_EVENTS_PATIENCE: Duration = Duration::from_secs(120);
 
 /// Whether the agent has exited because its provider is out, by the host's evidence.
 pub async fn detect(app: &App, run: &StoredRun, exit: &ExecEnding) -> Result<Option<Quit>> {
-    let Some(profile) = run.profile() else { return Ok(None) };
+    if run.profile().is_none() {
+        return Ok(None);
+    }
     let session = run.session()?;
     let stop = run.refreshed(&app.db).await?.attempt.stop;
     if stop.is_some() || sessions::load(&app.db, session).await?.cutoff.is_some() {
@@ -50,7 +52,7 @@ pub async fn detect(app: &App, run: &StoredRun, exit: &ExecEnding) -> Result<Opt
         is_doubtful: !has_failed && has_worked,
     };
     // Without `resume`, an agent that has ended well would do all its work again.
-    let can_go_on = !quit.is_doubtful || profile.resume.is_some();
+    let can_go_on = !quit.is_doubtful || run.can_resume();
     Ok((can_go_on && now.attempt.outages.allows(&quit)).then_some(quit))
 }
 

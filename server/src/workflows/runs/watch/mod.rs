@@ -2,6 +2,7 @@
 
 mod calls;
 pub mod denials;
+pub mod looping;
 mod main_model;
 pub mod provider;
 
@@ -45,11 +46,12 @@ pub fn cutoff(run: &StoredRun, stored: &StoredSession) -> Option<Verdict> {
             (RunOutcome::Stalled, format!("it printed nothing and called no model for {stall} s"))
         }
         Cutoff::OverBudget => {
-            let budget = money(run.attempt.limits.budget_usd.unwrap_or_default());
-            (
-                RunOutcome::OverBudget,
-                format!("its next call could have passed its budget of {budget}"),
-            )
+            let budget =
+                run.attempt.limits.budget_usd.map(|usd| format!("its budget of {}", money(usd)));
+            let share = (stored.is_capped || budget.is_none())
+                .then(|| "its share of the team's monthly cap".to_owned());
+            let limits = Vec::from_iter(budget.into_iter().chain(share)).join(", or ");
+            (RunOutcome::OverBudget, format!("its next call could have passed {limits}"))
         }
     })
 }
@@ -170,7 +172,7 @@ pub async fn monitor(app: &App, run: &StoredRun) -> Infallible {
             }
             is_decided = run.attempt.is_under_way || run.attempt.stop.is_some();
             match is_decided {
-                true => alert(app, &run).await,
+                true => alert(app, &run).await.and(looping::flag(app, &run).await),
                 false => provider::judge_start(app, &run, &mut began).await,
             }
         };

@@ -27,14 +27,10 @@ const NAMED_CALL_PATIENCE: TimeDelta = TimeDelta::seconds(30);
 /// A provider that fails for this long is given as what the run waits for.
 const OUTAGE_PATIENCE: TimeDelta = TimeDelta::seconds(30);
 
-fn named_model(run: &StoredRun) -> Option<&str> {
-    run.plan.request.model.as_deref().or(run.profile()?.model.as_deref())
-}
-
 /// How the main model has done since the agent was last launched.
 pub async fn main_model(db: &PgPool, run: &StoredRun) -> Result<MainModel> {
     let calls = calls::load(db, run).await?;
-    let mut main = MainModel::of(&calls, named_model(run));
+    let mut main = MainModel::of(&calls, run.named_model());
     // The failures of a long outage can crowd out the answers that came before.
     main.has_answered |= calls.len() >= MAX_CALLS / 2 && run.attempt.is_under_way;
     Ok(main)
@@ -52,7 +48,7 @@ pub async fn judge_start(app: &App, run: &StoredRun, began: &mut DateTime<Utc>) 
     // This time is read first, so that a call which arrives meanwhile is not missed.
     let known_until = events_until(&app.db, session.id).await?;
     let main = main_model(&app.db, run).await?;
-    let lead = named_model(run).map_or(SIDE_CALL_LEAD, |_| NAMED_CALL_PATIENCE);
+    let lead = run.named_model().map_or(SIDE_CALL_LEAD, |_| NAMED_CALL_PATIENCE);
     let failure = match (main.worked_at, main.failing) {
         _ if run.profile().is_none() => None,
         (Some(worked_at), _) if main.is_named || known_until - worked_at > lead => None,
@@ -87,7 +83,7 @@ pub async fn judge_brief_start(app: &App, run: &StoredRun) -> Result<()> {
     }
     super::await_events(app, run).await?;
     let main = main_model(&app.db, run).await?;
-    let is_main = main.is_named || named_model(run).is_none() || main.has_worked_with_any;
+    let is_main = main.is_named || run.named_model().is_none() || main.has_worked_with_any;
     if main.worked_at.is_some() && is_main {
         run.update(&app.db, StoredRun::note_under_way).await?;
     }
@@ -98,7 +94,7 @@ pub async fn judge_brief_start(app: &App, run: &StoredRun) -> Result<()> {
 /// date whether the run waits for its provider.
 pub async fn note_failures(db: &PgPool, run: &StoredRun) -> Result<()> {
     let calls = calls::load(db, run).await?;
-    let main = MainModel::of(&calls, named_model(run));
+    let main = MainModel::of(&calls, run.named_model());
     let is_lasting =
         main.failing.as_ref().is_some_and(|(_, since)| clock::now() - *since > OUTAGE_PATIENCE);
     let waiting_for = main

@@ -12,12 +12,13 @@ use paddock_protocol::{
     api::{Check, RiskyFile, RunOutcome},
     guest::Process,
 };
+use sha2::{Digest, Sha256};
 use sqlx::{AssertSqlSafe, PgPool};
 use tokio::{task::spawn_blocking, time::timeout};
 
 use self::repository::Repository;
 use super::{
-    environment, git,
+    artifacts, environment, git,
     guest::Guest,
     helper, install,
     save::{self, manifest},
@@ -26,13 +27,13 @@ use crate::{
     error::{Error, Result, RunError},
     platform::app::App,
     sessions,
-    trail::search::RUNS_LATER,
+    trail::search::{CI_FILE, RUNS_LATER},
     workflows::{
         runs::{
             dependencies::{Recipe, Selection},
             log,
             machine::{Event, Subject},
-            progress::Inspection,
+            progress::{CiChanges, Inspection},
             protected::{self, Change, Examination, Rules},
             run::{REPO, StoredRun},
             setback::{unless_retriable, unless_worth_waiting},
@@ -46,6 +47,7 @@ const DEFAULT_TIMEOUT_SECONDS: u32 = 3600;
 /// The time limit for git's part of a step.
 const GIT_LIMIT: Duration = Duration::from_secs(900);
 const MAX_RISKY_FILES: i64 = 200;
+const MAX_CI_FILES: usize = 20;
 
 /// Works out the diff, and what the work does to the tests.
 pub async fn inspect(app: &Arc<App>, run: &StoredRun) -> Result<()> {
@@ -53,7 +55,7 @@ pub async fn inspect(app: &Arc<App>, run: &StoredRun) -> Result<()> {
         Some(commit) => unless_worth_waiting(run, inspect_commit(app, run, commit).await)?,
         None => Ok(Inspection::default()),
     };
-    run.store(app, Event::Inspected(inspection)).await
+    run.store(app, Event::Inspected(inspection.map(Box::new))).await
 }
 
 async fn inspect_commit(app: &Arc<App>, run: &StoredRun, commit: &str) -> Result<Inspection> {
@@ -64,17 +66,22 @@ async fn inspect_commit(app: &Arc<App>, run: &StoredRun, commit: &str) -> Result
         repository.merge_base = merge_base.clone().unwrap_or(repository.base.to_owned());
         let (changes, rules) = repository.changes(commit).await?;
         // Too large a diff is no reason not to check the work, which can still be pulled.
-        let object = match unless_retriable(repository.diff(commit).await)? {
-            Ok(diff) => Some(run.put_object(app, "diff", &diff).await?),
-            Err(_) => None,
-        };
+        let mut object = None;
+        let mut diff_sha256 = None;
+        if let Ok(diff) = unless_retriable(repository.diff(commit).await)? {
+            object = Some(run.put_object(app, "diff", &diff).await?);
+            diff_sha256 = Some(hex::encode(Sha256::digest(tokio::fs::read(&diff).await?)));
+        }
         let mut result_object = None;
         if run.progress.save.as_ref().is_some_and(|save| !save.others.is_empty()) {
             result_object = Some(run.put_object(app, "result", &repository.bundle().await?).await?);
         }
-        let paths = changes.iter().map(|it| format!("/{}", it.name())).collect();
+        let paths = Vec::from_iter(changes.iter().map(|it| format!("/{}", it.name())));
         Ok(Inspection {
             commit: Some(commit.to_owned()),
+            tree: Some(repository.tree(commit).await?),
+            diff_sha256,
+            ci_changes: ci_changes(&app.db, &paths, &changes).await?,
             merge_base,
             ancestors: repository.ancestors(commit).await?,
             diffstat: repository.diffstat(commit).await?,
@@ -90,6 +97,30 @@ async fn inspect_commit(app: &Arc<App>, run: &StoredRun, commit: &str) -> Result
 /// Examines the changes on a blocking thread, since the guest decides how much there is to read.
 async fn examine(rules: Rules, changes: Vec<Change>) -> Result<Examination> {
     spawn_blocking(move || protected::examine(&rules, &changes)).await.map_err(Error::internal)
+}
+
+/// `paths` has the name of each of `changes`. Unlike the list of risky files, this looks at every change, so other
+/// files cannot crowd a CI file out.
+async fn ci_changes(
+    db: &PgPool,
+    paths: &[String],
+    changes: &[Change],
+) -> Result<Option<CiChanges>> {
+    let positions = sqlx::query_scalar!(
+        r#"select position as "position!" from unnest($1::text[]) with ordinality as file (path, position) where path ~* $2"#,
+        paths,
+        CI_FILE,
+    );
+    let positions = positions.fetch_all(db).await?;
+    let changed =
+        Vec::from_iter(positions.into_iter().map(|position| &changes[position as usize - 1]));
+    let digest = changed.iter().fold(Sha256::new(), |hash, change| {
+        let content = change.new.as_ref().map(|entry| (&entry.mode, &entry.id));
+        hash.chain_update(&change.path).chain_update(format!("\0{content:?}\0"))
+    });
+    let paths =
+        Vec::from_iter(changed.iter().take(MAX_CI_FILES).map(|change| change.name().to_string()));
+    Ok((!changed.is_empty()).then(|| CiChanges { paths, digest: hex::encode(digest.finalize()) }))
 }
 
 async fn risky_files(db: &PgPool, paths: Vec<String>) -> Result<Vec<RiskyFile>> {
@@ -119,7 +150,16 @@ pub async fn run(app: &Arc<App>, run: &StoredRun, subject: Subject) -> Result<()
             Subject::WorkWithBaseTests => "check, with the base's tests",
             Subject::Base => "check, on the base commit",
         };
-        run_script(app, run, checker, ("check", heading), &command).await
+        let (exit_code, last_lines) =
+            run_script(app, run, checker, ("check", heading), &command).await?;
+        if subject == Subject::Work && exit_code != 0 {
+            let output = log::tail(&app.db, run.id).await?;
+            run.update(&app.db, |run| run.attempt.check_output = Some(output)).await?;
+        }
+        if subject == Subject::Work && !run.plan.request.artifacts.is_empty() {
+            artifacts::keep_checks(app, run, checker).await?;
+        }
+        Ok((exit_code, last_lines))
     };
     let (exit_code, output) = match unless_worth_waiting(run, ended.await)? {
         Ok((exit_code, output)) => (Some(exit_code), output),

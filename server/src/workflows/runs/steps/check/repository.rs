@@ -23,7 +23,7 @@ use crate::{
             run::{REPO, StoredRun},
             steps::{
                 guest::{Guest, MAX_ANSWER_BYTES, input},
-                save::{MAX_BUNDLE_BYTES, commit_id},
+                save::{MAX_BUNDLE_BYTES, MAX_DIFF_BYTES, commit_id},
             },
         },
         shell::script,
@@ -31,7 +31,7 @@ use crate::{
 };
 
 const MAX_ANCESTORS: usize = 200;
-const MAX_DIFF_BYTES: usize = 64 << 20;
+
 /// A larger file is not read for its tests, nor is a file that would make the answer too long.
 const MAX_READ_BYTES: usize = 2 << 20;
 
@@ -105,6 +105,11 @@ impl<'a> Repository<'a> {
         let tip = self.run.progress.publication.shared_tip.as_deref().unwrap_or_default();
         let ids = self.ask(list, &[commit, self.base, tip, &MAX_ANCESTORS.to_string()]).await?;
         String::from_utf8_lossy(&ids).lines().take(MAX_ANCESTORS + 1).map(commit_id).collect()
+    }
+
+    pub async fn tree(&self, commit: &str) -> Result<String> {
+        let id = self.ask(r#"git rev-parse "$1^{tree}""#, &[commit]).await?;
+        commit_id(String::from_utf8_lossy(&id).trim())
     }
 
     pub async fn diff(&self, commit: &str) -> Result<TempPath> {

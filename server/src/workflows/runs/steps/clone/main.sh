@@ -7,13 +7,17 @@ branch=$4
 empty_base=$5 # The text of the commit that an empty repository starts from.
 history_limit=$6
 
+# PADDOCK_PUSHES_BASE is set if the run's result is to be pushed to the branch that it starts from.
+flag=--base
+[ -z "${PADDOCK_PUSHES_BASE-}" ] || flag=--branch
+
 # Prints the names of the origin's branches.
 list_branches() {
     git for-each-ref --format='%(refname:lstrip=3)' refs/remotes/origin | sed '/^HEAD$/d'
 }
 
 fail() {
-    printf '%s. Name one of these with --base:\n' "$1" >&2
+    printf '%s. Name one of these with %s:\n' "$1" "$flag" >&2
     list_branches | head -n 8 >&2
     exit 1
 }
@@ -37,6 +41,10 @@ else
     elif git remote set-head origin --auto >/dev/null 2>&1; then
         default=$(git symbolic-ref refs/remotes/origin/HEAD)
         default=${default#refs/remotes/origin/}
+        if [ "$flag" = --branch ] && [ "$base" = "$default" ]; then
+            echo "$base is the default branch, which Paddock never pushes to. Leave --branch out" >&2
+            exit 1
+        fi
     elif [ -z "$base" ]; then
         # A forge's default branch need not exist, if the first push was of another.
         [ "$(list_branches | wc -l)" -eq 1 ] || fail 'The repository has no default branch'

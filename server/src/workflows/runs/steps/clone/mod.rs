@@ -40,8 +40,11 @@ pub async fn clone(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     }
     let origin = request.repo.as_deref().and_then(RepoAddress::parse);
     let source = request.repo.as_deref().filter(|_| request.upload.is_none()).unwrap_or(UPLOAD);
-    let base = request.base.as_deref().unwrap_or_default();
+    let base = run.starting_branch().unwrap_or_default();
     let mut process = scripts::clone(REPO, source, base, &run.branch(), WHOLE_HISTORY_KIB);
+    if request.branch.is_some() {
+        process.env.insert("PADDOCK_PUSHES_BASE".to_owned(), "yes".to_owned());
+    }
     // The base may have moved on since the install's files were read.
     if let Some(inputs) = &run.progress.install.inputs {
         process.env.insert("PADDOCK_COMMIT".to_owned(), inputs.commit.clone());

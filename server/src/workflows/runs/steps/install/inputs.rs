@@ -100,7 +100,7 @@ pub async fn store(app: &Arc<App>, run: &StoredRun) -> Result<()> {
 /// Whether the run starts from an agent's branch, or a run of the team has made one of `commits`. The
 /// ancestors of a result that has taken in a newer base include people's commits, and so do not count.
 async fn is_agents_work(app: &App, run: &StoredRun, commits: &[String]) -> Result<bool> {
-    if run.plan.request.base.as_ref().is_some_and(|base| base.starts_with("agent/")) {
+    if run.starting_branch().is_some_and(|base| base.starts_with("agent/")) {
         return Ok(true);
     }
     let is_known = sqlx::query_scalar!(

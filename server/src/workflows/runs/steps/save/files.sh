@@ -16,7 +16,7 @@ set_entries() {
 
 store_files() {
     local flags=(-z --add --remove --replace)
-    [[ $mode == save ]] || flags+=(--info-only)
+    [[ $mode != record ]] || flags+=(--info-only)
     if ! each "$@" | storing git update-index "${flags[@]}" --stdin 2>"$scratch/complaint"; then
         rm -f "$GIT_INDEX_FILE.lock"
         return 1
@@ -50,7 +50,7 @@ add_files() {
         add_files "${@:$# / 2 + 1}"
     elif (($# > 1)) || ! store_copy "$1"; then
         failures=$((failures + 1))
-        [[ $mode == save ]] || return 0
+        [[ $mode != record ]] || return 0
         for path; do
             note unsaved "$GIT_WORK_TREE/$path"
         done

@@ -97,7 +97,7 @@ add_lfs_files() {
             plain+=("$path")
         elif [[ ${is_added[$path]-} ]]; then
             continue
-        elif [[ $mode == save ]] && ((uncommitted_lfs_bytes + ${lfs_size_of[$path]} > max_lfs_bytes)); then
+        elif [[ $mode != record ]] && ((uncommitted_lfs_bytes + ${lfs_size_of[$path]} > max_lfs_bytes)); then
             note unsaved "$GIT_WORK_TREE/$path"
         else
             uncommitted_lfs_bytes=$((uncommitted_lfs_bytes + ${lfs_size_of[$path]}))

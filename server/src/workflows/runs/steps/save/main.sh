@@ -177,8 +177,8 @@ is_base_empty() {
     [[ $base == "$(make_commit "$empty_tree" '' 'Start the repository')" ]]
 }
 
-save() {
-    local folder commit entry
+# Sets `work` to the result.
+find_work() {
     [[ -d $repo ]] || die "there is no folder $repo"
     read_record
     find_global_ignores
@@ -190,6 +190,18 @@ save() {
     fi
     choose_author
     if [[ $has_base ]]; then read_main_repository; else read_files_alone; fi
+}
+
+# Prints only a patch, and no notes.
+print_diff() {
+    find_work >/dev/null
+    [[ $has_base ]] || die 'the repository has lost its history'
+    [[ ! $work ]] || git diff-tree -r --ignore-submodules=none --patch --binary -M "$base" "$work"
+}
+
+save() {
+    local folder commit entry
+    find_work
     list_other_checkouts
     for folder in ${lost_repository:+"$repo"} "${others[@]}"; do
         read_other_checkout "$folder"

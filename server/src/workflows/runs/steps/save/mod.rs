@@ -14,7 +14,8 @@ mod tests;
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures_util::stream;
-use paddock_protocol::{SessionId, guest::Process, host_link::Goal};
+use paddock_protocol::{SessionId, api::SessionState, guest::Process, host_link::Goal};
+use tempfile::TempPath;
 
 pub use self::manifest::commit_id;
 use self::manifest::{MAX_LFS_BYTES, MAX_LFS_FILES};
@@ -51,8 +52,10 @@ const SCRIPT: &str = concat!(
     include_str!("main.sh"),
 );
 pub const MAX_BUNDLE_BYTES: usize = 1 << 30;
+pub const MAX_DIFF_BYTES: usize = 64 << 20;
 const MAX_SETUP_FILES: usize = 200;
 const DEFAULT_INTERVAL_SECONDS: u32 = 300;
+const TURN_LIMIT: Duration = Duration::from_secs(60);
 const SAVE_LIMIT: Duration = Duration::from_secs(600);
 
 /// Where the script runs.
@@ -125,6 +128,28 @@ async fn save(app: &Arc<App>, run: &StoredRun, session: SessionId, place: &Place
     let object = Some(run.put_object(app, "bundle", &bundle).await?);
     let notes = manifest.notes;
     Ok(Save { saved_at, object, lfs, commit: header.work, others: header.others, notes })
+}
+
+/// The patch of what a save would now take for the result. Nothing is stored.
+pub async fn diff_so_far(app: &Arc<App>, run: &StoredRun) -> Result<TempPath> {
+    let session = sessions::load(&app.db, run.session()?).await?.session;
+    if session.state != SessionState::Running || !session.host_online {
+        return Err(sessions::not_running(&session));
+    }
+    // Each reading takes memory from the agent, so there is only one at a time.
+    let busy =
+        || RunError::NoWork(format!("another diff of {} is being made. Try again", run.name));
+    let turn =
+        app.leases.take_within(&format!("diff {}", run.id), TURN_LIMIT).await?.ok_or_else(busy)?;
+    let process = IN_GUEST.script(run, "print_diff", run.progress.base_commit.as_ref());
+    let fetch = async {
+        let record = input(setup_record(app, run).await?);
+        let patch =
+            Guest::new(app, run, session.id).output(process, record, MAX_DIFF_BYTES).await?;
+        app.objects.draft(patch).await
+    };
+    let patch = clock::timeout(SAVE_LIMIT, turn.hold(fetch)).await;
+    patch.ok_or_else(|| RunError::step_failed("the diff took more than ten minutes"))?
 }
 
 pub async fn save_periodically(app: &Arc<App>, run: &StoredRun) -> Infallible {

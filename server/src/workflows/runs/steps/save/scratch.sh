@@ -7,7 +7,7 @@
 set -euo pipefail
 shopt -s inherit_errexit nullglob
 
-mode=$1   # `record` describes what the set-up left, and `save` takes that description on its input.
+mode=$1   # `record` describes what the set-up left, and `save` and `print_diff` take that description on their input.
 repo=$2
 scratch=$3
 base=$4

@@ -1,0 +1,61 @@
+//! What an agent is told while it works. Everything here is pure.
+//!
+//! No agent reads input once it has its prompt, and each can resume its conversation. So an instruction interrupts
+//! the agent, and is the prompt of the next launch.
+//!
+//! ```text
+//! tell ─> pending ─ the agent is launched again ─> delivered ─ its model answers ─> in the conversation
+//! ```
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Instructions {
+    /// All of one attempt's, in order.
+    pub all: Vec<Instruction>,
+    /// How many have been in a launch's prompt.
+    delivered: usize,
+    /// How many are known to be in the agent's conversation. Some agents drop a prompt that got no answer.
+    answered: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Instruction {
+    FromPerson(String),
+    /// Holds what is nearly used up.
+    WrapUp(String),
+}
+
+impl Instruction {
+    pub fn is_from_person(&self) -> bool {
+        matches!(self, Self::FromPerson(_))
+    }
+}
+
+impl Instructions {
+    pub fn pending(&self) -> &[Instruction] {
+        &self.all[self.delivered..]
+    }
+
+    /// What the present launch is told.
+    pub fn for_launch(&self) -> &[Instruction] {
+        &self.all[self.answered..self.delivered]
+    }
+
+    /// Called between two launches. `is_remembered` says that the conversation holds the last launch's prompt.
+    pub fn advance(&mut self, is_remembered: bool) {
+        if is_remembered {
+            self.answered = self.delivered;
+        }
+        self.delivered = self.all.len();
+    }
+
+    pub fn given_by_people(&self) -> impl Iterator<Item = &String> {
+        self.all.iter().filter_map(|instruction| match instruction {
+            Instruction::FromPerson(text) => Some(text),
+            Instruction::WrapUp(_) => None,
+        })
+    }
+}

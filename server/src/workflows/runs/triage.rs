@@ -1,0 +1,70 @@
+//! What a person should do next about a run. Everything here is pure.
+
+use paddock_protocol::api::{Attention, NextStep, Run, RunOutcome};
+use paddock_text::RunText;
+
+use super::{progress::PullRequestResult, run::StoredRun};
+
+/// What the run's row does not say.
+pub struct Surroundings {
+    pub has_session: bool,
+    /// If another run has the name too, a command with the name could reach that run.
+    pub is_name_shared: bool,
+}
+
+pub fn next_step(stored: &StoredRun, run: &Run, surroundings: Surroundings) -> NextStep {
+    let name = if surroundings.is_name_shared { run.id.to_string() } else { run.name.clone() };
+    let step = |attention, why: &str, verb: &str| NextStep {
+        attention,
+        why: why.lines().next().unwrap_or_default().to_owned(),
+        command: format!("paddock {verb} {name}"),
+    };
+    let reason = run.reason.as_deref().unwrap_or_default();
+    let Some(outcome) = run.outcome else {
+        return step(Attention::AtWork, run.reason.as_ref().unwrap_or(&run.status()), "logs -f");
+    };
+    let pull_request = run.pull_request.as_ref().filter(|_| stored.is_proposed());
+    match (outcome, stored.pull_request_obstacle()) {
+        (_, Some(PullRequestResult::Held(_))) => {
+            let why = format!(
+                "it changed CI files, so nothing was pushed. After a look, `paddock pr {name}` pushes it"
+            );
+            step(Attention::NeedsDecision, &why, "diff")
+        }
+        (_, Some(PullRequestResult::Failed(why))) => {
+            step(Attention::NeedsDecision, &format!("its pull request failed: {why}"), "pr")
+        }
+        (RunOutcome::NeedsReview, _) => {
+            let why = pull_request
+                .map_or(reason.to_owned(), |address| format!("see the draft {address}: {reason}"));
+            let has_only_diff = run.head_commit.is_some() && run.other_work.is_empty();
+            step(Attention::NeedsDecision, &why, if has_only_diff { "diff" } else { "pull" })
+        }
+        (RunOutcome::Succeeded, _) if run.head_commit.is_none() => {
+            step(Attention::NothingToReview, "it changed nothing", "logs")
+        }
+        (RunOutcome::Succeeded, _) => {
+            let checked = if run.check.is_some() { "the check passed" } else { "with no check" };
+            let why = format!("{}, {checked}", run.changes());
+            match pull_request {
+                Some(address) => {
+                    step(Attention::ReadyToReview, &format!("{why}, at {address}"), "diff")
+                }
+                None if run.repo.is_some() => step(Attention::ReadyToReview, &why, "pr"),
+                None => step(Attention::ReadyToReview, &why, "pull"),
+            }
+        }
+        (RunOutcome::Cancelled, _) => step(Attention::NothingToReview, reason, "report"),
+        _ if run.base_commit.is_none() && run.session.is_some() => {
+            step(Attention::Failed, reason, "logs")
+        }
+        _ if !surroundings.has_session => step(Attention::Failed, reason, "rerun"),
+        (RunOutcome::OverBudget, _) => {
+            let mut step = step(Attention::Failed, reason, "continue");
+            step.command
+                .extend(run.budget_usd.map(|usd| format!(" --budget {}", (2.0 * usd).min(1e6))));
+            step
+        }
+        _ => step(Attention::Failed, reason, "continue"),
+    }
+}
