@@ -156,7 +156,8 @@ fn tries_again_and_takes_an_instruction(agent: &str) {
     );
 
     bed.run("paddock continue told --prompt 'RUN<<cat absent>> REPEAT'").ok();
-    let report = bed.report("told", "succeeded");
+    // Gemini CLI notices the loop itself, and gives up.
+    let report = bed.report("told", if agent == "gemini" { "failed" } else { "succeeded" });
     assert_eq!(
         report["warnings"][0]["code"],
         "looping",

@@ -4,17 +4,22 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
 
-use crate::transcript::summarise;
+use crate::transcript::{gives_up_on_loop, summarise};
 
 /// How often one call must fail, with nothing new tried in between, to be a loop.
-pub const LOOP_LENGTH: usize = 5;
+const LOOP_LENGTH: usize = 5;
 
-/// Returns the gist of a call that the agent keeps making, and that keeps failing. An agent that edits between two
+/// Describes a call that the agent keeps making, and that keeps failing. An agent that edits between two
 /// runs of a failing test is trying something new, and so is in no loop.
 pub fn find_loop(transcript: &str) -> Option<String> {
+    let events = transcript.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let events = Vec::from_iter(events);
+    if events.iter().any(gives_up_on_loop) {
+        return Some("the agent found itself in a loop, and gave up".to_owned());
+    }
     let mut seen = HashSet::new();
     let mut failures = HashMap::new();
-    for (input, has_failed) in calls(transcript) {
+    for (input, has_failed) in calls(&events) {
         // A model words its description of the same command anew each time.
         let key = input.get("command").unwrap_or(&input).to_string();
         if seen.insert(key.clone()) {
@@ -23,17 +28,20 @@ pub fn find_loop(transcript: &str) -> Option<String> {
         let count: &mut usize = failures.entry(key).or_default();
         *count = if has_failed { *count + 1 } else { 0 };
         if *count >= LOOP_LENGTH {
-            return Some(summarise(&input));
+            let call = summarise(&input);
+            return Some(format!(
+                "`{call}` failed {count} times, with nothing new tried in between"
+            ));
         }
     }
     None
 }
 
 /// Each finished call's input, and whether the call failed.
-fn calls(transcript: &str) -> Vec<(Value, bool)> {
+fn calls(events: &[Value]) -> Vec<(Value, bool)> {
     let mut begun = HashMap::new();
     let mut calls = Vec::new();
-    for event in transcript.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()) {
+    for event in events {
         let item = &event["item"];
         let state = &event["part"]["state"];
         let is_nonzero = |status: &Value| status.as_i64().is_some_and(|status| status != 0);
@@ -114,6 +122,10 @@ mod tests {
         let [claude, ..] = formats("git status", 0);
         assert_eq!(find_loop(&claude.repeat(20)), None);
         let [claude, ..] = formats("make test", 2);
-        assert_eq!(find_loop(&claude.repeat(LOOP_LENGTH)).unwrap(), "make test");
+        assert!(
+            find_loop(&claude.repeat(LOOP_LENGTH))
+                .unwrap()
+                .starts_with("`make test` failed 5 times")
+        );
     }
 }

@@ -84,9 +84,16 @@ pub fn entries(text: &str) -> Vec<Entry> {
 
 /// Whether the agent's last word on its whole task is an error. Gemini CLI exits with 0 after some errors.
 pub fn ends_in_failure(text: &str) -> bool {
-    let mut events = text.lines().rev().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let end = events.find(|event| event["type"] == "result");
-    end.is_some_and(|end| end["is_error"] == true || end["status"] == "error")
+    let events = text.lines().rev().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let mut events = events.skip_while(|event| event["type"] != "result");
+    events.next().is_some_and(|end| end["is_error"] == true || end["status"] == "error")
+        || events.next().is_some_and(|event| gives_up_on_loop(&event))
+}
+
+/// Gemini CLI drops its task when it finds itself in a loop, and then reports success.
+pub(crate) fn gives_up_on_loop(event: &Value) -> bool {
+    event["type"] == "error"
+        && event["message"].as_str().is_some_and(|it| it.starts_with("Loop detected"))
 }
 
 fn parse_event(event: &Value) -> Option<Vec<Entry>> {
@@ -214,5 +221,7 @@ mod tests {
         assert!(ends_in_failure(&format!("{finished}\n{failed}\nBye\n")));
         assert!(!ends_in_failure(&format!("{failed}\n{finished}\n")));
         assert!(!ends_in_failure(r#"{"type":"error","message":"Reconnecting"}"#));
+        let gave_up = r#"{"type":"error","severity":"warning","message":"Loop detected, stopping execution"}"#;
+        assert!(ends_in_failure(&format!("{gave_up}\n{finished}\n")));
     }
 }

@@ -149,9 +149,11 @@ pub(super) async fn prompts(db: &PgPool, run: &StoredRun) -> Result<Vec<String>>
     Ok(prompts.cloned().collect())
 }
 
+/// Earlier attempts lack the long texts that only their own steps needed.
 async fn all_attempts(db: &mut PgConnection, run: &StoredRun) -> Result<Vec<Attempt>> {
     let earlier = sqlx::query_scalar!(
-        "select progress from run_attempts where run_id = $1 and number < $2 order by number",
+        r#"select progress - array['check_output', 'failed_check', 'ci_report'] as "progress!"
+           from run_attempts where run_id = $1 and number < $2 order by number"#,
         run.id.0,
         run.attempt.number
     );

@@ -18,7 +18,7 @@ use crate::{
         authorization::{self, Action},
         caller::Caller,
     },
-    platform::{app::App, clock, runner::Round},
+    platform::{app::App, clock, requester, runner::Round},
     trail,
     workflows::runs::{rerun::free_name, start, store::Origin},
 };
@@ -81,7 +81,8 @@ pub async fn fire(app: &App, actor: &str, schedule: &StoredSchedule) -> Result<R
 
 /// The schedule's owner, with the scope of the key that set the schedule.
 async fn owner(app: &App, schedule: &StoredSchedule) -> Result<User> {
-    let owner = Caller::with_key(&app.db, schedule.key).await?.user;
+    // Whoever fires the schedule is not using its key, so their address must not be noted as that key's.
+    let owner = requester::scope(None, Caller::with_key(&app.db, schedule.key)).await?.user;
     let has_left = || Error::invalid("the schedule's owner has left its team");
     authorization::require(&owner, Action::Create(schedule.team), has_left).map(|()| owner)
 }

@@ -123,8 +123,7 @@ pub async fn conclude(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let output = log::tail(&app.db, run.id).await?;
     provider::judge_brief_start(app, &run.refreshed(&app.db).await?).await?;
     let ending = find_ending(app, run, found, &output).await?;
-    watch::await_events(app, &run.refreshed(&app.db).await?).await?;
-    looping::flag(app, run).await?;
+
     let last_words = transcript::entries(&output).into_iter().rev().find_map(|entry| match entry {
         Entry::Said(words) => Some(words.trim().chars().take(MAX_LAST_WORDS).collect()),
         _ => None,
@@ -189,6 +188,11 @@ async fn first_call(app: &App, run: &StoredRun, has_failed: bool) -> Result<Firs
 }
 
 pub async fn pause_session(app: &App, run: &StoredRun) -> Result<()> {
+    // By now the agent's last requests have had the time of the save to arrive.
+    if run.attempt.reopening.is_none() {
+        watch::await_events(app, run).await?;
+        looping::flag(app, run).await?;
+    }
     let session = run.session()?;
     let mut locked = run.lock(&app.db).await?;
     if !leaves_awake(run) {

@@ -1,6 +1,6 @@
 //! Noticing a run that repeats the same failing request or command.
 
-use paddock_text::tool_calls::{self, LOOP_LENGTH};
+use paddock_text::tool_calls;
 
 use crate::{
     error::Result,
@@ -66,8 +66,5 @@ async fn repeated_command(app: &App, run: &StoredRun) -> Result<Option<String>> 
         return Ok(None);
     }
     let transcript = log::tail_within(&app.db, run.id, RECENT_LOG_BYTES).await?;
-    let found = tool_calls::find_loop(&transcript);
-    Ok(found.map(|call| {
-        format!("`{call}` failed {LOOP_LENGTH} times, with nothing new tried in between")
-    }))
+    Ok(tool_calls::find_loop(&transcript))
 }

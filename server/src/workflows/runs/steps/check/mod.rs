@@ -37,7 +37,7 @@ use crate::{
             protected::{self, Change, Examination, Rules},
             run::{REPO, StoredRun},
             setback::{unless_retriable, unless_worth_waiting},
-            watch,
+            task, watch,
         },
         shell::strict,
     },
@@ -47,6 +47,7 @@ const DEFAULT_TIMEOUT_SECONDS: u32 = 3600;
 /// The time limit for git's part of a step.
 const GIT_LIMIT: Duration = Duration::from_secs(900);
 const MAX_RISKY_FILES: i64 = 200;
+const MAX_KEPT_OUTPUT_BYTES: usize = 64 * 1024;
 const MAX_CI_FILES: usize = 20;
 
 /// Works out the diff, and what the work does to the tests.
@@ -154,7 +155,8 @@ pub async fn run(app: &Arc<App>, run: &StoredRun, subject: Subject) -> Result<()
             run_script(app, run, checker, ("check", heading), &command).await?;
         if subject == Subject::Work && exit_code != 0 {
             let output = log::tail(&app.db, run.id).await?;
-            run.update(&app.db, |run| run.attempt.check_output = Some(output)).await?;
+            let output = task::end_of(&output, MAX_KEPT_OUTPUT_BYTES);
+            run.update(&app.db, |run| run.attempt.check_output = Some(output.to_owned())).await?;
         }
         if subject == Subject::Work && !run.plan.request.artifacts.is_empty() {
             artifacts::keep_checks(app, run, checker).await?;
