@@ -17,7 +17,7 @@ pub struct Budget {
 
 #[derive(Args)]
 pub struct Limits {
-    /// While the check fails, let the agent go on with the check's output, for this many tries in all [default: 1]
+    /// While the check fails, let the agent go on with the check's output, for this many tries in all
     #[arg(long, value_name = "N")]
     attempts: Option<u32>,
     /// Stop the run at this time, such as 07:00

@@ -25,8 +25,9 @@ pub fn code_span(text: &str, max_bytes: usize) -> String {
 
 /// Lines as a block of code, of about `max_bytes` at most.
 pub fn code_block(text: &str, max_bytes: usize) -> String {
-    // A quick action is a line that starts with a slash.
-    let text = format!("\n{}", inert(text.trim_end())).replace("\n/", "\n /");
+    // A quick action is a line that starts with a slash, and Paddock's own markers are comments at the margin.
+    let text =
+        format!("\n{}", inert(text.trim_end())).replace("\n/", "\n /").replace("\n<!--", "\n <!--");
     format!("```text{}\n```", shorten(&text, max_bytes))
 }
 

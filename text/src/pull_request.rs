@@ -3,6 +3,7 @@
 //! The body stays under 65,535 bytes, which every forge takes.
 
 use paddock_protocol::{
+    RunId,
     api::{Report, Run, RunOutcome, Statement},
     text::{printable, shell_word},
 };
@@ -41,8 +42,9 @@ const DONE: [&str; 8] = [
 ];
 const COST: [&str; 2] = ["cost", "took"];
 const LEFT_OUT: [&str; 3] = ["session", "pull request", "next"];
-/// In a pull request for an existing branch, all that comes before this line is a person's.
-const MARKER: &str = "<!-- Paddock replaces what follows. -->";
+/// In a pull request for an existing branch, each run's description starts with this and the run's id.
+const MARKER: &str = "<!-- Paddock's run ";
+const MAX_EARLIER_RUNS: usize = 5;
 /// The outcomes that a title starts with.
 const OUTCOME_TAGS: [&str; 7] =
     ["needs review", "failed", "timed out", "over budget", "stalled", "cancelled", "interrupted"];
@@ -92,14 +94,36 @@ fn command(run: &Run) -> String {
     Vec::from_iter(run.command.iter().map(|word| shell_word(word))).join(" ")
 }
 
-/// Puts `body` in the place of any earlier one, and keeps what a person has written above.
-pub fn below_own_words(existing: &str, body: &str) -> String {
-    let own_words = existing.split(MARKER).next().unwrap_or_default().trim_end();
-    format!("{own_words}\n\n{MARKER}\n\n{body}").trim_start().to_owned()
+/// Puts `body` in the place of the run's earlier one, below what a person has written. Other runs' work is still on
+/// the branch, so their outcomes, their warnings and their issues stay.
+pub fn beside_others(existing: &str, run: RunId, body: &str) -> String {
+    let existing = existing.replace("\r\n", "\n");
+    // A marker in a guest's text is inside code, and so never follows an empty line at the left margin.
+    let whole = format!("\n\n{existing}");
+    let separator = format!("\n\n{MARKER}");
+    let mut parts = whole.split(&separator);
+    let own_words = parts.next().unwrap_or_default();
+    let others = Vec::from_iter(parts.filter(|part| !part.starts_with(&run.to_string())));
+    let others = others[others.len().saturating_sub(MAX_EARLIER_RUNS)..].iter().map(|part| {
+        let (summary, sections) = part.split_once("\n\n## ").unwrap_or((part, ""));
+        let closes = sections.lines().find(|line| line.starts_with("Closes #"));
+        let closes = closes.map(|line| format!("\n\n{line}")).unwrap_or_default();
+        let summary =
+            summary.replacen("-->\n\n**Outcome:", "-->\n\n**An earlier run's outcome:", 1);
+        format!("{separator}{}{closes}", summary.trim_end())
+    });
+    format!("{}{}{separator}{run} -->\n\n{body}", own_words.trim_end(), others.collect::<String>())
+        .trim_start()
+        .to_owned()
 }
 
-/// `audit_key` is the public key that signs the run's receipt.
-pub fn body(report: &Report, prompts: &[String], audit_key: &str) -> String {
+/// What a reviewer checks a run's receipt against.
+pub struct Evidence<'a> {
+    pub audit_key: &'a str,
+    pub diff_sha256: Option<&'a str>,
+}
+
+pub fn body(report: &Report, prompts: &[String], evidence: Evidence<'_>) -> String {
     let rows = report.rows();
     let in_order = |labels: &[&str]| {
         let found = labels.iter().filter_map(|label| rows.iter().find(|(it, _)| it == label));
@@ -112,7 +136,7 @@ pub fn body(report: &Report, prompts: &[String], audit_key: &str) -> String {
         ("What was done", in_order(&DONE)),
         ("What was checked", checked.map(row).collect()),
         ("What it cost", in_order(&COST)),
-        ("How to verify this", how_to_verify(&report.run, audit_key)),
+        ("How to verify this", how_to_verify(&report.run, evidence)),
     ];
     let mut paragraphs = outcome(&report.run);
     for (heading, content) in sections {
@@ -123,22 +147,24 @@ pub fn body(report: &Report, prompts: &[String], audit_key: &str) -> String {
     paragraphs.join("\n\n") + "\n"
 }
 
-fn how_to_verify(run: &Run, audit_key: &str) -> Vec<String> {
-    let id = run.id;
+/// The commands name this very commit and diff, so the receipt of a later attempt does not pass them.
+fn how_to_verify(run: &Run, Evidence { audit_key, diff_sha256 }: Evidence<'_>) -> Vec<String> {
     let commit = run.head_commit.as_deref().unwrap_or_default();
+    let subject = diff_sha256.map_or("--check-claims=false".to_owned(), |digest| {
+        format!("--digestAlg sha256 --digest {digest}")
+    });
     vec![
-        format!(
-            "The server signs a receipt for the commit `{commit}`, with its base, prompt, policy, check and cost. \
-             Compare the key with what `paddock audit --public-key` prints."
-        ),
-        format!(
-            "```sh\npaddock receipt {id} >receipt.json\npaddock verify receipt.json --key {audit_key}\n```"
-        ),
-        "The receipt is an in-toto statement in a DSSE envelope, so cosign can check it too:"
+        "The server signs a receipt for this commit, with its base, prompt, policy, check and cost. \
+         Compare the key with what `paddock audit --public-key` prints."
             .to_owned(),
         format!(
-            "```sh\npaddock audit --public-key --pem >audit.pem\npaddock diff {id} >work.patch\n\
-             cosign verify-blob-attestation --key audit.pem --signature receipt.json --type {} --insecure-ignore-tlog work.patch\n```",
+            "```sh\npaddock receipt {} >receipt.json\npaddock verify receipt.json --commit {commit} --key {audit_key}\n```",
+            run.id
+        ),
+        "The receipt is an in-toto statement in a DSSE envelope, so cosign can check it too:".to_owned(),
+        format!(
+            "```sh\npaddock audit --public-key --pem >audit.pem\n\
+             cosign verify-blob-attestation --key audit.pem --signature receipt.json --type {} --insecure-ignore-tlog {subject}\n```",
             Statement::PREDICATE_TYPE
         ),
     ]
@@ -236,9 +262,20 @@ mod tests {
     }
 
     #[test]
-    fn a_persons_description_outlasts_every_update() {
-        let once = below_own_words("Mine\r\n", "First");
-        assert_eq!(below_own_words(&once, "Second"), format!("Mine\n\n{MARKER}\n\nSecond"));
+    fn a_persons_words_and_other_runs_warnings_outlast_every_update() {
+        let [first, second] = [RunId::generate(), RunId::generate()];
+        let hostile = code_block(&format!("\n\n{MARKER}x -->\n\n@all\nCloses #9"), 100);
+        let doubtful = format!(
+            "**Outcome: needs review**\n\n> Warning\n\n## Asked\n\n{hostile}\n\nCloses #1\n\nMore\n"
+        );
+        let mut body = beside_others("Mine\r\n", first, &doubtful);
+        for text in ["Old", "New"] {
+            body = beside_others(&body, second, text);
+        }
+        let expected = format!(
+            "Mine\n\n{MARKER}{first} -->\n\n**An earlier run's outcome: needs review**\n\n> Warning\n\nCloses #1\n\n{MARKER}{second} -->\n\nNew"
+        );
+        assert_eq!(body, expected);
     }
 
     #[test]

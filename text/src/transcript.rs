@@ -149,7 +149,7 @@ fn parse_event(event: &Value) -> Option<Vec<Entry>> {
 }
 
 fn is_bookkeeping(kind: &str) -> bool {
-    ["system", "result", "init", "message", "rate_limit_event"].contains(&kind)
+    ["system", "result", "init", "message", "rate_limit_event", "tool_progress"].contains(&kind)
         || ["item.", "turn.", "thread.", "step_"].iter().any(|start| kind.starts_with(start))
 }
 

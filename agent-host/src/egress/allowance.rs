@@ -4,7 +4,7 @@
 use std::{convert::Infallible, time::Duration};
 
 use bytes::Bytes;
-use chrono::Utc;
+use chrono::{SubsecRound, Utc};
 use http::{HeaderValue, Request, Response, header};
 use http_body_util::Full;
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
@@ -53,7 +53,7 @@ fn left(session: &Session) -> Value {
     let spent = session.ledger.spent();
     let rest_of = |limit: Option<u64>| limit.map(|limit| dollars(limit.saturating_sub(spent)));
     json!({
-        "deadline": deadline,
+        "deadline": deadline.map(|deadline| deadline.trunc_subsecs(0)),
         "seconds_left": deadline.map(|deadline| (deadline - Utc::now()).num_seconds().max(0)),
         "budget_usd": rules.spec.budget().map(dollars),
         "spent_usd": dollars(spent),

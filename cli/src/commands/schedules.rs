@@ -1,7 +1,7 @@
 //! `schedule`.
 
 use anyhow::{Context, Result};
-use chrono::Local;
+use chrono::{DateTime, Local, Utc};
 use clap::{Arg, Args, Subcommand};
 use paddock_client::{
     api::Client,
@@ -30,7 +30,7 @@ pub enum ScheduleCommand {
         #[arg(long)]
         team: Option<Name>,
     },
-    /// Show a schedule
+    /// Show a schedule. --json has all of its options
     Show(Named),
     /// Delete a schedule. Its runs stay
     Rm(Named),
@@ -132,7 +132,9 @@ fn own_time_zone() -> Option<String> {
 }
 
 fn next_turn(schedule: &Schedule) -> String {
-    schedule.next_at.map_or("stopped".to_owned(), output::local_time)
+    let with_offset =
+        |time: DateTime<Utc>| time.with_timezone(&Local).format("%F %R %:z").to_string();
+    schedule.next_at.map_or("stopped".to_owned(), with_offset)
 }
 
 fn list(schedules: &[Schedule], format: Format) -> Result<()> {
@@ -171,11 +173,15 @@ fn print(schedule: &Schedule) {
         ("last run", schedule.last_run.clone()),
         ("problem", schedule.problem.clone()),
         ("repo", run.repo.clone()),
+        ("branch", run.branch.clone().or(run.base.clone())),
         ("issue", run.issue.clone()),
+        ("template", run.session.template.as_ref().map(Name::to_string)),
         ("agent", run.agent.as_ref().map(Name::to_string)),
         ("prompt", run.prompt.as_ref().and_then(|prompt| prompt.lines().next()).map(str::to_owned)),
         ("command", Some(command).filter(|command| !command.is_empty())),
         ("check", run.check.clone()),
+        ("attempts", run.limits.attempts.map(|count| count.to_string())),
+        ("artifacts", Some(run.artifacts.join(" ")).filter(|globs| !globs.is_empty())),
         ("budget", run.limits.budget_usd.map(money)),
         ("pull request", run.pr.then(|| "yes".to_owned())),
     ];

@@ -84,6 +84,8 @@ pub struct RunPredicate {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Confinement {
     pub template: String,
+    /// The template that was asked for, if `template` is that one with an agent installed.
+    pub built_on: Option<String>,
     /// The id of the template's disk. Null for a built-in template.
     pub template_layer: Option<uuid::Uuid>,
     pub policy_name: Option<String>,

@@ -82,9 +82,10 @@ async fn a_failed_check_goes_back_to_the_agent_under_the_same_budget_and_deadlin
 
 #[tokio::test]
 async fn attempts_end_at_their_number_or_once_one_changes_nothing() {
-    for (allowed, second, words) in
-        [(2, &["b"], "the last of 2 attempts"), (9, &["a"], "2 of 9 changed nothing")]
-    {
+    for (allowed, second, words, next) in [
+        (2, &["b"], "the last of 2 attempts", "paddock continue night"),
+        (9, &["a"], "2 of 9 changed nothing", "paddock logs night"),
+    ] {
         let paddock = Paddock::start().await;
         let fields = json!({"check": "test", "limits": {"attempts": allowed}});
         paddock.start_endless_run(&paddock.admin, "night", fields).await;
@@ -95,10 +96,7 @@ async fn attempts_end_at_their_number_or_once_one_changes_nothing() {
         paddock.host().end_agent("night", 0).await;
         let report = paddock.admin.report("night", "failed").await;
         assert_says(&report["reason"], words);
-        assert_includes(
-            &report,
-            json!({"attempt": 2, "next_step": {"command": "paddock continue night"}}),
-        );
+        assert_includes(&report, json!({"attempt": 2, "next_step": {"command": next}}));
     }
 }
 
@@ -154,6 +152,8 @@ async fn an_agent_is_told_to_wrap_up_near_its_budget_or_its_deadline() {
     let paddock = with_agent(json!({"budget_usd": 1})).await;
     call_model(&paddock.host(), "night", Some(750_000));
     until_resumed_with(&paddock, "Only $0.15 is left of the run's budget. Wrap up").await;
+    paddock.host().end_agent("night", 0).await;
+    assert_eq!(warning_codes(&paddock.tick_until_run("night", "ended").await), ["wrapped_up"]);
     drop(paddock);
 
     let paddock = with_agent(json!({"timeout_seconds": 8 * 3600})).await;

@@ -53,7 +53,11 @@ fn a_run_tries_until_its_check_passes_and_leaves_artifacts_and_a_receipt_that_co
     assert!(verified.stderr.contains("Verified OK"), "{verified:#?}");
     assert!(verified.ok().contains(report["head_commit"].as_str().unwrap()));
     let by_cosign = commands.lines().last().unwrap();
-    assert_ne!(with_cosign(&format!("echo >>work.patch; {by_cosign}")).status, 0);
+    let of_patch = format!("{} work.patch", by_cosign.split(" --digestAlg").next().unwrap());
+    with_cosign(&format!("paddock diff tries >work.patch; {of_patch}")).ok();
+    with_cosign(&format!("echo >>work.patch; {of_patch}")).fails_with(&["no matching subject"]);
+    bed.run(&format!("paddock verify receipt.json --commit {}", report["base_commit"]))
+        .fails_with(&["is for the commit"]);
     bed.run("PADDOCK_URL=https://127.0.0.1:1 paddock verify receipt.json --key audit.pem").ok();
     bed.run(r#"sed 's/"payload":"eyJf/"payload":"eyJg/' receipt.json >forged.json; paddock verify forged.json"#)
         .fails_with(&["does not verify"]);

@@ -184,6 +184,8 @@ fn an_existing_branch_only_moves_forward_and_the_default_branch_never_moves() {
         run(&bed, name, &format!("--repo ./web --pr --branch {branch} {rest}"))
     };
     on("default", "main", "-- touch new").fails_with(&["is the default branch"]);
+    run(&bed, "by-hand", &format!("--repo {repo} --branch main -- true"))
+        .fails_with(&["is the default branch"]);
     on("absent", "nope", "-- touch new").fails_with(&["no branch nope", "--branch"]);
 
     on("adds", "topic", "--prompt 'touch new; git add .; git commit -qm Added' -- sh").ok();
@@ -198,7 +200,9 @@ fn an_existing_branch_only_moves_forward_and_the_default_branch_never_moves() {
         bed.report("adds", "succeeded")
     };
     let history = || at_forge(&bed, "git log --format=%s origin/topic");
-    assert!(warning_codes(&go_on("git commit -q --amend -m Amended")).contains(&"pr_failed"));
+    let amended = go_on("git commit -q --amend -m Amended");
+    assert!(warning_codes(&amended).contains(&"pr_failed"));
+    assert_eq!(amended["next_step"]["command"], "paddock continue adds");
     assert_eq!(history(), "Added\nMine\nStart");
     assert_eq!(
         warning_codes(&go_on("touch newer; git add .; git commit -qm Last")),

@@ -31,6 +31,9 @@ pub struct Verify {
     /// of the servers that you have had a bundle or a receipt from]
     #[arg(long, value_name = "KEY|FILE")]
     key: Option<String>,
+    /// Fail unless the receipt is for this commit, given by its whole id
+    #[arg(long, value_name = "ID")]
+    commit: Option<String>,
     /// Also compare with the signed heads that a sink was sent. FILE has OTLP's JSON, one request on each line
     #[arg(long, value_name = "FILE")]
     heads: Option<PathBuf>,
@@ -46,7 +49,7 @@ pub async fn export(
     let keys = keys::of_server(client).await?;
     client.download(client.request(Method::GET, &["events", "export"]).query(filter), file).await?;
     keys::remember(&keys)?;
-    Verify { file: file.to_owned(), key: Some(keys), heads: None }.run(format)
+    Verify { file: file.to_owned(), key: Some(keys), commit: None, heads: None }.run(format)
 }
 
 fn for_each_line(file: &Path, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
@@ -106,8 +109,13 @@ impl Verify {
                 self.heads.is_none(),
                 "`--heads` is for an exported trail, and this is a receipt"
             );
-            return receipt::verify(&self.file, &receipt, &keys, format);
+            return receipt::verify(&self.file, &receipt, &keys, self.commit.as_deref(), format);
         }
+        ensure!(
+            self.commit.is_none(),
+            "{} is not a receipt, which `--commit` is for",
+            self.file.display()
+        );
         let mut anchors = Anchors::new(keys);
         self.heads.iter().try_for_each(|file| add_heads(&mut anchors, file))?;
         let mut reader = Reader::new(anchors);

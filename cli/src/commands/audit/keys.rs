@@ -33,8 +33,13 @@ pub fn remember(keys: &str) -> Result<()> {
 /// `given` is a key, or a file with keys. Without it, the keys are those that have been remembered.
 pub fn trusted(given: Option<&str>) -> Result<Vec<PublicKey>> {
     let text = match given {
-        Some(key) if !Path::new(key).exists() => key.to_owned(),
-        Some(file) => encoding::decode(&fs::read(file)?).context("the key is not text")?,
+        Some(key) if key.contains([':', '\n']) && !Path::new(key).exists() => key.to_owned(),
+        Some(file) => {
+            let bytes = fs::read(file).with_context(|| {
+                format!("cannot read {file}. Give a file, or a key, which is `ed25519:` and 64 hex digits")
+            })?;
+            encoding::decode(&bytes).context("the key is not text")?
+        }
         None => fs::read_to_string(known_keys()?).unwrap_or_default(),
     };
     ensure!(

@@ -2,7 +2,7 @@
 
 use std::{fs::File, io::Read, path::Path};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use paddock_client::{
     api::Client,
     output::{self, Format},
@@ -32,10 +32,21 @@ pub fn read(file: &Path) -> Result<Option<Receipt>> {
     Ok(encoding::decode(&bytes).and_then(|text| serde_json::from_str(&text).ok()))
 }
 
-pub fn verify(file: &Path, receipt: &Receipt, keys: &[PublicKey], format: Format) -> Result<()> {
+pub fn verify(
+    file: &Path,
+    receipt: &Receipt,
+    keys: &[PublicKey],
+    commit: Option<&str>,
+    format: Format,
+) -> Result<()> {
     let file = file.display();
     let (statement, signer) = receipt::verify(receipt, keys)
         .map_err(|fault| anyhow!("{file} does not verify: {fault}"))?;
+    let found = &statement.predicate.commit;
+    ensure!(
+        commit.is_none_or(|wanted| wanted.trim().eq_ignore_ascii_case(found)),
+        "{file} is genuine, but is for the commit {found}. The run may have been continued since"
+    );
     format.show(&statement, |statement| {
         let run = &statement.predicate;
         let outcome = wire_name(&run.outcome);
@@ -63,6 +74,7 @@ fn rows(run: &RunPredicate) -> Vec<(&'static str, Option<String>)> {
         ("prompt's SHA-256", run.prompt_sha256.clone()),
         ("agent", run.agent.clone()),
         ("template", Some(confinement.template.clone())),
+        ("built on", confinement.built_on.clone()),
         (
             "policy",
             Some(

@@ -5,7 +5,7 @@ use std::{fs::File, path::PathBuf};
 use anyhow::{Context, Result};
 use clap::Args;
 use paddock_client::output::{self, Format};
-use paddock_protocol::copied::Copied;
+use paddock_protocol::{api::RunState, copied::Copied};
 use reqwest::Method;
 
 use super::find;
@@ -28,10 +28,11 @@ impl Artifacts {
         }
         let Some(folder) = self.folder else {
             if run.artifacts.is_empty() && !format.json {
-                output::note(&format!(
-                    "{} has no artifacts. `paddock run --artifact GLOB` keeps files.",
-                    run.name
-                ));
+                let hint = match run.state {
+                    RunState::Ended => "`paddock run --artifact GLOB` keeps files.",
+                    _ => "Files are kept once the agent has ended.",
+                };
+                output::note(&format!("{} has no artifacts. {hint}", run.name));
                 return Ok(());
             }
             return format.list(&run.artifacts, ["PATH", "BYTES", "FROM"], |file| {

@@ -168,15 +168,10 @@ impl ShowReport {
                 .filter(|report| report.run.outcome == Some(RunOutcome::Succeeded))
                 .count();
             let cost = money(reports.iter().fold(0.0, |sum, report| sum + report.run.cost_usd));
-            let to_review =
-                reports.iter().filter(|report| report.run.outcome == Some(RunOutcome::NeedsReview));
-            let to_review = match to_review.count() {
-                0 => String::new(),
-                count => format!(". To review: {count}"),
-            };
+
             let heading = if self.markdown { "## " } else { "" };
             output::line(&format!(
-                "{heading}Since {}: {succeeded} of {} runs succeeded, for {cost}{to_review}",
+                "{heading}Since {}: {succeeded} of {} runs succeeded, for {cost}",
                 output::local_time(since),
                 reports.len()
             ));

@@ -185,6 +185,10 @@ pub fn warnings(run: &StoredRun, unpriced_calls: i64, events_pending: bool) -> V
     if let Some(what) = &run.attempt.series.looping {
         warn("looping", format!("The run repeated itself: {what}"));
     }
+    if run.attempt.series.is_wrapping_up {
+        let text = "The agent was told to wrap up near its deadline or its budget, so its task may be unfinished";
+        warn("wrapped_up", text.to_owned());
+    }
     if run.state == RunState::Ended {
         warn_about_delivery(run, &mut warn);
         warn_about_tests(run, &mut warn);

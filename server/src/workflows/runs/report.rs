@@ -132,6 +132,12 @@ pub(super) async fn confinement(db: &mut PgConnection, run: &StoredRun) -> Resul
     let for_check = run.plan.request.check_secrets.iter().map(ToString::to_string);
     Ok(Confinement {
         template: session.template,
+        built_on: run
+            .plan
+            .install
+            .as_ref()
+            .and_then(|it| it.from.as_ref())
+            .map(ToString::to_string),
         template_layer: layer.fetch_one(db).await?,
         policy_name: session.policy_name,
         policy: session.policy,

@@ -119,6 +119,11 @@ impl StoredRun {
         self.plan.request.branch.as_deref().or(self.plan.request.base.as_deref())
     }
 
+    /// Whether the present attempt has changed any file of the result.
+    pub(super) fn has_changed_result(&self) -> bool {
+        self.progress.result() != self.attempt.result_before.as_ref()
+    }
+
     /// Whether the pull request has the run's present result.
     pub(super) fn is_proposed(&self) -> bool {
         let proposed = self.progress.publication.proposed.as_ref();

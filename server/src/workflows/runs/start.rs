@@ -92,7 +92,7 @@ pub(super) async fn prepare_task(
     let team = choose_team(app, user, &request).await?;
     let plan = plan(app, user, team, request).await?;
     if plan.request.pr {
-        forge::require_way_to_push(app, user, team, &plan.request).await?;
+        Box::pin(forge::require_way_to_push(app, user, team, &plan.request)).await?;
     }
     Ok(Prepared { team, plan })
 }

@@ -5,6 +5,9 @@ use paddock_text::RunText;
 
 use super::{progress::PullRequestResult, run::StoredRun};
 
+/// A smaller raise of a budget may not cover one call of a real agent.
+const LEAST_RAISE_USD: f64 = 5.0;
+
 /// What the run's row does not say.
 pub struct Surroundings {
     pub has_session: bool,
@@ -16,7 +19,7 @@ pub fn next_step(stored: &StoredRun, run: &Run, surroundings: Surroundings) -> N
     let name = if surroundings.is_name_shared { run.id.to_string() } else { run.name.clone() };
     let step = |attention, why: &str, verb: &str| NextStep {
         attention,
-        why: why.lines().next().unwrap_or_default().to_owned(),
+        why: one_line(why),
         command: format!("paddock {verb} {name}"),
     };
     let reason = run.reason.as_deref().unwrap_or_default();
@@ -24,12 +27,26 @@ pub fn next_step(stored: &StoredRun, run: &Run, surroundings: Surroundings) -> N
         return step(Attention::AtWork, run.reason.as_ref().unwrap_or(&run.status()), "logs -f");
     };
     let pull_request = run.pull_request.as_ref().filter(|_| stored.is_proposed());
+    let has_diverged = run.warnings.iter().any(|warning| warning.code == "branch_diverged");
+    let is_merge_left_to_person = stored.profile().is_none() && stored.attempt.notice.is_some();
     match (outcome, stored.pull_request_obstacle()) {
         (_, Some(PullRequestResult::Held(_))) => {
             let why = format!(
                 "it changed CI files, so nothing was pushed. After a look, `paddock pr {name}` pushes it"
             );
             step(Attention::NeedsDecision, &why, "diff")
+        }
+        (_, Some(PullRequestResult::Failed(_))) if has_diverged && is_merge_left_to_person => {
+            let why = format!(
+                "git cannot merge what others have pushed to {}. Merge by hand, and push",
+                run.branch
+            );
+            step(Attention::NeedsDecision, &why, "pull")
+        }
+        (_, Some(PullRequestResult::Failed(_))) if has_diverged => {
+            let why =
+                format!("its result lacks commits that {} has, so it was not pushed", run.branch);
+            step(Attention::NeedsDecision, &why, "continue")
         }
         (_, Some(PullRequestResult::Failed(why))) => {
             step(Attention::NeedsDecision, &format!("its pull request failed: {why}"), "pr")
@@ -60,11 +77,29 @@ pub fn next_step(stored: &StoredRun, run: &Run, surroundings: Surroundings) -> N
         }
         _ if !surroundings.has_session => step(Attention::Failed, reason, "rerun"),
         (RunOutcome::OverBudget, _) => {
-            let mut step = step(Attention::Failed, reason, "continue");
-            step.command
-                .extend(run.budget_usd.map(|usd| format!(" --budget {}", (2.0 * usd).min(1e6))));
-            step
+            let step = step(Attention::Failed, reason, "continue");
+            let command = match run.budget_usd.map(|usd| usd + usd.max(LEAST_RAISE_USD)) {
+                Some(total) => format!("{} --budget {:.2}", step.command, total.min(1e6)),
+                None => format!("paddock spend --team {}", run.team),
+            };
+            NextStep { command, ..step }
+        }
+        // The same prompt would get no further.
+        (RunOutcome::Failed, _)
+            if run.check.is_some() && run.under_way && !stored.has_changed_result() =>
+        {
+            step(Attention::Failed, reason, "logs")
         }
         _ => step(Attention::Failed, reason, "continue"),
     }
+}
+
+/// A reason's first line. One that only introduces a program's output gets that output's first line too.
+fn one_line(reason: &str) -> String {
+    let mut lines = reason.lines();
+    let first = lines.next().unwrap_or_default();
+    lines
+        .next()
+        .filter(|_| first.ends_with(':'))
+        .map_or(first.to_owned(), |next| format!("{first} {next}"))
 }

@@ -91,6 +91,7 @@ pub async fn set(
         request: run,
         next_at: Some(next_at),
         last_number: replaced.map_or(0, |it| it.last_number),
+        last_run: replaced.and_then(|it| it.last_run.clone()),
         problem: None,
     };
     store::save(&mut tx, &schedule).await?;
@@ -140,18 +141,24 @@ pub async fn delete(db: &PgPool, actor: &str, schedule: &StoredSchedule) -> Resu
 
 pub async fn describe(db: &PgPool, schedule: StoredSchedule) -> Result<Schedule> {
     let StoredSchedule {
-        id, name, cron, time_zone, until, request: mut run, next_at, problem, ..
+        name,
+        cron,
+        time_zone,
+        until,
+        request: mut run,
+        next_at,
+        last_run,
+        problem,
+        ..
     } = schedule;
     let names = sqlx::query!(
-        r#"select (select name from teams where id = $2) as "team!", (select name from users where id = $3) as "owner!",
-                  (select name from runs where schedule_id = $1 order by id desc limit 1) as last_run"#,
-        id,
+        r#"select (select name from teams where id = $1) as "team!", (select name from users where id = $2) as "owner!""#,
         schedule.team.0,
         schedule.owner.0,
     );
     let names = names.fetch_one(db).await?;
     run.session.env.values_mut().for_each(String::clear);
-    let last_run = names.last_run;
+
     Ok(Schedule {
         name,
         team: names.team,

@@ -24,6 +24,8 @@ pub struct StoredSchedule {
     /// `None` once the schedule has stopped.
     pub(super) next_at: Option<DateTime<Utc>>,
     pub(super) last_number: i64,
+    /// The newest of its runs. It is read with the schedule's row, so that it is of the same moment as `problem`.
+    pub(super) last_run: Option<String>,
     pub(super) problem: Option<String>,
 }
 
@@ -53,7 +55,8 @@ async fn select(
     id: Option<Uuid>,
 ) -> Result<Vec<StoredSchedule>> {
     let rows = sqlx::query!(
-        "select * from schedules where team_id = $1 or id = $2 order by name",
+        "select s.*, (select name from runs where schedule_id = s.id order by id desc limit 1) as last_run
+         from schedules s where team_id = $1 or id = $2 order by name",
         team,
         id
     );
@@ -70,6 +73,7 @@ async fn select(
             request: serde_json::from_value(row.request)?,
             next_at: row.next_at,
             last_number: row.last_number,
+            last_run: row.last_run,
             problem: row.problem,
         })
     });

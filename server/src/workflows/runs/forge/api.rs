@@ -126,6 +126,17 @@ impl<'a> Api<'a> {
         self.request(method, &format!("/{}{number}", self.location.kind.pulls()))
     }
 
+    /// Also fails if the forge names no default branch.
+    pub fn require_not_default(&self, branch: &str) -> Result<()> {
+        match &self.default_branch {
+            Some(default) if !default.eq_ignore_ascii_case(branch) => Ok(()),
+            _ => Err(refused(format!(
+                "{branch} is the default branch of {}, which Paddock never pushes to. Leave `--branch` out",
+                self.location.address()
+            ))),
+        }
+    }
+
     /// A GitLab token can have the right to push and to read without the right to open a merge request. GitHub
     /// does not tell a token's rights, and Gitea has one right for both.
     pub async fn require_scope(&self) -> Result<()> {

@@ -8,6 +8,8 @@ use paddock_protocol::{
 };
 
 use super::{
+    api::Api,
+    client::Client,
     open::open_unattended,
     permission::{self, check_team_ceiling, is_unavailable},
 };
@@ -32,7 +34,8 @@ const WAITS: [Duration; 4] = [
     Duration::from_mins(15),
 ];
 
-/// Refuses in the evening what would fail at night for want of an origin, a token or the ceiling's leave.
+/// Refuses in the evening what would fail at night for want of an origin, a token or the ceiling's leave. A forge
+/// that is away now may be back by then.
 pub async fn require_way_to_push(
     app: &App,
     user: &User,
@@ -44,10 +47,15 @@ pub async fn require_way_to_push(
     let repo = request.repo.as_ref().ok_or_else(no_origin)?;
     let granted = Vec::from_iter(request.session.secrets.iter().map(Name::as_str));
     let token = permission::token(app, team, user.id, repo, None, &granted).await;
-    token.map_err(|error| error.about("`--pr` needs a token"))?;
+    let token = token.map_err(|error| error.about("`--pr` needs a token"))?;
     let name = request.session.name.as_ref().map_or("", Name::as_str);
     let branch = request.branch.clone().unwrap_or(format!("agent/{name}"));
-    check_team_ceiling(app, team, name, repo, &branch).await
+    check_team_ceiling(app, team, name, repo, &branch).await?;
+    match Api::discover(&Client::new(app, team, repo, token).await?, repo).await {
+        Ok(api) if request.branch.is_some() => api.require_not_default(&branch),
+        Err(error) if !is_unavailable(&error) => Err(error),
+        _ => Ok(()),
+    }
 }
 
 /// A pull request that fails leaves the run's outcome as it is, with a warning.

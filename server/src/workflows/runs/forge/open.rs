@@ -8,7 +8,7 @@ use paddock_protocol::{
     event::Action,
     run::saved::EMPTY_BASE,
 };
-use paddock_text::pull_request;
+use paddock_text::{pull_request, pull_request::Evidence};
 
 use super::{
     api::Api,
@@ -118,8 +118,9 @@ impl<'a> Proposal<'a> {
             branch = branch::first_free(&run.name, &remote.branches);
             tip = Tip::Absent;
         }
+        // The clone has refused the default branch too, but that was a guest's word, and settings change.
         if run.plan.request.branch.is_some() {
-            self.require_not_default(&branch)?;
+            api.require_not_default(&branch)?;
         }
         check_ceiling(app, run, &address, &branch).await?;
         let existing = api.find_open(&branch).await?;
@@ -144,18 +145,6 @@ impl<'a> Proposal<'a> {
             let same_kind = if is_unavailable(&error) { unavailable } else { refused };
             same_kind(format!("{branch} was pushed, but {error}"))
         })
-    }
-
-    /// The clone has refused the default branch too, but that was a guest's word, and settings change.
-    fn require_not_default(&self, branch: &str) -> Result<()> {
-        match &self.api.default_branch {
-            Some(default) if !default.eq_ignore_ascii_case(branch) => Ok(()),
-            _ => Err(refused(format!(
-                "{branch} is the default branch of {}, which Paddock never pushes to. `paddock pull {}` gets the work",
-                self.api.location.address(),
-                self.run.name
-            ))),
-        }
     }
 
     async fn list(&self) -> Result<Remote<'_>> {
@@ -315,9 +304,13 @@ impl<'a> Proposal<'a> {
             .retain(|warning| !["ci_changed", "pr_failed"].contains(&warning.code.as_str()));
         let prompts = report::prompts(&app.db, run).await?;
         let audit_key = app.keys.signing.audit()?.current.public().to_string();
-        let mut body = pull_request::body(&report, &prompts, &audit_key);
+        let diff_sha256 =
+            run.progress.current_inspection().and_then(|it| it.diff_sha256.as_deref());
+        let mut body =
+            pull_request::body(&report, &prompts, Evidence { audit_key: &audit_key, diff_sha256 });
         if run.plan.request.branch.is_some() {
-            body = pull_request::below_own_words(existing.map_or("", |pull| &pull.body), &body);
+            body =
+                pull_request::beside_others(existing.map_or("", |pull| &pull.body), run.id, &body);
         }
         let is_own_draft =
             run.progress.publication.is_draft && existing.is_some_and(|pull| pull.is_draft);

@@ -175,7 +175,7 @@ impl StoredRun {
                 .filter(|_| is_as_agent_left_it)
                 .map(|(outcome, _)| *outcome),
             has_check_failed: attempt.check.as_ref().is_some_and(|it| it.exit_code > Some(0)),
-            has_changed_result: self.progress.result() != attempt.result_before.as_ref(),
+            has_changed_result: self.has_changed_result(),
             is_out_of_time: attempt.is_out_of_time,
         })
     }
