@@ -174,15 +174,9 @@ async fn load(app: &App, host: HostId, only: Option<SessionId>) -> Result<Vec<Ro
 
 impl Row {
     fn lacks_share(&self, prices: &Prices) -> bool {
-        let can_spend = || {
-            let policy = Deserialize::deserialize(&self.policy).unwrap_or_default();
-            shares::can_spend(
-                &policy,
-                &Vec::deserialize(&self.bindings).unwrap_or_default(),
-                prices,
-            )
-        };
-        self.is_awake && self.share == Some(0) && can_spend()
+        self.is_awake
+            && self.share == Some(0)
+            && shares::can_spend_as_stored(&self.policy, &self.bindings, prices)
     }
 
     /// A price table is large, so a session that cannot spend is sent none.

@@ -19,6 +19,7 @@ use paddock_protocol::{
     secret::Binding,
 };
 use serde::Deserialize;
+use serde_json::Value;
 use sqlx::{PgConnection, PgPool};
 use uuid::Uuid;
 
@@ -37,6 +38,12 @@ pub fn can_spend(policy: &Policy, bindings: &[Binding], prices: &Prices) -> bool
     destinations.any(|(destination, _)| {
         prices.meters(&destination) && policy.decide(&destination, None).enforce().is_ok()
     })
+}
+
+/// Like [`can_spend`], for a policy and bindings as the database holds them.
+pub fn can_spend_as_stored(policy: &Value, bindings: &Value, prices: &Prices) -> bool {
+    let policy = Policy::deserialize(policy).unwrap_or_default();
+    can_spend(&policy, &Vec::deserialize(bindings).unwrap_or_default(), prices)
 }
 
 /// The teams that have a cap, or that still have shares from one.
@@ -134,10 +141,9 @@ async fn load(tx: &mut PgConnection, team: TeamId, prices: &Prices) -> Result<Op
     let rows = rows.fetch_all(tx).await?;
     let Some(unspent) = rows.first().map(|row| row.unspent) else { return Ok(None) };
     let accounts = rows.chunk_by(|first, second| first.account == second.account).map(|sessions| {
-        let is_spending = sessions.iter().filter(|it| it.is_awake).any(|it| {
-            let policy = Policy::deserialize(&it.policy).unwrap_or_default();
-            can_spend(&policy, &Vec::deserialize(&it.bindings).unwrap_or_default(), prices)
-        });
+        let is_spending = sessions
+            .iter()
+            .any(|it| it.is_awake && can_spend_as_stored(&it.policy, &it.bindings, prices));
         let activity = match sessions.iter().all(|it| it.is_settled) {
             _ if is_spending => Activity::Spending,
             true => Activity::Settled,

@@ -82,7 +82,7 @@ pub async fn work(app: &Arc<App>, run: &StoredRun) -> Result<()> {
         Err(error) if error.is_refusal() => Err((RunOutcome::Interrupted, error.to_string())),
         exit => exit?,
     };
-    let is_told = !run.refreshed(&app.db).await?.attempt.instructions.pending().is_empty();
+    let is_told = interruption::is_told(&run.refreshed(&app.db).await?);
     if let Some(ending) = exit.as_ref().ok().filter(|_| !is_told)
         && let Some(quit) = outage::detect(app, run, ending).await?
     {

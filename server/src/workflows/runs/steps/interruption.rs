@@ -50,8 +50,12 @@ pub async fn when_due(app: &Arc<App>, run: &StoredRun, guest: &Guest<'_>) -> Inf
     }
 }
 
+/// Whether an instruction waits for the agent's next launch.
+pub fn is_told(run: &StoredRun) -> bool {
+    !run.attempt.instructions.pending().is_empty()
+}
+
 async fn interrupt(app: &Arc<App>, run: &StoredRun, guest: &Guest<'_>) -> Result<()> {
-    let is_told = |run: &StoredRun| !run.attempt.instructions.pending().is_empty();
     let now = run::wait(app, run.id, POLL, is_told).await?;
     if !is_told(&now) && lack(app, &now).await?.is_none() {
         return Ok(());
@@ -120,11 +124,7 @@ pub async fn store_exit(
         let now = run.refreshed(&app.db).await?;
         let may_go_on =
             exit.is_ok() && sessions::load(&app.db, run.session()?).await?.cutoff.is_none();
-        let goes_on = |run: &StoredRun| {
-            may_go_on
-                && run.attempt.stop.is_none()
-                && !run.attempt.instructions.pending().is_empty()
-        };
+        let goes_on = |run: &StoredRun| may_go_on && run.attempt.stop.is_none() && is_told(run);
         let mut had_answer = false;
         if goes_on(&now) {
             timeline::await_events(app, run.session()?, clock::now(), timeline::EVENTS_PATIENCE)
