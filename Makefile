@@ -31,7 +31,7 @@ PREPARE := $(AS_ROOT) -u DATABASE_URL unshare --pid --fork --kill-child --mount-
 	sh -c '"$$0" up --prepare-only --dir /var/tmp/paddock-prepare "$$@"'
 SIDE_BY_SIDE := $(MAKE) --jobs 2 --keep-going --no-print-directory
 IN_TURN := MAKEFLAGS= $(MAKE) --keep-going --no-print-directory
-FULL_PARTS := test-slow test-slow-vms test-dev test-trust test-upgrade test-agents test-projects test-first-runs test-saves test-shells test-s3 test-dist test-playbook test-schema soak fuzz test-install
+FULL_PARTS := test-slow test-slow-vms test-dev test-trust test-upgrade test-agents test-agents-asleep test-projects test-first-runs test-saves test-shells test-s3 test-dist test-playbook test-schema soak fuzz test-install
 TEST_PACKAGES := ansible-core chromium cppcheck curl dnsmasq-base docker-registry flake8 git-lfs libssh2-1 \
 	musl-tools nftables nginx-light openssl procps prometheus python3 python3-botocore python3-grpcio \
 	python3-paramiko python3-venv python3-websockets qemu-system-x86 rsync shellcheck skopeo tinyproxy-bin
@@ -137,6 +137,10 @@ test-agents: dev-template
 	python3 tests/full/mirror_agents.py $(TARGET)/tmp/npm
 	scripts/install-test-tools $(abspath $(TARGET))/venvs $(abspath tests/full/litellm.txt)
 	$(END_TO_END) --test full -- $(or $(ONLY),agents::)
+
+test-agents-asleep: dev-template
+	python3 tests/full/mirror_agents.py $(TARGET)/tmp/npm
+	$(END_TO_END) --test full -- --ignored agents::
 
 test-projects: dev-template
 	sh tests/full/mirror_projects.sh $(abspath $(TARGET))/tmp/projects

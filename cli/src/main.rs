@@ -19,6 +19,7 @@ use self::commands::{
     sessions::{self, Transition},
     sinks, snapshots, spend, ssh, teams, templates, users, volumes, work,
 };
+use crate::commands::approvals;
 
 /// Firecracker sandboxes for coding agents, on your own hardware
 #[derive(Parser)]
@@ -220,6 +221,12 @@ enum Command {
     /// Sum up what a session was denied
     #[command(visible_alias = "denied")]
     Denials(access::Denied),
+    /// List the requests that wait for your approval
+    Approvals(approvals::Approvals),
+    /// Let a request that waits through, once
+    Approve(approvals::Approve),
+    /// Refuse a request that waits
+    Refuse(approvals::Refuse),
     /// Manage the rules for what sessions may reach
     Policy(InTeam<policies::PolicyCommand>),
     /// Show or learn ready-made sets of destinations, such as npm
@@ -424,6 +431,9 @@ async fn run(command: Command, format: Format) -> Result<u8> {
         Command::Allow(allow) => allow.run(format).await?,
         Command::Deny(deny) => deny.run(format).await?,
         Command::Denials(denied) => denied.run(format).await?,
+        Command::Approvals(approvals) => approvals.run(format).await?,
+        Command::Approve(approve) => approve.run(format).await?,
+        Command::Refuse(refuse) => refuse.run(format).await?,
         Command::Policy(command) => return command.run(format).await,
         Command::Preset(command) => command.run(format).await?,
         Command::Secret(command) => command.run(format).await?,

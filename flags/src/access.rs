@@ -3,13 +3,13 @@
 use clap::Args;
 use paddock_protocol::{
     api::ChangeAccess,
-    policy::{HttpRule, Method, ProviderTool, Repo, RepoRefs, Rule, path::PathPattern},
+    policy::{HttpRule, McpTool, Method, ProviderTool, Repo, RepoRefs, Rule, path::PathPattern},
 };
 
 #[derive(Args)]
 pub struct Allowance {
     /// The destinations, such as example.com, '*.example.org' or db.example.com:5432
-    #[arg(value_name = "RULE", required_unless_present_any = ["fetch", "push", "delete", "provider_tool"])]
+    #[arg(value_name = "RULE", required_unless_present_any = ["fetch", "push", "delete", "provider_tool", "tool"])]
     rules: Vec<Rule>,
     /// Do not intercept TLS there, for pinned or client certificates
     #[arg(long, requires = "rules", conflicts_with_all = ["method", "path", "foreign_credentials"])]
@@ -35,6 +35,10 @@ pub struct Allowance {
     /// Let a model's provider run a tool for the session, such as web_search
     #[arg(long, value_name = "TOOL")]
     provider_tool: Vec<ProviderTool>,
+    /// Let the session call a tool of an MCP server that its policy names, such as
+    /// 'https://mcp.example.com/mcp#create_issue'
+    #[arg(long, value_name = "URL#TOOL")]
+    tool: Vec<McpTool>,
     /// Take back what the same arguments added before
     #[arg(long)]
     undo: bool,
@@ -47,6 +51,7 @@ impl Allowance {
             push: self.push,
             delete: self.delete,
             provider_tools: self.provider_tool,
+            tools: self.tool,
             undo: self.undo,
             ..ChangeAccess::default()
         };
@@ -60,6 +65,7 @@ impl Allowance {
                     destination: rule,
                     methods,
                     paths: self.path.clone(),
+                    ask: false,
                 });
             } else if self.passthrough {
                 wanted.passthrough.push(rule);

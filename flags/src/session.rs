@@ -6,7 +6,7 @@ use clap::Args;
 use paddock_protocol::{
     DiskRate, Mebibytes, Name,
     api::{AttachVolume, CreateSession, Labels, PolicyChoice, Resize},
-    policy::{Preset, RepoRefs, Rule},
+    policy::{AskRule, Preset, RepoRefs, Rule},
 };
 
 use crate::{
@@ -66,6 +66,9 @@ pub struct Create {
     /// Let the session reach a destination: example.com, '*.example.org' or db.example.com:5432
     #[arg(long, value_name = "RULE")]
     allow: Vec<Rule>,
+    /// Have each request to a destination wait for your approval. '*' is any that no other rule names
+    #[arg(long, value_name = "RULE")]
+    ask: Vec<AskRule>,
     /// Keep the session from a destination, whatever --allow says
     #[arg(long, value_name = "RULE")]
     deny: Vec<Rule>,
@@ -160,6 +163,7 @@ impl Create {
             presets: self.preset,
             allow: self.allow,
             deny: self.deny,
+            ask: self.ask,
             passthrough: self.passthrough,
             push: self.push,
             reverse_forwarding: self.reverse_forwarding,

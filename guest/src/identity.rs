@@ -8,7 +8,7 @@ use paddock_protocol::guest::{GATEWAY, Identity};
 use crate::{
     Machine,
     atomic_file::{self, read},
-    clock, pam, profile, sys, trust, volumes,
+    clock, connections, pam, profile, sys, trust, volumes,
 };
 
 const LAST_IDENTITY: &str = "/run/paddock/identity.json";
@@ -30,6 +30,9 @@ pub fn apply(identity: &Identity, machine: &Machine) -> Result<()> {
     }
     let hostname = identity.hostname.as_str();
     rustix::system::sethostname(hostname.as_bytes()).context("cannot set the hostname")?;
+    if identity.has_lost_connections {
+        connections::probe_all();
+    }
     // A full or damaged disk must not lock the user out of the machine that they need to repair.
     if let Ok(mut written) = WRITTEN.lock() {
         match write_files(identity, written.take()) {

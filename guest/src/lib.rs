@@ -22,6 +22,7 @@ mod atomic_file;
 mod auditd;
 mod channels;
 mod clock;
+mod connections;
 mod forwarding;
 mod git_identity;
 mod identity;

@@ -69,6 +69,8 @@ pub enum Detail {
     Http(Http),
     Git(Git),
     Model(Model),
+    Mcp(Mcp),
+    Approval(ApprovalEvent),
     Exec(Exec),
     File(File),
     Socket(Socket),
@@ -88,6 +90,8 @@ impl Detail {
         "http",
         "git",
         "model",
+        "mcp",
+        "approval",
         "exec",
         "file",
         "socket",
@@ -195,6 +199,37 @@ pub struct Model {
     /// The provider gave no final counts, so the cost is an upper estimate.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_estimated: bool,
+}
+
+/// A call to a tool, at an MCP server that a rule names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Mcp {
+    pub destination: String,
+    pub port: u16,
+    pub path: String,
+    pub tool: String,
+    pub verdict: Verdict,
+    pub rule: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// What a person can do to allow what was refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<String>,
+}
+
+/// A question to a person, or what became of one. `action` is `requested`, `approved`, `refused`, `expired`,
+/// `withdrawn` or `used`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct ApprovalEvent {
+    pub id: crate::ApprovalId,
+    #[serde(flatten)]
+    pub action: Action,
+    pub destination: String,
+    pub port: u16,
+    /// What was asked, in one line. Whatever looks like a credential in a query is redacted.
+    pub what: String,
+    /// The SHA-256 of all that the person was shown of the request.
+    pub fingerprint: String,
 }
 
 /// One ref of a push. The git server may still have refused the ref.

@@ -49,6 +49,8 @@ ids! {
     /// One attempt to build a template.
     BuildId,
     RunId,
+    /// One question to a person.
+    ApprovalId,
     HostId,
     TeamId,
     UserId,

@@ -5,6 +5,7 @@
 //! `paddock_text`.
 
 pub mod api;
+pub mod approval;
 pub mod copied;
 pub mod dockerfile;
 pub mod duration;

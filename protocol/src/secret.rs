@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
@@ -69,13 +70,32 @@ impl fmt::Display for Place {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Binding {
     pub name: String,
-    /// New each time that the secret is set.
+    /// New each time that the secret is set. In an intent, also new with each renewal.
     pub version: Uuid,
     pub placeholder: String,
     pub to: Vec<Rule>,
     pub place: Place,
     /// The variables that hold the placeholder.
     pub env: Vec<String>,
+    /// Set if the value is a short-lived token, which the server renews.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub renewal: Option<Renewal>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Renewal {
+    /// For a GitHub App: the `OWNER/NAME`s that the token is narrowed to. Empty for all of the installation's.
+    pub repositories: Vec<String>,
+    /// Set only in an intent. `None` until there is a token.
+    pub expires_at: Option<DateTime<Utc>>,
+    /// Set only in an intent: why the last renewal failed.
+    pub failure: Option<String>,
+}
+
+impl Renewal {
+    pub fn is_valid(&self) -> bool {
+        self.expires_at.is_some_and(|expires_at| Utc::now() < expires_at)
+    }
 }
 
 impl Binding {

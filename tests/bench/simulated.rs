@@ -95,6 +95,8 @@ async fn serve(request: Request<Incoming>) -> Result<()> {
         let session = desired.session;
         let revision = desired.revision;
         let report = Report {
+            approvals: None,
+            asleep_since: None,
             session,
             revision,
             seq,

@@ -2,6 +2,7 @@
 //! emulated host otherwise. Booting the emulated host is slow, so the tests share one installation
 //! and take turns.
 
+mod approvals;
 mod attempts;
 mod audit;
 mod incidents;

@@ -1,7 +1,7 @@
 //! The four real agents, installed by their built-in profiles, against the mock's model APIs.
 
 use paddock_protocol::secret::Binding;
-use paddock_tests::{Testbed, eventually, heavy, quote};
+use paddock_tests::{Testbed, Tier, eventually, heavy, quote};
 use serde_json::{Value, json};
 
 const EDIT: &str = "--check 'grep new notes.txt' \
@@ -11,7 +11,10 @@ const FAULTS: &str = "overload\nlate-overload\nok\nrate-limit\n";
 
 /// A testbed whose template `node` can install the agents.
 fn testbed() -> Testbed {
-    let bed = Testbed::standin();
+    with_agents(Testbed::standin())
+}
+
+fn with_agents(bed: Testbed) -> Testbed {
     bed.start_providers();
     bed.run(&format!("ln -s {}/npm www/npm", env!("CARGO_TARGET_TMPDIR"))).ok();
     bed.api(
@@ -184,6 +187,48 @@ fn gemini_cli_tries_again_and_takes_an_instruction() {
 #[test]
 fn opencode_tries_again_and_takes_an_instruction() {
     tries_again_and_takes_an_instruction("opencode");
+}
+
+/// The agent's command needs approval, and its run sleeps until there is one. The model takes the command's failure
+/// for the end of its task, and so has to be told to try again.
+fn sleeps_until_a_yes_and_tries_again(bed: &Testbed, agent: &str) {
+    let prompt =
+        format!("'RUN<<curl -sSf https://asked.origin.test/app/{agent} -d order -o answer>>'");
+    let flags = format!("--template node --budget 20 --ask '*' --agent {agent} --prompt {prompt}");
+    bed.run(&format!("paddock run {agent} --repo github.com/acme/web --cpus 1 {flags}")).ok();
+    let asked = bed.questions(agent, 1).remove(0);
+    assert_eq!(asked["what"], format!("POST asked.origin.test/app/{agent}"));
+    bed.wait_for_state(agent, "paused");
+    assert!(!bed.read("web.log").contains(&format!("/app/{agent}")));
+
+    bed.answer(agent, "approve");
+    let report = bed.report(agent, "succeeded");
+    assert_eq!(bed.read("seen.log").matches(&format!("/app/{agent}")).count(), 1);
+    assert!(
+        report["warnings"] == json!([]) && report["approvals"].as_array().map(Vec::len) == Some(1),
+        "{report:#}"
+    );
+    assert!(bed.run(&format!("paddock diff {agent}")).ok().contains(r#""body": "order""#));
+    assert!(bed.run(&format!("paddock logs {agent}")).ok().contains("Try again now"));
+    bed.run(&format!("paddock rm {agent}")).ok();
+}
+
+const AGENTS: [&str; 4] = ["claude", "codex", "gemini", "opencode"];
+
+/// The stand-in has no memory to keep, so each agent wakes with only its disk.
+#[test]
+fn each_agent_is_resumed_after_a_yes_that_finds_its_memory_gone() {
+    let _turn = heavy();
+    let bed = testbed();
+    AGENTS.iter().for_each(|agent| sleeps_until_a_yes_and_tries_again(&bed, agent));
+}
+
+#[test]
+#[ignore = "`make test-agents-asleep` runs it"]
+fn each_agent_sleeps_with_its_memory_until_a_yes() {
+    let _turn = heavy();
+    let bed = with_agents(Testbed::start(&paddock_tests::World::unique_name(), Tier::Firecracker));
+    AGENTS.iter().for_each(|agent| sleeps_until_a_yes_and_tries_again(&bed, agent));
 }
 
 /// Claude Code waits out an outage by itself.

@@ -9,6 +9,9 @@ Each line of `forge-faults` is a status and a Retry-After, and answers one call.
 
 Issue 1 is by `writer`, and issue 2 by `reader`. Every pull request has comments by both, and a failed CI job. The file
 `is-draft` says whether the pull request that was last changed is a draft.
+
+GitHub has the app 7, whose public key is the file `app.pub`, and which is installed for `acme`. `issued.log` gets what
+each of the app's tokens is for.
 """
 
 import base64
@@ -19,6 +22,7 @@ import os
 import pathlib
 import re
 import subprocess
+import time
 import urllib.parse
 from typing import Any
 
@@ -263,6 +267,36 @@ def gitlab(call: Call) -> Reply:
     return Reply(201, gitlab_pull(call, pull))
 
 
+def is_apps_jwt(jwt: str) -> bool:
+    signed, _, signature = jwt.rpartition(".")
+    pathlib.Path("signature").write_bytes(base64.urlsafe_b64decode(signature + "=="))
+    verify = ["openssl", "dgst", "-sha256", "-verify", "app.pub", "-signature", "signature"]
+    if subprocess.run(verify, input=signed.encode(), capture_output=True).returncode:
+        return False
+    claims = json.loads(base64.urlsafe_b64decode(signed.split(".")[1] + "=="))
+    return bool(str(claims["iss"]) == "7" and claims["iat"] <= time.time() < claims["exp"] <= time.time() + 600)
+
+
+def github_app(call: Call) -> Reply:
+    installation: Json = {"id": 42, "account": {"login": "Acme"}}
+    if not is_apps_jwt(call.token):
+        return github_error(401, "A JSON web token could not be decoded")
+    match call.method, call.path.removeprefix("/api/v3").split("/")[1:]:
+        case "GET", ["app", "installations"]:
+            return Reply(200, [installation])
+        case "GET", ["repos", owner, name, "installation"] if find_repo(f"{owner}/{name}"):
+            return Reply(200, installation)
+        case "POST", ["app", "installations", "42", "access_tokens"]:
+            names = call.fields.get("repositories", [])
+            if not all(find_repo(f"acme/{name}") for name in names):
+                return github_error(422, "There is at least one repository that does not exist or is not accessible")
+            with open("issued.log", "a") as log:
+                print(*names or ["all"], file=log)
+            expires_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + 3600))
+            return Reply(201, {"token": f"real-ghs_{time.time_ns()}", "expires_at": expires_at})
+    return github_error(404, "Not Found")
+
+
 class Forges(http.server.BaseHTTPRequestHandler):
     def serve(self) -> None:
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
@@ -293,6 +327,8 @@ class Forges(http.server.BaseHTTPRequestHandler):
             status, seconds = lines[0].split()
             return Reply(int(status), {"message": "Slow down"}, {"Retry-After": seconds})
         call = Call(self.command, site, path, dict(urllib.parse.parse_qsl(query)), key.partition(" ")[2], fields)
+        if re.search(r"/app/installations|/installation$", path):
+            return github_app(call)
         return gitlab(call) if "//gitlab." in site else github(call)
 
     def serve_git(self, site: str, route: re.Match[str], query: str, body: bytes) -> Reply:

@@ -103,7 +103,7 @@ http {
             rewrite ^/acme/(\w+)(.git)?/(.*) /git/acme/\$1.git/\$3 break;
             proxy_pass http://127.0.0.1:8001;
         }
-        location ~ ^/(repos/|repositories/|graphql$) { proxy_pass http://127.0.0.1:8011; }
+        location ~ ^/(app/installations|repos/|repositories/|graphql$) { proxy_pass http://127.0.0.1:8011; }
         location / { proxy_pass http://127.0.0.1:8004; }
     }
     server {

@@ -2,6 +2,7 @@
 
 Each model plays one script. If the latest prompt with a `RUN<<command>>` has had no tool's result yet, the model
 has the agent's own shell tool run that command. After `RUN<<command>> REPEAT` the model does so seven times.
+A model that is told to "Try again now" runs its last command once more.
 Otherwise the model says that it is done.
 
 A call uses a token for every four bytes of its request, and at least 1,000. It gives 100 tokens, or its output
@@ -129,6 +130,7 @@ class Call:
         tool = re.search(r'"name": "([Bb]ash|exec|exec_command|run_shell_command)"', json.dumps(self.tools))
         results = r'"(tool_result|function_call_output|custom_tool_call_output|functionResponse|tool_call_id)"'
         results_so_far = 0
+        is_told_to_retry = False
         for turn in reversed(turns if tool and not self.is_cut else []):
             text = json.dumps(turn)
             if found := re.findall(r"RUN<<(.*?)>>( REPEAT)?", re.split(results, text)[-1]):
@@ -137,7 +139,8 @@ class Call:
                 command = json.loads(f'"{found[-1][0]}"')
                 is_codex = tool[1].startswith("exec")
                 return tool[1], {"cmd": command} if is_codex else {"command": command, "description": "Edit"}
-            results_so_far += bool(re.search(results, text))
+            is_told_to_retry |= "Try again now" in re.split(results, text)[-1]
+            results_so_far += bool(re.search(results, text)) and not is_told_to_retry
         return None
 
     def bill(self, output: int, cache_write: int = 0) -> None:

@@ -341,6 +341,25 @@ impl Testbed {
         eventually(look, Result::is_ok).unwrap_or_default()
     }
 
+    /// Waits until exactly `count` of the session's requests wait for approval, and returns them, oldest first.
+    #[track_caller]
+    pub fn questions(&self, session: &str, count: usize) -> Vec<Value> {
+        let look = || {
+            self.run(&format!("paddock approvals {session} --json"))
+                .json()
+                .as_array()
+                .cloned()
+                .unwrap_or_default()
+        };
+        eventually(look, |waiting| waiting.len() == count)
+    }
+
+    /// Waits for the session's one question, and runs `paddock` with `answer` and the question's id.
+    #[track_caller]
+    pub fn answer(&self, session: &str, answer: &str) -> Value {
+        self.run(&format!("paddock {answer} {} --json", self.questions(session, 1)[0]["id"])).json()
+    }
+
     /// Starts a small run on the mock's repository.
     pub fn start_run(&self, name: &str, flags: &str) -> Outcome {
         self.run(&format!(

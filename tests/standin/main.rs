@@ -4,6 +4,7 @@
 mod access;
 mod agents;
 mod answers;
+mod approvals;
 mod audit;
 mod background;
 mod budgets;
@@ -28,6 +29,7 @@ mod logins;
 mod long_use;
 mod machine;
 mod mcp;
+mod mcp_rules;
 mod overwriting;
 mod people;
 mod policy;

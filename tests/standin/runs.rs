@@ -11,6 +11,7 @@ mod outcomes;
 mod pull_requests;
 mod repositories;
 mod saving;
+mod setup_access;
 
 use chrono::{DateTime, Utc};
 use paddock_tests::{Lease, Testbed, eventually, quote};

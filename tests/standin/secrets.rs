@@ -1,6 +1,7 @@
 //! Secrets: what a destination gets, and what a guest never does.
 
 mod downloads;
+mod renewal;
 
 use paddock_tests::{Lease, Testbed, eventually};
 use serde_json::json;

@@ -56,6 +56,15 @@ pub fn describe(event: &Event) -> (&'static str, String) {
             ),
         ),
         Detail::Model(call) => ("model", describe_model_call(call)),
+        Detail::Mcp(call) => {
+            let reason =
+                call.reason.as_ref().map(|reason| format!("  [{reason}]")).unwrap_or_default();
+            let place = format!("{}{}", call.destination, call.path);
+            ("mcp", format!("{} {} at {place}{reason}", verdict(call.verdict), call.tool))
+        }
+        Detail::Approval(it) => {
+            ("approval", format!("{}  [{}]  [{}]", describe_action(&it.action), it.what, it.id))
+        }
         Detail::Ssh(action) => ("ssh", describe_action(action)),
         Detail::Api(action) => ("api", describe_action(action)),
         Detail::Lifecycle(action) => ("lifecycle", describe_action(action)),
@@ -85,11 +94,12 @@ pub fn verdict(verdict: Verdict) -> &'static str {
     match verdict {
         Verdict::Allowed => "allowed",
         Verdict::Denied => "DENIED ",
+        Verdict::Asked => "asked  ",
         Verdict::WouldDeny => "DELIVERED (no rule)",
     }
 }
 
-pub(crate) fn describe_exec(exec: &Exec) -> String {
+pub fn describe_exec(exec: &Exec) -> String {
     let command = exec.argv.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" ");
     let cut = if exec.truncated {
         format!(" … (cut; {} arguments in all)", exec.argc)
@@ -107,6 +117,7 @@ fn describe_connect(connect: &Connect) -> String {
         (Some(reason), ..) => reason.clone(),
         (None, Verdict::Denied, Some(rule)) => format!("by the rule {rule}"),
         (None, Verdict::Denied, None) => "no rule allows it".to_owned(),
+        (None, Verdict::Asked, _) => "each request needs approval".to_owned(),
         (None, ..) if connect.open => "still open".to_owned(),
         (None, ..) => format!("{bytes_sent} bytes out, {bytes_received} in"),
     };

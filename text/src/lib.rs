@@ -4,6 +4,7 @@
 //! and webhooks put a run or an event in the same words. No program parses those words, so they can
 //! change freely. Nothing here opens a file or prints.
 
+pub mod approval;
 pub mod config;
 mod containment;
 pub mod devcontainer;

@@ -151,6 +151,12 @@ impl ReportText for Report {
             ("delivered", contacts(&self.observed)),
             ("denied", or_none(denied)),
             ("calls home", calls_home),
+            (
+                "approvals",
+                first_few(&self.approvals, |it| {
+                    format!("{}: {}", it.what, crate::approval::outcome(it))
+                }),
+            ),
             ("secrets", or_none(secrets)),
             ("runs later", or_none(risky_files)),
             ("audit gaps", or_none(first_few(&self.gaps, |gap| gap.reason.clone()))),

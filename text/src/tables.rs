@@ -19,7 +19,11 @@ pub fn align<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Vec
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);
     let line = |row: &[String; N]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        // `format!` takes no width past 65,535, and a guest's text can be longer.
+        let padded = |(cell, width): (&String, usize)| {
+            cell.clone() + &" ".repeat(width - cell.chars().count() + 2)
+        };
+        let cells = row.iter().zip(widths).map(padded);
         cells.collect::<String>().trim_end().to_owned()
     };
     rows.iter().map(line).collect()

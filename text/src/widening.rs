@@ -11,7 +11,7 @@ pub fn template_key(widening: &Widening) -> String {
         Widening::Passthrough(rule) => format!("passthrough = [{}]", text(rule)),
         Widening::Push(refs) => format!("push = [{}]", text(refs)),
         Widening::Fetch(repo) => in_policy(format!("git = [{{ repo = {} }}]", text(repo))),
-        Widening::Requests(HttpRule { destination, methods, paths }) => {
+        Widening::Requests(HttpRule { destination, methods, paths, .. }) => {
             let methods =
                 toml::Value::from(Vec::from_iter(methods.iter().map(|method| text(method))));
             let paths = toml::Value::from(Vec::from_iter(paths.iter().map(|path| text(path))));
@@ -21,6 +21,7 @@ pub fn template_key(widening: &Widening) -> String {
             )
         }
         Widening::ForeignCredentials(_) => in_policy("foreign_credentials = true".to_owned()),
+        Widening::Tool(_) => in_policy("an [[mcp]] rule that names the tool".to_owned()),
         Widening::Delete(_) => in_policy("a [[git]] rule that has `delete`".to_owned()),
         Widening::ProviderTool(tool) => in_policy(format!("provider_tools = [{}]", text(tool))),
     }

@@ -2,20 +2,23 @@
 
 use std::{
     net::IpAddr,
-    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
+    os::fd::OwnedFd,
+    sync::{Arc, OnceLock, Weak, atomic::Ordering::Relaxed},
 };
 
 use paddock_protocol::{
     event::Connect,
-    policy::{Destination, Verdict},
+    policy::{Destination, Permit, Subject, Verdict},
     text::quoted,
 };
+use rustix::event::PollFlags;
 
 use super::{
     bandwidth::{Meter, Totals},
     error::ProxyError,
     rules::Rules,
     session::Session,
+    sockets::state_of,
     upstream::Dialled,
 };
 
@@ -28,11 +31,34 @@ pub struct Connection {
     /// The first address that was dialled for the connection.
     pub dialled: OnceLock<IpAddr>,
     pub totals: Arc<Totals>,
+    /// The guest's side, for as long as the connection is served.
+    pub socket: Weak<OwnedFd>,
+    /// Set once a person has approved the connection as a whole.
+    pub approval: OnceLock<Permit>,
+    /// Set once a person has approved one of the connection's requests.
+    pub has_sent: OnceLock<()>,
 }
 
 impl Connection {
     pub fn is_web(&self) -> bool {
         self.port == 80 || self.port == 443
+    }
+
+    /// Whether the connection may carry anything.
+    pub fn is_open(&self, rules: &Rules) -> bool {
+        match self.approval.get() {
+            Some(_) => rules.is_open_once_approved(&self.destination, self.port),
+            None => rules.is_open(&self.destination, self.port),
+        }
+    }
+
+    /// Holds the connection, or a request on it, until the subject has been decided on. A client that has only
+    /// finished sending looks like one that has left, and counts as such unless it `may_half_close`.
+    pub async fn ask(&self, subject: Subject, may_half_close: bool) -> Result<Permit, ProxyError> {
+        let signs = if may_half_close { PollFlags::ERR } else { PollFlags::ERR | PollFlags::RDHUP };
+        let has_left =
+            || self.socket.upgrade().is_none_or(|socket| state_of(&socket).intersects(signs));
+        self.session.questions.ask(self.session.rules.subscribe(), subject, has_left).await
     }
 
     /// Many sites share an address, so dialling the allowed name is not enough: the name that the
@@ -88,12 +114,14 @@ impl Connection {
     }
 
     pub fn event(&self) -> Connect {
+        let has_sent = self.verdict == Verdict::Asked
+            && (self.dialled.get().is_some() || self.has_sent.get().is_some());
         Connect {
             destination: self.destination.to_string(),
             port: self.port,
             protocol: "tcp".to_owned(),
-            verdict: self.verdict,
-            rule: self.rule.clone(),
+            verdict: if has_sent { Verdict::Allowed } else { self.verdict },
+            rule: self.approval.get().map_or(&self.rule, |permit| &permit.rule).clone(),
             reason: None,
             remedy: None,
             address: self.dialled.get().map(ToString::to_string),

@@ -28,7 +28,7 @@ pub async fn enforce(session: Arc<Session>) {
             if is_due {
                 let mut spec = rules.spec.clone();
                 spec.close();
-                *rules = Arc::new(Rules { spec, values: Default::default() });
+                *rules = Arc::new(Rules::new(spec, Default::default()));
             }
             is_due
         });

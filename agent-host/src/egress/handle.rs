@@ -28,6 +28,7 @@ use tokio::{
 
 use super::{
     control::{self, Reply, Request},
+    logbook::{self, LogbookFile},
     rules::Rules,
     settings::{HOME, SETTINGS, SOCKET, SPOOL, Settings},
 };
@@ -84,8 +85,10 @@ impl EgressHandle {
             crashes: AtomicU32::new(0),
             answers: AtomicU64::new(0),
         });
-        fs::create_dir_all(egress.spool())?;
-        chown(egress.spool(), Some(settings.uid), Some(settings.uid))?;
+        for folder in [egress.spool(), egress.state_dir.join(HOME).join(logbook::FOLDER)] {
+            fs::create_dir_all(&folder)?;
+            chown(folder, Some(settings.uid), Some(settings.uid))?;
+        }
 
         let saved = egress.state_dir.join(SETTINGS);
         let is_recorded = Process::adopt(&egress.state_dir.join(RECORD)).is_some();
@@ -111,6 +114,10 @@ impl EgressHandle {
 
     pub fn spool(&self) -> PathBuf {
         self.state_dir.join(HOME).join(SPOOL)
+    }
+
+    pub fn logbook(&self, session: SessionId) -> LogbookFile {
+        LogbookFile::of(&self.state_dir.join(HOME), session)
     }
 
     /// Changes when every session must be attached again.
@@ -159,8 +166,7 @@ impl EgressHandle {
         network: &Namespace,
         files: [PathBuf; 2],
     ) -> Result<()> {
-        let rules =
-            Box::new(Rules { spec: desired.spec.clone(), values: desired.secret_values.clone() });
+        let rules = Box::new(Rules::new(desired.spec.clone(), desired.secret_values.clone()));
         let authority = self.authority.borrow().clone();
         let request = Request::Attach {
             session: desired.session,

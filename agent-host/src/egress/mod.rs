@@ -22,9 +22,9 @@
 //! | Requests | [`http`] |
 //! | One connection | `connection` |
 //! | One session | `session` |
-//! | A session's parts | `upstream`, `certificates`, `ledger`, `names`, `bandwidth`, `throttle` |
+//! | A session's parts | `upstream`, `certificates`, `questions`, `ledger`, `names`, `bandwidth`, `throttle` |
 //! | Inputs | `rules`, `settings` |
-//! | Basics | `error`, `memory`, `sockets` |
+//! | Basics | `error`, `logbook`, `memory`, `sockets` |
 
 mod allowance;
 mod bandwidth;
@@ -38,8 +38,10 @@ mod error;
 mod handle;
 pub mod http;
 pub(crate) mod ledger;
+pub(crate) mod logbook;
 mod memory;
 pub(crate) mod names;
+mod questions;
 mod rejections;
 mod rules;
 mod service;

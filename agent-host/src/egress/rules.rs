@@ -1,11 +1,11 @@
 //! What the egress process is told of one session.
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use paddock_protocol::{
     host_link::Spec,
     policy::{Denial, Destination, Rule, Widening},
-    secret::{Binding, SecretValues},
+    secret::{Binding, SecretValue, SecretValues},
 };
 use serde::{Deserialize, Serialize};
 
@@ -15,9 +15,17 @@ use super::error::ProxyError;
 pub struct Rules {
     pub spec: Spec,
     pub values: SecretValues,
+    /// By the secret's name, the token that each renewal has replaced. Such a token is still valid for a while, so
+    /// it must stay out of responses.
+    #[serde(skip)]
+    pub replaced: BTreeMap<String, SecretValue>,
 }
 
 impl Rules {
+    pub fn new(spec: Spec, values: SecretValues) -> Self {
+        Self { spec, values, replaced: BTreeMap::new() }
+    }
+
     pub fn bindings<'a>(
         &'a self,
         destination: &'a Destination,
@@ -30,6 +38,18 @@ impl Rules {
     pub fn is_open(&self, destination: &Destination, port: u16) -> bool {
         self.spec.policy.is_open(destination, port)
             && self.host_inspection_reason(destination, port).is_none()
+    }
+
+    /// Like [`Self::is_open`], for a connection that a person has approved.
+    pub fn is_open_once_approved(&self, destination: &Destination, port: u16) -> bool {
+        self.spec.policy.is_open_once_approved(destination, port)
+            && self.host_inspection_reason(destination, port).is_none()
+    }
+
+    /// Whether a secret of the destination needs a token that the server has yet to send, or to fail to get.
+    pub fn awaits_token(&self, destination: &Destination, port: u16) -> bool {
+        let mut renewals = self.bindings(destination, port).filter_map(|it| it.renewal.as_ref());
+        renewals.any(|renewal| renewal.failure.is_none() && !renewal.is_valid())
     }
 
     /// Names what needs each request to the destination to be read.
@@ -119,8 +139,15 @@ impl Rules {
 
     /// A supervisor that has restarted with the server away has no values to give.
     pub fn keep_values_of(&mut self, older: &Self) {
-        for version in self.spec.secrets.iter().map(|binding| binding.version) {
-            self.values.extend(older.values.get(&version).map(|value| (version, value.clone())));
+        for Binding { name, version, renewal, .. } in &self.spec.secrets {
+            self.values.extend(older.values.get(version).map(|value| (*version, value.clone())));
+            let before =
+                older.spec.secrets.iter().find(|it| it.name == *name && it.version != *version);
+            let replaced =
+                before.and_then(|it| older.values.get(&it.version)).or(older.replaced.get(name));
+            self.replaced.extend(
+                replaced.filter(|_| renewal.is_some()).map(|it| (name.clone(), it.clone())),
+            );
         }
     }
 }

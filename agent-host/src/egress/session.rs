@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     bandwidth::Bandwidth, certificates::Certificates, ledger::Ledger, memory::Memory, names::Names,
-    rules::Rules, throttle::Throttle, upstream::Upstream,
+    questions::Questions, rules::Rules, throttle::Throttle, upstream::Upstream,
 };
 use crate::{lock, platform::rate_limit::RateLimiter, spool::Spool};
 
@@ -21,6 +21,7 @@ pub struct Session {
     pub rules: watch::Sender<Arc<Rules>>,
     pub names: Mutex<Names>,
     pub ledger: Ledger,
+    pub questions: Questions,
     pub rate_limit: RateLimiter,
     pub throttle: Throttle,
     pub bandwidth: Arc<Bandwidth>,
@@ -41,6 +42,7 @@ impl Session {
         self.bandwidth.set(rules.spec.policy.limits.bandwidth);
         self.throttle.set_quota(rules.spec.event_quota);
         self.rules.send_replace(Arc::new(rules));
+        self.questions.follow(&self.rules());
     }
 
     /// What the guest means by an address: the name that the address stands for, or else the

@@ -1,8 +1,11 @@
 //! What every socket of the egress process has in common.
 
-use std::time::Duration;
+use std::{os::fd::OwnedFd, time::Duration};
 
-use rustix::net::sockopt;
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    net::sockopt,
+};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
@@ -26,4 +29,11 @@ pub fn tune(stream: &TcpStream) {
     let _ = stream.set_nodelay(true);
     let _ = sockopt::set_socket_keepalive(stream, true);
     let _ = sockopt::set_tcp_keepidle(stream, Duration::from_secs(120));
+}
+
+/// Whether the peer has finished sending (`RDHUP`), and whether the connection has failed (`ERR`).
+pub fn state_of(socket: &OwnedFd) -> PollFlags {
+    let mut sockets = [PollFd::new(socket, PollFlags::RDHUP)];
+    let _ = poll(&mut sockets, Some(&Timespec::default()));
+    sockets[0].revents()
 }

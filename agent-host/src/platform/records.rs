@@ -16,13 +16,14 @@ struct Versioned<T> {
 }
 
 pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    let read = || -> Result<Option<T>> {
-        let Some(bytes) = files::ignore_not_found(fs::read(path))? else { return Ok(None) };
-        let Versioned { format, record } = serde_json::from_slice(&bytes)?;
-        ensure!(format <= FORMAT, "a newer Paddock wrote it. Upgrade this one");
-        Ok(Some(serde_json::from_value(record)?))
-    };
+    let read = || files::ignore_not_found(fs::read(path))?.map(|bytes| parse(&bytes)).transpose();
     read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let Versioned { format, record } = serde_json::from_slice(bytes)?;
+    ensure!(format <= FORMAT, "a newer Paddock wrote it. Upgrade this one");
+    Ok(serde_json::from_value(record)?)
 }
 
 /// Saves a record that must survive a power cut.

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use chrono::{DateTime, Utc};
 use paddock_protocol::{
     Mebibytes,
     host_link::{Desired, Orders, Outcome},
@@ -50,6 +51,8 @@ pub struct Hold {
     pub reason: String,
     /// The hold is for idleness, so a login may end the hold.
     pub is_idle: bool,
+    /// Set if the hold is a run's sleep, until a question is answered. Such a hold counts as idleness.
+    pub asleep_since: Option<DateTime<Utc>>,
 }
 
 impl Facts {

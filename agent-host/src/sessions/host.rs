@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use paddock_protocol::{api::StoreUsage, host_link::Desired};
+use paddock_protocol::{SessionId, api::StoreUsage, approval::Logbook, host_link::Desired};
 
 use super::{record_store::RecordStore, reports::Reports, templates::Templates};
 use crate::{
@@ -33,6 +33,11 @@ pub struct Host {
 }
 
 impl Host {
+    /// `None` also if the logbook cannot be read. The egress process then starts another.
+    pub(super) fn logbook(&self, session: SessionId) -> Option<Logbook> {
+        self.egress.logbook(session).load().ok().flatten()
+    }
+
     /// Returns once the session's traffic is served by its spec.
     pub(super) async fn attach(
         &self,

@@ -53,7 +53,13 @@ impl Monitor {
             && !first.goal.is_removal()
         {
             let reason = format!("its host cannot save it: {error:#}");
-            self.host.reports.publish(&first, Observed::Failed, &Facts::default(), Some(reason));
+            self.host.reports.publish(
+                &first,
+                Observed::Failed,
+                &Facts::default(),
+                Some(reason),
+                None,
+            );
             return Exit::NotSaved(Box::new(first));
         }
         let saved = watch::Sender::new(first);

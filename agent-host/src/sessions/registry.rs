@@ -55,7 +55,13 @@ impl Sessions {
         match self.host.reports.latest(desired.session) {
             Some(Report { state: Observed::Deleted, .. }) => {
                 if desired.goal == Goal::Deleted {
-                    self.host.reports.publish(&desired, Observed::Deleted, &Facts::default(), None);
+                    self.host.reports.publish(
+                        &desired,
+                        Observed::Deleted,
+                        &Facts::default(),
+                        None,
+                        None,
+                    );
                 }
                 return;
             }

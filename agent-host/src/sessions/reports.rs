@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use paddock_protocol::{
     SessionId,
+    approval::Logbook,
     host_link::{Desired, Observed, Report},
 };
 use tokio::sync::watch;
@@ -37,6 +38,7 @@ impl Reports {
         state: Observed,
         facts: &Facts,
         detail: Option<String>,
+        approvals: Option<Logbook>,
     ) {
         let Desired { session, revision, .. } = *desired;
         let has_run = facts.has_run;
@@ -44,6 +46,7 @@ impl Reports {
         let is_held = desired.fault.is_some()
             || facts.hold(&desired.orders).is_some_and(|hold| !hold.is_idle);
         let cutoff = facts.cutoff(desired);
+        let asleep_since = facts.hold(&desired.orders).and_then(|hold| hold.asleep_since);
         let is_at_rest = matches!(state, Observed::Paused | Observed::Stopped);
         let disk_used = facts.disk_used.filter(|_| is_at_rest);
         self.0.send_modify(|table| {
@@ -64,6 +67,8 @@ impl Reports {
                     outcomes,
                     detail,
                     disk_used,
+                    approvals,
+                    asleep_since,
                 },
             );
             table.seq_of.insert(session, seq);

@@ -199,6 +199,7 @@ impl Templates {
                 trusted_cas: self.egress.trusted_cas(),
                 volumes: Vec::new(),
                 is_template: true,
+                has_lost_connections: false,
             };
             let vm = self
                 .launcher

@@ -58,7 +58,7 @@ pub fn describe(policy: &Value) -> Vec<(&'static str, String)> {
             .collect::<Vec<_>>()
             .join(" ")
     };
-    let each = |keys: &[&str], head: &str, lists: &[(&str, &str)]| {
+    let each_if = |keys: &[&str], head: &str, lists: &[(&str, &str)], asks: bool| {
         let spell = |entry: &Value| {
             let lists = lists.iter().map(|(key, label)| (label, words(&entry[key])));
             let lists = lists
@@ -66,8 +66,15 @@ pub fn describe(policy: &Value) -> Vec<(&'static str, String)> {
                 .map(|(label, list)| format!(" {label}{list}"));
             entry[head].as_str().unwrap_or_default().to_owned() + &lists.collect::<String>()
         };
-        keys.iter().flat_map(|key| entries(key)).map(spell).collect::<Vec<_>>().join(", ")
+        keys.iter()
+            .flat_map(|key| entries(key))
+            .filter(|entry| (entry["ask"] == true) == asks)
+            .map(spell)
+            .collect::<Vec<_>>()
+            .join(", ")
     };
+    let each =
+        |keys: &[&str], head: &str, lists: &[(&str, &str)]| each_if(keys, head, lists, false);
     let requests = [("methods", ""), ("paths", "")];
     let mode = match (policy["mode"] == "observe", policy["ceiling"].is_object()) {
         (false, _) => "",
@@ -81,14 +88,22 @@ pub fn describe(policy: &Value) -> Vec<(&'static str, String)> {
     vec![
         ("mode", mode.to_owned()),
         ("allow", words(&policy["allow"])),
+        ("ask", words(&policy["ask"])),
         ("passthrough", words(&policy["passthrough"])),
         ("presets", each(&["/grants/presets"], "name", &[("to", "at ")])),
-        ("only some requests to", each(&["/http"], "destination", &requests)),
+        ("only some requests to", each_if(&["/http"], "destination", &requests, false)),
+        ("ask about requests to", each_if(&["/http"], "destination", &requests, true)),
         ("also requests to", each(&["/grants/http"], "destination", &requests)),
         (
             "git",
-            each(&["/git", "/grants/git"], "repo", &[("push", "push "), ("delete", "delete ")]),
+            each(
+                &["/git", "/grants/git"],
+                "repo",
+                &[("push", "push "), ("delete", "delete "), ("ask", "ask ")],
+            ),
         ),
+        ("mcp", each(&["/mcp"], "url", &[("tools", "tools "), ("ask", "ask "), ("deny", "deny ")])),
+        ("also tools", words(&policy["grants"]["tools"])),
         ("own credentials at", words(&policy["grants"]["foreign_credentials"])),
         ("provider's tools", words(&policy["provider_tools"])),
         ("deny", words(&policy["deny"])),

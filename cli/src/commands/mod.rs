@@ -3,6 +3,7 @@
 pub mod access;
 pub mod adopt;
 
+pub mod approvals;
 pub mod audit;
 pub mod completion;
 pub mod containment;

@@ -268,7 +268,7 @@ impl Check {
         let request = self.request(url)?;
         let decision = match (policy.decide_request(&request), &self.push, GitRequest::of(&request))
         {
-            (Decision::Allow(_), Some(branch), Some(git)) => {
+            (Decision::Allow(_) | Decision::Ask(_), Some(branch), Some(git)) => {
                 let prefix = if branch.starts_with("refs/") { "" } else { "refs/heads/" };
                 policy.decide_ref(&request, &git, &format!("{prefix}{branch}"), RefChange::Push)
             }
@@ -285,6 +285,7 @@ impl Check {
                     None => format!("by the rule {rule}"),
                 }
             }
+            Decision::Ask(rule) => format!("by the rule {rule}"),
             Decision::Observe(denial) | Decision::Deny(denial) => match denial.rule() {
                 Some(rule) => format!("by the rule {rule}"),
                 None => format!("as {denial}"),

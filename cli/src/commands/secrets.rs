@@ -1,6 +1,6 @@
 //! `secret`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use paddock_client::{
     api::Precondition,
@@ -8,13 +8,17 @@ use paddock_client::{
 };
 use paddock_protocol::{
     Name,
-    api::{ChangeAccess, KeyRotation, Secret, SecretDetails, SetGrantors, SetSecret},
+    api::{ChangeAccess, Issuer, KeyRotation, Secret, SecretDetails, SetGrantors, SetSecret},
     policy::Rule,
     secret::{Place, SecretValue},
 };
 use reqwest::Method;
 
-use super::{InTeam, access, completion, input::read_secret, join_words};
+use super::{
+    InTeam, access, completion,
+    input::{can_ask, read_secret},
+    join_words,
+};
 
 #[derive(Subcommand)]
 pub enum SecretCommand {
@@ -82,6 +86,18 @@ pub struct Set {
     /// with it
     #[arg(long, group = "place")]
     aws: bool,
+    /// The value is this GitHub App's private key. Sessions get its installation tokens, narrowed to their repositories
+    #[arg(long, value_name = "ID", conflicts_with_all = ["oauth", "aws"])]
+    github_app: Option<String>,
+    /// The value is an OAuth client's secret. Sessions get tokens from this endpoint, by client credentials
+    #[arg(long, value_name = "TOKEN-URL", requires = "client_id", conflicts_with = "aws")]
+    oauth: Option<String>,
+    /// The OAuth client's id
+    #[arg(long, value_name = "ID", requires = "oauth")]
+    client_id: Option<String>,
+    /// The scopes to ask the token endpoint for, separated by spaces
+    #[arg(long, requires = "oauth")]
+    scope: Option<String>,
     /// Refuse if the secret exists
     #[arg(long)]
     new: bool,
@@ -127,6 +143,10 @@ impl InTeam<SecretCommand> {
                 query,
                 aws,
                 new,
+                github_app,
+                oauth,
+                client_id,
+                scope,
                 personal,
                 shared,
             }) => {
@@ -135,21 +155,38 @@ impl InTeam<SecretCommand> {
                     .map(Place::Header)
                     .or(query.map(Place::Query))
                     .or(aws.then_some(Place::Aws));
+                ensure!(
+                    github_app.is_none() || !can_ask(),
+                    "a private key has several lines. Give it on standard input, with `< KEY.pem`"
+                );
+                let client_credentials = oauth.zip(client_id).map(|(url, id)| Issuer::Oauth {
+                    token_url: url.trim().to_owned(),
+                    client_id: id.trim().to_owned(),
+                    scope,
+                });
+                let issuer = github_app
+                    .map(|id| Issuer::GithubApp { id: id.trim().to_owned() })
+                    .or(client_credentials);
                 let value = SecretValue::new(read_secret(&format!("Value of {name}: "))?);
                 let path = ["secrets", name.as_str()];
                 let request = client.request_if(Precondition::absent_if(new), Method::PUT, &path);
                 let saved = client
-                    .fetch(request.json(&SetSecret { value, to, env, place, personal }))
+                    .fetch(request.json(&SetSecret { value, to, env, place, personal, issuer }))
                     .await?;
                 format.one(&saved, headings, row)
             }
-            SecretCommand::Ls => format.list(&client.all(&["secrets"], &()).await?, headings, row),
+            SecretCommand::Ls => {
+                let all: Vec<Secret> = client.all(&["secrets"], &()).await?;
+                all.iter().filter_map(renewal_error).for_each(|error| output::note(&error));
+                format.list(&all, headings, row)
+            }
             SecretCommand::Show { name, shared } => {
                 let request = client.request(Method::GET, &["secrets", name.as_str()]);
                 let details =
                     client.fetch(request.query(&[("personal", shared.then_some(false))])).await?;
                 format.show(&details, |details: &SecretDetails| {
                     output::table([headings.map(String::from), row(&details.secret)]);
+                    print_issuer(&details.secret);
                     print_holders(details);
                 })
             }
@@ -197,6 +234,23 @@ impl InTeam<SecretCommand> {
             }
         }
     }
+}
+
+fn print_issuer(secret: &Secret) {
+    let source = match &secret.issuer {
+        Some(Issuer::GithubApp { id }) => format!("the GitHub App {id}"),
+        Some(Issuer::Oauth { token_url, client_id, .. }) => {
+            format!("{token_url}, as the client {client_id}")
+        }
+        None => return,
+    };
+    output::line("");
+    output::line(&format!("The server keeps the key, and renews tokens from {source}"));
+    renewal_error(secret).iter().for_each(|error| output::line(error));
+}
+
+fn renewal_error(secret: &Secret) -> Option<String> {
+    Some(format!("The last renewal of {} failed: {}", secret.name, secret.renewal_error.as_ref()?))
 }
 
 fn print_holders(SecretDetails { holders, hidden_holders, .. }: &SecretDetails) {

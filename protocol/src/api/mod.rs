@@ -1,5 +1,6 @@
 //! Bodies of the HTTP API. Requests refuse unknown fields, so that a typo is not ignored.
 
+mod approvals;
 mod audit;
 mod containment;
 mod diagnostics;
@@ -31,13 +32,14 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::{
-    audit::*, containment::*, diagnostics::*, environments::*, files::*, hosts::*, installs::*,
-    listing::*, people::*, policies::*, problem::*, processes::*, receipts::*, run_actions::*,
-    run_results::*, runs::*, schedules::*, spend::*, templates::*, volumes::*, wire::*, work::*,
+    approvals::*, audit::*, containment::*, diagnostics::*, environments::*, files::*, hosts::*,
+    installs::*, listing::*, people::*, policies::*, problem::*, processes::*, receipts::*,
+    run_actions::*, run_results::*, runs::*, schedules::*, spend::*, templates::*, volumes::*,
+    wire::*, work::*,
 };
 use crate::{
     DiskRate, Mebibytes, Name, Resources, SessionId, SnapshotId,
-    policy::{Policy, Preset, RepoRefs, Rule},
+    policy::{AskRule, Policy, Preset, RepoRefs, Rule},
 };
 
 /// The SSH login under which the gateway runs commands of its own, and enters no session.
@@ -147,10 +149,13 @@ pub struct CreateSession {
     /// The most that the session and its forks may spend on models.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub budget_usd: Option<f64>,
-    /// This key and the four after it go on top of the policy.
+    /// This key and the five after it go on top of the policy.
     pub presets: Vec<Preset>,
     pub allow: Vec<Rule>,
     pub deny: Vec<Rule>,
+    /// Each request to these destinations waits for a person's approval.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ask: Vec<AskRule>,
     /// Allowed, and not intercepted.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub passthrough: Vec<Rule>,

@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 
 use crate::{
     Name,
-    policy::{HttpRule, Policy, ProviderTool, Repo, RepoRefs, Rule, Verdict, Widening},
+    policy::{HttpRule, McpTool, Policy, ProviderTool, Repo, RepoRefs, Rule, Verdict, Widening},
     secret::{Place, SecretValue},
 };
 
@@ -89,6 +89,9 @@ pub struct ChangeAccess {
     pub delete: Vec<RepoRefs>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub provider_tools: Vec<ProviderTool>,
+    /// More tools of the servers that the policy's `mcp` rules name.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tools: Vec<McpTool>,
     /// Where the session may use credentials of its own, beside a preset or a secret.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub foreign_credentials: Vec<Rule>,
@@ -110,6 +113,7 @@ impl ChangeAccess {
             push,
             delete,
             provider_tools,
+            tools,
             foreign_credentials,
             deny: _,
             undo: _,
@@ -123,6 +127,7 @@ impl ChangeAccess {
             .chain(push.into_iter().map(Widening::Push))
             .chain(delete.into_iter().map(Widening::Delete))
             .chain(provider_tools.into_iter().map(Widening::ProviderTool))
+            .chain(tools.into_iter().map(Box::new).map(Widening::Tool))
             .chain(foreign_credentials.into_iter().map(Widening::ForeignCredentials))
             .collect()
     }
@@ -131,7 +136,7 @@ impl ChangeAccess {
 /// All of a session's connections to one port, or refused requests or pushes, with one verdict.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Contact {
-    /// `connect`, `http`, `git`, or `tool` for one that was removed from requests to a model.
+    /// `connect`, `http`, `git`, `mcp`, or `tool` for one that was removed from requests to a model.
     pub kind: String,
     /// For `git`, the repository.
     pub destination: String,
@@ -184,6 +189,25 @@ pub struct Secret {
     pub personal: bool,
     /// Who may grant the secret, beside the team's owners. Null for every member.
     pub grantors: Option<Vec<String>>,
+    /// Set if the secret is a key with which the server gets short-lived tokens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub issuer: Option<Issuer>,
+    /// Why a token could not be renewed, until one has been.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub renewal_error: Option<String>,
+}
+
+/// Where the server gets a secret's tokens. Hosts get only the tokens.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Issuer {
+    /// The secret's value is the app's private key, as PEM.
+    GithubApp {
+        /// The app's id, or its client id.
+        id: String,
+    },
+    /// The client credentials grant. The secret's value is the client's secret.
+    Oauth { token_url: String, client_id: String, scope: Option<String> },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -227,6 +251,9 @@ pub struct SetSecret {
     /// True for the caller's own secret, and false for the team's. Defaults to the caller's own if that exists.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub personal: Option<bool>,
+    /// Makes `value` a key for short-lived tokens. A secret that has an issuer keeps it until it is deleted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub issuer: Option<Issuer>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -71,6 +71,9 @@ pub struct RunPredicate {
     pub later_prompts_sha256: Vec<String>,
     #[serde(flatten)]
     pub confinement: Confinement,
+    /// Every question that the run has put to a person, with its answer.
+    #[serde(default)]
+    pub approvals: Vec<super::ApprovalRecord>,
     pub check: Option<CheckResult>,
     pub check_with_base_tests: Option<CheckResult>,
     pub baseline: Option<CheckResult>,

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 use super::{Artifact, Contact, CreateSession, GapCount, NextStep, RunInstall, SecretUse, Visited};
 use crate::{
     Name, RunId, SessionId,
-    policy::Repo,
+    policy::{Preset, Repo, Rule},
     secret::SecretValue,
     template::{Definition, Digest},
 };
@@ -60,6 +60,14 @@ pub struct StartRun {
     /// Bash scripts, run in the repository. Any command that fails, in a pipe too, fails its script.
     pub setup: Option<String>,
     pub check: Option<String>,
+    /// This key and the two after it hold for `install` and `setup`, and are withdrawn before the agent starts.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub setup_allow: Vec<Rule>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub setup_presets: Vec<Preset>,
+    /// A set-up that runs again over the agent's changes gets none of these.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub setup_secrets: Vec<Name>,
     /// Granted to the check alone. The agent's code runs there, and can use these secrets.
     pub check_secrets: Vec<Name>,
     /// Globs of more paths that the check must also pass with as the base has them.
@@ -276,6 +284,9 @@ pub struct Report {
     /// What the set-up made or changed in the repository, which is not part of the work. At most 200.
     pub setup_files: Vec<String>,
     pub secrets: Vec<SecretUse>,
+    /// Every question that the run has put to a person, with its answer.
+    #[serde(default)]
+    pub approvals: Vec<super::ApprovalRecord>,
     /// From the diff, and from the guest's audit for what is outside it.
     pub risky_files: Vec<RiskyFile>,
     pub gaps: Vec<GapCount>,

@@ -160,6 +160,9 @@ pub struct Identity {
     /// The VM is no session. It boots only so that sessions can be restored from its snapshot.
     #[serde(default)]
     pub is_template: bool,
+    /// The VM is resumed from memory that may hold connections to the outside, whose other ends are gone.
+    #[serde(default)]
+    pub has_lost_connections: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

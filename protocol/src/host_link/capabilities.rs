@@ -26,6 +26,8 @@ pub enum Capability {
     Blocks,
     /// Any session is metered, and held to its [`crate::run::Spending`].
     Spending,
+    /// A policy can ask a person, and can have rules on MCP tools.
+    Approvals,
 }
 
 /// The first release declares none.
@@ -45,6 +47,7 @@ impl Capabilities {
             Capability::GatewayMetering,
             Capability::Blocks,
             Capability::Spending,
+            Capability::Approvals,
         ]))
     }
 

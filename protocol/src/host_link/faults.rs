@@ -40,6 +40,7 @@ impl Spec {
             fork_of: None,
             event_quota: None,
             team: None,
+            answers: None,
         }
     }
 }
@@ -87,6 +88,8 @@ impl Unreadable {
             outcomes: self.part("/report/outcomes").unwrap_or_default(),
             detail: Some(detail),
             disk_used: None,
+            approvals: Default::default(),
+            asleep_since: None,
         })
     }
 }

@@ -36,6 +36,7 @@ pub use self::{
 use crate::{
     DiskRate, Mebibytes, Name, Resources, SessionId, SnapshotId, SpoolId, VolumeId,
     api::{Labels, StoreUsage, VolumeMount},
+    approval::{Answer, Logbook},
     event::{Detail, Source},
     policy::Policy,
     run::{Cutoff, Spending, Supervision, prices::Prices},
@@ -184,6 +185,9 @@ pub struct Spec {
     /// The name of the session's team, which may be permitted private addresses of its own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub team: Option<Name>,
+    /// The answers to the session's questions. `None` if the session may not ask, as a check or a build may not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answers: Option<Vec<Answer>>,
 }
 
 impl Spec {
@@ -312,6 +316,11 @@ pub struct Report {
     /// For an ended run's session that is at rest: how much of the store the session really takes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub disk_used: Option<Mebibytes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approvals: Option<Logbook>,
+    /// The host has paused the session's run at this time, until a question is answered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub asleep_since: Option<DateTime<Utc>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

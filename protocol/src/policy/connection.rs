@@ -13,7 +13,13 @@ use super::{
 impl Policy {
     /// Decides on a connection, or with no port, whether any connection could be allowed.
     pub fn decide(&self, destination: &Destination, port: Option<u16>) -> Decision {
-        self.decide_by_layers(&|layer| layer.decide_own_connection(destination, port))
+        self.decide_by_layers(&|layer| {
+            layer.ask_about_connection(
+                destination,
+                port,
+                layer.decide_own_connection(destination, port),
+            )
+        })
     }
 
     /// Decides on the address that an allowed name leads to. Only blocks and `deny` apply to
@@ -50,9 +56,7 @@ impl Policy {
         if let Some(rule) = self.denying_rule(destination, port) {
             return Decision::Deny(Denial::Rule(rule.clone()));
         }
-        let allows = |rule: &&Rule| {
-            port.map_or(rule.covers(destination), |port| rule.allows(destination, port))
-        };
+        let allows = |rule: &&Rule| rule.reaches(destination, port);
         if self.only.as_ref().is_some_and(|only| !only.iter().any(|rule| allows(&rule))) {
             let reason = "the sandbox's network options leave this destination out";
             return Decision::Deny(Denial::limited(reason, None));
@@ -85,6 +89,7 @@ impl Policy {
         let http = self.http_rules().map(|rule| &rule.destination);
         let git = self.git_rules().chain(&self.grants.anonymous_git);
         http.chain(git.map(|rule| rule.repo.destination()))
+            .chain(self.mcp.iter().map(|rule| rule.url.destination()))
     }
 
     /// Whether rules on requests narrow the destination, on whatever port.
@@ -92,9 +97,10 @@ impl Policy {
         self.has_own_rules(destination) || self.is_confined_by_run(destination)
     }
 
-    /// Whether a person has written `http` or `git` rules for the destination.
+    /// Whether a person has written `http`, `git` or `mcp` rules that narrow the destination.
     pub fn has_own_rules(&self, destination: &Destination) -> bool {
-        self.http.iter().any(|rule| rule.destination.covers(destination))
+        self.http.iter().any(|rule| !rule.ask && rule.destination.covers(destination))
+            || self.mcp.iter().any(|rule| rule.url.destination().covers(destination))
             || self.git.iter().any(|rule| rule.repo.destination().covers(destination))
     }
 
@@ -125,12 +131,30 @@ impl Policy {
 
     /// Whether a connection that is allowed may carry anything, so that its requests need no deciding.
     pub fn is_open(&self, destination: &Destination, port: u16) -> bool {
+        self.is_open_once_approved(destination, port)
+            && self.layers().all(|layer| layer.destination_ask(destination, Some(port)).is_none())
+    }
+
+    /// Like [`Self::is_open`], for a connection that a person has approved.
+    pub fn is_open_once_approved(&self, destination: &Destination, port: u16) -> bool {
         let opens = |layer: &Self| {
-            layer.mode == Mode::Observe || layer.opening_rule(destination, port).is_some()
+            let is_allowed = layer.mode == Mode::Observe
+                || layer.opening_rule(destination, port).is_some()
+                || layer.asks_in_place_of_allow(destination, port);
+            is_allowed && !layer.watches_requests(destination, port)
         };
         !self.restricts(destination)
             && !self.has_secret(destination, port)
             && self.layers().all(opens)
+    }
+
+    /// Whether this layer asks about or forbids some requests, also if it only observes.
+    fn watches_requests(&self, destination: &Destination, port: u16) -> bool {
+        let http = self.asking_http_rules().map(|rule| &rule.destination);
+        let git = self.git.iter().filter(|rule| !rule.ask.is_empty());
+        (http.chain(git.map(|rule| rule.repo.destination())))
+            .chain(self.mcp.iter().map(|rule| rule.url.destination()))
+            .any(|rule| rule.allows(destination, port))
     }
 
     /// Names what needs the proxy to read the destination's requests, if anything does.
@@ -147,10 +171,14 @@ impl Policy {
         let secret = self.grants.secrets_at(destination, port).next();
         let preset = self.grants.presets_at(destination, port).next();
         let has_rule = self.restricts(destination)
+            || self.watches_requests(destination, port)
             || self.request_rule_destinations().any(|rule| rule.allows(destination, port));
         (secret.map(|(secret, _)| format!("the secret {}", secret.name)))
             .or_else(|| preset.map(|(preset, _)| format!("the preset {}", preset.name)))
-            .or_else(|| has_rule.then(|| "an http or git rule".to_owned()))
+            .or_else(|| has_rule.then(|| "an http, git or mcp rule".to_owned()))
+            .or_else(|| {
+                Some(format!("the rule ask = {}", self.destination_ask(destination, Some(port))?))
+            })
     }
 
     /// Whether TLS to the destination is carried without being intercepted.

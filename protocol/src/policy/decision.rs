@@ -14,6 +14,8 @@ pub enum Decision {
     Allow(Option<String>),
     /// The traffic goes through, because the policy only observes.
     Observe(Denial),
+    /// The traffic waits for a person's answer. Holds the rule that asks.
+    Ask(String),
     Deny(Denial),
 }
 
@@ -48,22 +50,50 @@ pub enum Verdict {
     Denied,
     /// The traffic went through, because the policy only observes.
     WouldDeny,
+    /// The traffic needed a person's approval, and has not gone through.
+    Asked,
 }
 
 impl Decision {
-    /// The one place that says which decisions let something through.
+    /// The one place that says which decisions let something through. Whoever can ask a person does so first.
     pub fn enforce(self) -> Result<Permit, Denial> {
         match self {
             Self::Allow(rule) => Ok(Permit { verdict: Verdict::Allowed, rule, observed: None }),
             Self::Observe(denial) => {
                 Ok(Permit { verdict: Verdict::WouldDeny, rule: None, observed: Some(denial) })
             }
+            Self::Ask(rule) => {
+                Err(Denial::limited(format!("the rule {rule} needs a person's approval"), None))
+            }
             Self::Deny(denial) => Err(denial),
         }
     }
 
+    /// Whether traffic that is under way must end. `was_asked` says that it waits for an approval, or has one.
+    pub fn refuses(&self, was_asked: bool) -> bool {
+        match self {
+            Self::Deny(_) => true,
+            Self::Ask(_) => !was_asked,
+            Self::Allow(_) | Self::Observe(_) => false,
+        }
+    }
+
+    /// The decision on something that needs both decisions. Of two that are alike, the first stands.
+    pub fn stricter(self, other: Self) -> Self {
+        let strictness = |decision: &Self| match decision {
+            Self::Allow(_) => 0,
+            Self::Observe(_) => 1,
+            Self::Ask(_) => 2,
+            Self::Deny(_) => 3,
+        };
+        if strictness(&other) > strictness(&self) { other } else { self }
+    }
+
     /// The verdict and the deciding rule, for the audit trail.
     pub fn summary(self) -> (Verdict, Option<String>) {
+        if let Self::Ask(rule) = self {
+            return (Verdict::Asked, Some(rule));
+        }
         match self.enforce() {
             Ok(Permit { verdict, rule, .. }) => (verdict, rule),
             Err(denial) => (Verdict::Denied, denial.rule().map(Rule::to_string)),
@@ -75,7 +105,7 @@ impl Verdict {
     pub fn went_through(self) -> bool {
         match self {
             Self::Allowed | Self::WouldDeny => true,
-            Self::Denied => false,
+            Self::Denied | Self::Asked => false,
         }
     }
 }

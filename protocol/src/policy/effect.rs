@@ -2,7 +2,7 @@
 
 use super::{
     Policy,
-    decision::Denial,
+    decision::{Decision, Denial},
     git::{GitRequest, RefChange, Repo, RepoRefs},
     request::{Body, Request},
     rule::Rule,
@@ -33,26 +33,38 @@ impl Policy {
                 self.decide_request(&example(&rule.destination, &method, &path, Body::Absent))
             }
             Widening::Fetch(repo) => self.decide_request(&git_call(repo, "upload", Body::Query)),
-            Widening::Push(refs) => return self.check_ref(refs, RefChange::Push),
-            Widening::Delete(refs) => return self.check_ref(refs, RefChange::Delete),
+            Widening::Push(refs) => self.decide_refs(refs, RefChange::Push),
+            Widening::Delete(refs) => self.decide_refs(refs, RefChange::Delete),
+            Widening::Tool(tool) => {
+                let unknown =
+                    || Denial::limited(format!("no [[mcp]] rule names {}", tool.url()), None);
+                let call =
+                    tool.url().example().filter(|call| self.is_mcp(call)).ok_or_else(unknown)?;
+                self.decide_request(&call).stricter(self.decide_tool(&call, tool.pattern()))
+            }
             Widening::ProviderTool(tool) if self.allows_provider_tool(tool) => return Ok(()),
             Widening::ProviderTool(tool) => {
                 return Err(in_ceiling(format!("`provider_tools` does not name {tool}")));
             }
         };
-        decision.enforce().map(drop)
+        match decision {
+            Decision::Deny(denial) => Err(denial),
+            // A ceiling that asks leaves a way through.
+            Decision::Allow(_) | Decision::Observe(_) | Decision::Ask(_) => Ok(()),
+        }
     }
 
-    fn check_ref(&self, refs: &RepoRefs, change: RefChange) -> Result<(), Denial> {
+    /// Decides on a push that no guest has sent.
+    pub fn decide_refs(&self, refs: &RepoRefs, change: RefChange) -> Decision {
         let push = git_call(refs.repo(), "receive", Body::Data);
-        self.decide_request(&push).enforce()?;
+        let of_request = self.decide_request(&push);
         // A ceiling may allow some of the branches that a pattern stands for.
         let (Some(git), false) = (GitRequest::of(&push), refs.pattern().contains('*')) else {
-            return Ok(());
+            return of_request;
         };
         let prefix = if refs.pattern().starts_with("refs/") { "" } else { "refs/heads/" };
         let name = format!("{prefix}{}", refs.pattern());
-        self.decide_ref(&push, &git, &name, change).enforce().map(drop)
+        of_request.stricter(self.decide_ref(&push, &git, &name, change))
     }
 }
 

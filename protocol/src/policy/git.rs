@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
-    path::{Segments, glob, readings},
+    path::{Segments, glob, literal_length, readings},
     request::{Body, Request},
     rule::Rule,
 };
@@ -27,6 +27,9 @@ pub struct GitRule {
     /// The refs that may be deleted, written the same way.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub delete: Vec<String>,
+    /// The refs that are pushed or deleted only with a person's approval, written the same way.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ask: Vec<String>,
 }
 
 /// `HOST/PATH`, in any case and with or without `.git`. `*` stands for anything within a segment.
@@ -148,11 +151,19 @@ fn check_pattern(pattern: &str) -> Result<(), String> {
 
 impl GitRule {
     pub fn fetching(repo: Repo) -> Self {
-        Self { repo, push: Vec::new(), delete: Vec::new() }
+        Self { repo, push: Vec::new(), delete: Vec::new(), ask: Vec::new() }
+    }
+
+    pub fn without_changes(&self) -> Self {
+        Self::fetching(self.repo.clone())
     }
 
     pub(super) fn check(&self) -> Result<(), String> {
-        self.push.iter().chain(&self.delete).try_for_each(|pattern| check_pattern(pattern))
+        self.push
+            .iter()
+            .chain(&self.delete)
+            .chain(&self.ask)
+            .try_for_each(|pattern| check_pattern(pattern))
     }
 
     pub(super) fn matches_repo(&self, request: &Request, git: &GitRequest) -> bool {
@@ -173,13 +184,22 @@ impl GitRule {
     }
 
     pub(super) fn allows_ref(&self, name: &str, change: RefChange) -> bool {
-        let fits = |pattern: &str| {
-            let is_full = pattern.starts_with("refs/");
-            let name = if is_full { Some(name) } else { name.strip_prefix("refs/heads/") };
-            name.is_some_and(|name| glob(pattern.as_bytes(), name.as_bytes()))
-        };
-        name.len() <= MAX_BYTES && !name.contains("..") && self.patterns(change).any(fits)
+        narrowest_match(self.patterns(change), name).is_some()
     }
+}
+
+/// How much of the ref the narrowest matching pattern spells out. `None` if no pattern matches.
+pub(super) fn narrowest_match<'a>(
+    patterns: impl Iterator<Item = &'a str>,
+    name: &str,
+) -> Option<usize> {
+    let length = |pattern: &str| {
+        let prefix = if pattern.starts_with("refs/") { "" } else { "refs/heads/" };
+        let fits = glob(pattern.as_bytes(), name.strip_prefix(prefix)?.as_bytes());
+        fits.then(|| prefix.len() + literal_length(pattern))
+    };
+    let is_plain = name.len() <= MAX_BYTES && !name.contains("..");
+    patterns.filter(|_| is_plain).filter_map(length).max()
 }
 
 impl fmt::Display for GitRule {

@@ -9,6 +9,7 @@ use super::{
     git::GitRule,
     http::HttpRule,
     inference::{Endpoint, PROVIDERS, is_provider},
+    mcp::McpTool,
     path::resolve,
     preset::{Preset, Source},
     request::Request,
@@ -39,6 +40,9 @@ pub struct Grants {
     /// Repositories that are fetched without any secret: the submodules that a run's base commit lists.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub anonymous_git: Vec<GitRule>,
+    /// More tools of the servers that the policy's `mcp` rules name.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tools: Vec<McpTool>,
     /// Where the guest may use credentials of its own.
     pub foreign_credentials: Vec<Rule>,
 }

@@ -23,6 +23,24 @@ pub struct HttpRule {
     /// An empty list allows any.
     #[serde(default)]
     pub paths: Vec<PathPattern>,
+    /// A person must approve each matching request. Such a rule leaves the destination's other requests as they are.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ask: bool,
+}
+
+/// How narrowly a rule matches a request.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Match {
+    names_method: bool,
+    path_length: usize,
+}
+
+impl Match {
+    pub fn is_narrower_than(self, other: Self) -> bool {
+        self != other
+            && self.names_method >= other.names_method
+            && self.path_length >= other.path_length
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, ToSchema)]
@@ -73,7 +91,33 @@ impl HttpRule {
             destination: request.rule()?,
             methods: Vec::from_iter(method),
             paths: vec![PathPattern::exactly(&request.path, path)?],
+            ask: false,
         })
+    }
+
+    /// A match that every server would agree with.
+    pub(super) fn strict_match(&self, request: &Request, path: &[Segments; 2]) -> Option<Match> {
+        self.match_of(|pattern| pattern.matches(path)).filter(|_| self.allows(request, path))
+    }
+
+    /// A match as any server might read the request.
+    pub(super) fn loose_match(
+        &self,
+        request: &Request,
+        path: Option<&[Segments; 2]>,
+    ) -> Option<Match> {
+        let method = request.method.to_ascii_uppercase();
+        let fits = |named: &Method| named.0 == method || (named.0 == "GET" && method == "HEAD");
+        let applies = self.destination.allows(&request.destination, request.port)
+            && (self.methods.is_empty() || self.methods.iter().any(fits));
+        applies.then(|| self.match_of(|pattern| pattern.may_match(path)))?
+    }
+
+    fn match_of(&self, fits: impl Fn(&PathPattern) -> bool) -> Option<Match> {
+        let matching = self.paths.iter().filter(|pattern| fits(pattern));
+        let longest = matching.map(PathPattern::literal_length).max();
+        let path_length = longest.or(self.paths.is_empty().then_some(0))?;
+        Some(Match { names_method: !self.methods.is_empty(), path_length })
     }
 
     pub(super) fn allows(&self, request: &Request, path: &[Segments; 2]) -> bool {

@@ -23,9 +23,15 @@ impl Policy {
     /// Decides on the place where a git rule's forge keeps that repository's LFS files. The rule covers
     /// those files, so the place needs no rule of its own, and only what forbids the place counts.
     pub fn decide_lfs_store(&self, store: &Destination, port: u16) -> Decision {
-        self.decide_by_layers(&|layer| match layer.decide_own_connection(store, Some(port)) {
-            Decision::Deny(Denial::Unlisted(_)) | Decision::Observe(_) => Decision::Allow(None),
-            decision @ (Decision::Allow(_) | Decision::Deny(_)) => decision,
+        self.decide_by_layers(&|layer| {
+            let decided = match layer.decide_own_connection(store, Some(port)) {
+                Decision::Deny(Denial::Unlisted(_)) | Decision::Observe(_) => Decision::Allow(None),
+                decision @ (Decision::Allow(_) | Decision::Ask(_) | Decision::Deny(_)) => decision,
+            };
+            match layer.destination_ask(store, Some(port)).and_then(|ask| ask.rule()) {
+                Some(rule) => decided.stricter(Decision::Ask(rule.to_string())),
+                None => decided,
+            }
         })
     }
 }

@@ -1,6 +1,6 @@
 //! What a session may reach.
 //!
-//! A [`Policy`] answers four questions, each in one place and each with a [`Decision`]:
+//! A [`Policy`] answers five questions, each in one place and each with a [`Decision`]:
 //!
 //! | Of | Asked by |
 //! |---|---|
@@ -8,9 +8,13 @@
 //! | A request on that connection | [`Policy::decide_request`] |
 //! | A credential that the guest brought itself | [`Policy::decide_foreign_credential`] |
 //! | One ref of a push | [`Policy::decide_ref`] |
+//! | One call to an MCP server's tool | [`Policy::decide_tool`] |
+//!
+//! Each first works out what the rules allow, and [`asking`] then says what a person must approve.
 
 mod address;
 mod anonymous;
+mod asking;
 mod connection;
 mod decision;
 mod destination;
@@ -20,6 +24,7 @@ mod grants;
 mod http;
 mod inference;
 mod lfs;
+mod mcp;
 pub mod path;
 mod preset;
 mod pushes;
@@ -27,21 +32,27 @@ mod records;
 mod request;
 mod requests;
 mod rule;
+mod subject;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod tests_of_asking;
 mod widening;
 
 pub use address::RepoAddress;
+pub use asking::{AskRule, AskTimeout};
 pub use decision::{Decision, Denial, Permit, Verdict};
 pub use destination::{Destination, Hostname};
 pub use git::{GitAction, GitRequest, GitRule, RefChange, Repo, RepoRefs};
 pub use grants::{Grants, PresetGrant, SecretGrant};
 pub use http::{HttpRule, Method};
 pub use inference::{Endpoint, ProviderTool};
+pub use mcp::{McpRule, McpTool, McpUrl, is_tool_name};
 pub use preset::{Preset, Source};
 pub use request::{Body, Request};
 pub use rule::{Rule, RuleError};
 use serde::{Deserialize, Deserializer, Serialize, de::IntoDeserializer};
+pub use subject::{BodySummary, RefUpdate, RequestLine, Subject, ToolCall};
 use utoipa::ToSchema;
 pub use widening::Widening;
 
@@ -62,6 +73,12 @@ pub struct Policy {
     pub allow: Vec<Rule>,
     /// Beats everything.
     pub deny: Vec<Rule>,
+    /// Each request to these destinations waits for a person's approval. `*` is any that no other rule names.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ask: Vec<AskRule>,
+    /// How long a request waits for its approval, before it is refused. Defaults to 8 hours.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ask_timeout: Option<AskTimeout>,
     /// Allowed, and not intercepted: for pinned or client certificates.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub passthrough: Vec<Rule>,
@@ -76,6 +93,8 @@ pub struct Policy {
     pub pause_on_gap: bool,
     pub http: Vec<HttpRule>,
     pub git: Vec<GitRule>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mcp: Vec<McpRule>,
     pub limits: Limits,
     /// What presets, secrets and `paddock allow` add. Only the server sets this.
     #[serde(skip_serializing_if = "Grants::is_empty")]
@@ -131,6 +150,8 @@ impl Policy {
         }
         self.check_size()?;
         self.git.iter().try_for_each(GitRule::check)?;
+        self.mcp.iter().try_for_each(McpRule::check)?;
+        self.check_asks()?;
         if self.limits.connections.is_some_and(|count| !(1..=MAX_CONNECTIONS).contains(&count)) {
             return Err(format!("`connections` goes from 1 to {MAX_CONNECTIONS}"));
         }
@@ -148,8 +169,18 @@ impl Policy {
         let plain = [&self.allow, &self.deny, &self.passthrough, &self.grants.foreign_credentials];
         let sizes = (plain.into_iter().map(Vec::len))
             .chain([self.provider_tools.len(), self.grants.anonymous_git.len()])
-            .chain(self.http_rules().map(|rule| 1 + rule.methods.len() + rule.paths.len()))
-            .chain(self.git_rules().map(|rule| 1 + rule.push.len() + rule.delete.len()));
+            .chain([self.ask.len(), self.grants.tools.len()])
+            .chain(self.mcp.iter().map(|rule| 1 + rule.patterns().count()))
+            .chain(
+                self.http
+                    .iter()
+                    .chain(&self.grants.http)
+                    .map(|rule| 1 + rule.methods.len() + rule.paths.len()),
+            )
+            .chain(
+                self.git_rules()
+                    .map(|rule| 1 + rule.push.len() + rule.delete.len() + rule.ask.len()),
+            );
         if sizes.sum::<usize>() > MAX_RULES {
             return Err(format!("there are more than {MAX_RULES} rules. Use wildcards"));
         }
@@ -220,11 +251,12 @@ impl Policy {
         std::iter::successors(Some(self), |layer| layer.ceiling.as_deref())
     }
 
-    /// Asks each layer. A ceiling can only object, and one that observes objects only by `deny`.
-    fn decide_by_layers(&self, ask: &impl Fn(&Self) -> Decision) -> Decision {
-        match self.ceiling.as_ref().map(|ceiling| ceiling.decide_by_layers(ask)) {
+    /// Has each layer decide. A ceiling can only object or ask, and one that observes objects only by `deny`.
+    fn decide_by_layers(&self, decide: &impl Fn(&Self) -> Decision) -> Decision {
+        match self.ceiling.as_ref().map(|ceiling| ceiling.decide_by_layers(decide)) {
             Some(Decision::Deny(denial)) => Decision::Deny(Denial::Ceiling(Box::new(denial))),
-            Some(Decision::Allow(_) | Decision::Observe(_)) | None => ask(self),
+            Some(asking @ Decision::Ask(_)) => decide(self).stricter(asking),
+            Some(Decision::Allow(_) | Decision::Observe(_)) | None => decide(self),
         }
     }
 
@@ -236,9 +268,9 @@ impl Policy {
         }
     }
 
-    /// The policy's own rules, and then those that were granted.
+    /// The policy's own rules that allow requests, and then those that were granted.
     pub fn http_rules(&self) -> impl Iterator<Item = &HttpRule> {
-        self.http.iter().chain(&self.grants.http)
+        self.http.iter().filter(|rule| !rule.ask).chain(&self.grants.http)
     }
 
     pub fn git_rules(&self) -> impl Iterator<Item = &GitRule> {

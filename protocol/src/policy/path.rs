@@ -38,6 +38,23 @@ impl PathPattern {
         })
     }
 
+    /// Whether any server could read the path as one that matches. For a rule that holds a request back.
+    pub(super) fn may_match(&self, readings: Option<&[Segments; 2]>) -> bool {
+        let Some(readings) = readings else { return true };
+        let is_any = |part: &Vec<u8>| part == b"**";
+        let fits = |part: &Vec<u8>, segment: &Vec<u8>| {
+            glob(&part.to_ascii_lowercase(), &segment.to_ascii_lowercase())
+        };
+        self.0
+            .1
+            .iter()
+            .any(|pattern| readings.iter().any(|path| wildcard(pattern, path, is_any, fits)))
+    }
+
+    pub(super) fn literal_length(&self) -> usize {
+        literal_length(self.0.0.trim_end_matches(['/', '*']))
+    }
+
     /// Release 0.1.0 refuses a pattern with two readings, and takes an empty list for any path.
     pub(super) fn as_of_first_release(&self) -> Self {
         let [strict, loose] = &self.0.1;
@@ -131,6 +148,11 @@ pub fn resolve(path: &str) -> String {
     let ends_in_slash = !kept.is_empty()
         && path.rsplit('/').next().is_some_and(|last| last.is_empty() || dots(last) > 0);
     format!("/{}{}", kept.join("/"), if ends_in_slash { "/" } else { "" })
+}
+
+/// Orders patterns that match the same text. The pattern that spells out more of the text is the narrower.
+pub(super) fn literal_length(pattern: &str) -> usize {
+    pattern.trim().bytes().filter(|byte| *byte != b'*').count()
 }
 
 /// `*` stands for any bytes.

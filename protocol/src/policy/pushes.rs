@@ -3,7 +3,7 @@
 use super::{
     Policy,
     decision::{Decision, Denial},
-    git::{GitAction, GitRequest, GitRule, RefChange, RepoRefs},
+    git::{GitAction, GitRequest, GitRule, RefChange, RepoRefs, narrowest_match},
     path::readings,
     request::Request,
     widening::Widening,
@@ -18,11 +18,18 @@ impl Policy {
         let Request { destination, port, .. } = request;
         let allows_action = |rule: &&GitRule| match git.action {
             GitAction::Fetch | GitAction::ListForPush => true,
-            GitAction::Push => !rule.push.is_empty() || !rule.delete.is_empty(),
+            GitAction::Push => {
+                [&rule.push, &rule.delete, &rule.ask].iter().any(|refs| !refs.is_empty())
+            }
             GitAction::Upload => !rule.push.is_empty(),
         };
         if let Some(rule) = self.matching_git_rules(request, git).find(allows_action) {
             return Some(Decision::Allow(Some(rule.to_string())));
+        }
+        // All that is left for such a rule is an upload of large files, which comes before its push.
+        if let Some(rule) = self.matching_git_rules(request, git).find(|rule| !rule.ask.is_empty())
+        {
+            return Some(Decision::Ask(rule.to_string()));
         }
         // No HTTP rule, however wide, is a way around the repositories of git rules.
         let is_narrowed = self.has_git_rules(destination);
@@ -59,7 +66,31 @@ impl Policy {
         name: &str,
         change: RefChange,
     ) -> Decision {
-        self.decide_by_layers(&|layer| layer.decide_own_ref(request, git, name, change))
+        let path = readings(&request.path);
+        self.decide_by_layers(&|layer| {
+            let decided = layer.decide_own_ref(request, git, name, change);
+            layer.ask_about_request(request, path.as_ref(), decided)
+        })
+    }
+
+    /// The rule that asks about the ref, unless a narrower pattern allows the change or a person has.
+    pub(super) fn git_ask(
+        &self,
+        request: &Request,
+        git: &GitRequest,
+        name: &str,
+        change: RefChange,
+    ) -> Option<&GitRule> {
+        let mut granted = self.grants.git.iter().filter(|rule| rule.matches_repo(request, git));
+        if granted.any(|rule| rule.allows_ref(name, change)) {
+            return None;
+        }
+        let rules = || self.git.iter().filter(|rule| rule.matches_repo(request, git));
+        let allowed = narrowest_match(rules().flat_map(|rule| rule.patterns(change)), name);
+        rules().find(|rule| {
+            let asked = narrowest_match(rule.ask.iter().map(|pattern| pattern.trim()), name);
+            asked.is_some() && asked >= allowed
+        })
     }
 
     fn decide_own_ref(
@@ -72,7 +103,12 @@ impl Policy {
         match self.decide_own_connection(&request.destination, Some(request.port)) {
             Decision::Allow(rule) if self.allows_any_push(request) => return Decision::Allow(rule),
             Decision::Allow(_) => {}
-            refusal @ (Decision::Observe(_) | Decision::Deny(_)) => return refusal,
+            refusal @ (Decision::Observe(_) | Decision::Ask(_) | Decision::Deny(_)) => {
+                return refusal;
+            }
+        }
+        if let Some(rule) = self.git_ask(request, git, name, change) {
+            return Decision::Ask(rule.to_string());
         }
         let rules = || self.matching_git_rules(request, git);
         if let Some(rule) = rules().find(|rule| rule.allows_ref(name, change)) {
@@ -106,7 +142,7 @@ impl Policy {
     }
 }
 
-fn widening_for(
+pub(super) fn widening_for(
     request: &Request,
     git: &GitRequest,
     name: &str,

@@ -29,7 +29,7 @@ impl Policy {
     fn exact_rule(&self, name: &Hostname) -> Option<&Rule> {
         match self.decide(&Destination::Name(name.clone()), None) {
             Decision::Allow(_) => self.allowing_rules().find(|rule| rule.is_exactly(name)),
-            Decision::Observe(_) | Decision::Deny(_) => None,
+            Decision::Observe(_) | Decision::Ask(_) | Decision::Deny(_) => None,
         }
     }
 }

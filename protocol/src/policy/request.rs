@@ -1,5 +1,7 @@
 //! What a policy needs to know of one request.
 
+use serde::{Deserialize, Serialize};
+
 use super::{destination::Destination, rule::Rule};
 
 #[derive(Clone, Debug)]
@@ -12,7 +14,9 @@ pub struct Request {
     pub body: Body,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[schema(as = BodyKind)]
 pub enum Body {
     Absent,
     /// A POST that only says what to download: git's fetch, a batch of LFS downloads, or a request

@@ -12,10 +12,14 @@ use super::{
 };
 
 impl Policy {
-    /// A push that this lets through must then have each of its refs decided.
+    /// A push that this lets through must then have each of its refs decided, and a request to an MCP server each of
+    /// its calls.
     pub fn decide_request(&self, request: &Request) -> Decision {
         let path = readings(&request.path);
-        self.decide_by_layers(&|layer| layer.decide_own_request(request, path.as_ref()))
+        self.decide_by_layers(&|layer| {
+            let decided = layer.decide_own_request(request, path.as_ref());
+            layer.ask_about_request(request, path.as_ref(), decided)
+        })
     }
 
     fn decide_own_request(&self, request: &Request, path: Option<&[Segments; 2]>) -> Decision {
@@ -23,7 +27,12 @@ impl Policy {
         match self.decide_own_connection(destination, Some(*port)) {
             Decision::Allow(_) => {}
             Decision::Observe(_) if self.restricts(destination) => {}
-            refusal @ (Decision::Observe(_) | Decision::Deny(_)) => return refusal,
+            refusal @ (Decision::Observe(_) | Decision::Ask(_) | Decision::Deny(_)) => {
+                return refusal;
+            }
+        }
+        if let Some(rule) = self.own_mcp_rule(request, path) {
+            return rule.decide_request(request, path);
         }
         if let Some(rule) = self.opening_rule(destination, *port) {
             return Decision::Allow(Some(rule.to_string()));
@@ -110,6 +119,7 @@ impl Policy {
         let git = path.and_then(|path| GitRequest::recognise(request, path));
         let is_allowed_by_person = self.opening_rule(destination, *port).is_some()
             || self.matching_http_rule(request, path).is_some()
+            || self.own_mcp_rule(request, path).is_some()
             || git.is_some_and(|git| self.git_rules().any(|rule| rule.matches_repo(request, &git)));
         (!is_allowed_by_person).then(|| format!("the preset {}", preset.name))
     }

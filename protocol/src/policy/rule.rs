@@ -69,6 +69,20 @@ impl Rule {
         self.covers(destination) && self.port().map_or(WEB_PORTS.contains(&port), |own| own == port)
     }
 
+    /// Like [`Self::allows`], or with no port, whether the rule allows any connection to the destination.
+    pub(super) fn reaches(&self, destination: &Destination, port: Option<u16>) -> bool {
+        port.map_or(self.covers(destination), |port| self.allows(destination, port))
+    }
+
+    /// Orders rules that match the same destination. The rule that matches the fewest others is the greatest.
+    pub(super) fn narrowness(&self) -> usize {
+        match &self.0.pattern {
+            Pattern::Exact(_) => usize::MAX,
+            Pattern::Below(parent) => parent.as_str().len(),
+            Pattern::Range(range) => range.prefix_len().into(),
+        }
+    }
+
     /// A denial that names no port covers them all.
     pub fn denies(&self, destination: &Destination, port: Option<u16>) -> bool {
         self.covers(destination) && (self.port().is_none() || self.port() == port)

@@ -6,6 +6,7 @@ use super::{
     git::{Repo, RepoRefs},
     http::HttpRule,
     inference::ProviderTool,
+    mcp::McpTool,
     path::readings,
     request::Request,
     rule::Rule,
@@ -21,6 +22,7 @@ pub enum Widening {
     Push(RepoRefs),
     Delete(RepoRefs),
     ProviderTool(ProviderTool),
+    Tool(Box<McpTool>),
 }
 
 /// As the arguments of `paddock allow`. Some arguments come from the guest, so each is safe to
@@ -33,7 +35,7 @@ impl fmt::Display for Widening {
             Self::ForeignCredentials(rule) => {
                 vec![rule.to_string(), "--foreign-credentials".to_owned()]
             }
-            Self::Requests(HttpRule { destination, methods, paths }) => {
+            Self::Requests(HttpRule { destination, methods, paths, .. }) => {
                 let methods = methods.iter().flat_map(|method| flag("--method", method));
                 let paths = paths.iter().flat_map(|path| flag("--path", path));
                 [destination.to_string()].into_iter().chain(methods).chain(paths).collect()
@@ -42,6 +44,7 @@ impl fmt::Display for Widening {
             Self::Push(refs) => flag("--push", refs).into(),
             Self::Delete(refs) => flag("--delete", refs).into(),
             Self::ProviderTool(tool) => flag("--provider-tool", tool).into(),
+            Self::Tool(tool) => flag("--tool", tool).into(),
         };
         let words: Vec<String> = words.iter().map(|word| crate::text::shell_word(word)).collect();
         f.write_str(&words.join(" "))

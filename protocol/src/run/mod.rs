@@ -1,5 +1,6 @@
 //! What servers, hosts and clients all need to know of runs.
 
+mod calls_home;
 pub mod model_names;
 pub mod prices;
 pub mod saved;
@@ -7,6 +8,7 @@ pub mod saved;
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
+pub use self::calls_home::CallHome;
 use self::prices::Prices;
 
 /// The label of the snapshot that a run takes before its agent starts.
@@ -31,7 +33,7 @@ pub struct Spending {
 }
 
 /// What a host enforces for a run, with or without the server.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Supervision {
     /// How the names of the run's jobs start. The prefix is new for each attempt.
     pub jobs: String,
@@ -44,6 +46,12 @@ pub struct Supervision {
     /// The run has ended, or its work is being saved. Any of its processes that still runs reaches
     /// nothing.
     pub is_sealed: bool,
+    /// The time of day that no sleep moves the deadline past.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub until: Option<DateTime<Utc>>,
+    /// What the agent requests of its own accord. No wildcard under `ask` puts the run to sleep for these.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub calls_home: Vec<CallHome>,
 }
 
 impl Supervision {
@@ -51,6 +59,17 @@ impl Supervision {
     /// to look.
     pub fn is_over(&self) -> bool {
         self.is_sealed && self.deadline.is_none()
+    }
+
+    /// The deadline, once the run has been given back the time that it has slept.
+    pub fn deadline_at(
+        &self,
+        now: DateTime<Utc>,
+        asleep_since: Option<DateTime<Utc>>,
+    ) -> Option<DateTime<Utc>> {
+        let deadline = self.deadline?;
+        let later = deadline + (now - asleep_since.unwrap_or(now).min(now));
+        Some(self.until.map_or(later, |until| later.min(until.max(deadline))))
     }
 
     pub fn is_past_deadline(&self) -> bool {

@@ -90,6 +90,8 @@ pub enum SecretError {
     NotGrantable { name: String, who: String },
     #[error("{0}")]
     Personal(String),
+    #[error("the secret {name} could not be renewed: {cause}")]
+    RenewalFailed { name: String, cause: String },
     #[error("{0}")]
     CannotReseal(String),
     #[error(

@@ -3,6 +3,7 @@
 //! A caller that handles an error matches on its [`ErrorKind`]. To add an error, add a variant to its
 //! subject's enum. The compiler then asks for the variant's status and code in `problem.rs`.
 
+mod approvals;
 mod catalog;
 mod containment;
 mod identity;
@@ -18,6 +19,7 @@ use std::{fmt, io};
 use paddock_protocol::SessionId;
 
 pub use self::{
+    approvals::ApprovalError,
     catalog::{HostError, PolicyError, QuotaError, SecretError, TemplateError},
     containment::ContainmentError,
     identity::{AccessError, KeyError, TeamError, UserError},
@@ -81,6 +83,8 @@ pub enum ErrorKind {
     Containment(#[from] ContainmentError),
     #[error(transparent)]
     Sink(#[from] SinkError),
+    #[error(transparent)]
+    Approval(#[from] ApprovalError),
 }
 
 /// Any error of the server. The details are boxed, since nearly every function can return this type.

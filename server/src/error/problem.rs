@@ -5,6 +5,7 @@ use paddock_protocol::api::{Problem, ProblemCode};
 
 use super::{
     Error, ErrorKind,
+    approvals::ApprovalError,
     catalog::{HostError, PolicyError, QuotaError, SecretError, TemplateError},
     containment::ContainmentError,
     identity::{AccessError, KeyError, TeamError, UserError},
@@ -81,6 +82,7 @@ impl ErrorKind {
             Self::Webhook(error) => error.status_and_code(),
             Self::Containment(error) => error.status_and_code(),
             Self::Sink(error) => error.status_and_code(),
+            Self::Approval(error) => error.status_and_code(),
         }
     }
 }
@@ -255,6 +257,9 @@ impl SecretError {
             | Self::KeyNotShared
             | Self::Unreadable => (StatusCode::CONFLICT, ProblemCode::KeyMissing),
             Self::NotFound { .. } => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
+            Self::RenewalFailed { .. } => {
+                (StatusCode::SERVICE_UNAVAILABLE, ProblemCode::Undelivered)
+            }
             Self::NotGrantable { .. } | Self::Personal(_) => {
                 (StatusCode::FORBIDDEN, ProblemCode::Forbidden)
             }
@@ -468,6 +473,20 @@ impl ContainmentError {
             }
             Self::HostsAway(_) => (StatusCode::SERVICE_UNAVAILABLE, ProblemCode::HostOffline),
             Self::Unconfirmed(_) => (StatusCode::CONFLICT, ProblemCode::NotContained),
+        }
+    }
+}
+
+impl ApprovalError {
+    fn status_and_code(&self) -> StatusAndCode {
+        match self {
+            Self::NotFound { .. } => (StatusCode::NOT_FOUND, ProblemCode::NotFound),
+            Self::Settled { .. } => (StatusCode::CONFLICT, ProblemCode::Already),
+            Self::AboveCeiling { .. } => (StatusCode::FORBIDDEN, ProblemCode::AboveCeiling),
+            Self::Denied { .. } | Self::NoStandingRule => {
+                (StatusCode::CONFLICT, ProblemCode::NoEffect)
+            }
+            Self::SessionsToken { .. } => (StatusCode::FORBIDDEN, ProblemCode::Forbidden),
         }
     }
 }

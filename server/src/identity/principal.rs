@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 /// The owner of what Paddock makes for itself. A migration adds this user's row.
 pub const SYSTEM: UserId = UserId(Uuid::from_u128(1));
 /// The system's name in the trail. No user can have this name.
-const SYSTEM_NAME: &str = "(paddock)";
+pub const SYSTEM_NAME: &str = "(paddock)";
 
 #[derive(Clone)]
 pub enum Principal {

@@ -47,6 +47,10 @@ pub enum Change {
     /// The run has printed more.
     RunLog(RunId),
     Deliveries,
+    /// A question has an answer.
+    Approvals,
+    /// A session lacks a secret's short-lived token.
+    Tokens,
     Events,
     /// Anything may have changed.
     Unknown,

@@ -197,6 +197,15 @@ impl AuditQuota {
 }
 
 impl Config {
+    /// The address of one of the dashboard's pages, for a message. With no `public_url`, the dashboard is reached
+    /// on the server's own machine or through `ssh -L`.
+    pub fn link_to(&self, path: &str) -> String {
+        match &self.public_url {
+            Some(url) => format!("{}{path}", url.origin().ascii_serialization()),
+            None => format!("http://localhost:{}{path}", self.listen.port()),
+        }
+    }
+
     pub fn load(path: &Path) -> Result<Self> {
         let read = || -> Result<Self> {
             let config: Self = paddock_text::config::parse(&std::fs::read(path)?)?;

@@ -9,7 +9,7 @@ use std::{collections::BTreeSet, fmt};
 use paddock_protocol::{
     Name, SessionId, TeamId, UserId,
     api::PolicyChoice,
-    policy::{GitRule, Policy, Repo, Rule, SecretGrant},
+    policy::{GitRule, Policy, Preset, Repo, Rule, SecretGrant},
     secret::Binding,
 };
 use serde::{Deserialize, Serialize};
@@ -48,6 +48,18 @@ pub struct Access {
     /// Set for a run's check, which pushes nothing whatever the rules say.
     pub never_pushes: bool,
     pub narrowing: Narrowing,
+    /// The repository that a run works on, also if its commits were uploaded. A GitHub App's token is narrowed to it.
+    pub origin: Option<Repo>,
+    pub setup: SetupAccess,
+}
+
+/// What a run's session has only until its agent starts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SetupAccess {
+    pub allow: Vec<Rule>,
+    pub presets: Vec<Preset>,
+    pub secrets: BTreeSet<Uuid>,
 }
 
 /// Rules that can only take away from what the rest of a session's [`Access`] allows.
@@ -114,6 +126,8 @@ impl Access {
         };
         policy.check().map_err(Error::invalid)?;
         self.overlay.apply(&mut policy);
+        policy.allow.extend(self.setup.allow.clone());
+        policy.presets.extend(self.setup.presets.clone());
         policy.deny.extend(self.narrowing.deny.clone());
         policy.only = self.narrowing.only.clone();
         let own = self.repository.iter().chain(&self.private_submodules);
@@ -122,27 +136,30 @@ impl Access {
             self.public_submodules.iter().cloned().map(GitRule::fetching).collect();
         if self.never_pushes {
             let rules = policy.git.iter_mut().chain(&mut policy.grants.git);
-            rules.for_each(|rule| *rule = GitRule::fetching(rule.repo.clone()));
+            rules.for_each(|rule| *rule = rule.without_changes());
         }
         policy.check_size().map_err(Error::invalid)?;
         policy.grants.presets = presets::expand(tx, &policy.presets).await?;
 
-        if self.secrets.len() > MAX_SECRETS {
+        let held = self.all_secrets();
+        if held.len() > MAX_SECRETS {
             return Err(Error::invalid(format!("a session has at most {MAX_SECRETS} secrets")));
         }
-        let all = if self.secrets.is_empty() {
-            Vec::new()
-        } else {
-            secrets::list(&mut *tx, team).await?
-        };
-        let granted = all.into_iter().filter(|stored| self.secrets.contains(&stored.id));
-        let bindings: Vec<Binding> = granted.map(|stored| stored.bind(self.lineage)).collect();
+        let all = if held.is_empty() { Vec::new() } else { secrets::list(&mut *tx, team).await? };
+        let granted = all.into_iter().filter(|stored| held.contains(&stored.id));
+        let repositories = || self.origin.iter().chain(policy.git_rules().map(|rule| &rule.repo));
+        let bindings: Vec<Binding> =
+            granted.map(|stored| stored.bind(self.lineage, repositories())).collect();
         let grant = |it: &Binding| SecretGrant { name: it.name.clone(), to: it.to.clone() };
         policy.grants.secrets = bindings.iter().map(grant).collect();
         if let Some(ceiling) = policies::ceiling(tx, team).await? {
             policy = policy.under(ceiling);
         }
         Ok((policy, bindings))
+    }
+
+    pub fn all_secrets(&self) -> BTreeSet<Uuid> {
+        &self.secrets | &self.setup.secrets
     }
 
     /// Where a `deny` rule of `effective` was written. If the overlay and another part both have the rule,

@@ -166,12 +166,15 @@ pub async fn draft(
             (team, origin, size, mounts)
         }
     };
+    // A flag can ask about what a project's file allows.
+    let is_not_asked = |rule: &_| request.ask.iter().all(|ask| ask.rule() != Some(rule));
     let overlay = Overlay {
         presets: request.presets,
-        allow: request.allow,
+        allow: request.allow.into_iter().filter(is_not_asked).collect(),
         deny: request.deny,
         reverse_forwarding: request.reverse_forwarding,
-        passthrough: request.passthrough,
+        passthrough: request.passthrough.into_iter().filter(is_not_asked).collect(),
+        ask: request.ask,
         push: request.push,
         ..Overlay::default()
     };

@@ -77,7 +77,8 @@ impl Settings {
     pub fn inherited_from(parent: &StoredSession) -> Self {
         let session = parent.session.clone();
         Self {
-            access: parent.access.clone(),
+            // Nothing would withdraw a set-up's access from a copy.
+            access: Access { setup: Default::default(), ..parent.access.clone() },
             private: session.private,
             key: parent.key,
             env: session.env,

@@ -52,10 +52,23 @@ pub async fn wake(tx: &mut PgConnection, stored: &StoredSession, size: Resources
         }
         quotas::check(tx, stored.team, 0, more).await?;
     }
+    if stored.asleep_since.is_some() {
+        give_sleep_back(tx, stored.session.id).await?;
+    }
     quarantine_pauses::take(tx, stored.session.id).await?;
     rows::prepare_wake(tx, stored.session.id, size).await?;
     intent::revise(tx, stored, Goal::Running, true).await?;
     archive::bring_back(tx, stored, size).await
+}
+
+/// Time that a run has slept for an answer does not count against its `--timeout`, whoever wakes the run.
+async fn give_sleep_back(tx: &mut PgConnection, id: SessionId) -> Result<()> {
+    // The caller may have changed the run's limits since it read the session.
+    let stored = stored::load(&mut *tx, id).await?;
+    let Some(mut run) = stored.run.clone() else { return Ok(()) };
+    run.deadline = stored.deadline();
+    set_supervision(tx, id, &run).await?;
+    forks::follow(tx, id, &run).await
 }
 
 /// Has `host` hold one of its own sessions, with no egress, until someone asks for that session to run.

@@ -6,6 +6,7 @@
 pub mod access;
 pub mod admission;
 pub mod adoption;
+pub mod approvals;
 pub mod archive;
 pub mod budget;
 pub mod containment;

@@ -1,7 +1,8 @@
 //! What one session has on top of its policy: its flags, and later `paddock allow` and `deny`.
 
 use paddock_protocol::policy::{
-    GitRule, HttpRule, Policy, Preset, ProviderTool, RefChange, Repo, RepoRefs, Rule, Widening,
+    AskRule, GitRule, HttpRule, McpTool, Policy, Preset, ProviderTool, RefChange, Repo, RepoRefs,
+    Rule, Widening,
 };
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +20,8 @@ pub struct Overlay {
     pub delete: Vec<RepoRefs>,
     pub provider_tools: Vec<ProviderTool>,
     pub foreign_credentials: Vec<Rule>,
+    pub ask: Vec<AskRule>,
+    pub tools: Vec<McpTool>,
 }
 
 impl Overlay {
@@ -26,6 +29,12 @@ impl Overlay {
     pub fn apply(&self, policy: &mut Policy) {
         let overlay = self.clone();
         policy.presets.extend(overlay.presets);
+        // The session's own word comes after its policy's.
+        for allowed in [&mut policy.allow, &mut policy.passthrough] {
+            allowed.retain(|rule| overlay.ask.iter().all(|ask| ask.rule() != Some(rule)));
+        }
+        policy.ask.extend(overlay.ask);
+        policy.grants.tools = overlay.tools;
         overlay.allow.into_iter().for_each(|rule| add(&mut policy.allow, rule));
         policy.deny.extend(overlay.deny);
         policy.reverse_forwarding |= overlay.reverse_forwarding;
@@ -50,6 +59,7 @@ impl Overlay {
             Widening::Push(refs) => add(&mut self.push, refs),
             Widening::Delete(refs) => add(&mut self.delete, refs),
             Widening::ProviderTool(tool) => add(&mut self.provider_tools, tool),
+            Widening::Tool(tool) => add(&mut self.tools, *tool),
         }
     }
 
@@ -64,6 +74,7 @@ impl Overlay {
             Widening::Push(refs) => remove(&mut self.push, refs),
             Widening::Delete(refs) => remove(&mut self.delete, refs),
             Widening::ProviderTool(tool) => remove(&mut self.provider_tools, tool),
+            Widening::Tool(tool) => remove(&mut self.tools, tool),
         }
     }
 
@@ -74,6 +85,7 @@ impl Overlay {
             rules.retain(|added| added != rule);
         }
         self.requests.retain(|added| added.destination != *rule);
+        self.tools.retain(|tool| tool.url().destination() != rule);
         self.fetch.retain(|repo| repo.destination() != rule);
         for all in [&mut self.push, &mut self.delete] {
             all.retain(|refs| refs.repo().destination() != rule);

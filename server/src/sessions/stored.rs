@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use chrono::{DateTime, Utc};
 use paddock_protocol::{
     HostId, Mebibytes, Resources, SessionId, SnapshotId, TeamId, TokenId, UserId,
     api::{Session, SessionState, from_wire_name},
@@ -23,7 +24,7 @@ use crate::{
     catalog::templates::{Origin, ProcessDefaults},
     error::{ContainmentError, Error, Result, SessionError},
     identity::authorization::Action,
-    platform::{app::App, changes::Change, database::resources, sql_enum::Sql},
+    platform::{app::App, changes::Change, clock, database::resources, sql_enum::Sql},
 };
 
 /// Hosts coming and going announce nothing, so waiters also look this often.
@@ -43,6 +44,8 @@ pub struct StoredSession {
     pub has_run: bool,
     /// The host has paused the session, and a login does not overrule that pause.
     pub is_held: bool,
+    /// When the host paused the session's run to wait for an answer, unless someone has woken the session since.
+    pub asleep_since: Option<DateTime<Utc>>,
     /// After a restore, the session has no egress until an admin adopts it.
     pub awaits_adoption: bool,
     /// The notice of a quarantine that covers the session.
@@ -91,6 +94,11 @@ impl StoredSession {
     /// Whether the session was lost with a host that was fenced.
     pub fn is_lost(&self) -> bool {
         self.phase == Phase::Archived && self.archive.is_none()
+    }
+
+    /// The run's deadline, which moves on for as long as the run sleeps.
+    pub fn deadline(&self) -> Option<DateTime<Utc>> {
+        self.run.as_ref()?.deadline_at(clock::now(), self.asleep_since)
     }
 
     /// Whether the session is on its way from one state to another.
@@ -142,7 +150,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
                   a.policy, s.env, s.labels, s.goal as "goal: Sql<Goal>", s.created_at, f.host_id, f.state as "state: Sql<Observed>",
                f.detail,
                   s.idle_seconds, m.checkpoint_seconds, m.expires_at, f.has_run, s.volumes,
-                  s.disk_rate, s.process_defaults, m.checkpoints_kept, s.pool_id, a.access, a.bindings, f.is_held, s.run, s.fork_of, f.cutoff, s.private, f.phase as "phase: Sql<Phase>",
+                  s.disk_rate, s.process_defaults, m.checkpoints_kept, s.pool_id, a.access, a.bindings, f.is_held, f.asleep_since, s.run, s.fork_of, f.cutoff, s.private, f.phase as "phase: Sql<Phase>",
                s.archive_id, s.host_labels, m.sandbox,
                   s.wake, s.pending_stop, s.budget, t.quota ? 'monthly_spend_usd' as "is_capped!",
                   coalesce((select gaps = 0 from event_heads where session_id = s.id), true) as "audit_healthy!",
@@ -230,6 +238,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
             cutoff: row.cutoff.as_deref().map(from_wire_name).transpose()?,
             is_held: row.is_held && row.knows_wake,
             awaits_adoption: row.awaits_adoption,
+            asleep_since: row.asleep_since.filter(|_| row.knows_wake),
             quarantine: row.quarantine,
             goal,
             wake: row.wake,

@@ -1,5 +1,6 @@
 //! In-process tests of the whole server. [`harness`] says how they reach it.
 
+mod approvals;
 mod attempts;
 mod attribution;
 mod budgets;

@@ -48,7 +48,9 @@ async fn create_fixtures() -> Fixtures {
     admin.put("/v1/sinks/it", json!({"otlp": receiver.url()})).await.ok();
 
     let maker = admin.add_user("maker", "default", "member").await;
-    maker.create("s", json!({})).await.ok();
+    maker.create("s", json!({"ask": ["*"]})).await.ok();
+    let to_approve = paddock.host().ask("s", "https://asked.test/1").await;
+    let to_refuse = paddock.host().ask("s", "https://asked.test/2").await;
     maker.post("/v1/sessions/s/snapshots", json!({"label": "v"})).await.ok();
     let template = maker.post("/v1/sessions/s/snapshots", json!({"label": "w"})).await.ok();
     maker.post("/v1/volumes", json!({"name": "it", "size_mib": 1024})).await.ok();
@@ -89,6 +91,8 @@ async fn create_fixtures() -> Fixtures {
     ];
     let mut parameters = Vec::from(fixed.map(|(name, value)| (name, value.to_owned())));
     parameters.extend([
+        ("approvals/{id}/refuse", format!("approvals/{to_refuse}/refuse")),
+        ("approvals/{id}", format!("approvals/{to_approve}")),
         ("{recording}", text(&recording["id"])),
         ("{build}", text(&build["id"])),
         ("sandboxes/{id}", format!("sandboxes/{sandbox}")),

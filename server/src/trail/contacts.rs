@@ -30,7 +30,7 @@ const GROUPS: &str = "
         select session_id as session, replace(kind, 'dis', '') as kind,
             coalesce(detail ->> 'destination', detail ->> 'repo') as destination,
             (detail ->> 'port')::int as port,
-            coalesce(detail ->> 'protocol', detail ->> 'ref',
+            coalesce(detail ->> 'protocol', detail ->> 'ref', detail ->> 'tool',
                 (detail ->> 'method') || ' ' || split_part(detail ->> 'path', '?', 1)) as what,
             detail ->> 'verdict' as verdict,
             -- A run's helpers are gone by now, and the next ones get the rules of the run's own session.
@@ -124,7 +124,11 @@ async fn sum_up(
     );
     query.push_bind(with_requests_to).push(") as is_listed from ");
     search.push_matches(&mut query, |query| {
-        query.push(" and e.source = 'host' and e.kind in ('connect', 'disconnect', 'git', 'http')");
+        query.push(
+            " and e.source = 'host' and e.kind in ('connect', 'disconnect', 'git', 'http', 'mcp')",
+        );
+        // What waits for a person has neither gone through nor been denied.
+        query.push(" and e.detail ->> 'verdict' <> 'asked'");
     });
     query.push(format!("), {GROUPS} order by {order} limit {MAX_GROUPS}"));
     let rows = query.build_query_scalar().fetch_all(db).await?;
@@ -146,6 +150,12 @@ async fn sum_up(
         it.contact.kind == "connect" && it.contact.verdict != Verdict::Allowed
     };
     let connections: BTreeSet<_> = contacts.iter().filter(is_refused_connection).map(key).collect();
-    contacts.retain(|it| it.contact.kind != "http" || !connections.contains(&key(it)));
+    // Nor does the request that carried a refused call add anything to the call.
+    let is_refused_call =
+        |it: &&SessionContact| it.contact.kind == "mcp" && it.contact.reason.is_some();
+    let calls: BTreeSet<_> = contacts.iter().filter(is_refused_call).map(key).collect();
+    contacts.retain(|it| {
+        it.contact.kind != "http" || !(connections.contains(&key(it)) || calls.contains(&key(it)))
+    });
     Ok(contacts)
 }

@@ -121,8 +121,8 @@ async fn admit(tx: &mut PgConnection, host: HostId, reading: Reading) -> Result<
     let name = name.fetch_optional(&mut *tx).await?;
     let mut events = Vec::new();
     for HostEvent { session, time, source, detail, mark } in reading.events {
-        let is_servers =
-            source == Source::Server || matches!(detail, Detail::Api(_) | Detail::Ssh(_));
+        let is_servers = source == Source::Server
+            || matches!(detail, Detail::Api(_) | Detail::Ssh(_) | Detail::Approval(_));
         if is_servers || !own.contains(&session.0) {
             tracing::warn!(%host, %session, "dropped an event that is not the host's to report");
             continue;

@@ -29,7 +29,7 @@ use chrono::{DateTime, SubsecRound, Utc};
 use paddock_protocol::{
     SessionId, TeamId,
     api::{ChainHead, wire_name},
-    event::{Action, Detail, Gap, Source},
+    event::{Action, ApprovalEvent, Detail, Gap, Source},
     host_link::LogMark,
 };
 use paddock_trust::chain;
@@ -112,7 +112,10 @@ pub async fn record_now(
 }
 
 fn from_server(session: Option<SessionId>, mut detail: Detail) -> NewEvent {
-    if let Detail::Api(action) | Detail::Ssh(action) = &mut detail {
+    if let Detail::Api(action)
+    | Detail::Ssh(action)
+    | Detail::Approval(ApprovalEvent { action, .. }) = &mut detail
+    {
         add_requester(action);
     }
     NewEvent {

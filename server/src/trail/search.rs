@@ -65,7 +65,7 @@ const ATTEMPTS: &str = "events c
       and c.stored_at between e.stored_at - interval '2 days' and e.stored_at + interval '2 days'";
 
 /// The kinds of event that tell of what left a session.
-const TRAFFIC: &str = "'dns', 'connect', 'disconnect', 'http', 'git', 'model'";
+const TRAFFIC: &str = "'dns', 'connect', 'disconnect', 'http', 'git', 'model', 'mcp'";
 
 const DESTINATION: &str =
     "coalesce(e.detail ->> 'destination', substring(e.detail ->> 'repo' from '^[^:/]*'))";

@@ -90,7 +90,7 @@ pub async fn of(db: &PgPool, search: &Search, limit: i64) -> Result<Summary> {
     let sessions = format!(
         "select s.id as session, s.name, t.name as team, counts.* from (
              select e.session_id, {OWNER} as owner, count(*) as events,
-                    count(*) filter (where kind in ('connect', 'http', 'git') and detail ->> 'verdict' <> 'denied') as passed,
+                    count(*) filter (where kind in ('connect', 'http', 'git') and detail ->> 'verdict' not in ('denied', 'asked')) as passed,
                     count(*) filter (where detail ->> 'verdict' = 'denied') as denied,
                     min(time) as first_at, max(time) as last_at
              from e group by 1, 2

@@ -79,6 +79,7 @@ fn share_of(detail: &Detail) -> Option<(Kind, &'static str, u64)> {
         Detail::Connect(connect) => ("connect", connect.verdict),
         Detail::Http(http) => ("http", http.verdict),
         Detail::Git(git) => ("git", git.verdict),
+        Detail::Mcp(call) => ("mcp", call.verdict),
         _ => return None,
     };
     (verdict == Verdict::Denied).then_some((Kind::Denials, label, 1))

@@ -6,9 +6,9 @@ use std::{sync::Arc, time::Duration};
 use paddock_protocol::TeamId;
 
 use super::{
-    archiving,
+    approvals, archiving,
     builds::{environments, lifecycle},
-    deletion_by_age, departures, garbage, gauges, key_rotation, pools, release,
+    deletion_by_age, departures, garbage, gauges, key_rotation, pools, release, renewal,
     runs::{dependencies::cache, driver, purge, queue},
     schedules, timers, uploads,
 };
@@ -69,6 +69,19 @@ fn start_server_jobs(runner: &mut Runner) {
 fn start_session_jobs(runner: &mut Runner) {
     runner.start(Job::new("expiry"), timers::expire_due);
     runner.start(Job::new("checkpoints"), timers::checkpoint);
+    let on_answers = |change| change == Change::Approvals;
+    runner
+        .start(Job::new("unanswered approvals").woken_by(on_answers), approvals::settle_overtaken);
+    runner.start(Job::new("waking after an answer").woken_by(on_answers), approvals::wake_answered);
+    runner.start(Job::new("old approvals").every(HOUR), |round| async move {
+        crate::sessions::approvals::store::prune(&round.app.db).await
+    });
+    runner.start(
+        Job::new(renewal::JOB)
+            .woken_by(|change| change == Change::Tokens)
+            .with_tasks(64, Some(MINUTE)),
+        renewal::renew_due,
+    );
     runner.start(Job::new("departures"), departures::catch_up);
     runner.start(Job::new("waking after quarantine").within(10 * MINUTE), release::wake_released);
     runner

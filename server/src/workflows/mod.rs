@@ -1,6 +1,7 @@
 //! Work that takes many steps, or that time brings on. Workflows drive sessions through the operations of
 //! the layer below, and run under the runner.
 
+mod approvals;
 mod archiving;
 pub mod belongings;
 pub mod builds;
@@ -17,6 +18,7 @@ pub mod people;
 pub mod pools;
 pub mod release;
 mod remedies;
+mod renewal;
 pub mod restoration;
 pub mod runs;
 pub mod schedules;

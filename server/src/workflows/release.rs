@@ -85,13 +85,14 @@ async fn wake(db: &PgPool, session: SessionId) -> Result<()> {
 async fn wake_within(tx: &mut PgConnection, session: SessionId) -> Result<Option<TimeDelta>> {
     let stored = intent::lock(tx, session).await?;
     let Some(paused_at) = quarantine_pauses::take(tx, session).await? else { return Ok(None) };
-    if stored.is_held || stored.is_lost() {
+    if stored.is_held || stored.is_lost() || stored.asleep_since.is_some() {
         // The host had decided on a pause of its own before it heard of the quarantine, and that pause stands.
         intent::revise(tx, &stored, Goal::Running, false).await?;
     } else {
         lifecycle::wake(tx, &stored, stored.session.size).await?;
     }
-    Ok(Some(clock::now() - paused_at))
+    // A run that sleeps gets all of that time back when it wakes.
+    Ok(stored.asleep_since.is_none().then(|| clock::now() - paused_at))
 }
 
 /// A run's helper has a deadline of its own. A fork has the deadline of its run.

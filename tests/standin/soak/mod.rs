@@ -2,6 +2,7 @@
 //!
 //! The seed fixes the choices, though not the timing.
 
+mod approvals;
 mod races;
 mod runs;
 

@@ -13,7 +13,10 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http_body_util::{BodyExt, combinators::BoxBody};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
 
 use super::head::content_length;
 use crate::egress::error::ProxyError;
@@ -90,8 +93,11 @@ impl ProxyBody {
         if length > limit {
             return Err(too_long());
         }
-        self.reserve_buffer(length, buffers).await?;
-        self.peek_all(length).await?.ok_or_else(too_long)
+        let mut room = room_for(length, buffers).await?;
+        let all = self.peek_all(length).await?.ok_or_else(too_long)?;
+        // A body with no stated length may then wait for hours, and must not keep room that it does not fill.
+        self.kept.push(Box::new(room.split(all.len().div_ceil(1024))));
+        Ok(all)
     }
 
     pub async fn reserve_buffer(
@@ -99,10 +105,7 @@ impl ProxyBody {
         bytes: usize,
         buffers: &Arc<Semaphore>,
     ) -> Result<(), ProxyError> {
-        let room = buffers.clone().acquire_many_owned(bytes.div_ceil(1024) as u32);
-        let room = timeout(IDLE_TIMEOUT, room).await.ok().and_then(Result::ok);
-        let busy = || ProxyError::Failed("too many large requests are under way".to_owned());
-        self.kept.push(Box::new(room.ok_or_else(busy)?));
+        self.kept.push(Box::new(room_for(bytes, buffers).await?));
         Ok(())
     }
 
@@ -174,6 +177,15 @@ impl ProxyBody {
     pub async fn discard_some(&mut self) {
         let _ = timeout(Duration::from_millis(500), self.discard_all()).await;
     }
+}
+
+async fn room_for(
+    bytes: usize,
+    buffers: &Arc<Semaphore>,
+) -> Result<OwnedSemaphorePermit, ProxyError> {
+    let room = buffers.clone().acquire_many_owned(bytes.div_ceil(1024) as u32);
+    let room = timeout(IDLE_TIMEOUT, room).await.ok().and_then(Result::ok);
+    room.ok_or_else(|| ProxyError::Failed("too many large requests are under way".to_owned()))
 }
 
 impl Body for ProxyBody {

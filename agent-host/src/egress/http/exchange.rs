@@ -1,6 +1,6 @@
 //! One request, from its head to its event. [`Exchange::run`] lists the stages.
 
-use std::{ops::ControlFlow, sync::Arc};
+use std::{ops::ControlFlow, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
@@ -8,17 +8,23 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header, request::
 use hyper::{body::Body as _, upgrade::OnUpgrade};
 use paddock_protocol::{
     event::{Detail, Http},
-    policy::{self, Body, Denial, Endpoint, GitAction, GitRequest, Permit, Verdict, Widening},
+    policy::{
+        self, Body, Decision, Denial, Endpoint, GitAction, GitRequest, Permit, Subject, Verdict,
+        Widening,
+    },
     text::quoted,
 };
 use paddock_text::redact::redacted;
 
 use super::{
+    approval,
     body::ProxyBody,
     git::{lfs::LfsCall, push},
     head::content_length,
     identify::{self, Upgrade},
     in_flight::InFlight,
+    mcp::McpExchange,
+    mcp_endpoints,
     models::{self, Call, ModelRequest},
     origin::Transport,
     refusal::{self, ErrorFormat},
@@ -36,12 +42,17 @@ use crate::{
 /// A request with a longer body is not searched for a login, so its response issues nothing.
 const MAX_SEARCHED_BYTES: usize = 64 * 1024;
 
+/// How long a request waits for a secret's first token, or for the next one after a pause.
+const TOKEN_PATIENCE: Duration = Duration::from_secs(45);
+
 struct Exchange<'a> {
     relay: &'a Relay,
     session: &'a Session,
     time: DateTime<Utc>,
     request: policy::Request,
     upgrade: Option<Upgrade>,
+    /// Set if an MCP server's stream has announced the request's address.
+    mcp_endpoint: Option<mcp_endpoints::Endpoint>,
     event: Http,
 }
 
@@ -87,7 +98,7 @@ impl<'a> Exchange<'a> {
             model: None,
         };
         let session = &relay.connection.session;
-        Self { relay, session, time: Utc::now(), request, upgrade: None, event }
+        Self { relay, session, time: Utc::now(), request, upgrade: None, mcp_endpoint: None, event }
     }
 
     async fn run(
@@ -96,7 +107,12 @@ impl<'a> Exchange<'a> {
         body: &mut ProxyBody,
     ) -> Result<Response<ProxyBody>, ProxyError> {
         let in_flight = self.identify(&mut head, body).await?;
-        if let ControlFlow::Break(response) = self.decide(&in_flight, &mut head, body).await? {
+        let is_mcp = self.session.rules().spec.policy.is_mcp(&self.request);
+        let mut mcp =
+            is_mcp.then(|| McpExchange::new(self.relay, &in_flight, self.mcp_endpoint.take()));
+        if let ControlFlow::Break(response) =
+            self.decide(&in_flight, mcp.as_mut(), &mut head, body).await?
+        {
             return Ok(response);
         }
         let lfs_call = LfsCall::recognise(self.relay, &in_flight, &mut head);
@@ -114,6 +130,9 @@ impl<'a> Exchange<'a> {
         let mut response = self.scrub(authenticated, call, response).await?;
         if let Some(lfs_call) = lfs_call {
             response = lfs_call.keep_links(response).await?;
+        }
+        if let Some(mcp) = mcp {
+            response = mcp.filter(response).await?;
         }
         let response =
             refusal::explain_missing_token(&self.session.rules(), &self.request, response);
@@ -144,13 +163,21 @@ impl<'a> Exchange<'a> {
             self.request.body =
                 identify::classify_body(head, body, is_open, &shared.buffers).await?;
         }
+        identify::refuse_own_approval(&self.request)?;
+        self.mcp_endpoint = shared.mcp_endpoints.find(&self.request);
+        if let Some(endpoint) = &self.mcp_endpoint {
+            self.request.path = endpoint.stream.path.clone();
+            self.request.query = endpoint.stream.query.clone();
+        }
         requests.start(self.request.clone(), &shared.requests)
     }
 
-    /// Asks the policy. Breaks with a response where a 403 would not tell the client what to do.
+    /// Asks the policy, and a person where the policy says so. Breaks with a response where a 403 would not tell
+    /// the client what to do.
     async fn decide(
         &mut self,
         in_flight: &InFlight,
+        mcp: Option<&mut McpExchange<'_>>,
         head: &mut Parts,
         body: &mut ProxyBody,
     ) -> Result<ControlFlow<Response<ProxyBody>>, ProxyError> {
@@ -159,25 +186,70 @@ impl<'a> Exchange<'a> {
             return Ok(ControlFlow::Break(response));
         }
         if !self.is_open(&rules) || self.has_models(&rules) {
-            identify::remove_ambiguity(head, &self.request)?;
+            identify::remove_ambiguity(head)?;
         }
-        let decided = rules.spec.policy.decide_request(&self.request).enforce();
-        let denial = decided.map(|permit| self.note_permit(&rules, permit)).err();
+        let decision = rules.spec.policy.decide_request(&self.request);
         drop(rules);
+        if let Decision::Ask(rule) = &decision {
+            let _ = in_flight.was_asked.set(());
+            self.event.rule = Some(rule.clone());
+        }
+        if self.session.rules().spec.policy.asks() {
+            // This stands only if the guest leaves before there is an answer.
+            self.event.verdict = Verdict::Asked;
+        }
         let is_push =
             |git: &GitRequest| git.action == GitAction::Push && head.method == Method::POST;
-        let Some(git) = GitRequest::of(&self.request).filter(is_push) else {
-            return denial.map_or(Ok(ControlFlow::Continue(())), |denial| Err(denial.into()));
-        };
-        let decided = push::decide(self.session, in_flight, git, denial.clone(), head, body).await;
-        match decided.map_err(|error| denial.map_or(error, ProxyError::Denied))? {
-            Some(refusal) => {
-                self.event.verdict = Verdict::Denied;
-                self.event.reason = Some("it pushes a ref that is not allowed".to_owned());
-                Ok(ControlFlow::Break(refusal))
+        let mut permit = None;
+        if let Some(git) = GitRequest::of(&self.request).filter(is_push) {
+            let push = push::read(head, body).await.map_err(|error| match decision.clone() {
+                Decision::Deny(denial) => denial.into(),
+                Decision::Allow(_) | Decision::Observe(_) | Decision::Ask(_) => error,
+            })?;
+            // Ahead of a large push git sends a probe with no refs, which is a request like any other.
+            if !push.updates.is_empty() || !matches!(decision, Decision::Ask(_)) {
+                match push::decide(self.relay, in_flight, git, decision.clone(), push, body).await?
+                {
+                    ControlFlow::Continue(given) => permit = Some(given),
+                    ControlFlow::Break(refusal) => {
+                        self.event.verdict = Verdict::Denied;
+                        self.event.reason = Some("it pushes a ref that is not allowed".to_owned());
+                        return Ok(ControlFlow::Break(refusal));
+                    }
+                }
             }
-            None => Ok(ControlFlow::Continue(())),
+        } else if let Some(mcp) = mcp.filter(|_| !decision.refuses(true)) {
+            match mcp.decide(decision.clone(), head, body).await? {
+                ControlFlow::Continue(given) => permit = given,
+                ControlFlow::Break((refusal, error)) => {
+                    self.note_error(&error);
+                    return Ok(ControlFlow::Break(refusal));
+                }
+            }
         }
+        let permit = match permit {
+            Some(permit) => permit,
+            None => self.settle(in_flight, decision, head, body).await?,
+        };
+        self.note_permit(&self.session.rules(), permit);
+        Ok(ControlFlow::Continue(()))
+    }
+
+    /// Enforces the decision on a request that has no parts to decide on.
+    async fn settle(
+        &self,
+        in_flight: &InFlight,
+        decision: Decision,
+        head: &Parts,
+        body: &mut ProxyBody,
+    ) -> Result<Permit, ProxyError> {
+        let body = match decision {
+            Decision::Ask(_) => approval::summarise_body(self.relay, head, body).await?,
+            Decision::Allow(_) | Decision::Observe(_) | Decision::Deny(_) => None,
+        };
+        let upgrade = self.upgrade.as_ref().map(|upgrade| upgrade.protocol().to_owned());
+        let subject = || Subject { body, ..Subject::of_request(&self.request, upgrade) };
+        approval::settle(self.relay, in_flight, decision, subject).await
     }
 
     fn decide_upgrade(&mut self, rules: &Rules) -> Result<Option<Response<ProxyBody>>, ProxyError> {
@@ -185,7 +257,7 @@ impl<'a> Exchange<'a> {
         let as_plain_call =
             || policy::Request { method: "POST".to_owned(), ..self.request.clone() };
         match &self.upgrade {
-            Some(Upgrade::Other(protocol)) if !self.is_open(rules) => {
+            Some(Upgrade::Other(protocol)) if !rules.is_open_once_approved(destination, *port) => {
                 let reason =
                     rules.inspection_reason(destination, *port).unwrap_or("the policy".to_owned());
                 let protocol = quoted(protocol);
@@ -277,6 +349,13 @@ impl<'a> Exchange<'a> {
         body: &mut ProxyBody,
     ) -> Result<Authenticated, ProxyError> {
         let shared = &self.relay.shared;
+        let has_tokens =
+            |rules: &Rules| !rules.awaits_token(&self.request.destination, self.request.port);
+        if !has_tokens(&self.session.rules()) {
+            let mut rules = self.session.rules.subscribe();
+            let _ = tokio::time::timeout(TOKEN_PATIENCE, rules.wait_for(|rules| has_tokens(rules)))
+                .await;
+        }
         let rules = self.session.rules();
         let is_tls = matches!(self.relay.transport, Transport::Tls(_));
         let mut credentials = Credentials::new(&rules, &in_flight.request, is_tls);
@@ -426,13 +505,23 @@ impl<'a> Exchange<'a> {
             .map(|widening| rules.remedy_for(&widening));
     }
 
-    fn refuse(&mut self, error: &ProxyError, format: ErrorFormat) -> Response<ProxyBody> {
+    fn note_error(&mut self, error: &ProxyError) {
         let rules = self.session.rules();
         let event = &mut self.event;
         (event.verdict, event.rule, event.reason) =
             error.for_event(event.verdict, event.rule.take());
         event.remedy = rules.remedy(error, &self.request.destination, self.request.port);
-        refusal::explain(&rules, &self.request, error, event.remedy.as_deref(), format)
+    }
+
+    fn refuse(&mut self, error: &ProxyError, format: ErrorFormat) -> Response<ProxyBody> {
+        self.note_error(error);
+        refusal::explain(
+            &self.session.rules(),
+            &self.request,
+            error,
+            self.event.remedy.as_deref(),
+            format,
+        )
     }
 
     fn is_open(&self, rules: &Rules) -> bool {

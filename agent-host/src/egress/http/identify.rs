@@ -35,6 +35,15 @@ pub enum Upgrade {
     Other(String),
 }
 
+impl Upgrade {
+    pub fn protocol(&self) -> &str {
+        match self {
+            Self::WebSocket => "websocket",
+            Self::Other(protocol) => protocol,
+        }
+    }
+}
+
 /// What the request line says. The body counts as data until [`classify_body`] has looked.
 pub fn request_line(connection: &Connection, head: &Parts) -> policy::Request {
     policy::Request {
@@ -89,10 +98,29 @@ pub fn upgrade(head: &mut Parts) -> Option<Upgrade> {
     Some(if is_websocket { Upgrade::WebSocket } else { Upgrade::Other(offer) })
 }
 
+/// Keeps a guest that has come by a token, and that may reach a Paddock server, from answering a question there.
+pub fn refuse_own_approval(request: &policy::Request) -> Result<(), ProxyError> {
+    let is_answer = |[_, segments]: [path::Segments; 2]| match &segments[..] {
+        [.., version, approvals, id, verb] => {
+            [&version[..], approvals] == [&b"v1"[..], b"approvals"]
+                && [&b"approve"[..], b"refuse"].contains(&&verb[..])
+                && uuid::Uuid::try_parse_ascii(id).is_ok()
+        }
+        _ => false,
+    };
+    // Paddock's router matches these words only as they are written.
+    let is_candidate = request.method == "POST" && request.path.contains("/approvals/");
+    match is_candidate && path::readings(&request.path).is_some_and(is_answer) {
+        true => Err(ProxyError::Refused("only a person answers a request for approval".to_owned())),
+        false => Ok(()),
+    }
+}
+
 /// Leaves a server only one way to read the request. Used where requests are decided one by one.
-pub fn remove_ambiguity(head: &mut Parts, request: &policy::Request) -> Result<(), ProxyError> {
+pub fn remove_ambiguity(head: &mut Parts) -> Result<(), ProxyError> {
     OVERRIDES.iter().for_each(|name| drop(head.headers.remove(*name)));
-    set_target(head, &path::resolve(&request.path), request.query.as_deref())
+    let target = head.uri.clone();
+    set_target(head, &path::resolve(target.path()), target.query())
 }
 
 /// Reads as much of the body as it takes to tell whether the body could carry data out.

@@ -21,6 +21,8 @@ pub struct InFlight {
     pub request: Request,
     pub secrets: OnceLock<Vec<String>>,
     pub has_foreign_credential: OnceLock<()>,
+    /// The request waits for an approval, or has one.
+    pub was_asked: OnceLock<()>,
     pub push: OnceLock<(GitRequest, Vec<(String, RefChange)>)>,
     pub addresses: Mutex<Vec<IpAddr>>,
     /// Where the request went instead, if its forge keeps LFS files elsewhere.
@@ -48,6 +50,7 @@ impl InFlightRequests {
             secrets: OnceLock::new(),
             has_foreign_credential: OnceLock::new(),
             push: OnceLock::new(),
+            was_asked: OnceLock::new(),
             addresses: Mutex::default(),
             lfs_store: Mutex::default(),
             _permit: permits.clone().try_acquire_owned().map_err(busy)?,
@@ -70,18 +73,19 @@ impl InFlight {
     pub fn is_withdrawn(&self, rules: &Rules) -> bool {
         let policy = &rules.spec.policy;
         let request = &self.request;
+        let was_asked = self.was_asked.get().is_some();
         let is_granted = |name: &String| {
             rules.bindings(&request.destination, request.port).any(|binding| binding.name == *name)
         };
         let is_push_refused = |(git, refs): &(GitRequest, Vec<(String, RefChange)>)| {
             let decide =
                 |(name, change): &(String, _)| policy.decide_ref(request, git, name, *change);
-            refs.iter().map(decide).any(|decision| decision.enforce().is_err())
+            refs.iter().map(decide).any(|decision| decision.refuses(was_asked))
         };
         let is_store_refused = |(store, port): &(Destination, u16)| {
             policy.decide_lfs_store(store, *port).enforce().is_err()
         };
-        policy.decide_request(request).enforce().is_err()
+        policy.decide_request(request).refuses(was_asked)
             || lock(&self.lfs_store).as_ref().is_some_and(is_store_refused)
             || !self.secrets.get().into_iter().flatten().all(is_granted)
             || (self.secrets.get().is_some_and(|used| !used.is_empty())

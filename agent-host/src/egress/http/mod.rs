@@ -4,6 +4,7 @@
 //! Start at [`exchange`], which takes one request through its stages. [`guest`] speaks HTTP/1 and
 //! HTTP/2 with the guest, and [`origin`] with the destination.
 
+mod approval;
 mod body;
 mod exchange;
 pub mod git;
@@ -11,8 +12,11 @@ pub mod guest;
 mod head;
 mod identify;
 mod in_flight;
+mod json;
 mod lfs_links;
 mod limits;
+pub mod mcp;
+mod mcp_endpoints;
 pub mod models;
 mod origin;
 mod refusal;

@@ -12,6 +12,7 @@ use super::{
     in_flight::{InFlight, InFlightRequests},
     lfs_links::Links,
     limits::{BUFFER_KIB, MAX_REQUESTS},
+    mcp_endpoints::Endpoints,
     models::Meter,
     origin::{Pool, Transport},
     secrets::{issued::Issued, redactor::RedactorCache, scrub::Scrubber},
@@ -23,6 +24,7 @@ pub struct SessionState {
     pub(super) pool: Arc<Pool>,
     pub(super) issued: Issued,
     pub(super) lfs_links: Links,
+    pub(super) mcp_endpoints: Arc<Endpoints>,
     pub(super) redactors: Arc<RedactorCache>,
     pub(super) requests: Arc<Semaphore>,
     /// The room for bodies that must be held whole, in KiB.
@@ -45,6 +47,7 @@ impl SessionState {
             redactors,
             issued: Issued::default(),
             lfs_links: Links::default(),
+            mcp_endpoints: Arc::default(),
             requests: Arc::new(Semaphore::new(MAX_REQUESTS)),
             buffers: Arc::new(Semaphore::new(BUFFER_KIB)),
             meter: Meter::default(),

@@ -6,6 +6,9 @@
 //! | TLS, to a destination under `passthrough` | The bytes are carried |
 //! | TLS, on the web's ports or to an HTTPS server | It is intercepted, and each request is read |
 //! | Anything else | The bytes are carried, if the port is open to anything |
+//!
+//! Where a rule asks, nothing is dialled before a yes. HTTP is asked about request by request, and any other
+//! protocol as a whole connection.
 
 pub mod client_hello;
 mod intercept;
@@ -24,7 +27,7 @@ use std::{
 use chrono::Utc;
 use paddock_protocol::{
     event::{Connect, Detail},
-    policy::{Denial, Destination, MAX_CONNECTIONS},
+    policy::{Decision, Denial, Destination, MAX_CONNECTIONS, Subject, Verdict},
 };
 use rustix::net::sockopt;
 use tokio::{
@@ -86,6 +89,7 @@ impl From<http::Outcome> for Ending {
 
 pub(super) async fn serve(session: Arc<Session>, listener: TcpListener) {
     let http = http::SessionState::new(&session);
+    session.spawn(keep_time(session.clone(), http.clone()));
     let proxy = Arc::new(Proxy {
         session,
         slots: Arc::default(),
@@ -100,12 +104,18 @@ pub(super) async fn serve(session: Arc<Session>, listener: TcpListener) {
     }
 }
 
+async fn keep_time(session: Arc<Session>, http: Arc<http::SessionState>) {
+    session.questions.keep_time(session.rules.subscribe(), || http.until_between_calls()).await;
+}
+
 impl Proxy {
     async fn handle(self: Arc<Self>, stream: TcpStream, original: SocketAddr) {
         let session = &self.session;
         let started = Utc::now();
         let record = |event| session.record_at(started, Detail::Connect(event));
-        let (connection, admission) = self.admit(original);
+        // The stream itself goes to whatever speaks the guest's protocol.
+        let Ok(socket) = prepare(&stream).map(Arc::new) else { return };
+        let (connection, admission) = self.admit(original, &socket);
         let limit = session.rules().spec.policy.limits.connections.unwrap_or(MAX_CONNECTIONS);
         let Some(slot) = self.slots.acquire(limit).await else {
             let _ = stream.set_zero_linger();
@@ -115,8 +125,7 @@ impl Proxy {
         if allowance::is_asked_at(&connection.destination, connection.port) {
             return allowance::answer(session, &self.http, stream).await;
         }
-        // The stream itself goes to whatever speaks the guest's protocol.
-        let Ok(socket) = prepare(&stream) else { return };
+
         let guest = Guest { stream, first: Vec::new() };
         if let Err(error) = admission {
             record(connection.failure_event(&error));
@@ -157,20 +166,24 @@ impl Proxy {
         }
     }
 
-    fn admit(&self, original: SocketAddr) -> (Arc<Connection>, Result<(), ProxyError>) {
+    fn admit(
+        &self,
+        original: SocketAddr,
+        socket: &Arc<OwnedFd>,
+    ) -> (Arc<Connection>, Result<(), ProxyError>) {
         let session = self.session.clone();
         let destination = session.destination(original.ip());
         let port = original.port();
         let decision = session.rules().spec.policy.decide(&destination, Some(port));
-        let admission = match decision.clone().enforce() {
-            Ok(_) if !session.spool.has_room() => Err(ProxyError::no_room_to_record()),
-            Ok(_) => Ok(()),
-            Err(denial) if session.rules().is_sealed() => {
+        let admission = match decision.clone() {
+            Decision::Deny(denial) if session.rules().is_sealed() => {
                 let reason =
                     "its run has ended, so the session has no egress and no secrets".to_owned();
                 Err(Denial::Limited { reason, widening: denial.widening() }.into())
             }
-            Err(denial) => Err(ProxyError::Denied(denial)),
+            Decision::Deny(denial) => Err(ProxyError::Denied(denial)),
+            _ if !session.spool.has_room() => Err(ProxyError::no_room_to_record()),
+            Decision::Allow(_) | Decision::Observe(_) | Decision::Ask(_) => Ok(()),
         };
         let (verdict, rule) = decision.summary();
         let connection = Connection {
@@ -181,6 +194,9 @@ impl Proxy {
             rule,
             dialled: OnceLock::new(),
             totals: Arc::default(),
+            socket: Arc::downgrade(socket),
+            approval: OnceLock::new(),
+            has_sent: OnceLock::new(),
         };
         (Arc::new(connection), admission)
     }
@@ -196,7 +212,7 @@ impl Proxy {
             }
             opened => opened?,
         };
-        let is_open = |rules: &Rules| rules.is_open(&connection.destination, connection.port);
+        let is_open = |rules: &Rules| connection.is_open(rules);
         match protocol {
             Protocol::Http => {
                 let guest = guest.metered(connection);
@@ -222,15 +238,35 @@ impl Proxy {
         connection: &Connection,
         guest: &mut Guest,
     ) -> Result<(Protocol, Option<Dialled>), ProxyError> {
-        if connection.is_web() {
+        let Connection { destination, port, .. } = connection;
+        let needs_approval = connection.verdict == Verdict::Asked;
+        let may_be_approved =
+            needs_approval && self.session.rules().is_open_once_approved(destination, *port);
+        if connection.is_web() || (needs_approval && !may_be_approved) {
             let protocol = timeout(HANDSHAKE_TIMEOUT, guest.sniff()).await;
             return Ok((protocol.unwrap_or(Protocol::Nothing), None));
         }
-        let expects_http = !self.session.rules().is_open(&connection.destination, connection.port);
-        if expects_http && let Ok(protocol) = timeout(SILENT_CLIENT, guest.sniff()).await {
+        let is_closed = || !connection.is_open(&self.session.rules());
+        let sniffed = match is_closed() {
+            true => timeout(SILENT_CLIENT, guest.sniff()).await.ok(),
+            false => None,
+        };
+        if needs_approval && sniffed.as_ref().is_none_or(Protocol::is_unreadable) {
+            let may_half_close = matches!(sniffed, Some(Protocol::Other));
+            let permit =
+                connection.ask(Subject::connection(destination, *port), may_half_close).await?;
+            let _ = connection.approval.set(permit);
+        } else if let Some(protocol) = sniffed {
             return Ok((protocol, None));
+        } else {
+            let subject = || Subject::connection(destination, *port);
+            self.session.questions.note_allowed(&self.session.rules(), subject);
         }
+        let expects_http = is_closed();
         let upstream = connection.dial(false).await?;
+        if let Some(protocol) = sniffed {
+            return Ok((protocol, Some(upstream)));
+        }
         let protocol = tokio::select! {
             protocol = guest.sniff() => protocol,
             _ = upstream.stream.readable() => Protocol::Other,
@@ -251,7 +287,7 @@ impl Proxy {
             Ok(hello) => hello,
             Err(error) => return Ok(refuse_tls(&mut guest, error).await),
         };
-        let is_open = |rules: &Rules| rules.is_open(destination, *port);
+        let is_open = |rules: &Rules| connection.is_open(rules);
         let is_passed = |rules: &Rules| rules.passes_through(destination, *port);
         // An intercepted hello is never passed on, so a name that is encrypted in the hello gets
         // nowhere.
@@ -340,7 +376,7 @@ fn prepare(guest: &TcpStream) -> std::io::Result<OwnedFd> {
     guest.as_fd().try_clone_to_owned()
 }
 
-fn close(socket: OwnedFd, ending: Ending) -> Option<ProxyError> {
+fn close(socket: Arc<OwnedFd>, ending: Ending) -> Option<ProxyError> {
     match ending {
         Ending::Close(error) => error,
         Ending::Reset(error) => {
@@ -381,7 +417,11 @@ async fn carry(
 ) -> Result<Ending, ProxyError> {
     let Connection { destination, port, .. } = connection;
     let is_over = |rules: &Rules| {
-        rules.spec.policy.decide(destination, Some(*port)).enforce().is_err()
+        rules
+            .spec
+            .policy
+            .decide(destination, Some(*port))
+            .refuses(connection.approval.get().is_some())
             || rules.check_addresses(&upstream.addresses, *port).is_err()
             || !may_go_unread(rules)
     };

@@ -10,13 +10,13 @@ use std::{
     time::Duration,
 };
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use tokio::{
     sync::{Notify, watch},
     time::{sleep, timeout},
 };
 
-use crate::egress::bandwidth::Totals;
+use crate::egress::{bandwidth::Totals, sockets::state_of};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(15);
 const SILENCE: Duration = Duration::from_millis(250);
@@ -72,10 +72,4 @@ impl Drop for Slot {
     fn drop(&mut self) {
         self.0.taken.send_modify(|taken| *taken -= 1);
     }
-}
-
-fn state_of(socket: &OwnedFd) -> PollFlags {
-    let mut sockets = [PollFd::new(socket, PollFlags::RDHUP)];
-    let _ = poll(&mut sockets, Some(&Timespec::default()));
-    sockets[0].revents()
 }

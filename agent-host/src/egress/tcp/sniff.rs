@@ -4,7 +4,7 @@ use std::{io::Cursor, time::Duration};
 
 use tokio::{io::AsyncReadExt, net::TcpStream, time::sleep};
 
-use super::client_hello::{self, ClientHello, Parsed};
+use super::client_hello::{self, ClientHello, Parsed, Protocols};
 use crate::egress::{
     bandwidth::Metered, connection::Connection, http::MAX_HEAD_BYTES, sockets::Duplex,
 };
@@ -20,6 +20,17 @@ pub enum Protocol {
     Http,
     Other,
     Nothing,
+}
+
+impl Protocol {
+    /// Whether the connection may be of a protocol whose requests the proxy cannot read.
+    pub fn is_unreadable(&self) -> bool {
+        match self {
+            Self::Tls(Some(hello)) => hello.protocols != Protocols::Http,
+            Self::Other => true,
+            Self::Tls(None) | Self::Http | Self::Nothing => false,
+        }
+    }
 }
 
 /// The guest's side of a connection.

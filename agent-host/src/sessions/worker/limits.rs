@@ -9,7 +9,11 @@ use paddock_protocol::{
 };
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{egress::ledger::Balance, sessions::record_store::RecordStore, vm::Guest};
+use crate::{
+    egress::ledger::Balance,
+    sessions::{host::Host, record_store::RecordStore},
+    vm::Guest,
+};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Each signal, with the seconds that the agent gets to exit. Claude Code loses its result to
@@ -45,9 +49,10 @@ pub async fn until_breach(
     desired: &Desired,
     has_cutoff: bool,
     guest: &Guest,
-    records: &RecordStore,
+    host: &Host,
     last: &mut Progress,
 ) -> Breach {
+    let records = &host.records;
     let Some(run) =
         desired.spec.run.as_ref().filter(|run| !run.is_sealed && run.deadline.is_some())
     else {
@@ -71,7 +76,8 @@ pub async fn until_breach(
             return Breach::Cutoff(cutoff);
         }
         let now = (output_bytes, balance.answered_calls);
-        if std::mem::replace(progress, now) != now || !is_running {
+        let awaits_answer = host.logbook(desired.session).is_some_and(|it| !it.waiting.is_empty());
+        if std::mem::replace(progress, now) != now || !is_running || awaits_answer {
             *since = Instant::now();
         }
         let has_stalled =

@@ -274,6 +274,7 @@ impl Worker {
             ("deleted", Observed::Deleted)
         };
         self.record(action, None);
+        self.host.egress.logbook(self.session).remove()?;
         self.host.records.remove(self.session).await?;
         tracing::debug!(step = "records-removed");
         self.report(desired, state, None);
@@ -288,8 +289,17 @@ impl Worker {
     }
 
     fn hold(&mut self, desired: &Desired, reason: String, is_idle: bool) -> Result<()> {
-        self.facts.hold = Some(Hold { wake: desired.orders.wake, reason, is_idle });
+        self.facts.hold =
+            Some(Hold { wake: desired.orders.wake, reason, is_idle, asleep_since: None });
         self.pause_refused = None;
+        self.save_facts()
+    }
+
+    fn sleep_until_answered(&mut self, desired: &Desired) -> Result<()> {
+        let reason = "it waits for a person's approval".to_owned();
+        let asleep_since = Some(chrono::Utc::now());
+        self.facts.hold =
+            Some(Hold { wake: desired.orders.wake, reason, is_idle: true, asleep_since });
         self.save_facts()
     }
 
@@ -303,7 +313,13 @@ impl Worker {
     }
 
     fn report(&self, desired: &Desired, state: Observed, detail: Option<String>) {
-        self.host.reports.publish(desired, state, &self.facts, detail);
+        self.host.reports.publish(
+            desired,
+            state,
+            &self.facts,
+            detail,
+            self.host.logbook(self.session),
+        );
     }
 
     fn record_gap(&self, reason: &str) {

@@ -81,7 +81,7 @@ impl Worker {
         else {
             return;
         };
-        if let Err(error) = vm.thaw(|| self.identity(desired)).await {
+        if let Err(error) = vm.thaw(|| self.identify(desired)).await {
             tracing::error!("{error:#}");
         }
         tracing::debug!(step = "thawed");

@@ -1,14 +1,12 @@
 //! Watching a VM that runs.
 
-use std::{
-    convert::Infallible,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use chrono::Utc;
 use paddock_protocol::{
     api::wire_name,
+    approval::Logbook,
     guest::{Reply, Request},
     host_link::{Desired, Goal, Observed},
     run::{Cutoff, Supervision},
@@ -20,11 +18,16 @@ use super::{
     limits::{self, Breach},
     recovery::LEDGER_LOST,
 };
-use crate::{sessions::activity::Activity, vm::Guest};
+use crate::{
+    sessions::{activity::Activity, host::Host},
+    vm::Guest,
+};
 
 /// A VM that ends this often within [`CRASH_WINDOW`] is not booted again.
 const MAX_CRASHES: usize = 3;
 const CRASH_WINDOW: Duration = Duration::from_secs(600);
+
+const LOGBOOK_INTERVAL: Duration = Duration::from_millis(200);
 
 impl Worker {
     pub(super) async fn serve(&mut self, desired: &Desired) -> Result<()> {
@@ -61,12 +64,20 @@ impl Worker {
                 tracing::debug!(step = "deadline-enforced", %deadline);
             }
             self.enforced = Some(desired.spec.clone());
-            self.host.reports.publish(desired, Observed::Running, &self.facts, refusal);
-            std::future::pending::<Infallible>().await
+            let report = |logbook| {
+                self.host.reports.publish(
+                    desired,
+                    Observed::Running,
+                    &self.facts,
+                    refusal.clone(),
+                    logbook,
+                );
+            };
+            until_sleep_is_due(&self.host, desired, refusal.is_none(), report).await;
         };
-        let records = &self.host.records;
+
         tokio::select! {
-            never = enforce => match never {},
+                        () = enforce => return self.sleep_until_answered(desired),
             never = vm.keep_clock_adjusted() => match never {},
             _ = self.intents.changed() => return Ok(()),
             _ = egress_changes.changed() => {
@@ -81,7 +92,7 @@ impl Worker {
             gap = audit.until_gap(), if desired.spec.policy.pause_on_gap => {
                 return self.hold(desired, format!("its audit has a gap: {gap}"), false);
             }
-            breach = limits::until_breach(desired, has_cutoff, &vm.guest, records, &mut self.run_progress) => return match breach {
+            breach = limits::until_breach(desired, has_cutoff, &vm.guest, &self.host, &mut self.run_progress) => return match breach {
                 Breach::Cutoff(cutoff) => self.cut_off(desired, cutoff),
                 Breach::Terminated => self.hold(desired, "its run has reached a limit".to_owned(), false),
                 Breach::LedgerLost => self.hold(desired, LEDGER_LOST.to_owned(), false),
@@ -112,7 +123,7 @@ impl Worker {
     async fn rename(&mut self, desired: &Desired) -> Result<()> {
         let Some(Running { vm, .. }) = &self.running else { return Ok(()) };
         tracing::debug!(step = "rename");
-        let identify = vm.guest.call(|| self.identity(desired));
+        let identify = vm.guest.call(|| self.identify(desired));
         let renamed =
             vm.guest.deadlines.within(10.0, "the guest did not take its name", identify).await;
         let renamed = renamed.and(vm.limit_disks(desired.spec.disk_rate).await);
@@ -129,6 +140,33 @@ impl Worker {
             (_, None) => {}
         }
         Ok(())
+    }
+}
+
+/// Reports the session as running, and again whenever its logbook changes.
+async fn until_sleep_is_due(
+    host: &Host,
+    desired: &Desired,
+    can_pause: bool,
+    report: impl Fn(Option<Logbook>),
+) {
+    let spec = &desired.spec;
+    let is_at_work = spec.fork_of.is_none()
+        && spec.run.as_ref().is_some_and(|run| !run.is_sealed && run.deadline.is_some());
+    let mut reported = host.logbook(desired.session);
+    report(reported.clone());
+    if reported.is_none() && !spec.policy.asks() {
+        return std::future::pending().await;
+    }
+    loop {
+        sleep(LOGBOOK_INTERVAL).await;
+        let logbook = host.logbook(desired.session);
+        if can_pause && is_at_work && logbook.as_ref().is_some_and(|it| it.is_sleep_due) {
+            return;
+        } else if logbook != reported {
+            report(logbook.clone());
+            reported = logbook;
+        }
     }
 }
 

@@ -215,14 +215,23 @@ impl Worker {
         let prepared = self.host.launcher.prepare(&self.folder, size).await?;
         self.host.attach(desired, &self.folder, &prepared.network).await?;
         tracing::debug!(step = "egress-attached");
-        let vm = self.host.launcher.launch(prepared, snapshot, || self.identity(desired)).await?;
+        // A template's snapshot has no connections.
+        let has_lost_connections =
+            snapshot.is_some() && (self.facts.has_run || desired.orders.restore.is_some());
+        let identify =
+            || Request::Identify(Identity { has_lost_connections, ..self.identity(desired) });
+        let vm = self.host.launcher.launch(prepared, snapshot, identify).await?;
         tracing::debug!(step = "guest-identified");
         vm.limit_disks(desired.spec.disk_rate).await?;
         Ok(vm)
     }
 
-    pub(super) fn identity(&self, desired: &Desired) -> Request {
-        Request::Identify(Identity {
+    pub(super) fn identify(&self, desired: &Desired) -> Request {
+        Request::Identify(self.identity(desired))
+    }
+
+    fn identity(&self, desired: &Desired) -> Identity {
+        Identity {
             session: self.session,
             hostname: desired.spec.name.clone(),
             time: SystemTime::now(),
@@ -230,7 +239,8 @@ impl Worker {
             trusted_cas: self.host.egress.trusted_cas(),
             volumes: desired.spec.volumes.iter().map(|mount| mount.path.clone()).collect(),
             is_template: false,
-        })
+            has_lost_connections: false,
+        }
     }
 }
 

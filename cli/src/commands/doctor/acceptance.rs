@@ -68,6 +68,7 @@ impl TestSecret {
         let secret =
             Self { client, name: name.clone(), value: Uuid::new_v4().simple().to_string() };
         let request = SetSecret {
+            issuer: None,
             value: SecretValue::new(secret.value.clone()),
             to: vec![site.clone()],
             env: vec![SECRET_VARIABLE.to_owned()],

@@ -92,8 +92,14 @@ impl Server {
             return Ok(false);
         }
         let value = SecretValue::new(key.trim().to_owned());
-        let request =
-            SetSecret { value, to: Vec::new(), env: Vec::new(), place: None, personal: None };
+        let request = SetSecret {
+            issuer: None,
+            value,
+            to: Vec::new(),
+            env: Vec::new(),
+            place: None,
+            personal: None,
+        };
         let saved = self.client.put::<Secret>(&["secrets", name.as_str()], &request).await;
         Ok(saved.inspect_err(output::print_error).is_ok())
     }

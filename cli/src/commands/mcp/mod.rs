@@ -16,7 +16,7 @@ use paddock_flags::values::parse_dollars;
 use paddock_protocol::{
     Name,
     api::{CreateSession, ProblemCode, Session, SessionState, User},
-    policy::{Preset, RepoRefs, Rule},
+    policy::{AskRule, Preset, RepoRefs, Rule},
 };
 use rmcp::ServiceExt;
 use sha2::{Digest, Sha256};
@@ -38,6 +38,9 @@ pub struct Mcp {
     /// Let those sessions reach a destination
     #[arg(long, value_name = "RULE")]
     allow: Vec<Rule>,
+    /// Have those sessions' requests to a destination wait for your approval. No tool can approve
+    #[arg(long, value_name = "RULE")]
+    ask: Vec<AskRule>,
     /// Let those sessions reach a destination without interception
     #[arg(long, value_name = "RULE")]
     passthrough: Vec<Rule>,
@@ -86,6 +89,7 @@ impl Mcp {
         flags.extend(
             self.passthrough.iter().flat_map(|rule| format!(" --passthrough {rule}").into_bytes()),
         );
+        flags.extend(self.ask.iter().flat_map(|rule| format!(" --ask {rule}").into_bytes()));
         flags.extend(self.push.iter().flat_map(|refs| format!(" --push {refs}").into_bytes()));
         flags.extend(self.budget.iter().flat_map(|usd| format!(" --budget {usd}").into_bytes()));
         if self.runs.allows_any() {
@@ -98,6 +102,7 @@ impl Mcp {
             policy,
             presets: self.preset,
             allow: self.allow,
+            ask: self.ask,
             passthrough: self.passthrough,
             push: self.push,
             secrets: self.secret,

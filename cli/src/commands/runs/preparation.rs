@@ -9,7 +9,7 @@ use paddock_flags::Create;
 use paddock_protocol::{
     Name,
     api::{Run, RunLimits, StartRun},
-    policy::{Repo, RepoAddress},
+    policy::{Preset, Repo, RepoAddress, Rule},
     run::{is_word, saved::EMPTY_BASE},
 };
 use paddock_text::abridged;
@@ -53,6 +53,15 @@ pub struct Preparation {
     /// A shell command to run before the agent
     #[arg(long, value_name = "CMD")]
     setup: Option<String>,
+    /// Let the install and the set-up reach a destination. The agent cannot
+    #[arg(long, value_name = "RULE")]
+    setup_allow: Vec<Rule>,
+    /// Let the install and the set-up download from a preset's destinations. The agent cannot
+    #[arg(long, value_name = "NAME")]
+    setup_preset: Vec<Preset>,
+    /// Let the install and the set-up use a secret. Neither the agent nor the check can
+    #[arg(long, value_name = "NAME")]
+    setup_secret: Vec<Name>,
     /// A shell command that says whether the work is good. The check runs in a fresh session, with
     /// no secrets but those of --check-secret
     #[arg(long, value_name = "CMD")]
@@ -101,6 +110,9 @@ impl Preparation {
             skip_submodules: [file.skip_submodules.clone(), self.skip_submodule].concat(),
             check: self.check.or(file.check.clone()),
             check_secrets: [file.check_secrets.clone(), self.check_secret].concat(),
+            setup_allow: [file.setup_allow.clone(), self.setup_allow].concat(),
+            setup_presets: [file.setup_presets.clone(), self.setup_preset].concat(),
+            setup_secrets: [file.setup_secrets.clone(), self.setup_secret].concat(),
             limits: project.limits(limits)?,
             ..StartRun::default()
         };

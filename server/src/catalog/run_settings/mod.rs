@@ -1,6 +1,5 @@
 //! Agents' profiles and the price table. A team's own version hides the built-in version.
 
-mod calls_home;
 mod profiles;
 
 use paddock_protocol::{

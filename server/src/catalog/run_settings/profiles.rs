@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use paddock_protocol::{Name, NameError, api::InteractiveAgent, run::is_word};
+use paddock_protocol::{
+    Name, NameError,
+    api::InteractiveAgent,
+    run::{CallHome, is_word},
+};
 use serde::{Deserialize, Serialize};
 
-use super::calls_home::CallHome;
 use crate::error::Result;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use paddock_protocol::{
     Name,
-    api::{Secret, SetSecret},
+    api::{Issuer, Secret, SetSecret},
     secret::{Binding, Place, SecretValue},
     text::quoted,
 };
 
-use super::{forges, model_keys};
+use super::{forges, issuers, model_keys};
 use crate::{error::Result, platform::clock};
 
 const VALUE_BYTES: std::ops::RangeInclusive<usize> = 4..=8192;
@@ -34,8 +34,12 @@ const PREFIXES: &[&str] = &[
 const RESERVED_HEADERS: &[&str] =
     &["connection", "content-length", "cookie", "host", "te", "transfer-encoding", "upgrade"];
 
-pub fn prefix_of(value: &SecretValue) -> &'static str {
-    PREFIXES.iter().find(|prefix| value.expose().starts_with(**prefix)).unwrap_or(&"")
+pub fn prefix_of(secret: &Secret, value: &SecretValue) -> &'static str {
+    match secret.issuer {
+        Some(Issuer::GithubApp { .. }) => "ghs_",
+        Some(Issuer::Oauth { .. }) => "",
+        None => PREFIXES.iter().find(|prefix| value.expose().starts_with(**prefix)).unwrap_or(&""),
+    }
 }
 
 /// Fills in what the request leaves out, and checks the whole. No error repeats the value.
@@ -44,8 +48,13 @@ pub fn complete(
     request: SetSecret,
     old: Option<Secret>,
 ) -> Result<(Secret, SecretValue), String> {
+    // A key that is replaced must not turn into a value that hosts send out.
+    let issuer = request.issuer.or(old.as_ref().and_then(|old| old.issuer.clone()));
+    let is_app = matches!(issuer, Some(Issuer::GithubApp { .. }));
     let usual = model_keys::usual(name.as_str(), &request.value, old).unwrap_or_else(|| {
-        let known = forges::BUILT_IN.iter().find(|(known, ..)| *known == name.as_str());
+        let known = forges::BUILT_IN
+            .iter()
+            .find(|(known, ..)| *known == if is_app { "github" } else { name.as_str() });
         let (_, to, env) = known.unwrap_or(&("", "", &[]));
         let to = to.parse().into_iter().collect();
         let env = env.iter().map(ToString::to_string).collect();
@@ -58,6 +67,8 @@ pub fn complete(
             creator: String::new(),
             personal: false,
             grantors: None,
+            issuer: None,
+            renewal_error: None,
         }
     });
     let place = match request.place.unwrap_or(usual.place) {
@@ -101,9 +112,17 @@ pub fn complete(
 
     let value =
         SecretValue::new(request.value.expose().trim_start_matches('\u{feff}').trim().to_owned());
-    if !VALUE_BYTES.contains(&value.expose().len())
-        || !value.expose().bytes().all(|byte| matches!(byte, b' '..=b'~'))
-    {
+    if let Some(issuer) = &issuer {
+        issuers::check(issuer, &value)?;
+        if place == Place::Aws {
+            return Err(
+                "a token that is renewed goes in a header or a parameter, and cannot sign for AWS"
+                    .to_owned(),
+            );
+        }
+    }
+    let fits_header = is_app || value.expose().bytes().all(|byte| matches!(byte, b' '..=b'~'));
+    if !VALUE_BYTES.contains(&value.expose().len()) || !fits_header {
         return Err(
             "a secret is one line of 4 to 8192 ASCII characters, as it must fit in a header"
                 .to_owned(),
@@ -115,7 +134,7 @@ pub fn complete(
                 .to_owned(),
         );
     }
-    Ok((Secret { to, env, place, ..usual }, value))
+    Ok((Secret { to, env, place, issuer, ..usual }, value))
 }
 
 fn is_word(text: &str, others: &[u8]) -> bool {

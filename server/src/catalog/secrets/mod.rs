@@ -1,4 +1,5 @@
-//! A team's secrets. A value comes in through [`set`], and leaves only in [`values`], for a host.
+//! A team's secrets. A value comes in through [`set`], and leaves only in [`values`], for a host. The key of a
+//! secret that has an issuer never leaves: its [`tokens`] do.
 //!
 //! A secret is the team's or personal. To its owner, a personal secret hides the team's secret of the same name. No
 //! other person finds a personal secret by name.
@@ -6,15 +7,18 @@
 mod declaration;
 pub mod env;
 pub mod forges;
+mod issuers;
 pub mod model_keys;
+pub mod tokens;
 
 use std::collections::BTreeSet;
 
 use paddock_protocol::{
     Name, TeamId, UserId,
-    api::{Secret, SetSecret, User},
+    api::{Issuer, Secret, SetSecret, User},
     event,
-    secret::{Binding, SecretValues},
+    policy::Repo,
+    secret::{Binding, Renewal, SecretValues},
 };
 use sha2::{Digest, Sha256};
 use sqlx::{PgConnection, PgExecutor, PgPool};
@@ -76,11 +80,19 @@ impl StoredSecret {
     }
 
     /// The placeholder depends on the secret and on the session's `lineage`, and not on the value.
-    pub fn bind(self, lineage: Uuid) -> Binding {
+    /// `repositories` are those that the secret may be used for, the most important first.
+    pub fn bind<'a>(self, lineage: Uuid, repositories: impl Iterator<Item = &'a Repo>) -> Binding {
         let unique = Sha256::new().chain_update(lineage).chain_update(self.id).finalize();
         let placeholder = format!("{}{}{}", self.prefix, Binding::MARK, hex::encode(&unique[..12]));
-        let Secret { name, to, env, place, .. } = self.secret;
-        Binding { name, version: self.version, placeholder, to, place, env }
+        let Secret { name, to, env, place, issuer, .. } = self.secret;
+        let renewal = issuer.map(|issuer| match issuer {
+            Issuer::GithubApp { .. } => Renewal {
+                repositories: issuers::narrowed_to(&to, repositories),
+                ..Renewal::default()
+            },
+            Issuer::Oauth { .. } => Renewal::default(),
+        });
+        Binding { name, version: self.version, placeholder, to, place, env, renewal }
     }
 }
 
@@ -112,7 +124,9 @@ async fn list_judged_for(
     user: UserId,
 ) -> Result<Vec<StoredSecret>> {
     let rows = sqlx::query!(
-        r#"select s.id, s.name, owner_id, version, prefix, destinations, env, place, updated_at, is_personal,
+        r#"select s.id, s.name, owner_id, version, prefix, destinations, env, place, updated_at, is_personal, issuer,
+                  (select failure from secret_tokens where secret_version = s.version and failure is not null
+                   and renew_at > now() - interval '1 day' order by renew_at desc limit 1) as renewal_error,
                   (select name from users where id = owner_id) as "creator!",
                   case when grantors is not null then array(
                       select name from users where id = any(grantors) and removed_at is null order by name) end as grantors,
@@ -137,6 +151,8 @@ async fn list_judged_for(
             creator: row.creator,
             personal: row.is_personal,
             grantors: row.grantors,
+            issuer: row.issuer.map(serde_json::from_value).transpose()?,
+            renewal_error: row.renewal_error,
         };
         Ok(StoredSecret {
             id: row.id,
@@ -223,21 +239,23 @@ pub async fn set(
         .and_then(|ring| ring.seal(team, name.as_str(), &value))
         .map_err(Error::internal)?;
     sqlx::query!(
-        "insert into secrets (id, team_id, owner_id, name, version, sealed, prefix, destinations, env, place, is_personal)
-         values ($10, $2, $3, $4, $1, $5, $6, $7, $8, $9, $11)
+        "insert into secrets (id, team_id, owner_id, name, version, sealed, prefix, destinations, env, place, is_personal, issuer)
+         values ($10, $2, $3, $4, $1, $5, $6, $7, $8, $9, $11, $12)
          on conflict (id) do update
-         set version = $1, sealed = $5, destinations = $7, env = $8, place = $9, updated_at = now()",
+         set version = $1, sealed = $5, destinations = $7, env = $8, place = $9, issuer = $12, updated_at = now()",
         version, team.0,
         user.id.0,
         name.as_str(),
         sealed,
-        declaration::prefix_of(&value),
+                declaration::prefix_of(&secret, &value),
         serde_json::to_value(&secret.to)?,
         &secret.env,
-        serde_json::to_value(&secret.place)?, id, is_personal,
+        serde_json::to_value(&secret.place)?, id,         is_personal,
+        secret.issuer.as_ref().map(serde_json::to_value).transpose()?,
     )
     .execute(&mut *tx)
     .await?;
+    tokens::forget(&mut tx, Some(id)).await?;
     let to: Vec<String> = secret.to.iter().map(ToString::to_string).collect();
     let action = event::Action::new(
         &user.name,
@@ -376,7 +394,7 @@ pub async fn values(app: &App, bindings: &[Binding]) -> Result<SecretValues> {
     }
     let versions: Vec<Uuid> = bindings.iter().map(|binding| binding.version).collect();
     let rows = sqlx::query!(
-        "select version, team_id, name, sealed from secrets where version = any($1)",
+        "select version, team_id, name, sealed from secrets where version = any($1) and issuer is null",
         &versions
     );
     let opened = rows.fetch_all(&app.db).await?.into_iter().filter_map(|row| {
@@ -386,7 +404,11 @@ pub async fn values(app: &App, bindings: &[Binding]) -> Result<SecretValues> {
             .and_then(|ring| ring.unseal(row.team_id.into(), &row.name, &row.sealed));
         Some((row.version, value.inspect_err(|error| tracing::error!("{error:#}")).ok()?))
     });
-    Ok(opened.collect())
+    let mut values: SecretValues = opened.collect();
+    if bindings.iter().any(|binding| binding.renewal.is_some()) {
+        values.extend(tokens::values(app, &versions).await?);
+    }
+    Ok(values)
 }
 
 /// Encrypts every secret under the newest key, and returns how many secrets there are.
@@ -404,5 +426,6 @@ pub async fn reseal_all(tx: &mut PgConnection, ring: &Keyring) -> Result<usize> 
             .execute(&mut *tx)
             .await?;
     }
+    tokens::forget(tx, None).await?;
     Ok(rows.len())
 }

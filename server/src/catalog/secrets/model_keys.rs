@@ -54,6 +54,8 @@ pub fn built_in(name: &str, value: &SecretValue) -> Option<Secret> {
         creator: String::new(),
         personal: false,
         grantors: None,
+        issuer: None,
+        renewal_error: None,
     })
 }
 

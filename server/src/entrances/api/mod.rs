@@ -1,5 +1,6 @@
 //! The HTTP API.
 
+mod approvals;
 mod containment;
 mod credentials;
 mod environments;
@@ -107,6 +108,7 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
         .merge(environments::routes())
         .merge(volumes::routes())
         .merge(policies::routes())
+        .merge(approvals::routes())
         .merge(secrets::routes())
         .merge(runs::routes())
         .merge(run_settings::routes())

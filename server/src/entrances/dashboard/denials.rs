@@ -68,6 +68,7 @@ impl Standing {
             ) => Self::OutOfReach(cause.to_string()),
             (_, Some(rule)) => forbidden(rule),
             _ if !is_plain => Self::AsRecorded,
+            (Decision::Ask(_), None) => Self::AsRecorded,
             (Decision::Allow(_), None) => {
                 let narrowest = Rule::for_connection(&denial.destination, port).ok();
                 Self::Allowed(narrowest.filter(|rule| access.overlay.allow.contains(rule)))

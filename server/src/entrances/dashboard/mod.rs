@@ -9,6 +9,7 @@
 //! A navigation carries only the cookie, which is half of a sign-in ([`browser`]). The answer to a
 //! navigation is an empty page, whose `assets/load.js` asks for the same address with both halves.
 
+mod approvals;
 mod assets;
 mod charts;
 mod containment;
@@ -178,6 +179,7 @@ pub fn routes(app: Arc<App>) -> Router<Arc<App>> {
         .merge(sign_in::routes())
         .merge(sessions::routes())
         .merge(timeline::routes())
+        .merge(approvals::routes())
         .merge(denials::routes())
         .merge(containment::routes())
         .merge(policies::routes())

@@ -102,6 +102,7 @@ async fn control(app: &App, host: HostId, link: &Link) -> Result<()> {
             }
             for mut desired in desired_of(app, host, &capabilities, only).await? {
                 if !desired.goal.is_removal() {
+                    secrets::tokens::attach_all(app, &mut desired.spec.secrets).await?;
                     desired.secret_values = secrets::values(app, &desired.spec.secrets).await?;
                 }
                 intents.send(ToHost::Desired(Box::new(desired))).await?;

@@ -17,7 +17,7 @@ use super::skew;
 use crate::{
     catalog::run_settings,
     platform::{app::App, database::resources, outbound::blocked_rules, sql_enum::Sql},
-    sessions::{restored, shares, state::Phase},
+    sessions::{approvals, restored, shares, state::Phase},
     trail::quota::Usage,
 };
 
@@ -51,6 +51,9 @@ struct Row {
     hold: Option<String>,
     is_quarantined: bool,
     is_evidence: bool,
+    /// Nobody waits for a helper or a build as for a session.
+    may_ask: bool,
+    has_asked: bool,
     team: String,
     provenance: Value,
     phase: Sql<Phase>,
@@ -101,12 +104,16 @@ pub async fn desired_of(
     let usage = Usage::load(&app.db, app.config.audit_quota, &sessions).await?;
     // Read after the rows, so that the generation which a block has started never goes out without that block.
     let blocked = blocked_rules(&app.db).await?;
+    let asking = Vec::from_iter(rows.iter().filter(|row| row.has_asked).map(|row| row.id));
+    let mut answers = approvals::store::answers_for(&app.db, &asking).await?;
     let intents = rows.into_iter().map(|row| {
         let mut intent = row.intent(usage.for_host(row.id.into())).unwrap_or_else(|error| {
             tracing::error!(session = %row.id, "its row cannot be read: {error:#}");
             row.faulty_intent()
         });
         intent.spec.policy.blocked = blocked.clone();
+        intent.spec.answers =
+            row.may_ask.then(|| answers.remove(&intent.session).unwrap_or_default());
         if let Some(prices) = prices.get(&row.team_id) {
             intent.spec.spending = row.spending(&intent.spec, prices);
         }
@@ -123,6 +130,8 @@ async fn load(app: &App, host: HostId, only: Option<SessionId>) -> Result<Vec<Ro
                   s.built_in, s.layer_id, s.is_builder, s.volumes, s.disk_rate, a.bindings, s.run, s.fault,
                   restored.hold,
                   quarantine_of(s.id) is not null as "is_quarantined!", s.evidence_of is not null as "is_evidence!",
+                  not s.is_builder and s.check_of is null as "may_ask!",
+                  exists (select from approvals where session_id = s.id) as "has_asked!",
                   (select name from teams where id = s.team_id) as "team!",
                   jsonb_build_object(
                       'team', s.team_id, 'owner', s.owner_id, 'private', s.private, 'template', s.template,
@@ -251,6 +260,7 @@ impl Row {
             fork_of: self.fork_of.map(SessionId),
             event_quota: Some(event_quota),
             team: Some(self.team.parse()?),
+            answers: None,
             idle_seconds: self.idle_seconds.map(|seconds| seconds as u32),
         };
         let is_sealed = spec.run.as_ref().is_some_and(|run| run.is_sealed);

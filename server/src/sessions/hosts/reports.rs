@@ -15,6 +15,7 @@ use crate::{
         runner::failures,
     },
     sessions::{
+        approvals::intake,
         archive, lifecycle,
         restored::{self, ReportStatus},
         snapshots::outcomes,
@@ -88,6 +89,9 @@ async fn save_report(app: &App, host: HostId, report: &Report) -> Result<()> {
         }
         if report.state == Observed::Deleted {
             volumes::release(&mut tx, report.session).await?;
+        }
+        if let Some(logbook) = &report.approvals {
+            intake::save(&mut tx, &app.config, report.session, logbook).await?;
         }
         announce(&mut tx, Change::Fact { session: report.session }).await?;
     }

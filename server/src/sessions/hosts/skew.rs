@@ -23,6 +23,10 @@ pub fn adapt(mut intent: Desired, host: &Capabilities, spent_elsewhere: u64) -> 
             intent.orders.restore = None;
         }
     }
+    if !host.has(Capability::Approvals) {
+        intent.spec.policy = intent.spec.policy.without_asks();
+        intent.spec.answers = None;
+    }
     if !host.has(Capability::Blocks) {
         let policy = &mut intent.spec.policy;
         policy.deny.append(&mut policy.blocked);

@@ -16,6 +16,7 @@ use crate::{
     platform::{app::App, outbound::blocked_rules},
     sessions::{
         access::{Access, DenySource},
+        approvals::held_keys,
         intent, lookup,
         overlay::Overlay,
         sharing, stored,
@@ -31,7 +32,12 @@ pub async fn apply(
     change: ChangeAccess,
 ) -> Result<Session> {
     let found = lookup::find_despite_quarantine(&app.db, user, reference, StoredSession::control);
-    let id = found.await?.session.id;
+    let found = found.await?;
+    // A rule is as good as an answer.
+    if found.policy.asks() && !change.undo && !change.widenings().is_empty() {
+        held_keys::require_not_held(app, user, &found).await?;
+    }
+    let id = found.session.id;
     save(&app.db, user, id, change).await?;
     enforcement::enforced(app, &[id]).await?;
     Ok(stored::load(&app.db, id).await?.shown_to(app, user))
@@ -119,6 +125,7 @@ async fn change_secrets(
             .filter(|ids| !ids.is_empty())
             .ok_or_else(|| secrets::missing(name))?;
         access.secrets.retain(|id| !ids.contains(id));
+        access.setup.secrets.retain(|id| !ids.contains(id));
     }
     Ok(())
 }
@@ -196,7 +203,14 @@ pub fn check_new(policy: &Policy, overlay: &Overlay) -> Result<()> {
     for rule in &own.passthrough {
         own.check_passthrough(rule).map_err(|fault| Error::from(PolicyError::NoEffect(fault)))?;
     }
-    for widening in overlay.asked_for() {
+    check_within_ceiling(policy, overlay.asked_for())
+}
+
+pub fn check_within_ceiling(
+    policy: &Policy,
+    widenings: impl Iterator<Item = Widening>,
+) -> Result<()> {
+    for widening in widenings {
         match (policy.check_effect(&widening), &widening) {
             (Err(denial @ (Denial::Ceiling(_) | Denial::Blocked(_))), _)
             | (Err(denial), Widening::Passthrough(_)) => {

@@ -41,7 +41,7 @@ pub async fn commit(Amendment { mut tx, team, action }: Amendment) -> Result<Vec
     let live = sqlx::query_scalar!(
         "select id from sessions join session_access on session_id = id
          where goal <> 'deleted' and ($1::uuid is null or team_id = $1)
-           and (access ->> 'named' is not null or access -> 'secrets' <> '[]' or policy -> 'presets' <> '[]'
+           and (access ->> 'named' is not null or access -> 'secrets' <> '[]' or bindings <> '[]' or policy -> 'presets' <> '[]'
                 or policy ? 'ceiling' or team_id in (select team_id from policies where is_ceiling))
          order by id",
         team.map(|team| team.0)

@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use paddock_protocol::{
     api::Contact,
-    policy::{Body, Destination, GitRequest, GitRule, HttpRule, Policy, Request, Rule},
+    policy::{
+        Body, Decision, Destination, GitRequest, GitRule, HttpRule, Policy, RefChange, Repo,
+        RepoRefs, Request, Rule,
+    },
 };
 use sqlx::PgPool;
 
@@ -41,7 +44,9 @@ impl Suggestion {
             |text: &str| text.contains('*') || text.to_ascii_lowercase().contains("%2a");
         let mut suggestion = Self::default();
         for contact in contacts.into_iter().filter(|contact| contact.verdict.went_through()) {
-            if !has_wildcard(&contact.what) && !has_wildcard(&contact.destination) {
+            let is_approved =
+                contact.rule.as_ref().is_some_and(|rule| rule.starts_with("approval "));
+            if !is_approved && !has_wildcard(&contact.what) && !has_wildcard(&contact.destination) {
                 suggestion.note(contact);
             }
         }
@@ -79,18 +84,34 @@ impl Suggestion {
         Some(())
     }
 
-    /// What a preset or a secret gave is not written out as a wider rule.
+    /// What a preset or a secret gave is not written out as a wider rule, and nor is what a person has approved
+    /// once.
     fn into_policy(mut self, had: &Policy) -> Policy {
         let git = self.repos.into_iter().filter_map(|(repo, push)| {
-            let repo = repo.parse().ok()?;
-            let same_repo = had.git_rules().filter(|rule| rule.repo == repo);
-            let delete = same_repo.flat_map(|rule| rule.delete.clone()).collect();
-            Some(GitRule { repo, push: push.into_iter().collect(), delete })
+            let repo: Repo = repo.parse().ok()?;
+            let same_repo = || had.git_rules().filter(|rule| rule.repo == repo);
+            let delete = same_repo().flat_map(|rule| rule.delete.clone()).collect();
+            let ask = same_repo().flat_map(|rule| rule.ask.clone()).collect();
+            let was_asked = |branch: &String| {
+                let refs = RepoRefs::new(repo.clone(), branch);
+                refs.is_ok_and(|refs| {
+                    matches!(had.decide_refs(&refs, RefChange::Push), Decision::Ask(_))
+                })
+            };
+            let push = push.into_iter().filter(|branch| !was_asked(branch)).collect();
+            Some(GitRule { repo: repo.clone(), push, delete, ask })
         });
+        let is_for_mcp =
+            |rule: &HttpRule| had.mcp.iter().any(|mcp| *mcp.url.destination() == rule.destination);
+        let seen = self.requests.into_iter().filter_map(http_rule).filter(|rule| !is_for_mcp(rule));
+        let kept = had.http.iter().filter(|rule| rule.ask || is_for_mcp(rule));
         let mut policy = Policy {
-            http: self.requests.into_iter().filter_map(http_rule).collect(),
+            http: seen.chain(kept.cloned()).collect(),
             git: git.collect(),
             provider_tools: had.provider_tools.clone(),
+            ask: had.ask.clone(),
+            ask_timeout: had.ask_timeout,
+            mcp: had.mcp.clone(),
             ..Policy::default()
         };
         self.reached.sort_by_key(|(rule, ..)| rule.to_string());
@@ -101,6 +122,7 @@ impl Suggestion {
             let has_secret = had.grants.secrets_at(&destination, port).next().is_some();
             match preset.map(|(preset, _)| preset.name) {
                 _ if had.restricts(&destination) => {}
+                _ if matches!(had.decide(&destination, Some(port)), Decision::Ask(_)) => {}
                 // The suggested rules narrow the destination, which would close its downloads.
                 Some(_)
                     if policy.restricts(&destination)
@@ -108,7 +130,12 @@ impl Suggestion {
                 {
                     let methods = Vec::from_iter("GET".parse().ok());
                     policy.http.retain(|it| it.destination != rule || it.methods != methods);
-                    policy.http.push(HttpRule { destination: rule, methods, paths: Vec::new() });
+                    policy.http.push(HttpRule {
+                        destination: rule,
+                        methods,
+                        paths: Vec::new(),
+                        ask: false,
+                    });
                 }
                 _ if policy.restricts(&destination) || has_secret => {}
                 Some(preset) if !is_listed && policy.presets.contains(&preset) => {}
@@ -134,6 +161,7 @@ fn http_rule(
         destination: destination.parse().ok()?,
         methods: vec![method.parse().ok()?],
         paths,
+        ask: false,
     };
     // An empty list would mean any path.
     Some(rule).filter(|rule| !rule.paths.is_empty())

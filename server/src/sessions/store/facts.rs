@@ -50,7 +50,7 @@ pub async fn mark_archived(
 pub async fn move_to(tx: &mut PgConnection, session: SessionId, host: HostId) -> Result<()> {
     sqlx::query!(
         "update session_facts set past_hosts = array_remove(past_hosts, host_id) || host_id, host_id = $2,
-                   phase = 'here', state = 'starting', detail = 'fetching its state', has_run = false, is_held = false, seq = 0
+                   phase = 'here', state = 'starting', detail = 'fetching its state', has_run = false, is_held = false, seq = 0, awaited = '{}'
                where session_id = $1",
         session.0,
         host.0,
@@ -62,11 +62,13 @@ pub async fn move_to(tx: &mut PgConnection, session: SessionId, host: HostId) ->
 
 /// Returns false for a report that is late, repeated, or about another host's session.
 pub async fn save_report(tx: &mut PgConnection, host: HostId, report: &Report) -> Result<bool> {
+    let waiting = report.approvals.iter().flat_map(|logbook| &logbook.waiting);
+    let awaited = Vec::from_iter(waiting.map(|question| question.fingerprint.clone()));
     let changed = sqlx::query!(
         "update session_facts
          set state_since = case when state = $3 then state_since else now() end,
              state = $3, detail = $4, has_run = $8, is_held = $9, cutoff = $10, epoch = $5, generation = $6, seq = $7,
-             disk_used_mib = $11
+             disk_used_mib = $11, awaited = $12, asleep_since = $13
          where session_id = $1 and host_id = $2 and state <> 'deleted' and phase <> 'archived'
            and (epoch, generation, seq) < ($5, $6, $7)",
         report.session.0,
@@ -80,6 +82,8 @@ pub async fn save_report(tx: &mut PgConnection, host: HostId, report: &Report) -
         report.is_held,
         report.cutoff.map(|cutoff| wire_name(&cutoff)),
 report.disk_used.map(|size| i64::from(size.0)),
+        &awaited,
+        report.asleep_since,
     );
     Ok(changed.execute(tx).await?.rows_affected() > 0)
 }

@@ -71,7 +71,17 @@ pub async fn queue(
             )
         }
     };
-    let payload = json!({"type": event, "timestamp": clock::now(), "data": {"text": printable(&text), "run": run}});
+    queue_data(tx, team, event, json!({"text": printable(&text), "run": run})).await
+}
+
+/// `data` has a `text`, which is all that Slack is sent.
+pub async fn queue_data(
+    tx: &mut PgConnection,
+    team: TeamId,
+    event: &str,
+    data: Value,
+) -> Result<()> {
+    let payload = json!({"type": event, "timestamp": clock::now(), "data": data});
     sqlx::query!(
         "insert into deliveries (webhook_id, payload) select id, $2 from webhooks where team_id = $1",
         team.0,

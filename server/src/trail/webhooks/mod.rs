@@ -17,7 +17,7 @@ use sqlx::{PgConnection, PgPool};
 use url::Url;
 use uuid::Uuid;
 
-pub use self::delivery::queue;
+pub use self::delivery::{queue, queue_data};
 use crate::{
     error::{Error, Result, WebhookError},
     platform::{app::App, outbound::Guard, runner::failures},
@@ -25,6 +25,7 @@ use crate::{
 
 pub const ENDED: &str = "run.ended";
 pub const NEEDS_ATTENTION: &str = "run.needs_attention";
+pub const APPROVAL_REQUESTED: &str = "approval.requested";
 pub const JOB: &str = "webhooks";
 const MAX_WEBHOOKS: usize = 20;
 

@@ -177,14 +177,10 @@ impl Builder {
             }
         };
         // A build on a run's terms has no file of its own, so its host is to give a run's remedies.
-        let run = self.access.as_ref().map(|_| Supervision {
-            jobs: "build-".to_owned(),
-            deadline: None,
-            stall_seconds: None,
-            budget: None,
-            prices: Default::default(),
-            is_sealed: false,
-        });
+        let run = self
+            .access
+            .as_ref()
+            .map(|_| Supervision { jobs: "build-".to_owned(), ..Supervision::default() });
         let settings = Settings {
             access,
             run,

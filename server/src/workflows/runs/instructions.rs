@@ -7,6 +7,7 @@
 //! tell ─> pending ─ the agent is launched again ─> delivered ─ its model answers ─> in the conversation
 //! ```
 
+use paddock_protocol::ApprovalId;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -26,6 +27,11 @@ pub enum Instruction {
     FromPerson(String),
     /// Holds what is nearly used up.
     WrapUp(String),
+    /// What became of a request that needed approval, which the agent has not found out by itself.
+    Answer {
+        id: ApprovalId,
+        text: String,
+    },
 }
 
 impl Instruction {
@@ -37,6 +43,25 @@ impl Instruction {
 impl Instructions {
     pub fn pending(&self) -> &[Instruction] {
         &self.all[self.delivered..]
+    }
+
+    pub fn has_answer(&self, approval: ApprovalId) -> bool {
+        self.all.iter().any(|it| matches!(it, Instruction::Answer { id, .. } if *id == approval))
+    }
+
+    /// Adds an answer, or words it anew if it is still pending.
+    pub fn set_answer(&mut self, id: ApprovalId, text: String) {
+        match self
+            .all
+            .iter()
+            .position(|it| matches!(it, Instruction::Answer { id: known, .. } if *known == id))
+        {
+            None => self.all.push(Instruction::Answer { id, text }),
+            Some(index) if index >= self.delivered => {
+                self.all[index] = Instruction::Answer { id, text }
+            }
+            Some(_) => {}
+        }
     }
 
     /// What the present launch is told.
@@ -55,7 +80,7 @@ impl Instructions {
     pub fn given_by_people(&self) -> impl Iterator<Item = &String> {
         self.all.iter().filter_map(|instruction| match instruction {
             Instruction::FromPerson(text) => Some(text),
-            Instruction::WrapUp(_) => None,
+            Instruction::WrapUp(_) | Instruction::Answer { .. } => None,
         })
     }
 }

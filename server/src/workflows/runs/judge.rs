@@ -167,6 +167,17 @@ pub fn fallback_price_warning(calls: i64) -> Option<Warning> {
     (calls > 0).then(|| Warning { code: "unpriced_model".to_owned(), text })
 }
 
+pub fn unmade_requests_warning(count: i64) -> Option<Warning> {
+    (count > 0).then(|| Warning {
+        code: "request_not_made".to_owned(),
+        text: format!("Of the requests that needed approval, {count} never went out: refused, unanswered, or not tried again"),
+    })
+}
+
+pub fn renewal_warning(failure: String) -> Warning {
+    Warning { code: "renewal_failed".to_owned(), text: format!("During the run, {failure}") }
+}
+
 pub fn quarantine_warning(by: &str) -> Warning {
     Warning {
         code: "quarantined".to_owned(),

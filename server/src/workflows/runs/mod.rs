@@ -29,6 +29,7 @@ pub mod queue;
 pub mod receipt;
 mod record;
 mod remedies;
+mod renewals;
 mod reopen;
 pub mod report;
 mod request;
@@ -36,6 +37,7 @@ pub mod rerun;
 mod retries;
 mod run;
 mod setback;
+mod setup_access;
 mod shortage;
 pub mod start;
 mod steps;
@@ -48,6 +50,7 @@ mod watch;
 pub use self::{
     cancellation::{cancel, cancel_and_seal},
     deletion::{Expiry, delete_session, prepare_deletion, prepare_expiry},
+    locked::ACTOR,
     lookup::{find, find_despite_quarantine, list},
     run::{StoredRun, wait},
     steps::save::lfs::archive as lfs_archive,

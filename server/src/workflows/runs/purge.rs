@@ -79,6 +79,7 @@ async fn forget(db: &PgPool, actor: &str, id: RunId) -> Result<()> {
     // Another request, or another server, may have just done this.
     let Some(mut locked) = unless_missing(Locked::take(db, id).await)? else { return Ok(()) };
     store::remove(&mut locked.tx, id).await?;
+    crate::sessions::approvals::store::prune(&mut *locked.tx).await?;
     locked.record(actor, "run.purge", "with its log and saved work".to_owned()).await?;
     announce(&mut locked.tx, Change::Run(id)).await?;
     Ok(locked.tx.commit().await?)

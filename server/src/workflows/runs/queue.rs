@@ -21,7 +21,7 @@ use super::{
     machine::Event,
     record,
     run::{self, StoredRun},
-    store,
+    setup_access, store,
 };
 use crate::{
     catalog::{run_settings, secrets::env},
@@ -258,6 +258,12 @@ async fn start(app: &App, run: &StoredRun) -> Result<()> {
         budget: limits.budget_usd.map(millionths),
         prices: run_settings::prices(&app.db, run.team).await?,
         is_sealed: false,
+        until: limits.until,
+        calls_home: run.profile().map(|profile| profile.calls_home.clone()).unwrap_or_default(),
+    };
+    let setup = match run.session {
+        Some(_) => Default::default(),
+        None => setup_access::of(&app.db, run.team, run.owner, &run.plan.request).await?,
     };
     // The lock keeps a cancellation from leaving a session behind.
     let mut locked = run.lock(&app.db).await?;
@@ -274,6 +280,9 @@ async fn start(app: &App, run: &StoredRun) -> Result<()> {
             settings.is_from_queue = true;
             settings.key = run.key;
             settings.access.repository = run.cloned_repo();
+            settings.access.origin =
+                run.plan.request.repo.as_ref().and_then(|repo| repo.parse().ok());
+            settings.access.setup = setup;
         });
         created.await?
     };

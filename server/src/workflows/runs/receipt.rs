@@ -70,6 +70,7 @@ pub async fn sign(app: &App, user: &User, stored: &StoredRun) -> Result<Receipt>
         prompt_sha256: first_prompt.map(sha256),
         later_prompts_sha256: prompts.iter().skip(first_prompt.iter().len()).map(sha256).collect(),
         confinement,
+        approvals: report.approvals,
         check: result(run.check),
         check_with_base_tests: result(run.check_with_base_tests),
         baseline: result(run.baseline),

@@ -15,6 +15,7 @@ use tempfile::TempPath;
 use super::{
     artifacts, judge,
     progress::{Attempt, Note, Save},
+    renewals,
     run::{self, REPO, StoredRun},
     triage::{self, Surroundings},
     watch::denials,
@@ -22,7 +23,7 @@ use super::{
 use crate::{
     error::{self, Error, Result, RunError},
     platform::{app::App, objects},
-    sessions::{self, timeline},
+    sessions::{self, approvals, timeline},
     trail::{contacts, summary},
 };
 
@@ -42,7 +43,11 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
                   (select concat(detail ->> 'actor', ', of ', detail ->> 'detail') from events
                    where session_id = r.session_id and kind = 'api' and detail ->> 'action' = 'quarantine.add'
                    order by time desc limit 1) as last_quarantine,
-                  (select name from schedules where id = r.schedule_id) as schedule,
+                                    (select id from approvals where session_id = r.session_id and state = 'pending'
+                   order by id limit 1) as awaited_approval,
+                  (select count(*) from approvals where session_id = r.session_id and state <> 'pending'
+                   and not (state = 'approved' and is_delivered)) as "unmade_requests!",
+(select name from schedules where id = r.schedule_id) as schedule,
                   exists (select from runs where name = r.name and (id > r.id or team_id <> r.team_id)) as "is_name_shared!"
            from runs r join teams t on t.id = r.team_id join users u on u.id = r.owner_id,
                 lateral (select least(coalesce(sum((detail ->> 'cost')::numeric), 0), 1e18)::bigint as cost,
@@ -73,6 +78,12 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
     let mut warnings = judge::warnings(run, row.unpriced, events_pending);
     warnings.extend(judge::fallback_price_warning(row.at_fallback_price));
     warnings.extend(row.last_quarantine.as_deref().map(judge::quarantine_warning));
+    warnings
+        .extend(judge::unmade_requests_warning(row.unmade_requests).filter(|_| outcome.is_some()));
+    warnings.extend(renewals::failure(&mut *db, run).await?.map(judge::renewal_warning));
+    let awaited_approval = row.awaited_approval.filter(|_| outcome.is_none());
+    let asking = awaited_approval
+        .map(|_| format!("it waits for a person's approval. See `paddock approvals {}`", run.name));
     let mut described = Run {
         id: run.id,
         name: run.name.clone(),
@@ -80,7 +91,7 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
         owner: row.owner,
         state: run.state,
         outcome,
-        reason: reason.or(run.hold.clone()).or(attempt.waiting_for),
+        reason: reason.or(run.hold.clone()).or(asking).or(attempt.waiting_for),
         warnings,
         under_way: attempt.is_under_way || attempt.series.retries > 0,
         artifacts: artifacts::list(&progress),
@@ -119,8 +130,11 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
         started_at: progress.started_at,
         ended_at: row.ended_at.filter(|_| run.state == RunState::Ended),
     };
-    let surroundings =
-        Surroundings { has_session: row.wake.is_some(), is_name_shared: row.is_name_shared };
+    let surroundings = Surroundings {
+        has_session: row.wake.is_some(),
+        is_name_shared: row.is_name_shared,
+        is_asking: awaited_approval.is_some(),
+    };
     described.next_step = Some(triage::next_step(run, &described, surroundings));
     Ok(described)
 }
@@ -129,7 +143,9 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
 pub(super) async fn confinement(db: &mut PgConnection, run: &StoredRun) -> Result<Confinement> {
     let session = sessions::load(&mut *db, run.session()?).await?.session;
     let layer = sqlx::query_scalar!("select layer_id from sessions where id = $1", session.id.0);
-    let for_check = run.plan.request.check_secrets.iter().map(ToString::to_string);
+    let request = &run.plan.request;
+    let for_stages =
+        request.check_secrets.iter().chain(&request.setup_secrets).map(ToString::to_string);
     Ok(Confinement {
         template: session.template,
         built_on: run
@@ -141,7 +157,7 @@ pub(super) async fn confinement(db: &mut PgConnection, run: &StoredRun) -> Resul
         template_layer: layer.fetch_one(db).await?,
         policy_name: session.policy_name,
         policy: session.policy,
-        secrets: session.secrets.into_iter().chain(for_check).collect(),
+        secrets: session.secrets.into_iter().chain(for_stages).collect(),
     })
 }
 
@@ -215,6 +231,7 @@ pub async fn of(app: &App, user: &User, run: &StoredRun) -> Result<Report> {
     let mut summary = Summary::default();
     let mut contacts = Vec::new();
     let mut is_open = false;
+    let mut asked = Vec::new();
     if let Some(session) = run.session {
         let filter = EventFilter {
             session: Some(session.to_string()),
@@ -224,6 +241,7 @@ pub async fn of(app: &App, user: &User, run: &StoredRun) -> Result<Report> {
         summary = summary::of(&app.db, &timeline::search(&app.db, user, filter).await?, MAX_LISTED)
             .await?;
         contacts = denials::contacts(&app.db, run, session).await?;
+        asked = approvals::store::records_of(&app.db, session).await?;
         is_open = sessions::load(&app.db, session).await?.policy.mode == Mode::Observe;
     }
     for builder in &run.progress.environment.builders {
@@ -232,7 +250,7 @@ pub async fn of(app: &App, user: &User, run: &StoredRun) -> Result<Report> {
     contacts.retain(|contact| contact.verdict != Verdict::Allowed);
     let (observed, denied) =
         contacts.into_iter().partition(|contact| contact.verdict.went_through());
-    summary.destinations.retain(|visited| visited.verdict != Verdict::Denied);
+    summary.destinations.retain(|visited| visited.verdict.went_through());
     // The checkout wrote every file of the repository, so for those files only the diff says anything.
     let is_outside_diff = |path: &str| {
         path.strip_prefix(REPO)
@@ -254,6 +272,7 @@ pub async fn of(app: &App, user: &User, run: &StoredRun) -> Result<Report> {
         observed,
         setup_files,
         secrets: summary.secrets,
+        approvals: asked,
         risky_files: inside.chain(outside).collect(),
         gaps: summary.gaps,
     })

@@ -6,6 +6,7 @@ use paddock_protocol::{
     Name, RunId, SessionId, TeamId, TokenId, UserId,
     api::{RunState, StartRun},
     policy::Repo,
+    run::Supervision,
     template::Definition,
 };
 use serde::{Deserialize, Serialize};
@@ -172,11 +173,24 @@ pub fn superseded() -> Error {
 
 pub async fn load(db: impl PgExecutor<'_>, id: RunId) -> Result<StoredRun> {
     let row = sqlx::query!(
-        r#"select team_id, owner_id, key_id, name, state as "state: Sql<RunState>", plan, r.progress, a.progress as attempt, session_id, job_offset, hold_of_run(r) as hold
+        r#"select team_id, owner_id, key_id, name, state as "state: Sql<RunState>", plan, r.progress, a.progress as attempt, session_id, job_offset, hold_of_run(r) as hold,
+                  (select run from sessions where id = r.session_id) as supervision,
+                  (select asleep_since from session_facts f join sessions s on s.id = f.session_id
+                   where s.id = r.session_id and f.generation >= s.wake) as asleep_since
            from runs r join run_attempts a on a.run_id = r.id where r.id = $1 order by a.number desc limit 1"#,
         id.0
     );
     let row = row.fetch_optional(db).await?.ok_or(RunError::Purged)?;
+    let mut attempt: Box<Attempt> = serde_json::from_value(row.attempt)?;
+    // Sleep moves the deadline of the run's session, and the attempt's follows.
+    let supervision: Option<Supervision> =
+        row.supervision.map(serde_json::from_value).transpose()?;
+    if let Some(supervision) =
+        supervision.filter(|it| !it.is_sealed && row.state.0 != RunState::Ended)
+    {
+        let moved = supervision.deadline_at(clock::now(), row.asleep_since);
+        attempt.deadline = attempt.deadline.and(attempt.deadline.max(moved));
+    }
     Ok(StoredRun {
         id,
         team: row.team_id.into(),
@@ -186,7 +200,7 @@ pub async fn load(db: impl PgExecutor<'_>, id: RunId) -> Result<StoredRun> {
         state: row.state.0,
         plan: serde_json::from_value(row.plan)?,
         progress: serde_json::from_value(row.progress)?,
-        attempt: serde_json::from_value(row.attempt)?,
+        attempt,
         session: row.session_id.map(SessionId),
         job_offset: row.job_offset,
         hold: row.hold,

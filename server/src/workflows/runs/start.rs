@@ -3,7 +3,7 @@
 use paddock_protocol::{
     Name, RunId, TeamId, UserId,
     api::{RunLimits, RunState, StartRun, User},
-    policy::Rule,
+    policy::{Rule, Widening},
     template::DEV,
 };
 use sqlx::{PgConnection, PgPool};
@@ -16,7 +16,7 @@ use super::{
     request,
     retries::Series,
     run::{Plan, StoredRun},
-    store,
+    setup_access, store,
     store::Origin,
 };
 use crate::{
@@ -28,7 +28,10 @@ use crate::{
         changes::{Change, announce},
         objects, requester,
     },
-    sessions::{containment::quarantine, create, draft::Draft, names::generate_name, snapshots},
+    sessions::{
+        access::Access, containment::quarantine, create, draft::Draft, names::generate_name,
+        policy::change, snapshots,
+    },
     workflows::builds::{
         agents,
         environments::{self, Agent},
@@ -212,8 +215,11 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
 
     secrets::ids(&mut *app.db.acquire().await?, team, user.id, &request.check_secrets).await?;
 
+    let setup = setup_access::of(&app.db, team, user.id, &request).await?;
+    request.session.private |= secrets::any_personal(&app.db, &setup.secrets).await?;
+    // An environment's build is part of the set-up.
+    let as_asked = setup_access::session_during(&request);
     let session = &mut request.session;
-    let as_asked = session.clone();
     session.secrets.extend(secret.clone().into_iter().chain(forge_token));
     session.name = session.name.take().or_else(|| generate_name("run").parse().ok());
     let package = profile
@@ -224,7 +230,9 @@ async fn plan(app: &App, user: &User, team: TeamId, mut request: StartRun) -> Re
         session.template = DEV.parse().ok();
     }
     let (draft, from) = create::draft(app, user, session).await?;
-    draft.settings.access.effective(&mut *app.db.acquire().await?, team).await?;
+    let during_setup = Access { setup: setup.clone(), ..draft.settings.access.clone() };
+    let (policy, _) = during_setup.effective(&mut *app.db.acquire().await?, team).await?;
+    change::check_within_ceiling(&policy, setup.allow.into_iter().map(Widening::Allow))?;
     check_size(&app.db, &draft).await?;
     quotas::check_size(&app.db, team, draft.size).await?;
     session.team = sqlx::query_scalar!("select name from teams where id = $1", team.0)

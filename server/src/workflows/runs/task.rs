@@ -63,7 +63,7 @@ fn failed_check(run: &StoredRun, output: &str) -> String {
 
 fn instruction(instruction: &Instruction) -> String {
     match instruction {
-        Instruction::FromPerson(text) => text.clone(),
+        Instruction::FromPerson(text) | Instruction::Answer { text, .. } => text.clone(),
         Instruction::WrapUp(lack) => format!("Only {lack}. {WRAP_UP} {}", how_to_ask()),
     }
 }

@@ -13,6 +13,8 @@ pub struct Surroundings {
     pub has_session: bool,
     /// If another run has the name too, a command with the name could reach that run.
     pub is_name_shared: bool,
+    /// One of the run's requests waits for approval.
+    pub is_asking: bool,
 }
 
 pub fn next_step(stored: &StoredRun, run: &Run, surroundings: Surroundings) -> NextStep {
@@ -23,6 +25,19 @@ pub fn next_step(stored: &StoredRun, run: &Run, surroundings: Surroundings) -> N
         command: format!("paddock {verb} {name}"),
     };
     let reason = run.reason.as_deref().unwrap_or_default();
+    if surroundings.is_asking {
+        let command = format!(
+            "paddock approvals {}",
+            run.session
+                .filter(|_| surroundings.is_name_shared)
+                .map_or(name.clone(), |id| id.to_string())
+        );
+        return NextStep {
+            attention: Attention::NeedsDecision,
+            why: "it waits for your approval".to_owned(),
+            command,
+        };
+    }
     let Some(outcome) = run.outcome else {
         return step(Attention::AtWork, run.reason.as_ref().unwrap_or(&run.status()), "logs -f");
     };

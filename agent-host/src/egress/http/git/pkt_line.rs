@@ -1,7 +1,7 @@
 //! Git's wire format. A push starts with lines of `OLD NEW REF`, each after its length in four hex
 //! digits, and then `0000`. The pack that follows is only streamed.
 
-use paddock_protocol::{policy::RefChange, text::printable};
+use paddock_protocol::{policy::RefUpdate, text::printable};
 
 const MAX_BYTES: usize = 256 * 1024;
 const MAX_REF_BYTES: usize = 1024;
@@ -12,15 +12,8 @@ const BAND_BYTES: usize = 995;
 #[derive(Debug, Default, PartialEq)]
 pub struct Push {
     /// Empty in the probe that git sends ahead of a large push.
-    pub updates: Vec<Update>,
+    pub updates: Vec<RefUpdate>,
     has_side_band: bool,
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Update {
-    pub old: String,
-    pub new: String,
-    pub name: String,
 }
 
 /// `Ok(None)` if more is needed. Anything that git itself would not send is refused, as a server
@@ -55,7 +48,7 @@ pub fn parse(mut bytes: &[u8]) -> Result<Option<Push>, &'static str> {
             [old, new, name]
                 if is_id(old) && is_id(new) && is_ref(name) && !capabilities.contains('\n') =>
             {
-                push.updates.push(Update {
+                push.updates.push(RefUpdate {
                     old: old.to_owned(),
                     new: new.to_owned(),
                     name: name.to_owned(),
@@ -68,16 +61,6 @@ pub fn parse(mut bytes: &[u8]) -> Result<Option<Push>, &'static str> {
         Ok(None)
     } else {
         Err("the push names too many refs. Push fewer at once")
-    }
-}
-
-impl Update {
-    pub fn change(&self) -> RefChange {
-        if self.new.bytes().all(|digit| digit == b'0') {
-            RefChange::Delete
-        } else {
-            RefChange::Push
-        }
     }
 }
 

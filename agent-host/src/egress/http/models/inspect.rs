@@ -9,7 +9,7 @@ use std::{borrow::Cow, collections::BTreeSet};
 use paddock_protocol::policy::ProviderTool;
 use serde_json::value::RawValue;
 
-use super::json::{self, Member};
+use crate::egress::http::json::{self, Member};
 
 const MAX_DEPTH: usize = 16;
 const MAX_ADDRESSES: usize = 1000;

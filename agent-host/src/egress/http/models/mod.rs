@@ -13,7 +13,6 @@ mod call;
 mod estimate;
 mod history;
 pub mod inspect;
-mod json;
 mod request;
 mod screening;
 #[cfg(test)]

@@ -133,6 +133,13 @@ impl<'a> Credentials<'a> {
                 "the secret {name} is sent only over https://"
             )));
         }
+        if let Some(renewal) = binding.renewal.as_ref().filter(|renewal| !renewal.is_valid()) {
+            let cause =
+                renewal.failure.as_deref().unwrap_or("Paddock's server has not sent a new one");
+            return Err(ProxyError::Failed(format!(
+                "the secret {name} has no valid token, since its renewal failed: {cause}"
+            )));
+        }
         if self.used.iter().all(|used| used.name != *name) {
             self.used.push(binding);
         }
@@ -218,6 +225,9 @@ impl<'a> Credentials<'a> {
     pub fn into_spellings(mut self) -> Option<Spellings> {
         self.bindings.first()?;
         for binding in &self.bindings {
+            if let Some(replaced) = self.rules.replaced.get(&binding.name) {
+                self.spellings.hide(replaced.expose(), &binding.placeholder);
+            }
             let Some(value) = self.rules.values.get(&binding.version) else { continue };
             match value.aws_parts().filter(|_| binding.place == Place::Aws) {
                 Some((id, secret, token)) => [id, secret]

@@ -90,6 +90,10 @@ impl Project {
             secrets,
             check_secrets,
             submodules,
+            ask,
+            setup_allow,
+            setup_presets,
+            setup_secrets,
             uncommitted,
             issue,
             branch,
@@ -106,6 +110,10 @@ impl Project {
         grants.add("presets", presets);
         grants.add("allow", allow);
         grants.add("passthrough", passthrough);
+        grants.add("ask", ask);
+        grants.add("setup_allow", setup_allow);
+        grants.add("setup_presets", setup_presets);
+        grants.add("setup_secrets", setup_secrets);
         grants.add("push", push);
         grants.add("pr", pr.then_some(true));
         grants.add("branch", branch);

@@ -15,7 +15,7 @@ use paddock_flags::values::{parse_duration, parse_until, whole_seconds};
 use paddock_protocol::{
     Mebibytes, Name,
     api::{CreateSession, PolicyChoice, RunLimits},
-    policy::{Policy, Preset, Repo, RepoAddress, RepoRefs, Rule},
+    policy::{AskRule, Policy, Preset, Repo, RepoAddress, RepoRefs, Rule},
 };
 use paddock_text::config;
 use serde::{Deserialize, de::DeserializeOwned};
@@ -58,6 +58,9 @@ pub struct Keys {
     pub install: Option<String>,
     pub install_files: Vec<String>,
     pub setup: Option<String>,
+    pub setup_allow: Vec<Rule>,
+    pub setup_presets: Vec<Preset>,
+    pub setup_secrets: Vec<Name>,
     pub check: Option<String>,
     pub check_secrets: Vec<Name>,
     pub protect: Vec<String>,
@@ -88,6 +91,7 @@ pub struct Keys {
     policy: Option<String>,
     allow: Vec<Rule>,
     deny: Vec<Rule>,
+    ask: Vec<AskRule>,
     passthrough: Vec<Rule>,
     push: Vec<RepoRefs>,
     presets: Vec<Preset>,
@@ -172,7 +176,7 @@ impl Project {
     }
 
     pub fn secrets(&self) -> impl Iterator<Item = &Name> {
-        self.keys.secrets.iter().chain(&self.keys.check_secrets)
+        self.keys.secrets.iter().chain(&self.keys.check_secrets).chain(&self.keys.setup_secrets)
     }
 
     /// Whether the file says what a session's disk starts as.
@@ -291,6 +295,7 @@ impl Project {
         session.disk_mib = session.disk_mib.or(keys.disk);
         session.allow.extend(keys.allow.clone());
         session.deny.extend(keys.deny.clone());
+        session.ask.extend(keys.ask.clone());
         session.passthrough.extend(keys.passthrough.clone());
         session.push.extend(keys.push.clone());
         session.presets.extend(keys.presets.clone());

@@ -6,9 +6,11 @@ mod vm;
 use std::collections::BTreeMap;
 
 use paddock_protocol::{
-    HostId, Mebibytes, Resources, SessionId,
+    ApprovalId, HostId, Mebibytes, Resources, SessionId,
+    approval::{Delivery, Question},
     guest::{Command, Exit},
     host_link::{Authority, Capabilities, Desired, HostStatus, Report, Stored},
+    policy::{Body, Request, Subject},
     run::Cutoff,
 };
 use serde_json::{Value, json};
@@ -196,6 +198,40 @@ impl Host {
     #[track_caller]
     pub fn cut_off(&self, session: &str, cutoff: Cutoff) {
         self.change_vm(session, |vm| vm.cut_off(cutoff));
+    }
+
+    /// Has the session ask whether it may post to this URL. Returns the question's id, once the server has it.
+    pub async fn ask(&self, session: &str, url: &str) -> String {
+        let request = Request::to_url("POST", &url.parse().unwrap(), Body::Data).unwrap();
+        let question = Question {
+            id: ApprovalId::generate(),
+            fingerprint: url.to_owned(),
+            subject: Subject::of_request(&request, None),
+            rule: "*".to_owned(),
+            asked_at: clock::now(),
+            expires_at: clock::now() + self.intent(session).spec.policy.time_to_answer().0,
+        };
+        let id = question.id;
+        self.change_vm(session, |vm| vm.logbook.get_or_insert_default().waiting.push(question));
+        eventually(
+            async || self.admin.get(&format!("/v1/approvals/{id}")).await.status,
+            |it| *it == 200,
+        )
+        .await;
+        id.to_string()
+    }
+
+    /// Pauses a run, as its host does when a question has waited for a while.
+    #[track_caller]
+    pub fn put_to_sleep(&self, session: &str) {
+        self.change_vm(session, Vm::sleep);
+    }
+
+    /// Has the guest make a request that was approved.
+    #[track_caller]
+    pub fn use_approval(&self, session: &str, id: &str) {
+        let delivery = Delivery { id: id.parse().unwrap(), went_through: true };
+        self.change_vm(session, |vm| vm.logbook.get_or_insert_default().deliveries.push(delivery));
     }
 
     /// Waits until a run's agent is at work.

@@ -1,7 +1,9 @@
 //! What the scripted host makes of one session's intents.
 
+use chrono::{DateTime, Utc};
 use paddock_protocol::{
     Mebibytes,
+    approval::Logbook,
     guest::Exit,
     host_link::{Desired, Goal, Observed, Outcome, Report, RestoreMode},
     run::Cutoff,
@@ -27,6 +29,7 @@ pub struct Vm {
     /// `None` until the host has acted on an intent.
     pub report: Option<Report>,
     pub guest: Guest,
+    pub logbook: Option<Logbook>,
     hold: Option<Hold>,
     /// With the prefix of the jobs of the attempt that it ended.
     cutoff: Option<(String, Cutoff)>,
@@ -38,12 +41,21 @@ struct Hold {
     wake: i64,
     state: Observed,
     reason: String,
+    asleep_since: Option<DateTime<Utc>>,
 }
 
 impl Vm {
     pub fn new(intent: Desired, scripts: Scripts) -> Self {
         let guest = Guest::new(intent.spec.name.as_str(), scripts);
-        Self { intent, report: None, guest, hold: None, cutoff: None, outcomes: Vec::new() }
+        Self {
+            intent,
+            report: None,
+            guest,
+            logbook: None,
+            hold: None,
+            cutoff: None,
+            outcomes: Vec::new(),
+        }
     }
 
     pub fn state(&self) -> Option<Observed> {
@@ -66,7 +78,26 @@ impl Vm {
     }
 
     fn hold_as(&mut self, state: Observed, reason: &str) {
-        self.hold = Some(Hold { wake: self.intent.orders.wake, state, reason: reason.to_owned() });
+        self.hold = Some(Hold {
+            wake: self.intent.orders.wake,
+            state,
+            reason: reason.to_owned(),
+            asleep_since: None,
+        });
+    }
+
+    pub fn sleep(&mut self) {
+        self.hold_as(Observed::Paused, "it waits for a person's approval");
+        self.hold.iter_mut().for_each(|hold| hold.asleep_since = Some(clock::now()));
+    }
+
+    /// A VM that runs hears of the answers to its questions.
+    fn take_answers(&mut self) {
+        let answers =
+            Vec::from_iter(self.intent.spec.answers.iter().flatten().map(|answer| answer.id));
+        self.logbook
+            .iter_mut()
+            .for_each(|logbook| logbook.waiting.retain(|it| !answers.contains(&it.id)));
     }
 
     pub fn converge(&mut self, faults: &Faults) {
@@ -89,6 +120,9 @@ impl Vm {
         };
         if !matches!(state, Observed::Running | Observed::Paused) {
             self.guest.power_off();
+        }
+        if state == Observed::Running {
+            self.take_answers();
         }
         self.publish(state);
     }
@@ -134,11 +168,14 @@ impl Vm {
             seq: last.map_or(0, |last| last.seq),
             state,
             has_run: state == Observed::Running || last.is_some_and(|last| last.has_run),
-            is_held: hold.is_some() && state == Observed::Paused,
+            is_held: hold.is_some_and(|hold| hold.asleep_since.is_none())
+                && state == Observed::Paused,
             cutoff: self.cutoff.as_ref().filter(|(of, _)| Some(of) == jobs).map(|(_, it)| *it),
             outcomes: self.outcomes.clone(),
             detail: hold.map(|hold| hold.reason.clone()),
             disk_used: (is_over && state == Observed::Paused).then_some(ENDED_RUN_DISK),
+            approvals: self.logbook.clone(),
+            asleep_since: hold.and_then(|hold| hold.asleep_since),
         };
         if last != Some(&report) {
             report.seq += 1;

@@ -64,7 +64,13 @@ pub async fn token(
         }
     };
     fitting[index].require_grantable()?;
-    let binding = fitting.swap_remove(index).bind(Uuid::nil());
+    let repository: Option<Repo> = repo.parse().ok();
+    let binding = fitting.swap_remove(index).bind(Uuid::nil(), repository.iter());
+    let binding =
+        secrets::tokens::refreshed(app, binding).await.map_err(|error| match error.kind() {
+            ErrorKind::Secret(SecretError::RenewalFailed { .. }) => unavailable(error.to_string()),
+            _ => error,
+        })?;
     let value = secrets::values(app, std::slice::from_ref(&binding)).await?.pop_first();
     let (_, value) = value.ok_or(SecretError::Unreadable)?;
     Ok(Token { secret: binding.name, value })
@@ -121,7 +127,8 @@ pub async fn check_team_ceiling(
     let refs = repo.parse().and_then(|repo| RepoRefs::new(repo, branch)).map_err(refused)?;
     let mut policy = Policy::default().under(ceiling);
     policy.grants.git.push(refs.rule(RefChange::Push));
-    policy.check_effect(&Widening::Push(refs.clone())).map_err(|denial| {
+    // The server's own push has nobody to ask, so a ceiling that asks refuses it.
+    policy.decide_refs(&refs, RefChange::Push).enforce().map(drop).map_err(|denial| {
         RunError::PushAboveCeiling {
             refs: refs.to_string(),
             denial: denial.to_string(),

@@ -7,8 +7,14 @@ use crate::{
     catalog::{amendment, secrets},
     error::Result,
     platform::app::App,
-    sessions::{self, access::Access, intent, policy::enforcement, sharing},
-    workflows::runs::run::StoredRun,
+    sessions::{
+        self,
+        access::{Access, SetupAccess},
+        intent,
+        policy::enforcement,
+        sharing,
+    },
+    workflows::runs::{ACTOR, run::StoredRun, setup_access},
 };
 
 /// Returns the session's new policy, once its host enforces that.
@@ -31,6 +37,39 @@ pub async fn change(
     tx.commit().await?;
     enforcement::enforced(app, &[session]).await?;
     Ok(changed.unwrap_or(stored.policy))
+}
+
+/// Withdraws what a session had only for the set-up. Returns once its host has cut the connections that needed that.
+pub async fn end_setup(app: &App, run: &StoredRun, session: SessionId) -> Result<()> {
+    let request = &run.plan.request;
+    let names = (request.setup_allow.iter().map(ToString::to_string))
+        .chain(request.setup_presets.iter().map(|preset| format!("the preset {preset}")))
+        .chain(request.setup_secrets.iter().map(|secret| format!("the secret {secret}")));
+    let names = Vec::from_iter(names).join(", ");
+    if names.is_empty() {
+        return Ok(());
+    }
+    change(app, run, session, |access| access.setup = SetupAccess::default()).await?;
+    let mut tx = run.begin(&app.db).await?;
+    intent::record(&mut tx, ACTOR, session, "session.end_setup", Some(format!("withdrew {names}")))
+        .await?;
+    Ok(tx.commit().await?)
+}
+
+/// Lends a checker the set-up's destinations, and none of its secrets, while `set_up` lasts. After an error the
+/// checker may still have the destinations, so its step must fail.
+pub async fn with_setup_destinations<T>(
+    app: &App,
+    run: &StoredRun,
+    checker: SessionId,
+    set_up: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    change(app, run, checker, |access| {
+        access.setup = setup_access::without_secrets(&run.plan.request)
+    })
+    .await?;
+    let outcome = set_up.await?;
+    change(app, run, checker, |access| access.setup = SetupAccess::default()).await.map(|_| outcome)
 }
 
 /// Lends a checker the run's tokens for its forges while `fetch` lasts. None of the agent's code may have run

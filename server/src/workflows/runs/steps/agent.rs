@@ -11,16 +11,18 @@ use paddock_text::transcript::{self, Entry};
 use tokio::time::timeout;
 
 use super::{
+    answers,
     guest::{Guest, input},
     interruption, outage, save,
     seal::{leaves_awake, wake_sealed},
 };
 use crate::{
-    error::Result,
+    error::{ErrorKind, Result, RunError},
     platform::app::App,
     sessions::{self, intent, settling},
     workflows::{
         runs::{
+            instructions::Instruction,
             judge::{self, FirstCall},
             log,
             machine::Event,
@@ -67,12 +69,13 @@ pub async fn work(app: &Arc<App>, run: &StoredRun) -> Result<()> {
             // A full disk is for the agent to mend, and the agent's prompt has the output's end too.
             let _ = unless_retriable(guest.text(write, input(output)).await)?;
         }
-        tokio::select! {
+        let ending = tokio::select! {
             ending = guest.job(&phase, outages.heading(), process, &prompt) => ending,
             never = interruption::when_due(app, run, &guest) => match never {},
             never = watch::monitor(app, run) => match never {},
-            never = save::save_periodically(app, run) => match never {},
-        }
+                        never = save::save_periodically(app, run) => match never {},
+        };
+        Box::pin(wait_for_answers(app, run, ending)).await
     };
     let exit = tokio::select! {
         exit = watch::unless_cut_off(app, run, run.session()?, job) => exit,
@@ -89,6 +92,31 @@ pub async fn work(app: &Arc<App>, run: &StoredRun) -> Result<()> {
         return outage::begin_wait(app, run, quit).await;
     }
     interruption::store_exit(app, run, exit).await
+}
+
+/// Passes on how the agent's job has ended, once the agent has no more to learn of its questions.
+async fn wait_for_answers(
+    app: &App,
+    run: &StoredRun,
+    ending: Result<ExecEnding>,
+) -> Result<ExecEnding> {
+    let is_lost =
+        matches!(&ending, Err(error) if *error.kind() == ErrorKind::Run(RunError::JobLost));
+    if ending.is_err() && !is_lost {
+        return ending;
+    }
+    answers::await_all(app, run).await?;
+    answers::tell(app, run).await?;
+    let instructions = run.refreshed(&app.db).await?.attempt.instructions.pending().to_vec();
+    // A run that has woken without its memory still has its disk, and with that its agent's conversation.
+    if is_lost && instructions.iter().any(|it| matches!(it, Instruction::Answer { .. })) {
+        return Ok(ExecEnding {
+            exit_code: 128 + SIGKILL,
+            signal: Some(SIGKILL),
+            timed_out: false,
+        });
+    }
+    ending
 }
 
 /// A run that is sealed as it is cancelled goes on to be saved, whatever its agent does.

@@ -71,10 +71,7 @@ async fn create_checker(app: &App, run: &StoredRun) -> Result<SessionId> {
     let supervision = Supervision {
         jobs: run.job_prefix(),
         deadline: Some(clock::now() + settling::SETTLE_LIMIT),
-        stall_seconds: None,
-        budget: None,
-        prices: Default::default(),
-        is_sealed: false,
+        ..Supervision::default()
     };
     let mut settings = Settings {
         request: Some((key, Vec::new())),

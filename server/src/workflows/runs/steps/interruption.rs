@@ -10,7 +10,7 @@ use paddock_protocol::{
     run::{BETWEEN_CALLS_PATH, LIMITS_HOST},
 };
 
-use super::guest::Guest;
+use super::{answers, guest::Guest};
 use crate::{
     error::Result,
     platform::{app::App, clock},
@@ -57,7 +57,8 @@ pub fn is_told(run: &StoredRun) -> bool {
 
 async fn interrupt(app: &Arc<App>, run: &StoredRun, guest: &Guest<'_>) -> Result<()> {
     let now = run::wait(app, run.id, POLL, is_told).await?;
-    if !is_told(&now) && lack(app, &now).await?.is_none() {
+    let has_ignored_answer = !is_told(&now) && answers::is_ignored(app, &now).await?;
+    if !is_told(&now) && !has_ignored_answer && lack(app, &now).await?.is_none() {
         return Ok(());
     }
     let latest = clock::now() + ANSWER_PATIENCE;
@@ -69,6 +70,9 @@ async fn interrupt(app: &Arc<App>, run: &StoredRun, guest: &Guest<'_>) -> Result
     let wait = busybox_script(r#""$0" wget -q -Y off -O /dev/null "$1""#, &[&between_calls]);
     let _ = clock::timeout(CALL_PATIENCE, guest.text(wait, stream::empty())).await;
 
+    if has_ignored_answer {
+        answers::tell(app, run).await?;
+    }
     let now = run.refreshed(&app.db).await?;
     if let Some(lack) = lack(app, &now).await? {
         let wrap_up = run.update(&app.db, |run| {
@@ -138,7 +142,9 @@ pub async fn store_exit(
             (true, true) => {
                 for instruction in locked.run.attempt.instructions.pending() {
                     let note = match instruction {
-                        Instruction::FromPerson(text) => format!("the agent is told: {text}"),
+                        Instruction::FromPerson(text) | Instruction::Answer { text, .. } => {
+                            format!("the agent is told: {text}")
+                        }
                         Instruction::WrapUp(lack) => {
                             format!("the agent is told to wrap up, since {lack}")
                         }

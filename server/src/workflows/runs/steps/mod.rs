@@ -2,6 +2,7 @@
 
 mod access;
 pub mod agent;
+mod answers;
 pub mod artifacts;
 pub mod check;
 mod clone;

@@ -7,7 +7,7 @@ use paddock_protocol::{SnapshotId, api::BuildState, guest::Process, run::SNAPSHO
 use tokio::time::sleep;
 
 pub use super::clone::clone;
-use super::{environment, git, guest::Guest, save};
+use super::{access, environment, git, guest::Guest, save};
 use crate::{
     error::{Error, ErrorKind, Result, RunError, TemplateError},
     platform::app::App,
@@ -110,7 +110,9 @@ pub async fn set_up(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     run.store(app, Event::SetUp(save::record_setup(app, run).await?)).await
 }
 
+/// The set-up's access ends first, so that the snapshot holds no connection which that access has opened.
 pub async fn order_snapshot(app: &App, run: &StoredRun) -> Result<()> {
+    access::end_setup(app, run, run.session()?).await?;
     let mut locked = run.lock(&app.db).await?;
     let stored = intent::lock(&mut locked.tx, run.session()?).await?;
     let label = run.plan.request.keep_prepared.as_ref().map_or(SNAPSHOT_LABEL, |it| it.as_str());

@@ -19,6 +19,7 @@ use tokio::time::timeout;
 
 use super::{
     progress::Verdict,
+    renewals,
     run::{self, StoredRun},
 };
 use crate::{
@@ -88,11 +89,7 @@ pub async fn unless_cut_off<T>(
 async fn obstacle(app: &App, run: &StoredRun, session: SessionId) -> Result<Option<Verdict>> {
     let stored = sessions::load(&app.db, session).await?;
     let stop = run::load(&app.db, run.id).await?.attempt.stop;
-    let is_late = stored
-        .run
-        .as_ref()
-        .and_then(|run| run.deadline)
-        .is_some_and(|deadline| deadline < clock::now());
+    let is_late = stored.deadline().is_some_and(|deadline| deadline < clock::now());
     let interrupted = |why: String| Some((RunOutcome::Interrupted, why));
     let why = stored.session.detail.clone().unwrap_or_default();
     Ok(match stored.session.state {
@@ -210,6 +207,10 @@ async fn alert(app: &App, run: &StoredRun) -> Result<()> {
     let troubles = [
         (session.audit_healthy, "its audit has a gap"),
         (session.host_online, "its host is offline"),
+        (
+            renewals::failure(&app.db, run).await?.is_none(),
+            "one of its secrets could not be renewed",
+        ),
     ];
     let troubles =
         troubles.into_iter().filter(|(is_fine, _)| !is_fine).map(|(_, note)| note.to_owned());

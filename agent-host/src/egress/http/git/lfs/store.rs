@@ -109,6 +109,9 @@ async fn exchange(
         rule: Some(call.rule.clone()),
         dialled: OnceLock::new(),
         totals: Arc::default(),
+        socket: Default::default(),
+        approval: OnceLock::new(),
+        has_sent: OnceLock::new(),
     };
     let host = HeaderValue::from_str(&link.url[Position::BeforeHost..Position::AfterPort]);
     let mut request = Request::new(body.with_guard(call.in_flight.clone()));

@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
-use crate::egress::http::models::json::{self, Member};
+use crate::egress::http::json::{self, Member};
 
 const MAX_WORD_BYTES: usize = 200;
 

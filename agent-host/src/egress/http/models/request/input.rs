@@ -14,10 +14,8 @@ use serde_json::value::RawValue;
 use super::{Address, fields::Fields, pdf};
 use crate::egress::http::{
     head::header_text,
-    models::{
-        inspect::is_opaque,
-        json::{self, Member},
-    },
+    json::{self, Member},
+    models::inspect::is_opaque,
 };
 
 /// The bound of what only the model's context window limits.

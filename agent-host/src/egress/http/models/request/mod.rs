@@ -12,8 +12,8 @@ use paddock_protocol::policy::{Destination, Endpoint, ProviderTool};
 use serde::Deserialize;
 
 use self::{fields::Fields, input::Input, output::Output};
-use super::{inspect::Inspection, json};
-use crate::egress::http::head::header_text;
+use super::inspect::Inspection;
+use crate::egress::http::{head::header_text, json};
 
 /// The searches reserved for a request that sets no limit of its own. A call that searches more is
 /// charged in full.

@@ -18,7 +18,7 @@ use tokio::{task::spawn_blocking, time::timeout};
 
 use self::repository::Repository;
 use super::{
-    artifacts, environment, git,
+    access, artifacts, environment, git,
     guest::Guest,
     helper, install,
     save::{self, manifest},
@@ -216,7 +216,8 @@ async fn put_in_place(
     }
     check_out(commit).await?;
     within_git_limit(submodules::fetch(app, run, checker, &repository, commit)).await?;
-    let failure = set_up_again(app, run, checker, recipe.as_ref(), setup.as_ref()).await?;
+    let again = Box::pin(set_up_again(app, run, checker, recipe.as_ref(), setup.as_ref()));
+    let failure = access::with_setup_destinations(app, run, checker, again).await?;
     // The set-up has run the agent's code, which may have changed any file.
     // Where the work has replaced a file of the set-up's, that file is no longer the set-up's to keep.
     let in_work = HashSet::from_iter(since_setup.iter().map(|change| &change.path[..]));

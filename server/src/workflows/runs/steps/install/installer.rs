@@ -61,6 +61,7 @@ pub async fn draft(app: &App, run: &StoredRun) -> Result<Draft> {
         ..Settings::inherited_from(&parent)
     };
     settings.access.never_pushes = true;
+    settings.access.setup = parent.access.setup.clone();
     for stored in secrets::list(&app.db, run.team).await? {
         if run.plan.secret.as_ref().is_some_and(|name| name.as_str() == stored.secret.name) {
             settings.access.secrets.remove(&stored.id);

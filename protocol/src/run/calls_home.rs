@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use paddock_protocol::{policy::Hostname, text::quoted};
+use crate::{policy::Hostname, text::quoted};
 
 /// A destination, or a destination and the start of a path. With a path, the destination may be `*`, which
 /// stands for any destination and any folder there, since a mirror can be mounted anywhere.
@@ -52,7 +52,7 @@ impl fmt::Display for CallHome {
     }
 }
 
-paddock_protocol::serde_as_text!(CallHome);
+crate::serde_as_text!(CallHome);
 
 #[cfg(test)]
 mod tests {
