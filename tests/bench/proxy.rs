@@ -6,6 +6,9 @@ use paddock_tests::{ORIGIN, Testbed, Tier, eventually};
 use crate::report::{Report, Target, figure, medians, milliseconds, number, numbers};
 
 const PEERS_CLIENT: &str = "nsenter --net=client.ns";
+const ASKING: &str = "ask = ['*', '*.a.test']
+    http = [{ destination = 'api.origin.test:9443', methods = ['DELETE'], ask = true }]
+    mcp = [{ url = 'https://mcp.origin.test/mcp', ask = ['*'] }]";
 const COLUMNS: &str = "session_id, team_id, seq, time, source, kind, detail, hash";
 
 pub fn run(report: &mut Report) -> Result<()> {
@@ -16,7 +19,9 @@ pub fn run(report: &mut Report) -> Result<()> {
     bed.restart_host_agent();
     bed.run(&format!("origin={ORIGIN}\n{}", include_str!("proxy.sh"))).ok();
     bed.run("echo real-value | paddock secret set key --to api.origin.test:9443 --env KEY").ok();
-    let id = bed.create_session("s", "--secret key --passthrough www.origin.test:9443");
+    bed.run(": >bench.toml; paddock policy set bench").ok();
+    let id =
+        bed.create_session("s", "--policy bench --secret key --passthrough www.origin.test:9443");
     let outer = bed.pid_on_host(&format!("store/sessions/{id}/run/process.json"));
     let guest = format!("nsenter -t $(pgrep -P {outer}) -n");
     let placeholder = bed.ssh("s", "echo $KEY").ok();
@@ -53,6 +58,14 @@ pub fn run(report: &mut Report) -> Result<()> {
         Target::AtLeast(1.0),
     );
     report.row("Events from spool to queryable", "/s", [stored, copied], Target::AtLeast(0.5));
+    let [asking, plain] =
+        beside_rules_that_ask(&bed, |client| Ok(load(client, "api.origin.test:9443")?.1), &guest)?;
+    report.row(
+        "Those requests beside rules that ask about others",
+        "/s",
+        [asking, plain],
+        Target::AtLeast(0.95),
+    );
     bed.wait_until("curl -skf https://192.0.2.1:9003");
     report.note(format!(
         "mitmproxy makes {} of those requests a second.",
@@ -75,6 +88,27 @@ pub fn run(report: &mut Report) -> Result<()> {
     report.row("Passed-through TLS, bulk", "MB/s", [ours, nginx], Target::AtLeast(1.2));
     report.note(format!("With no proxy at all, that download runs at {} MB/s.", figure(direct)));
     Ok(())
+}
+
+/// The rate of requests of the session `s`, with rules that ask about other traffic and without.
+fn beside_rules_that_ask(
+    bed: &Testbed,
+    rate: impl Fn(&str) -> Result<f64>,
+    guest: &str,
+) -> Result<[f64; 2]> {
+    let server = bed.run("cat up/run/server.json").json()["record"]["pid"].clone();
+    let rate_under = |policy: &str| {
+        bed.write("bench.toml", policy);
+        bed.run(&format!("paddock policy set bench; kill -STOP {server}")).ok();
+        let measured = rate(guest);
+        bed.run(&format!("kill -CONT {server}")).ok();
+        // Storing the events would take the next round's CPU.
+        let now = bed.sql("select now()");
+        let has_caught_up = format!("select events_until > '{now}' from hosts");
+        eventually(|| bed.sql(&has_caught_up), |answer| answer == "t");
+        measured
+    };
+    medians(7, || Ok([rate_under(ASKING)?, rate_under("")?]))
 }
 
 /// Waits for an event of every request. Returns how many a second were stored, and then copied.

@@ -27,6 +27,9 @@ fn a_run_sleeps_until_a_yes_and_wakes_with_its_work_half_done() {
     bed.on_host(&format!("test ! -e {record}")).ok();
     assert!(!bed.internet_log().contains("asked.origin.test"));
 
+    bed.run("paddock diff one")
+        .fails_with(&["waits for a person's approval", "paddock resume one"]);
+    assert_eq!(bed.count_actions("one", "session.resume"), 0);
     let approved = bed.answer("one", "approve");
     assert!(approved["claimed_command"].to_string().contains("kept=$RANDOM"), "{approved:#}");
     let report = bed.report("one", "succeeded");

@@ -190,7 +190,11 @@ async fn sleep_stops_the_timeout_and_an_agent_that_gave_up_is_told_to_try_again(
     let admin = &paddock.admin;
     let host = paddock.host();
     host.until_online(true).await;
-    assert_eq!(admin.state("night").await, "paused");
+    for _ in 0..3 {
+        paddock.advance(HOUR / 6).await;
+        assert_eq!(admin.state("night").await, "paused");
+    }
+    assert_eq!(admin.run("night").await["save_error"], Value::Null);
 
     answer(admin, &id, "approve", json!({})).await.ok();
     admin.until_session("night", "running").await;

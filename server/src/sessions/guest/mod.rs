@@ -377,7 +377,8 @@ fn fail_if_permanent(error: &std::io::Error, stored: &StoredSession) -> Result<(
 }
 
 /// A person's new command wakes any paused session. Any other command waits out a pause that someone
-/// asked for, and a command that has been let go of wakes nothing. Also says whether there was any waiting.
+/// asked for, and a run's sleep. A command that has been let go of wakes nothing. Also says whether there was any
+/// waiting.
 async fn until_running(
     app: &App,
     actor: &Actor,
@@ -391,7 +392,9 @@ async fn until_running(
     let may_wake = |now: &StoredSession| {
         let ends_pause = is_new && actor.is_person;
         let is_asleep = matches!(now.session.state, Paused | Pausing) && !now.is_held;
-        is_asleep && !channel.is_closed() && (ends_pause || now.goal == Goal::Running)
+        is_asleep
+            && !channel.is_closed()
+            && (ends_pause || (now.goal == Goal::Running && now.asleep_since.is_none()))
     };
     loop {
         let now = wait(app, id, SETTLE_LIMIT, |now| Some(now.session.state) != seen).await?;

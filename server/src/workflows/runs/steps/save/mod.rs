@@ -164,6 +164,10 @@ pub async fn save_periodically(app: &Arc<App>, run: &StoredRun) -> Infallible {
 pub async fn save_meanwhile(app: &Arc<App>, run: &StoredRun) {
     let stored = async {
         let saved = save(app, run, run.session()?, &IN_GUEST).await;
+        // A save waits for a run that sleeps, and that wait is no failure to report.
+        if saved.is_err() && sessions::load(&app.db, run.session()?).await?.asleep_since.is_some() {
+            return Ok(());
+        }
         run.store(app, Event::SavedMeanwhile(saved.map_err(|error| error.to_string()))).await
     };
     if let Err(error) = stored.await {
