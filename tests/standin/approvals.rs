@@ -40,6 +40,24 @@ fn nothing_leaves_before_a_yes_and_a_yes_is_for_one_request() {
     assert_eq!(output(&bed, "copies").matches("another copy of it has been sent").count(), 2);
     assert_eq!(arrivals(&bed, "/app/order"), 1);
     bed.event("web", json!({"kind": "approval", "action": "used"}));
+    let time_of = |event| {
+        bed.event("web", event)["time"]
+            .as_str()
+            .unwrap()
+            .parse::<chrono::DateTime<chrono::Utc>>()
+            .unwrap()
+    };
+    let approved = time_of(json!({"kind": "approval", "action": "approved"}));
+    for kind in ["connect", "http"] {
+        assert!(time_of(json!({"kind": kind, "verdict": "allowed"})) > approved, "{kind}");
+    }
+
+    start(&bed, "denied", "curl -sS https://denied.origin.test/");
+    bed.questions("web", 1);
+    bed.run("paddock deny web denied.origin.test").ok();
+    let denied = output(&bed, "denied");
+    assert!(denied.contains("by its rule deny = denied.origin.test"), "{denied}");
+    bed.questions("web", 0);
 
     // A client that has given up uses no yes, and another body does not use its retry's.
     bed.ssh("web", &format!("{post} two --max-time 1")).fails_with(&["timed out"]);
@@ -121,6 +139,31 @@ fn a_push_and_a_plain_connection_wait_and_questions_are_limited_and_expire() {
             .contains("nobody approved it in time")
     );
     bed.event("brief", json!({"kind": "approval", "action": "expired"}));
+}
+
+#[test]
+fn a_suggested_policy_allows_nothing_that_the_session_would_ask_about() {
+    let bed = Testbed::shared();
+    bed.start_origins();
+    bed.write(
+        "policy.toml",
+        "[[http]]\ndestination = 'asked.origin.test'\nmethods = ['POST']\nask = true",
+    );
+    bed.create_session("web", "--policy policy.toml");
+    let url = "https://asked.origin.test/app/order";
+    start(&bed, "twice", &format!("curl -sSf {url} -d one {url}"));
+    let rule = &bed.answer("web", "approve --always")["always"][0];
+    assert!(output(&bed, "twice").contains("status=0"));
+    bed.wait_until("[ $(paddock audit web --kind http | grep -c allowed) = 2 ]");
+    bed.run(&format!(
+        "paddock allow web {} --undo; paddock policy suggest web >again.toml",
+        rule.as_str().unwrap()
+    ))
+    .ok();
+    assert_eq!(
+        bed.run(&format!("paddock policy check again.toml {url} -X POST --json || true")).json()["verdict"],
+        "asked"
+    );
 }
 
 #[test]

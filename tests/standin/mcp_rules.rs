@@ -27,6 +27,13 @@ fn only_allowed_tools_are_listed_and_called_by_every_client_and_transport() {
     };
     bed.write("policy.toml", SERVERS.map(rule).concat());
     bed.create_session("web", "--policy policy.toml");
+    for (tool, verdict) in
+        [("search_code", "allowed"), ("create_issue", "asked"), ("delete_repo", "denied")]
+    {
+        let check =
+            format!("paddock policy check policy.toml '{}#{tool}' | cut -d, -f1", SERVERS[0]);
+        assert_eq!(bed.run(&format!("set +o pipefail; {check}")).ok(), verdict);
+    }
     bed.wait_for_file("python.log", |log| log.matches("Uvicorn running").count() == 3);
     bed.wait_for_text("node.log", "ready");
 

@@ -118,15 +118,17 @@ pub fn details(approval: &Approval) -> Vec<(&'static str, String)> {
     rows
 }
 
-/// What became of a question.
+/// What became of a question and of its request.
 pub fn outcome(record: &ApprovalRecord) -> String {
+    let is_unused = record.state == ApprovalState::Approved && !record.used;
+    answer(record) + if is_unused { ", but the request was not made" } else { "" }
+}
+
+pub fn answer(record: &ApprovalRecord) -> String {
     let by = record.answered_by.as_ref().map(|actor| format!(" by {actor}")).unwrap_or_default();
     let always = record.always.iter().map(|rule| format!(", and {rule} was allowed"));
     match record.state {
-        ApprovalState::Approved => {
-            let made = if record.used { "" } else { ", but not made" };
-            format!("approved{by}{made}{}", always.collect::<String>())
-        }
+        ApprovalState::Approved => format!("approved{by}{}", always.collect::<String>()),
         ApprovalState::Refused => {
             let reason = record.reason.as_ref().map(|reason| format!(": {reason}"));
             format!("refused{by}{}", reason.unwrap_or_default())

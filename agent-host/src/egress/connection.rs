@@ -6,12 +6,14 @@ use std::{
     sync::{Arc, OnceLock, Weak, atomic::Ordering::Relaxed},
 };
 
+use chrono::{DateTime, Utc};
 use paddock_protocol::{
     event::Connect,
     policy::{Destination, Permit, Subject, Verdict},
     text::quoted,
 };
 use rustix::event::PollFlags;
+use tokio::sync::SetOnce;
 
 use super::{
     bandwidth::{Meter, Totals},
@@ -35,8 +37,8 @@ pub struct Connection {
     pub socket: Weak<OwnedFd>,
     /// Set once a person has approved the connection as a whole.
     pub approval: OnceLock<Permit>,
-    /// Set once a person has approved one of the connection's requests.
-    pub has_sent: OnceLock<()>,
+    /// When a person first let the connection, or one of its requests, through.
+    pub approved_at: SetOnce<DateTime<Utc>>,
 }
 
 impl Connection {
@@ -58,7 +60,10 @@ impl Connection {
         let signs = if may_half_close { PollFlags::ERR } else { PollFlags::ERR | PollFlags::RDHUP };
         let has_left =
             || self.socket.upgrade().is_none_or(|socket| state_of(&socket).intersects(signs));
-        self.session.questions.ask(self.session.rules.subscribe(), subject, has_left).await
+        let permit =
+            self.session.questions.ask(self.session.rules.subscribe(), subject, has_left).await?;
+        let _ = self.approved_at.set(Utc::now());
+        Ok(permit)
     }
 
     /// Many sites share an address, so dialling the allowed name is not enough: the name that the
@@ -114,8 +119,9 @@ impl Connection {
     }
 
     pub fn event(&self) -> Connect {
+        // An approved request may go out on another connection's way to the destination, and so dial nothing.
         let has_sent = self.verdict == Verdict::Asked
-            && (self.dialled.get().is_some() || self.has_sent.get().is_some());
+            && (self.dialled.get().is_some() || self.approved_at.initialized());
         Connect {
             destination: self.destination.to_string(),
             port: self.port,

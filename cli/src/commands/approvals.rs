@@ -48,9 +48,10 @@ impl Approvals {
                 print(approval);
                 output::line("");
             }
-            output::note(match approvals.iter().any(|it| it.state == ApprovalState::Pending) {
+                        let is_for_caller = |it: &Approval| it.state == ApprovalState::Pending && it.may_answer;
+            output::note(match approvals.iter().any(is_for_caller) {
                 true => "Answer with `paddock approve ID [--always]` or `paddock refuse ID [--reason TEXT]`.",
-                false => "Nothing waits for an answer.",
+                false => "Nothing waits for your answer.",
             });
         })
     }
@@ -81,10 +82,11 @@ fn print(approval: &Approval) {
     rows.push(("asked", output::local_time(approval.asked_at)));
     let always = approval.always.join(" and ");
     if approval.state == ApprovalState::Pending {
-        rows.extend([
-            ("waits until", output::local_time(approval.expires_at)),
-            ("--always allows", always),
-        ]);
+        rows.push(("waits until", output::local_time(approval.expires_at)));
+        rows.push(match approval.may_answer {
+            true => ("--always allows", always),
+            false => ("waits for", format!("{}, or an owner of the team", approval.owner)),
+        });
     } else {
         let by =
             approval.answered_by.as_ref().map(|person| format!(" by {person}")).unwrap_or_default();

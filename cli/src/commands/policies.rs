@@ -86,7 +86,7 @@ pub enum PolicyCommand {
         #[arg(long, conflicts_with = "name")]
         none: bool,
     },
-    /// Validate a policy, and say which rule decides a URL. Exits with 1 if the URL is denied
+    /// Validate a policy, and say which rule decides a URL. Exits with 1 if the URL is denied or asked about
     Check(Check),
     /// Print the smallest policy that allows what a session did
     Suggest {
@@ -101,7 +101,7 @@ pub struct Check {
     /// A TOML file, or one of the team's policies
     #[arg(value_name = "FILE|NAME")]
     policy: String,
-    /// What to ask about, such as https://example.com/path or db.example.com:5432
+    /// What to ask about, such as https://example.com/path, db.example.com:5432, or URL#TOOL for an MCP tool
     url: Option<String>,
     /// Ask about a request with this method
     #[arg(long, short = 'X', default_value = "GET", requires = "url")]
@@ -265,7 +265,12 @@ impl Check {
             };
             policy.grants.presets.push(grant);
         }
-        let request = self.request(url)?;
+        let mut request = self.request(url)?;
+        let tool =
+            url.split_once('#').map(|(_, tool)| tool.trim()).filter(|_| policy.is_mcp(&request));
+        if tool.is_some() {
+            request = Request { method: "POST".to_owned(), body: Body::Data, ..request };
+        }
         let decision = match (policy.decide_request(&request), &self.push, GitRequest::of(&request))
         {
             (Decision::Allow(_) | Decision::Ask(_), Some(branch), Some(git)) => {
@@ -274,6 +279,10 @@ impl Check {
             }
             (decision, ..) => decision,
         };
+        let decision = tool
+            .map(|tool| policy.decide_tool(&request, tool))
+            .into_iter()
+            .fold(decision, Decision::stricter);
         let mut presets = policy.grants.presets_at(&request.destination, request.port);
         let why = match &decision {
             Decision::Allow(rule) => {

@@ -173,6 +173,7 @@ impl InTeam<SecretCommand> {
                 let saved = client
                     .fetch(request.json(&SetSecret { value, to, env, place, personal, issuer }))
                     .await?;
+                renewal_error(&saved).iter().for_each(|error| output::note(error));
                 format.one(&saved, headings, row)
             }
             SecretCommand::Ls => {
@@ -239,8 +240,9 @@ impl InTeam<SecretCommand> {
 fn print_issuer(secret: &Secret) {
     let source = match &secret.issuer {
         Some(Issuer::GithubApp { id }) => format!("the GitHub App {id}"),
-        Some(Issuer::Oauth { token_url, client_id, .. }) => {
-            format!("{token_url}, as the client {client_id}")
+        Some(Issuer::Oauth { token_url, client_id, scope }) => {
+            let scope = scope.as_ref().map(|scope| format!(", with the scope {scope}"));
+            format!("{token_url}, as the client {client_id}{}", scope.unwrap_or_default())
         }
         None => return,
     };
@@ -250,7 +252,11 @@ fn print_issuer(secret: &Secret) {
 }
 
 fn renewal_error(secret: &Secret) -> Option<String> {
-    Some(format!("The last renewal of {} failed: {}", secret.name, secret.renewal_error.as_ref()?))
+    Some(format!(
+        "The last try to get a token for {} failed: {}",
+        secret.name,
+        secret.renewal_error.as_ref()?
+    ))
 }
 
 fn print_holders(SecretDetails { holders, hidden_holders, .. }: &SecretDetails) {

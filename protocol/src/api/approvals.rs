@@ -49,6 +49,8 @@ pub struct Approval {
     pub always: Vec<String>,
     /// After a yes, the request has been made. After a no, the guest has been told.
     pub delivered: bool,
+    /// Whether the caller is among those who may answer.
+    pub may_answer: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]

@@ -85,7 +85,7 @@ impl FromStr for McpUrl {
             is_plain.then_some(Self((url, destination, path)))
         };
         parse().ok_or_else(|| {
-            "an MCP server's `url` has no login or wildcard. Write one like https://mcp.example.com/mcp"
+            "an MCP server's `url` starts with https:// or http://, and has no login or wildcard. Write one like https://mcp.example.com/mcp"
                 .to_owned()
         })
     }

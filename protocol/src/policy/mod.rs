@@ -255,7 +255,9 @@ impl Policy {
     fn decide_by_layers(&self, decide: &impl Fn(&Self) -> Decision) -> Decision {
         match self.ceiling.as_ref().map(|ceiling| ceiling.decide_by_layers(decide)) {
             Some(Decision::Deny(denial)) => Decision::Deny(Denial::Ceiling(Box::new(denial))),
-            Some(asking @ Decision::Ask(_)) => decide(self).stricter(asking),
+            Some(Decision::Ask(rule)) => {
+                Decision::Ask(format!("{rule} of the team's ceiling")).stricter(decide(self))
+            }
             Some(Decision::Allow(_) | Decision::Observe(_)) | None => decide(self),
         }
     }

@@ -122,6 +122,11 @@ impl Policy {
             (RefChange::Delete, "") => "deleting a ref takes a [[git]] rule's `delete`".to_owned(),
             (RefChange::Delete, patterns) => format!("this session may delete only {patterns}"),
         };
+        let asked = rules().flat_map(|rule| &rule.ask).map(|pattern| pattern.trim());
+        let reason = match Vec::from_iter(asked.take(MAX_LISTED_PATTERNS)).join(", ").as_str() {
+            "" => reason,
+            asked => format!("{reason}, and a person can approve {asked}"),
+        };
         self.refuse(Denial::limited(reason, widening_for(request, git, name, change)))
     }
 

@@ -122,9 +122,16 @@ impl Policy {
         refs.chain(call).fold(self.decide_request(&request), Decision::stricter)
     }
 
-    /// The narrowest rules by which this policy would no longer ask about the subject. They may fall short: no rule
-    /// of a session lifts what its ceiling asks, and none can be written for a name with a `*` in it.
+    /// The narrowest rules by which this policy would no longer ask about the subject. No rule of a session lifts
+    /// what its ceiling asks, and none can be written for a name with a `*` in it.
     pub fn standing_rules(&self, subject: &Subject) -> Vec<Widening> {
+        if self
+            .ceiling
+            .as_ref()
+            .is_some_and(|ceiling| ceiling.decide_subject(subject).refuses(false))
+        {
+            return Vec::new();
+        }
         let Ok(destination) = subject.destination.parse() else { return Vec::new() };
         let port = subject.port;
         let asks_about_destination = self.destination_ask(&destination, Some(port)).is_some();

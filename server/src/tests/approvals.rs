@@ -129,6 +129,11 @@ async fn always_adds_a_rule_that_settles_other_questions_but_never_passes_the_ce
         json!(["new.test"])
     );
     assert_eq!(until_ruling(&paddock, "web", &second).await, Ruling::Yes);
+    let shown = approval(&paddock, &watched).await;
+    assert!(
+        shown["rule"] == "watched.test of the team's ceiling" && shown["always"] == json!([]),
+        "{shown}"
+    );
     answer(admin, &watched, "approve", json!({"always": true}))
         .await
         .refused("no_effect", "ceiling asks");

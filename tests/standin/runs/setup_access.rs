@@ -45,5 +45,14 @@ fn the_set_ups_access_ends_before_the_agent_and_its_secrets_never_meet_the_agent
     assert_eq!(bed.read("seen.log").matches("real-key").count(), 1);
     assert_eq!(bed.count_actions("night", "session.end_setup"), 1);
 
+    bed.start_run("closed", &format!("--install {install} -- true"))
+        .fails_with(&["`--setup-allow`"]);
+    let needs_key =
+        "--setup-secret key --setup 'test $KEY' --check true -- sh -c 'echo c >requirements.txt'";
+    bed.start_run("keyless", needs_key).ok();
+    assert!(
+        bed.report("keyless", "needs_review")["reason"].to_string().contains("no `--setup-secret`")
+    );
+
     bed.start_run("typo", "--setup-secret absent -- true").fails_with(&["no secret absent"]);
 }

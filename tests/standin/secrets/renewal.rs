@@ -15,10 +15,10 @@ fn an_oauth_token_is_renewed_before_it_expires_and_a_failure_says_so() {
     bed.wait_for_text("provider.log", "ready");
     bed.write("tokens.log", "");
     let issuer = "--oauth https://id.origin.test:9200/token --client-id paddock --scope read";
-    bed.run(&format!(
-        "echo wrong | paddock secret set api {issuer} --to api.origin.test:9200 --env TOKEN"
-    ))
-    .ok();
+    let set = format!(
+        "echo wrong | paddock secret set api {issuer} --to api.origin.test:9200 --env TOKEN 2>&1"
+    );
+    assert!(bed.run(&set).ok().contains("invalid_client"));
     bed.create_session("web", "--secret api");
     let call = || {
         bed.ssh(
@@ -34,7 +34,9 @@ fn an_oauth_token_is_renewed_before_it_expires_and_a_failure_says_so() {
     assert!(bed.run("paddock secret show api").ok().contains("invalid_client"));
 
     // A new key keeps the issuer, and so stays on the server.
-    bed.run("echo 'real client+secret' | paddock secret set api").ok();
+    assert!(
+        !bed.run("echo 'real client+secret' | paddock secret set api 2>&1").ok().contains("failed")
+    );
     let tokens = || HashSet::<String>::from_iter(bed.read("tokens.log").lines().map(String::from));
     while tokens().len() < 4 {
         let answer = call();
@@ -60,12 +62,11 @@ fn a_github_apps_token_is_narrowed_to_the_runs_repository() {
     bed.start_providers();
     bed.run("echo text | paddock secret set github --github-app 7")
         .fails_with(&["not an app's private key"]);
-    bed.run(
+    let set = bed.run(
         r"paddock secret rm github
           openssl genrsa -traditional -out app.pem 2048; openssl rsa -in app.pem -pubout -out app.pub
-          printf '\xef\xbb\xbf' | cat - app.pem | sed 's/$/\r/' | paddock secret set github --github-app 7",
-    )
-    .ok();
+          printf '\xef\xbb\xbf' | cat - app.pem | sed 's/$/\r/' | paddock secret set github --github-app 7 2>&1", ).ok();
+    assert!(!set.contains("failed"), "{set}");
     bed.start_run("night", "--pr -- sh -c 'echo $GITHUB_TOKEN >token'").ok();
     assert!(bed.report("night", "succeeded")["pull_request"].is_string());
     assert!(bed.run("paddock diff night").ok().contains("+ghs_paddockplaceholder"));

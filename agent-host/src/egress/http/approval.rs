@@ -1,5 +1,7 @@
 //! The stage at which a request waits for a person, and what that person is shown of the request's body.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use http::{header, request::Parts};
 use paddock_protocol::policy::{BodySummary, Decision, Permit, Subject};
 use sha2::{Digest, Sha256};
@@ -31,9 +33,9 @@ pub async fn settle(
     if !serde_json::to_vec(&subject).is_ok_and(|json| json.len() <= MAX_SUBJECT_BYTES) {
         return Err(too_long_to_show());
     }
+    in_flight.is_held.store(true, SeqCst);
     let permit = relay.connection.ask(subject, false).await?;
-    // The request may go out on another connection's way to the destination, and so dial nothing.
-    let _ = relay.connection.has_sent.set(());
+    in_flight.is_held.store(false, SeqCst);
     Ok(permit)
 }
 

@@ -3,7 +3,10 @@
 
 use std::{
     net::IpAddr,
-    sync::{Arc, Mutex, OnceLock, Weak},
+    sync::{
+        Arc, Mutex, OnceLock, Weak,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
 };
 
 use paddock_protocol::policy::{Destination, GitRequest, RefChange, Request};
@@ -23,6 +26,8 @@ pub struct InFlight {
     pub has_foreign_credential: OnceLock<()>,
     /// The request waits for an approval, or has one.
     pub was_asked: OnceLock<()>,
+    /// The request has had no yes so far. Cutting its connection would only keep the reason from the guest.
+    pub is_held: AtomicBool,
     pub push: OnceLock<(GitRequest, Vec<(String, RefChange)>)>,
     pub addresses: Mutex<Vec<IpAddr>>,
     /// Where the request went instead, if its forge keeps LFS files elsewhere.
@@ -51,6 +56,7 @@ impl InFlightRequests {
             has_foreign_credential: OnceLock::new(),
             push: OnceLock::new(),
             was_asked: OnceLock::new(),
+            is_held: AtomicBool::new(false),
             addresses: Mutex::default(),
             lfs_store: Mutex::default(),
             _permit: permits.clone().try_acquire_owned().map_err(busy)?,
@@ -65,7 +71,7 @@ impl InFlightRequests {
         lock(&self.0)
             .iter()
             .filter_map(Weak::upgrade)
-            .any(|in_flight| in_flight.is_withdrawn(rules))
+            .any(|in_flight| !in_flight.is_held.load(SeqCst) && in_flight.is_withdrawn(rules))
     }
 }
 

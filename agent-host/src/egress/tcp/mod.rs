@@ -112,10 +112,15 @@ impl Proxy {
     async fn handle(self: Arc<Self>, stream: TcpStream, original: SocketAddr) {
         let session = &self.session;
         let started = Utc::now();
-        let record = |event| session.record_at(started, Detail::Connect(event));
+
         // The stream itself goes to whatever speaks the guest's protocol.
         let Ok(socket) = prepare(&stream).map(Arc::new) else { return };
         let (connection, admission) = self.admit(original, &socket);
+        let record = |event| {
+            let approved_at =
+                connection.approved_at.get().filter(|_| connection.verdict == Verdict::Asked);
+            session.record_at(approved_at.copied().unwrap_or(started), Detail::Connect(event));
+        };
         let limit = session.rules().spec.policy.limits.connections.unwrap_or(MAX_CONNECTIONS);
         let Some(slot) = self.slots.acquire(limit).await else {
             let _ = stream.set_zero_linger();
@@ -155,8 +160,17 @@ impl Proxy {
                 error
             }
             Err(_) => {
-                record(Connect { open: true, ..connection.event() });
-                let error = relay.await;
+                let opening = Connect { open: true, ..connection.event() };
+                let is_held = opening.verdict == Verdict::Asked;
+                record(opening);
+                let error = tokio::select! {
+                    biased;
+                    _ = connection.approved_at.wait(), if is_held => {
+                        record(Connect { open: true, ..connection.event() });
+                        relay.await
+                    }
+                    error = &mut relay => error,
+                };
                 session.record(Detail::Disconnect(connection.event()));
                 error
             }
@@ -196,7 +210,7 @@ impl Proxy {
             totals: Arc::default(),
             socket: Arc::downgrade(socket),
             approval: OnceLock::new(),
-            has_sent: OnceLock::new(),
+            approved_at: tokio::sync::SetOnce::new(),
         };
         (Arc::new(connection), admission)
     }

@@ -67,7 +67,10 @@ fn rows(run: &RunPredicate) -> Vec<(&'static str, Option<String>)> {
     let list =
         |names: &[String]| Some(if names.is_empty() { "none".to_owned() } else { names.join(" ") });
     let confinement = &run.confinement;
-    vec![
+    let approvals = run.approvals.iter().map(|it| {
+        ("approval", Some(format!("{}: {}", it.what, paddock_text::approval::outcome(it))))
+    });
+    let rows = [
         ("repo", run.repo.clone()),
         ("commit", Some(run.commit.clone())),
         ("base", Some(run.base_commit.clone())),
@@ -90,5 +93,6 @@ fn rows(run: &RunPredicate) -> Vec<(&'static str, Option<String>)> {
         ("warnings", list(&run.warnings)),
         ("cost", Some(money(run.cost_usd))),
         ("audit trail", Some(format!("event {} has the hash {}", run.audit.seq, run.audit.hash))),
-    ]
+    ];
+    rows.into_iter().chain(approvals).collect()
 }

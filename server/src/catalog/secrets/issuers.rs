@@ -80,8 +80,7 @@ pub async fn issue(
     to: &[Rule],
     repositories: &[String],
 ) -> Result<Token, String> {
-    let client =
-        guard.client().timeout(ANSWER_TIMEOUT).build().map_err(|error| error.to_string())?;
+    let client = client(guard)?;
     let issued = match issuer {
         Issuer::GithubApp { id } => {
             let api = github_api(to)?;
@@ -96,6 +95,28 @@ pub async fn issue(
     };
     // A provider may quote what it was sent.
     issued.map_err(|cause| cause.replace(key.expose(), "REDACTED"))
+}
+
+/// Asks the issuer whether it takes the key. GitHub is asked for no token, since no repository is known yet.
+pub async fn try_key(
+    guard: &Guard,
+    issuer: &Issuer,
+    key: &SecretValue,
+    to: &[Rule],
+) -> Result<(), String> {
+    let Issuer::GithubApp { id } = issuer else {
+        return issue(guard, issuer, key, to, &[]).await.map(drop);
+    };
+    let api = github_api(to)?;
+    guard.check_url(&api)?;
+    let request =
+        client(guard)?.get(format!("{api}app/installations")).bearer_auth(app_token(id, key)?);
+    let (status, answer) = send(request).await?;
+    require_success("GitHub", status, answer).map(drop)
+}
+
+fn client(guard: &Guard) -> Result<Client, String> {
+    guard.client().timeout(ANSWER_TIMEOUT).build().map_err(|error| error.to_string())
 }
 
 fn token_endpoint(text: &str) -> Result<Url, String> {

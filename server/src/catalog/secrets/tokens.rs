@@ -5,14 +5,15 @@
 
 use chrono::TimeDelta;
 use paddock_protocol::{
+    TeamId,
     api::Issuer,
-    secret::{Binding, Renewal, SecretValues},
+    secret::{Binding, Renewal, SecretValue, SecretValues},
 };
 use serde_json::json;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::issuers;
+use super::{StoredSecret, issuers};
 use crate::{
     error::{Error, Result, SecretError},
     platform::{
@@ -79,19 +80,49 @@ pub async fn refreshed(app: &App, mut binding: Binding) -> Result<Binding> {
     Ok(attached)
 }
 
+/// A secret's long-lived key.
+struct Key {
+    id: Uuid,
+    team: TeamId,
+    name: String,
+    issuer: Issuer,
+    value: SecretValue,
+}
+
+/// `None` if the secret has no issuer, or has just been replaced or deleted.
+async fn load_key(app: &App, version: Uuid) -> Result<Option<Key>> {
+    let secret = sqlx::query!(
+        r#"select id, team_id, name, sealed, issuer as "issuer!" from secrets where version = $1 and issuer is not null"#,
+        version
+    );
+    let Some(secret) = secret.fetch_optional(&app.db).await? else { return Ok(None) };
+    let team = secret.team_id.into();
+    let ring = app.vault.keyring().map_err(Error::internal)?;
+    let value =
+        ring.unseal(team, &secret.name, &secret.sealed).map_err(|_| SecretError::Unreadable)?;
+    Ok(Some(Key {
+        id: secret.id,
+        team,
+        name: secret.name,
+        issuer: serde_json::from_value(secret.issuer)?,
+        value,
+    }))
+}
+
+/// Returns why the issuer does not take a secret's key. A wrong key should show when it is set, and not at night.
+pub async fn try_key(app: &App, stored: &StoredSecret) -> Result<Option<String>> {
+    let Some(key) = load_key(app, stored.version).await? else { return Ok(None) };
+    let guard = Guard::for_team(app, key.team).await?;
+    Ok(issuers::try_key(&guard, &key.issuer, &key.value, &stored.secret.to).await.err())
+}
+
 /// Gets a new token for a binding as it is stored. A failure is stored too, beside any token that is still valid.
 pub async fn renew(app: &App, binding: &Binding) -> Result<()> {
-    let secret = sqlx::query!(
-        "select id, team_id, name, sealed, issuer from secrets where version = $1",
-        binding.version
-    );
-    // The secret has just been replaced or deleted, and so have its sessions' bindings.
-    let Some(secret) = secret.fetch_optional(&app.db).await? else { return Ok(()) };
-    let team = secret.team_id.into();
-    let issuer: Issuer = serde_json::from_value(secret.issuer.unwrap_or_default())?;
+    let Some(Key { id, team, name, issuer, value: key }) = load_key(app, binding.version).await?
+    else {
+        return Ok(());
+    };
     let ring = app.vault.keyring().map_err(Error::internal)?;
-    let key =
-        ring.unseal(team, &secret.name, &secret.sealed).map_err(|_| SecretError::Unreadable)?;
     let wanted =
         Vec::from_iter(repositories(binding).iter().filter(|it| *it != FOR_SERVER).cloned());
     let now = clock::now();
@@ -99,7 +130,7 @@ pub async fn renew(app: &App, binding: &Binding) -> Result<()> {
         issuers::issue(&Guard::for_team(app, team).await?, &issuer, &key, &binding.to, &wanted)
             .await;
     let token = issued.as_ref().ok();
-    let sealed = token.map(|token| ring.seal(team, &sealed_name(&secret.name), &token.value));
+    let sealed = token.map(|token| ring.seal(team, &sealed_name(&name), &token.value));
     sqlx::query!(
         "insert into secret_tokens as old
          select id, version, $3, $4, $5, $6, coalesce($7, now() + $10 * interval '1 s'), $8
@@ -110,8 +141,7 @@ pub async fn renew(app: &App, binding: &Binding) -> Result<()> {
              renew_at = coalesce($7, now() + case when old.expires_at > now()
                  then least($10 * interval '1 s', greatest($9 * interval '1 s', (old.expires_at - now()) / 4))
                  else $10 * interval '1 s' end)",
-        secret.id,
-        binding.version,
+        id, binding.version,
         json!(repositories(binding)),
         token.map(|_| Uuid::now_v7()),
         sealed.transpose().map_err(Error::internal)?,
@@ -123,7 +153,7 @@ pub async fn renew(app: &App, binding: &Binding) -> Result<()> {
     )
     .execute(&app.db)
     .await?;
-    issued.map(drop).map_err(|cause| SecretError::RenewalFailed { name: secret.name, cause }.into())
+    issued.map(drop).map_err(|cause| SecretError::RenewalFailed { name, cause }.into())
 }
 
 /// The tokens that have these versions.

@@ -87,7 +87,8 @@ async fn set_grantors(
 
 /// Create or replace a secret
 ///
-/// Sessions that have it use the new value from the answer on, with the same placeholder.
+/// Sessions that have it use the new value from the answer on, with the same placeholder. A key is tried at its issuer,
+/// and is saved also if `renewal_error` then says that the try has failed.
 #[utoipa::path(
     put, path = "/v1/secrets/{name}", tag = "secrets", request_body = SetSecret,
     params(("name" = String, Path), InTeam, Precondition), responses((status = 200, body = Secret)),
@@ -103,7 +104,8 @@ async fn set_secret(
     let team = team.authorize(&app, &user, Action::Configure).await?;
     let (saved, amendment) = secrets::set(&app, &user, team, &name, request, &precondition).await?;
     enforcement::apply(&app, amendment).await?;
-    Ok((saved.etag(), Json(saved.secret)))
+    let renewal_error = secrets::tokens::try_key(&app, &saved).await?;
+    Ok((saved.etag(), Json(Secret { renewal_error, ..saved.secret })))
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -12,9 +12,8 @@ use paddock_protocol::{
 use super::{Moment, Page, Viewer, Word, render};
 use crate::{
     entrances::http::{endpoint::endpoint, extract::Path},
-    error::Result,
     platform::app::App,
-    sessions::{self, approvals::list},
+    sessions::approvals::list,
 };
 
 const MAX_LISTED: i64 = 50;
@@ -35,7 +34,6 @@ struct ApprovalsPage {
 
 struct Card {
     approval: Approval,
-    may_answer: bool,
 }
 
 impl Card {
@@ -52,25 +50,16 @@ impl Card {
     }
 }
 
-async fn cards(viewer: &Viewer, approvals: Vec<Approval>) -> Result<Vec<Card>> {
-    let mut cards = Vec::new();
-    for approval in approvals {
-        let may_answer =
-            viewer.may(sessions::load(&viewer.app.db, approval.session_id).await?.control());
-        cards.push(Card { approval, may_answer });
-    }
-    Ok(cards)
-}
-
 /// Oldest first, so that a new request moves no button.
 async fn show_all(viewer: Viewer) -> Page {
     let mut waiting =
         list::list(&viewer.app.db, viewer.user(), list::Filter::default(), MAX_LISTED).await?;
     waiting.reverse();
-    render(&ApprovalsPage { cards: cards(&viewer, waiting).await?, viewer, is_one: false })
+    let cards = waiting.into_iter().map(|approval| Card { approval }).collect();
+    render(&ApprovalsPage { cards, viewer, is_one: false })
 }
 
 async fn show_one(viewer: Viewer, Path(id): Path<String>) -> Page {
     let approval = list::show(&viewer.app.db, viewer.user(), &id).await?;
-    render(&ApprovalsPage { cards: cards(&viewer, vec![approval]).await?, viewer, is_one: true })
+    render(&ApprovalsPage { cards: vec![Card { approval }], viewer, is_one: true })
 }

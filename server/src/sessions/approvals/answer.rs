@@ -101,7 +101,7 @@ async fn lock_pending(app: &App, user: &User, reference: &str) -> Result<Pending
     let outcome = match (approval.record.state, lapse(&approval, &stored)) {
         (ApprovalState::Pending, None) => return Ok(Pending { tx, approval, stored }),
         (ApprovalState::Pending, Some(state)) => paddock_protocol::api::wire_name(&state),
-        _ => paddock_text::approval::outcome(&approval.record),
+        _ => paddock_text::approval::answer(&approval.record),
     };
     Err(ApprovalError::Settled { outcome }.into())
 }

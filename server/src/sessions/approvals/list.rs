@@ -12,7 +12,10 @@ use uuid::Uuid;
 use super::store::{self, StoredApproval};
 use crate::{
     error::{ApprovalError, Error, Result},
-    identity::{authorization::Action, visibility::Visibility},
+    identity::{
+        authorization::{self, Action},
+        visibility::Visibility,
+    },
     sessions::{self, StoredSession, lookup},
 };
 
@@ -45,7 +48,7 @@ pub async fn list(db: &PgPool, user: &User, filter: Filter, limit: i64) -> Resul
     let mut approvals = Vec::new();
     for approval in store::load_many(db, &ids.fetch_all(db).await?).await?.into_iter().rev() {
         let stored = sessions::load(db, approval.session).await?;
-        approvals.push(describe(db, approval, &stored).await?);
+        approvals.push(describe(db, user, approval, &stored).await?);
     }
     Ok(approvals)
 }
@@ -66,11 +69,12 @@ pub async fn find(
 
 pub async fn show(db: &PgPool, user: &User, reference: &str) -> Result<Approval> {
     let (approval, stored) = find(db, user, reference, |it| Action::View(it.team)).await?;
-    describe(db, approval, &stored).await
+    describe(db, user, approval, &stored).await
 }
 
 async fn describe(
     db: &PgPool,
+    user: &User,
     approval: StoredApproval,
     stored: &StoredSession,
 ) -> Result<Approval> {
@@ -102,6 +106,8 @@ async fn describe(
         reason: record.reason,
         always,
         delivered: is_delivered,
+        may_answer: authorization::authorize(user, stored.control()).is_ok()
+            && authorization::require_wider_than_own(user).is_ok(),
     })
 }
 

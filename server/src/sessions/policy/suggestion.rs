@@ -28,17 +28,17 @@ struct Suggestion {
 pub async fn suggest(db: &PgPool, stored: &StoredSession) -> Result<Policy> {
     let session = stored.session.id;
     let contacts = contacts::list(db, session, None).await?;
-    let draft = Suggestion::of(contacts.clone()).into_policy(&stored.policy);
+    let draft = Suggestion::of(contacts.clone(), &stored.policy).into_policy(&stored.policy);
     // A rule in a file narrows its destination, so the file must also list what a grant let through there.
     let is_narrowed = |name: &String| name.parse().is_ok_and(|it| draft.restricts(&it));
     let narrowed: Vec<String> =
         contacts.into_iter().map(|it| it.destination).filter(is_narrowed).collect();
     let contacts = contacts::list_with_requests_to(db, session, None, &narrowed).await?;
-    Ok(Suggestion::of(contacts).into_policy(&stored.policy))
+    Ok(Suggestion::of(contacts, &stored.policy).into_policy(&stored.policy))
 }
 
 impl Suggestion {
-    fn of(contacts: Vec<Contact>) -> Self {
+    fn of(contacts: Vec<Contact>, had: &Policy) -> Self {
         // A guest must not be able to write wildcards into a policy by asking for them.
         let has_wildcard =
             |text: &str| text.contains('*') || text.to_ascii_lowercase().contains("%2a");
@@ -47,13 +47,17 @@ impl Suggestion {
             let is_approved =
                 contact.rule.as_ref().is_some_and(|rule| rule.starts_with("approval "));
             if !is_approved && !has_wildcard(&contact.what) && !has_wildcard(&contact.destination) {
-                suggestion.note(contact);
+                suggestion.note(contact, had);
             }
         }
         suggestion
     }
 
-    fn note(&mut self, Contact { kind, destination, port, what, .. }: Contact) -> Option<()> {
+    fn note(
+        &mut self,
+        Contact { kind, destination, port, what, .. }: Contact,
+        had: &Policy,
+    ) -> Option<()> {
         if kind == "git" {
             let branch = what.trim_start_matches("refs/heads/").to_owned();
             self.repos.entry(destination).or_default().insert(branch);
@@ -75,6 +79,7 @@ impl Suggestion {
             body: Body::Absent,
         };
         match GitRequest::of(&request) {
+            _ if matches!(had.decide_request(&request), Decision::Ask(_)) => {}
             Some(git) => _ = self.repos.entry(format!("{rule}/{}", git.path)).or_default(),
             None => {
                 let paths = self.requests.entry((rule.to_string(), request.method)).or_default();

@@ -10,6 +10,7 @@ use crate::{
 
 /// How the proxy starts a remedy, in the output of a program that it has refused.
 const ADVICE: &str = " Its owner can run: ";
+const SETUP_ONLY: &str = "\nIf only the set-up needs a destination, `--setup-allow` in place of `--allow` keeps the agent from that destination";
 const MAX_FLAGS: usize = 10;
 
 /// Rewrites the reason for a run's failure, once the session's events have arrived.
@@ -25,7 +26,9 @@ pub async fn for_next_run(
     // The clone has its own remedy for a repository that has moved.
     let is_explained =
         |remedy: &&str| run.state == RunState::Cloning && remedy.contains(" --fetch ");
-    Ok(rewrite(reason, remedies.filter(|it| !is_explained(it)), &policy))
+    let rewritten = rewrite(reason, remedies.filter(|it| !is_explained(it)), &policy);
+    let is_for_setup = run.state == RunState::SettingUp && rewritten.contains("`--allow ");
+    Ok(if is_for_setup { rewritten + SETUP_ONLY } else { rewritten })
 }
 
 fn rewrite<'a>(reason: &str, remedies: impl Iterator<Item = &'a str>, policy: &Policy) -> String {

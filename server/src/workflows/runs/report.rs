@@ -83,7 +83,7 @@ pub async fn describe(db: &mut PgConnection, run: &StoredRun) -> Result<Run> {
     warnings.extend(renewals::failure(&mut *db, run).await?.map(judge::renewal_warning));
     let awaited_approval = row.awaited_approval.filter(|_| outcome.is_none());
     let asking = awaited_approval
-        .map(|_| format!("it waits for a person's approval. See `paddock approvals {}`", run.name));
+        .map(|_| format!("it needs a person's approval. See `paddock approvals {}`", run.name));
     let mut described = Run {
         id: run.id,
         name: run.name.clone(),

@@ -87,6 +87,7 @@ impl<'a> McpExchange<'a> {
         let events = calls.iter().map(|call| call_event(session, request, &call.tool, &decision));
         let mut recorded = CallEvents { session, time: Utc::now(), events: events.collect() };
         let outcome = self.settle(decision, first, messages.len()).await;
+        recorded.time = Utc::now();
         let rules = session.rules();
         let remedy = outcome
             .as_ref()

@@ -111,7 +111,7 @@ async fn exchange(
         totals: Arc::default(),
         socket: Default::default(),
         approval: OnceLock::new(),
-        has_sent: OnceLock::new(),
+        approved_at: tokio::sync::SetOnce::new(),
     };
     let host = HeaderValue::from_str(&link.url[Position::BeforeHost..Position::AfterPort]);
     let mut request = Request::new(body.with_guard(call.in_flight.clone()));

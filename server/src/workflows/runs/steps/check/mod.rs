@@ -224,7 +224,14 @@ async fn put_in_place(
     let kept = &setup_files - &in_work;
     within_git_limit(repository.check_out(&target, &kept, Some(rules))).await?;
     within_git_limit(submodules::follow(&repository, commit, &target)).await?;
-    Ok(failure)
+    let withheld = match run.plan.request.setup_secrets.is_empty() {
+        true => "",
+        false => {
+            "\nThis set-up ran over the agent's changes, so it had no `--setup-secret`. \
+                  `--check-secret` gives it a secret that the agent's code may use"
+        }
+    };
+    Ok(failure.map(|last_lines| last_lines + withheld))
 }
 
 /// The install runs in the checker itself, so nothing that the agent has chosen reaches the cache. Returns

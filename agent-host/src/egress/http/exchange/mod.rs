@@ -1,25 +1,22 @@
 //! One request, from its head to its event. [`Exchange::run`] lists the stages.
 
+mod decision;
+
 use std::{ops::ControlFlow, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
-use http::{HeaderValue, Method, Request, Response, StatusCode, header, request::Parts};
+use http::{HeaderValue, Request, Response, StatusCode, header, request::Parts};
 use hyper::{body::Body as _, upgrade::OnUpgrade};
 use paddock_protocol::{
     event::{Detail, Http},
-    policy::{
-        self, Body, Decision, Denial, Endpoint, GitAction, GitRequest, Permit, Subject, Verdict,
-        Widening,
-    },
-    text::quoted,
+    policy::{self, Body, Denial, Permit, Verdict, Widening},
 };
 use paddock_text::redact::redacted;
 
 use super::{
-    approval,
     body::ProxyBody,
-    git::{lfs::LfsCall, push},
+    git::lfs::LfsCall,
     head::content_length,
     identify::{self, Upgrade},
     in_flight::InFlight,
@@ -170,115 +167,6 @@ impl<'a> Exchange<'a> {
             self.request.query = endpoint.stream.query.clone();
         }
         requests.start(self.request.clone(), &shared.requests)
-    }
-
-    /// Asks the policy, and a person where the policy says so. Breaks with a response where a 403 would not tell
-    /// the client what to do.
-    async fn decide(
-        &mut self,
-        in_flight: &InFlight,
-        mcp: Option<&mut McpExchange<'_>>,
-        head: &mut Parts,
-        body: &mut ProxyBody,
-    ) -> Result<ControlFlow<Response<ProxyBody>>, ProxyError> {
-        let rules = self.session.rules();
-        if let Some(response) = self.decide_upgrade(&rules)? {
-            return Ok(ControlFlow::Break(response));
-        }
-        if !self.is_open(&rules) || self.has_models(&rules) {
-            identify::remove_ambiguity(head)?;
-        }
-        let decision = rules.spec.policy.decide_request(&self.request);
-        drop(rules);
-        if let Decision::Ask(rule) = &decision {
-            let _ = in_flight.was_asked.set(());
-            self.event.rule = Some(rule.clone());
-        }
-        if self.session.rules().spec.policy.asks() {
-            // This stands only if the guest leaves before there is an answer.
-            self.event.verdict = Verdict::Asked;
-        }
-        let is_push =
-            |git: &GitRequest| git.action == GitAction::Push && head.method == Method::POST;
-        let mut permit = None;
-        if let Some(git) = GitRequest::of(&self.request).filter(is_push) {
-            let push = push::read(head, body).await.map_err(|error| match decision.clone() {
-                Decision::Deny(denial) => denial.into(),
-                Decision::Allow(_) | Decision::Observe(_) | Decision::Ask(_) => error,
-            })?;
-            // Ahead of a large push git sends a probe with no refs, which is a request like any other.
-            if !push.updates.is_empty() || !matches!(decision, Decision::Ask(_)) {
-                match push::decide(self.relay, in_flight, git, decision.clone(), push, body).await?
-                {
-                    ControlFlow::Continue(given) => permit = Some(given),
-                    ControlFlow::Break(refusal) => {
-                        self.event.verdict = Verdict::Denied;
-                        self.event.reason = Some("it pushes a ref that is not allowed".to_owned());
-                        return Ok(ControlFlow::Break(refusal));
-                    }
-                }
-            }
-        } else if let Some(mcp) = mcp.filter(|_| !decision.refuses(true)) {
-            match mcp.decide(decision.clone(), head, body).await? {
-                ControlFlow::Continue(given) => permit = given,
-                ControlFlow::Break((refusal, error)) => {
-                    self.note_error(&error);
-                    return Ok(ControlFlow::Break(refusal));
-                }
-            }
-        }
-        let permit = match permit {
-            Some(permit) => permit,
-            None => self.settle(in_flight, decision, head, body).await?,
-        };
-        self.note_permit(&self.session.rules(), permit);
-        Ok(ControlFlow::Continue(()))
-    }
-
-    /// Enforces the decision on a request that has no parts to decide on.
-    async fn settle(
-        &self,
-        in_flight: &InFlight,
-        decision: Decision,
-        head: &Parts,
-        body: &mut ProxyBody,
-    ) -> Result<Permit, ProxyError> {
-        let body = match decision {
-            Decision::Ask(_) => approval::summarise_body(self.relay, head, body).await?,
-            Decision::Allow(_) | Decision::Observe(_) | Decision::Deny(_) => None,
-        };
-        let upgrade = self.upgrade.as_ref().map(|upgrade| upgrade.protocol().to_owned());
-        let subject = || Subject { body, ..Subject::of_request(&self.request, upgrade) };
-        approval::settle(self.relay, in_flight, decision, subject).await
-    }
-
-    fn decide_upgrade(&mut self, rules: &Rules) -> Result<Option<Response<ProxyBody>>, ProxyError> {
-        let policy::Request { destination, port, .. } = &self.request;
-        let as_plain_call =
-            || policy::Request { method: "POST".to_owned(), ..self.request.clone() };
-        match &self.upgrade {
-            Some(Upgrade::Other(protocol)) if !rules.is_open_once_approved(destination, *port) => {
-                let reason =
-                    rules.inspection_reason(destination, *port).unwrap_or("the policy".to_owned());
-                let protocol = quoted(protocol);
-                Err(ProxyError::Refused(format!(
-                    "what follows an upgrade to {protocol} cannot be read, and {reason} applies here"
-                )))
-            }
-            Some(Upgrade::WebSocket)
-                if rules.must_meter(destination)
-                    || ((self.has_models(rules) || rules.has_price(destination))
-                        && Endpoint::of(&as_plain_call()).is_some()) =>
-            {
-                // Codex takes this status as its cue to use plain requests, which can be read.
-                self.event.verdict = self.relay.connection.verdict;
-                self.event.reason = Some("calls to models cannot go over WebSocket".to_owned());
-                let mut response = Response::new(ProxyBody::default());
-                *response.status_mut() = StatusCode::UPGRADE_REQUIRED;
-                Ok(Some(response))
-            }
-            Some(Upgrade::Other(_) | Upgrade::WebSocket) | None => Ok(None),
-        }
     }
 
     /// Keeps a model's provider from reaching what the session itself may not.
