@@ -223,7 +223,7 @@ fn the_egress_process_has_no_privileges_and_a_second_wall() {
         facts,
         "CapEff: 0000000000000000 CapPrm: 0000000000000000 NoNewPrivs: 1 Uid: 2000000000 2000000000 2000000000 2000000000"
     );
-    assert_eq!(bed.run(&format!("ls /proc/{egress}/root")).ok(), "spool");
+    assert_eq!(bed.run(&format!("ls /proc/{egress}/root | xargs")).ok(), "logbooks spool");
 
     let as_egress = |url: String| {
         bed.run(&format!("setpriv --reuid 2000000000 curl -s -o /dev/null {url}")).status

@@ -39,7 +39,9 @@ fn warning_codes(report: &Value) -> Vec<&str> {
 }
 
 /// Waits for the mock internet's word, which no restart of a daemon affects.
-const AWAIT_GO: &str = "until curl -sf www.origin.test/files/go; do sleep 0.2; done";
+/// Each try has a query of its own, since one request that keeps failing would count as a loop.
+const AWAIT_GO: &str =
+    "until curl -sf www.origin.test/files/go?try=$((tries += 1)); do sleep 0.2; done";
 
 #[test]
 fn a_run_is_checked_apart_and_its_work_outlives_its_session() {

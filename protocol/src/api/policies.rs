@@ -199,7 +199,7 @@ pub struct Secret {
 
 /// Where the server gets a secret's tokens. Hosts get only the tokens.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case", deny_unknown_fields)]
+#[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Issuer {
     /// The secret's value is the app's private key, as PEM.
     GithubApp {

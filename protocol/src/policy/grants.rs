@@ -9,7 +9,7 @@ use super::{
     git::GitRule,
     http::HttpRule,
     inference::{Endpoint, PROVIDERS, is_provider},
-    mcp::McpTool,
+    mcp_names::McpTool,
     path::resolve,
     preset::{Preset, Source},
     request::Request,

@@ -1,6 +1,6 @@
 //! Rules on the tools of MCP servers, and the decisions on calls to those tools.
 
-use std::{fmt, str::FromStr};
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -8,14 +8,12 @@ use utoipa::ToSchema;
 use super::{
     Policy,
     decision::{Decision, Denial},
-    path::{PathPattern, Segments, glob, literal_length, readings},
+    mcp_names::{McpTool, McpUrl, check_tool_pattern},
+    path::{Segments, glob, literal_length, readings},
     request::{Body, Request},
-    rule::Rule,
     widening::Widening,
 };
 use crate::text::quoted;
-
-const MAX_TOOL_BYTES: usize = 128;
 
 /// Allows an MCP server, for these tools only. In a tool's name, `*` stands for anything.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -32,103 +30,6 @@ pub struct McpRule {
     pub deny: Vec<String>,
 }
 
-/// The address that an MCP client is given, for Streamable HTTP or for SSE.
-#[derive(Clone, Debug, PartialEq, Eq, ToSchema)]
-#[schema(value_type = String, example = "https://mcp.example.com/mcp")]
-pub struct McpUrl((url::Url, Rule, PathPattern));
-
-/// `URL#TOOL`.
-#[derive(Clone, Debug, PartialEq, Eq, ToSchema)]
-#[schema(value_type = String, example = "https://mcp.example.com/mcp#create_issue")]
-pub struct McpTool((McpUrl, String));
-
-/// Whether every server reads this name of a tool as it is written.
-pub fn is_tool_name(name: &str) -> bool {
-    (1..=MAX_TOOL_BYTES).contains(&name.len())
-        && name.trim() == name
-        && name.bytes().all(|byte| matches!(byte, b' '..=b'~'))
-}
-
-fn check_tool_pattern(pattern: &str) -> Result<(), String> {
-    match is_tool_name(pattern.trim()) {
-        true => Ok(()),
-        false => Err(format!("{} is not a tool's name. Write one like search_*", quoted(pattern))),
-    }
-}
-
-impl McpUrl {
-    pub fn destination(&self) -> &Rule {
-        &self.0.1
-    }
-
-    /// A request that carries a message to the server.
-    pub(super) fn example(&self) -> Option<Request> {
-        Request::to_url("POST", &self.0.0, Body::Data)
-    }
-}
-
-impl FromStr for McpUrl {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let parse = || {
-            let mut url = url::Url::parse(text.trim()).ok()?;
-            // Like any rule, this one does not look at the query.
-            url.set_query(None);
-            url.set_fragment(None);
-            let is_plain = ["https", "http"].contains(&url.scheme())
-                && url.username().is_empty()
-                && url.password().is_none()
-                && !url.as_str().contains('*');
-            let destination = Request::to_url("POST", &url, Body::Data)?.rule()?;
-            let path = url.path().parse().ok()?;
-            is_plain.then_some(Self((url, destination, path)))
-        };
-        parse().ok_or_else(|| {
-            "an MCP server's `url` starts with https:// or http://, and has no login or wildcard. Write one like https://mcp.example.com/mcp"
-                .to_owned()
-        })
-    }
-}
-
-impl fmt::Display for McpUrl {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.0.fmt(f)
-    }
-}
-
-crate::serde_as_text!(McpUrl);
-
-impl McpTool {
-    pub fn url(&self) -> &McpUrl {
-        &self.0.0
-    }
-
-    pub fn pattern(&self) -> &str {
-        &self.0.1
-    }
-}
-
-impl FromStr for McpTool {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (url, tool) = text
-            .split_once('#')
-            .ok_or("write a tool like https://mcp.example.com/mcp#create_issue")?;
-        check_tool_pattern(tool)?;
-        Ok(Self((url.parse()?, tool.trim().to_owned())))
-    }
-}
-
-impl fmt::Display for McpTool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}#{}", self.url(), self.pattern())
-    }
-}
-
-crate::serde_as_text!(McpTool);
-
 impl McpRule {
     pub(super) fn patterns(&self) -> impl Iterator<Item = &String> {
         self.tools.iter().chain(&self.ask).chain(&self.deny)
@@ -144,10 +45,14 @@ impl McpRule {
         self.patterns().try_for_each(|pattern| check_tool_pattern(pattern))
     }
 
+    pub(super) fn widening(&self, tool: &str) -> Option<Widening> {
+        McpTool::exactly(&self.url, tool).map(Box::new).map(Widening::Tool)
+    }
+
     /// Whether any server could take the request for one to this rule's address.
     fn covers(&self, request: &Request, path: Option<&[Segments; 2]>) -> bool {
-        let McpUrl((_, destination, pattern)) = &self.url;
-        destination.allows(&request.destination, request.port) && pattern.may_match(path)
+        self.url.destination().allows(&request.destination, request.port)
+            && self.url.path().may_match(path)
     }
 
     /// The decision on a request that the rule covers, before its messages have been read.
@@ -161,7 +66,7 @@ impl McpRule {
             "GET" | "DELETE" | "HEAD" | "OPTIONS" => request.body == Body::Absent,
             _ => false,
         };
-        if is_transport && path.is_some_and(|path| self.url.0.2.matches(path)) {
+        if is_transport && path.is_some_and(|path| self.url.path().matches(path)) {
             return Decision::Allow(Some(self.to_string()));
         }
         let reason =
@@ -229,14 +134,6 @@ impl Policy {
             let reason = format!("no [[mcp]] rule allows the tool {}", quoted(tool));
             self.refuse(Denial::limited(reason, first.widening(tool)))
         }
-    }
-}
-
-impl McpRule {
-    /// A guest must not get a wildcard into a rule by asking for one.
-    pub(super) fn widening(&self, tool: &str) -> Option<Widening> {
-        (is_tool_name(tool) && !tool.contains('*'))
-            .then(|| Widening::Tool(Box::new(McpTool((self.url.clone(), tool.to_owned())))))
     }
 }
 

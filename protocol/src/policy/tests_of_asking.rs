@@ -169,6 +169,8 @@ fn a_ceiling_can_ask_and_no_question_passes_it() {
     );
     assert!(!policy.is_open(&"a.test".parse().unwrap(), 443));
     assert_eq!(policy.time_to_answer().to_string(), "1h");
+    let watched = policy.decide(&"watched.test".parse().unwrap(), Some(443));
+    assert_eq!(watched.summary().1.unwrap(), "watched.test of the team's ceiling");
     assert_requests(&parse("").under(parse(ceiling)), &[("GET watched.test/", DENIED)]);
 }
 

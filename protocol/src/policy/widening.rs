@@ -6,7 +6,7 @@ use super::{
     git::{Repo, RepoRefs},
     http::HttpRule,
     inference::ProviderTool,
-    mcp::McpTool,
+    mcp_names::McpTool,
     path::readings,
     request::Request,
     rule::Rule,

@@ -130,10 +130,7 @@ async fn always_adds_a_rule_that_settles_other_questions_but_never_passes_the_ce
     );
     assert_eq!(until_ruling(&paddock, "web", &second).await, Ruling::Yes);
     let shown = approval(&paddock, &watched).await;
-    assert!(
-        shown["rule"] == "watched.test of the team's ceiling" && shown["always"] == json!([]),
-        "{shown}"
-    );
+    assert_eq!(shown["always"], json!([]));
     answer(admin, &watched, "approve", json!({"always": true}))
         .await
         .refused("no_effect", "ceiling asks");

@@ -148,14 +148,16 @@ async fn an_instruction_reaches_the_agent_and_is_repeated_until_its_model_has_an
 }
 
 #[tokio::test]
-async fn an_agent_is_told_to_wrap_up_near_its_budget_or_its_deadline() {
+async fn an_agent_is_told_to_wrap_up_near_its_budget() {
     let paddock = with_agent(json!({"budget_usd": 1})).await;
     call_model(&paddock.host(), "night", Some(750_000));
     until_resumed_with(&paddock, "Only $0.15 is left of the run's budget. Wrap up").await;
     paddock.host().end_agent("night", 0).await;
     assert_eq!(warning_codes(&paddock.tick_until_run("night", "ended").await), ["wrapped_up"]);
-    drop(paddock);
+}
 
+#[tokio::test]
+async fn an_agent_is_told_to_wrap_up_near_its_deadline() {
     let paddock = with_agent(json!({"timeout_seconds": 8 * 3600})).await;
     paddock.advance(8 * HOUR - 10 * MINUTE).await;
     until_resumed_with(&paddock, "s are left until the run's deadline. Wrap up").await;

@@ -57,7 +57,13 @@ async fn every_route_refuses_an_unknown_parameter_and_a_body_that_it_does_not_ta
 #[test]
 fn every_body_refuses_unknown_fields_at_any_depth() {
     // An enum has no fields to spare, and the test above tries the size.
-    const CHECKED_OTHERWISE: [&str; 2] = ["SecretPlace", "TerminalSize"];
+    const CHECKED_OTHERWISE: [&str; 3] = ["Issuer", "SecretPlace", "TerminalSize"];
+    // utoipa leaves `deny_unknown_fields` out of a tagged enum's schema.
+    let issuer = |json| serde_json::from_value::<paddock_protocol::api::Issuer>(json).is_ok();
+    assert!(
+        issuer(json!({"type": "github_app", "id": "7"}))
+            && !issuer(json!({"type": "github_app", "id": "7", "colour": "red"}))
+    );
     let description = description();
     let bodies = own_routes(&description).map(|(_, path, it)| (&path[..], &it["requestBody"]));
     let mut pending: Vec<(&str, &Value)> = bodies.collect();

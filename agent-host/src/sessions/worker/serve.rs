@@ -77,7 +77,7 @@ impl Worker {
         };
 
         tokio::select! {
-                        () = enforce => return self.sleep_until_answered(desired),
+            () = enforce => return self.sleep_until_answered(desired),
             never = vm.keep_clock_adjusted() => match never {},
             _ = self.intents.changed() => return Ok(()),
             _ = egress_changes.changed() => {

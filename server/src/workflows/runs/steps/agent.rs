@@ -73,7 +73,7 @@ pub async fn work(app: &Arc<App>, run: &StoredRun) -> Result<()> {
             ending = guest.job(&phase, outages.heading(), process, &prompt) => ending,
             never = interruption::when_due(app, run, &guest) => match never {},
             never = watch::monitor(app, run) => match never {},
-                        never = save::save_periodically(app, run) => match never {},
+            never = save::save_periodically(app, run) => match never {},
         };
         Box::pin(wait_for_answers(app, run, ending)).await
     };
