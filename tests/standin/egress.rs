@@ -99,10 +99,7 @@ fn wildcards_match_whole_labels_in_any_spelling_and_deny_wins() {
         "s",
         "--allow '*.a.test' --deny no.a.test --allow Bücher.test --allow xn--mnchen-3ya.test",
     );
-    for host in ["x.a.test", "X.A.test.", "xn--bcher-kva.test", "bücher.test", "münchen.test"] {
-        assert_eq!(status(&bed, "s", &format!("http://{host}")), "200", "{host}");
-    }
-    assert_eq!(status(&bed, "s", "https://x.a.test"), "200");
+    // The refusals come first, since an allowed request's connection can still send a late acknowledgement.
     let before = bed.packets_seen();
     for host in ["a.test", "xa.test", "a.test.b.test", "NO.a.test."] {
         for scheme in ["http", "https"] {
@@ -112,6 +109,10 @@ fn wildcards_match_whole_labels_in_any_spelling_and_deny_wins() {
     }
     bed.event("s", json!({"kind": "connect", "destination": "no.a.test", "verdict": "denied", "rule": "no.a.test"}));
     assert_eq!(bed.packets_seen(), before);
+    for host in ["x.a.test", "X.A.test.", "xn--bcher-kva.test", "bücher.test", "münchen.test"] {
+        assert_eq!(status(&bed, "s", &format!("http://{host}")), "200", "{host}");
+    }
+    assert_eq!(status(&bed, "s", "https://x.a.test"), "200");
 }
 
 #[test]
