@@ -126,11 +126,14 @@ trust-tools: dev-template
 	$(AS_ROOT) sh tests/full/mirror_tools.sh $(TARGET)/tmp/tools
 
 # The programs of 0.1.0. Its hosts outlast its servers, and its guest agent lives on in snapshots.
-$(FIRST_RELEASE): | compiler
+# The benchmarks compare with an optimised build of them.
+$(FIRST_RELEASE): PROFILE := dev
+$(FIRST_RELEASE)-optimised: PROFILE := release
+$(FIRST_RELEASE) $(FIRST_RELEASE)-optimised: | compiler
 	rm -rf $@.source && mkdir -p $@.source/programs
 	git archive $(RELEASE_0_1_0) | tar -xC $@.source
-	cd $@.source && SQLX_OFFLINE=true cargo build --locked --workspace --target-dir target --bins --example testbed
-	cd $@.source/target/debug && cp --parents paddock paddock-guest examples/testbed ../../programs
+	cd $@.source && SQLX_OFFLINE=true cargo build --locked --profile $(PROFILE) --workspace --target-dir target --bins --example testbed
+	cd $@.source/target/$(PROFILE:dev=debug) && cp --parents paddock paddock-guest examples/testbed ../../programs
 	mv $@.source/programs $@ && rm -rf $@.source
 
 test-agents: dev-template
@@ -202,10 +205,11 @@ test-install: test-build
 	rm -rf "$$scratch/paddock-source" $(CARGO_DIR)/git/*/paddock-source-*; \
 	INSTALLED="$$scratch/bin" $(END_TO_END) --test install
 
-bench: compiler
+bench: compiler $(FIRST_RELEASE)-optimised
 	@scripts/install-packages $(TEST_PACKAGES) libnginx-mod-stream mitmproxy openssh-server wrk
 	cargo build --locked --release --workspace --bins --example bench --example testbed
-	$(PREPARE) $(TARGET)/release/paddock
+	$(PREPARE) $(TARGET)/release/paddock --with-dev
+	$(PREPARE) $(FIRST_RELEASE)-optimised/paddock
 	@$(AS_ROOT) $(TARGET)/release/examples/bench $(ONLY)
 
 testbed: test-build

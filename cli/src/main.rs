@@ -38,6 +38,7 @@ struct Arguments {
 }
 
 #[derive(Subcommand)]
+
 enum Command {
     /// Start a server and a host on this machine, with a session to try
     #[cfg(daemons)]
@@ -324,7 +325,10 @@ fn interface() -> clap::Command {
 
 fn main() -> ExitCode {
     completion::answer_shell(interface);
-    let arguments = Arguments::from_arg_matches(&interface().get_matches());
+    // Only help and errors need the examples, and giving each command its own takes longer than a request.
+    let matches =
+        Arguments::command().try_get_matches().unwrap_or_else(|_| interface().get_matches());
+    let arguments = Arguments::from_arg_matches(&matches);
     let Arguments { command, json } = arguments.unwrap_or_else(|error| error.exit());
     // As with ssh, 255 tells our own failure from the command's.
     let failure = if matches!(command, Command::Attach(_) | Command::Exec(_) | Command::Ssh(_)) {

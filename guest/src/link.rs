@@ -3,7 +3,10 @@
 use std::{fs, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use paddock_protocol::guest::{Frame, Link, Reply, Request, VSOCK_PORT};
+use paddock_protocol::{
+    Mebibytes,
+    guest::{Frame, Link, Reply, Request, VSOCK_PORT},
+};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::UnixListener,
@@ -106,6 +109,12 @@ impl Agent {
                 Ok(Reply::Done)
             }
             Request::MeasureAudit => auditd::settled_length().await.map(Reply::Length),
+            Request::MeasureMemory => {
+                let info = rustix::system::sysinfo();
+                Ok(Reply::FreeMemory(Mebibytes(
+                    ((info.freeram * u64::from(info.mem_unit)) >> 20) as u32,
+                )))
+            }
             Request::IsBusy => {
                 Ok(Reply::Busy(self.channels.were_used() || activity::has_user_processes()))
             }

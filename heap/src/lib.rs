@@ -21,6 +21,7 @@ type Number = u16;
 const NOBODY: Number = 0;
 const ACCOUNTS: usize = 1 << 14;
 const LEFT_OVER_BYTES: isize = 1 << 20;
+const MAX_UNBOOKED_BYTES: isize = 1 << 18;
 
 #[global_allocator]
 static ALLOCATOR: Charging = Charging;
@@ -29,6 +30,8 @@ static IS_OPEN: [AtomicBool; ACCOUNTS] = [const { AtomicBool::new(false) }; ACCO
 
 thread_local! {
     static CURRENT: Cell<Number> = const { Cell::new(NOBODY) };
+    /// The current account's bytes that are not in its balance yet. Threads that share a balance slow each other.
+    static UNBOOKED: Cell<isize> = const { Cell::new(0) };
 }
 
 pub struct Account(Number);
@@ -78,17 +81,34 @@ fn with_current<T>(account: Number, work: impl FnOnce() -> T) -> T {
     struct Restore(Number);
     impl Drop for Restore {
         fn drop(&mut self) {
-            CURRENT.set(self.0);
+            switch_to(self.0);
         }
     }
-    let _restore = Restore(CURRENT.replace(account));
+    let _restore = Restore(switch_to(account));
     work()
+}
+
+/// Returns the account that was current.
+fn switch_to(account: Number) -> Number {
+    let before = CURRENT.replace(account);
+    add_to_balance(before, UNBOOKED.take());
+    before
 }
 
 struct Charging;
 
 fn book(account: Number, bytes: isize) {
-    if account != NOBODY {
+    if account != CURRENT.get() {
+        return add_to_balance(account, bytes);
+    }
+    UNBOOKED.set(UNBOOKED.get() + bytes);
+    if UNBOOKED.get().abs() > MAX_UNBOOKED_BYTES {
+        add_to_balance(account, UNBOOKED.take());
+    }
+}
+
+fn add_to_balance(account: Number, bytes: isize) {
+    if account != NOBODY && bytes != 0 {
         BALANCES[usize::from(account)].fetch_add(bytes, Relaxed);
     }
 }

@@ -57,6 +57,10 @@ impl Version {
         matches!(self.numbers, [1, 16, 0 | 1])
     }
 
+    pub fn has_free_page_reporting(self) -> bool {
+        self >= Self::new(1, 14, 0)
+    }
+
     pub fn has_discard(self) -> bool {
         self >= Self::new(1, 17, 0)
     }

@@ -6,7 +6,7 @@
 use std::{
     fs::{self, File},
     os::unix::fs::chown,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::Stdio,
     time::{Duration, Instant},
 };
@@ -18,6 +18,7 @@ use paddock_protocol::{
     ChannelId,
     guest::{Attach, Command, Frame, Link, Process, Request, Target, VSOCK_PORT},
 };
+use paddock_tests::{ORIGIN, Testbed, eventually};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -25,6 +26,8 @@ use tokio::{
     process::Child,
     time::{sleep, timeout},
 };
+
+use crate::report::number;
 
 pub const DIRTY_16_MIB: &str =
     "dd if=/dev/urandom of=/dev/shm/dirty bs=1M count=16 conv=notrunc status=none; echo done";
@@ -39,6 +42,44 @@ struct Vm {
     process: Child,
 }
 
+/// Takes this program's measurements on a testbed's host.
+pub struct Bare<'a> {
+    bed: &'a Testbed,
+    program: String,
+}
+
+impl<'a> Bare<'a> {
+    /// An emulated host is given this program, and room for a parent and eight forks.
+    pub fn on(bed: &'a Testbed) -> Self {
+        if !bed.is_emulated() {
+            return Self { bed, program: crate::own_path() };
+        }
+        bed.run(&format!("strip -o www/bench {}", crate::own_path())).ok();
+        bed.on_host(&format!(
+            "busybox wget -qO ../bench http://{ORIGIN}/files/bench; chmod +x ../bench"
+        ))
+        .ok();
+        let room = r#"'/^\[capacity\]/a cpus = 16\nmemory = "20G"\ndisk = "40G"'"#;
+        bed.on_host(&format!("sed -i {room} /etc/paddock/host.toml")).ok();
+        bed.kill_host_agent();
+        bed.restart_host_agent();
+        eventually(
+            || bed.run("paddock host ls --json").json(),
+            |hosts| hosts[0]["capacity"]["cpus"] == 16,
+        );
+        Self { bed, program: "../bench".to_owned() }
+    }
+
+    pub fn measure(&self, arguments: &str) -> Result<f64> {
+        number(&self.bed.on_host(&format!("{} bare {arguments}", self.program)).ok())
+    }
+
+    /// What ends the name of a row that is measured here.
+    pub fn mark(&self) -> &'static str {
+        if self.bed.is_emulated() { ", emulated" } else { "" }
+    }
+}
+
 /// Takes the measurement that `arguments` name, and prints its figure.
 #[tokio::main]
 pub async fn run(arguments: &[&str]) -> Result<()> {
@@ -49,14 +90,23 @@ pub async fn run(arguments: &[&str]) -> Result<()> {
         let snapshot = template(mib.parse()?)?;
         let before = used_memory()?;
         let mut started = Instant::now();
-        let vms =
-            try_join_all((0..count.parse()?).map(|index| Vm::restore(&snapshot, index))).await?;
+        let restore = |index| Vm::restore(&snapshot, index, *what == "diff");
+        let vms = try_join_all((0..count.parse()?).map(restore)).await?;
         match *what {
             "restore" => {}
             "snapshot" => {
                 vms[0].run(DIRTY_16_MIB).await?;
                 started = Instant::now();
-                vms[0].snapshot().await?;
+                vms[0].snapshot("Full", "whole").await?;
+                vms[0].resume().await?;
+            }
+            "diff" => {
+                // The first diff also has all that the restore has touched.
+                vms[0].run(DIRTY_16_MIB).await?;
+                vms[0].synced_diff("memory", "first").await?;
+                vms[0].run(DIRTY_16_MIB).await?;
+                started = Instant::now();
+                vms[0].synced_diff("first", "second").await?;
             }
             "memory" => {
                 sleep(SETTLE).await;
@@ -104,9 +154,14 @@ fn template(mib: u64) -> Result<Snapshot> {
         .context("no template of that size")
 }
 
+fn reflink(from: &Path, to: &Path) -> Result<()> {
+    rustix::fs::ioctl_ficlone(File::create(to)?, File::open(from)?)?;
+    Ok(chown(to, Some(UID), Some(UID))?)
+}
+
 impl Vm {
     /// Returns once a command in the VM has printed.
-    async fn restore(snapshot: &Snapshot, index: usize) -> Result<Self> {
+    async fn restore(snapshot: &Snapshot, index: usize, tracks_dirty_pages: bool) -> Result<Self> {
         let base = std::path::absolute(FOLDER)?;
         let jail = base.join(format!("firecracker/{index}/root"));
         fs::create_dir_all(&jail)?;
@@ -117,8 +172,7 @@ impl Vm {
         ] {
             fs::hard_link(file, jail.join(name))?;
         }
-        rustix::fs::ioctl_ficlone(File::create(jail.join("disk"))?, File::open(snapshot.disk())?)?;
-        chown(jail.join("disk"), Some(UID), Some(UID))?;
+        reflink(&snapshot.disk(), &jail.join("disk"))?;
         let script = format!(
             r#"printf 'tuntap add tap0 mode tap user {UID}\nlink set tap0 up\n' | ip -batch - &&
                exec "$0/jailer" --id {index} --exec-file "$0/firecracker" --uid {UID} --gid {UID} --chroot-base-dir "$1" -- --api-sock api"#
@@ -136,17 +190,40 @@ impl Vm {
             pause = pause.mul_f32(1.1);
         }
         let memory = json!({"backend_type": "File", "backend_path": "memory"});
-        vm.call(
-            "PUT /snapshot/load",
-            json!({"snapshot_path": "state", "mem_backend": memory, "resume_vm": true}),
-        )
-        .await?;
+        let mut load = json!({"snapshot_path": "state", "mem_backend": memory, "resume_vm": true});
+        if tracks_dirty_pages {
+            // The newer name is unknown to 1.12, and every version takes this one.
+            load["enable_diff_snapshots"] = true.into();
+        }
+        vm.call("PUT /snapshot/load", load).await?;
         vm.run("echo up").await.context("a bare VM does not answer").map(|()| vm)
     }
 
-    async fn snapshot(&self) -> Result<()> {
+    /// Leaves the VM paused.
+    async fn snapshot(&self, kind: &str, name: &str) -> Result<()> {
         self.call("PATCH /vm", json!({"state": "Paused"})).await?;
-        self.call("PUT /snapshot/create", json!({"snapshot_type": "Full", "snapshot_path": "state.new", "mem_file_path": "memory.new"})).await?;
+        let state = format!("{name}.state");
+        self.call(
+            "PUT /snapshot/create",
+            json!({"snapshot_type": kind, "snapshot_path": state, "mem_file_path": name}),
+        )
+        .await
+    }
+
+    /// The least that gives a whole snapshot which survives a power cut: the memory, the state and the disk.
+    async fn synced_diff(&self, base: &str, name: &str) -> Result<()> {
+        let [memory, state, disk] =
+            ["", ".state", ".disk"].map(|end| self.jail.join(format!("{name}{end}")));
+        reflink(&self.jail.join(base), &memory)?;
+        self.snapshot("Diff", name).await?;
+        reflink(&self.jail.join("disk"), &disk)?;
+        for path in [&memory, &state, &disk, &self.jail] {
+            File::open(path)?.sync_all()?;
+        }
+        self.resume().await
+    }
+
+    async fn resume(&self) -> Result<()> {
         self.call("PATCH /vm", json!({"state": "Resumed"})).await
     }
 

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use crate::{
-    report::{Report, medians, milliseconds},
+    report::{Report, milliseconds, rounds},
     scale,
 };
 
@@ -14,7 +14,7 @@ const TARGET_MILLISECONDS: f64 = 2000.0;
 pub fn run(report: &mut Report) -> Result<()> {
     let bed = scale::simulated_fleet(SESSIONS, HOSTS);
     let count = |state: &str| format!("paddock ls --state {state} --json | grep -c '\"template\"'");
-    let [block, quarantine] = medians(5, || {
+    let [block, quarantine] = rounds(5, || {
         let block = milliseconds(&bed, "paddock block add paste.example")?;
         bed.run("paddock block rm paste.example").ok();
         let quarantine = milliseconds(&bed, "paddock quarantine add --all")?;
@@ -24,11 +24,16 @@ pub fn run(report: &mut Report) -> Result<()> {
         bed.wait_until(&format!("[ $({}) = {SESSIONS} ]", count("running")));
         Ok([block, quarantine])
     })?;
-    report.row_without_peer("Blocking a name for 1,000 sessions", "ms", block, TARGET_MILLISECONDS);
+    report.row_without_peer(
+        "Blocking a name for 1,000 sessions",
+        "ms",
+        &block,
+        TARGET_MILLISECONDS,
+    );
     report.row_without_peer(
         "A quarantine of 1,000 sessions",
         "ms",
-        quarantine,
+        &quarantine,
         TARGET_MILLISECONDS,
     );
     Ok(())

@@ -5,11 +5,17 @@
 
 mod bare;
 mod containment;
+mod downloads;
+mod flood;
+mod memory;
+mod metering;
 mod parser;
 mod proxy;
 mod report;
+mod runs;
 mod scale;
 mod simulated;
+mod site;
 mod ssh;
 mod stages;
 mod sync;
@@ -22,10 +28,15 @@ use self::report::Report;
 
 type Group = fn(&mut Report) -> Result<()>;
 
-const GROUPS: [(&str, Group); 8] = [
+const GROUPS: [(&str, Group); 13] = [
     ("vms", vms::run),
+    ("memory", memory::run),
     ("stages", stages::run),
     ("proxy", proxy::run),
+    ("downloads", downloads::run),
+    ("metering", metering::run),
+    ("flood", flood::run),
+    ("runs", runs::run),
     ("ssh", ssh::run),
     ("sync", sync::run),
     ("parser", parser::run),

@@ -13,7 +13,7 @@ use paddock_agent_host::{audit::auditd::Parser, config::DEFAULT_CACHE_DIR, image
 use paddock_protocol::guest::MAX_CHUNK;
 use paddock_tests::Tier;
 
-use crate::report::{Report, Target, medians, milliseconds};
+use crate::report::{Report, Target, milliseconds, rounds};
 
 const WORK: &str = "git init -q repo; cd repo; for n in 1 2 3 4 5; do echo $n >$n.txt; cp $n.txt 'a copy'; git add .; done; \
     curl -s http://a.test; rm -r ../repo";
@@ -31,7 +31,7 @@ pub fn run(report: &mut Report) -> Result<()> {
     let toolbox = TOOLBOX.folder(DEFAULT_CACHE_DIR.as_ref()).join("toolbox.ext4");
     bed.run(&format!("paddock down; mount --mkdir -o loop,ro {} toolbox", toolbox.display())).ok();
     bed.run("mount --bind . toolbox/tmp").ok();
-    let figures = medians(3, || {
+    let figures = rounds(3, || {
         Ok([
             parse(&bed.folder.join("audit.log"))?,
             milliseconds(&bed, "chroot toolbox ausearch -i --input /tmp/audit.log >/dev/null")?,
@@ -40,7 +40,7 @@ pub fn run(report: &mut Report) -> Result<()> {
     report.row(
         "Parsing an audit log",
         "MB/s",
-        figures.map(|time| log.len() as f64 / time / 1e3),
+        &figures.map(|times| times.map(|time| log.len() as f64 / time / 1e3)),
         Target::AtLeast(10.0),
     );
     Ok(())

@@ -1,29 +1,30 @@
 //! The egress proxy beside nginx, and the events that it makes beside `COPY`.
 
 use anyhow::{Context, Result, ensure};
-use paddock_tests::{ORIGIN, Testbed, Tier, eventually};
+use paddock_tests::{Testbed, eventually};
 
-use crate::report::{Report, Target, figure, medians, milliseconds, number, numbers};
+use crate::{
+    report::{Report, Series, Target, figure, milliseconds, number, numbers, rounds},
+    site::{self, PEERS_CLIENT},
+};
 
-const PEERS_CLIENT: &str = "nsenter --net=client.ns";
+const MITMPROXY: &str = "mitmdump --quiet --set confdir=mitm --listen-port 9003 --mode reverse:https://api.origin.test:9443 \
+    --set ssl_verify_upstream_trusted_ca=ca.crt --modify-headers '/~q/Authorization/real-value'";
 const ASKING: &str = "ask = ['*', '*.a.test']
     http = [{ destination = 'api.origin.test:9443', methods = ['DELETE'], ask = true }]
     mcp = [{ url = 'https://mcp.origin.test/mcp', ask = ['*'] }]";
 const COLUMNS: &str = "session_id, team_id, seq, time, source, kind, detail, hash";
 
 pub fn run(report: &mut Report) -> Result<()> {
-    let bed = crate::testbed(Tier::StandIn);
+    let bed = site::testbed();
     // One session stands for a host's many, so it gets the pace of all.
     bed.run("echo 'events_per_second = 1000000' >>host.toml").ok();
     bed.kill_host_agent();
     bed.restart_host_agent();
-    bed.run(&format!("origin={ORIGIN}\n{}", include_str!("proxy.sh"))).ok();
+
     bed.run("echo real-value | paddock secret set key --to api.origin.test:9443 --env KEY").ok();
     bed.run(": >bench.toml; paddock policy set bench").ok();
-    let id =
-        bed.create_session("s", "--policy bench --secret key --passthrough www.origin.test:9443");
-    let outer = bed.pid_on_host(&format!("store/sessions/{id}/run/process.json"));
-    let guest = format!("nsenter -t $(pgrep -P {outer}) -n");
+    let guest = site::guest(&bed, "--policy bench --secret key");
     let placeholder = bed.ssh("s", "echo $KEY").ok();
     let load = |client: &str, address: &str| {
         let printed = bed
@@ -41,7 +42,7 @@ pub fn run(report: &mut Report) -> Result<()> {
     };
 
     let server = bed.run("cat up/run/server.json").json()["record"]["pid"].clone();
-    let [ours, nginx, stored, copied] = medians(5, || {
+    let [ours, nginx, stored, copied] = rounds(7, || {
         let (_, nginx) = load(PEERS_CLIENT, "192.0.2.1:9001")?;
         let before = bed.sql("select max(id) from events");
         // The events only reach the spool, as nginx's only reach its log. Storing them is the next figure.
@@ -54,39 +55,25 @@ pub fn run(report: &mut Report) -> Result<()> {
     report.row(
         "Requests with a secret swapped and events spooled",
         "/s",
-        [ours, nginx],
+        &[ours, nginx],
         Target::AtLeast(1.0),
     );
-    report.row("Events from spool to queryable", "/s", [stored, copied], Target::AtLeast(0.5));
-    let [asking, plain] =
+    report.row("Events from spool to queryable", "/s", &[stored, copied], Target::AtLeast(0.8));
+    let figures =
         beside_rules_that_ask(&bed, |client| Ok(load(client, "api.origin.test:9443")?.1), &guest)?;
     report.row(
         "Those requests beside rules that ask about others",
         "/s",
-        [asking, plain],
+        &figures,
         Target::AtLeast(0.95),
     );
+    bed.background("mitm", MITMPROXY);
     bed.wait_until("curl -skf https://192.0.2.1:9003");
     report.note(format!(
         "mitmproxy makes {} of those requests a second.",
         figure(load(PEERS_CLIENT, "192.0.2.1:9003")?.1)
     ));
 
-    let download = |client: &str, flags: &str| {
-        let curl = format!(
-            "{client} curl -sSf -o /dev/null -w '%{{speed_download}}' {flags} https://www.origin.test:9443/large"
-        );
-        anyhow::Ok(number(&bed.run(&curl).ok())? / 1e6)
-    };
-    let [ours, nginx, direct] = medians(7, || {
-        Ok([
-            download(&guest, "")?,
-            download(PEERS_CLIENT, "--connect-to ::192.0.2.1:9002")?,
-            download("", "")?,
-        ])
-    })?;
-    report.row("Passed-through TLS, bulk", "MB/s", [ours, nginx], Target::AtLeast(1.2));
-    report.note(format!("With no proxy at all, that download runs at {} MB/s.", figure(direct)));
     Ok(())
 }
 
@@ -95,7 +82,7 @@ fn beside_rules_that_ask(
     bed: &Testbed,
     rate: impl Fn(&str) -> Result<f64>,
     guest: &str,
-) -> Result<[f64; 2]> {
+) -> Result<[Series; 2]> {
     let server = bed.run("cat up/run/server.json").json()["record"]["pid"].clone();
     let rate_under = |policy: &str| {
         bed.write("bench.toml", policy);
@@ -108,7 +95,7 @@ fn beside_rules_that_ask(
         eventually(|| bed.sql(&has_caught_up), |answer| answer == "t");
         measured
     };
-    medians(7, || Ok([rate_under(ASKING)?, rate_under("")?]))
+    rounds(7, || Ok([rate_under(ASKING)?, rate_under("")?]))
 }
 
 /// Waits for an event of every request. Returns how many a second were stored, and then copied.

@@ -6,12 +6,12 @@ use std::{thread::sleep, time::Duration};
 use anyhow::{Result, ensure};
 use paddock_tests::{Testbed, Tier, eventually};
 
-use crate::report::{Report, Target, figure, medians, number, numbers, percentile};
+use crate::report::{Report, Target, cpu_seconds, figure, number, numbers, percentile, rounds};
 
 const SESSIONS: usize = 10_000;
 const SESSIONS_PER_HOST: usize = 100;
 const EVENTS_PER_SESSION: usize = 1000;
-const IDLE: Duration = Duration::from_secs(30);
+const IDLE: Duration = Duration::from_secs(20);
 const CURL: &str = r#"curl -sSf --fail-early -H "Authorization: Bearer $PADDOCK_TOKEN" -w '%{stderr}%{time_total}\n'"#;
 
 pub fn run(report: &mut Report) -> Result<()> {
@@ -36,14 +36,14 @@ pub fn run(report: &mut Report) -> Result<()> {
     ];
     for (work, requests) in works {
         let mut all = Vec::new();
-        let figures = medians(5, || {
+        let figures = rounds(9, || {
             round += 1;
             let [large, small] =
                 [latencies(&beds[0], &requests(round))?, latencies(&beds[1], &requests(round))?];
             all.extend(large.clone());
             Ok([large, small].map(|times| percentile(times.into_iter(), 50)))
         })?;
-        report.row(&format!("{work}, at ten times the size"), "ms", figures, Target::AtMost(1.5));
+        report.row(&format!("{work}, at ten times the size"), "ms", &figures, Target::AtMost(1.5));
         tails += &format!(
             "\n| p99: {} | {} ms |",
             work.to_lowercase(),
@@ -54,18 +54,20 @@ pub fn run(report: &mut Report) -> Result<()> {
     let [bed, small] = beds;
     drop(small);
     let server = r#"$(pgrep -f "^[^ ]*paddock serve")"#;
-    let postgres = "$(pgrep -x postgres)";
-    let cpu_seconds = |pids: &str| {
-        // The sum includes the CPU time of children that have ended.
-        let sum = format!(
-            "for pid in {pids}; do cat /proc/$pid/stat || true; done | awk -v hz=$(getconf CLK_TCK) '{{ sum += $14 + $15 + $16 + $17 }} END {{ print sum / hz }}'"
-        );
-        number(&bed.run(&sum).ok())
-    };
-    let before = [cpu_seconds(server)?, cpu_seconds(postgres)?];
-    sleep(IDLE);
-    let busy = [cpu_seconds(server)? - before[0], cpu_seconds(postgres)? - before[1]]
-        .map(|seconds| figure(seconds / IDLE.as_secs_f64() * 100.0));
+    let used =
+        || anyhow::Ok([cpu_seconds(&bed, server)?, cpu_seconds(&bed, "$(pgrep -x postgres)")?]);
+    // Hosts and background jobs stay alert for up to a minute after the last change.
+    sleep(2 * IDLE);
+    let [own, postgres, both] = rounds(3, || {
+        let before = used()?;
+        sleep(IDLE);
+        let after = used()?;
+        let [own, postgres] =
+            [0, 1].map(|it| (after[it] - before[it]) / IDLE.as_secs_f64() * 100.0);
+        Ok([own, postgres, own + postgres])
+    })?;
+    let work = "Idle CPU with 100 hosts and 10,000 sessions, Postgres included";
+    report.row_without_peer(work, "% of a core", &both, 2.0);
     let memory = number(&bed.run(&format!("ps -o rss= -p {server}")).ok())? / 1024.0;
     let held = bed.run("pgrep -cx ssh; paddock host ls | grep -c online").ok();
     ensure!(
@@ -75,7 +77,7 @@ pub fn run(report: &mut Report) -> Result<()> {
     report.note(format!(
         "| One server with 100 hosts, 10,000 sessions and 1,000 SSH connections | |\n|---|---|\n| Memory | {} MiB |\n\
          | Idle CPU, of one core | {}%, and Postgres {}% |{tails}",
-        figure(memory), busy[0], busy[1],
+        figure(memory), figure(own.median()), figure(postgres.median()),
     ));
     Ok(())
 }

@@ -1,22 +1,30 @@
 //! Hosts that speak the real link and run nothing. They report each intent as carried out.
 
-use std::{convert::Infallible, env, time::Duration};
+use std::{convert::Infallible, env, fs, time::Duration};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use bytes::Bytes;
+use chrono::Utc;
 use futures_util::{SinkExt, StreamExt, future::try_join_all};
 use http::{Request, Response, header};
 use http_body_util::Empty;
-use hyper::{body::Incoming, server::conn::http2, service::service_fn};
+use hyper::{body::Incoming, server::conn::http2, service::service_fn, upgrade::Upgraded};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use paddock_protocol::{
-    HostId, Mebibytes, Resources,
+    HostId, Mebibytes, Resources, SessionId, SpoolId,
     api::{EnrolHost, ExpiringToken},
+    event::Source,
     host_link::{
-        self, Capabilities, FromHost, Goal, HostStatus, Observed, Report, Stream, ToHost, messages,
+        self, BatchStored, Capabilities, EventBatch, FromHost, Goal, HostEvent, HostStatus,
+        Messages, Observed, Report, Stream, ToHost, messages,
     },
 };
+use serde_json::{json, value::to_raw_value};
 
+/// While this file holds a session's id, the hosts ship that session's events as fast as the server takes them.
+pub const FLOOD_FILE: &str = "flooded";
+
+const BATCH_BYTES: usize = 2 << 20;
 const HEARTBEAT: Duration = Duration::from_secs(10);
 
 #[tokio::main(flavor = "current_thread")]
@@ -57,15 +65,55 @@ async fn host(client: &reqwest::Client, index: usize) -> Result<()> {
 async fn serve(request: Request<Incoming>) -> Result<()> {
     let stream: Stream =
         serde_json::from_slice(request.headers()[host_link::STREAM_HEADER].as_bytes())?;
-    let mut server =
-        messages::<_, ToHost, FromHost>(TokioIo::new(hyper::upgrade::on(request).await?));
+    let connection = TokioIo::new(hyper::upgrade::on(request).await?);
+    match stream {
+        Stream::Control => obey(messages(connection)).await,
+        Stream::Events => ship(messages(connection)).await,
+        _ => Ok(()),
+    }
+}
+
+/// Floods for as long as [`FLOOD_FILE`] exists. Like a real host, this one says nothing of a spool that has long
+/// been idle.
+async fn ship(mut server: Messages<TokioIo<Upgraded>, BatchStored, EventBatch>) -> Result<()> {
+    loop {
+        let Some(session) =
+            fs::read_to_string(FLOOD_FILE).ok().and_then(|id| id.trim().parse().ok())
+        else {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            continue;
+        };
+        server.send(full_batch(session)?).await?;
+        server.next().await.transpose()?.context("the server left")??;
+    }
+}
+
+fn full_batch(session: SessionId) -> Result<EventBatch> {
+    let detail = json!({
+        "kind": "http", "destination": "api.origin.test", "port": 443, "method": "GET", "path": "/",
+        "status": 200, "verdict": "allowed", "rule": "api.origin.test", "secrets": [],
+    });
+    let detail = serde_json::from_value(detail)?;
+    let event = to_raw_value(&HostEvent {
+        session,
+        time: Utc::now(),
+        source: Source::Host,
+        detail,
+        mark: None,
+    })?;
+    let ends = (event.get().len()..BATCH_BYTES).step_by(event.get().len());
+    let events = ends.map(|end| (end as i64, event.clone())).collect();
+    Ok(EventBatch { spool: SpoolId::generate(), events, complete_until: None })
+}
+
+async fn obey(mut server: Messages<TokioIo<Upgraded>, ToHost, FromHost>) -> Result<()> {
     let status = HostStatus {
         machine: String::new(),
         store: None,
         version: env!("CARGO_PKG_VERSION").to_owned(),
         vmm: "simulated".to_owned(),
         capacity: Resources { cpus: 1024, memory: Mebibytes::gib(512), disk: Mebibytes::gib(4096) },
-        labels: Default::default(),
+        labels: serde_json::from_value(json!({"simulated": "yes"}))?,
         built_ins: vec!["base".to_owned()],
         kind: "simulated".to_owned(),
         capabilities: Capabilities::current(),
@@ -74,7 +122,7 @@ async fn serve(request: Request<Incoming>) -> Result<()> {
     let mut seq = 0;
     loop {
         let desired = tokio::select! {
-            _ = heartbeat.tick(), if stream == Stream::Control => {
+            _ = heartbeat.tick() => {
                 server.send(FromHost::Status(status.clone())).await?;
                 continue;
             }

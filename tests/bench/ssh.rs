@@ -3,7 +3,7 @@
 use anyhow::Result;
 use paddock_tests::{ORIGIN, Tier};
 
-use crate::report::{Report, Target, medians, milliseconds};
+use crate::report::{Report, Target, milliseconds, rounds};
 
 const BULK_MB: u32 = 1000;
 
@@ -42,8 +42,8 @@ END"#
     report.row(
         "`ssh name@gateway true`",
         "ms",
-        medians(21, || both(&format!("{connect} true")))?,
-        Target::AtMost(0.2),
+        &rounds(41, || both(&format!("{connect} true")))?,
+        Target::AtMost(0.1),
     );
     let source = format!("dd if=/dev/zero bs=1MB count={BULK_MB} status=none");
     let sink = "dd of=/dev/null bs=1M status=none";
@@ -51,8 +51,8 @@ END"#
         ("down", format!("{connect} {source} >/dev/null")),
         ("up", format!("{source} | {connect} {sink}")),
     ] {
-        let figures = medians(3, || both(&script))?.map(|time| f64::from(BULK_MB) / time * 1e3);
-        report.row(&format!("SSH bulk, {way}"), "MB/s", figures, Target::AtLeast(1.0));
+        let figures = rounds(3, || Ok(both(&script)?.map(|time| f64::from(BULK_MB) / time * 1e3)))?;
+        report.row(&format!("SSH bulk, {way}"), "MB/s", &figures, Target::AtLeast(1.0));
     }
     Ok(())
 }

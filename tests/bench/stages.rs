@@ -6,7 +6,7 @@ use paddock_tests::{Testbed, Tier, eventually};
 
 use crate::{
     SMALL,
-    report::{Report, figure, medians, numbers, percentile},
+    report::{Report, Target, figure, numbers, percentile, rounds},
 };
 
 /// Each stage, after the step that ends it. The first stage is all that is outside these steps.
@@ -39,14 +39,22 @@ pub const EXEC: &str = "paddock exec s -- sh -c 'echo up'";
 
 /// On the stand-in no emulation hides what Paddock adds.
 pub fn run(report: &mut Report) -> Result<()> {
-    let bed = crate::testbed(Tier::StandIn);
-    let mut profile = Profile::of(CREATE);
-    medians(21, || {
-        let time = profile.time(&bed, &format!("paddock create s {SMALL}"), Some(EXEC))?;
+    let first_release = Testbed::programs().join("../tmp/0.1.0-optimised").canonicalize()?;
+    let mut old = Testbed::without_standin("bench-0.1.0", Tier::StandIn, false);
+    old.reinstall_from(&first_release);
+    let new = crate::testbed(Tier::StandIn);
+    let mut profiles = [Profile::of(CREATE), Profile::of(CREATE)];
+    let own_stages = |profile: &mut Profile, bed: &Testbed| {
+        let whole = profile.time(bed, &format!("paddock create s {SMALL}"), Some(EXEC))?;
         bed.run("paddock rm s").ok();
-        Ok([time])
+        anyhow::Ok(whole - profile.latest("guest-identified")?)
+    };
+    let figures = rounds(41, || {
+        Ok([own_stages(&mut profiles[0], &new)?, own_stages(&mut profiles[1], &old)?])
     })?;
-    report.note(profile.table("a create on the stand-in"));
+    let work = "Paddock's own stages of a create on the stand-in, beside 0.1.0's";
+    report.row(work, "ms", &figures, Target::AtMost(0.333));
+    report.note(profiles[0].table("a create on the stand-in"));
     Ok(())
 }
 
@@ -77,6 +85,12 @@ impl Profile {
         let all = [outside].into_iter().chain(inside).chain(exec.map(|_| times[2] - times[1]));
         self.rounds.push(all.map(|seconds| seconds * 1e3).collect());
         Ok((times[2] - times[0]) * 1e3)
+    }
+
+    /// The last round's milliseconds in the stage that this step ends.
+    fn latest(&self, step: &str) -> Result<f64> {
+        let stage = self.stages.iter().position(|(it, _)| *it == step).context("no such step")?;
+        Ok(self.rounds.last().context("no round yet")?[stage])
     }
 
     /// The medians, without the round of warming up.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use paddock_tests::{Tier, work::SMALL};
 
-use crate::report::{Report, Target, figure, milliseconds, numbers, percentile};
+use crate::report::{Report, figure, milliseconds, numbers, percentile};
 
 const TREE: &str = r"git init -q; printf 'node_modules/\n*.o\n*.log\n/dist\n.env*\n' >.gitignore
     for folder in src/{1..40}/{1..25}; do
@@ -43,7 +43,7 @@ pub fn run(report: &mut Report) -> Result<()> {
         let [median, slowest] = [50, 99].map(|percent| percentile(delays.iter().copied(), percent));
         let work =
             format!("One file of 20,000 {way}, slowest of {EDITS} (median {} ms)", figure(median));
-        report.row(&work, "ms", [slowest, 0.0], Target::MoreByAtMost(2000.0));
+        report.row_without_peer(&work, "ms", &slowest.into(), 2000.0);
     }
 
     let ticks = "awk '{ print $14 + $15 }' /proc/$(cat watch.pid)/stat";

@@ -153,6 +153,36 @@ fn sessions_ride_out_a_killed_host_agent_and_a_killed_server() {
 }
 
 #[test]
+#[ignore = "`make test-slow-vms` runs it"]
+fn a_vm_takes_a_spare_and_starts_without_one_that_has_died() {
+    let bed = testbed();
+    bed.create_session("first", "");
+    let spares = || {
+        let listening = "for api in store/spares/*/run/firecracker/*/root/api; do cat ${api%/firecracker/*}/process.json; echo; done";
+        let records = bed.on_host(listening).stdout;
+        let records =
+            records.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+        Vec::from_iter(records.filter_map(|it| it["record"]["pid"].as_u64()))
+    };
+    // The list stays the same once every spare is ready.
+    let ready = || {
+        let before = spares();
+        std::thread::sleep(std::time::Duration::from_secs(3));
+        Some(before).filter(|before| !before.is_empty() && *before == spares())
+    };
+    let waiting = eventually(ready, Option::is_some).unwrap();
+    let id = bed.create_session("second", "");
+    assert!(waiting.contains(&bed.pid_on_host(&process_record(&id))));
+
+    for pid in eventually(ready, Option::is_some).unwrap() {
+        bed.on_host(&format!("kill -KILL {pid}")).ok();
+    }
+    bed.create_session("third", "");
+    bed.ssh("third", "true").ok();
+    bed.run("paddock rm first second third").ok();
+}
+
+#[test]
 fn a_vm_is_jailed_and_limited_and_leaves_nothing_behind() {
     let bed = testbed();
     let ids = ["one", "two"].map(|name| bed.create_session(name, ""));
@@ -170,6 +200,14 @@ fn a_vm_is_jailed_and_limited_and_leaves_nothing_behind() {
             "cd /sys/fs/cgroup/paddock/{id}; grep -qx {pid} cgroup.procs; cat cpu.max memory.max pids.max | xargs"
         );
         assert_eq!(links, "lo tap0");
+        let process = format!(
+            "awk '/file size/ && !/core/ {{ print $5 }}' /proc/{pid}/limits; cut -d ' ' -f 19 /proc/{pid}/stat"
+        );
+        assert_eq!(
+            bed.on_host(&process).ok(),
+            format!("{}\n0", 2u64 << 30),
+            "its largest file, and its priority"
+        );
         assert_eq!(bed.on_host(&limits).ok(), "125000 100000 675282944 17");
         assert_eq!(
             bed.on_host(&format!("ls /proc/{pid}/root | xargs"))
@@ -187,6 +225,7 @@ fn a_vm_is_jailed_and_limited_and_leaves_nothing_behind() {
         uid.parse::<u32>().unwrap()
     };
     let uids = ids.each_ref().map(|id| facts(id));
+    let pids = ids.each_ref().map(|id| bed.pid_on_host(&process_record(id)));
     assert!(uids[0] != uids[1] && uids.iter().all(|uid| *uid > 2_000_000_000));
 
     // Two disks of 2 GiB that hold a Debian each, and share nearly all of it.
@@ -202,7 +241,7 @@ fn a_vm_is_jailed_and_limited_and_leaves_nothing_behind() {
         ids[0], ids[1]
     );
     assert_eq!(bed.on_host(&left).ok(), "");
-    assert_eq!(bed.on_host("cat /proc/[0-9]*/comm | grep -c firecracker || true").ok(), "0");
+    bed.on_host(&format!("test ! -e /proc/{} -a ! -e /proc/{}", pids[0], pids[1])).ok();
 }
 
 #[test]

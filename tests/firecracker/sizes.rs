@@ -124,3 +124,30 @@ fn a_shutdown_pauses_what_fits_and_powers_the_rest_off_cleanly() {
     )
     .ok();
 }
+
+#[test]
+#[ignore = "`make test-slow-vms` runs it"]
+fn the_host_gets_back_what_a_guest_frees_and_the_guest_can_use_it_again() {
+    let bed = testbed();
+    let id =
+        bed.run("paddock create lender --json --cpus 1 --memory 1G --disk 2G").json()["id"].take();
+    let pid = bed.pid_on_host(&format!("store/sessions/{id}/run/process.json"));
+    let held_mib = || {
+        let kib = bed.on_host(&format!("awk '/RssAnon/ {{ print $2 }}' /proc/{pid}/status")).ok();
+        kib.parse::<u32>().unwrap() / 1024
+    };
+    let fill = "head -c 450M /dev/zero >/dev/shm/large";
+    let before =
+        bed.ssh("lender", &format!("head -c 8M /dev/urandom >/dev/shm/kept; {CHECKSUM}")).ok();
+    bed.run("paddock snapshot create lender early").ok();
+    bed.ssh("lender", fill).ok();
+    assert!(held_mib() > 450);
+    bed.ssh("lender", "rm /dev/shm/large").ok();
+    eventually(held_mib, |held| *held < 200);
+
+    // This snapshot is a diff, and may find the balloon still inflated.
+    bed.run("paddock pause lender").ok();
+    assert_eq!(bed.ssh("lender", CHECKSUM).ok(), before);
+    bed.wait_until("ssh lender@gateway free -m | awk '/Mem:/ { exit $3 > 250 }'");
+    bed.run("paddock snapshot rm lender:early; paddock rm lender").ok();
+}

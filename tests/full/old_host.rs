@@ -11,21 +11,10 @@ const PRICES: &str = "destinations = ['api.anthropic.com']
 /// Each call costs $0.11, and reserves about $0.15.
 const CALL: &str = r#"curl -sS --fail-with-body https://api.anthropic.com/v1/messages -H "x-api-key: $ANTHROPIC_API_KEY" -d '{"model": "m", "stream": true}'"#;
 
-/// The server, the host and the CLI are those of 0.1.0, for as long as the link `release` exists.
-fn install_first_release() -> Testbed {
-    let mut bed = Testbed::without_host();
-    bed.run(&format!("paddock down; rm -r up; ln -s {FIRST_RELEASE} release")).ok();
-    let path = bed.run("echo $TESTBED/release:$PATH").ok();
-    bed.set("PATH", &path);
-    bed.up();
-    bed.use_admins_token();
-    bed.add_standin(FIRST_RELEASE.as_ref());
-    bed
-}
-
 #[test]
 fn sessions_and_runs_go_on_while_first_the_server_and_then_the_host_is_upgraded() {
-    let bed = install_first_release();
+    let mut bed = Testbed::without_host();
+    bed.reinstall_from(FIRST_RELEASE.as_ref());
     bed.start_providers();
     bed.write("prices.toml", PRICES);
     bed.run("paddock prices set prices.toml").ok();

@@ -81,13 +81,17 @@ fn sessions_a_snapshot_and_a_run_carry_on_through_an_upgrade_from_the_first_rele
     machine.run("paddock fork running paused; paddock pause paused; paddock snapshot create running before").ok();
     let agent = "sh -c 'until [ -e /tmp/done ]; do sleep 1; done; echo new >notes.txt'";
     machine.run(&format!("paddock run night --repo github.com/acme/web {SMALL} --check 'grep new notes.txt' -- {agent}")).ok();
-    let vms = machine.as_root("pgrep -x firecracker").ok();
+    let vms = machine.as_root("cat /sys/fs/cgroup/paddock/*/cgroup.procs").ok();
 
     // The upgrade also brings another Firecracker, if the test has one, and a larger store.
     machine.run("mv client bin/paddock").ok();
     machine.write_settings(&newest_firecracker(), &[("store_size", "28G")]);
     machine.install(WITH_SETTINGS).ok();
-    assert_eq!(machine.as_root("pgrep -x firecracker").ok(), vms, "the upgrade restarted a VM");
+    assert_eq!(
+        machine.as_root("cat /sys/fs/cgroup/paddock/*/cgroup.procs").ok(),
+        vms,
+        "the upgrade restarted a VM"
+    );
     println!(
         "{}",
         machine.wait_until("paddock host ls --json | grep '\"size_mib\": 28'; paddock host ls")

@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc};
 
 use anyhow::{Result, bail};
 use paddock_agent_host::{config::Config, supervisor::Supervisor, vm::firecracker::requests};
-use paddock_protocol::{Resources, firecracker::Version};
+use paddock_protocol::{Mebibytes, Resources, firecracker::Version};
 use paddock_telemetry::logging;
 use paddock_tests::{Testbed, Tier, World, names, standin::StandIn};
 use serde_json::{Value, json};
@@ -52,12 +52,13 @@ fn up(tier: Tier) -> Result<()> {
 
 /// One of each request that a host sends to this version.
 fn firecracker_requests(version: Version) -> Value {
-    let mut all = requests::boot(version, Resources::SMALLEST, &["volume0".to_owned()]);
+    let mut all = requests::boot(version, Resources::SMALLEST, true, &["volume0".to_owned()]);
     all.extend([
-        requests::load_snapshot(version),
+        requests::load_snapshot(version, true),
         requests::create_snapshot(true),
         requests::create_snapshot(false),
         requests::limit_drive("disk", 1 << 20, 100),
+        requests::resize_balloon(Mebibytes(100)),
         requests::pause(),
         requests::resume(),
         requests::describe_instance(),

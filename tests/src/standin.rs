@@ -18,7 +18,7 @@ use paddock_agent_host::{
     storage::{Folder, Snapshot, reflink},
     vm::{Allocation, Launch, Vmm},
 };
-use paddock_protocol::{DiskRate, guest::network_script};
+use paddock_protocol::{DiskRate, Mebibytes, guest::network_script};
 use tokio::net::UnixStream;
 
 /// While a file of this name is in the host's state folder, guests never get ready.
@@ -78,12 +78,20 @@ impl Vmm for StandIn {
         Ok(command)
     }
 
-    async fn start(&self, _: &Launch<'_>) -> Result<()> {
+    async fn start(&self, _: &Launch<'_>, _pid: i32) -> Result<()> {
         Ok(())
     }
 
     async fn limit_disks(&self, _: &Folder, _: DiskRate) -> Result<()> {
         Ok(())
+    }
+
+    fn needs_balloon(&self, _: &Folder) -> bool {
+        false
+    }
+
+    async fn resize_balloon(&self, _: &Folder, _: Mebibytes) -> Result<()> {
+        anyhow::bail!("the stand-in has no balloon")
     }
 
     async fn snapshot(&self, folder: &Folder, _: Allocation, into: &Snapshot) -> Result<()> {

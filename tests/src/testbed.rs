@@ -83,6 +83,17 @@ impl Testbed {
         testbed
     }
 
+    /// Starts afresh with the server, the CLI and a stand-in host from this folder. Those programs are used for as long
+    /// as the link `release` exists.
+    pub fn reinstall_from(&mut self, programs: &Path) {
+        self.run(&format!("paddock down; rm -r up; ln -s {} release", programs.display())).ok();
+        let path = self.run("echo $TESTBED/release:$PATH").ok();
+        self.set("PATH", &path);
+        self.up();
+        self.use_admins_token();
+        self.add_standin(programs);
+    }
+
     /// Enrols a stand-in host that runs the programs in this folder, and waits for the host.
     pub fn add_standin(&self, programs: &Path) {
         self.write("host.toml", self.host_config("standin", "up/host"));

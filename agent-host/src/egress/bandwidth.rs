@@ -117,10 +117,19 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Metered<S> {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[io::IoSlice::new(bytes)])
+    }
+
+    /// TLS offers several records at once, which then take one system call.
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffers: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
         let Self { stream, meter: Meter { totals, bandwidth }, delays: [_, delay] } =
             self.get_mut();
         ready!(delay.poll(context));
-        let length = ready!(Pin::new(stream).poll_write(context, bytes))?;
+        let length = ready!(Pin::new(stream).poll_write_vectored(context, buffers))?;
         delay.pay(length, &totals.received, bandwidth);
         Poll::Ready(Ok(length))
     }

@@ -41,6 +41,14 @@ pub fn spawn<F: Future<Output: Send> + Send + 'static>(task: F) -> JoinHandle<F:
     tokio::spawn(paddock_heap::inherit(task))
 }
 
+/// Like [`spawn`], for work that keeps its thread busy.
+pub fn spawn_blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> JoinHandle<T> {
+    let charged = paddock_heap::inherit(async move { work() });
+    tokio::task::spawn_blocking(move || tokio::runtime::Handle::current().block_on(charged))
+}
+
 /// Has hyper use [`spawn`].
 #[derive(Clone)]
 pub struct Executor;

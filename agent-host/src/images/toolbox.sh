@@ -40,10 +40,10 @@ field() { od --address-radix=n --skip-bytes="$1" --read-bytes="$2" --format="u$2
 start=$((($(field 0x1f1 1) + 1) * 512 + $(field 0x248 4)))
 tail -c "+$((start + 1))" vmlinuz | head -c "$(($(field 0x24c 4) - 4))" | zstd -dq >vmlinux
 
-# The modules that must be loaded before any disk can be read, numbered in their order.
+# The drivers of a VM's devices, which are loaded before any disk can be read, numbered in their order.
 mkdir modules
 chroot tree modprobe --set-version "$release" --show-depends --all \
-    virtio_mmio virtio_blk virtio_net vmw_vsock_virtio_transport |
+    virtio_mmio virtio_balloon virtio_blk virtio_net vmw_vsock_virtio_transport |
     awk '$1 == "insmod" && !seen[$2]++ { printf "%02d %s\n", NR, $2 }' |
     while read -r number path; do
         chroot tree busybox xzcat "$path" >"modules/$number-$(basename "$path" .xz)"

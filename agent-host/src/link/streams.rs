@@ -15,7 +15,10 @@ use paddock_protocol::{
 };
 use paddock_telemetry::trace;
 use serde::Serialize;
-use tokio::{io::copy_bidirectional_with_sizes, sync::Mutex};
+use tokio::{
+    io::copy_bidirectional_with_sizes,
+    sync::{Mutex, Notify},
+};
 use tracing::{Instrument, field, info_span};
 
 use super::{control, transfer};
@@ -29,6 +32,8 @@ pub struct Services {
     pub status: HostStatus,
     /// The spools' folders. The lock has them shipped to one server at a time.
     pub spools: Mutex<Vec<PathBuf>>,
+    /// Wakes the shipper when a server wants to know up to when it has every event.
+    pub marks_wanted: Notify,
 }
 
 impl Services {
@@ -57,6 +62,10 @@ impl Services {
             }),
             Stream::Events => {
                 upgrade(request, async move |server| threads::run(self.ship_events(server)).await?)
+            }
+            Stream::Marks => {
+                self.marks_wanted.notify_one();
+                StatusCode::OK
             }
             Stream::Guest(session) => self.connect_guest(session, request).await,
             Stream::Usage(session) => reply(request, self.sessions.usage(session)),
@@ -94,7 +103,7 @@ impl Services {
             spools = self.spools.lock() => spools,
             _ = server.next() => return Ok(()),
         };
-        shipper::ship(&spools, server).await
+        shipper::ship(&spools, &self.marks_wanted, server).await
     }
 
     async fn connect_guest(&self, session: SessionId, request: Request<Incoming>) -> StatusCode {

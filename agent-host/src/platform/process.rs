@@ -110,6 +110,11 @@ impl Process {
         self.pid
     }
 
+    /// Gives all the threads of a process that was spawned here the usual priority.
+    pub fn reset_priority(&self) -> Result<()> {
+        Ok(rustix::process::setpriority_pgrp(Pid::from_raw(self.pid), 0)?)
+    }
+
     pub async fn exited(&self) {
         // An error means that the runtime is shutting down, and says nothing of the process.
         if self.handle.readable().await.is_err() {

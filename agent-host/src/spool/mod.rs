@@ -29,6 +29,7 @@ use crate::{lock, platform::files};
 
 const SEGMENT_BYTES: usize = 4 << 20;
 const MAX_SEGMENTS: usize = 256;
+const USUAL_LINE_BYTES: usize = 512;
 /// The other segments are kept for what the host itself has seen.
 const MAX_SEGMENTS_FOR_CLAIMS: usize = 224;
 /// The most that a power cut can lose.
@@ -114,13 +115,13 @@ impl Spool {
     }
 
     fn append(&self, events: &[HostEvent]) -> Result<()> {
+        let mut lines = Vec::with_capacity(USUAL_LINE_BYTES);
+        events.iter().try_for_each(|event| line::write(&mut lines, event))?;
         let mut writer = lock(&self.writer);
         let segment = self.segment(&mut writer)?;
-        let gaps: Vec<HostEvent> = writer.lost.iter().map(gap).collect();
-        let mut lines = Vec::new();
-        for event in gaps.iter().chain(events) {
-            line::write(&mut lines, event)?;
-        }
+        let mut gaps = Vec::new();
+        writer.lost.iter().try_for_each(|lost| line::write(&mut gaps, &gap(lost)))?;
+        lines.splice(..0, gaps);
         // Until the write has succeeded, the segment may end in half a line.
         writer.segment = None;
         // The caller counts these events as lost or tries again, so half a line must not be a gap

@@ -4,10 +4,10 @@
 //! drops the events that it already has.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     fs,
     os::{fd::OwnedFd, unix::fs::FileExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -22,6 +22,7 @@ use rustix::fs::inotify;
 use serde_json::value::RawValue;
 use tokio::{
     io::{AsyncRead, AsyncWrite, unix::AsyncFd},
+    sync::Notify,
     time::{Instant, sleep_until},
 };
 use uuid::Uuid;
@@ -35,61 +36,138 @@ const BATCH_BYTES: usize = 2 << 20;
 /// lags.
 const MARK_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Marks go on for this long after an event or a server's request. So an idle host costs its server nothing.
+const MARKING_TIME: Duration = Duration::from_secs(60);
+/// The server parses one batch while it stores another.
+const MAX_UNANSWERED: usize = 3;
+
 pub async fn ship<S>(
     folders: &[PathBuf],
-    mut server: Messages<S, BatchStored, EventBatch>,
+    marks_wanted: &Notify,
+    server: Messages<S, BatchStored, EventBatch>,
 ) -> Result<()>
 where
     S: AsyncRead + AsyncWrite + Unpin,
 {
     let changes = watch(folders)?;
-    let mut shipped: HashMap<SpoolId, u64> = HashMap::new();
-    let mut next_mark = Instant::now();
+    let mut shipper = Shipper { server, offsets: HashMap::new(), unanswered: VecDeque::new() };
+    let mut marks = Marks::starting(Instant::now());
     loop {
         let began = Utc::now();
-        let mut idle = true;
-        let mut has_read_all = true;
+        let mut backlog = Backlog::None;
         // A batch from each spool in turn, so that a flood in one does not hold up the other spool.
         for folder in folders {
-            let segments = segments(folder)?;
-            let Some(oldest) = segments.first() else { continue };
-            let offset = shipped.entry(oldest.id).or_default();
-            let is_finished = segments.len() > 1;
-            let start = *offset;
-            let batch = read_batch(oldest, offset, is_finished)?;
-            // A batch ends with a whole line, and no line is as long as half a batch.
-            has_read_all &= !is_finished && *offset - start < BATCH_BYTES as u64 / 2;
-            if let Some(batch) = batch {
-                server.send(batch).await?;
-                // Any answer means that the batch is stored, also a newer server's that cannot be
-                // read.
-                let _answer = server.next().await.context("the server left")??;
-                idle = false;
-            } else if is_finished {
-                fs::remove_file(&oldest.path)?;
-                shipped.remove(&oldest.id);
-                idle = false;
-            }
+            backlog = backlog.max(shipper.ship_one_batch(folder).await?);
         }
-        if has_read_all && Instant::now() >= next_mark {
+        if backlog != Backlog::None {
+            marks.keep_up(Instant::now());
+        }
+        if backlog != Backlog::Left && marks.take_due(Instant::now()) {
             let spool = SpoolId(Uuid::nil());
-            server
+            shipper
                 .send(EventBatch { spool, events: Vec::new(), complete_until: Some(began) })
                 .await?;
-            let _answer = server.next().await.context("the server left")??;
-            next_mark = Instant::now() + MARK_INTERVAL;
         }
-        if idle {
+        if backlog != Backlog::Left {
+            // Meanwhile further events gather into one batch.
+            shipper.await_answers(0).await?;
+        }
+        if backlog == Backlog::None {
             tokio::select! {
-                () = sleep_until(next_mark) => {}
+                () = sleep_until(marks.next), if marks.next < marks.end => {}
+                () = marks_wanted.notified() => marks.keep_up(Instant::now()),
                 ready = changes.readable() => {
                     let mut ready = ready?;
                     while rustix::io::read(&changes, &mut [0; 4096][..]).is_ok() {}
                     ready.clear_ready();
                 }
-                _ = server.next() => return Ok(()),
+                _ = shipper.server.next() => return Ok(()),
             }
         }
+    }
+}
+
+/// When the server is told up to when it has every event.
+struct Marks {
+    next: Instant,
+    end: Instant,
+}
+
+impl Marks {
+    fn starting(now: Instant) -> Self {
+        Self { next: now, end: now + MARKING_TIME }
+    }
+
+    fn keep_up(&mut self, now: Instant) {
+        self.end = now + MARKING_TIME;
+    }
+
+    fn take_due(&mut self, now: Instant) -> bool {
+        let is_due = self.next <= now && self.next < self.end;
+        if is_due {
+            self.next = now + MARK_INTERVAL;
+        }
+        is_due
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Backlog {
+    None,
+    /// All that there was has been sent.
+    Sent,
+    Left,
+}
+
+struct Shipper<S> {
+    server: Messages<S, BatchStored, EventBatch>,
+    /// How much of each segment has been sent.
+    offsets: HashMap<SpoolId, u64>,
+    /// For each batch that the server has not answered, the segments that the answer lets us remove.
+    unanswered: VecDeque<Vec<Segment>>,
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Shipper<S> {
+    async fn ship_one_batch(&mut self, folder: &Path) -> Result<Backlog> {
+        let is_sent =
+            |segment: &Segment| self.unanswered.iter().flatten().any(|it| it.id == segment.id);
+        let mut unsent = segments(folder)?.into_iter().filter(|segment| !is_sent(segment));
+        let Some(oldest) = unsent.next() else { return Ok(Backlog::None) };
+        let is_finished = unsent.next().is_some();
+        let offset = self.offsets.entry(oldest.id).or_default();
+        let start = *offset;
+        let batch = read_batch(&oldest, offset, is_finished)?;
+        // A batch ends with a whole line, and no line is as long as half a batch.
+        let has_more = is_finished || *offset - start >= BATCH_BYTES as u64 / 2;
+        match (batch, self.unanswered.back_mut()) {
+            (Some(batch), _) => self.send(batch).await?,
+            (None, _) if !is_finished => return Ok(Backlog::None),
+            (None, Some(removable)) => removable.push(oldest),
+            (None, None) => self.remove(&oldest)?,
+        }
+        Ok(if has_more { Backlog::Left } else { Backlog::Sent })
+    }
+
+    async fn send(&mut self, batch: EventBatch) -> Result<()> {
+        self.await_answers(MAX_UNANSWERED - 1).await?;
+        self.unanswered.push_back(Vec::new());
+        Ok(self.server.send(batch).await?)
+    }
+
+    async fn await_answers(&mut self, left: usize) -> Result<()> {
+        while self.unanswered.len() > left {
+            // Any answer means that the batch is stored, also a newer server's that cannot be read.
+            let _answer = self.server.next().await.context("the server left")??;
+            for segment in self.unanswered.pop_front().unwrap_or_default() {
+                self.remove(&segment)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn remove(&mut self, segment: &Segment) -> Result<()> {
+        self.offsets.remove(&segment.id);
+        Ok(fs::remove_file(&segment.path)?)
     }
 }
 
@@ -133,10 +211,11 @@ fn read_batch(
 
 #[cfg(test)]
 mod tests {
+
     use paddock_protocol::{
         SessionId,
         event::{Detail, Gap},
-        host_link::HostEvent,
+        host_link::{HostEvent, messages},
     };
 
     use super::*;
@@ -164,6 +243,43 @@ mod tests {
             let edit = |bytes| String::from_utf8(bytes).unwrap().replacen(from, to, 1).into_bytes();
             assert_eq!(ship_after(edit, false), [false, true], "{from}");
         }
+    }
+
+    #[tokio::test]
+    async fn batches_are_sent_ahead_and_a_segment_stays_until_its_batches_are_answered() {
+        let folder = tempfile::tempdir().unwrap();
+        for _ in 0..=MAX_UNANSWERED {
+            let spool = Spool::open(folder.path().to_owned()).unwrap();
+            spool
+                .record(SessionId::generate(), Detail::Gap(Gap { reason: "x".into(), lost: None }));
+        }
+        let left = || segments(folder.path()).unwrap().len();
+        let (ours, theirs) = tokio::io::duplex(1 << 16);
+        let mut server = messages::<_, EventBatch, BatchStored>(theirs);
+        let folders = [folder.path().to_owned()];
+        tokio::spawn(async move { ship(&folders, &Notify::new(), messages(ours)).await });
+        for _ in 0..MAX_UNANSWERED {
+            assert_eq!(server.next().await.unwrap().unwrap().unwrap().events.len(), 1);
+        }
+        assert_eq!(left(), MAX_UNANSWERED + 1);
+
+        server.send(BatchStored {}).await.unwrap();
+        assert_eq!(server.next().await.unwrap().unwrap().unwrap().events.len(), 1);
+        assert_eq!(left(), MAX_UNANSWERED);
+    }
+
+    #[test]
+    fn marks_come_every_second_for_a_minute_after_they_are_wanted() {
+        let start = Instant::now();
+        let mut marks = Marks::starting(start);
+        let seconds = (0..400).filter(|second| {
+            let now = start + Duration::from_secs(*second);
+            if *second == 200 {
+                marks.keep_up(now);
+            }
+            marks.take_due(now) && !marks.take_due(now)
+        });
+        assert_eq!(Vec::from_iter(seconds), Vec::from_iter((0..60).chain(200..260)));
     }
 
     #[tokio::test]

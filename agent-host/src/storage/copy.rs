@@ -22,13 +22,27 @@ pub fn link_files(from: &Path, to: &Path) -> Result<()> {
 
 /// Makes `to` a new file that shares the blocks of `from`, and syncs the new file.
 pub async fn reflink(from: &Path, to: &Path, mode: u32) -> Result<File> {
+    clone_file(from, to, mode, File::sync_all).await
+}
+
+/// For a copy that need not outlast a power cut, or that is synced together with others.
+pub async fn reflink_unsynced(from: &Path, to: &Path, mode: u32) -> Result<File> {
+    clone_file(from, to, mode, |_| Ok(())).await
+}
+
+async fn clone_file(
+    from: &Path,
+    to: &Path,
+    mode: u32,
+    finish: fn(&File) -> std::io::Result<()>,
+) -> Result<File> {
     let source = from.to_owned();
     let target = to.to_owned();
     let copy = tokio::task::spawn_blocking(move || -> std::io::Result<File> {
         let source = open_in_jail(&source)?;
         let target = File::options().write(true).create_new(true).mode(mode).open(target)?;
         rustix::fs::ioctl_ficlone(&target, source)?;
-        target.sync_all()?;
+        finish(&target)?;
         Ok(target)
     });
     copy.await?.with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))

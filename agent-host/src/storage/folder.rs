@@ -62,6 +62,16 @@ impl Folder {
         self.runtime_dir().join("run.json")
     }
 
+    /// A file that exists if the monitor does not count this VM's changed pages.
+    pub(crate) fn untracked_marker(&self) -> PathBuf {
+        self.runtime_dir().join("untracked")
+    }
+
+    /// A file that exists while the VM's balloon may be inflated.
+    pub(crate) fn balloon_marker(&self) -> PathBuf {
+        self.runtime_dir().join("inflated")
+    }
+
     pub(crate) fn frozen_marker(&self) -> PathBuf {
         self.runtime_dir().join("frozen")
     }

@@ -16,5 +16,10 @@ pub(crate) use self::{
     snapshot_store::{SnapshotStore, copy_names, copy_volumes},
     volumes::{VolumeContent, Volumes},
 };
-pub use self::{copy::reflink, folder::Folder, snapshot::Snapshot, store::Store};
+pub use self::{
+    copy::{reflink, reflink_unsynced},
+    folder::Folder,
+    snapshot::Snapshot,
+    store::Store,
+};
 pub use crate::platform::files::free_space;

@@ -55,6 +55,7 @@ impl Store {
             store.images(),
             store.templates(),
             store.builds(),
+            store.spares(),
             store.sessions(),
             store.snapshots(),
             store.volumes(),
@@ -147,6 +148,11 @@ impl Store {
     /// Work in progress, which a restart throws away.
     pub fn builds(&self) -> PathBuf {
         self.root.join("builds")
+    }
+
+    /// What is made ready for the next VMs, which a restart throws away too.
+    pub fn spares(&self) -> PathBuf {
+        self.root.join("spares")
     }
 
     /// A folder for each session, with its disk.

@@ -20,6 +20,7 @@ use paddock_protocol::{
     host_link::{Capabilities, HostStatus},
 };
 use rustix::process::Signal;
+use tokio::sync::Notify;
 
 use crate::{
     config::Config,
@@ -128,7 +129,9 @@ impl Supervisor {
             reports: Reports::new(start_counter::advance(&config.state_dir, Utc::now())?),
         };
         let sessions = Sessions::resume(host).await?;
-        match link.stay_connected(Services { sessions, status, spools: spools.into() }).await {}
+        let services =
+            Services { sessions, status, spools: spools.into(), marks_wanted: Notify::new() };
+        match link.stay_connected(services).await {}
     }
 
     /// Pauses every session and undoes the host's set-up. The sessions resume at the next start.
@@ -143,13 +146,19 @@ impl Supervisor {
         self.store.close().await
     }
 
-    /// Also throws away what the last supervisor was building.
+    /// Also throws away what the last supervisor was building, and its spares.
     async fn launcher(&self, vmm: Arc<dyn Vmm>) -> Result<Launcher> {
         let sessions = folders(self.store.sessions())?;
-        let launcher = Launcher::new(vmm, self.deadlines, self.config.first_uid + 1, &sessions);
-        for build in folders(self.store.builds())? {
-            launcher.clear(&build).await?;
-            files::remove_folder(&build.0).await?;
+        let launcher = Launcher::new(
+            vmm,
+            self.store.clone(),
+            self.deadlines,
+            self.config.first_uid + 1,
+            &sessions,
+        );
+        for leftover in [folders(self.store.builds())?, folders(self.store.spares())?].concat() {
+            launcher.clear(&leftover).await?;
+            files::remove_folder(&leftover.0).await?;
         }
         Ok(launcher)
     }

@@ -47,7 +47,7 @@ impl Guest {
         let attempt =
             async || anyhow::Ok(Link::handshake(self.vmm.connect(&self.folder).await?).await?);
         let mut attempts = FuturesUnordered::new();
-        let mut hedge_after = 0.01;
+        let mut hedge_after = 0.003;
         let mut pause = 0.001;
         loop {
             attempts.push(timeout(self.deadlines.seconds(2.0), attempt()));

@@ -1,13 +1,8 @@
 //! Starting a VM, adopting a running VM, and clearing up after either.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    fs,
-    sync::{Arc, Mutex},
-    time::Instant,
-};
+use std::{fs, sync::Arc, time::Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use paddock_protocol::{Resources, guest::Request};
 use tokio::sync::watch;
 
@@ -16,20 +11,19 @@ use super::{
     guest::Guest,
     instance::Vm,
     retrofit,
+    spares::Spares,
     vmm::{Allocation, Launch, Vmm},
 };
 use crate::{
-    lock,
     network::Namespace,
     platform::{deadlines::Deadlines, files, process::Process, records},
-    storage::{Folder, Snapshot},
+    storage::{Folder, Snapshot, Store},
 };
 
 pub(crate) struct Launcher {
     pub vmm: Arc<dyn Vmm>,
     pub deadlines: Deadlines,
-    first_uid: u32,
-    uids: Mutex<HashMap<Folder, u32>>,
+    spares: Arc<Spares>,
 }
 
 /// A VM's uid and network, before the VM starts.
@@ -43,6 +37,7 @@ impl Launcher {
     /// `existing` are the folders whose VMs may still be running, and holding their uids.
     pub fn new(
         vmm: Arc<dyn Vmm>,
+        store: Store,
         deadlines: Deadlines,
         first_uid: u32,
         existing: &[Folder],
@@ -50,21 +45,15 @@ impl Launcher {
         let uids = existing
             .iter()
             .filter_map(|folder| Some((folder.clone(), load_allocation(folder)?.uid)));
-        Self { vmm, deadlines, first_uid, uids: Mutex::new(uids.collect()) }
+        let spares = Spares::start(vmm.clone(), store, deadlines, first_uid, uids.collect());
+        Self { vmm, deadlines, spares }
     }
 
     pub async fn prepare(&self, folder: &Folder, size: Resources) -> Result<Prepared> {
-        fs::create_dir(folder.runtime_dir())?;
-        let uid = {
-            let mut uids = lock(&self.uids);
-            let taken: BTreeSet<u32> = uids.values().copied().collect();
-            let uid = (self.first_uid..).find(|uid| !taken.contains(uid)).context("no free uid")?;
-            uids.insert(folder.clone(), uid);
-            uid
-        };
+        let (uid, network) = self.spares.take(folder).await?;
         let allocation = Allocation { uid, size };
         records::save_until_reboot(&folder.allocation_record(), &allocation)?;
-        let network = Namespace::create(&self.vmm.add_tap(uid)).await?;
+
         tracing::debug!(step = "network-created");
         Ok(Prepared { folder: folder.clone(), allocation, network })
     }
@@ -78,14 +67,7 @@ impl Launcher {
     ) -> Result<Vm> {
         let launch =
             Launch { folder: &folder, uid: allocation.uid, size: allocation.size, snapshot };
-        let command = self.vmm.prepare(&launch)?;
-        let output = Console::create(&folder.console())?;
-        let console = Console::read(&folder.console())?;
-        let record = folder.process_record();
-        let process = network
-            .enter(move || Process::spawn_gated(&command, output, &record))
-            .await?
-            .release()?;
+        let (process, console) = self.spawn(&launch, &network).await?;
         tracing::debug!(step = "vmm-spawned");
         let vm = Vm {
             folder: folder.clone(),
@@ -98,7 +80,8 @@ impl Launcher {
         };
 
         let ready = self.deadlines.within(60.0, "the guest did not get ready", async {
-            self.vmm.start(&launch).await?;
+            self.vmm.until_listening(&folder).await?;
+            self.vmm.start(&launch, vm.process.pid()).await?;
             tracing::debug!(step = "vm-started");
             vm.guest.exchange(greeting).await
         });
@@ -119,6 +102,24 @@ impl Launcher {
             let _ = self.deadlines.within(50.0, "no answer", settle).await;
         }
         Ok(vm)
+    }
+
+    /// A spare's process is used if it is alive, and can run this VM.
+    async fn spawn(&self, launch: &Launch<'_>, network: &Namespace) -> Result<(Process, Console)> {
+        let folder = launch.folder;
+        if let Some(spare) = Process::adopt(&folder.process_record()) {
+            if self.vmm.prepare_in_spare(launch)? {
+                return Ok((spare, Console::read(&folder.console())?));
+            }
+            spare.kill().await?;
+        }
+        let command = self.vmm.prepare(launch)?;
+        files::ignore_not_found(fs::remove_file(folder.console()))?;
+        let output = Console::create(&folder.console())?;
+        let record = folder.process_record();
+        let console = Console::read(&folder.console())?;
+        let gated = network.enter(move || Process::spawn_gated(&command, output, &record)).await?;
+        Ok((gated.release()?, console))
     }
 
     pub fn adopt(&self, folder: &Folder) -> Option<Vm> {
@@ -148,7 +149,7 @@ impl Launcher {
         }
         self.vmm.release(folder).await?;
         files::remove_folder(&folder.runtime_dir()).await?;
-        lock(&self.uids).remove(folder);
+        self.spares.release(folder);
         Ok(())
     }
 

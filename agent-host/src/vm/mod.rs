@@ -4,12 +4,14 @@
 //! `run/`, and [`Launcher::clear`] removes `run/` from any state. So a start that is cancelled or
 //! crashes halfway needs no undoing of its own.
 
+mod balloon;
 mod console;
 pub mod firecracker;
 mod guest;
 mod instance;
 mod launcher;
 mod retrofit;
+mod spares;
 mod vmm;
 
 pub use self::vmm::{Allocation, Launch, Vmm};

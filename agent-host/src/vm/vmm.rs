@@ -4,7 +4,7 @@ use std::{path::Path, process::Command};
 
 use anyhow::Result;
 use async_trait::async_trait;
-use paddock_protocol::{DiskRate, Resources};
+use paddock_protocol::{DiskRate, Mebibytes, Resources};
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
@@ -28,10 +28,30 @@ pub trait Vmm: Send + Sync {
     /// Lays out the VM's files, and returns the process to run in its network namespace.
     fn prepare(&self, launch: &Launch<'_>) -> Result<Command>;
 
-    /// Boots or restores the VM, once the process from [`Self::prepare`] is running.
-    async fn start(&self, launch: &Launch<'_>) -> Result<()>;
+    /// A process that can be started before its VM is known, if this monitor has one.
+    fn spare_command(&self, _folder: &Folder, _uid: u32) -> Option<Command> {
+        None
+    }
+
+    /// Takes the place of [`Self::prepare`] where the folder has a spare's process. Returns false if that process cannot run this VM.
+    fn prepare_in_spare(&self, _launch: &Launch<'_>) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Waits until the folder's process takes requests.
+    async fn until_listening(&self, _folder: &Folder) -> Result<()> {
+        Ok(())
+    }
+
+    /// Limits the process, which is listening, and boots or restores the VM in it.
+    async fn start(&self, launch: &Launch<'_>, pid: i32) -> Result<()>;
 
     async fn limit_disks(&self, folder: &Folder, rate: DiskRate) -> Result<()>;
+
+    /// Whether memory that the guest frees comes back only by [`Self::resize_balloon`].
+    fn needs_balloon(&self, folder: &Folder) -> bool;
+
+    async fn resize_balloon(&self, folder: &Folder, size: Mebibytes) -> Result<()>;
 
     /// Freezes the VM, and saves its memory, devices and disk.
     async fn snapshot(

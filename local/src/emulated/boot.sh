@@ -9,6 +9,8 @@ mount -t sysfs sysfs /sys
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 ln -s /proc/self/fd /dev/fd
 modprobe --all kvm_amd tun xfs
+# A restored VM gets a new mapping for each range of pages that its balloon gives back.
+echo 4194304 >/proc/sys/vm/max_map_count
 mount --all --mkdir
 xfs_growfs -d /var/lib/paddock >/dev/null 2>&1 || true
 ip -batch - <<'END'

@@ -32,6 +32,8 @@ pub enum Feature {
     ImageConfig,
     #[error("keep its clock in time")]
     AdjustClock,
+    #[error("say how much of its memory is free")]
+    MeasureMemory,
 }
 
 impl Feature {
@@ -55,6 +57,7 @@ impl Features {
             Feature::Sync,
             Feature::ImageConfig,
             Feature::AdjustClock,
+            Feature::MeasureMemory,
         ]))
     }
 
@@ -86,6 +89,7 @@ impl Request {
         match self {
             Self::Attach(attach) => attach.open.iter().flat_map(Target::needs).collect(),
             Self::AdjustClock(_) => vec![Feature::AdjustClock],
+            Self::MeasureMemory => vec![Feature::MeasureMemory],
             Self::Identify(_)
             | Self::Sync
             | Self::Settle(_)

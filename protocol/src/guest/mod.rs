@@ -112,6 +112,8 @@ pub enum Request {
     },
     /// Asks how long auditd's log is, once auditd has caught up.
     MeasureAudit,
+    /// Asks how much memory holds nothing, not even a cache.
+    MeasureMemory,
     /// Asks whether a job is running, or anyone has been connected since the last time.
     IsBusy,
     /// Asks after the jobs whose names start with `prefix`, and sends them any `signal`.
@@ -131,6 +133,7 @@ pub enum Reply {
         received: u64,
     },
     Length(u64),
+    FreeMemory(crate::Mebibytes),
     Busy(bool),
     Jobs {
         output_bytes: u64,

@@ -69,6 +69,9 @@ pub enum Stream {
     Control,
     /// [`EventBatch`] comes up and [`BatchStored`] goes down.
     Events,
+    /// Carries nothing. The host sets [`EventBatch::complete_until`] every second for the next minute, as it does
+    /// after an event.
+    Marks,
     /// A connection to a session's guest agent. The host only copies bytes.
     Guest(SessionId),
     /// Carries nothing. Its acceptance says that the snapshot is gone.

@@ -18,10 +18,7 @@ use super::{
 };
 use crate::{
     error::{Error, KeyError, Result, if_taken},
-    platform::{
-        changes::{Change, announce},
-        clock,
-    },
+    platform::clock,
     trail,
 };
 
@@ -147,7 +144,6 @@ pub async fn revoke(db: &PgPool, caller: &Caller, id: TokenId) -> Result<()> {
         Action::ManageCredentials(revoked.user_id.into()),
         missing,
     )?;
-    announce(&mut tx, Change::Access).await?;
     let action = event::Action::new(
         &caller.user.name,
         "token.revoke",

@@ -26,8 +26,9 @@ use crate::{
 
 const JWT_LIFETIME: TimeDelta = TimeDelta::minutes(15);
 const JWT_AUDIENCE: &str = "paddock-api";
-/// How often a caller is checked again without a wake-up. Nothing announces that a key has expired.
-const RECHECK_PERIOD: Duration = Duration::from_secs(30);
+/// How often a caller is checked again without a wake-up, and how soon after a check that could not be made.
+const RECHECK_PERIOD: Duration = Duration::from_secs(3600);
+const RETRY_PAUSE: Duration = Duration::from_secs(10);
 
 /// An authenticated user of the API.
 #[derive(Clone)]
@@ -177,10 +178,13 @@ pub async fn until_refused<F: Future<Output = Result<()>>>(
 ) -> Error {
     let mut changes = app.changes.subscribe(matters);
     loop {
-        match check().await {
+        let pause = match check().await {
+            Ok(()) => RECHECK_PERIOD,
             Err(error) if error.is_refusal() => return error,
-            _ => drop(tokio::time::timeout(RECHECK_PERIOD, changes.next()).await),
-        }
+            Err(_) => RETRY_PAUSE,
+        };
+        let _ = tokio::time::timeout(pause, changes.next()).await;
+        changes.drain();
     }
 }
 

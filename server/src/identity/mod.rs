@@ -4,6 +4,7 @@ pub mod api_keys;
 pub mod authorization;
 pub mod bootstrap;
 pub mod caller;
+pub mod expiry;
 pub mod git;
 pub mod key_use;
 pub mod members;

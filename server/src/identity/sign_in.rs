@@ -21,10 +21,7 @@ use super::{
 };
 use crate::{
     error::{AccessError, Error, Result},
-    platform::{
-        changes::{Change, announce},
-        clock,
-    },
+    platform::clock,
     trail,
 };
 
@@ -112,7 +109,6 @@ pub async fn open(
 pub async fn close(db: &PgPool, caller: &Caller) -> Result<()> {
     let mut tx = db.begin().await?;
     api_keys::remove_browsers(&mut tx, Some(caller.key)).await?;
-    announce(&mut tx, Change::Access).await?;
     trail::administration(&mut tx, None, Action::new(&caller.user.name, "browser.sign_out", None))
         .await?;
     Ok(tx.commit().await?)

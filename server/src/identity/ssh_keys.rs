@@ -17,10 +17,7 @@ use super::{
 };
 use crate::{
     error::{Error, KeyError, Result},
-    platform::{
-        changes::{Change, announce},
-        precondition::{ETag, Precondition},
-    },
+    platform::precondition::{ETag, Precondition},
     trail,
 };
 
@@ -138,7 +135,6 @@ pub async fn remove(db: &PgPool, caller: &Caller, id: KeyId) -> Result<()> {
         Action::ManageCredentials(removed.user_id.into()),
         missing,
     )?;
-    announce(&mut tx, Change::Access).await?;
     let action = event::Action::new(
         &caller.user.name,
         "key.remove",

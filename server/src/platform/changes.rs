@@ -6,13 +6,13 @@
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use paddock_protocol::{BuildId, HostId, RunId, SessionId};
 use serde::{Deserialize, Serialize};
 use sqlx::{PgConnection, PgPool, postgres::PgListener};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use uuid::Uuid;
 
 use crate::error::Result;
@@ -40,7 +40,7 @@ pub enum Change {
     Quarantines,
     /// Hosts may have snapshots or volumes to remove.
     Garbage,
-    /// A key, a role, a user or a host has been taken away.
+    /// A key, a role, a user or a host has been taken away. Triggers announce most of this.
     Access,
     Build(BuildId),
     Run(RunId),
@@ -56,8 +56,18 @@ pub enum Change {
     Unknown,
 }
 
-#[derive(Clone, Default)]
-pub struct Changes(Arc<Mutex<HashMap<Uuid, Subscriber>>>);
+#[derive(Clone)]
+pub struct Changes {
+    subscribers: Arc<Mutex<HashMap<Uuid, Subscriber>>>,
+    /// When the last change of any kind came.
+    latest: watch::Sender<Instant>,
+}
+
+impl Default for Changes {
+    fn default() -> Self {
+        Self { subscribers: Arc::default(), latest: watch::Sender::new(Instant::now()) }
+    }
+}
 
 /// A subscriber is woken only for the changes that matter to it, as every open connection has a subscriber.
 struct Subscriber {
@@ -127,7 +137,9 @@ impl Changes {
         Subscription { id, changes: self.clone(), queue }
     }
 
-    fn broadcast(&self, change: Change) {
+    /// Wakes only this server's subscribers.
+    pub fn broadcast(&self, change: Change) {
+        self.latest.send_replace(Instant::now());
         for Subscriber { queue, .. } in
             self.all().values().filter(|it| change == Change::Unknown || (it.matters)(change))
         {
@@ -136,8 +148,13 @@ impl Changes {
         }
     }
 
+    /// Returns at once if there has been a change within `time`, and otherwise at the next change.
+    pub async fn until_recent(&self, time: Duration) {
+        let _ = self.latest.subscribe().wait_for(|latest| latest.elapsed() < time).await;
+    }
+
     fn all(&self) -> MutexGuard<'_, HashMap<Uuid, Subscriber>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.subscribers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

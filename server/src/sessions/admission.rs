@@ -21,7 +21,7 @@ use crate::{
 };
 
 pub async fn admit(tx: &mut PgConnection, draft: &Draft) -> Result<SessionId> {
-    amendment::lock_shared(tx).await?;
+    amendment::lock_shared(tx, draft.team).await?;
     if let Some(id) = take_from_pool(tx, draft).await? {
         configure(tx, id, draft).await?;
         let stored = intent::lock(tx, id).await?;

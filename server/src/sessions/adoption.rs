@@ -44,7 +44,7 @@ pub async fn adopt(
         false => session.team,
     };
     let mut tx = db.begin().await?;
-    amendment::lock_shared(&mut tx).await?;
+    amendment::lock_all_teams(&mut tx).await?;
     let stored = intent::lock(&mut tx, id).await?;
     if stored.goal == Goal::Deleted {
         return Err(not_running(&stored.session));

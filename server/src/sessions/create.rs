@@ -247,7 +247,7 @@ pub async fn fork(
     }
     names.iter().try_for_each(check_name)?;
     let mut tx = db.begin().await?;
-    amendment::lock_shared(&mut tx).await?;
+    amendment::lock_shared_for(&mut tx, parent).await?;
     let stored = intent::lock(&mut tx, parent).await?;
     stored.require_not_evidence()?;
     if user.id != stored.owner {
@@ -306,7 +306,7 @@ pub async fn rescue_with(
     let team = stored::load(&app.db, broken).await?.team;
     let (origin, size) = templates::resolve(app, team, template::BASE, Resize::default()).await?;
     let mut tx = app.db.begin().await?;
-    amendment::lock_shared(&mut tx).await?;
+    amendment::lock_shared_for(&mut tx, broken).await?;
     let stored = intent::lock(&mut tx, broken).await?;
     let snapshot =
         snapshots::order(&mut tx, &stored, principal.owner(), "rescue", Purpose::Rescue).await?;

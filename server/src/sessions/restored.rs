@@ -168,6 +168,11 @@ pub async fn confirm(tx: &mut PgConnection, session: SessionId, host: HostId) ->
 /// Holds the sessions that are still unconfirmed on a host that has reported all that it has. These sessions
 /// were deleted or moved after the backup.
 pub async fn hold_unreported(db: &PgPool, host: HostId) -> Result<()> {
+    // Every heartbeat comes here, and nearly always finds nothing.
+    let any = sqlx::query!("select from restored_sessions where hold is null limit 1");
+    if any.fetch_optional(db).await?.is_none() {
+        return Ok(());
+    }
     let mut tx = db.begin().await?;
     let held = sqlx::query_scalar!(
         "update restored_sessions r set hold = $2 from session_facts f

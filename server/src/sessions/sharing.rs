@@ -17,7 +17,6 @@ pub async fn set_private(db: &PgPool, actor: &str, id: SessionId, private: bool)
         return Err(SecretError::Personal(format!("{name} holds a personal secret, and so stays private. Run `paddock secret revoke {name} SECRET` first")).into());
     }
     rows::set_private(&mut tx, id, private).await?;
-    announce(&mut tx, Change::Access).await?;
     intent::record(
         &mut tx,
         actor,

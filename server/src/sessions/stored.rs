@@ -167,7 +167,7 @@ pub async fn load_many(db: impl PgExecutor<'_>, ids: &[Uuid]) -> Result<Vec<Stor
            join teams t on t.id = s.team_id
            join users u on u.id = s.owner_id
            join hosts h on h.id = f.host_id
-           where s.id = any($1) order by s.id desc"#,
+           where s.id = any((select $1::uuid[])::uuid[]) order by s.id desc"#,
         ids,
     );
     let stored = rows.fetch_all(db).await?.into_iter().map(|row| {

@@ -3,12 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, TimeDelta, Utc};
 use futures_util::{StreamExt, stream::BoxStream};
 use paddock_protocol::{
     SessionId, TeamId,
     api::{EventFilter, ExportFilter, User},
     event::{self, Detail},
+    host_link::Stream,
 };
 use paddock_trust::chain::Selection;
 use sqlx::{PgExecutor, PgPool};
@@ -33,6 +34,8 @@ use crate::{
 const MAX_ANCESTORS: i32 = 32;
 /// A host's events trail its guests' output by a moment. Later events are marked as still arriving.
 pub const EVENTS_PATIENCE: Duration = Duration::from_secs(10);
+/// A host that has not said for this long up to when it has shipped its events has stopped saying so.
+const MARK_LAG: TimeDelta = TimeDelta::milliseconds(1500);
 const EVENTS_POLL: Duration = Duration::from_millis(100);
 
 async fn ancestors(db: &PgPool, session: SessionId) -> Result<Vec<(Uuid, Option<DateTime<Utc>>)>> {
@@ -61,6 +64,20 @@ pub async fn events_until(db: impl PgExecutor<'_>, session: SessionId) -> Result
     Ok(until.fetch_one(db).await?)
 }
 
+/// Like [`events_until`], for a caller that will look again. A host with no recent events says nothing unasked.
+pub async fn watch_events_until(app: &App, session: SessionId) -> Result<DateTime<Utc>> {
+    let host = sqlx::query_scalar!(
+        r#"select host_id as "host!" from session_facts where session_id = $1"#,
+        session.0
+    );
+    let host = host.fetch_one(&app.db).await?.into();
+    let until = events_until(&app.db, session).await?;
+    if clock::now() - until > MARK_LAG {
+        app.links.ask::<()>(host, Stream::Marks).await;
+    }
+    Ok(until)
+}
+
 /// Waits for the session's events up to `time`, and returns whether they have arrived.
 pub async fn await_events(
     app: &App,
@@ -69,7 +86,7 @@ pub async fn await_events(
     patience: Duration,
 ) -> Result<bool> {
     let arrival = async {
-        while events_until(&app.db, session).await? < time {
+        while watch_events_until(app, session).await? < time {
             sleep(EVENTS_POLL).await;
         }
         Ok(true)

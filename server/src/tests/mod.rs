@@ -35,3 +35,4 @@ mod sinks;
 mod spend;
 mod timers;
 mod webhooks;
+mod writers;

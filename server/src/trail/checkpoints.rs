@@ -29,7 +29,8 @@ pub async fn sign_heads(app: &App) -> Result<()> {
     let (trails, seqs, times, signatures, hashes): (Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
         sign.collect();
     let mut tx = app.db.begin().await?;
-    super::lock(&mut tx).await?;
+    // A sink follows the checkpoints by id, so they must commit in that order.
+    heads::take_turn(&mut tx).await?;
     sqlx::query!(
         "insert into event_checkpoints (session_id, seq, time, signature, hash)
          select * from unnest($1::uuid[], $2::bigint[], $3::timestamptz[], $4::bytea[], $5::bytea[])

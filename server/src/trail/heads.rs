@@ -1,11 +1,15 @@
-//! The two ends of each trail: the `event_heads` table. A writer holds the trail's lock.
+//! The two ends of each trail: the `event_heads` table. A writer holds the locks of its trails' rows.
+//!
+//! A transaction of the server's own may come back for further trails, in any order. So that no two deadlock, only
+//! the transaction that has the *turn* may wait for a row, or make one. A host's batch knows all its trails at once.
+//! It needs the turn only if one of them is busy, so a flood from one host holds up no other.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use chrono::{DateTime, Utc};
 use paddock_protocol::{SessionId, event::Recording, host_link::LogMark};
 use serde_json::Value;
-use sqlx::PgConnection;
+use sqlx::{Executor, PgConnection};
 use uuid::Uuid;
 
 use crate::{
@@ -13,10 +17,21 @@ use crate::{
     platform::changes::{Change, announce},
 };
 
+/// The key of the advisory lock that is the turn: "paddock" in ASCII.
+const TURN: i64 = 0x0070_6164_646f_636b;
+
+pub async fn take_turn(tx: &mut PgConnection) -> Result<()> {
+    sqlx::query!("select pg_advisory_xact_lock($1)", TURN).execute(tx).await?;
+    Ok(())
+}
+
+/// A trail that is being written to is left out, since it will be signed again anyway.
 pub async fn note_signed(tx: &mut PgConnection, trails: &[Uuid], seqs: &[i64]) -> Result<()> {
     sqlx::query!(
         "update event_heads set signed_seq = greatest(signed_seq, signed.seq)
-         from unnest($1::uuid[], $2::bigint[]) as signed (trail, seq) where session_id = trail",
+         from unnest($1::uuid[], $2::bigint[]) as signed (trail, seq)
+         where session_id = trail
+           and session_id in (select session_id from event_heads where session_id = any($1) for no key update skip locked)",
         trails,
         seqs,
     )
@@ -73,17 +88,37 @@ pub struct Head {
     pub mark: Option<LogMark>,
 }
 
-pub async fn lock(tx: &mut PgConnection, trails: HashSet<Uuid>) -> Result<HashMap<Uuid, Head>> {
-    super::lock(tx).await?;
-    let trails = Vec::from_iter(trails);
+pub async fn lock(tx: &mut PgConnection, trails: &[Uuid]) -> Result<HashMap<Uuid, Head>> {
+    take_turn(tx).await?;
+    load(tx, trails).await
+}
+
+/// Like [`lock`], for a transaction that locks no other trails before or after.
+pub async fn lock_once(tx: &mut PgConnection, trails: &[Uuid]) -> Result<HashMap<Uuid, Head>> {
+    tx.execute("savepoint heads").await?;
+    let free = sqlx::query!(
+        "select from event_heads where session_id = any($1) for no key update skip locked",
+        trails
+    );
+    if free.execute(&mut *tx).await?.rows_affected() < trails.len() as u64 {
+        tx.execute("rollback to heads").await?;
+        take_turn(tx).await?;
+    }
+    load(tx, trails).await
+}
+
+async fn load(tx: &mut PgConnection, trails: &[Uuid]) -> Result<HashMap<Uuid, Head>> {
     let rows = sqlx::query!(
-        r#"select trail as "trail!", s.team_id as "team?", coalesce(seq, 0) as "seq!", coalesce(hash, '') as "hash!",
+        r#"with locked as materialized (
+               select * from event_heads where session_id = any((select $1::uuid[])::uuid[]) for no key update
+           )
+           select trail as "trail!", s.team_id as "team?", coalesce(seq, 0) as "seq!", coalesce(hash, '') as "hash!",
                   coalesce(gaps, 0) as "gaps!", guest_log, guest_offset,
                   (select name from teams where id = s.team_id) as team_name,
                   (select name from users where id = s.owner_id) as owner,
                   (select name from hosts join session_facts f on f.host_id = id where f.session_id = trail) as host
-           from unnest($1::uuid[]) as trail left join sessions s on s.id = trail left join event_heads on session_id = trail"#,
-        &trails,
+           from unnest((select $1::uuid[])) as trail left join sessions s on s.id = trail left join locked on session_id = trail"#,
+        trails,
     );
     let heads = rows.fetch_all(tx).await?.into_iter().map(|row| {
         let mark = row.guest_log.zip(row.guest_offset).map(|(log, offset)| LogMark { log, offset });

@@ -1,65 +1,109 @@
 //! Storing what hosts ship. An event that cannot be read becomes a `gap`, and holds up no other.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
 use chrono::Datelike;
 use paddock_protocol::{
-    HostId, SessionId,
+    HostId, SessionId, SpoolId,
     event::{Detail, Gap, Source},
-    host_link::{EventBatch, HostEvent, decode},
+    host_link::{EventBatch, EventQuota, HostEvent, decode},
 };
 use serde_json::value::RawValue;
 use sqlx::{PgConnection, PgPool};
 use tracing::Instrument;
-use uuid::Uuid;
 
-use super::{NewEvent, from_server, quota, store_many};
+use super::{
+    NewEvent, from_server, heads, next_row, quota::Usage, rows, spend, store, totals, trails_of,
+};
 use crate::{
     error::{Error, Result},
     platform::config::AuditQuota,
 };
 
-/// What could be read of a batch.
+/// Handing so few events to another thread would take longer than parsing them.
+const FEW_EVENTS: usize = 16;
+
+/// A host's batch whose events have been parsed, each after its end in the spool.
+pub struct ParsedBatch {
+    spool: SpoolId,
+    lines: Vec<(i64, Line)>,
+}
+
+/// An event, or else the session of an event that cannot be read, if it says that much.
+type Line = Result<NewEvent, Option<SessionId>>;
+
+impl ParsedBatch {
+    pub async fn parse(EventBatch { spool, events, .. }: EventBatch) -> Result<Self> {
+        let count = events.len();
+        let parse = move || events.iter().map(|(end, event)| (*end, parse_line(event))).collect();
+        let lines = match count {
+            ..=FEW_EVENTS => parse(),
+            _ => tokio::task::spawn_blocking(parse).await.map_err(Error::internal)?,
+        };
+        Ok(Self { spool, lines })
+    }
+}
+
+fn parse_line(event: &RawValue) -> Line {
+    match decode::<HostEvent>(event.get().as_bytes()) {
+        // Postgres would refuse the whole batch over a time that it cannot hold.
+        Ok(HostEvent { session, time, source, detail, mark })
+            if (1..=9999).contains(&time.year()) =>
+        {
+            let cost = EventQuota::cost(&detail);
+            Ok(NewEvent {
+                session: Some(session),
+                team: None,
+                host: None,
+                time,
+                source,
+                detail,
+                mark,
+                cost,
+            })
+        }
+        Ok(event) => Err(Some(event.session)),
+        Err(unreadable) => Err(unreadable.part("/session")),
+    }
+}
+
+/// What is new in a batch.
 #[derive(Default)]
 struct Reading {
-    events: Vec<HostEvent>,
-    /// How many of each session's events could not be.
+    events: Vec<NewEvent>,
+    /// How many of each session's events could not be read.
     lost: BTreeMap<SessionId, u64>,
     /// An unreadable event does not even say whose it is.
     has_anonymous_loss: bool,
 }
 
 impl Reading {
-    fn add(&mut self, event: &RawValue) {
-        let session = match decode::<HostEvent>(event.get().as_bytes()) {
-            // Postgres would refuse the whole batch over a time that it cannot hold.
-            Ok(event) if (1..=9999).contains(&event.time.year()) => return self.events.push(event),
-            Ok(event) => Some(event.session),
-            Err(unreadable) => unreadable.part("/session"),
-        };
-        match session {
-            Some(session) => *self.lost.entry(session).or_default() += 1,
-            None => self.has_anonymous_loss = true,
+    fn add(&mut self, line: Line) {
+        match line {
+            Ok(event) => self.events.push(event),
+            Err(Some(session)) => *self.lost.entry(session).or_default() += 1,
+            Err(None) => self.has_anonymous_loss = true,
         }
     }
 }
 
 /// Stores what is new in a host's batch. A host may speak only of its own sessions, and never in
 /// the server's name.
-pub async fn ingest(db: &PgPool, quota: AuditQuota, host: HostId, batch: EventBatch) -> Result<()> {
+pub async fn ingest(
+    db: &PgPool,
+    quota: AuditQuota,
+    host: HostId,
+    batch: ParsedBatch,
+) -> Result<()> {
     to_the_end(store_batch(db.clone(), quota, host, batch)).await
 }
 
 /// For a batch that cannot be read at all.
 pub async fn record_lost_batch(db: &PgPool, host: HostId) -> Result<()> {
-    let db = db.clone();
-    to_the_end(async move {
-        let mut tx = db.begin().await?;
-        let gaps = gaps_for_all(&mut tx, host).await?;
-        store_many(&mut tx, gaps).await?;
-        Ok(tx.commit().await?)
-    })
-    .await
+    let mut tx = db.begin().await?;
+    let gaps = gaps_for_all(&mut tx, host).await?;
+    store(&mut tx, gaps).await?;
+    Ok(tx.commit().await?)
 }
 
 /// In a task of its own, since `rows::copy` must reach its end even if the host's link does not.
@@ -67,8 +111,13 @@ async fn to_the_end(work: impl Future<Output = Result<()>> + Send + 'static) -> 
     tokio::spawn(work.in_current_span()).await.map_err(Error::internal)?
 }
 
-async fn store_batch(db: PgPool, quota: AuditQuota, host: HostId, batch: EventBatch) -> Result<()> {
-    let Some(end) = batch.events.last().map(|(offset, _)| *offset) else { return Ok(()) };
+async fn store_batch(
+    db: PgPool,
+    quota: AuditQuota,
+    host: HostId,
+    batch: ParsedBatch,
+) -> Result<()> {
+    let Some(end) = batch.lines.last().map(|(offset, _)| *offset) else { return Ok(()) };
     let mut tx = db.begin().await?;
     // The update changes nothing, but locks the row against another server with the same batch.
     let stored = sqlx::query_scalar!(
@@ -92,51 +141,56 @@ async fn store_batch(db: PgPool, quota: AuditQuota, host: HostId, batch: EventBa
     .await?;
     // What is stored ends where a line ends, unless damage has moved the lines. Events that are not
     // stored may then have slid below the cursor.
-    let last_stored = batch.events.iter().map(|(offset, _)| *offset).rfind(|end| *end <= stored);
+    let last_stored = batch.lines.iter().map(|(offset, _)| *offset).rfind(|end| *end <= stored);
     let has_moved = last_stored.is_some_and(|end| end != stored);
     let mut reading = Reading { has_anonymous_loss: has_moved, ..Reading::default() };
-    for (_, event) in batch.events.iter().filter(|(offset, _)| *offset > stored) {
-        reading.add(event);
+    for (_, line) in batch.lines.into_iter().filter(|(offset, _)| *offset > stored) {
+        reading.add(line);
     }
     let events = admit(&mut tx, host, reading).await?;
-    let events = quota::apply(&mut tx, quota, events).await?;
-    store_many(&mut tx, events).await?;
+    append(&mut tx, quota, events).await?;
     Ok(tx.commit().await?)
 }
 
+async fn append(tx: &mut PgConnection, quota: AuditQuota, events: Vec<NewEvent>) -> Result<()> {
+    let trails = trails_of(&events);
+    let mut heads = heads::lock_once(tx, &trails).await?;
+    let mut usage = Usage::load(&mut *tx, quota, &trails).await?;
+    let events = usage.count(tx, events).await?;
+    let sums = totals::sum_up(&heads, &events);
+    spend::count_events(tx, &events).await?;
+    rows::copy(tx, events.into_iter().filter_map(|event| next_row(&mut heads, event).transpose()))
+        .await?;
+    heads::save(tx, &heads).await?;
+    // Other hosts' batches need a team's rows too, so these are locked last.
+    usage.save(tx).await?;
+    totals::add(tx, sums).await
+}
+
 async fn admit(tx: &mut PgConnection, host: HostId, reading: Reading) -> Result<Vec<NewEvent>> {
-    let named = reading.events.iter().map(|event| &event.session).chain(reading.lost.keys());
-    let named: HashSet<Uuid> = named.map(|session| session.0).collect();
-    let own: HashSet<Uuid> = sqlx::query_scalar!(
-        "select session_id from session_facts where (host_id = $1 or $1 = any(past_hosts)) and session_id = any($2)",
+    let named =
+        trails_of(&reading.events).into_iter().chain(reading.lost.keys().map(|session| session.0));
+    let known = sqlx::query!(
+        r#"select (select name from hosts where id = $1), array(
+               select session_id from session_facts
+               where (host_id = $1 or $1 = any(past_hosts)) and session_id = any((select $2::uuid[])::uuid[])
+           ) as "sessions!""#,
         host.0,
         &Vec::from_iter(named),
-    )
-    .fetch_all(&mut *tx)
-    .await?
-    .into_iter()
-    .collect();
-
-    let name = sqlx::query_scalar!("select name from hosts where id = $1", host.0);
-    let name = name.fetch_optional(&mut *tx).await?;
-    let mut events = Vec::new();
-    for HostEvent { session, time, source, detail, mark } in reading.events {
-        let is_servers = source == Source::Server
-            || matches!(detail, Detail::Api(_) | Detail::Ssh(_) | Detail::Approval(_));
-        if is_servers || !own.contains(&session.0) {
-            tracing::warn!(%host, %session, "dropped an event that is not the host's to report");
-            continue;
+    );
+    let known = known.fetch_one(&mut *tx).await?;
+    let own = BTreeSet::from_iter(known.sessions);
+    let mut events = reading.events;
+    events.retain_mut(|event| {
+        event.host = known.name.clone();
+        let is_servers = event.source == Source::Server
+            || matches!(event.detail, Detail::Api(_) | Detail::Ssh(_) | Detail::Approval(_));
+        let is_own = !is_servers && own.contains(&event.trail());
+        if !is_own {
+            tracing::warn!(%host, session = %event.trail(), "dropped an event that is not the host's to report");
         }
-        events.push(NewEvent {
-            session: Some(session),
-            team: None,
-            host: name.clone(),
-            time,
-            source,
-            detail,
-            mark,
-        });
-    }
+        is_own
+    });
     for (session, count) in reading.lost.into_iter().filter(|(id, _)| own.contains(&id.0)) {
         events.push(gap(session, "the server cannot read events from its host", Some(count)));
     }

@@ -1,15 +1,15 @@
 //! The audit trail. This module stores events. Its submodules read, sign, send and prune the trail, and
 //! deliver webhooks.
 //!
-//! Writers take turns under one lock, which each writer takes last in its transaction. The lock gives every
-//! session gapless sequence numbers, and lets a reader follow the table by id without missing a row that
-//! commits late.
+//! A writer locks the [`heads`] of its trails, last in its transaction, which gives every trail gapless sequence
+//! numbers. The [`horizon`] lets a reader follow the table by id without missing a row that commits late.
 
 pub mod bundle;
 pub mod checkpoints;
 pub mod collection;
 pub mod contacts;
 mod heads;
+mod horizon;
 pub mod ingest;
 pub mod quota;
 pub mod recordings;
@@ -23,7 +23,7 @@ pub mod summary;
 pub mod totals;
 pub mod webhooks;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use chrono::{DateTime, SubsecRound, Utc};
 use paddock_protocol::{
@@ -43,8 +43,6 @@ use crate::{
     platform::{clock, database::without_nul, requester},
 };
 
-/// The advisory lock's key: "paddock" in ASCII.
-const LOCK_KEY: i64 = 0x0070_6164_646f_636b;
 /// The actor that the trail shows for what the server does when a time is up.
 pub const TIMER: &str = "timer";
 
@@ -58,6 +56,8 @@ struct NewEvent {
     source: Source,
     detail: Detail,
     mark: Option<LogMark>,
+    /// What the event counts as against a quota.
+    cost: u64,
 }
 
 impl NewEvent {
@@ -126,6 +126,7 @@ fn from_server(session: Option<SessionId>, mut detail: Detail) -> NewEvent {
         source: Source::Server,
         detail,
         mark: None,
+        cost: 0,
     }
 }
 
@@ -147,30 +148,19 @@ pub async fn head(db: &PgPool, session: SessionId) -> Result<ChainHead> {
     Ok(ChainHead { trail: session, seq: head.seq, hash: hex::encode(head.hash) })
 }
 
-async fn lock(tx: &mut PgConnection) -> Result<()> {
-    sqlx::query!("select pg_advisory_xact_lock($1)", LOCK_KEY).execute(tx).await?;
-    Ok(())
-}
-
 async fn store_one(tx: &mut PgConnection, event: NewEvent) -> Result<()> {
     store(tx, vec![event]).await
 }
 
 async fn store(tx: &mut PgConnection, events: Vec<NewEvent>) -> Result<()> {
-    let mut heads = heads::lock(tx, events.iter().map(NewEvent::trail).collect()).await?;
+    let mut heads = heads::lock(tx, &trails_of(&events)).await?;
     let rows = events.into_iter().filter_map(|event| next_row(&mut heads, event).transpose());
     rows::insert(tx, rows.collect::<Result<_>>()?).await?;
     heads::save(tx, &heads).await
 }
 
-/// Quicker than [`store`], but must never be cancelled.
-async fn store_many(tx: &mut PgConnection, events: Vec<NewEvent>) -> Result<()> {
-    let mut heads = heads::lock(tx, events.iter().map(NewEvent::trail).collect()).await?;
-    totals::count_events(tx, &heads, &events).await?;
-    spend::count_events(tx, &events).await?;
-    let rows = events.into_iter().filter_map(|event| next_row(&mut heads, event).transpose());
-    rows::copy(tx, rows).await?;
-    heads::save(tx, &heads).await
+fn trails_of(events: &[NewEvent]) -> Vec<Uuid> {
+    Vec::from_iter(BTreeSet::from_iter(events.iter().map(NewEvent::trail)))
 }
 
 /// Puts the event at the end of its trail, unless that part of the guest's log is there already.
@@ -188,9 +178,9 @@ fn next_row(heads: &mut HashMap<Uuid, Head>, event: NewEvent) -> Result<Option<R
     let (team, team_name) = event.team.unzip();
     // The names are hashed with the rest, so whose an event was cannot be changed unnoticed either.
     for (field, name) in [
-        ("team", team_name.or(head.team_name.clone())),
+        ("team", team_name.or_else(|| head.team_name.clone())),
         ("owner", head.owner.clone()),
-        ("host", event.host.or(head.host.clone())),
+        ("host", event.host.or_else(|| head.host.clone())),
     ] {
         if let Some(name) = name {
             detail[field] = name.into();

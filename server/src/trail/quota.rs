@@ -7,7 +7,7 @@
 //!
 //! The two classes are counted apart, so that a heavy build does not cost a session its network.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use chrono::{DateTime, Days, NaiveDate, NaiveTime, Utc};
 use paddock_protocol::{
@@ -34,7 +34,7 @@ use crate::{
 /// Past a team's quota, its sessions' quotas are divided by this. So light work goes on as before.
 const SHARE_DIVISOR: u64 = 32;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Class {
     Claims,
@@ -76,39 +76,35 @@ pub struct Usage {
     day: NaiveDate,
     sessions: HashMap<(SessionId, Class), SessionUsage>,
     teams: HashMap<(Uuid, Class), u64>,
-}
-
-/// Counts a host's events, and returns what is to be stored: without the claims that are past a
-/// quota, and with a notice wherever a session passes one.
-pub(super) async fn apply(
-    tx: &mut PgConnection,
-    quota: AuditQuota,
-    events: Vec<NewEvent>,
-) -> Result<Vec<NewEvent>> {
-    let mut sessions = Vec::from_iter(events.iter().map(NewEvent::trail));
-    sessions.dedup();
-    super::lock(tx).await?;
-    let mut usage = Usage::load(&mut *tx, quota, &sessions).await?;
-    let mut kept = Vec::with_capacity(events.len());
-    for event in events {
-        let Some(key @ (session, class)) = event.session.zip(Class::of(&event)) else {
-            kept.push(event);
-            continue;
-        };
-        if class == Class::Traffic || usage.exceeded(key).is_none() {
-            usage.add(key, EventQuota::cost(&event.detail));
-            kept.push(event);
-        }
-        if let Some((exceeded, host)) = usage.take_announcement(key) {
-            kept.push(from_server(Some(session), notice(quota, class, exceeded)));
-            announce(tx, Change::Intent { session, host }).await?;
-        }
-    }
-    usage.save(tx).await?;
-    Ok(kept)
+    /// The bytes that are not saved yet, by session or team. Two batches write their rows in this same order.
+    added: BTreeMap<(Uuid, Class), u64>,
 }
 
 impl Usage {
+    /// Counts a host's events, and returns what is to be stored: without the claims that are past a
+    /// quota, and with a notice wherever a session passes one. The caller holds the locks of the events' trails.
+    pub(super) async fn count(
+        &mut self,
+        tx: &mut PgConnection,
+        events: Vec<NewEvent>,
+    ) -> Result<Vec<NewEvent>> {
+        let mut kept = Vec::with_capacity(events.len());
+        for event in events {
+            let Some(key @ (session, class)) = event.session.zip(Class::of(&event)) else {
+                kept.push(event);
+                continue;
+            };
+            let is_kept = class == Class::Traffic || self.exceeded(key).is_none();
+            self.add(key, if is_kept { event.cost } else { 0 });
+            kept.extend(is_kept.then_some(event));
+            if let Some((exceeded, host)) = self.take_announcement(key) {
+                kept.push(from_server(Some(session), notice(self.quota, class, exceeded)));
+                announce(tx, Change::Intent { session, host }).await?;
+            }
+        }
+        Ok(kept)
+    }
+
     pub async fn load(
         db: impl PgExecutor<'_>,
         quota: AuditQuota,
@@ -123,11 +119,17 @@ impl Usage {
                cross join unnest(enum_range(null::event_class)) as c (class)
                left join event_usage own on own.subject = s.id and own.class = c.class and own.day = $2
                left join event_usage team on team.subject = s.team_id and team.class = c.class and team.day = $2
-               where s.id = any($1)"#,
+               where s.id = any((select $1::uuid[])::uuid[])"#,
             sessions,
             day,
         );
-        let mut usage = Self { quota, day, sessions: HashMap::new(), teams: HashMap::new() };
+        let mut usage = Self {
+            quota,
+            day,
+            sessions: HashMap::new(),
+            teams: HashMap::new(),
+            added: BTreeMap::new(),
+        };
         for row in rows.fetch_all(db).await? {
             let own = SessionUsage {
                 team: row.team_id,
@@ -166,11 +168,13 @@ impl Usage {
     }
 
     /// A team is charged for no more than each session's quota, so one session cannot use up the team's.
-    fn add(&mut self, key @ (_, class): (SessionId, Class), cost: u64) {
+    fn add(&mut self, key @ (session, class): (SessionId, Class), cost: u64) {
         let Some(own) = self.sessions.get_mut(&key) else { return };
         let left = self.quota.session.bytes().saturating_sub(own.bytes);
         *self.teams.entry((own.team, class)).or_default() += cost.min(left);
         own.bytes += cost;
+        *self.added.entry((own.team, class)).or_default() += cost.min(left);
+        *self.added.entry((session.0, class)).or_default() += cost;
     }
 
     /// Returns the quota and the session's host, once each time that the session passes a quota.
@@ -181,21 +185,17 @@ impl Usage {
         exceeded.filter(|_| !was_announced).map(|exceeded| (exceeded, own.host))
     }
 
-    async fn save(&self, tx: &mut PgConnection) -> Result<()> {
-        let sessions = self.sessions.iter();
-        let sessions =
-            sessions.map(|((id, class), own)| (id.0, class, own.bytes, own.is_announced));
-        let teams = self.teams.iter().map(|((id, class), bytes)| (*id, class, *bytes, false));
-        let rows = sessions.chain(teams).map(|(subject, class, bytes, is_announced)| {
+    /// Adds to the stored counts, since another host's batch may have raised a team's count meanwhile.
+    pub(super) async fn save(&self, tx: &mut PgConnection) -> Result<()> {
+        let rows = self.added.iter().map(|(&(subject, class), bytes)| {
+            let is_announced = self.sessions.get(&(subject.into(), class)).is_some_and(|own| own.is_announced);
             json!({"subject": subject, "class": class, "bytes": bytes, "is_announced": is_announced})
         });
         sqlx::query!(
             "insert into event_usage as stored
              select subject, class, $2::date, bytes, is_announced from jsonb_populate_recordset(null::event_usage, $1)
-             where bytes > 0
-             on conflict (subject, class) do update
-             set day = excluded.day, bytes = excluded.bytes, is_announced = excluded.is_announced
-             where stored is distinct from excluded",
+             on conflict (subject, class) do update set day = excluded.day, is_announced = excluded.is_announced,
+                 bytes = excluded.bytes + case when stored.day = excluded.day then stored.bytes else 0 end",
             Value::Array(rows.collect()),
             self.day,
         )

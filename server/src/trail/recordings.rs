@@ -167,7 +167,7 @@ async fn seal(app: &App, session: SessionId, id: Uuid, draft: &Path) -> Result<(
     let key = objects::recording(session, id);
     app.objects.put(&key, draft).await?;
     let mut tx = app.db.begin().await?;
-    super::lock(&mut tx).await?;
+    heads::take_turn(&mut tx).await?;
     let detail = match heads::count_recording(&mut tx, session, time, &recording).await? {
         None => None,
         Some(..=QUOTA_BYTES) => Some(Detail::Recording(recording)),

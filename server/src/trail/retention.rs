@@ -53,7 +53,7 @@ async fn prune_week(app: &App, monday: NaiveDate) -> Result<()> {
     let name = monday.format(PARTITION_NAME_FORMAT).to_string();
     let last_id = sqlx::query_scalar(AssertSqlSafe(format!("select max(id) from {name}")));
     sinks::require_sent(&app.db, last_id.fetch_one(&app.db).await?).await?;
-    // The partition is read first, since no event can be stored while the trail's lock is held.
+    // The partition is read first, since no event can be stored while it is being dropped.
     let recordings =
         format!("select session_id, (detail ->> 'id')::uuid from {name} where kind = 'recording'");
     let recordings: Vec<(Uuid, Uuid)> =
@@ -110,7 +110,7 @@ async fn partitions(db: &PgPool) -> Result<Vec<NaiveDate>> {
 /// behind the change, so the transaction soon gives up on a lock.
 async fn begin(db: &PgPool) -> Result<Transaction<'static, Postgres>> {
     let mut tx = db.begin().await?;
-    super::lock(&mut tx).await?;
+    heads::take_turn(&mut tx).await?;
     run(&mut tx, "set local lock_timeout = '2s'".to_owned()).await?;
     Ok(tx)
 }

@@ -83,6 +83,8 @@ pub async fn copy(tx: &mut PgConnection, rows: impl Iterator<Item = Result<Row>>
         if piece.len() >= CHUNK_BYTES {
             copy.send(&piece[..]).await?;
             piece.clear();
+            // A batch takes long to hash, and this thread also serves other hosts and requests.
+            tokio::task::yield_now().await;
         }
     }
     piece.put_i16(-1);

@@ -1,5 +1,7 @@
 //! Finding events. The SQL is put together here, so that each mix of filters gets the right index.
 
+use std::time::Duration;
+
 use chrono::{DateTime, Utc};
 use futures_util::TryStreamExt;
 use paddock_protocol::{
@@ -13,6 +15,7 @@ use sqlx::{FromRow, PgPool, Postgres, QueryBuilder};
 use tokio::time::{Instant, timeout_at};
 use uuid::Uuid;
 
+use super::horizon::Horizon;
 use crate::{
     error::{Error, Result},
     platform::{
@@ -23,6 +26,7 @@ use crate::{
 
 /// A guest can make each of its events most of a megabyte.
 const MAX_PAGE_BYTES: usize = 8 << 20;
+const HORIZON_RECHECK: Duration = Duration::from_secs(1);
 
 macro_rules! ci_file {
     () => {
@@ -169,55 +173,76 @@ impl Search {
     pub(super) async fn stored_after(db: &PgPool, id: i64, size: i64) -> Result<Vec<(i64, Event)>> {
         let filter = EventFilter { follow: Some(true), ..EventFilter::default() };
         let search = Self { filter, kinds: None, scope: Scope::default() };
-        let found = search.page(db, Cursor { id, ..Cursor::default() }, size).await?;
+        let found = search.page_by_id(db, id, Horizon::load(db).await?.settled, size).await?;
         Ok(found.events.into_iter().map(|(cursor, event)| (cursor.id, event)).collect())
     }
 
     /// The page after `cursor`. A search that follows waits a while for the first event.
     pub async fn next_page(&self, app: &App, mut cursor: Cursor, size: i64) -> Result<Page<Event>> {
         let follow = self.filter.follow == Some(true);
-        let mut changes = app.changes.subscribe(|change| change == Change::Events);
-        let deadline = Instant::now() + LONG_POLL;
-        let Found { events: rows, is_full } = loop {
-            let newest =
-                sqlx::query_scalar!("select max(id) from events").fetch_one(&app.db).await?;
-            let rows = self.page(&app.db, cursor, size).await?;
-            if !rows.events.is_empty() || !follow {
-                break rows;
-            }
-            // No event up to `newest` matches, so those events need not be read again.
-            cursor.id = cursor.id.max(newest.unwrap_or(0));
-            let news = changes.next();
-            if timeout_at(deadline, news).await.is_err() || Instant::now() >= deadline {
-                break rows;
-            }
+        let Found { events: rows, is_full } = match follow {
+            true => self.await_news(app, &mut cursor.id, size).await?,
+            false => self.page_by_time(&app.db, cursor, size).await?,
         };
         let last = rows.last().map_or(cursor, |(cursor, _)| *cursor);
         let next_cursor = (follow || is_full).then(|| last.text());
         Ok(Page { items: rows.into_iter().map(|(_, event)| event).collect(), next_cursor })
     }
 
-    /// One page of events: oldest first, or when following in the order of arrival.
-    async fn page(&self, db: &PgPool, after: Cursor, size: i64) -> Result<Found> {
-        match self.filter.follow == Some(true) {
-            true => {
-                self.fetch(db, "e.id", size, |query| {
-                    _ = query.push(" and e.id > ").push_bind(after.id)
-                })
-                .await
+    /// Moves `after` past events that do not match, so that those need not be read again.
+    async fn await_news(&self, app: &App, after: &mut i64, size: i64) -> Result<Found> {
+        let mut changes = app.changes.subscribe(|change| change == Change::Events);
+        let deadline = Instant::now() + LONG_POLL;
+        loop {
+            changes.drain();
+            let Horizon { newest, settled } = Horizon::load(&app.db).await?;
+            let is_in_order = settled == newest || self.is_of_one_trail(&app.db).await?;
+            let found = self
+                .page_by_id(&app.db, *after, if is_in_order { newest } else { settled }, size)
+                .await?;
+            if !found.events.is_empty() {
+                return Ok(found);
             }
-            false => {
-                self.fetch(db, "e.time, e.id", size, |query| {
-                    _ = query
-                        .push(" and (e.time, e.id) > (")
-                        .push_bind(after.time)
-                        .push(", ")
-                        .push_bind(after.id)
-                        .push(")")
-                })
-                .await
+            *after = settled.max(*after);
+            // A writer that rolls back announces nothing, and yet lets the events behind it be read.
+            let recheck_at =
+                if is_in_order { deadline } else { deadline.min(Instant::now() + HORIZON_RECHECK) };
+            let _ = timeout_at(recheck_at, changes.next()).await;
+            if Instant::now() >= deadline {
+                return Ok(found);
             }
         }
+    }
+
+    /// A helper that is made after this look draws higher ids than any event so far.
+    async fn is_of_one_trail(&self, db: &PgPool) -> Result<bool> {
+        let [(session, _)] = self.scope.lineage[..] else { return Ok(false) };
+        let is_alone = sqlx::query_scalar!(
+            r#"select not exists (select from sessions where check_of = $1) as "it!""#,
+            session
+        );
+        Ok(is_alone.fetch_one(db).await?)
+    }
+
+    /// In the order of arrival.
+    async fn page_by_id(&self, db: &PgPool, after: i64, up_to: i64, size: i64) -> Result<Found> {
+        self.fetch(db, "e.id", size, |query| {
+            query.push(" and e.id > ").push_bind(after).push(" and e.id <= ").push_bind(up_to);
+        })
+        .await
+    }
+
+    /// Oldest first.
+    async fn page_by_time(&self, db: &PgPool, after: Cursor, size: i64) -> Result<Found> {
+        self.fetch(db, "e.time, e.id", size, |query| {
+            query
+                .push(" and (e.time, e.id) > (")
+                .push_bind(after.time)
+                .push(", ")
+                .push_bind(after.id)
+                .push(")");
+        })
+        .await
     }
 
     /// The latest events, newest first.

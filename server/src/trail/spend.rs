@@ -7,7 +7,7 @@ use sqlx::{PgConnection, PgExecutor};
 use super::NewEvent;
 use crate::error::Result;
 
-/// The caller holds the trail's lock.
+/// The caller holds the locks of the events' trails.
 pub(super) async fn count_events(tx: &mut PgConnection, events: &[NewEvent]) -> Result<()> {
     let calls = events.iter().filter_map(|event| {
         let Detail::Model(call) = &event.detail else { return None };

@@ -35,6 +35,9 @@ impl SqlEnum for Kind {
     const SQL_TYPE: &str = "total_kind";
 }
 
+/// Amounts by team, kind and label. Two writers take their rows in this same order.
+pub(super) type Sums<'a> = BTreeMap<(Uuid, Kind, &'a str), u64>;
+
 pub struct Total {
     pub team: String,
     pub kind: Sql<Kind>,
@@ -52,15 +55,13 @@ pub async fn list(db: &PgPool) -> Result<Vec<Total>> {
 }
 
 pub async fn count_outcome(tx: &mut PgConnection, team: TeamId, outcome: RunOutcome) -> Result<()> {
-    super::lock(tx).await?;
+    // The caller also writes to a trail, before or after this, and two callers must take both locks in one order.
+    super::heads::take_turn(tx).await?;
+
     add(tx, BTreeMap::from([((team.0, Kind::Outcomes, &*wire_name(&outcome)), 1)])).await
 }
 
-pub(super) async fn count_events(
-    tx: &mut PgConnection,
-    heads: &HashMap<Uuid, Head>,
-    events: &[NewEvent],
-) -> Result<()> {
+pub(super) fn sum_up(heads: &HashMap<Uuid, Head>, events: &[NewEvent]) -> Sums<'static> {
     let mut sums = BTreeMap::new();
     for event in events {
         let team = heads.get(&event.trail()).and_then(|head| head.team);
@@ -69,7 +70,7 @@ pub(super) async fn count_events(
             *sum = sum.saturating_add(amount);
         }
     }
-    if sums.is_empty() { Ok(()) } else { add(tx, sums).await }
+    sums
 }
 
 fn share_of(detail: &Detail) -> Option<(Kind, &'static str, u64)> {
@@ -85,7 +86,10 @@ fn share_of(detail: &Detail) -> Option<(Kind, &'static str, u64)> {
     (verdict == Verdict::Denied).then_some((Kind::Denials, label, 1))
 }
 
-async fn add(tx: &mut PgConnection, sums: BTreeMap<(Uuid, Kind, &str), u64>) -> Result<()> {
+pub(super) async fn add(tx: &mut PgConnection, sums: Sums<'_>) -> Result<()> {
+    if sums.is_empty() {
+        return Ok(());
+    }
     let rows = sums.into_iter().map(|((team, kind, label), value)| json!({"team_id": team, "kind": kind, "label": label, "value": value}));
     sqlx::query!(
         "insert into totals select * from jsonb_populate_recordset(null::totals, $1)

@@ -18,10 +18,7 @@ use crate::{
         authorization::{self, Action},
         users,
     },
-    platform::{
-        app::App,
-        changes::{Change, announce},
-    },
+    platform::app::App,
     sessions::{
         containment::quarantine,
         intent,
@@ -87,7 +84,7 @@ pub async fn transfer(app: &App, admin: &User, name: &Name, to: &Name) -> Result
         return Err(Error::invalid("name another user to hand the work to"));
     }
     let mut tx = app.db.begin().await?;
-    amendment::lock_exclusive(&mut tx).await?;
+    amendment::lock_all_teams(&mut tx).await?;
     let mut handed = rows_of(&mut *tx, from).await?;
     handed.retain(|row| TRANSFERRED.contains(&row.kind.as_str()));
     handed.iter().try_for_each(|row| check(row, &heir))?;
@@ -111,7 +108,6 @@ pub async fn transfer(app: &App, admin: &User, name: &Name, to: &Name) -> Result
     rows::transfer(&mut tx, &Vec::from_iter(sessions.iter().map(|it| it.id)), heir.id).await?;
     snapshots::transfer(&mut tx, from, heir.id).await?;
     volumes::transfer(&mut tx, from, heir.id).await?;
-    announce(&mut tx, Change::Access).await?;
     let action =
         event::Action::new(&admin.name, "user.transfer", Some(format!("from {name} to {to}")));
     trail::record_for_all(&mut tx, &live, Detail::Api(action.clone())).await?;

@@ -13,7 +13,7 @@ use super::{
     schedules, timers, uploads,
 };
 use crate::{
-    identity::key_use,
+    identity::{expiry::ExpiryWatch, key_use},
     platform::{
         app::App,
         changes::Change,
@@ -60,6 +60,11 @@ fn start_server_jobs(runner: &mut Runner) {
     runner.start(Job::new("uses of removed keys").every(HOUR), |round| async move {
         key_use::prune(&round.app.db).await
     });
+    let expiries = Arc::<ExpiryWatch>::default();
+    runner.start(Job::new("expired keys").every(10 * SECOND), move |round| {
+        let expiries = expiries.clone();
+        async move { expiries.look(&round.app).await }
+    });
     // Prometheus has the gauges measured as it asks for them.
     if paddock_telemetry::trace::is_exported("METRICS") {
         runner.start(Job::new("metrics"), |round| async move { gauges::measure(&round.app).await });
@@ -70,9 +75,14 @@ fn start_session_jobs(runner: &mut Runner) {
     runner.start(Job::new("expiry"), timers::expire_due);
     runner.start(Job::new("checkpoints"), timers::checkpoint);
     let on_answers = |change| change == Change::Approvals;
-    runner
-        .start(Job::new("unanswered approvals").woken_by(on_answers), approvals::settle_overtaken);
-    runner.start(Job::new("waking after an answer").woken_by(on_answers), approvals::wake_answered);
+    runner.start(
+        Job::unhurried("unanswered approvals").woken_by(on_answers),
+        approvals::settle_overtaken,
+    );
+    runner.start(
+        Job::unhurried("waking after an answer").woken_by(on_answers),
+        approvals::wake_answered,
+    );
     runner.start(Job::new("old approvals").every(HOUR), |round| async move {
         crate::sessions::approvals::store::prune(&round.app.db).await
     });
@@ -82,14 +92,18 @@ fn start_session_jobs(runner: &mut Runner) {
             .with_tasks(64, Some(MINUTE)),
         renewal::renew_due,
     );
-    runner.start(Job::new("departures"), departures::catch_up);
-    runner.start(Job::new("waking after quarantine").within(10 * MINUTE), release::wake_released);
-    runner
-        .start(Job::new("usage totals"), |round| async move { usage::merge(&round.app.db).await });
-    runner.start(Job::new("warm pools").with_tasks(64, Some(5 * MINUTE)), pools::fill_all);
-    runner.start(Job::new("warm pools' cleanup"), pools::discard_orphans);
+    runner.start(Job::unhurried("departures"), departures::catch_up);
     runner.start(
-        Job::new("abandoned builds").with_tasks(16, Some(MINUTE)),
+        Job::unhurried("waking after quarantine").within(10 * MINUTE),
+        release::wake_released,
+    );
+    runner.start(Job::unhurried("usage totals"), |round| async move {
+        usage::merge(&round.app.db).await
+    });
+    runner.start(Job::unhurried("warm pools").with_tasks(64, Some(5 * MINUTE)), pools::fill_all);
+    runner.start(Job::unhurried("warm pools' cleanup"), pools::discard_orphans);
+    runner.start(
+        Job::unhurried("abandoned builds").with_tasks(16, Some(MINUTE)),
         lifecycle::fail_abandoned,
     );
     runner.start(Job::new("unused environments").every(HOUR), environments::remove_unused);
@@ -114,41 +128,42 @@ fn start_run_jobs(runner: &mut Runner) {
     );
     runner.start(Job::new("queue of runs").woken_by(on_runs).within(5 * MINUTE), queue::admit);
     runner.start(Job::new("schedules").within(5 * MINUTE), schedules::firing::fire_due);
-    runner.start(Job::new("shares of monthly caps"), |round| async move {
+    runner.start(Job::unhurried("shares of monthly caps"), |round| async move {
         let db = &round.app.db;
         let subject = |team: &TeamId| format!("team {team}");
         round.each(shares::teams(db).await?, subject, |team| shares::rebalance(db, team)).await
     });
-    runner.start(Job::new("cached installs"), cache::evict);
-    runner.start(Job::new("late runs"), queue::end_late);
+    runner.start(Job::unhurried("cached installs"), cache::evict);
+    runner.start(Job::unhurried("late runs"), queue::end_late);
     runner
         .start(Job::new("run retention").every(10 * MINUTE).within(STORE_LIMIT), purge::purge_old);
     let on_deliveries = |change| change == Change::Deliveries;
     runner.start(
-        Job::new(webhooks::JOB).woken_by(on_deliveries).with_tasks(1024, Some(MINUTE)),
+        Job::unhurried(webhooks::JOB).woken_by(on_deliveries).with_tasks(1024, Some(MINUTE)),
         delivery::deliver_all,
     );
 }
 
 fn start_snapshot_jobs(runner: &mut Runner) {
     let transfers =
-        |name| Job::new(name).every(SECOND).with_tasks(TRANSFERS_AT_ONCE, TRANSFER_LIMIT);
+        |name| Job::unhurried(name).every(SECOND).with_tasks(TRANSFERS_AT_ONCE, TRANSFER_LIMIT);
     runner.start(transfers("archiving and draining"), archiving::archive_due);
     runner.start(transfers("uploading snapshots"), archiving::upload_snapshots);
-    runner.start(Job::new("waking archived sessions").every(SECOND), archiving::wake_archived);
+    runner
+        .start(Job::unhurried("waking archived sessions").every(SECOND), archiving::wake_archived);
     let on_intents = |change| matches!(change, Change::Intent { .. });
     runner.start(
-        Job::new("bringing snapshots to hosts")
+        Job::unhurried("bringing snapshots to hosts")
             .woken_by(on_intents)
             .with_tasks(256, TRANSFER_LIMIT),
         packs::import_needed,
     );
 
-    runner.start(Job::new("unneeded snapshots"), garbage::discard_snapshots);
+    runner.start(Job::unhurried("unneeded snapshots"), garbage::discard_snapshots);
     // Not all garbage is announced: a layer becomes garbage when the last session that waited for the layer
     // starts.
     let removals = |name| {
-        Job::new(name)
+        Job::unhurried(name)
             .woken_by(|change| change == Change::Garbage)
             .with_tasks(64, Some(10 * MINUTE))
     };
@@ -158,10 +173,13 @@ fn start_snapshot_jobs(runner: &mut Runner) {
 }
 
 fn start_trail_jobs(runner: &mut Runner) {
-    runner.start(Job::new("trail signing"), |round| async move {
+    runner.start(Job::unhurried("trail signing"), |round| async move {
         checkpoints::sign_heads(&round.app).await
     });
-    runner.start(Job::new(sinks::JOB).with_tasks(8, Some(5 * MINUTE)), sinks::delivery::send_all);
+    runner.start(
+        Job::unhurried(sinks::JOB).with_tasks(8, Some(5 * MINUTE)),
+        sinks::delivery::send_all,
+    );
     runner.start(Job::new("skipped refusals").every(MINUTE), |round| async move {
         refusals::record_skipped(&round.app).await
     });

@@ -135,7 +135,7 @@ async fn next_ring(app: &App, tx: &mut PgConnection) -> Result<vault::Keyring> {
 /// Rotates the key, and returns how many secrets are under the new key.
 pub async fn rotate_key(app: &App, user: &User) -> Result<usize> {
     let mut tx = app.db.begin().await?;
-    amendment::lock_exclusive(&mut tx).await?;
+    amendment::lock_all_teams(&mut tx).await?;
     let ring = next_ring(app, &mut tx).await?;
     let count = secrets::reseal_all(&mut tx, &ring).await?;
     trail::administration(&mut tx, None, event::Action::new(&user.name, "secret.rotate_key", None))

@@ -16,11 +16,7 @@ use crate::{
         authorization::{self, Action},
         members, ssh_keys, teams, users,
     },
-    platform::{
-        app::App,
-        changes::{Change, announce},
-        precondition::Precondition,
-    },
+    platform::{app::App, precondition::Precondition},
     trail,
 };
 
@@ -49,7 +45,6 @@ pub async fn set_role(
     };
     // The departure stops nothing if the new role may still use the team.
     let departure = Departure::record(&mut tx, &actor.name, user, Some(team)).await?;
-    announce(&mut tx, Change::Access).await?;
     let action = event::Action::new(&actor.name, action, Some(detail));
     trail::administration(&mut tx, Some(team), action).await?;
     tx.commit().await?;
@@ -71,7 +66,6 @@ pub async fn set_suspension(
     }
     let mut tx = app.db.begin().await?;
     let has_changed = users::save_suspension(&mut tx, user, is_suspended).await?;
-    announce(&mut tx, Change::Access).await?;
     // The departure stops nothing of a user who may use their teams.
     let departure = Departure::record(&mut tx, &admin.name, user, None).await?;
     if has_changed {
@@ -98,7 +92,6 @@ pub async fn remove_user(app: &App, admin: &User, name: &Name) -> Result<()> {
     ssh_keys::remove_all(&mut tx, user).await?;
     api_keys::remove_all(&mut tx, user).await?;
     members::remove_from_all_teams(&mut tx, user).await?;
-    announce(&mut tx, Change::Access).await?;
     let departure = Departure::record(&mut tx, &admin.name, user, None).await?;
     let action = event::Action::new(&admin.name, "user.remove", Some(name.to_string()));
     trail::administration(&mut tx, None, action).await?;
@@ -132,7 +125,6 @@ pub async fn remove_team(db: &PgPool, admin: &User, name: &Name) -> Result<()> {
 
     members::remove_all(&mut tx, team).await?;
     teams::mark_removed(&mut tx, team).await?;
-    announce(&mut tx, Change::Access).await?;
     let action = event::Action::new(&admin.name, "team.remove", Some(name.to_string()));
     trail::administration(&mut tx, Some(team), action).await?;
     Ok(tx.commit().await?)

@@ -26,6 +26,8 @@ const LATE_REJECTION_WINDOW: Duration = Duration::from_secs(2);
 /// served.
 const SPARE_CONNECTION_GRACE: Duration = Duration::from_millis(500);
 const MAX_SERVERS: usize = 1024;
+/// As much as hyper offers at once, so that one system call sends it all.
+const WRITE_BYTES: usize = 128 * 1024;
 
 /// What one session's connections have shown of each destination and port.
 #[derive(Default)]
@@ -79,7 +81,9 @@ impl Interceptor {
                 "the guest did not finish its TLS handshake within {seconds} s"
             ))
         };
-        let handshake = timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(guest));
+        let accept = TlsAcceptor::from(config)
+            .accept_with(guest, |tls| tls.set_buffer_limit(Some(WRITE_BYTES)));
+        let handshake = timeout(HANDSHAKE_TIMEOUT, accept);
         let error = match handshake.await.map_err(late)? {
             Err(error) => Some(error),
             Ok(mut guest) => match timeout(LATE_REJECTION_WINDOW, guest.fill_buf()).await {

@@ -387,6 +387,8 @@ fn prepare(guest: &TcpStream) -> std::io::Result<OwnedFd> {
     // The kernel would grow the buffers to megabytes, outside the VM's limit. The path is short.
     sockopt::set_socket_send_buffer_size(guest, GUEST_SOCKET_BYTES)?;
     sockopt::set_socket_recv_buffer_size(guest, GUEST_SOCKET_BYTES)?;
+    // Nor does the path lose or delay packets, so pacing them, as BBR does, only costs time. Every kernel has Reno.
+    let _ = sockopt::set_tcp_congestion(guest, "reno");
     guest.as_fd().try_clone_to_owned()
 }
 

@@ -28,14 +28,18 @@ use rustls::{
     crypto::aws_lc_rs,
     pki_types::{CertificateDer, ServerName, pem::PemObject},
 };
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{io::BufReader, net::TcpStream, time::timeout};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use super::{error::ProxyError, rules::Rules, settings::Settings, sockets::tune};
 use crate::config;
 
 const MAX_ADDRESSES: usize = 4;
+/// TLS by itself would make a system call for each record.
+const READ_BYTES: usize = 64 * 1024;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub type SecureStream = TlsStream<BufReader<TcpStream>>;
 
 pub struct Upstream {
     resolver: TokioResolver,
@@ -158,12 +162,14 @@ impl Upstream {
         stream: TcpStream,
         destination: &Destination,
         protocols: &[&[u8]],
-    ) -> Result<TlsStream<TcpStream>, ProxyError> {
+    ) -> Result<SecureStream, ProxyError> {
         let name = ServerName::try_from(destination.to_string())
             .map_err(|error| ProxyError::Tls(error.to_string()))?;
         let connector = TlsConnector::from(self.tls.clone());
         let protocols = protocols.iter().map(|name| name.to_vec()).collect();
-        let handshake = connector.with_alpn(protocols).connect(name, stream);
+        let handshake = connector
+            .with_alpn(protocols)
+            .connect(name, BufReader::with_capacity(READ_BYTES, stream));
         match timeout(3 * CONNECT_TIMEOUT, handshake).await {
             Ok(secured) => secured.map_err(|error| ProxyError::Tls(error.to_string())),
             Err(_) => Err(ProxyError::Failed("it did not finish its TLS handshake".to_owned())),

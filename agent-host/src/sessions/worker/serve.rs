@@ -79,6 +79,7 @@ impl Worker {
         tokio::select! {
             () = enforce => return self.sleep_until_answered(desired),
             never = vm.keep_clock_adjusted() => match never {},
+            never = vm.keep_reclaiming_memory() => match never {},
             _ = self.intents.changed() => return Ok(()),
             _ = egress_changes.changed() => {
                 if self.host.egress.crashes() != egress_crashes {

@@ -1,4 +1,4 @@
-//! The cgroup in which the jailer confines each VM.
+//! The cgroup of each VM. The jailer cannot make it, since a jailer may have run before its VM is known.
 
 use std::{
     fs,
@@ -14,18 +14,24 @@ use paddock_protocol::{Mebibytes, Resources};
 use crate::storage::Folder;
 
 const CGROUP_ROOT: &str = "/sys/fs/cgroup";
-pub const PARENT: &str = "paddock";
+const PARENT: &str = "paddock";
 /// What Firecracker and its page cache may use beyond the guest's memory.
 const MEMORY_OVERHEAD: Mebibytes = Mebibytes(128);
 
-/// The cgroup's files, as the jailer takes them.
-pub fn limits(size: Resources) -> [String; 3] {
-    [
-        // A quarter of a CPU is for the thread that emulates devices.
-        format!("cpu.max={} 100000", size.cpus * 100_000 + 25_000),
-        format!("memory.max={}", memory_limit(size)),
-        format!("pids.max={}", size.cpus + 16),
-    ]
+/// Makes the cgroup, and moves the process into it. The move waits for the kernel's other CPUs.
+pub async fn confine(folder: &Folder, size: Resources, pid: i32) -> Result<()> {
+    let cgroup = path(folder);
+    fs::create_dir_all(&cgroup)?;
+    for parent in [Path::new(CGROUP_ROOT), &Path::new(CGROUP_ROOT).join(PARENT)] {
+        fs::write(parent.join("cgroup.subtree_control"), "+cpu +memory +pids")?;
+    }
+    // A quarter of a CPU is for the thread that emulates devices.
+    fs::write(cgroup.join("cpu.max"), format!("{} 100000", size.cpus * 100_000 + 25_000))?;
+    fs::write(cgroup.join("memory.max"), memory_limit(size).to_string())?;
+    fs::write(cgroup.join("pids.max"), (size.cpus + 16).to_string())?;
+    // A guest's memory must not reach the host's swap. A kernel without swap has no such file.
+    let _ = fs::write(cgroup.join("memory.swap.max"), "0");
+    Ok(tokio::fs::write(cgroup.join("cgroup.procs"), pid.to_string()).await?)
 }
 
 fn memory_limit(size: Resources) -> u64 {
@@ -48,7 +54,7 @@ async fn limit_memory(folder: &Folder, bytes: u64) -> Result<()> {
     Ok(tokio::fs::write(path(folder).join("memory.max"), bytes.to_string()).await?)
 }
 
-pub fn path(folder: &Folder) -> PathBuf {
+fn path(folder: &Folder) -> PathBuf {
     Path::new(CGROUP_ROOT).join(PARENT).join(folder.id())
 }
 

@@ -14,7 +14,8 @@ pub mod requests;
 
 use std::{
     fs,
-    os::unix::fs::{chown, fchown},
+    fs::File,
+    os::unix::fs::{MetadataExt, chown, fchown},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -22,10 +23,11 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use paddock_protocol::{
-    DiskRate, Mebibytes,
+    DiskRate, Mebibytes, Resources,
     firecracker::{PINNED, Version},
     guest::VSOCK_PORT,
 };
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
@@ -44,7 +46,7 @@ use crate::{
     images::{self, initramfs, short_hash},
     network::TAP,
     platform::{files, jail::connect_in_jail, machine},
-    storage::{Folder, Snapshot, Store, link_files, reflink},
+    storage::{Folder, Snapshot, Store, link_files, reflink_unsynced},
 };
 
 pub struct Firecracker {
@@ -98,6 +100,12 @@ impl Firecracker {
         })
     }
 
+    /// Tracking dirty pages slows a guest, so it is off for a VM that will take no diffs.
+    fn takes_diffs(&self, version: Version, size: Resources) -> bool {
+        // Before 1.15, diffs of guests above 3 GiB are corrupt.
+        self.allows_diffs && (version.is_accepted() || size.memory <= Mebibytes::gib(3))
+    }
+
     /// Gathers what the VM runs with, and starts its record of changed memory.
     fn gather_kit(&self, Launch { folder, size, snapshot, .. }: &Launch<'_>) -> Result<()> {
         let kit = kit::of(folder);
@@ -115,6 +123,30 @@ impl Firecracker {
         let length = fs::metadata(snapshot.memory()).map_or(0, |file| file.len());
         ensure!(length == size.memory.bytes(), "its memory file is damaged");
         Ok(fs::hard_link(snapshot.memory(), folder.base_memory())?)
+    }
+
+    fn fill_jail(&self, launch: &Launch<'_>) -> Result<()> {
+        let Launch { folder, uid, snapshot, .. } = *launch;
+        let jail = jail(folder);
+        self.gather_kit(launch)?;
+        fs::create_dir_all(&jail)?;
+        let drives = writable_drives(folder);
+        drives.iter().try_for_each(|(_, file)| chown(file, Some(uid), Some(uid)))?;
+        let start = match snapshot {
+            Some(snapshot) => vec![("memory", snapshot.memory()), ("state", snapshot.state())],
+            None => {
+                fs::write(jail.join("initramfs"), &self.initramfs)?;
+                vec![("vmlinux", self.toolbox.join("vmlinux"))]
+            }
+        };
+        let drives = drives.iter().map(|(name, file)| (name.as_str(), file.clone()));
+        for (name, file) in
+            start.into_iter().chain(drives).chain([("toolbox", kit::of(folder).join("toolbox"))])
+        {
+            fs::hard_link(&file, jail.join(name))
+                .with_context(|| format!("cannot use {}", file.display()))?;
+        }
+        Ok(())
     }
 }
 
@@ -137,57 +169,45 @@ impl Vmm for Firecracker {
     }
 
     fn prepare(&self, launch: &Launch<'_>) -> Result<Command> {
-        let Launch { folder, uid, size, snapshot } = *launch;
-        let jail = jail(folder);
-        let kit = kit::of(folder);
-        self.gather_kit(launch)?;
-        fs::create_dir_all(&jail)?;
-        let drives = writable_drives(folder);
-        let mut largest_file = size.memory.bytes();
-        for (_, file) in &drives {
-            chown(file, Some(uid), Some(uid))?;
-            largest_file = largest_file.max(fs::metadata(file)?.len());
-        }
-        let start = match snapshot {
-            Some(snapshot) => vec![("memory", snapshot.memory()), ("state", snapshot.state())],
-            None => {
-                fs::write(jail.join("initramfs"), &self.initramfs)?;
-                vec![("vmlinux", self.toolbox.join("vmlinux"))]
-            }
-        };
-        let drives = drives.iter().map(|(name, file)| (name.as_str(), file.clone()));
-        for (name, file) in
-            start.into_iter().chain(drives).chain([("toolbox", kit.join("toolbox"))])
-        {
-            fs::hard_link(&file, jail.join(name))
-                .with_context(|| format!("cannot use {}", file.display()))?;
-        }
-
-        let mut command = Command::new(kit.join("jailer"));
-        command.arg("--exec-file").arg(kit.join("firecracker"));
-        command.arg("--chroot-base-dir").arg(folder.runtime_dir());
-        command.args(["--id", &folder.id(), "--uid", &uid.to_string(), "--gid", &uid.to_string()]);
-        command.args(["--cgroup-version", "2", "--parent-cgroup", cgroups::PARENT]);
-        for limit in cgroups::limits(size) {
-            command.args(["--cgroup", &limit]);
-        }
-        for limit in [&format!("fsize={largest_file}"), "no-file=2048"] {
-            command.args(["--resource-limit", limit]);
-        }
-        command.args(["--", "--api-sock", "api", "--level", "Error"]);
-        Ok(command)
+        self.fill_jail(launch)?;
+        Ok(jailer(&kit::of(launch.folder), launch.folder, launch.uid))
     }
 
-    async fn start(&self, launch: &Launch<'_>) -> Result<()> {
+    fn spare_command(&self, folder: &Folder, uid: u32) -> Option<Command> {
+        Some(jailer(&self.binaries, folder, uid))
+    }
+
+    fn prepare_in_spare(&self, launch: &Launch<'_>) -> Result<bool> {
+        let jails = jails(launch.folder);
+        let inode =
+            |binaries: &Path| fs::metadata(binaries.join("firecracker")).map(|it| it.ino()).ok();
+        if launch.snapshot.is_some_and(|snapshot| inode(&snapshot.kit()) != inode(&self.binaries)) {
+            return Ok(false);
+        }
+        let spares_jail = files::list(&jails)?.pop().context("the spare has no jail")?;
+        fs::rename(spares_jail, jails.join(launch.folder.id()))?;
+        self.fill_jail(launch).map(|()| true)
+    }
+
+    async fn until_listening(&self, folder: &Folder) -> Result<()> {
+        api_of(folder).listening().await
+    }
+
+    async fn start(&self, launch: &Launch<'_>, pid: i32) -> Result<()> {
+        cgroups::confine(launch.folder, launch.size, pid)
+            .await
+            .context("cannot set up the VM's cgroup")?;
+        limit_file_size(launch, pid).context("cannot limit the size of the VM's files")?;
         let api = api_of(launch.folder);
-        api.listening().await?;
-        // A guest's memory must not reach the host's swap. A kernel without swap has no such file.
-        let _ = fs::write(cgroups::path(launch.folder).join("memory.swap.max"), "0");
         let version = version_of(launch.folder)?;
         let volumes = writable_drives(launch.folder).into_iter().skip(1).map(|(name, _)| name);
+        let takes_diffs = self.takes_diffs(version, launch.size);
+        if !takes_diffs {
+            fs::write(launch.folder.untracked_marker(), "")?;
+        }
         let requests = match launch.snapshot {
-            Some(_) => vec![requests::load_snapshot(version)],
-            None => requests::boot(version, launch.size, &Vec::from_iter(volumes)),
+            Some(_) => vec![requests::load_snapshot(version, takes_diffs)],
+            None => requests::boot(version, launch.size, takes_diffs, &Vec::from_iter(volumes)),
         };
         for request in requests {
             api.send(request).await?;
@@ -205,7 +225,15 @@ impl Vmm for Firecracker {
         Ok(())
     }
 
-    /// Firecracker writes only the pages that changed, onto a reflink of the last memory file.
+    fn needs_balloon(&self, folder: &Folder) -> bool {
+        version_of(folder).is_ok_and(|version| !version.has_free_page_reporting())
+    }
+
+    async fn resize_balloon(&self, folder: &Folder, size: Mebibytes) -> Result<()> {
+        api_of(folder).send(requests::resize_balloon(size)).await.map(drop)
+    }
+
+    /// Firecracker writes only the pages that changed, onto its own copy of the last memory file.
     /// Firecracker then forgets which pages those were, so that file is withdrawn first: after any
     /// attempt that does not reach its end, the next snapshot is a full snapshot.
     async fn snapshot(
@@ -220,11 +248,13 @@ impl Vmm for Firecracker {
         let state = jail.join("state.new");
         let remove_output = || [&memory, &state].map(|file| fs::remove_file(file).is_ok());
         remove_output();
-        // Before 1.15, diffs of guests above 3 GiB are corrupt.
-        let is_sound = version_of(folder)?.is_accepted() || size.memory <= Mebibytes::gib(3);
-        let diff = self.allows_diffs && is_sound && base.exists();
-        if diff {
-            fchown(reflink(&base, &memory, 0o600).await?, Some(uid), Some(uid))?;
+        let diff = self.takes_diffs(version_of(folder)?, size)
+            && !folder.untracked_marker().exists()
+            && base.exists();
+        if diff && base.symlink_metadata()?.uid() == uid {
+            fs::rename(&base, &memory)?;
+        } else if diff {
+            fchown(reflink_unsynced(&base, &memory, 0o600).await?, Some(uid), Some(uid))?;
         }
         files::ignore_not_found(fs::remove_file(&base))?;
         tracing::debug!(step = "memory-cloned");
@@ -237,15 +267,20 @@ impl Vmm for Firecracker {
             tracing::debug!(step = "memory-written");
             // Firecracker trusts snapshot files, so other VMs get copies that this VM never had
             // open.
-            reflink(&memory, &into.memory(), 0o444).await?;
-            reflink(&state, &into.state(), 0o444).await?;
-            reflink(&folder.disk(), &into.disk(), 0o400).await
+            let copies = [
+                reflink_unsynced(&memory, &into.memory(), 0o444).await?,
+                reflink_unsynced(&state, &into.state(), 0o444).await?,
+                reflink_unsynced(&folder.disk(), &into.disk(), 0o400).await?,
+            ];
+            link_files(&kit::of(folder), &into.kit())?;
+            // The first sync writes the filesystem's log for all.
+            tokio::task::spawn_blocking(move || copies.iter().try_for_each(File::sync_all))
+                .await??;
+            anyhow::Ok(fs::rename(&memory, &base)?)
         }
         .await;
         remove_output();
-        written?;
-        link_files(&kit::of(folder), &into.kit())?;
-        Ok(fs::hard_link(into.memory(), base)?)
+        written
     }
 
     async fn thaw(&self, folder: &Folder, allocation: Allocation) -> Result<()> {
@@ -277,6 +312,34 @@ impl Vmm for Firecracker {
     }
 }
 
+fn jailer(binaries: &Path, folder: &Folder, uid: u32) -> Command {
+    let mut command = Command::new(binaries.join("jailer"));
+    command.arg("--exec-file").arg(binaries.join("firecracker"));
+    command.arg("--chroot-base-dir").arg(folder.runtime_dir());
+    command.args(["--id", &folder.id(), "--uid", &uid.to_string(), "--gid", &uid.to_string()]);
+    command.args([
+        "--resource-limit",
+        "no-file=2048",
+        "--",
+        "--api-sock",
+        "api",
+        "--level",
+        "Error",
+    ]);
+    command
+}
+
+/// Firecracker writes only to its drives and to a snapshot of its memory.
+fn limit_file_size(launch: &Launch<'_>, pid: i32) -> Result<()> {
+    let mut largest = launch.size.memory.bytes();
+    for (_, file) in writable_drives(launch.folder) {
+        largest = largest.max(fs::metadata(file)?.len());
+    }
+    let pid = Pid::from_raw(pid).context("pid 0")?;
+    prlimit(Some(pid), Resource::Fsize, Rlimit { current: Some(largest), maximum: Some(largest) })?;
+    Ok(())
+}
+
 /// The session's own disk and then its volumes, with their names in the jail.
 fn writable_drives(folder: &Folder) -> Vec<(String, PathBuf)> {
     let volumes =
@@ -294,7 +357,12 @@ fn api_of(folder: &Folder) -> Api {
 }
 
 fn jail(folder: &Folder) -> PathBuf {
-    folder.runtime_dir().join("firecracker").join(folder.id()).join("root")
+    jails(folder).join(folder.id()).join("root")
+}
+
+/// Where the jailer makes a jail, under the id that it is given.
+fn jails(folder: &Folder) -> PathBuf {
+    folder.runtime_dir().join("firecracker")
 }
 
 /// A snapshot restores only on the kind of CPU that it was made on.

@@ -2,7 +2,7 @@
 //! some requests depend on its version.
 
 use http::Method;
-use paddock_protocol::{Resources, firecracker::Version};
+use paddock_protocol::{Mebibytes, Resources, firecracker::Version};
 use serde_json::{Value, json};
 
 use crate::{images::initramfs, network::TAP};
@@ -25,9 +25,13 @@ fn patch(path: &str, body: Value) -> Request {
 }
 
 /// `volumes` are the drives that follow the session's disk and the toolbox.
-pub fn boot(version: Version, size: Resources, volumes: &[String]) -> Vec<Request> {
-    let machine =
-        json!({"vcpu_count": size.cpus, "mem_size_mib": size.memory.0, "track_dirty_pages": true});
+pub fn boot(
+    version: Version,
+    size: Resources,
+    tracks_dirty_pages: bool,
+    volumes: &[String],
+) -> Vec<Request> {
+    let machine = json!({"vcpu_count": size.cpus, "mem_size_mib": size.memory.0, "track_dirty_pages": tracks_dirty_pages});
     let kernel = json!({
         "kernel_image_path": "vmlinux",
         "initrd_path": "initramfs",
@@ -40,6 +44,7 @@ pub fn boot(version: Version, size: Resources, volumes: &[String]) -> Vec<Reques
         put("/boot-source", kernel),
         put("/network-interfaces/eth0", network),
         put("/vsock", json!({"guest_cid": 3, "uds_path": "vsock"})),
+        balloon(version),
         drive(version, "disk", false),
         drive(version, "toolbox", true),
     ];
@@ -63,14 +68,25 @@ fn drive(version: Version, name: &str, is_read_only: bool) -> Request {
     put(&format!("/drives/{name}"), drive)
 }
 
-pub fn load_snapshot(version: Version) -> Request {
+fn balloon(version: Version) -> Request {
+    let mut balloon = json!({"amount_mib": 0, "deflate_on_oom": true});
+    if version.has_free_page_reporting() {
+        balloon["free_page_reporting"] = true.into();
+    }
+    put("/balloon", balloon)
+}
+
+pub fn resize_balloon(size: Mebibytes) -> Request {
+    patch("/balloon", json!({"amount_mib": size.0}))
+}
+
+pub fn load_snapshot(version: Version, tracks_dirty_pages: bool) -> Request {
     let tracking = match version.loads_with_track_dirty_pages() {
         true => "track_dirty_pages",
         false => "enable_diff_snapshots",
     };
     let memory = json!({"backend_type": "File", "backend_path": "memory"});
-    let body =
-        json!({"snapshot_path": "state", "mem_backend": memory, "resume_vm": true, tracking: true});
+    let body = json!({"snapshot_path": "state", "mem_backend": memory, "resume_vm": true, tracking: tracks_dirty_pages});
     put("/snapshot/load", body)
 }
 

@@ -93,7 +93,7 @@ pub async fn set_ceiling(
     precondition: &Precondition,
 ) -> Result<Amendment> {
     let mut tx = db.begin().await?;
-    amendment::lock_exclusive(&mut tx).await?;
+    amendment::lock_team(&mut tx, team).await?;
     let unset = sqlx::query_scalar!(
         "update policies set is_ceiling = false where team_id = $1 and is_ceiling returning name",
         team.0
@@ -175,7 +175,7 @@ pub async fn set(
     policy.check().map_err(Error::invalid)?;
     let json = serde_json::to_value(&policy)?;
     let mut tx = db.begin().await?;
-    amendment::lock_exclusive(&mut tx).await?;
+    amendment::lock_team(&mut tx, team).await?;
     check_control(&mut tx, user, team, name, precondition).await?;
     let granted = with_presets(policy, &mut tx).await?;
     let mut passed = granted.passthrough.iter();
@@ -221,7 +221,7 @@ pub async fn set_default(
     precondition: &Precondition,
 ) -> Result<()> {
     let mut tx = db.begin().await?;
-    amendment::lock_exclusive(&mut tx).await?;
+    amendment::lock_team(&mut tx, team).await?;
     let unset = sqlx::query_scalar!(
         "update policies set is_default = false where team_id = $1 and is_default returning name",
         team.0
@@ -251,7 +251,7 @@ pub async fn delete(
     precondition: &Precondition,
 ) -> Result<()> {
     let mut tx = db.begin().await?;
-    amendment::lock_exclusive(&mut tx).await?;
+    amendment::lock_team(&mut tx, team).await?;
     if !check_control(&mut tx, user, team, name, precondition).await? {
         return Err(missing(name.as_str()));
     }

@@ -48,7 +48,7 @@ pub async fn pin(db: &PgPool, user: &User, preset: Preset, allow: &[Rule]) -> Re
         return Err(Error::invalid(format!("a preset has 1 to {MAX_RULES} rules")));
     }
     let mut tx = db.begin().await?;
-    amendment::lock_exclusive(&mut tx).await?;
+    amendment::lock_all_teams(&mut tx).await?;
     sqlx::query!(
         "insert into presets values ($1, $2) on conflict (name) do update set allow = $2, learned_at = now()",
         preset.to_string(),
@@ -67,7 +67,7 @@ pub async fn pin(db: &PgPool, user: &User, preset: Preset, allow: &[Rule]) -> Re
 
 pub async fn forget(db: &PgPool, user: &User, preset: Preset) -> Result<Amendment> {
     let mut tx = db.begin().await?;
-    amendment::lock_exclusive(&mut tx).await?;
+    amendment::lock_all_teams(&mut tx).await?;
     if sqlx::query!("delete from presets where name = $1", preset.to_string())
         .execute(&mut *tx)
         .await?

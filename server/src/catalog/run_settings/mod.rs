@@ -2,6 +2,8 @@
 
 mod profiles;
 
+use std::sync::OnceLock;
+
 use paddock_protocol::{
     Name, TeamId,
     api::{Document, User},
@@ -71,8 +73,16 @@ pub async fn profile(db: &PgPool, team: TeamId, name: &Name) -> Result<Profile> 
 }
 
 pub async fn prices(db: &PgPool, team: TeamId) -> Result<Prices> {
-    let mut prices: Prices = parse(&find(db, team, PRICES, PRICES).await?.source)?;
-    if let Some(fallback) = list(db, team, PRICES).await?.iter().find(|it| it.name == FALLBACK) {
+    // Every intent carries its team's prices, so the built-in table is parsed only once.
+    static BUILT_IN_PRICES: OnceLock<Result<Prices>> = OnceLock::new();
+    let documents = list(db, team, PRICES).await?;
+    let named = |name| documents.iter().find(|document| document.name == name);
+    let table = named(PRICES).ok_or_else(|| Error::internal("there is no built-in price table"))?;
+    let mut prices: Prices = match table.built_in {
+        true => BUILT_IN_PRICES.get_or_init(|| parse(&table.source)).clone()?,
+        false => parse(&table.source)?,
+    };
+    if let Some(fallback) = named(FALLBACK) {
         prices.fallback = Some(parse(&fallback.source)?);
     }
     Ok(prices)

@@ -225,7 +225,7 @@ pub async fn set(
     precondition: &Precondition,
 ) -> Result<(StoredSecret, Amendment)> {
     let mut tx = app.db.begin().await?;
-    amendment::lock_exclusive(&mut tx).await?;
+    amendment::lock_team(&mut tx, team).await?;
     let old = find_replaceable(&mut tx, user, team, name, request.personal, precondition).await?;
     let is_personal =
         request.personal.unwrap_or(old.as_ref().is_some_and(|old| old.secret.personal));
@@ -282,7 +282,7 @@ pub async fn delete(
     precondition: &Precondition,
 ) -> Result<Amendment> {
     let mut tx = db.begin().await?;
-    amendment::lock_exclusive(&mut tx).await?;
+    amendment::lock_team(&mut tx, team).await?;
     let stored = find_replaceable(&mut tx, user, team, name, personal, precondition).await?;
     let stored = stored.ok_or_else(|| missing(name))?;
     sqlx::query!("delete from secrets where id = $1", stored.id).execute(&mut *tx).await?;
@@ -300,7 +300,7 @@ pub async fn delete_left_behind(
         return Ok(None);
     }
     let mut tx = db.begin().await?;
-    amendment::lock_exclusive(&mut tx).await?;
+    amendment::lock_all_teams(&mut tx).await?;
     let deleted = sqlx::query_scalar!(
         "delete from secrets s where is_personal and owner_id = $1
            and not exists (select from memberships where (team_id, user_id) = (s.team_id, $1))
@@ -326,7 +326,7 @@ pub async fn set_grantors(
         ids.push(users::find(db, grantor).await?.0);
     }
     let mut tx = db.begin().await?;
-    amendment::lock_exclusive(&mut tx).await?;
+    amendment::lock_team(&mut tx, team).await?;
     sqlx::query!(
         "update secrets set grantors = $3 where team_id = $1 and name = $2 and not is_personal",
         team.0,

@@ -14,7 +14,7 @@ use paddock_protocol::{
     HostId,
     host_link::{self, BatchStored, EventBatch, FromHost, Stream, ToHost, messages},
 };
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
@@ -30,7 +30,7 @@ use crate::{
         },
         restored,
     },
-    trail::{self, ingest},
+    trail::{self, ingest, ingest::ParsedBatch},
     workflows::restoration,
 };
 
@@ -147,23 +147,40 @@ async fn control(app: &App, host: HostId, link: &Link) -> Result<()> {
     }
 }
 
+/// One batch is received and parsed while the batch before it is being stored.
 async fn receive_events(app: &App, host: HostId, link: &Link) -> Result<()> {
-    let mut stream = messages::<_, EventBatch, BatchStored>(link.open(Stream::Events).await?);
-    while let Some(batch) = stream.next().await {
-        match batch? {
-            Ok(batch) => {
-                app.metrics.events.add(batch.events.len() as u64, &[]);
-                if let Some(time) = batch.complete_until {
-                    hosts::note_events_until(&app.db, host, time).await?;
+    let (mut answers, mut batches) =
+        messages::<_, EventBatch, BatchStored>(link.open(Stream::Events).await?).split();
+    let (parsed, mut unstored) = mpsc::channel(1);
+    let parse = async move {
+        while let (place, Some(batch)) = (parsed.reserve().await?, batches.next().await) {
+            place.send(match batch? {
+                Ok(batch) => {
+                    app.metrics.events.add(batch.events.len() as u64, &[]);
+                    Ok((batch.complete_until, ParsedBatch::parse(batch).await?))
                 }
-                ingest::ingest(&app.db, app.config.audit_quota, host, batch).await?;
-            }
-            Err(batch) => {
-                tracing::error!(%host, "cannot read a batch of events: {batch}");
-                trail::record_lost_batch(&app.db, host).await?;
-            }
+                Err(unreadable) => Err(unreadable),
+            });
         }
-        stream.send(BatchStored {}).await?;
-    }
-    Ok(())
+        anyhow::Ok(())
+    };
+    let store = async {
+        while let Some(batch) = unstored.recv().await {
+            match batch {
+                Ok((complete_until, batch)) => {
+                    if let Some(time) = complete_until {
+                        hosts::note_events_until(&app.db, host, time).await?;
+                    }
+                    ingest::ingest(&app.db, app.config.audit_quota, host, batch).await?;
+                }
+                Err(batch) => {
+                    tracing::error!(%host, "cannot read a batch of events: {batch}");
+                    trail::record_lost_batch(&app.db, host).await?;
+                }
+            }
+            answers.send(BatchStored {}).await?;
+        }
+        Ok(())
+    };
+    tokio::try_join!(parse, store).map(drop)
 }

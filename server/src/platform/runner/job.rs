@@ -10,6 +10,7 @@ pub struct Job {
     pub name: &'static str,
     pub(super) period: Duration,
     pub(super) wakes_on: fn(Change) -> bool,
+    pub(super) may_rest: bool,
     pub(super) deadline: Duration,
     pub(super) max_tasks: usize,
     pub(super) task_deadline: Option<Duration>,
@@ -22,10 +23,17 @@ impl Job {
             name,
             period: Duration::from_secs(2),
             wakes_on: |_| false,
+            may_rest: false,
             deadline: Duration::from_secs(60),
             max_tasks: 0,
             task_deadline: None,
         }
+    }
+
+    /// Like [`Self::new`], for a job whose work comes of changes, or can be half a minute late. While nothing at all
+    /// changes, such a job has a round only that often.
+    pub fn unhurried(name: &'static str) -> Self {
+        Self { may_rest: true, ..Self::new(name) }
     }
 
     /// Sets the pause between rounds.

@@ -25,6 +25,9 @@ const RETRY_LIMIT: Duration = Duration::from_secs(60);
 /// a laptop has slept.
 const WALL_CLOCK_CHECK: Duration = Duration::from_secs(10);
 
+/// How long nothing must change before an unhurried job rests, and how long the job then rests.
+const REST: Duration = Duration::from_secs(30);
+
 type Work = Box<dyn Fn(Round) -> BoxFuture<'static, Result<()>> + Send + Sync>;
 
 /// Dropping the runner stops its jobs.
@@ -69,6 +72,9 @@ async fn repeat(round: Round, work: Work) -> Infallible {
         is_reported = outcome.is_err();
         let length = if is_reported { job.period.min(RETRY_LIMIT) } else { job.period };
         pause(length, started_at, &mut changes).await;
+        if job.may_rest && !is_reported {
+            clock::timeout(REST, app.changes.until_recent(REST)).await;
+        }
     }
 }
 

@@ -4,14 +4,17 @@
 use std::{
     collections::HashMap,
     panic::AssertUnwindSafe,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{failures, job::Job};
+use super::{failures, failures::Attempt, job::Job};
 use crate::{
     error::{Error, Result},
     platform::{app::App, clock, leases::Fence},
@@ -23,11 +26,13 @@ pub struct Round {
     pub job: Job,
     /// The job's tasks, by subject. Tasks outlast the round that started them.
     tasks: Arc<Mutex<HashMap<String, AbortOnDropHandle<()>>>>,
+    /// The last round had no subjects, and has cleared all earlier failures.
+    is_idle: Arc<AtomicBool>,
 }
 
 impl Round {
     pub(super) fn new(app: Arc<App>, job: Job) -> Self {
-        Self { app, job, tasks: Arc::default() }
+        Self { app, job, tasks: Arc::default(), is_idle: Arc::default() }
     }
 
     /// Works through `rows` in turn. For work that is quick, and that two servers may do at once.
@@ -37,7 +42,7 @@ impl Round {
         subject_of: impl Fn(&T) -> String,
         work: impl Fn(T) -> F,
     ) -> Result<()> {
-        for (row, attempt) in failures::due(&self.app.db, self.job.name, rows, subject_of).await? {
+        for (row, attempt) in self.due(rows, subject_of).await? {
             attempt.finish(&self.app.db, &guarded(None, work(row)).await).await;
         }
         Ok(())
@@ -50,7 +55,7 @@ impl Round {
         subject_of: impl Fn(&T) -> String,
         work: fn(Arc<App>, T, Fence) -> F,
     ) -> Result<()> {
-        for (row, attempt) in failures::due(&self.app.db, self.job.name, rows, subject_of).await? {
+        for (row, attempt) in self.due(rows, subject_of).await? {
             let subject = attempt.subject.clone();
             let leased = self.leased(subject.clone(), row, work);
             let db = self.app.db.clone();
@@ -81,6 +86,27 @@ impl Round {
         });
     }
 
+    async fn due<T>(
+        &self,
+        rows: Vec<T>,
+        subject_of: impl Fn(&T) -> String,
+    ) -> Result<Vec<(T, Attempt)>> {
+        let is_idle = rows.is_empty() && self.all_tasks().is_empty();
+        if is_idle && self.is_idle.load(Relaxed) {
+            return Ok(Vec::new());
+        }
+        let due = failures::due(&self.app.db, self.job.name, rows, subject_of).await?;
+        self.is_idle.store(is_idle, Relaxed);
+        Ok(due)
+    }
+
+    /// The tasks that have not finished.
+    fn all_tasks(&self) -> MutexGuard<'_, HashMap<String, AbortOnDropHandle<()>>> {
+        let mut tasks = self.tasks.lock().unwrap_or_else(PoisonError::into_inner);
+        tasks.retain(|_, task| !task.is_finished());
+        tasks
+    }
+
     /// Does `work` under a lease. Gives `None` if the lease is held already.
     fn leased<T: Send + 'static, F: Future<Output = Result<()>> + Send + 'static>(
         &self,
@@ -100,8 +126,7 @@ impl Round {
     /// Does nothing if the subject has a task, or the job has reached its limit of tasks. A later round
     /// tries again.
     fn start_task(&self, subject: String, task: impl Future<Output = ()> + Send + 'static) {
-        let mut tasks = self.tasks.lock().unwrap_or_else(PoisonError::into_inner);
-        tasks.retain(|_, task| !task.is_finished());
+        let mut tasks = self.all_tasks();
         if tasks.len() < self.job.max_tasks {
             tasks.entry(subject).or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(task)));
         }

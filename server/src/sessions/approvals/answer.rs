@@ -95,7 +95,7 @@ async fn lock_pending(app: &App, user: &User, reference: &str) -> Result<Pending
     authorization::require_wider_than_own(user)?;
     held_keys::require_not_held(app, user, &stored).await?;
     let mut tx = app.db.begin().await?;
-    amendment::lock_shared(&mut tx).await?;
+    amendment::lock_shared_for(&mut tx, found.session).await?;
     let stored = intent::lock(&mut tx, found.session).await?;
     let approval = store::load(&mut *tx, found.record.id).await?.unwrap_or(found);
     let outcome = match (approval.record.state, lapse(&approval, &stored)) {

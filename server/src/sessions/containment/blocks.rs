@@ -40,7 +40,7 @@ pub async fn add(
     let reason = parse_reason(reason.as_deref())?;
     let rule = rule.to_string();
     let mut tx = app.db.begin().await?;
-    amendment::lock_exclusive(&mut tx).await?;
+    amendment::lock_all_teams(&mut tx).await?;
     sqlx::query!(
         "insert into blocks (rule, actor_id, reason) values ($1, $2, $3)
          on conflict (rule) do update set reason = coalesce($3, blocks.reason)",
@@ -68,7 +68,7 @@ pub async fn remove(app: &App, admin: &User, rule: &Rule) -> Result<()> {
     authorization::require_admin(admin)?;
     let rule = rule.to_string();
     let mut tx = app.db.begin().await?;
-    amendment::lock_exclusive(&mut tx).await?;
+    amendment::lock_all_teams(&mut tx).await?;
     let removed =
         sqlx::query!("delete from blocks where rule = $1", rule).execute(&mut *tx).await?;
     if removed.rows_affected() == 0 {

@@ -56,7 +56,7 @@ pub async fn copy(
     }
     create::check_name(&name)?;
     let mut tx = app.db.begin().await?;
-    amendment::lock_shared(&mut tx).await?;
+    amendment::lock_shared_for(&mut tx, id).await?;
     let original = intent::lock(&mut tx, id).await?;
     let snapshot = snapshots::order(&mut tx, &original, user.id, "evidence", Purpose::Fork).await?;
     let draft = Draft {

@@ -47,7 +47,7 @@ pub async fn impose(app: &App, user: &User, request: &ChangeQuarantine) -> Resul
     let target = Target::find(&app.db, user, request).await?;
     let reason = parse_reason(request.reason.as_deref())?;
     let mut tx = app.db.begin().await?;
-    amendment::lock_exclusive(&mut tx).await?;
+    amendment::lock_all_teams(&mut tx).await?;
     let id = save(&mut tx, user, &target, reason.as_deref()).await?;
     let covered = lock_covered(&mut tx, &[id]).await?;
     let awake = awake(&mut tx, &covered).await?;
@@ -102,7 +102,7 @@ pub async fn lift(db: &PgPool, user: &User, request: &ChangeQuarantine) -> Resul
     let target = Target::find(db, user, request).await?;
     let reason = parse_reason(request.reason.as_deref())?;
     let mut tx = db.begin().await?;
-    amendment::lock_exclusive(&mut tx).await?;
+    amendment::lock_all_teams(&mut tx).await?;
     // An admin who names a user and no team means that user's quarantines in every team.
     let found = sqlx::query!(
         r#"select id, actor_id, rank as "rank: Sql<Rank>", notice from quarantines

@@ -166,7 +166,9 @@ async fn load(app: &App, host: HostId, only: Option<SessionId>) -> Result<Vec<Ro
            left join restores r on r.session_id = s.id and r.state = 'pending' and copy.host_id is not null
            left join snapshots source on source.id = r.snapshot_id
            left join restored_sessions restored on restored.session_id = s.id
-           where f.host_id = $1 and f.state <> 'deleted' and ($2::uuid is null or s.id = $2)
+           where f.host_id = $1 and f.state <> 'deleted'
+             and s.id = any(array(select $2::uuid union all
+                                  select session_id from session_facts where $2 is null and host_id = $1 and state <> 'deleted'))
              -- A fork waits for its parent's snapshot.
              and (source.state is distinct from 'pending' or s.goal = 'deleted')
              -- One that is new to the host waits until that has what it starts from.

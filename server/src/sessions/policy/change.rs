@@ -46,7 +46,7 @@ pub async fn apply(
 /// Changes one session's overlay and grants. The session's named policy is never touched.
 async fn save(db: &PgPool, user: &User, session: SessionId, change: ChangeAccess) -> Result<()> {
     let mut tx = db.begin().await?;
-    amendment::lock_shared(&mut tx).await?;
+    amendment::lock_shared_for(&mut tx, session).await?;
     let stored = intent::lock(&mut tx, session).await?;
     if stored.goal == Goal::Deleted {
         return Err(not_running(&stored.session));

@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 use crate::{
     catalog::{
-        amendment::{Amendment, lock_shared},
+        amendment::{Amendment, lock_shared_for},
         policies::presets,
     },
     error::{ErrorKind, PolicyError, Result},
@@ -70,7 +70,7 @@ pub async fn update_outdated(db: &PgPool) -> Result<()> {
     let outdated = sqlx::query_scalar!("select session_id from session_access where is_outdated");
     for id in outdated.fetch_all(db).await? {
         let mut tx = db.begin().await?;
-        lock_shared(&mut tx).await?;
+        lock_shared_for(&mut tx, id.into()).await?;
         let stored = intent::lock(&mut tx, id.into()).await?;
         match stored.access.save(&mut tx, stored.team, id.into()).await {
             Err(error) if error.is_refusal() => {

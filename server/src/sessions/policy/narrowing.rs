@@ -48,7 +48,7 @@ pub async fn replace(
     detail: String,
 ) -> Result<()> {
     let mut tx = db.begin().await?;
-    amendment::lock_shared(&mut tx).await?;
+    amendment::lock_shared_for(&mut tx, id).await?;
     let stored = intent::lock(&mut tx, id).await?;
     check(&mut tx, stored.team, &stored.access, wanted).await?;
     Access { narrowing, ..stored.access.clone() }.save(&mut tx, stored.team, id).await?;

@@ -93,7 +93,7 @@ pub async fn list(
         Vec::from_iter(selection::parse_states::<Status>(filter, STATES)?.iter().map(wire_name));
     let ids = sqlx::query_scalar!(
         "select r.id from runs r left join sessions s on s.id = r.session_id
-         where ($1::uuid[] is null or r.team_id = any($1)) and coalesce(ended_at >= $2, true) and ($3::uuid is null or r.id < $3)
+         where ($1::uuid[] is null or r.team_id = any($1)) and (ended_at >= $2 or ended_at is null) and ($3::uuid is null or r.id < $3)
            and not is_hidden(coalesce(s.private, (plan #> '{request,session,private}')::boolean), r.owner_id, r.team_id, $5, $6)
            and ($7::uuid is null or r.key_id = $7) and ($8::uuid[] is null or r.owner_id = any($8))
            and plan #> '{request,session,labels}' @> all($9) and coalesce(r.created_at < $10, true)

@@ -53,15 +53,20 @@ impl<F: Framing> Decoder for Escaper<F> {
     type Error = io::Error;
 
     fn decode(&mut self, input: &mut BytesMut) -> io::Result<Option<Bytes>> {
-        if self.passing == 0 {
-            match self.framing.next(input) {
-                Some(Step::Pass(length)) => self.passing = length,
+        // All steps that the input allows are taken, so that a head comes out in one piece.
+        while let Some(rest @ [_, ..]) =
+            usize::try_from(self.passing).ok().and_then(|start| input.get(start..))
+        {
+            match self.framing.next(rest) {
+                Some(Step::Pass(length)) => self.passing = self.passing.saturating_add(length),
                 Some(Step::Replace(length, bytes)) => {
+                    let mut output = input.split_to(std::mem::take(&mut self.passing) as usize);
+                    output.extend_from_slice(&bytes);
                     drop(input.split_to(length));
-                    return Ok(Some(bytes.into()));
+                    return Ok(Some(output.freeze()));
                 }
-                None if input.len() > MAX_HEAD_BYTES => self.passing = THE_REST,
-                None => return Ok(None),
+                None if rest.len() > MAX_HEAD_BYTES => self.passing = THE_REST,
+                None => break,
             }
         }
         let length = self.passing.min(input.len() as u64);

@@ -4,7 +4,7 @@ use std::{io::Read, sync::Arc};
 
 use bytes::Bytes;
 use flate2::read::MultiGzDecoder;
-use http::{header, request::Parts};
+use http::{HeaderMap, header, request::Parts};
 use paddock_protocol::{
     policy::{Body, Denial, Endpoint, Permit, Policy, ProviderTool, Request, Widening},
     text::quoted,
@@ -22,6 +22,7 @@ use crate::egress::{
         body::ProxyBody,
         head::{content_length, header_text},
     },
+    memory,
     session::Session,
 };
 
@@ -55,16 +56,28 @@ pub async fn screen(
             "a request to a model must be read, and this one cannot be: {fault}"
         ))
     };
-    let (inspection, model_request) = block_in_place(|| {
-        let mut inspection = inspect::read(&bytes, &|tool| policy.allows_provider_tool(tool))?;
-        let rewritten = inspection.rewritten.take().map(Bytes::from);
-        rewritten.iter().for_each(|rewritten| body.replace(&mut head.headers, rewritten.clone()));
-        let sent = rewritten.unwrap_or(bytes);
-        let model_request =
-            ModelRequest::read(endpoint, &request.destination, &head.headers, sent, &inspection);
-        Ok((inspection, model_request))
-    })
-    .map_err(unreadable)?;
+    let is_priced = rules.has_price(&request.destination);
+    let start_reading = |headers: HeaderMap, bytes: Bytes| {
+        let endpoint = endpoint.clone();
+        let destination = request.destination.clone();
+        memory::spawn_blocking(move || {
+            ModelRequest::read(endpoint, &destination, &headers, bytes, is_priced)
+        })
+    };
+    // A long conversation takes as long to read for its cost as to inspect, so both are done at once.
+    let reading = start_reading(head.headers.clone(), bytes.clone());
+    let inspection =
+        block_in_place(|| inspect::read(&bytes, &|tool| policy.allows_provider_tool(tool)));
+    // The request keeps its room among the buffers for as long as it is being read.
+    let mut model_request = reading.await;
+    let mut inspection = inspection.map_err(unreadable)?;
+    if let Some(rewritten) = inspection.rewritten.take().map(Bytes::from) {
+        body.replace(&mut head.headers, rewritten.clone());
+        model_request = start_reading(head.headers.clone(), rewritten).await;
+    }
+    let model_request =
+        model_request.map_err(|error| unreadable(error.to_string()))?.with_tools(&inspection);
+
     if let Some(tool) =
         model_request.built_in_tool().filter(|tool| !policy.allows_provider_tool(tool))
     {
@@ -96,7 +109,10 @@ pub async fn recognise(
     let bytes = body.buffer_all(&head.headers, MAX_REQUEST_BYTES, buffers).await?;
     let read = || {
         let inspection = inspect::read(&bytes, &|_| true).ok()?;
-        Some(ModelRequest::read(endpoint, &request.destination, &head.headers, bytes, &inspection))
+        Some(
+            ModelRequest::read(endpoint, &request.destination, &head.headers, bytes, true)
+                .with_tools(&inspection),
+        )
     };
     Ok(block_in_place(read).filter(|read| read.model.is_some() && read.terms.is_ok()))
 }

@@ -11,18 +11,18 @@ use hyper::body::Incoming;
 use tokio::sync::Mutex as AsyncMutex;
 
 pub use self::pool::Pool;
-use self::sender::{Origin, absolute};
-use super::{body::ProxyBody, in_flight::InFlight};
-use crate::{
-    egress::{connection::Connection, error::ProxyError, upstream::Dialled},
-    lock,
+use self::{
+    pool::AtHand,
+    sender::{Origin, absolute},
 };
+use super::{body::ProxyBody, in_flight::InFlight};
+use crate::egress::{connection::Connection, error::ProxyError, upstream::Dialled};
 
 pub enum Transport {
     /// One connection to the destination for each connection of the guest, as without a proxy.
     Plain(AsyncMutex<Plain>),
-    /// The session's pool, and any connection that was dialled before the guest had spoken.
-    Tls(Mutex<Option<Dialled>>),
+    /// The session's pool, and the connections that this guest's connection has at hand.
+    Tls(Mutex<AtHand>),
     /// No connection: every request is refused with this error.
     Refusing(ProxyError),
 }
@@ -39,7 +39,7 @@ impl Transport {
     }
 
     pub fn tls(unused: Option<Dialled>) -> Self {
-        Self::Tls(Mutex::new(unused))
+        Self::Tls(Mutex::new(AtHand { unused, last: None }))
     }
 
     pub(super) async fn send(
@@ -54,10 +54,7 @@ impl Transport {
         }
         match self {
             Self::Plain(plain) => plain.lock().await.send(connection, in_flight, request).await,
-            Self::Tls(unused) => {
-                let unused = lock(unused).take();
-                pool.send(connection, in_flight, unused, request).await
-            }
+            Self::Tls(at_hand) => pool.send(connection, in_flight, at_hand, request).await,
             Self::Refusing(error) => Err(error.clone()),
         }
     }

@@ -22,6 +22,7 @@ use crate::{
         error::ProxyError,
         http::{body::ProxyBody, in_flight::InFlight},
         memory,
+        rules::Rules,
         upstream::Dialled,
     },
     lock,
@@ -48,10 +49,48 @@ struct Server {
     dialling: Arc<AsyncMutex<()>>,
 }
 
+/// What one connection of the guest can use without going to the pool.
+#[derive(Default)]
+pub struct AtHand {
+    /// A connection that was dialled before the guest had spoken.
+    pub(super) unused: Option<Dialled>,
+    /// The HTTP/1 connection of the last request, which is usually ready just in time for the next.
+    pub(super) last: Option<Loan>,
+}
+
+/// A connection that goes back to the pool on drop, once its response has ended.
+pub(super) struct Loan {
+    pool: Arc<Pool>,
+    key: Key,
+    origin: Option<Origin>,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        let Some(mut origin) = self.origin.take().filter(|it| is_fresh(it) || !it.is_ready())
+        else {
+            return;
+        };
+        let pool = self.pool.clone();
+        let key = self.key.clone();
+        memory::spawn(async move {
+            if origin.wait_until_ready().await {
+                pool.keep(key, origin);
+            }
+        });
+    }
+}
+
+fn is_fresh(origin: &Origin) -> bool {
+    origin.last_used.is_some_and(|at| at.elapsed() < IDLE_TIMEOUT)
+}
+
+fn is_usable(origin: &Origin, connection: &Connection, rules: &Rules) -> bool {
+    origin.is_ready() && rules.check_addresses(&origin.addresses, connection.port).is_ok()
+}
+
 impl Pool {
     pub async fn keep_closing_idle(self: Arc<Self>) {
-        let is_fresh =
-            |origin: &Origin| origin.last_used.is_some_and(|at| at.elapsed() < IDLE_TIMEOUT);
         loop {
             sleep(IDLE_TIMEOUT / 3).await;
             lock(&self.0).retain(|_, server| {
@@ -65,7 +104,7 @@ impl Pool {
         self: &Arc<Self>,
         connection: &Connection,
         in_flight: &InFlight,
-        unused: Option<Dialled>,
+        at_hand: &Mutex<AtHand>,
         mut request: Request<ProxyBody>,
     ) -> Result<Response<Incoming>, ProxyError> {
         let is_upgrade = request.headers().contains_key(header::UPGRADE);
@@ -73,10 +112,11 @@ impl Pool {
         join_cookies(request.headers_mut());
         remove_hop_headers(request.headers_mut(), is_upgrade);
         let mut response = if is_upgrade {
+            let unused = lock(at_hand).unused.take();
             let mut origin = Origin::over_tls(connection, unused, &[b"http/1.1"]).await?;
             origin.send(connection, in_flight, request).await.map_err(|failure| failure.error)?
         } else {
-            self.send_pooled(connection, in_flight, unused, request).await?
+            self.send_pooled(connection, in_flight, at_hand, request).await?
         };
         *response.version_mut() = Version::HTTP_11;
         let has_upgraded = response.status().is_informational();
@@ -91,10 +131,17 @@ impl Pool {
         self: &Arc<Self>,
         connection: &Connection,
         in_flight: &InFlight,
-        unused: Option<Dialled>,
+        at_hand: &Mutex<AtHand>,
         request: Request<ProxyBody>,
     ) -> Result<Response<Incoming>, ProxyError> {
-        let mut origin = self.check_out(connection, unused).await?;
+        let AtHand { unused, last } = std::mem::take(&mut *lock(at_hand));
+        let can_serve = |origin: &mut Origin| {
+            is_fresh(origin) && is_usable(origin, connection, &connection.session.rules())
+        };
+        let mut origin = match last.and_then(|mut loan| loan.origin.take_if(can_serve)) {
+            Some(origin) => origin,
+            None => self.check_out(connection, unused).await?,
+        };
         let (head, body) = request.into_parts();
         let spare_head = origin.last_used.map(|_| head.clone());
         let spare_body = (head.method.is_idempotent() && body.is_end_stream()).then(Box::default);
@@ -110,13 +157,9 @@ impl Pool {
                 }
             };
         if origin.share().is_none() {
-            let pool = self.clone();
-            let key = key_of(connection);
-            memory::spawn(async move {
-                if origin.wait_until_ready().await {
-                    pool.keep(key, origin);
-                }
-            });
+            origin.last_used = Some(Instant::now());
+            lock(at_hand).last =
+                Some(Loan { pool: self.clone(), key: key_of(connection), origin: Some(origin) });
         }
         Ok(response)
     }
@@ -179,9 +222,7 @@ impl Pool {
         let rules = connection.session.rules();
         let mut servers = lock(&self.0);
         let idle = &mut servers.get_mut(&key_of(connection))?.idle;
-        idle.retain(|origin| {
-            !origin.is_closed() && rules.check_addresses(&origin.addresses, connection.port).is_ok()
-        });
+        idle.retain(|origin| is_usable(origin, connection, &rules));
         let mut origin = idle.pop()?;
         origin.last_used = Some(Instant::now());
         idle.extend(origin.share());

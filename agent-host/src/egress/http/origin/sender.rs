@@ -112,10 +112,11 @@ impl Origin {
         })
     }
 
-    pub fn is_closed(&self) -> bool {
+    /// Whether the connection takes a request now.
+    pub fn is_ready(&self) -> bool {
         match &self.sender {
-            Sender::Http1(sender) => !sender.is_ready(),
-            Sender::Http2(sender) => sender.is_closed(),
+            Sender::Http1(sender) => sender.is_ready(),
+            Sender::Http2(sender) => !sender.is_closed(),
         }
     }
 

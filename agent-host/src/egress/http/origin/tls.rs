@@ -7,17 +7,13 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use rustls::AlertDescription;
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
-};
-use tokio_rustls::client::TlsStream;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::egress::error::ProxyError;
+use crate::egress::{error::ProxyError, upstream::SecureStream};
 
 /// Whether a server has demanded a client certificate.
 ///
@@ -45,13 +41,36 @@ impl CertificateDemand {
 }
 
 pub struct OriginStream {
-    stream: TlsStream<TcpStream>,
+    stream: SecureStream,
     demand: CertificateDemand,
+    /// The error of a read that had got data before it.
+    failure: Option<io::Error>,
 }
 
 impl OriginStream {
-    pub fn new(stream: TlsStream<TcpStream>, demand: CertificateDemand) -> Self {
-        Self { stream, demand }
+    pub fn new(stream: SecureStream, demand: CertificateDemand) -> Self {
+        Self { stream, demand, failure: None }
+    }
+
+    /// Takes all the records that have arrived. A download otherwise passes through every stage a record at a time.
+    fn poll_records(
+        &mut self,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if let Some(error) = self.failure.take() {
+            return Poll::Ready(Err(error));
+        }
+        let mut filled = buffer.filled().len();
+        ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
+        while std::mem::replace(&mut filled, buffer.filled().len()) < filled
+            && buffer.remaining() > 0
+        {
+            if let Poll::Ready(Err(error)) = Pin::new(&mut self.stream).poll_read(context, buffer) {
+                self.failure = Some(error);
+            }
+        }
+        Poll::Ready(Ok(()))
     }
 
     pub fn is_http2(&self) -> bool {
@@ -65,7 +84,7 @@ impl AsyncRead for OriginStream {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer).map(|read| match read {
+        self.poll_records(context, buffer).map(|read| match read {
             // Many servers end an HTTP/1 body by closing the socket, without a `close_notify`.
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && !self.is_http2() => {
                 Ok(())

@@ -17,19 +17,59 @@ const SHORTEST_BASE64: usize = 12;
 /// A guest can make new sets at will, by changing the user of a Basic login.
 const MAX_CACHED: usize = 16;
 
-/// Each text to hide, with its replacement.
+/// What to hide. Every request names this anew, so the spellings are worked out only for a new [`Redactor`].
 #[derive(Default, PartialEq)]
-pub struct Spellings(BTreeMap<String, String>);
+pub struct Spellings(Vec<Hidden>);
+
+#[derive(PartialEq)]
+struct Hidden {
+    real: String,
+    replacement: String,
+    is_exact: bool,
+}
 
 impl Spellings {
     /// Covers the ways in which servers commonly write a string.
     pub fn hide(&mut self, real: &str, replacement: &str) {
+        self.0.push(Hidden {
+            real: real.to_owned(),
+            replacement: replacement.to_owned(),
+            is_exact: false,
+        });
+    }
+
+    pub fn hide_exactly(&mut self, real: &str, replacement: &str) {
+        self.0.push(Hidden {
+            real: real.to_owned(),
+            replacement: replacement.to_owned(),
+            is_exact: true,
+        });
+    }
+
+    fn patterns(&self) -> Patterns {
+        let mut patterns = Patterns::default();
+        for Hidden { real, replacement, is_exact } in &self.0 {
+            match is_exact {
+                true => patterns.add(real, replacement),
+                false => patterns.add_every_spelling(real, replacement),
+            }
+        }
+        patterns
+    }
+}
+
+/// Each text to look for, with its replacement.
+#[derive(Default)]
+struct Patterns(BTreeMap<String, String>);
+
+impl Patterns {
+    fn add_every_spelling(&mut self, real: &str, replacement: &str) {
         let json = serde_json::to_string(real).unwrap_or_default();
         let json = json.get(1..json.len().saturating_sub(1)).unwrap_or(real);
         let [encoded, all_encoded] =
             [RESERVED, NON_ALPHANUMERIC].map(|set| utf8_percent_encode(real, set).to_string());
         for spelling in [real, json, &json.replace('/', r"\/"), &encoded, &all_encoded] {
-            self.hide_exactly(spelling, replacement);
+            self.add(spelling, replacement);
         }
         // Within longer base64 the value can start at three places, and its first and last digits
         // vary.
@@ -38,12 +78,12 @@ impl Spellings {
             let certain =
                 digits.get((skew * 4).div_ceil(3)..(skew + real.len()) * 4 / 3).unwrap_or_default();
             if certain.len() >= SHORTEST_BASE64 {
-                self.hide_exactly(certain, &"A".repeat(certain.len()));
+                self.add(certain, &"A".repeat(certain.len()));
             }
         }
     }
 
-    pub fn hide_exactly(&mut self, real: &str, replacement: &str) {
+    fn add(&mut self, real: &str, replacement: &str) {
         if !real.is_empty() {
             self.0.entry(real.to_owned()).or_insert_with(|| replacement.to_owned());
         }
@@ -60,16 +100,17 @@ pub struct Redactor {
 
 impl Redactor {
     pub fn new(spellings: Spellings) -> Result<Self, BuildError> {
+        let Patterns(patterns) = spellings.patterns();
         let searcher = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
             // A DFA would take a row of transitions for each byte of a long secret.
             .kind(Some(AhoCorasickKind::ContiguousNFA))
-            .build(spellings.0.keys())?;
+            .build(patterns.keys())?;
         let mut is_word_byte = std::array::from_fn(|byte| (byte as u8).is_ascii_alphanumeric());
-        for byte in spellings.0.keys().flat_map(|real| real.bytes()) {
+        for byte in patterns.keys().flat_map(|real| real.bytes()) {
             is_word_byte[usize::from(byte)] = true;
         }
-        let replacements = spellings.0.values().cloned().collect();
+        let replacements = patterns.into_values().collect();
         Ok(Self { spellings, searcher, replacements, is_word_byte })
     }
 

@@ -111,7 +111,9 @@ async fn serve(host: &Host, stream: Stream, io: Io) -> Result<()> {
             pack.next().await;
             Ok(())
         }
-        Stream::Usage(_) | Stream::RemoveSnapshot(_) | Stream::RemoveVolume(_) => Ok(()),
+        Stream::Marks | Stream::Usage(_) | Stream::RemoveSnapshot(_) | Stream::RemoveVolume(_) => {
+            Ok(())
+        }
     }
 }
 

@@ -25,7 +25,7 @@ pub async fn change(
     edit: impl FnOnce(&mut Access),
 ) -> Result<Policy> {
     let mut tx = run.begin(&app.db).await?;
-    amendment::lock_shared(&mut tx).await?;
+    amendment::lock_shared(&mut tx, run.team).await?;
     let stored = intent::lock(&mut tx, session).await?;
     let mut access = stored.access.clone();
     edit(&mut access);

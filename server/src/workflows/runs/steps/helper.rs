@@ -50,7 +50,7 @@ pub async fn start_checker(app: &App, run: &StoredRun, time: Duration) -> Result
     locked.commit().await?;
     // The run's rules may have changed while its checker was being made.
     let mut tx = app.db.begin().await?;
-    amendment::lock_shared(&mut tx).await?;
+    amendment::lock_shared(&mut tx, run.team).await?;
     enforcement::share_with_check(&mut tx, run.session()?).await?;
     tx.commit().await?;
     until_running(app, checker).await.map(|_| checker)

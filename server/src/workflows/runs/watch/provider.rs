@@ -11,7 +11,7 @@ use super::{
 use crate::{
     error::Result,
     platform::{app::App, clock},
-    sessions::{self, timeline::events_until},
+    sessions::{self, timeline::watch_events_until},
     workflows::runs::{log, run::StoredRun},
 };
 
@@ -46,7 +46,7 @@ pub async fn judge_start(app: &App, run: &StoredRun, began: &mut DateTime<Utc>) 
         return Ok(());
     }
     // This time is read first, so that a call which arrives meanwhile is not missed.
-    let known_until = events_until(&app.db, session.id).await?;
+    let known_until = watch_events_until(app, session.id).await?;
     let main = main_model(&app.db, run).await?;
     let lead = run.named_model().map_or(SIDE_CALL_LEAD, |_| NAMED_CALL_PATIENCE);
     let failure = match (main.worked_at, main.failing) {

@@ -16,6 +16,13 @@ use sse_stream::SseByteStream;
 
 use crate::lock;
 
+const TEXT_EVENTS: [&str; 4] = [
+    "content_block_delta",
+    "response.output_text.delta",
+    "response.function_call_arguments.delta",
+    "response.reasoning_summary_text.delta",
+];
+
 pub struct EventDecoder {
     input: Input,
     events: SseByteStream<Input>,
@@ -42,9 +49,18 @@ impl EventDecoder {
         }
     }
 
-    /// Calls `on_data` with the name and the data of each event that `bytes` complete.
+    /// Calls `on_data` with the name and the data of each event that `bytes` complete, but may skip [`TEXT_EVENTS`].
     pub fn feed(&mut self, bytes: &Bytes, mut on_data: impl FnMut(&str, &str)) {
-        for line in bytes.split_inclusive(|byte| *byte == b'\n') {
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            let is_between_events = self.pending_bytes == 0 && !self.is_mid_line;
+            if is_between_events && let Some(after) = after_text_event(rest) {
+                rest = after;
+                continue;
+            }
+            let line;
+            (line, rest) =
+                rest.split_at(memchr::memchr(b'\n', rest).map_or(rest.len(), |end| end + 1));
             if !std::mem::replace(&mut self.is_mid_line, !line.ends_with(b"\n")) {
                 self.is_in_bare_json = matches!(line.first(), Some(b'{' | b'}' | b' ' | b'"'));
             }
@@ -86,6 +102,16 @@ impl EventDecoder {
             }
         }
     }
+}
+
+/// Skips a whole event that is only a piece of the answer's text, if it is written as its provider writes it.
+/// Nearly all of a stream is such events, and they say nothing of the cost.
+fn after_text_event(bytes: &[u8]) -> Option<&[u8]> {
+    let named = bytes.strip_prefix(b"event: ")?;
+    let data = TEXT_EVENTS
+        .iter()
+        .find_map(|name| named.strip_prefix(name.as_bytes())?.strip_prefix(b"\ndata: "))?;
+    data[memchr::memchr2(b'\n', b'\r', data)?..].strip_prefix(b"\n\n")
 }
 
 /// The decoder's input. No waker is needed, since the decoder is polled after each line.

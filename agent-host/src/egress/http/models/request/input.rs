@@ -150,7 +150,6 @@ impl Input {
         address: Address<'_>,
         headers: &HeaderMap,
         fields: &Fields<'_>,
-        runs_tools: bool,
     ) -> Result<Self, String> {
         let tools = json::find(&fields.members, "tools").and_then(|tools| json::items(tools).ok());
         let image_tokens = IMAGE_TOKENS.iter().find(|(family, _)| address.model.contains(family));
@@ -158,7 +157,7 @@ impl Input {
         let mut reader = Reader {
             input: Self {
                 overhead: OVERHEAD_TOKENS[usize::from(has_tools)],
-                is_open_ended: runs_tools || STORED_INPUT.iter().any(|name| fields.has(name)),
+                is_open_ended: STORED_INPUT.iter().any(|name| fields.has(name)),
                 ..Self::default()
             },
             part: Part::default(),

@@ -68,12 +68,13 @@ pub struct Cuts {
 }
 
 impl ModelRequest {
+    /// The terms are read only if the destination `is_priced`. They are whole only after [`Self::with_tools`].
     pub fn read(
         endpoint: Endpoint,
         destination: &Destination,
         headers: &HeaderMap,
         body: Bytes,
-        inspection: &Inspection,
+        is_priced: bool,
     ) -> Self {
         let fields = Fields::read(&body, matches!(endpoint, Endpoint::Gemini { .. }));
         let named = || fields.as_ref().ok()?.get("model").ok()?;
@@ -83,14 +84,32 @@ impl ModelRequest {
             destination: &destination.to_string(),
             model: model.as_deref().unwrap_or_default(),
         };
-        let mut terms =
-            fields.and_then(|fields| Terms::read(address, headers, &fields, inspection));
-        if let Ok(terms) = &mut terms
-            && searches_unasked(address.model)
-        {
-            terms.searches = terms.searches.max(1);
-        }
+        let terms = match is_priced {
+            true => fields.and_then(|fields| Terms::read(address, headers, &fields)),
+            false => Err("it began before its destination had prices".to_owned()),
+        };
         Self { endpoint, model, body, terms }
+    }
+
+    /// Adds what the provider's tools can cost.
+    pub fn with_tools(mut self, inspection: &Inspection) -> Self {
+        let Ok(terms) = &mut self.terms else { return self };
+        let is_search = |tool: &&ProviderTool| tool.as_str() == "web_search";
+        let asked = inspection
+            .tools
+            .iter()
+            .find(is_search)
+            .map(|_| inspection.max_tool_uses.unwrap_or(USUAL_SEARCHES));
+        terms.searches =
+            asked.unwrap_or(0).max(self.model.as_deref().is_some_and(searches_unasked).into());
+        let unpriced = inspection
+            .tools
+            .iter()
+            .find(|tool| !is_search(tool) && !FREE_TOOLS.contains(&tool.as_str()));
+        terms.surcharge =
+            terms.surcharge.take().or(unpriced.map(|tool| format!("the tool {tool}")));
+        terms.input.is_open_ended |= inspection.runs_tools;
+        self
     }
 
     /// Some models search whether or not a request names the tool.
@@ -119,7 +138,6 @@ impl Terms {
         address: Address<'_>,
         headers: &HeaderMap,
         fields: &Fields<'_>,
-        inspection: &Inspection,
     ) -> Result<Self, String> {
         let output = Output::read(address, fields)?;
         let tiers = [
@@ -139,21 +157,13 @@ impl Terms {
         ];
         let option = options.into_iter().find_map(|(is_asked, what)| is_asked.then_some(what));
         let option = option.or(unpriced.first().map(|(_, what)| *what)).map(str::to_owned);
-        let is_search = |tool: &&ProviderTool| tool.as_str() == "web_search";
-        let unpriced_tool = inspection
-            .tools
-            .iter()
-            .find(|tool| !is_search(tool) && !FREE_TOOLS.contains(&tool.as_str()));
         let is_chat_stream =
             matches!(address.endpoint, Endpoint::Chat { .. }) && fields.word("stream") == "true";
         Ok(Self {
-            input: Input::read(address, headers, fields, inspection.runs_tools)?,
+            input: Input::read(address, headers, fields)?,
             output,
-            searches: match inspection.tools.iter().find(is_search) {
-                Some(_) => inspection.max_tool_uses.unwrap_or(USUAL_SEARCHES),
-                None => 0,
-            },
-            surcharge: option.or(unpriced_tool.map(|tool| format!("the tool {tool}"))),
+            searches: 0,
+            surcharge: option,
             priority: priority.first().map(|(_, what)| *what),
             is_regional: !["", "global"].contains(&fields.word("inferencegeo").as_str()),
             fallbacks: fallbacks(fields),

@@ -101,7 +101,7 @@ pub async fn install(
 
     let entry = Entry { snapshot, lineage: stored.access.lineage };
     let mut locked = run.lock(&app.db).await?;
-    amendment::lock_shared(&mut locked.tx).await?;
+    amendment::lock_shared(&mut locked.tx, run.team).await?;
     if let Some(reason) = refusal {
         command::note_not_cached(&mut locked, reason).await?;
     } else if let Some(key) = &locked.run.progress.install.key {

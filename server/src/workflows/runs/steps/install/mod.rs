@@ -136,7 +136,7 @@ async fn until_released(app: &App, run: &StoredRun, lease: &str) -> Result<()> {
 /// Returns whether the cache had the key.
 async fn restore_cached(app: &App, run: &StoredRun, key: &str) -> Result<bool> {
     let mut locked = run.lock(&app.db).await?;
-    amendment::lock_shared(&mut locked.tx).await?;
+    amendment::lock_shared(&mut locked.tx, run.team).await?;
     let Some(entry) = cache::take(&mut locked.tx, key).await? else { return Ok(false) };
     locked.run.progress.install.cache_hit = true;
     log::note(&mut locked.tx, run.id, "install: cache hit, so the command is not run").await?;

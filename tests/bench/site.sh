@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154
-# Starts an origin on port 9443 of the mock internet, and on this machine nginx and mitmproxy in front of it.
+# Starts an origin on port 9443 of the mock internet, and on this machine nginx in front of it.
 # Their client gets a namespace and a link of its own, as a guest has. The caller sets origin.
 
 touch client.ns
@@ -17,9 +17,23 @@ pid origin.pid; $common
 http {
     $tls
     access_log off;
+    server { listen 127.0.0.1:9080; root www; default_type text/event-stream; ssi on; ssi_types *; }
     server {
         listen 9443 ssl;
         location /large { root www; }
+        location /npm/ { root www; }
+        # The request is read whole, and the answer then comes in chunks.
+        location /v1/messages {
+            client_max_body_size 0;
+            client_body_buffer_size 2m;
+            proxy_method GET;
+            proxy_pass_request_body off;
+            proxy_set_header Content-Length "";
+            proxy_buffering off;
+            proxy_buffer_size 64k;
+            proxy_buffers 8 64k;
+            proxy_pass http://127.0.0.1:9080/answer;
+        }
         location / {
             if (\$http_authorization != real-value) { return 403; }
             return 200 "It was the real one.\n";
@@ -36,12 +50,15 @@ http {
     upstream origin { server $origin:9443; keepalive 64; keepalive_requests 100000000; }
     server {
         listen 9001 ssl reuseport;
+        listen 9004 ssl http2;
         location / {
             proxy_pass https://origin;
             proxy_http_version 1.1;
             proxy_ssl_protocols TLSv1.3;
             proxy_set_header Connection "";
             proxy_set_header Authorization real-value;
+            # Without this, nginx would also write a download to a file.
+            proxy_max_temp_file_size 0;
         }
     }
 }
@@ -52,5 +69,3 @@ stream {
 END
 nsenter --net=internet.ns nginx -p "$TESTBED" -c origin.conf -e origin-errors.log
 nginx -p "$TESTBED" -c peer.conf -e peer-errors.log
-setsid -f mitmdump --quiet --set confdir=mitm --listen-port 9003 --mode reverse:https://api.origin.test:9443 \
-    --set ssl_verify_upstream_trusted_ca=ca.crt --modify-headers '/~q/Authorization/real-value' >mitm.log 2>&1
