@@ -32,6 +32,7 @@ use crate::report::number;
 pub const DIRTY_16_MIB: &str =
     "dd if=/dev/urandom of=/dev/shm/dirty bs=1M count=16 conv=notrunc status=none; echo done";
 pub const SETTLE: Duration = Duration::from_secs(10);
+const IDLE_PERCENT: f64 = 70.0;
 const UID: u32 = 1_999_999_999;
 const LIMIT: Duration = Duration::from_secs(600);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -70,7 +71,20 @@ impl<'a> Bare<'a> {
         Self { bed, program: "../bench".to_owned() }
     }
 
+    /// Keeps what one side leaves to do, such as a delete or a new spare, out of the other side's time.
+    pub fn until_host_is_idle(&self) {
+        let idle_ticks = "$(head -n 1 /proc/stat | cut -d ' ' -f 6)";
+        let look = format!(
+            "before={idle_ticks}; sleep 0.5; echo $((({idle_ticks} - before) * 2 / $(nproc)))"
+        );
+        eventually(
+            || number(&self.bed.on_host(&look).ok()).unwrap_or_default(),
+            |percent| *percent >= IDLE_PERCENT,
+        );
+    }
+
     pub fn measure(&self, arguments: &str) -> Result<f64> {
+        self.until_host_is_idle();
         number(&self.bed.on_host(&format!("{} bare {arguments}", self.program)).ok())
     }
 

@@ -12,8 +12,8 @@ use crate::{
 };
 
 const SIZE: &str = "--cpus 1 --memory 2G --disk 1G";
-const FILL: &str = "sudo mount -t tmpfs -o size=1100M tmpfs /mnt; sudo fallocate -l 1G /mnt/it
-    sudo dd if=/dev/zero of=/mnt/it bs=1M count=1024 conv=notrunc status=none";
+const FILL: &str = "sudo mount -t tmpfs -o size=1100M tmpfs /mnt
+    sudo dd if=/dev/zero of=/mnt/it bs=1M count=1024 status=none";
 
 pub fn run(report: &mut Report) -> Result<()> {
     let bed = crate::testbed(Tier::Firecracker);

@@ -100,8 +100,11 @@ fn beside_rules_that_ask(
 
 /// Waits for an event of every request. Returns how many a second were stored, and then copied.
 fn store(bed: &Testbed, before: &str, requests: f64, since: f64) -> Result<[f64; 2]> {
-    let is_whole = format!("select max(id) >= {before} + {requests} from events");
-    eventually(|| bed.sql(&is_whole), |answer| answer == "t");
+    // One query waits, since a client for each look would take the CPU that is being timed.
+    let is_whole = format!("(select max(id) from events) >= {before} + {requests}");
+    bed.sql(&format!(
+        "do $$ begin while not {is_whole} loop perform pg_sleep(0.1); end loop; end $$"
+    ));
     let new = format!("from events where id > {before} and kind = 'http'");
     let look =
         || {

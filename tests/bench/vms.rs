@@ -23,17 +23,12 @@ pub fn run(report: &mut Report) -> Result<()> {
     fork(report, &bed, &bare)
 }
 
-/// Lets the host finish what it does after a delete, so that this work slows neither side's next turn.
-fn rest() {
-    std::thread::sleep(SETTLE / 5);
-}
-
 fn create(report: &mut Report, bed: &Testbed, bare: &Bare<'_>) -> Result<()> {
     let mut profile = Profile::of(stages::CREATE);
-    let figures = rounds(9, || {
+    let figures = rounds(15, || {
+        bare.until_host_is_idle();
         let ours = profile.time(bed, &format!("paddock create s {SMALL}"), Some(EXEC))?;
         bed.run("paddock rm s").ok();
-        rest();
         Ok([ours, bare.measure("restore 512 1")?])
     })?;
     let mark = bare.mark();
@@ -50,6 +45,7 @@ fn create_from_pool(report: &mut Report, bed: &Testbed, bare: &Bare<'_>) -> Resu
         // The pool must not boot its next member on the CPU that is being timed.
         bed.sql("update pools set retry_at = 'infinity'");
         std::thread::sleep(SETTLE / 2);
+        bare.until_host_is_idle();
         let ours = profile.time(bed, &format!("paddock create s {SMALL}"), Some(EXEC))?;
         bed.run(&format!("paddock rm s; paddock pool set base 0 {SMALL}")).ok();
         Ok([ours, bare.measure("restore 512 1")?])
@@ -65,6 +61,7 @@ fn snapshot(report: &mut Report, bed: &Testbed, bare: &Bare<'_>) -> Result<()> {
     let mut profile = Profile::of(stages::SNAPSHOT);
     let [ours, full, diff] = rounds(5, || {
         bed.ssh("large", DIRTY_16_MIB).ok();
+        bare.until_host_is_idle();
         let ours = profile.time(bed, "paddock snapshot create large it", None)?;
         bed.run("paddock snapshot rm large:it").ok();
         Ok([ours, bare.measure("snapshot 1024 1")?, bare.measure("diff 1024 1")?])
@@ -81,10 +78,11 @@ fn snapshot(report: &mut Report, bed: &Testbed, bare: &Bare<'_>) -> Result<()> {
 
 fn fork(report: &mut Report, bed: &Testbed, bare: &Bare<'_>) -> Result<()> {
     bed.run(&format!("paddock create s {SMALL}; {EXEC}")).ok();
-    let figures = rounds(3, || {
+    let figures = rounds(5, || {
+        bare.until_host_is_idle();
         let ours = milliseconds(bed, &format!("paddock fork s {EIGHT}; {ALL_ANSWER}"))?;
         bed.run(&format!("paddock rm {EIGHT}")).ok();
-        rest();
+
         Ok([ours, bare.measure("restore 512 8")?])
     })?;
     let work = format!("Fork into 8, until all answer{}", bare.mark());

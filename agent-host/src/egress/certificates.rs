@@ -13,8 +13,7 @@ use rcgen::{
     date_time_ymd,
 };
 use rustls::{
-    CipherSuite, ServerConfig,
-    crypto::aws_lc_rs,
+    ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::NoServerSessionStorage,
 };
@@ -104,12 +103,7 @@ impl Certificates {
         let leaf = params.signed_by(&self.key, &signer.issuer)?.der().clone();
         let chain =
             vec![leaf, CertificateDer::from_pem_slice(signer.source.certificate.as_bytes())?];
-        // The guest decrypts every byte that it downloads, and AES-128 is the quickest cipher that it can have.
-        let mut provider = aws_lc_rs::default_provider();
-        provider
-            .cipher_suites
-            .sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
-        let mut config = ServerConfig::builder_with_provider(Arc::new(provider))
+        let mut config = ServerConfig::builder_with_provider(super::ciphers::provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(chain, PrivateKeyDer::Pkcs8(self.key.serialize_der().into()))?;

@@ -29,6 +29,7 @@
 mod allowance;
 mod bandwidth;
 mod certificates;
+mod ciphers;
 mod confinement;
 mod connection;
 mod control;

@@ -19,7 +19,14 @@ pub struct Member<'a> {
 
 /// A name that comes twice is an error, as the provider might read the other value.
 pub fn members(object: &RawValue) -> Result<Vec<Member<'_>>, serde_json::Error> {
-    let members = Deserializer::from_str(object.get()).deserialize_map(Members)?;
+    members_of_text(object.get())
+}
+
+/// Like [`members`], for text that is not yet known to be JSON.
+pub fn members_of_text(text: &str) -> Result<Vec<Member<'_>>, serde_json::Error> {
+    let mut deserializer = Deserializer::from_str(text);
+    let members = deserializer.deserialize_map(Members)?;
+    deserializer.end()?;
     let mut names: Vec<&str> = members.iter().map(|member| member.name.as_str()).collect();
     names.sort_unstable();
     match names.windows(2).any(|pair| pair[0] == pair[1]) {

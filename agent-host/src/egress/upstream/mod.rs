@@ -25,7 +25,6 @@ use paddock_trust::address::{has_only_ipv6, is_local};
 use percent_encoding::percent_decode_str;
 use rustls::{
     ClientConfig, RootCertStore,
-    crypto::aws_lc_rs,
     pki_types::{CertificateDer, ServerName, pem::PemObject},
 };
 use tokio::{io::BufReader, net::TcpStream, time::timeout};
@@ -88,7 +87,7 @@ impl Upstream {
         let mut hosts = Hosts::default();
         hosts.read_hosts_conf(settings.hosts.as_bytes())?;
         resolver.set_hosts(Arc::new(hosts));
-        let tls = ClientConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
+        let tls = ClientConfig::builder_with_provider(super::ciphers::provider())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();

@@ -15,7 +15,8 @@ pub struct Fields<'a> {
 
 impl<'a> Fields<'a> {
     pub fn read(body: &'a [u8], takes_snake_case: bool) -> Result<Self, String> {
-        let members = serde_json::from_slice(body).and_then(json::members);
+        let members =
+            json::members_of_text(str::from_utf8(body).map_err(|error| error.to_string())?);
         Ok(Self { members: members.map_err(|error| error.to_string())?, takes_snake_case })
     }
 
