@@ -22,3 +22,14 @@ where f.state <> 'deleted' and f.phase = 'here' and not f.has_run and s.layer_id
 create index on session_facts (host_id) where not has_run and state <> 'deleted';
 
 create index on runs (ended_at);
+
+-- Likewise in PL/pgSQL, since every load of a run calls this.
+create or replace function hold_of_run(run runs) returns text language plpgsql stable as $$
+begin
+    return coalesce(quarantine_of(run.session_id), quarantine_of_owner(run.team_id, run.owner_id), (
+        select 'its quarantine has been lifted, and its session waits to be woken'
+        from quarantine_pauses p join sessions s on s.id = p.session_id
+        where run.session_id in (s.id, s.check_of) limit 1
+    ));
+end
+$$;
