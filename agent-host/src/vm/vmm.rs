@@ -33,7 +33,8 @@ pub trait Vmm: Send + Sync {
         None
     }
 
-    /// Takes the place of [`Self::prepare`] where the folder has a spare's process. Returns false if that process cannot run this VM.
+    /// Takes the place of [`Self::prepare`] where the folder has a spare's process. Returns false if that process
+    /// cannot run this VM.
     fn prepare_in_spare(&self, _launch: &Launch<'_>) -> Result<bool> {
         Ok(false)
     }
