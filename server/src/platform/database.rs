@@ -1,7 +1,8 @@
 //! Connections to Postgres, and values on their way to and from the database.
 //!
 //! Postgres plans a prepared query anew for each array that it is given, which can take longer than running the
-//! query. So a frequent query writes `any((select $1::uuid[])::uuid[])`: the planner cannot see into that, and keeps one plan.
+//! query. So a frequent query writes `any((select $1::uuid[])::uuid[])`: the planner cannot see into that, and
+//! keeps one plan.
 
 use std::time::Duration;
 
