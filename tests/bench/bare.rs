@@ -27,11 +27,12 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::report::number;
+use crate::report::{number, numbers};
 
 pub const DIRTY_16_MIB: &str =
     "dd if=/dev/urandom of=/dev/shm/dirty bs=1M count=16 conv=notrunc status=none; echo done";
 pub const SETTLE: Duration = Duration::from_secs(10);
+const ECHO: &str = "echo up";
 const IDLE_PERCENT: f64 = 70.0;
 const UID: u32 = 1_999_999_999;
 const LIMIT: Duration = Duration::from_secs(600);
@@ -41,6 +42,14 @@ const FOLDER: &str = "store/builds/bare";
 struct Vm {
     jail: PathBuf,
     process: Child,
+}
+
+/// The files that a VM is restored from.
+struct Source {
+    memory: PathBuf,
+    state: PathBuf,
+    disk: PathBuf,
+    kit: PathBuf,
 }
 
 /// Takes this program's measurements on a testbed's host.
@@ -83,9 +92,10 @@ impl<'a> Bare<'a> {
         );
     }
 
-    pub fn measure(&self, arguments: &str) -> Result<f64> {
+    pub fn measure<const N: usize>(&self, arguments: &str) -> Result<[f64; N]> {
         self.until_host_is_idle();
-        number(&self.bed.on_host(&format!("{} bare {arguments}", self.program)).ok())
+        let printed = self.bed.on_host(&format!("{} bare {arguments}", self.program)).ok();
+        numbers(&printed)?.try_into().ok().with_context(|| format!("{arguments}: {printed}"))
     }
 
     /// What ends the name of a row that is measured here.
@@ -94,51 +104,81 @@ impl<'a> Bare<'a> {
     }
 }
 
-/// Takes the measurement that `arguments` name, and prints its figure.
+/// Takes the measurement that `arguments` name, and prints its figures.
 #[tokio::main]
 pub async fn run(arguments: &[&str]) -> Result<()> {
-    let measure = async {
-        let [what, mib, count] = arguments else {
-            return used_memory().map(|used| (used, Vec::new()));
-        };
-        let snapshot = template(mib.parse()?)?;
-        let before = used_memory()?;
-        let mut started = Instant::now();
-        let restore = |index| Vm::restore(&snapshot, index, *what == "diff");
-        let vms = try_join_all((0..count.parse()?).map(restore)).await?;
-        match *what {
-            "restore" => {}
-            "snapshot" => {
-                vms[0].run(DIRTY_16_MIB).await?;
-                started = Instant::now();
-                vms[0].snapshot("Full", "whole").await?;
-                vms[0].resume().await?;
-            }
-            "diff" => {
-                // The first diff also has all that the restore has touched.
-                vms[0].run(DIRTY_16_MIB).await?;
-                vms[0].synced_diff("memory", "first").await?;
-                vms[0].run(DIRTY_16_MIB).await?;
-                started = Instant::now();
-                vms[0].synced_diff("first", "second").await?;
-            }
-            "memory" => {
-                sleep(SETTLE).await;
-                return Ok(((used_memory()? - before) / vms.len() as f64, vms));
-            }
-            _ => bail!("there is no measure {what}"),
-        }
-        Ok((started.elapsed().as_secs_f64() * 1e3, vms))
-    };
-    let (figure, vms) = timeout(LIMIT, measure).await??;
+    let (figures, vms) = timeout(LIMIT, measure(arguments)).await??;
     for mut vm in vms {
         vm.process.kill().await?;
     }
-    println!("{figure}");
+    figures.iter().for_each(|figure| println!("{figure}"));
     if fs::exists(FOLDER)? {
         fs::remove_dir_all(FOLDER)?;
     }
     Ok(())
+}
+
+/// Also returns the VMs, which still run.
+async fn measure(arguments: &[&str]) -> Result<(Vec<f64>, Vec<Vm>)> {
+    let [what, mib] = arguments else { return Ok((vec![used_memory()?], Vec::new())) };
+    let template = template(mib.parse()?)?;
+    let before = used_memory()?;
+    let mut started = Instant::now();
+    let milliseconds = |time: Duration| time.as_secs_f64() * 1e3;
+    if ["eight", "memory"].contains(what) {
+        let (vms, printed_at) = restore_eight(&template).await?;
+        if *what == "eight" {
+            return Ok((vec![milliseconds(printed_at - started)], vms));
+        }
+        sleep(SETTLE).await;
+        return Ok((vec![(used_memory()? - before) / 8.0], vms));
+    }
+
+    let vm = Vm::restore(&template, 0, ["diff", "fork"].contains(what)).await?;
+    let printed_at = vm.run(ECHO).await?;
+    let mut forks = Vec::new();
+    let times = match *what {
+        "restore" => {
+            let ended_at = Instant::now();
+            vec![printed_at - started, ended_at - started, vm.run(ECHO).await? - ended_at]
+        }
+        "snapshot" => {
+            vm.run(DIRTY_16_MIB).await?;
+            started = Instant::now();
+            vm.snapshot("Full", "whole").await?;
+            vm.resume().await?;
+            vec![started.elapsed()]
+        }
+        "diff" => {
+            // The first diff also has all that the restore has touched.
+            vm.run(DIRTY_16_MIB).await?;
+            let first = vm.synced_diff(&template, "first").await?;
+            vm.run(DIRTY_16_MIB).await?;
+            started = Instant::now();
+            vm.synced_diff(&first, "second").await?;
+            vec![started.elapsed()]
+        }
+        "fork" => {
+            let first = vm.synced_diff(&template, "first").await?;
+            started = Instant::now();
+            (forks, _) = restore_eight(&vm.synced_diff(&first, "second").await?).await?;
+            vec![started.elapsed()]
+        }
+        _ => bail!("there is no measure {what}"),
+    };
+    forks.push(vm);
+    Ok((times.into_iter().map(milliseconds).collect(), forks))
+}
+
+/// Returns once a command has ended in each VM, and says when the last of those commands printed.
+async fn restore_eight(source: &Source) -> Result<(Vec<Vm>, Instant)> {
+    let restore = async |index| {
+        let vm = Vm::restore(source, index, false).await?;
+        let printed_at = vm.run(ECHO).await?;
+        anyhow::Ok((vm, printed_at))
+    };
+    let (vms, times): (_, Vec<_>) = try_join_all((1..=8).map(restore)).await?.into_iter().unzip();
+    Ok((vms, times.into_iter().max().context("no VM has printed")?))
 }
 
 /// MiB that the kernel cannot take back, whether processes or the kernel itself hold them.
@@ -160,12 +200,14 @@ fn used_memory() -> Result<f64> {
     lines.map(|(_, size)| Ok(size.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)).sum()
 }
 
-fn template(mib: u64) -> Result<Snapshot> {
+fn template(mib: u64) -> Result<Source> {
     let mut all = fs::read_dir(fs::canonicalize("store/templates")?)?
         .flatten()
         .map(|entry| Snapshot(entry.path()));
-    all.find(|it| fs::metadata(it.memory()).is_ok_and(|file| file.len() == mib << 20))
-        .context("no template of that size")
+    let it = all
+        .find(|it| fs::metadata(it.memory()).is_ok_and(|file| file.len() == mib << 20))
+        .context("no template of that size")?;
+    Ok(Source { memory: it.memory(), state: it.state(), disk: it.disk(), kit: it.kit() })
 }
 
 fn reflink(from: &Path, to: &Path) -> Result<()> {
@@ -174,19 +216,18 @@ fn reflink(from: &Path, to: &Path) -> Result<()> {
 }
 
 impl Vm {
-    /// Returns once a command in the VM has printed.
-    async fn restore(snapshot: &Snapshot, index: usize, tracks_dirty_pages: bool) -> Result<Self> {
+    async fn restore(source: &Source, index: usize, tracks_dirty_pages: bool) -> Result<Self> {
         let base = std::path::absolute(FOLDER)?;
         let jail = base.join(format!("firecracker/{index}/root"));
         fs::create_dir_all(&jail)?;
         for (name, file) in [
-            ("memory", snapshot.memory()),
-            ("state", snapshot.state()),
-            ("toolbox", snapshot.kit().join("toolbox")),
+            ("memory", &source.memory),
+            ("state", &source.state),
+            ("toolbox", &source.kit.join("toolbox")),
         ] {
             fs::hard_link(file, jail.join(name))?;
         }
-        reflink(&snapshot.disk(), &jail.join("disk"))?;
+        reflink(&source.disk, &jail.join("disk"))?;
         let script = format!(
             r#"printf 'tuntap add tap0 mode tap user {UID}\nlink set tap0 up\n' | ip -batch - &&
                exec "$0/jailer" --id {index} --exec-file "$0/firecracker" --uid {UID} --gid {UID} --chroot-base-dir "$1" -- --api-sock api"#
@@ -194,7 +235,7 @@ impl Vm {
         let mut jailer = tokio::process::Command::new("unshare");
         jailer
             .args(["--net", "sh", "-c", &script])
-            .args([snapshot.kit(), base])
+            .args([&source.kit, &base])
             .stdin(Stdio::null())
             .stdout(Stdio::null());
         let vm = Self { jail, process: jailer.kill_on_drop(true).spawn()? };
@@ -209,8 +250,7 @@ impl Vm {
             // The newer name is unknown to 1.12, and every version takes this one.
             load["enable_diff_snapshots"] = true.into();
         }
-        vm.call("PUT /snapshot/load", load).await?;
-        vm.run("echo up").await.context("a bare VM does not answer").map(|()| vm)
+        vm.call("PUT /snapshot/load", load).await.map(|()| vm)
     }
 
     /// Leaves the VM paused.
@@ -225,16 +265,17 @@ impl Vm {
     }
 
     /// The least that gives a whole snapshot which survives a power cut: the memory, the state and the disk.
-    async fn synced_diff(&self, base: &str, name: &str) -> Result<()> {
+    async fn synced_diff(&self, base: &Source, name: &str) -> Result<Source> {
         let [memory, state, disk] =
             ["", ".state", ".disk"].map(|end| self.jail.join(format!("{name}{end}")));
-        reflink(&self.jail.join(base), &memory)?;
+        reflink(&base.memory, &memory)?;
         self.snapshot("Diff", name).await?;
         reflink(&self.jail.join("disk"), &disk)?;
         for path in [&memory, &state, &disk, &self.jail] {
             File::open(path)?.sync_all()?;
         }
-        self.resume().await
+        self.resume().await?;
+        Ok(Source { memory, state, disk, kit: base.kit.clone() })
     }
 
     async fn resume(&self) -> Result<()> {
@@ -254,8 +295,8 @@ impl Vm {
         Ok(())
     }
 
-    /// Returns at the script's first output.
-    async fn run(&self, script: &str) -> Result<()> {
+    /// Returns once the script has ended, and says when it first printed.
+    async fn run(&self, script: &str) -> Result<Instant> {
         // A connection that is made just after a restore can hang, and the peer must not lose by that.
         let mut attempts = FuturesUnordered::new();
         let mut pause = Duration::from_millis(10);
@@ -286,7 +327,9 @@ impl Vm {
         };
         link.call(Request::Attach(Box::new(attach))).await?;
         ensure!(matches!(link.receive().await?, Frame::Data { .. }), "the command printed nothing");
-        Ok(())
+        let printed_at = Instant::now();
+        while !matches!(link.receive().await?, Frame::End { .. }) {}
+        Ok(printed_at)
     }
 
     async fn connect(&self) -> Result<Link<UnixStream>> {

@@ -21,6 +21,8 @@ mod stages;
 mod sync;
 mod vms;
 
+use std::time::Instant;
+
 use anyhow::{Result, ensure};
 use paddock_tests::{Testbed, Tier};
 
@@ -59,10 +61,12 @@ fn main() -> Result<()> {
                 names.join(", ")
             );
             let mut report = Report::start();
-            for (_, group) in
+            for (name, group) in
                 GROUPS.iter().filter(|(name, _)| only.is_empty() || only.contains(name))
             {
+                let started = Instant::now();
                 group(&mut report)?;
+                eprintln!("The group {name} took {} s.", started.elapsed().as_secs());
             }
             report.finish();
             Ok(())

@@ -22,14 +22,18 @@ pub fn run(report: &mut Report) -> Result<()> {
     idle(report, &bed, &bare)
 }
 
+fn used(bare: &Bare<'_>) -> Result<f64> {
+    bare.measure("").map(|[mib]| mib)
+}
+
 fn freed(report: &mut Report, bed: &Testbed, bare: &Bare<'_>) -> Result<()> {
     bed.run(&format!("paddock create s {SIZE}")).ok();
-    let before = bare.measure("")?;
+    let before = used(bare)?;
     bed.ssh("s", FILL).ok();
-    let filled = bare.measure("")? - before;
+    let filled = used(bare)? - before;
     bed.ssh("s", "sudo umount /mnt").ok();
     sleep(Duration::from_secs(60));
-    let figures = [bare.measure("")? - before, filled].map(Series::from);
+    let figures = [used(bare)? - before, filled].map(Series::from);
     bed.run("paddock rm s").ok();
     let work =
         format!("Host memory a minute after a guest frees 1 GiB, beside before{}", bare.mark());
@@ -39,14 +43,18 @@ fn freed(report: &mut Report, bed: &Testbed, bare: &Bare<'_>) -> Result<()> {
 
 fn idle(report: &mut Report, bed: &Testbed, bare: &Bare<'_>) -> Result<()> {
     sleep(SETTLE);
-    let before = bare.measure("")?;
+    let before = used(bare)?;
     bed.run(&format!("for name in {EIGHT}; do paddock create $name {SIZE}; done; {ALL_ANSWER}"))
         .ok();
     sleep(SETTLE);
-    let ours = (bare.measure("")? - before) / 8.0;
+    let with_sessions = used(bare)?;
     bed.run(&format!("paddock rm {EIGHT}")).ok();
     sleep(SETTLE);
-    let figures = [ours, bare.measure("memory 2048 8")?].map(Series::from);
+    let after = used(bare)?;
+    report
+        .note(format!("{before} {with_sessions} {after} {}", bed.on_host("ls store/spares").ok()));
+    let [peer] = bare.measure("memory 2048")?;
+    let figures = [(with_sessions - before) / 8.0, peer].map(Series::from);
     let work = format!("Host memory for each idle 2G session{}", bare.mark());
     report.row(&work, "MiB", &figures, Target::MoreByAtMost(2.0));
     Ok(())

@@ -6,7 +6,7 @@ use paddock_tests::{Testbed, Tier, eventually};
 use crate::{
     SMALL,
     bare::{Bare, DIRTY_16_MIB, SETTLE},
-    report::{Report, Target, milliseconds, rounds},
+    report::{Report, Target, figure, milliseconds, rounds},
     stages::{self, EXEC, Profile},
 };
 
@@ -25,21 +25,25 @@ pub fn run(report: &mut Report) -> Result<()> {
 
 fn create(report: &mut Report, bed: &Testbed, bare: &Bare<'_>) -> Result<()> {
     let mut profile = Profile::of(stages::CREATE);
-    let figures = rounds(15, || {
+    let [ours, printed, ended] = rounds(15, || {
         bare.until_host_is_idle();
         let ours = profile.time(bed, &format!("paddock create s {SMALL}"), Some(EXEC))?;
         bed.run("paddock rm s").ok();
-        Ok([ours, bare.measure("restore 512 1")?])
+        let [printed, ended, _] = bare.measure("restore 512")?;
+        Ok([ours, printed, ended])
     })?;
     let mark = bare.mark();
-    report.row(&format!("Create to first output{mark}"), "ms", &figures, Target::AtMost(1.15));
+    let work = format!("Create to first output{mark}");
+    report.row(&work, "ms", &[ours.clone(), printed], Target::AtMost(1.15));
+    let work = format!("The same, where the peer also waits for its command to end{mark}");
+    report.row(&work, "ms", &[ours, ended], Target::AtMost(1.15));
     report.note(profile.table(&format!("a create{mark}")));
     Ok(())
 }
 
 fn create_from_pool(report: &mut Report, bed: &Testbed, bare: &Bare<'_>) -> Result<()> {
     let mut profile = Profile::of(stages::FROM_POOL);
-    let figures = rounds(7, || {
+    let [ours, printed, floor] = rounds(7, || {
         bed.run(&format!("paddock pool set base 1 {SMALL}")).ok();
         eventually(|| bed.run("paddock pool ls --json").json(), |pools| pools[0]["ready"] == 1);
         // The pool must not boot its next member on the CPU that is being timed.
@@ -48,10 +52,14 @@ fn create_from_pool(report: &mut Report, bed: &Testbed, bare: &Bare<'_>) -> Resu
         bare.until_host_is_idle();
         let ours = profile.time(bed, &format!("paddock create s {SMALL}"), Some(EXEC))?;
         bed.run(&format!("paddock rm s; paddock pool set base 0 {SMALL}")).ok();
-        Ok([ours, bare.measure("restore 512 1")?])
+        let [printed, _, second_command] = bare.measure("restore 512")?;
+        Ok([ours, printed, second_command])
     })?;
     let mark = bare.mark();
-    report.row(&format!("The same from a warm pool{mark}"), "ms", &figures, Target::AtMost(0.2));
+    let work = format!("Create to first output from a warm pool{mark}");
+    report.row(&work, "ms", &[ours, printed], Target::AtMost(0.2));
+    let floor = figure(floor.median());
+    report.note(format!("A second command in a bare VM prints after {floor} ms{mark}."));
     report.note(profile.table(&format!("a create from a warm pool{mark}")));
     Ok(())
 }
@@ -64,7 +72,9 @@ fn snapshot(report: &mut Report, bed: &Testbed, bare: &Bare<'_>) -> Result<()> {
         bare.until_host_is_idle();
         let ours = profile.time(bed, "paddock snapshot create large it", None)?;
         bed.run("paddock snapshot rm large:it").ok();
-        Ok([ours, bare.measure("snapshot 1024 1")?, bare.measure("diff 1024 1")?])
+        let [full] = bare.measure("snapshot 1024")?;
+        let [diff] = bare.measure("diff 1024")?;
+        Ok([ours, full, diff])
     })?;
     bed.run("paddock rm large").ok();
     let mark = bare.mark();
@@ -78,14 +88,18 @@ fn snapshot(report: &mut Report, bed: &Testbed, bare: &Bare<'_>) -> Result<()> {
 
 fn fork(report: &mut Report, bed: &Testbed, bare: &Bare<'_>) -> Result<()> {
     bed.run(&format!("paddock create s {SMALL}; {EXEC}")).ok();
-    let figures = rounds(5, || {
+    let [ours, restored, forked] = rounds(5, || {
         bare.until_host_is_idle();
         let ours = milliseconds(bed, &format!("paddock fork s {EIGHT}; {ALL_ANSWER}"))?;
         bed.run(&format!("paddock rm {EIGHT}")).ok();
-
-        Ok([ours, bare.measure("restore 512 8")?])
+        let [restored] = bare.measure("eight 512")?;
+        let [forked] = bare.measure("fork 512")?;
+        Ok([ours, restored, forked])
     })?;
-    let work = format!("Fork into 8, until all answer{}", bare.mark());
-    report.row(&work, "ms", &figures, Target::AtMost(1.1));
+    let mark = bare.mark();
+    let work = format!("Fork into 8, until all answer{mark}");
+    report.row(&work, "ms", &[ours.clone(), restored], Target::AtMost(1.1));
+    let work = format!("The same, where the peer also saves its parent{mark}");
+    report.row(&work, "ms", &[ours, forked], Target::AtMost(1.1));
     Ok(())
 }

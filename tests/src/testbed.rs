@@ -301,6 +301,16 @@ impl Testbed {
         self.run(&format!("ssh {session}@gateway {}", quote(script)))
     }
 
+    /// Logs in and opens no channel. `idle.log` says "ended" once the connection has ended.
+    pub fn hold_idle_connection(&self, session: &str) {
+        let logins = || self.sql("select count(*) from events where detail ->> 'action' = 'login'");
+        let before = logins();
+        let connect = format!("ssh -N -o ControlPath=none {session}@gateway; echo ended");
+        self.background("idle", &format!("sh -c {}", quote(&connect)));
+        eventually(logins, |count| *count != before);
+        assert!(!self.read("idle.log").contains("ended"));
+    }
+
     pub fn state(&self, session: &str) -> String {
         let session = self.run(&format!("paddock show {session} --json")).json();
         session["state"].as_str().unwrap_or_default().to_owned()

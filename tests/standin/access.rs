@@ -91,6 +91,16 @@ fn an_ssh_key_expires_with_the_token_that_added_it_and_no_token_is_stored() {
 }
 
 #[test]
+fn an_idle_connection_ends_when_the_clock_passes_its_keys_expiry() {
+    let bed = Testbed::standin();
+    bed.create_session("s", "");
+    bed.hold_idle_connection("s");
+    // No trigger fires for a replica, just as none fires when time passes.
+    bed.sql("set session_replication_role = replica; update ssh_keys set expires_at = now()");
+    bed.wait_for_text("idle.log", "ended");
+}
+
+#[test]
 fn off_loopback_there_is_only_tls_and_a_pin_is_enforced() {
     let bed = Testbed::standin();
     let said = bed.run("paddock up --no-host --listen 0.0.0.0").ok();

@@ -29,9 +29,11 @@ fn a_block_and_a_quarantine_cut_what_is_open_and_an_investigator_gets_a_copy_wit
 
     hold("www.origin.test");
     bed.ssh("s", "echo clue >note").ok();
+    bed.hold_idle_connection("s");
     bed.run("paddock quarantine add s --reason odd").ok();
     assert_eq!(bed.state("s"), "paused");
     bed.wait_for_text("www.origin.test.log", "closed by remote host");
+    bed.wait_for_text("idle.log", "ended");
     bed.ssh("s", "true").fails_with(&["quarantine", "odd"]);
     bed.run("paddock quarantine copy s evidence").ok();
     assert_eq!(bed.ssh("evidence", "cat note").ok(), "clue");

@@ -9,7 +9,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use paddock_heap::Account;
 use paddock_protocol::Mebibytes;
-use tokio::{sync::Notify, task::JoinHandle};
+use tokio::{
+    runtime::Handle,
+    sync::Notify,
+    task::{JoinError, JoinHandle, block_in_place, spawn_blocking},
+};
 
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -41,12 +45,15 @@ pub fn spawn<F: Future<Output: Send> + Send + 'static>(task: F) -> JoinHandle<F:
     tokio::spawn(paddock_heap::inherit(task))
 }
 
-/// Like [`spawn`], for work that keeps its thread busy.
-pub fn spawn_blocking<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> JoinHandle<T> {
-    let charged = paddock_heap::inherit(async move { work() });
-    tokio::task::spawn_blocking(move || tokio::runtime::Handle::current().block_on(charged))
+/// Does two pieces of work at once, each of which keeps its thread busy. Both are charged to the caller's session,
+/// and neither outlasts the call.
+pub fn side_by_side<A, B: Send + 'static>(
+    first: impl FnOnce() -> A,
+    second: impl FnOnce() -> B + Send + 'static,
+) -> (A, Result<B, JoinError>) {
+    let charged = paddock_heap::inherit(async move { second() });
+    let second = spawn_blocking(move || Handle::current().block_on(charged));
+    block_in_place(|| (first(), Handle::current().block_on(second)))
 }
 
 /// Has hyper use [`spawn`].

@@ -119,9 +119,11 @@ impl Spool {
         events.iter().try_for_each(|event| line::write(&mut lines, event))?;
         let mut writer = lock(&self.writer);
         let segment = self.segment(&mut writer)?;
-        let mut gaps = Vec::new();
-        writer.lost.iter().try_for_each(|lost| line::write(&mut gaps, &gap(lost)))?;
-        lines.splice(..0, gaps);
+        if !writer.lost.is_empty() {
+            let mut gaps = Vec::new();
+            writer.lost.iter().try_for_each(|lost| line::write(&mut gaps, &gap(lost)))?;
+            lines.splice(..0, gaps);
+        }
         // Until the write has succeeded, the segment may end in half a line.
         writer.segment = None;
         // The caller counts these events as lost or tries again, so half a line must not be a gap

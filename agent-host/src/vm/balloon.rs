@@ -26,7 +26,7 @@ impl Vm {
             return std::future::pending().await;
         }
         loop {
-            let _ = self.deflate_balloon().await;
+            self.deflate_balloon().await;
             sleep(INTERVAL).await;
             let inflated =
                 self.guest.deadlines.within(30.0, "it is slow", self.inflate_balloon()).await;
@@ -36,14 +36,20 @@ impl Vm {
         }
     }
 
-    /// Does nothing unless the balloon may be inflated, also by an earlier supervisor.
-    pub(super) async fn deflate_balloon(&self) -> Result<()> {
-        if self.folder.balloon_marker().exists() {
-            let deflate = self.guest.vmm.resize_balloon(&self.folder, Mebibytes(0));
-            self.guest.deadlines.within(15.0, "its balloon was not deflated", deflate).await?;
-            fs::remove_file(self.folder.balloon_marker())?;
+    /// Does nothing unless the balloon may be inflated, also by an earlier supervisor. A failure stops nothing, since
+    /// a guest must not be able to keep a snapshot from being taken. A guest that runs short deflates by itself.
+    pub(super) async fn deflate_balloon(&self) {
+        let marker = self.folder.balloon_marker();
+        if !marker.exists() {
+            return;
         }
-        Ok(())
+        let deflate = async {
+            self.guest.vmm.resize_balloon(&self.folder, Mebibytes(0)).await?;
+            Ok(fs::remove_file(marker)?)
+        };
+        if let Err(error) = self.guest.deadlines.within(15.0, "no answer", deflate).await {
+            tracing::warn!("cannot deflate the guest's balloon: {error:#}");
+        }
     }
 
     async fn inflate_balloon(&self) -> Result<()> {
@@ -72,6 +78,6 @@ impl Vm {
     /// The MiB of the host's memory that the VM's process has mapped.
     fn resident(&self) -> Result<u32> {
         let pages = procfs::process::Process::new(self.guest.pid)?.statm()?.resident;
-        Ok(((pages * procfs::page_size()) >> 20) as u32)
+        Ok(Mebibytes::from_bytes(pages * procfs::page_size()).0)
     }
 }

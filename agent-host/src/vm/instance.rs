@@ -58,8 +58,7 @@ impl Vm {
     }
 
     pub async fn freeze_into(&self, snapshot: &Snapshot) -> Result<()> {
-        // A guest from before balloons has none to deflate.
-        let _ = self.deflate_balloon().await;
+        self.deflate_balloon().await;
         fs::write(self.folder.frozen_marker(), "")?;
         let saved = self.guest.vmm.snapshot(&self.folder, self.allocation, snapshot);
         let seconds = 300.0 + f64::from(self.allocation.size.memory.0) / SLOWEST_MIB_PER_SECOND;

@@ -1,6 +1,6 @@
 //! Starting a VM, adopting a running VM, and clearing up after either.
 
-use std::{fs, sync::Arc, time::Instant};
+use std::{sync::Arc, time::Instant};
 
 use anyhow::{Result, anyhow};
 use paddock_protocol::{Resources, guest::Request};
@@ -10,13 +10,13 @@ use super::{
     console::Console,
     guest::Guest,
     instance::Vm,
-    retrofit,
+    monitor, retrofit,
     spares::Spares,
     vmm::{Allocation, Launch, Vmm},
 };
 use crate::{
     network::Namespace,
-    platform::{deadlines::Deadlines, files, process::Process, records},
+    platform::{deadlines::Deadlines, process::Process, records},
     storage::{Folder, Snapshot, Store},
 };
 
@@ -113,12 +113,9 @@ impl Launcher {
             }
             spare.kill().await?;
         }
-        let command = self.vmm.prepare(launch)?;
-        files::ignore_not_found(fs::remove_file(folder.console()))?;
-        let output = Console::create(&folder.console())?;
-        let record = folder.process_record();
+        let gated = monitor::spawn(folder, network, self.vmm.prepare(launch)?).await?;
+        // What a process prints before it ends is lost unless its console has a reader.
         let console = Console::read(&folder.console())?;
-        let gated = network.enter(move || Process::spawn_gated(&command, output, &record)).await?;
         Ok((gated.release()?, console))
     }
 
@@ -143,14 +140,7 @@ impl Launcher {
 
     /// Ends the folder's VM, if any, and leaves only the disk.
     pub async fn clear(&self, folder: &Folder) -> Result<()> {
-        if let Some(process) = Process::adopt(&folder.process_record()) {
-            process.kill().await?;
-            tracing::debug!(step = "vm-killed");
-        }
-        self.vmm.release(folder).await?;
-        files::remove_folder(&folder.runtime_dir()).await?;
-        self.spares.release(folder);
-        Ok(())
+        self.spares.clear(folder).await
     }
 
     fn guest(&self, folder: &Folder, process: &Process) -> Guest {

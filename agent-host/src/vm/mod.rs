@@ -10,6 +10,7 @@ pub mod firecracker;
 mod guest;
 mod instance;
 mod launcher;
+mod monitor;
 mod retrofit;
 mod spares;
 mod vmm;

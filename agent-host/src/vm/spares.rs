@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use tokio::sync::Notify;
 use uuid::Uuid;
 
-use super::{console::Console, vmm::Vmm};
+use super::{monitor, vmm::Vmm};
 use crate::{
     lock,
     network::Namespace,
@@ -66,33 +66,52 @@ impl Spares {
     }
 
     /// Makes the folder's runtime directory, which may have a monitor running already. The uid is the folder's until
-    /// it is [released](Self::release), also if this fails.
+    /// it is [cleared](Self::clear), also if this fails.
     pub async fn take(&self, folder: &Folder) -> Result<(u32, Namespace)> {
-        let taken = match self.hand_over_spare(folder)? {
-            Some(spare) => (spare.uid, spare.network),
-            None => self.start_afresh(folder).await?,
+        let taken = match self.pop_ready() {
+            Some(spare) => match self.hand_over(&spare, folder) {
+                Ok(()) => Ok((spare.uid, spare.network)),
+                Err(error) => {
+                    tracing::warn!("cannot use a spare: {error:#}");
+                    self.discard(&spare.folder).await;
+                    self.start_afresh(folder).await
+                }
+            },
+            None => self.start_afresh(folder).await,
         };
         self.taken.notify_one();
-        Ok(taken)
+        taken
     }
 
-    pub fn release(&self, folder: &Folder) {
+    /// Ends the folder's monitor, if any, and frees all that [`Self::take`] has given to the folder.
+    pub async fn clear(&self, folder: &Folder) -> Result<()> {
+        if let Some(process) = Process::adopt(&folder.process_record()) {
+            process.kill().await?;
+            tracing::debug!(step = "vm-killed");
+        }
+        self.vmm.release(folder).await?;
+        files::remove_folder(&folder.runtime_dir()).await?;
         lock(&self.state).uids.remove(folder);
+        Ok(())
+    }
+
+    fn pop_ready(&self) -> Option<Spare> {
+        let mut state = lock(&self.state);
+        if state.ready.is_empty() {
+            state.wanted = MAX_SPARES.min(state.wanted + 1);
+        }
+        state.ready.pop()
     }
 
     /// One rename hands over the monitor, so whoever clears the folder also ends that.
-    fn hand_over_spare(&self, folder: &Folder) -> Result<Option<Spare>> {
-        let mut state = lock(&self.state);
-        let Some(spare) = state.ready.pop() else {
-            state.wanted = MAX_SPARES.min(state.wanted + 1);
-            return Ok(None);
-        };
-        state.uids.insert(folder.clone(), spare.uid);
-        drop(state);
+    fn hand_over(&self, spare: &Spare, folder: &Folder) -> Result<()> {
         fs::rename(spare.folder.runtime_dir(), folder.runtime_dir())?;
-        self.release(&spare.folder);
-        fs::remove_dir(&spare.folder.0)?;
-        Ok(Some(spare))
+        // The next start of the supervisor removes an empty folder that stays.
+        let _ = fs::remove_dir(&spare.folder.0);
+        let uids = &mut lock(&self.state).uids;
+        uids.remove(&spare.folder);
+        uids.insert(folder.clone(), spare.uid);
+        Ok(())
     }
 
     async fn start_afresh(&self, folder: &Folder) -> Result<(u32, Namespace)> {
@@ -123,7 +142,7 @@ impl Spares {
                 Ok(spare) => lock(&self.state).ready.push(spare),
                 Err(error) => {
                     tracing::warn!("cannot prepare for the next VM: {error:#}");
-                    let _ = self.discard(&folder).await;
+                    self.discard(&folder).await;
                     tokio::time::sleep(RETRY_PAUSE).await;
                 }
             }
@@ -134,9 +153,7 @@ impl Spares {
         fs::create_dir(&folder.0)?;
         let (uid, network) = self.start_afresh(&folder).await?;
         if let Some(command) = self.vmm.spare_command(&folder, uid) {
-            let output = Console::create(&folder.console())?;
-            let record = folder.process_record();
-            let process = network.enter(move || Process::spawn(&command, output, &record)).await?;
+            let process = monitor::spawn(&folder, &network, command).await?.release()?;
             self.deadlines
                 .within(600.0, "the monitor did not start", self.vmm.until_listening(&folder))
                 .await?;
@@ -145,11 +162,13 @@ impl Spares {
         Ok(Spare { folder, uid, network })
     }
 
-    async fn discard(&self, folder: &Folder) -> Result<()> {
-        if let Some(process) = Process::adopt(&folder.process_record()) {
-            process.kill().await?;
+    async fn discard(&self, folder: &Folder) {
+        let discard = async {
+            self.clear(folder).await?;
+            files::remove_folder(&folder.0).await
+        };
+        if let Err(error) = discard.await {
+            tracing::warn!("cannot remove a spare: {error:#}");
         }
-        self.release(folder);
-        files::remove_folder(&folder.0).await
     }
 }

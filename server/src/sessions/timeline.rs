@@ -66,14 +66,13 @@ pub async fn events_until(db: impl PgExecutor<'_>, session: SessionId) -> Result
 
 /// Like [`events_until`], for a caller that will look again. A host with no recent events says nothing unasked.
 pub async fn watch_events_until(app: &App, session: SessionId) -> Result<DateTime<Utc>> {
-    let host = sqlx::query_scalar!(
-        r#"select host_id as "host!" from session_facts where session_id = $1"#,
-        session.0
-    );
-    let host = host.fetch_one(&app.db).await?.into();
     let until = events_until(&app.db, session).await?;
     if clock::now() - until > MARK_LAG {
-        app.links.ask::<()>(host, Stream::Marks).await;
+        let host = sqlx::query_scalar!(
+            r#"select host_id as "host!" from session_facts where session_id = $1"#,
+            session.0
+        );
+        app.links.ask::<()>(host.fetch_one(&app.db).await?.into(), Stream::Marks).await;
     }
     Ok(until)
 }

@@ -95,7 +95,9 @@ pub async fn ingest(
     host: HostId,
     batch: ParsedBatch,
 ) -> Result<()> {
-    to_the_end(store_batch(db.clone(), quota, host, batch)).await
+    // A task of its own, since `rows::copy` must reach its end even if the host's link does not.
+    let store = store_batch(db.clone(), quota, host, batch);
+    tokio::spawn(store.in_current_span()).await.map_err(Error::internal)?
 }
 
 /// For a batch that cannot be read at all.
@@ -104,11 +106,6 @@ pub async fn record_lost_batch(db: &PgPool, host: HostId) -> Result<()> {
     let gaps = gaps_for_all(&mut tx, host).await?;
     store(&mut tx, gaps).await?;
     Ok(tx.commit().await?)
-}
-
-/// In a task of its own, since `rows::copy` must reach its end even if the host's link does not.
-async fn to_the_end(work: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
-    tokio::spawn(work.in_current_span()).await.map_err(Error::internal)?
 }
 
 async fn store_batch(

@@ -5,7 +5,8 @@
 //! | Claims | The server drops them, after one `gap` |
 //! | Traffic | The server stores every event, since the traffic has already passed. The host slows the guest |
 //!
-//! The two classes are counted apart, so that a heavy build does not cost a session its network.
+//! The two classes are counted apart, so that a heavy build does not cost a session its network. Hosts' batches are
+//! stored side by side, so a team can pass its quota by one batch for each host.
 
 use std::collections::{BTreeMap, HashMap};
 

@@ -100,7 +100,7 @@ impl Firecracker {
         })
     }
 
-    /// Tracking dirty pages slows a guest, so it is off for a VM that will take no diffs.
+    /// Dirty pages are tracked only for a VM that will take diffs, since tracking keeps KVM from using huge pages.
     fn takes_diffs(&self, version: Version, size: Resources) -> bool {
         // Before 1.15, diffs of guests above 3 GiB are corrupt.
         self.allows_diffs && (version.is_accepted() || size.memory <= Mebibytes::gib(3))
@@ -248,6 +248,7 @@ impl Vmm for Firecracker {
         let state = jail.join("state.new");
         let remove_output = || [&memory, &state].map(|file| fs::remove_file(file).is_ok());
         remove_output();
+        // `diff_snapshots` may have changed either way since the VM started.
         let diff = self.takes_diffs(version_of(folder)?, size)
             && !folder.untracked_marker().exists()
             && base.exists();

@@ -56,27 +56,29 @@ pub async fn screen(
             "a request to a model must be read, and this one cannot be: {fault}"
         ))
     };
-    let is_priced = rules.has_price(&request.destination);
-    let start_reading = |headers: HeaderMap, bytes: Bytes| {
+    let read = if rules.has_price(&request.destination) {
+        ModelRequest::read
+    } else {
+        ModelRequest::read_without_terms
+    };
+    let reading = |headers: &HeaderMap, bytes: Bytes| {
         let endpoint = endpoint.clone();
         let destination = request.destination.clone();
-        memory::spawn_blocking(move || {
-            ModelRequest::read(endpoint, &destination, &headers, bytes, is_priced)
-        })
+        let headers = headers.clone();
+        move || read(endpoint, &destination, &headers, bytes)
     };
-    // A long conversation takes as long to read for its cost as to inspect, so both are done at once.
-    let reading = start_reading(head.headers.clone(), bytes.clone());
-    let inspection =
-        block_in_place(|| inspect::read(&bytes, &|tool| policy.allows_provider_tool(tool)));
-    // The request keeps its room among the buffers for as long as it is being read.
-    let mut model_request = reading.await;
+    // A long conversation takes as long to read for its cost as to inspect.
+    let (inspection, model_request) = memory::side_by_side(
+        || inspect::read(&bytes, &|tool| policy.allows_provider_tool(tool)),
+        reading(&head.headers, bytes.clone()),
+    );
     let mut inspection = inspection.map_err(unreadable)?;
+    let mut model_request = model_request.map_err(|error| unreadable(error.to_string()))?;
     if let Some(rewritten) = inspection.rewritten.take().map(Bytes::from) {
         body.replace(&mut head.headers, rewritten.clone());
-        model_request = start_reading(head.headers.clone(), rewritten).await;
+        model_request = block_in_place(reading(&head.headers, rewritten));
     }
-    let model_request =
-        model_request.map_err(|error| unreadable(error.to_string()))?.with_tools(&inspection);
+    let model_request = model_request.with_tools(&inspection);
 
     if let Some(tool) =
         model_request.built_in_tool().filter(|tool| !policy.allows_provider_tool(tool))
@@ -110,7 +112,7 @@ pub async fn recognise(
     let read = || {
         let inspection = inspect::read(&bytes, &|_| true).ok()?;
         Some(
-            ModelRequest::read(endpoint, &request.destination, &head.headers, bytes, true)
+            ModelRequest::read(endpoint, &request.destination, &head.headers, bytes)
                 .with_tools(&inspection),
         )
     };

@@ -146,4 +146,24 @@ mod tests {
             assert_eq!(seen, ["a\nb", "c"], "{step}");
         }
     }
+
+    #[test]
+    fn only_a_whole_event_of_text_is_skipped_however_the_bytes_arrive() {
+        let text = "event: content_block_delta\ndata: text\n\n";
+        let body = format!(
+            "{text}event: message_delta\ndata: a\n\n{text}\
+             event: content_block_delta\ndata: b\revent: message_delta\n\n\
+             data: c\n{text}event: content_block_delta\ndata: d\nevent: error\n\n{text}"
+        );
+        for step in 1..=body.len() {
+            let mut decoder = EventDecoder::new(128);
+            let mut seen = Vec::new();
+            for piece in body.as_bytes().chunks(step) {
+                decoder.feed(&Bytes::copy_from_slice(piece), |_, data| seen.push(data.to_owned()));
+            }
+            assert!(step < body.len() || !seen.contains(&"text".to_owned()), "{seen:?}");
+            seen.retain(|data| data != "text");
+            assert_eq!(seen, ["a", "b", "c\ntext", "d"], "{step}");
+        }
+    }
 }

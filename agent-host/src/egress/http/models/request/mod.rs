@@ -68,13 +68,35 @@ pub struct Cuts {
 }
 
 impl ModelRequest {
-    /// The terms are read only if the destination `is_priced`. They are whole only after [`Self::with_tools`].
+    /// The terms are whole only after [`Self::with_tools`].
     pub fn read(
         endpoint: Endpoint,
         destination: &Destination,
         headers: &HeaderMap,
         body: Bytes,
-        is_priced: bool,
+    ) -> Self {
+        Self::read_with(endpoint, destination, body, |address, fields| {
+            Terms::read(address, headers, fields)
+        })
+    }
+
+    /// For a destination with no prices. If the destination gets prices before the call begins, a budget refuses the call.
+    pub fn read_without_terms(
+        endpoint: Endpoint,
+        destination: &Destination,
+        _: &HeaderMap,
+        body: Bytes,
+    ) -> Self {
+        Self::read_with(endpoint, destination, body, |_, _| {
+            Err("it began before its destination had prices".to_owned())
+        })
+    }
+
+    fn read_with(
+        endpoint: Endpoint,
+        destination: &Destination,
+        body: Bytes,
+        read_terms: impl FnOnce(Address<'_>, &Fields<'_>) -> Result<Terms, String>,
     ) -> Self {
         let fields = Fields::read(&body, matches!(endpoint, Endpoint::Gemini { .. }));
         let named = || fields.as_ref().ok()?.get("model").ok()?;
@@ -84,10 +106,7 @@ impl ModelRequest {
             destination: &destination.to_string(),
             model: model.as_deref().unwrap_or_default(),
         };
-        let terms = match is_priced {
-            true => fields.and_then(|fields| Terms::read(address, headers, &fields)),
-            false => Err("it began before its destination had prices".to_owned()),
-        };
+        let terms = fields.and_then(|fields| read_terms(address, &fields));
         Self { endpoint, model, body, terms }
     }
 

@@ -47,7 +47,7 @@ fn try_read(endpoint: Endpoint, body: &str) -> Result<Terms, String> {
     let inspection = inspect::read(body.as_bytes(), &|_| true)?;
     let destination = "gateway.test".parse().unwrap();
     let body = Bytes::copy_from_slice(body.as_bytes());
-    ModelRequest::read(endpoint, &destination, &HeaderMap::new(), body, true)
+    ModelRequest::read(endpoint, &destination, &HeaderMap::new(), body)
         .with_tools(&inspection)
         .terms
 }
