@@ -7,7 +7,7 @@ use paddock_tests::{Testbed, Tier};
 
 use crate::{
     bare::{Bare, SETTLE},
-    report::{Report, Series, Target},
+    report::{Report, Series, Target, figure},
     vms::{ALL_ANSWER, EIGHT},
 };
 
@@ -41,18 +41,25 @@ fn freed(report: &mut Report, bed: &Testbed, bare: &Bare<'_>) -> Result<()> {
     Ok(())
 }
 
+/// The first eight sessions also have the host make its spares, which are a cost of the host and not of a session.
 fn idle(report: &mut Report, bed: &Testbed, bare: &Bare<'_>) -> Result<()> {
-    sleep(SETTLE);
-    let before = used(bare)?;
-    bed.run(&format!("for name in {EIGHT}; do paddock create $name {SIZE}; done; {ALL_ANSWER}"))
-        .ok();
-    sleep(SETTLE);
-    let with_sessions = used(bare)?;
-    bed.run(&format!("paddock rm {EIGHT}")).ok();
-    sleep(SETTLE);
-    let after = used(bare)?;
-    report
-        .note(format!("{before} {with_sessions} {after} {}", bed.on_host("ls store/spares").ok()));
+    let used_after = |script: &str| {
+        bed.run(script).ok();
+        sleep(SETTLE);
+        used(bare)
+    };
+    let create = format!("for name in {EIGHT}; do paddock create $name {SIZE}; done; {ALL_ANSWER}");
+    let remove = format!("paddock rm {EIGHT}");
+    let unused = used(bare)?;
+    let before = used_after(&format!("{create}; {remove}"))?;
+    let spares = bed.on_host("ls store/spares | wc -l").ok();
+    report.note(format!(
+        "Once eight sessions have come and gone, the host has {spares} spares and holds {} MiB more{}.",
+        figure(before - unused),
+        bare.mark(),
+    ));
+    let with_sessions = used_after(&create)?;
+    bed.run(&remove).ok();
     let [peer] = bare.measure("memory 2048")?;
     let figures = [(with_sessions - before) / 8.0, peer].map(Series::from);
     let work = format!("Host memory for each idle 2G session{}", bare.mark());

@@ -28,8 +28,7 @@ pub const FROM_POOL: Stages = &[
 ];
 pub const SNAPSHOT: Stages = &[
     ("snapshot", "The CLI, the API, the intent and the report"),
-    ("audit-read", "Reading the guest's audit log to its end"),
-    ("guest-synced", "The guest writing out its disk"),
+    ("guest-synced", "The guest writing out its disk, and sending the rest of its audit log"),
     ("memory-cloned", "Cloning the last memory file"),
     ("memory-written", "Firecracker writing the dirty pages"),
     ("snapshot-committed", "Cloning memory, state and disk, synced"),

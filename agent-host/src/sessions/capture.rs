@@ -13,16 +13,17 @@ use crate::{
 /// Captures memory and disks. Leaves the VM frozen, unless the capture fails before touching the
 /// VM.
 ///
-/// `audit` is how far the guest's audit log has been read.
+/// `read_audit` runs beside the guest's sync, and says how far the guest's audit log has been read.
 pub async fn whole(
     snapshots: &SnapshotStore,
     vm: &Vm,
-    audit: LogMark,
+    read_audit: impl Future<Output = LogMark>,
     target: &Snapshot,
 ) -> Result<()> {
     snapshots.0.require_room(vm.allocation.size.memory, "a snapshot")?;
     // A synced disk also boots without the memory. A guest that hangs is captured unsynced.
-    let _ = vm.guest.deadlines.within(30.0, "no sync", vm.guest.call(|| Request::Sync)).await;
+    let sync = vm.guest.deadlines.within(30.0, "no sync", vm.guest.call(|| Request::Sync));
+    let (audit, _) = tokio::join!(read_audit, sync);
     tracing::debug!(step = "guest-synced");
     let fill = async |draft: &Snapshot| {
         vm.freeze_into(draft).await?;
@@ -44,8 +45,11 @@ pub async fn disks(snapshots: &SnapshotStore, vm: &Vm, target: &Snapshot) -> Res
 
 /// On success the session's own snapshot is the truth, and the VM is of no more use.
 pub async fn pause(snapshots: &SnapshotStore, vm: &Vm, audit: &mut GuestAudit) -> Result<()> {
-    audit.drain().await;
-    let saved = whole(snapshots, vm, audit.position(), &vm.folder.saved()).await;
+    let read_audit = async {
+        audit.drain().await;
+        audit.position()
+    };
+    let saved = whole(snapshots, vm, read_audit, &vm.folder.saved()).await;
     if saved.is_err() {
         // The VM will run on, and must never be replaced by this older state.
         snapshots.remove(&vm.folder.saved()).await?;

@@ -14,7 +14,8 @@ const HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 const JSONB_VERSION: u8 = 1;
 /// Postgres counts from the year 2000.
 const EPOCH_MICROS: i64 = 946_684_800_000_000;
-const CHUNK_BYTES: usize = 32 * 1024;
+/// Other tasks of this thread wait while one piece is hashed, so the pieces are small.
+const PIECE_BYTES: usize = 8 * 1024;
 
 pub struct Row {
     pub session: Option<Uuid>,
@@ -80,10 +81,9 @@ pub async fn copy(tx: &mut PgConnection, rows: impl Iterator<Item = Result<Row>>
     let mut piece = HEADER.to_vec();
     for row in rows {
         row?.encode(&mut piece);
-        if piece.len() >= CHUNK_BYTES {
+        if piece.len() >= PIECE_BYTES {
             copy.send(&piece[..]).await?;
             piece.clear();
-            // A batch takes long to hash, and this thread also serves other hosts and requests.
             tokio::task::yield_now().await;
         }
     }

@@ -23,9 +23,11 @@ impl Worker {
                 capture::disks(snapshots, vm, &target).await
             }
             Some(Running { vm, audit, .. }) => {
-                let _ = audit.catch_up().await;
-                tracing::debug!(step = "audit-read");
-                capture::whole(snapshots, vm, audit.position(), &target).await
+                let read_audit = async {
+                    let _ = audit.catch_up().await;
+                    audit.position()
+                };
+                capture::whole(snapshots, vm, read_audit, &target).await
             }
             None => snapshots.capture_offline(&self.folder, &target).await,
         };

@@ -109,7 +109,6 @@ impl Worker {
             return self.boot(desired).await;
         }
         let snapshot = self.host.templates.snapshot(spec, progress).await?;
-        self.progress(desired, "restoring the template's snapshot");
         self.unpack(&snapshot).await?;
         let launched = self.launch(desired, Some(&snapshot)).await;
         if launched.is_err() {
