@@ -20,7 +20,7 @@ fn a_run_sleeps_until_a_yes_and_wakes_with_its_work_half_done() {
     let bed = testbed();
     bed.start_providers();
     let work = paddock_tests::quote(WORK);
-    bed.start_run("one", &format!("--disk 2G --ask '*' --stall 20s -- bash -c {work}")).ok();
+    bed.start_run("one", &format!("--disk 2G --ask '*' -- bash -c {work}")).ok();
     bed.wait_for_state("one", "paused");
     let asleep = bed.run("paddock report one --json").json();
     let record = process_record(asleep["session"].as_str().unwrap());

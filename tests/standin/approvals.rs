@@ -142,6 +142,15 @@ fn a_push_and_a_plain_connection_wait_and_questions_are_limited_and_expire() {
 }
 
 #[test]
+fn a_run_that_waits_for_an_answer_goes_to_sleep_and_has_not_stalled() {
+    let bed = Testbed::standin();
+    bed.start_providers();
+    bed.start_run("night", "--ask '*' --stall 20s -- curl -s asked.origin.test/app/order").ok();
+    bed.wait_for_state("night", "paused");
+    bed.run("paddock diff night").fails_with(&["waits for a person's approval"]);
+}
+
+#[test]
 fn a_suggested_policy_allows_nothing_that_the_session_would_ask_about() {
     let bed = Testbed::shared();
     bed.start_origins();
