@@ -37,8 +37,9 @@ struct Arguments {
     json: bool,
 }
 
+// Building every command's arguments takes longer than a request, so only the chosen command is built.
 #[derive(Subcommand)]
-
+#[command(defer = true)]
 enum Command {
     /// Start a server and a host on this machine, with a session to try
     #[cfg(daemons)]

@@ -25,7 +25,7 @@ static WRITTEN: Mutex<Option<Identity>> = Mutex::new(None);
 pub fn apply(identity: &Identity, machine: &Machine) -> Result<()> {
     if matches!(machine, Machine::Virtual) {
         // The clock stands still in a snapshot, and every clone starts from the same random state.
-        clock::set(identity.time)?;
+        clock::adjust(identity.time)?;
         sys::reseed(identity.entropy).context("cannot reseed the kernel")?;
     }
     let hostname = identity.hostname.as_str();

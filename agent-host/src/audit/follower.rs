@@ -106,13 +106,24 @@ impl GuestAudit {
         reason.unwrap_or_default()
     }
 
-    /// How far the log is in the spool.
-    pub fn position(&self) -> LogMark {
+    /// Waits a while for the rest of the log, so that a snapshot holds little that is unread. Returns how far the
+    /// log is in the spool.
+    pub async fn catch_up(&mut self) -> LogMark {
+        let _ = self.read_to_end().await;
         *self.progress.borrow()
     }
 
-    /// Waits a while for the rest of the log, so that a snapshot holds little that is unread.
-    pub async fn catch_up(&mut self) -> Result<()> {
+    /// Catches up before the VM is ended, or else records that part of the log is missing.
+    pub async fn drain(&mut self) -> LogMark {
+        if let Err(error) = self.read_to_end().await {
+            let reason =
+                format!("some of the guest's audit log may be lost with its VM: {error:#}");
+            self.spool.record(self.session, Detail::Gap(Gap { reason, lost: None }));
+        }
+        *self.progress.borrow()
+    }
+
+    async fn read_to_end(&mut self) -> Result<()> {
         self.draining.send_replace(true);
         let drained = self.guest.deadlines.within(5.0, "its end was not read", async {
             let Reply::Length(length) = self.guest.call(|| Request::MeasureAudit).await? else {
@@ -123,15 +134,6 @@ impl GuestAudit {
         let drained = drained.await;
         self.draining.send_replace(false);
         drained
-    }
-
-    /// Catches up before the VM is ended, or else records that part of the log is missing.
-    pub async fn drain(&mut self) {
-        if let Err(error) = self.catch_up().await {
-            let reason =
-                format!("some of the guest's audit log may be lost with its VM: {error:#}");
-            self.spool.record(self.session, Detail::Gap(Gap { reason, lost: None }));
-        }
     }
 }
 

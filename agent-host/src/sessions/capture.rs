@@ -45,11 +45,7 @@ pub async fn disks(snapshots: &SnapshotStore, vm: &Vm, target: &Snapshot) -> Res
 
 /// On success the session's own snapshot is the truth, and the VM is of no more use.
 pub async fn pause(snapshots: &SnapshotStore, vm: &Vm, audit: &mut GuestAudit) -> Result<()> {
-    let read_audit = async {
-        audit.drain().await;
-        audit.position()
-    };
-    let saved = whole(snapshots, vm, read_audit, &vm.folder.saved()).await;
+    let saved = whole(snapshots, vm, audit.drain(), &vm.folder.saved()).await;
     if saved.is_err() {
         // The VM will run on, and must never be replaced by this older state.
         snapshots.remove(&vm.folder.saved()).await?;

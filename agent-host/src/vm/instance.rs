@@ -1,16 +1,11 @@
 //! A VM that is running.
 
-use std::{
-    convert::Infallible,
-    fs,
-    sync::Mutex,
-    time::{Duration, Instant, SystemTime},
-};
+use std::{fs, sync::Mutex, time::Instant};
 
 use anyhow::Result;
 use paddock_protocol::{DiskRate, guest::Request};
 
-use super::{console::Console, guest::Guest, vmm::Allocation};
+use super::{clock::ClockSchedule, console::Console, guest::Guest, vmm::Allocation};
 use crate::{
     lock,
     network::Namespace,
@@ -20,7 +15,6 @@ use crate::{
 
 /// What a snapshot gets of a spinning disk that is writing several.
 const SLOWEST_MIB_PER_SECOND: f64 = 20.0;
-const CLOCK_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(crate) struct Vm {
     pub folder: Folder,
@@ -29,7 +23,9 @@ pub(crate) struct Vm {
     pub allocation: Allocation,
     pub(super) process: Process,
     pub(super) console: Console,
-    pub(super) clock_adjusted_at: Mutex<Instant>,
+    pub(super) clock_schedule: Mutex<ClockSchedule>,
+    /// The limit that this supervisor has last given to the disks.
+    pub(super) disk_rate: Mutex<Option<DiskRate>>,
 }
 
 impl Vm {
@@ -38,23 +34,18 @@ impl Vm {
     }
 
     pub async fn limit_disks(&self, rate: DiskRate) -> Result<()> {
+        if *lock(&self.disk_rate) == Some(rate) {
+            return Ok(());
+        }
+        *lock(&self.disk_rate) = None;
         let limit = self.guest.vmm.limit_disks(&self.folder, rate);
-        self.guest.deadlines.within(15.0, "its disks were not limited", limit).await
+        self.guest.deadlines.within(15.0, "its disks were not limited", limit).await?;
+        *lock(&self.disk_rate) = Some(rate);
+        Ok(())
     }
 
     pub async fn exited(&self) {
         self.process.exited().await;
-    }
-
-    /// An agent that is too old for this refuses, and gets the time only when its VM is restored.
-    pub async fn keep_clock_adjusted(&self) -> Infallible {
-        loop {
-            let next = *lock(&self.clock_adjusted_at) + CLOCK_INTERVAL;
-            tokio::time::sleep_until(next.into()).await;
-            *lock(&self.clock_adjusted_at) = Instant::now();
-            let adjust = self.guest.call(|| Request::AdjustClock(SystemTime::now()));
-            let _ = self.guest.deadlines.within(5.0, "no answer", adjust).await;
-        }
     }
 
     pub async fn freeze_into(&self, snapshot: &Snapshot) -> Result<()> {
@@ -79,6 +70,7 @@ impl Vm {
             .deadlines
             .within(60.0, "the guest did not answer after a snapshot", thaw)
             .await?;
+        *lock(&self.clock_schedule) = ClockSchedule::starting(Instant::now());
         self.guest.resets.send_replace(());
         Ok(fs::remove_file(self.folder.frozen_marker())?)
     }

@@ -7,6 +7,7 @@ use paddock_protocol::{Resources, guest::Request};
 use tokio::sync::watch;
 
 use super::{
+    clock::ClockSchedule,
     console::Console,
     guest::Guest,
     instance::Vm,
@@ -76,7 +77,8 @@ impl Launcher {
             allocation,
             process,
             console,
-            clock_adjusted_at: Instant::now().into(),
+            clock_schedule: ClockSchedule::starting(Instant::now()).into(),
+            disk_rate: None.into(),
         };
 
         let ready = self.deadlines.within(60.0, "the guest did not get ready", async {
@@ -134,7 +136,8 @@ impl Launcher {
             allocation,
             process,
             console,
-            clock_adjusted_at: Instant::now().into(),
+            clock_schedule: ClockSchedule::starting(Instant::now()).into(),
+            disk_rate: None.into(),
         })
     }
 

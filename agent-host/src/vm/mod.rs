@@ -5,6 +5,7 @@
 //! crashes halfway needs no undoing of its own.
 
 mod balloon;
+mod clock;
 mod console;
 pub mod firecracker;
 mod guest;

@@ -51,7 +51,7 @@ use paddock_protocol::{
     api::{Session, SessionState, wire_name},
 };
 
-/// A group of commands on things that belong to a team.
+// A group of commands on things that belong to a team.
 #[derive(Args)]
 pub struct InTeam<C: clap::Subcommand> {
     #[command(subcommand)]

@@ -12,7 +12,9 @@ use clap::Command;
 
 const EXAMPLES: &str = include_str!("examples.txt");
 
-pub fn complete(root: Command) -> Command {
+pub fn complete(mut root: Command) -> Command {
+    // Commands get their arguments and subcommands only once they are built.
+    root.build();
     let template = format!(
         "{{about}}\n\n{{usage-heading}} {{usage}}\n\n{}Options:\n{{options}}{{after-help}}",
         grouped_commands(&root)
@@ -46,6 +48,9 @@ fn grouped_commands(root: &Command) -> String {
 }
 
 fn with_examples(command: Command, parent: &str) -> Command {
+    if command.get_name() == "help" {
+        return command;
+    }
     let path = format!("{parent} {}", command.get_name());
     let header = *command.get_styles().get_header();
     let mut text = command.get_after_help().map(|note| format!("{note}\n\n")).unwrap_or_default();

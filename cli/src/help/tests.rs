@@ -2,14 +2,14 @@
 
 use std::{fs, path::Path};
 
-use clap::{Command, error::ErrorKind};
+use clap::{Command, CommandFactory, error::ErrorKind};
 
 use super::{EXAMPLES, examples_of};
-use crate::interface;
+use crate::{Arguments, interface};
 
 /// Every command that the help shows, with the words that call it.
 fn commands(command: &Command, path: &str) -> Vec<(String, Command)> {
-    let shown = command.get_subcommands().filter(|it| !it.is_hide_set());
+    let shown = command.get_subcommands().filter(|it| !it.is_hide_set() && it.get_name() != "help");
     let below = shown.flat_map(|it| commands(it, &format!("{path} {}", it.get_name())));
     below.chain([(path.to_owned(), command.clone())]).collect()
 }
@@ -38,6 +38,16 @@ fn every_command_and_argument_is_described() {
 }
 
 #[test]
+fn no_doc_comment_of_an_args_type_replaces_a_commands_description() {
+    let built = interface();
+    for declared in Arguments::command().get_subcommands() {
+        let built = built.find_subcommand(declared.get_name()).unwrap();
+        assert_eq!(built.get_about(), declared.get_about());
+        assert_eq!(built.get_long_about(), declared.get_long_about());
+    }
+}
+
+#[test]
 fn every_command_has_an_example_that_parses() {
     let mut faults = Vec::new();
     for (path, _) in commands(&interface(), "paddock") {
@@ -56,7 +66,7 @@ fn the_main_help_lists_each_command_once_and_the_everyday_ones_first() {
     let rows = help.lines().filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
     let mut listed = Vec::from_iter(rows.filter(|it| it.starts_with(char::is_alphabetic)));
     assert_eq!(listed[..5], ["login", "init", "run", "work", "report"]);
-    let root = interface();
+    let root = Arguments::command();
     let mut all = Vec::from_iter(root.get_subcommands().map(Command::get_name));
     all.sort_unstable();
     listed.sort_unstable();

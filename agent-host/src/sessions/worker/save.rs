@@ -23,11 +23,7 @@ impl Worker {
                 capture::disks(snapshots, vm, &target).await
             }
             Some(Running { vm, audit, .. }) => {
-                let read_audit = async {
-                    let _ = audit.catch_up().await;
-                    audit.position()
-                };
-                capture::whole(snapshots, vm, read_audit, &target).await
+                capture::whole(snapshots, vm, audit.catch_up(), &target).await
             }
             None => snapshots.capture_offline(&self.folder, &target).await,
         };

@@ -40,7 +40,7 @@ pub struct Start {
     options: Options,
 }
 
-/// What a run is to do, for `run` and for a schedule.
+// What a run is to do, for `run` and for a schedule.
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]

@@ -198,10 +198,12 @@ impl Handler for Connection {
             return Ok(Auth::reject());
         };
         requester::identify(&key.user_name, key.id.0);
-        key_use::note(&self.app.db, key.id.0, self.peer.ip()).await?;
+
         let login =
             self.login.insert(Arc::new(Login::new(self.app.clone(), name, fingerprint, self.peer)));
         self.logged_in.take().map(|logged_in| logged_in.send(login.clone()));
+        // The login's event is being recorded meanwhile.
+        key_use::note(&self.app.db, key.id.0, self.peer.ip()).await?;
         Ok(Auth::Accept)
     }
 

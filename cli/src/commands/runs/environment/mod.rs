@@ -36,7 +36,7 @@ use crate::commands::{
     },
 };
 
-/// The flags that choose an environment. The keys of `paddock.toml` have the same meanings.
+// The flags that choose an environment. The keys of `paddock.toml` have the same meanings.
 #[derive(Args, Clone, Default)]
 pub struct Choice {
     /// Start from this Dockerfile, which is built again only when it or a file that it copies has changed
