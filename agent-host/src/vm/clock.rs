@@ -5,12 +5,13 @@
 
 use std::{
     convert::Infallible,
+    sync::Mutex,
     time::{Duration, Instant, SystemTime},
 };
 
 use paddock_protocol::guest::Request;
 
-use super::instance::Vm;
+use super::guest::Guest;
 use crate::lock;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -33,16 +34,14 @@ impl ClockSchedule {
     }
 }
 
-impl Vm {
-    /// An agent that is too old for this refuses, and gets the time only when its VM is restored.
-    pub async fn keep_clock_adjusted(&self) -> Infallible {
-        loop {
-            let due = lock(&self.clock_schedule).due;
-            tokio::time::sleep_until(due.into()).await;
-            lock(&self.clock_schedule).advance(Instant::now());
-            let adjust = self.guest.call(|| Request::AdjustClock(SystemTime::now()));
-            let _ = self.guest.deadlines.within(5.0, "no answer", adjust).await;
-        }
+/// An agent that is too old for this refuses, and gets the time only when its VM is restored.
+pub(super) async fn keep_adjusted(guest: &Guest, schedule: &Mutex<ClockSchedule>) -> Infallible {
+    loop {
+        let due = lock(schedule).due;
+        tokio::time::sleep_until(due.into()).await;
+        lock(schedule).advance(Instant::now());
+        let adjust = guest.call(|| Request::AdjustClock(SystemTime::now()));
+        let _ = guest.deadlines.within(5.0, "no answer", adjust).await;
     }
 }
 

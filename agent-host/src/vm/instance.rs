@@ -1,11 +1,16 @@
 //! A VM that is running.
 
-use std::{fs, sync::Mutex, time::Instant};
+use std::{convert::Infallible, fs, sync::Mutex, time::Instant};
 
 use anyhow::Result;
 use paddock_protocol::{DiskRate, guest::Request};
 
-use super::{clock::ClockSchedule, console::Console, guest::Guest, vmm::Allocation};
+use super::{
+    clock::{self, ClockSchedule},
+    console::Console,
+    guest::Guest,
+    vmm::Allocation,
+};
 use crate::{
     lock,
     network::Namespace,
@@ -46,6 +51,10 @@ impl Vm {
 
     pub async fn exited(&self) {
         self.process.exited().await;
+    }
+
+    pub async fn keep_clock_adjusted(&self) -> Infallible {
+        clock::keep_adjusted(&self.guest, &self.clock_schedule).await
     }
 
     pub async fn freeze_into(&self, snapshot: &Snapshot) -> Result<()> {

@@ -20,9 +20,9 @@ use super::runs::{
 };
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum ScheduleCommand {
     /// Add or replace a schedule. It keeps the options as they are now, those of paddock.toml too
-    #[command(mut_args(describe_name))]
     Set(Box<Set>),
     /// List schedules
     Ls {
@@ -54,6 +54,7 @@ pub struct Named {
 }
 
 #[derive(Args)]
+#[command(mut_args(describe_name))]
 pub struct Set {
     /// The minute, hour, day, month and day of the week, such as '0 22 * * 1-5'
     #[arg(long, value_name = "LINE")]

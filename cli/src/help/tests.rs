@@ -1,6 +1,6 @@
 //! The help and the manual, held to the real command line.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeMap, fs, path::Path};
 
 use clap::{Command, CommandFactory, error::ErrorKind};
 
@@ -39,11 +39,10 @@ fn every_command_and_argument_is_described() {
 
 #[test]
 fn no_doc_comment_of_an_args_type_replaces_a_commands_description() {
-    let built = interface();
-    for declared in Arguments::command().get_subcommands() {
-        let built = built.find_subcommand(declared.get_name()).unwrap();
-        assert_eq!(built.get_about(), declared.get_about());
-        assert_eq!(built.get_long_about(), declared.get_long_about());
+    let built = BTreeMap::from_iter(commands(&interface(), "paddock"));
+    for (path, declared) in commands(&Arguments::command(), "paddock") {
+        assert_eq!(built[&path].get_about(), declared.get_about(), "{path}");
+        assert_eq!(built[&path].get_long_about(), declared.get_long_about(), "{path}");
     }
 }
 

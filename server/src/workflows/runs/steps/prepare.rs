@@ -71,11 +71,15 @@ pub async fn install(app: &Arc<App>, run: &StoredRun) -> Result<()> {
 /// Completes the checkout, and notes its commit.
 pub async fn read_base(app: &Arc<App>, run: &StoredRun) -> Result<()> {
     let guest = Guest::new(app, run, run.session()?);
-    git::set_identity(&guest, run).await?;
-    let status = git::check_out_lfs(app, &guest, run).await?;
-    require_success(app, run, "checking out the LFS files", status).await?;
-    let head =
-        guest.text(script(r#"git -C "$1" rev-parse HEAD"#, &[REPO]), stream::empty()).await?;
+    let complete = async {
+        git::set_identity(&guest, run).await?;
+        let status = git::check_out_lfs(app, &guest, run).await?;
+        require_success(app, run, "checking out the LFS files", status).await
+    };
+    let head = guest.text(script(r#"git -C "$1" rev-parse HEAD"#, &[REPO]), stream::empty());
+    // Neither is cancelled halfway if the other fails.
+    let (completed, head) = tokio::join!(complete, head);
+    let head = completed.and(head)?;
     run.store(app, Event::BaseRead(save::commit_id(head.trim())?)).await
 }
 

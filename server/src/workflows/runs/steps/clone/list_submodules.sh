@@ -2,6 +2,7 @@
 # FOLDER. Prints the name, path and address of each submodule that the folder's commit lists, each ended
 # by a NUL.
 cd "$1" || exit
+[ -e .gitmodules ] || exit 0
 # The file is fresh from the checkout. Git would not read its blob past a byte order mark.
 listed() {
     git config --no-includes --file .gitmodules "$@" 2>/dev/null || true
