@@ -153,6 +153,8 @@ async fn measure(arguments: &[&str]) -> Result<(Vec<f64>, Vec<Vm>)> {
             // The first diff also has all that the restore has touched.
             vm.run(DIRTY_16_MIB).await?;
             let first = vm.synced_diff(&template, "first").await?;
+            // A guest drops all its connections just after a snapshot, also one that is new by then.
+            sleep(LONGEST_PAUSE).await;
             vm.run(DIRTY_16_MIB).await?;
             started = Instant::now();
             vm.synced_diff(&first, "second").await?;

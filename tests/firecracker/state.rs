@@ -187,7 +187,10 @@ fn during_a_slow_resume_the_last_request_wins_and_there_is_one_vm() {
     let bed = testbed();
     bed.create_session("one", "");
     bed.ssh("one", COUNTER).ok();
-    let vms = || bed.on_host("cat /proc/[0-9]*/comm | grep -c firecracker || true").ok();
+    let firecrackers = "$(grep -ls firecracker /proc/[0-9]*/comm | cut -d / -f 3)";
+    let is_spare = r#"grep -qsE "\"pid\": ?$pid\b" store/spares/*/run/process.json"#;
+    let count = format!("for pid in {firecrackers}; do {is_spare} || echo $pid; done | wc -l");
+    let vms = || bed.on_host(&count).ok();
     bed.run("paddock pause one; paddock resume one & paddock resume one; wait $!").ok();
     assert_eq!((add(&bed, "one", 1), vms()), ("1".to_owned(), "1".to_owned()));
 
